@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.18)
+project(tinsmith VERSION 0.1.0 LANGUAGES C)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+
+find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
+find_library(JANSSON_LIBRARY jansson REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+add_library(tinsmith_static STATIC ${sources})
+target_compile_definitions(tinsmith_static PUBLIC _GNU_SOURCE)
+target_include_directories(tinsmith_static PUBLIC include src)
+target_link_libraries(tinsmith_static PUBLIC Threads::Threads ZLIB::ZLIB ${JANSSON_LIBRARY} ${CMAKE_DL_LIBS} m)
+
+enable_testing()
+file(GLOB tests CONFIGURE_DEPENDS tests/c/test_*.c)
+foreach(source ${tests})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} tinsmith_static cmocka)
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()

@@ -1,0 +1,89 @@
+/* Allocation, errors, counted objects, the library lock and options. */
+#ifndef TN_BASE_H
+#define TN_BASE_H
+
+#include "tinsmith/core.h"
+
+#define TN_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
+#define TN_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define TN_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* Returns early with the status of a call that failed. */
+#define TN_TRY(call)                                                                                                   \
+  do {                                                                                                                 \
+    tin_status tn_status_ = (call);                                                                                    \
+    if (tn_status_ != TIN_OK) return tn_status_;                                                                       \
+  } while (0)
+
+/* tin_fail for functions that return a pointer: always NULL. */
+void *tn_fail(tin_status kind, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* The status to pass on after getting NULL: the recorded failure, or a new one that says `op` was given NULL. */
+tin_status tn_failure(const char *op);
+/* Prints a line to stderr. Only for what the user asked to see (DEBUG) and for one-time warnings. */
+void tn_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Seconds on a monotonic clock. For reports only: no choice may depend on it. */
+double tn_seconds(void);
+
+/* All host memory comes from here, so that tests can fail any allocation. Failure records TIN_ERR_MEMORY. */
+void *tn_alloc(size_t count, size_t size); /* zeroed; not NULL for a count of 0 */
+void *tn_alloc_aligned(size_t bytes);      /* not zeroed; aligned to 64 bytes */
+void *tn_realloc(void *block, size_t count, size_t size);
+char *tn_strdup(const char *text);
+void tn_free(void *block);
+#define TN_NEW(type, count) ((type *)tn_alloc((size_t)(count), sizeof(type)))
+/* Makes the allocation `countdown` calls from now fail; a negative value turns that off. Returns what was left. */
+int64_t tn_alloc_fail_after(int64_t countdown);
+
+/* Nodes, tensors, buffers, optimizers and the like start with a tn_object. Counts change only under the lock. */
+typedef struct tn_object tn_object;
+typedef struct tn_class {
+  const char *name;
+  void (*destroy)(tn_object *object); /* drops what it holds and frees it */
+} tn_class;
+struct tn_object {
+  const tn_class *cls;
+  int32_t references;
+  int32_t retains; /* how many of the references came from tin_retain */
+  tn_object *next_dead;
+};
+
+/* A zeroed object of `size` bytes with one reference, which is the caller's. */
+void *tn_object_new(const tn_class *cls, size_t size);
+static inline void *tn_ref(void *object) {
+  if (object) ((tn_object *)object)->references++;
+  return object;
+}
+/* Drops a reference. Objects freed in turn are queued, so a long chain needs no deep stack. NULL is ignored. */
+void tn_unref(void *object);
+/* Gives the caller's reference to the user's innermost scope. On failure drops it and returns NULL. */
+void *tn_to_scope(void *object);
+/* Gives the caller's reference to the pool of temporaries. On failure drops it and returns NULL. */
+void *tn_to_pool(void *object);
+
+/* Brackets all work on objects. tn_enter takes the library's lock, which nests. tn_leave drops the temporaries made
+ * since its tn_enter. */
+typedef size_t tn_entry;
+tn_entry tn_enter(void);
+void tn_leave(tn_entry entry);
+/* Brackets a wait inside tn_enter: a compile, a launch or a callback. Lets go of the lock at any depth. */
+int tn_unlock(void);
+void tn_relock(int depth);
+
+/* Name and default of each option. */
+#define TN_OPTIONS(X)                                                                                                  \
+  X(DEBUG, 0)                                                                                                          \
+  X(JIT, 1)                                                                                                            \
+  X(NOOPT, 0) /* no fusion: every op is a kernel */                                                                    \
+  X(BEAM, 0)                                                                                                           \
+  X(TRAINING, 0)                                                                                                       \
+  X(ALLOW_TF32, 0)                                                                                                     \
+  X(NUM_CPU_THREADS, 0) /* 0: as many as the affinity mask allows */                                                   \
+  X(CACHELEVEL, 2)      /* 0: no disk cache */                                                                         \
+  X(INTERPRET, -1)      /* on the CPU: 1 always, 0 never, -1 until a kernel has done enough work to compile */         \
+  X(VERIFY, 0)          /* check the IR after each stage */
+
+#define TN_OPTION_ID(name, initial) TN_OPTION_##name,
+typedef enum tn_option_id { TN_OPTIONS(TN_OPTION_ID) TN_N_OPTIONS } tn_option_id;
+int64_t tn_option(tn_option_id id);
+
+#endif

@@ -1,0 +1,54 @@
+/* Symbolic integers: sizes, offsets and addresses.
+ *
+ * These constructors give INDEX nodes in a canonical form, so that equal expressions are, as a rule, the same node. A
+ * sum is a chain of ADDs over terms in a fixed order, each an atom or MUL(atom, CONST), with any constant last. Bounds
+ * remove what they can: (a * 8 + b) / 8 is a and (a * 8 + b) % 8 is b for b in 0..7, and x / 8 * 8 + x % 8 is x. */
+#ifndef TN_INDEX_H
+#define TN_INDEX_H
+
+#include "ir/node.h"
+
+tn_node *tn_index(tin_dim value); /* a constant, or the node behind a symbolic dim */
+tn_node *tn_axis(int64_t number, tin_dim extent); /* the constant 0 for an extent of 1 */
+tn_node *tn_add(tn_node *a, tn_node *b);
+tn_node *tn_sub(tn_node *a, tn_node *b);
+tn_node *tn_mul(tn_node *a, tn_node *b);
+tn_node *tn_floordiv(tn_node *a, tn_node *b);
+tn_node *tn_mod(tn_node *a, tn_node *b);
+tn_node *tn_max(tn_node *a, tn_node *b);
+tn_node *tn_min(tn_node *a, tn_node *b);
+static inline tn_node *tn_add_int(tn_node *a, tin_dim b) { return tn_add(a, tn_index(b)); }
+static inline tn_node *tn_mul_int(tn_node *a, tin_dim b) { return tn_mul(a, tn_index(b)); }
+
+/* Conditions, as bool nodes; a CONST where bounds decide. An axis is known to be below its own symbolic extent. */
+tn_node *tn_less(tn_node *a, tn_node *b);
+/* A chain of ANDs in a fixed order, with no repeats and no constant inside. */
+tn_node *tn_both(tn_node *a, tn_node *b);
+/* 0 <= x < size */
+tn_node *tn_within(tn_node *x, tin_dim size);
+static inline bool tn_is_const(const tn_node *node, int64_t bits) {
+  return node && node->op == TIN_OP_CONST && node->args[0] == bits;
+}
+
+/* A symbolic dim is a handle from the lowest part of the int64 range, valid while its node lives. */
+#define TN_DIM_INVALID INT64_MIN /* what dim arithmetic gives when it fails, and for an invalid operand */
+static inline bool tn_dim_is_symbolic(tin_dim dim) { return dim < INT64_MIN / 2; }
+tin_dim tn_dim(tn_node *index);
+tin_dim tn_dim_add(tin_dim a, tin_dim b);
+tin_dim tn_dim_sub(tin_dim a, tin_dim b);
+tin_dim tn_dim_mul(tin_dim a, tin_dim b);
+tin_dim tn_dim_floordiv(tin_dim a, tin_dim b);
+tin_dim tn_dim_product(const tin_dim *dims, int count);
+int64_t tn_dim_lo(tin_dim dim);
+int64_t tn_dim_hi(tin_dim dim);
+
+/* The value of an expression in SCALARs, which index `scalars`, and in bound VARIABLEs. Fails for an unbound one. */
+tin_status tn_index_evaluate(const tn_node *index, const tin_scalar *scalars, int64_t *value);
+
+/* "(32, 10)", for messages: tn_fail(kind, "... %s", tn_shape_text(shape, rank).text). */
+typedef struct tn_label {
+  char text[200];
+} tn_label;
+tn_label tn_shape_text(const tin_dim *shape, int rank);
+
+#endif

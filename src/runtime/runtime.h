@@ -1,0 +1,44 @@
+/* Devices, their memory, and plans that run on them. Call these between tn_enter and tn_leave. */
+#ifndef TN_RUNTIME_H
+#define TN_RUNTIME_H
+
+#include "schedule/schedule.h"
+
+/* The number of a device such as "CPU", "cuda:1" or, for NULL, the default one. Opens it on first use; -1 on failure. */
+int tn_device_find(const char *name);
+const char *tn_device_name(int device); /* canonical: "CPU", never "CPU:0" */
+const tin_target *tn_device_target(int device);
+tin_status tn_device_synchronize(int device);
+
+/* A block of one device's memory. Functions that make one give the caller one reference. */
+typedef struct tn_buffer {
+  tn_object object;
+  int device;
+  size_t bytes;
+  tin_memory memory;
+  void (*release)(void *owner); /* set for memory that somebody else allocated */
+  void *owner;
+} tn_buffer;
+
+tn_buffer *tn_buffer_new(int device, size_t bytes);
+/* Calls release(owner) when the buffer dies, but not if this fails. */
+tn_buffer *tn_buffer_wrap(int device, void *base, size_t bytes, void (*release)(void *owner), void *owner);
+tin_status tn_buffer_upload(tn_buffer *to, size_t offset, const void *from, size_t bytes);
+tin_status tn_buffer_download(tn_buffer *from, size_t offset, void *to, size_t bytes);
+
+/* A schedule with its programs. */
+typedef struct tn_plan tn_plan;
+
+/* The cached plan for a graph's structural key, or NULL. Options that change code are added to the key here. A plan
+ * that these two return is a temporary of the pool. */
+tn_plan *tn_plan_find(tn_digest key);
+/* Schedules `graph` and caches the plan under `key`. */
+tn_plan *tn_plan_make(tn_digest key, const tn_graph *graph);
+/* Does all that can fail before a launch: compiles what is due and reserves the workspace. With `compile_all`, leaves
+ * nothing to the interpreter that a compiler could take. */
+tin_status tn_plan_prepare(tn_plan *plan, bool compile_all);
+/* Runs a prepared plan, with the lock released unless the work is tiny. After a failure the slots that it writes hold
+ * no valid values. */
+tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars);
+
+#endif

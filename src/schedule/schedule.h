@@ -1,0 +1,71 @@
+/* From a tensor graph to a flat list of steps over numbered buffers. */
+#ifndef TN_SCHEDULE_H
+#define TN_SCHEDULE_H
+
+#include "ir/node.h"
+#include "tinsmith/backend.h"
+
+/* A graph that names no memory and no value of a variable, so that one schedule serves every run.
+ *
+ * Its leaves are CONST, IOTA, EMPTY, PARAM and SCALAR; it has no weak dtype, and no placement with several devices.
+ * A PARAM is dense and row-major, with each symbolic dim laid out at its upper bound, and means the values that its
+ * slot holds when the run starts. Slots do not overlap in memory. CALLs that are left become steps. */
+typedef struct tn_graph {
+  int n_params; /* slots for PARAMs and results together */
+  /* Values to compute, each into a slot of its own that no PARAM names, laid out as a PARAM is. */
+  int n_results;
+  tn_node *const *results;
+  const int *result_slots;
+  const int *result_devices;
+  /* Writes to carry out in place: each is the last of a chain of AFTERs that starts at a PARAM. Any other AFTER
+   * leaves the PARAMs alone. Readers of earlier versions see those, wherever they are in the graph. */
+  int n_effects;
+  tn_node *const *effects;
+  const tin_target *(*target_of)(int device);
+} tn_graph;
+
+/* A slot of the graph, or a part of its device's workspace, which other buffers use at other times. */
+typedef struct tn_schedule_buffer {
+  int device;
+  int slot;      /* or -1 */
+  size_t offset; /* in the workspace, a multiple of 256 */
+  size_t bytes;
+} tn_schedule_buffer;
+
+typedef enum tn_step_kind {
+  TN_STEP_KERNEL,
+  TN_STEP_COPY, /* all of buffers[1] to buffers[0], on another device */
+  TN_STEP_CALL, /* one buffer and operand for each tensor argument, one scalar for each INDEX argument */
+} tn_step_kind;
+
+typedef struct tn_step {
+  tn_step_kind kind;
+  int device;
+  int n_buffers;
+  const int *buffers;
+  int n_scalars;
+  tn_node *const *scalars; /* a SCALAR of the graph, or INDEX arithmetic on those */
+  const tin_kernel *kernel;
+  tn_node *call;
+  const tin_operand *operands; /* symbolic dims at their upper bounds */
+} tn_step;
+
+typedef struct tn_workspace {
+  int device;
+  size_t bytes;
+} tn_workspace;
+
+typedef struct tn_schedule {
+  tn_object object;
+  int n_steps, n_buffers, n_workspaces;
+  const tn_step *steps;
+  const tn_schedule_buffer *buffers;
+  const tn_workspace *workspaces;
+  tn_arena arena;
+  tn_nodes held; /* the nodes that steps point to */
+} tn_schedule;
+
+/* The caller gets one reference. */
+tn_schedule *tn_schedule_graph(const tn_graph *graph);
+
+#endif
