@@ -73,6 +73,8 @@ typedef union tin_scalar {
 #define TIN_ALL_AXES NULL, -1
 #define TIN_KEEP_DIMS true
 #define TIN_DROP_DIMS false
+/* An integer argument that is left out, where the function says that it may be. */
+#define TIN_NONE INT32_MIN
 
 /** Reads the option `name` (DEBUG, JIT, TRAINING, ...), which starts from the environment variable of that name.
  *  Fails with TIN_ERR_VALUE if there is no such option. */
