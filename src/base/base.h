@@ -79,6 +79,7 @@ void tn_relock(int depth);
   X(ALLOW_TF32, 0)                                                                                                     \
   X(NUM_CPU_THREADS, 0) /* 0: as many as the affinity mask allows */                                                   \
   X(CACHELEVEL, 2)      /* 0: no disk cache */                                                                         \
+  X(CACHE_MB, 1024)     /* the size cap of the disk cache */                                                           \
   X(INTERPRET, -1)      /* on the CPU: 1 always, 0 never, -1 until a kernel has done enough work to compile */         \
   X(VERIFY, 0)          /* check the IR after each stage */
 

@@ -1,0 +1,23 @@
+/* The back ends that are part of the library. Each joins through its line in src/runtime/device.c. */
+#ifndef TN_BUILTIN_H
+#define TN_BUILTIN_H
+
+#include "tinsmith/backend.h"
+
+extern const tin_backend tn_interpreter_backend; /* "INTERP" */
+/* "CPU". Its `compile` fails with TIN_ERR_UNSUPPORTED where there is no C compiler; the runtime then warns once and
+ * interprets. */
+extern const tin_backend tn_cpu_backend;
+extern const tin_backend tn_cuda_backend;   /* "CUDA" */
+extern const tin_backend tn_opencl_backend; /* "CL" */
+extern const tin_backend tn_cherry_backend; /* "CHERRY" */
+
+/* Entries for the table of any back end whose memory is the host's. */
+tin_status tn_host_allocate(void *device, size_t bytes, void **base);
+void tn_host_free(void *device, void *base, size_t bytes);
+tin_status tn_host_upload(void *device, tin_memory to, const void *from, size_t bytes);
+tin_status tn_host_download(void *device, void *to, tin_memory from, size_t bytes);
+
+static inline void *tn_host_address(tin_memory memory) { return (char *)memory.base + memory.offset; }
+
+#endif
