@@ -1,0 +1,69 @@
+/* What composed ops need beyond the public API: argument checks, two raw primitives, and named calls.
+ *
+ * Nothing here needs tn_enter. A check gives false, with a failure recorded, for a NULL tensor too. */
+#ifndef TN_TENSOR_H
+#define TN_TENSOR_H
+
+#include "ir/index.h"
+#include "tinsmith/primitives.h"
+
+/* The dtypes of the options DEFAULT_FLOAT and DEFAULT_INT. */
+tin_dtype tn_default_float(void);
+tin_dtype tn_default_int(void);
+/* The default type for a weak one, and any other itself. */
+tin_dtype tn_strong_dtype(tin_dtype dtype);
+/* What exp gives for an operand of `dtype`: itself if it is a float type. */
+tin_dtype tn_float_dtype(tin_dtype dtype);
+/* What a sum of `dtype` adds up in: at least 32 bits wide. */
+tin_dtype tn_sum_dtype(tin_dtype dtype);
+
+bool tn_check_tensor(const char *op, const tin_tensor *x);
+/* A tensor of rank 0 has the axes 0 and -1. */
+bool tn_check_axis(const char *op, const tin_tensor *x, int64_t axis);
+/* A checked axis, counted from the front. */
+static inline int tn_axis_of(const tin_tensor *x, int64_t axis) {
+  return (int)(axis < 0 ? axis + TN_MAX(tin_rank(x), 1) : axis);
+}
+/* Sets bit i of `*mask` for each axis i of a list, which may be TIN_ALL_AXES. Fails for an axis listed twice. */
+bool tn_axes_mask(const char *op, const tin_tensor *x, const int64_t *axes, int n_axes, uint32_t *mask);
+/* The shape that all of `tensors` broadcast to. `shape` has room for TIN_MAX_RANK sizes. */
+bool tn_broadcast_shape(const char *op, tin_tensor *const *tensors, int n_tensors, tin_dim *shape, int *rank);
+/* "(32, 10)", for messages. */
+static inline tn_label tn_shape_of(const tin_tensor *x) { return tn_shape_text(tin_shape(x), tin_rank(x)); }
+
+/* Whether `x` is one constant, perhaps broadcast, that has no device. If so gives it, as its dtype holds it. */
+bool tn_constant_of(const tin_tensor *x, tin_scalar *value);
+/* The POW primitive: C's pow, after promotion to a float type. */
+tin_tensor *tn_float_pow(tin_tensor *base, tin_tensor *exponent);
+/* The REDUCE primitive over a mask of axes, in the dtype of `x`. `combine` is ADD, MUL, MAX or MIN. */
+tin_tensor *tn_reduce(tin_tensor *x, tin_op combine, uint32_t mask, bool keep_dims);
+
+/* Named calls: composed ops that a back end may take whole (docs/named-calls.md). */
+
+#define TN_MAX_NAMED_OPERANDS 12 /* inputs and outputs together */
+
+typedef struct tn_named_operands {
+  const tin_scalar *attributes;
+  int n_attributes, n_inputs, n_outputs;
+  tin_tensor *inputs[TN_MAX_NAMED_OPERANDS];
+  tin_tensor *outputs[TN_MAX_NAMED_OPERANDS];
+} tn_named_operands;
+
+/* A static description. Its functions use the public API, and report failure by leaving a NULL where a tensor is due.
+ */
+typedef struct tn_named_op {
+  const char *name;
+  /* Sets call->outputs. It must depend on nothing but the attributes and the inputs' shapes and dtypes, since the
+   * graph that it builds is cached. */
+  void (*body)(tn_named_operands *call);
+  /* Sets input_gradients[i] wherever wanted[i]. An output that has no gradient has NULL in `output_gradients`. If this
+   * is NULL, the body is differentiated. */
+  void (*gradient)(const tn_named_operands *call, tin_tensor *const *output_gradients, const bool *wanted,
+                   tin_tensor **input_gradients);
+} tn_named_op;
+
+/* Sets `outputs`, to NULL after a failure. A back end sees the inputs and then the outputs as its operands. */
+tin_status tn_named_call(const tn_named_op *op, const tin_scalar *attributes, int n_attributes,
+                         tin_tensor *const *inputs, int n_inputs, tin_tensor **outputs, int n_outputs);
+
+#endif
