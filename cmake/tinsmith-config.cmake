@@ -1,0 +1,5 @@
+# Defines the targets tinsmith::tinsmith (shared) and tinsmith::static.
+include(CMakeFindDependencyMacro)
+find_dependency(Threads)
+find_dependency(ZLIB)
+include("${CMAKE_CURRENT_LIST_DIR}/tinsmith-targets.cmake")
