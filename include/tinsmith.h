@@ -3,9 +3,17 @@
 #ifndef TINSMITH_H
 #define TINSMITH_H
 
+#include "tinsmith/autograd.h"
 #include "tinsmith/core.h"
 #include "tinsmith/device.h"
+#include "tinsmith/dim.h"
 #include "tinsmith/dtype.h"
+#include "tinsmith/io.h"
+#include "tinsmith/jit.h"
+#include "tinsmith/nn.h"
 #include "tinsmith/op.h"
+#include "tinsmith/optim.h"
+#include "tinsmith/primitives.h"
+#include "tinsmith/tensor.h"
 
 #endif

@@ -1,0 +1,58 @@
+/* Files of tensors: safetensors, GGUF and IDX.
+ *
+ * What is read lies on the CPU; tin_to moves it. A file that cannot be read fails with TIN_ERR_IO; one that is damaged,
+ * of another kind or over a limit (docs/files.md) with TIN_ERR_FORMAT. */
+#ifndef TINSMITH_IO_H
+#define TINSMITH_IO_H
+
+#include "tensor.h"
+
+/** Reads an IDX file, the format of MNIST, plain or gzipped.
+ *  @python _core.idx_load(path) */
+TIN_API tin_tensor *tin_idx_load(const char *path);
+
+/** The named tensors and the metadata of a file. Text that it gives out is valid for as long as it lives. */
+typedef struct tin_archive tin_archive;
+
+/** Maps and checks a safetensors file, the JSON index of a sharded one, or a GGUF file, whichever `path` holds. No
+ *  values are read until they are used, and writing to a tensor never changes the file.
+ *  @python _core.archive_load(path) */
+TIN_API tin_archive *tin_archive_load(const char *path);
+/** The same for a safetensors or GGUF file whose bytes are the uint8 tensor `bytes`, which is copied.
+ *  @python _core.archive_parse(bytes) */
+TIN_API tin_archive *tin_archive_parse(tin_tensor *bytes);
+
+/** How many tensors there are.
+ *  @python _core.archive_count(archive) */
+TIN_API int tin_archive_count(const tin_archive *archive);
+/** The name of tensor number `position`, in the order of the file; NULL if there is none.
+ *  @python _core.archive_name(archive, position) */
+TIN_API const char *tin_archive_name(const tin_archive *archive, int position);
+/** The file's name for the type of the tensor `name`, such as "F32" or "Q8_0"; NULL if there is no such tensor.
+ *  @python _core.archive_type(archive, name) */
+TIN_API const char *tin_archive_type(const tin_archive *archive, const char *name);
+/** The tensor `name`, in a storage of its own. A quantized one comes as tin_dequantize of its blocks.
+ *  @python _core.archive_get(archive, name) */
+TIN_API tin_tensor *tin_archive_get(tin_archive *archive, const char *name);
+/** The same, but a quantized tensor comes as it is stored: uint8, with the blocks of a row along the last axis.
+ *  @python _core.archive_get_stored(archive, name) */
+TIN_API tin_tensor *tin_archive_get_stored(tin_archive *archive, const char *name);
+/** The metadata's string under `key`; NULL, with no failure recorded, if there is no such string. */
+TIN_API const char *tin_archive_text(const tin_archive *archive, const char *key);
+/** All the metadata, as a JSON object.
+ *  @python _core.archive_metadata(archive) */
+TIN_API const char *tin_archive_metadata(tin_archive *archive);
+
+/** The float32 values of uint8 `blocks` of the GGUF `type`: Q8_0, Q4_0, Q4_K or Q6_K. Left unrealized, they are
+ * unpacked inside the kernel that uses them, and never held in memory.
+ *  @python _core.dequantize(blocks, type) */
+TIN_API tin_tensor *tin_dequantize(tin_tensor *blocks, const char *type);
+
+/** Computes `tensors` and writes them under their `names`. `metadata` holds a key, its value, the next key and so on.
+ *  `path` keeps its old contents until the new are whole on disk, and may be the file that the tensors came from.
+ *  @python _core.safetensors_save(path, names, tensors, metadata) */
+TIN_API tin_status tin_safetensors_save(const char *path, const char *const *names, int n_names,
+                                        tin_tensor *const *tensors, int n_tensors, const char *const *metadata,
+                                        int n_metadata);
+
+#endif

@@ -1,0 +1,68 @@
+/* Layers: how their parameters start, and what they compute.
+ *
+ * A layer is no object. Keep its tensors in a struct of your own, and pass them in. A `weight` or `bias` of a
+ * normalisation, and any `bias`, may be NULL to leave it out. New parameters have the default dtype and device; those
+ * of a normalisation are plain ones and zeros. Convolutions compute with tin_conv2d and tin_conv_transpose2d. */
+#ifndef TINSMITH_NN_H
+#define TINSMITH_NN_H
+
+#include "tensor.h"
+
+/** Draws `weight` (outputs, inputs) and `bias` (outputs) uniformly within 1 / sqrt(inputs). Without `with_bias`, sets
+ *  `bias` to NULL.
+ *  @python _core.nn_init_linear(in_features, out_features, bias) */
+TIN_API tin_status tin_nn_init_linear(int64_t inputs, int64_t outputs, bool with_bias, tin_tensor **weight,
+                                      tin_tensor **bias);
+/** x times the transpose of `weight`, plus `bias`.
+ *  @python _core.nn_linear(x, weight, bias=None) */
+TIN_API tin_tensor *tin_nn_linear(tin_tensor *x, tin_tensor *weight, tin_tensor *bias);
+
+/** Draws `weight` (outputs, inputs / groups, kernel...) and `bias` (outputs) uniformly within
+ *  1 / sqrt(inputs * the kernel's area). If `transposed`, the weight is (inputs, outputs / groups, kernel...).
+ *  @python _core.nn_init_conv(in_channels, out_channels, kernel_size, groups, transposed, bias) */
+TIN_API tin_status tin_nn_init_conv(int64_t inputs, int64_t outputs, const int64_t *kernel, int n_kernel,
+                                    int64_t groups, bool transposed, bool with_bias, tin_tensor **weight,
+                                    tin_tensor **bias);
+
+/** Draws a table (rows, width) by Glorot's uniform rule.
+ *  @python _core.nn_init_embedding(vocab_size, embed_size) */
+TIN_API tin_tensor *tin_nn_init_embedding(int64_t rows, int64_t width);
+/** The rows of `table` that the integers in `index` name, along a new last axis. An index out of range gives zeros.
+ *  @python _core.nn_embedding(idx, weight) */
+TIN_API tin_tensor *tin_nn_embedding(tin_tensor *index, tin_tensor *table);
+
+/** Draws an LSTM cell's weights, (4 * hidden, inputs) and (4 * hidden, hidden), uniformly within 1 / sqrt(hidden). Its
+ *  biases start as zeros.
+ *  @python _core.nn_init_lstm(input_size, hidden_size) */
+TIN_API tin_status tin_nn_init_lstm(int64_t inputs, int64_t hidden, tin_tensor **input_weight,
+                                    tin_tensor **hidden_weight);
+/** One step of an LSTM, with gates in the order input, forget, cell, output. A NULL `hidden` or `cell` is zeros.
+ *  @python _core.nn_lstm_cell(x, weight_ih, weight_hh, bias_ih=None, bias_hh=None, h=None, c=None) */
+TIN_API tin_status tin_nn_lstm_cell(tin_tensor *x, tin_tensor *input_weight, tin_tensor *hidden_weight,
+                                    tin_tensor *input_bias, tin_tensor *hidden_bias, tin_tensor *hidden,
+                                    tin_tensor *cell, tin_tensor **next_hidden, tin_tensor **next_cell);
+
+/** The mean and the biased variance of each channel of `x` (batch, channels, ...), in float32 or wider.
+ *  @python _core.nn_batch_stats(x) */
+TIN_API tin_status tin_nn_batch_stats(tin_tensor *x, tin_tensor **mean, tin_tensor **variance);
+/** Normalises each channel of `x` (batch, channels, ...). In `training`, uses the batch's statistics and moves the
+ *  running ones towards them by `momentum`; otherwise uses the running ones. If those are NULL, always uses the
+ * batch's.
+ *  @python _core.nn_batch_norm(x, weight=None, bias=None, running_mean=None, running_var=None, training=False,
+ *          momentum=0.1, eps=1e-5) */
+TIN_API tin_tensor *tin_nn_batch_norm(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, tin_tensor *running_mean,
+                                      tin_tensor *running_variance, bool training, double momentum, double epsilon);
+/** Normalises each sample of `x` (batch, channels, ...) within `groups` sets of channels, then scales and shifts each
+ *  channel. With as many groups as channels this is instance normalisation.
+ *  @python _core.nn_group_norm(x, num_groups, weight=None, bias=None, eps=1e-5) */
+TIN_API tin_tensor *tin_nn_group_norm(tin_tensor *x, int64_t groups, tin_tensor *weight, tin_tensor *bias,
+                                      double epsilon);
+/** Normalises over the last axes of `x`, which must have the sizes in `shape`, then scales and shifts.
+ *  @python _core.nn_layer_norm(x, normalized_shape, weight=None, bias=None, eps=1e-5) */
+TIN_API tin_tensor *tin_nn_layer_norm(tin_tensor *x, const tin_dim *shape, int rank, tin_tensor *weight,
+                                      tin_tensor *bias, double epsilon);
+/** Divides by the root mean square over the last axis, in float32 or wider, then scales.
+ *  @python _core.nn_rms_norm(x, weight=None, eps=1e-6) */
+TIN_API tin_tensor *tin_nn_rms_norm(tin_tensor *x, tin_tensor *weight, double epsilon);
+
+#endif
