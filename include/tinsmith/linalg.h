@@ -1,0 +1,33 @@
+/* Products and factorizations. A matrix is the last two axes of a tensor; the axes before them are a batch. Narrow
+ * floats add up in float32. A product has `dtype`, or the promoted type of its operands for TIN_AUTO. */
+#ifndef TINSMITH_LINALG_H
+#define TINSMITH_LINALG_H
+
+#include "tensor.h"
+
+/** The matrix product. Batches broadcast. A vector counts as a row on the left and as a column on the right.
+ *  @python __matmul__(self, x) */
+TIN_API tin_tensor *tin_matmul(tin_tensor *a, tin_tensor *b);
+/** The matrix product, as `dtype`.
+ *  @python dot(self, w, dtype=None)
+ *  @python matmul(self, x, reverse=False, dtype=None) */
+TIN_API tin_tensor *tin_matmul_as(tin_tensor *a, tin_tensor *b, tin_dtype dtype);
+/** A sum of products in Einstein's notation, such as "...ij,jk->...ik". Without "->", the result has the letters that
+ *  occur once, in alphabetical order. Operands are multiplied from left to right. Narrow integers give 32 bits.
+ *  @python einsum(formula, *operands, dtype=None) */
+TIN_API tin_tensor *tin_einsum(const char *formula, tin_tensor *const *operands, int n_operands, tin_dtype dtype);
+
+/** Factors x = q @ r, with `q` square and orthogonal and `r` upper triangular.
+ *  @python qr(self) */
+TIN_API tin_status tin_qr(tin_tensor *x, tin_tensor **q, tin_tensor **r);
+/** Factors x = u @ diag(s) @ vt, with `s` in falling order. The columns of `u` and the rows of `vt` are orthonormal;
+ *  with `full_matrices` both are square.
+ *  @python svd(self, full_matrices=True) */
+TIN_API tin_status tin_svd(tin_tensor *x, bool full_matrices, tin_tensor **u, tin_tensor **s, tin_tensor **vt);
+/** Moves a matrix towards an orthogonal one. Divides it by its norm plus `eps`, then `steps` times replaces it by
+ *  the sum of coefficients[i] * (x @ x.T)^i @ x.
+ *  @python newton_schulz(self, steps, params, eps=1e-07) */
+TIN_API tin_tensor *tin_newton_schulz(tin_tensor *x, int steps, const double *coefficients, int n_coefficients,
+                                      double eps);
+
+#endif

@@ -1,0 +1,71 @@
+/* Random tensors.
+ *
+ * Numbers are the Threefry hash of a counter, so a seed gives the same ones on every kind of device. The counter is a
+ * tensor that each draw advances, so a JIT replay draws anew. C leaves the order of arguments open: give each draw a
+ * statement of its own. TIN_AUTO is the default float type unless an entry says otherwise. */
+#ifndef TINSMITH_RANDOM_H
+#define TINSMITH_RANDOM_H
+
+#include "tensor.h"
+
+/** Restarts the random numbers from `seed`. Devices get different streams, in the order in which they first draw.
+ *  Without a seed, each process gets different numbers.
+ *  @python manual_seed(seed=0) */
+TIN_API tin_status tin_manual_seed(int64_t seed);
+/** `count` uint32 words that depend only on `key` and `counter`: each one uint64, or two uint32, low word first.
+ *  @python random_bits(key, counter, num) */
+TIN_API tin_tensor *tin_random_bits(tin_tensor *key, tin_tensor *counter, int64_t count);
+
+/** Uniform in [0, 1). Fails with TIN_ERR_VALUE unless `dtype` is a float type.
+ *  @python rand(*shape, dtype=None, device=None) */
+TIN_API tin_tensor *tin_rand(const tin_dim *shape, int rank, tin_dtype dtype, const char *device);
+/** Normal, with mean 0 and standard deviation 1.
+ *  @python randn(*shape, dtype=None, device=None) */
+TIN_API tin_tensor *tin_randn(const tin_dim *shape, int rank, tin_dtype dtype, const char *device);
+/** Uniform in [0, 1), with the shape of `x`, and its dtype and device unless given.
+ *  @python rand_like(self, dtype=None, device=None) */
+TIN_API tin_tensor *tin_rand_like(tin_tensor *x, tin_dtype dtype, const char *device);
+/** Standard normal, with the shape of `x`, and its dtype and device unless given.
+ *  @python randn_like(self, dtype=None, device=None) */
+TIN_API tin_tensor *tin_randn_like(tin_tensor *x, tin_dtype dtype, const char *device);
+/** Uniform between `low` and `high`.
+ *  @python uniform(*shape, low=0.0, high=1.0, dtype=None, device=None) */
+TIN_API tin_tensor *tin_uniform(const tin_dim *shape, int rank, double low, double high, tin_dtype dtype,
+                                const char *device);
+/** Normal, with the given mean and standard deviation.
+ *  @python normal(*shape, mean=0.0, std=1.0, dtype=None, device=None) */
+TIN_API tin_tensor *tin_normal(const tin_dim *shape, int rank, double mean, double std, tin_dtype dtype,
+                               const char *device);
+/** Integers from `low` to `high` - 1. TIN_AUTO is the default integer type.
+ *  @python randint(*shape, low=0, high=10, dtype=None, device=None) */
+TIN_API tin_tensor *tin_randint(const tin_dim *shape, int rank, int64_t low, int64_t high, tin_dtype dtype,
+                                const char *device);
+/** The integers from 0 to `n` - 1 in a random order. TIN_AUTO is the default integer type.
+ *  @python randperm(n, device=None, dtype=None) -> (n, dtype, device) */
+TIN_API tin_tensor *tin_randperm(tin_dim n, tin_dtype dtype, const char *device);
+/** Draws `n_samples` int32 positions from each row of `weights`, a vector or a matrix, in proportion to the weights.
+ *  @python multinomial(self, num_samples=1, replacement=False) */
+TIN_API tin_tensor *tin_multinomial(tin_tensor *weights, int64_t n_samples, bool replacement);
+/** While the option TRAINING is set, zeroes each element with probability `p` and scales the rest by 1 / (1 - p).
+ *  Otherwise gives `x` itself.
+ *  @python dropout(self, p=0.5) */
+TIN_API tin_tensor *tin_dropout(tin_tensor *x, double p);
+
+/* Initial weights. The fan-out is the first size, and the fan-in the product of the others. */
+
+/** Uniform within 1 / sqrt(number of elements) of 0.
+ *  @python scaled_uniform(*shape, dtype=None, device=None) */
+TIN_API tin_tensor *tin_scaled_uniform(const tin_dim *shape, int rank, tin_dtype dtype, const char *device);
+/** Uniform within sqrt(6 / (fan-in + fan-out)) of 0.
+ *  @python glorot_uniform(*shape, dtype=None, device=None) */
+TIN_API tin_tensor *tin_glorot_uniform(const tin_dim *shape, int rank, tin_dtype dtype, const char *device);
+/** Uniform with variance 2 / ((1 + slope^2) * fan-in), for a layer before a leaky ReLU of that slope.
+ *  @python kaiming_uniform(*shape, a=0.01, dtype=None, device=None) */
+TIN_API tin_tensor *tin_kaiming_uniform(const tin_dim *shape, int rank, double slope, tin_dtype dtype,
+                                        const char *device);
+/** Normal with variance 2 / ((1 + slope^2) * fan-in), for a layer before a leaky ReLU of that slope.
+ *  @python kaiming_normal(*shape, a=0.01, dtype=None, device=None) */
+TIN_API tin_tensor *tin_kaiming_normal(const tin_dim *shape, int rank, double slope, tin_dtype dtype,
+                                       const char *device);
+
+#endif
