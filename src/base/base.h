@@ -19,6 +19,8 @@
 void *tn_fail(tin_status kind, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* The status to pass on after getting NULL: the recorded failure, or a new one that says `op` was given NULL. */
 tin_status tn_failure(const char *op);
+/* While muted, this thread records no failure: for attempts that may fail harmlessly. Returns the earlier setting. */
+bool tn_mute_errors(bool mute);
 /* Prints a line to stderr. Only for what the user asked to see (DEBUG) and for one-time warnings. */
 void tn_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Seconds on a monotonic clock. For reports only: no choice may depend on it. */
@@ -33,6 +35,8 @@ void tn_free(void *block);
 #define TN_NEW(type, count) ((type *)tn_alloc((size_t)(count), sizeof(type)))
 /* Makes the allocation `countdown` calls from now fail; a negative value turns that off. Returns what was left. */
 int64_t tn_alloc_fail_after(int64_t countdown);
+/* The blocks that this thread has allocated, less those it has freed. */
+int64_t tn_alloc_balance(void);
 
 /* Nodes, tensors, buffers, optimizers and the like start with a tn_object. Counts change only under the lock. */
 typedef struct tn_object tn_object;
@@ -53,8 +57,12 @@ static inline void *tn_ref(void *object) {
   if (object) ((tn_object *)object)->references++;
   return object;
 }
-/* Drops a reference. Objects freed in turn are queued, so a long chain needs no deep stack. NULL is ignored. */
-void tn_unref(void *object);
+/* For tn_unref. Objects freed in turn are queued, so a long chain needs no deep stack. */
+void tn_destroy(tn_object *object);
+/* Drops a reference. NULL is ignored. */
+static inline void tn_unref(void *object) {
+  if (object && --((tn_object *)object)->references == 0) tn_destroy(object);
+}
 /* Gives the caller's reference to the user's innermost scope. On failure drops it and returns NULL. */
 void *tn_to_scope(void *object);
 /* Gives the caller's reference to the pool of temporaries. On failure drops it and returns NULL. */

@@ -45,12 +45,25 @@ void tn_text_add(tn_text *text, const char *format, ...) __attribute__((format(p
 void tn_text_add_bytes(tn_text *text, const void *bytes, size_t length);
 void tn_text_free(tn_text *text);
 
+/* Stirs `value` into a 64-bit hash, for tables and orderings. */
+static inline uint64_t tn_mix(uint64_t hash, uint64_t value) {
+  __uint128_t product = (__uint128_t)(hash ^ value ^ 0x243f6a8885a308d3) * 0x9e3779b97f4a7c15;
+  return (uint64_t)product ^ (uint64_t)(product >> 64);
+}
+
 /* A 128-bit hash, wide enough to stand for its input in a cache. It is the same in every process. */
 typedef struct tn_digest {
   uint64_t word[2];
 } tn_digest;
-void tn_digest_int(tn_digest *digest, uint64_t value);
+/* Two Feistel rounds: each step permutes the state, so no earlier input is ever forgotten. */
+static inline void tn_digest_int(tn_digest *digest, uint64_t value) {
+  digest->word[0] ^= value;
+  digest->word[1] += tn_mix(digest->word[0], 0);
+  digest->word[0] += tn_mix(digest->word[1], 0x13198a2e03707344);
+}
 void tn_digest_bytes(tn_digest *digest, const void *bytes, size_t length);
-static inline bool tn_digest_equal(tn_digest a, tn_digest b) { return a.word[0] == b.word[0] && a.word[1] == b.word[1]; }
+static inline bool tn_digest_equal(tn_digest a, tn_digest b) {
+  return a.word[0] == b.word[0] && a.word[1] == b.word[1];
+}
 
 #endif
