@@ -2,7 +2,8 @@
  *
  * A layer is no object. Keep its tensors in a struct of your own, and pass them in. A `weight` or `bias` of a
  * normalisation, and any `bias`, may be NULL to leave it out. New parameters have the default dtype and device; those
- * of a normalisation are plain ones and zeros. Convolutions compute with tin_conv2d and tin_conv_transpose2d. */
+ * of a normalisation are plain ones and zeros. Convolutions compute with tin_conv and tin_conv_transpose. An embedding
+ * is a table from tin_glorot_uniform, read with tin_embedding. */
 #ifndef TINSMITH_NN_H
 #define TINSMITH_NN_H
 
@@ -23,13 +24,6 @@ TIN_API tin_tensor *tin_nn_linear(tin_tensor *x, tin_tensor *weight, tin_tensor 
 TIN_API tin_status tin_nn_init_conv(int64_t inputs, int64_t outputs, const int64_t *kernel, int n_kernel,
                                     int64_t groups, bool transposed, bool with_bias, tin_tensor **weight,
                                     tin_tensor **bias);
-
-/** Draws a table (rows, width) by Glorot's uniform rule.
- *  @python _core.nn_init_embedding(vocab_size, embed_size) */
-TIN_API tin_tensor *tin_nn_init_embedding(int64_t rows, int64_t width);
-/** The rows of `table` that the integers in `index` name, along a new last axis. An index out of range gives zeros.
- *  @python _core.nn_embedding(idx, weight) */
-TIN_API tin_tensor *tin_nn_embedding(tin_tensor *index, tin_tensor *table);
 
 /** Draws an LSTM cell's weights, (4 * hidden, inputs) and (4 * hidden, hidden), uniformly within 1 / sqrt(hidden). Its
  *  biases start as zeros.

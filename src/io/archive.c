@@ -1,0 +1,245 @@
+/* Archives: a file is mapped, its header is checked by the parser for its kind, and its tensors point into the map. */
+#include "io/archive.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "tensor/tensor.h"
+
+#define MAX_TENSORS (1 << 20)
+
+static void *new_in_scope(const tn_class *cls, size_t size) {
+  tn_entry entry = tn_enter();
+  void *object = tn_object_new(cls, size);
+  if (object) object = tn_to_scope(object);
+  tn_leave(entry);
+  return object;
+}
+
+/* Files. */
+
+static void destroy_file(tn_object *object) {
+  tn_file *file = (tn_file *)object;
+  if (file->mapped)
+    munmap(file->data, file->size);
+  else
+    tn_free(file->data);
+  tn_free(file->path);
+  tn_free(file);
+}
+
+static tn_file *new_file(const char *path) {
+  static const tn_class file_class = {"file", destroy_file};
+  tn_file *file = new_in_scope(&file_class, sizeof(tn_file));
+  return file && (file->path = tn_strdup(path)) ? file : NULL;
+}
+
+static tin_status map_descriptor(tn_file *file, int descriptor) {
+  struct stat facts;
+  if (fstat(descriptor, &facts) != 0) return tin_fail(TIN_ERR_IO, "cannot read %s: %m", file->path);
+  if (!S_ISREG(facts.st_mode)) return tin_fail(TIN_ERR_IO, "cannot read %s: it is not a regular file", file->path);
+  if (facts.st_size == 0) return tn_file_refuse(file, "the file is empty");
+
+  void *data = mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  if (data == MAP_FAILED)
+    return tin_fail(errno == ENOMEM ? TIN_ERR_MEMORY : TIN_ERR_IO, "cannot map %s: %m", file->path);
+  file->data = data;
+  file->size = (size_t)facts.st_size;
+  file->mapped = true;
+  return TIN_OK;
+}
+
+tn_file *tn_file_map(const char *path) {
+  tn_file *file = new_file(path);
+  if (!file) return NULL;
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not make this wait */
+  if (descriptor < 0) return tn_fail(TIN_ERR_IO, "cannot open %s: %m", path);
+  tin_status status = map_descriptor(file, descriptor);
+  close(descriptor);
+  return status == TIN_OK ? file : NULL;
+}
+
+static tn_file *copy_into_file(tin_tensor *bytes) {
+  int64_t size;
+  if (!tn_check_tensor("archive_parse", bytes) || tin_dim_value(tin_numel(bytes), &size) != TIN_OK) return NULL;
+  if (tin_dtype_of(bytes) != TIN_UINT8)
+    return tn_fail(TIN_ERR_TYPE, "archive_parse: the bytes must be uint8, not %s", tin_dtype_name(tin_dtype_of(bytes)));
+  tn_file *file = new_file("archive_parse");
+  if (!file || !(file->data = tn_alloc_aligned((size_t)size))) return NULL;
+  file->size = (size_t)size;
+  return tin_read(bytes, file->data, file->size) == TIN_OK ? file : NULL;
+}
+
+tin_status tn_file_refuse(const tn_file *file, const char *format, ...) {
+  char cause[512];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(cause, sizeof cause, format, arguments);
+  va_end(arguments);
+  return tin_fail(TIN_ERR_FORMAT, "%s: %s", file->path, cause);
+}
+
+/* Filling an archive. */
+
+static void destroy_archive(tn_object *object) {
+  tin_archive *archive = (tin_archive *)object;
+  for (int i = 0; i < archive->entries.count; i++) tin_release(archive->entries.at[i].file);
+  tn_free(archive->entries.at);
+  tn_arena_free(&archive->arena);
+  json_decref(archive->positions);
+  json_decref(archive->metadata);
+  free(archive->metadata_text); /* Jansson's */
+  tn_free(archive);
+}
+
+const tn_archive_entry *tn_archive_find(const tin_archive *archive, const char *name) {
+  const json_t *position = archive && name ? json_object_get(archive->positions, name) : NULL;
+  return position ? &archive->entries.at[json_integer_value(position)] : NULL;
+}
+
+static tin_status measure(tn_archive_entry *entry) {
+  const tn_stored_type *type = entry->type;
+  int64_t row = entry->rank ? entry->shape[entry->rank - 1] : 1;
+  if (row % type->block_length != 0)
+    return tn_file_refuse(entry->file, "tensor '%s' has rows of %lld, but %s comes in blocks of %d", entry->name,
+                          (long long)row, type->name, type->block_length);
+
+  /* Sizes of 0 are left out of the product, so that they hide no absurd size beside them. */
+  const int64_t max_elements = (int64_t)1 << 56;
+  int64_t elements = 1;
+  bool empty = false;
+  for (int axis = 0; axis < entry->rank; axis++) {
+    int64_t size = entry->shape[axis];
+    if (size < 0 || size > max_elements / elements)
+      return tn_file_refuse(entry->file, "tensor '%s' has the impossible size %lld on axis %d", entry->name,
+                            (long long)size, axis);
+    empty |= size == 0;
+    elements *= TN_MAX(size, 1);
+  }
+  entry->bytes = empty ? 0 : (uint64_t)(elements / type->block_length * type->block_bytes);
+  return TIN_OK;
+}
+
+static void *keep(tn_arena *arena, const void *bytes, size_t size) {
+  void *copy = tn_arena_alloc(arena, size, 1);
+  return copy ? memcpy(copy, bytes, size) : NULL;
+}
+
+tin_status tn_archive_add(tin_archive *archive, tn_archive_entry *entry) {
+  if (archive->entries.count == MAX_TENSORS) return tn_file_refuse(entry->file, "over %d tensors", MAX_TENSORS);
+  if (tn_archive_find(archive, entry->name)) return tn_file_refuse(entry->file, "tensor '%s' comes twice", entry->name);
+  TN_TRY(measure(entry));
+
+  tn_archive_entry copy = *entry;
+  copy.name = keep(&archive->arena, entry->name, strlen(entry->name) + 1);
+  copy.shape = keep(&archive->arena, entry->shape, (size_t)entry->rank * sizeof(tin_dim));
+  if (!copy.name || !copy.shape || !TN_PUSH(&archive->entries, copy)) return TIN_ERR_MEMORY;
+  tin_retain(copy.file);
+  if (json_object_set_new(archive->positions, copy.name, json_integer(archive->entries.count - 1)) != 0)
+    return tn_json_no_memory();
+  return TIN_OK;
+}
+
+static bool starts_with(const tn_file *file, const char *text) {
+  return file->size >= strlen(text) && memcmp(file->data, text, strlen(text)) == 0;
+}
+
+static tin_status parse_by_kind(tin_archive *archive, tn_file *file) {
+  if (starts_with(file, "GGUF")) return tn_gguf_parse(archive, file);
+  /* Safetensors starts with a 64-bit length, whose upper half is zero. Text has no zeros. */
+  if (file->size >= 8 && memcmp(file->data + 4, "\0\0\0\0", 4) == 0) return tn_safetensors_parse(archive, file);
+  if (starts_with(file, "version https://git-lfs"))
+    return tn_file_refuse(file, "this is a Git LFS pointer, not the file itself; run `git lfs pull`");
+  if (starts_with(file, "PK\3\4") || starts_with(file, "\x80\2"))
+    return tn_file_refuse(file, "this is a zip or pickle file; in Python, torch_load reads PyTorch's checkpoints");
+  if (file->mapped && memchr(file->data, '{', TN_MIN(file->size, 8))) return tn_safetensors_parse_index(archive, file);
+  return tn_file_refuse(file, "this is neither a safetensors nor a GGUF file");
+}
+
+static tin_archive *archive_of(tn_file *file) {
+  static const tn_class archive_class = {"archive", destroy_archive};
+  tin_archive *archive = file ? new_in_scope(&archive_class, sizeof(tin_archive)) : NULL;
+  if (!archive) return NULL;
+  archive->positions = json_object();
+  archive->metadata = json_object();
+  tin_status status = archive->positions && archive->metadata ? parse_by_kind(archive, file) : tn_json_no_memory();
+  return status == TIN_OK ? archive : NULL;
+}
+
+tin_archive *tin_archive_load(const char *path) {
+  if (!path) return tn_fail(TIN_ERR_VALUE, "archive_load: the path is NULL");
+  tin_scope scope = tin_scope_begin();
+  return tin_scope_return(scope, archive_of(tn_file_map(path)));
+}
+
+tin_archive *tin_archive_parse(tin_tensor *bytes) {
+  tin_scope scope = tin_scope_begin();
+  return tin_scope_return(scope, archive_of(copy_into_file(bytes)));
+}
+
+/* Reading an archive. */
+
+int tin_archive_count(const tin_archive *archive) { return archive ? archive->entries.count : 0; }
+
+const char *tin_archive_name(const tin_archive *archive, int position) {
+  return position >= 0 && position < tin_archive_count(archive) ? archive->entries.at[position].name : NULL;
+}
+
+const char *tin_archive_type(const tin_archive *archive, const char *name) {
+  const tn_archive_entry *entry = tn_archive_find(archive, name);
+  return entry ? entry->type->name : NULL;
+}
+
+/* A tensor over the entry's bytes, or over a copy where they are not aligned for `dtype`. */
+static tin_tensor *view_bytes(const tn_archive_entry *entry, const tin_dim *shape, tin_dtype dtype) {
+  uint8_t *data = entry->file->data + entry->offset;
+  if (entry->bytes == 0 || (uintptr_t)data % (uintptr_t)tin_dtype_size(dtype) != 0)
+    return tin_from_data(data, shape, entry->rank, dtype, "CPU");
+  tin_tensor *x = tin_from_memory(data, shape, entry->rank, dtype, "CPU", false, tin_release, entry->file);
+  if (x) tin_retain(entry->file);
+  return x;
+}
+
+tin_tensor *tin_archive_get_stored(tin_archive *archive, const char *name) {
+  if (!archive) return tn_failure("archive_get"), NULL;
+  const tn_archive_entry *entry = tn_archive_find(archive, name);
+  if (!entry) return tn_fail(TIN_ERR_INDEX, "archive_get: there is no tensor '%s'", name ? name : "(NULL)");
+
+  const tn_stored_type *type = entry->type;
+  /* Kernels count on a bool being 0 or 1, and a file may hold any byte. */
+  if (type->dtype == TIN_BOOL) return tin_cast(view_bytes(entry, entry->shape, TIN_UINT8), TIN_BOOL);
+  if (!type->unpack) return view_bytes(entry, entry->shape, type->dtype);
+
+  tin_dim shape[TIN_MAX_RANK];
+  memcpy(shape, entry->shape, (size_t)entry->rank * sizeof(tin_dim));
+  shape[entry->rank - 1] = shape[entry->rank - 1] / type->block_length * type->block_bytes;
+  return view_bytes(entry, shape, TIN_UINT8);
+}
+
+tin_tensor *tin_archive_get(tin_archive *archive, const char *name) {
+  tin_tensor *stored = tin_archive_get_stored(archive, name);
+  if (!stored) return NULL;
+  const tn_stored_type *type = tn_archive_find(archive, name)->type;
+  return type->unpack ? tin_dequantize(stored, type->name) : stored;
+}
+
+const char *tin_archive_text(const tin_archive *archive, const char *key) {
+  return archive && key ? json_string_value(json_object_get(archive->metadata, key)) : NULL;
+}
+
+const char *tin_archive_metadata(tin_archive *archive) {
+  if (!archive) return tn_failure("archive_metadata"), NULL;
+  tn_entry entry = tn_enter();
+  if (!archive->metadata_text) archive->metadata_text = json_dumps(archive->metadata, 0);
+  const char *text = archive->metadata_text;
+  tn_leave(entry);
+  if (!text) tn_json_no_memory();
+  return text;
+}

@@ -1,0 +1,71 @@
+/* What the file formats share: the types they store, a file's bytes, and the archive that a parser fills. */
+#ifndef TN_ARCHIVE_H
+#define TN_ARCHIVE_H
+
+#include <jansson.h>
+
+#include "base/containers.h"
+#include "tinsmith/io.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "safetensors and GGUF are read in the host's byte order");
+
+/* Elements are stored in blocks. A plain type has blocks of one element, and no `unpack`. */
+typedef struct tn_stored_type {
+  const char *name;
+  int gguf_id; /* -1 if GGUF lacks it */
+  tin_dtype dtype;
+  int block_length, block_bytes;
+  tin_tensor *(*unpack)(tin_tensor *blocks); /* (n, block_bytes) of uint8 -> n * block_length of float32 */
+} tn_stored_type;
+
+/* These give NULL, and record nothing, if there is none. */
+const tn_stored_type *tn_stored_type_named(const char *name);
+const tn_stored_type *tn_stored_type_in_gguf(uint32_t id);
+const tn_stored_type *tn_stored_type_of(tin_dtype dtype);
+
+/* The bytes of one file. Every tensor over them holds a reference. */
+typedef struct tn_file {
+  tn_object object;
+  char *path; /* for messages */
+  uint8_t *data;
+  size_t size;
+  bool mapped;
+} tn_file;
+
+/* Maps a file. The result belongs to the current scope. */
+tn_file *tn_file_map(const char *path);
+/* Fails with TIN_ERR_FORMAT, and puts the file's name before the message. */
+tin_status tn_file_refuse(const tn_file *file, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+typedef struct tn_archive_entry {
+  const char *name;
+  const tn_stored_type *type;
+  int rank;
+  const tin_dim *shape; /* in elements */
+  tn_file *file;
+  uint64_t offset, bytes;
+} tn_archive_entry;
+
+struct tin_archive {
+  tn_object object;
+  tn_arena arena; /* the entries' names and shapes */
+  TN_LIST(tn_archive_entry) entries;
+  json_t *positions; /* from a name to its place in `entries` */
+  json_t *metadata;
+  char *metadata_text; /* made when first asked for */
+};
+
+/* Checks the name and the shape of `entry`, sets its `bytes` and adds a copy. The parser checks where it lies. */
+tin_status tn_archive_add(tin_archive *archive, tn_archive_entry *entry);
+/* The entry called `name`, or NULL. */
+const tn_archive_entry *tn_archive_find(const tin_archive *archive, const char *name);
+
+/* Each adds the tensors and the metadata of `file` to `archive`. */
+tin_status tn_gguf_parse(tin_archive *archive, tn_file *file);
+tin_status tn_safetensors_parse(tin_archive *archive, tn_file *file);
+tin_status tn_safetensors_parse_index(tin_archive *archive, tn_file *file);
+
+/* Jansson allocates by itself, and says nothing when that fails. */
+static inline tin_status tn_json_no_memory(void) { return tin_fail(TIN_ERR_MEMORY, "out of memory for JSON"); }
+
+#endif

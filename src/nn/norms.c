@@ -1,0 +1,100 @@
+/* The normalisation layers. Statistics of narrow floats are taken in float32. */
+#include <string.h>
+
+#include "tensor/tensor.h"
+#include "tinsmith.h"
+
+static tin_tensor *widen(tin_tensor *x) { return tin_cast(x, tin_dtype_promote(tin_dtype_of(x), TIN_FLOAT32)); }
+
+/* `y` in the float type that `x` stands for. */
+static tin_tensor *narrow_like(tin_tensor *y, tin_tensor *x) {
+  return y ? tin_cast(y, tn_strong_dtype(tn_float_dtype(tin_dtype_of(x)))) : NULL;
+}
+
+static tin_tensor *scale_and_shift(tin_tensor *x, tin_tensor *weight, tin_tensor *bias) {
+  if (weight) x = tin_mul(x, weight);
+  return bias ? tin_add(x, bias) : x;
+}
+
+static bool check_channels(const char *op, tin_tensor *x) {
+  if (!tn_check_tensor(op, x)) return false;
+  if (tin_rank(x) < 2) tn_fail(TIN_ERR_VALUE, "%s: shape %s has no axis of channels", op, tn_shape_of(x).text);
+  return tin_rank(x) >= 2;
+}
+
+/* One value for each channel, shaped to broadcast against `x`. */
+static tin_tensor *along_channels(tin_tensor *values, tin_tensor *x) {
+  tin_dim shape[TIN_MAX_RANK] = {tin_size(x, 1)};
+  for (int axis = 1; axis < tin_rank(x) - 1; axis++) shape[axis] = 1;
+  return tin_reshape(values, shape, tin_rank(x) - 1);
+}
+
+tin_status tin_nn_batch_stats(tin_tensor *x, tin_tensor **mean, tin_tensor **variance) {
+  if (!mean || !variance || !check_channels("batch_norm", x)) return tn_failure("batch_norm");
+  int64_t axes[TIN_MAX_RANK] = {0};
+  for (int axis = 2; axis < tin_rank(x); axis++) axes[axis - 1] = axis;
+  return tin_var_mean(widen(x), axes, tin_rank(x) - 1, TIN_DROP_DIMS, 0, variance, mean);
+}
+
+static tin_tensor *move_towards(tin_tensor *running, tin_tensor *target, double momentum) {
+  tin_tensor *kept = tin_mul(tin_detach(running), tin_float(1 - momentum));
+  tin_tensor *moved = tin_add(kept, tin_mul(tin_detach(target), tin_float(momentum)));
+  return tin_assign(running, tin_cast(moved, tin_dtype_of(running)));
+}
+
+/* The variance of the population that the batch was drawn from. A batch of one value says nothing of it, and gives 0.
+ */
+static tin_tensor *unbiased(tin_tensor *variance, tin_tensor *x) {
+  tin_dim count = tin_size(x, 0);
+  for (int axis = 2; axis < tin_rank(x); axis++) count = tin_dim_mul(count, tin_size(x, axis));
+  return tin_mul(variance, tin_div(tin_from_dim(count), tin_from_dim(tin_dim_max(tin_dim_sub(count, 1), 1))));
+}
+
+tin_tensor *tin_nn_batch_norm(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, tin_tensor *running_mean,
+                              tin_tensor *running_variance, bool training, double momentum, double epsilon) {
+  if (!check_channels("batch_norm", x)) return NULL;
+  if (!running_mean != !running_variance) return tn_failure("batch_norm"), NULL;
+
+  tin_tensor *mean = running_mean, *variance = running_variance;
+  if ((training || !running_mean) && tin_nn_batch_stats(x, &mean, &variance) != TIN_OK) return NULL;
+  tin_tensor *y = tin_batchnorm(x, weight, bias, mean, tin_rsqrt(tin_add(variance, tin_float(epsilon))), TIN_INTS(1));
+  if (y && training && running_mean &&
+      !(move_towards(running_mean, mean, momentum) && move_towards(running_variance, unbiased(variance, x), momentum)))
+    return NULL;
+  return narrow_like(y, x);
+}
+
+tin_tensor *tin_nn_group_norm(tin_tensor *x, int64_t groups, tin_tensor *weight, tin_tensor *bias, double epsilon) {
+  if (!check_channels("group_norm", x)) return NULL;
+  if (groups < 1 || tin_dim_mod(tin_size(x, 1), groups) != 0)
+    return tn_fail(TIN_ERR_VALUE, "group_norm: the channels of shape %s do not split into %lld groups",
+                   tn_shape_of(x).text, (long long)groups);
+
+  int64_t inner_axes[TIN_MAX_RANK];
+  for (int i = 0; i < tin_rank(x) - 1; i++) inner_axes[i] = 2 + i;
+  tin_tensor *grouped = tin_unflatten(x, 1, TIN_DIMS(groups, tin_dim_floordiv(tin_size(x, 1), groups)));
+  tin_tensor *y = tin_reshape(tin_layernorm(grouped, inner_axes, tin_rank(x) - 1, epsilon), tin_shape(x), tin_rank(x));
+  if (weight) y = tin_mul(y, along_channels(weight, x));
+  return bias ? tin_add(y, along_channels(bias, x)) : y;
+}
+
+tin_tensor *tin_nn_layer_norm(tin_tensor *x, const tin_dim *shape, int rank, tin_tensor *weight, tin_tensor *bias,
+                              double epsilon) {
+  if (!x || !shape || rank < 1) return tn_failure("layer_norm"), NULL;
+  int first = tin_rank(x) - rank;
+  if (first < 0 || memcmp(tin_shape(x) + first, shape, (size_t)rank * sizeof *shape) != 0)
+    return tn_fail(TIN_ERR_VALUE, "layer_norm: shape %s does not end in %s", tn_shape_of(x).text,
+                   tn_shape_text(shape, rank).text);
+
+  int64_t axes[TIN_MAX_RANK];
+  for (int i = 0; i < rank; i++) axes[i] = first + i;
+  return scale_and_shift(tin_layernorm(x, axes, rank, epsilon), weight, bias);
+}
+
+tin_tensor *tin_nn_rms_norm(tin_tensor *x, tin_tensor *weight, double epsilon) {
+  if (!tn_check_tensor("rms_norm", x)) return NULL;
+  tin_tensor *wide = widen(x);
+  tin_tensor *mean_square = tin_mean(tin_square(wide), TIN_INTS(-1), TIN_KEEP_DIMS);
+  tin_tensor *y = tin_mul(wide, tin_rsqrt(tin_add(mean_square, tin_float(epsilon))));
+  return scale_and_shift(narrow_like(y, x), weight, NULL);
+}
