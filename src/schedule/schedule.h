@@ -7,9 +7,10 @@
 
 /* A graph that names no memory and no value of a variable, so that one schedule serves every run.
  *
- * Its leaves are CONST, IOTA, EMPTY, PARAM and SCALAR; it has no weak dtype, and no placement with several devices.
- * A PARAM is dense and row-major, with each symbolic dim laid out at its upper bound, and means the values that its
- * slot holds when the run starts. Slots do not overlap in memory. CALLs that are left become steps. */
+ * Its leaves are CONST, IOTA, EMPTY, PARAM and SCALAR. It has no weak dtype, no DETACH or CONTIGUOUS_BACKWARD, and no
+ * placement with several devices. A PARAM is dense and row-major, with each symbolic dim laid out at its upper bound,
+ * and means the values that its slot holds when the run starts. Slots do not overlap in memory. CALLs that are left
+ * become steps. */
 typedef struct tn_graph {
   int n_params; /* slots for PARAMs and results together */
   /* Values to compute, each into a slot of its own that no PARAM names, laid out as a PARAM is. */
@@ -67,5 +68,8 @@ typedef struct tn_schedule {
 
 /* The caller gets one reference. */
 tn_schedule *tn_schedule_graph(const tn_graph *graph);
+
+/* Sets the digest of a kernel that is otherwise complete. */
+void tn_digest_kernel(tin_kernel *kernel);
 
 #endif

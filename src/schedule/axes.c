@@ -1,0 +1,151 @@
+/* Gives a kernel the simplest loops that do its work: splits an axis where that removes a division, orders the axes by
+ * their strides, and merges neighbours that every index treats as one. */
+#include "schedule/scheduler.h"
+
+#include <math.h>
+
+typedef struct kernel_body {
+  tin_kernel_kind kind;
+  tn_loops *loops;
+  tn_node **stores;
+  int n_stores;
+  tn_nodes order;
+} kernel_body;
+
+static bool list_nodes(kernel_body *k) {
+  k->order.count = 0;
+  return tn_toposort(k->stores, k->n_stores, false, &k->order);
+}
+
+/* Moves the body to the loops `to`, with old axis i standing for `indices[i]`. */
+static bool change_loops(kernel_body *k, const tn_loops *to, tn_node *const *indices) {
+  tn_map replacements = {0};
+  bool ok = true;
+  for (int i = 0; ok && i < k->loops->count; i++) {
+    tn_node *axis = tn_axis(i, k->loops->extents[i]);
+    ok = axis && indices[i] && (axis->op != TIN_OP_AXIS || tn_map_set(&replacements, axis, indices[i]));
+  }
+  ok = ok && tn_substitute(k->stores, k->n_stores, &replacements);
+  tn_map_free(&replacements);
+  *k->loops = *to;
+  return ok && list_nodes(k);
+}
+
+/* Scans, sorts and scatters have exactly one inner axis. */
+static bool is_fixed(const kernel_body *k, int axis) {
+  return k->kind >= TIN_KERNEL_SCAN && (k->loops->inner & TN_BIT(axis));
+}
+
+static bool is_scaled(const tn_node *node) { return node->op == TIN_OP_MUL && node->src[1]->op == TIN_OP_CONST; }
+
+static int64_t coefficient(const tn_node *sum, int axis) {
+  if (sum->op == TIN_OP_AXIS) return sum->args[0] == axis;
+  if (sum->op == TIN_OP_ADD) return coefficient(sum->src[0], axis) + coefficient(sum->src[1], axis);
+  return is_scaled(sum) ? coefficient(sum->src[0], axis) * sum->src[1]->args[0] : 0;
+}
+
+/* The factor by which splitting `axis` makes its outer part drop out of `node`, a division or remainder; else 0. */
+static int64_t useful_split(const kernel_body *k, const tn_node *node, int axis) {
+  bool divides = node->op == TIN_OP_FLOORDIV || node->op == TIN_OP_MOD;
+  if (!divides || node->dtype != TIN_INDEX || node->src[1]->op != TIN_OP_CONST || is_fixed(k, axis)) return 0;
+  int64_t scale = coefficient(node->src[0], axis), divisor = node->src[1]->args[0], extent = k->loops->extents[axis];
+  if (scale < 0) scale = -scale;
+  if (scale == 0 || divisor % scale != 0) return 0;
+  int64_t factor = divisor / scale;
+  return factor > 1 && factor < extent && extent % factor == 0 ? factor : 0;
+}
+
+static bool split(kernel_body *k, int axis, int64_t factor) {
+  tn_loops to = *k->loops;
+  to.extents[axis] /= factor;
+  tn_node *indices[TIN_MAX_AXES];
+  for (int i = 0; i < to.count; i++) indices[i] = tn_axis(i, to.extents[i]);
+  indices[axis] = tn_add(tn_mul_int(indices[axis], factor), tn_new_axis(&to, factor, to.inner & TN_BIT(axis)));
+  return change_loops(k, &to, indices);
+}
+
+static bool split_axes(kernel_body *k) {
+  for (int i = 0; i < k->order.count && k->loops->count < TIN_MAX_AXES; i++) {
+    for (int axis = 0; axis < k->loops->count; axis++) {
+      int64_t factor = useful_split(k, k->order.at[i], axis);
+      if (!factor) continue;
+      if (!split(k, axis, factor)) return false;
+      i = -1;
+      break;
+    }
+  }
+  return true;
+}
+
+/* Whether every index depends on the two axes only through outer * extent(inner) + inner. */
+static bool can_merge(const kernel_body *k, int outer, int inner) {
+  int64_t extent = k->loops->extents[inner];
+  bool same_role = !(k->loops->inner & TN_BIT(outer)) == !(k->loops->inner & TN_BIT(inner));
+  if (!same_role || tn_dim_is_symbolic(extent) || is_fixed(k, inner)) return false;
+  for (int i = 0; i < k->order.count; i++) {
+    const tn_node *user = k->order.at[i];
+    if (user->dtype == TIN_INDEX && (user->op == TIN_OP_ADD || is_scaled(user))) continue;
+    for (int j = 0; j < user->n_src; j++) {
+      const tn_node *sum = user->src[j];
+      if (sum->dtype == TIN_INDEX && coefficient(sum, outer) != coefficient(sum, inner) * extent) return false;
+    }
+  }
+  return true;
+}
+
+/* Kept axes go by the first store, unless the kernel reads far more than it writes. Inner axes go by the main load. */
+static bool order_axes(const kernel_body *k, int *order) {
+  const tn_loops *loops = k->loops;
+  tn_nodes loads = {0};
+  for (int i = 0; i < k->order.count; i++)
+    if (k->order.at[i]->op == TIN_OP_LOAD && !TN_PUSH(&loads, k->order.at[i])) {
+      tn_free(loads.at);
+      return false;
+    }
+  const tn_node *store = k->stores[0], *load = tn_lead_access(&loads, loops, loops->inner);
+  tn_free(loads.at);
+
+  double pace[TIN_MAX_AXES];
+  for (int i = 0; i < loops->count; i++) {
+    bool is_inner = loops->inner & TN_BIT(i);
+    const tn_node *lead = load && (is_inner || k->kind == TIN_KERNEL_REDUCE) ? load : store;
+    pace[i] = tn_pace(lead->src[0], i);
+    if (pace[i] == 0) pace[i] = INFINITY;
+    int j = i;
+    for (; j > 0; j--) {
+      bool other_is_inner = loops->inner & TN_BIT(order[j - 1]);
+      if (is_inner != other_is_inner ? is_inner : pace[order[j - 1]] >= pace[i]) break;
+      order[j] = order[j - 1];
+    }
+    order[j] = i;
+  }
+  return true;
+}
+
+static bool order_and_merge(kernel_body *k) {
+  int order[TIN_MAX_AXES];
+  if (!order_axes(k, order)) return false;
+
+  /* A run of merged axes is counted by its last one. */
+  tn_loops to = {0};
+  tn_node *indices[TIN_MAX_AXES];
+  tin_dim extent = 1;
+  for (int i = 0; i < k->loops->count; i++) {
+    int axis = order[i];
+    extent = tn_dim_mul(extent, k->loops->extents[axis]);
+    if (i + 1 < k->loops->count && can_merge(k, axis, order[i + 1])) {
+      indices[axis] = tn_index(0);
+      continue;
+    }
+    indices[axis] = tn_new_axis(&to, extent, k->loops->inner & TN_BIT(axis));
+    extent = 1;
+  }
+  return change_loops(k, &to, indices);
+}
+
+bool tn_arrange_axes(tin_kernel_kind kind, tn_loops *loops, tn_node **stores, int n_stores) {
+  kernel_body k = {kind, loops, stores, n_stores};
+  bool ok = list_nodes(&k) && split_axes(&k) && order_and_merge(&k);
+  tn_free(k.order.at);
+  return ok;
+}

@@ -1,0 +1,115 @@
+/* The order of an intermediate's axes in memory.
+ *
+ * An array follows the memory that its kernel reads, so elementwise work never transposes. A contraction puts the
+ * axes of its simpler operand innermost: for a convolution those are the channels. */
+#include "schedule/scheduler.h"
+
+#include <math.h>
+
+/* A contraction's output is not turned for fewer elements than this. */
+enum { MIN_INNERMOST = 8 };
+
+static double slower(double a, double b) { return a == 0 || (b != 0 && b < a) ? b : a; }
+
+/* An estimate for ordering axes: the least step in `address` that a step along `axis` makes, or 0 for none. */
+double tn_pace(const tn_node *address, int axis) {
+  if (address->op == TIN_OP_AXIS) return address->args[0] == axis;
+  if (address->dtype != TIN_INDEX || address->n_src != 2) return 0;
+  const tn_node *a = address->src[0], *b = address->src[1];
+  switch (address->op) {
+  case TIN_OP_MUL: return slower(tn_pace(a, axis) * fabs((double)b->hi), tn_pace(b, axis) * fabs((double)a->hi));
+  case TIN_OP_FLOORDIV: return tn_pace(a, axis) / fmax(fabs((double)b->hi), 1);
+  default: return slower(tn_pace(a, axis), tn_pace(b, axis));
+  }
+}
+
+static uint32_t paced_axes(const tn_node *address, const tn_loops *loops) {
+  uint32_t axes = 0;
+  for (int i = 0; i < loops->count; i++)
+    if (tn_pace(address, i) > 0) axes |= TN_BIT(i);
+  return axes;
+}
+
+static double points_in(const tn_loops *loops, uint32_t axes) {
+  double points = 1;
+  for (int i = 0; i < loops->count; i++)
+    if (axes & TN_BIT(i)) points *= (double)tn_dim_hi(loops->extents[i]);
+  return points;
+}
+
+const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, uint32_t axes) {
+  const tn_node *lead = NULL;
+  double most = 0;
+  for (int i = 0; i < accesses->count; i++) {
+    const tn_node *address = accesses->at[i]->src[0];
+    uint32_t moved = paced_axes(address, loops);
+    /* Of two that cover the same points, the one that spans more memory matters more. */
+    double weight = points_in(loops, moved) + 1 - 1 / (2 + (double)address->hi);
+    if (!(moved & axes) || weight <= most) continue;
+    most = weight;
+    lead = accesses->at[i];
+  }
+  return lead;
+}
+
+/* The kept axes that only one factor has, if they are fewer than those of the other. */
+static uint32_t simpler_side(const tn_group *g, const tn_node *expr) {
+  while (expr->op == TIN_OP_CAST || expr->op == TIN_OP_REDUCE) expr = expr->src[0];
+  if (expr->op != TIN_OP_MUL) return 0;
+  uint32_t a = tn_axes_in(expr->src[0]) & ~g->loops.inner, b = tn_axes_in(expr->src[1]) & ~g->loops.inner;
+  int only_a = __builtin_popcount(a & ~b), only_b = __builtin_popcount(b & ~a);
+  uint32_t side = only_a < only_b ? a & ~b : b & ~a;
+  return only_a != only_b && points_in(&g->loops, side) >= MIN_INNERMOST ? side : 0;
+}
+
+void tn_choose_pace(tn_group *g, const tn_node *expr) {
+  const tn_loops *loops = &g->loops;
+  bool contracts = g->kind == TIN_KERNEL_CONTRACTION;
+  const tn_node *lead = contracts ? NULL : tn_lead_access(&g->loads, loops, ~(uint32_t)0);
+  bool covers = lead && __builtin_popcount(paced_axes(lead->src[0], loops)) == loops->count;
+  uint32_t innermost = contracts ? simpler_side(g, expr) : loops->inner;
+  for (int i = 0; i < loops->count; i++) {
+    double row_major = loops->count - i + (innermost & TN_BIT(i) ? 0 : TIN_MAX_AXES);
+    g->pace[i] = covers ? tn_pace(lead->src[0], i) : row_major;
+  }
+}
+
+static double pace_of_index(const tn_group *g, const tn_node *index) {
+  double pace = 0;
+  for (int i = 0; i < g->loops.count; i++)
+    if (tn_pace(index, i) > 0) pace = slower(pace, g->pace[i]);
+  return pace;
+}
+
+static bool lay_out(tn_scheduler *s, tn_array *array) {
+  const tn_value *origin = array->origin;
+  int rank = array->like->rank, order[TIN_MAX_RANK];
+  double pace[TIN_MAX_RANK];
+  for (int i = 0; i < rank; i++) {
+    pace[i] = array->dense || !origin->point ? 0 : pace_of_index(origin->group, origin->point->at[i]);
+    int j = i;
+    for (; j > 0 && pace[order[j - 1]] < pace[i]; j--) order[j] = order[j - 1];
+    order[j] = i;
+  }
+
+  int64_t *strides = TN_ARENA_NEW(&s->arena, int64_t, rank), stride = 1;
+  if (!strides) return false;
+  for (int i = rank - 1; i >= 0; i--) {
+    strides[order[i]] = stride;
+    stride *= tn_dim_hi(array->like->shape[order[i]]);
+  }
+  array->strides = strides;
+  return true;
+}
+
+tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_node **gate) {
+  if (!array->strides && !lay_out(s, array)) return NULL;
+  tn_node *address = tn_index(0);
+  for (int i = 0; i < array->like->rank; i++) {
+    int64_t size = tn_dim_hi(array->like->shape[i]);
+    if (size == 1) continue;
+    address = tn_add(address, tn_mul_int(point->at[i], array->strides[i]));
+    *gate = tn_both(*gate, tn_within(point->at[i], size));
+  }
+  return address;
+}

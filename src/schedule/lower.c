@@ -1,0 +1,190 @@
+/* From a tensor value to the scalar expression for one of its elements.
+ *
+ * Views turn into index arithmetic and stored values into loads. A load guards its own address, so the expression under
+ * a pad can be built without knowing about the pad. The recursion is as deep as roots.c lets an expression grow. */
+#include "schedule/scheduler.h"
+
+tn_node *tn_new_axis(tn_loops *loops, tin_dim extent, bool inner) {
+  if (loops->count == TIN_MAX_AXES) return tn_fail(TIN_ERR_UNSUPPORTED, "a kernel needs over %d loops", TIN_MAX_AXES);
+  if (inner) loops->inner |= TN_BIT(loops->count);
+  loops->extents[loops->count] = extent;
+  return tn_axis(loops->count++, extent);
+}
+
+static tin_dtype accumulator(tin_dtype dtype) { return tn_is_narrow_float(dtype) ? TIN_FLOAT32 : dtype; }
+
+static tin_op combine_of(const tn_value *v) {
+  return tn_scalar_combine(v->op == TIN_OP_REDUCE ? (tin_op)v->node->args[0] : TIN_OP_ADD, v->node->dtype);
+}
+
+static tn_node *across(tin_op op, tn_node *x, int64_t arg) { return tn_apply(op, x, &arg, 1); }
+
+static bool same_element(const tn_point *a, const tn_point *b, const tn_node *node) {
+  int i = 0;
+  while (i < node->rank && a->at[i] == b->at[i]) i++;
+  return i == node->rank || tn_flatten(a, node->shape, node->rank) == tn_flatten(b, node->shape, node->rank);
+}
+
+static tn_node *read_stored(tn_lowering *l, tn_value *v, const tn_point *point) {
+  v = tn_current(v, l->group->step.device);
+  if (v->group == l->group) {
+    l->used_member = true;
+    if (v->point && same_element(v->point, point, v->node)) return v->expr;
+    l->mismatch = true;
+    return tn_const_int(v->node->dtype, 0);
+  }
+  tn_node *gate = tn_always(), *address = tn_address(l->s, v->array, point, &gate);
+  tn_node *load = tn_load(v->node->dtype, v->array->id, address, gate);
+  if (load && load->op == TIN_OP_LOAD) TN_APPEND(l->s, &l->loads, load);
+  return load;
+}
+
+/* Each condition goes to a factor that varies along its axes anyway, so that the other factor stays reusable. */
+static void gate_factors(tn_node **factors, tn_node *gate) {
+  uint32_t axes[2] = {tn_axes_in(factors[0]), tn_axes_in(factors[1])};
+  while (gate) {
+    bool is_chain = gate->op == TIN_OP_AND;
+    tn_node *condition = is_chain ? gate->src[1] : gate;
+    uint32_t needed = tn_axes_in(condition);
+    int side = (needed & ~axes[0]) && !(needed & ~axes[1]);
+    factors[side] = tn_masked(factors[side], condition);
+    gate = is_chain ? gate->src[0] : NULL;
+  }
+}
+
+/* One term of the reduction `sum`: the element of `v` at `point`, in the accumulator's type, or zero off `gate`. */
+static tn_node *term(tn_lowering *l, const tn_value *sum, tn_value *v, const tn_point *point, tn_node *gate) {
+  tin_dtype dtype = accumulator(sum->node->dtype);
+  tn_value *product = v;
+  tn_point at = *point;
+  while (!product->stored && (product->op == TIN_OP_RESHAPE || product->op == TIN_OP_PERMUTE)) {
+    at = tn_view_source(product->node, &at, &gate);
+    product = product->src[0];
+  }
+  if (sum->contracts && !product->stored && product->op == TIN_OP_CAST) return term(l, sum, product->src[0], &at, gate);
+  if (product->stored || !product->is_product || combine_of(sum) != TIN_OP_ADD || !gate)
+    return tn_masked(tn_scalar_cast(tn_element(l, product, &at), dtype), gate);
+
+  /* The product of narrow floats is not rounded. */
+  tn_node *factors[2];
+  for (int i = 0; i < 2; i++) factors[i] = tn_element(l, product->src[i], &at);
+  if (sum->contracts) gate_factors(factors, gate);
+  tn_node *wide = tn_binary(TIN_OP_MUL, tn_scalar_cast(factors[0], dtype), tn_scalar_cast(factors[1], dtype));
+  return sum->contracts ? wide : tn_masked(wide, gate);
+}
+
+static tn_node *reduction(tn_lowering *l, tn_value *v, tn_value *operand, const tn_point *point, tn_node *gate) {
+  return tn_cast(across(TIN_OP_REDUCE, term(l, v, operand, point, gate), combine_of(v)), v->node->dtype);
+}
+
+tn_node *tn_reduce_over(tn_lowering *l, tn_value *v, const tn_point *source) {
+  return reduction(l, v, v->src[0], source, tn_always());
+}
+
+static tn_node *looped(tn_lowering *l, tn_value *v, const tn_point *point) {
+  tn_group *g = l->group;
+  tn_node *gate = tn_always();
+  tn_point at = *point;
+  tn_value *level = v;
+  do {
+    tin_dim extents[TIN_MAX_RANK];
+    tn_node *counters[TIN_MAX_RANK];
+    int count = tn_is_movement(level->op) ? 0 : tn_term_extents(level->node, extents);
+    for (int i = 0; i < count; i++)
+      counters[i] = extents[i] == 1 ? tn_index(0) : tn_new_axis(&g->loops, extents[i], true);
+    at = tn_is_movement(level->op) ? tn_view_source(level->node, &at, &gate)
+                                   : tn_term_source(level->node, &at, counters, &gate);
+    level = level->src[0];
+  } while (level->merged);
+
+  if (v->op == TIN_OP_REDUCE && level == v->src[0]) {
+    g->frame = level;
+    g->frame_point = at;
+  }
+  return reduction(l, v, level, &at, gate);
+}
+
+static tn_node *unrolled(tn_lowering *l, tn_value *v, const tn_point *point) {
+  tin_dim extents[TIN_MAX_RANK];
+  int n_extents = tn_term_extents(v->node, extents);
+  int64_t count = tn_dim_product(extents, n_extents);
+  if (count == 0) return tn_const(v->node->dtype, tn_identity(combine_of(v), v->node->dtype));
+
+  tn_node *total = NULL;
+  for (int64_t i = 0; i < count; i++) {
+    tn_point counters = tn_unflatten(tn_index(i), extents, n_extents);
+    tn_node *gate = tn_always();
+    tn_point source = tn_term_source(v->node, point, counters.at, &gate);
+    tn_node *next = term(l, v, v->src[0], &source, gate);
+    total = i == 0 ? next : tn_binary(combine_of(v), total, next);
+  }
+  return tn_cast(total, v->node->dtype);
+}
+
+static tn_node *gathered(tn_lowering *l, tn_value *v, const tn_point *point) {
+  int64_t axis = v->node->args[0];
+  tin_dim size = v->src[0]->node->shape[axis];
+  tn_node *index = tn_cast(tn_element(l, v->src[1], point), TIN_INDEX);
+  tn_point source = *point;
+  source.at[axis] = tn_min(tn_max(index, tn_index(0)), tn_index(TN_MAX(tn_dim_hi(size) - 1, 0)));
+  return tn_masked(tn_element(l, v->src[0], &source), tn_within(index, size));
+}
+
+static tn_node *elementwise(tn_lowering *l, tn_value *v, const tn_point *point) {
+  tn_node *src[3] = {0};
+  for (int i = 0; i < v->n_src; i++) src[i] = tn_element(l, v->src[i], point);
+  return tn_scalar_op(v->op, v->node->dtype, src, v->n_src);
+}
+
+/* A launch scalar is never narrow, and belongs to no device. */
+static tn_node *launch_scalar(const tn_node *node) {
+  tn_node_spec spec = {TIN_OP_SCALAR, accumulator(node->dtype), .n_args = node->n_args, .args = node->args};
+  return tn_cast(tn_node_make(&spec), node->dtype);
+}
+
+tn_node *tn_compute(tn_lowering *l, tn_value *v, const tn_point *point) {
+  tn_node *node = v->node;
+  if (v->reduces) return looped(l, v, point);
+  if (tn_is_elementwise(v->op)) return elementwise(l, v, point);
+  if (tn_is_movement(v->op)) {
+    tn_node *gate = tn_always();
+    tn_point source = tn_view_source(node, point, &gate);
+    return tn_is_const(gate, 0) ? tn_const_int(node->dtype, 0) : tn_masked(tn_element(l, v->src[0], &source), gate);
+  }
+  switch (v->op) {
+  case TIN_OP_CONST: return tn_const(node->dtype, tn_const_value(node));
+  case TIN_OP_SCALAR: return launch_scalar(node);
+  case TIN_OP_IOTA: return tn_scalar_cast(point->at[0], node->dtype);
+  case TIN_OP_CONTIGUOUS:
+  case TIN_OP_COPY: return tn_element(l, v->src[0], point);
+  case TIN_OP_GATHER: return gathered(l, v, point);
+  case TIN_OP_REDUCE:
+  case TIN_OP_FOLD: return unrolled(l, v, point);
+  case TIN_OP_SCAN: {
+    tn_node *x = tn_scalar_cast(tn_element(l, v->src[0], point), accumulator(node->dtype));
+    return tn_cast(across(TIN_OP_SCAN, x, tn_scalar_combine((tin_op)node->args[1], node->dtype)), node->dtype);
+  }
+  case TIN_OP_ARGSORT: {
+    tn_node *x = tn_scalar_cast(tn_element(l, v->src[0], point), accumulator(v->src[0]->node->dtype));
+    return across(TIN_OP_ARGSORT, x, node->args[1]);
+  }
+  default: return tn_fail(TIN_ERR_VALUE, "schedule: a %s node cannot be computed", tin_op_name(v->op));
+  }
+}
+
+tn_node *tn_element(tn_lowering *l, tn_value *v, const tn_point *point) {
+  tn_node *node = v->node;
+  if (node->dtype == TIN_INDEX && node->rank == 0) return node;
+  if (tn_max_elements(node) == 0) return tn_const_int(node->dtype, 0);
+  if (v->stored) return read_stored(l, v, point);
+  if (v->uses < 2 || v->n_src == 0) return tn_compute(l, v, point);
+
+  int64_t id = v->id;
+  tn_node_spec spec = {TIN_OP_SINK, .n_src = node->rank, .src = point->at, .n_args = 1, .args = &id};
+  tn_node *key = tn_node_make(&spec);
+  if (!key) return NULL;
+  tn_node *expr = tn_map_get(&l->memo, key);
+  if (expr) return expr;
+  expr = tn_compute(l, v, point);
+  return expr && tn_map_set(&l->memo, key, expr) ? expr : NULL;
+}

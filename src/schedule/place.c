@@ -1,0 +1,221 @@
+/* Visits the stored values in an order that is safe for writes in place, and gives each a step.
+ *
+ * A write waits until all readers of the old values have had their turn. Where that is impossible, because a reader
+ * needs the write too, the old values are copied first and the late readers use the copy. */
+#include "schedule/scheduler.h"
+
+#include <string.h>
+
+static bool place(tn_scheduler *s, tn_value *v);
+
+static tn_value *place_copy(tn_scheduler *s, tn_value *from, int device, bool dense) {
+  tn_value *copy = tn_new_copy(s, from);
+  if (!copy) return NULL;
+  copy->stored = copy->placed = true;
+  copy->device = copy->array->device = device;
+  copy->array->dense = dense;
+  tn_collect_inputs(s, copy);
+  return place(s, copy) ? copy : NULL;
+}
+
+/* Adds the linear INDEX expression `index`, times `scale`, to the operand's offset and strides. */
+static bool add_linear(tin_operand *operand, const tn_node *index, int64_t scale) {
+  switch (index->op) {
+  case TIN_OP_CONST: operand->offset += scale * index->args[0]; return true;
+  case TIN_OP_AXIS: operand->strides[index->args[0]] += scale; return true;
+  case TIN_OP_ADD: return add_linear(operand, index->src[0], scale) && add_linear(operand, index->src[1], scale);
+  case TIN_OP_MUL:
+    return index->src[1]->op == TIN_OP_CONST && add_linear(operand, index->src[0], scale * index->src[1]->args[0]);
+  default: return false;
+  }
+}
+
+static tin_operand dense_operand(const tn_node *node) {
+  tin_operand operand = {.dtype = node->dtype, .rank = node->rank};
+  int64_t stride = 1;
+  for (int i = node->rank - 1; i >= 0; i--) {
+    operand.shape[i] = tn_dim_hi(node->shape[i]);
+    operand.strides[i] = stride;
+    stride *= operand.shape[i];
+  }
+  return operand;
+}
+
+/* The array in which `v` lies as a strided view, or as a dense one if `dense`; NULL if there is none. */
+static tn_array *find_view(tn_scheduler *s, tn_value *v, int device, bool dense, tin_operand *operand) {
+  const tn_node *node = v->node;
+  tn_point point = {0};
+  for (int i = 0; i < node->rank; i++) point.at[i] = tn_axis(i, node->shape[i]);
+  tn_node *gate = tn_always();
+  for (; !v->stored && tn_is_movement(v->op); v = v->src[0]) point = tn_view_source(v->node, &point, &gate);
+  if (!v->stored || tn_max_elements(v->node) == 0) return NULL;
+
+  tn_array *array = tn_current(v, device)->array;
+  array->dense |= dense;
+  tn_node *address = tn_address(s, array, &point, &gate);
+  s->failed |= !address || !gate;
+  tin_operand row_major = dense_operand(node);
+  *operand = row_major;
+  for (int i = 0; i < node->rank; i++)
+    if (operand->shape[i] != 1) operand->strides[i] = 0;
+  if (s->failed || !tn_is_const(gate, 1) || !add_linear(operand, address, 1)) return NULL;
+  bool is_dense = operand->offset == 0 && !memcmp(operand->strides, row_major.strides, sizeof row_major.strides);
+  return is_dense || !dense ? array : NULL;
+}
+
+/* Makes operand `i` of `v` something that lies in an array on `device`, by a copy if need be. */
+static tn_array *pass_operand(tn_scheduler *s, tn_value *v, int i, int device, bool dense, tin_operand *operand) {
+  tn_array *array = find_view(s, v->src[i], device, dense, operand);
+  if (array || s->failed) return array;
+  if (!(v->src[i] = place_copy(s, v->src[i], device, true))) return NULL;
+  *operand = dense_operand(v->src[i]->node);
+  return v->src[i]->array;
+}
+
+static bool place_transfer(tn_scheduler *s, tn_value *v) {
+  tin_operand operand;
+  tn_group *g = tn_new_group(s, TN_STEP_COPY, v->device);
+  tn_array *from = g ? pass_operand(s, v, 0, v->src[0]->device, true, &operand) : NULL;
+  if (!from) return false;
+  TN_APPEND(s, &g->arguments, v->array);
+  TN_APPEND(s, &g->arguments, from);
+  tn_collect_inputs(s, v);
+  tn_link(s, g, v);
+  return true;
+}
+
+static bool place_call(tn_scheduler *s, tn_value *v) {
+  tn_group *g = tn_new_group(s, TN_STEP_CALL, v->device);
+  tin_operand *operands = TN_ARENA_NEW(&s->schedule->arena, tin_operand, v->n_src);
+  tn_node **scalars = TN_ARENA_NEW(&s->schedule->arena, tn_node *, v->n_src);
+  if (!g || !operands || !scalars) return false;
+  g->step.call = v->node;
+  g->step.operands = operands;
+  g->step.scalars = scalars;
+
+  bool dense = !((const tn_call *)v->node->payload)->takes_strides;
+  for (int i = 0; i < v->n_src; i++) {
+    tn_node *argument = v->node->src[i + 1];
+    if (argument->dtype == TIN_INDEX) {
+      scalars[g->step.n_scalars++] = argument;
+      continue;
+    }
+    tin_operand *operand = &operands[g->arguments.count];
+    *operand = dense_operand(argument);
+    tn_array *array = tn_overwrites(v, i) ? v->src[i]->array : pass_operand(s, v, i, v->device, dense, operand);
+    if (!array || TN_APPEND(s, &g->arguments, array)) return false;
+    operand->written = tn_overwrites(v, i);
+  }
+  tn_collect_inputs(s, v);
+  tn_link(s, g, v);
+  return true;
+}
+
+/* A stored value that belongs to no device is computed on one and sent to the others that want it. */
+static bool fetch_inputs(tn_scheduler *s, const tn_value *v) {
+  for (int i = 0; i < v->inputs.count; i++) {
+    tn_value *input = tn_current(v->inputs.at[i], v->device);
+    if (input->device == v->device || !input->array) continue;
+    tn_value *twin = tn_new_copy(s, input);
+    if (!twin) return false;
+    twin->op = TIN_OP_COPY;
+    twin->stored = twin->placed = twin->array->dense = true;
+    twin->device = twin->array->device = v->device;
+    if (!place_transfer(s, twin)) return false;
+    twin->twin = input->twin;
+    input->twin = twin;
+  }
+  return true;
+}
+
+static bool place(tn_scheduler *s, tn_value *v) {
+  if (v->op == TIN_OP_PARAM || v->op == TIN_OP_EMPTY) return true;
+  if (v->op == TIN_OP_AFTER && v->n_src == 1) {
+    v->group = v->src[0]->group;
+    return true;
+  }
+  if (v->op == TIN_OP_COPY && v->src[0]->device != v->device) return place_transfer(s, v);
+  if (!fetch_inputs(s, v)) return false;
+  if (v->op == TIN_OP_CALL) return place_call(s, v);
+  if (tn_fuse(s, v)) return true;
+  if (s->failed) return false;
+
+  /* The write overlaps what it reads, so compute all its values first. */
+  if (!(v->src[1] = place_copy(s, v->src[1], v->device, false))) return false;
+  tn_collect_inputs(s, v);
+  return tn_fuse(s, v);
+}
+
+static bool reads(const tn_value *operand, const tn_value *version) {
+  if (operand->stored) return operand == version;
+  for (int i = 0; i < operand->inputs.count; i++)
+    if (operand->inputs.at[i] == version) return true;
+  return false;
+}
+
+/* Scatters and calls write anywhere, so they may not read their target through another operand. */
+static bool needs_snapshot(const tn_value *writer, const tn_value *target) {
+  if (target->unread > 0) return true;
+  for (int i = 0; writer->op != TIN_OP_AFTER && i < writer->n_src; i++)
+    if (!tn_overwrites(writer, i) && reads(writer->src[i], target)) return true;
+  return false;
+}
+
+static bool is_ready(const tn_value *v) {
+  for (int i = 0; v->waiting == 0 && i < v->n_src; i++)
+    if (tn_overwrites(v, i) && v->src[i]->unread > 0) return false;
+  return v->waiting == 0 && !v->placed;
+}
+
+/* Places `v`, and queues the values before `cursor` that were waiting for it. */
+static bool visit(tn_scheduler *s, tn_value *v, int cursor, tn_values *queue) {
+  v->placed = true;
+  for (int i = 0; i < v->n_src; i++) {
+    tn_value *target = v->src[i];
+    if (!tn_overwrites(v, i) || !needs_snapshot(v, target)) continue;
+    if (!(target->snapshot = place_copy(s, target, target->device, false))) return false;
+  }
+  for (int i = 0; i < v->inputs.count; i++) {
+    tn_value *input = v->inputs.at[i];
+    if (input->overwriter == v || --input->unread > 0 || !input->overwriter) continue;
+    if (input->overwriter->stored && input->overwriter->id < cursor) TN_APPEND(s, queue, input->overwriter);
+  }
+  for (int i = 0; i < v->dependents.count; i++) {
+    tn_value *dependent = v->dependents.at[i];
+    if (--dependent->waiting == 0 && dependent->id < cursor) TN_APPEND(s, queue, dependent);
+  }
+  return place(s, v) && !s->failed;
+}
+
+static bool visit_and_release(tn_scheduler *s, tn_value *v, int cursor, tn_values *queue) {
+  queue->count = 0;
+  if (!visit(s, v, cursor, queue)) return false;
+  for (int i = 0; i < queue->count; i++)
+    if (is_ready(queue->at[i]) && !visit(s, queue->at[i], cursor, queue)) return false;
+  return true;
+}
+
+bool tn_place_roots(tn_scheduler *s) {
+  int count = s->values.count;
+  for (int i = 0; i < count; i++) {
+    tn_value *v = s->values.at[i];
+    for (int j = 0; v->stored && j < v->inputs.count; j++) {
+      tn_value *input = v->inputs.at[j];
+      v->waiting++;
+      input->unread += input->overwriter != v;
+      TN_APPEND(s, &input->dependents, v);
+    }
+  }
+
+  tn_values queue = {0};
+  for (int i = 0; i < count && !s->failed; i++) {
+    tn_value *v = s->values.at[i];
+    if (v->stored && is_ready(v) && !visit_and_release(s, v, i, &queue)) return false;
+  }
+  /* What is left starts with a write whose old values are still wanted. */
+  for (int i = 0; i < count && !s->failed; i++) {
+    tn_value *v = s->values.at[i];
+    if (v->stored && !v->placed && !visit_and_release(s, v, count, &queue)) return false;
+  }
+  return !s->failed;
+}

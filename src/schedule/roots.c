@@ -1,0 +1,177 @@
+/* Picks the values to store. Any other is recomputed inside each kernel that needs it.
+ *
+ * Storing costs memory traffic only where another kernel reads the value: fuse.c may still compute a stored value and
+ * its readers in one kernel, and then it never reaches memory. */
+#include "schedule/scheduler.h"
+
+enum {
+  MAX_UNROLLED = 9,    /* terms of a reduction that is written out, as for a 3x3 pool */
+  CHEAP = 2,           /* ops that are not worth a kernel to hoist out of a broadcast */
+  CHEAP_PATTERN = 16,  /* likewise for a value that reads no memory, such as a triangular mask */
+  MAX_RECOMPUTED = 40, /* ops that cost less than a trip to memory */
+  MAX_COST = 400,      /* these two bound the size of one expression and the recursion that lowers it */
+  MAX_DEPTH = 64,
+  MIN_PACKED = 1 << 16, /* elements of a quantized operand that is better unpacked tile by tile */
+};
+
+static int64_t op_cost(tin_op op) {
+  if (op == TIN_OP_THREEFRY) return 100;
+  if (op == TIN_OP_POW || op == TIN_OP_ATAN2 || op == TIN_OP_FMOD) return 40;
+  if ((op >= TIN_OP_EXP && op <= TIN_OP_ERF) || op == TIN_OP_SIGMOID) return 12;
+  if (op == TIN_OP_SQRT || op == TIN_OP_DIV || op == TIN_OP_FLOORDIV || op == TIN_OP_MOD) return 4;
+  return tn_is_movement(op) || op < TIN_OP_CAST ? 0 : 1;
+}
+
+/* Ops that are computed one element at a time from elements of their operands. */
+static bool can_inline(const tn_value *v) {
+  if (v->array) return false;
+  return tn_is_elementwise(v->op) || tn_is_movement(v->op) || v->op == TIN_OP_GATHER || v->n_src == 0 ||
+         v->op == TIN_OP_REDUCE || v->op == TIN_OP_FOLD;
+}
+
+static bool repeats_operand(const tn_value *v, const tn_value *operand) {
+  bool copies = v->op == TIN_OP_EXPAND || v->op == TIN_OP_WINDOW || v->op == TIN_OP_STRIDED || v->op == TIN_OP_GATHER;
+  return (copies || tn_is_elementwise(v->op)) && tn_max_elements(v->node) > tn_max_elements(operand->node);
+}
+
+static void note_use(tn_value *v, tn_value *operand) {
+  bool is_view = tn_is_movement(v->op) && !v->reduces;
+  bool in_step = tn_is_elementwise(v->op) || v->op == TIN_OP_RESHAPE || v->op == TIN_OP_PERMUTE;
+  operand->uses += is_view ? v->uses : 1;
+  operand->user = v;
+  operand->repeated |= repeats_operand(v, operand) || (is_view && v->repeated);
+  operand->windowed |= is_view && (v->windowed || v->op == TIN_OP_WINDOW);
+  operand->is_operand |= (is_view || v->op == TIN_OP_CAST) && v->is_operand;
+  operand->ends_chain |= !in_step || (is_view && v->ends_chain);
+
+  bool is_kernel = v->reduces || v->is_sink || !can_inline(v) || (v->repeated && !is_view);
+  tn_value *owner = is_kernel ? v : v->owner;
+  operand->shared |= (v->shared && !is_kernel) || (operand->owner && operand->owner != owner);
+  operand->owner = owner;
+
+  /* What belongs to no device is computed on that of its first user. */
+  if (operand->device < 0) operand->device = v->device;
+}
+
+static bool is_live(const tn_value *v) { return v->uses > 0 || v->is_sink; }
+
+static void note_uses(tn_scheduler *s) {
+  for (int i = s->values.count - 1; i >= 0; i--) {
+    tn_value *v = s->values.at[i];
+    if (!is_live(v)) continue;
+    if (v->op == TIN_OP_REDUCE || v->op == TIN_OP_FOLD) tn_classify_sum(v);
+    for (int j = 0; j < v->n_src; j++) note_use(v, v->src[j]);
+  }
+}
+
+static void add_input(tn_scheduler *s, tn_value *v, tn_value *input) {
+  if (input->stamp == s->stamp) return;
+  input->stamp = s->stamp;
+  TN_APPEND(s, &v->inputs, input);
+}
+
+void tn_collect_inputs(tn_scheduler *s, tn_value *v) {
+  int64_t cost = 0;
+  v->inputs.count = 0;
+  v->depth = v->reach = 1;
+  s->stamp++;
+  for (int i = 0; i < v->n_src; i++) {
+    tn_value *operand = v->src[i];
+    if (operand->stored) {
+      add_input(s, v, operand);
+      continue;
+    }
+    for (int j = 0; j < operand->inputs.count; j++) add_input(s, v, operand->inputs.at[j]);
+    cost += operand->cost;
+    v->depth = TN_MAX(v->depth, operand->depth + 1);
+    v->reach = TN_MAX(v->reach, operand->reach);
+  }
+  v->cost = cost + op_cost(v->op);
+}
+
+static bool is_unrolled(const tn_value *v) {
+  if (v->terms > MAX_UNROLLED || v->contracts) return false;
+  for (const tn_value *sum = v; sum == v || sum->merged; sum = sum->src[0]) {
+    tin_dim extents[TIN_MAX_RANK];
+    int count = tn_is_movement(sum->op) ? 0 : tn_term_extents(sum->node, extents);
+    for (int i = 0; i < count; i++)
+      if (tn_dim_is_symbolic(extents[i])) return false;
+  }
+  return true;
+}
+
+/* The bytes read to compute all of `v`, over the bytes that it would take in memory. */
+static double read_ratio(const tn_value *v) {
+  double elements = (double)tn_max_elements(v->node), bytes = 0;
+  for (int i = 0; i < v->inputs.count; i++) {
+    const tn_node *input = v->inputs.at[i]->node;
+    bytes += TN_MIN((double)tn_max_elements(input), elements * (double)v->reach) * tin_dtype_size(input->dtype);
+  }
+  return bytes / TN_MAX(elements * tin_dtype_size(v->node->dtype), 1);
+}
+
+static bool operand_needs_storing(const tn_scheduler *s, const tn_value *v) {
+  bool is_cast = v->op == TIN_OP_CAST && v->cost == 1;
+  if (is_cast && tn_is_narrow_float(v->src[0]->node->dtype) && v->node->dtype == TIN_FLOAT32) return false;
+  if (tn_target(s, v->device)->plain_operands || v->windowed) return true;
+  return read_ratio(v) > 0.5 || tn_max_elements(v->node) < MIN_PACKED;
+}
+
+static bool is_too_big(const tn_scheduler *s, const tn_value *v) {
+  /* Three operands of this size still fit in one kernel. */
+  int max_inputs = (tn_target(s, v->device)->max_buffers - 2) / 3;
+  return v->cost > MAX_COST || v->depth > MAX_DEPTH || v->inputs.count > TN_MIN(max_inputs, 16);
+}
+
+static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
+  bool has_many_readers = v->uses > 1 && v->shared;
+  bool is_broadcast = tn_max_elements(v->node) > 1 && !v->varies;
+  if (is_broadcast || (v->is_product && v->src[0]->is_operand && v->src[1]->is_operand)) return false;
+  if (v->is_product && v->uses == 1) return false;
+  if (!s->fuses) return true;
+  if (v->in_epilogue && (has_many_readers || v->ends_chain)) return true;
+  if (v->repeated && v->is_operand) return operand_needs_storing(s, v);
+  if (v->repeated && v->cost > (v->inputs.count ? CHEAP : CHEAP_PATTERN)) return true;
+  return has_many_readers && (v->cost > MAX_RECOMPUTED || read_ratio(v) >= 2);
+}
+
+static bool continues_epilogue(const tn_value *v) {
+  if (!tn_is_elementwise(v->op) && v->op != TIN_OP_RESHAPE && v->op != TIN_OP_PERMUTE) return false;
+  for (int i = 0; i < v->n_src; i++) {
+    const tn_value *operand = v->src[i];
+    bool starts = operand->reduces && !operand->is_sink && !(operand->uses > 1 && operand->shared);
+    if (operand->node->rank > 0 && (operand->stored ? starts : operand->in_epilogue)) return true;
+  }
+  return false;
+}
+
+static bool must_store(const tn_scheduler *s, const tn_value *v) {
+  if (v->reduces || !can_inline(v)) return true;
+  if (v->merged || v->n_src == 0 || v->node->dtype == TIN_INDEX) return false;
+  if (is_too_big(s, v)) return !(v->is_product && v->uses == 1) && (!tn_is_movement(v->op) || v->depth > 2 * MAX_DEPTH);
+  return !tn_is_movement(v->op) && is_worth_storing(s, v);
+}
+
+static void decide(tn_scheduler *s, tn_value *v) {
+  tn_collect_inputs(s, v);
+  if (v->reduces && is_unrolled(v)) {
+    v->reduces = false;
+    v->cost *= v->terms;
+    v->reach *= v->terms;
+  }
+  v->in_epilogue = continues_epilogue(v);
+  v->stored = must_store(s, v);
+  if (v->stored && !v->array && v->op != TIN_OP_CALL) v->array = tn_new_array(s, v);
+  if (v->array) {
+    v->array->device = v->device;
+    v->array->dense |= v->node->op == TIN_OP_CONTIGUOUS || v->op == TIN_OP_COPY;
+  }
+}
+
+bool tn_choose_roots(tn_scheduler *s) {
+  for (int i = 0; i < s->values.count; i++) tn_find_varying_axes(s->values.at[i]);
+  note_uses(s);
+  for (int i = 0; i < s->values.count && !s->failed; i++)
+    if (is_live(s->values.at[i])) decide(s, s->values.at[i]);
+  return !s->failed;
+}

@@ -1,0 +1,229 @@
+/* What the stages of the scheduler share. In order:
+ *
+ *   normalize.c   drops what has no meaning at run time
+ *   values.c      makes a value for each node, and decides which writes may happen in place
+ *   sums.c        finds contractions, and sums that share a loop
+ *   roots.c       picks the values to store; the rest are recomputed inside the kernels that read them
+ *   place.c       visits the stored values, readers before overwriters
+ *   fuse.c          and adds each to a group, a new one or one whose loops already fit
+ *   lower.c         as a scalar expression of that group's axes (with views.c, scalar.c and layout.c)
+ *   steps.c       orders the groups and makes a kernel of each (with axes.c and kernel.c)
+ *   memory.c      gives each intermediate array a part of the workspace */
+#ifndef TN_SCHEDULER_H
+#define TN_SCHEDULER_H
+
+#include "ir/evaluate.h"
+#include "ir/index.h"
+#include "schedule/schedule.h"
+
+typedef struct tn_value tn_value;
+typedef struct tn_group tn_group;
+typedef TN_LIST(tn_value *) tn_values;
+typedef TN_LIST(tn_group *) tn_groups;
+
+/* One INDEX expression for each axis of a tensor. */
+typedef struct tn_point {
+  tn_node *at[TIN_MAX_RANK];
+} tn_point;
+
+/* Memory for one tensor. The versions of a tensor that is written in place share it. */
+typedef struct tn_array {
+  int id, device;
+  int slot;               /* of the graph, or -1 */
+  const tn_node *like;    /* has its dtype and shape */
+  const tn_value *origin; /* the first value put here; its group suggests the layout */
+  bool dense;             /* must be row-major */
+  bool needed;            /* used outside the group that computes it */
+  const int64_t *strides; /* NULL until somebody needs an address */
+  int buffer;             /* in the schedule, or -1 */
+} tn_array;
+
+/* A node of the graph, or a copy that the scheduler adds, with what is known about it. */
+struct tn_value {
+  int id;
+  tin_op op; /* the node's, but CONTIGUOUS for an added copy. AFTER has the operands (target, value) for a STORE */
+  tn_node *node;
+  int n_src;
+  tn_value **src;
+  int device;
+
+  /* How the graph uses it. Uses are counted through views. */
+  int uses;
+  tn_value *user;  /* the last one */
+  tn_value *owner; /* the one kernel-to-be that needs it, unless `shared` */
+  bool is_sink, shared;
+  bool repeated;   /* some element is read more than once by one user */
+  bool windowed;   /* through a WINDOW */
+  bool is_operand; /* of a contraction */
+  bool is_product; /* the MUL that a sum adds up */
+  bool ends_chain; /* some user cannot run as an epilogue of this value's kernel */
+  uint32_t varies; /* the axes along which it is not merely broadcast */
+
+  /* How it is computed. */
+  bool stored;
+  bool reduces;     /* it runs a loop, which covers the `merged` values below it */
+  bool merged;      /* a sum, or a view of one, that runs in its user's loop */
+  bool contracts;   /* the loop is a contraction */
+  bool in_epilogue; /* it follows from a reduction that nothing else needs */
+  int64_t terms;    /* in the loop, at most */
+  int64_t cost, depth, reach;
+  tn_values inputs; /* the stored values that computing it reads */
+
+  /* Where it is, if stored. */
+  tn_array *array;
+  tn_value *overwriter;
+  tn_value *snapshot; /* what to read once the array is overwritten */
+  tn_value *twin;     /* the same values on another device */
+  tn_group *group;
+  tn_groups readers;
+  const tn_point *point; /* the element that the group computes at its axes; NULL if others cannot build on that */
+  tn_node *expr;
+
+  /* Bookkeeping of walks. */
+  tn_values dependents;
+  int waiting, unread, stamp;
+  bool placed;
+};
+
+typedef struct tn_output {
+  tn_array *array;
+  const tn_point *point;
+  tn_node *expr, *gate;
+  tin_op combine;
+} tn_output;
+
+/* The loops of a kernel. Axis i is tn_axis(i, extents[i]). */
+typedef struct tn_loops {
+  int count;
+  uint32_t inner;
+  tin_dim extents[TIN_MAX_AXES];
+} tn_loops;
+
+/* One step in the making. */
+struct tn_group {
+  int id;
+  int level; /* above that of every group that it needs */
+  tn_groups dependents;
+  int waiting;
+  bool done;
+  tn_step step;
+
+  /* For a kernel. */
+  tin_kernel_kind kind; /* MAP and REDUCE may still become ROWS */
+  tn_loops loops;
+  double pace[TIN_MAX_AXES]; /* how far a step along each axis moves in memory; 0 if unknown */
+  const tn_value *first;
+  const tn_value *frame; /* a value with one element for each point of all the loops, or NULL, */
+  tn_point frame_point;  /* and that element */
+  TN_LIST(tn_output) outputs;
+  tn_nodes loads;
+  int64_t cost;
+  int n_arrays;
+
+  /* For a copy or a call. */
+  TN_LIST(tn_array *) arguments;
+};
+
+typedef struct tn_scheduler {
+  const tn_graph *graph;
+  tn_schedule *schedule;
+  tn_arena arena;
+  bool failed; /* an allocation or a node failed somewhere */
+  bool fuses;
+  tn_values values; /* operands before users */
+  tn_groups groups;
+  TN_LIST(tn_array *) arrays;
+  int stamp;
+} tn_scheduler;
+
+#define TN_APPEND(s, list, ...) ((s)->failed |= !TN_ARENA_PUSH(&(s)->arena, list, __VA_ARGS__))
+#define TN_BIT(i) ((uint32_t)1 << (i))
+
+static inline const tin_target *tn_target(const tn_scheduler *s, int device) { return s->graph->target_of(device); }
+
+/* normalize.c */
+bool tn_normalize(tn_node **roots, int n_roots);
+
+/* values.c. `roots` holds the results, then the effects. */
+bool tn_build_values(tn_scheduler *s, tn_node *const *roots);
+tn_value *tn_new_copy(tn_scheduler *s, tn_value *from);
+tn_array *tn_new_array(tn_scheduler *s, const tn_value *origin);
+/* Whether `writer` overwrites its operand number `i`. */
+bool tn_overwrites(const tn_value *writer, int i);
+/* Where a kernel on `device` finds the stored value `v` now. */
+tn_value *tn_current(tn_value *v, int device);
+
+/* sums.c */
+void tn_find_varying_axes(tn_value *v);
+void tn_classify_sum(tn_value *v);
+bool tn_is_sum(const tn_value *v);
+
+/* roots.c */
+bool tn_choose_roots(tn_scheduler *s);
+void tn_collect_inputs(tn_scheduler *s, tn_value *v);
+
+/* views.c. A gate is a condition that these narrow to where the element exists. */
+tn_node *tn_flatten(const tn_point *point, const tin_dim *shape, int rank);
+tn_point tn_unflatten(tn_node *flat, const tin_dim *shape, int rank);
+tn_point tn_reshape_point(const tn_point *point, const tn_node *from, const tn_node *to);
+tn_point tn_view_source(const tn_node *view, const tn_point *point, tn_node **gate);
+/* The loops of a REDUCE or FOLD, and the element that it takes in when they are at `counters`. */
+int tn_term_extents(const tn_node *sum, tin_dim *extents);
+tn_point tn_term_source(const tn_node *sum, const tn_point *point, tn_node *const *counters, tn_node **gate);
+uint32_t tn_axes_in(const tn_node *expr);
+
+/* scalar.c: elementwise ops in the forms that kernel.h allows. */
+tn_node *tn_scalar_op(tin_op op, tin_dtype dtype, tn_node *const *src, int n_src);
+tn_node *tn_scalar_cast(tn_node *x, tin_dtype dtype);
+tin_op tn_scalar_combine(tin_op op, tin_dtype dtype);
+tn_node *tn_load(tin_dtype dtype, int64_t buffer, tn_node *address, tn_node *gate);
+/* `x` where `gate` holds, else zero. */
+tn_node *tn_masked(tn_node *x, tn_node *gate);
+static inline tn_node *tn_always(void) { return tn_const_int(TIN_BOOL, 1); }
+
+/* layout.c */
+double tn_pace(const tn_node *address, int axis);
+/* Narrows `gate` to where the address is inside the array. Settles the layout. */
+tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_node **gate);
+/* Of `accesses`, the LOAD or STORE that covers the most points among those that vary along `axes`, or NULL. */
+const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, uint32_t axes);
+void tn_choose_pace(tn_group *g, const tn_node *expr);
+
+/* lower.c */
+typedef struct tn_lowering {
+  tn_scheduler *s;
+  tn_group *group;
+  tn_map memo;
+  tn_nodes loads;
+  bool used_member; /* it took a value that the group computes, */
+  bool mismatch;    /* or wanted one at another point, and so cannot run in this group */
+} tn_lowering;
+tn_node *tn_new_axis(tn_loops *loops, tin_dim extent, bool inner);
+/* The element of `v` at `point`: read if `v` is stored, else computed. */
+tn_node *tn_element(tn_lowering *l, tn_value *v, const tn_point *point);
+/* The reduction `v` over the group's inner axes, given the element of its operand at those axes. */
+tn_node *tn_reduce_over(tn_lowering *l, tn_value *v, const tn_point *source);
+/* Computes a stored value at `point`. A reduction, scan or sort adds inner axes to the group. */
+tn_node *tn_compute(tn_lowering *l, tn_value *v, const tn_point *point);
+
+/* fuse.c */
+tn_group *tn_new_group(tn_scheduler *s, tn_step_kind kind, int device);
+/* Makes `g` run after whatever `v` needs, and records that it computes `v`. */
+void tn_link(tn_scheduler *s, tn_group *g, tn_value *v);
+/* False, with `failed` clear, if `v` is a write that reads its own target elsewhere. */
+bool tn_fuse(tn_scheduler *s, tn_value *v);
+
+/* place.c */
+bool tn_place_roots(tn_scheduler *s);
+
+/* axes.c. Rewrites `stores` over the loops that the kernel will have. */
+bool tn_arrange_axes(tin_kernel_kind kind, tn_loops *loops, tn_node **stores, int n_stores);
+
+/* kernel.c. Fills the step's kernel and scalars, and lists the arrays behind its buffers in `arguments`. */
+bool tn_build_kernel(tn_scheduler *s, tn_group *g);
+
+/* steps.c, memory.c */
+bool tn_emit_steps(tn_scheduler *s);
+bool tn_plan_memory(tn_scheduler *s, tn_schedule_buffer *buffers);
+
+#endif

@@ -1,0 +1,137 @@
+/* Finds contractions by their structure, and the sums that can share one loop.
+ *
+ * A contraction is a sum of a * b in which some kept axis moves only `a` and another only `b`, so that both are reused.
+ * The input gradient of a convolution is the FOLD of one; merging the two loops makes it a contraction itself. */
+#include "schedule/scheduler.h"
+
+/* Longer chains of views are left alone, which keeps these walks linear in the graph. */
+enum { MAX_VIEWS = 16 };
+
+static uint32_t long_axes(const tn_node *node) {
+  uint32_t mask = 0;
+  for (int i = 0; i < node->rank; i++)
+    if (node->shape[i] != 1) mask |= TN_BIT(i);
+  return mask;
+}
+
+/* An axis of the result is marked if the row-major range that it spans meets that of a marked axis. */
+static uint32_t through_reshape(const tn_node *view, uint32_t mask) {
+  const tn_node *x = view->src[0];
+  uint32_t result = 0;
+  int64_t x_start = 1;
+  for (int i = 0; i < x->rank; x_start *= tn_dim_hi(x->shape[i++])) {
+    if (!(mask & TN_BIT(i))) continue;
+    int64_t x_end = x_start * tn_dim_hi(x->shape[i]), start = 1;
+    for (int j = 0; j < view->rank; start *= tn_dim_hi(view->shape[j++]))
+      if (start < x_end && x_start < start * tn_dim_hi(view->shape[j])) result |= TN_BIT(j);
+  }
+  return result;
+}
+
+/* The axes of `node` that come from the axes `mask` of its operand. */
+static uint32_t carry_axes(const tn_node *node, uint32_t mask) {
+  const tn_node *x = node->src[0];
+  uint32_t result = 0;
+  switch (node->op) {
+  case TIN_OP_RESHAPE: result = through_reshape(node, mask); break;
+  case TIN_OP_EXPAND: result = mask << (node->rank - x->rank); break;
+  case TIN_OP_PERMUTE:
+    for (int i = 0; i < node->rank; i++) result |= (mask >> node->args[i] & 1) << i;
+    break;
+  case TIN_OP_PAD:
+    result = mask;
+    for (int i = 0; i < node->rank; i++) result |= (uint32_t)(node->shape[i] != x->shape[i]) << i;
+    break;
+  case TIN_OP_WINDOW: result = mask | (mask >> node->args[0] & 1) << x->rank; break;
+  case TIN_OP_STRIDED: result = ~(uint32_t)0; break;
+  default: result = mask;
+  }
+  return result & long_axes(node);
+}
+
+void tn_find_varying_axes(tn_value *v) {
+  if (tn_is_movement(v->op)) {
+    v->varies = carry_axes(v->node, v->src[0]->varies);
+  } else if (tn_is_elementwise(v->op)) {
+    for (int i = 0; i < v->n_src; i++) v->varies |= v->src[i]->varies;
+  } else {
+    v->varies = long_axes(v->node);
+  }
+}
+
+bool tn_is_sum(const tn_value *v) {
+  return v->op == TIN_OP_FOLD || (v->op == TIN_OP_REDUCE && v->node->args[0] == TIN_OP_ADD);
+}
+
+static bool only_reorders(tin_op op) { return op == TIN_OP_RESHAPE || op == TIN_OP_PERMUTE; }
+
+/* The axes of `v` that move only one factor of the product under it. */
+typedef struct factors {
+  tn_value *product;
+  uint32_t only[2];
+} factors;
+
+static factors find_factors(tn_value *v, int views_left) {
+  if (v->op == TIN_OP_MUL) {
+    uint32_t a = v->src[0]->varies, b = v->src[1]->varies;
+    return (factors){v, {a & ~b, b & ~a}};
+  }
+  bool widens = v->op == TIN_OP_CAST && v->node->dtype == TIN_FLOAT32 && tn_is_narrow_float(v->src[0]->node->dtype);
+  if (views_left == 0 || !(widens || only_reorders(v->op))) return (factors){0};
+  factors found = find_factors(v->src[0], views_left - 1);
+  for (int i = 0; i < 2; i++) found.only[i] = carry_axes(v->node, found.only[i]);
+  return found;
+}
+
+/* The first value above `v` that is not a view, if nothing else uses `v`. Sets `slice` to the last SHRINK on the way.
+ */
+static tn_value *sole_user(tn_value *v, tn_value **slice) {
+  for (int i = 0; i < MAX_VIEWS && v->uses == 1 && !v->is_sink; i++) {
+    v = v->user;
+    if (v->op == TIN_OP_SHRINK) *slice = v;
+    if (!only_reorders(v->op) && v->op != TIN_OP_SHRINK && v->op != TIN_OP_FLIP) return v;
+  }
+  return NULL;
+}
+
+static bool stays_contraction(const tn_value *inner, const tn_value *outer, factors found) {
+  for (const tn_value *v = inner; v != outer;) {
+    v = v->user;
+    for (int i = 0; i < 2; i++) found.only[i] = carry_axes(v->node, found.only[i]);
+  }
+  return found.only[0] && found.only[1];
+}
+
+static void merge_into(tn_value *inner, tn_value *outer) {
+  for (tn_value *v = inner; v != outer; v = v->user) v->merged = true;
+  tn_value *top = outer;
+  while (top->merged) top = top->user;
+  top->reduces = true;
+  top->contracts |= inner->contracts;
+  if (__builtin_mul_overflow(TN_MAX(top->terms, 1), inner->terms, &top->terms)) top->terms = INT64_MAX;
+  inner->reduces = false;
+}
+
+/* Call this on users before their operands, once `uses` is known. */
+void tn_classify_sum(tn_value *v) {
+  tin_dim extents[TIN_MAX_RANK];
+  int n_extents = tn_term_extents(v->node, extents);
+  v->reduces = true;
+  v->terms = 1;
+  for (int i = 0; i < n_extents; i++) v->terms *= tn_dim_hi(extents[i]);
+  if (!tn_is_sum(v) || v->terms == 0) return;
+
+  factors found = v->op == TIN_OP_REDUCE ? find_factors(v->src[0], MAX_VIEWS) : (factors){0};
+  for (int i = 0; i < 2; i++) found.only[i] &= long_axes(v->node);
+  v->contracts = found.only[0] && found.only[1];
+  if (found.product) found.product->is_product = true;
+  for (int i = 0; v->contracts && i < 2; i++) found.product->src[i]->is_operand = true;
+
+  tn_value *slice = NULL, *outer = sole_user(v, &slice);
+  if (outer && tn_is_sum(outer) && outer->terms > 1 && (!v->contracts || stays_contraction(v, outer, found))) {
+    merge_into(v, outer);
+  } else if (slice) {
+    /* Only a part is wanted, as of the gradient of a padded convolution: compute just that. */
+    merge_into(v, slice);
+  }
+}
