@@ -1,7 +1,8 @@
 /* The order of an intermediate's axes in memory.
  *
  * An array follows the memory that its kernel reads, so elementwise work never transposes. A contraction puts the
- * axes of its simpler operand innermost: for a convolution those are the channels. */
+ * axes of its simpler operand innermost: for a convolution those are the channels. What a convolution reads has its
+ * channels innermost too. */
 #include "schedule/scheduler.h"
 
 #include <math.h>
@@ -81,12 +82,19 @@ static double pace_of_index(const tn_group *g, const tn_node *index) {
   return pace;
 }
 
+int tn_channel_axis(const tn_value *v) {
+  if (!v->is_operand || !v->windowed) return -1;
+  int axis = __builtin_ctz(v->windowed) - 1;
+  return axis > 0 && tn_dim_hi(v->node->shape[axis]) >= MIN_INNERMOST ? axis : -1;
+}
+
 static bool lay_out(tn_scheduler *s, tn_array *array) {
   const tn_value *origin = array->origin;
   int rank = array->like->rank, order[TIN_MAX_RANK];
   double pace[TIN_MAX_RANK];
   for (int i = 0; i < rank; i++) {
     pace[i] = array->dense || !origin->point ? 0 : pace_of_index(origin->group, origin->point->at[i]);
+    if (!array->dense && i == tn_channel_axis(origin)) pace[i] = -1;
     int j = i;
     for (; j > 0 && pace[order[j - 1]] < pace[i]; j--) order[j] = order[j - 1];
     order[j] = i;

@@ -14,6 +14,8 @@ static tn_value *place_copy(tn_scheduler *s, tn_value *from, int device, bool de
   copy->stored = copy->placed = true;
   copy->device = copy->array->device = device;
   copy->array->dense = dense;
+  copy->is_operand = from->is_operand;
+  copy->windowed = from->windowed;
   tn_collect_inputs(s, copy);
   return place(s, copy) ? copy : NULL;
 }
@@ -128,6 +130,16 @@ static bool fetch_inputs(tn_scheduler *s, const tn_value *v) {
   return true;
 }
 
+/* The input of a convolution is read many times, so one that must be row-major is worth a channels-last copy. */
+static bool turn_inputs(tn_scheduler *s, const tn_value *v) {
+  for (int i = 0; v->contracts && i < v->inputs.count; i++) {
+    tn_value *input = v->inputs.at[i];
+    if (input->snapshot || !input->array->dense || tn_channel_axis(input) < 0) continue;
+    if (!(input->snapshot = place_copy(s, input, input->device, false))) return false;
+  }
+  return true;
+}
+
 static bool place(tn_scheduler *s, tn_value *v) {
   if (v->op == TIN_OP_PARAM || v->op == TIN_OP_EMPTY) return true;
   if (v->op == TIN_OP_AFTER && v->n_src == 1) {
@@ -135,7 +147,7 @@ static bool place(tn_scheduler *s, tn_value *v) {
     return true;
   }
   if (v->op == TIN_OP_COPY && v->src[0]->device != v->device) return place_transfer(s, v);
-  if (!fetch_inputs(s, v)) return false;
+  if (!turn_inputs(s, v) || !fetch_inputs(s, v)) return false;
   if (v->op == TIN_OP_CALL) return place_call(s, v);
   if (tn_fuse(s, v)) return true;
   if (s->failed) return false;
@@ -172,7 +184,7 @@ static bool visit(tn_scheduler *s, tn_value *v, int cursor, tn_values *queue) {
   v->placed = true;
   for (int i = 0; i < v->n_src; i++) {
     tn_value *target = v->src[i];
-    if (!tn_overwrites(v, i) || !needs_snapshot(v, target)) continue;
+    if (!tn_overwrites(v, i) || target->snapshot || !needs_snapshot(v, target)) continue;
     if (!(target->snapshot = place_copy(s, target, target->device, false))) return false;
   }
   for (int i = 0; i < v->inputs.count; i++) {

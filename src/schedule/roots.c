@@ -40,7 +40,8 @@ static void note_use(tn_value *v, tn_value *operand) {
   operand->uses += is_view ? v->uses : 1;
   operand->user = v;
   operand->repeated |= repeats_operand(v, operand) || (is_view && v->repeated);
-  operand->windowed |= is_view && (v->windowed || v->op == TIN_OP_WINDOW);
+  if (is_view && v->windowed) operand->windowed |= tn_source_axes(v->node, v->windowed);
+  if (v->op == TIN_OP_WINDOW) operand->windowed |= TN_BIT(v->node->args[0]);
   operand->is_operand |= (is_view || v->op == TIN_OP_CAST) && v->is_operand;
   operand->ends_chain |= !in_step || (is_view && v->ends_chain);
 

@@ -52,12 +52,12 @@ struct tn_value {
   tn_value *user;  /* the last one */
   tn_value *owner; /* the one kernel-to-be that needs it, unless `shared` */
   bool is_sink, shared;
-  bool repeated;   /* some element is read more than once by one user */
-  bool windowed;   /* through a WINDOW */
-  bool is_operand; /* of a contraction */
-  bool is_product; /* the MUL that a sum adds up */
-  bool ends_chain; /* some user cannot run as an epilogue of this value's kernel */
-  uint32_t varies; /* the axes along which it is not merely broadcast */
+  bool repeated;     /* some element is read more than once by one user */
+  bool is_operand;   /* of a contraction */
+  bool is_product;   /* the MUL that a sum adds up */
+  bool ends_chain;   /* some user cannot run as an epilogue of this value's kernel */
+  uint32_t varies;   /* the axes along which it is not merely broadcast */
+  uint32_t windowed; /* the axes along which windows slide over it */
 
   /* How it is computed. */
   bool stored;
@@ -72,7 +72,7 @@ struct tn_value {
   /* Where it is, if stored. */
   tn_array *array;
   tn_value *overwriter;
-  tn_value *snapshot; /* what to read once the array is overwritten */
+  tn_value *snapshot; /* a copy to read from now on: the array is overwritten, or in a poor layout */
   tn_value *twin;     /* the same values on another device */
   tn_group *group;
   tn_groups readers;
@@ -155,6 +155,8 @@ tn_value *tn_current(tn_value *v, int device);
 
 /* sums.c */
 void tn_find_varying_axes(tn_value *v);
+/* The axes of its operand that the axes `mask` of `view` come from. */
+uint32_t tn_source_axes(const tn_node *view, uint32_t mask);
 void tn_classify_sum(tn_value *v);
 bool tn_is_sum(const tn_value *v);
 
@@ -187,6 +189,8 @@ double tn_pace(const tn_node *address, int axis);
 tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_node **gate);
 /* Of `accesses`, the LOAD or STORE that covers the most points among those that vary along `axes`, or NULL. */
 const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, uint32_t axes);
+/* The axis of a convolution's input that should be innermost in memory, or -1. */
+int tn_channel_axis(const tn_value *v);
 void tn_choose_pace(tn_group *g, const tn_node *expr);
 
 /* lower.c */

@@ -15,8 +15,7 @@ static uint32_t long_axes(const tn_node *node) {
 }
 
 /* An axis of the result is marked if the row-major range that it spans meets that of a marked axis. */
-static uint32_t through_reshape(const tn_node *view, uint32_t mask) {
-  const tn_node *x = view->src[0];
+static uint32_t through_reshape(const tn_node *x, const tn_node *view, uint32_t mask) {
   uint32_t result = 0;
   int64_t x_start = 1;
   for (int i = 0; i < x->rank; x_start *= tn_dim_hi(x->shape[i++])) {
@@ -33,7 +32,7 @@ static uint32_t carry_axes(const tn_node *node, uint32_t mask) {
   const tn_node *x = node->src[0];
   uint32_t result = 0;
   switch (node->op) {
-  case TIN_OP_RESHAPE: result = through_reshape(node, mask); break;
+  case TIN_OP_RESHAPE: result = through_reshape(x, node, mask); break;
   case TIN_OP_EXPAND: result = mask << (node->rank - x->rank); break;
   case TIN_OP_PERMUTE:
     for (int i = 0; i < node->rank; i++) result |= (mask >> node->args[i] & 1) << i;
@@ -47,6 +46,21 @@ static uint32_t carry_axes(const tn_node *node, uint32_t mask) {
   default: result = mask;
   }
   return result & long_axes(node);
+}
+
+uint32_t tn_source_axes(const tn_node *view, uint32_t mask) {
+  const tn_node *x = view->src[0];
+  uint32_t result = 0;
+  switch (view->op) {
+  case TIN_OP_RESHAPE: result = through_reshape(view, x, mask); break;
+  case TIN_OP_EXPAND: result = mask >> (view->rank - x->rank); break;
+  case TIN_OP_PERMUTE:
+    for (int i = 0; i < view->rank; i++) result |= (mask >> i & 1) << view->args[i];
+    break;
+  case TIN_OP_STRIDED: break;
+  default: result = mask;
+  }
+  return result & long_axes(x);
 }
 
 void tn_find_varying_axes(tn_value *v) {
