@@ -16,7 +16,8 @@ typedef struct tn_buffer {
   int device;
   size_t bytes;
   tin_memory memory;
-  void (*release)(void *owner); /* set for memory that somebody else allocated */
+  struct tn_block *block;       /* NULL for memory that somebody else allocated */
+  void (*release)(void *owner); /* gives such memory back */
   void *owner;
 } tn_buffer;
 

@@ -1,0 +1,30 @@
+/* An open device, as the files of the runtime share it. All that changes does so under the library's lock. */
+#ifndef TN_RUNTIME_DEVICE_H
+#define TN_RUNTIME_DEVICE_H
+
+#include "runtime/allocator.h"
+#include "runtime/runtime.h"
+#include "tinsmith/device.h"
+
+typedef struct tn_device {
+  char name[48];
+  const tin_backend *backend;
+  void *handle; /* what the back end's `open` gave */
+  int ordinal;
+  tin_target target;
+  bool can_interpret; /* kernels may run on the interpreter until they are worth compiling */
+  tin_counters counters;
+  tn_allocator allocator;
+} tn_device;
+
+/* Devices are numbered in the order in which they opened, and never close. */
+extern tn_device *tn_devices[];
+extern int tn_n_devices;
+/* The `schedules` of tin_counters. */
+extern int64_t tn_n_schedules;
+
+/* Copies between any two devices. Needs no lock. */
+tin_status tn_device_copy(const tn_device *to_device, tin_memory to, const tn_device *from_device, tin_memory from,
+                          size_t bytes);
+
+#endif
