@@ -89,9 +89,13 @@ typedef struct tin_backend {
    * same programs, whose buffers and scalars may change. */
   tin_status (*launch_batch)(void *device, void **batch, const tin_launch *launches, int n_launches);
   void (*discard_batch)(void *device, void *batch);
+  /* Copies from another device of this back end, in the order of both devices' work. */
+  tin_status (*copy)(void *device, tin_memory to, void *from_device, tin_memory from, size_t bytes);
 } tin_backend;
 
-/** Adds a back end, which must stay valid for the life of the process. Fails if its name is taken. */
+/** Adds a back end, which must stay valid for the life of the process. Fails if its name is taken.
+ *  A back end NAME also joins, when a device of its name is first asked for, if the system's loader finds a
+ *  libtinsmith_name.so that exports its table as `const tin_backend tin_plugin_backend`. */
 TIN_API tin_status tin_backend_register(const tin_backend *backend);
 
 #endif

@@ -1,0 +1,326 @@
+/* Making plans from schedules, and the cache that finds them again.
+ *
+ * The body of a precompiled call gets a plan of its own, whose actions are copied in wherever it is called. So a plan
+ * is always one flat list, and a body is scheduled and compiled once however often it appears. */
+#include "runtime/plan.h"
+
+#include "runtime/call.h"
+#include "runtime/custom.h"
+#include "runtime/report.h"
+
+enum {
+  MAX_CACHED_PLANS = 1024,
+  MAX_CACHED_ACTIONS = 1 << 16,
+  MAX_CALL_DEPTH = 200,
+  BRIEF_COST = 20000, /* in the nanoseconds of tn_interpreter_cost */
+  WORKSPACE_ALIGNMENT = 256,
+};
+
+/* The cache, which holds a reference to each plan and drops the least recently used. */
+
+static struct {
+  tn_map by_key;
+  tn_plan *newest, *oldest;
+  int64_t n_plans, n_actions;
+} cache;
+
+static void link_as_newest(tn_plan *plan) {
+  plan->newer = NULL;
+  plan->older = cache.newest;
+  *(cache.newest ? &cache.newest->newer : &cache.oldest) = plan;
+  cache.newest = plan;
+}
+
+static void unlink_plan(tn_plan *plan) {
+  *(plan->newer ? &plan->newer->older : &cache.newest) = plan->older;
+  *(plan->older ? &plan->older->newer : &cache.oldest) = plan->newer;
+}
+
+static void evict(tn_plan *plan) {
+  tn_map_remove(&cache.by_key, tn_digest_word(plan->key));
+  unlink_plan(plan);
+  cache.n_plans--;
+  cache.n_actions -= plan->actions.count;
+  tn_unref(plan);
+}
+
+static bool add_to_cache(tn_plan *plan) {
+  tn_plan *rival = tn_map_get(&cache.by_key, tn_digest_word(plan->key));
+  if (rival) evict(rival);
+  if (!tn_map_set(&cache.by_key, tn_digest_word(plan->key), plan)) return false;
+  link_as_newest(tn_ref(plan));
+  cache.n_plans++;
+  cache.n_actions += plan->actions.count;
+  while (cache.n_plans > MAX_CACHED_PLANS || (cache.n_actions > MAX_CACHED_ACTIONS && cache.n_plans > 1))
+    evict(cache.oldest);
+  return true;
+}
+
+static tn_plan *find_cached(tn_digest key) {
+  tn_digest_options(&key);
+  tn_plan *plan = tn_map_get(&cache.by_key, tn_digest_word(key));
+  if (!plan || !tn_digest_equal(plan->key, key)) return NULL;
+  unlink_plan(plan);
+  link_as_newest(plan);
+  return plan;
+}
+
+tn_plan *tn_plan_find(tn_digest key) {
+  tn_plan *plan = find_cached(key);
+  return plan ? tn_to_pool(tn_ref(plan)) : NULL;
+}
+
+void tn_plans_forget(void) {
+  while (cache.oldest) evict(cache.oldest);
+}
+
+/* Making a plan. */
+
+static void destroy_plan(tn_object *object) {
+  tn_plan *plan = (tn_plan *)object;
+  tn_frame_free(plan, plan->idle_frame);
+  for (int i = 0; i < plan->held.count; i++) tn_unref(plan->held.at[i]);
+  tn_free(plan->actions.at);
+  tn_free(plan->locations.at);
+  tn_free(plan->scalars.at);
+  tn_free(plan->workspaces.at);
+  tn_free(plan->programs.at);
+  tn_free(plan->uses.at);
+  tn_free(plan->held.at);
+  tn_free(plan);
+}
+
+static const tn_class plan_class = {"plan", destroy_plan};
+
+typedef struct builder {
+  tn_plan *plan;
+  tn_schedule *schedule;
+  int depth; /* of precompiled calls around this plan */
+} builder;
+
+static tn_plan *make_plan(tn_digest key, const tn_graph *graph, tn_node *body, int depth);
+
+/* Hands the caller's reference to the plan. */
+static bool hold(tn_plan *plan, void *object) {
+  if (object && TN_PUSH(&plan->held, object)) return true;
+  tn_unref(object);
+  return false;
+}
+
+/* The position of the device's workspace in the plan, enlarged to at least `bytes`; -1 on failure. */
+static int claim_workspace(tn_plan *plan, int device, size_t bytes) {
+  for (int i = 0; i < plan->workspaces.count; i++) {
+    if (plan->workspaces.at[i].device != device) continue;
+    plan->workspaces.at[i].bytes = TN_MAX(plan->workspaces.at[i].bytes, bytes);
+    return i;
+  }
+  return TN_PUSH(&plan->workspaces, (tn_workspace){device, bytes}) ? plan->workspaces.count - 1 : -1;
+}
+
+static bool locate(builder *build, int number, tn_location *location) {
+  const tn_schedule_buffer *buffer = &build->schedule->buffers[number];
+  *location = (tn_location){.slot = buffer->slot};
+  if (buffer->slot >= 0) return true;
+  location->offset = buffer->offset;
+  location->workspace = claim_workspace(build->plan, buffer->device, buffer->offset + buffer->bytes);
+  return location->workspace >= 0;
+}
+
+static bool begin_action(tn_plan *plan, tn_action action) {
+  action.first_location = plan->locations.count;
+  action.first_scalar = plan->scalars.count;
+  return TN_PUSH(&plan->actions, action);
+}
+
+static bool add_action(builder *build, const tn_step *step, tn_action action) {
+  tn_plan *plan = build->plan;
+  action.step = step;
+  action.device = tn_devices[step->device];
+  if (!begin_action(plan, action)) return false;
+  for (int i = 0; i < step->n_buffers; i++) {
+    tn_location location;
+    if (!locate(build, step->buffers[i], &location) || !TN_PUSH(&plan->locations, location)) return false;
+  }
+  for (int i = 0; i < step->n_scalars; i++)
+    if (!TN_PUSH(&plan->scalars, step->scalars[i])) return false;
+  return true;
+}
+
+static bool add_launch(builder *build, const tn_step *step, const char *source) {
+  tn_program *program = tn_program_for(build->schedule, step, source);
+  return hold(build->plan, program) && add_action(build, step, (tn_action){TN_ACTION_LAUNCH, .program = program});
+}
+
+static bool add_copy(builder *build, const tn_step *step) {
+  const tn_schedule_buffer *to = &build->schedule->buffers[step->buffers[0]];
+  const tn_schedule_buffer *from = &build->schedule->buffers[step->buffers[1]];
+  tn_action copy = {TN_ACTION_COPY, .source = tn_devices[from->device], .bytes = TN_MIN(from->bytes, to->bytes)};
+  if (!add_action(build, step, copy)) return false;
+  build->plan->actions.at[build->plan->actions.count - 1].device = tn_devices[to->device];
+  return true;
+}
+
+static bool add_custom(builder *build, const tn_step *step, const struct tin_custom *custom) {
+  const char *source;
+  if (tn_custom_choose(custom, tn_devices[step->device], &source) != TIN_OK) return false;
+  return source ? add_launch(build, step, source) : add_action(build, step, (tn_action){TN_ACTION_HOST_CALL});
+}
+
+/* Precompiled calls. */
+
+/* A call's view of its body's plan. */
+typedef struct splice {
+  const tn_plan *body;
+  const tn_step *step;
+  int *positions;       /* of each argument, among the step's buffers or among its scalars */
+  tn_map scalar_values; /* from the body's SCALARs to the caller's expressions */
+} splice;
+
+static tn_plan *plan_for_body(tn_node *call, int depth) {
+  tn_node *body = call->src[0];
+  tn_digest key = {0};
+  tn_digest_int(&key, (uintptr_t)body); /* the plan holds the body, so the address stays its own */
+  tn_plan *plan = find_cached(key);
+  if (plan) return tn_ref(plan);
+  if (depth > MAX_CALL_DEPTH)
+    return tn_fail(TIN_ERR_UNSUPPORTED, "precompiled functions can be nested at most %d deep", MAX_CALL_DEPTH);
+  tn_graph graph = {
+      .n_params = call->n_src - 1, .n_effects = body->n_src, .effects = body->src, .target_of = tn_device_target};
+  return make_plan(key, &graph, body, depth);
+}
+
+static bool bind_scalars(splice *call) {
+  tn_nodes order = {0};
+  bool ok = tn_toposort(call->body->scalars.at, call->body->scalars.count, false, &order);
+  for (int i = 0; i < order.count && ok; i++) {
+    tn_node *node = order.at[i];
+    if (node->op == TIN_OP_SCALAR)
+      ok = tn_map_set(&call->scalar_values, node, call->step->scalars[call->positions[node->args[0]]]);
+  }
+  tn_free(order.at);
+  return ok;
+}
+
+/* Bodies run one at a time, so they all use the workspace that lies after the caller's own. */
+static size_t end_of_own_workspace(const tn_schedule *schedule, int device) {
+  for (int i = 0; i < schedule->n_workspaces; i++)
+    if (schedule->workspaces[i].device == device)
+      return (schedule->workspaces[i].bytes + WORKSPACE_ALIGNMENT - 1) / WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT;
+  return 0;
+}
+
+static bool relocate(builder *build, const splice *call, tn_location inner, tn_location *outer) {
+  if (inner.slot >= 0) {
+    int position = call->positions[inner.slot];
+    const tin_operand *operand = &call->step->operands[position];
+    if (!locate(build, call->step->buffers[position], outer)) return false;
+    outer->offset += inner.offset + (size_t)operand->offset * (size_t)tin_dtype_size(operand->dtype);
+    return true;
+  }
+  tn_workspace needed = call->body->workspaces.at[inner.workspace];
+  size_t start = end_of_own_workspace(build->schedule, needed.device);
+  *outer = (tn_location){-1, claim_workspace(build->plan, needed.device, start + needed.bytes), start + inner.offset};
+  return outer->workspace >= 0;
+}
+
+static bool splice_action(builder *build, splice *call, const tn_action *action) {
+  tn_plan *plan = build->plan;
+  if (!begin_action(plan, *action)) return false;
+  for (int i = 0; i < action->step->n_buffers; i++) {
+    tn_location location;
+    if (!relocate(build, call, call->body->locations.at[action->first_location + i], &location)) return false;
+    if (!TN_PUSH(&plan->locations, location)) return false;
+  }
+  for (int i = 0; i < action->step->n_scalars; i++) {
+    tn_node *scalar = call->body->scalars.at[action->first_scalar + i];
+    if (!tn_substitute(&scalar, 1, &call->scalar_values)) return false;
+    if (!hold(plan, tn_ref(scalar)) || !TN_PUSH(&plan->scalars, scalar)) return false;
+  }
+  return true;
+}
+
+static bool add_precompiled(builder *build, const tn_step *step) {
+  tn_plan *body = plan_for_body(step->call, build->depth + 1);
+  if (!hold(build->plan, body)) return false;
+  int n_arguments = step->call->n_src - 1, n_buffers = 0, n_scalars = 0;
+  splice call = {body, step, TN_NEW(int, n_arguments)};
+  if (!call.positions) return false;
+  for (int i = 0; i < n_arguments; i++)
+    call.positions[i] = step->call->src[i + 1]->dtype == TIN_INDEX ? n_scalars++ : n_buffers++;
+
+  bool ok = bind_scalars(&call);
+  for (int i = 0; i < body->actions.count && ok; i++) ok = splice_action(build, &call, &body->actions.at[i]);
+  tn_map_free(&call.scalar_values);
+  tn_free(call.positions);
+  return ok;
+}
+
+/* The whole. */
+
+static bool add_step(builder *build, const tn_step *step) {
+  if (step->kind == TN_STEP_KERNEL) return add_launch(build, step, NULL);
+  if (step->kind == TN_STEP_COPY) return add_copy(build, step);
+  const tn_runtime_call *call = (const tn_runtime_call *)step->call->payload;
+  if (call->kind == TN_CALL_PRECOMPILED) return add_precompiled(build, step);
+  if (call->kind == TN_CALL_CUSTOM) return add_custom(build, step, call->custom);
+  return add_launch(build, step, NULL);
+}
+
+static bool list_programs(tn_plan *plan) {
+  tn_map places = {0}; /* from a program to one more than its position */
+  bool ok = true;
+  for (int i = 0; i < plan->actions.count && ok; i++) {
+    tn_program *program = plan->actions.at[i].program;
+    intptr_t place = program ? (intptr_t)tn_map_get(&places, program) : 0;
+    if (place)
+      plan->uses.at[place - 1]++;
+    else if (program)
+      ok = TN_PUSH(&plan->programs, program) && TN_PUSH(&plan->uses, 1) &&
+           tn_map_set(&places, program, (void *)(intptr_t)plan->programs.count);
+  }
+  tn_map_free(&places);
+  return ok;
+}
+
+static bool is_brief(const tn_plan *plan) {
+  int64_t cost = 0;
+  for (int i = 0; i < plan->actions.count; i++) {
+    const tn_action *action = &plan->actions.at[i];
+    if (!action->program || !action->program->job.kernel || !action->device->target.host_memory) return false;
+    cost += action->program->cost;
+    if (cost > BRIEF_COST) return false;
+  }
+  return true;
+}
+
+static tn_schedule *schedule_and_report(const tn_graph *graph) {
+  double start = tn_span_begin();
+  tn_schedule *schedule = tn_schedule_graph(graph);
+  if (!schedule) return NULL;
+  tn_n_schedules++;
+  tn_span_end(start, NULL, "schedule", "steps", schedule->n_steps);
+  return schedule;
+}
+
+/* Gives the caller a reference. */
+static tn_plan *make_plan(tn_digest key, const tn_graph *graph, tn_node *body, int depth) {
+  tn_plan *plan = tn_object_new(&plan_class, sizeof(tn_plan));
+  if (!plan) return NULL;
+  plan->key = key;
+  tn_digest_options(&plan->key);
+
+  builder build = {plan, schedule_and_report(graph), depth};
+  bool ok = hold(plan, build.schedule) && (!body || hold(plan, tn_ref(body)));
+  for (int i = 0; ok && i < build.schedule->n_steps; i++) ok = add_step(&build, &build.schedule->steps[i]);
+  if (ok && list_programs(plan) && add_to_cache(plan)) {
+    plan->brief = is_brief(plan);
+    return plan;
+  }
+  tn_unref(plan);
+  return NULL;
+}
+
+tn_plan *tn_plan_make(tn_digest key, const tn_graph *graph) {
+  tn_plan *plan = make_plan(key, graph, NULL, 0);
+  return plan ? tn_to_pool(plan) : NULL;
+}

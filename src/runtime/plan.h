@@ -1,0 +1,48 @@
+/* A plan: a schedule flattened into actions over places in memory. plan.c makes and caches them; run.c runs them. */
+#ifndef TN_PLAN_H
+#define TN_PLAN_H
+
+#include "runtime/program.h"
+
+/* Where one buffer of an action lies. */
+typedef struct tn_location {
+  int slot;      /* or -1 for a workspace */
+  int workspace; /* a position in the plan's list */
+  size_t offset;
+} tn_location;
+
+typedef enum tn_action_kind { TN_ACTION_LAUNCH, TN_ACTION_COPY, TN_ACTION_HOST_CALL } tn_action_kind;
+
+typedef struct tn_action {
+  tn_action_kind kind;
+  tn_device *device;
+  const tn_step *step;
+  int first_location, first_scalar; /* in the plan's lists; the step has the counts */
+  tn_program *program;              /* of a launch */
+  tn_device *source;                /* of a copy */
+  size_t bytes;                     /* likewise */
+} tn_action;
+
+struct tn_plan {
+  tn_object object;
+  tn_digest key;
+  tn_plan *newer, *older; /* in the cache */
+
+  TN_LIST(tn_action) actions;
+  TN_LIST(tn_location) locations;
+  tn_nodes scalars;
+  TN_LIST(tn_workspace) workspaces;
+  TN_LIST(tn_program *) programs; /* each once */
+  TN_LIST(int) uses;              /* how many actions launch each */
+  TN_LIST(void *) held;           /* the objects that all of these point into */
+
+  bool brief;        /* so quick that letting go of the lock would cost more than it gains */
+  bool all_compiled; /* no program will change again */
+  int64_t runs;
+  struct tn_frame *idle_frame;
+};
+
+/* The working state of one run. */
+void tn_frame_free(const tn_plan *plan, struct tn_frame *frame);
+
+#endif

@@ -1,0 +1,199 @@
+/* When a kernel is compiled.
+ *
+ * On the CPU a compile takes milliseconds and most kernels take microseconds, so a kernel is interpreted until the work
+ * counted for it would have paid for one. Starting the compiler costs more than a further kernel does, so the kernels
+ * of the same plan that are on their way there go along. Other devices compile everything at once. */
+#include "runtime/program.h"
+
+#include "backend/interpreter/interpreter.h"
+#include "runtime/call.h"
+#include "runtime/report.h"
+
+#include <string.h>
+
+enum {
+  WORTH_A_COMPILE = 4000000, /* in the nanoseconds of tn_interpreter_cost */
+  WORTH_JOINING = WORTH_A_COMPILE / 16,
+};
+
+static tn_map programs_by_key; /* holds no references */
+static bool no_compiler;
+
+void tn_digest_options(tn_digest *digest) {
+  static const tn_option_id options[] = {TN_OPTION_NOOPT, TN_OPTION_BEAM, TN_OPTION_ALLOW_TF32,
+                                         TN_OPTION_NUM_CPU_THREADS, TN_OPTION_INTERPRET};
+  for (int i = 0; i < TN_COUNT(options); i++) tn_digest_int(digest, (uint64_t)tn_option(options[i]));
+}
+
+/* Sharing. */
+
+static void destroy_program(tn_object *object) {
+  tn_program *program = (tn_program *)object;
+  if (tn_map_get(&programs_by_key, tn_digest_word(program->key)) == program)
+    tn_map_remove(&programs_by_key, tn_digest_word(program->key));
+  if (program->compiled) program->device->backend->discard(program->device->handle, program->compiled);
+  if (program->interpreted) tn_interpreter_backend.discard(NULL, program->interpreted);
+  tn_unref(program->schedule);
+  tn_free(program);
+}
+
+static const tn_class program_class = {"program", destroy_program};
+
+static tin_call_site site_of(const tn_step *step, const char *source) {
+  const tn_runtime_call *call = (const tn_runtime_call *)step->call->payload;
+  return (tin_call_site){.name = call->call.name,
+                         .source = source,
+                         .n_attributes = call->n_attributes,
+                         .attributes = call->attributes,
+                         .n_operands = step->n_buffers,
+                         .operands = step->operands,
+                         .n_scalars = step->n_scalars};
+}
+
+static void digest_site(tn_digest *key, const tin_call_site *site) {
+  tn_digest_bytes(key, site->name, strlen(site->name) + 1);
+  if (site->source) tn_digest_bytes(key, site->source, strlen(site->source) + 1);
+  tn_digest_int(key, (uint64_t)site->n_attributes << 32 | (uint64_t)site->n_scalars);
+  for (int i = 0; i < site->n_attributes; i++) tn_digest_int(key, (uint64_t)site->attributes[i].i);
+  for (int i = 0; i < site->n_operands; i++) {
+    const tin_operand *operand = &site->operands[i];
+    int64_t header[] = {operand->dtype, operand->rank, operand->offset, operand->written};
+    tn_digest_bytes(key, header, sizeof(header));
+    tn_digest_bytes(key, operand->shape, (size_t)operand->rank * sizeof(int64_t));
+    tn_digest_bytes(key, operand->strides, (size_t)operand->rank * sizeof(int64_t));
+  }
+}
+
+static tn_digest key_of(const tn_step *step, const char *source) {
+  tn_digest key = {0};
+  if (step->kernel) {
+    tn_digest_bytes(&key, step->kernel->digest, sizeof(step->kernel->digest));
+  } else {
+    tin_call_site site = site_of(step, source);
+    digest_site(&key, &site);
+  }
+  tn_digest_int(&key, (uint64_t)step->device);
+  tn_digest_options(&key);
+  return key;
+}
+
+static void take_kernel(tn_program *program, const tin_kernel *kernel) {
+  int64_t interpret = program->device->can_interpret ? tn_option(TN_OPTION_INTERPRET) : 0;
+  program->name = kernel->name;
+  program->job.kernel = kernel;
+  program->flops = kernel->flops;
+  program->bytes = kernel->bytes;
+  program->may_interpret = interpret != 0;
+  program->may_compile = interpret != 1;
+  program->cost = tn_interpreter_cost(kernel);
+  if (tn_option(TN_OPTION_DEBUG) >= 3) tn_report_kernel(kernel);
+}
+
+static void take_call(tn_program *program, tin_call_site site) {
+  program->name = site.name;
+  program->site = site;
+  program->job.call = &program->site;
+  program->may_compile = true;
+  for (int i = 0; i < site.n_operands; i++) program->bytes += (int64_t)tn_operand_bytes(&site.operands[i]);
+}
+
+static tin_status check_dtype(const tn_device *device, tin_dtype dtype) {
+  if (dtype < TIN_BOOL || dtype > TIN_FLOAT64 || device->target.dtypes >> dtype & 1) return TIN_OK;
+  return tin_fail(TIN_ERR_UNSUPPORTED, "%s (%s) cannot compute with %s", device->name, device->target.description,
+                  tin_dtype_name(dtype));
+}
+
+tn_program *tn_program_for(tn_schedule *schedule, const tn_step *step, const char *source) {
+  tn_digest key = key_of(step, source);
+  tn_program *program = tn_map_get(&programs_by_key, tn_digest_word(key));
+  /* One with no references is waiting for its turn to be freed. */
+  if (program && program->object.references > 0 && tn_digest_equal(program->key, key)) return tn_ref(program);
+  for (int i = 0; step->kernel && i < step->kernel->n_exprs; i++)
+    if (check_dtype(tn_devices[step->device], step->kernel->exprs[i].dtype) != TIN_OK) return NULL;
+
+  program = tn_object_new(&program_class, sizeof(tn_program));
+  if (!program) return NULL;
+  program->key = key;
+  program->device = tn_devices[step->device];
+  program->schedule = tn_ref(schedule);
+  if (step->kernel)
+    take_kernel(program, step->kernel);
+  else
+    take_call(program, site_of(step, source));
+  if (tn_map_set(&programs_by_key, tn_digest_word(key), program)) return program;
+  tn_unref(program);
+  return NULL;
+}
+
+/* Compiling. */
+
+static bool falls_to_interpreter(const tn_program *program) {
+  return no_compiler && program->device->can_interpret && program->job.kernel;
+}
+
+static bool is_due(const tn_program *program, int uses, int64_t threshold) {
+  if (program->compiled || !program->may_compile || falls_to_interpreter(program)) return false;
+  return !program->may_interpret || (double)program->work + (double)program->cost * uses >= (double)threshold;
+}
+
+/* Another thread may have compiled the same programs while the lock was free. */
+static void adopt(tn_program *program, void *code) {
+  if (program->compiled) {
+    program->device->backend->discard(program->device->handle, code);
+    return;
+  }
+  program->compiled = code;
+  program->device->counters.compiles++;
+}
+
+static tin_status compile_batch(tn_device *device, tn_program *const *batch, int count) {
+  tin_job *jobs = TN_NEW(tin_job, count);
+  void **code = TN_NEW(void *, count);
+  tin_status status = jobs && code ? TIN_OK : TIN_ERR_MEMORY;
+  if (status == TIN_OK) {
+    for (int i = 0; i < count; i++) jobs[i] = batch[i]->job;
+    double start = tn_span_begin();
+    int depth = tn_unlock();
+    status = device->backend->compile(device->handle, jobs, count, code);
+    tn_relock(depth);
+    tn_span_end(start, device, "compile", "kernels", count);
+  }
+  for (int i = 0; i < count && status == TIN_OK; i++) adopt(batch[i], code[i]);
+  tn_free(jobs);
+  tn_free(code);
+  return status;
+}
+
+static tin_status go_on_without_compiler(tn_program *const *batch, int count) {
+  for (int i = 0; i < count; i++)
+    if (!batch[i]->job.kernel) return TIN_ERR_UNSUPPORTED;
+  if (!no_compiler) tn_log("tinsmith: %s; kernels will be interpreted, which is slow", tin_error_message());
+  no_compiler = true;
+  tin_error_clear();
+  return TIN_OK;
+}
+
+static tin_status compile_due_on(tn_device *device, tn_program *const *programs, const int *uses, int count,
+                                 int64_t threshold) {
+  tn_program **batch = TN_NEW(tn_program *, count);
+  if (!batch) return TIN_ERR_MEMORY;
+  int size = 0;
+  for (int i = 0; i < count; i++)
+    if (programs[i]->device == device && is_due(programs[i], uses[i], threshold)) batch[size++] = programs[i];
+
+  tin_status status = compile_batch(device, batch, size);
+  if (status == TIN_ERR_UNSUPPORTED && device->can_interpret) status = go_on_without_compiler(batch, size);
+  tn_free(batch);
+  return status;
+}
+
+tin_status tn_programs_prepare(tn_program *const *programs, const int *uses, int count, bool compile_all) {
+  for (int i = 0; i < count; i++)
+    if (is_due(programs[i], uses[i], compile_all ? 0 : WORTH_A_COMPILE))
+      TN_TRY(compile_due_on(programs[i]->device, programs, uses, count, compile_all ? 0 : WORTH_JOINING));
+
+  for (int i = 0; i < count; i++)
+    if (!programs[i]->compiled && !programs[i]->interpreted)
+      TN_TRY(tn_interpreter_backend.compile(NULL, &programs[i]->job, 1, &programs[i]->interpreted));
+  return TIN_OK;
+}

@@ -1,0 +1,35 @@
+/* A kernel or call on one device, with the code that runs it. Plans that have the same kernel share its program. */
+#ifndef TN_PROGRAM_H
+#define TN_PROGRAM_H
+
+#include "runtime/device.h"
+
+typedef struct tn_program {
+  tn_object object;
+  tn_digest key;
+  tn_device *device;
+  const char *name;
+  tin_job job;
+  tin_call_site site;    /* what job.call points to */
+  tn_schedule *schedule; /* holds the job's data */
+  int64_t flops, bytes;
+
+  void *compiled;    /* the device's code, once there is any */
+  void *interpreted; /* the interpreter's; kept after that, since another thread may be running it */
+  bool may_interpret, may_compile;
+  int64_t cost; /* of one interpreted run, in the nanoseconds of tn_interpreter_cost */
+  int64_t work; /* the cost of all such runs so far */
+} tn_program;
+
+/* Adds the options that change schedules or code. */
+void tn_digest_options(tn_digest *digest);
+
+/* Finds or makes the program for a step, and gives the caller a reference. `source` is a custom kernel's text. */
+tn_program *tn_program_for(tn_schedule *schedule, const tn_step *step, const char *source);
+
+/* Makes each program runnable: compiles, in one batch for each device, those that are due or with `compile_all` all
+ * that can be, and readies the interpreter for the rest. `uses[i]` is how often the coming run launches programs[i].
+ * May let go of the lock. */
+tin_status tn_programs_prepare(tn_program *const *programs, const int *uses, int count, bool compile_all);
+
+#endif

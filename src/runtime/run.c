@@ -1,0 +1,226 @@
+/* Running a plan.
+ *
+ * All that a run changes is in a frame, which it takes from the plan and fills under the lock. So several threads can
+ * run one plan at once, and a program can be compiled by one while another interprets it. */
+#include "backend/builtin.h"
+#include "ir/index.h"
+#include "runtime/call.h"
+#include "runtime/custom.h"
+#include "runtime/plan.h"
+#include "runtime/report.h"
+
+enum { RUNS_BEFORE_BATCHING = 2 }; /* making a batch costs more than launching its parts once */
+
+typedef struct tn_frame {
+  tn_arena arena;
+  tn_block **workspaces;
+  tin_memory *memories; /* for each location of the plan */
+  tin_scalar *scalars;
+  /* For each action: */
+  tin_launch *launches;
+  const tin_backend **runners; /* the device's back end, or the interpreter */
+  void **batches;              /* the batch that starts there */
+} tn_frame;
+
+void tn_frame_free(const tn_plan *plan, tn_frame *frame) {
+  if (!frame) return;
+  for (int i = 0; frame->batches && i < plan->actions.count; i++) {
+    const tn_device *device = plan->actions.at[i].device;
+    if (frame->batches[i]) device->backend->discard_batch(device->handle, frame->batches[i]);
+  }
+  tn_arena_free(&frame->arena);
+  tn_free(frame);
+}
+
+static tin_status reserve_frame(tn_plan *plan) {
+  if (plan->idle_frame) return TIN_OK;
+  tn_frame *frame = TN_NEW(tn_frame, 1);
+  if (!frame) return TIN_ERR_MEMORY;
+  frame->workspaces = TN_ARENA_NEW(&frame->arena, tn_block *, plan->workspaces.count);
+  frame->memories = TN_ARENA_NEW(&frame->arena, tin_memory, plan->locations.count);
+  frame->scalars = TN_ARENA_NEW(&frame->arena, tin_scalar, plan->scalars.count);
+  frame->launches = TN_ARENA_NEW(&frame->arena, tin_launch, plan->actions.count);
+  frame->runners = TN_ARENA_NEW(&frame->arena, const tin_backend *, plan->actions.count);
+  frame->batches = TN_ARENA_NEW(&frame->arena, void *, plan->actions.count);
+  if (!frame->workspaces || !frame->memories || !frame->scalars || !frame->launches || !frame->runners ||
+      !frame->batches) {
+    tn_frame_free(plan, frame);
+    return TIN_ERR_MEMORY;
+  }
+  for (int i = 0; i < plan->actions.count; i++) {
+    frame->launches[i].buffers = frame->memories + plan->actions.at[i].first_location;
+    frame->launches[i].scalars = frame->scalars + plan->actions.at[i].first_scalar;
+  }
+  plan->idle_frame = frame;
+  return TIN_OK;
+}
+
+tin_status tn_plan_prepare(tn_plan *plan, bool compile_all) {
+  if (!plan->all_compiled) {
+    TN_TRY(tn_programs_prepare(plan->programs.at, plan->uses.at, plan->programs.count, compile_all));
+    plan->all_compiled = true;
+    for (int i = 0; i < plan->programs.count; i++) plan->all_compiled &= plan->programs.at[i]->compiled != NULL;
+  }
+  TN_TRY(reserve_frame(plan));
+  for (int i = 0; i < plan->workspaces.count; i++)
+    TN_TRY(tn_workspace_reserve(tn_devices[plan->workspaces.at[i].device], plan->workspaces.at[i].bytes));
+  return TIN_OK;
+}
+
+/* Filling the frame. */
+
+static tin_status bind_memory(const tn_plan *plan, tn_frame *frame, tn_buffer *const *slots) {
+  for (int i = 0; i < plan->workspaces.count; i++) {
+    frame->workspaces[i] = tn_workspace_take(tn_devices[plan->workspaces.at[i].device], plan->workspaces.at[i].bytes);
+    if (!frame->workspaces[i]) return tn_failure("run");
+  }
+  for (int i = 0; i < plan->locations.count; i++) {
+    tn_location location = plan->locations.at[i];
+    frame->memories[i] =
+        location.slot >= 0 ? slots[location.slot]->memory : (tin_memory){frame->workspaces[location.workspace]->base};
+    frame->memories[i].offset += location.offset;
+  }
+  return TIN_OK;
+}
+
+static tin_status bind_scalars(const tn_plan *plan, tn_frame *frame, const tin_scalar *scalars) {
+  for (int i = 0; i < plan->scalars.count; i++) {
+    const tn_node *node = plan->scalars.at[i];
+    if (node->op == TIN_OP_SCALAR)
+      frame->scalars[i] = scalars[node->args[0]];
+    else
+      TN_TRY(tn_index_evaluate(node, scalars, &frame->scalars[i].i));
+  }
+  return TIN_OK;
+}
+
+/* Estimates at the upper bounds of symbolic sizes can be huge. */
+static void add_saturating(int64_t *count, int64_t more) {
+  if (__builtin_add_overflow(*count, more, count)) *count = INT64_MAX;
+}
+
+static void bind_programs_and_count(const tn_plan *plan, tn_frame *frame) {
+  for (int i = 0; i < plan->actions.count; i++) {
+    const tn_action *action = &plan->actions.at[i];
+    tn_program *program = action->program;
+    tin_counters *counters = &action->device->counters;
+    counters->kernels++;
+    add_saturating(&counters->bytes, program ? program->bytes : (int64_t)action->bytes);
+    if (!program) continue;
+    add_saturating(&counters->ops, program->flops);
+    if (!program->compiled) add_saturating(&program->work, program->cost);
+    frame->launches[i].program = program->compiled ? program->compiled : program->interpreted;
+    frame->runners[i] = program->compiled ? action->device->backend : &tn_interpreter_backend;
+  }
+}
+
+static void return_frame(tn_plan *plan, tn_frame *frame) {
+  for (int i = 0; i < plan->workspaces.count && frame->workspaces[i]; i++) {
+    tn_workspace_give_back(tn_devices[plan->workspaces.at[i].device], frame->workspaces[i], plan->workspaces.at[i].bytes);
+    frame->workspaces[i] = NULL;
+  }
+  tn_frame_free(plan, plan->idle_frame);
+  plan->idle_frame = frame;
+}
+
+/* Acting, which needs no lock. */
+
+static tin_status act(const tn_plan *plan, const tn_frame *frame, int index) {
+  const tn_action *action = &plan->actions.at[index];
+  const tin_launch *launch = &frame->launches[index];
+  if (action->kind == TN_ACTION_LAUNCH) return frame->runners[index]->launch(action->device->handle, launch);
+  if (action->kind == TN_ACTION_COPY)
+    return tn_device_copy(action->device, launch->buffers[0], action->source, launch->buffers[1], action->bytes);
+  return tn_custom_call_host(action->device, action->step, launch);
+}
+
+/* How many actions from `first` on are launches that one device can take as a batch. */
+static int batch_length(const tn_plan *plan, int first) {
+  const tn_device *device = plan->actions.at[first].device;
+  int end = first;
+  while (device->backend->launch_batch && end < plan->actions.count && plan->actions.at[end].program &&
+         plan->actions.at[end].device == device)
+    end++;
+  return end - first;
+}
+
+static tin_status act_on_all(const tn_plan *plan, tn_frame *frame, bool batched) {
+  for (int i = 0; i < plan->actions.count;) {
+    const tn_device *device = plan->actions.at[i].device;
+    int length = batched ? batch_length(plan, i) : 0;
+    TN_TRY(length > 1 ? device->backend->launch_batch(device->handle, &frame->batches[i], &frame->launches[i], length)
+                      : act(plan, frame, i));
+    i += TN_MAX(length, 1);
+  }
+  return TIN_OK;
+}
+
+static tin_status wait_for(const tn_device *device) {
+  return device->backend->synchronize ? device->backend->synchronize(device->handle) : TIN_OK;
+}
+
+static tin_status act_timed(const tn_plan *plan, const tn_frame *frame, int index, double *seconds) {
+  const tn_action *action = &plan->actions.at[index];
+  TN_TRY(wait_for(action->device));
+  if (action->program && frame->runners[index]->launch_timed)
+    return frame->runners[index]->launch_timed(action->device->handle, &frame->launches[index], seconds);
+  double start = tn_seconds();
+  TN_TRY(act(plan, frame, index));
+  TN_TRY(wait_for(action->device));
+  *seconds = tn_seconds() - start;
+  return TIN_OK;
+}
+
+/* The whole run. */
+
+static tn_timing describe(const tn_action *action, const tin_backend *runner) {
+  tn_timing timing = {.device = action->device, .bytes = (int64_t)action->bytes, .name = "copy"};
+  if (action->step->call) timing.name = ((const tn_call *)action->step->call->payload)->name;
+  if (action->program) {
+    timing.name = action->program->name;
+    timing.kernel = action->program->job.kernel;
+    timing.flops = action->program->flops;
+    timing.bytes = action->program->bytes;
+    timing.interpreted = runner == &tn_interpreter_backend;
+  }
+  return timing;
+}
+
+static tin_status run_timed(const tn_plan *plan, const tn_frame *frame) {
+  for (int i = 0; i < plan->actions.count; i++) {
+    tn_timing timing = describe(&plan->actions.at[i], frame->runners[i]);
+    int depth = tn_unlock();
+    tin_status status = act_timed(plan, frame, i, &timing.seconds);
+    timing.end = tn_seconds();
+    tn_relock(depth);
+    if (status != TIN_OK) return status;
+    plan->actions.at[i].device->counters.seconds += timing.seconds;
+    tn_report_timing(&timing);
+  }
+  return TIN_OK;
+}
+
+static tin_status run_frame(tn_plan *plan, tn_frame *frame) {
+  bind_programs_and_count(plan, frame);
+  bool batched = plan->runs++ >= RUNS_BEFORE_BATCHING && plan->all_compiled;
+  if (tn_report_wants_timings()) return run_timed(plan, frame);
+  if (plan->brief) return act_on_all(plan, frame, false);
+  int depth = tn_unlock();
+  tin_status status = act_on_all(plan, frame, batched);
+  tn_relock(depth);
+  return status;
+}
+
+tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars) {
+  TN_TRY(reserve_frame(plan));
+  tn_frame *frame = plan->idle_frame;
+  plan->idle_frame = NULL;
+  tn_ref(plan);
+
+  tin_status status = bind_memory(plan, frame, slots);
+  if (status == TIN_OK) status = bind_scalars(plan, frame, scalars);
+  if (status == TIN_OK) status = run_frame(plan, frame);
+  return_frame(plan, frame);
+  tn_unref(plan);
+  return status;
+}
