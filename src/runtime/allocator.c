@@ -7,8 +7,8 @@
 
 enum {
   SMALLEST_BLOCK = 64,
-  ALWAYS_KEPT = 32 << 20, /* bytes that are not worth trimming */
-  LONGEST_IDLE = 1 << 14, /* in allocations */
+  ALWAYS_KEPT = 32 << 20,     /* bytes that are not worth trimming */
+  LONGEST_IDLE = 1 << 14,     /* in allocations */
   LONGEST_UNDERUSE = 1 << 12, /* in runs */
 };
 

@@ -21,7 +21,8 @@ static const tin_backend *backends[MAX_BACKENDS + 1] = {
 /* Names that tinygrad has had for the same devices. */
 static const struct {
   const char *alias, *name;
-} aliases[] = {{"PYTHON", "INTERP"}, {"CLANG", "CPU"}, {"LLVM", "CPU"}, {"GPU", "CL"}, {"NV", "CUDA"}, {"CPU", "INTERP"}};
+} aliases[] = {{"PYTHON", "INTERP"}, {"CLANG", "CPU"}, {"LLVM", "CPU"},
+               {"GPU", "CL"},        {"NV", "CUDA"},   {"CPU", "INTERP"}};
 
 tn_device *tn_devices[MAX_DEVICES];
 int tn_n_devices;
@@ -64,7 +65,8 @@ static tin_status add_backend(const tin_backend *backend) {
 static const tin_backend *no_such_backend(const char *name) {
   tn_text known = {0};
   for (int i = 0; backends[i]; i++) tn_text_add(&known, "%s%s", i ? ", " : "", backends[i]->name);
-  if (!known.failed) tin_fail(TIN_ERR_DEVICE, "there is no device named %s (there are %s): %s", name, known.at, dlerror());
+  if (!known.failed)
+    tin_fail(TIN_ERR_DEVICE, "there is no device named %s (there are %s): %s", name, known.at, dlerror());
   tn_text_free(&known);
   return NULL;
 }

@@ -27,4 +27,11 @@ extern int64_t tn_n_schedules;
 tin_status tn_device_copy(const tn_device *to_device, tin_memory to, const tn_device *from_device, tin_memory from,
                           size_t bytes);
 
+/* The bytes of an operand's elements, if they were dense. */
+static inline size_t tn_operand_bytes(const tin_operand *operand) {
+  size_t bytes = (size_t)tin_dtype_size(operand->dtype);
+  for (int i = 0; i < operand->rank; i++) bytes *= (size_t)operand->shape[i];
+  return bytes;
+}
+
 #endif

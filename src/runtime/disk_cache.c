@@ -22,10 +22,10 @@
 #define SCRATCH_PREFIX "scratch-"
 
 enum {
-  KEY_LENGTH = 32,             /* hex digits in an entry's name */
-  ABANDONED_SECONDS = 86400,   /* after which a scratch folder is taken to be a dead process's */
-  SCRATCH_ROOM = 64 << 20,     /* the free bytes that a compiler should have */
-  SWEEPS_PER_CAPACITY = 16,    /* how often the size is checked while the cache fills once */
+  KEY_LENGTH = 32,           /* hex digits in an entry's name */
+  ABANDONED_SECONDS = 86400, /* after which a scratch folder is taken to be a dead process's */
+  SCRATCH_ROOM = 64 << 20,   /* the free bytes that a compiler should have */
+  SWEEPS_PER_CAPACITY = 16,  /* how often the size is checked while the cache fills once */
 };
 
 typedef struct trailer {

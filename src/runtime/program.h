@@ -21,6 +21,8 @@ typedef struct tn_program {
   int64_t work; /* the cost of all such runs so far */
 } tn_program;
 
+/* A digest as the key of a tn_map. Whoever looks it up compares the whole digest. */
+static inline const void *tn_digest_word(tn_digest digest) { return (const void *)(uintptr_t)(digest.word[0] | 1); }
 /* Adds the options that change schedules or code. */
 void tn_digest_options(tn_digest *digest);
 

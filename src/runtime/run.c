@@ -116,7 +116,8 @@ static void bind_programs_and_count(const tn_plan *plan, tn_frame *frame) {
 
 static void return_frame(tn_plan *plan, tn_frame *frame) {
   for (int i = 0; i < plan->workspaces.count && frame->workspaces[i]; i++) {
-    tn_workspace_give_back(tn_devices[plan->workspaces.at[i].device], frame->workspaces[i], plan->workspaces.at[i].bytes);
+    tn_workspace_give_back(tn_devices[plan->workspaces.at[i].device], frame->workspaces[i],
+                           plan->workspaces.at[i].bytes);
     frame->workspaces[i] = NULL;
   }
   tn_frame_free(plan, plan->idle_frame);

@@ -4,7 +4,8 @@
 
 #include "schedule/schedule.h"
 
-/* The number of a device such as "CPU", "cuda:1" or, for NULL, the default one. Opens it on first use; -1 on failure. */
+/* The number of a device such as "CPU", "cuda:1" or, for NULL, the default one. Opens it on first use; -1 on failure.
+ */
 int tn_device_find(const char *name);
 const char *tn_device_name(int device); /* canonical: "CPU", never "CPU:0" */
 const tin_target *tn_device_target(int device);
@@ -35,6 +36,8 @@ typedef struct tn_plan tn_plan;
 tn_plan *tn_plan_find(tn_digest key);
 /* Schedules `graph` and caches the plan under `key`. */
 tn_plan *tn_plan_make(tn_digest key, const tn_graph *graph);
+/* Empties the cache. */
+void tn_plans_forget(void);
 /* Does all that can fail before a launch: compiles what is due and reserves the workspace. With `compile_all`, leaves
  * nothing to the interpreter that a compiler could take. */
 tin_status tn_plan_prepare(tn_plan *plan, bool compile_all);
