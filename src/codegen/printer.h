@@ -46,7 +46,7 @@ const char *tn_counter_type(int64_t bound);
 /* These give the text of a value without printing. Operands are names, or text that binds as tightly (`acc[3]`). */
 const char *tn_literal(tn_printer *printer, tin_dtype dtype, tin_scalar value);
 /* The value that leaves the other operand of ADD, MUL, MAX, MIN, AND or OR as it is. */
-const char *tn_identity(tn_printer *printer, tin_op combine, tin_dtype dtype);
+const char *tn_identity_text(tn_printer *printer, tin_op combine, tin_dtype dtype);
 const char *tn_cast(tn_printer *printer, tin_dtype to, tin_dtype from, const char *x);
 /* An elementwise op on one or two operands of type `dtype`, but not CAST or BITCAST. `b` is NULL if there is one. */
 const char *tn_apply(tn_printer *printer, tin_op op, tin_dtype dtype, const char *a, const char *b);

@@ -73,7 +73,7 @@ const char *tn_literal(tn_printer *printer, tin_dtype dtype, tin_scalar value) {
   return dtype == TIN_INDEX || dtype == TIN_BOOL ? digits : tn_format(printer, "((%s)%s)", type_names[dtype], digits);
 }
 
-const char *tn_identity(tn_printer *printer, tin_op combine, tin_dtype dtype) {
+const char *tn_identity_text(tn_printer *printer, tin_op combine, tin_dtype dtype) {
   if (tin_dtype_is_float(dtype)) {
     double extreme = combine == TIN_OP_MAX ? -INFINITY : INFINITY;
     double value = combine == TIN_OP_ADD ? 0 : combine == TIN_OP_MUL ? 1 : extreme;
