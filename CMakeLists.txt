@@ -78,7 +78,7 @@ if(TINSMITH_PROGRAMS)
   foreach(source ${examples})
     get_filename_component(name ${source} NAME_WE)
     add_executable(${name} ${source})
-    target_link_libraries(${name} PRIVATE tinsmith_static)
+    target_link_libraries(${name} PRIVATE tinsmith_static m)
   endforeach()
 endif()
 

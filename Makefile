@@ -21,8 +21,8 @@ DOWNLOADED_DATA := $(CACHE)/tinsmith-dev/fashion-mnist
 
 BIN := $(TINSMITH_ENV)/bin
 PYTHON := PYTHONPATH="$(CURDIR)/python" "$(BIN)/python"
-C_FILES = $(shell find $(wildcard include src cli examples tests python) -name '*.[ch]')
-TIDY_FILES = $(filter-out python/% tests/install/% tests/fuzz/%,$(filter %.c,$(C_FILES)))
+C_FILES = $(shell find $(wildcard include src cli examples tests python bench) -name '*.[ch]')
+TIDY_FILES = $(filter-out python/% bench/% tests/install/% tests/fuzz/%,$(filter %.c,$(C_FILES)))
 CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS)
 
 # $(call cmake,folder,options,targets)

@@ -1,0 +1,177 @@
+"""Times Tinsmith beside its peers, and compares their answers. docs/benchmarks.md has the method."""
+
+import argparse
+import fnmatch
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import processes
+import report
+from libraries import LIBRARIES
+from report import OURS, Row, Table
+from workloads import SIZES, WORKLOADS
+
+PEERS = [name for name in LIBRARIES if name != OURS]
+H100_LIMITS = {"bfloat16": (800e12, 3.0e12), "float32": (400e12, 3.0e12)}  # float32 products use TF32
+MEMORY_STEPS = 1000
+
+
+class Session:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options, self.scratch = options, scratch
+        self.device: str = options.device
+        self.libraries = [OURS, *options.peers]
+        self.cpu_limits = processes.measure_cpu_limits(scratch) if options.limits and self.device == "CPU" else None
+        if self.cpu_limits:
+            print(f"limits: {self.cpu_limits[0] / 1e9:.0f} GFLOP/s, {self.cpu_limits[1] / 1e9:.1f} GB/s")
+
+    def empty_cache(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def request(self, library: str, name: str, arguments: Any, **more: Any) -> dict[str, Any]:
+        dtype = self.options.dtype or WORKLOADS[name].dtype(self.device)
+        return dict(library=library, device=self.device, workload=name, arguments=arguments, dtype=dtype, **more)
+
+    def new_row(self, name: str, arguments: Any) -> Row:
+        dtype = self.request(OURS, name, arguments)["dtype"]
+        case = WORKLOADS[name].make(*arguments)
+        row = Row(f"{name} {'x'.join(map(str, arguments))}")
+        # Adam's first steps follow the signs of the gradients, which magnifies rounding.
+        row.tolerance = 3e-2 if dtype != "float32" or self.device == "CUDA" else 1e-2 if case.mode == "train" else 1e-4
+        limits = H100_LIMITS.get(dtype) if self.device == "CUDA" else self.cpu_limits
+        if limits and case.mode != "plain":
+            moved = case.elements_moved() * (4 if dtype == "float32" else 2)
+            row.limit_seconds = max(case.flops / limits[0], moved / limits[1])
+        return row
+
+    def steps(self, names: list[str]) -> Iterator[Row]:
+        table = Table("milliseconds per step", self.libraries, "seconds")
+        for name in names:
+            for arguments in self.options.shape or [
+                WORKLOADS[name].arguments(s, self.device) for s in self.options.sizes
+            ]:
+                if not arguments:
+                    continue
+                row = self.new_row(name, arguments)
+                for library in self.libraries:
+                    request = self.request(library, name, arguments, seconds=self.options.seconds)
+                    row.results[library] = processes.run_worker(request, self.empty_cache())
+                table.add(row)
+                yield row
+
+    def first_result(self) -> Iterator[Row]:
+        table = Table("milliseconds, from an empty cache", self.libraries, "seconds")
+        row = Row("start Python, import, first result")
+        for library in set(self.libraries) & set(processes.FIRST_RESULT):
+            runs = [processes.time_first_result(library, self.device, self.empty_cache()) for _ in range(3)]
+            row.results[library] = sorted(runs, key=lambda run: run.get("seconds", 0))[1]
+        table.add(row)
+        yield row
+
+    def first_steps(self) -> Iterator[Row]:
+        table = Table("milliseconds for the first three steps", self.libraries, "first_steps")
+        for name in ("convnet", "transformer"):
+            arguments = WORKLOADS[name].arguments("base", self.device)
+            caches = {library: self.empty_cache() for library in self.libraries}
+            for state in ("empty", "warm"):
+                row = self.new_row(name, arguments)
+                row.label = f"{name}, {state} cache"
+                for library, cache in caches.items():
+                    row.results[library] = processes.run_worker(
+                        self.request(library, name, arguments, seconds=0), cache
+                    )
+                table.add(row)
+                yield row
+
+    def memory_growth(self) -> Iterator[Row]:
+        table = Table(f"MB gained over {MEMORY_STEPS} steps", [OURS], "growth", report.megabytes)
+        request = self.request(OURS, "convnet", (8,), seconds=0, steps=MEMORY_STEPS)
+        for label, jit in (("convnet 8, replayed", "1"), ("convnet 8, no JIT", "0")):
+            row = Row(label, {OURS: processes.run_worker(request, self.empty_cache(), JIT=jit)})
+            table.add(row)
+            yield row
+
+
+SUITES = {"import": Session.first_result, "startup": Session.first_steps, "memory": Session.memory_growth}
+
+
+def parse_options() -> argparse.Namespace:
+    def list_of(choices: list[str]) -> Any:
+        def parse(text: str) -> list[str]:
+            chosen = {"all": choices, "none": []}.get(text, text.split(","))
+            if not set(chosen) <= set(choices):
+                raise argparse.ArgumentTypeError(f"choose from {','.join(choices)}, all or none")
+            return chosen
+
+        return parse
+
+    def shape(text: str) -> tuple[int, ...]:
+        return tuple(map(int, text.split("x")))
+
+    known = [*WORKLOADS, *SUITES]
+    installed = [name for name in PEERS if find_spec(LIBRARIES[name][0])]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["*"], help=f"names or patterns, from: {' '.join(known)}")
+    parser.add_argument("--peers", type=list_of(PEERS), default=installed, help=f"some of {','.join(PEERS)}, or none")
+    parser.add_argument(
+        "--sizes", type=list_of(list(SIZES)), default=["base"], help=f"some of {','.join(SIZES)}, or all"
+    )
+    parser.add_argument("--shape", type=shape, action="append", help="sizes of your own, such as 64x4096x512")
+    parser.add_argument("--device", type=str.upper, default="CPU", help="with CUDA, sizes and dtypes suit an H100")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each case on each library")
+    parser.add_argument("--no-limits", dest="limits", action="store_false", help="skip measuring the CPU's limits")
+    parser.add_argument("--json", metavar="FILE", help="write the measurements there")
+    parser.add_argument("--chart", metavar="FILE", help="draw the speeds there, as SVG or PNG")
+    options = parser.parse_args()
+    for pattern in options.names:
+        if not fnmatch.filter(known, pattern):
+            parser.error(f"nothing is called {pattern}; there are: {' '.join(known)}")
+    options.names = [name for name in known if any(fnmatch.fnmatch(name, pattern) for pattern in options.names)]
+    return options
+
+
+def gather(rows: Iterator[Row]) -> list[Row]:
+    gathered = []
+    for row in rows:
+        report.print_faults(row)
+        gathered.append(row)
+    return gathered
+
+
+def main() -> int:
+    options = parse_options()
+    workloads = [name for name in options.names if name in WORKLOADS]
+    with tempfile.TemporaryDirectory(prefix="tinsmith-bench-") as scratch:
+        session = Session(options, Path(scratch))
+        timed = gather(session.steps(workloads)) if workloads else []
+        report.print_mean(timed, 50e-6 if session.device == "CUDA" else 1e-3)
+        others = [row for name in options.names if name in SUITES for row in gather(SUITES[name](session))]
+
+    tables = [("milliseconds for three steps, empty cache", "first_steps", report.milliseconds)]
+    if session.device == "CPU":
+        tables.append(("peak MB, over the imported library's", "peak", report.megabytes))
+    for title, key, show in tables if timed else ():
+        table = Table(title, session.libraries, key, show)
+        for row in timed:
+            table.add(row)
+
+    failed = any(OURS in row.faults() for row in timed + others)
+    if options.json:
+        for row in timed + others:
+            for result in row.results.values():
+                result.pop("answer", None)
+        Path(options.json).write_text(json.dumps([asdict(row) for row in timed + others], indent=1))
+    if options.chart:
+        report.draw_chart(timed, options.chart)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""Measures one case on one library, in a process that holds no other. run.py starts it.
+
+Usage: worker.py REQUEST RESULT_FILE, where both are JSON.
+"""
+
+import json
+import re
+import statistics
+import sys
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from libraries import Library, Step, open_library
+from workloads import WORKLOADS
+
+SAMPLED_VALUES = 4096
+LEAST_TIMINGS = 3
+BATCH_SECONDS = 0.004  # quicker steps are timed several at once, so that the clock and the wait do not count
+
+
+def memory(field: str) -> int:
+    """Bytes of this process in memory: VmRSS now, VmHWM at the most."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def time_batch(library: Library, step: Step, count: int) -> float:
+    start = perf_counter()
+    for _ in range(count - 1):
+        step()
+    library.wait(step())
+    return (perf_counter() - start) / count
+
+
+def median_seconds(library: Library, step: Step, budget: float) -> float:
+    count = 1
+    while time_batch(library, step, count) * count < BATCH_SECONDS:
+        count *= 2
+    timings: list[float] = []
+    while len(timings) < LEAST_TIMINGS or sum(timings) * count < budget:
+        timings.append(time_batch(library, step, count))
+    return statistics.median(timings)
+
+
+def sample(values: np.ndarray) -> list[float]:
+    positions = np.random.default_rng(0).integers(values.size, size=min(values.size, SAMPLED_VALUES))
+    return values.reshape(-1)[positions].tolist()
+
+
+def measure(request: dict[str, Any]) -> dict[str, Any]:
+    case = WORKLOADS[request["workload"]].make(*request["arguments"])
+    library = open_library(request["library"], request["device"])
+    generator = np.random.default_rng(0)
+    drawn = [{name: each.draw(generator) for name, each in group.items()} for group in (case.parameters, case.inputs)]
+
+    memory_before = memory("VmRSS")
+    parameters, inputs = ({name: library.array(x, request["dtype"]) for name, x in group.items()} for group in drawn)
+    start = perf_counter()
+    step = library.step(case.mode, case.function, parameters, inputs)
+    losses = []
+    for _ in range(3):
+        if case.mode == "train":
+            losses.append(library.numpy(step()).item())
+        else:
+            library.wait(step())
+    result: dict[str, Any] = {"first_steps": perf_counter() - start}
+
+    if request["seconds"]:
+        result["seconds"] = median_seconds(library, step, request["seconds"])
+    if steps := request.get("steps"):
+        time_batch(library, step, steps // 10)
+        settled = memory("VmRSS")
+        time_batch(library, step, steps)
+        result["growth"] = memory("VmRSS") - settled
+    result["peak"] = memory("VmHWM") - memory_before
+    result["answer"] = losses or sample(library.numpy(step()))
+    return result
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(measure(json.loads(sys.argv[1]))))

@@ -1,0 +1,16 @@
+/* A user's program: it sees only the installed header and library. */
+#include <stdio.h>
+#include <tinsmith.h>
+
+int main(void) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *x = tin_from_data((float[]){1, 2, 3}, TIN_DIMS(3), TIN_FLOAT32, "CPU");
+  double sum = 0;
+  if (tin_item_float(tin_sum(tin_square(x), TIN_ALL_AXES, TIN_DROP_DIMS), &sum) != TIN_OK)
+    fprintf(stderr, "%s\n", tin_error_message());
+
+  /* This links the file readers, and with them the libraries that they need. */
+  bool refused = !tin_archive_load("") && !tin_idx_load("");
+  tin_scope_end(scope);
+  return sum == 14 && refused ? 0 : 1;
+}
