@@ -2,14 +2,20 @@
  *
  * These constructors give INDEX nodes in a canonical form, so that equal expressions are, as a rule, the same node. A
  * sum is a chain of ADDs over terms in a fixed order, each an atom or MUL(atom, CONST), with any constant last. Bounds
- * remove what they can: (a * 8 + b) / 8 is a and (a * 8 + b) % 8 is b for b in 0..7, and x / 8 * 8 + x % 8 is x. */
+ * remove what they can: (a * 8 + b) / 8 is a and (a * 8 + b) % 8 is b for b in 0..7, and x / 8 * 8 + x % 8 is x.
+ * A symbolic divisor is taken to be nonzero, since a tensor with a size of 0 has no addresses to get wrong. */
 #ifndef TN_INDEX_H
 #define TN_INDEX_H
 
 #include "ir/node.h"
 
-tn_node *tn_index(tin_dim value); /* a constant, or the node behind a symbolic dim */
+tn_node *tn_index(tin_dim value);                 /* a constant, or the node behind a symbolic dim */
 tn_node *tn_axis(int64_t number, tin_dim extent); /* the constant 0 for an extent of 1 */
+/* A VARIABLE with no value. Equal names and bounds give the same node. */
+tn_node *tn_variable(const char *name, int64_t lo, int64_t hi);
+/* `variable` with this value. Fails if the value is outside its bounds. */
+tn_node *tn_variable_bind(tn_node *variable, int64_t value);
+const char *tn_variable_name(const tn_node *variable);
 tn_node *tn_add(tn_node *a, tn_node *b);
 tn_node *tn_sub(tn_node *a, tn_node *b);
 tn_node *tn_mul(tn_node *a, tn_node *b);
@@ -34,6 +40,8 @@ static inline bool tn_is_const(const tn_node *node, int64_t bits) {
 #define TN_DIM_INVALID INT64_MIN /* what dim arithmetic gives when it fails, and for an invalid operand */
 static inline bool tn_dim_is_symbolic(tin_dim dim) { return dim < INT64_MIN / 2; }
 tin_dim tn_dim(tn_node *index);
+/* The live node behind a symbolic dim, borrowed; NULL, with no failure recorded, for any other number. */
+tn_node *tn_dim_node(tin_dim dim);
 tin_dim tn_dim_add(tin_dim a, tin_dim b);
 tin_dim tn_dim_sub(tin_dim a, tin_dim b);
 tin_dim tn_dim_mul(tin_dim a, tin_dim b);

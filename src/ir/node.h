@@ -19,13 +19,12 @@
  *   FLIP       x                         mask of axes
  *   SHRINK     x                         (start, size) for each axis
  *   PAD        x                         (before, after) for each axis with zeros
- *   WINDOW     x                         axis, size, step, dilation    `axis` counts windows; a new last axis runs inside one
- *   STRIDED    x of rank 1               offset, (size, stride) for each axis
- *   REDUCE     x                         combine op, mask of axes      reduced axes stay, with size 1; narrow floats add up in float32
- *   FOLD       x                         axis, length, step, dilation  the adjoint of WINDOW: drops the last axis
- *   GATHER     x, index                  axis                          shapes agree off `axis`; out of range gives 0
- *   SCATTER    base, index, values       axis, combine op or NONE      in order along `axis`; out of range is skipped
- *   SCAN       x                         axis, combine op              inclusive
+ *   WINDOW     x                         axis, size, step, dilation    `axis` counts windows; a new last axis runs
+ * inside one STRIDED    x of rank 1               offset, (size, stride) for each axis REDUCE     x combine op, mask of
+ * axes      reduced axes stay, with size 1; narrow floats add up in float32 FOLD       x                         axis,
+ * length, step, dilation  the adjoint of WINDOW: drops the last axis GATHER     x, index                  axis shapes
+ * agree off `axis`; out of range gives 0 SCATTER    base, index, values       axis, combine op or NONE      in order
+ * along `axis`; out of range is skipped SCAN       x                         axis, combine op              inclusive
  *   ARGSORT    x                         axis, descending
  *   COPY       x                                                       to the node's placement
  *   STORE      view of a base, value                                   VOID; the value has the view's shape or rank 0
@@ -72,8 +71,21 @@ struct tn_node {
   int64_t lo, hi;     /* inclusive bounds of an INDEX value; 0 and 1, or tighter, for a bool made from those */
   uint64_t hash;      /* of the structure, never of an address */
   tin_dim as_dim;     /* the handle of a symbolic dim, once it has one */
+  uint64_t serial;    /* counts up as nodes are made; it orders nodes of equal structure */
+  bool symbolic;      /* a VARIABLE or SCALAR is among the nodes that it reaches */
+
+  /* Scratch for tn_toposort. */
+  int position; /* in the order that the latest walk gave */
+  uint64_t walk;
+  tn_node *walked_from;
+
+  /* For the table of all nodes. */
+  uint64_t bucket_hash;
   tn_node *next_in_bucket;
 };
+
+/* Bounds stay within this magnitude, and one that reaches it stands for no limit at all. */
+#define TN_UNBOUNDED (((int64_t)1 << 62) - 1)
 
 /* What makes a node. The shape follows from it. So do dtype and placement, where they are left zero. */
 typedef struct tn_node_spec {
@@ -92,6 +104,10 @@ tn_node *tn_node_make(const tn_node_spec *spec);
 /* `node` with other edges. Index arithmetic comes out in canonical form. */
 tn_node *tn_with_edges(tn_node *node, tn_node *const *edges);
 
+/* How many nodes are alive, for tests of leaks. */
+size_t tn_node_count(void);
+
+/* These give rank-0 INDEX arithmetic and its comparisons in canonical form, and a cast of a CONST as a CONST. */
 tn_node *tn_const(tin_dtype dtype, tin_scalar value);
 tn_node *tn_const_int(tin_dtype dtype, int64_t value); /* these two convert to any dtype as CAST does */
 tn_node *tn_const_float(tin_dtype dtype, double value);
@@ -106,6 +122,11 @@ tn_node *tn_apply(tin_op op, tn_node *x, const int64_t *args, int n_args);
 
 static inline bool tn_is_elementwise(tin_op op) { return op >= TIN_OP_CAST && op <= TIN_OP_WHERE; }
 static inline bool tn_is_movement(tin_op op) { return op >= TIN_OP_RESHAPE && op <= TIN_OP_STRIDED; }
+/* The operands of an elementwise op. */
+static inline int tn_arity(tin_op op) { return op == TIN_OP_WHERE ? 3 : op >= TIN_OP_ADD ? 2 : 1; }
+bool tn_is_commutative(tin_op op);
+/* Whether the elementwise `op` is defined on operands of `dtype`. */
+bool tn_op_takes(tin_op op, tin_dtype dtype);
 /* The node under all movement ops. */
 tn_node *tn_base(tn_node *node);
 /* The elements of `node` when every symbolic dim is at its upper bound. */
@@ -124,6 +145,7 @@ typedef struct tn_call {
   const char *name;
   const bool *written; /* for each argument; a written one is a base or a reshape of one */
   bool takes_strides;  /* arguments that are only read need not be dense */
+  tn_digest digest;    /* of whatever else in the payload changes what the call does, for tn_graph_digest */
 } tn_call;
 
 #endif

@@ -21,7 +21,7 @@ extern tn_node tn_no_match;
 
 typedef struct tn_rule {
   const char *name, *pattern;
-  const char *result;                         /* the capture that replaces the root, or */
+  const char *result;                        /* the capture that replaces the root, or */
   tn_node *(*action)(const tn_match *match); /* what builds the replacement */
 } tn_rule;
 
@@ -32,7 +32,8 @@ typedef struct tn_pass {
   int n_rules;
   struct tn_parsed_rules *parsed;
 } tn_pass;
-#define TN_PASS(name, rules) {name, rules, TN_COUNT(rules), NULL}
+#define TN_PASS(name, rules)                                                                                           \
+  { name, rules, TN_COUNT(rules), NULL }
 
 /* Rewrites the roots in place, operands first, until no rule applies. Does not enter call bodies. */
 bool tn_rewrite(tn_pass *pass, tn_node **roots, int n_roots, void *context);

@@ -1,0 +1,172 @@
+/* Making and freeing nodes. One hash table holds every live node, so that equal nodes are one object.
+ *
+ * A node is a single allocation: the struct, its edges, its args and, unless it borrows an operand's, its shape. */
+#include "ir/internal.h"
+
+enum { FIRST_BUCKETS = 4096, MAX_DIM_ARGS = 2 * TIN_MAX_RANK + 1 };
+
+static tn_node *first_buckets[FIRST_BUCKETS];
+static struct {
+  tn_node **buckets;
+  size_t n_buckets, n_nodes;
+  uint64_t next_serial;
+} table = {first_buckets, FIRST_BUCKETS};
+
+size_t tn_node_count(void) { return table.n_nodes; }
+
+static tn_node **bucket_of(uint64_t hash) { return &table.buckets[hash & (table.n_buckets - 1)]; }
+
+static void link_node(tn_node *node) {
+  tn_node **bucket = bucket_of(node->bucket_hash);
+  node->next_in_bucket = *bucket;
+  *bucket = node;
+}
+
+static bool grow_table(void) {
+  tn_node **larger = TN_NEW(tn_node *, 2 * table.n_buckets), **smaller = table.buckets;
+  if (!larger) return false;
+  table.buckets = larger;
+  table.n_buckets *= 2;
+  for (size_t i = 0; i < table.n_buckets / 2; i++) {
+    for (tn_node *node = smaller[i], *next; node; node = next) {
+      next = node->next_in_bucket;
+      link_node(node);
+    }
+  }
+  if (smaller != first_buckets) tn_free(smaller);
+  return true;
+}
+
+static bool owns_shape(const tn_node *node) { return node->shape == node->args + node->n_args; }
+
+static void destroy_node(tn_object *object) {
+  tn_node *node = (tn_node *)object;
+  tn_node **link = bucket_of(node->bucket_hash);
+  while (*link != node) link = &(*link)->next_in_bucket;
+  *link = node->next_in_bucket;
+  table.n_nodes--;
+
+  if (node->as_dim) tn_dim_forget(node->as_dim);
+  if (node->symbolic && owns_shape(node))
+    for (int i = 0; i < node->rank; i++) tn_unref(tn_dim_node(node->shape[i]));
+  for (int i = 0; i < node->n_edges; i++) tn_unref(node->src[i]);
+  tn_unref(node->payload);
+  tn_free(node);
+}
+
+static const tn_class node_class = {"node", destroy_node};
+
+/* Finds the bucket, so it uses addresses: they tell apart the many nodes that differ only in their buffers. */
+static uint64_t bucket_hash(const tn_node_spec *spec) {
+  uint64_t hash = tn_mix((uint64_t)spec->op << 56 | (uint64_t)spec->dtype << 48, (uintptr_t)spec->payload);
+  for (int i = 0; i < spec->n_src; i++) hash = tn_mix(hash, (uintptr_t)spec->src[i]);
+  for (int i = 0; i < spec->n_args; i++) hash = tn_mix(hash, (uint64_t)spec->args[i]);
+  return hash;
+}
+
+/* Orders the terms of a sum, so it leaves out what may differ between runs of one plan: names and bound values. */
+static uint64_t structural_hash(const tn_node *node) {
+  uint64_t hash = tn_mix(node->op, (uint64_t)node->dtype << 32);
+  int n_args = node->op == TIN_OP_VARIABLE ? TN_MIN(node->n_args, 2) : node->n_args;
+  for (int i = node->op == TIN_OP_EMPTY; i < n_args; i++)
+    if (!tn_arg_is_symbolic(node->op, node->args, i)) hash = tn_mix(hash, (uint64_t)node->args[i]);
+  for (int i = 0; i < node->n_edges; i++) hash = tn_mix(hash + 1, node->src[i]->hash);
+  return hash;
+}
+
+static bool matches(const tn_node *node, const tn_node_spec *spec) {
+  if (node->op != spec->op || node->dtype != spec->dtype || node->n_src != spec->n_src ||
+      node->n_args != spec->n_args || node->placement != spec->placement || node->payload != spec->payload)
+    return false;
+  for (int i = 0; i < spec->n_src; i++)
+    if (node->src[i] != spec->src[i]) return false;
+  for (int i = 0; i < spec->n_args; i++)
+    if (node->args[i] != spec->args[i]) return false;
+  return true;
+}
+
+/* A node with no references is waiting for its destructor, and cannot come back. */
+static tn_node *find(const tn_node_spec *spec, uint64_t hash) {
+  for (tn_node *node = *bucket_of(hash); node; node = node->next_in_bucket)
+    if (node->bucket_hash == hash && node->object.references > 0 && matches(node, spec)) return node;
+  return NULL;
+}
+
+/* Lists the nodes behind the symbolic args and returns their count, or -1 if one is no live handle. */
+static int symbolic_args(const tn_node_spec *spec, tn_node **dims) {
+  int count = 0;
+  for (int i = 0; i < spec->n_args; i++) {
+    if (!tn_arg_is_symbolic(spec->op, spec->args, i)) continue;
+    if (count == MAX_DIM_ARGS) {
+      tin_fail(TIN_ERR_VALUE, "a tensor can have at most %d axes", TIN_MAX_RANK);
+      return -1;
+    }
+    if (!(dims[count++] = tn_index(spec->args[i]))) return -1;
+  }
+  return count;
+}
+
+static void attach_edges(tn_node *node, const tn_node_spec *spec, tn_node *const *dims) {
+  tn_node **edges = (tn_node **)(node + 1);
+  node->src = edges;
+  node->symbolic = spec->op == TIN_OP_VARIABLE || spec->op == TIN_OP_SCALAR;
+  for (int i = 0; i < node->n_edges; i++) {
+    edges[i] = tn_ref(i < spec->n_src ? spec->src[i] : dims[i - spec->n_src]);
+    node->symbolic |= edges[i]->symbolic || i >= spec->n_src;
+  }
+}
+
+static void attach_args_and_shape(tn_node *node, const tn_node_spec *spec, const tn_shape *shape) {
+  int64_t *args = (int64_t *)(node->src + node->n_edges);
+  for (int i = 0; i < spec->n_args; i++) args[i] = spec->args[i];
+  node->args = args;
+  node->rank = shape->rank;
+  node->shape = shape->borrowed ? shape->borrowed : args + spec->n_args;
+  for (int i = 0; i < shape->rank && !shape->borrowed; i++) {
+    args[spec->n_args + i] = shape->dims[i];
+    if (tn_dim_is_symbolic(shape->dims[i])) tn_ref(tn_dim_node(shape->dims[i]));
+  }
+}
+
+/* A new node for a spec whose dtype and placement are filled in. The caller gets its one reference. */
+static tn_node *create(const tn_node_spec *spec, uint64_t hash) {
+  tn_node *dims[MAX_DIM_ARGS];
+  tn_shape shape;
+  int n_dims = symbolic_args(spec, dims);
+  if (n_dims < 0 || !tn_infer_shape(spec, &shape)) return NULL;
+  if (table.n_nodes >= table.n_buckets && !grow_table()) return NULL;
+
+  size_t n_edges = (size_t)spec->n_src + (size_t)n_dims;
+  size_t n_numbers = (size_t)spec->n_args + (size_t)(shape.borrowed ? 0 : shape.rank);
+  tn_node *node = tn_object_new(&node_class, sizeof *node + n_edges * sizeof(tn_node *) + n_numbers * sizeof(int64_t));
+  if (!node) return NULL;
+  node->op = spec->op;
+  node->dtype = spec->dtype;
+  node->n_src = spec->n_src;
+  node->n_args = spec->n_args;
+  node->n_edges = (int)n_edges;
+  node->placement = spec->placement;
+  node->payload = tn_ref(spec->payload);
+  attach_edges(node, spec, dims);
+  attach_args_and_shape(node, spec, &shape);
+  tn_infer_bounds(node);
+
+  node->hash = structural_hash(node);
+  node->serial = table.next_serial++;
+  node->bucket_hash = hash;
+  link_node(node);
+  table.n_nodes++;
+  return node;
+}
+
+tn_node *tn_node_make(const tn_node_spec *spec) {
+  for (int i = 0; i < spec->n_src; i++)
+    if (!spec->src[i]) return NULL;
+
+  tn_node_spec whole = *spec;
+  if (!whole.dtype) whole.dtype = tn_infer_dtype(spec);
+  if (!whole.placement && !tn_infer_placement(spec, &whole.placement)) return NULL;
+  uint64_t hash = bucket_hash(&whole);
+  tn_node *node = find(&whole, hash);
+  return tn_to_pool(node ? tn_ref(node) : create(&whole, hash));
+}

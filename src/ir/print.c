@@ -1,0 +1,134 @@
+/* Nodes as text, for messages and for debugging. */
+#include "ir/inspect.h"
+#include "ir/internal.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+static bool is_full(const tn_label *label) { return strlen(label->text) + 1 >= sizeof label->text; }
+
+/* Text that does not fit ends in dots. */
+__attribute__((format(printf, 2, 3))) static void append(tn_label *label, const char *format, ...) {
+  size_t length = strlen(label->text);
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(label->text + length, sizeof label->text - length, format, arguments);
+  va_end(arguments);
+  if (is_full(label)) memcpy(label->text + sizeof label->text - sizeof "...", "...", sizeof "...");
+}
+
+static void append_constant(tn_label *label, const tn_node *node) {
+  tin_scalar value = tn_const_value(node);
+  if (tn_is_float(node->dtype))
+    append(label, "%.*g", tn_size_of(node->dtype) == 8 ? 17 : 9, value.f);
+  else if (node->dtype == TIN_BOOL)
+    append(label, "%s", value.i ? "true" : "false");
+  else if (node->dtype == TIN_UINT64)
+    append(label, "%" PRIu64, (uint64_t)value.i);
+  else
+    append(label, "%" PRId64, value.i);
+}
+
+typedef struct infix {
+  const char *symbol;
+  int precedence;
+} infix;
+
+static const infix infixes[TIN_OP_COUNT] = {
+    [TIN_OP_AND] = {"&", 1}, [TIN_OP_LT] = {"<", 2},  [TIN_OP_ADD] = {"+", 3},       [TIN_OP_SUB] = {"-", 3},
+    [TIN_OP_MUL] = {"*", 4}, [TIN_OP_MOD] = {"%", 4}, [TIN_OP_FLOORDIV] = {"//", 4},
+};
+
+enum { MAX_FORMULA_DEPTH = 40 };
+
+/* Brackets the formula if its operator binds less tightly than `needed`. */
+static void append_formula(tn_label *label, const tn_node *node, int needed, int depth) {
+  infix form = infixes[node->op];
+  if (is_full(label) || depth > MAX_FORMULA_DEPTH)
+    append(label, "...");
+  else if (node->op == TIN_OP_CONST)
+    append_constant(label, node);
+  else if (node->op == TIN_OP_VARIABLE)
+    append(label, "%s", tn_variable_name(node));
+  else if (node->op == TIN_OP_AXIS)
+    append(label, "a%" PRId64, node->args[0]);
+  else if (node->op == TIN_OP_SCALAR)
+    append(label, "s%" PRId64, node->args[0]);
+  else if (form.symbol) {
+    if (form.precedence < needed) append(label, "(");
+    append_formula(label, node->src[0], form.precedence, depth + 1);
+    append(label, " %s ", form.symbol);
+    append_formula(label, node->src[1], form.precedence + 1, depth + 1);
+    if (form.precedence < needed) append(label, ")");
+  } else {
+    append(label, "%s(", tin_op_name(node->op));
+    for (int i = 0; i < node->n_src; i++) {
+      if (i > 0) append(label, ", ");
+      append_formula(label, node->src[i], 0, depth + 1);
+    }
+    append(label, ")");
+  }
+}
+
+tn_label tn_formula_text(const tn_node *node) {
+  tn_label label = {""};
+  if (node) append_formula(&label, node, 0, 0);
+  return label;
+}
+
+tn_label tn_shape_text(const tin_dim *shape, int rank) {
+  tn_label label = {"("};
+  tn_entry entry = tn_enter();
+  for (int i = 0; shape && i < rank && !is_full(&label); i++) {
+    const tn_node *symbolic = tn_dim_node(shape[i]);
+    if (i > 0) append(&label, ", ");
+    if (symbolic)
+      append_formula(&label, symbolic, 0, 0);
+    else
+      append(&label, "%" PRId64, shape[i]);
+  }
+  tn_leave(entry);
+  append(&label, "%s", rank == 1 ? ",)" : ")");
+  return label;
+}
+
+static void print_args(tn_text *text, const tn_node *node) {
+  if (node->op == TIN_OP_CONST || node->op == TIN_OP_VARIABLE) tn_text_add(text, " %s", tn_formula_text(node).text);
+  if (node->op == TIN_OP_CALL && node->payload && ((tn_call *)node->payload)->name)
+    tn_text_add(text, " %s", ((tn_call *)node->payload)->name);
+  if (node->op == TIN_OP_CONST) return;
+  for (int i = 0, edge = node->n_src; i < node->n_args; i++) {
+    tn_text_add(text, "%s", i == 0 ? " [" : ", ");
+    if (tn_arg_is_symbolic(node->op, node->args, i))
+      tn_text_add(text, "%%%d", node->src[edge++]->position);
+    else
+      tn_text_add(text, "%" PRId64, node->args[i]);
+  }
+  if (node->n_args > 0) tn_text_add(text, "]");
+}
+
+static void print_node(tn_text *text, const tn_node *node) {
+  tn_text_add(text, "%%%d = %s %s", node->position, tin_op_name(node->op), tin_dtype_name(node->dtype));
+  if (node->rank > 0) tn_text_add(text, " %s", tn_shape_text(node->shape, node->rank).text);
+  for (int i = 0; i < node->n_src; i++) tn_text_add(text, " %%%d", node->src[i]->position);
+  print_args(text, node);
+  for (int i = 0; node->placement && i < node->placement->n_devices; i++)
+    tn_text_add(text, "%s%d", i == 0 ? " on " : ",", node->placement->devices[i]);
+  if (node->placement && node->placement->axis >= 0) tn_text_add(text, " split along %d", node->placement->axis);
+  tn_text_add(text, "\n");
+}
+
+bool tn_print_graph(tn_text *text, tn_node *const *roots, int n_roots) {
+  tn_nodes order = {0};
+  bool sorted = tn_toposort(roots, n_roots, true, &order);
+  for (int i = 0; sorted && i < order.count; i++) print_node(text, order.at[i]);
+  tn_free(order.at);
+  return sorted && !text->failed;
+}
+
+void tn_log_graph(const char *title, tn_node *const *roots, int n_roots) {
+  tn_text text = {0};
+  if (tn_print_graph(&text, roots, n_roots)) tn_log("%s:\n%s", title, text.at ? text.at : "");
+  tn_text_free(&text);
+}
