@@ -38,28 +38,6 @@ static tn_node *threefry(tn_node *counter, tn_node *key) {
   return tn_binary(TIN_OP_OR, with_word(TIN_OP_SHL, tn_cast(high, TIN_UINT64), 32), tn_cast(low, TIN_UINT64));
 }
 
-/* The INDEX value that an integer is known to equal, or NULL. */
-static tn_node *as_index(tn_node *x) {
-  if (x->dtype != TIN_INT32 && x->dtype != TIN_INT64) return NULL;
-  if (x->op == TIN_OP_CONST) return x->args[0] == (int32_t)x->args[0] ? tn_index(x->args[0]) : NULL;
-  if (x->op != TIN_OP_CAST || x->src[0]->dtype != TIN_INDEX) return NULL;
-  return x->src[0]->lo >= INT32_MIN && x->src[0]->hi <= INT32_MAX ? x->src[0] : NULL;
-}
-
-/* Arithmetic on counters, as in arange and triangular masks, stays index arithmetic, whose bounds decide comparisons.
- * Gives `otherwise` for anything else. */
-static tn_node *on_indices(tin_op op, tn_node *const *src, tn_node *otherwise) {
-  tn_node *a = as_index(src[0]), *b = as_index(src[1]);
-  if (!a || !b) return otherwise;
-  switch (op) {
-  case TIN_OP_ADD: return tn_cast(tn_add(a, b), src[0]->dtype);
-  case TIN_OP_SUB: return tn_cast(tn_sub(a, b), src[0]->dtype);
-  case TIN_OP_LT: return tn_less(a, b);
-  case TIN_OP_LE: return tn_less(a, tn_add_int(b, 1));
-  default: return otherwise;
-  }
-}
-
 static tn_node *wide_op(tin_op op, tn_node *const *src, int n_src) {
   tn_node *x = src[0];
   if (op == TIN_OP_THREEFRY) return threefry(x, src[1]);
@@ -69,7 +47,7 @@ static tn_node *wide_op(tin_op op, tn_node *const *src, int n_src) {
     return tn_binary(TIN_OP_DIV, tn_const_int(x->dtype, 1), denominator);
   }
   if (n_src == 1) return tn_unary(op, x);
-  return on_indices(op, src, tn_binary(tn_scalar_combine(op, x->dtype), x, src[1]));
+  return tn_binary(tn_scalar_combine(op, x->dtype), x, src[1]);
 }
 
 /* Narrow floats are computed in float32 and rounded after each op, as they would be if each op ran alone. */
