@@ -5,8 +5,7 @@
 
 #include "tensor.h"
 
-/** The matrix product. Batches broadcast. A vector counts as a row on the left and as a column on the right.
- *  @python __matmul__(self, x) */
+/** The matrix product. Batches broadcast. A vector counts as a row on the left and as a column on the right. */
 TIN_API tin_tensor *tin_matmul(tin_tensor *a, tin_tensor *b);
 /** The matrix product, as `dtype`.
  *  @python dot(self, w, dtype=None)

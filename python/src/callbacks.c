@@ -1,0 +1,31 @@
+/* Python functions that the library calls. An exception stays set while the failure travels back through C, and
+ * py_raise lets it go on. */
+#include "private.h"
+
+tin_tuple *py_call_back(void *callable, tin_tensor *const *arguments, int n_arguments) {
+  PyGILState_STATE gil = PyGILState_Ensure();
+  py_call call;
+  py_begin(&call, "callback", NULL);
+  PyObject *given = py_keep(&call, n_arguments ? py_from_tensors(&call, arguments, n_arguments) : PyTuple_New(0));
+  PyObject *returned = given ? py_keep(&call, PyObject_CallObject(callable, given)) : NULL;
+  tin_tuple *results = py_to_tuple(&call, returned);
+
+  /* The results go to the scope around this one, which py_end then leaves open. */
+  results = tin_scope_return(call.scope, results);
+  call.scope = tin_scope_begin();
+  py_end(&call, NULL);
+  PyGILState_Release(gil);
+  if (call.failed) tin_fail(TIN_ERR_CALLBACK, "a Python function raised an exception");
+  return results;
+}
+
+PyObject *py_jit_call(py_call *call, tin_jit *jit, tin_tensor *const *arguments, int n_arguments, PyObject *function,
+                      int64_t key) {
+  int entry = 0;
+  PyThreadState *thread = PyEval_SaveThread();
+  tin_tuple *results = tin_jit_call_keyed(jit, arguments, n_arguments, function, key, &entry);
+  PyEval_RestoreThread(thread);
+  call->saw_tensor = true;
+  PyObject *tensors = py_from_tuple(call, results);
+  return tensors ? Py_BuildValue("(Ni)", tensors, entry) : NULL;
+}

@@ -1,0 +1,140 @@
+/* Python numbers, and nested lists of them, as tensors; and back. */
+#include "private.h"
+
+/* In the order of promotion. */
+typedef enum number_kind { KIND_NONE, KIND_BOOL, KIND_INT, KIND_FLOAT } number_kind;
+
+typedef struct nest {
+  py_call *call;
+  int rank;
+  tin_dim shape[TIN_MAX_RANK];
+  number_kind kind;
+  tin_dtype dtype;
+  char *next; /* where the next element goes */
+} nest;
+
+static PyObject *item_of(PyObject *sequence, Py_ssize_t i) {
+  return PyList_Check(sequence) ? PyList_GetItem(sequence, i) : PyTuple_GetItem(sequence, i);
+}
+
+/* The shape that the first elements suggest. check_nest holds the rest to it. */
+static bool guess_shape(nest *found, PyObject *data) {
+  while (data && py_is_sequence(data)) {
+    if (found->rank == TIN_MAX_RANK)
+      return py_reject(found->call, TIN_ERR_VALUE, "the lists are nested more than %d deep", TIN_MAX_RANK);
+    Py_ssize_t length = PySequence_Size(data);
+    found->shape[found->rank++] = length;
+    data = length ? item_of(data, 0) : NULL;
+  }
+  return true;
+}
+
+static bool check_nest(nest *found, PyObject *data, int axis) {
+  number_kind kind = PyFloat_Check(data)  ? KIND_FLOAT
+                     : PyBool_Check(data) ? KIND_BOOL
+                     : PyLong_Check(data) ? KIND_INT
+                                          : KIND_NONE;
+  if (kind == KIND_NONE && !py_is_sequence(data))
+    return py_reject(found->call, TIN_ERR_TYPE, "could not infer the dtype of %R", data);
+  if (kind > found->kind) found->kind = kind;
+  if (kind != KIND_NONE && axis == found->rank) return true;
+
+  if (kind != KIND_NONE || axis == found->rank || PySequence_Size(data) != found->shape[axis])
+    return py_reject(found->call, TIN_ERR_VALUE, "inhomogeneous shape: the lists differ in length at depth %d", axis);
+  for (Py_ssize_t i = 0; i < found->shape[axis]; i++)
+    if (!check_nest(found, item_of(data, i), axis + 1)) return false;
+  return true;
+}
+
+/* As an integer a float is truncated, and anything too wide wraps. */
+static bool read_scalar(PyObject *number, tin_dtype dtype, tin_scalar *value) {
+  if (tin_dtype_is_float(dtype)) {
+    value->f = PyFloat_AsDouble(number);
+    return value->f != -1 || !PyErr_Occurred();
+  }
+  if (dtype == TIN_BOOL) {
+    value->i = PyObject_IsTrue(number);
+    return value->i >= 0;
+  }
+  PyObject *integer = PyNumber_Long(number);
+  if (integer) value->i = (int64_t)PyLong_AsUnsignedLongLongMask(integer);
+  Py_XDECREF(integer);
+  return integer != NULL;
+}
+
+static bool fill_nest(nest *found, PyObject *data, int axis) {
+  if (!data) return false;
+  if (axis < found->rank) {
+    for (Py_ssize_t i = 0; i < found->shape[axis]; i++)
+      if (!fill_nest(found, item_of(data, i), axis + 1)) return false;
+    return true;
+  }
+
+  tin_scalar value;
+  if (!read_scalar(data, found->dtype, &value)) return false;
+  int size = tin_dtype_size(found->dtype);
+  if (found->dtype == TIN_FLOAT32)
+    *(float *)found->next = (float)value.f;
+  else
+    memcpy(found->next, &value, (size_t)size); /* little-endian: the low bytes come first */
+  found->next += size;
+  return true;
+}
+
+static tin_dtype default_dtype(number_kind kind) {
+  if (kind == KIND_BOOL) return TIN_BOOL;
+  int64_t dtype = TIN_AUTO;
+  tin_option_get(kind == KIND_INT ? "DEFAULT_INT" : "DEFAULT_FLOAT", &dtype);
+  return (tin_dtype)dtype;
+}
+
+tin_tensor *py_from_nested(py_call *call, PyObject *data, tin_dtype dtype, const char *device) {
+  nest found = {.call = call};
+  if (!guess_shape(&found, data) || !check_nest(&found, data, 0)) return NULL;
+  if (dtype == TIN_AUTO) dtype = default_dtype(found.kind);
+
+  /* C has no type for the narrow floats, so the library rounds to those. */
+  bool is_narrow = tin_dtype_is_float(dtype) && tin_dtype_size(dtype) < 4;
+  found.dtype = is_narrow ? TIN_FLOAT64 : dtype;
+  size_t count = 1;
+  for (int axis = 0; axis < found.rank; axis++) count *= (size_t)found.shape[axis];
+  void *elements = found.next = py_scratch(call, count);
+  if (!elements || !fill_nest(&found, data, 0)) return NULL;
+  if (!is_narrow) return tin_from_data(elements, found.shape, found.rank, dtype, device);
+
+  tin_tensor *rounded = tin_cast(tin_from_data(elements, found.shape, found.rank, TIN_FLOAT64, "INTERP"), dtype);
+  if (tin_read(rounded, elements, count * (size_t)tin_dtype_size(dtype)) != TIN_OK) return NULL;
+  return tin_from_data(elements, found.shape, found.rank, dtype, device);
+}
+
+tin_tensor *py_from_number(py_call *call, PyObject *value, tin_dtype dtype) {
+  if (dtype == TIN_AUTO) return py_to_tensor(call, value);
+  tin_scalar scalar;
+  return read_scalar(value, dtype, &scalar) ? tin_const(scalar, dtype) : NULL;
+}
+
+static void drop_owner(void *owner) { Py_DECREF((PyObject *)owner); }
+
+tin_tensor *py_from_memory(py_call *call, void *address, const tin_dim *shape, int rank, tin_dtype dtype,
+                           const char *device, bool writable, PyObject *owner) {
+  py_loan *loan = PyMem_Malloc(sizeof *loan);
+  if (!loan) return py_reject(call, TIN_ERR_MEMORY, "out of memory");
+  *loan = (py_loan){drop_owner, Py_NewRef(owner)};
+  tin_tensor *tensor = tin_from_memory(address, shape, rank, dtype, device, writable, py_release_later, loan);
+  if (!tensor) py_release_later(loan);
+  return tensor;
+}
+
+PyObject *py_item(tin_tensor *x, py_call *call) {
+  tin_dtype dtype = tin_dtype_of(x);
+  bool is_float = tin_dtype_is_float(dtype);
+  tin_scalar value;
+  PyThreadState *thread = PyEval_SaveThread();
+  tin_status status = is_float ? tin_item_float(x, &value.f) : tin_item_int(x, &value.i);
+  PyEval_RestoreThread(thread);
+
+  if (status != TIN_OK) return py_raise(call);
+  if (is_float) return PyFloat_FromDouble(value.f);
+  if (dtype == TIN_BOOL) return PyBool_FromLong(value.i != 0);
+  return dtype == TIN_UINT64 ? PyLong_FromUnsignedLongLong((uint64_t)value.i) : PyLong_FromLongLong(value.i);
+}

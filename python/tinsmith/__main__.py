@@ -1,0 +1,30 @@
+"""Runs an unchanged tinygrad program on Tinsmith.
+
+usage: python -m tinsmith script.py [arguments]
+       python -m tinsmith -m module [arguments]
+"""
+
+import os
+import runpy
+import sys
+
+from . import compat  # noqa: F401
+
+
+def main(arguments: list[str]) -> None:
+    if arguments[:1] in (["-h"], ["--help"]):
+        print(__doc__, end="")
+    elif len(arguments) > 1 and arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    elif not arguments or arguments[0].startswith("-"):
+        sys.exit(__doc__)
+    elif not os.path.exists(arguments[0]):
+        sys.exit(f"tinsmith: there is no file {arguments[0]}")
+    else:
+        sys.argv = arguments
+        sys.path.insert(0, os.path.dirname(os.path.abspath(arguments[0])))
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+main(sys.argv[1:])

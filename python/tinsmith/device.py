@@ -1,0 +1,181 @@
+"""Devices, their names, and counters of the work done on them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+
+from . import _core
+from .context import ContextVar
+from .dtype import DType, dtypes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+    from typing import Any
+
+# tinygrad's other names for what is one back end here.
+ALIASES = {"CLANG": "CPU", "LLVM": "CPU", "NPY": "CPU", "GPU": "CL", "NV": "CUDA", "PYTHON": "INTERP"}
+
+
+def backend_names() -> list[str]:
+    return list(itertools.takewhile(bool, map(_core.backend_name, itertools.count())))
+
+
+@functools.cache
+def canonical_name(device: str) -> str:
+    """The usual spelling: "cuda:0" is "CUDA". tinygrad's interface and renderer, as in "CPU:LLVM", are dropped."""
+    backend, _, rest = device.partition(":")
+    backend = backend.rpartition("+")[2].upper()
+    if backend == "DISK":
+        return f"DISK:{rest}"
+    backend = ALIASES.get(backend, backend)
+    return backend if rest == "0" or rest[:1].isalpha() or not rest else f"{backend}:{rest}"
+
+
+def library_name(device: str | Sequence[str]) -> str:
+    """What the C library calls a device, or a list of them."""
+    return canonical_name(device) if isinstance(device, str) else ",".join(map(Device.canonicalize, device))
+
+
+def is_dtype_supported(dtype: DType, device: str | None = None) -> bool:
+    """Whether `device` computes with `dtype`."""
+    return _core.device_supports(Device.canonicalize(device), dtype)
+
+
+class OpenDevice:
+    """One device, as `Device[name]` gives it."""
+
+    def __init__(self, name: str) -> None:
+        self.device: str = _core.device_name(name)
+        self.description: str = _core.device_description(name)
+
+    @property
+    def renderer(self) -> OpenDevice:
+        """tinygrad asks a device's renderer what it supports."""
+        return self
+
+    def supported_dtypes(self) -> set[DType]:
+        return {dtype for dtype in dtypes.all if is_dtype_supported(dtype, self.device)}
+
+    def synchronize(self) -> None:
+        """Waits for all work given to the device."""
+        _core.device_synchronize(self.device)
+
+    def counters(self) -> dict[str, Any]:
+        """The fields of the C library's tin_counters."""
+        return _core.counters(self.device)
+
+    def __repr__(self) -> str:
+        return f"<Device {self.device}: {self.description}>"
+
+
+class Devices:
+    """The type of `Device`."""
+
+    def __init__(self) -> None:
+        self._opened: dict[str, OpenDevice] = {}
+
+    @property
+    def DEFAULT(self) -> str:
+        """The name of the device that new tensors go to."""
+        return _core.device_name()
+
+    @DEFAULT.setter
+    def DEFAULT(self, device: str) -> None:
+        DEV.value = device
+
+    @property
+    def default(self) -> OpenDevice:
+        return self[self.DEFAULT]
+
+    def canonicalize(self, device: str | None) -> str:
+        return self.DEFAULT if device is None else canonical_name(device)
+
+    def get_available_devices(self) -> Iterator[str]:
+        """The names of the back ends that work on this machine."""
+        for name in backend_names():
+            try:
+                yield self[name].device
+            except RuntimeError:
+                continue
+
+    def __getitem__(self, device: str | None) -> OpenDevice:
+        name = self.canonicalize(device)
+        if name not in self._opened:
+            self._opened[name] = OpenDevice(name)
+        return self._opened[name]
+
+
+Device = Devices()
+
+
+class DefaultDevice(ContextVar):
+    """The setting DEV. Empty means the library's own choice."""
+
+    interface = renderer = arch = ""
+
+    def __init__(self) -> None:
+        super().__init__("DEV", "")
+        older = (name for name in (*backend_names(), *ALIASES) if os.environ.get(name) == "1")
+        self._first_choice = self._value or next(older, "")
+
+    def apply_environment(self) -> None:
+        """The library reads DEV itself, but knows neither tinygrad's other names nor the older form CUDA=1."""
+        if canonical_name(self._first_choice) != self._value.upper():
+            _core.device_set_default(self._first_choice)
+
+    def _set(self, value: str | None) -> None:
+        _core.device_set_default(value or self._first_choice or None)
+        self._value = value or ""
+
+    @property
+    def device(self) -> str:
+        return canonical_name(self._value)
+
+    def __repr__(self) -> str:
+        return str(self._value)
+
+
+def _counter(field: str) -> Any:
+    def get(counters: Counters) -> Any:
+        return _core.counters()[field] + counters._offsets.get(field, 0)
+
+    def set_(counters: Counters, value: float) -> None:
+        counters._offsets[field] = value - _core.counters()[field]
+
+    return property(get, set_)
+
+
+class Counters:
+    """The type of `GlobalCounters`: work done since `reset`, and memory held now, over all devices."""
+
+    kernel_count = _counter("kernels")
+    compile_count = _counter("compiles")
+    schedule_count = _counter("schedules")
+    global_ops = _counter("ops")
+    global_mem = _counter("bytes")
+    time_sum_s = _counter("seconds")
+    mem_used = _counter("memory_used")
+    mem_peak = _counter("memory_peak")
+
+    def __init__(self) -> None:
+        self._offsets: dict[str, float] = {}
+
+    @property
+    def mem_used_per_device(self) -> MemoryByDevice:
+        return MemoryByDevice()
+
+    def reset(self) -> None:
+        self._offsets.clear()
+        _core.counters_reset()
+
+
+class MemoryByDevice:
+    def __getitem__(self, device: str) -> int:
+        return _core.counters(device)["memory_used"]
+
+
+GlobalCounters = Counters()
+DEV = DefaultDevice()

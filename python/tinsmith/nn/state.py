@@ -1,0 +1,181 @@
+"""A model's tensors by name, and files of them. Where a function takes a file, that is a path or a tensor of bytes."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+
+from .. import _core, conversion
+from ..dtype import dtypes
+from ..tensor import Tensor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+    from typing import Any, TypeVar
+
+    File = Tensor | str | os.PathLike[str]
+    Result = TypeVar("Result")
+
+safe_dtypes = {
+    "BOOL": dtypes.bool,
+    **{f"I{dtype.bitsize}": dtype for dtype in dtypes.sints},
+    **{f"U{dtype.bitsize}": dtype for dtype in dtypes.uints},
+    **{f"F{dtype.bitsize}": dtype for dtype in (dtypes.float16, dtypes.float32, dtypes.float64)},
+    "BF16": dtypes.bfloat16,
+    "F8_E4M3": dtypes.fp8e4m3,
+    "F8_E5M2": dtypes.fp8e5m2,
+}
+inverse_safe_dtypes = {dtype: name for name, dtype in safe_dtypes.items()}
+
+
+def _children(obj: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(obj, tuple) and hasattr(obj, "_fields"):
+        return zip(obj._fields, obj)
+    if isinstance(obj, list | tuple):
+        return enumerate(obj)
+    if isinstance(obj, dict):
+        return [*obj.items(), *getattr(obj, "__dict__", {}).items()]
+    return () if isinstance(obj, type(os)) else getattr(obj, "__dict__", {}).items()
+
+
+def _walk(obj: Any, prefix: str, tensor_type: type, ancestors: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    if isinstance(obj, tensor_type):
+        yield prefix.strip("."), obj
+    elif id(obj) not in ancestors:
+        for name, child in _children(obj):
+            yield from _walk(child, f"{prefix}{name}.", tensor_type, (*ancestors, id(obj)))
+
+
+def get_state_dict(obj: Any, prefix: str = "", tensor_type: type = Tensor) -> dict[str, Tensor]:
+    """Every tensor reached from `obj` through attributes, lists, tuples and dicts, under names like "layers.0.bias"."""
+    return dict(_walk(obj, prefix, tensor_type, ()))
+
+
+def get_parameters(obj: Any) -> list[Tensor]:
+    """Every tensor reached from `obj`."""
+    return list(get_state_dict(obj).values())
+
+
+def _fit(name: str, value: Tensor, target: Tensor) -> Tensor:
+    if {value.shape, target.shape} == {(), (1,)}:
+        return value.reshape(target.shape)
+    if value.shape != target.shape:
+        raise ValueError(
+            f"Shape mismatch in layer `{name}`: Expected shape {target.shape}, but found {value.shape} in state dict."
+        )
+    return value
+
+
+def load_state_dict(
+    model: Any,
+    state_dict: dict[str, Tensor],
+    strict: bool = True,
+    verbose: bool = True,
+    consume: bool = False,
+    realize: bool = True,
+) -> list[Tensor]:
+    """Gives the model's tensors the values and dtypes in `state_dict`, and returns those tensors.
+
+    With `strict`, a missing name is a KeyError. After an error the model is as it was. `consume` removes what was
+    loaded from `state_dict`. Nothing is printed, whatever `verbose` says.
+    """
+    targets = {name: tensor for name, tensor in get_state_dict(model).items() if strict or name in state_dict}
+    values = {name: _fit(name, state_dict[name], tensor) for name, tensor in targets.items()}
+    for name, tensor in targets.items():
+        tensor.replace(values.pop(name).detach().clone(tensor.device))
+        if realize:
+            tensor.realize()
+        if consume:
+            del state_dict[name]
+    return list(targets.values())
+
+
+def _as_tensor(file: File) -> Tensor:
+    return file if isinstance(file, Tensor) else conversion.from_file(file, dtypes.uint8)
+
+
+def accept_filename(func: Callable[[Tensor], Result]) -> Callable[[File], Result]:
+    """Lets a function of a tensor of bytes take a path too."""
+    return functools.wraps(func)(lambda file: func(_as_tensor(file)))
+
+
+def load_archive(file: File) -> _core.Object:
+    if isinstance(file, Tensor):
+        return _core.archive_parse(file.bitcast(dtypes.uint8))
+    os.stat(file)  # for Python's own FileNotFoundError
+    return _core.archive_load(file)
+
+
+def safe_load(fn: File) -> dict[str, Tensor]:
+    """The tensors of a safetensors file, on the CPU. A path is mapped, so values are read when they are used."""
+    archive = load_archive(fn)
+    names = (_core.archive_name(archive, position) for position in range(_core.archive_count(archive)))
+    return {name: _core.archive_get(archive, name) for name in names}
+
+
+@accept_filename
+def safe_load_metadata(t: Tensor) -> tuple[Tensor, int, dict[str, Any]]:
+    """The bytes of a safetensors file, where its data starts, and its header."""
+    import json
+
+    start = 8 + int.from_bytes(t[:8].data(), "little")
+    if start > len(t):
+        raise ValueError(f"the safetensors header ends at byte {start}, but the file has {len(t)}")
+    return t, start, json.loads(bytes(t[8:start].data()))
+
+
+def safe_save(tensors: dict[str, Tensor], fn: str | os.PathLike[str], metadata: dict[str, Any] | None = None) -> None:
+    """Writes a safetensors file, atomically. The format's metadata is text, so other values are stored as JSON."""
+    import json
+
+    pairs = ((key, value if isinstance(value, str) else json.dumps(value)) for key, value in (metadata or {}).items())
+    _core.safetensors_save(fn, list(tensors), list(tensors.values()), [text for pair in pairs for text in pair])
+
+
+class TensorIO(io.RawIOBase):
+    """A read-only file over a vector of uint8."""
+
+    def __init__(self, t: Tensor) -> None:
+        if t.ndim != 1 or t.dtype is not dtypes.uint8:
+            raise ValueError(f"TensorIO takes a vector of uint8, but got {t}")
+        self._tensor, self._position = t, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = conversion.to_bytes(self._tensor[self._position : self._position + len(buffer)])
+        buffer[: len(chunk)] = chunk
+        self._position += len(chunk)
+        return len(chunk)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origin = (0, self._position, len(self._tensor))[whence]
+        self._position = min(max(origin + offset, 0), len(self._tensor))
+        return self._position
+
+    def write(self, data: Any) -> int:
+        raise io.UnsupportedOperation("TensorIO is read-only")
+
+
+@accept_filename
+def tar_extract(t: Tensor) -> dict[str, Tensor]:
+    """The files of an uncompressed tar archive, as views of its bytes."""
+    import tarfile
+
+    with tarfile.open(fileobj=TensorIO(t), mode="r:") as archive:
+        return {file.name: t[file.offset_data : file.offset_data + file.size] for file in archive if file.isreg()}
+
+
+@accept_filename
+def zip_extract(t: Tensor) -> dict[str, Tensor]:
+    """The files of a zip archive, as tensors of bytes."""
+    import zipfile
+
+    with zipfile.ZipFile(TensorIO(t)) as archive:
+        return {file.filename: Tensor(archive.read(file), t.device) for file in archive.infolist() if not file.is_dir()}

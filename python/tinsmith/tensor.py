@@ -1,0 +1,375 @@
+"""Tensor. Nearly every method is generated from the C headers; those here deal with Python's own objects."""
+
+from __future__ import annotations
+
+import weakref
+
+from . import _core, conversion
+from .context import TRAINING, Context
+from .device import DEV, library_name
+from .download import fetch
+from .dtype import BY_CODE, CODES, DType, _from_np_dtype, _to_np_dtype, dtypes, strong_dtype, to_dtype
+from .uop.ops import UOp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator, Sequence
+    from typing import Any
+
+    import numpy as np
+
+    from .dtype import DTypeLike
+
+    DeviceLike = str | Sequence[str] | None
+    Sizes = int | Sequence[int]
+
+__all__ = ["Tensor", "_from_np_dtype", "_to_np_dtype"]
+
+
+class TensorType(type):
+    """Gives the class the switches of tinygrad's older spelling."""
+
+    no_grad = False  # nothing is recorded for gradients in advance, so there is nothing to turn off
+
+    @property
+    def training(cls) -> bool:
+        return bool(TRAINING)
+
+    @training.setter
+    def training(cls, mode: bool) -> None:
+        TRAINING.value = mode
+
+
+class Tensor(_core.Handle, metaclass=TensorType):
+    """A lazy array. Ops record what to compute; `realize`, `numpy`, `tolist` and `item` compute it.
+
+    `data` is a number, nested lists, bytes, a NumPy array, the path of a file or a UOp. It is copied.
+    """
+
+    __array_priority__ = 1000  # `array + tensor` is the tensor's job
+    is_param = True  # whether an optimizer trains it
+
+    def __init__(
+        self,
+        data: Any,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> None:
+        dtype = None if dtype is None else to_dtype(dtype)
+        if isinstance(data, UOp):
+            made = _from_node(data, dtype, device)
+        elif device is None or isinstance(device, str):
+            made = conversion.from_data(data, dtype, device)
+        else:
+            made = conversion.from_data(data, dtype, device[0]).to(device)
+        if requires_grad and made.device is None:
+            made = made.clone(device)  # a gradient needs a device to live on
+        _core.adopt(self, made)
+        if requires_grad is not None:
+            self.requires_grad = requires_grad
+
+    # Creation.
+
+    @staticmethod
+    def const(b: Any, dtype: DTypeLike | None = None) -> Tensor:
+        """A number with no device."""
+        return Tensor(b, dtype=dtype)
+
+    @staticmethod
+    def invalids(*shape: Any, device: DeviceLike = None, dtype: DTypeLike | None = None) -> Tensor:
+        """Storage whose values are not set."""
+        return Tensor.empty(*shape, device=device, dtype=dtype)
+
+    @staticmethod
+    def from_blob(
+        ptr: int, shape: Sizes, *, dtype: DTypeLike | None = None, device: str | None = None
+    ) -> Tensor:
+        """A tensor over the memory at the address `ptr`, which the caller keeps alive."""
+        return _core.from_memory(ptr, shape, dtype or dtypes.default_float, device, True, None)
+
+    @staticmethod
+    def from_url(url: str, gunzip: bool = False, **kwargs: Any) -> Tensor:
+        """The bytes of a download, which is cached on disk."""
+        return Tensor(fetch(url, gunzip=gunzip), **kwargs)
+
+    @staticmethod
+    def from_dlpack(source: Any) -> Tensor:
+        """A tensor that shares the memory of another library's array."""
+        return conversion.from_dlpack(source)
+
+    # Reading.
+
+    def numpy(self) -> np.ndarray:
+        """Computes this tensor and returns a copy of its values. bfloat16 and fp8 come as float32."""
+        return conversion.to_numpy(self)
+
+    def tolist(self) -> Any:
+        """Computes this tensor and returns its values as nested lists."""
+        return conversion.to_lists(self)
+
+    def data(self) -> memoryview:
+        """Computes this tensor and returns a view of a copy of its values."""
+        return conversion.to_memoryview(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a Tensor becomes an array by copying; numpy.from_dlpack shares its memory")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return conversion.dlpack_device(self.device)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        # Exporting waits for the device, so the values are ready for any stream.
+        return conversion.to_dlpack(self, max_version, dl_device, copy)
+
+    # Queries.
+
+    @property
+    def max_shape(self) -> tuple[int, ...]:
+        """The shape, with each symbolic size at its upper bound."""
+        return tuple(map(_core.dim_hi, self.shape))
+
+    def max_numel(self) -> int:
+        return _core.dim_hi(self.numel())
+
+    def size(self, dim: int | None = None) -> Any:
+        """The shape, or the size of one axis."""
+        return self.shape if dim is None else self.shape[dim]
+
+    def element_size(self) -> int:
+        if self.dtype in dtypes.weaks:
+            raise _core.BadTypeError(f"element_size: {self.dtype} has no size; cast it first")
+        return self.dtype.itemsize
+
+    def nbytes(self) -> int:
+        return self.numel() * self.element_size()
+
+    def is_floating_point(self) -> bool:
+        return dtypes.is_float(self.dtype)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of a 0-d tensor")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        raise TypeError("__bool__ on Tensor is not defined; compute the value with item()")
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.shape} {self.dtype.tin_name} on {self.device}>"
+
+    # Copies and writes.
+
+    def assign(self, x: Any) -> Tensor:
+        """Writes `x`, broadcast to this shape, into this tensor's storage, where every view sees it."""
+        if not isinstance(x, _core.Handle | int | float):
+            x = Tensor(x, self.device, self.dtype)
+        return super().assign(x)
+
+    def clone(self, device: DeviceLike = None) -> Tensor:
+        """The same values, and gradient, in a new storage."""
+        return self._pass_state_to(super().clone(device))
+
+    def to(self, device: DeviceLike) -> Tensor:
+        """A copy on `device`, with its gradient, or this tensor if it is there already."""
+        moved = super().to(device)
+        return self if moved is self else self._pass_state_to(moved)
+
+    def _pass_state_to(self, copy: Tensor) -> Tensor:
+        if not self.is_param:
+            copy.is_param = False
+        if (gradient := self.grad) is not None:
+            copy.grad = gradient.clone(copy.device)
+        return copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: value for name, value in vars(self).items() if name != "_known_grad"}
+        values = self.item() if self.dtype in dtypes.weaks and not self.ndim else conversion.to_bytes(self)
+        return _unpickle, (values, self.shape, self.dtype, self.device, self.grad, self.requires_grad), state
+
+    # Gradients.
+
+    _known_grad: Callable[[], Tensor | None] | None = None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """What `backward` has added up for this tensor."""
+        gradient = _core.grad(self)
+        if gradient is None:
+            return None
+        known = self._known_grad and self._known_grad()  # so that `t.grad is t.grad`
+        if known is not None and _core.handle_id(known) == _core.handle_id(gradient):
+            return known
+        self._known_grad = weakref.ref(gradient)
+        return gradient
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        _core.set_grad(self, gradient)
+        self._known_grad = None if gradient is None else weakref.ref(gradient)
+
+    def backward(self, gradient: Tensor | None = None) -> Tensor:
+        """Adds to `grad` of every float tensor that this depends on. Without `gradient`, this must be a scalar."""
+        _core.backward(self, gradient)
+        return self
+
+    def gradient(self, *targets: Tensor, gradient: Tensor | None = None) -> list[Tensor]:
+        """The gradient of this tensor with respect to each target. It sets no `grad`."""
+        return _core.gradient(self, gradient, targets)
+
+    def is_param_(self, is_param: bool = True) -> Tensor:
+        """Says whether optimizers train this tensor."""
+        self.is_param = is_param
+        return self
+
+    # Ops whose arguments take more than one form.
+
+    def sequential(self, ll: Iterable[Callable[[Tensor], Tensor]]) -> Tensor:
+        """Applies each function to the result of the one before."""
+        for layer in ll:
+            self = layer(self)
+        return self
+
+    def stack(self: Any, *args: Any, dim: int = 0) -> Tensor:
+        """Joins tensors of one shape along a new axis. `Tensor.stack` takes them in a list too."""
+        tensors = [*self, *args] if isinstance(self, list | tuple) else [self, *args]
+        if not tensors:
+            raise _core.BadValueError("stack: there are no tensors")
+        return _core.Handle.stack(*tensors, dim=dim)
+
+    def split(self, sizes: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
+        """Cuts an axis into pieces of one size, or of each of several."""
+        if isinstance(sizes, list | tuple):
+            return _core.split(self, sizes, dim)
+        return _core.split_every(self, sizes, dim)  # type: ignore[arg-type]
+
+    def rearrange(self, formula: str, **sizes: Any) -> Tensor:
+        """Splits, reorders and merges axes by name, as in "b (h d) -> b h d"."""
+        return _core.rearrange(self, formula, tuple(sizes), tuple(sizes.values()))
+
+    def scatter(self, dim: int, index: Tensor, src: Any, reduce: str | None = None) -> Tensor:
+        """A copy with result[i][index[i][j]] = src[i][j], for `dim` 1. `reduce`, "add" or "multiply", takes a number."""
+        if reduce is None:
+            return _core.scatter(self, dim, index, src)
+        if reduce not in ("add", "multiply") or isinstance(src, Tensor):
+            raise _core.BadTypeError("scatter: reduce is 'add' or 'multiply', with a number; see scatter_reduce")
+        return self.scatter_reduce(dim, index, src, "sum" if reduce == "add" else "prod")
+
+    def topk(
+        self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """The `k` largest or smallest elements along an axis, in order, and their positions."""
+        if not sorted_:
+            raise NotImplementedError("topk always sorts its result")
+        return _core.topk(self, k, dim, largest)
+
+    def _pool_kernel(self, kernel_size: Sizes) -> Sizes:
+        return (kernel_size,) * 2 if isinstance(kernel_size, int) else kernel_size
+
+    def avg_pool2d(
+        self,
+        kernel_size: Sizes = (2, 2),
+        stride: Sizes | None = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> Tensor:
+        """The mean of each window over the last axes: two of them, or one for each entry of `kernel_size`."""
+        kernel = self._pool_kernel(kernel_size)
+        return _core.avg_pool(self, kernel, stride, dilation, padding, ceil_mode, count_include_pad)
+
+    def max_pool2d(
+        self,
+        kernel_size: Sizes = (2, 2),
+        stride: Sizes | None = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Any:
+        """The greatest element of each window over the last axes and, with `return_indices`, where it is."""
+        window = (self._pool_kernel(kernel_size), stride, dilation, padding, ceil_mode)
+        pooled = _core.max_pool(self, *window)
+        return (pooled, _core.argmax_pool(self, *window)) if return_indices else pooled
+
+    def max_unpool2d(
+        self,
+        indices: Tensor,
+        kernel_size: Sizes = (2, 2),
+        stride: Sizes | None = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        output_size: Sizes | None = None,
+    ) -> Tensor:
+        """Puts the values of `max_pool2d` back where they came from, among zeros."""
+        return _core.max_unpool(self, indices, self._pool_kernel(kernel_size), stride, dilation, padding, output_size)
+
+    # tinygrad's spelling of 2024-25.
+
+    @property
+    def requires_grad(self) -> bool | None:
+        """None until set. False keeps the tensor from gradients and from optimizers."""
+        setting = _core.requires_grad(self)
+        return None if setting < 0 else bool(setting)
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool | None) -> None:
+        if requires_grad is not None:
+            _core.set_requires_grad(self, requires_grad)
+            self.is_param = bool(requires_grad)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        self.requires_grad = requires_grad
+        return self
+
+    @staticmethod
+    def train(mode: bool = True) -> Context:
+        """`Context(TRAINING=mode)`."""
+        return Context(TRAINING=mode)
+
+    @staticmethod
+    def test(mode: bool = True) -> Context:
+        """A context that changes nothing, as gradients cost nothing until they are asked for."""
+        return Context()
+
+    inference_mode = test
+
+    def idiv(self, x: Any, reverse: bool = False) -> Tensor:
+        return self.div(x, reverse, rounding_mode="trunc")
+
+    def pad2d(self, padding: Sequence[int], value: Any = 0.0) -> Tensor:
+        return self.pad(padding, value=value)
+
+    def kernelize(self, *lst: Tensor) -> Tensor:
+        return self
+
+    def fuse(self) -> Tensor:
+        return self
+
+    leakyrelu = _core.Handle.leaky_relu
+    xor = _core.Handle.bitwise_xor
+
+
+def _from_node(node: UOp, dtype: DType | None, device: DeviceLike) -> Tensor:
+    tensor = _core.adopt(Tensor.__new__(Tensor), node).cast(dtype)
+    return tensor if device is None else tensor.to(device)
+
+
+def _unpickle(
+    values: Any, shape: tuple[int, ...], dtype: DType, device: Any, grad: Tensor | None, requires_grad: bool | None
+) -> Tensor:
+    tensor = Tensor(values, device, strong_dtype(dtype) if isinstance(values, bytearray) else dtype).reshape(shape)
+    tensor.grad, tensor.requires_grad = grad, requires_grad
+    return tensor
+
+
+_core.configure(Tensor, UOp, BY_CODE, CODES, to_dtype, conversion.to_operand, library_name)
+DEV.apply_environment()
