@@ -8,7 +8,7 @@
 #include "tensor.h"
 
 /** Reads an IDX file, the format of MNIST, plain or gzipped.
- *  @python _core.idx_load(path) */
+ *  @python _core.idx_load(path) waits */
 TIN_API tin_tensor *tin_idx_load(const char *path);
 
 /** The named tensors and the metadata of a file. Text that it gives out is valid for as long as it lives. */
@@ -16,10 +16,10 @@ typedef struct tin_archive tin_archive;
 
 /** Maps and checks a safetensors file, the JSON index of a sharded one, or a GGUF file, whichever `path` holds. No
  *  values are read until they are used, and writing to a tensor never changes the file.
- *  @python _core.archive_load(path) */
+ *  @python _core.archive_load(path) waits */
 TIN_API tin_archive *tin_archive_load(const char *path);
 /** The same for a safetensors or GGUF file whose bytes are the uint8 tensor `bytes`, which is copied.
- *  @python _core.archive_parse(bytes) */
+ *  @python _core.archive_parse(bytes) waits */
 TIN_API tin_archive *tin_archive_parse(tin_tensor *bytes);
 
 /** How many tensors there are.
@@ -50,7 +50,7 @@ TIN_API tin_tensor *tin_dequantize(tin_tensor *blocks, const char *type);
 
 /** Computes `tensors` and writes them under their `names`. `metadata` holds a key, its value, the next key and so on.
  *  `path` keeps its old contents until the new are whole on disk, and may be the file that the tensors came from.
- *  @python _core.safetensors_save(path, names, tensors, metadata) */
+ *  @python _core.safetensors_save(path, names, tensors, metadata) waits */
 TIN_API tin_status tin_safetensors_save(const char *path, const char *const *names, int n_names,
                                         tin_tensor *const *tensors, int n_tensors, const char *const *metadata,
                                         int n_metadata);

@@ -82,9 +82,7 @@ class Tensor(_core.Handle, metaclass=TensorType):
         return Tensor.empty(*shape, device=device, dtype=dtype)
 
     @staticmethod
-    def from_blob(
-        ptr: int, shape: Sizes, *, dtype: DTypeLike | None = None, device: str | None = None
-    ) -> Tensor:
+    def from_blob(ptr: int, shape: Sizes, *, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
         """A tensor over the memory at the address `ptr`, which the caller keeps alive."""
         return _core.from_memory(ptr, shape, dtype or dtypes.default_float, device, True, None)
 
@@ -262,9 +260,7 @@ class Tensor(_core.Handle, metaclass=TensorType):
             raise _core.BadTypeError("scatter: reduce is 'add' or 'multiply', with a number; see scatter_reduce")
         return self.scatter_reduce(dim, index, src, "sum" if reduce == "add" else "prod")
 
-    def topk(
-        self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
-    ) -> tuple[Tensor, Tensor]:
+    def topk(self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True) -> tuple[Tensor, Tensor]:
         """The `k` largest or smallest elements along an axis, in order, and their positions."""
         if not sorted_:
             raise NotImplementedError("topk always sorts its result")
