@@ -1,5 +1,5 @@
 /* Losses. Narrow floats are computed in float32. Label smoothing moves that share of each target evenly over all
- * classes. A label that is not a class, and not ignored, selects nothing. */
+ * classes. A label that is not a class, and not ignored, has a loss of NaN. */
 #ifndef TINSMITH_LOSSES_H
 #define TINSMITH_LOSSES_H
 
@@ -8,7 +8,7 @@
 typedef enum tin_reduction { TIN_REDUCE_NONE, TIN_REDUCE_SUM, TIN_REDUCE_MEAN } tin_reduction;
 
 /** The cross-entropy of `logits` of shape (batch, classes, ...) or (classes). `target` holds probabilities in the same
- *  shape, or integer labels in that shape without the classes.
+ *  shape, or integer labels in that shape without the classes. Labels of -100 do not count.
  *  @python cross_entropy(self, Y, reduction="mean", label_smoothing=0.0) */
 TIN_API tin_tensor *tin_cross_entropy(tin_tensor *logits, tin_tensor *target, tin_reduction reduction,
                                       double label_smoothing);
@@ -18,7 +18,7 @@ TIN_API tin_tensor *tin_cross_entropy(tin_tensor *logits, tin_tensor *target, ti
 TIN_API tin_tensor *tin_sparse_categorical_crossentropy(tin_tensor *logits, tin_tensor *labels, int64_t ignore_index,
                                                         double label_smoothing, tin_reduction reduction);
 /** Minus the log-probability of each label, for a shape of (batch, classes, ...) or (classes). `weight`, if not NULL,
- *  weighs each class, in the mean too. Labels equal to `ignore_index`, unless that is TIN_NONE, do not count.
+ *  weighs each class, in the mean too. Labels equal to `ignore_index`, -100 for TIN_NONE, do not count.
  *  @python nll_loss(self, Y, weight=None, ignore_index=None, reduction="mean") */
 TIN_API tin_tensor *tin_nll_loss(tin_tensor *log_probabilities, tin_tensor *labels, tin_tensor *weight,
                                  int64_t ignore_index, tin_reduction reduction);

@@ -1,0 +1,157 @@
+/* Matrix factorizations, as a fixed number of whole-matrix steps. They read no values while they are built, so they
+ * are lazy, batched and differentiable like any op; their graphs grow with the size of the matrix. */
+#include "ops/ops.h"
+
+static tin_tensor *transposed(tin_tensor *x) { return tin_transpose(x, -1, -2); }
+
+static tin_tensor *sum_along(tin_tensor *x, int axis) { return tin_sum(x, TIN_INTS(axis), TIN_KEEP_DIMS); }
+
+static tin_tensor *side_of(tin_tensor *x) { return tin_where(tin_lt(x, tin_int(0)), tin_int(-1), tin_int(1)); }
+
+/* An identity matrix of `size` for each matrix of `x`. */
+static tin_tensor *identities(tin_tensor *x, int64_t size) {
+  tn_dims shape = {0};
+  tn_dims_of_axes(&shape, x, 0, tin_rank(x) - 2);
+  tn_dims_repeat(&shape, size, 2);
+  return tin_expand(tin_eye(size, size, tin_dtype_of(x)), TN_DIMS(shape));
+}
+
+/* A power of two near the largest magnitude in each matrix. Dividing by it is exact, and keeps squares in range. */
+static tin_tensor *magnitude(tin_tensor *x) {
+  tin_tensor *largest = tin_max(tin_abs(tin_detach(x)), TIN_INTS(-2, -1), TIN_KEEP_DIMS);
+  return tin_exp2(tin_floor(tin_log2(tin_where(tin_gt(largest, tin_int(0)), largest, tin_int(1)))));
+}
+
+/* Householder's method: for each column, a reflection zeroes what lies below the diagonal. */
+static void reflect_to_triangle(tin_tensor *x, tin_tensor **q, tin_tensor **r) {
+  *q = *r = x;
+  if (!x) return;
+  int64_t rows = tin_size(x, -2), columns = tin_size(x, -1);
+  tin_tensor *row = tn_positions(rows, 1), *q_transposed = identities(x, rows);
+  for (int64_t i = 0; i < TN_MIN(rows - 1, columns) && *r; i++) {
+    tin_tensor *column = tin_where(tin_ge(row, tin_int(i)), tin_narrow(*r, -1, i, 1), tin_int(0));
+    column = tin_div(column, magnitude(column));
+    tin_tensor *length = tn_norm_root(sum_along(tin_square(column), -2)), *pivot = tin_narrow(column, -2, i, 1);
+    tin_tensor *normal = tin_where(tin_eq(row, tin_int(i)), tin_add(pivot, tin_mul(side_of(pivot), length)), column);
+    tin_tensor *half_square = tin_mul(length, tin_add(length, tin_mul(side_of(pivot), pivot))); /* of the normal */
+    normal = tin_contiguous(normal);
+    tin_tensor *scaled = tin_contiguous(tin_div(normal, tn_avoiding(tin_eq(length, tin_int(0)), half_square, 1)));
+    *r = tin_contiguous(tin_sub(*r, tin_mul(scaled, sum_along(tin_mul(normal, *r), -2))));
+    q_transposed = tin_contiguous(tin_sub(q_transposed, tin_mul(scaled, sum_along(tin_mul(normal, q_transposed), -2))));
+  }
+  *q = tn_fresh(transposed(q_transposed));
+  *r = tin_triu(*r, 0);
+}
+
+static bool check_matrices(const char *op, tin_tensor *x) {
+  return tn_check_rank(op, x, 2) && tn_check_concrete(op, x, tn_last_axes(x, 2));
+}
+
+static tin_dtype factor_dtype(const tin_tensor *x) { return tn_strong_dtype(tn_float_dtype(tin_dtype_of(x))); }
+
+tin_status tin_qr(tin_tensor *x, tin_tensor **q, tin_tensor **r) {
+  tin_scope scope = tin_scope_begin();
+  tin_dtype dtype = factor_dtype(x);
+  reflect_to_triangle(check_matrices("qr", x) ? tin_cast(x, tn_wide_dtype(dtype)) : NULL, q, r);
+  *q = tin_cast(*q, dtype);
+  *r = tin_cast(*r, dtype);
+  return TN_RETURN_ALL(scope, q, r);
+}
+
+/* Who meets whom in one round of a tournament of `n`, in which all pairs meet once in `n_rounds`, an odd number. If `n`
+ * is odd, one sits out and meets itself. */
+static tin_tensor *partners(int64_t n, int64_t n_rounds, int64_t round) {
+  tin_tensor *own = tn_positions(n, 1);
+  tin_tensor *opposite = tin_mod(tin_sub(tin_int(2 * round), own), tin_int(n_rounds));
+  if (n == n_rounds) return opposite;
+  opposite = tin_where(tin_eq(own, tin_int(round)), tin_int(n - 1), opposite);
+  return tin_where(tin_eq(own, tin_int(n - 1)), tin_int(round), opposite);
+}
+
+/* Rotates each row with its partner, so that their first `n` elements become orthogonal. */
+static tin_tensor *rotate_pairs(tin_tensor *rows, int64_t n, tin_tensor *partner) {
+  tin_tensor *others = tin_gather(rows, -2, tin_expand(partner, tin_shape(rows), tin_rank(rows)));
+  tin_tensor *own = tin_narrow(rows, -1, 0, n), *other = tin_narrow(others, -1, 0, n);
+  tin_tensor *overlap = tn_times(sum_along(tin_mul(own, other), -1), 2);
+  tin_tensor *gap = sum_along(tin_mul(tin_sub(other, own), tin_add(other, own)), -1);
+
+  /* The two rows of a pair must turn by opposite angles, also where they have the same length. */
+  tin_tensor *order = tin_cast(tin_sign(tin_sub(partner, tn_positions(n, 1))), tin_dtype_of(rows));
+  tin_tensor *tied = tin_eq(gap, tin_int(0)), *side = tin_where(tied, order, side_of(gap));
+  tin_tensor *rise = tin_mul(overlap, side);
+  tin_tensor *run = tn_avoiding(tin_bitwise_and(tied, tin_eq(rise, tin_int(0))), tin_mul(gap, side), 1);
+  tin_tensor *angle = tin_contiguous(tn_times(tin_atan2(rise, run), 0.5));
+  return tin_contiguous(tin_sub(tin_mul(rows, tin_cos(angle)), tin_mul(others, tin_sin(angle))));
+}
+
+/* Jacobi's one-sided method: an orthogonal `vt` such that the rows of vt @ square.T are orthogonal, longest first. */
+static tin_tensor *right_singular_vectors(tin_tensor *square, int64_t n) {
+  tin_tensor *rows = tin_cat(TIN_TENSORS(transposed(tin_div(square, magnitude(square))), identities(square, n)), -1);
+  int64_t n_rounds = n % 2 ? n : n - 1;
+  int n_sweeps = n < 2 ? 0 : (int)ceil(log2((double)n)) + (tin_dtype_of(square) == TIN_FLOAT64 ? 5 : 3);
+  for (int64_t step = 0; step < n_sweeps * n_rounds && rows; step++)
+    rows = rotate_pairs(rows, n, partners(n, n_rounds, step % n_rounds));
+
+  tin_tensor *order = tin_argsort(sum_along(tin_square(tin_narrow(rows, -1, 0, n)), -1), -2, true);
+  tin_tensor *vt = tin_narrow(rows, -1, n, n);
+  vt = tin_gather(vt, -2, tin_expand(order, tin_shape(vt), tin_rank(vt)));
+  /* Rounding lets the lengths drift over many rotations. */
+  return tin_normalize(vt, 2, -1, 0);
+}
+
+/* For a matrix with no more columns than rows. */
+static void decompose_tall(tin_tensor *x, bool full_matrices, tin_tensor **u, tin_tensor **s, tin_tensor **vt) {
+  *u = *s = *vt = NULL;
+  if (!x) return;
+  int64_t rows = tin_size(x, -2), n = tin_size(x, -1);
+  tin_tensor *q, *r;
+  reflect_to_triangle(x, &q, &r);
+  *vt = right_singular_vectors(tin_narrow(r, -2, 0, n), n);
+
+  /* The columns of x @ v are orthogonal, so its triangle is diagonal. This gives a whole `u` at any rank. */
+  reflect_to_triangle(tin_matmul(x, transposed(*vt)), &q, &r);
+  tin_tensor *diagonal = tin_diagonal(r, 0, -2, -1);
+  tin_tensor *signs = side_of(tin_pad(diagonal, TIN_DIMS(0, rows - n), false, TIN_PAD_CONSTANT, NULL));
+  *u = tin_narrow(tin_mul(q, tin_unsqueeze(signs, -2)), -1, 0, full_matrices ? rows : n);
+  /* Rounding may leave values that are nearly equal out of order. */
+  *s = tin_scan(tin_abs(diagonal), -1, TIN_OP_MIN);
+}
+
+tin_status tin_svd(tin_tensor *x, bool full_matrices, tin_tensor **u, tin_tensor **s, tin_tensor **vt) {
+  tin_scope scope = tin_scope_begin();
+  tin_dtype dtype = factor_dtype(x);
+  tin_tensor *wide = check_matrices("svd", x) ? tin_cast(x, tn_wide_dtype(dtype)) : NULL;
+  if (!wide || tin_size(x, -2) >= tin_size(x, -1)) {
+    decompose_tall(wide, full_matrices, u, s, vt);
+  } else {
+    decompose_tall(transposed(wide), full_matrices, vt, s, u);
+    *u = transposed(*u);
+    *vt = transposed(*vt);
+  }
+  *u = tin_cast(*u, dtype);
+  *s = tin_cast(*s, dtype);
+  *vt = tin_cast(*vt, dtype);
+  return TN_RETURN_ALL(scope, u, s, vt);
+}
+
+tin_tensor *tin_newton_schulz(tin_tensor *x, int steps, const double *coefficients, int n_coefficients, double eps) {
+  if (!check_matrices("newton_schulz", x)) return NULL;
+  if (n_coefficients < 1) return tn_fail(TIN_ERR_VALUE, "newton_schulz: there are no coefficients");
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *wide = tn_widen(x);
+  tin_tensor *norm = tn_norm_root(tin_sum(tin_square(wide), TIN_INTS(-2, -1), TIN_KEEP_DIMS));
+  tin_tensor *current = tin_cast(tin_div(wide, tn_plus(norm, eps)), factor_dtype(x));
+
+  bool tall = tin_size(x, -2) > tin_size(x, -1); /* then the transpose has the smaller Gram matrix */
+  if (tall) current = transposed(current);
+  for (int step = 0; step < steps; step++) {
+    tin_tensor *gram = tin_matmul(current, transposed(current)), *power = gram, *polynomial = NULL;
+    for (int i = 1; i < n_coefficients; i++) {
+      if (i > 1) power = tin_matmul(power, gram);
+      polynomial = i > 1 ? tin_add(polynomial, tn_times(power, coefficients[i])) : tn_times(power, coefficients[i]);
+    }
+    tin_tensor *linear = tn_times(current, coefficients[0]);
+    current = n_coefficients > 1 ? tin_add(linear, tin_matmul(polynomial, current)) : linear;
+  }
+  return tin_scope_return(scope, tall ? transposed(current) : current);
+}

@@ -1,0 +1,36 @@
+/* Matrix products. All of them, and convolutions too, are a sum over a broadcast product. */
+#include "ops/ops.h"
+
+tin_tensor *tn_contract(tin_tensor *a, tin_tensor *b, uint32_t mask, tin_dtype dtype) {
+  /* Operands are widened before they are broadcast, so that the sum sits directly on the product. */
+  tin_dtype working = tn_strong_dtype(tin_dtype_promote(tn_promoted_dtype(a, b), dtype));
+  tin_tensor *products = tin_mul(tin_cast(a, working), tin_cast(b, working));
+  return tin_cast(tn_reduce(products, TIN_OP_ADD, mask, TIN_DROP_DIMS), dtype);
+}
+
+tin_tensor *tin_matmul(tin_tensor *a, tin_tensor *b) { return tin_matmul_as(a, b, TIN_AUTO); }
+
+tin_tensor *tin_matmul_as(tin_tensor *a, tin_tensor *b, tin_dtype dtype) {
+  if (!tn_check_tensor("matmul", a) || !tn_check_tensor("matmul", b)) return NULL;
+  if (tin_rank(a) == 0 || tin_rank(b) == 0 || tin_size(a, -1) != tin_size(b, tin_rank(b) > 1 ? -2 : -1))
+    return tn_fail(TIN_ERR_VALUE, "matmul: cannot multiply shapes %s and %s", tn_shape_of(a).text, tn_shape_of(b).text);
+  tin_scope scope = tin_scope_begin();
+  if (dtype == TIN_AUTO) dtype = tn_promoted_dtype(a, b);
+
+  bool both_matrices = tin_rank(a) > 1 && tin_rank(b) > 1;
+  if (tin_rank(b) > 1) b = tin_transpose(b, -1, -2);
+  if (both_matrices) {
+    a = tin_unsqueeze(a, -2); /* (..., rows, 1, inner) */
+    b = tin_unsqueeze(b, -3); /* (..., 1, columns, inner) */
+  }
+  uint32_t inner = tn_last_axes(tin_rank(a) > tin_rank(b) ? a : b, 1);
+  return tin_scope_return(scope, tn_contract(a, b, inner, dtype));
+}
+
+tin_tensor *tin_linear(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, tin_dtype dtype) {
+  tin_scope scope = tin_scope_begin();
+  x = tin_cast(x, dtype);
+  weight = tin_cast(weight, dtype);
+  tin_tensor *product = tin_rank(weight) == 1 ? tin_mul(x, weight) : tin_matmul(x, weight);
+  return tin_scope_return(scope, bias ? tin_add(product, tin_cast(bias, dtype)) : product);
+}

@@ -1,0 +1,146 @@
+/* Pools: a reduction over the inside of sliding windows. */
+#include "ops/windows.h"
+
+typedef struct pool {
+  const char *op;
+  tn_windows given;
+  tn_windows reached; /* with the padding that an overhanging last window adds */
+} pool;
+
+static bool read_pool(const char *op, tin_tensor *x, const tn_window_lists *lists, bool ceil_mode, pool *read) {
+  read->op = op;
+  if (!tn_check_tensor(op, x) || !tn_read_windows(op, lists, &read->given)) return false;
+  int rank = read->given.rank;
+  if (tin_rank(x) < rank)
+    return tn_fail(TIN_ERR_VALUE, "%s: cannot pool %d axes of shape %s", op, rank, tn_shape_of(x).text);
+  read->reached = read->given;
+  if (!ceil_mode) return true;
+  if (!tn_check_concrete(op, x, tn_last_axes(x, rank))) return false;
+
+  for (int i = 0; i < rank; i++) {
+    tn_window_axis *axis = &read->reached.axes[i];
+    int64_t input_end = axis->before + tin_size(x, i - rank), slack = input_end + axis->after - tn_window_span(axis);
+    int64_t overhang = (axis->stride - slack % axis->stride) % axis->stride;
+    if (slack + overhang < input_end) axis->after += overhang; /* a window may not start in the padding */
+  }
+  return true;
+}
+
+static tin_tensor *windows_of(tin_tensor *x, const pool *read, tin_tensor *padding) {
+  return tn_slide_windows(read->op, tn_pad_for_windows(x, &read->reached, padding), &read->reached);
+}
+
+/* How many elements each window averages. */
+static tin_tensor *window_counts(tin_tensor *x, pool read, bool count_padding) {
+  int rank = read.given.rank;
+  tn_dims shape = {0};
+  tin_dim whole = 1;
+  bool all_whole = true;
+  for (int i = 0; i < rank; i++) {
+    tn_window_axis *axis = &read.reached.axes[i];
+    tin_dim size = tin_size(x, i - rank);
+    if (count_padding) {
+      size = tin_dim_add(size, axis->before + read.given.axes[i].after);
+      axis->before = 0;
+      axis->after -= read.given.axes[i].after;
+    }
+    tn_dims_push(&shape, size);
+    whole = tin_dim_mul(whole, axis->size);
+    all_whole &= axis->before <= 0 && axis->after <= 0;
+  }
+  if (all_whole) return tin_from_dim(whole);
+  tin_tensor *counted = windows_of(tin_expand(tin_cast(tin_int(1), TIN_INT32), TN_DIMS(shape)), &read, NULL);
+  return tn_reduce(counted, TIN_OP_ADD, tn_last_axes(counted, rank), TIN_DROP_DIMS);
+}
+
+tin_tensor *tin_avg_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, const int64_t *stride, int n_stride,
+                         const int64_t *dilation, int n_dilation, const int64_t *padding, int n_padding, bool ceil_mode,
+                         bool count_padding) {
+  tn_window_lists lists = {kernel, n_kernel, stride, n_stride, dilation, n_dilation, padding, n_padding};
+  pool read;
+  if (!read_pool("avg_pool", x, &lists, ceil_mode, &read)) return NULL;
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *windows = windows_of(tn_widen(x), &read, NULL);
+  tin_tensor *sums = tn_reduce(windows, TIN_OP_ADD, tn_last_axes(windows, n_kernel), TIN_DROP_DIMS);
+  return tn_return_float(scope, tin_div(sums, window_counts(x, read, count_padding)), tin_dtype_of(x));
+}
+
+/* 0, 1, 2, ... in the shape of the last `rank` axes of `x`. */
+static tin_tensor *flat_positions(tin_tensor *x, int rank) {
+  tn_dims shape = {0};
+  tn_dims_of_axes(&shape, x, tin_rank(x) - rank, tin_rank(x));
+  return tin_reshape(tn_positions(tn_dims_product(TN_DIMS(shape)), 0), TN_DIMS(shape));
+}
+
+static void window_max_body(tn_named_operands *call) {
+  tin_tensor *windows = call->inputs[0];
+  call->outputs[0] = tn_reduce(windows, TIN_OP_MAX, tn_last_axes(windows, (int)call->attributes[0].i), TIN_DROP_DIMS);
+}
+
+static void window_max_gradient(const tn_named_operands *call, tin_tensor *const *output_gradients, const bool *wanted,
+                                tin_tensor **input_gradients) {
+  if (!wanted[0]) return;
+  int rank = (int)call->attributes[0].i;
+  tin_tensor *windows = call->inputs[0], *places = flat_positions(windows, rank);
+  tin_tensor *winner = tn_first_extreme(windows, TIN_OP_MAX, places, tn_last_axes(windows, rank), TIN_KEEP_DIMS);
+  tin_tensor *gradient = tin_reshape(output_gradients[0], tin_shape(winner), tin_rank(winner));
+  input_gradients[0] = tin_where(tin_eq(places, winner), gradient, tin_int(0));
+}
+
+static const tn_named_op window_max = {"window_max", window_max_body, window_max_gradient};
+
+static tin_tensor *windows_for_max(tin_tensor *x, const pool *read) {
+  tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
+  if (tin_dtype_is_float(dtype) && tin_dtype_size(dtype) == 1) dtype = TIN_FLOAT32; /* most fp8 types lack -inf */
+  return windows_of(tin_cast(x, dtype), read, tn_identity(TIN_OP_MAX, dtype));
+}
+
+tin_tensor *tin_max_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, const int64_t *stride, int n_stride,
+                         const int64_t *dilation, int n_dilation, const int64_t *padding, int n_padding,
+                         bool ceil_mode) {
+  tn_window_lists lists = {kernel, n_kernel, stride, n_stride, dilation, n_dilation, padding, n_padding};
+  pool read;
+  if (!read_pool("max_pool", x, &lists, ceil_mode, &read)) return NULL;
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *windows = windows_for_max(x, &read), *greatest;
+  tn_named_call(&window_max, &(tin_scalar){.i = n_kernel}, 1, &windows, 1, &greatest, 1);
+  return tin_scope_return(scope, tin_cast(greatest, tn_strong_dtype(tin_dtype_of(x))));
+}
+
+tin_tensor *tin_argmax_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, const int64_t *stride, int n_stride,
+                            const int64_t *dilation, int n_dilation, const int64_t *padding, int n_padding,
+                            bool ceil_mode) {
+  tn_window_lists lists = {kernel, n_kernel, stride, n_stride, dilation, n_dilation, padding, n_padding};
+  pool read;
+  if (!read_pool("max_pool", x, &lists, ceil_mode, &read)) return NULL;
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *windows = windows_for_max(x, &read), *positions = flat_positions(x, n_kernel);
+  positions = windows_of(positions, &read, tn_identity(TIN_OP_MIN, tin_dtype_of(positions)));
+  uint32_t inside = tn_last_axes(windows, n_kernel);
+  return tin_scope_return(scope, tn_first_extreme(windows, TIN_OP_MAX, positions, inside, TIN_DROP_DIMS));
+}
+
+tin_tensor *tin_max_unpool(tin_tensor *x, tin_tensor *positions, const int64_t *kernel, int n_kernel,
+                           const int64_t *stride, int n_stride, const int64_t *dilation, int n_dilation,
+                           const int64_t *padding, int n_padding, const int64_t *size, int n_size) {
+  tn_window_lists lists = {kernel, n_kernel, stride, n_stride, dilation, n_dilation, padding, n_padding};
+  pool read;
+  if (!read_pool("max_unpool", x, &lists, false, &read) || !tn_check_integers("max_unpool", "the positions", positions))
+    return NULL;
+  if (!tn_same_shape(x, positions) || (size && n_size < n_kernel))
+    return tn_fail(TIN_ERR_VALUE, "max_unpool: values of shape %s need positions of that shape, and %d sizes",
+                   tn_shape_of(x).text, n_kernel);
+  tin_scope scope = tin_scope_begin();
+
+  tn_dims shape = {0};
+  tn_dims_of_axes(&shape, x, 0, tin_rank(x) - n_kernel);
+  for (int i = 0; i < n_kernel; i++) {
+    const tn_window_axis *axis = &read.given.axes[i];
+    tin_dim last_start = tin_dim_mul(tin_dim_sub(tin_size(x, i - n_kernel), 1), axis->stride);
+    tin_dim covered = tin_dim_add(last_start, tn_window_span(axis) - axis->before - axis->after);
+    tn_dims_push(&shape, size ? size[n_size - n_kernel + i] : covered);
+  }
+  tin_tensor *zeros = tin_flatten(tin_expand(tin_cast(tin_int(0), tin_dtype_of(x)), TN_DIMS(shape)), -n_kernel, -1);
+  tin_tensor *placed = tin_scatter(zeros, -1, tin_flatten(positions, -n_kernel, -1), tin_flatten(x, -n_kernel, -1));
+  return tin_scope_return(scope, tin_reshape(placed, TN_DIMS(shape)));
+}

@@ -1,0 +1,298 @@
+/* Random tensors. Each device has a stream: a key and a counter, both tensors. A draw hashes the counter into a key of
+ * its own, hashes its elements' positions under that key, and advances the counter by a write like any other. The bits
+ * and the way they become numbers agree with tinygrad's, so a seeded program starts from the same weights. */
+#include "ops/ops.h"
+
+#include <string.h>
+#include <sys/random.h>
+
+#define FIRST_STREAM 0x14b81119u /* the low half of the key of the first device to draw */
+
+typedef struct stream {
+  const char *device;
+  tin_tensor *key, *counter; /* retained uint64 scalars; a JIT holds on to these very handles */
+  int number;                /* in the key */
+  bool drawn;                /* since the last seed */
+} stream;
+
+/* Guarded by the library's lock. */
+static struct {
+  TN_LIST(stream) streams;
+  bool seeded;
+  uint32_t seed;
+  int n_drawn;
+} generator;
+
+static tin_tensor *word64(uint64_t value) { return tin_const((tin_scalar){.i = (int64_t)value}, TIN_UINT64); }
+
+static tin_tensor *stream_key(int number) { return word64((uint64_t)generator.seed << 32 | (FIRST_STREAM + number)); }
+
+static bool restart(stream *source, int number) {
+  if (!tin_assign(source->key, stream_key(number)) || !tin_assign(source->counter, word64(0))) return false;
+  source->number = number;
+  return true;
+}
+
+tin_status tin_manual_seed(int64_t seed) {
+  tin_scope scope = tin_scope_begin();
+  tn_entry entry = tn_enter();
+  generator.seeded = true;
+  generator.seed = (uint32_t)seed ^ (uint32_t)((uint64_t)seed >> 32);
+  generator.n_drawn = 0;
+  /* Streams restart now, not at their next draw, because a JIT replay draws without coming here. */
+  bool restarted = true;
+  for (int i = 0; i < generator.streams.count; i++) {
+    generator.streams.at[i].drawn = false;
+    restarted &= restart(&generator.streams.at[i], generator.streams.at[i].number);
+  }
+  tn_leave(entry);
+  tin_scope_end(scope);
+  return restarted ? TIN_OK : tn_failure("manual_seed");
+}
+
+static stream *add_stream(const char *device) {
+  if (!generator.seeded && getentropy(&generator.seed, sizeof generator.seed) != 0)
+    return tn_fail(TIN_ERR_IO, "the system gives no random seed; call manual_seed");
+  generator.seeded = true;
+
+  stream added = {.device = device, .number = generator.n_drawn};
+  added.key = tin_full(NULL, 0, stream_key(added.number), TIN_UINT64, device);
+  added.counter = tin_zeros(NULL, 0, TIN_UINT64, device);
+  if (!added.key || !added.counter || !TN_PUSH(&generator.streams, added)) return NULL;
+  tin_retain(added.key);
+  tin_retain(added.counter);
+  return &generator.streams.at[generator.streams.count - 1];
+}
+
+static stream *stream_of(const char *device) {
+  stream *source = NULL;
+  for (int i = 0; i < generator.streams.count; i++)
+    if (strcmp(generator.streams.at[i].device, device) == 0) source = &generator.streams.at[i];
+  if (!source && !(source = add_stream(device))) return NULL;
+
+  if (!source->drawn) {
+    if (source->number != generator.n_drawn && !restart(source, generator.n_drawn)) return NULL;
+    source->drawn = true;
+    generator.n_drawn++;
+  }
+  return source;
+}
+
+/* One hash gives two words: the low ones make the first half of the result, and the high ones the second. */
+static tin_tensor *hashed_words(tin_tensor *key, tin_tensor *counter, int64_t count) {
+  int64_t half = (count + 1) / 2;
+  tin_tensor *position = tn_positions(count, 0), *is_low = tin_lt(position, tin_int(half));
+  tin_tensor *pair = tin_cast(tin_where(is_low, position, tin_sub(position, tin_int(half))), TIN_UINT64);
+  tin_tensor *block = tin_bitwise_or(pair, tin_lshift(tin_add(pair, tin_int(half)), tin_int(32)));
+  tin_tensor *hash = tin_threefry(block, tin_threefry(counter, key));
+  return tin_where(is_low, tin_cast(hash, TIN_UINT32), tin_cast(tin_rshift(hash, tin_int(32)), TIN_UINT32));
+}
+
+static tin_tensor *as_word64(tin_tensor *words) { return tin_reshape(tin_bitcast(words, TIN_UINT64), NULL, 0); }
+
+tin_tensor *tin_random_bits(tin_tensor *key, tin_tensor *counter, int64_t count) {
+  if (count < 0) return tn_fail(TIN_ERR_VALUE, "random_bits: the count is %lld", (long long)count);
+  tin_scope scope = tin_scope_begin();
+  return tin_scope_return(scope, hashed_words(as_word64(key), as_word64(counter), count));
+}
+
+static tin_tensor *draw_words(int64_t count, const char *device) {
+  device = tin_device_name(device);
+  if (!device) return NULL;
+  tn_entry entry = tn_enter();
+  stream *source = stream_of(device);
+  tin_tensor *words = source ? hashed_words(source->key, source->counter, count) : NULL;
+  if (words && !tin_assign(source->counter, tin_add(source->counter, word64((uint64_t)count)))) words = NULL;
+  tn_leave(entry);
+  return words;
+}
+
+/* Random values of an unsigned `dtype`. A symbolic size draws for its upper bound. */
+static tin_tensor *draw_bits(const tin_dim *shape, int rank, tin_dtype dtype, const char *device) {
+  tn_dims largest = {0};
+  for (int axis = 0; axis < rank; axis++) {
+    if (tin_dim_lo(shape[axis]) < 0)
+      return tn_fail(TIN_ERR_VALUE, "cannot draw random numbers of shape %s", tn_shape_text(shape, rank).text);
+    tn_dims_push(&largest, tin_dim_hi(shape[axis]));
+  }
+  tin_dim count = tn_dims_product(TN_DIMS(largest)), bytes = tin_dim_mul(count, tin_dtype_size(dtype));
+  if (bytes == TIN_DIM_INVALID) return NULL;
+  tin_tensor *bits = tin_narrow(tin_bitcast(draw_words(bytes / 4 + (bytes % 4 != 0), device), dtype), 0, 0, count);
+  return tin_shrink_to(tin_reshape(bits, TN_DIMS(largest)), shape, rank);
+}
+
+static int mantissa_bits(tin_dtype dtype) {
+  switch (dtype) {
+  case TIN_FLOAT64: return 52;
+  case TIN_FLOAT32: return 23;
+  case TIN_FLOAT16: return 10;
+  case TIN_BFLOAT16: return 7;
+  case TIN_FP8E4M3:
+  case TIN_FP8E4M3FNUZ: return 3;
+  default: return 2;
+  }
+}
+
+/* Multiples of the spacing that `dtype` has between 1 and 2, so that none rounds up to 1. In the wide type. */
+static tin_tensor *draw_uniform(const tin_dim *shape, int rank, tin_dtype dtype, const char *device) {
+  int size = tin_dtype_size(dtype), kept = mantissa_bits(dtype);
+  tin_dtype word = size == 8 ? TIN_UINT64 : size == 4 ? TIN_UINT32 : size == 2 ? TIN_UINT16 : TIN_UINT8;
+  tin_tensor *top = tin_rshift(draw_bits(shape, rank, word, device), tin_int(8 * size - kept));
+  return tn_times(tin_cast(tin_cast(top, size == 8 ? TIN_INT64 : TIN_INT32), tn_wide_dtype(dtype)), ldexp(1, -kept));
+}
+
+/* The Box-Muller transform. */
+static tin_tensor *draw_normal(const tin_dim *shape, int rank, const char *device) {
+  tn_dims two_draws = {1, {2}};
+  tn_dims_extend(&two_draws, shape, rank);
+  tin_tensor *both = draw_uniform(TN_DIMS(two_draws), TIN_FLOAT32, device);
+  tin_tensor *turn = tin_getitem(both, TIN_ITEMS(TIN_AT(0))), *tail = tin_getitem(both, TIN_ITEMS(TIN_AT(1)));
+  tin_tensor *radius = tin_sqrt(tn_times(tin_log(tin_sub(tin_int(1), tail)), -2));
+  return tin_mul(tin_cos(tn_times(turn, 2 * M_PI)), radius);
+}
+
+/* Ends `scope` with the values in memory: hashing is too dear to repeat in each kernel that reads them. */
+static tin_tensor *return_drawn(tin_scope scope, tin_tensor *values, tin_dtype dtype) {
+  return tin_scope_return(scope, tin_contiguous(tin_cast(values, dtype)));
+}
+
+static tin_dtype float_or_default(tin_dtype dtype) { return dtype == TIN_AUTO ? tn_default_float() : dtype; }
+
+static bool is_concrete_float(tin_dtype dtype) { return tin_dtype_is_float(dtype) && dtype != TIN_WEAKFLOAT; }
+
+tin_tensor *tin_rand(const tin_dim *shape, int rank, tin_dtype dtype, const char *device) {
+  dtype = float_or_default(dtype);
+  if (!is_concrete_float(dtype)) return tn_fail(TIN_ERR_VALUE, "rand: %s is no float type", tin_dtype_name(dtype));
+  tin_scope scope = tin_scope_begin();
+  return return_drawn(scope, draw_uniform(shape, rank, dtype, device), dtype);
+}
+
+tin_tensor *tin_randn(const tin_dim *shape, int rank, tin_dtype dtype, const char *device) {
+  return tin_normal(shape, rank, 0, 1, dtype, device);
+}
+
+tin_tensor *tin_rand_like(tin_tensor *x, tin_dtype dtype, const char *device) {
+  if (!tn_check_tensor("rand_like", x)) return NULL;
+  return tin_rand(tin_shape(x), tin_rank(x), dtype == TIN_AUTO ? tin_dtype_of(x) : dtype,
+                  device ? device : tin_device_of(x));
+}
+
+tin_tensor *tin_randn_like(tin_tensor *x, tin_dtype dtype, const char *device) {
+  if (!tn_check_tensor("randn_like", x)) return NULL;
+  return tin_randn(tin_shape(x), tin_rank(x), dtype == TIN_AUTO ? tin_dtype_of(x) : dtype,
+                   device ? device : tin_device_of(x));
+}
+
+tin_tensor *tin_uniform(const tin_dim *shape, int rank, double low, double high, tin_dtype dtype, const char *device) {
+  if (!(low < high)) return tn_fail(TIN_ERR_VALUE, "uniform: low (%g) must be below high (%g)", low, high);
+  tin_scope scope = tin_scope_begin();
+  dtype = tn_strong_dtype(float_or_default(dtype));
+  tin_tensor *unit = draw_uniform(shape, rank, dtype == TIN_FLOAT64 ? dtype : TIN_FLOAT32, device);
+  return return_drawn(scope, tn_plus(tn_times(unit, high - low), low), dtype);
+}
+
+tin_tensor *tin_normal(const tin_dim *shape, int rank, double mean, double std, tin_dtype dtype, const char *device) {
+  if (!(std >= 0)) return tn_fail(TIN_ERR_VALUE, "normal: the standard deviation is %g", std);
+  dtype = float_or_default(dtype);
+  if (dtype != tn_strong_dtype(dtype)) return tn_fail(TIN_ERR_VALUE, "normal: %s has no width", tin_dtype_name(dtype));
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *standard = tin_cast(draw_normal(shape, rank, device), tn_wide_dtype(dtype));
+  return return_drawn(scope, tn_plus(tn_times(standard, std), mean), dtype);
+}
+
+tin_tensor *tin_randint(const tin_dim *shape, int rank, int64_t low, int64_t high, tin_dtype dtype,
+                        const char *device) {
+  if (dtype == TIN_AUTO) dtype = tn_default_int();
+  if (!tin_dtype_is_int(dtype)) return tn_fail(TIN_ERR_TYPE, "randint: %s is no integer type", tin_dtype_name(dtype));
+  if (low >= high)
+    return tn_fail(TIN_ERR_VALUE, "randint: low (%lld) must be below high (%lld)", (long long)low, (long long)high);
+  tin_scope scope = tin_scope_begin();
+
+  /* 32 bits are spread evenly enough over a short range; a long one takes 64. */
+  uint64_t span = (uint64_t)high - (uint64_t)low;
+  tin_tensor *offset = span <= 1 << 20
+                           ? tin_rshift(tin_mul(draw_bits(shape, rank, TIN_UINT32, device), word64(span)), tin_int(32))
+                           : tin_mod(draw_bits(shape, rank, TIN_UINT64, device), word64(span));
+  return return_drawn(scope, tin_add(offset, word64((uint64_t)low)), tn_strong_dtype(dtype));
+}
+
+tin_tensor *tin_randperm(tin_dim n, tin_dtype dtype, const char *device) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *order = tin_argsort(tin_contiguous(draw_bits(&n, 1, TIN_UINT32, device)), 0, false);
+  return return_drawn(scope, order, dtype == TIN_AUTO ? tn_default_int() : dtype);
+}
+
+/* Each sample is the number of running totals that a uniform point has passed. */
+static tin_tensor *sample_with_replacement(tin_tensor *weights, int64_t n_samples) {
+  tin_tensor *totals = tin_cumsum(weights, -1);
+  tin_tensor *shares = tin_div(totals, tin_max(totals, TIN_INTS(-1), TIN_KEEP_DIMS));
+  tn_dims shape = {1, {n_samples}};
+  tn_dims_of_axes(&shape, weights, 0, tin_rank(weights) - 1);
+  tn_dims_push(&shape, 1);
+  tin_tensor *points = tin_rand(TN_DIMS(shape), TIN_FLOAT32, tin_device_of(weights));
+  return tin_transpose(tin_sum(tin_ge(points, shares), TIN_INTS(-1), TIN_DROP_DIMS), 0, -1);
+}
+
+/* Each element waits for an exponential time at the rate of its weight, and the samples are the first to arrive. */
+static tin_tensor *sample_without_replacement(tin_tensor *weights, int64_t n_samples) {
+  tin_tensor *unit = tn_plus(tin_rand_like(weights, TIN_FLOAT32, NULL), 0x1p-24); /* never 0 or 1 */
+  tin_tensor *arrival = tin_div(tin_neg(tin_log(unit)), weights);
+  return tin_narrow(tin_argsort(arrival, -1, false), -1, 0, n_samples);
+}
+
+tin_tensor *tin_multinomial(tin_tensor *weights, int64_t n_samples, bool replacement) {
+  if (!tn_check_tensor("multinomial", weights)) return NULL;
+  if (tin_rank(weights) < 1 || tin_rank(weights) > 2)
+    return tn_fail(TIN_ERR_VALUE, "multinomial: shape %s is no vector or matrix", tn_shape_of(weights).text);
+  int64_t population = tin_dim_lo(tin_size(weights, -1));
+  if (n_samples < 1 || population < (replacement ? 1 : n_samples))
+    return tn_fail(TIN_ERR_VALUE, "multinomial: cannot draw %lld samples from %lld weights %s replacement",
+                   (long long)n_samples, (long long)population, replacement ? "with" : "without");
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *wide = tn_widen(tin_detach(weights));
+  bool independent = replacement || n_samples == 1;
+  return return_drawn(scope, (independent ? sample_with_replacement : sample_without_replacement)(wide, n_samples),
+                      TIN_INT32);
+}
+
+tin_tensor *tin_dropout(tin_tensor *x, double p) {
+  if (!tn_check_tensor("dropout", x)) return NULL;
+  if (!(p >= 0 && p <= 1)) return tn_fail(TIN_ERR_VALUE, "dropout: p is %g, not between 0 and 1", p);
+  tin_scope scope = tin_scope_begin();
+  if (!tn_option(TN_OPTION_TRAINING) || p == 0) return tin_scope_return(scope, x);
+
+  tin_tensor *unit = draw_uniform(tin_shape(x), tin_rank(x), TIN_FLOAT32, tin_device_of(x));
+  tin_tensor *kept = tin_contiguous(tin_ge(unit, tin_float(p)));
+  tin_tensor *scaled = tn_times(tn_widen(x), p == 1 ? 0 : 1 / (1 - p));
+  return tn_return_float(scope, tin_where(kept, scaled, tin_int(0)), tin_dtype_of(x));
+}
+
+/* At least 1, so that an empty weight has a finite bound. */
+static double fan(const tin_dim *shape, int first, int end) {
+  double product = 1;
+  for (int axis = first; axis < end; axis++) product *= (double)tin_dim_hi(shape[axis]);
+  return fmax(product, 1);
+}
+
+tin_tensor *tin_scaled_uniform(const tin_dim *shape, int rank, tin_dtype dtype, const char *device) {
+  double bound = 1 / sqrt(fan(shape, 0, rank));
+  return tin_uniform(shape, rank, -bound, bound, dtype, device);
+}
+
+tin_tensor *tin_glorot_uniform(const tin_dim *shape, int rank, tin_dtype dtype, const char *device) {
+  double bound = sqrt(6 / (fan(shape, 0, TN_MIN(rank, 1)) + fan(shape, 1, rank)));
+  return tin_uniform(shape, rank, -bound, bound, dtype, device);
+}
+
+static double kaiming_deviation(const tin_dim *shape, int rank, double slope) {
+  return sqrt(2 / ((1 + slope * slope) * fan(shape, 1, rank)));
+}
+
+tin_tensor *tin_kaiming_uniform(const tin_dim *shape, int rank, double slope, tin_dtype dtype, const char *device) {
+  double bound = sqrt(3) * kaiming_deviation(shape, rank, slope);
+  return tin_uniform(shape, rank, -bound, bound, dtype, device);
+}
+
+tin_tensor *tin_kaiming_normal(const tin_dim *shape, int rank, double slope, tin_dtype dtype, const char *device) {
+  return tin_normal(shape, rank, 0, kaiming_deviation(shape, rank, slope), dtype, device);
+}

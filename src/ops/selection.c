@@ -1,0 +1,156 @@
+/* Scatters, masks and sorting. */
+#include "ops/ops.h"
+
+tin_tensor *tin_one_hot(tin_tensor *x, tin_dim n_classes) {
+  if (!tn_check_integers("one_hot", "the input", x)) return NULL;
+  if (tin_dim_lo(n_classes) < 0)
+    return tn_fail(TIN_ERR_VALUE, "one_hot: the number of classes is %lld", (long long)tin_dim_lo(n_classes));
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *hot = tin_eq(tin_unsqueeze(x, -1), tn_positions(n_classes, 0));
+  return tin_scope_return(scope, tin_where(hot, tin_int(1), tin_int(0)));
+}
+
+static bool is_number(const tin_tensor *x) {
+  tin_scalar constant;
+  return tin_rank(x) == 0 && (tin_dtype_of(x) != tn_strong_dtype(tin_dtype_of(x)) || tn_constant_of(x, &constant));
+}
+
+static bool check_scatter(const char *op, tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values) {
+  if (!tn_check_axis(op, x, axis) || !tn_check_integers(op, "the index", index) || !tn_check_tensor(op, values))
+    return false;
+  bool fits = tin_rank(index) == tin_rank(x) && (is_number(values) || tin_rank(values) == tin_rank(x));
+  for (int i = 0; fits && i < tin_rank(x); i++) {
+    int64_t size = tin_dim_lo(tin_size(index, i));
+    fits = (i == tn_axis_of(x, axis) || size <= tin_dim_hi(tin_size(x, i))) &&
+           (is_number(values) || size <= tin_dim_hi(tin_size(values, i)));
+  }
+  if (!fits)
+    return tn_fail(TIN_ERR_VALUE, "%s: an index of shape %s does not fit a target of %s and values of %s", op,
+                   tn_shape_of(index).text, tn_shape_of(x).text, tn_shape_of(values).text);
+  if (is_number(values) || tn_strong_dtype(tin_dtype_of(values)) == tn_strong_dtype(tin_dtype_of(x))) return true;
+  return tn_fail(TIN_ERR_TYPE, "%s: cannot put %s into %s; cast it first", op, tin_dtype_name(tin_dtype_of(values)),
+                 tin_dtype_name(tin_dtype_of(x)));
+}
+
+/* The SCATTER primitive for checked operands. Where `index` is smaller than `x`, it is padded to point nowhere. */
+static tin_tensor *scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_op combine) {
+  if (!x || !index || !values) return NULL;
+  if (tin_rank(x) == 0)
+    return tin_squeeze(scatter(tin_unsqueeze(x, 0), 0, tin_unsqueeze(index, 0), values, combine), 0);
+  tn_dims shape = tn_dims_of(x);
+  shape.at[tn_axis_of(x, axis)] = tin_size(index, axis);
+  if (tin_rank(values) > 0)
+    values = tin_pad_to(tin_shrink_to(values, tin_shape(index), tin_rank(index)), TN_DIMS(shape), NULL);
+  if (tin_numel(index) != tn_dims_product(TN_DIMS(shape)))
+    index = tin_pad_to(tin_cast(index, TIN_INT64), TN_DIMS(shape), tin_int(-1));
+  tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
+  return tin_scatter_with(tin_cast(x, dtype), axis, tin_reshape(index, TN_DIMS(shape)), tin_cast(values, dtype),
+                          combine);
+}
+
+tin_tensor *tin_scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values) {
+  if (!check_scatter("scatter", x, axis, index, values)) return NULL;
+  tin_scope scope = tin_scope_begin();
+  return tin_scope_return(scope, scatter(x, axis, index, values, TIN_OP_NONE));
+}
+
+tin_tensor *tin_scatter_reduce(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_combine combine,
+                               bool include_self) {
+  static const tin_op ops[] = {[TIN_COMBINE_SUM] = TIN_OP_ADD,
+                               [TIN_COMBINE_PROD] = TIN_OP_MUL,
+                               [TIN_COMBINE_MEAN] = TIN_OP_ADD,
+                               [TIN_COMBINE_AMAX] = TIN_OP_MAX,
+                               [TIN_COMBINE_AMIN] = TIN_OP_MIN};
+  if (!check_scatter("scatter_reduce", x, axis, index, values)) return NULL;
+  if ((unsigned)combine >= TN_COUNT(ops)) return tn_fail(TIN_ERR_VALUE, "scatter_reduce: no reduction is %d", combine);
+  tin_scope scope = tin_scope_begin();
+
+  tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
+  if (combine == TIN_COMBINE_MEAN) dtype = tn_float_dtype(dtype);
+  tin_tensor *result = tin_dtype_is_float(dtype) ? tin_cast(x, tn_wide_dtype(dtype)) : x;
+  if (!include_self)
+    result = scatter(result, axis, index, tn_identity(ops[combine], tin_dtype_of(result)), TIN_OP_NONE);
+  result = scatter(result, axis, index, values, ops[combine]);
+  if (combine == TIN_COMBINE_MEAN) {
+    tin_tensor *own = tin_const_like(x, tin_int(include_self), TIN_INT32);
+    result = tin_div(result, tin_maximum(scatter(own, axis, index, tin_int(1), TIN_OP_ADD), tin_int(1)));
+  }
+  return tin_scope_return(scope, tin_cast(result, dtype));
+}
+
+static bool check_mask(const char *op, const tin_tensor *mask) {
+  if (!tn_check_tensor(op, mask)) return false;
+  if (tin_dtype_of(mask) == TIN_BOOL) return true;
+  return tn_fail(TIN_ERR_TYPE, "%s: the mask must be bool, not %s", op, tin_dtype_name(tin_dtype_of(mask)));
+}
+
+tin_tensor *tin_masked_fill(tin_tensor *x, tin_tensor *mask, tin_tensor *value) {
+  return check_mask("masked_fill", mask) ? tin_where(mask, value, x) : NULL;
+}
+
+/* The flat positions of the first `size` true elements, then -1. Each goes to the slot that a running count names. */
+static tin_tensor *true_positions(tin_tensor *mask, tin_dim size) {
+  tin_tensor *flat = tin_flatten(mask, 0, -1);
+  if (!flat) return NULL;
+  tin_tensor *positions = tn_positions(tin_size(flat, 0), 0), *ones = tin_cast(flat, tin_dtype_of(positions));
+  int64_t counted;
+  if (size == TIN_NONE) {
+    if (tin_item_int(tin_sum(ones, TIN_ALL_AXES, TIN_DROP_DIMS), &counted) != TIN_OK) return NULL;
+    size = counted;
+  }
+  tin_tensor *slots = tin_sub(tin_where(flat, tin_cumsum(ones, 0), tin_int(0)), tin_int(1));
+  tin_tensor *unfilled = tin_full(&size, 1, tin_int(-1), tin_dtype_of(positions), tin_device_of(mask));
+  return tin_scatter_with(unfilled, 0, slots, positions, TIN_OP_NONE);
+}
+
+tin_tensor *tin_masked_select(tin_tensor *x, tin_tensor *mask, tin_dim size, tin_tensor *fill) {
+  tn_dims shape;
+  if (!check_mask("masked_select", mask) ||
+      !tn_broadcast_shape("masked_select", TIN_TENSORS(x, mask), shape.at, &shape.count))
+    return NULL;
+  tin_scope scope = tin_scope_begin();
+  if (!tin_device_of(mask)) mask = tin_clone(mask, tin_device_of(x));
+  tin_tensor *positions = true_positions(tin_expand(mask, TN_DIMS(shape)), size);
+  tin_tensor *selected = tin_gather(tin_flatten(tin_expand(x, TN_DIMS(shape)), 0, -1), 0, positions);
+  if (size != TIN_NONE && fill)
+    selected = tin_where(tin_lt(positions, tin_int(0)), tin_cast(fill, tin_dtype_of(selected)), selected);
+  return tin_scope_return(scope, selected);
+}
+
+tin_tensor *tin_nonzero(tin_tensor *x, tin_dim size, int64_t fill) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *positions = tin_unsqueeze(true_positions(tin_cast(x, TIN_BOOL), size), 1);
+  if (tin_rank(x) == 0) return tin_scope_return(scope, tin_narrow(positions, 1, 0, 0));
+
+  tin_tensor *columns[TIN_MAX_RANK], *rest = positions;
+  for (int axis = tin_rank(x) - 1; axis >= 0; axis--) {
+    tin_tensor *length = tin_from_dim(tin_size(x, axis));
+    columns[axis] = tin_mod(rest, length);
+    rest = tin_floordiv(rest, length);
+  }
+  tin_tensor *coordinates = tin_cat(columns, tin_rank(x), 1);
+  return tin_scope_return(scope, tin_where(tin_lt(positions, tin_int(0)), tin_int(fill), coordinates));
+}
+
+tin_status tin_sort(tin_tensor *x, int axis, bool descending, tin_tensor **values, tin_tensor **positions) {
+  tin_scope scope = tin_scope_begin();
+  *positions = tn_check_axis("sort", x, axis) ? tin_argsort(x, axis, descending) : NULL;
+  *values = *positions ? tin_gather(x, axis, *positions) : NULL;
+  return TN_RETURN_ALL(scope, values, positions);
+}
+
+static tin_tensor *top_positions(tin_tensor *x, tin_dim k, int axis, bool largest) {
+  if (!tn_check_axis("topk", x, axis)) return NULL;
+  if (tin_dim_lo(k) < 0 || tin_dim_lo(k) > (tin_rank(x) == 0 ? 1 : tin_dim_hi(tin_size(x, axis))))
+    return tn_fail(TIN_ERR_VALUE, "topk: k = %lld is out of range for axis %d of shape %s", (long long)tin_dim_lo(k),
+                   axis, tn_shape_of(x).text);
+  tin_tensor *order = tin_argsort(x, axis, largest);
+  return tin_rank(x) == 0 ? order : tin_narrow(order, axis, 0, k);
+}
+
+tin_status tin_topk(tin_tensor *x, tin_dim k, int axis, bool largest, tin_tensor **values, tin_tensor **positions) {
+  tin_scope scope = tin_scope_begin();
+  *positions = top_positions(x, k, axis, largest);
+  *values = *positions ? tin_gather(x, axis, *positions) : NULL;
+  return TN_RETURN_ALL(scope, values, positions);
+}
