@@ -1,6 +1,8 @@
 /* The helpers that composed ops of every topic use. */
 #include "ops/ops.h"
 
+#include "ir/evaluate.h"
+
 #include <string.h>
 
 void tn_dims_push(tn_dims *dims, tin_dim dim) {
@@ -86,17 +88,8 @@ tin_dtype tn_total_dtype(tin_dtype dtype) {
 
 tin_dtype tn_position_dtype(tin_dim size) { return tin_dim_hi(size) <= INT32_MAX ? TIN_INT32 : TIN_INT64; }
 
-tin_tensor *tn_identity(tin_op combine, tin_dtype dtype) {
-  if (combine == TIN_OP_ADD || combine == TIN_OP_MUL) return tin_cast(tin_int(combine == TIN_OP_MUL), dtype);
-  bool lowest = combine == TIN_OP_MAX;
-  if (dtype == TIN_BOOL) return tin_bool(!lowest);
-  if (tin_dtype_is_float(dtype)) return tin_const((tin_scalar){.f = lowest ? -INFINITY : INFINITY}, dtype);
-
-  int unused_bits = 64 - 8 * tin_dtype_size(tn_strong_dtype(dtype));
-  if (tin_dtype_is_unsigned(dtype))
-    return tin_const((tin_scalar){.i = lowest ? 0 : (int64_t)(UINT64_MAX >> unused_bits)}, dtype);
-  int64_t highest = INT64_MAX >> unused_bits;
-  return tin_const((tin_scalar){.i = lowest ? -highest - 1 : highest}, dtype);
+tin_tensor *tn_neutral(tin_op combine, tin_dtype dtype) {
+  return dtype == TIN_AUTO ? NULL : tin_const(tn_identity(combine, tn_strong_dtype(dtype)), dtype);
 }
 
 tin_status tn_return_all(tin_scope scope, tin_tensor **const *results, int n_results) {

@@ -54,13 +54,16 @@ tin_dtype tn_total_dtype(tin_dtype dtype);
 /* int32 if it can hold every position below `size`, and otherwise int64. */
 tin_dtype tn_position_dtype(tin_dim size);
 /* The number that `combine` leaves any value of `dtype` unchanged by. */
-tin_tensor *tn_identity(tin_op combine, tin_dtype dtype);
+tin_tensor *tn_neutral(tin_op combine, tin_dtype dtype);
 
 /* Ends `scope` and hands `results` to the one around it. If any is NULL or that fails, they all become NULL. */
 tin_status tn_return_all(tin_scope scope, tin_tensor **const *results, int n_results);
 #define TN_RETURN_ALL(scope, ...) tn_return_all(scope, TIN_LIST(tin_tensor **const, __VA_ARGS__))
 /* An array of `count` NULL tensors, which belongs to the current scope. */
 tin_tensor **tn_tensor_array(int64_t count);
+
+/* `x` in a storage of its own, for an op that is no view but was made of views. It costs no kernel. */
+static inline tin_tensor *tn_fresh(tin_tensor *x) { return tin_device_of(x) ? tin_clone(x, NULL) : x; }
 
 static inline tin_tensor *tn_times(tin_tensor *x, double factor) { return tin_mul(x, tin_float(factor)); }
 static inline tin_tensor *tn_plus(tin_tensor *x, double term) { return tin_add(x, tin_float(term)); }

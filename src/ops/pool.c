@@ -92,7 +92,7 @@ static const tn_named_op window_max = {"window_max", window_max_body, window_max
 static tin_tensor *windows_for_max(tin_tensor *x, const pool *read) {
   tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
   if (tin_dtype_is_float(dtype) && tin_dtype_size(dtype) == 1) dtype = TIN_FLOAT32; /* most fp8 types lack -inf */
-  return windows_of(tin_cast(x, dtype), read, tn_identity(TIN_OP_MAX, dtype));
+  return windows_of(tin_cast(x, dtype), read, tn_neutral(TIN_OP_MAX, dtype));
 }
 
 tin_tensor *tin_max_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, const int64_t *stride, int n_stride,
@@ -115,7 +115,7 @@ tin_tensor *tin_argmax_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, 
   if (!read_pool("max_pool", x, &lists, ceil_mode, &read)) return NULL;
   tin_scope scope = tin_scope_begin();
   tin_tensor *windows = windows_for_max(x, &read), *positions = flat_positions(x, n_kernel);
-  positions = windows_of(positions, &read, tn_identity(TIN_OP_MIN, tin_dtype_of(positions)));
+  positions = windows_of(positions, &read, tn_neutral(TIN_OP_MIN, tin_dtype_of(positions)));
   uint32_t inside = tn_last_axes(windows, n_kernel);
   return tin_scope_return(scope, tn_first_extreme(windows, TIN_OP_MAX, positions, inside, TIN_DROP_DIMS));
 }

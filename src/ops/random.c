@@ -61,6 +61,8 @@ static stream *add_stream(const char *device) {
   if (!added.key || !added.counter || !TN_PUSH(&generator.streams, added)) return NULL;
   tin_retain(added.key);
   tin_retain(added.counter);
+  tn_keep_versions(added.key);
+  tn_keep_versions(added.counter);
   return &generator.streams.at[generator.streams.count - 1];
 }
 

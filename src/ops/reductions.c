@@ -41,7 +41,7 @@ static tin_tensor *reaches(tin_tensor *x, tin_tensor *extreme) {
 
 tin_tensor *tn_first_extreme(tin_tensor *x, tin_op combine, tin_tensor *positions, uint32_t mask, bool keep_dims) {
   tin_tensor *found = reaches(x, tn_reduce(x, combine, mask, TIN_KEEP_DIMS));
-  tin_tensor *candidates = tin_where(found, positions, tn_identity(TIN_OP_MIN, tin_dtype_of(positions)));
+  tin_tensor *candidates = tin_where(found, positions, tn_neutral(TIN_OP_MIN, tin_dtype_of(positions)));
   return tn_reduce(candidates, TIN_OP_MIN, mask, keep_dims);
 }
 

@@ -69,7 +69,7 @@ tin_tensor *tin_scatter_reduce(tin_tensor *x, int axis, tin_tensor *index, tin_t
   if (combine == TIN_COMBINE_MEAN) dtype = tn_float_dtype(dtype);
   tin_tensor *result = tin_dtype_is_float(dtype) ? tin_cast(x, tn_wide_dtype(dtype)) : x;
   if (!include_self)
-    result = scatter(result, axis, index, tn_identity(ops[combine], tin_dtype_of(result)), TIN_OP_NONE);
+    result = scatter(result, axis, index, tn_neutral(ops[combine], tin_dtype_of(result)), TIN_OP_NONE);
   result = scatter(result, axis, index, values, ops[combine]);
   if (combine == TIN_COMBINE_MEAN) {
     tin_tensor *own = tin_const_like(x, tin_int(include_self), TIN_INT32);
