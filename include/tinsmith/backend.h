@@ -91,6 +91,9 @@ typedef struct tin_backend {
   void (*discard_batch)(void *device, void *batch);
   /* Copies from another device of this back end, in the order of both devices' work. */
   tin_status (*copy)(void *device, tin_memory to, void *from_device, tin_memory from, size_t bytes);
+  /* The most float32 operations, and bytes of main memory traffic, that the device can do in a second. Asked only for
+   * a profile's table, so it may take a moment to measure them. */
+  void (*peaks)(void *device, double *flops, double *bytes);
 } tin_backend;
 
 /** Adds a back end, which must stay valid for the life of the process. Fails if its name is taken.

@@ -299,6 +299,7 @@ static tn_schedule *schedule_and_report(const tn_graph *graph) {
   if (!schedule) return NULL;
   tn_n_schedules++;
   tn_span_end(start, NULL, "schedule", "steps", schedule->n_steps);
+  if (tn_option(TN_OPTION_VIZ)) tn_report_picture(schedule);
   return schedule;
 }
 

@@ -1,19 +1,56 @@
 /* DEBUG=1 prints schedules and compiles, 2 adds every kernel that runs, and 3 the expressions of each new kernel. */
 #include "runtime/report.h"
 
+#include "runtime/profile.h"
+
 #include <inttypes.h>
 
-static const char *const kind_names[] = {"map", "reduce", "rows", "contraction", "scan", "sort", "scatter", "loops"};
-
-double tn_span_begin(void) { return tn_option(TN_OPTION_DEBUG) >= 1 ? tn_seconds() : 0; }
+double tn_span_begin(void) {
+  return tn_option(TN_OPTION_DEBUG) >= 1 || tn_option(TN_OPTION_PROFILE) ? tn_seconds() : 0;
+}
 
 void tn_span_end(double start, const tn_device *device, const char *activity, const char *unit, int64_t amount) {
   if (start == 0) return;
   double seconds = tn_seconds() - start;
-  tn_log("%-8s %-8s %" PRId64 " %s in %.3f ms", device ? device->name : "", activity, amount, unit, seconds * 1e3);
+  if (tn_option(TN_OPTION_PROFILE))
+    tn_profile_record(&(tn_event){device, activity, .start = start, .seconds = seconds});
+  if (tn_option(TN_OPTION_DEBUG) >= 1)
+    tn_log("%-8s %10.1f us  %s %" PRId64 " %s", device ? device->name : "", seconds * 1e6, activity, amount, unit);
 }
 
-bool tn_report_wants_timings(void) { return tn_option(TN_OPTION_DEBUG) >= 2; }
+bool tn_report_wants_timings(void) { return tn_option(TN_OPTION_DEBUG) >= 2 || tn_option(TN_OPTION_PROFILE); }
+
+/* The kernel's ops on data, each once, in the order in which they first come. */
+static void add_ops(tn_text *text, const tin_kernel *kernel) {
+  bool seen[TIN_OP_COUNT] = {false};
+  const char *separator = " ";
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    const tin_expr *expr = &kernel->exprs[i];
+    tin_op op = expr->combine != TIN_OP_NONE ? expr->combine : expr->op;
+    if (!tn_is_elementwise(op) || expr->dtype == TIN_INDEX || seen[op]) continue;
+    if (expr->dtype == TIN_BOOL && (op == TIN_OP_AND || kernel->exprs[expr->src[0]].dtype == TIN_INDEX)) continue;
+    seen[op] = true;
+    tn_text_add(text, "%s%s", separator, tin_op_name(op));
+    separator = ",";
+  }
+}
+
+void tn_report_timing(const tn_timing *timing) {
+  bool muted = tn_mute_errors(true);
+  tn_text name = {0};
+  tn_text_add(&name, "%s", timing->name);
+  if (timing->kernel) add_ops(&name, timing->kernel);
+  if (timing->interpreted) tn_text_add(&name, " (interpreted)");
+  double nanoseconds = TN_MAX(timing->seconds * 1e9, 1);
+  if (!name.failed && tn_option(TN_OPTION_DEBUG) >= 2)
+    tn_log("%-8s %10.1f us %9.1f GFLOP/s %8.1f GB/s  %s", timing->device->name, nanoseconds / 1e3,
+           (double)timing->flops / nanoseconds, (double)timing->bytes / nanoseconds, name.at);
+  if (!name.failed && tn_option(TN_OPTION_PROFILE))
+    tn_profile_record(&(tn_event){timing->device, name.at, true, timing->flops, timing->bytes,
+                                  timing->end - timing->seconds, timing->seconds});
+  tn_text_free(&name);
+  tn_mute_errors(muted);
+}
 
 /* "64x10 : 784", the kept axes and then the inner ones. */
 static void add_axes(tn_text *text, const tin_kernel *kernel) {
@@ -21,18 +58,6 @@ static void add_axes(tn_text *text, const tin_kernel *kernel) {
     const char *separator = i == kernel->n_kept ? " : " : i > 0 ? "x" : "";
     tn_text_add(text, "%s%s%" PRId64, separator, kernel->axes[i].extent >= 0 ? "<=" : "", kernel->axes[i].size);
   }
-}
-
-void tn_report_timing(const tn_timing *timing) {
-  bool muted = tn_mute_errors(true);
-  tn_text axes = {0};
-  if (timing->kernel) add_axes(&axes, timing->kernel);
-  double nanoseconds = TN_MAX(timing->seconds * 1e9, 1);
-  tn_log("%-8s %-40s %-28s %10.1f us %9.1f GFLOP/s %8.1f GB/s%s", timing->device->name, timing->name,
-         axes.at ? axes.at : "", nanoseconds / 1e3, (double)timing->flops / nanoseconds,
-         (double)timing->bytes / nanoseconds, timing->interpreted ? "  interpreted" : "");
-  tn_text_free(&axes);
-  tn_mute_errors(muted);
 }
 
 static void add_expression(tn_text *text, const tin_expr *expr, int number) {
@@ -50,7 +75,7 @@ static void add_expression(tn_text *text, const tin_expr *expr, int number) {
 void tn_report_kernel(const tin_kernel *kernel) {
   bool muted = tn_mute_errors(true);
   tn_text text = {0};
-  tn_text_add(&text, "%s kernel %s, axes ", kind_names[kernel->kind], kernel->name);
+  tn_text_add(&text, "kernel %s, axes ", kernel->name);
   add_axes(&text, kernel);
   for (int i = 0; i < kernel->n_buffers; i++) {
     const tin_kernel_buffer *buffer = &kernel->buffers[i];

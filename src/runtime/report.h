@@ -24,5 +24,7 @@ void tn_report_timing(const tn_timing *timing);
 
 /* Prints a kernel's axes, buffers and expressions. */
 void tn_report_kernel(const tin_kernel *kernel);
+/* Writes the picture for VIZ=1. */
+void tn_report_picture(const tn_schedule *schedule);
 
 #endif
