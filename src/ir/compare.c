@@ -4,30 +4,34 @@
 /* Proofs. Numeric bounds forget that an axis is below its own symbolic extent. So axes are first replaced by their
  * extreme values, as expressions, which lets the extents cancel: i - n is at most (n - 1) - n. */
 
-static tn_node *extreme(tn_node *x, bool greatest);
+/* Gives the greatest or least value of an atom, or the atom itself to leave it. */
+typedef tn_node *atom_limit(tn_node *atom, bool greatest);
 
-/* The greatest or least value of an atom as an expression, or the atom itself if no other is known. */
-static tn_node *extreme_of_atom(tn_node *atom, bool greatest) {
+static tn_node *extreme(tn_node *x, bool greatest, atom_limit *limit_of_atom);
+
+static tn_node *symbolic_limit(tn_node *atom, bool greatest) {
   if (atom->op == TIN_OP_AXIS) return greatest ? tn_add_int(tn_index(atom->args[1]), -1) : tn_index(0);
   if ((atom->op != TIN_OP_MOD && atom->op != TIN_OP_FLOORDIV) || atom->src[1]->lo < 0) return atom;
   if (atom->op == TIN_OP_MOD) return greatest ? tn_add_int(atom->src[1], -1) : tn_index(0);
-  tn_node *dividend = extreme(atom->src[0], greatest);
+  tn_node *dividend = extreme(atom->src[0], greatest, symbolic_limit);
   return dividend == atom->src[0] ? atom : tn_floordiv(dividend, atom->src[1]);
 }
 
-/* `x` with one atom at its extreme, or `x` itself if there is no such atom. */
-static tn_node *push_one_atom(tn_node *x, bool greatest) {
+static tn_node *numeric_limit(tn_node *atom, bool greatest) {
+  return tn_range_is_finite(tn_range_of(atom)) ? tn_const_int(TIN_INDEX, greatest ? atom->hi : atom->lo) : atom;
+}
+
+/* `x` with one atom at its limit, or `x` itself if no atom has both a limit and a weight of known sign. */
+static tn_node *push_one_atom(tn_node *x, bool greatest, atom_limit *limit_of_atom) {
   tn_sum sum;
   tn_sum_read(&sum, x);
   for (int i = 0; i < sum.count; i++) {
     tn_node *factors[TN_MAX_FACTORS];
     for (int j = tn_factors(sum.terms[i].monomial, factors) - 1; j >= 0; j--) {
-      tn_node *atom = factors[j];
-      if (atom->op != TIN_OP_AXIS && atom->op != TIN_OP_MOD && atom->op != TIN_OP_FLOORDIV) continue;
-      tn_node *weight = tn_sum_cofactor(&sum, atom);
+      tn_node *atom = factors[j], *weight = tn_sum_cofactor(&sum, atom);
       if (!weight) return NULL;
       if (weight->lo < 0 && weight->hi > 0) continue;
-      tn_node *limit = extreme_of_atom(atom, greatest == (weight->lo >= 0));
+      tn_node *limit = limit_of_atom(atom, greatest == (weight->lo >= 0));
       if (limit != atom) return tn_add(tn_sub(x, tn_mul(atom, weight)), tn_mul(limit, weight));
     }
   }
@@ -35,19 +39,23 @@ static tn_node *push_one_atom(tn_node *x, bool greatest) {
 }
 
 /* An expression that is never below `x`, or never above it. */
-static tn_node *extreme(tn_node *x, bool greatest) {
-  if (!tn_range_is_finite(tn_range_of(x)) || !tn_descend()) return x;
+static tn_node *extreme(tn_node *x, bool greatest, atom_limit *limit_of_atom) {
+  if (!x || !tn_range_is_finite(tn_range_of(x)) || !tn_descend()) return x;
   tn_node *earlier = NULL;
   for (int step = 0; x && x != earlier && step < TN_MAX_TERMS; step++) {
     earlier = x;
-    x = push_one_atom(x, greatest);
+    x = push_one_atom(x, greatest, limit_of_atom);
   }
   tn_ascend();
   return x;
 }
 
+static bool sign_is_open(const tn_node *x) { return x && x->symbolic && x->lo < 0 && x->hi >= 0; }
+
 bool tn_is_negative(tn_node *x, bool *failed) {
-  if (x && x->symbolic && x->lo < 0 && x->hi >= 0) x = extreme(x, true);
+  if (sign_is_open(x)) x = extreme(x, true, symbolic_limit);
+  /* One atom at a time is tighter than one term at a time: n - n * m is at most 0 for positive n and m. */
+  if (sign_is_open(x)) x = extreme(x, true, numeric_limit);
   *failed |= !x;
   return x && x->hi < 0;
 }

@@ -76,7 +76,9 @@ static division reduce_by_symbolic(tn_node *dividend, tn_node *divisor) {
 }
 
 static bool is_remainder(tn_node *x, tn_node *divisor, bool *failed) {
-  return tn_is_negative(tn_sub(x, divisor), failed) && tn_is_negative(tn_sub(tn_index(-1), x), failed);
+  tn_node *excess = tn_sub(x, divisor);
+  if (tn_is_const(excess, -1)) return true; /* since the divisor is at least 1, whatever its bounds say */
+  return tn_is_negative(excess, failed) && tn_is_negative(tn_sub(tn_index(-1), x), failed);
 }
 
 /* Steps 1 and 2. The rest is NULL after a failure. */

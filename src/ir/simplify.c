@@ -19,6 +19,8 @@ static tn_node *fold_constants(const tn_match *m) {
 
 static tn_node *zero(const tn_match *m) { return tn_const_int(tn_matched(m)->dtype, 0); }
 
+static tn_node *one(const tn_match *m) { return tn_const_int(tn_matched(m)->dtype, 1); }
+
 static tn_node *negate(const tn_match *m) { return tn_unary(TIN_OP_NEG, tn_capture(m, "x")); }
 
 static tn_node *subtract(const tn_match *m) { return tn_binary(TIN_OP_SUB, tn_capture(m, "x"), tn_capture(m, "y")); }
@@ -118,7 +120,7 @@ static const tn_rule rules[] = {
     {"subtract or shift by zero", "SUB|SHL|SHR(x, 0)", .result = "x"},
     {"divide or raise by one", "DIV|FLOORDIV|POW(x, 1)", .result = "x"},
     {"integer times zero", "MUL|AND(x:int, 0)", .action = zero},
-    {"or true", "OR(x:bool, y@CONST)", .result = "y"},
+    {"or true", "OR(x:bool, 1)", .action = one},
     {"idempotent", "MAX|MIN|AND|OR(x, x)", .result = "x"},
     {"integer cancels itself", "SUB|XOR(x:int, x)", .action = zero},
     {"xor cancels", "XOR(XOR(x, y), y)", .result = "x"},
