@@ -46,6 +46,7 @@ set(dependencies Threads::Threads ZLIB::ZLIB ${JANSSON_LIBRARY} ${CMAKE_DL_LIBS}
 
 # Both libraries are made from one set of objects.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+include(cmake/embed.cmake)
 add_library(tinsmith_objects OBJECT ${sources})
 target_include_directories(tinsmith_objects PRIVATE include src ${JANSSON_INCLUDE_DIR})
 target_compile_options(tinsmith_objects PRIVATE -fno-semantic-interposition)

@@ -85,6 +85,7 @@ void tn_relock(int depth);
   X(BEAM, 0)                                                                                                           \
   X(TRAINING, 0)                                                                                                       \
   X(ALLOW_TF32, 0)                                                                                                     \
+  X(CUBLAS, 1)          /* 0: only generated kernels on CUDA */                                                        \
   X(NUM_CPU_THREADS, 0) /* 0: as many as the affinity mask allows */                                                   \
   X(CACHELEVEL, 2)      /* 0: no disk cache */                                                                         \
   X(PROFILE, 0)                                                                                                        \

@@ -15,6 +15,8 @@ enum { MAX_BACKENDS = 32, MAX_DEVICES = 256, MAX_NAME_LENGTH = 31, MAX_ORDINAL_D
 
 /* The list ends at the first NULL; tin_backend_register fills the rest. */
 static const tin_backend *backends[MAX_BACKENDS + 1] = {
+    &tn_cuda_backend,
+    &tn_opencl_backend,
     &tn_interpreter_backend,
 };
 

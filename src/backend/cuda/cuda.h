@@ -1,0 +1,75 @@
+/* The parts of the CUDA back end: the device and its memory (device.c), programs (program.c), graphs (graph.c) and
+ * products that cuBLASLt takes (cublas.c). */
+#ifndef TN_CUDA_H
+#define TN_CUDA_H
+
+#include <pthread.h>
+
+#include "backend/cuda/api.h"
+#include "codegen/gpu/gpu.h"
+
+extern struct tn_cuda_driver { TN_CUDA_FUNCTIONS(TN_FUNCTION_FIELD) } tn_cuda;
+
+typedef struct tn_cuda_device {
+  int id, driver_major;
+  tn_gpu gpu;
+  void *context;
+  void *stream;         /* takes all work; it is ordered with CUDA's default stream */
+  void *capture_stream; /* only records graphs */
+  void *events[2];
+
+  pthread_mutex_t lock; /* held from tn_cuda_enter to tn_cuda_leave */
+  tn_cuda_address scratch;
+  size_t scratch_bytes;
+  void *cublas;
+  bool lacks_cublas;
+} tn_cuda_device;
+
+/* TIN_OK for 0; else records what the driver says went wrong. */
+tin_status tn_cuda_check(int result, const char *action);
+/* Bracket all use of a device: they take its lock and make its context current. tn_cuda_leave returns `status`. */
+void tn_cuda_enter(tn_cuda_device *device);
+tin_status tn_cuda_leave(tn_cuda_device *device, tin_status status);
+tin_status tn_cuda_reserve_scratch(tn_cuda_device *device, size_t bytes);
+
+static inline tn_cuda_address tn_cuda_address_of(tin_memory memory) { return (uintptr_t)memory.base + memory.offset; }
+
+typedef struct tn_cublas_product tn_cublas_product;
+
+/* One way to run a job: a product by cuBLASLt, if there is one, and then some kernels. */
+typedef struct tn_cuda_routine {
+  bool is_ready;
+  tn_cublas_product *product;
+  tn_gpu_code code;
+  void *module;
+  TN_LIST(tn_cuda_kernel_call) kernels;
+} tn_cuda_routine;
+
+/* A launch's parameters are 8-byte words: its buffers, the scratch memory, its scalars. */
+enum { TN_CUDA_MAX_PARAMETERS = 512 };
+typedef struct tn_cuda_arguments {
+  const tn_cuda_routine *routine;
+  int count;
+  uint64_t words[TN_CUDA_MAX_PARAMETERS];
+  void *pointers[TN_CUDA_MAX_PARAMETERS];
+} tn_cuda_arguments;
+
+/* Picks the routine that suits a launch's buffers, building it if need be, and lays out its parameters. */
+tin_status tn_cuda_bind(tn_cuda_device *device, const tin_launch *launch, tn_cuda_arguments *arguments);
+tin_status tn_cuda_launch_kernel(const tn_cuda_kernel_call *kernel, tn_cuda_arguments *arguments, void *stream);
+/* Binds and launches on the device's stream. */
+tin_status tn_cuda_start(tn_cuda_device *device, const tin_launch *launch);
+
+/* Entries of the back end's table, which enter the device themselves. */
+tin_status tn_cuda_compile(void *handle, const tin_job *jobs, int n_jobs, void **programs);
+void tn_cuda_discard(void *handle, void *program);
+tin_status tn_cuda_launch_batch(void *handle, void **batch, const tin_launch *launches, int n_launches);
+void tn_cuda_discard_batch(void *handle, void *batch);
+
+/* Sets `routine->product` if cuBLASLt is to take the kernel, and then `routine->code` to whatever must follow it. */
+tin_status tn_cublas_offer(tn_cuda_device *device, const tn_gpu *gpu, const tin_kernel *kernel,
+                           tn_cuda_routine *routine);
+tin_status tn_cublas_launch(const tn_cuda_device *device, const tn_cuda_arguments *arguments, void *stream);
+void tn_cublas_free(tn_cublas_product *product);
+
+#endif

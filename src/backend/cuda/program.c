@@ -1,0 +1,174 @@
+/* Compiling and launching on CUDA.
+ *
+ * A program is built for buffers that start at multiples of 16 bytes, as all do but some views that came through
+ * DLPack. A launch that has such a view builds a second routine, which uses no vector accesses. */
+#include "backend/cuda/cuda.h"
+#include "backend/cuda/nvrtc.h"
+
+typedef struct program {
+  tin_job job;
+  tn_gpu gpu;
+  tn_cuda_routine aligned, unaligned;
+} program;
+
+static const tin_call_site *custom_kernel(const program *p) {
+  return p->job.call && p->job.call->source ? p->job.call : NULL;
+}
+
+/* Decides what a routine will run, and gives the source to compile for it; none if cuBLASLt does it all. */
+static tin_status write_routine(tn_cuda_device *device, program *p, tn_cuda_routine *routine, tn_cubin *cubin) {
+  const tin_call_site *custom = custom_kernel(p);
+  tn_gpu gpu = p->gpu;
+  gpu.aligned = routine == &p->aligned;
+  if (custom) {
+    routine->code = (tn_gpu_code){.n_buffers = custom->n_operands, .n_scalars = custom->n_scalars};
+  } else {
+    if (p->job.kernel && gpu.aligned) TN_TRY(tn_cublas_offer(device, &gpu, p->job.kernel, routine));
+    if (!routine->product) TN_TRY(tn_gpu_generate(&gpu, &p->job, &routine->code));
+  }
+  *cubin = (tn_cubin){p->job.kernel ? p->job.kernel->name : p->job.call->name,
+                      custom ? custom->source : routine->code.source.at};
+  if (routine->code.n_buffers + routine->code.n_scalars >= TN_CUDA_MAX_PARAMETERS)
+    return tin_fail(TIN_ERR_UNSUPPORTED, "%s has more than the %d arguments that CUDA allows", cubin->name,
+                    TN_CUDA_MAX_PARAMETERS - 1);
+  return TIN_OK;
+}
+
+static tin_status add_kernel(tn_cuda_routine *routine, const char *entry, tn_cuda_kernel_call kernel) {
+  if (tn_cuda.cuModuleGetFunction(&kernel.function, routine->module, entry) != 0)
+    return tin_fail(TIN_ERR_COMPILE, "the CUDA source has no extern \"C\" __global__ function named %s", entry);
+  if (kernel.shared_bytes) {
+    int result = tn_cuda.cuFuncSetAttribute(kernel.function, TN_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                            (int)kernel.shared_bytes);
+    TN_TRY(tn_cuda_check(result, "give a kernel its shared memory"));
+  }
+  return TN_PUSH(&routine->kernels, kernel) ? TIN_OK : TIN_ERR_MEMORY;
+}
+
+static tin_status add_custom_kernel(const program *p, tn_cuda_routine *routine) {
+  tn_grid grid;
+  tn_cuda_kernel_call kernel = {0};
+  TN_TRY(tn_grid_of(p->job.call, p->gpu.max_threads, &grid));
+  for (int axis = 0; axis < 3; axis++) {
+    kernel.grid[axis] = (unsigned)(grid.total[axis] / grid.block[axis]);
+    kernel.block[axis] = (unsigned)grid.block[axis];
+  }
+  return tn_grid_is_empty(&grid) ? TIN_OK : add_kernel(routine, p->job.call->name, kernel);
+}
+
+static tin_status load_routine(tn_cuda_device *device, const program *p, tn_cuda_routine *routine, const void *image) {
+  if (image) TN_TRY(tn_cuda_check(tn_cuda.cuModuleLoadData(&routine->module, image), "load a kernel"));
+  if (custom_kernel(p)) TN_TRY(add_custom_kernel(p, routine));
+  for (int i = 0; i < routine->code.passes.count; i++) {
+    const tn_gpu_pass *pass = &routine->code.passes.at[i];
+    tn_cuda_kernel_call kernel = {.grid = {(unsigned)pass->blocks, 1, 1},
+                                  .block = {(unsigned)pass->threads, 1, 1},
+                                  .shared_bytes = (unsigned)pass->shared_bytes};
+    TN_TRY(add_kernel(routine, pass->entry, kernel));
+  }
+  TN_TRY(tn_cuda_reserve_scratch(device, routine->code.scratch_bytes));
+  tn_text_free(&routine->code.source);
+  routine->is_ready = true;
+  return TIN_OK;
+}
+
+static void free_routine(const tn_cuda_device *device, tn_cuda_routine *routine) {
+  if (routine->module) {
+    tn_cuda.cuStreamSynchronize(device->stream);
+    tn_cuda.cuModuleUnload(routine->module);
+  }
+  tn_cublas_free(routine->product);
+  tn_gpu_code_free(&routine->code);
+  tn_free(routine->kernels.at);
+  *routine = (tn_cuda_routine){0};
+}
+
+void tn_cuda_discard(void *handle, void *compiled) {
+  program *p = compiled;
+  if (!p) return;
+  tn_cuda_enter(handle);
+  free_routine(handle, &p->aligned);
+  free_routine(handle, &p->unaligned);
+  tn_cuda_leave(handle, TIN_OK);
+  tn_free(p);
+}
+
+static tin_status compile_all(tn_cuda_device *device, const tin_job *jobs, int n_jobs, program **programs,
+                              tn_cubin *cubins) {
+  for (int i = 0; i < n_jobs; i++) {
+    program *p = programs[i] = TN_NEW(program, 1);
+    if (!p) return TIN_ERR_MEMORY;
+    *p = (program){.job = jobs[i], .gpu = device->gpu};
+    p->gpu.allow_tf32 = tn_option(TN_OPTION_ALLOW_TF32) != 0;
+    tn_cuda_enter(device);
+    TN_TRY(tn_cuda_leave(device, write_routine(device, p, &p->aligned, &cubins[i])));
+  }
+  TN_TRY(tn_nvrtc_compile(device->gpu.architecture, cubins, n_jobs));
+  for (int i = 0; i < n_jobs; i++) {
+    tn_cuda_enter(device);
+    TN_TRY(tn_cuda_leave(device, load_routine(device, programs[i], &programs[i]->aligned, cubins[i].image)));
+  }
+  return TIN_OK;
+}
+
+tin_status tn_cuda_compile(void *handle, const tin_job *jobs, int n_jobs, void **compiled) {
+  tn_cubin *cubins = TN_NEW(tn_cubin, n_jobs);
+  program **programs = TN_NEW(program *, n_jobs);
+  tin_status status = cubins && programs ? compile_all(handle, jobs, n_jobs, programs, cubins) : TIN_ERR_MEMORY;
+  for (int i = 0; cubins && programs && i < n_jobs; i++) {
+    tn_free(cubins[i].image);
+    if (status == TIN_OK)
+      compiled[i] = programs[i];
+    else
+      tn_cuda_discard(handle, programs[i]);
+  }
+  tn_free(cubins);
+  tn_free(programs);
+  return status;
+}
+
+static tin_status build_unaligned(tn_cuda_device *device, program *p) {
+  tn_cubin cubin = {0};
+  tin_status status = write_routine(device, p, &p->unaligned, &cubin);
+  if (status == TIN_OK) status = tn_nvrtc_compile(p->gpu.architecture, &cubin, 1);
+  if (status == TIN_OK) status = load_routine(device, p, &p->unaligned, cubin.image);
+  if (status != TIN_OK) free_routine(device, &p->unaligned);
+  tn_free(cubin.image);
+  return status;
+}
+
+tin_status tn_cuda_bind(tn_cuda_device *device, const tin_launch *launch, tn_cuda_arguments *arguments) {
+  program *p = launch->program;
+  const tin_call_site *custom = custom_kernel(p);
+  int count = 0;
+  arguments->routine = &p->aligned;
+  for (; count < p->aligned.code.n_buffers; count++) {
+    tn_cuda_address address = tn_cuda_address_of(launch->buffers[count]);
+    if (custom) address += (uint64_t)(custom->operands[count].offset * tin_dtype_size(custom->operands[count].dtype));
+    if (!custom && address % TN_GPU_VECTOR_BYTES) arguments->routine = &p->unaligned;
+    arguments->words[count] = address;
+  }
+  if (!arguments->routine->is_ready) TN_TRY(build_unaligned(device, p));
+  if (!custom) arguments->words[count++] = arguments->routine->code.scratch_bytes ? device->scratch : 0;
+  for (int i = 0; i < p->aligned.code.n_scalars; i++) arguments->words[count++] = (uint64_t)launch->scalars[i].i;
+  for (int i = 0; i < count; i++) arguments->pointers[i] = &arguments->words[i];
+  arguments->count = count;
+  return TIN_OK;
+}
+
+tin_status tn_cuda_launch_kernel(const tn_cuda_kernel_call *kernel, tn_cuda_arguments *arguments, void *stream) {
+  const unsigned *grid = kernel->grid, *block = kernel->block;
+  int result = tn_cuda.cuLaunchKernel(kernel->function, grid[0], grid[1], grid[2], block[0], block[1], block[2],
+                                      kernel->shared_bytes, stream, arguments->pointers, NULL);
+  return tn_cuda_check(result, "launch a kernel");
+}
+
+tin_status tn_cuda_start(tn_cuda_device *device, const tin_launch *launch) {
+  tn_cuda_arguments arguments;
+  TN_TRY(tn_cuda_bind(device, launch, &arguments));
+  const tn_cuda_routine *routine = arguments.routine;
+  if (routine->product) TN_TRY(tn_cublas_launch(device, &arguments, device->stream));
+  for (int i = 0; i < routine->kernels.count; i++)
+    TN_TRY(tn_cuda_launch_kernel(&routine->kernels.at[i], &arguments, device->stream));
+  return TIN_OK;
+}

@@ -1,0 +1,56 @@
+/* Turns a kernel into CUDA or OpenCL source, and says how to launch it.
+ *
+ * Both dialects share every schedule but those for tensor cores. A kernel becomes one or more passes, which run in
+ * order and hand values on through scratch memory. No schedule uses atomics, so results repeat bit for bit. */
+#ifndef TN_GPU_H
+#define TN_GPU_H
+
+#include "codegen/printer.h"
+#include "tinsmith/backend.h"
+
+/* What the schedules may count on. */
+typedef struct tn_gpu {
+  tn_dialect dialect;
+  int architecture;    /* CUDA's compute capability, such as 90; 0 for OpenCL */
+  int multiprocessors; /* or compute units */
+  int max_threads;     /* in a block; a power of two, 64 at least */
+  int shared_bytes;    /* for a block; 32 KiB at least */
+  bool has_float64;    /* without it, float scalars are passed as f32 */
+  bool allow_tf32;
+  bool aligned; /* every buffer starts at a multiple of TN_GPU_VECTOR_BYTES */
+} tn_gpu;
+
+enum { TN_GPU_VECTOR_BYTES = 16 };
+
+/* What to tell the scheduler of such a device, but for its description. */
+tin_target tn_gpu_target(const tn_gpu *gpu, int max_buffers);
+
+/* One launch, on a one-dimensional grid. Every pass takes the same parameters: the job's buffers, the scratch memory,
+ * then its scalars in 8 bytes each. In OpenCL a buffer is two parameters, a memory object and a 64-bit byte offset. */
+typedef struct tn_gpu_pass {
+  char entry[80];
+  int64_t blocks;
+  int threads;
+  int shared_bytes; /* CUDA asks for them at launch; OpenCL source declares them */
+} tn_gpu_pass;
+
+typedef struct tn_gpu_code {
+  tn_text source;
+  TN_LIST(tn_gpu_pass) passes;
+  size_t scratch_bytes;
+  int n_buffers, n_scalars;
+} tn_gpu_code;
+
+/* These fill in `code`, which starts as {0} and is the caller's to free even after a failure. */
+tin_status tn_gpu_generate(const tn_gpu *gpu, const tin_job *job, tn_gpu_code *code);
+/* Only the stores of a contraction, whose sums somebody else has left at the start of the scratch memory, dense and
+ * in the order batch, M, N. */
+tin_status tn_gpu_generate_epilogue(const tn_gpu *gpu, const tin_kernel *kernel, tn_gpu_code *code);
+void tn_gpu_code_free(tn_gpu_code *code);
+
+/* Whether tn_gpu_generate takes this named call. */
+bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call);
+/* Whether launch scalar number `slot` is a float. */
+bool tn_gpu_scalar_is_float(const tin_job *job, int slot);
+
+#endif

@@ -1,0 +1,146 @@
+/* Tiles in shared memory and their products on NVIDIA's tensor cores, for generated contractions and attention.
+ *
+ * Four warps, a group, multiply 64 rows together. Hopper does that with wgmma, which reads shared memory itself and
+ * runs in the background; earlier and later GPUs do it a warp at a time with mma. Both leave the sums in the same
+ * registers: a thread's sum number i is that of row sum_row(i) and column sum_column(i).
+ *
+ * The text before this defines ELEMENT (the operands' type, as PTX spells it), ELEMENT_BYTES, HAS_WGMMA, and if that is
+ * set the functions `wgmma`. */
+
+constexpr i32 CHUNK = 16 / ELEMENT_BYTES; /* the elements in one copy */
+constexpr i32 STEP = 32 / ELEMENT_BYTES;  /* along K, in one instruction */
+constexpr i32 PANEL = 128 / ELEMENT_BYTES;
+
+HELPER i32 lane() { return threadIdx.x % 32; }
+HELPER i32 group() { return threadIdx.x / 128; }
+HELPER i32 warp_row() { return threadIdx.x / 32 % 4 * 16; }
+HELPER i32 sum_row(i32 i) { return warp_row() + lane() / 4 + i / 2 % 2 * 8; }
+HELPER i32 sum_column(i32 i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
+HELPER u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+/* A tile is LINES lines, each dense in memory: its rows if ALONG_K, else its positions along K. Lines are cut into
+ * panels of 128 bytes, and the chunks of a line are shuffled so that eight lines never meet in one memory bank. The
+ * base is a multiple of 1024. */
+template <i32 LINES, bool ALONG_K> struct Tile {
+  static constexpr bool along_k = ALONG_K;
+  u32 base;
+
+  __device__ u32 at(u32 line, u32 element) const {
+    return base + element / PANEL * (LINES * 128) + line * 128 + (element % PANEL * ELEMENT_BYTES ^ line % 8 * 16);
+  }
+
+  __device__ Tile<LINES, !ALONG_K> transposed() const { return {base}; }
+
+  /* How wgmma is told of the part that starts at `row` and `k`. */
+  __device__ u64 descriptor(u32 row, u32 k) const {
+    const u64 between_panels = ALONG_K ? 1 : LINES * 128 / 16, between_eight_lines = 1024 / 16, swizzle = 1;
+    const u32 start = (ALONG_K ? at(row, k) : at(k, row)) / 16;
+    return start | between_panels << 16 | between_eight_lines << 32 | swizzle << 62;
+  }
+
+  /* A warp's registers for 16 rows and one step along K. */
+  __device__ void read(u32 (&part)[4], u32 row, u32 k) const {
+    if constexpr (ALONG_K) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(part[0]), "=r"(part[1]), "=r"(part[2]), "=r"(part[3])
+                   : "r"(at(row + lane() % 16, k + lane() / 16 * CHUNK)));
+    } else if constexpr (ELEMENT_BYTES == 2) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(part[0]), "=r"(part[1]), "=r"(part[2]), "=r"(part[3])
+                   : "r"(at(k + lane() / 16 * 8 + lane() % 8, row + lane() / 8 % 2 * 8)));
+    } else {
+#pragma unroll
+      for (i32 i = 0; i < 4; i++)
+        asm volatile("ld.shared.b32 %0, [%1];"
+                     : "=r"(part[i])
+                     : "r"(at(k + lane() % 4 + i / 2 * 4, row + lane() / 4 + i % 2 * 8)));
+    }
+  }
+};
+
+/* Starts to copy one chunk, or zeros. With REUSED, the source stays in the first-level cache for a later copy. */
+template <bool REUSED = false> HELPER void copy_chunk(u32 to, const void *from, bool valid) {
+  if constexpr (REUSED)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0));
+  else
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0));
+}
+
+HELPER void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/* Waits until the block's copies have arrived, but for the latest PENDING lots. */
+template <i32 PENDING> HELPER void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+  if constexpr (HAS_WGMMA) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  BARRIER();
+}
+
+/* Keeps the compiler from moving work on these registers across this point, as it does not see wgmma use them late. */
+template <i32 N> HELPER void pin(f32 (&values)[N]) {
+#pragma unroll
+  for (i32 i = 0; i < N; i++) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <i32 STEPS> HELPER void pin(u32 (&parts)[STEPS][4]) {
+#pragma unroll
+  for (i32 i = 0; i < 4 * STEPS; i++) asm volatile("" : "+r"(parts[i / 4][i % 4])::"memory");
+}
+
+HELPER void mma(f32 *sums, const u32 (&a)[4], u32 b_low, u32 b_high) {
+#if ELEMENT_BYTES == 2
+#define MMA_SHAPE "m16n8k16"
+#else
+#define MMA_SHAPE "m16n8k8"
+#endif
+  asm("mma.sync.aligned." MMA_SHAPE ".row.col.f32." ELEMENT "." ELEMENT ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
+
+/* wgmma reads 32-bit operands only from tiles that run along K. */
+template <class T> constexpr bool suits_wgmma = HAS_WGMMA && (T::along_k || ELEMENT_BYTES == 2);
+
+/* Starts on sums = a * b^T, or with `add` on sums += a * b^T. The group's 64 rows of `a` are in registers. */
+template <i32 N, i32 STEPS, class B> HELPER void multiply(f32 (&sums)[N], u32 (&a)[STEPS][4], B b, bool add) {
+  if constexpr (suits_wgmma<B>) {
+    pin(a), pin(sums);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (i32 step = 0; step < STEPS; step++)
+      wgmma<!B::along_k>(sums, a[step], b.descriptor(0, step * STEP), add || step);
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  } else {
+#pragma unroll
+    for (i32 i = 0; i < N; i++) sums[i] = add ? sums[i] : 0;
+#pragma unroll
+    for (i32 i = 0; i < STEPS * N / 8; i++) {
+      const i32 step = i / (N / 8), first = i % (N / 8) * 8;
+      u32 part[4];
+      b.read(part, 2 * first, step * STEP);
+      mma(sums + first, a[step], part[0], part[2]);
+      mma(sums + first + 4, a[step], part[1], part[3]);
+    }
+  }
+}
+
+/* The same for the 64 rows from `row` on of a tile, over DEPTH positions along K. */
+template <i32 DEPTH, i32 N, class A, class B> HELPER void multiply(f32 (&sums)[N], A a, u32 row, B b, bool add) {
+  if constexpr (suits_wgmma<A> && suits_wgmma<B>) {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (i32 k = 0; k < DEPTH; k += STEP)
+      wgmma<!A::along_k, !B::along_k>(sums, a.descriptor(row, k), b.descriptor(0, k), add || k);
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  } else {
+    u32 parts[DEPTH / STEP][4];
+#pragma unroll
+    for (i32 step = 0; step < DEPTH / STEP; step++) a.read(parts[step], row + warp_row(), step * STEP);
+    multiply(sums, parts, b, add);
+  }
+}
+
+/* Waits for the group's products, but for the latest PENDING. Pin their sums before using them. */
+template <i32 PENDING> HELPER void await_products() {
+  if constexpr (HAS_WGMMA) asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
