@@ -40,7 +40,9 @@ static tn_node *multiply_by_reciprocal(const tn_match *m) {
 static tn_node *merge_constants(const tn_match *m) {
   tin_op op = tn_matched(m)->op;
   if (tn_capture(m, "inner")->op != op) return TN_NO_MATCH;
-  return tn_binary(op, tn_capture(m, "x"), tn_binary(op, tn_capture(m, "a"), tn_capture(m, "b")));
+  tin_dtype dtype = tn_matched(m)->dtype;
+  tn_node *merged = tn_const_int(dtype, tn_evaluate_int(op, dtype, tn_int(m, "a"), tn_int(m, "b")));
+  return tn_binary(op, tn_capture(m, "x"), merged);
 }
 
 /* The other operand, where the constant leaves every value unchanged. */
