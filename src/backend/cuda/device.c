@@ -231,6 +231,14 @@ static bool claims(void *device, const tin_call_site *call) {
   return tn_gpu_claims(&((tn_cuda_device *)device)->gpu, call);
 }
 
+/* From the clocks, which the driver gives in kHz. Memory moves its bus's width twice a cycle. */
+static void peaks(void *handle, double *flops, double *bytes) {
+  const tn_cuda_device *device = handle;
+  int lanes = device->gpu.architecture <= 80 ? 64 : 128;
+  *flops = 2e3 * attribute(device, TN_CU_DEVICE_ATTRIBUTE_CLOCK_RATE) * lanes * device->gpu.multiprocessors;
+  *bytes = 2e3 * attribute(device, TN_CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) * attribute(device, TN_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
+}
+
 const tin_backend tn_cuda_backend = {
     .abi = TIN_BACKEND_ABI,
     .name = "CUDA",
@@ -248,4 +256,5 @@ const tin_backend tn_cuda_backend = {
     .launch_batch = tn_cuda_launch_batch,
     .discard_batch = tn_cuda_discard_batch,
     .copy = copy,
+    .peaks = peaks,
 };

@@ -97,7 +97,7 @@ static tin_status describe(cl_device *device, tin_target *target) {
   device->gpu = (tn_gpu){.dialect = TN_DIALECT_OPENCL,
                          .multiprocessors = (int)TN_MAX(ask(device->id, TN_CL_DEVICE_MAX_COMPUTE_UNITS), 1),
                          .max_threads = threads >= 256 ? 256 : 64,
-                         .shared_bytes = 32768,
+                         .shared_bytes = ask(device->id, TN_CL_DEVICE_LOCAL_MEM_SIZE) >= 49152 ? 47104 : 32768,
                          .has_float64 = ask(device->id, TN_CL_DEVICE_DOUBLE_FP_CONFIG) != 0};
   bool divides_exactly =
       ask(device->id, TN_CL_DEVICE_SINGLE_FP_CONFIG) & (uint64_t)TN_CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;

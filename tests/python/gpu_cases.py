@@ -1,0 +1,133 @@
+"""Programs that between them reach every GPU schedule. Run as a script, it computes those named on the default device."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tinsmith import Context, Tensor
+
+
+@dataclass
+class Case:
+    function: Callable
+    shapes: tuple
+    dtype: str = "float32"
+    tf32: bool = False
+    tensor_cores: bool = False  # of interest only on CUDA
+
+    def run(self, device, dtype=None):
+        """The results as arrays. With a `dtype`, computes in that from the same rounded inputs."""
+        generator = np.random.default_rng(0)
+        arrays = [generator.standard_normal(shape, dtype=np.float32) for shape in self.shapes]
+        inputs = [Tensor(x, device=device).cast(self.dtype).cast(dtype or self.dtype).contiguous() for x in arrays]
+        Tensor.realize(*inputs)
+        with Context(ALLOW_TF32=int(self.tf32)):
+            results = self.function(*inputs)
+            results = [x.contiguous() for x in (results if isinstance(results, (tuple, list)) else [results])]
+            Tensor.realize(*results)
+        return [x.float().numpy() for x in results]
+
+
+def with_gradients(function):
+    """Takes one more input, the gradient of the result."""
+
+    def both(*inputs):
+        result = function(*inputs[:-1])
+        return [result, *result.gradient(*inputs[:-1], gradient=inputs[-1])]
+
+    return both
+
+
+def indices(x, count):
+    return (x.float().abs() * 1000).cast("int32") % count
+
+
+def attention(batch, heads, key_heads, queries, keys, width, value_width, dtype="bfloat16", mask=None, **options):
+    def attend(q, k, v):
+        visible = None
+        if mask:
+            rows, columns = (Tensor.arange(n).to(q.device) for n in (queries, keys))
+            pattern = (rows.reshape(-1, 1) * 7 + columns * 3) % 5
+            visible = pattern > 0 if mask == "bool" else pattern.cast(q.dtype)
+        return q.scaled_dot_product_attention(k, v, visible, enable_gqa=heads != key_heads, **options)
+
+    shapes = [(heads, queries, width), (key_heads, keys, width), (key_heads, keys, value_width), (heads, queries, value_width)]
+    return Case(with_gradients(attend), tuple((batch, *shape) for shape in shapes), dtype, tensor_cores=dtype != "float32")
+
+
+def packed_heads(qkv):
+    q, k, v = (part.reshape(2, 192, 3, 64).transpose(1, 2) for part in qkv.chunk(3, -1))
+    return q.scaled_dot_product_attention(k, v, is_causal=True).transpose(1, 2).reshape(2, 192, 192)
+
+
+def two_convolutions(x, first, second):
+    return x.conv2d(first, padding=1).gelu().conv2d(second, stride=2, padding=1)
+
+
+CASES = {
+    "map_vectors": Case(lambda x, y: (x * y + 1).tanh(), ((64, 1024), (1024,))),
+    "map_odd": Case(lambda x, y: x.pad((1, 2)) - y, ((301, 1001), (301, 1))),
+    "map_halves": Case(lambda x, y: (x + y, x > y), ((40, 512), (40, 512)), "float16"),
+    "map_doubles": Case(lambda x: x.exp(), ((1030,),), "float64"),
+    "transpose": Case(lambda x, y: x.transpose(1, 2) + y, ((3, 100, 72), (3, 72, 100))),
+    "transpose_odd": Case(lambda x: x.T, ((131, 67),), "bfloat16"),
+    "sum_all": Case(lambda x: x.abs().sum(), ((1_200_000,),)),
+    "sum_rows": Case(lambda x: (x.sum(1), x.max(1)), ((37, 1003),)),
+    "sum_columns": Case(lambda x: (x.sum(0), x.square().sum(0)), ((9000, 24),)),
+    "sum_columns_of_halves": Case(lambda x: x.sum(0), ((700, 264),), "bfloat16"),
+    "sum_around": Case(lambda x: x.sum((0, 2)), ((50, 7, 196),)),
+    "argmax": Case(lambda x: x.argmax(1), ((9, 5000),)),
+    "matrix_vector": Case(lambda a, x: a @ x, ((70, 2048), (2048,)), "bfloat16"),
+    "softmax_short": Case(lambda x: x.softmax(), ((301, 10),)),
+    "softmax_held": Case(with_gradients(lambda x: x.softmax()), ((65, 1000), (65, 1000))),
+    "softmax_long": Case(lambda x: x.log_softmax(), ((40, 50001),)),
+    "softmax_down": Case(lambda x: x.softmax(0), ((100, 333),)),
+    "layernorm": Case(with_gradients(lambda x, w: x.layernorm() * w), ((70, 768), (768,), (70, 768)), "bfloat16"),
+    "scan_short": Case(lambda x: x.cumsum(1), ((500, 20),)),
+    "scan_rows": Case(lambda x: x.cumsum(1), ((11, 3001),)),
+    "scan_in_parts": Case(lambda x: indices(x, 100).cumsum(0), ((100_000,),)),
+    "scan_down": Case(lambda x: x.cummax(0)[0], ((50, 9000),)),
+    "sort_short": Case(lambda x: x.sort(1), ((77, 13),)),
+    "sort_ties": Case(lambda x: indices(x, 50).sort(1, descending=True), ((3, 1500),)),
+    "sort_merged": Case(lambda x: x.sort(1), ((2, 9001),), "float64"),
+    "embedding": Case(lambda t, i, g: t[indices(i, 50)].gradient(t, gradient=g), ((50, 24), (5000,), (5000, 24))),
+    "scatter_last_wins": Case(lambda x, i, y: x.scatter(1, indices(i, 40), y), ((5, 40), (5, 300), (5, 300))),
+    "scatter_short": Case(lambda x, i, y: x.scatter_reduce(0, indices(i, 9), y, "sum"), ((9, 70), (20, 70), (20, 70))),
+    "product": Case(lambda a, b, c: (a @ b + c).relu(), ((130, 72), (72, 200), (200,))),
+    "product_odd": Case(lambda a, b: a.transpose(1, 2) @ b.transpose(1, 2), ((3, 37, 65), (3, 19, 37))),
+    "product_deep": Case(lambda a, b: a.T @ b, ((5000, 12), (5000, 20))),
+    "product_of_integers": Case(lambda a, b: indices(a, 100) @ indices(b, 100), ((33, 40), (40, 50))),
+    "product_of_doubles": Case(lambda a, b: a @ b, ((70, 40), (40, 90)), "float64"),
+    "convolutions": Case(with_gradients(two_convolutions), ((2, 3, 13, 13), (8, 3, 3, 3), (12, 8, 3, 3), (2, 12, 7, 7))),
+    "attention_float32": attention(2, 4, 2, 70, 90, 24, 40, "float32", is_causal=True),
+    "attention_float32_masked": attention(1, 2, 2, 130, 67, 64, 64, "float32", mask="bool"),
+    "attention_causal": attention(2, 3, 3, 256, 256, 64, 64, is_causal=True),
+    "attention_ragged": attention(1, 4, 2, 197, 333, 40, 72, "float16"),
+    "attention_wide": attention(1, 2, 1, 130, 300, 128, 128, is_causal=True),
+    "attention_unaligned": attention(1, 2, 2, 100, 50, 21, 13, is_causal=True),
+    "attention_hidden": attention(2, 2, 2, 70, 150, 32, 32, mask="bool"),
+    "attention_biased": attention(2, 2, 2, 128, 128, 64, 64, "float16", mask="bias"),
+    "attention_strided": Case(with_gradients(packed_heads), ((2, 192, 576), (2, 192, 192)), "bfloat16", tensor_cores=True),
+}
+
+PRODUCTS = {
+    "nn": (lambda a, b: a @ b, (264, 328), (328, 136)),
+    "nt": (lambda a, b, c: (a @ b.T + c).gelu(), (72, 256), (520, 256), (520,)),
+    "tn": (lambda a, b: a.T @ b, (4104, 96), (4104, 40)),
+    "tt": (lambda a, b: a.transpose(1, 2) @ b.transpose(1, 2), (3, 128, 192), (3, 24, 128)),
+    "odd": (lambda a, b: a @ b, (131, 77), (77, 203)),
+    "large": (lambda a, b, c, d: d + (a @ b.T + c), (512, 384), (640, 384), (640,), (512, 640)),
+    "large_batch": (lambda a, b: (a.transpose(1, 2) @ b).relu(), (2, 320, 256), (2, 320, 512)),
+    "convolutions": (with_gradients(two_convolutions), (3, 16, 14, 14), (32, 16, 3, 3), (64, 32, 3, 3), (3, 64, 7, 7)),
+}
+for name, (function, *shapes) in PRODUCTS.items():
+    for kind in ("bfloat16", "tf32", *(("float16", "float32") if name in ("nn", "large", "large_batch") else ())):
+        dtype = "float32" if kind == "tf32" else kind
+        CASES[f"{name}_{kind}"] = Case(function, tuple(shapes), dtype, kind == "tf32", tensor_cores=True)
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CASES:
+        CASES[name].run(None)
+        print(name, flush=True)
