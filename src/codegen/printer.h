@@ -47,9 +47,9 @@ const char *tn_counter_type(int64_t bound);
 const char *tn_literal(tn_printer *printer, tin_dtype dtype, tin_scalar value);
 /* The value that leaves the other operand of ADD, MUL, MAX, MIN, AND or OR as it is. */
 const char *tn_identity_text(tn_printer *printer, tin_op combine, tin_dtype dtype);
-const char *tn_cast(tn_printer *printer, tin_dtype to, tin_dtype from, const char *x);
+const char *tn_cast_text(tn_printer *printer, tin_dtype to, tin_dtype from, const char *x);
 /* An elementwise op on one or two operands of type `dtype`, but not CAST or BITCAST. `b` is NULL if there is one. */
-const char *tn_apply(tn_printer *printer, tin_op op, tin_dtype dtype, const char *a, const char *b);
+const char *tn_apply_text(tn_printer *printer, tin_op op, tin_dtype dtype, const char *a, const char *b);
 
 typedef struct tn_frame {
   const char *axes[TIN_MAX_AXES]; /* the text of each loop counter, or NULL */

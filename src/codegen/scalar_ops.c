@@ -68,7 +68,8 @@ static const char *float_literal(tn_printer *printer, double value, bool is_sing
 const char *tn_literal(tn_printer *printer, tin_dtype dtype, tin_scalar value) {
   if (dtype == TIN_FLOAT64) return float_literal(printer, value.f, false);
   if (dtype == TIN_FLOAT32) return float_literal(printer, (float)value.f, true);
-  if (narrow_names[dtype]) return tn_cast(printer, dtype, TIN_FLOAT32, float_literal(printer, (float)value.f, true));
+  if (narrow_names[dtype])
+    return tn_cast_text(printer, dtype, TIN_FLOAT32, float_literal(printer, (float)value.f, true));
   const char *digits = integer_literal(printer, value.i);
   return dtype == TIN_INDEX || dtype == TIN_BOOL ? digits : tn_format(printer, "((%s)%s)", type_names[dtype], digits);
 }
@@ -89,7 +90,7 @@ const char *tn_identity_text(tn_printer *printer, tin_op combine, tin_dtype dtyp
   return tn_literal(printer, dtype, (tin_scalar){.i = value});
 }
 
-const char *tn_cast(tn_printer *printer, tin_dtype to, tin_dtype from, const char *x) {
+const char *tn_cast_text(tn_printer *printer, tin_dtype to, tin_dtype from, const char *x) {
   if (to == from) return x;
   if (narrow_names[from]) {
     x = tn_format(printer, "f32_from_%s(%s)", narrow_names[from], x);
@@ -160,7 +161,7 @@ static const char *apply_to_integers(tn_printer *printer, tin_op op, tin_dtype d
   }
 }
 
-const char *tn_apply(tn_printer *printer, tin_op op, tin_dtype dtype, const char *a, const char *b) {
+const char *tn_apply_text(tn_printer *printer, tin_op op, tin_dtype dtype, const char *a, const char *b) {
   if (tin_dtype_is_float(dtype)) return apply_to_floats(printer, op, dtype, a, b);
   if (dtype == TIN_BOOL && op == TIN_OP_ADD) op = TIN_OP_OR;
   return apply_to_integers(printer, op, dtype, a, b);
@@ -169,9 +170,9 @@ const char *tn_apply(tn_printer *printer, tin_op op, tin_dtype dtype, const char
 const char *tn_combine_stored(tn_printer *printer, tin_op combine, tin_dtype dtype, const char *old,
                               const char *value) {
   tin_dtype wide = narrow_names[dtype] ? TIN_FLOAT32 : dtype;
-  const char *combined =
-      tn_apply(printer, combine, wide, tn_cast(printer, wide, dtype, old), tn_cast(printer, wide, dtype, value));
-  return tn_cast(printer, dtype, wide, combined);
+  const char *combined = tn_apply_text(printer, combine, wide, tn_cast_text(printer, wide, dtype, old),
+                                       tn_cast_text(printer, wide, dtype, value));
+  return tn_cast_text(printer, dtype, wide, combined);
 }
 
 /* Indices never wrap, so the compiler may treat them as plain signed numbers; their bounds pick the cheapest form. */
@@ -183,16 +184,16 @@ static const char *index_text(tn_printer *printer, const tin_expr *expr, const c
       return divide_integers(printer, expr->op, width == 32 ? TIN_INT32 : TIN_INT64, a, b);
     return tn_format(printer, "(u%d)%s %s (u%d)%s", width, a, expr->op == TIN_OP_MOD ? "%" : "/", width, b);
   }
-  if (!operators[expr->op]) return tn_apply(printer, expr->op, TIN_INDEX, a, b);
+  if (!operators[expr->op]) return tn_apply_text(printer, expr->op, TIN_INDEX, a, b);
   return tn_format(printer, "%s%s %s %s", width == 64 ? "(i64)" : "", a, operators[expr->op], b);
 }
 
 const char *tn_elementwise_text(tn_printer *printer, const tin_expr *expr, const char *const *names) {
   const char *a = names[expr->src[0]], *b = expr->src[1] < 0 ? NULL : names[expr->src[1]];
   tin_dtype operand = printer->kernel->exprs[expr->src[0]].dtype;
-  if (expr->op == TIN_OP_CAST) return tn_cast(printer, expr->dtype, operand, a);
+  if (expr->op == TIN_OP_CAST) return tn_cast_text(printer, expr->dtype, operand, a);
   if (expr->op == TIN_OP_BITCAST) return bitcast(printer, expr->dtype, operand, a);
   if (expr->op == TIN_OP_WHERE) return tn_format(printer, "%s ? %s : %s", a, b, names[expr->src[2]]);
   if (expr->dtype == TIN_INDEX && b) return index_text(printer, expr, a, b);
-  return tn_apply(printer, expr->op, operand, a, b);
+  return tn_apply_text(printer, expr->op, operand, a, b);
 }

@@ -7,9 +7,9 @@
 
 #define TN_CUDA_CONSTANTS(X)                                                                                           \
   X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                                       \
-  X(CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 13) \
-  X(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 36) \
-  X(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 37) \
+  X(CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 13)                                                                                \
+  X(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 36)                                                                         \
+  X(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 37)                                                                   \
   X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                                                                      \
   X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                                                  \
   X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                                                                  \

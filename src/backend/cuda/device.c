@@ -236,7 +236,8 @@ static void peaks(void *handle, double *flops, double *bytes) {
   const tn_cuda_device *device = handle;
   int lanes = device->gpu.architecture <= 80 ? 64 : 128;
   *flops = 2e3 * attribute(device, TN_CU_DEVICE_ATTRIBUTE_CLOCK_RATE) * lanes * device->gpu.multiprocessors;
-  *bytes = 2e3 * attribute(device, TN_CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) * attribute(device, TN_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
+  *bytes = 2e3 * attribute(device, TN_CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
+           attribute(device, TN_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
 }
 
 const tin_backend tn_cuda_backend = {

@@ -6,10 +6,10 @@
 
 extern const char tn_embedded_attention_tensor[], tn_embedded_attention_fma[];
 
-enum { CAUSAL, SCALE, MASKED };    /* attributes */
-enum { Q, K, V, MASK };            /* operands */
+enum { CAUSAL, SCALE, MASKED };          /* attributes */
+enum { Q, K, V, MASK };                  /* operands */
 enum { OUT, LSE, D_OUT, D_Q, D_K, D_V }; /* the later operands, from the first after those */
-enum { BATCH, HEAD, ROW, COLUMN }; /* axes */
+enum { BATCH, HEAD, ROW, COLUMN };       /* axes */
 enum { WIDEST = 128, FEWEST_QUERIES = 16 };
 
 static bool is_forward(const tin_call_site *call) { return strcmp(call->name, "attention") == 0; }
@@ -18,14 +18,18 @@ static bool is_masked(const tin_call_site *call) { return call->attributes[MASKE
 
 static int later_slot(const tn_writer *writer, int which) { return MASK + is_masked(writer->job->call) + which; }
 
-static int widest(const tin_call_site *call) { return (int)TN_MAX(call->operands[Q].shape[COLUMN], call->operands[V].shape[COLUMN]); }
+static int widest(const tin_call_site *call) {
+  return (int)TN_MAX(call->operands[Q].shape[COLUMN], call->operands[V].shape[COLUMN]);
+}
 
 /* How attention_fma.cu cuts up the work. */
 typedef struct fma_shape {
   int side, tile, span;
 } fma_shape;
 
-static int fma_shared_bytes(fma_shape shape, int n_tiles) { return 4 * shape.tile * (n_tiles * (shape.span + 4) + shape.tile + 4); }
+static int fma_shared_bytes(fma_shape shape, int n_tiles) {
+  return 4 * shape.tile * (n_tiles * (shape.span + 4) + shape.tile + 4);
+}
 
 /* The largest tiles of which `n_tiles` fit in shared memory; a tile of 0 if none do. */
 static fma_shape choose_fma_shape(const tn_gpu *gpu, const tin_call_site *call, int n_tiles) {
@@ -42,7 +46,8 @@ bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call) {
   const tin_operand *q = &call->operands[Q], *v = &call->operands[V];
   if (q->dtype == TIN_FLOAT64 || q->shape[COLUMN] > WIDEST || v->shape[COLUMN] > WIDEST) return false;
   /* A few queries would leave the tiles empty, and their scores are small enough to store. */
-  return q->shape[ROW] >= FEWEST_QUERIES && TN_MAX(q->shape[ROW], v->shape[ROW]) < 1 << 30 && choose_fma_shape(gpu, call, 4).tile;
+  return q->shape[ROW] >= FEWEST_QUERIES && TN_MAX(q->shape[ROW], v->shape[ROW]) < 1 << 30 &&
+         choose_fma_shape(gpu, call, 4).tile;
 }
 
 static int64_t stride_of(const tin_operand *operand, int axis) {
@@ -51,7 +56,8 @@ static int64_t stride_of(const tin_operand *operand, int axis) {
 
 static const char *strides_text(tn_writer *writer, const tin_operand *operand) {
   const char *text = "";
-  for (int axis = BATCH; axis <= COLUMN; axis++) text = TEXT("%s, %s", text, tn_gpu_number(writer, stride_of(operand, axis)));
+  for (int axis = BATCH; axis <= COLUMN; axis++)
+    text = TEXT("%s, %s", text, tn_gpu_number(writer, stride_of(operand, axis)));
   return text;
 }
 
@@ -64,7 +70,8 @@ static void print_sizes(tn_writer *writer) {
   LINE("#define CAUSAL %d\n#define MASKED %d", call->attributes[CAUSAL].i != 0, is_masked(call));
   LINE("#define SCALE %s", tn_literal(writer->printer, TIN_FLOAT32, call->attributes[SCALE]));
   LINE("typedef %s element;", tn_type_name(call->operands[Q].dtype));
-  LINE("HELPER f32 widen(element x) { return %s; }", tn_cast(writer->printer, TIN_FLOAT32, call->operands[Q].dtype, "x"));
+  LINE("HELPER f32 widen(element x) { return %s; }",
+       tn_cast_text(writer->printer, TIN_FLOAT32, call->operands[Q].dtype, "x"));
 }
 
 /* A pass with a block for every `own` rows of each head of an operand. */
@@ -75,10 +82,11 @@ static void begin_pass(tn_writer *writer, int slot, int own, int threads, int sh
 
 static const char *tensor_operand(tn_writer *writer, int slot) {
   const tin_operand *operand = &writer->job->call->operands[slot];
-  bool in_chunks = writer->gpu->aligned && stride_of(operand, COLUMN) == 1 && operand->shape[COLUMN] % 8 == 0 && operand->offset % 8 == 0;
+  bool in_chunks = writer->gpu->aligned && stride_of(operand, COLUMN) == 1 && operand->shape[COLUMN] % 8 == 0 &&
+                   operand->offset % 8 == 0;
   for (int axis = BATCH; axis < COLUMN; axis++) in_chunks &= stride_of(operand, axis) % 8 == 0;
-  return TEXT("Operand<%s%s, %d>{b%d + %s}", tn_type_name(operand->dtype), strides_text(writer, operand), in_chunks, slot,
-              tn_gpu_number(writer, operand->offset));
+  return TEXT("Operand<%s%s, %d>{b%d + %s}", tn_type_name(operand->dtype), strides_text(writer, operand), in_chunks,
+              slot, tn_gpu_number(writer, operand->offset));
 }
 
 static void attend_on_tensor_cores(tn_writer *writer) {
@@ -86,8 +94,9 @@ static void attend_on_tensor_cores(tn_writer *writer) {
   const int64_t *q = call->operands[Q].shape;
   int key_bytes = 2 * (int)tn_round_up(q[COLUMN], 64);
   int pair_bytes = key_bytes + 2 * (int)tn_round_up(call->operands[V].shape[COLUMN], 64);
-  const char *inputs = TEXT("shared, %s, %s, %s, %s", tensor_operand(writer, Q), tensor_operand(writer, K), tensor_operand(writer, V),
-                            is_masked(call) ? tensor_operand(writer, MASK) : "Operand<u8, 0, 0, 0, 0, 0>{}");
+  const char *inputs =
+      TEXT("shared, %s, %s, %s, %s", tensor_operand(writer, Q), tensor_operand(writer, K), tensor_operand(writer, V),
+           is_masked(call) ? tensor_operand(writer, MASK) : "Operand<u8, 0, 0, 0, 0, 0>{}");
   LINE("#define ALIGNED %d", writer->gpu->aligned);
   tn_gpu_print_tile_library(writer, call->operands[Q].dtype);
   tn_text_add(&writer->printer->text, "%s", tn_embedded_attention_tensor);
@@ -123,7 +132,8 @@ static const char *begin_fma_pass(tn_writer *writer, int slot, fma_shape shape, 
   begin_pass(writer, slot, shape.tile, shape.side * shape.side, fma_shared_bytes(shape, n_tiles));
   const char *arguments = "thread, block, (LOCAL f32 *)shared";
   for (int input = Q; input <= MASK; input++)
-    arguments = TEXT("%s, %s", arguments, fma_operand(writer, input < MASK || is_masked(writer->job->call) ? input : Q));
+    arguments =
+        TEXT("%s, %s", arguments, fma_operand(writer, input < MASK || is_masked(writer->job->call) ? input : Q));
   return arguments;
 }
 
@@ -134,10 +144,12 @@ static void attend_with_fma(tn_writer *writer) {
   fma_shape shape = choose_fma_shape(writer->gpu, call, n_tiles);
   const char *masked = "score";
   if (is_masked(call))
-    masked = call->operands[MASK].dtype == TIN_BOOL ? "((GLOBAL const u8 *)mask)[place] ? score : -f32_from_bits(0x7f800000u)"
-                                                    : "score + ((GLOBAL const f32 *)mask)[place]";
+    masked = call->operands[MASK].dtype == TIN_BOOL
+                 ? "((GLOBAL const u8 *)mask)[place] ? score : -f32_from_bits(0x7f800000u)"
+                 : "score + ((GLOBAL const f32 *)mask)[place]";
   LINE("#define SIDE %d\n#define TILE %d\n#define SPAN %d", shape.side, shape.tile, shape.span);
-  LINE("HELPER element narrow(f32 x) { return %s; }", tn_cast(writer->printer, call->operands[Q].dtype, TIN_FLOAT32, "x"));
+  LINE("HELPER element narrow(f32 x) { return %s; }",
+       tn_cast_text(writer->printer, call->operands[Q].dtype, TIN_FLOAT32, "x"));
   LINE("HELPER f32 with_mask(f32 score, GLOBAL const void *mask, i64 place) { return %s; }", masked);
   tn_text_add(&writer->printer->text, "%s", tn_embedded_attention_fma);
 
@@ -148,11 +160,13 @@ static void attend_with_fma(tn_writer *writer) {
     return;
   }
   const char *dots = tn_gpu_scratch(writer, TIN_FLOAT32, q[BATCH] * q[HEAD] * q[ROW]);
-  for (int which = OUT; which <= D_OUT; which++) inputs = TEXT("%s, %s", inputs, fma_operand(writer, later_slot(writer, which)));
+  for (int which = OUT; which <= D_OUT; which++)
+    inputs = TEXT("%s, %s", inputs, fma_operand(writer, later_slot(writer, which)));
   LINE("differentiate_queries(%s, b%d, %s);", inputs, later_slot(writer, D_Q), dots);
   tn_gpu_end_pass(writer);
   inputs = begin_fma_pass(writer, K, shape, n_tiles);
-  for (int which = LSE; which <= D_OUT; which++) inputs = TEXT("%s, %s", inputs, fma_operand(writer, later_slot(writer, which)));
+  for (int which = LSE; which <= D_OUT; which++)
+    inputs = TEXT("%s, %s", inputs, fma_operand(writer, later_slot(writer, which)));
   LINE("differentiate_keys(%s, b%d, b%d, %s);", inputs, later_slot(writer, D_K), later_slot(writer, D_V), dots);
   tn_gpu_end_pass(writer);
 }

@@ -34,7 +34,8 @@ HELPER void fetch(i32 thread, LOCAL f32 *tile, Operand x, i32 batch, i32 head, i
 #pragma unroll 8
   for (i32 i = 0; i < TILE * SPAN; i += SIDE * SIDE) {
     const i32 line = (i + thread) / SPAN, column = (i + thread) % SPAN;
-    tile[line * PITCH + column] = first + line < rows && column < width ? read_element(x, batch, head, first + line, column) : 0;
+    tile[line * PITCH + column] =
+        first + line < rows && column < width ? read_element(x, batch, head, first + line, column) : 0;
   }
 }
 
@@ -54,7 +55,8 @@ HELPER void compare_rows(i32 thread, f32 sums[HELD][HELD], LOCAL const f32 *a, L
 }
 
 /* sums += weights * b. The weights pass through `exchange`, since each thread needs whole rows of them. */
-HELPER void mix_rows(i32 thread, f32 sums[HELD][SHARE], f32 weights[HELD][HELD], LOCAL f32 *exchange, LOCAL const f32 *b) {
+HELPER void mix_rows(i32 thread, f32 sums[HELD][SHARE], f32 weights[HELD][HELD], LOCAL f32 *exchange,
+                     LOCAL const f32 *b) {
   BARRIER();
   EACH(i, HELD) EACH(j, HELD) exchange[MY_ROW(i) * SCORE_PITCH + MY_COLUMN(j)] = weights[i][j];
   BARRIER();
@@ -88,7 +90,8 @@ HELPER f32 score_of(f32 product, Operand mask, i32 batch, i32 head, i32 query, i
   return with_mask(product * SCALE, mask.data, place_in(mask, batch, head, query, key));
 }
 
-HELPER void write_rows(i32 thread, GLOBAL element *to, f32 sums[HELD][SHARE], f32 factor, i32 first, i32 rows, i32 width) {
+HELPER void write_rows(i32 thread, GLOBAL element *to, f32 sums[HELD][SHARE], f32 factor, i32 first, i32 rows,
+                       i32 width) {
   EACH(i, HELD) EACH(j, SHARE) {
     const i32 row = first + MY_ROW(i), column = 4 * MY_COLUMN(j / 4) + j % 4;
     if (row < rows && column < width) to[(i64)row * width + column] = narrow(sums[i][j] * factor);
@@ -100,8 +103,10 @@ HELPER void write_rows(i32 thread, GLOBAL element *to, f32 sums[HELD][SHARE], f3
 
 HELPER void attend(i32 thread, i32 block, LOCAL f32 *shared, Operand q, Operand k, Operand v, Operand mask,
                    GLOBAL element *out, GLOBAL f32 *lse) {
-  LOCAL f32 *queries = shared, *keys = queries + TILE * PITCH, *values = keys + TILE * PITCH, *exchange = values + TILE * PITCH;
-  const i32 first = (QUERY_TILES - 1 - block % QUERY_TILES) * TILE, batch = block / QUERY_TILES / HEADS, head = block / QUERY_TILES % HEADS;
+  LOCAL f32 *queries = shared, *keys = queries + TILE * PITCH, *values = keys + TILE * PITCH,
+            *exchange = values + TILE * PITCH;
+  const i32 first = (QUERY_TILES - 1 - block % QUERY_TILES) * TILE, batch = block / QUERY_TILES / HEADS,
+            head = block / QUERY_TILES % HEADS;
   const i64 rows_before = (i64)(block / QUERY_TILES) * QUERIES;
   f32 outputs[HELD][SHARE] = {{0}}, totals[HELD] = {0}, peaks[HELD];
   EACH(i, HELD) peaks[i] = HIDDEN;
@@ -146,11 +151,13 @@ HELPER f32 read_lse(Operand lse, i32 batch, i32 head, i32 query) {
 }
 
 /* Also leaves each query's sum(d_out * out) in `dots`, for the next pass. */
-HELPER void differentiate_queries(i32 thread, i32 block, LOCAL f32 *shared, Operand q, Operand k, Operand v, Operand mask,
-                                  Operand out, Operand lse, Operand d_out, GLOBAL element *d_q, GLOBAL f32 *dots) {
+HELPER void differentiate_queries(i32 thread, i32 block, LOCAL f32 *shared, Operand q, Operand k, Operand v,
+                                  Operand mask, Operand out, Operand lse, Operand d_out, GLOBAL element *d_q,
+                                  GLOBAL f32 *dots) {
   LOCAL f32 *queries = shared, *gradients = queries + TILE * PITCH, *keys = gradients + TILE * PITCH;
   LOCAL f32 *values = keys + TILE * PITCH, *exchange = values + TILE * PITCH;
-  const i32 first = (QUERY_TILES - 1 - block % QUERY_TILES) * TILE, batch = block / QUERY_TILES / HEADS, head = block / QUERY_TILES % HEADS;
+  const i32 first = (QUERY_TILES - 1 - block % QUERY_TILES) * TILE, batch = block / QUERY_TILES / HEADS,
+            head = block / QUERY_TILES % HEADS;
   const i64 rows_before = (i64)(block / QUERY_TILES) * QUERIES;
   f32 sums[HELD][SHARE] = {{0}}, my_dots[HELD] = {0}, references[HELD];
   fetch(thread, queries, q, batch, head, first, QUERIES, KEY_WIDTH);
@@ -162,7 +169,8 @@ HELPER void differentiate_queries(i32 thread, i32 block, LOCAL f32 *shared, Oper
     EACH(j, SHARE) my_dots[i] += gradients[MY_ROW(i) * PITCH + MY_COLUMN(j)] * values[MY_ROW(i) * PITCH + MY_COLUMN(j)];
   }
   combine_rows(thread, my_dots, exchange, false);
-  EACH(i, HELD) if (thread % SIDE == 0 && first + MY_ROW(i) < QUERIES) dots[rows_before + first + MY_ROW(i)] = my_dots[i];
+  EACH(i, HELD)
+  if (thread % SIDE == 0 && first + MY_ROW(i) < QUERIES) dots[rows_before + first + MY_ROW(i)] = my_dots[i];
 
   for (i32 key = 0; key < (CAUSAL ? min(KEYS, first + TILE) : KEYS); key += TILE) {
     f32 scores[HELD][HELD], d_weights[HELD][HELD];
@@ -182,10 +190,12 @@ HELPER void differentiate_queries(i32 thread, i32 block, LOCAL f32 *shared, Oper
 }
 
 HELPER void differentiate_keys(i32 thread, i32 block, LOCAL f32 *shared, Operand q, Operand k, Operand v, Operand mask,
-                               Operand lse, Operand d_out, GLOBAL element *d_k, GLOBAL element *d_v, GLOBAL const f32 *dots) {
+                               Operand lse, Operand d_out, GLOBAL element *d_k, GLOBAL element *d_v,
+                               GLOBAL const f32 *dots) {
   LOCAL f32 *queries = shared, *gradients = queries + TILE * PITCH, *keys = gradients + TILE * PITCH;
   LOCAL f32 *values = keys + TILE * PITCH, *exchange = values + TILE * PITCH;
-  const i32 first = block % KEY_TILES * TILE, batch = block / KEY_TILES / KEY_HEADS, key_head = block / KEY_TILES % KEY_HEADS;
+  const i32 first = block % KEY_TILES * TILE, batch = block / KEY_TILES / KEY_HEADS,
+            key_head = block / KEY_TILES % KEY_HEADS;
   const i32 first_tile = CAUSAL ? first / TILE : 0;
   const i64 rows_before = (i64)(block / KEY_TILES) * KEYS;
   f32 key_sums[HELD][SHARE] = {{0}}, value_sums[HELD][SHARE] = {{0}};

@@ -37,7 +37,7 @@ static void fetch(tn_writer *writer, const tn_product *product, const staged_sid
     tn_gpu_load(writer, &run, &side->expr, 1);
     for (int lane = 0; lane < run.width; lane++) {
       const char *value = tn_print_value(writer->printer, &run.lanes[lane], side->expr);
-      value = tn_cast(writer->printer, product->sum_dtype, writer->kernel->exprs[side->expr].dtype, value);
+      value = tn_cast_text(writer->printer, product->sum_dtype, writer->kernel->exprs[side->expr].dtype, value);
       LINE("next_%c[%d] = %s;", s->letter, i * side->width + lane,
            run.valid ? TEXT("%s ? %s : 0", run.valid, value) : value);
     }
@@ -90,8 +90,8 @@ static void multiply(tn_writer *writer, const tn_product *product, const staged_
     }
   }
   open_block_loops(writer, sides);
-  const char *term = tn_apply(writer->printer, TIN_OP_MUL, product->sum_dtype, "a[i]", "b[j]");
-  LINE("sums[i][j] = %s;", tn_apply(writer->printer, TIN_OP_ADD, product->sum_dtype, "sums[i][j]", term));
+  const char *term = tn_apply_text(writer->printer, TIN_OP_MUL, product->sum_dtype, "a[i]", "b[j]");
+  LINE("sums[i][j] = %s;", tn_apply_text(writer->printer, TIN_OP_ADD, product->sum_dtype, "sums[i][j]", term));
   close_block_loops(writer);
   LINE("}");
 }

@@ -63,7 +63,7 @@ static total declare_total(tn_writer *writer, const team *t, int reduce) {
 
 static void add_to(tn_writer *writer, const total *sum, int lane, const char *value, const char *condition) {
   const tin_expr *expr = &writer->kernel->exprs[sum->reduce];
-  const char *combined = tn_apply(writer->printer, expr->combine, expr->dtype, sum->lanes[lane], value);
+  const char *combined = tn_apply_text(writer->printer, expr->combine, expr->dtype, sum->lanes[lane], value);
   LINE("%s%s = %s;", condition ? TEXT("if (%s) ", condition) : "", sum->lanes[lane], combined);
 }
 

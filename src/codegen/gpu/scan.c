@@ -18,7 +18,7 @@ typedef struct scan {
 
 static const char *join(tn_writer *writer, const scan *s, const char *a, const char *b) {
   const tin_expr *expr = &writer->kernel->exprs[s->expr];
-  return tn_apply(writer->printer, expr->combine, expr->dtype, a, b);
+  return tn_apply_text(writer->printer, expr->combine, expr->dtype, a, b);
 }
 
 static const char *source_value(tn_writer *writer, const scan *s, tn_frame *frame) {

@@ -31,7 +31,7 @@ static const char *value_key(tn_writer *writer, tn_frame *frame) {
   const char *x = tn_print_value(writer->printer, frame, sort->src[0]), *type = bits == 64 ? "u64" : "u32";
   const char *top = TEXT("((%s)1 << %d)", type, bits - 1), *key;
   if (tin_dtype_is_float(dtype)) {
-    x = LET(TEXT("f%d", bits), "%s", tn_cast(writer->printer, bits == 64 ? TIN_FLOAT64 : TIN_FLOAT32, dtype, x));
+    x = LET(TEXT("f%d", bits), "%s", tn_cast_text(writer->printer, bits == 64 ? TIN_FLOAT64 : TIN_FLOAT32, dtype, x));
     const char *raw = LET(type, "bits_from_f%d(%s)", bits, x);
     /* NaN is the largest, and the two zeros are equal. */
     key = LET(type, "%s != %s ? ~(%s)0 : %s < 0 ? ~%s : %s | %s", x, x, type, x, raw, raw, top);
