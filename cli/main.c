@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "inspect.h"
+
 enum { MOST_DEVICES_LISTED = 16 };
 
 /* Opening a device proves little: its compiler may be missing. */
@@ -60,11 +62,13 @@ static int list_devices(void) {
 }
 
 int main(int argc, char **argv) {
+  if (argc == 3 && strcmp(argv[1], "inspect") == 0) return inspect_file(argv[2]);
   const char *command = argc == 2 ? argv[1] : "";
   if (strcmp(command, "devices") == 0) return list_devices();
   if (strcmp(command, "--version") == 0) return puts("tinsmith " TIN_VERSION) < 0;
   bool asked = strcmp(command, "--help") == 0;
-  fputs("Usage: tinsmith devices     list the devices that work, and why the rest do not; * marks the default\n"
+  fputs("Usage: tinsmith devices        list the devices that work, and why the rest do not; * marks the default\n"
+        "       tinsmith inspect FILE   list the metadata and tensors of a safetensors or GGUF file\n"
         "       tinsmith --version\n",
         asked ? stdout : stderr);
   return asked ? 0 : 2;

@@ -108,11 +108,14 @@ def load_archive(file: File) -> _core.Object:
     return _core.archive_load(file)
 
 
-def safe_load(fn: File) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, on the CPU. A path is mapped, so values are read when they are used."""
-    archive = load_archive(fn)
+def tensors_of(archive: _core.Object) -> dict[str, Tensor]:
     names = (_core.archive_name(archive, position) for position in range(_core.archive_count(archive)))
     return {name: _core.archive_get(archive, name) for name in names}
+
+
+def safe_load(fn: File) -> dict[str, Tensor]:
+    """The tensors of a safetensors file, on the CPU. A path is mapped, so values are read when they are used."""
+    return tensors_of(load_archive(fn))
 
 
 @accept_filename
@@ -179,3 +182,12 @@ def zip_extract(t: Tensor) -> dict[str, Tensor]:
 
     with zipfile.ZipFile(TensorIO(t)) as archive:
         return {file.filename: Tensor(archive.read(file), t.device) for file in archive.infolist() if not file.is_dir()}
+
+
+def torch_load(t: File) -> Any:
+    """What `torch.save` wrote, with Tensors for its tensors. No code that the file names is run: other objects come as
+    inert placeholders."""
+    from .torch_file import read_checkpoint
+
+    with io.BufferedReader(TensorIO(t)) if isinstance(t, Tensor) else open(t, "rb") as stream:
+        return read_checkpoint(stream)

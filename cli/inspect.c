@@ -1,0 +1,79 @@
+/* Text from the file is printed as JSON spells it, so it stays on its line and cannot steer the terminal. */
+#include "inspect.h"
+
+#include <jansson.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tinsmith.h"
+
+enum { MOST_CHARACTERS = 100, MOST_ITEMS = 6 };
+
+static void print_value(const json_t *value) {
+  char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(7));
+  if (!text) return;
+  int length = (int)strnlen(text, MOST_CHARACTERS);
+  while ((text[length] & 0xc0) == 0x80) length++; /* finish the character */
+  printf("%.*s%s", length, text, text[length] ? "..." : "");
+  free(text);
+}
+
+static void print_name(const char *name) {
+  json_t *string = json_string(name);
+  char *quoted = json_dumps(string, JSON_ENCODE_ANY);
+  if (quoted) printf("  %-44.*s ", (int)strlen(quoted) - 2, quoted + 1);
+  free(quoted);
+  json_decref(string);
+}
+
+static void print_long_array(const json_t *array) {
+  for (size_t i = 0; i < MOST_ITEMS; i++) {
+    printf(i ? ", " : "[");
+    print_value(json_array_get(array, i));
+  }
+  printf(", ...] (%zu items)", json_array_size(array));
+}
+
+static void print_metadata(const char *text) {
+  json_t *metadata = json_loads(text, JSON_ALLOW_NUL, NULL), *value;
+  const char *key;
+  if (json_object_size(metadata) > 0) printf("metadata\n");
+  json_object_foreach(metadata, key, value) {
+    print_name(key);
+    (json_array_size(value) > MOST_ITEMS ? print_long_array : print_value)(value);
+    printf("\n");
+  }
+  json_decref(metadata);
+}
+
+static bool print_tensors(tin_archive *archive) {
+  long long values = 0, bytes = 0;
+  printf("tensors\n");
+  for (int i = 0; i < tin_archive_count(archive); i++) {
+    tin_scope scope = tin_scope_begin();
+    const char *name = tin_archive_name(archive, i);
+    tin_tensor *x = tin_archive_get(archive, name), *stored = tin_archive_get_stored(archive, name);
+    if (!x || !stored) return false;
+    print_name(name);
+    printf("%-8s (", tin_archive_type(archive, name));
+    for (int axis = 0; axis < tin_rank(x); axis++) printf("%s%lld", axis ? ", " : "", (long long)tin_size(x, axis));
+    printf(")\n");
+    values += tin_numel(x);
+    bytes += tin_numel(stored) * tin_dtype_size(tin_dtype_of(stored));
+    tin_scope_end(scope);
+  }
+  printf("%d tensors, %lld values, %.1f MB\n", tin_archive_count(archive), values, (double)bytes / 1e6);
+  return true;
+}
+
+int inspect_file(const char *path) {
+  tin_scope scope = tin_scope_begin();
+  tin_archive *archive = tin_archive_load(path);
+  const char *metadata = tin_archive_metadata(archive);
+  if (metadata) print_metadata(metadata);
+  bool done = metadata && print_tensors(archive);
+  if (!done) fprintf(stderr, "tinsmith: %s\n", tin_error_message());
+  tin_scope_end(scope);
+  return done ? 0 : 1;
+}

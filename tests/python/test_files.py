@@ -1,0 +1,241 @@
+"""Safetensors, GGUF and PyTorch's checkpoints, against the packages that define them."""
+
+import collections
+import json
+import os
+import pickle
+import signal
+import struct
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tinsmith import GlobalCounters, Tensor
+from tinsmith.llm.gguf import gguf_load
+from tinsmith.nn.state import safe_load, safe_save, torch_load
+
+DTYPES = (
+    "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2"
+)
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "it's a file é"
+
+
+def samples():
+    tensors = {name: torch.arange(6).reshape(2, 3).to(getattr(torch, name)) for name in DTYPES.split()}
+    return tensors | {'重み "x"\n': torch.tensor(1.5), "empty": torch.zeros(0, 3)}
+
+
+def assert_same(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for name, expected in theirs.items():
+        assert ours[name].dtype.itemsize == expected.itemsize
+        assert_array_equal(ours[name].double().numpy(), expected.detach().double().numpy(), strict=True)
+
+
+def test_safetensors_go_both_ways_and_over_their_source(path):
+    safetensors.torch.save_file(samples(), path)
+    path.chmod(0o640)
+    loaded = safe_load(path)
+    safe_save(loaded, path, {"ключ": "значение"})
+    assert_same(loaded, samples())
+    assert_same(loaded, safetensors.torch.load_file(path))
+    assert {name: x.dtype for name, x in safetensors.torch.load_file(path).items()} == {
+        name: x.dtype for name, x in samples().items()
+    }
+    assert safetensors.safe_open(path, "pt").metadata() == {"ключ": "значение"}
+    assert path.stat().st_mode & 0o777 == 0o640
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_writing_to_a_loaded_tensor_leaves_the_file_alone(path):
+    safe_save({"x": Tensor([1, 2])}, path)
+    x = safe_load(path)["x"]
+    x += 1
+    assert (x.tolist(), safe_load(path)["x"].tolist()) == ([2, 3], [1, 2])
+
+
+def test_saving_through_a_link_keeps_the_link(path):
+    link = path.with_name("link")
+    safe_save({}, path)
+    link.symlink_to(path)
+    safe_save({"x": Tensor([1])}, link)
+    assert link.is_symlink() and list(safe_load(path)) == ["x"]
+
+
+@pytest.mark.parametrize(("handler", "status"), [("SIG_DFL", -signal.SIGXFSZ), ("SIG_IGN", 1)], ids=["killed", "full"])
+def test_an_interrupted_save_leaves_the_old_file(path, handler, status):
+    safe_save({"old": Tensor([1])}, path)
+    program = f"""
+import resource, signal, sys, tinsmith
+x = tinsmith.Tensor(bytes(100000))
+signal.signal(signal.SIGXFSZ, signal.{handler})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (50000, 50000))
+tinsmith.nn.state.safe_save({{"new": x}}, sys.argv[1])
+"""
+    assert subprocess.run([sys.executable, "-c", program, path], capture_output=True).returncode == status
+    assert safe_load(path)["old"].tolist() == [1]
+
+
+def safetensors_bytes(header, data=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
+def entry(shape, start, end, dtype="U8"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+
+
+def test_misaligned_tensors_and_any_byte_as_a_bool(path):
+    header = {"wide": entry([1], 3, 11, "F64"), "flags": entry([3], 0, 3, "BOOL")}
+    path.write_bytes(safetensors_bytes(header, bytes([0, 1, 254]) + struct.pack("<d", 2.5)))
+    loaded = safe_load(path)
+    assert (loaded["wide"].tolist(), loaded["flags"].int().tolist()) == ([2.5], [0, 1, 1])
+
+
+def gguf_bytes(tensors=0, keys=0, rest=b"", version=3):
+    return b"GGUF" + struct.pack("<IQQ", version, tensors, keys) + rest
+
+
+def gguf_tensor(sizes, kind, offset=0):
+    return struct.pack(f"<QcI{len(sizes)}QIQ", 1, b"w", len(sizes), *sizes, kind, offset)
+
+
+BAD_FILES = {
+    "empty": b"",
+    "Git LFS pointer": LFS_POINTER,
+    "neither": b"<!DOCTYPE html>",
+    "torch_load": b"PK\3\4 and so on",
+    "no weight_map": b'{"hidden_size": 1}',
+    "beside the index": b'{"weight_map": {"x": "../other"}}',
+    "the limit is 100000000": struct.pack("<Q", 2**31) + b"{}",
+    "not a JSON object": safetensors_bytes(b"{"),
+    "duplicate": safetensors_bytes(b'{"x": 1, "x": 2}'),
+    "unsupported dtype C64": safetensors_bytes({"x": entry([], 0, 8, "C64")}, bytes(8)),
+    "at most 24": safetensors_bytes({"x": entry([1] * 25, 0, 1)}, bytes(1)),
+    "impossible size": safetensors_bytes({"x": entry([2**32, 2**32], 0, 0)}),
+    "need 3": safetensors_bytes({"x": entry([3], 0, 2)}, bytes(2)),
+    "cut off": safetensors_bytes({"x": entry([3], 0, 3)}, bytes(2)),
+    "overlaps": safetensors_bytes({"x": entry([2], 0, 2), "y": entry([2], 1, 3)}, bytes(3)),
+    "unused bytes": safetensors_bytes({"x": entry([2], 1, 3)}, bytes(3)),
+    "follow the last": safetensors_bytes({"x": entry([2], 0, 2)}, bytes(3)),
+    "version 1": gguf_bytes(version=1),
+    "big-endian": gguf_bytes(version=3 << 24),
+    "past the end": gguf_bytes(tensors=2**62),
+    "GGUF type 10": gguf_bytes(1, rest=gguf_tensor([256], 10)),
+    "blocks of 32": gguf_bytes(1, rest=gguf_tensor([33], 8)),
+    "not aligned": gguf_bytes(1, rest=gguf_tensor([1], 0, 4) + bytes(64)),
+    "comes twice": gguf_bytes(2, rest=gguf_tensor([1], 0) * 2),
+    "not UTF-8": gguf_bytes(keys=1, rest=struct.pack("<QcIB", 1, b"\xff", 0, 0)),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_a_bad_file_is_refused_with_its_cause(path, cause):
+    path.write_bytes(BAD_FILES[cause])
+    with pytest.raises(ValueError, match=cause):
+        safe_load(path)
+
+
+def test_sharded_safetensors(tmp_path):
+    for name in "ab":
+        safe_save({name: Tensor([ord(name)])}, tmp_path / f"{name}.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}), "utf-8-sig")
+    assert {name: x.item() for name, x in safe_load(index).items()} == {"a": 97, "b": 98}
+    (tmp_path / "b.safetensors").unlink()
+    with pytest.raises(OSError, match=r"b\.safetensors"):
+        safe_load(index)
+
+
+def write_weights(path, kind, rows, columns):
+    """Writes random blocks, and returns their values."""
+    kind = gguf.GGMLQuantizationType[kind]
+    length, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(256, size=(rows, columns // length, size), dtype=np.uint8)
+    if length == 1:
+        blocks[..., -1] &= 0xBF  # finite floats
+    else:
+        blocks[..., [-1] if kind.name == "Q6_K" else [1, 3]] &= 0xAF
+    writer = gguf.GGUFWriter(path, "test")
+    writer.add_custom_alignment(64)
+    writer.add_array("texts", ["é", ""])
+    writer.add_int16("number", -2)
+    writer.add_tensor("w", blocks.reshape(rows, -1), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return gguf.dequantize(blocks.reshape(rows, -1), kind)
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])
+def test_gguf_values(path, kind):
+    expected = write_weights(path, kind, 3, 512)
+    metadata, tensors = gguf_load(path)
+    assert (metadata["texts"], metadata["number"]) == (["é", ""], -2)
+    assert_allclose(tensors["w"].float().numpy(), expected, atol=1e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("shape", [(1024,), (9, 1024)])
+def test_quantized_weights_are_unpacked_inside_the_product(path, kind, shape):
+    expected = write_weights(path, kind, 512, 1024)
+    weight, x = gguf_load(path)[1]["w"], np.random.default_rng(1).standard_normal(shape, dtype=np.float32)
+    GlobalCounters.reset()
+    assert_allclose((Tensor(x) @ weight.T).numpy(), x @ expected.T, atol=1e-4 * np.abs(expected).max())
+    assert GlobalCounters.global_mem < expected.nbytes / 2
+
+
+def test_the_inspect_command(path, built):
+    def inspect():
+        return subprocess.run([built("tinsmith"), "inspect", path], capture_output=True, text=True)
+
+    write_weights(path, "Q8_0", 3, 64)
+    assert " ".join(inspect().stdout.split()).endswith("number -2 tensors w Q8_0 (3, 64) 1 tensors, 192 values, 0.0 MB")
+    safe_save({"a\nb\x1b": Tensor([1])}, path)
+    assert "a\\nb\\u001B" in inspect().stdout
+    path.write_bytes(LFS_POINTER)
+    assert inspect().returncode == 1 and "git lfs pull" in inspect().stderr
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_torch_load(path, zipped):
+    base = torch.arange(24.0).reshape(4, 6)
+    tensors = collections.OrderedDict(base=base, view=base[1:, ::2].T, parameter=torch.nn.Parameter(base + 1))
+    tensors |= {name: x for name, x in samples().items() if zipped or not name.startswith(("uint", "float8"))}
+    torch.save({"model": tensors, "epoch": 3}, path, _use_new_zipfile_serialization=zipped)
+    for source in path, Tensor(path):
+        loaded = torch_load(source)
+        assert loaded["epoch"] == 3
+        assert_same(loaded["model"], tensors)
+
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="torch_load"):
+        torch_load(path)
+
+
+def test_torch_load_calls_nothing_that_the_file_names(path):
+    folder = path.with_name("made")
+
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(folder),)
+
+    torch.save({"hook": MakesFolder(), "x": torch.ones(2)}, path)
+    assert torch_load(path)["x"].tolist() == [1, 1]
+    path.write_bytes(pickle.dumps(MakesFolder()))
+    with pytest.raises(ValueError, match="not a PyTorch checkpoint"):
+        torch_load(path)
+    assert not folder.exists()
