@@ -20,7 +20,7 @@ DEBIAN_DATA := /usr/share/datasets/fashion-mnist
 DOWNLOADED_DATA := $(CACHE)/tinsmith-dev/fashion-mnist
 
 BIN := $(TINSMITH_ENV)/bin
-PYTHON := PYTHONPATH="$(CURDIR)/python" "$(BIN)/python"
+PYTHON := PYTHONPATH="$(CURDIR)/python" TINSMITH_BUILD="$(abspath $(BUILD))" "$(BIN)/python"
 C_FILES = $(shell find $(wildcard include src cli examples tests python bench) -name '*.[ch]')
 TIDY_FILES = $(filter-out python/% bench/% tests/install/% tests/fuzz/%,$(filter %.c,$(C_FILES)))
 CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS)

@@ -26,6 +26,7 @@ def environment(library: str, device: str, cache: Path) -> dict[str, str]:
     variables["JAX_PLATFORMS"] = "cuda" if device == "CUDA" else "cpu"
     variables["ALLOW_TF32"] = str(int(device == "CUDA"))  # the peers' default for convolutions
     variables["PYTHONPATH"] = os.pathsep.join([*filter(None, [os.getenv("PYTHONPATH")]), str(HERE.parent / "python")])
+    variables.setdefault("HF_HOME", os.path.join(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"))
     for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TMPDIR"):
         variables[name] = str(cache)
     if library == "tinygrad":  # its kernels need a recent clang

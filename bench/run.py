@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import json
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -97,8 +98,40 @@ class Session:
             table.add(row)
             yield row
 
+    def language_model(self) -> Iterator[Row]:
+        def run(library: str, path: str) -> dict[str, Any]:
+            request = {"library": library, "device": self.device, "path": path}
+            return processes.run_worker(request, self.empty_cache(), "language_worker.py")
 
-SUITES = {"import": Session.first_result, "startup": Session.first_steps, "memory": Session.memory_growth}
+        quantized = str(self.scratch / "model.gguf")
+        converted = run("convert", quantized)
+        if "error" in converted:
+            print(f"\nSmolLM2 is left out, as it could not be fetched: {converted['error']}")
+            return
+        peers = ["transformers", "llama.cpp"] if self.options.peers else []
+        if peers and not shutil.which("llama-bench"):
+            print(f"\n{peers.pop()} is left out: llama-bench is not on the PATH")
+        rows = []
+        for label, path, peer in ("published", converted["folder"], "transformers"), ("Q8_0", quantized, "llama.cpp"):
+            libraries = [OURS, peer] if peer in peers else [OURS]
+            rows.append(Row(f"SmolLM2-135M, {label}", {library: run(library, path) for library in libraries}))
+        for title, key, show in [
+            ("milliseconds for a prompt of 128 tokens", "prompt", report.milliseconds),
+            ("milliseconds per token decoded", "token", report.milliseconds),
+            ("peak MB, over the imported library's", "peak", report.megabytes),
+        ]:
+            table = Table(title, [OURS, *peers], key, show)
+            for row in rows:
+                table.add(row)
+        yield from rows
+
+
+SUITES = {
+    "import": Session.first_result,
+    "startup": Session.first_steps,
+    "memory": Session.memory_growth,
+    "llm": Session.language_model,
+}
 
 
 def parse_options() -> argparse.Namespace:

@@ -1,0 +1,160 @@
+"""tinsmith.llm and the GPT-2 example against `transformers`, on small random models and, online, published ones."""
+
+import runpy
+import struct
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from numpy.testing import assert_allclose
+
+from tinsmith import Tensor
+from tinsmith.llm import generation, text
+from tinsmith.llm.loading import load_model, locate
+
+ROOT = Path(__file__).parents[2]
+write_gguf = runpy.run_path(str(ROOT / "tools/write_gguf.py"))["write_gguf"]
+
+TEXT = "Hello, wörld! It's 2026: 日本語 and  two spaces.\n"
+TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}<s>assistant:"
+SIZES = {"vocab_size": 288, "hidden_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 64}
+LLAMA = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
+STRETCHED = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 100.0}
+SETTINGS = {
+    "gpt2": {"num_attention_heads": 1},
+    "llama": LLAMA | {"rope_parameters": STRETCHED | {"original_max_position_embeddings": 32}},
+    "qwen2": LLAMA | {"tie_word_embeddings": True},
+    "qwen3": LLAMA | {"head_dim": 8},
+}
+
+
+def small_model(kind, settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, **SIZES, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def small_tokenizer():
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator([TEXT] * 3, SIZES["vocab_size"], show_progress=False, special_tokens=["<s>"])
+    backend = tokenizers.Tokenizer.from_str(trained.to_str())
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<s>", chat_template=TEMPLATE)
+
+
+def their_tokens(model, prompt, count):
+    tokens, cache = torch.tensor([prompt]), None
+    for _ in range(count):
+        with torch.no_grad():
+            result = model(tokens, past_key_values=cache, use_cache=True)
+        tokens, cache = result.logits[:, -1:].argmax(-1), result.past_key_values
+        yield tokens.item()
+
+
+def our_tokens(path, prompt, count):
+    model = load_model(path)[0]
+    generator = generation.Generator(model, generation.capacity_for(model, len(prompt) + count))
+    return list(islice(generator(prompt), count))
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_greedy_tokens_from_a_sharded_folder(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(generation, "CHUNK", 4)
+    model, prompt = small_model(kind, SETTINGS[kind]), list(range(5, 19))
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert our_tokens(tmp_path, prompt, 12) == list(their_tokens(model, prompt, 12))
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("F32", 1e-4), ("Q8_0", 0.2)])
+def test_scores_and_vocabulary_from_gguf(kind, tolerance, tmp_path):
+    theirs, tokenizer = small_model("llama", LLAMA), small_tokenizer()
+    write_gguf(tmp_path / "model.gguf", theirs, kind, tokenizer, "gpt-2")
+    ours, metadata = load_model(tmp_path / "model.gguf")
+    prompt = text.from_gguf(metadata).encode("<s>" + TEXT)
+    assert prompt == tokenizer.encode("<s>" + TEXT)
+    ours.reserve(64)
+    assert_allclose(
+        ours(Tensor(prompt), 0).numpy(), theirs(torch.tensor([prompt])).logits[0, -1].detach(), atol=tolerance
+    )
+
+
+def test_sentencepiece_merges_by_score_and_streams_whole_characters():
+    tokens = ["<s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "c", "ab", "bc", "▁a"]
+    settings = {
+        "model": "llama",
+        "tokens": tokens,
+        "scores": [0] * 7 + [-3, -1, -2],
+        "token_type": [3],
+        "bos_token_id": 0,
+    }
+    vocabulary = text.from_gguf({f"tokenizer.ggml.{key}": value for key, value in settings.items()})
+    assert [tokens[number] for number in vocabulary.encode("abc é")] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
+    assert list(vocabulary.stream([0, 4], [9] + [1, 2] * 4 + [5])) == [" a", "é", "é", "é", "é", "b"]
+
+
+def test_sampling_keeps_to_the_nucleus():
+    Tensor.manual_seed(0)
+    scores = Tensor([0.1, 0.5, 0.05, 0.35]).log().realize()
+    drawn = [generation.sample(scores, 1.0, 0.8).item() for _ in range(200)]
+    assert_allclose(np.bincount(drawn, minlength=4) / 200, [0, 0.59, 0, 0.41], atol=0.1)
+    assert set(drawn) == {1, 3}
+
+
+def run_llm(*arguments):
+    return subprocess.run([sys.executable, "-m", "tinsmith.llm", *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_the_command(tmp_path):
+    model, tokenizer = small_model("llama", LLAMA), small_tokenizer()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    prompt = tokenizer.encode("<s>user: {{ hi }}\n<s>assistant:")
+    done = run_llm(tmp_path, "{{ hi }}", "--max-tokens", 8)
+    assert done.stdout == tokenizer.decode(list(their_tokens(model, prompt, 8))) + "\n"
+    assert "tokens/s" in done.stderr
+
+    sampled = [run_llm(tmp_path, "hi", "--temperature", 2, "--top-p", 0.9, "--seed", seed).stdout for seed in (1, 1, 2)]
+    assert sampled[0] == sampled[1] != sampled[2]
+    assert "must have 1 to 63" in run_llm(tmp_path, "x y " * 64).stderr
+    assert "no file or folder" in run_llm(tmp_path / "absent.gguf", "hi").stderr
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_published_models_give_the_same_50_tokens(name):
+    try:
+        folder = locate(name)
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    prompt = text.from_folder(folder).encode("The history of tin mining begins")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert our_tokens(folder, prompt, 50) == list(their_tokens(theirs, prompt, 50))
+
+
+def test_the_fine_tuning_example_matches_pytorch_and_resumes(tmp_path, built):
+    model = small_model("gpt2", SETTINGS["gpt2"])
+    model.save_pretrained(tmp_path)
+
+    def losses(tokens, checkpoint, steps):
+        (tmp_path / "tokens").write_bytes(b"\0\0\x0c\x01" + struct.pack(f">I{len(tokens)}i", len(tokens), *tokens))
+        command = [built("finetune_gpt2"), "model.safetensors", "tokens", checkpoint, str(steps)]
+        lines = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+        return [float(line.split()[-1]) for line in lines]
+
+    tokens = np.random.default_rng(0).integers(SIZES["vocab_size"], size=500).tolist()
+    assert_allclose(losses(tokens, "parts", 2) + losses(tokens, "parts", 5), losses(tokens, "whole", 5), rtol=1e-5)
+
+    window, optimizer = torch.tensor(tokens[:65]), torch.optim.AdamW(model.parameters(), 1e-4)  # the only one to draw
+    for loss in losses(tokens[:65], "window", 3):
+        expected = torch.nn.functional.cross_entropy(model(window[None, :-1]).logits[0], window[1:])
+        assert loss == pytest.approx(expected.item(), rel=1e-4)
+        optimizer.zero_grad()
+        expected.backward()
+        optimizer.step()
