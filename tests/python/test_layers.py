@@ -1,0 +1,112 @@
+"""Each layer against PyTorch's, in value and in every gradient."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from tinsmith import Context, Tensor, dtypes, nn
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
+
+
+def share_parameters(ours, theirs):
+    """Give both layers the same random parameters, and return them in pairs."""
+    pairs = []
+    for seed, (name, parameter) in enumerate(theirs.named_parameters()):
+        values = random(*parameter.shape, seed=seed + 1)
+        parameter.data = torch.tensor(values)
+        pairs.append((getattr(ours, name).assign(Tensor(values)).realize(), parameter))
+    return pairs
+
+
+def check(got, expected, pairs):
+    seed = random(*expected.shape, seed=99)
+    gradients = (got * Tensor(seed)).sum().gradient(*(ours for ours, _ in pairs))
+    references = torch.autograd.grad(expected, [theirs for _, theirs in pairs], torch.tensor(seed))
+    for ours, theirs in zip([got, *gradients], [expected, *references]):
+        assert_allclose(ours.numpy(), theirs.detach().numpy(), rtol=2e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options", "shape"),
+    [
+        ("Linear", (5, 3), {}, (2, 4, 5)),
+        ("Linear", (5, 3), {"bias": False}, (5,)),
+        ("Conv1d", (4, 6, 3), {"stride": 2, "groups": 2}, (2, 4, 9)),
+        ("Conv2d", (3, 4, (3, 2)), {"padding": 1, "dilation": 2}, (2, 3, 7, 6)),
+        ("Conv2d", (3, 4, (5, 3)), {"padding": "same", "bias": False}, (1, 3, 6, 5)),
+        ("ConvTranspose1d", (4, 6, 3), {"stride": 2, "output_padding": 1}, (2, 4, 5)),
+        ("ConvTranspose2d", (4, 6, 3), {"groups": 2, "padding": 1}, (2, 4, 5, 3)),
+        ("BatchNorm2d", (3,), {}, (4, 3, 2, 5)),
+        ("BatchNorm3d", (3,), {"affine": False, "track_running_stats": False}, (4, 3, 2, 1, 5)),
+        ("GroupNorm", (2, 6), {}, (3, 6, 5)),
+        ("GroupNorm", (2, 6), {"affine": False}, (3, 6)),
+        ("LayerNorm", ((4, 5),), {}, (3, 4, 5)),
+        ("RMSNorm", (5,), {"eps": 1e-3}, (3, 4, 5)),
+    ],
+)
+@Context(TRAINING=1)
+def test_layer(name, arguments, options, shape):
+    ours, theirs = getattr(nn, name)(*arguments, **options), getattr(torch.nn, name)(*arguments, **options)
+    x, reference = Tensor(random(*shape)), torch.tensor(random(*shape), requires_grad=True)
+    pairs = share_parameters(ours, theirs)
+    check(ours(x), theirs(reference), [(x, reference), *pairs])
+
+
+def test_norms_over_channels():
+    x, reference = Tensor(random(2, 3, 4, 5)), torch.tensor(random(2, 3, 4, 5), requires_grad=True)
+    ours, theirs = nn.InstanceNorm(3), torch.nn.InstanceNorm2d(3, affine=True)
+    pairs = share_parameters(ours, theirs)
+    check(ours(x), theirs(reference), [(x, reference), *pairs])
+    ours, theirs = nn.LayerNorm2d(3), torch.nn.LayerNorm(3)
+    pairs = share_parameters(ours, theirs)
+    check(ours(x), theirs(reference.movedim(1, -1)).movedim(-1, 1), [(x, reference), *pairs])
+
+
+def test_embedding():
+    ours, theirs, ids = nn.Embedding(7, 3), torch.nn.Embedding(7, 3), [[1, 6, 1], [0, 2, 1]]
+    pairs = share_parameters(ours, theirs)
+    check(ours(Tensor(ids)), theirs(torch.tensor(ids)), pairs)
+
+
+def test_lstm_cell():
+    ours, theirs, x = nn.LSTMCell(3, 4), torch.nn.LSTMCell(3, 4), random(2, 3)
+    pairs = share_parameters(ours, theirs)
+    got, expected = ours(Tensor(x), ours(Tensor(x))), theirs(torch.tensor(x), theirs(torch.tensor(x)))
+    check(Tensor.stack(*got), torch.stack(expected), pairs)
+
+
+def test_batch_norm_tracks_statistics_far_from_zero():
+    ours, theirs = nn.BatchNorm(3, momentum=0.3), torch.nn.BatchNorm1d(3, momentum=0.3)
+    with Context(TRAINING=1):
+        for seed in range(3):
+            x = random(5, 3, 4, seed=seed) + 1000
+            assert_allclose(ours(Tensor(x)).numpy(), theirs(torch.tensor(x)).detach(), atol=1e-3)
+    for name, expected in theirs.named_buffers():
+        assert_allclose(getattr(ours, name).numpy(), expected, rtol=1e-4)
+    assert_allclose(ours(Tensor(x)).numpy(), theirs.eval()(torch.tensor(x)).detach(), rtol=1e-4)
+
+
+def test_narrow_floats_do_not_overflow_in_the_statistics():
+    x = Tensor([[300.0, -400.0], [-300.0, 400.0]], dtype=dtypes.half)
+    with Context(TRAINING=1):
+        for layer in nn.RMSNorm(2, elementwise_affine=False), nn.BatchNorm(2, affine=False):
+            assert layer(x).dtype == dtypes.half
+            assert_allclose(layer(x).numpy(), layer(x.float()).numpy(), rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "bound"),
+    [
+        (lambda: nn.Linear(100, 50), "weight", 0.1),
+        (lambda: nn.Conv2d(16, 32, 5, groups=2), "weight", 0.05),
+        (lambda: nn.LSTMCell(30, 25), "weight_ih", 0.2),
+    ],
+)
+def test_weights_start_uniform_within_their_bound(make, name, bound):
+    Tensor.manual_seed(0)
+    values = getattr(make(), name).numpy()
+    assert_allclose([values.min(), values.max(), values.std()], [-bound, bound, bound / 3**0.5], rtol=0.03)
