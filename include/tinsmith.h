@@ -6,6 +6,7 @@
 
 #include "tinsmith/activations.h"
 #include "tinsmith/autograd.h"
+#include "tinsmith/cherry.h"
 #include "tinsmith/core.h"
 #include "tinsmith/creation.h"
 #include "tinsmith/device.h"

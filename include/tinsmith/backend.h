@@ -100,5 +100,7 @@ typedef struct tin_backend {
  *  A back end NAME also joins, when a device of its name is first asked for, if the system's loader finds a
  *  libtinsmith_name.so that exports its table as `const tin_backend tin_plugin_backend`. */
 TIN_API tin_status tin_backend_register(const tin_backend *backend);
+/** The interpreter's table. A back end whose memory is the host's can pass it whatever it does not do itself. */
+TIN_API const tin_backend *tin_backend_interpreter(void);
 
 #endif

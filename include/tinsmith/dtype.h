@@ -41,4 +41,8 @@ TIN_API bool tin_dtype_is_unsigned(tin_dtype dtype);
 /** The least type that both `a` and `b` promote to. */
 TIN_API tin_dtype tin_dtype_promote(tin_dtype a, tin_dtype b);
 
+/** Reads or writes element `index` of an array of `dtype` in host memory. */
+TIN_API tin_scalar tin_scalar_load(tin_dtype dtype, const void *array, int64_t index);
+TIN_API void tin_scalar_store(tin_dtype dtype, void *array, int64_t index, tin_scalar value);
+
 #endif

@@ -2,7 +2,7 @@
 #ifndef TINSMITH_OP_H
 #define TINSMITH_OP_H
 
-#include "core.h"
+#include "dtype.h"
 
 /* Operands have the dtype of the result unless a line says otherwise. Integers wrap. No op traps. */
 typedef enum tin_op {
@@ -104,5 +104,10 @@ typedef enum tin_op {
 
 /** The name of `op`, such as "ADD". */
 TIN_API const char *tin_op_name(tin_op op);
+/** What the elementwise `op` gives for one element. `dtype` is that of the result, and `operand_dtype` that of the
+ * first operand. For any other op, gives 0 and fails with TIN_ERR_VALUE. */
+TIN_API tin_scalar tin_op_evaluate(tin_op op, tin_dtype dtype, tin_dtype operand_dtype, const tin_scalar *operands);
+/** What a reduction by `combine` (ADD, MUL, MAX, MIN, AND or OR) starts from. */
+TIN_API tin_scalar tin_op_identity(tin_op combine, tin_dtype dtype);
 
 #endif

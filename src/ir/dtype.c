@@ -1,4 +1,5 @@
 /* Element types: their names, ranges and promotion. */
+#include "base/base.h"
 #include "ir/evaluate.h"
 
 static const char *const names[TIN_DTYPE_COUNT] = {
@@ -42,6 +43,19 @@ bool tin_dtype_is_unsigned(tin_dtype dtype) {
   return dtype == TIN_UINT8 || dtype == TIN_UINT16 || dtype == TIN_UINT32 || dtype == TIN_UINT64;
 }
 
+tin_scalar tin_scalar_load(tin_dtype dtype, const void *array, int64_t index) {
+  if (array) return tn_scalar_load(dtype, array, index);
+  tn_failure("scalar_load");
+  return (tin_scalar){0};
+}
+
+void tin_scalar_store(tin_dtype dtype, void *array, int64_t index, tin_scalar value) {
+  if (array)
+    tn_scalar_store(dtype, array, index, value);
+  else
+    tn_failure("scalar_store");
+}
+
 /* Of two types in different tiers, the higher one wins outright. */
 static int tier(tin_dtype dtype) {
   switch (dtype) {
@@ -71,6 +85,7 @@ tin_dtype tin_dtype_promote(tin_dtype a, tin_dtype b) {
 }
 
 tin_scalar tn_dtype_highest(tin_dtype dtype) {
+  if (dtype <= TIN_VOID) return (tin_scalar){0};
   if (dtype == TIN_FP8E4M3FNUZ || dtype == TIN_FP8E5M2FNUZ) return tn_scalar_from_bits(dtype, 0x7f);
   if (tn_is_float(dtype)) return (tin_scalar){.f = tn_round_to(dtype, INFINITY)};
   if (dtype == TIN_BOOL || tin_dtype_is_unsigned(dtype)) return (tin_scalar){.i = tn_wrap(dtype, -1)};

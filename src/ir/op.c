@@ -83,6 +83,17 @@ const tn_op_info tn_op_table[TIN_OP_COUNT] = {
 
 const char *tin_op_name(tin_op op) { return (unsigned)op < TIN_OP_COUNT ? tn_op_table[op].name : "INVALID"; }
 
+tin_scalar tin_op_evaluate(tin_op op, tin_dtype dtype, tin_dtype operand_dtype, const tin_scalar *operands) {
+  if (!operands || !tn_is_elementwise(op)) {
+    tin_fail(TIN_ERR_VALUE, "op_evaluate: %s", operands ? "the op is not elementwise" : "the operands are NULL");
+    return (tin_scalar){0};
+  }
+  int last = tn_arity(op) - 1;
+  return tn_evaluate(op, dtype, operand_dtype, operands[0], operands[TN_MIN(1, last)], operands[last]);
+}
+
+tin_scalar tin_op_identity(tin_op combine, tin_dtype dtype) { return tn_identity(combine, dtype); }
+
 bool tn_is_commutative(tin_op op) { return tn_op_table[op].traits & TN_COMMUTES; }
 
 bool tn_op_takes(tin_op op, tin_dtype dtype) {

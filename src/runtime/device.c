@@ -18,6 +18,7 @@ static const tin_backend *backends[MAX_BACKENDS + 1] = {
     &tn_cuda_backend,
     &tn_opencl_backend,
     &tn_interpreter_backend,
+    &tn_cherry_backend,
 };
 
 /* Names that tinygrad has had for the same devices. */
@@ -97,6 +98,8 @@ tin_status tin_backend_register(const tin_backend *backend) {
   tn_leave(entry);
   return status;
 }
+
+const tin_backend *tin_backend_interpreter(void) { return &tn_interpreter_backend; }
 
 const char *tin_backend_name(int index) {
   tn_entry entry = tn_enter();
