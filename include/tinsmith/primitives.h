@@ -144,10 +144,10 @@ TIN_API tin_tensor *tin_where(tin_tensor *condition, tin_tensor *yes, tin_tensor
 
 /* Movement. All but tin_zero_pad and tin_fold give views, which share the storage of `x`. */
 
-/** The same elements in another shape. One size may be -1, to be worked out.
+/** The same elements in another shape. One size may be -1, to be worked out; TIN_NONE keeps the size that is there.
  *  @python reshape(self, shape, *args) */
 TIN_API tin_tensor *tin_reshape(tin_tensor *x, const tin_dim *shape, int rank);
-/** Repeats axes of size 1, and adds leading axes, to reach `shape`. A size of -1 stays as it is.
+/** Repeats axes of size 1, and adds leading axes, to reach `shape`. A size of -1 or TIN_NONE stays as it is.
  *  @python expand(self, shape, *args) */
 TIN_API tin_tensor *tin_expand(tin_tensor *x, const tin_dim *shape, int rank);
 /** Reorders the axes: axis i of the result is axis order[i] of `x`.
@@ -156,7 +156,9 @@ TIN_API tin_tensor *tin_permute(tin_tensor *x, const int64_t *order, int n_order
 /** Reverses each of `axes`.
  *  @python flip(self, axis, *args) */
 TIN_API tin_tensor *tin_flip(tin_tensor *x, const int64_t *axes, int n_axes);
-/** Keeps positions start to end - 1 of each axis; `bounds` holds a start and an end for every axis. */
+/** Keeps positions start to end - 1 of each axis; `bounds` holds a start and an end for every axis.
+ *  TIN_NONE is that end of the axis.
+ *  @python shrink(self, arg) */
 TIN_API tin_tensor *tin_shrink(tin_tensor *x, const tin_dim *bounds, int n_bounds);
 /** Keeps `size` positions of one axis, from `start`. */
 TIN_API tin_tensor *tin_narrow(tin_tensor *x, int axis, tin_dim start, tin_dim size);

@@ -18,6 +18,19 @@ tin_dtype tn_float_dtype(tin_dtype dtype);
 tin_dtype tn_sum_dtype(tin_dtype dtype);
 
 bool tn_check_tensor(const char *op, const tin_tensor *x);
+bool tn_check_tensors(const char *op, tin_tensor *const *tensors, int n_tensors);
+/* A pointer and a count that fit together. */
+bool tn_check_list(const char *op, const void *list, int count);
+/* Integers and live symbolic dims, of any sign. */
+bool tn_check_dims(const char *op, const tin_dim *dims, int n_dims);
+/* A shape that a tensor can have. */
+bool tn_check_shape(const char *op, const tin_dim *shape, int rank);
+/* A dtype that a tensor can have. */
+bool tn_check_dtype(const char *op, tin_dtype dtype);
+/* Tensors, none NULL, that one op may combine. */
+bool tn_check_devices(const char *op, tin_tensor *const *tensors, int n_tensors);
+/* Checks a <= b: by their bounds, or else by their bound values, which the JIT then checks again at each replay. */
+bool tn_require_at_most(const char *op, tin_dim a, tin_dim b);
 /* A tensor of rank 0 has the axes 0 and -1. */
 bool tn_check_axis(const char *op, const tin_tensor *x, int64_t axis);
 /* A checked axis, counted from the front. */
@@ -33,6 +46,9 @@ static inline tn_label tn_shape_of(const tin_tensor *x) { return tn_shape_text(t
 
 /* Whether `x` is one constant, perhaps broadcast, that has no device. If so gives it, as its dtype holds it. */
 bool tn_constant_of(const tin_tensor *x, tin_scalar *value);
+/* From now on every lazy tensor that reads an old version of `x` stays readable, retained or not, at the cost of a
+ * copy. For small state that ops advance on their own, such as the random counter. */
+void tn_keep_versions(tin_tensor *x);
 /* The POW primitive: C's pow, after promotion to a float type. */
 tin_tensor *tn_float_pow(tin_tensor *base, tin_tensor *exponent);
 /* The REDUCE primitive over a mask of axes, in the dtype of `x`. `combine` is ADD, MUL, MAX or MIN. */

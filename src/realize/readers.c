@@ -1,0 +1,205 @@
+/* A storage keeps its address, so a write destroys the old version, which lazy tensors outside the plan may still
+ * read. As a rule they get a copy of it. A version that was differentiated is a weight in training: it is never
+ * copied, and its readers are computed first instead, in the same plan, where they share the forward pass. */
+#include "realize/capture.h"
+#include "realize/realize.h"
+
+enum {
+  /* What a node leads to. */
+  REACHES_COPYABLE = 1,
+  REACHES_WEIGHT = 2,
+  REACHES_LOST = 4,
+  REACHES_UNKNOWN = 8, /* a parameter or an unbound variable */
+  REACHES_KEPT = 16,
+  REACHES_UNCOPIED = 32,
+  /* What leads to a node. */
+  FROM_READER = 64,
+  FROM_HANDLE = 128,
+};
+
+typedef struct survey {
+  tn_order order;
+  uint8_t *marks;
+  int64_t oldest; /* the lowest serial that is overwritten */
+  bool has_kept;
+  tn_nodes sources;
+} survey;
+
+static tn_node *survey_edge(void *context, tn_node *node, int i) {
+  const survey *around = context;
+  const tn_version *version = tn_version_of(node);
+  if (version && (version->role & (TN_ROLE_OVERWRITTEN | TN_ROLE_STORED) || version->serial < around->oldest))
+    return NULL;
+  return tn_value_edge(NULL, node, i);
+}
+
+static bool is_overwritten(const tn_node *node) {
+  const tn_version *version = tn_version_of(node);
+  return version && (version->role & (TN_ROLE_OVERWRITTEN | TN_ROLE_STORED)) == TN_ROLE_OVERWRITTEN;
+}
+
+static uint8_t *mark_of(const survey *around, const tn_node *node) {
+  return &around->marks[tn_order_find(&around->order, node)];
+}
+
+/* Passes the bits of `mask` from operands to their users. */
+static void spread_up(survey *around, uint8_t mask) {
+  for (int i = 0; i < around->order.nodes.count; i++) {
+    tn_node *node = around->order.nodes.at[i], *edge;
+    for (int e = 0; (edge = survey_edge(around, node, e)); e++) around->marks[i] |= *mark_of(around, edge) & mask;
+  }
+}
+
+static void spread_down(survey *around, uint8_t mask) {
+  for (int i = around->order.nodes.count - 1; i >= 0; i--) {
+    tn_node *node = around->order.nodes.at[i], *edge;
+    for (int e = 0; (edge = survey_edge(around, node, e)); e++) *mark_of(around, edge) |= around->marks[i] & mask;
+  }
+}
+
+static bool walk_lazy_storages(survey *around, int64_t before) {
+  for (tn_storage *storage = tn_lazy_storages(); storage; storage = storage->older) {
+    const tn_version *version = tn_version_of(storage->node);
+    if (tn_is_computed(version) || version->role & TN_ROLE_STORED) continue;
+    if (version->serial < around->oldest || version->serial >= before) continue;
+    if (!around->has_kept && !storage->is_gradient && !tn_storage_is_retained(storage)) continue;
+    if (!TN_PUSH(&around->sources, storage->node)) return false;
+    if (!tn_order_add(&around->order, storage->node, survey_edge, around)) return false;
+  }
+  return true;
+}
+
+static void mark_ends(survey *around) {
+  for (int i = 0; i < around->order.nodes.count; i++) {
+    const tn_node *node = around->order.nodes.at[i];
+    const tn_version *version = tn_version_of(node);
+    if (is_overwritten(node))
+      around->marks[i] = version->kept ? REACHES_KEPT : version->differentiated ? REACHES_WEIGHT : REACHES_COPYABLE;
+    else if (tn_is_obstacle(node))
+      around->marks[i] = version ? REACHES_LOST : REACHES_UNKNOWN;
+  }
+  spread_up(around, UINT8_MAX);
+}
+
+static bool choose_readers_to_run(survey *around, bool may_copy, tn_readers *readers) {
+  for (int i = 0; i < around->sources.count; i++) {
+    tn_node *source = around->sources.at[i];
+    uint8_t *mark = mark_of(around, source);
+    if (*mark & REACHES_LOST) continue;
+    bool retained = tn_storage_is_retained(tn_version_of(source)->storage);
+    uint8_t reasons = retained ? REACHES_WEIGHT : 0;
+    if (!may_copy) reasons |= REACHES_KEPT | (retained ? REACHES_COPYABLE : 0);
+    if (*mark & reasons && !(*mark & REACHES_UNKNOWN)) {
+      if (!TN_PUSH(&readers->run_first, source)) return false;
+    } else {
+      *mark |= retained ? FROM_READER : FROM_HANDLE;
+    }
+  }
+  return true;
+}
+
+static bool choose_copies(survey *around, tn_readers *readers) {
+  spread_down(around, FROM_READER | FROM_HANDLE);
+  for (int i = 0; i < around->order.nodes.count; i++) {
+    tn_node *node = around->order.nodes.at[i];
+    if (!is_overwritten(node)) continue;
+    uint8_t mark = around->marks[i];
+    bool copied = mark & FROM_READER || (mark & FROM_HANDLE && mark & REACHES_KEPT);
+    if (!copied)
+      around->marks[i] |= REACHES_UNCOPIED;
+    else if (!TN_PUSH(&readers->copies, node))
+      return false;
+  }
+  return true;
+}
+
+/* Such a gradient would otherwise hold its step's graph for good, and add the next step's to it. */
+static bool choose_gradients_to_drop(survey *around, tn_readers *readers) {
+  spread_up(around, REACHES_UNCOPIED);
+  for (int i = 0; i < around->sources.count; i++) {
+    tn_node *source = around->sources.at[i];
+    bool doomed = *mark_of(around, source) & (REACHES_UNCOPIED | REACHES_LOST);
+    if (doomed && tn_version_of(source)->storage->is_gradient && !TN_PUSH(&readers->dropped, source)) return false;
+  }
+  return true;
+}
+
+static bool find_readers(survey *around, int64_t before, bool may_copy, tn_readers *readers) {
+  if (!walk_lazy_storages(around, before)) return false;
+  if (around->sources.count == 0) return true;
+  around->marks = TN_SCRATCH(uint8_t, around->order.nodes.count);
+  if (!around->marks) return false;
+  mark_ends(around);
+  if (!choose_readers_to_run(around, may_copy, readers)) return false;
+  if (readers->run_first.count > 0 || !may_copy) return true; /* the caller asks again once those are settled */
+  return choose_copies(around, readers) && choose_gradients_to_drop(around, readers);
+}
+
+bool tn_find_readers(const tn_nodes *overwritten, int64_t before, bool may_copy, tn_readers *readers) {
+  survey around = {.oldest = INT64_MAX};
+  for (int i = 0; i < overwritten->count; i++) {
+    const tn_version *version = tn_version_of(overwritten->at[i]);
+    around.oldest = TN_MIN(around.oldest, version->serial);
+    around.has_kept |= version->kept;
+  }
+  bool found = find_readers(&around, before, may_copy, readers);
+  tn_order_free(&around.order);
+  tn_free(around.sources.at);
+  return found;
+}
+
+void tn_readers_free(tn_readers *readers) {
+  tn_free(readers->run_first.at);
+  tn_free(readers->copies.at);
+  tn_free(readers->dropped.at);
+  *readers = (tn_readers){0};
+}
+
+tin_status tn_run_readers(const char *op, const tn_nodes *leaves, int64_t before, bool *computed) {
+  *computed = false;
+  if (leaves->count == 0 || !tn_lazy_storages()) return TIN_OK;
+  tn_readers readers = {0};
+  for (int i = 0; i < leaves->count; i++) tn_version_of(leaves->at[i])->role = TN_ROLE_OVERWRITTEN;
+  tin_status status = tn_find_readers(leaves, before, false, &readers) ? TIN_OK : tn_failure(op);
+  for (int i = 0; i < leaves->count; i++) tn_version_of(leaves->at[i])->role = 0;
+
+  *computed = readers.run_first.count > 0;
+  if (status == TIN_OK && *computed)
+    status = tn_materialize_unrecorded(op, readers.run_first.at, readers.run_first.count);
+  tn_readers_free(&readers);
+  return status;
+}
+
+static bool is_spent(const tn_node *node) {
+  const tn_version *version = tn_version_of(node);
+  return version && version->overwritten && version->differentiated;
+}
+
+static tn_node *history_edge(void *unused, tn_node *node, int i) {
+  (void)unused;
+  const tn_version *version = tn_version_of(node);
+  if (!version) return tn_plain_edge(node, i);
+  return i == 0 && !is_spent(node) ? version->expression : NULL;
+}
+
+static void end_histories(tn_order *order) {
+  for (tn_storage *storage = tn_lazy_storages(); storage; storage = storage->older)
+    if (tn_is_computed(tn_version_of(storage->node)) && !tn_order_add(order, storage->node, history_edge, NULL)) return;
+  bool *spent = order->nodes.count > 0 ? TN_SCRATCH(bool, order->nodes.count) : NULL;
+  for (int i = 0; spent && i < order->nodes.count; i++) {
+    tn_node *node = order->nodes.at[i], *edge;
+    spent[i] = is_spent(node);
+    for (int e = 0; (edge = history_edge(NULL, node, e)); e++) spent[i] |= spent[tn_order_find(order, edge)];
+    tn_version *version = tn_version_of(node);
+    if (spent[i] && version && tn_is_computed(version)) tn_version_forget(version);
+  }
+}
+
+/* This only frees memory, so it may fail unnoticed: the next step tries again. */
+void tn_end_spent_histories(void) {
+  tn_order order = {0};
+  bool was_muted = tn_mute_errors(true);
+  end_histories(&order);
+  tn_mute_errors(was_muted);
+  tn_order_free(&order);
+}

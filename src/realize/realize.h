@@ -1,0 +1,77 @@
+/* Computing pending versions. The files of this folder share one job:
+ *
+ *   trace.c     walks what is wanted, and keys it
+ *   realize.c   chooses what to store, runs the plan and fills the versions in
+ *   readers.c   looks after lazy tensors that read what the plan overwrites
+ *   plan.c      finds the plan, or lowers the graph for a new one with the passes of src/transform
+ *   flight.c    keeps threads from using memory that another is writing
+ *   read.c      brings values to the host
+ *   capture.c, replay.c, jit.c   record runs and repeat them */
+#ifndef TN_REALIZE_H
+#define TN_REALIZE_H
+
+#include "realize/trace.h"
+
+#include <pthread.h>
+
+/* Computes those of the BUFFER nodes `nodes` that are pending, in one plan. They keep their gradient history. */
+tin_status tn_materialize(const char *op, tn_node *const *nodes, int n_nodes);
+
+/* What a job does with a version. The bits are in tn_version.role only while the job is being planned. */
+enum {
+  TN_ROLE_WANTED = 1,
+  TN_ROLE_IN_PLACE = 2,    /* a write that happens in the memory of a computed version */
+  TN_ROLE_OVERWRITTEN = 4, /* such a write follows it */
+  TN_ROLE_SUPERSEDED = 8,  /* some other write follows it */
+  TN_ROLE_STORED = 16,     /* it is computed when the job ends */
+};
+
+typedef TN_LIST(tn_buffer *) tn_buffers;
+
+/* Its lists of nodes hold BUFFER nodes. */
+typedef struct tn_job {
+  const char *op;
+  tn_trace trace;
+  tn_nodes effects;   /* the last write to each memory */
+  tn_nodes targets;   /* for each of those, the leaf that has the memory now */
+  tn_nodes results;   /* what gets new memory */
+  tn_nodes dropped;   /* unread gradients that cannot be computed afterwards; each has a reference */
+  int default_device; /* for results that have none */
+  tn_buffers slots;   /* of the leaves, then of the results, each with a reference */
+  tn_buffers written;
+  TN_LIST(tin_scalar) scalars; /* the variables, then the constants that vary */
+} tn_job;
+
+/* plan.c: the plan for a job, a temporary of the pool. Fills job->scalars. */
+tn_plan *tn_job_plan(tn_job *job);
+
+/* readers.c */
+
+/* Who outside a job reads the versions that have TN_ROLE_OVERWRITTEN, and what to do about each. */
+typedef struct tn_readers {
+  tn_nodes run_first; /* lazy tensors to compute now */
+  tn_nodes copies;    /* overwritten versions to keep a copy of */
+  tn_nodes dropped;   /* unread gradients */
+} tn_readers;
+/* Looks only at lazy storages whose version is older than `before`. With `may_copy` false, all readers run first. */
+bool tn_find_readers(const tn_nodes *overwritten, int64_t before, bool may_copy, tn_readers *readers);
+void tn_readers_free(tn_readers *readers);
+/* Computes the lazy tensors older than `before` that read one of the BUFFER nodes `leaves`, ahead of a write to those.
+ * Sets `*computed` if there were any. */
+tin_status tn_run_readers(const char *op, const tn_nodes *leaves, int64_t before, bool *computed);
+/* Ends the history of each computed tensor that leads to a differentiated version that has been overwritten. */
+void tn_end_spent_histories(void);
+
+/* flight.c: work on buffers during which the lock may be released. */
+
+typedef struct tn_flight {
+  const tn_buffers *used, *written; /* entries may be NULL */
+  pthread_t thread;
+  struct tn_flight *next;
+} tn_flight;
+/* Sets `*cleared` and registers the flight if none in progress conflicts with it. Otherwise waits a moment with the
+ * lock released, after which the caller must plan afresh. */
+tin_status tn_flight_begin(const char *op, tn_flight *flight, bool *cleared);
+void tn_flight_end(tn_flight *flight);
+
+#endif

@@ -1,0 +1,83 @@
+/* A recorded call of a function: its plans, and where each replay finds their memory and numbers.
+ *
+ * The function's inputs are its arguments, the handles it reached by closure, and the gradients of those that it read.
+ * A trace of all inputs gives a guard, which a replay must match, and the leaves and variables to replay with. */
+#ifndef TN_RECORDING_H
+#define TN_RECORDING_H
+
+#include "realize/realize.h"
+
+typedef struct tn_input {
+  enum { TN_INPUT_ARGUMENT, TN_INPUT_CLOSURE, TN_INPUT_GRADIENT } kind;
+  int number;         /* of the argument, or of the input whose gradient this is */
+  tin_tensor *handle; /* of a closure */
+  /* What the function left in the handle and in its gradient: an entry of `handles`, or one of these two. */
+  int becomes, gradient_becomes;
+} tn_input;
+enum { TN_UNCHANGED = -1, TN_NO_GRADIENT = -2 };
+
+/* One buffer, for the length of a replay. */
+typedef struct tn_place_record {
+  int leaf, part;   /* an input's, unless `leaf` is -1 */
+  tn_buffer *fixed; /* the same in every replay, unless NULL */
+  int device;       /* or else allocated when a step first writes it, */
+  size_t bytes;
+  int last_step; /* and freed after this one */
+} tn_place_record;
+
+typedef struct tn_scalar_record {
+  int variable; /* of the inputs' trace, or -1 for `value` */
+  tin_scalar value;
+} tn_scalar_record;
+
+typedef struct tn_step_record {
+  tn_plan *plan;
+  int n_slots, n_scalars;
+  int *slots; /* entries of `places` */
+  tn_scalar_record *scalars;
+} tn_step_record;
+
+/* A storage as the function left it. Nodes here have a PARAM for the storage and a SCALAR for each input variable. */
+typedef struct tn_storage_record {
+  int input;     /* whose storage this was at the start, or -1 for a new one */
+  tn_node *form; /* a PARAM like the last version, or NULL if that is still the first */
+  int place;     /* of its first buffer, or -1 if it is lost */
+  tin_dtype stored;
+  bool read_only, is_gradient;
+} tn_storage_record;
+
+typedef struct tn_handle_record {
+  int storage;
+  tn_node *view;
+} tn_handle_record;
+
+typedef struct tn_recording {
+  tn_object object;
+  tn_arena arena;
+  TN_LIST(void *) held; /* a reference to each object named here */
+  tn_digest guard;
+  TN_LIST(tn_input) inputs;
+  TN_LIST(tn_place_record) places;
+  TN_LIST(tn_step_record) steps;
+  TN_LIST(int) written_leaves;
+  tn_nodes requirements; /* each must be at least 0 */
+  TN_LIST(tn_storage_record) storages;
+  TN_LIST(tn_handle_record) handles;
+  TN_LIST(int) results; /* entries of `handles` */
+} tn_recording;
+
+/* capture.c */
+
+/* Runs the function under watch and realizes its results and writes. If `recording` is not NULL, sets it to a
+ * temporary of the pool. The arguments must be settled. */
+tin_tuple *tn_capture_call(tin_function function, void *context, tin_tensor *const *arguments, int n_arguments,
+                           tn_recording **recording);
+/* Computes an input, which may be NULL, unless it is cheap enough to be part of the function's plans. */
+tin_status tn_settle_closure(tin_tensor *x);
+/* Adds an input, which may be NULL, to a trace. `view` is its node. */
+bool tn_trace_input(tn_trace *trace, const tin_tensor *x, tn_node *view);
+
+/* replay.c: sets `*results`, or leaves it NULL if the inputs do not match the recording's guard. */
+tin_status tn_replay(tn_recording *recording, tin_tensor *const *arguments, tin_tuple **results);
+
+#endif

@@ -1,0 +1,223 @@
+/* Replaying a recording: find the inputs, check them against the guard, run the plans, and leave every handle as the
+ * function would have. Results get new buffers each time, so one that the caller still holds is never overwritten. */
+#include "realize/recording.h"
+#include "tensor/build.h"
+
+typedef struct replay {
+  const tn_recording *recording;
+  tin_tensor **inputs;
+  tn_trace trace;
+  tn_nodes written;
+  tn_buffers places, written_buffers; /* `places` has a reference to each */
+  tin_scalar *values;                 /* of the variables */
+  tn_map variables;                   /* from their SCALARs */
+  tn_node **versions;                 /* for each storage record, its new BUFFER node or NULL */
+  tn_storage **storages;
+} replay;
+
+static tin_status find_inputs(replay *r, tin_tensor *const *arguments) {
+  const tn_recording *recording = r->recording;
+  for (int i = 0; i < recording->inputs.count; i++) {
+    const tn_input *input = &recording->inputs.at[i];
+    tin_tensor *x = input->kind == TN_INPUT_ARGUMENT  ? arguments[input->number]
+                    : input->kind == TN_INPUT_CLOSURE ? input->handle
+                    : r->inputs[input->number]        ? r->inputs[input->number]->grad
+                                                      : NULL;
+    if (x && input->kind == TN_INPUT_GRADIENT && !tn_to_pool(tn_ref(x))) return tn_failure("jit");
+    r->inputs[i] = x;
+    TN_TRY(tn_settle_closure(x));
+  }
+  for (int i = 0; i < recording->inputs.count; i++)
+    if (!tn_trace_input(&r->trace, r->inputs[i], tn_peek(r->inputs[i]))) return tn_failure("jit");
+  return TIN_OK;
+}
+
+static tin_status bind_variables(replay *r) {
+  const tn_nodes *variables = &r->trace.variables;
+  if (variables->count == 0) return TIN_OK;
+  if (!(r->values = TN_SCRATCH(tin_scalar, variables->count))) return tn_failure("jit");
+  for (int i = 0; i < variables->count; i++) {
+    tn_node *variable = variables->at[i];
+    if (!tn_is_bound(variable)) return tn_trace_explain("jit", variable);
+    r->values[i].i = tn_bound_value(variable);
+    tn_node *scalar = tn_scalar_slot(TIN_INDEX, i, variable->args[0], variable->args[1]);
+    if (!scalar || !tn_map_set(&r->variables, scalar, variable)) return tn_failure("jit");
+  }
+  for (int i = 0; i < r->recording->requirements.count; i++) {
+    int64_t room;
+    TN_TRY(tn_index_evaluate(r->recording->requirements.at[i], r->values, &room));
+    if (room < 0)
+      return tin_fail(TIN_ERR_VALUE, "jit: with %s = %lld%s, a slice or a size in the function is out of range by %lld",
+                      tn_variable_name(variables->at[0]), (long long)r->values[0].i,
+                      variables->count > 1 ? " and the other variables" : "", -(long long)room);
+  }
+  return TIN_OK;
+}
+
+static bool list_memory(replay *r) {
+  const tn_recording *recording = r->recording;
+  for (int i = 0; i < recording->places.count; i++) {
+    const tn_place_record *place = &recording->places.at[i];
+    tn_buffer *buffer = place->fixed;
+    if (place->leaf >= 0) buffer = tn_version_of(r->trace.leaves.at[place->leaf])->buffers[place->part];
+    if (!TN_PUSH(&r->places, buffer)) return false;
+    tn_ref(buffer);
+  }
+  for (int i = 0; i < recording->written_leaves.count; i++) {
+    tn_node *leaf = r->trace.leaves.at[recording->written_leaves.at[i]];
+    if (!TN_PUSH(&r->written, leaf) || !TN_PUSH(&r->written_buffers, tn_version_of(leaf)->buffers[0])) return false;
+  }
+  return true;
+}
+
+/* A recorded node with this call's variables. */
+static tn_node *instance_of(replay *r, tn_node *node) {
+  return r->variables.count == 0 || tn_substitute(&node, 1, &r->variables) ? node : NULL;
+}
+
+/* Makes the versions that the plans will fill, so that nothing can fail between the last launch and their use. */
+static bool prepare_storages(replay *r) {
+  int count = r->recording->storages.count;
+  r->versions = TN_SCRATCH(tn_node *, count);
+  r->storages = TN_SCRATCH(tn_storage *, count);
+  if (!r->versions || !r->storages) return false;
+  for (int i = 0; i < count; i++) {
+    const tn_storage_record *record = &r->recording->storages.at[i];
+    if (record->form) {
+      const tn_node *form = instance_of(r, record->form);
+      r->versions[i] = form ? tn_version_blank(form->shape, form->rank, form->dtype, form->placement) : NULL;
+      if (!r->versions[i]) return false;
+    }
+    r->storages[i] =
+        tn_to_pool(record->input < 0 ? tn_storage_new(r->versions[i]) : tn_ref(r->inputs[record->input]->storage));
+    if (!r->storages[i]) return false;
+    r->storages[i]->is_gradient |= record->is_gradient;
+  }
+  return true;
+}
+
+static tin_status run_step(replay *r, int number, bool *launched) {
+  const tn_step_record *step = &r->recording->steps.at[number];
+  tn_buffer **slots = TN_SCRATCH(tn_buffer *, step->n_slots);
+  tin_scalar *scalars = TN_SCRATCH(tin_scalar, step->n_scalars);
+  if (!slots || !scalars) return tn_failure("jit");
+  for (int i = 0; i < step->n_slots; i++) {
+    const tn_place_record *place = &r->recording->places.at[step->slots[i]];
+    tn_buffer **buffer = &r->places.at[step->slots[i]];
+    if (!*buffer && !(*buffer = tn_buffer_new(place->device, place->bytes))) return tn_failure("jit");
+    slots[i] = *buffer;
+  }
+  for (int i = 0; i < step->n_scalars; i++)
+    scalars[i] = step->scalars[i].variable < 0 ? step->scalars[i].value : r->values[step->scalars[i].variable];
+
+  TN_TRY(tn_plan_prepare(step->plan, true));
+  *launched = true;
+  TN_TRY(tn_plan_run(step->plan, slots, scalars));
+  for (int i = 0; i < step->n_slots; i++) {
+    if (r->recording->places.at[step->slots[i]].last_step != number) continue;
+    tn_unref(r->places.at[step->slots[i]]);
+    r->places.at[step->slots[i]] = NULL;
+  }
+  return TIN_OK;
+}
+
+static void retire_written(const replay *r, bool failed) {
+  for (int i = 0; i < r->written.count; i++) {
+    tn_version *version = tn_version_of(r->written.at[i]);
+    tn_version_vacate(version);
+    tn_version_forget(version);
+    version->overwritten = true;
+    version->failed = failed;
+  }
+}
+
+static void commit_storages(const replay *r) {
+  retire_written(r, false);
+  for (int i = 0; i < r->recording->storages.count; i++) {
+    const tn_storage_record *record = &r->recording->storages.at[i];
+    if (!record->form) continue;
+    tn_version *version = tn_version_of(r->versions[i]);
+    if (record->place >= 0) tn_version_fill(version, &r->places.at[record->place], record->stored);
+    version->read_only = record->read_only;
+    if (record->input >= 0) tn_storage_advance(r->storages[i], r->versions[i]);
+  }
+}
+
+static tin_tensor *make_handle(replay *r, int position) {
+  const tn_handle_record *record = &r->recording->handles.at[position];
+  tn_storage *storage = r->storages[record->storage];
+  return tn_handle_new(storage, tn_view_over(instance_of(r, record->view), storage->node, false));
+}
+
+static bool update_input(replay *r, const tn_input *input, tin_tensor *x) {
+  if (input->becomes != TN_UNCHANGED) {
+    tin_tensor *other = make_handle(r, input->becomes);
+    if (!other) return false;
+    tn_tensor_rebind(x, other->storage, tn_peek(other));
+  }
+  if (input->gradient_becomes == TN_UNCHANGED) return true;
+  tin_tensor *gradient = input->gradient_becomes == TN_NO_GRADIENT ? NULL : make_handle(r, input->gradient_becomes);
+  tn_store_grad(x, gradient);
+  return gradient || input->gradient_becomes == TN_NO_GRADIENT;
+}
+
+static tin_tuple *make_handles(replay *r) {
+  const tn_recording *recording = r->recording;
+  for (int i = 0; i < recording->inputs.count; i++)
+    if (!update_input(r, &recording->inputs.at[i], r->inputs[i])) return NULL;
+  tin_tensor **results = TN_SCRATCH(tin_tensor *, recording->results.count);
+  for (int i = 0; results && i < recording->results.count; i++)
+    if (!(results[i] = make_handle(r, recording->results.at[i]))) return NULL;
+  return results ? tin_tuple_of(results, recording->results.count) : NULL;
+}
+
+static tin_status run_steps(replay *r, tin_tuple **results) {
+  tin_status status = prepare_storages(r) ? TIN_OK : tn_failure("jit");
+  bool launched = false;
+  for (int i = 0; status == TIN_OK && i < r->recording->steps.count; i++) status = run_step(r, i, &launched);
+  if (status != TIN_OK) {
+    if (launched) retire_written(r, true);
+    return status;
+  }
+  commit_storages(r);
+  tin_scope scope = tin_scope_begin();
+  *results = tin_scope_return(scope, make_handles(r));
+  return *results ? TIN_OK : tn_failure("jit");
+}
+
+/* Sets `*again` if the lock was released before the run could start, so that the inputs may have changed. */
+static tin_status attempt(replay *r, tin_tensor *const *arguments, tin_tuple **results, bool *again) {
+  *again = false;
+  if (!(r->inputs = TN_SCRATCH(tin_tensor *, r->recording->inputs.count))) return tn_failure("jit");
+  TN_TRY(find_inputs(r, arguments));
+  if (!tn_digest_equal(tn_trace_key(&r->trace), r->recording->guard)) return TIN_OK;
+  TN_TRY(bind_variables(r));
+  if (!list_memory(r)) return tn_failure("jit");
+  TN_TRY(tn_run_readers("jit", &r->written, INT64_MAX, again));
+  if (*again) return TIN_OK;
+
+  bool cleared;
+  tn_flight flight = {.used = &r->places, .written = &r->written_buffers};
+  TN_TRY(tn_flight_begin("jit", &flight, &cleared));
+  *again = !cleared;
+  if (*again) return TIN_OK;
+  tin_status status = run_steps(r, results);
+  tn_flight_end(&flight);
+  return status;
+}
+
+tin_status tn_replay(tn_recording *recording, tin_tensor *const *arguments, tin_tuple **results) {
+  *results = NULL;
+  tin_status status = tn_to_pool(tn_ref(recording)) ? TIN_OK : tn_failure("jit");
+  for (bool again = true; status == TIN_OK && again;) {
+    replay r = {.recording = recording};
+    status = attempt(&r, arguments, results, &again);
+    for (int i = 0; i < r.places.count; i++) tn_unref(r.places.at[i]);
+    tn_free(r.places.at);
+    tn_free(r.written.at);
+    tn_free(r.written_buffers.at);
+    tn_map_free(&r.variables);
+    tn_trace_free(&r.trace);
+  }
+  return status;
+}

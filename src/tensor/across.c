@@ -1,0 +1,110 @@
+/* The primitives that work across elements: reductions, scans, sorting, gather and scatter. */
+#include "tensor/build.h"
+#include "tensor/storage.h"
+
+static bool check_combine(const char *name, tin_op combine) {
+  if (combine == TIN_OP_ADD || combine == TIN_OP_MUL || combine == TIN_OP_MAX || combine == TIN_OP_MIN) return true;
+  return tn_fail(TIN_ERR_VALUE, "%s: cannot combine elements with %s; use ADD, MUL, MAX or MIN", name,
+                 tin_op_name(combine));
+}
+
+static tin_tensor *reduce_as(tin_tensor *x, tin_dtype dtype, tin_op combine, uint32_t mask, bool keep_dims) {
+  tin_dim shape[TIN_MAX_RANK];
+  int rank = 0;
+  for (int axis = 0; axis < x->rank; axis++) {
+    bool reduced = mask >> axis & 1;
+    if (!reduced || keep_dims) shape[rank++] = reduced ? 1 : x->shape[axis];
+  }
+  tn_entry entry = tn_enter();
+  tn_node *node = tn_reduced(tn_cast(tn_node_of(x), dtype), combine, mask);
+  return tn_leave_with(entry, tn_tensor_new(tn_reshaped(node, shape, rank)));
+}
+
+tin_tensor *tn_reduce(tin_tensor *x, tin_op combine, uint32_t mask, bool keep_dims) {
+  if (!tn_check_tensor("reduce", x) || !check_combine("reduce", combine)) return NULL;
+  return reduce_as(x, tn_strong_dtype(x->dtype), combine, mask & ((1u << x->rank) - 1), keep_dims);
+}
+
+static tin_tensor *reduce(const char *name, tin_op combine, tin_tensor *x, const int64_t *axes, int n_axes,
+                          bool keep_dims) {
+  uint32_t mask;
+  if (!tn_axes_mask(name, x, axes, n_axes, &mask)) return NULL;
+  bool widens = combine == TIN_OP_ADD && !tin_dtype_is_float(x->dtype);
+  return reduce_as(x, widens ? tn_sum_dtype(x->dtype) : tn_strong_dtype(x->dtype), combine, mask, keep_dims);
+}
+
+tin_tensor *tin_sum(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims) {
+  return reduce("sum", TIN_OP_ADD, x, axes, n_axes, keep_dims);
+}
+
+tin_tensor *tin_prod(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims) {
+  return reduce("prod", TIN_OP_MUL, x, axes, n_axes, keep_dims);
+}
+
+tin_tensor *tin_max(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims) {
+  return reduce("max", TIN_OP_MAX, x, axes, n_axes, keep_dims);
+}
+
+tin_tensor *tin_min(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims) {
+  return reduce("min", TIN_OP_MIN, x, axes, n_axes, keep_dims);
+}
+
+/* The node of `x`, with one axis if it has none. */
+static tn_node *with_an_axis(tin_tensor *x) {
+  return x->rank > 0 ? tn_node_of(x) : tn_reshaped(tn_node_of(x), TIN_DIMS(1));
+}
+
+static tin_tensor *tensor_shaped_like(const tin_tensor *like, tn_node *node) {
+  return tn_tensor_new(tn_reshaped(node, like->shape, like->rank));
+}
+
+static tin_tensor *along_axis(tin_op op, tin_tensor *x, int axis, int64_t how) {
+  tn_entry entry = tn_enter();
+  tn_node *node = tn_cast(with_an_axis(x), tn_strong_dtype(x->dtype));
+  return tn_leave_with(entry, tensor_shaped_like(x, tn_apply(op, node, TIN_INTS(tn_axis_of(x, axis), how))));
+}
+
+tin_tensor *tin_scan(tin_tensor *x, int axis, tin_op combine) {
+  if (!tn_check_axis("scan", x, axis) || !check_combine("scan", combine)) return NULL;
+  return along_axis(TIN_OP_SCAN, x, axis, combine);
+}
+
+tin_tensor *tin_argsort(tin_tensor *x, int axis, bool descending) {
+  return tn_check_axis("argsort", x, axis) ? along_axis(TIN_OP_ARGSORT, x, axis, descending) : NULL;
+}
+
+static bool check_index(const char *name, tin_tensor *x, int axis, tin_tensor *index, bool may_be_smaller) {
+  if (!tn_check_axis(name, x, axis) || !tn_check_tensor(name, index) || !tn_check_devices(name, TIN_TENSORS(x, index)))
+    return false;
+  if (!tin_dtype_is_int(index->dtype))
+    return tn_fail(TIN_ERR_TYPE, "%s: the index must hold integers, not %s", name, tin_dtype_name(index->dtype));
+  bool fits = index->rank == x->rank;
+  for (int other = 0; fits && other < x->rank; other++) {
+    if (other == tn_axis_of(x, axis) || index->shape[other] == x->shape[other]) continue;
+    fits = may_be_smaller && tn_require_at_most(name, index->shape[other], x->shape[other]);
+  }
+  return fits || tn_fail(TIN_ERR_VALUE, "%s: an index of shape %s does not fit shape %s off axis %d", name,
+                         tn_shape_of(index).text, tn_shape_of(x).text, axis);
+}
+
+tin_tensor *tin_gather(tin_tensor *x, int axis, tin_tensor *index) {
+  if (!check_index("gather", x, axis, index, true)) return NULL;
+  axis = tn_axis_of(x, axis);
+  tn_entry entry = tn_enter();
+  tn_node *source = with_an_axis(x);
+  for (int other = 0; other < x->rank; other++)
+    if (other != axis) source = tn_narrowed(source, other, 0, index->shape[other]);
+  return tn_leave_with(entry, tensor_shaped_like(index, tn_gathered(source, with_an_axis(index), axis)));
+}
+
+tin_tensor *tin_scatter_with(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_op combine) {
+  if (!check_index("scatter", x, axis, index, false) || (combine != TIN_OP_NONE && !check_combine("scatter", combine)))
+    return NULL;
+  tin_dtype dtype = tn_strong_dtype(x->dtype);
+  values = tin_expand(tin_cast(values, dtype), index->shape, index->rank);
+  if (!values || !tn_check_devices("scatter", TIN_TENSORS(x, index, values))) return NULL;
+  tn_entry entry = tn_enter();
+  tn_node *base = tn_cast(with_an_axis(x), dtype);
+  tn_node *node = tn_scattered(base, with_an_axis(index), with_an_axis(values), tn_axis_of(x, axis), combine);
+  return tn_leave_with(entry, tensor_shaped_like(x, node));
+}

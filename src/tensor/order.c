@@ -1,0 +1,80 @@
+/* A topological order that can grow. */
+#include "tensor/order.h"
+
+#include "ir/index.h"
+
+static bool append(tn_order *order, tn_node *node) {
+  if (!TN_PUSH(&order->nodes, node)) return false;
+  tn_ref(node);
+  return tn_map_set(&order->positions, node, (void *)(intptr_t)order->nodes.count);
+}
+
+bool tn_order_add(tn_order *order, tn_node *root, tn_edge_function edge, void *context) {
+  if (!root) return false;
+  if (tn_order_find(order, root) >= 0) return true;
+  order->stack.count = 0;
+  if (!TN_PUSH(&order->stack, (tn_order_frame){root, 0})) return false;
+  while (order->stack.count > 0) {
+    tn_order_frame *top = &order->stack.at[order->stack.count - 1];
+    tn_node *next = edge(context, top->node, top->next_edge++);
+    if (!next) {
+      order->stack.count--;
+      if (!append(order, top->node)) return false;
+    } else if (tn_order_find(order, next) < 0 && !TN_PUSH(&order->stack, (tn_order_frame){next, 0})) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void tn_order_clear(tn_order *order) {
+  while (order->nodes.count > 0) {
+    tn_node *node = order->nodes.at[--order->nodes.count];
+    tn_map_remove(&order->positions, node);
+    tn_unref(node);
+  }
+}
+
+void tn_order_free(tn_order *order) {
+  while (order->nodes.count > 0) tn_unref(order->nodes.at[--order->nodes.count]);
+  tn_free(order->nodes.at);
+  tn_free(order->stack.at);
+  tn_map_free(&order->positions);
+  *order = (tn_order){0};
+}
+
+static tn_node *counterpart(const tn_order *order, tn_node *const *built, tn_node *node) {
+  int position = tn_order_find(order, node);
+  return position < 0 ? node : built[position];
+}
+
+tn_node *tn_order_rebuild(const tn_order *order, tn_node *const *built, tn_node *node) {
+  tn_node *few[8];
+  tn_node **edges = node->n_edges <= TN_COUNT(few) ? few : TN_SCRATCH(tn_node *, node->n_edges);
+  if (!edges) return NULL;
+  for (int i = 0; i < node->n_edges; i++)
+    edges[i] = node->op == TIN_OP_CALL && i == 0 ? node->src[0] : counterpart(order, built, node->src[i]);
+  return tn_with_edges(node, edges);
+}
+
+bool tn_order_shape(const tn_order *order, tn_node *const *built, const tn_node *node, tin_dim *shape) {
+  for (int axis = 0; axis < node->rank; axis++) {
+    tin_dim size = node->shape[axis];
+    shape[axis] = tn_dim_is_symbolic(size) ? tn_dim(counterpart(order, built, tn_index(size))) : size;
+    if (shape[axis] == TN_DIM_INVALID) return false;
+  }
+  return true;
+}
+
+typedef struct scratch {
+  tn_object object;
+  max_align_t items[];
+} scratch;
+
+static void destroy_scratch(tn_object *object) { tn_free(object); }
+
+void *tn_scratch(int count, size_t size) {
+  static const tn_class scratch_class = {"scratch", destroy_scratch};
+  scratch *block = tn_to_pool(tn_object_new(&scratch_class, sizeof *block + (size_t)count * size));
+  return block ? block->items : NULL;
+}

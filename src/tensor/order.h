@@ -1,0 +1,46 @@
+/* A topological order that can grow, over whatever edges the caller follows: a walk of a tensor graph may pass from a
+ * BUFFER node into its version's expression, or stop early. */
+#ifndef TN_ORDER_H
+#define TN_ORDER_H
+
+#include "ir/node.h"
+
+/* Edge number `i` of `node`, or NULL past the last. */
+typedef tn_node *(*tn_edge_function)(void *context, tn_node *node, int i);
+
+typedef struct tn_order_frame {
+  tn_node *node;
+  int next_edge;
+} tn_order_frame;
+
+/* Starts as {0}. It holds a reference to each node. */
+typedef struct tn_order {
+  tn_nodes nodes; /* edges first */
+  tn_map positions;
+  TN_LIST(tn_order_frame) stack;
+} tn_order;
+
+/* Appends `root` and what it reaches, less what is there already. False for a NULL root. */
+bool tn_order_add(tn_order *order, tn_node *root, tn_edge_function edge, void *context);
+/* The position of `node`, or -1. */
+static inline int tn_order_find(const tn_order *order, const tn_node *node) {
+  return (int)(intptr_t)tn_map_get(&order->positions, node) - 1;
+}
+/* Empties the order and keeps its memory. */
+void tn_order_clear(tn_order *order);
+void tn_order_free(tn_order *order);
+
+/* The edges of a node, less the body of a call. */
+static inline tn_node *tn_plain_edge(const tn_node *node, int i) {
+  i += node->op == TIN_OP_CALL;
+  return i < node->n_edges ? node->src[i] : NULL;
+}
+/* `node` with each edge that is in `order` replaced by its counterpart in `built`. */
+tn_node *tn_order_rebuild(const tn_order *order, tn_node *const *built, tn_node *node);
+/* Likewise the sizes of its shape. */
+bool tn_order_shape(const tn_order *order, tn_node *const *built, const tn_node *node, tin_dim *shape);
+/* A zeroed array that lives as long as the pool's temporaries do. */
+void *tn_scratch(int count, size_t size);
+#define TN_SCRATCH(type, count) ((type *)tn_scratch(count, sizeof(type)))
+
+#endif

@@ -1,0 +1,145 @@
+/* Writes, and the ops that decide whether two handles share a storage. A write only advances a storage to a new,
+ * pending version; realize carries it out. */
+#include "tensor/write.h"
+
+#include "realize/capture.h"
+#include "tensor/build.h"
+
+tn_node *tn_version_written(tn_node *old, tn_node *after) {
+  tn_node *node = tn_version_pending(after);
+  if (!node) return NULL;
+  tn_version *version = tn_version_of(node), *previous = tn_version_of(old);
+  version->written = true;
+  version->previous = previous;
+  version->in_memory = previous->in_memory && !previous->read_only;
+  previous->dense = true;
+  return node;
+}
+
+bool tn_make_writable(tn_storage *storage, const tn_placement *placement) {
+  tn_node *node = storage->node;
+  if (node->placement && !tn_is_weak(node->dtype)) return true;
+  if (node->placement) placement = node->placement;
+  if (!placement) placement = tn_placement_named(NULL);
+  if (placement && placement != node->placement) placement = tn_place(placement->devices, placement->n_devices, -1);
+  node = placement ? tn_version_pending(tn_placed(tn_cast(node, tn_strong_dtype(node->dtype)), placement)) : NULL;
+  if (node) tn_storage_advance(storage, node);
+  return node != NULL;
+}
+
+bool tn_write(tn_storage *storage, tn_node *view, tn_node *value) {
+  if (!view || !value || !tn_make_writable(storage, value->placement)) return false;
+  tn_node *old = storage->node, *node;
+  const tn_version *previous = tn_version_of(old);
+  value = tn_cast(value, old->dtype);
+  if (!tn_view_is_whole(view)) {
+    node = tn_version_written(old, tn_stored(old, tn_view_over(view, old, true), value));
+  } else {
+    /* A storage that has no memory yet has no address to keep, so the new values simply take over. */
+    value = tn_placed(tn_reshaped(value, old->shape, old->rank), old->placement);
+    bool in_place = previous->in_memory && !previous->read_only;
+    node = in_place ? tn_version_written(old, tn_stored(old, old, value)) : tn_version_pending(value);
+  }
+  if (!node) return false;
+  tn_version_of(node)->written = true;
+  tn_storage_advance(storage, node);
+  return true;
+}
+
+/* Gives the handle `x` a storage of its own. */
+static bool move_to_new_storage(tin_tensor *x, tn_node *expression) {
+  tin_tensor *other = tn_tensor_new(expression);
+  if (other) tn_tensor_rebind(x, other->storage, NULL);
+  return other != NULL;
+}
+
+static bool assign(tin_tensor *x, tin_tensor *value) {
+  tn_node *view = tn_node_of(x), *source = tn_node_of(tin_expand(value, x->shape, x->rank));
+  if (!view || !source) return false;
+  if (view == source) return true;
+  if (!tn_view_repeats(view)) return tn_write(x->storage, view, source);
+  if (x->placement)
+    return tn_fail(TIN_ERR_VALUE, "assign: this view of shape %s repeats elements of its storage; clone it first",
+                   tn_shape_of(x).text);
+
+  /* A broadcast number is nobody's memory. */
+  return move_to_new_storage(x, view) && tn_write(x->storage, tn_peek(x), source);
+}
+
+tin_tensor *tin_assign(tin_tensor *x, tin_tensor *value) {
+  if (!tn_check_tensors("assign", TIN_TENSORS(x, value)) || !tn_check_devices("assign", TIN_TENSORS(x, value)))
+    return NULL;
+  if (!tn_is_weak(value->dtype) && value->dtype != TIN_BOOL && value->dtype != tn_strong_dtype(x->dtype))
+    return tn_fail(TIN_ERR_TYPE, "assign: dtype mismatch: the tensor is %s and the value %s; cast the value",
+                   tin_dtype_name(x->dtype), tin_dtype_name(value->dtype));
+  tn_entry entry = tn_enter();
+  tin_tensor *result = tn_tensor_same(x);
+  return tn_leave_with(entry, result && assign(x, value) ? result : NULL);
+}
+
+tin_tensor *tin_replace(tin_tensor *x, tin_tensor *other) {
+  if (!tn_check_tensors("replace", TIN_TENSORS(x, other))) return NULL;
+  tn_entry entry = tn_enter();
+  tn_node *view = tn_node_of(other);
+  if (view && !tn_has_shape(view, x->shape, x->rank))
+    view = tn_fail(TIN_ERR_VALUE, "replace: shapes %s and %s differ", tn_shape_of(x).text, tn_shape_of(other).text);
+  tin_tensor *result = view && tn_capture_touch(x) ? tn_tensor_same(x) : NULL;
+  if (result) tn_tensor_rebind(x, other->storage, view);
+  return tn_leave_with(entry, result);
+}
+
+tin_tensor *tin_move_to(tin_tensor *x, const char *device) {
+  tin_tensor *moved = tin_to(x, device), *gradient = x ? x->grad : NULL;
+  if (moved && gradient && !tin_move_to(gradient, device)) return NULL;
+  return tin_replace(x, moved);
+}
+
+tin_tensor *tin_clone(tin_tensor *x, const char *device) {
+  if (!tn_check_tensor("clone", x)) return NULL;
+  tn_entry entry = tn_enter();
+  tn_node *node = tn_cast(tn_node_of(x), tn_strong_dtype(x->dtype));
+  if (node && (device || !node->placement)) {
+    const tn_placement *placement = tn_placement_named(device);
+    node = placement ? tn_placed(node, placement) : NULL;
+  }
+  return tn_leave_with(entry, tn_tensor_new(node));
+}
+
+tin_tensor *tin_to(tin_tensor *x, const char *device) {
+  if (!tn_check_tensor("to", x)) return NULL;
+  tn_entry entry = tn_enter();
+  const tn_placement *placement = tn_placement_named(device);
+  if (!placement) return tn_leave_with(entry, NULL);
+  if (placement == x->placement) return tn_leave_with(entry, tn_tensor_same(x));
+  return tn_leave_with(entry, tn_tensor_new(tn_placed(tn_node_of(x), placement)));
+}
+
+/* The serial keeps two detached views of one tensor apart, so that each has a gradient of its own. */
+tin_tensor *tin_detach(tin_tensor *x) {
+  static int64_t serial;
+  if (!tn_check_tensor("detach", x)) return NULL;
+  tn_entry entry = tn_enter();
+  return tn_leave_with(entry, tn_tensor_view(x, tn_apply(TIN_OP_DETACH, tn_node_of(x), TIN_INTS(serial++))));
+}
+
+tin_tensor *tin_contiguous(tin_tensor *x) {
+  if (!tn_check_tensor("contiguous", x)) return NULL;
+  tn_entry entry = tn_enter();
+  tn_node *view = tn_node_of(x);
+  tin_tensor *result = view && tn_view_is_whole(view) ? tn_tensor_same(x) : tn_tensor_new(view);
+  if (result && result->placement) tn_version_of(result->storage->node)->dense = true;
+  return tn_leave_with(entry, result);
+}
+
+tin_tensor *tin_contiguous_backward(tin_tensor *x) {
+  if (!tn_check_tensor("contiguous_backward", x)) return NULL;
+  tn_entry entry = tn_enter();
+  return tn_leave_with(entry, tn_tensor_view(x, tn_unary(TIN_OP_CONTIGUOUS_BACKWARD, tn_node_of(x))));
+}
+
+void tn_keep_versions(tin_tensor *x) {
+  if (!x) return;
+  tn_entry entry = tn_enter();
+  tn_version_of(x->storage->node)->kept = true;
+  tn_leave(entry);
+}

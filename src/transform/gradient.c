@@ -1,0 +1,321 @@
+/* The reverse pass: one walk forward to find what leads to a target, and one backward that applies the rules there. */
+#include "transform/gradient.h"
+
+#include "ir/evaluate.h"
+#include "realize/capture.h"
+#include "tensor/build.h"
+#include "tensor/order.h"
+#include "tinsmith/autograd.h"
+#include "transform/callee.h"
+
+/* One of the gradients that add up to a node's. */
+typedef struct term {
+  tn_node *gradient;
+  struct term *next;
+} term;
+
+typedef struct record {
+  bool is_target, leads_to_target;
+  bool is_broadcast; /* an EXPAND, or a view, cast or version of one */
+  term *first, *last;
+  tn_node *holder; /* a version with this node's values */
+  tn_node *total;
+  tn_node **results, **seeds; /* of a CALL, for each argument */
+} record;
+
+typedef struct tape {
+  tn_order order;
+  tn_arena arena;
+  tn_map ends;   /* the targets, if nothing flows on from them */
+  bool sees_all; /* the walk also enters what no gradient flows through */
+  record *records;
+} tape;
+
+static bool carries_gradient(const tn_node *node) { return tn_is_float(node->dtype) || node->dtype == TIN_VOID; }
+
+static bool passes_gradient(const tape *t, const tn_node *node) {
+  return carries_gradient(node) && node->op != TIN_OP_DETACH && !tn_map_get(&t->ends, node);
+}
+
+static tn_node *operand(const tn_node *node, int i) {
+  const tn_version *version = tn_version_of(node);
+  if (version) return i == 0 ? version->expression : NULL;
+  i += node->op == TIN_OP_CALL;
+  return i < node->n_src ? node->src[i] : NULL;
+}
+
+static tn_node *tape_edge(void *context, tn_node *node, int i) {
+  const tape *t = context;
+  return t->sees_all || passes_gradient(t, node) ? operand(node, i) : NULL;
+}
+
+static record *record_of(const tape *t, const tn_node *node) { return &t->records[tn_order_find(&t->order, node)]; }
+
+static bool is_pass_through(const tn_node *node) {
+  return node->op == TIN_OP_BUFFER || node->op == TIN_OP_CAST || tn_is_movement(node->op);
+}
+
+static void mark_paths(tape *t) {
+  for (int i = 0; i < t->order.nodes.count; i++) {
+    const tn_node *node = t->order.nodes.at[i], *x;
+    record *r = &t->records[i];
+    r->leads_to_target = r->is_target;
+    if (!passes_gradient(t, node)) continue;
+    for (int e = 0; (x = operand(node, e)); e++) r->leads_to_target |= record_of(t, x)->leads_to_target;
+    x = is_pass_through(node) ? operand(node, 0) : NULL;
+    r->is_broadcast = x && (node->op == TIN_OP_EXPAND || record_of(t, x)->is_broadcast);
+  }
+}
+
+static bool contribute(tape *t, const tn_node *node, tn_node *gradient) {
+  if (!gradient) return false;
+  record *r = record_of(t, node);
+  if (gradient == TN_NO_FLOW || !r->leads_to_target) return true;
+  term *added = TN_ARENA_NEW(&t->arena, term, 1);
+  if (!added) return false;
+  added->gradient = gradient;
+  *(r->last ? &r->last->next : &r->first) = added;
+  r->last = added;
+  return true;
+}
+
+/* A tensor without a device can get gradients from several. */
+static tn_node *sum_of_terms(const term *terms) {
+  tn_node *sum = terms->gradient;
+  for (terms = terms->next; terms && sum; terms = terms->next) {
+    tn_node *next = terms->gradient;
+    bool apart = sum->placement && next->placement && sum->placement->devices[0] != next->placement->devices[0];
+    sum = tn_binary(TIN_OP_ADD, sum, apart ? tn_placed(next, sum->placement) : next);
+  }
+  return sum;
+}
+
+static bool pass_to_call(tape *t, tn_node *after, tn_node *y, tn_node *g) {
+  const tn_node *call = after->src[1];
+  record *r = record_of(t, call);
+  if (!r->seeds) {
+    r->results = TN_ARENA_NEW(&t->arena, tn_node *, call->n_src - 1);
+    r->seeds = TN_ARENA_NEW(&t->arena, tn_node *, call->n_src - 1);
+    if (!r->results || !r->seeds) return false;
+  }
+  r->results[after->args[0]] = y;
+  r->seeds[after->args[0]] = g;
+  return true;
+}
+
+static bool pass_back(tape *t, tn_node *node, tn_node *y, tn_node *g) {
+  tn_version *version = tn_version_of(node);
+  if (version) {
+    if (!version->expression) return true;
+    record *defining = record_of(t, version->expression);
+    if (!defining->holder || tn_is_computed(version)) defining->holder = y;
+    return contribute(t, version->expression, g);
+  }
+  if (node->op == TIN_OP_AFTER && node->src[1]->op == TIN_OP_CALL) return pass_to_call(t, node, y, g);
+  if (node->op == TIN_OP_AFTER) {
+    const tn_node *value = node->src[1]->src[1];
+    if (record_of(t, value)->leads_to_target && !contribute(t, value, tn_stored_gradient(node, g))) return false;
+  }
+  /* A reduction that drops its axes is a RESHAPE of a REDUCE, and a version of the former holds the latter too. */
+  if (node->op == TIN_OP_RESHAPE && node->src[0]->op == TIN_OP_REDUCE && y != node)
+    record_of(t, node->src[0])->holder = tn_reshaped(y, node->src[0]->shape, node->src[0]->rank);
+  for (int i = 0; i < node->n_src; i++) {
+    const tn_node *x = node->src[i];
+    if (!tn_is_float(x->dtype) || !record_of(t, x)->leads_to_target) continue;
+    if (!contribute(t, x, tn_operand_gradient(node, i, y, g))) return false;
+  }
+  return true;
+}
+
+static bool pass_through_call(tape *t, tn_node *call, const record *r) {
+  const tn_callee *callee = tn_callee_of(call);
+  bool *wanted = TN_ARENA_NEW(&t->arena, bool, callee->n_arguments);
+  tn_node **gradients = TN_ARENA_NEW(&t->arena, tn_node *, callee->n_arguments);
+  if (!wanted || !gradients) return false;
+  for (int slot = 0; slot < callee->n_arguments; slot++) {
+    const tn_node *argument = call->src[1 + slot];
+    wanted[slot] = tn_is_float(argument->dtype) && record_of(t, argument)->leads_to_target;
+    if (callee->written[slot] && !r->results[slot] && !(r->results[slot] = tn_call_result(call, slot))) return false;
+  }
+  if (!tn_call_gradients(call, r->results, r->seeds, wanted, gradients)) return false;
+  for (int slot = 0; slot < callee->n_arguments; slot++)
+    if (gradients[slot] && !contribute(t, call->src[1 + slot], gradients[slot])) return false;
+  return true;
+}
+
+static bool visit(tape *t, tn_node *node, record *r) {
+  if (r->seeds) return pass_through_call(t, node, r);
+  if (!r->first) return true;
+  if (node->op == TIN_OP_BUFFER) tn_version_of(node)->differentiated = true;
+  if ((r->is_target || !r->is_broadcast) && !(r->total = sum_of_terms(r->first))) return false;
+  if (!passes_gradient(t, node)) return true;
+  tn_node *y = r->holder && node->op != TIN_OP_BUFFER ? r->holder : node;
+  if (!r->is_broadcast) return pass_back(t, node, y, r->total);
+
+  /* Two products with one broadcast operand stay two contractions if each is summed before they are added. */
+  for (const term *each = r->first; each; each = each->next)
+    if (!pass_back(t, node, y, each->gradient)) return false;
+  return true;
+}
+
+static bool record_tape(tape *t, tn_node *const *outputs, int n_outputs) {
+  for (int i = 0; i < n_outputs; i++)
+    if (!tn_order_add(&t->order, outputs[i], tape_edge, t)) return false;
+  return (t->records = TN_ARENA_NEW(&t->arena, record, t->order.nodes.count)) != NULL;
+}
+
+/* A rule of the user's runs with the lock released, and another thread may end a history meanwhile. That only takes
+ * edges away, and the order holds every node. */
+static bool run_backward(tape *t, tn_node *const *outputs, tn_node *const *seeds, int n_outputs) {
+  mark_paths(t);
+  for (int i = 0; i < n_outputs; i++)
+    if (seeds[i] && !contribute(t, outputs[i], seeds[i])) return false;
+  for (int i = t->order.nodes.count - 1; i >= 0; i--)
+    if (!visit(t, t->order.nodes.at[i], &t->records[i])) return false;
+  return true;
+}
+
+static void free_tape(tape *t) {
+  tn_order_free(&t->order);
+  tn_arena_free(&t->arena);
+  tn_map_free(&t->ends);
+}
+
+bool tn_differentiate(tn_node *const *outputs, tn_node *const *seeds, int n_outputs, tn_node *const *targets,
+                      int n_targets, bool partial, tn_node **gradients) {
+  tape t = {0};
+  bool ok = true;
+  for (int i = 0; ok && partial && i < n_targets; i++) ok = tn_map_set(&t.ends, targets[i], targets[i]);
+  ok = ok && record_tape(&t, outputs, n_outputs);
+  for (int i = 0; ok && i < n_targets; i++)
+    if (tn_order_find(&t.order, targets[i]) >= 0) record_of(&t, targets[i])->is_target = tn_is_float(targets[i]->dtype);
+  ok = ok && run_backward(&t, outputs, seeds, n_outputs);
+  for (int i = 0; ok && i < n_targets; i++)
+    gradients[i] = tn_order_find(&t.order, targets[i]) < 0 ? NULL : record_of(&t, targets[i])->total;
+  free_tape(&t);
+  return ok;
+}
+
+/* The public entries. */
+
+static bool check_float(const char *op, const tin_tensor *x) {
+  if (!tn_check_tensor(op, x)) return false;
+  return tn_is_float(x->dtype) || tn_fail(TIN_ERR_TYPE, "%s: only float tensors have a gradient, and this one is %s",
+                                          op, tin_dtype_name(x->dtype));
+}
+
+static tn_node *seed_for(const char *op, tin_tensor *y, tin_tensor *seed) {
+  if (!check_float(op, y)) return NULL;
+  if (seed && !tn_check_devices(op, TIN_TENSORS(y, seed))) return NULL;
+  if (seed) return tn_node_of(tin_expand(tin_cast(seed, y->dtype), y->shape, y->rank));
+  if (y->rank == 0) return tn_const_float(y->dtype, 1);
+  return tn_fail(TIN_ERR_VALUE, "%s: a tensor of shape %s is not a scalar, so it needs a gradient to start from", op,
+                 tn_shape_of(y).text);
+}
+
+static tn_node *gradient_of(const tn_node *target, tn_node *gradient) {
+  return tn_placed(gradient ? gradient : tn_filled_like(target, 0), target->placement);
+}
+
+static bool gradient(tin_tensor *y, tin_tensor *seed, tin_tensor *const *targets, int count, tin_tensor **gradients) {
+  tn_node *start = seed_for("gradient", y, seed), *output = tn_node_of(y);
+  tn_node **nodes = TN_SCRATCH(tn_node *, count), **found = TN_SCRATCH(tn_node *, count);
+  if (!start || !output || !nodes || !found) return false;
+  for (int i = 0; i < count; i++)
+    if (!check_float("gradient", targets[i]) || !(nodes[i] = tn_to_pool(tn_ref(tn_node_of(targets[i]))))) return false;
+  if (!tn_differentiate(&output, &start, 1, nodes, count, false, found)) return false;
+  for (int i = 0; i < count; i++)
+    if (!(gradients[i] = tn_tensor_new(gradient_of(nodes[i], found[i])))) return false;
+  return true;
+}
+
+tin_status tin_gradient(tin_tensor *y, tin_tensor *seed, tin_tensor *const *targets, int n_targets,
+                        tin_tensor **gradients) {
+  if (!tn_check_list("gradient", targets, n_targets) || !tn_check_list("gradient", gradients, n_targets))
+    return tn_failure("gradient");
+  tn_entry entry = tn_enter();
+  bool ok = gradient(y, seed, targets, n_targets, gradients);
+  tn_leave(entry);
+  for (int i = 0; !ok && i < n_targets; i++) gradients[i] = NULL;
+  return ok ? TIN_OK : tn_failure("gradient");
+}
+
+typedef struct recipient {
+  tin_tensor *x;
+  tn_node *node;
+} recipient;
+typedef TN_LIST(recipient) recipients;
+
+static bool wants_gradient(const tin_tensor *x) {
+  if (tn_capture_hides(x)) return false;
+  return x->requires_grad < 0 ? x->object.retains > 0 && x->placement : x->requires_grad == 1;
+}
+
+static bool find_recipients(tape *t, recipients *found) {
+  for (int i = 0; i < t->order.nodes.count; i++) {
+    const tn_version *version = tn_version_of(t->order.nodes.at[i]);
+    if (!version || !version->storage || !tn_is_float(version->node->dtype)) continue;
+    for (tin_tensor *x = version->storage->handles; x; x = x->next) {
+      if (!wants_gradient(x)) continue;
+      tn_node *node = tn_peek(x);
+      if (!node) return false;
+      if (tn_order_find(&t->order, node) < 0) continue;
+      record_of(t, node)->is_target = true;
+      if (!tn_to_pool(tn_ref(x)) || !TN_PUSH(found, (recipient){x, node})) return false;
+    }
+  }
+  return true;
+}
+
+static bool accumulate(recipient to, tn_node *gradient) {
+  if (!tn_capture_touch_grad(to.x, false)) return false;
+  tin_tensor *old = to.x->grad;
+  if (old && (!gradient || tn_is_lost(tn_version_of(old->storage->node)))) return true;
+  tin_tensor *sum = tn_tensor_new(gradient_of(to.node, gradient));
+  if (old) sum = tin_add(old, sum);
+  if (!sum) return false;
+  if (old && old->storage->is_gradient && !old->view) return tin_assign(old, sum) != NULL;
+  sum->storage->is_gradient = true;
+  return tin_set_grad(to.x, sum) == TIN_OK;
+}
+
+tin_status tin_backward(tin_tensor *y, tin_tensor *seed) {
+  tn_entry entry = tn_enter();
+  tin_scope scope = tin_scope_begin();
+  tape t = {.sees_all = true};
+  recipients found = {0};
+  tn_node *start = seed_for("backward", y, seed), *output = tn_node_of(y);
+  bool ok = start && record_tape(&t, &output, 1) && find_recipients(&t, &found) && run_backward(&t, &output, &start, 1);
+  for (int i = 0; ok && i < found.count; i++) ok = accumulate(found.at[i], record_of(&t, found.at[i].node)->total);
+  tn_free(found.at);
+  free_tape(&t);
+  tin_scope_end(scope);
+  return tn_leave_status(entry, ok ? TIN_OK : tn_failure("backward"));
+}
+
+tin_tensor *tin_grad(tin_tensor *x) {
+  if (!tn_check_tensor("grad", x)) return NULL;
+  tn_entry entry = tn_enter();
+  return tn_leave_with(entry, tn_capture_touch_grad(x, false) && x->grad ? tn_tensor_same(x->grad) : NULL);
+}
+
+tin_status tin_set_grad(tin_tensor *x, tin_tensor *gradient) {
+  if (!tn_check_tensor("set_grad", x)) return tn_failure("set_grad");
+  for (const tin_tensor *held = gradient; held; held = held->grad)
+    if (held == x)
+      return tin_fail(TIN_ERR_VALUE, "set_grad: a tensor cannot be its own gradient; pass a detach() of it");
+  tn_entry entry = tn_enter();
+  bool ok = tn_capture_touch_grad(x, true);
+  if (ok) tn_store_grad(x, gradient);
+  return tn_leave_status(entry, ok ? TIN_OK : tn_failure("set_grad"));
+}
+
+tin_status tin_set_requires_grad(tin_tensor *x, bool requires_grad) {
+  if (!tn_check_tensor("set_requires_grad", x)) return tn_failure("set_requires_grad");
+  tn_entry entry = tn_enter();
+  if (x->grad) x->grad->object.retains += requires_grad - (x->requires_grad == 1);
+  x->requires_grad = requires_grad;
+  return tn_leave_status(entry, TIN_OK);
+}
+
+int tin_requires_grad(const tin_tensor *x) { return x ? x->requires_grad : -1; }

@@ -1,0 +1,193 @@
+/* Deciding the fate of each call: it stays a step of its own, or its body takes its place. Recursion here is as deep as
+ * calls are nested. */
+#include "transform/lower.h"
+
+#include "tensor/build.h"
+#include "tensor/order.h"
+#include "transform/callee.h"
+
+enum { MAX_NESTING = 200 };
+
+typedef struct lowering {
+  tn_map kept_calls; /* from a call that stays to the same call with outputs of its own */
+  tn_map flat_nodes; /* what needs no more work */
+  int depth;
+} lowering;
+
+static bool flatten(lowering *state, tn_node **roots, int n_roots);
+static bool lower(lowering *state, tn_node **roots, int n_roots);
+
+static bool is_tensor(const tn_node *argument) { return argument->dtype != TIN_INDEX; }
+
+static bool is_on_one_device(tn_node *call) {
+  tn_nodes order = {0};
+  bool single = call->placement && tn_toposort(call->src, 1, true, &order);
+  for (int i = 0; single && i < order.count; i++)
+    single = !order.at[i]->placement || order.at[i]->placement->n_devices == 1;
+  for (int i = 1; single && i < call->n_src; i++)
+    single = !call->src[i]->placement || call->src[i]->placement->n_devices == 1;
+  tn_free(order.at);
+  return single;
+}
+
+static bool is_claimed(const tn_node *call) {
+  const tn_callee *callee = tn_callee_of(call);
+  tin_operand operands[TN_MAX_NAMED_OPERANDS];
+  for (int i = 0; i < callee->n_arguments; i++) {
+    const tn_node *argument = call->src[1 + i];
+    operands[i] = (tin_operand){.dtype = argument->dtype, .rank = argument->rank, .written = callee->written[i]};
+    int64_t stride = 1;
+    for (int axis = argument->rank - 1; axis >= 0; stride *= argument->shape[axis--]) {
+      operands[i].shape[axis] = argument->shape[axis];
+      operands[i].strides[axis] = stride;
+    }
+  }
+  tin_call_site site = {.name = callee->runtime.call.name,
+                        .n_attributes = callee->runtime.n_attributes,
+                        .attributes = callee->runtime.attributes,
+                        .n_operands = callee->n_arguments,
+                        .operands = operands};
+  return tn_device_claims(call->placement->devices[0], &site);
+}
+
+/* The body of a precompiled call as the runtime takes it: writes to parameters that all have a device. */
+static tn_node *lower_body(lowering *state, tn_node *call) {
+  const tn_callee *callee = tn_callee_of(call);
+  tn_node *body = call->src[0], **effects = TN_SCRATCH(tn_node *, body->n_src);
+  tn_nodes order = {0};
+  tn_map placed = {0};
+  bool ok = effects && tn_toposort(&body, 1, false, &order);
+  for (int i = 0; ok && i < order.count; i++) {
+    tn_node *node = order.at[i];
+    if (node->op != TIN_OP_PARAM) continue;
+    const tn_placement *placement = call->src[1 + node->args[0]]->placement;
+    tn_node *parameter = tn_leaf(TIN_OP_PARAM, node->args[0], node->shape, node->rank, node->dtype, placement);
+    ok = parameter && tn_map_set(&placed, node, parameter);
+  }
+  ok = ok && tn_substitute(&body, 1, &placed);
+  tn_free(order.at);
+  tn_map_free(&placed);
+
+  for (int slot = 0, position = 0; ok && slot < callee->n_arguments; slot++) {
+    if (!callee->written[slot]) continue;
+    tn_node *value = body->src[position];
+    const tn_placement *placement = call->src[1 + slot]->placement;
+    tn_node *output = tn_leaf(TIN_OP_PARAM, slot, value->shape, value->rank, value->dtype, placement);
+    ok = (effects[position++] =
+              callee->is_output[slot] ? tn_stored(output, output, tn_placed(value, placement)) : value);
+  }
+  return ok && lower(state, effects, body->n_src) ? tn_sink(effects, body->n_src) : NULL;
+}
+
+/* Equal functions get the very same body, which the runtime therefore schedules once. */
+static tn_node *precompiled(lowering *state, tn_node *call) {
+  const tn_callee *callee = tn_callee_of(call);
+  tn_digest key = callee->key;
+  for (int i = 1; i < call->n_src; i++) tn_digest_int(&key, (uintptr_t)call->src[i]->placement);
+  for (int id = 0; id < TN_N_OPTIONS; id++) tn_digest_int(&key, (uint64_t)tn_option(id));
+  tn_node *template = tn_recall_call(key);
+  if (template) return tn_call_node(tn_callee_of(template), template->src[0], call->src + 1);
+
+  /* The cache must not keep the user's gradient rule alive, so this is a callee of its own. */
+  tn_node *body = lower_body(state, call);
+  tn_callee *lowered = body ? tn_callee_new(TN_CALL_PRECOMPILED, callee->runtime.call.name, callee->n_arguments) : NULL;
+  tn_node **stand_ins = TN_SCRATCH(tn_node *, callee->n_arguments), *zero = tn_index(0);
+  if (!lowered || !stand_ins) return NULL;
+  for (int i = 0; i < callee->n_arguments; i++) {
+    lowered->written[i] = callee->written[i];
+    stand_ins[i] = zero;
+  }
+  if (!tn_callee_seal(lowered, body) || !(template = tn_call_node(lowered, body, stand_ins))) return NULL;
+  tn_remember_call(key, template);
+  return tn_call_node(lowered, body, call->src + 1);
+}
+
+/* `call` with a device for each argument, and with memory of its own for each EMPTY that it writes. */
+static tn_node *with_memory(tn_node *call) {
+  tn_callee *callee = tn_callee_of(call);
+  tn_node **arguments = TN_SCRATCH(tn_node *, callee->n_arguments);
+  const tn_placement *home = arguments ? tn_place(call->placement->devices, call->placement->n_devices, -1) : NULL;
+  if (!home) return NULL;
+  for (int i = 0; i < callee->n_arguments; i++) {
+    tn_node *x = arguments[i] = call->src[1 + i];
+    const tn_placement *placement = x->placement ? x->placement : home;
+    if (x->op == TIN_OP_EMPTY && callee->written[i])
+      arguments[i] = tn_fresh_empty(x->shape, x->rank, x->dtype, placement);
+    else if (is_tensor(x))
+      arguments[i] = tn_placed(x, placement);
+  }
+  return tn_call_node(callee, call->src[0], arguments);
+}
+
+/* Gives a CALL if it stays, or else the SINK of its values. */
+static tn_node *lower_call(lowering *state, tn_node *call) {
+  tn_node *known = tn_map_get(&state->kept_calls, call);
+  if (known) return known;
+  const tn_callee *callee = tn_callee_of(call);
+  if (tn_is_kernel(callee) && !call->placement)
+    return tn_fail(TIN_ERR_VALUE, "%s: none of the kernel's arguments has a device", callee->runtime.call.name);
+
+  bool stays = tn_is_kernel(callee) ||
+               (call->placement && (callee->named ? is_claimed(call) : callee->precompile) && is_on_one_device(call));
+  if (!stays) {
+    tn_node *values = tn_instantiate(call, call->src + 1);
+    return values && flatten(state, &values, 1) ? values : NULL;
+  }
+  tn_node *kept = with_memory(call);
+  if (kept && callee->precompile) kept = precompiled(state, kept);
+  return kept && tn_to_pool(tn_ref(call)) && tn_map_set(&state->kept_calls, call, kept) ? kept : NULL;
+}
+
+static tn_node *flatten_node(lowering *state, const tn_order *order, tn_node *const *flat, tn_node *node) {
+  if (node->op == TIN_OP_AFTER && node->src[1]->op == TIN_OP_CALL) {
+    tn_node *call = flat[tn_order_find(order, node->src[1])];
+    int slot = (int)node->args[0];
+    if (call->op == TIN_OP_CALL) return tn_call_result(call, slot);
+    return tn_placed(call->src[tn_body_position(tn_callee_of(node->src[1]), slot)], node->placement);
+  }
+  if (!(node = tn_order_rebuild(order, flat, node))) return NULL;
+  switch (node->op) {
+  case TIN_OP_DETACH:
+  case TIN_OP_CONTIGUOUS_BACKWARD: return node->src[0];
+  case TIN_OP_COPY: return node->src[0]->placement == node->placement ? node->src[0] : node;
+  case TIN_OP_CALL: return lower_call(state, node);
+  default: return node;
+  }
+}
+
+/* What an inlined body reads from its caller is flat already. */
+static tn_node *unflattened_edge(void *flat_nodes, tn_node *node, int i) {
+  return tn_map_get(flat_nodes, node) ? NULL : tn_plain_edge(node, i);
+}
+
+static bool flatten(lowering *state, tn_node **roots, int n_roots) {
+  if (state->depth == MAX_NESTING)
+    return tn_fail(TIN_ERR_UNSUPPORTED, "calls can be nested at most %d deep", MAX_NESTING);
+  state->depth++;
+  tn_order order = {0};
+  bool ok = true;
+  for (int i = 0; ok && i < n_roots; i++) ok = tn_order_add(&order, roots[i], unflattened_edge, &state->flat_nodes);
+  tn_node **flat = ok ? TN_SCRATCH(tn_node *, order.nodes.count) : NULL;
+  ok = flat != NULL;
+  for (int i = 0; ok && i < order.nodes.count; i++) {
+    tn_node *node = order.nodes.at[i];
+    flat[i] = tn_map_get(&state->flat_nodes, node) ? node : flatten_node(state, &order, flat, node);
+    ok = tn_to_pool(tn_ref(flat[i])) && tn_map_set(&state->flat_nodes, flat[i], flat[i]);
+  }
+  for (int i = 0; ok && i < n_roots; i++) roots[i] = flat[tn_order_find(&order, roots[i])];
+  tn_order_free(&order);
+  state->depth--;
+  return ok;
+}
+
+static bool lower(lowering *state, tn_node **roots, int n_roots) {
+  return flatten(state, roots, n_roots) && tn_strengthen(roots, n_roots);
+}
+
+bool tn_lower(tn_node **roots, int n_roots) {
+  lowering state = {0};
+  bool lowered = lower(&state, roots, n_roots);
+  tn_map_free(&state.kept_calls);
+  tn_map_free(&state.flat_nodes);
+  return lowered;
+}

@@ -1,0 +1,108 @@
+/* Named calls. The body for some attributes and input shapes is built once, and then found by their digest. */
+#include "tensor/build.h"
+#include "transform/callee.h"
+#include "transform/enclose.h"
+
+static tn_digest signature(const tn_named_op *op, const tn_named_operands *call, tn_node *const *inputs) {
+  tn_digest key = {0};
+  tn_digest_int(&key, (uintptr_t)op);
+  tn_digest_int(&key, (uint64_t)call->n_outputs << 32 | (uint64_t)call->n_inputs << 16 | tn_default_float() << 8 |
+                          tn_default_int());
+  tn_digest_bytes(&key, call->attributes, (size_t)call->n_attributes * sizeof(tin_scalar));
+  for (int i = 0; i < call->n_inputs; i++) {
+    tn_digest_int(&key, inputs[i]->dtype);
+    tn_digest_int(&key, (uintptr_t)inputs[i]->placement);
+    tn_digest_bytes(&key, inputs[i]->shape, (size_t)inputs[i]->rank * sizeof(tin_dim));
+  }
+  return key;
+}
+
+static tn_callee *make_callee(const tn_named_op *op, const tn_named_operands *call, tn_node *body) {
+  tn_callee *callee = tn_callee_new(TN_CALL_NAMED, op->name, call->n_inputs + call->n_outputs);
+  tin_scalar *attributes = callee ? TN_ARENA_NEW(&callee->arena, tin_scalar, call->n_attributes) : NULL;
+  if (!attributes) return NULL;
+  for (int i = 0; i < call->n_attributes; i++) attributes[i] = call->attributes[i];
+  callee->runtime.attributes = attributes;
+  callee->runtime.n_attributes = call->n_attributes;
+  callee->named = op;
+  callee->n_explicit_slots = callee->n_arguments;
+  for (int i = call->n_inputs; i < callee->n_arguments; i++) callee->written[i] = callee->is_output[i] = true;
+  return tn_callee_seal(callee, body) ? callee : NULL;
+}
+
+/* A call of the op on parameters, from which calls on tensors take their callee, their body and their outputs. */
+static tn_node *make_template(tn_enclosure *enclosure, const tn_named_op *op, tn_named_operands call,
+                              tn_node *const *inputs) {
+  tn_node *arguments[TN_MAX_NAMED_OPERANDS], *values[TN_MAX_NAMED_OPERANDS];
+  for (int i = 0; i < call.n_inputs; i++) {
+    arguments[i] = tn_leaf(TIN_OP_PARAM, i, inputs[i]->shape, inputs[i]->rank, inputs[i]->dtype, inputs[i]->placement);
+    call.inputs[i] = tn_tensor_new(arguments[i]);
+    if (!call.inputs[i] || !tn_enclosure_add(enclosure, arguments[i], arguments[i])) return NULL;
+  }
+  op->body(&call);
+  for (int i = 0; i < call.n_outputs; i++)
+    if (!(values[i] = tn_node_of(call.outputs[i]))) return NULL;
+  if (!tn_enclose(enclosure, values, call.n_outputs)) return NULL;
+  if (enclosure->arguments.count > call.n_inputs)
+    return tn_fail(TIN_ERR_STATE, "%s: the body uses a tensor that is not one of its inputs", op->name);
+
+  for (int i = 0, slot = call.n_inputs; i < call.n_outputs; i++, slot++)
+    arguments[slot] =
+        tn_output_placeholder(slot, values[i]->shape, values[i]->rank, values[i]->dtype, values[i]->placement);
+  tn_node *body = tn_sink(values, call.n_outputs);
+  return tn_call_node(make_callee(op, &call, body), body, arguments);
+}
+
+static tn_node *find_template(const tn_named_op *op, const tn_named_operands *call, tn_node *const *inputs) {
+  tn_digest key = signature(op, call, inputs);
+  tn_node *template = tn_recall_call(key);
+  if (template) return template;
+
+  tn_enclosure enclosure = {.is_inside = tn_made_since, .start = tn_next_serial()};
+  tin_scope scope = tin_scope_begin();
+  template = make_template(&enclosure, op, *call, inputs);
+  tin_scope_end(scope);
+  tn_enclosure_free(&enclosure);
+  if (template) tn_remember_call(key, template);
+  return template;
+}
+
+static bool has_symbolic_shape(const tn_named_operands *call) {
+  for (int i = 0; i < call->n_inputs; i++)
+    for (int axis = 0; axis < call->inputs[i]->rank; axis++)
+      if (tn_dim_is_symbolic(call->inputs[i]->shape[axis])) return true;
+  return false;
+}
+
+static bool make_outputs(const tn_named_op *op, tn_named_operands *call) {
+  /* No back end takes a symbolic shape, so there is nothing to name. */
+  if (has_symbolic_shape(call)) {
+    op->body(call);
+    return tn_check_tensors(op->name, call->outputs, call->n_outputs);
+  }
+  tn_node *arguments[TN_MAX_NAMED_OPERANDS];
+  for (int i = 0; i < call->n_inputs; i++)
+    if (!(arguments[i] = tn_cast(tn_node_of(call->inputs[i]), tn_strong_dtype(call->inputs[i]->dtype)))) return false;
+  tn_node *template = find_template(op, call, arguments);
+  if (!template) return false;
+
+  for (int slot = call->n_inputs; slot < template->n_src - 1; slot++) arguments[slot] = template->src[1 + slot];
+  tn_node *node = tn_call_node(tn_callee_of(template), template->src[0], arguments);
+  for (int i = 0; i < call->n_outputs; i++)
+    if (!(call->outputs[i] = tn_tensor_new(tn_call_result(node, call->n_inputs + i)))) return false;
+  return true;
+}
+
+tin_status tn_named_call(const tn_named_op *op, const tin_scalar *attributes, int n_attributes,
+                         tin_tensor *const *inputs, int n_inputs, tin_tensor **outputs, int n_outputs) {
+  tn_named_operands call = {attributes, n_attributes, n_inputs, n_outputs};
+  bool ok = tn_check_tensors(op->name, inputs, n_inputs) && tn_check_devices(op->name, inputs, n_inputs);
+  if (n_inputs + n_outputs > TN_MAX_NAMED_OPERANDS) ok = tn_fail(TIN_ERR_VALUE, "%s: too many operands", op->name);
+  for (int i = 0; ok && i < n_inputs; i++) call.inputs[i] = inputs[i];
+
+  tn_entry entry = tn_enter();
+  ok = ok && make_outputs(op, &call);
+  tn_leave(entry);
+  for (int i = 0; i < n_outputs; i++) outputs[i] = ok ? call.outputs[i] : NULL;
+  return ok ? TIN_OK : tn_failure(op->name);
+}
