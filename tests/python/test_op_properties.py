@@ -1,0 +1,189 @@
+"""What a table of values cannot show: accuracy, writes, factorizations, symbolic sizes and refusals. Needs only NumPy."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from op_checks import integers, noise
+
+from tinsmith import Context, Tensor, Variable
+
+
+@pytest.fixture(params=["interpreted", "compiled"])
+def engine(request):
+    with Context(INTERPRET=int(request.param == "interpreted")):
+        yield
+
+
+def test_float32_math_is_within_four_ulp(engine):
+    every_scale = np.random.default_rng(0).integers(0, 2**32, 40_000, np.uint32).view(np.float32)
+    near_one = 1 + noise(5000) * np.logspace(-7, 0, 5000, dtype=np.float32)
+    x = np.concatenate([every_scale[np.isfinite(every_scale)], noise(20_000), noise(20_000) * 46, near_one, -near_one])
+    references = {name: getattr(np, name) for name in "tan sinh cosh log10 reciprocal".split()}
+    references |= {"a" + name: getattr(np, "arc" + name) for name in "sin cos tan sinh cosh tanh".split()}
+    references |= {"rsqrt": lambda v: 1 / np.sqrt(v), "softplus": lambda v: np.logaddexp(v, 0)}
+    results = {name: getattr(Tensor(x), name)() for name in references}
+    Tensor.realize(*results.values())
+    worst = {}
+    with np.errstate(all="ignore"):
+        for name, reference in references.items():
+            exact, got = reference(x.astype(np.float64)), results[name].numpy()
+            rounded = exact.astype(np.float32)
+            finite = np.isfinite(rounded)
+            assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
+            worst[name] = np.max(np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite])))
+    assert all(error <= 4 for error in worst.values()), worst
+
+
+ROWS, MASK = np.array([2, 0, -1]), integers((4, 5), 0, 2).astype(bool)
+KEYS = [1, (-1, 2), np.s_[1:3], np.s_[::-2, 1::2], np.s_[..., None, ::3], np.s_[3:1], ROWS, np.s_[:, ROWS]]
+KEYS += [np.s_[ROWS, :, ROWS], np.s_[1:, ROWS[:, None], ROWS], np.s_[::2, ROWS, ::-1], MASK, np.s_[MASK[:, 0], 1]]
+
+
+def test_writes_through_every_kind_of_subscript(engine):
+    written = []
+    for key in KEYS:
+        ours = tuple(Tensor(k) if isinstance(k, np.ndarray) else k for k in (key if isinstance(key, tuple) else [key]))
+        for value in (7.5, noise(np.zeros((4, 5, 6))[key].shape, 1), noise(np.zeros((4, 5, 6))[key].shape[-1:], 2)):
+            expected = noise((4, 5, 6))
+            x = Tensor(expected)
+            x[ours] = value if isinstance(value, float) else Tensor(value)
+            expected[key] = value
+            written.append((key, x, expected))
+    Tensor.realize(*[x for _, x, _ in written])
+    for key, x, expected in written:
+        assert_array_equal(x.numpy(), expected, err_msg=str(key))
+
+
+def test_positions_out_of_range_read_zero_and_write_nothing(engine):
+    x, wild = Tensor([[1, 2, 3], [4, 5, 6]]), Tensor([3, -4, 2**32, -(2**40), 1], dtype="int64")
+    assert x[0, wild].tolist() == [0, 0, 0, 0, 2]
+    assert x[Tensor([0]), wild].tolist() == [0, 0, 0, 0, 2]
+    assert x.embedding(Tensor([-1, 2, 1])).tolist() == [[0, 0, 0], [0, 0, 0], [4, 5, 6]]
+    x[Tensor([0]), wild] = 9
+    assert x.tolist() == [[1, 9, 3], [4, 5, 6]]
+
+
+def test_a_label_that_is_no_class_has_a_loss_of_nan():
+    scores, labels = Tensor(noise((3, 4))), Tensor([1, 4, -2])
+    for loss in (Tensor.cross_entropy, Tensor.nll_loss, Tensor.sparse_categorical_crossentropy):
+        assert loss(scores, labels, reduction="none").isnan().tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    "copy",
+    "x.cat();x.stack()[0];x.pad((0, 0));x.pad((0, 0), 'reflect');x.roll(0, 0);x.repeat(1);x.repeat_interleave(1);x ** 1;"
+    "x.interpolate((3,));Tensor.einsum('i', x);x.logcumsumexp();x.sum(());x.max_pool2d((1,));x.clamp(0)".split(";"),
+)
+def test_a_copy_that_changes_nothing_is_still_a_copy(copy):
+    x = Tensor([1.0, 2.0, 3.0])
+    eval(copy).assign(0).realize()
+    assert x.tolist() == [1, 2, 3]
+
+
+def test_views_write_through():
+    x = Tensor.zeros(3, 3, dtype="int32")
+    x.diagonal().assign(1)
+    x.chunk(3, 1)[2].T[0, ::2] += 5
+    x.rearrange("a b -> (b a)")[1] = 7
+    assert x.tolist() == [[1, 0, 5], [7, 1, 0], [0, 0, 6]]
+
+
+MATRICES = [noise(shape) for shape in [(1, 1), (4, 4), (2, 5, 3), (3, 7), (12, 12), (0, 3), (0, 2, 2)]]
+MATRICES += [np.zeros((3, 2), "f"), np.ones((4, 4), "f"), np.eye(3, dtype="f"), noise((3, 3)) * 1e30, noise((3, 3)) * 1e-30]
+
+
+def assert_orthonormal_columns(q):
+    assert_allclose(q.mT @ q, np.broadcast_to(np.eye(q.shape[-1]), (q.mT @ q).shape), atol=1e-5)
+
+
+@pytest.mark.parametrize("a", MATRICES, ids=lambda a: str(a.shape))
+def test_qr_and_svd(a):
+    tolerance, k = 1e-5 * np.abs(a).max(initial=0), min(a.shape[-2:])
+    factors = [*Tensor(a).qr(), *Tensor(a).svd()]
+    Tensor.realize(*factors)
+    q, r, u, s, vt = (t.numpy() for t in factors)
+    assert_allclose(q @ r, a, atol=tolerance)
+    assert_array_equal(r, np.triu(r))
+    assert_allclose(s, np.linalg.svd(a, compute_uv=False), atol=tolerance)
+    assert_allclose(u[..., :k] * s[..., None, :] @ vt[..., :k, :], a, atol=tolerance)
+    for orthogonal in (q, u, vt):
+        assert_orthonormal_columns(orthogonal)
+    assert [t.shape for t in Tensor(a).svd(False)] == [t.shape for t in np.linalg.svd(a, full_matrices=False)]
+
+
+def test_gradients_of_factorizations():
+    a = noise((4, 3))
+    x = Tensor(a)
+    u, _, vt = np.linalg.svd(a, full_matrices=False)
+    assert_allclose(x.svd()[1].sum().gradient(x)[0].numpy(), u @ vt, atol=1e-4)
+    volume = x.qr()[1].diagonal().abs().log().sum()
+    assert_allclose(volume.gradient(x)[0].numpy(), np.linalg.pinv(a).T, atol=1e-4)
+
+
+def test_newton_schulz_finds_the_nearest_orthogonal_matrix():
+    for a in (noise((3, 5)), noise((2, 6, 2))):
+        u, _, vt = np.linalg.svd(a, full_matrices=False)
+        assert_allclose(Tensor(a).newton_schulz(15, (2, -1.5, 0.5)).numpy(), u @ vt, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "x.mean(0), x.var(0), x.std(), x.logsumexp(0), x.argmax(0), x.softmax(0), x.log_softmax(0), x.layernorm(0)",
+        "x.T @ x, x @ x.T, Tensor.einsum('ij,ik->jk', x, x), x.normalize(dim=0), x.cumsum(0), x.logcumsumexp(0)",
+        "x.cat(x), x.stack(x, dim=1), x.pad((0, 0, 1, 2), value=3), x.tril(), x.roll(1, 0), x.repeat(2, 1), x.flatten()",
+        "x[-1], x[1:], x[:-1], x[::-1], x[:2], x[Tensor([0, -1])], x[:, 1::2], Tensor.arange(x.shape[0])",
+        "x.scaled_dot_product_attention(x, x, is_causal=True), x[:1].scaled_dot_product_attention(x, x)",
+        "x.cross_entropy(x.argmin(1)), x.T[None].conv2d(Tensor.ones(2, 4, 2)), x.T.max_pool2d((2,), 1), x.sort(0)[0]",
+    ],
+)
+def test_a_symbolic_size_gives_what_its_value_gives(expression):
+    def summary(result):
+        weight = Tensor(1.0)
+        for size in result.shape:
+            weight = weight.unsqueeze(-1) * 1.5 + Tensor.arange(size)
+        return (result * weight).sum().item()
+
+    data = Tensor(noise((9, 4)))
+    for length in (3, 9):
+        symbolic, plain = (eval(expression, {"x": data[:n], "Tensor": Tensor}) for n in (Variable("n", 2, 9).bind(length), length))
+        assert_allclose([summary(t) for t in symbolic], [summary(t) for t in plain], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("error", "expressions"),
+    [
+        (
+            IndexError,
+            "x[2];x[0, -4];x[0, 0, 0];x[..., ...];x[x];x[i[:3] > 0];x[i[:2], i];x.softmax(2);x.unsqueeze(3);x.squeeze(-3);"
+            "x.transpose(0, 2);x.roll(1, 5);x.cat(x, dim=2);x.stack(x, dim=3);x[0].tril();x.sort(2);x.cummax(2);x[0].qr();"
+            "Tensor.einsum('ijk', x);Tensor.einsum('ij->ik', x);Tensor.einsum('ij->ii', x)",
+        ),
+        (
+            ValueError,
+            "x[::0];x @ x;x.cat(x.T);x.stack(x.T);x.split([1, 2]);x.split(0);x.chunk(0);x.diag();x.diagonal(0, 1, -1);"
+            "x.unfold(1, 4, 1);x.unfold(1, 2, 0);x.roll((1, 1), 0);x.repeat(2);x.repeat(-1, 1);x.pad((1,));x.pad_to(1, 3);"
+            "x.pad((3, 0), 'reflect');x.pad((4, 0), 'circular');x.pad((-2, -2));x.flatten(1, 0);x.topk(4);x.clamp();i ** -1;"
+            "i.one_hot(-1);x.scatter(0, i, x);Tensor.eye(-1);Tensor.linspace(0, 1, -1);Tensor.arange(0, 3, 0);"
+            "Tensor.einsum('ij,jk', x);Tensor.einsum('ij', x, x);Tensor.einsum('ij,jk', x, x);Tensor.einsum('ii', x);"
+            "Tensor.einsum('i$', x);x.rearrange('a b');x.rearrange('a b -> a');x.rearrange('a a -> a a');"
+            "x.rearrange('a (b c) -> a b c');x.rearrange('a (b c) -> a b c', b=2);x.rearrange('a b -> b a', c=1);"
+            "x.rearrange('a (b -> a b');x.conv2d(x);x[None].conv2d(x[None], groups=2);x[None].conv2d(x[None], stride=0);"
+            "x[None].conv2d(x[None], padding=(1, 1, 1));x[None].conv2d(x[None], dilation=2);x.max_pool2d(3);x[0].avg_pool2d();"
+            "x.interpolate((0,));x.interpolate((2,), 'nearest', True);x.cross_entropy(i);x.cross_entropy(x, label_smoothing=2);"
+            "x.nll_loss(i[:2], x);x.scaled_dot_product_attention(x.T, x);x.scaled_dot_product_attention(x, x, x, 0, True);"
+            "x.dropout(2);x.multinomial(4);Tensor.rand(-1);Tensor.rand(2, dtype='int32');Tensor.randint(2, low=3, high=3)",
+        ),
+        (
+            TypeError,
+            "x.one_hot(3);x.bitwise_not();x.embedding(x);x.masked_select(x);x.masked_fill(x, 0);x.cross_entropy(x[:, 0]);"
+            "x.scatter(0, i[None], i[None]);x.__setitem__(0, i);Tensor.randint(2, dtype='float32')",
+        ),
+    ],
+)
+def test_bad_arguments_are_refused(error, expressions):
+    names = {"x": Tensor(noise((2, 3))), "i": Tensor([0, 1, 1]), "Tensor": Tensor}
+    for expression in expressions.split(";"):
+        with pytest.raises(error):
+            eval(expression, names)
+            pytest.fail(f"{expression} was accepted")
