@@ -26,7 +26,10 @@ static bool read_pool(const char *op, tin_tensor *x, const tn_window_lists *list
   return true;
 }
 
-static tin_tensor *windows_of(tin_tensor *x, const pool *read, tin_tensor *padding) {
+/* Padding leaves the reduction `combine` unchanged. */
+static tin_tensor *windows_of(tin_tensor *x, const pool *read, tin_op combine) {
+  tin_tensor *padding = tn_neutral(combine, tin_dtype_of(x));
+  if (!padding) return NULL;
   return tn_slide_windows(read->op, tn_pad_for_windows(x, &read->reached, padding), &read->reached);
 }
 
@@ -49,7 +52,7 @@ static tin_tensor *window_counts(tin_tensor *x, pool read, bool count_padding) {
     all_whole &= axis->before <= 0 && axis->after <= 0;
   }
   if (all_whole) return tin_from_dim(whole);
-  tin_tensor *counted = windows_of(tin_expand(tin_cast(tin_int(1), TIN_INT32), TN_DIMS(shape)), &read, NULL);
+  tin_tensor *counted = windows_of(tin_expand(tin_cast(tin_int(1), TIN_INT32), TN_DIMS(shape)), &read, TIN_OP_ADD);
   return tn_reduce(counted, TIN_OP_ADD, tn_last_axes(counted, rank), TIN_DROP_DIMS);
 }
 
@@ -60,7 +63,7 @@ tin_tensor *tin_avg_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, con
   pool read;
   if (!read_pool("avg_pool", x, &lists, ceil_mode, &read)) return NULL;
   tin_scope scope = tin_scope_begin();
-  tin_tensor *windows = windows_of(tn_widen(x), &read, NULL);
+  tin_tensor *windows = windows_of(tn_widen(x), &read, TIN_OP_ADD);
   tin_tensor *sums = tn_reduce(windows, TIN_OP_ADD, tn_last_axes(windows, n_kernel), TIN_DROP_DIMS);
   return tn_return_float(scope, tin_div(sums, window_counts(x, read, count_padding)), tin_dtype_of(x));
 }
@@ -90,9 +93,7 @@ static void window_max_gradient(const tn_named_operands *call, tin_tensor *const
 static const tn_named_op window_max = {"window_max", window_max_body, window_max_gradient};
 
 static tin_tensor *windows_for_max(tin_tensor *x, const pool *read) {
-  tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
-  if (tin_dtype_is_float(dtype) && tin_dtype_size(dtype) == 1) dtype = TIN_FLOAT32; /* most fp8 types lack -inf */
-  return windows_of(tin_cast(x, dtype), read, tn_neutral(TIN_OP_MAX, dtype));
+  return windows_of(tin_cast(x, tn_strong_dtype(tin_dtype_of(x))), read, TIN_OP_MAX);
 }
 
 tin_tensor *tin_max_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, const int64_t *stride, int n_stride,
@@ -104,7 +105,7 @@ tin_tensor *tin_max_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, con
   tin_scope scope = tin_scope_begin();
   tin_tensor *windows = windows_for_max(x, &read), *greatest;
   tn_named_call(&window_max, &(tin_scalar){.i = n_kernel}, 1, &windows, 1, &greatest, 1);
-  return tin_scope_return(scope, tin_cast(greatest, tn_strong_dtype(tin_dtype_of(x))));
+  return tin_scope_return(scope, greatest);
 }
 
 tin_tensor *tin_argmax_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, const int64_t *stride, int n_stride,
@@ -114,8 +115,8 @@ tin_tensor *tin_argmax_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, 
   pool read;
   if (!read_pool("max_pool", x, &lists, ceil_mode, &read)) return NULL;
   tin_scope scope = tin_scope_begin();
-  tin_tensor *windows = windows_for_max(x, &read), *positions = flat_positions(x, n_kernel);
-  positions = windows_of(positions, &read, tn_neutral(TIN_OP_MIN, tin_dtype_of(positions)));
+  tin_tensor *windows = windows_for_max(x, &read);
+  tin_tensor *positions = windows_of(flat_positions(x, n_kernel), &read, TIN_OP_MIN);
   uint32_t inside = tn_last_axes(windows, n_kernel);
   return tin_scope_return(scope, tn_first_extreme(windows, TIN_OP_MAX, positions, inside, TIN_DROP_DIMS));
 }

@@ -41,8 +41,10 @@ static tin_tensor *scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tenso
   shape.at[tn_axis_of(x, axis)] = tin_size(index, axis);
   if (tin_rank(values) > 0)
     values = tin_pad_to(tin_shrink_to(values, tin_shape(index), tin_rank(index)), TN_DIMS(shape), NULL);
-  if (tin_numel(index) != tn_dims_product(TN_DIMS(shape)))
-    index = tin_pad_to(tin_cast(index, TIN_INT64), TN_DIMS(shape), tin_int(-1));
+  if (tin_numel(index) != tn_dims_product(TN_DIMS(shape))) {
+    tin_tensor *nowhere = tin_int(-1);
+    index = nowhere ? tin_pad_to(tin_cast(index, TIN_INT64), TN_DIMS(shape), nowhere) : NULL;
+  }
   tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
   return tin_scatter_with(tin_cast(x, dtype), axis, tin_reshape(index, TN_DIMS(shape)), tin_cast(values, dtype),
                           combine);
@@ -68,8 +70,7 @@ tin_tensor *tin_scatter_reduce(tin_tensor *x, int axis, tin_tensor *index, tin_t
   tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
   if (combine == TIN_COMBINE_MEAN) dtype = tn_float_dtype(dtype);
   tin_tensor *result = tin_dtype_is_float(dtype) ? tin_cast(x, tn_wide_dtype(dtype)) : x;
-  if (!include_self)
-    result = scatter(result, axis, index, tn_neutral(ops[combine], tin_dtype_of(result)), TIN_OP_NONE);
+  if (!include_self) result = scatter(result, axis, index, tn_neutral(ops[combine], tin_dtype_of(result)), TIN_OP_NONE);
   result = scatter(result, axis, index, values, ops[combine]);
   if (combine == TIN_COMBINE_MEAN) {
     tin_tensor *own = tin_const_like(x, tin_int(include_self), TIN_INT32);
