@@ -90,11 +90,11 @@ void tn_relock(int depth);
   X(CACHELEVEL, 2)      /* 0: no disk cache */                                                                         \
   X(PROFILE, 0)                                                                                                        \
   X(VIZ, 0)                                                                                                            \
-  X(CACHE_MB, 1024)   /* the size cap of the disk cache */                                                             \
-  X(INTERPRET, -1)    /* on the CPU: 1 always, 0 never, -1 until a kernel has done enough work to compile */           \
-  X(DEFAULT_FLOAT, 0) /* a tin_dtype; 0 means float32 */                                                               \
-  X(DEFAULT_INT, 0)   /* likewise, int32 */                                                                            \
-  X(VERIFY, 0)        /* check the IR after each stage */
+  X(CACHE_MB, 1024) /* the size cap of the disk cache */                                                               \
+  X(INTERPRET, -1)  /* on the CPU: 1 always, 0 never, -1 until a kernel has done enough work to compile */             \
+  X(DEFAULT_FLOAT, TIN_FLOAT32)                                                                                        \
+  X(DEFAULT_INT, TIN_INT32)                                                                                            \
+  X(VERIFY, 0) /* check the IR after each stage */
 
 #define TN_OPTION_ID(name, initial) TN_OPTION_##name,
 typedef enum tn_option_id { TN_OPTIONS(TN_OPTION_ID) TN_N_OPTIONS } tn_option_id;

@@ -1,5 +1,6 @@
 /* Process-wide integer options. Each starts from the environment variable of its name, if that holds an integer. */
 #include "base/base.h"
+#include "tinsmith/dtype.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
