@@ -26,6 +26,7 @@
 #include "tinsmith/primitives.h"
 #include "tinsmith/random.h"
 #include "tinsmith/reductions.h"
+#include "tinsmith/shard.h"
 #include "tinsmith/tensor.h"
 
 #endif

@@ -50,7 +50,7 @@ TIN_API const tin_dim *tin_shape(const tin_tensor *x);
 TIN_API tin_dim tin_size(const tin_tensor *x, int axis);
 TIN_API tin_dim tin_numel(const tin_tensor *x);
 TIN_API tin_dtype tin_dtype_of(const tin_tensor *x);
-/** The name of the device of `x` (the first, if it has several), or NULL if it has none. */
+/** The name of the device of `x` (or its list: see shard.h), or NULL if it has none. */
 TIN_API const char *tin_device_of(const tin_tensor *x);
 /** Whether the storage of `x` holds its values, with nothing left to compute. */
 TIN_API bool tin_is_realized(const tin_tensor *x);

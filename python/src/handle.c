@@ -118,7 +118,16 @@ PyObject *py_shape(tin_tensor *x, py_call *call) {
   return sizes;
 }
 
-PyObject *py_device(tin_tensor *x, py_call *call) { return py_from_string(call, tin_device_of(x)); }
+PyObject *py_device(tin_tensor *x, py_call *call) {
+  const char *name = tin_device_of(x);
+  PyObject *text = py_from_string(call, name);
+  if (!text || !name || !strchr(name, ',')) return text;
+  PyObject *names = PyObject_CallMethod(text, "split", "s", ",");
+  PyObject *tuple = names ? PySequence_Tuple(names) : NULL;
+  Py_XDECREF(names);
+  Py_DECREF(text);
+  return tuple;
+}
 
 tin_status py_realize(tin_tensor *const *tensors, int n_tensors, bool unused) {
   return tin_realize(tensors, n_tensors);

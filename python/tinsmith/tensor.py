@@ -180,6 +180,22 @@ class Tensor(_core.Handle, metaclass=TensorType):
         moved = super().to(device)
         return self if moved is self else self._pass_state_to(moved)
 
+    def shard(self, devices: Sequence[str], axis: int | None = None) -> Tensor:
+        """A copy on `devices`, with its gradient: split evenly along `axis`, or whole on each for None."""
+        moved = _core.shard(self, devices, axis)
+        return self if moved is self else self._pass_state_to(moved)
+
+    def shard_(self, devices: Sequence[str], axis: int | None = None) -> Tensor:
+        """Moves this tensor, and its gradient, as `shard` would copy it."""
+        moved = self.shard(devices, axis)
+        self.grad = moved.grad
+        return self.replace(moved)
+
+    def shard_like(self, y: Tensor) -> Tensor:
+        """A copy on the devices of `y`, split along the same axis."""
+        moved = _core.shard_like(self, y)
+        return self if moved is self else self._pass_state_to(moved)
+
     def _pass_state_to(self, copy: Tensor) -> Tensor:
         if not self.is_param:
             copy.is_param = False

@@ -19,9 +19,15 @@ static tin_dtype dtype_like(const tin_tensor *x, tin_dtype dtype) {
   return dtype == TIN_AUTO ? tn_strong_dtype(tin_dtype_of(x)) : dtype;
 }
 
+/* `made` was built for the devices of `x` unless `device` is given, and is then split as `x` is. */
+static tin_tensor *split_like(tin_tensor *made, tin_tensor *x, const char *device) {
+  return device || tin_shard_axis(x) == TIN_NONE ? made : tin_shard_like(made, x);
+}
+
 tin_tensor *tin_full_like(tin_tensor *x, tin_tensor *value, tin_dtype dtype, const char *device) {
   if (!tn_check_tensor("full_like", x)) return NULL;
-  return tin_full(tin_shape(x), tin_rank(x), value, dtype_like(x, dtype), device ? device : tin_device_of(x));
+  return split_like(
+      tin_full(tin_shape(x), tin_rank(x), value, dtype_like(x, dtype), device ? device : tin_device_of(x)), x, device);
 }
 
 tin_tensor *tin_zeros_like(tin_tensor *x, tin_dtype dtype, const char *device) {
@@ -36,7 +42,8 @@ tin_tensor *tin_ones_like(tin_tensor *x, tin_dtype dtype, const char *device) {
 
 tin_tensor *tin_empty_like(tin_tensor *x, tin_dtype dtype, const char *device) {
   if (!tn_check_tensor("empty_like", x)) return NULL;
-  return tin_empty(tin_shape(x), tin_rank(x), dtype_like(x, dtype), device ? device : tin_device_of(x));
+  return split_like(tin_empty(tin_shape(x), tin_rank(x), dtype_like(x, dtype), device ? device : tin_device_of(x)), x,
+                    device);
 }
 
 tin_tensor *tin_const_like(tin_tensor *x, tin_tensor *value, tin_dtype dtype) {

@@ -98,15 +98,16 @@ tin_tensor *tin_random_bits(tin_tensor *key, tin_tensor *counter, int64_t count)
   return tin_scope_return(scope, hashed_words(as_word64(key), as_word64(counter), count));
 }
 
-static tin_tensor *draw_words(int64_t count, const char *device) {
-  device = tin_device_name(device);
+/* A list of devices shares the stream of its first, and so gets the numbers that this device would get alone. */
+static tin_tensor *draw_words(int64_t count, const char *devices) {
+  const char *device = tn_first_device(devices);
   if (!device) return NULL;
   tn_entry entry = tn_enter();
   stream *source = stream_of(device);
   tin_tensor *words = source ? hashed_words(source->key, source->counter, count) : NULL;
   if (words && !tin_assign(source->counter, tin_add(source->counter, word64((uint64_t)count)))) words = NULL;
   tn_leave(entry);
-  return words;
+  return tin_to(words, devices);
 }
 
 /* Random values of an unsigned `dtype`. A symbolic size draws for its upper bound. */

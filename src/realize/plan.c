@@ -7,6 +7,7 @@
 #include "realize/realize.h"
 #include "tensor/build.h"
 #include "transform/lower.h"
+#include "transform/shard.h"
 
 enum { N_REMEMBERED_GRAPHS = 1024, N_PROBES = 4 };
 
@@ -143,7 +144,10 @@ static tn_plan *make_plan(const tn_job *job, tn_digest key, const constant_recor
                     .n_effects = job->effects.count,
                     .effects = roots + n_results,
                     .target_of = tn_device_target};
-  return tn_plan_make(key, &graph);
+  tn_arena arena = {0};
+  tn_plan *plan = tn_shard_graph(&graph, &arena) ? tn_plan_make(key, &graph) : NULL;
+  tn_arena_free(&arena);
+  return plan;
 }
 
 static void digest_positions(tn_trace *trace, const tn_nodes *nodes) {

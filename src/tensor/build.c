@@ -108,8 +108,3 @@ tn_node *tn_stored(tn_node *base, tn_node *view, tn_node *value) {
 tn_node *tn_sink(tn_node *const *nodes, int n_nodes) {
   return tn_node_make(&(tn_node_spec){.op = TIN_OP_SINK, .n_src = n_nodes, .src = nodes});
 }
-
-const tn_placement *tn_placement_named(const char *name) {
-  int device = tn_device_find(name);
-  return device < 0 ? NULL : tn_place(&device, 1, -1);
-}

@@ -39,8 +39,9 @@ tn_node *tn_scattered(tn_node *base, tn_node *index, tn_node *values, int axis, 
 /* `base` once `value` is stored to `view`, which is movement ops over it. */
 tn_node *tn_stored(tn_node *base, tn_node *view, tn_node *value);
 tn_node *tn_sink(tn_node *const *nodes, int n_nodes);
-/* The one device called `name`. */
+/* The device called `name`, or a whole copy on each of a list such as "CPU:0,CPU:1". */
 const tn_placement *tn_placement_named(const char *name);
+const char *tn_placement_name(const tn_placement *placement);
 
 /* Views: chains of movement ops, DETACH and CONTIGUOUS_BACKWARD. */
 

@@ -63,9 +63,12 @@ static tn_node *describe_memory(const char *op, const void *data, const tin_dim 
 static tin_tensor *from_data(tn_node *node, const void *data) {
   if (!node) return NULL;
   size_t bytes = tn_stored_bytes(node, node->dtype);
-  tn_buffer *buffer = tn_to_pool(tn_buffer_new(node->placement->devices[0], bytes));
-  if (!buffer || (bytes > 0 && tn_buffer_upload(buffer, 0, data, bytes) != TIN_OK)) return NULL;
-  tn_version_fill(tn_version_of(node), &buffer, node->dtype);
+  tn_buffer *buffers[TN_MAX_DEVICES];
+  for (int i = 0; i < node->placement->n_devices; i++) {
+    buffers[i] = tn_to_pool(tn_buffer_new(node->placement->devices[i], bytes));
+    if (!buffers[i] || (bytes > 0 && tn_buffer_upload(buffers[i], 0, data, bytes) != TIN_OK)) return NULL;
+  }
+  tn_version_fill(tn_version_of(node), buffers, node->dtype);
 
   /* Each replay must start from these values again, so the recorded function gets a copy to write to or to return. */
   return tn_capture_serial() ? tn_tensor_new(node) : tn_tensor_over(node);
@@ -79,6 +82,8 @@ tin_tensor *tin_from_data(const void *data, const tin_dim *shape, int rank, tin_
 /* The buffer comes last, since it calls `release` once it exists. */
 static tin_tensor *from_memory(tn_node *node, void *data, bool writable, void (*release)(void *), void *owner) {
   if (!node) return NULL;
+  if (node->placement->n_devices > 1)
+    return tn_fail(TIN_ERR_VALUE, "from_memory: memory belongs to one device, not to a list");
   if ((uintptr_t)data % (uintptr_t)tin_dtype_size(node->dtype) != 0)
     return tn_fail(TIN_ERR_VALUE, "from_memory: %p is not aligned for %s", data, tin_dtype_name(node->dtype));
   tin_tensor *x = tn_tensor_over(node);

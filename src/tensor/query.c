@@ -29,7 +29,7 @@ tin_dtype tin_dtype_of(const tin_tensor *x) { return x ? x->dtype : TIN_AUTO; }
 const char *tin_device_of(const tin_tensor *x) {
   if (!x || !x->placement) return NULL;
   tn_entry entry = tn_enter();
-  const char *name = tn_device_name(x->placement->devices[0]);
+  const char *name = tn_placement_name(x->placement);
   tn_leave(entry);
   return name;
 }
@@ -182,9 +182,8 @@ bool tn_check_devices(const char *op, tin_tensor *const *tensors, int n_tensors)
     if (!x->placement) continue;
     if (!first) first = x;
     if (x->placement == first->placement || same_devices(x->placement, first->placement)) continue;
-    return tn_fail(TIN_ERR_VALUE, "%s: the operands are on different devices, %s%s and %s%s; move one with to()", op,
-                   tin_device_of(first), first->placement->n_devices > 1 ? " and others" : "", tin_device_of(x),
-                   x->placement->n_devices > 1 ? " and others" : "");
+    return tn_fail(TIN_ERR_VALUE, "%s: the operands are on different devices, %s and %s; move one with to()", op,
+                   tin_device_of(first), tin_device_of(x));
   }
   return true;
 }

@@ -17,6 +17,9 @@ tin_dtype tn_float_dtype(tin_dtype dtype);
 /* What a sum of `dtype` adds up in: at least 32 bits wide. */
 tin_dtype tn_sum_dtype(tin_dtype dtype);
 
+/* The usual name of a device, or of the first in a list. */
+const char *tn_first_device(const char *devices);
+
 bool tn_check_tensor(const char *op, const tin_tensor *x);
 bool tn_check_tensors(const char *op, tin_tensor *const *tensors, int n_tensors);
 /* A pointer and a count that fit together. */
