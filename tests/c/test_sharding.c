@@ -7,7 +7,7 @@
 #include <cmocka.h>
 
 enum { BATCH = 4, WIDTH = 512, WEIGHT_BYTES = WIDTH * WIDTH * 4 };
-static const char *const pair = "CPU:1,CPU:2", *const members[] = {"CPU:1", "CPU:2"};
+static const char *const pair = "INTERP:1,INTERP:2", *const members[] = {"INTERP:1", "INTERP:2"};
 
 static void each_device_has_half_the_weights_and_half_the_work(void **state) {
   (void)state;
