@@ -1,5 +1,6 @@
-# Device code that the library compiles at run time is kept in src/**/NAME.cu, and linked as the string tn_embedded_NAME.
-file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/*.cu)
+# Code that the library compiles at run time is kept in src/**/NAME.cu or NAME.inc, and linked as the string
+# tn_embedded_NAME.
+file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/*.cu ${PROJECT_SOURCE_DIR}/src/*.inc)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${device_sources})
 set(definitions "")
 foreach(source ${device_sources})

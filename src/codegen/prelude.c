@@ -149,3 +149,8 @@ void tn_print_prelude(tn_text *out, tn_dialect dialect, const tn_helper *extra, 
     if (used[i]) print_helper(out, dialect, helper_at(extra, i));
   tn_free(used);
 }
+
+void tn_digest_prelude(tn_digest *digest) {
+  for (int i = 0; i < TN_COUNT(portable_helpers); i++)
+    tn_digest_bytes(digest, portable_helpers[i].text, strlen(portable_helpers[i].text));
+}

@@ -86,5 +86,7 @@ typedef struct tn_helper {
 /* Appends to `out` the types and helpers that `body` needs, from `extra` (which may be NULL) and the printer's own.
  * A helper's text starts a function with the macro HELPER. */
 void tn_print_prelude(tn_text *out, tn_dialect dialect, const tn_helper *extra, int n_extra, const char *body);
+/* Adds the printer's own helpers to `digest`, for a cache that is keyed by bodies alone. */
+void tn_digest_prelude(tn_digest *digest);
 
 #endif

@@ -31,5 +31,7 @@ typedef struct tn_runtime_call {
 
 /* Whether `device` takes this named call whole. Shapes must be constant; strides do not matter yet. */
 bool tn_device_claims(int device, const tin_call_site *call);
+/* Adds all that a call site says to `key`. */
+void tn_digest_call_site(tn_digest *key, const tin_call_site *site);
 
 #endif

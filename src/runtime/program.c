@@ -20,9 +20,9 @@ static tn_map programs_by_key; /* holds no references */
 static bool no_compiler;
 
 void tn_digest_options(tn_digest *digest) {
-  static const tn_option_id options[] = {TN_OPTION_NOOPT,           TN_OPTION_BEAM,
-                                         TN_OPTION_ALLOW_TF32,      TN_OPTION_CUBLAS,
-                                         TN_OPTION_NUM_CPU_THREADS, TN_OPTION_INTERPRET};
+  static const tn_option_id options[] = {
+      TN_OPTION_NOOPT,           TN_OPTION_BEAM,     TN_OPTION_ALLOW_TF32, TN_OPTION_CUBLAS, TN_OPTION_NUM_CPU_THREADS,
+      TN_OPTION_CPU_VECTOR_BITS, TN_OPTION_INTERPRET};
   for (int i = 0; i < TN_COUNT(options); i++) tn_digest_int(digest, (uint64_t)tn_option(options[i]));
 }
 
@@ -51,7 +51,7 @@ static tin_call_site site_of(const tn_step *step, const char *source) {
                          .n_scalars = step->n_scalars};
 }
 
-static void digest_site(tn_digest *key, const tin_call_site *site) {
+void tn_digest_call_site(tn_digest *key, const tin_call_site *site) {
   tn_digest_bytes(key, site->name, strlen(site->name) + 1);
   if (site->source) tn_digest_bytes(key, site->source, strlen(site->source) + 1);
   tn_digest_int(key, (uint64_t)site->n_attributes << 32 | (uint64_t)site->n_scalars);
@@ -71,7 +71,7 @@ static tn_digest key_of(const tn_step *step, const char *source) {
     tn_digest_bytes(&key, step->kernel->digest, sizeof(step->kernel->digest));
   } else {
     tin_call_site site = site_of(step, source);
-    digest_site(&key, &site);
+    tn_digest_call_site(&key, &site);
   }
   tn_digest_int(&key, (uint64_t)step->device);
   tn_digest_options(&key);

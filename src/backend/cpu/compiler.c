@@ -1,0 +1,161 @@
+/* Finding the compiler and running it, with no shell. */
+#include "backend/cpu/compiler.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { FILE_ARGUMENTS = 5, SHOWN_BYTES = 1500 };
+
+/* The code comes vectorized, and does not count on errno or on the types through which it reads memory. */
+static const char common_flags[] = "-std=gnu11 -O2 -fPIC -shared -pipe -w -ffp-contract=fast -fno-math-errno "
+                                   "-fno-strict-aliasing -fno-tree-vectorize -fno-stack-protector "
+                                   "-fno-asynchronous-unwind-tables";
+
+static bool is_program(const char *path) {
+  struct stat about;
+  return stat(path, &about) == 0 && S_ISREG(about.st_mode) && access(path, X_OK) == 0;
+}
+
+static bool find_program(const char *name, tn_path *found) {
+  if (strchr(name, '/')) return snprintf(found->text, sizeof found->text, "%s", name) < PATH_MAX && is_program(name);
+  const char *folders = secure_getenv("PATH");
+  for (const char *at = folders ? folders : "/usr/bin:/bin"; *at; at += *at == ':') {
+    int length = (int)strcspn(at, ":");
+    if (length > 0 && snprintf(found->text, sizeof found->text, "%.*s/%s", length, at, name) < PATH_MAX &&
+        is_program(found->text))
+      return true;
+    at += length;
+  }
+  return false;
+}
+
+static const char *find_command(void) {
+  const char *given = secure_getenv("CC");
+  if (given && given[strspn(given, " \t")]) return given + strspn(given, " \t");
+  static const char *const names[] = {"cc", "gcc", "clang"};
+  tn_path found;
+  for (int i = 0; i < TN_COUNT(names); i++)
+    if (find_program(names[i], &found)) return names[i];
+  return names[0];
+}
+
+bool tn_compiler_exists(void) {
+  const char *command = find_command();
+  tn_path name, found;
+  snprintf(name.text, sizeof name.text, "%.*s", (int)strcspn(command, " \t"), command);
+  return find_program(name.text, &found);
+}
+
+/* Size and time stand for a compiler's version, which would take a run to learn. A wrapper may name the real one. */
+static void digest_programs(tn_compiler *compiler) {
+  for (int i = 0; i < compiler->n_arguments && compiler->arguments[i][0] != '-'; i++) {
+    tn_path path;
+    struct stat about;
+    if (!find_program(compiler->arguments[i], &path) || stat(path.text, &about) != 0) continue;
+    tn_digest_int(&compiler->identity, (uint64_t)about.st_size);
+    tn_digest_int(&compiler->identity, (uint64_t)about.st_mtime);
+  }
+}
+
+tin_status tn_compiler_find(tn_compiler *compiler, const char *flags) {
+  const char *command = find_command();
+  *compiler = (tn_compiler){0};
+  tn_text_add(&compiler->words, "%s %s %s", command, common_flags, flags);
+  if (compiler->words.failed) return TIN_ERR_MEMORY;
+  tn_digest_bytes(&compiler->identity, compiler->words.at, compiler->words.length);
+
+  char *rest;
+  for (char *word = strtok_r(compiler->words.at, " \t", &rest); word; word = strtok_r(NULL, " \t", &rest)) {
+    if (compiler->n_arguments == TN_MAX_ARGUMENTS - FILE_ARGUMENTS)
+      return tin_fail(TIN_ERR_COMPILE, "CC has too many arguments: %s", command);
+    compiler->arguments[compiler->n_arguments++] = word;
+  }
+  if (!find_program(compiler->words.at, &compiler->program))
+    return tin_fail(TIN_ERR_UNSUPPORTED, "there is no C compiler \"%s\" (install gcc or clang, or set CC)",
+                    compiler->words.at);
+  digest_programs(compiler);
+  return TIN_OK;
+}
+
+void tn_compiler_free(tn_compiler *compiler) { tn_text_free(&compiler->words); }
+
+static tn_path file_of(const tn_path *folder, int index, const char *suffix) {
+  tn_path path;
+  snprintf(path.text, sizeof path.text, "%.*s/%d.%s", PATH_MAX - 32, folder->text, index, suffix);
+  return path;
+}
+
+tn_path tn_compiler_output(const tn_path *folder, int index) { return file_of(folder, index, "so"); }
+
+static tin_status write_source(const char *path, const tn_text *source) {
+  FILE *file = fopen(path, "we");
+  bool ok = file && fwrite(source->at, 1, source->length, file) == source->length;
+  if (file && fclose(file) != 0) ok = false;
+  return ok ? TIN_OK : tin_fail(TIN_ERR_IO, "cannot write %s: %s", path, strerror(errno));
+}
+
+static int spawn(const char *program, char *const *arguments, const char *log, pid_t *child) {
+  posix_spawn_file_actions_t files;
+  int error = posix_spawn_file_actions_init(&files);
+  if (error) return error;
+  error = posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  if (!error) error = posix_spawn_file_actions_addopen(&files, STDERR_FILENO, log, O_WRONLY | O_CREAT, 0600);
+  if (!error) error = posix_spawn_file_actions_adddup2(&files, STDERR_FILENO, STDOUT_FILENO);
+  if (!error) error = posix_spawn(child, program, &files, NULL, arguments, environ);
+  posix_spawn_file_actions_destroy(&files);
+  return error;
+}
+
+static tin_status start(tn_compiler *compiler, const tn_path *folder, int index, const tn_text *source, pid_t *child) {
+  tn_path input = file_of(folder, index, "c"), output = tn_compiler_output(folder, index);
+  TN_TRY(write_source(input.text, source));
+  char *files[FILE_ARGUMENTS] = {input.text, "-o", output.text, "-lm", NULL};
+  memcpy(&compiler->arguments[compiler->n_arguments], files, sizeof files);
+  int error = spawn(compiler->program.text, compiler->arguments, file_of(folder, index, "log").text, child);
+  if (!error) return TIN_OK;
+  return tin_fail(error == ENOMEM ? TIN_ERR_MEMORY : TIN_ERR_COMPILE, "cannot run %s: %s", compiler->program.text,
+                  strerror(error));
+}
+
+/* A program that ignores SIGCHLD, or reaps children itself, leaves no status. Then the output is the only sign. */
+static bool has_succeeded(pid_t child, const char *output) {
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  return status == 0 && access(output, R_OK) == 0;
+}
+
+static tin_status report_failure(const tn_compiler *compiler, const char *log) {
+  char message[SHOWN_BYTES + 1] = {0};
+  FILE *file = fopen(log, "re");
+  if (file) {
+    message[fread(message, 1, SHOWN_BYTES, file)] = '\0';
+    fclose(file);
+  }
+  return tin_fail(TIN_ERR_COMPILE, "%s could not compile a kernel:\n%s", compiler->program.text, message);
+}
+
+tin_status tn_compiler_run(tn_compiler *compiler, const tn_path *folder, const tn_text *sources, int count, int width) {
+  pid_t *children = TN_NEW(pid_t, count);
+  if (!children) return TIN_ERR_MEMORY;
+  tin_status status = TIN_OK;
+  for (int started = 0, ended = 0;; ended++) {
+    while (status == TIN_OK && started < TN_MIN(count, ended + width)) {
+      status = start(compiler, folder, started, &sources[started], &children[started]);
+      started += status == TIN_OK;
+    }
+    if (ended == started) break;
+    if (!has_succeeded(children[ended], tn_compiler_output(folder, ended).text) && status == TIN_OK)
+      status = report_failure(compiler, file_of(folder, ended, "log").text);
+  }
+  tn_free(children);
+  return status;
+}

@@ -1,0 +1,156 @@
+/* The CPU back end's table, and launches: a program's phases run in turn on the pool, with scratch memory. */
+#include <pthread.h>
+#include <stdio.h>
+
+#include "backend/builtin.h"
+#include "backend/cpu/compiler.h"
+#include "backend/cpu/host.h"
+#include "backend/cpu/peaks.h"
+#include "backend/cpu/pool.h"
+#include "backend/cpu/program.h"
+
+enum { MAX_BUFFERS = 256, SCRATCH_HEADER = 64, PAGE = 4096 };
+
+/* A block that one launch at a time uses. There are as many as launches have run at once. */
+typedef struct scratch {
+  struct scratch *next;
+  size_t bytes;
+} scratch;
+
+static pthread_mutex_t scratch_lock = PTHREAD_MUTEX_INITIALIZER;
+static scratch *spare_scratch;
+
+static void lock_scratch(void) { pthread_mutex_lock(&scratch_lock); }
+static void unlock_scratch(void) { pthread_mutex_unlock(&scratch_lock); }
+static void watch_forks(void) { pthread_atfork(lock_scratch, unlock_scratch, unlock_scratch); }
+
+static void put_scratch_back(scratch *block) {
+  lock_scratch();
+  block->next = spare_scratch;
+  spare_scratch = block;
+  unlock_scratch();
+}
+
+static scratch *take_scratch(size_t bytes) {
+  lock_scratch();
+  scratch *block = spare_scratch;
+  if (block) spare_scratch = block->next;
+  unlock_scratch();
+  if (block && block->bytes >= bytes) return block;
+
+  void *larger;
+  if (tn_host_allocate(NULL, SCRATCH_HEADER + bytes, &larger) != TIN_OK) {
+    if (block) put_scratch_back(block);
+    return NULL;
+  }
+  if (block) tn_host_free(NULL, block, SCRATCH_HEADER + block->bytes);
+  block = larger;
+  block->bytes = bytes;
+  return block;
+}
+
+/* A page apart, so that one thread's prefetches do not take lines from the next. */
+static size_t local_stride(const tn_cpu_program *program) {
+  return program->code.local_bytes ? program->code.local_bytes + PAGE : 0;
+}
+
+static size_t scratch_bytes(const tn_cpu_program *program) {
+  return program->code.shared_bytes + (size_t)program->threads * local_stride(program);
+}
+
+static tin_status open_device(int ordinal, void **device, tin_target *target) {
+  (void)ordinal;
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, watch_forks);
+  const tn_instruction_set *set = tn_host_instruction_set();
+  int threads = tn_host_cpu(set).threads;
+  *device = NULL;
+  *target = (tin_target){.dtypes = UINT32_MAX,
+                         .host_memory = true,
+                         .max_buffers = MAX_BUFFERS,
+                         .max_row = 1 << 16,
+                         .min_rows = 2 * (int64_t)threads};
+  snprintf(target->description, sizeof target->description, "%s, %d thread%s", set->name, threads,
+           threads > 1 ? "s" : "");
+  return TIN_OK;
+}
+
+static void discard(void *device, void *program) {
+  (void)device;
+  tn_cpu_program_free(program);
+}
+
+static tin_status compile(void *device, const tin_job *jobs, int n_jobs, void **programs) {
+  for (int i = 0; i < n_jobs; i++)
+    if (jobs[i].call && jobs[i].call->n_operands > MAX_BUFFERS)
+      return tin_fail(TIN_ERR_VALUE, "kernel %s has %d tensors, and the CPU takes %d", jobs[i].call->name,
+                      jobs[i].call->n_operands, MAX_BUFFERS);
+  TN_TRY(tn_cpu_build(jobs, n_jobs, (tn_cpu_program **)programs));
+  size_t bytes = 0;
+  for (int i = 0; i < n_jobs; i++) bytes = TN_MAX(bytes, scratch_bytes(programs[i]));
+  if (bytes == 0) return TIN_OK;
+  scratch *reserved = take_scratch(bytes);
+  if (reserved) {
+    put_scratch_back(reserved);
+    return TIN_OK;
+  }
+  for (int i = 0; i < n_jobs; i++) discard(device, programs[i]);
+  return TIN_ERR_MEMORY;
+}
+
+typedef struct running_phase {
+  tn_phase_function *function;
+  void *const *buffers;
+  const tin_scalar *scalars;
+  char *shared, *local;
+  size_t local_stride;
+} running_phase;
+
+static void run_tasks(void *context, int thread, int64_t first, int64_t end) {
+  const running_phase *phase = context;
+  char *local = phase->local_stride ? phase->local + (size_t)thread * phase->local_stride : NULL;
+  phase->function(phase->buffers, phase->scalars, phase->shared, local, first, end);
+}
+
+static tin_status launch(void *device, const tin_launch *launch) {
+  (void)device;
+  const tn_cpu_program *program = launch->program;
+  void *buffers[MAX_BUFFERS];
+  for (int i = 0; i < program->n_buffers; i++) buffers[i] = tn_host_address(launch->buffers[i]);
+  running_phase phase = {.buffers = buffers, .scalars = launch->scalars, .local_stride = local_stride(program)};
+  scratch *block = NULL;
+  if (scratch_bytes(program) > 0) {
+    block = take_scratch(scratch_bytes(program));
+    if (!block) return TIN_ERR_MEMORY;
+    phase.shared = (char *)block + SCRATCH_HEADER;
+    phase.local = phase.shared + program->code.shared_bytes;
+  }
+  for (int i = 0; i < program->code.n_phases; i++) {
+    for (int thread = 0; phase.local_stride && thread < program->threads; thread++)
+      *(int64_t *)(phase.local + (size_t)thread * phase.local_stride) = 0;
+    phase.function = program->phases[i];
+    tn_pool_run(run_tasks, &phase, program->code.n_tasks[i], program->threads);
+  }
+  if (block) put_scratch_back(block);
+  return TIN_OK;
+}
+
+static bool claims(void *device, const tin_call_site *call) {
+  (void)device;
+  return tn_option(TN_OPTION_INTERPRET) != 1 && tn_can_generate_call(call) && tn_compiler_exists();
+}
+
+const tin_backend tn_cpu_backend = {
+    .abi = TIN_BACKEND_ABI,
+    .name = "CPU",
+    .open = open_device,
+    .allocate = tn_host_allocate,
+    .free = tn_host_free,
+    .upload = tn_host_upload,
+    .download = tn_host_download,
+    .compile = compile,
+    .discard = discard,
+    .launch = launch,
+    .claims = claims,
+    .peaks = tn_cpu_peaks,
+};

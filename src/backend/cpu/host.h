@@ -1,0 +1,18 @@
+/* What this machine's CPU can do. */
+#ifndef TN_CPU_HOST_H
+#define TN_CPU_HOST_H
+
+#include "codegen/vector/generate.h"
+
+typedef struct tn_instruction_set {
+  const char *name;
+  int vector_bytes, vector_registers;
+  const char *flags; /* that let a C compiler use it */
+} tn_instruction_set;
+
+/* The widest set that the CPU has and the option CPU_VECTOR_BITS allows. */
+const tn_instruction_set *tn_host_instruction_set(void);
+/* The CPU as the schedules see it, under the current options. */
+tn_cpu tn_host_cpu(const tn_instruction_set *set);
+
+#endif

@@ -1,0 +1,19 @@
+/* The threads that run kernels. They start on first use and last as long as the process. */
+#ifndef TN_CPU_POOL_H
+#define TN_CPU_POOL_H
+
+#include <stdint.h>
+
+#define TN_MAX_THREADS 256
+
+/* Runs the tasks from `first` up to `end` on the thread numbered `thread`. The caller of tn_pool_run is number 0. */
+typedef void tn_pool_function(void *context, int thread, int64_t first, int64_t end);
+
+/* Runs every task once, on at most `threads` threads, and returns when all are done. It cannot fail: where threads
+ * cannot be started, or are busy for another caller, the caller does the work itself. */
+void tn_pool_run(tn_pool_function *function, void *context, int64_t n_tasks, int threads);
+
+/* The cores that this process may use. */
+int tn_count_cores(void);
+
+#endif

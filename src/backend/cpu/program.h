@@ -1,0 +1,18 @@
+/* From jobs to functions in memory. */
+#ifndef TN_CPU_PROGRAM_H
+#define TN_CPU_PROGRAM_H
+
+#include "codegen/vector/generate.h"
+
+typedef struct tn_cpu_program {
+  tn_cpu_code code; /* with no text, once it is built */
+  tn_phase_function *phases[TN_MAX_PHASES];
+  void *library;
+  int n_buffers, threads;
+} tn_cpu_program;
+
+/* Makes a program for each job, or none at all. */
+tin_status tn_cpu_build(const tin_job *jobs, int n_jobs, tn_cpu_program **programs);
+void tn_cpu_program_free(tn_cpu_program *program);
+
+#endif

@@ -1,0 +1,41 @@
+/* How a contraction is cut up and fed to the register tile.
+ *
+ * One operand gives the tile's columns, as vectors, and the other its rows, as broadcast values. The kept axes of each
+ * side are numbered as one, so a tile may span several of them. A task packs a block of the column operand into panels
+ * that stay in the core's cache, and sweeps tiles of rows across them. The row operand is read where it lies if it is
+ * a plain load; otherwise it is packed too. Packing goes through the operand's own expression, so it also pads, casts
+ * and unfolds windows. */
+#ifndef TN_VECTOR_CONTRACTION_H
+#define TN_VECTOR_CONTRACTION_H
+
+#include "codegen/vector/writer.h"
+
+typedef struct tn_side {
+  int operand;
+  tn_nest nest; /* its kept axes, in the order in which they are numbered */
+  int64_t size;
+  int64_t block; /* that one task takes */
+  int64_t panel; /* the width of a packed panel, or 0 if it is not packed */
+  /* Packing reads vectors along the last of the side's axes or, if this has any, along these summed ones together. */
+  tn_nest turned;
+  int lanes;
+} tn_side;
+
+typedef struct tn_tiling {
+  tin_dtype dtype;
+  int lanes, tile_rows, tile_vectors;
+  tn_side rows, columns;
+  tn_nest depth;       /* the summed axes, in the order of the packed panels, cut into blocks */
+  int n_run_axes;      /* the last of those, along which the row operand steps evenly */
+  int64_t row_step;    /* by this much */
+  int64_t n_splits;    /* of the depth blocks among tasks */
+  bool finishes_later; /* the stores are a phase of their own */
+  double cost;
+} tn_tiling;
+
+/* The cheapest tiling of the printer's kernel. */
+tn_tiling tn_tile_contraction(tn_writer *writer);
+/* The points in a whole block of the first `count` loops of `nest`. */
+int64_t tn_block_points(const tn_nest *nest, int count);
+
+#endif

@@ -1,0 +1,90 @@
+/* A rough count of the cycles that a kernel takes, to choose the axis of its vectors and the size of its tasks. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "codegen/vector/writer.h"
+
+static bool is_access(const tin_expr *expr) { return expr->op == TIN_OP_LOAD || expr->op == TIN_OP_STORE; }
+static bool is_division(const tin_expr *expr) { return expr->op == TIN_OP_FLOORDIV || expr->op == TIN_OP_MOD; }
+
+static bool is_math(const tin_expr *expr) {
+  return (expr->op >= TIN_OP_EXP && expr->op <= TIN_OP_ERF) || (expr->op >= TIN_OP_FMOD && expr->op <= TIN_OP_ATAN2);
+}
+
+bool tn_is_costly(const tin_expr *expr) { return is_math(expr) || expr->op == TIN_OP_DIV || expr->op == TIN_OP_SQRT; }
+
+static double scalar_cost(const tin_expr *expr) {
+  if (expr->op == TIN_OP_CONST || expr->op == TIN_OP_SCALAR || expr->op == TIN_OP_AXIS) return 0;
+  if (is_math(expr)) return 25;
+  if (tn_is_costly(expr) || is_division(expr)) return 3;
+  if (expr->op == TIN_OP_REDUCE) return 2;
+  return expr->dtype == TIN_INDEX ? 0.1 : 0.5;
+}
+
+static double access_cost(const tin_kernel *kernel, const tin_expr *expr, int axis, int lanes) {
+  tin_affine address = tin_kernel_affine(kernel, expr->src[0]);
+  bool is_irregular = address.irregular >> axis & 1;
+  if (!is_irregular && address.stride[axis] == 1) return 1.5;
+  /* The lanes of a gather are 32-bit offsets. */
+  if ((is_irregular ? kernel->buffers[expr->slot].size : llabs(address.stride[axis]) * lanes) > INT32_MAX)
+    return INFINITY;
+  return (expr->op == TIN_OP_STORE ? 3 : 2) * lanes;
+}
+
+static double vector_cost(const tin_kernel *kernel, const tin_expr *expr, int axis, int lanes) {
+  if (is_access(expr)) return access_cost(kernel, expr, axis, lanes);
+  if (is_division(expr) && expr->dtype == TIN_INDEX) return 6;
+  if (tn_lanes_are_looped(expr->op, expr->dtype)) return scalar_cost(expr) * lanes;
+  if (tn_is_costly(expr)) return is_math(expr) ? 14 : 6;
+  return expr->dtype == TIN_INDEX ? scalar_cost(expr) : 0.7;
+}
+
+/* Vectors have as many lanes as fit of the widest value in them. Addresses are not in them, as a rule. */
+static int count_lanes(const tn_writer *writer, const bool *reached, int axis) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  int widest = 4;
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    const tin_expr *expr = &kernel->exprs[i];
+    bool is_value = expr->dtype != TIN_INDEX && expr->dtype != TIN_VOID;
+    if (reached[i] && is_value && ((expr->axes >> axis & 1) || expr->op == TIN_OP_REDUCE))
+      widest = TN_MAX(widest, tin_dtype_size(expr->dtype));
+  }
+  return writer->cpu->vector_bytes / widest;
+}
+
+tn_vector_choice tn_price(tn_writer *writer, const bool *reached, uint32_t axes, int axis) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  tn_vector_choice choice = {axis, 1, 0};
+  if (!reached) return choice;
+  double share = 1; /* trips for each point */
+  if (axis >= 0) {
+    int64_t size = TN_MAX(kernel->axes[axis].size, 1);
+    choice.lanes = count_lanes(writer, reached, axis);
+    share = (double)tn_ceil_div(size, choice.lanes) / (double)size;
+  }
+  uint32_t inner = tn_inner_axes(kernel), along = axis < 0 ? 0 : 1u << axis;
+  double all = (double)tn_count_points(kernel, axes) * share;
+  double kept = (double)tn_count_points(kernel, axes & ~inner) * (along & inner ? 1 : share);
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    const tin_expr *expr = &kernel->exprs[i];
+    if (!reached[i]) continue;
+    double each = expr->axes & along ? vector_cost(kernel, expr, axis, choice.lanes) : scalar_cost(expr);
+    choice.cost += each * ((expr->axes & inner) || expr->op == TIN_OP_REDUCE ? all : kept);
+    if (expr->op == TIN_OP_REDUCE && (along & inner)) choice.cost += 12 * kept;
+  }
+  return choice;
+}
+
+tn_vector_choice tn_choose_vectors(tn_writer *writer, uint32_t candidates) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  const bool *reached = tn_reach(writer->printer, kernel->stores, kernel->n_stores, true);
+  uint32_t axes = tn_first_axes(kernel->n_axes);
+  tn_vector_choice best = tn_price(writer, reached, axes, -1);
+  best.cost *= 1.5; /* scalar loops also pay for their counters */
+  for (int axis = kernel->n_axes - 1; axis >= 0; axis--) {
+    if (!(candidates >> axis & 1) || kernel->axes[axis].size < 2) continue;
+    tn_vector_choice choice = tn_price(writer, reached, axes, axis);
+    if (choice.cost < best.cost) best = choice;
+  }
+  return best;
+}

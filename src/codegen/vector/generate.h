@@ -1,0 +1,40 @@
+/* Writes a kernel as C for a CPU with vectors.
+ *
+ * The code is one or more phases that run in turn. A phase is a function that runs a range of its tasks. Tasks are
+ * independent, so any thread may take any range, and the result is the same however they are shared out. The code
+ * allocates nothing: it gets scratch memory that all threads share, and some that is local to the thread. */
+#ifndef TN_VECTOR_GENERATE_H
+#define TN_VECTOR_GENERATE_H
+
+#include "base/containers.h"
+#include "tinsmith/backend.h"
+
+/* What the schedules need to know of a CPU. */
+typedef struct tn_cpu {
+  int vector_bytes;
+  int vector_registers;
+  int64_t cache_bytes; /* of the largest cache that a core has to itself */
+  int threads;
+} tn_cpu;
+
+/* Scratch memory is aligned to 64 bytes. The first 8 bytes of `local` must be zero when a thread starts on a phase. */
+typedef void tn_phase_function(void *const *buffers, const tin_scalar *scalars, char *shared, char *local,
+                               int64_t first_task, int64_t end_task);
+
+#define TN_MAX_PHASES 6
+
+typedef struct tn_cpu_code {
+  tn_text text; /* defines NAME_0, NAME_1 and so on; tn_vector_source makes it a whole file */
+  int n_phases;
+  int64_t n_tasks[TN_MAX_PHASES];
+  size_t shared_bytes, local_bytes;
+} tn_cpu_code;
+
+/* Fills `code`, whose text the caller frees. Fails only for lack of memory. */
+tin_status tn_generate_kernel(const tin_kernel *kernel, const tn_cpu *cpu, const char *name, tn_cpu_code *code);
+
+/* Likewise for the named calls that have code of their own. */
+bool tn_can_generate_call(const tin_call_site *call);
+tin_status tn_generate_call(const tin_call_site *call, const tn_cpu *cpu, const char *name, tn_cpu_code *code);
+
+#endif

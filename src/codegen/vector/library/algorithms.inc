@@ -1,0 +1,72 @@
+/* The inner loops that many kernels share. */
+
+/* The heart of every contraction: a tile of $1 rows by $2 vectors, summed in registers.
+ *
+ * The summed axes come as runs of `length` steps. A run is $1 pointers to the rows' values, which are
+ * `row_step` apart, and then one to the vectors, which start `offset` further on and are `step` apart. So a convolution
+ * reads its windows where they lie. The tile is written to `sums`, or added to it. */
+static __attribute__((noinline)) void multiply_$1_$2_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
+                                                        i64 offset, i64 step, $E *sums, i64 stride, int add) {
+  $V tile[$1][$2];
+  UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) tile[i][j] = ($V){0};
+  for (; runs != runs_end; runs += $1 + 1) {
+    const $E *rows[$1], *vectors = runs[$1] + offset, *end = vectors + length * step;
+    UNROLL for (int i = 0; i < $1; i++) rows[i] = runs[i];
+    for (i64 k = 0; vectors != end; k += row_step, vectors += step) {
+      $V columns[$2];
+      UNROLL for (int j = 0; j < $2; j++) columns[j] = ((const loose_$V *)vectors)[j];
+      UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) tile[i][j] += rows[i][k] * columns[j];
+    }
+  }
+  if (add) UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) {
+      tile[i][j] += ((loose_$V *)(sums + i * stride))[j];
+    }
+  UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) {
+    ((loose_$V *)(sums + i * stride))[j] = tile[i][j];
+  }
+}
+
+/* Removes the runs whose $1 rows all point to `zeros`, and returns the new end. */
+HELPER const $E **drop_empty_runs_$1_$V(const $E **runs, const $E **end, const $E *zeros) {
+  const $E **kept = runs;
+  for (; runs != end; runs += $1 + 1) {
+    int is_empty = 1;
+    UNROLL for (int i = 0; i <= $1; i++) {
+      kept[i] = runs[i];
+      is_empty &= i == $1 || runs[i] == zeros;
+    }
+    kept += is_empty ? 0 : $1 + 1;
+  }
+  return kept;
+}
+
+/* Stably sorts `count` keys of type $E. `keys` and `order` each have room for twice as many. Returns the place in
+ * `order` that holds the keys' first positions. Short rows are sorted by insertion, long ones a byte at a time. */
+static const i32 *sort_$V($E *keys, i32 *order, i64 count) {
+  if (count <= 48) {
+    for (i64 i = 0, j; i < count; i++) {
+      for (j = i; j > 0 && keys[order[j - 1]] > keys[i]; j--) order[j] = order[j - 1];
+      order[j] = i;
+    }
+    return order;
+  }
+  for (i64 i = 0; i < count; i++) order[i] = i;
+  i64 from = 0;
+  for (int shift = 0; shift < $W; shift += 8) {
+    u32 place[256] = {0};
+    for (i64 i = from; i < from + count; i++) place[keys[i] >> shift & 255]++;
+    if (place[keys[from] >> shift & 255] == count) continue;
+    for (u32 digit = 0, start = count - from; digit < 256; digit++) {
+      const u32 size = place[digit];
+      place[digit] = start;
+      start += size;
+    }
+    for (i64 i = from; i < from + count; i++) {
+      const u32 to = place[keys[i] >> shift & 255]++;
+      keys[to] = keys[i];
+      order[to] = order[i];
+    }
+    from = count - from;
+  }
+  return order + from;
+}

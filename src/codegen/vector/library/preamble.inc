@@ -1,0 +1,61 @@
+#if defined(__AVX512VL__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__BMI2__)
+#define AVX512 1
+#endif
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define AVX2 1
+#endif
+#if defined(__aarch64__)
+#define NEON 1
+#endif
+
+#undef HELPER
+#define HELPER static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+#if defined(__clang__)
+#define SHUFFLE(indices, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(indices, a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
+#endif
+
+#if AVX512
+#define MASK_TYPE(name, lanes) typedef u16 name
+#define COMPARE_PREFIX_0 "vpcmp"
+#define COMPARE_PREFIX_1 "vcmp"
+#define COMPARE(mask, is_float, relation, suffix, portable)                                                            \
+  mask result;                                                                                                         \
+  __asm__(COMPARE_PREFIX_##is_float relation suffix " %2, %1, %0" : "=k"(result) : "v"(a), "v"(b));                    \
+  return result
+#else
+#define MASK_TYPE(name, lanes) typedef i32 name __attribute__((vector_size(4 * lanes)))
+#define COMPARE(mask, is_float, relation, suffix, portable) return __builtin_convertvector(portable, mask)
+#endif
+
+typedef union {
+  i64 i;
+  double f;
+} scalar;
+
+#define PHASE(name) void name(void *const *buffers, const scalar *scalars, char *shared, char *local, i64 first, i64 last)
+
+HELPER i64 least(i64 a, i64 b) { return a < b ? a : b; }
+
+/* An operand of attention: its element (batch, head, row, column) is at `offset` plus those times `strides`. */
+enum { STORED_F32, STORED_BF16, STORED_F16, STORED_BOOL };
+typedef struct {
+  int buffer, stored;
+  i64 offset, strides[4];
+} operand;
+
+typedef struct {
+  i64 heads, groups, queries, keys, width, value_width;
+  int causal, masked, n_splits;
+  f32 scale;
+  operand q, k, v, mask, out, lse, d_out, d_q, d_k, d_v;
+} attention;
+
+typedef struct {
+  void *base;
+  int stored;
+  i64 offset, row_step, column_step;
+} matrix;

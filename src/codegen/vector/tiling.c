@@ -1,0 +1,289 @@
+/* Chooses a contraction's tiling: which operand gives the columns, the order of the axes, the shape of the tile and
+ * the blocks. Each of the few candidates is priced in cycles, at one vector multiply-add a cycle. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "codegen/vector/contraction.h"
+
+enum {
+  WHOLE_DEPTH = 1280, /* the longest sum that is one block */
+  DEPTH_BLOCK = 512,
+  MIN_SPLIT_DEPTH = 256,
+  PHASE_COST = 3000,
+  TILE_COST = 30, /* of starting a tile and of its loop's end */
+};
+
+int64_t tn_block_points(const tn_nest *nest, int count) {
+  int64_t points = 1;
+  for (int i = 0; i < count; i++) points *= nest->loops[i].block;
+  return points;
+}
+
+static int last_axis(const tn_nest *nest) { return nest->loops[nest->count - 1].axis; }
+
+static uint32_t axes_of(const tn_nest *nest) {
+  uint32_t axes = 0;
+  for (int i = 0; i < nest->count; i++) axes |= 1u << nest->loops[i].axis;
+  return axes;
+}
+
+/* The address of the operand's largest load, which decides what order suits it. */
+static tin_affine main_address(tn_writer *writer, int operand) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  const bool *reached = tn_reach(writer->printer, &operand, 1, true);
+  const tin_expr *best = NULL;
+  for (int i = 0; reached && i <= operand; i++) {
+    const tin_expr *load = &kernel->exprs[i];
+    if (reached[i] && load->op == TIN_OP_LOAD &&
+        (!best || kernel->buffers[load->slot].size > kernel->buffers[best->slot].size))
+      best = load;
+  }
+  return best ? tin_kernel_affine(kernel, best->src[0]) : (tin_affine){0};
+}
+
+static int64_t distance(const tin_affine *address, int axis) {
+  return (address->irregular >> axis & 1) || address->stride[axis] == 0 ? INT64_MAX : llabs(address->stride[axis]);
+}
+
+/* Puts the axes with the shortest strides last, and otherwise keeps their order. */
+static void sort_by_stride(tn_nest *nest, const tin_affine *address) {
+  for (int i = 1; i < nest->count; i++)
+    for (int j = i; j > 0 && distance(address, nest->loops[j - 1].axis) < distance(address, nest->loops[j].axis); j--) {
+      tn_loop moved = nest->loops[j];
+      nest->loops[j] = nest->loops[j - 1];
+      nest->loops[j - 1] = moved;
+    }
+}
+
+static bool is_whole(const tin_kernel *kernel, const tn_loop *loop) {
+  return kernel->axes[loop->axis].extent < 0 && loop->block >= kernel->axes[loop->axis].size;
+}
+
+/* Chooses how a side is packed, and returns the cost of packing all of it once. */
+static double plan_packing(tn_writer *writer, tn_tiling *tiling, tn_side *side) {
+  tn_printer *printer = writer->printer;
+  const tin_kernel *kernel = printer->kernel;
+  const bool *reached = tn_reach(printer, &side->operand, 1, true);
+  uint32_t axes = kernel->contraction.batch | axes_of(&side->nest) | tn_inner_axes(kernel);
+  double points = (double)tn_count_points(kernel, axes);
+
+  printer->kernel = tn_merge_axes(printer, reached, &side->nest);
+  tn_vector_choice straight = tn_price(writer, reached, axes, last_axis(&side->nest));
+  straight.cost += 1.5 * points / (double)TN_MIN(straight.lanes, printer->kernel->axes[straight.axis].size);
+  printer->kernel = kernel;
+
+  tn_nest depth = tiling->depth;
+  tin_affine address = main_address(writer, side->operand);
+  sort_by_stride(&depth, &address);
+  int first = depth.count - 1;
+  tin_kernel merged = *kernel;
+  for (int inner = last_axis(&depth); reached && first > 0 && is_whole(kernel, &depth.loops[first]); first--) {
+    if (!tn_merge_pair(&merged, reached, depth.loops[first - 1].axis, inner)) break;
+  }
+  printer->kernel = &merged;
+  tn_vector_choice turned = tn_price(writer, reached, axes, last_axis(&depth));
+  turned.cost += 6 * points / (double)TN_MAX(TN_MIN(turned.lanes, merged.axes[turned.axis].size), 1);
+  printer->kernel = kernel;
+
+  bool turns = turned.cost < straight.cost;
+  side->lanes = TN_MIN(turns ? turned.lanes : straight.lanes, tiling->lanes);
+  side->turned.count = 0;
+  for (int i = first; turns && i < depth.count; i++) side->turned.loops[side->turned.count++] = depth.loops[i];
+  return TN_MIN(turned.cost, straight.cost);
+}
+
+/* Blocks follow the column operand's layout, so that packing reads whole stretches of it. */
+static void cut_depth(tn_writer *writer, tn_tiling *tiling, int64_t limit) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  tin_affine address = main_address(writer, tiling->columns.operand);
+  tiling->depth = tn_nest_over(kernel, tn_inner_axes(kernel), -1);
+  sort_by_stride(&tiling->depth, &address);
+  tn_cut_nest(kernel, &tiling->depth, limit);
+  for (int i = 0; i < tiling->depth.count; i++) {
+    tn_loop *loop = &tiling->depth.loops[i];
+    int64_t size = kernel->axes[loop->axis].size;
+    if (loop->block < size && loop->block >= 2 * (int64_t)tiling->lanes)
+      loop->block = tn_even_block(size, loop->block + tiling->lanes - 1, tiling->lanes);
+  }
+}
+
+/* Orders the depth so that it ends in the longest run along which the row operand steps evenly and its gate stays the
+ * same. False if the operand cannot be read in place. */
+static bool find_run(const tin_kernel *kernel, tn_tiling *tiling) {
+  const tin_expr *load = &kernel->exprs[tiling->rows.operand];
+  if (load->op != TIN_OP_LOAD || load->dtype != tiling->dtype) return false;
+  tin_affine address = tin_kernel_affine(kernel, load->src[0]);
+  if (load->src[1] >= 0) address.irregular |= kernel->exprs[load->src[1]].axes;
+  tn_nest *depth = &tiling->depth;
+  sort_by_stride(depth, &address);
+  if (address.irregular >> last_axis(depth) & 1) return false;
+  tiling->row_step = address.stride[last_axis(depth)];
+  int first = depth->count - 1;
+  for (; first > 0 && is_whole(kernel, &depth->loops[first]); first--) {
+    int outer = depth->loops[first - 1].axis, inner = depth->loops[first].axis;
+    if ((address.irregular >> outer & 1) || address.stride[outer] != address.stride[inner] * kernel->axes[inner].size)
+      break;
+  }
+  tiling->n_run_axes = depth->count - first;
+  return true;
+}
+
+/* The cycles of one step along the depth for all rows and columns. A small tile waits on its loads and its sums. */
+static double sweep_cost(const tn_tiling *tiling) {
+  int rows = tiling->tile_rows, vectors = tiling->tile_vectors;
+  double step = TN_MAX(TN_MAX(rows * vectors, 8), 1.3 * (rows + vectors)) + 0.1 * (rows + vectors);
+  return step * (double)(tn_ceil_div(tiling->rows.size, rows) *
+                         tn_ceil_div(tiling->columns.size, (int64_t)vectors * tiling->lanes));
+}
+
+static void choose_tile(const tn_cpu *cpu, tn_tiling *tiling) {
+  tn_tiling best = *tiling;
+  for (int vectors = 1; vectors <= cpu->vector_registers / 8 + 1; vectors++) {
+    /* Each row takes a pointer, and registers must be left for one step's vectors and a broadcast. */
+    int most = TN_MIN(8, (cpu->vector_registers - 1 - vectors) / vectors);
+    tiling->tile_vectors = vectors;
+    tiling->tile_rows = tiling->rows.size < 8 * most ? (int)tn_even_block(tiling->rows.size, most, 1) : most;
+    if (vectors == 1 || sweep_cost(tiling) < sweep_cost(&best)) best = *tiling;
+  }
+  *tiling = best;
+  tiling->columns.panel = (int64_t)tiling->tile_vectors * tiling->lanes;
+}
+
+static int64_t count_blocks(const tn_side *side) { return tn_ceil_div(side->size, side->block); }
+
+/* Cuts a side into about `count` blocks, each a multiple of `unit`. */
+static void cut_side(tn_side *side, int64_t count, int64_t unit) {
+  side->block = tn_round_up(tn_ceil_div(side->size, TN_MAX(count, 1)), unit);
+}
+
+static void choose_blocks(tn_writer *writer, tn_tiling *tiling, double work) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  tn_side *rows = &tiling->rows, *columns = &tiling->columns;
+  int64_t budget = writer->cpu->cache_bytes / 2 / tin_dtype_size(tiling->dtype);
+  int64_t depth = tn_block_points(&tiling->depth, tiling->depth.count),
+          depth_blocks = tn_count_blocks(kernel, &tiling->depth);
+  int64_t batch = tn_count_points(kernel, kernel->contraction.batch),
+          unit = rows->panel ? rows->panel : tiling->tile_rows;
+  int64_t threads = (int64_t)TN_MAX(TN_MIN(work / (2 * TN_TASK_COST), writer->cpu->threads), 1);
+
+  /* Threads that share out the columns each pack their own. Those that share out the rows all pack the same. */
+  int64_t column_blocks =
+      tn_ceil_div(columns->size, tn_even_block(columns->size, TN_MIN(budget / depth, 1024), columns->panel));
+  if (rows->size < 2 * columns->size && batch < 4 * threads) column_blocks = tn_round_up(column_blocks, threads);
+  cut_side(columns, column_blocks, columns->panel);
+  int64_t tasks = batch * count_blocks(columns);
+  tiling->n_splits = 1;
+  if (depth_blocks == 1) {
+    int64_t wanted = (int64_t)TN_MIN(work / TN_TASK_COST, 32.0 * (double)threads);
+    cut_side(rows, tn_ceil_div(wanted, tasks), unit);
+    return;
+  }
+
+  /* With several depth blocks a task keeps its sums in cache and packs each block anew, so it wants many rows. */
+  rows->block = tn_even_block(rows->size, 2 * budget / columns->block, unit);
+  tasks *= count_blocks(rows);
+  int64_t whole_depth = tn_count_points(kernel, tn_inner_axes(kernel));
+  if (threads > 1 && tasks < 4 * threads && whole_depth > 4 * TN_MAX(rows->size, columns->size)) {
+    int64_t most = TN_MIN(depth_blocks, whole_depth / MIN_SPLIT_DEPTH);
+    tiling->n_splits = TN_MAX(TN_MIN(tn_ceil_div(8 * threads, tasks), most), 1);
+    tiling->n_splits = tn_ceil_div(depth_blocks, tn_ceil_div(depth_blocks, tiling->n_splits));
+  } else if (tasks < 4 * threads && tasks % threads != 0) {
+    cut_side(rows, count_blocks(rows) * tn_ceil_div(threads, batch * count_blocks(columns)), unit);
+  }
+}
+
+static bool has_constant_strides(const tin_kernel *kernel, const tn_side *side) {
+  for (int i = 1; i < side->nest.count; i++)
+    if (kernel->axes[side->nest.loops[i].axis].extent >= 0) return false;
+  return true;
+}
+
+static double plan_stores(tn_writer *writer, tn_tiling *tiling) {
+  tn_printer *printer = writer->printer;
+  const tin_kernel *kernel = printer->kernel;
+  const bool *reached = tn_reach(printer, kernel->stores, kernel->n_stores, false);
+  uint32_t kept = tn_kept_axes(kernel);
+  double later = (double)tn_count_points(kernel, kept) * (0.4 + 0.1 * (double)tiling->n_splits) + PHASE_COST;
+  tn_nest all = tn_nest_over(kernel, kept, -1);
+  printer->kernel = tn_merge_axes(printer, reached, &all);
+  later += tn_price(writer, reached, kept, kernel->n_kept - 1).cost;
+  printer->kernel = kernel;
+  printer->kernel = tn_merge_axes(printer, reached, &tiling->columns.nest);
+  double at_once = tn_price(writer, reached, kept, last_axis(&tiling->columns.nest)).cost;
+  printer->kernel = kernel;
+  /* A later phase finds its sums by constant strides, which places numbered by symbolic sizes lack. */
+  if (!has_constant_strides(kernel, &tiling->rows) || !has_constant_strides(kernel, &tiling->columns)) later = INFINITY;
+  tiling->finishes_later = tiling->n_splits > 1 || later < at_once;
+  return tiling->finishes_later ? later : at_once;
+}
+
+/* The cost of reading the row operand in place, once for each block of columns. */
+static double in_place_cost(const tin_kernel *kernel, const tn_tiling *tiling) {
+  int64_t runs = tn_block_points(&tiling->depth, tiling->depth.count - tiling->n_run_axes) *
+                 tn_count_blocks(kernel, &tiling->depth);
+  double batch = (double)tn_count_points(kernel, kernel->contraction.batch), rows = batch * (double)tiling->rows.size;
+  double panels = (double)tn_ceil_div(tiling->columns.size, tiling->columns.panel);
+  double each = kernel->exprs[tiling->rows.operand].src[1] >= 0 ? 3 : 1;
+  double cost = rows * (double)runs * (each * (double)count_blocks(&tiling->columns) + panels);
+  /* Steps of a page or so defeat the prefetchers, and crowd into few sets of the caches. */
+  if (llabs(tiling->row_step) * tin_dtype_size(tiling->dtype) > 1024)
+    cost += rows * (double)tn_count_points(kernel, tn_inner_axes(kernel)) * panels / 2;
+  return cost;
+}
+
+/* Completes a tiling whose sides are set, and prices it. */
+static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  int64_t depth = tn_count_points(kernel, tn_inner_axes(kernel));
+  double batch = (double)tn_count_points(kernel, kernel->contraction.batch);
+  choose_tile(writer->cpu, tiling);
+  int64_t longest =
+      TN_MIN(WHOLE_DEPTH, writer->cpu->cache_bytes / 2 / tin_dtype_size(tiling->dtype) / tiling->columns.panel);
+  cut_depth(writer, tiling, depth <= longest && !packs_rows ? depth : DEPTH_BLOCK);
+  tiling->cost = INFINITY;
+  if (packs_rows) {
+    tiling->rows.panel = tiling->tile_rows;
+    while (tiling->rows.panel % tiling->lanes != 0) tiling->rows.panel += tiling->tile_rows;
+    tiling->n_run_axes = tiling->depth.count;
+    tiling->row_step = tiling->rows.panel;
+  } else if (!find_run(kernel, tiling)) {
+    return;
+  }
+  int64_t depth_blocks = tn_count_blocks(kernel, &tiling->depth);
+  double work = batch * sweep_cost(tiling) * (double)(depth + depth_blocks * TILE_COST / 8);
+  double column_packing = plan_packing(writer, tiling, &tiling->columns);
+  choose_blocks(writer, tiling, work + column_packing);
+
+  int64_t sharers = tn_ceil_div(writer->cpu->threads, (int64_t)batch * count_blocks(&tiling->columns));
+  int64_t repeats = depth_blocks > 1 ? count_blocks(&tiling->rows) : TN_MIN(count_blocks(&tiling->rows), sharers);
+  tiling->cost = work + column_packing * (double)repeats + plan_stores(writer, tiling);
+  if (packs_rows)
+    tiling->cost += 2 * plan_packing(writer, tiling, &tiling->rows) * (double)count_blocks(&tiling->columns);
+  else
+    tiling->cost += in_place_cost(kernel, tiling);
+}
+
+static tn_side make_side(tn_writer *writer, int operand, uint32_t axes, bool follows_operand) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  tn_side side = {operand, tn_nest_over(kernel, axes, -1), tn_count_points(kernel, axes)};
+  tin_affine address = main_address(writer, operand);
+  if (follows_operand) sort_by_stride(&side.nest, &address);
+  return side;
+}
+
+tn_tiling tn_tile_contraction(tn_writer *writer) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  const tin_contraction *about = &kernel->contraction;
+  tin_dtype dtype = kernel->exprs[about->sum].dtype;
+  tn_tiling best = {.cost = INFINITY};
+  if (tin_dtype_size(dtype) < 4 || tn_count_points(kernel, UINT32_MAX) == 0) return best;
+  for (int choice = 0; choice < 8; choice++) {
+    bool packs_rows = choice & 1, follows_operand = choice & 2, swaps = choice & 4;
+    tn_tiling tiling = {.dtype = dtype, .lanes = writer->cpu->vector_bytes / tin_dtype_size(dtype)};
+    tiling.rows = make_side(writer, swaps ? about->b : about->a, swaps ? about->n : about->m, packs_rows);
+    tiling.columns = make_side(writer, swaps ? about->a : about->b, swaps ? about->m : about->n, follows_operand);
+    complete(writer, &tiling, packs_rows);
+    if (tiling.cost < best.cost) best = tiling;
+  }
+  return best;
+}

@@ -1,0 +1,108 @@
+/* The CPU's thread pool: every task runs once, whoever calls and however many threads there are. */
+#include "backend/cpu/pool.h"
+
+#include <pthread.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cmocka.h>
+
+enum { MOST_THREADS = 9, CALLERS = 4 };
+
+/* The counts are plain, so that ThreadSanitizer checks that the pool orders them. */
+typedef struct tally {
+  unsigned char *runs;
+  int64_t by_thread[MOST_THREADS];
+} tally;
+
+static void count_runs(void *context, int thread, int64_t first, int64_t end) {
+  tally *counts = context;
+  counts->by_thread[thread] += end - first;
+  for (int64_t task = first; task < end; task++) counts->runs[task]++;
+}
+
+static bool runs_each_once(int64_t n_tasks, int threads) {
+  tally counts = {calloc((size_t)n_tasks + 1, 1)};
+  tn_pool_run(count_runs, &counts, n_tasks, threads);
+  bool right = counts.runs[n_tasks] == 0;
+  for (int64_t task = 0; task < n_tasks; task++) right &= counts.runs[task] == 1;
+  for (int thread = threads; thread < MOST_THREADS; thread++) right &= counts.by_thread[thread] == 0;
+  free(counts.runs);
+  return right;
+}
+
+static void *run_many_jobs(void *failed) {
+  for (int job = 0; job < 1500; job++)
+    if (!runs_each_once(job * 37 % 301, 1 + job * 5 % MOST_THREADS)) *(atomic_bool *)failed = true;
+  return NULL;
+}
+
+static void test_jobs_of_every_width(void **state) {
+  (void)state;
+  atomic_bool failed = false;
+  run_many_jobs(&failed);
+  assert_false(failed);
+  assert_true(runs_each_once(3 * (1 << 20) + 1, 3));
+}
+
+static void test_several_callers(void **state) {
+  (void)state;
+  atomic_bool failed = false;
+  pthread_t callers[CALLERS];
+  for (int i = 0; i < CALLERS; i++) assert_int_equal(pthread_create(&callers[i], NULL, run_many_jobs, &failed), 0);
+  for (int i = 0; i < CALLERS; i++) pthread_join(callers[i], NULL);
+  assert_false(failed);
+}
+
+static void wait_for_the_other(void *context, int thread, int64_t first, int64_t end) {
+  (void)thread;
+  atomic_long *arrived = context;
+  for (*arrived += end - first; *arrived < 2;) usleep(100);
+}
+
+/* Ends only if two threads run at once. */
+static void meet(void) {
+  atomic_long arrived = 0;
+  tn_pool_run(wait_for_the_other, &arrived, 2, 2);
+}
+
+static void test_sleeping_workers_wake(void **state) {
+  (void)state;
+  alarm(60);
+  meet();
+  usleep(50000);
+  meet();
+  assert_true(alarm(0) > 0);
+}
+
+static void test_a_forked_child_gets_threads_of_its_own(void **state) {
+  (void)state;
+#if defined(__SANITIZE_THREAD__)
+  skip(); /* it cannot follow threads that start after a fork */
+#endif
+  meet();
+  pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    meet();
+    _exit(!runs_each_once(1000, 4));
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  assert_int_equal(status, 0);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(test_jobs_of_every_width),
+      cmocka_unit_test(test_several_callers),
+      cmocka_unit_test(test_sleeping_workers_wake),
+      cmocka_unit_test(test_a_forked_child_gets_threads_of_its_own),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
