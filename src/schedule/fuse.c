@@ -234,7 +234,7 @@ static void commit(tn_lowering *l, tn_value *v, const work *w) {
   v->point = w->whole ? point : NULL;
   v->expr = w->expr;
   tin_op combine = v->op == TIN_OP_SCATTER ? tn_scalar_combine((tin_op)v->node->args[1], v->node->dtype) : TIN_OP_NONE;
-  TN_APPEND(s, &g->outputs, (tn_output){v->array, point, w->expr, w->gate, combine});
+  TN_APPEND(s, &g->outputs, (tn_output){v->array, point, w->expr, tn_both(g->gate, w->gate), combine});
   for (int i = 0; i < l->loads.count; i++) TN_APPEND(s, &g->loads, l->loads.at[i]);
   g->cost += v->cost;
   tn_link(s, g, v);
@@ -273,7 +273,8 @@ static bool try_join(tn_scheduler *s, tn_group *g, tn_value *v) {
   for (int i = 0; v->reduces && i < v->node->rank; i++)
     if (v->node->args[1] >> i & 1) w.point.at[i] = tn_index(0);
   if (!conclude(&l, &w, v->node->rank)) return false;
-  if (l.used_member ? v->reduces && !row_fits(s, g, inner) : !shares_load(&l.loads, &g->loads)) return false;
+  if (l.used_member && v->reduces && !row_fits(s, g, inner)) return false;
+  if (!l.used_member && g->loops.count > 0 && !shares_load(&l.loads, &g->loads)) return false;
 
   g->loops.inner = inner;
   if (v->reduces) g->kind = TIN_KERNEL_REDUCE;
@@ -296,7 +297,7 @@ static bool join_any(tn_scheduler *s, tn_value *v) {
     for (int j = readers->count - 1; j >= TN_MAX(readers->count - MAX_SIBLINGS, 0); j--)
       if (readers->at[j]->kind == kind && try_join(s, readers->at[j], v)) return true;
   }
-  return false;
+  return try_join(s, s->scalars, v);
 }
 
 static tin_kernel_kind own_kind(const tn_value *v) {
@@ -304,6 +305,18 @@ static tin_kernel_kind own_kind(const tn_value *v) {
   if (v->op == TIN_OP_SCAN) return TIN_KERNEL_SCAN;
   if (v->op == TIN_OP_ARGSORT) return TIN_KERNEL_SORT;
   return v->op == TIN_OP_SCATTER ? TIN_KERNEL_SCATTER : TIN_KERNEL_MAP;
+}
+
+/* The gradient of a strided convolution uses other taps at each position within a stride. With a whole number of
+ * strides, axes.c can split that position off, and the rest of the axis then shares its weights. */
+static tin_dim loop_extent(const tn_value *v, int axis) {
+  tin_dim size = domain(v)->shape[axis];
+  if (!v->contracts || tn_dim_is_symbolic(size)) return size;
+  for (const tn_value *sum = v; sum->op == TIN_OP_FOLD || sum->op == TIN_OP_SHRINK; sum = sum->src[0]) {
+    const int64_t *args = sum->node->args;
+    if (sum->op == TIN_OP_FOLD && args[0] == axis && args[2] < size) return (size + args[2] - 1) / args[2] * args[2];
+  }
+  return size;
 }
 
 static bool start_group(tn_scheduler *s, tn_value *v) {
@@ -315,14 +328,19 @@ static bool start_group(tn_scheduler *s, tn_value *v) {
   const tn_node *node = domain(v);
   int64_t along = g->kind >= TIN_KERNEL_SCAN ? v->node->args[0] : -1;
   tn_point point = {0};
-  for (int i = 0; i < node->rank; i++)
-    point.at[i] = node->shape[i] == 1 && i != along ? tn_index(0) : tn_new_axis(&g->loops, node->shape[i], i == along);
+  g->gate = tn_always();
+  for (int i = 0; i < node->rank; i++) {
+    bool is_unit = node->shape[i] == 1 && i != along;
+    point.at[i] = is_unit ? tn_index(0) : tn_new_axis(&g->loops, loop_extent(v, i), i == along);
+    if (loop_extent(v, i) != node->shape[i]) g->gate = tn_both(g->gate, tn_within(point.at[i], node->shape[i]));
+  }
 
   tn_lowering l = {.s = s, .group = g};
   work w = lower_work(&l, v, &point);
   if (!conclude(&l, &w, v->node->rank)) return false;
   commit(&l, v, &w);
   tn_choose_pace(g, w.expr);
+  if (g->loops.count == 0) s->scalars = g;
   return true;
 }
 

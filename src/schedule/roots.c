@@ -8,6 +8,7 @@ enum {
   MAX_UNROLLED = 9,    /* terms of a reduction that is written out, as for a 3x3 pool */
   CHEAP = 2,           /* ops that are not worth a kernel to hoist out of a broadcast */
   CHEAP_PATTERN = 16,  /* likewise for a value that reads no memory, such as a triangular mask */
+  GATE_COST = 6,       /* of the conditions on one term of a FOLD */
   MAX_RECOMPUTED = 40, /* ops that cost less than a trip to memory */
   MAX_COST = 400,      /* these two bound the size of one expression and the recursion that lowers it */
   MAX_DEPTH = 64,
@@ -16,7 +17,7 @@ enum {
 
 static int64_t op_cost(tin_op op) {
   if (op == TIN_OP_THREEFRY) return 100;
-  if (op == TIN_OP_POW || op == TIN_OP_ATAN2 || op == TIN_OP_FMOD) return 40;
+  if (op == TIN_OP_POW || op == TIN_OP_ATAN2 || op == TIN_OP_FMOD || op == TIN_OP_GATHER) return 40;
   if ((op >= TIN_OP_EXP && op <= TIN_OP_ERF) || op == TIN_OP_SIGMOID) return 12;
   if (op == TIN_OP_SQRT || op == TIN_OP_DIV || op == TIN_OP_FLOORDIV || op == TIN_OP_MOD) return 4;
   return tn_is_movement(op) || op < TIN_OP_CAST ? 0 : 1;
@@ -157,7 +158,7 @@ static void decide(tn_scheduler *s, tn_value *v) {
   tn_collect_inputs(s, v);
   if (v->reduces && is_unrolled(v)) {
     v->reduces = false;
-    v->cost *= v->terms;
+    v->cost = (v->cost + (v->op == TIN_OP_FOLD && v->terms > 1 ? GATE_COST : 0)) * v->terms;
     v->reach *= v->terms;
   }
   v->in_epilogue = continues_epilogue(v);

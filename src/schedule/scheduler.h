@@ -111,6 +111,7 @@ struct tn_group {
   /* For a kernel. */
   tin_kernel_kind kind; /* MAP and REDUCE may still become ROWS */
   tn_loops loops;
+  tn_node *gate;             /* false at the points that only round the loops up */
   double pace[TIN_MAX_AXES]; /* how far a step along each axis moves in memory; 0 if unknown */
   const tn_value *first;
   const tn_value *frame; /* a value with one element for each point of all the loops, or NULL, */
@@ -132,6 +133,7 @@ typedef struct tn_scheduler {
   bool fuses;
   tn_values values; /* operands before users */
   tn_groups groups;
+  tn_group *scalars; /* the latest kernel with no loops, which any other single number may join */
   TN_LIST(tn_array *) arrays;
   int stamp;
 } tn_scheduler;

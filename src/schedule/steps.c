@@ -4,6 +4,8 @@
  * such as a weight's gradient, runs as soon as it can: its inputs are then still in cache, and are freed sooner. */
 #include "schedule/scheduler.h"
 
+enum { NEGLIGIBLE = 2048 }; /* elements, as in a scalar or the statistics of a layer */
+
 typedef struct emitter {
   tn_scheduler *s;
   tn_step *steps;
@@ -43,13 +45,15 @@ static bool emit(emitter *e, tn_group *g) {
 }
 
 static bool takes_workspace(const tn_group *g) {
-  for (int i = 0; i < g->outputs.count; i++)
-    if (g->outputs.at[i].array->needed && g->outputs.at[i].array->slot < 0) return true;
+  for (int i = 0; i < g->outputs.count; i++) {
+    const tn_array *array = g->outputs.at[i].array;
+    if (array->needed && array->slot < 0 && tn_max_elements(array->like) > NEGLIGIBLE) return true;
+  }
   return g->step.kind != TN_STEP_KERNEL;
 }
 
-/* Emits `first`, and then the groups that this frees to run and that are overdue or take no workspace. */
-static bool emit_and_release(emitter *e, tn_group *first, tn_groups *queue) {
+/* Emits `first`, and then the groups that this frees to run and that are before `cursor` or take no workspace. */
+static bool emit_and_release(emitter *e, tn_group *first, int cursor, tn_groups *queue) {
   queue->count = 0;
   TN_APPEND(e->s, queue, first);
   for (int i = 0; i < queue->count; i++) {
@@ -58,7 +62,7 @@ static bool emit_and_release(emitter *e, tn_group *first, tn_groups *queue) {
     if (!emit(e, g)) return false;
     for (int j = 0; j < g->dependents.count; j++) {
       tn_group *next = g->dependents.at[j];
-      if (--next->waiting == 0 && (next->id < first->id || !takes_workspace(next))) TN_APPEND(e->s, queue, next);
+      if (--next->waiting == 0 && (next->id < cursor || !takes_workspace(next))) TN_APPEND(e->s, queue, next);
     }
   }
   return !e->s->failed;
@@ -75,7 +79,11 @@ bool tn_emit_steps(tn_scheduler *s) {
   tn_groups queue = {0};
   for (int i = 0; i < s->groups.count; i++) {
     tn_group *g = s->groups.at[i];
-    if (!g->done && g->waiting == 0 && !emit_and_release(&e, g, &queue)) return false;
+    if (!g->done && g->waiting == 0 && !takes_workspace(g) && !emit_and_release(&e, g, 0, &queue)) return false;
+  }
+  for (int i = 0; i < s->groups.count; i++) {
+    tn_group *g = s->groups.at[i];
+    if (!g->done && g->waiting == 0 && !emit_and_release(&e, g, i, &queue)) return false;
   }
   return tn_plan_memory(s, e.buffers);
 }
