@@ -4,8 +4,9 @@
 
 #define SAME_VALUE(name, value) _Static_assert((long long)name == (value), #name);
 #define IS_DECLARED(result, name, ...) _Static_assert(sizeof &name, #name);
-#define SAME_PLACE(ours, our_field, theirs, their_field) \
-  _Static_assert(sizeof(ours) == sizeof(theirs) && offsetof(ours, our_field) == offsetof(theirs, their_field), #our_field);
+#define SAME_PLACE(ours, our_field, theirs, their_field)                                                               \
+  _Static_assert(sizeof(ours) == sizeof(theirs) && offsetof(ours, our_field) == offsetof(theirs, their_field),         \
+                 #our_field);
 
 #ifdef CHECK_CUDA
 #include "backend/cuda/api.h"

@@ -4,8 +4,13 @@
 #include <stdio.h>
 #include <string.h>
 
-#define ACCEPT(name) int name(void) { return 0; }
-#define GIVE_HANDLE(name) int name(void **handle) { *handle = &handles; return 0; }
+#define ACCEPT(name)                                                                                                   \
+  int name(void) { return 0; }
+#define GIVE_HANDLE(name)                                                                                              \
+  int name(void **handle) {                                                                                            \
+    *handle = &handles;                                                                                                \
+    return 0;                                                                                                          \
+  }
 
 static void *handles;
 
@@ -19,9 +24,11 @@ ACCEPT(cuStreamEndCapture) ACCEPT(cuGraphExecKernelNodeSetParams_v2) ACCEPT(cuGr
 ACCEPT(cuGraphDestroy)
 GIVE_HANDLE(cuDevicePrimaryCtxRetain) GIVE_HANDLE(cuStreamCreate) GIVE_HANDLE(cuEventCreate)
 GIVE_HANDLE(cuModuleLoadData) GIVE_HANDLE(cuModuleGetFunction) GIVE_HANDLE(cuGraphInstantiateWithFlags)
-/* clang-format on */
+    /* clang-format on */
 
-static int shared_bytes(void) { return 1024 * (ARCHITECTURE < 80 ? 64 : ARCHITECTURE % 10 ? 99 : ARCHITECTURE == 80 ? 163 : 227); }
+    static int shared_bytes(void) {
+  return 1024 * (ARCHITECTURE < 80 ? 64 : ARCHITECTURE % 10 ? 99 : ARCHITECTURE == 80 ? 163 : 227);
+}
 
 int cuDriverGetVersion(int *version) {
   *version = 13000;
@@ -37,7 +44,10 @@ int cuDeviceGetName(char *name, int size) { return snprintf(name, (size_t)size, 
 
 int cuDeviceGetAttribute(int *value, int attribute) {
   enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
-  const int values[] = {[MULTIPROCESSORS] = 132, [MAJOR] = ARCHITECTURE / 10, [MINOR] = ARCHITECTURE % 10, [SHARED_BYTES] = shared_bytes()};
+  const int values[] = {[MULTIPROCESSORS] = 132,
+                        [MAJOR] = ARCHITECTURE / 10,
+                        [MINOR] = ARCHITECTURE % 10,
+                        [SHARED_BYTES] = shared_bytes()};
   *value = attribute <= SHARED_BYTES ? values[attribute] : 0;
   return 0;
 }

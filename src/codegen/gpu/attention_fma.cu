@@ -43,14 +43,16 @@ HELPER float4 four_at(LOCAL const f32 *tile, i32 place) { return *(LOCAL const f
 
 /* sums = a * b^T */
 HELPER void compare_rows(i32 thread, f32 sums[HELD][HELD], LOCAL const f32 *a, LOCAL const f32 *b, i32 width) {
-  EACH(i, HELD) EACH(j, HELD) sums[i][j] = 0;
+  EACH (i, HELD)
+    EACH (j, HELD) sums[i][j] = 0;
 #pragma unroll 4
   for (i32 k = 0; k < width; k += 4) {
     float4 x[HELD], y[HELD];
-    EACH(i, HELD) x[i] = four_at(a, MY_ROW(i) * PITCH + k), y[i] = four_at(b, MY_COLUMN(i) * PITCH + k);
-    EACH(i, HELD) EACH(j, HELD) {
-      sums[i][j] = sums[i][j] + x[i].x * y[j].x + x[i].y * y[j].y + x[i].z * y[j].z + x[i].w * y[j].w;
-    }
+    EACH (i, HELD) x[i] = four_at(a, MY_ROW(i) * PITCH + k), y[i] = four_at(b, MY_COLUMN(i) * PITCH + k);
+    EACH (i, HELD)
+      EACH (j, HELD) {
+        sums[i][j] = sums[i][j] + x[i].x * y[j].x + x[i].y * y[j].y + x[i].z * y[j].z + x[i].w * y[j].w;
+      }
   }
 }
 
@@ -58,13 +60,14 @@ HELPER void compare_rows(i32 thread, f32 sums[HELD][HELD], LOCAL const f32 *a, L
 HELPER void mix_rows(i32 thread, f32 sums[HELD][SHARE], f32 weights[HELD][HELD], LOCAL f32 *exchange,
                      LOCAL const f32 *b) {
   BARRIER();
-  EACH(i, HELD) EACH(j, HELD) exchange[MY_ROW(i) * SCORE_PITCH + MY_COLUMN(j)] = weights[i][j];
+  EACH (i, HELD)
+    EACH (j, HELD) exchange[MY_ROW(i) * SCORE_PITCH + MY_COLUMN(j)] = weights[i][j];
   BARRIER();
 #pragma unroll 8
   for (i32 k = 0; k < TILE; k++) {
-    EACH(j, SHARE / 4) {
+    EACH (j, SHARE / 4) {
       const float4 y = four_at(b, k * PITCH + 4 * MY_COLUMN(j));
-      EACH(i, HELD) {
+      EACH (i, HELD) {
         const f32 x = exchange[MY_ROW(i) * SCORE_PITCH + k];
         sums[i][4 * j] += x * y.x, sums[i][4 * j + 1] += x * y.y;
         sums[i][4 * j + 2] += x * y.z, sums[i][4 * j + 3] += x * y.w;
@@ -76,12 +79,12 @@ HELPER void mix_rows(i32 thread, f32 sums[HELD][SHARE], f32 weights[HELD][HELD],
 /* Replaces each of the thread's values with the sum, or the maximum, over the threads that share its row. */
 HELPER void combine_rows(i32 thread, f32 values[HELD], LOCAL f32 *exchange, bool by_maximum) {
   BARRIER();
-  EACH(i, HELD) exchange[MY_ROW(i) * SCORE_PITCH + thread % SIDE] = values[i];
+  EACH (i, HELD) exchange[MY_ROW(i) * SCORE_PITCH + thread % SIDE] = values[i];
   BARRIER();
-  EACH(i, HELD) {
+  EACH (i, HELD) {
     LOCAL const f32 *row = exchange + MY_ROW(i) * SCORE_PITCH;
     values[i] = row[0];
-    EACH(j, SIDE - 1) values[i] = by_maximum ? fmax(values[i], row[j + 1]) : values[i] + row[j + 1];
+    EACH (j, SIDE - 1) values[i] = by_maximum ? fmax(values[i], row[j + 1]) : values[i] + row[j + 1];
   }
 }
 
@@ -92,10 +95,11 @@ HELPER f32 score_of(f32 product, Operand mask, i32 batch, i32 head, i32 query, i
 
 HELPER void write_rows(i32 thread, GLOBAL element *to, f32 sums[HELD][SHARE], f32 factor, i32 first, i32 rows,
                        i32 width) {
-  EACH(i, HELD) EACH(j, SHARE) {
-    const i32 row = first + MY_ROW(i), column = 4 * MY_COLUMN(j / 4) + j % 4;
-    if (row < rows && column < width) to[(i64)row * width + column] = narrow(sums[i][j] * factor);
-  }
+  EACH (i, HELD)
+    EACH (j, SHARE) {
+      const i32 row = first + MY_ROW(i), column = 4 * MY_COLUMN(j / 4) + j % 4;
+      if (row < rows && column < width) to[(i64)row * width + column] = narrow(sums[i][j] * factor);
+    }
 }
 
 #define QUERY_TILES ((QUERIES + TILE - 1) / TILE)
@@ -109,7 +113,7 @@ HELPER void attend(i32 thread, i32 block, LOCAL f32 *shared, Operand q, Operand 
             head = block / QUERY_TILES % HEADS;
   const i64 rows_before = (i64)(block / QUERY_TILES) * QUERIES;
   f32 outputs[HELD][SHARE] = {{0}}, totals[HELD] = {0}, peaks[HELD];
-  EACH(i, HELD) peaks[i] = HIDDEN;
+  EACH (i, HELD) peaks[i] = HIDDEN;
   fetch(thread, queries, q, batch, head, first, QUERIES, KEY_WIDTH);
 
   for (i32 key = 0; key < (CAUSAL ? min(KEYS, first + TILE) : KEYS); key += TILE) {
@@ -119,29 +123,29 @@ HELPER void attend(i32 thread, i32 block, LOCAL f32 *shared, Operand q, Operand 
     fetch(thread, values, v, batch, head / SHARING, key, KEYS, VALUE_WIDTH);
     BARRIER();
     compare_rows(thread, scores, queries, keys, KEY_WIDTH);
-    EACH(i, HELD) {
+    EACH (i, HELD) {
       higher[i] = peaks[i];
-      EACH(j, HELD) {
+      EACH (j, HELD) {
         scores[i][j] = score_of(scores[i][j], mask, batch, head, first + MY_ROW(i), key + MY_COLUMN(j));
         higher[i] = fmax(higher[i], scores[i][j]);
       }
     }
     combine_rows(thread, higher, exchange, true);
-    EACH(i, HELD) {
+    EACH (i, HELD) {
       const f32 reference = higher[i] == HIDDEN ? 0 : higher[i], shrink = exp(peaks[i] - reference);
       peaks[i] = higher[i];
       totals[i] *= shrink;
-      EACH(j, SHARE) outputs[i][j] *= shrink;
-      EACH(j, HELD) totals[i] += scores[i][j] = exp(scores[i][j] - reference);
+      EACH (j, SHARE) outputs[i][j] *= shrink;
+      EACH (j, HELD) totals[i] += scores[i][j] = exp(scores[i][j] - reference);
     }
     mix_rows(thread, outputs, scores, exchange, values);
   }
 
   combine_rows(thread, totals, exchange, false);
-  EACH(i, HELD) {
+  EACH (i, HELD) {
     const i32 row = first + MY_ROW(i);
     if (thread % SIDE == 0 && row < QUERIES) lse[rows_before + row] = totals[i] == 0 ? 0 : peaks[i] + log(totals[i]);
-    EACH(j, SHARE) outputs[i][j] = totals[i] == 0 ? 0 : outputs[i][j] / totals[i];
+    EACH (j, SHARE) outputs[i][j] = totals[i] == 0 ? 0 : outputs[i][j] / totals[i];
   }
   write_rows(thread, out + rows_before * VALUE_WIDTH, outputs, 1, first, QUERIES, VALUE_WIDTH);
 }
@@ -164,13 +168,14 @@ HELPER void differentiate_queries(i32 thread, i32 block, LOCAL f32 *shared, Oper
   fetch(thread, gradients, d_out, batch, head, first, QUERIES, VALUE_WIDTH);
   fetch(thread, values, out, batch, head, first, QUERIES, VALUE_WIDTH);
   BARRIER();
-  EACH(i, HELD) {
+  EACH (i, HELD) {
     references[i] = read_lse(lse, batch, head, first + MY_ROW(i));
-    EACH(j, SHARE) my_dots[i] += gradients[MY_ROW(i) * PITCH + MY_COLUMN(j)] * values[MY_ROW(i) * PITCH + MY_COLUMN(j)];
+    EACH (j, SHARE)
+      my_dots[i] += gradients[MY_ROW(i) * PITCH + MY_COLUMN(j)] * values[MY_ROW(i) * PITCH + MY_COLUMN(j)];
   }
   combine_rows(thread, my_dots, exchange, false);
-  EACH(i, HELD)
-  if (thread % SIDE == 0 && first + MY_ROW(i) < QUERIES) dots[rows_before + first + MY_ROW(i)] = my_dots[i];
+  EACH (i, HELD)
+    if (thread % SIDE == 0 && first + MY_ROW(i) < QUERIES) dots[rows_before + first + MY_ROW(i)] = my_dots[i];
 
   for (i32 key = 0; key < (CAUSAL ? min(KEYS, first + TILE) : KEYS); key += TILE) {
     f32 scores[HELD][HELD], d_weights[HELD][HELD];
@@ -180,10 +185,11 @@ HELPER void differentiate_queries(i32 thread, i32 block, LOCAL f32 *shared, Oper
     BARRIER();
     compare_rows(thread, scores, queries, keys, KEY_WIDTH);
     compare_rows(thread, d_weights, gradients, values, VALUE_WIDTH);
-    EACH(i, HELD) EACH(j, HELD) {
-      const f32 score = score_of(scores[i][j], mask, batch, head, first + MY_ROW(i), key + MY_COLUMN(j));
-      scores[i][j] = exp(score - references[i]) * (d_weights[i][j] - my_dots[i]);
-    }
+    EACH (i, HELD)
+      EACH (j, HELD) {
+        const f32 score = score_of(scores[i][j], mask, batch, head, first + MY_ROW(i), key + MY_COLUMN(j));
+        scores[i][j] = exp(score - references[i]) * (d_weights[i][j] - my_dots[i]);
+      }
     mix_rows(thread, sums, scores, exchange, keys);
   }
   write_rows(thread, d_q + rows_before * KEY_WIDTH, sums, SCALE, first, QUERIES, KEY_WIDTH);
@@ -211,11 +217,11 @@ HELPER void differentiate_keys(i32 thread, i32 block, LOCAL f32 *shared, Operand
     BARRIER();
     compare_rows(thread, weights, keys, queries, KEY_WIDTH);
     compare_rows(thread, d_scores, values, gradients, VALUE_WIDTH);
-    EACH(j, HELD) {
+    EACH (j, HELD) {
       const i32 query = first_query + MY_COLUMN(j);
       const f32 reference = read_lse(lse, batch, head, query);
       const f32 dot_product = dots[(i64)(batch * HEADS + head) * QUERIES + min(query, QUERIES - 1)];
-      EACH(i, HELD) {
+      EACH (i, HELD) {
         weights[i][j] = exp(score_of(weights[i][j], mask, batch, head, query, first + MY_ROW(i)) - reference);
         d_scores[i][j] = weights[i][j] * (d_scores[i][j] - dot_product);
       }

@@ -1,0 +1,89 @@
+"""The GPU schedules against the interpreter, on OpenCL and CUDA where they are present.
+
+Where there is NVRTC, the CUDA code is also compiled for each family of GPUs, under a driver that runs nothing.
+"""
+
+import ctypes.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gpu_cases import CASES
+
+from tinsmith import Device, Tensor, TinyJit, Variable
+
+ROOT = Path(__file__).resolve().parents[2]
+CC = os.environ.get("CC", "cc")
+CUDA_HEADERS = Path("/usr/local/cuda/include")
+
+
+@pytest.fixture(params=["CL", "CUDA"])
+def gpu(request):
+    try:
+        return Device[request.param].device
+    except RuntimeError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_schedule_matches_the_interpreter(gpu, name):
+    case = CASES[name]
+    if case.tensor_cores and gpu != "CUDA":
+        pytest.skip("only CUDA has tensor cores")
+    tolerance = {"bfloat16": 1e-2, "float16": 2e-3}.get(case.dtype, 3e-3 if case.tf32 else 1e-5)
+    expected = case.run("INTERP", "float64" if case.dtype == "float64" else "float32")
+    for got, wanted in zip(case.run(gpu), expected, strict=True):
+        assert np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)
+        assert np.abs(got - wanted).max() <= 3 * tolerance * np.abs(wanted).max()
+
+
+def test_replay_follows_new_buffers_and_sizes(gpu):
+    generator = np.random.default_rng(0)
+    weight = generator.standard_normal((256, 512), dtype=np.float32) / 16
+    on_device = Tensor(weight, device=gpu).realize()
+    step = TinyJit(lambda x, rows: ((x @ on_device)[:rows].softmax() * 2).sum(0).realize())
+    held = []  # so that no two calls share an address
+    for rows in (512, 3, 100, 511, 1, 64, 300, 2, 17, 400, 90, 5, 200, 31, 77, 450):
+        x = generator.standard_normal((512, 256), dtype=np.float32)
+        held.append(Tensor(x, device=gpu).realize())
+        held.append(step(held[-1], Variable("rows", 1, 512).bind(rows)))
+        scores = np.exp(x[:rows].astype(np.float64) @ weight)
+        np.testing.assert_allclose(held[-1].numpy(), 2 * (scores / scores.sum(1, keepdims=True)).sum(0), rtol=1e-4)
+
+
+def test_running_out_of_memory_is_an_error(gpu):
+    with pytest.raises(MemoryError):
+        Tensor.ones(1 << 38, device=gpu).contiguous().realize()
+    assert (Tensor([1, 2], device=gpu) + 1).tolist() == [2, 3]
+
+
+def test_missing_device_is_an_error(gpu):
+    with pytest.raises(RuntimeError, match=f"there is no {gpu}:99"):
+        Device[f"{gpu}:99"]
+
+
+@pytest.mark.parametrize("library, header", [("CUDA", CUDA_HEADERS / "cublasLt.h"), ("OPENCL", "/usr/include/CL/cl.h")])
+def test_declarations_match_the_vendors_headers(library, header):
+    if not Path(header).exists():
+        pytest.skip(f"{header} is not installed")
+    includes = [f"-I{folder}" for folder in (ROOT / "include", ROOT / "src", CUDA_HEADERS)]
+    subprocess.run([CC, "-fsyntax-only", f"-DCHECK_{library}", *includes, ROOT / "tests/gpu/declarations.c"], check=True)
+
+
+SAMPLE = ["map_halves", "layernorm", "nt_bfloat16", "tn_tf32", "attention_ragged"]
+HOPPER_SAMPLE = [*SAMPLE, "transpose", "sum_columns", "scan_in_parts", "sort_merged", "embedding", "product_odd"]
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("nvrtc"), reason="NVRTC is not installed")
+@pytest.mark.parametrize("architecture, names", [(75, SAMPLE), (86, SAMPLE), (90, HOPPER_SAMPLE)])
+def test_cuda_compiles(tmp_path, architecture, names):
+    source, driver = ROOT / "tests/gpu/idle_driver.c", tmp_path / "libcuda.so.1"
+    subprocess.run([CC, "-shared", "-fPIC", f"-DARCHITECTURE={architecture}", source, "-o", driver], check=True)
+    folders = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
+    variables = os.environ | {"LD_LIBRARY_PATH": folders, "DEV": "CUDA", "CUBLAS": "0"}
+    script = Path(__file__).with_name("gpu_cases.py")
+    done = subprocess.run([sys.executable, script, *names], env=variables, capture_output=True, text=True)
+    assert done.stdout.split() == names, done.stderr
