@@ -52,7 +52,7 @@ typedef struct work {
   task *tasks;
   int count;
   atomic_int next;
-  const char *options[3];
+  const char *options[4];
 } work;
 
 static void *compile_tasks(void *argument) {
@@ -112,7 +112,9 @@ static tin_status finish_task(const task *t, tn_cubin *cubin) {
 tin_status tn_nvrtc_compile(int architecture, tn_cubin *cubins, int count) {
   char target[32]; /* the `a` allows Hopper's own instructions */
   snprintf(target, sizeof target, "-arch=sm_%d%s", architecture, architecture == 90 ? "a" : "");
-  work w = {.tasks = TN_NEW(task, count), .count = count, .options = {target, "-std=c++17", "-w"}};
+  /* From 12.9 on, NVRTC would keep a second copy of each result in the driver's cache. */
+  const char *uncached = version[0] * 100 + version[1] >= 1209 ? "-no-cache" : "-w";
+  work w = {.tasks = TN_NEW(task, count), .count = count, .options = {target, "-std=c++17", "-w", uncached}};
   if (!w.tasks) return TIN_ERR_MEMORY;
   tin_status status = TIN_OK;
   int n_programs = 0;
