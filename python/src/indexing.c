@@ -1,5 +1,5 @@
 /* Subscripts: turns Python's key into the library's list of items. */
-#include "binding.h"
+#include "private.h"
 
 #define MAX_ITEMS (2 * TIN_MAX_RANK + 1)
 
@@ -107,4 +107,10 @@ int py_set_item(PyObject *self, PyObject *key, PyObject *value) {
   if (!call.failed && tin_setitem(x, items, count, values) != TIN_OK) py_raise(&call);
   py_end(&call, NULL);
   return call.failed ? -1 : 0;
+}
+
+tin_status py_add_item(py_call *call, tin_tensor *x, PyObject *key, tin_tensor *value) {
+  tin_index items[MAX_ITEMS];
+  int count = read_key(call, key, items);
+  return call->failed ? TIN_ERR_INDEX : tin_additem(x, items, count, value);
 }

@@ -61,6 +61,12 @@ tin_tensor *py_from_number(py_call *call, PyObject *value, tin_dtype dtype);
 tin_tensor *py_from_memory(py_call *call, void *address, const tin_dim *shape, int rank, tin_dtype dtype,
                            const char *device, bool writable, PyObject *owner);
 
+/* indexing.c */
+
+/** Adds `value` to x[key], once for each time that a position occurs.
+ *  @python _core.add_item({call}, x, key, value) */
+tin_status py_add_item(py_call *call, tin_tensor *x, PyObject *key, tin_tensor *value);
+
 /* dlpack.c */
 
 /** A DLPack capsule that shares the memory of `x`.

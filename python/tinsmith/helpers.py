@@ -1,4 +1,4 @@
-"""The small utilities that tinygrad programs import. Every setting, such as BEAM, is an attribute of this module too."""
+"""The small utilities that tinygrad programs import. Every setting, such as BEAM, is an attribute of this too."""
 
 from __future__ import annotations
 
@@ -232,9 +232,8 @@ def temp(x: str, append_user: bool = False) -> str:
 
 def diskcache_clear() -> None:
     """Deletes the compiled kernels that are cached on disk. Downloads stay."""
-    for path in cache_folder().glob("kernels/*"):
-        if path.is_file():
-            path.unlink(missing_ok=True)
+    for path in cache_folder().glob("[0-9a-f]" * 32):
+        path.unlink(missing_ok=True)
 
 
 def to_mv(ptr: int, sz: int) -> memoryview:

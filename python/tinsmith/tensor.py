@@ -269,7 +269,7 @@ class Tensor(_core.Handle, metaclass=TensorType):
         return _core.rearrange(self, formula, tuple(sizes), tuple(sizes.values()))
 
     def scatter(self, dim: int, index: Tensor, src: Any, reduce: str | None = None) -> Tensor:
-        """A copy with result[i][index[i][j]] = src[i][j], for `dim` 1. `reduce`, "add" or "multiply", takes a number."""
+        """A copy with result[i][index[i][j]] = src[i][j], for `dim` 1. `reduce` is "add" or "multiply"."""
         if reduce is None:
             return _core.scatter(self, dim, index, src)
         if reduce not in ("add", "multiply") or isinstance(src, Tensor):

@@ -52,32 +52,56 @@ def outline(value: Any, tensors: list[Any]) -> Any:
     return (type(value), value) if type(value).__hash__ else Identity(value)
 
 
-def replace_tensors(value: Any, replacement: Callable[[Any], Any]) -> Any:
-    """`value` with each other thing in its lists, tuples and dicts passed through `replacement`."""
+def map_leaves(value: Any, replacement: Callable[[Any], Any]) -> Any:
+    """`value` with whatever is in its lists, tuples and dicts passed through `replacement`."""
     if isinstance(value, dict):
-        return {name: replace_tensors(item, replacement) for name, item in value.items()}
+        items = {name: map_leaves(item, replacement) for name, item in value.items()}
+        return items if type(value) is dict else copy_with(value, items)
     if not isinstance(value, tuple | list):
         return replacement(value)
-    items = [replace_tensors(item, replacement) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    listed = [map_leaves(item, replacement) for item in value]
+    return type(value)(*listed) if hasattr(value, "_fields") else type(value)(listed)
 
 
-def result_form(result: Any, tensors: list[Tensor]) -> Any:
+def copy_with(mapping: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    copied = mapping.copy()
+    copied.update(items)
+    return copied
+
+
+def with_stand_ins(argument: Any, stand_ins: Iterator[Tensor]) -> Any:
+    """The library tells arguments from other tensors by having the function use handles of its own."""
+    tensors: list[Any] = []
+    outline(argument, tensors)
+    if not tensors:
+        return argument
+
+    def swap(value: Any) -> Any:
+        if not isinstance(value, _core.Handle):
+            return value
+        stand_in = _core.adopt(type(value).__new__(type(value)), next(stand_ins))
+        vars(stand_in).update(vars(value))
+        return stand_in
+
+    return map_leaves(argument, swap)
+
+
+def result_form(result: Any, tensors: list[Tensor], constants: tuple[type, ...]) -> Any:
     """`result` with TENSOR for each tensor, which it appends to `tensors`."""
 
     def take(value: Any) -> Any:
-        if value is None:
-            return None
+        if isinstance(value, constants):
+            return value
         if not isinstance(value, Tensor):
             raise JitError(f"JIT return contains non-Tensor value of type {type(value).__name__}, which cannot replay")
         tensors.append(value)
         return TENSOR
 
-    return replace_tensors(result, take)
+    return map_leaves(result, take)
 
 
 def fill(form: Any, tensors: Iterator[Tensor]) -> Any:
-    return replace_tensors(form, lambda value: next(tensors) if value is TENSOR else value)
+    return map_leaves(form, lambda value: next(tensors) if value is TENSOR else value)
 
 
 @functools.lru_cache(maxsize=1)
@@ -92,6 +116,8 @@ class TinyJit:
 
     Results are realized. Python state that the function reads, other than its arguments, is frozen at the second call.
     """
+
+    constant_results: tuple[type, ...] = (type(None),)  # what may be returned besides tensors
 
     def __new__(cls, fxn: Callable[..., Any] | None = None, **options: Any) -> Any:
         return super().__new__(cls) if fxn is not None else functools.partial(cls, **options)
@@ -132,20 +158,24 @@ class TinyJit:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors: list[Any] = []
-        by_name = outline(dict(sorted(kwargs.items())), tensors) if kwargs else None
-        key = self._number_of((by_name, outline(args, tensors), python_settings(ContextVar.changes)))
+        kwargs = dict(sorted(kwargs.items())) if kwargs else kwargs
+        outlines = (outline(args, tensors), outline(kwargs, tensors) if kwargs else None)
+        key = self._number_of((outlines, python_settings(ContextVar.changes)))
         new_form = []
 
-        def run(*_: Tensor) -> list[Tensor]:
+        def run(*given: Tensor) -> list[Tensor]:
+            stand_ins = iter(given)
+            positional = [with_stand_ins(argument, stand_ins) for argument in args]
+            named = {name: with_stand_ins(argument, stand_ins) for name, argument in kwargs.items()}
             results: list[Tensor] = []
-            new_form.append(result_form(self.fxn(*args, **kwargs), results))
+            new_form.append(result_form(self.fxn(*positional, **named), results, self.constant_results))
             return results
 
         results, entry = _core.jit_call(self._jit, tensors, run, key)
         self.cnt += 1
         if new_form:
             self._forms[entry] = new_form[0]
-        form = self._forms[entry]
+        form = new_form[0] if new_form else self._forms[entry]
         return results[0] if form is TENSOR else fill(form, iter(results))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

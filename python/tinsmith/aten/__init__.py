@@ -1,0 +1,9 @@
+"""PyTorch's ATen ops on Tinsmith: one table, behind the device "tiny", the tensor subclass and torch.compile.
+
+Importing this package registers nothing with PyTorch.
+"""
+
+from . import draws, indexing, network, pointwise, reductions, shapes
+from .table import TABLE
+
+__all__ = ["TABLE", "draws", "indexing", "network", "pointwise", "reductions", "shapes"]

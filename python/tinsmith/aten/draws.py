@@ -1,0 +1,119 @@
+"""Random ops. They draw from a key that comes from PyTorch's CPU generator, so seeding it, saving its state and
+passing `generator=` all work. The numbers are Tinsmith's own, and differ from those that the CPU would give.
+
+A function here takes a `Draws` before the op's arguments.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _core
+from ..dtype import DType, dtypes
+from ..tensor import Tensor
+from .table import Function, default_float, op, to_type, working_type
+
+DRAWING: set[Function] = set()
+
+
+def new_key(device: str | None, generator: torch.Generator | None = None) -> Tensor:
+    with torch._C._DisableTorchDispatch():
+        bits = torch.empty(1, dtype=torch.int64, device="cpu").random_(generator=generator).item()
+    return _core.from_nested([bits], dtypes.uint64, device)
+
+
+class Draws:
+    """The random numbers of one key, handed out in turn."""
+
+    def __init__(self, key: Tensor) -> None:
+        self.key = key.reshape(())
+        self.used = 0
+
+    def bits(self, shape: Sequence[int]) -> Tensor:
+        count = math.prod(shape)
+        counters = (_core.iota(count, dtypes.uint64) + self.used).reshape(shape)
+        self.used += count
+        return counters.threefry(self.key)
+
+    def uniform(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        """In [0, 1), on a grid that `dtype` holds exactly."""
+        digits = dtypes.finfo(dtype)[1] + 1
+        return to_type((self.bits(shape) >> (64 - digits)).cast(working_type(dtype)) * 2.0**-digits, dtype)
+
+    def normal(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        radius = (-2 * (-self.uniform(shape, working_type(dtype))).log1p()).sqrt()
+        return to_type(radius * (2 * math.pi * self.uniform(shape, working_type(dtype))).cos(), dtype)
+
+    def exponential(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        return -(-self.uniform(shape, working_type(dtype))).log1p()
+
+    def integers(self, shape: Sequence[int], low: int, high: int, dtype: DType) -> Tensor:
+        if low >= high:
+            raise RuntimeError(f"random integers need low < high, but got {low} and {high}")
+        return ((self.bits(shape) % to_type(high - low, dtypes.uint64)).long() + low).cast(dtype)
+
+
+def draw(*names: str) -> Callable[[Function], Function]:
+    def enter(function: Function) -> Function:
+        DRAWING.add(function)
+        return op(*names)(function)
+
+    return enter
+
+
+draw("rand", "rand.generator")(lambda draws, shape, dtype=None: draws.uniform(shape, dtype or default_float()))
+draw("randn", "randn.generator")(lambda draws, shape, dtype=None: draws.normal(shape, dtype or default_float()))
+draw("rand_like")(lambda draws, x, dtype=None: draws.uniform(x.shape, dtype or x.dtype))
+draw("randn_like")(lambda draws, x, dtype=None: draws.normal(x.shape, dtype or x.dtype))
+draw("uniform", "uniform_")(lambda draws, x, low=0.0, high=1.0: draws.uniform(x.shape, x.dtype) * (high - low) + low)
+draw("normal_functional", "normal_")(lambda draws, x, mean=0.0, std=1.0: draws.normal(x.shape, x.dtype) * std + mean)
+draw("exponential", "exponential_")(
+    lambda draws, x, rate=1.0: to_type(draws.exponential(x.shape, x.dtype) / rate, x.dtype)
+)
+draw("randint", "randint.generator")(lambda draws, high, shape, dtype=None: randint(draws, 0, high, shape, dtype))
+draw("random.to", "random_.to")(lambda draws, x, high: random(draws, x, 0, high))
+
+
+@draw("randint.low", "randint.low_generator")
+def randint(draws: Draws, low: int, high: int, shape: Sequence[int], dtype: DType | None = None) -> Tensor:
+    return draws.integers(shape, low, high, dtype or dtypes.int64)
+
+
+@draw("random", "random_", "random.from", "random_.from")
+def random(draws: Draws, x: Tensor, low: int = 0, high: int | None = None) -> Tensor:
+    if high is None:
+        high = 1 + (2 << dtypes.finfo(x.dtype)[1] if x.is_floating_point() else x.dtype.max)
+    return draws.integers(x.shape, low, high, x.dtype)
+
+
+@draw("randperm", "randperm.generator")
+def randperm(draws: Draws, n: int, dtype: DType | None = None) -> Tensor:
+    return draws.bits((n,)).argsort().cast(dtype or dtypes.int64)
+
+
+@draw("bernoulli.p", "bernoulli.Tensor", "bernoulli_.float", "bernoulli_.Tensor")
+def bernoulli(draws: Draws, x: Tensor, p: Any = 0.5) -> Tensor:
+    return (draws.uniform(x.shape, dtypes.float32) < p).cast(x.dtype)
+
+
+draw("bernoulli.default")(lambda draws, p: bernoulli(draws, p, p))
+
+
+@draw("native_dropout")
+def dropout(draws: Draws, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    p = 0.0 if train is False else p
+    kept = draws.uniform(x.shape, dtypes.float32) >= p
+    return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
+
+
+@draw("multinomial")
+def multinomial(draws: Draws, weights: Tensor, count: int, replacement: bool = False) -> Tensor:
+    """The winners of a race in which each entry's time is exponential, at the rate of its weight."""
+    if replacement:
+        weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], count, weights.shape[-1])
+    speeds = (weights > 0).where(weights / draws.exponential(weights.shape, weights.dtype), -1)
+    return (speeds.argmax(-1) if replacement else speeds.topk(count)[1]).long()

@@ -1,0 +1,120 @@
+"""Ops that take positions or masks. A position out of range reads 0 and writes nothing, where the CPU would raise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _core
+from ..dtype import dtypes
+from ..tensor import Tensor
+from .shapes import whole_axes, zeros_like
+from .table import adjoint, filled, op, to_type
+
+COMBINE = {"add": "sum", "multiply": "prod"}
+
+
+def at_least_vector(x: Any) -> Any:
+    return x.reshape(1) if isinstance(x, Tensor) and x.ndim == 0 else x
+
+
+def subscript(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    return tuple(slice(None) if x is None else x.bool() if x.dtype is dtypes.uint8 else x for x in indices)
+
+
+op("index", "_unsafe_index")(lambda x, indices: x[subscript(indices)])
+op("take")(lambda x, index: x.flatten()[index])
+op("embedding")(lambda table, ids, *training_options: table.embedding(ids))
+op("nonzero")(lambda x: x.nonzero().long())
+op("nonzero_static")(lambda x, size, fill_value=-1: x.nonzero(size, fill_value).long())
+
+
+@op("index_select")
+def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return x[(*whole_axes(x, dim), index.flatten())] if x.ndim else x
+
+
+@op("gather")
+def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    if index.numel() == 0:
+        return filled(index.shape, 0, x.dtype)
+    return at_least_vector(x).gather(dim, at_least_vector(index)).reshape(index.shape)
+
+
+@op("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
+def scatter(
+    x: Tensor, dim: int, index: Tensor, values: Any, reduce: str | None = None, include_self: bool = True
+) -> Tensor:
+    if index.numel() == 0:
+        return x
+    index = at_least_vector(index)
+    values = at_least_vector(values) if isinstance(values, Tensor) else filled(index.shape, values, x.dtype)
+    if reduce is None:
+        return at_least_vector(x).scatter(dim, index, values).reshape(x.shape)
+    combined = at_least_vector(x).scatter_reduce(dim, index, values, COMBINE.get(reduce, reduce), include_self)
+    return to_type(combined if x.is_floating_point() else combined.floor(), x.dtype).reshape(x.shape)
+
+
+op("scatter_add")(lambda x, dim, index, values: scatter(x, dim, index, values, "sum"))
+
+
+@op("index_reduce")
+def index_reduce(x: Tensor, dim: int, index: Tensor, values: Tensor, reduce: Any, include_self: bool = True) -> Tensor:
+    values = at_least_vector(values)
+    index = index.reshape([index.numel() if axis == dim % values.ndim else 1 for axis in range(values.ndim)])
+    return scatter(x, dim, index.expand(values.shape), values, reduce, include_self)
+
+
+op("index_add")(
+    lambda x, dim, index, values, alpha=1: index_reduce(x, dim, index, to_type(values * alpha, x.dtype), "sum")
+)
+op("index_copy")(lambda x, dim, index, values: index_reduce(x, dim, index, values, None))
+
+
+@op("index_put", "_unsafe_index_put", "_index_put_impl")
+def index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Tensor:
+    result = x.clone(x.device or values.device)
+    if accumulate:
+        _core.add_item(result, subscript(indices), to_type(values, x.dtype))
+    else:
+        result[subscript(indices)] = to_type(values, x.dtype)
+    return result
+
+
+@op("put")
+def put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
+    return index_put(x.flatten(), [index.flatten()], values.flatten(), accumulate).reshape(x.shape)
+
+
+def broadcast_pair(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    shape = mask.where(x, x).shape
+    return x.expand(shape), mask.expand(shape)
+
+
+op("masked_select")(lambda x, mask: Tensor.masked_select(*broadcast_pair(x, mask)))
+
+
+@op("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
+    x, mask = broadcast_pair(x, mask)
+    turn = mask.flatten().cumsum(0).reshape(x.shape) - 1
+    return mask.where(values.flatten()[turn], x) if values.numel() else x
+
+
+@op("repeat_interleave.Tensor")
+def repeat_interleave(repeats: Tensor, output_size: int | None = None) -> Tensor:
+    size = repeats.sum().item() if output_size is None else output_size
+    starts = filled((size,), 0, repeats.dtype).scatter_reduce(0, repeats.cumsum(0), 1, "sum")
+    return starts.cumsum(0)
+
+
+@op("embedding_dense_backward")
+def embedding_backward(gradient: Tensor, ids: Tensor, rows: int, padding_idx: int, by_frequency: bool) -> Tensor:
+    # A negative id selects no row.
+    ids = ids if padding_idx < 0 else (ids == padding_idx).where(-1, ids)
+    table = zeros_like(gradient, (rows, gradient.shape[-1]))
+    (total,) = adjoint(lambda table: table.embedding(ids), gradient, table)
+    if not by_frequency:
+        return total
+    (counts,) = adjoint(lambda table: table.embedding(ids), gradient.const_like(1), table)
+    return total / counts.maximum(1)

@@ -1,0 +1,206 @@
+"""Convolutions, pools, normalisations, attention and losses, forward and backward."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _core
+from ..tensor import Tensor
+from .shapes import zeros_like
+from .table import Function, adjoint, filled, op, to_type, widened
+
+Ints = Sequence[int]
+
+
+def wanted(results: Sequence[Tensor | None], mask: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    return tuple(result if is_wanted else None for result, is_wanted in zip(results, mask))
+
+
+@op("convolution", "convolution_overrideable")
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> Tensor:
+    if x.dtype is not weight.dtype:
+        raise RuntimeError(f"convolution: the input is {x.dtype}, but the weight is {weight.dtype}")
+    if transposed:
+        return x.conv_transpose2d(weight, bias, groups, stride, dilation, padding, output_padding)
+    return x.conv2d(weight, bias, groups, stride, dilation, padding)
+
+
+@op("convolution_backward")
+def convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *options: Any) -> Any:
+    *geometry, mask = options
+    gradients = adjoint(lambda x, weight: convolution(x, weight, None, *geometry), gradient, x, weight)
+    return wanted([*gradients, gradient.sum([0, *range(2, gradient.ndim)])], mask)
+
+
+# Pools. An empty stride is the kernel.
+
+
+def per_axis(sizes: Ints, rank: int) -> Ints:
+    return list(sizes) * rank if len(sizes) == 1 else sizes
+
+
+def max_pool(rank: int) -> Function:
+    def pool(
+        x: Tensor, kernel: Ints, stride: Ints = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+    ) -> Any:
+        values, positions = x.max_pool2d(per_axis(kernel, rank), stride or None, dilation, padding, ceil, True)
+        return values, positions.long()
+
+    return pool
+
+
+def max_pool_backward(rank: int) -> Function:
+    def spread(gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
+        planes = filled(x.shape, 0, gradient.dtype).flatten(-rank)
+        positions = options[-1].flatten(-rank)
+        return planes.scatter_reduce(-1, positions, gradient.flatten(-rank), "sum").reshape(x.shape)
+
+    return spread
+
+
+def max_unpool(x: Tensor, positions: Tensor, size: Ints, *geometry: Ints) -> Tensor:
+    batch = x.shape[: -len(size)]
+    planes = filled((*batch, math.prod(size)), 0, x.dtype)
+    return planes.scatter(-1, positions.flatten(len(batch)), x.flatten(len(batch))).reshape(*batch, *size)
+
+
+def avg_pool(rank: int) -> Function:
+    def pool(
+        x: Tensor,
+        kernel: Ints,
+        stride: Ints = (),
+        padding: Any = 0,
+        ceil: bool = False,
+        count_padding: bool = True,
+        divisor: int | None = None,
+    ) -> Tensor:
+        kernel = per_axis(kernel, rank)
+        if divisor is None:
+            return x.avg_pool2d(kernel, stride or None, 1, padding, ceil, count_padding)
+        # Extra zeros at the end stand for an overhang, so that every window has the full size.
+        sizes = x.avg_pool2d(kernel, stride or None, 1, padding, ceil).shape[-rank:]
+        pads = per_axis([padding] if isinstance(padding, int) else padding, rank)
+        axes = zip(x.shape[-rank:], sizes, kernel, per_axis(stride or kernel, rank), pads)
+        widths = [(pad, (size - 1) * step + window - length - pad) for length, size, window, step, pad in axes]
+        padded = x.pad([None] * (x.ndim - rank) + widths)
+        return padded.avg_pool2d(kernel, stride or None) * (math.prod(kernel) / divisor)
+
+    return pool
+
+
+def adaptive_windows(length: int, count: int) -> list[slice]:
+    return [slice(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
+
+
+def adaptive_avg_pool(x: Tensor, sizes: Ints) -> Tensor:
+    for axis, count in enumerate(sizes, x.ndim - len(sizes)):
+        if x.shape[axis] % count == 0:
+            x = x.unflatten(axis, (count, x.shape[axis] // count)).mean(axis + 1)
+        else:
+            windows = adaptive_windows(x.shape[axis], count)
+            x = Tensor.stack([x[(slice(None),) * axis + (window,)].mean(axis) for window in windows], dim=axis)
+    return x
+
+
+def backward_of(function: Function) -> Function:
+    """The backward op that takes the gradient and then the arguments of `function`."""
+    return lambda gradient, x, *options: adjoint(lambda x: function(x, *options), gradient, x)[0]
+
+
+for rank in (2, 3):
+    op(f"max_pool{rank}d_with_indices")(max_pool(rank))
+    op(f"max_pool{rank}d_with_indices_backward")(max_pool_backward(rank))
+    op(f"max_unpool{rank}d")(max_unpool)
+    op(f"avg_pool{rank}d")(avg_pool(rank))
+    op(f"avg_pool{rank}d_backward")(backward_of(avg_pool(rank)))
+    op(f"_adaptive_avg_pool{rank}d")(adaptive_avg_pool)
+    op(f"_adaptive_avg_pool{rank}d_backward")(
+        lambda gradient, x, rank=rank: backward_of(adaptive_avg_pool)(gradient, x, gradient.shape[-rank:])
+    )
+for rank in (1, 2, 3):
+    op(f"reflection_pad{rank}d_backward")(backward_of(lambda x, widths: x.pad(widths, "reflect")))
+    op(f"replication_pad{rank}d_backward")(backward_of(lambda x, widths: x.pad(widths, "replicate")))
+
+
+# Layer normalisation. Its statistics are results too, which the backward op takes.
+
+
+@op("native_layer_norm")
+def layer_norm(x: Tensor, shape: Ints, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+    variance, mean = widened(x).var_mean(range(-len(shape), 0), keepdim=True, correction=0)
+    return to_type(_core.nn_layer_norm(x, shape, weight, bias, eps), x.dtype), mean, (variance + eps).rsqrt()
+
+
+@op("native_layer_norm_backward")
+def layer_norm_backward(
+    gradient: Tensor, x: Tensor, shape: Ints, mean: Tensor, invstd: Tensor, weight: Any, bias: Any, mask: Any
+) -> Any:
+    inner, outer = range(x.ndim - len(shape), x.ndim), range(x.ndim - len(shape))
+    gradient, normalised = widened(gradient), (widened(x) - mean) * invstd
+    scaled = gradient if weight is None else gradient * weight
+    through_statistics = scaled.mean(inner, keepdim=True) + normalised * (scaled * normalised).mean(inner, keepdim=True)
+    results = [(scaled - through_statistics) * invstd, (gradient * normalised).sum(outer), gradient.sum(outer)]
+    owners = (x, weight, bias)
+    return wanted([None if owner is None else to_type(each, owner.dtype) for each, owner in zip(results, owners)], mask)
+
+
+# Attention. The backward op needs no logsumexp, so that is computed only if somebody reads it.
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float | None) -> Tensor:
+    return query.scaled_dot_product_attention(key, value, mask, 0.0, causal, key.shape[-3] != query.shape[-3], scale)
+
+
+@op("_scaled_dot_product_flash_attention_for_cpu")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float = 0.0,
+    causal: bool = False,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    keys = widened(key).repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
+    scores = widened(query) @ keys.transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if causal:
+        scores = scores.const_like(True, "bool").tril().where(scores, -math.inf)
+    scores = scores if attn_mask is None else scores + attn_mask
+    return attend(query, key, value, causal, attn_mask, scale), scores.logsumexp(-1)
+
+
+@op("_scaled_dot_product_flash_attention_for_cpu_backward")
+def attention_backward(
+    gradient: Tensor, *operands: Any, attn_mask: Tensor | None = None, scale: float | None = None
+) -> tuple[Tensor, ...]:
+    query, key, value, _result, _logsumexp, _dropout, causal = operands
+    return tuple(adjoint(lambda *inputs: attend(*inputs, causal, attn_mask, scale), gradient, query, key, value))
+
+
+# The negative log-likelihood, over axis 1 or the only one.
+
+REDUCTIONS = ("none", "mean", "sum")
+
+
+@op("nll_loss_forward", "nll_loss2d_forward")
+def nll_loss(x: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
+    labels = labels.reshape(()) if x.ndim == 1 else labels
+    counted = (labels != ignored).where(to_type(1, x.dtype) if weight is None else weight[labels], 0)
+    return x.nll_loss(labels, weight, ignored, REDUCTIONS[reduction]), counted.sum()
+
+
+@op("nll_loss_backward", "nll_loss2d_backward")
+def nll_loss_backward(gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
+    return adjoint(lambda x: nll_loss(x, *options[:-1])[0], gradient, zeros_like(gradient, x.shape))[0]

@@ -1,0 +1,118 @@
+"""Elementwise ops, with PyTorch's promotion."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from ..dtype import dtypes
+from ..tensor import Tensor
+from .table import Function, adjoint, as_float, op, result_type, to_type, widened, working_type
+
+
+def promoted(function: Function, operands: int, to_float: bool = False) -> Function:
+    """`function`, with its first arguments brought to one dtype, which its result has too."""
+
+    def promoting(*args: Any, **kwargs: Any) -> Tensor:
+        dtype = result_type(*args[:operands])
+        dtype = as_float(dtype) if to_float else dtype
+        working = working_type(dtype)
+        first, *others = args[:operands]
+        # A number after the first stays a number, so that ops can see a constant exponent.
+        others = [to_type(x, working) if isinstance(x, Tensor) else x for x in others]
+        return to_type(function(to_type(first, working), *others, *args[operands:], **kwargs), dtype)
+
+    return promoting
+
+
+def comparison(function: Function) -> Function:
+    def compare(a: Any, b: Any) -> Tensor:
+        dtype = result_type(a, b)
+        # An integer that the dtype cannot hold must not wrap.
+        if isinstance(b, int) and not dtype.min <= b <= dtype.max:
+            dtype = dtypes.int64
+        return function(to_type(a, dtype), to_type(b, dtype))
+
+    return compare
+
+
+def logical(function: Function) -> Function:
+    return lambda a, b: function(a.bool(), b.bool())
+
+
+def scaled(x: Any, alpha: float) -> Any:
+    return x if alpha == 1 else x * alpha
+
+
+for name in ["abs", "neg", "sign", "ceil", "floor", "trunc", "round", "relu", "bitwise_not", "logical_not", "isnan"]:
+    op(name)(getattr(Tensor, name))
+for name in ["isinf", "silu", "mish", "hardswish", "hardsigmoid", "leaky_relu", "celu"]:
+    op(name)(getattr(Tensor, name))
+for name in ["sqrt", "rsqrt", "reciprocal", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "sigmoid"]:
+    op(name)(promoted(getattr(Tensor, name), 1, to_float=True))
+for name in ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]:
+    op(name)(promoted(getattr(Tensor, name), 1, to_float=True))
+for name in ["mul", "pow", "fmod", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"]:
+    op(name)(promoted(getattr(Tensor, name), 2))
+for name in ["div", "atan2", "copysign", "logaddexp"]:
+    op(name)(promoted(getattr(Tensor, name), 2, to_float=True))
+for name in ["eq", "ne", "lt", "le", "gt", "ge"]:
+    op(name)(comparison(getattr(Tensor, name)))
+
+op("add")(promoted(lambda a, b, alpha=1: a + scaled(b, alpha), 2))
+op("sub")(promoted(lambda a, b, alpha=1: a - scaled(b, alpha), 2))
+op("rsub")(promoted(lambda a, b, alpha=1: b - scaled(a, alpha), 2))
+op("floor_divide")(promoted(operator.floordiv, 2))
+op("remainder")(promoted(operator.mod, 2))
+op("bitwise_left_shift", "__lshift__")(promoted(operator.lshift, 2))
+op("bitwise_right_shift", "__rshift__")(promoted(operator.rshift, 2))
+op("logical_and")(logical(operator.and_))
+op("logical_or")(logical(operator.or_))
+op("logical_xor")(logical(operator.xor))
+op("lerp")(promoted(Tensor.lerp, 3))
+op("addcmul")(promoted(lambda x, a, b, value=1: x + scaled(a, value) * b, 3))
+op("addcdiv")(promoted(lambda x, a, b, value=1: x + scaled(a, value) / b, 3))
+op("signbit")(lambda x: Tensor(1.0).copysign(x.float() if x.dtype is not dtypes.float64 else x) < 0)
+op("gelu")(lambda x, approximate="none": x.gelu(approximate))
+op("log_sigmoid_forward")(lambda x: (x.logsigmoid(), x.flatten()[:0]))
+
+
+@op("div.Tensor_mode", "div.Scalar_mode")
+def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
+    return promoted(Tensor.div, 2, to_float=rounding_mode is None)(a, b, rounding_mode=rounding_mode)
+
+
+@op("where.self")
+def where(condition: Tensor, a: Any, b: Any) -> Tensor:
+    dtype = result_type(a, b)
+    return condition.where(to_type(a, dtype), to_type(b, dtype))
+
+
+@op("masked_fill")
+def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return x.masked_fill(mask, to_type(value, x.dtype))
+
+
+@op("clamp", "clamp_min")
+def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    dtype = result_type(*(operand for operand in (x, low, high) if operand is not None))
+    return to_type(x, dtype).clamp(*(None if bound is None else to_type(bound, dtype) for bound in (low, high)))
+
+
+op("clamp_max")(lambda x, high: clamp(x, None, high))
+op("hardtanh")(lambda x, low=-1, high=1: to_type(clamp(x, low, high), x.dtype))
+
+
+@op("threshold_backward")
+def threshold_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return (x <= threshold).where(0, gradient)
+
+
+@op("gelu_backward")
+def gelu_backward(gradient: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
+    return to_type(adjoint(lambda x: x.gelu(approximate), widened(gradient), widened(x))[0], x.dtype)
+
+
+op("silu_backward")(promoted(lambda gradient, x: adjoint(Tensor.silu, gradient, x)[0], 2))
+op("tanh_backward")(promoted(lambda gradient, y: gradient * (1 - y * y), 2))
+op("sigmoid_backward")(promoted(lambda gradient, y: gradient * y * (1 - y), 2))

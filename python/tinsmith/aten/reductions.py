@@ -1,0 +1,190 @@
+"""Reductions, scans, sorts and products. PyTorch's positions are int64, and it takes axis 0 or -1 of a scalar."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..dtype import DType, dtypes
+from ..tensor import Tensor
+from .table import CATEGORY, Function, op, to_type, widened
+
+
+def axes_of(x: Tensor, dim: Any) -> Any:
+    """An empty list means every axis."""
+    return None if dim in (None, [], ()) or x.ndim == 0 else dim
+
+
+def accumulator(x: Tensor, dtype: DType | None) -> Tensor:
+    """`x` in the type that it adds up in: int64 for bool and integers."""
+    return to_type(x, dtype or (x.dtype if CATEGORY[x.dtype] == 2 else dtypes.int64))
+
+
+def along_axis(function: Function) -> Function:
+    """Lets `function(x, axis, ...)`, which keeps the rank, take a scalar."""
+
+    def lifted(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.ndim:
+            return function(x, *args, **kwargs)
+        result = function(x.reshape(1), *args, **kwargs)
+        return tuple(each.reshape(()) for each in result) if isinstance(result, tuple) else result.reshape(())
+
+    return lifted
+
+
+def with_positions(pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    return pair[0], pair[1].long()
+
+
+def total(method: Function) -> Function:
+    def reduce(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
+        x = accumulator(x, dtype)
+        return to_type(method(x, axes_of(x, dim), keepdim), x.dtype)
+
+    return reduce
+
+
+def extreme(method: Function) -> Function:
+    return lambda x, dim=None, keepdim=False: method(x, axes_of(x, dim), keepdim)
+
+
+def position(method: Function) -> Function:
+    def find(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        if dim is None or x.ndim == 0:
+            return method(x.flatten()).reshape((1,) * x.ndim if keepdim else ()).long()
+        return method(x, dim, keepdim).long()
+
+    return find
+
+
+def truth(method: Function) -> Function:
+    def reduce(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        result = method(x, dim if x.ndim else None, keepdim)
+        return result.cast(dtypes.uint8) if x.dtype is dtypes.uint8 else result
+
+    return reduce
+
+
+def spread(method: Function) -> Function:
+    def reduce(x: Tensor, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Any:
+        return method(x, axes_of(x, dim), keepdim, 1 if correction is None else correction)
+
+    return reduce
+
+
+op("sum", "sum.dim_IntList")(total(Tensor.sum))
+op("prod", "prod.dim_int")(total(Tensor.prod))
+op("amax", "max")(extreme(Tensor.max))
+op("amin", "min")(extreme(Tensor.min))
+op("logsumexp")(extreme(Tensor.logsumexp))
+op("argmax")(position(Tensor.argmax))
+op("argmin")(position(Tensor.argmin))
+op("max.dim")(lambda *args: (extreme(Tensor.max)(*args), position(Tensor.argmax)(*args)))
+op("min.dim")(lambda *args: (extreme(Tensor.min)(*args), position(Tensor.argmin)(*args)))
+op("any", "any.dim", "any.dims")(truth(Tensor.any))
+op("all", "all.dim", "all.dims")(truth(Tensor.all))
+for name in ["var", "std", "var_mean", "std_mean"]:
+    op(f"{name}.correction")(spread(getattr(Tensor, name)))
+
+
+@op("mean", "mean.dim")
+def mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
+    x = x.cast(dtype)
+    if not x.is_floating_point():
+        raise RuntimeError(f"mean: the dtype must be a float type, but it is {x.dtype}")
+    return x.mean(axes_of(x, dim), keepdim)
+
+
+op("cumsum")(along_axis(lambda x, dim, dtype=None: accumulator(x, dtype).cumsum(dim).cast(dtype)))
+op("cumprod")(along_axis(lambda x, dim, dtype=None: accumulator(x, dtype).cumprod(dim)))
+op("logcumsumexp")(along_axis(Tensor.logcumsumexp))
+op("cummax")(along_axis(lambda x, dim: with_positions(x.cummax(dim))))
+op("cummin")(along_axis(lambda x, dim: with_positions(x.cummin(dim))))
+op("_softmax")(along_axis(lambda x, dim, to_float: x.softmax(dim, dtypes.float32 if to_float else None)))
+op("_log_softmax")(along_axis(lambda x, dim, to_float: x.log_softmax(dim, dtypes.float32 if to_float else None)))
+
+
+@op("sort", "sort.stable")
+@along_axis
+def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Tensor, Tensor]:
+    return with_positions(x.sort(dim, descending))
+
+
+@op("topk")
+@along_axis
+def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, in_order: bool = True) -> tuple[Tensor, Tensor]:
+    return with_positions(x.topk(k, dim, largest))
+
+
+def ranked(x: Tensor, rank: int, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
+    """The element that sorting puts at `rank` along `dim`, and its position."""
+    if x.ndim == 0:
+        return sort(x)
+    chosen = (slice(None),) * (dim % x.ndim) + (slice(rank, rank + 1) if keepdim else rank,)
+    return tuple(each[chosen] for each in sort(x, dim))
+
+
+@op("kthvalue")
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    if not 1 <= k <= (x.shape[dim] if x.ndim else 1):
+        raise RuntimeError(f"kthvalue: k = {k} is out of range for axis {dim} of shape {x.shape}")
+    return ranked(x, k - 1, dim, keepdim)
+
+
+@op("median.dim")
+def median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
+    """The lower median, or the first NaN if there is one."""
+    values, positions = ranked(x, (x.shape[dim] - 1) // 2 if x.ndim else 0, dim, keepdim)
+    has_nan = extreme(Tensor.any)(x.isnan(), dim, keepdim)
+    first_nan = position(Tensor.argmax)(x, dim, keepdim)
+    return has_nan.where(extreme(Tensor.max)(x, dim, keepdim), values), has_nan.where(first_nan, positions)
+
+
+op("median")(lambda x: median(x.flatten(), 0)[0] if x.numel() else to_type(math.nan, x.dtype))
+
+
+@op("_softmax_backward_data")
+def softmax_backward(gradient: Tensor, y: Tensor, dim: int, dtype: DType) -> Tensor:
+    gradient, y = widened(gradient), widened(y)
+    return to_type(y * (gradient - (gradient * y).sum(axes_of(y, dim), keepdim=True)), dtype)
+
+
+@op("_log_softmax_backward_data")
+def log_softmax_backward(gradient: Tensor, y: Tensor, dim: int, dtype: DType) -> Tensor:
+    gradient, y = widened(gradient), widened(y)
+    return to_type(gradient - y.exp() * gradient.sum(axes_of(y, dim), keepdim=True), dtype)
+
+
+def product(*ranks: int) -> Function:
+    """A matrix product that, unlike matmul, neither broadcasts nor promotes."""
+
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        if (a.ndim, b.ndim) != ranks or a.shape[:-2] != b.shape[:-2] or a.dtype is not b.dtype:
+            raise RuntimeError(f"cannot multiply {a} by {b}: expected ranks {ranks}, one batch size and one dtype")
+        return a.matmul(b, dtype=a.dtype)
+
+    return multiply
+
+
+def plus_product(*ranks: int) -> Function:
+    def add(x: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+        result = product(*ranks)(a, b)
+        result = result if alpha == 1 else result * alpha
+        # With a beta of 0, not even a NaN in `x` counts.
+        return to_type(result if beta == 0 else result + (x if beta == 1 else x * beta).expand(result.shape), a.dtype)
+
+    return add
+
+
+op("mm")(product(2, 2))
+op("bmm")(product(3, 3))
+op("mv")(product(2, 1))
+op("dot", "vdot")(product(1, 1))
+op("addmm")(plus_product(2, 2))
+op("baddbmm")(plus_product(3, 3))
+op("addmv")(plus_product(2, 1))
+
+
+@op("addbmm")
+def addbmm(x: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
+    return plus_product(2, 2)(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)

@@ -1,0 +1,123 @@
+"""The table from ATen overloads to functions over Tinsmith tensors, and PyTorch's rules for dtypes.
+
+A function of the table takes the op's arguments, with Tensors and DTypes in place of PyTorch's, and without those that
+say where a result lives (PLACEMENT). It changes nothing: for an in-place op it returns the new value.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _core
+from ..dtype import DType, _to_torch_dtype, dtypes
+from ..tensor import Tensor
+
+Function = Callable[..., Any]
+TABLE: dict[Any, Function] = {}
+
+PLACEMENT = ("layout", "device", "pin_memory", "memory_format", "non_blocking")
+USUAL_OVERLOADS = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+
+TO_TORCH = {dtype: _to_torch_dtype(dtype) for dtype in dtypes.all}
+FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
+NARROW_FLOATS = frozenset((*dtypes.fp8s, dtypes.float16, dtypes.bfloat16))
+# Promotion never goes down this order.
+CATEGORY = {dtype: 2 if dtypes.is_float(dtype) else int(dtype is not dtypes.bool) for dtype in dtypes.all}
+
+
+def has_kernel(overload: Any, key: str) -> bool:
+    name = overload.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def overloads_of(name: str) -> list[Any]:
+    """The overloads that "add" or "sum.dim_IntList" stands for, but for those that PyTorch always decomposes."""
+    packet_name, _, overload_name = name.partition(".")
+    packet = getattr(torch.ops.aten, packet_name, None)
+    found = [getattr(packet, each, None) for each in ([overload_name] if overload_name else USUAL_OVERLOADS)]
+    dispatched = [each for each in found if each is not None and torch._C._dispatch_has_kernel(each.name())]
+    return [each for each in dispatched if not has_kernel(each, "CompositeImplicitAutograd")]
+
+
+def op(*names: str) -> Callable[[Function], Function]:
+    """Enters a function in the table."""
+
+    def enter(function: Function) -> Function:
+        TABLE.update((overload, function) for name in names for overload in overloads_of(name))
+        return function
+
+    return enter
+
+
+def from_torch_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in FROM_TORCH:
+        raise NotImplementedError(f"Tinsmith has no {dtype}")
+    return FROM_TORCH[dtype]
+
+
+def default_float() -> DType:
+    return FROM_TORCH[torch.get_default_dtype()]
+
+
+def dtype_of(value: Any) -> DType:
+    if isinstance(value, Tensor):
+        return value.dtype
+    if isinstance(value, complex):
+        raise NotImplementedError("Tinsmith has no complex numbers")
+    return dtypes.bool if isinstance(value, bool) else dtypes.int64 if isinstance(value, int) else default_float()
+
+
+def result_type(*operands: Any) -> DType:
+    """PyTorch's promotion: numbers yield to tensors of rank 0, and those to the rest, within a category."""
+    tiers: list[DType | None] = [None, None, None]
+    for operand in operands:
+        tier = 2 if not isinstance(operand, Tensor) else 0 if operand.ndim else 1
+        dtype, so_far = dtype_of(operand), tiers[tier]
+        tiers[tier] = dtype if so_far is None or so_far is dtype else _core.promote(so_far, dtype)
+    return max(filter(None, tiers), key=CATEGORY.__getitem__)
+
+
+def as_float(dtype: DType) -> DType:
+    return dtype if CATEGORY[dtype] == 2 else default_float()
+
+
+def working_type(dtype: DType) -> DType:
+    """The type in which PyTorch computes with `dtype`."""
+    return dtypes.float32 if dtype in NARROW_FLOATS else dtype
+
+
+def to_type(value: Any, dtype: DType) -> Tensor:
+    if not isinstance(value, Tensor):
+        return _core.from_number(value, dtype)
+    return value if value.dtype is dtype else value.cast(dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    return to_type(x, working_type(x.dtype))
+
+
+def filled(shape: Sequence[int], value: Any, dtype: DType) -> Tensor:
+    return to_type(value, dtype).expand(shape)
+
+
+def adjoint(function: Function, gradient: Tensor, *inputs: Tensor) -> list[Tensor]:
+    """What `gradient`, of the result of `function(*inputs)`, sends back to each input. Backward ops are made so."""
+    leaves = [x.detach() for x in inputs]
+    return function(*leaves).gradient(*leaves, gradient=gradient)
+
+
+@functools.cache
+def decompositions() -> dict[Any, Function]:
+    """PyTorch's own formulas for the ops that the table lacks."""
+    known = {**torch._decomp.decomposition_table, **torch._decomp.core_aten_decompositions().materialize()}
+    return {overload: formula for overload, formula in known.items() if overload not in TABLE}
+
+
+def uncovered(overload: Any) -> NotImplementedError:
+    return NotImplementedError(
+        f"Tinsmith does not cover {overload}; set TINSMITH_CPU_FALLBACK=1 to run such ops in PyTorch on the CPU"
+    )

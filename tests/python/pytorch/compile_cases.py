@@ -1,0 +1,91 @@
+"""The torch.compile backend against eager PyTorch. test_pytorch.py runs this; DEVICE=cuda moves it to a GPU."""
+
+import os
+
+import models
+import pytest
+import torch
+
+from tinsmith import Context, GlobalCounters
+from tinsmith.aten.compiler import backend
+from tinsmith.aten.fallback import fallback_counts
+
+torch.set_default_device(os.environ.get("DEVICE"))
+torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_no_device_is_registered():
+    assert torch._C._get_privateuse1_backend_name() == "privateuseone"
+
+
+def test_results_have_eager_strides_and_outlive_later_calls():
+    def function(x):
+        return (x.T * 2).relu(), x[1:, ::2], (x + 1)[0], x.clone(), torch.ones(2), x.sum().long()
+
+    compiled, inputs = torch.compile(function, backend=backend), [torch.randn(3, 4) for _ in range(5)]
+    for x, results in zip(inputs, [compiled(x) for x in inputs]):
+        torch.testing.assert_close(results, function(x), check_stride=True)
+        assert results[3].data_ptr() != x.data_ptr()
+
+
+def test_a_replay_copies_nothing():
+    compiled, x = torch.compile(lambda x: (x * x + 1).relu(), backend=backend), torch.randn(8, 8)
+    for _ in range(3):
+        GlobalCounters.reset()
+        compiled(x)
+    assert (GlobalCounters.kernel_count, GlobalCounters.schedule_count) == (1, 0)
+
+
+def test_writes_to_inputs_and_strided_views():
+    def function(x):
+        x[0] += 1
+        return (x * 2).as_strided((2, 2), (1, 2), 1) + 0
+
+    x = torch.randn(3, 4).T
+    twin = x.clone()
+    torch.testing.assert_close((torch.compile(function, backend=backend)(x), x), (function(twin), twin))
+
+
+def test_dynamic_shapes_forward_and_backward():
+    def function(x):
+        return (x.reshape(x.shape[0] * 2, -1).softmax(0) * torch.arange(x.shape[1] // 2)).square().sum() / x.shape[0]
+
+    compiled = torch.compile(function, backend=backend, dynamic=True)
+    for rows in (3, 5, 5, 5, 3, 7):
+        x = torch.randn(rows, 4, requires_grad=True)
+        torch.testing.assert_close(*[(f(x), torch.autograd.grad(f(x), x)) for f in (compiled, function)])
+
+
+def test_random_ops_draw_anew_and_follow_the_seed():
+    compiled = torch.compile(lambda x: torch.nn.functional.dropout(x) + torch.rand_like(x), backend=backend)
+
+    def draws():
+        torch.manual_seed(3)
+        return [tuple(compiled(torch.ones(8)).tolist()) for _ in range(4)]
+
+    assert draws() == draws() and len(set(draws())) == 4
+
+
+def test_an_uncovered_op_is_named_and_can_fall_back():
+    def function(x):
+        return torch.linalg.cholesky_ex(x * 4).L + 1
+
+    with pytest.raises(Exception, match="linalg_cholesky_ex"):
+        torch.compile(function, backend=backend)(torch.eye(2))
+    torch.compiler.reset()
+    with Context(TINSMITH_CPU_FALLBACK=1):
+        assert torch.compile(function, backend=backend)(torch.eye(2)).tolist() == [[3, 1], [1, 3]]
+    assert sum(fallback_counts.values()) == 1
+
+
+@pytest.mark.parametrize("name", ["resnet", "gpt2"])
+def test_training_gives_pytorchs_losses(name):
+    expected = models.losses(*models.make(name))
+    model, batch, make_optimizer = models.make(name)
+    got = models.losses(torch.compile(model, backend=backend), batch, make_optimizer)
+    assert got == pytest.approx(expected, rel=2e-3) and got[-1] < got[0]

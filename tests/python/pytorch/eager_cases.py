@@ -1,0 +1,191 @@
+"""The device "tiny" or, with ROUTE=subclass, the tensor subclass, against PyTorch's CPU. test_pytorch.py runs this."""
+
+import copy
+import io
+import os
+
+import models
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes as natively
+from torch.utils._pytree import tree_map_only
+
+from tinsmith import Context, GlobalCounters
+from tinsmith.aten.eager import upload
+
+IS_DEVICE = os.environ.get("ROUTE", "device") == "device"
+if IS_DEVICE:
+    import tinsmith.torch as route
+else:
+    import tinsmith.torch_subclass as route
+DEVICE = "tiny" if IS_DEVICE else "cpu"
+device_only = pytest.mark.skipif(not IS_DEVICE, reason="the subclass is no device")
+
+
+def ours(x):
+    return x.to("tiny") if IS_DEVICE else route.eager.new(upload(x))
+
+
+def plain(x):
+    return x.detach().cpu() if IS_DEVICE else x.plain()
+
+
+def agrees(function, *shapes):
+    with natively():
+        inputs = [torch.randn(shape) for shape in shapes]
+        expected = function(*[x.clone() for x in inputs])
+    got = tree_map_only(torch.Tensor, plain, function(*map(ours, inputs)))
+    with natively():
+        torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x.T,
+        lambda x: x[1:3, 1::2],
+        lambda x: x[2],
+        lambda x: x[3, 4],
+        lambda x: x.diagonal(1),
+        lambda x: x.view(2, 2, 6).permute(2, 0, 1)[1:],
+        lambda x: x.as_strided((2, 2), (7, 2), 5),
+        lambda x: x.data.detach()[:, :0],
+    ],
+)
+def test_a_write_shows_through_every_alias(view):
+    def program(x):
+        part, before = view(x), x * 1
+        part.mul_(2).add_(1)
+        seen = part.clone()
+        x.sub_(3)
+        return x, part, before, seen, part.stride(), part.storage_offset()
+
+    agrees(program, (4, 6))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: ((x.T + 1).stride(), x.T.clone().stride(), x.T.exp().T.view(-1)),
+        lambda x: (x.unfold(1, 3, 1) * 1, x[0].expand(3, 6) * 1),
+        lambda x: (x.view(torch.int16)[1].bitwise_and_(255), x),
+        lambda x: torch.add(x, 1, out=x.new_empty(0)),
+        lambda x: x[:1].resize_(2, 3),
+        lambda x: x.resize_(30)[:24],
+        lambda x: (x.to(torch.uint8) + x.to(torch.int8), x.long().sum(), x.half() * x[0, 0].double(), x.int() / 2),
+        lambda x: (x[x > 0], x.index_put_((torch.tensor([1, 1]),), x[0].clone(), accumulate=True)),
+        lambda x: (x.topk(2).indices, x.masked_select(x[0] > 0), x // 0.3, str(x.gt(0).int()).split("]]")[0]),
+    ],
+)
+def test_programs(program):
+    agrees(lambda x: program(x.abs() * x.sign().relu()), (4, 6))
+
+
+def test_ops_fuse_until_a_value_is_read():
+    x = torch.ones(64, device=DEVICE) + 1
+    plain(x)
+    GlobalCounters.reset()
+    y = (x * x + x).relu().sin()
+    assert GlobalCounters.kernel_count == 0
+    plain(y)
+    assert GlobalCounters.kernel_count == 1
+
+
+def test_a_loop_that_never_reads_stays_flat(monkeypatch):
+    monkeypatch.setattr("tinsmith.aten.storage.MAX_PENDING_OPS", 64)
+    with natively():
+        step = torch.ones(1024)
+    total, used = ours(step), []
+    for _ in range(600):
+        total += ours(step)
+        used.append(GlobalCounters.mem_used)
+    assert max(used[300:]) <= max(used[:300]) and total[0].item() == 601
+
+
+def test_in_place_ops_check_as_on_the_cpu():
+    x = torch.ones(2, device=DEVICE)
+    for bad in (lambda: x.long().add_(0.5), lambda: x.add_(x.expand(2, 2)), lambda: x.expand(2, 2).add_(1)):
+        with pytest.raises(RuntimeError):
+            bad()
+
+
+def test_an_uncovered_op_is_named_and_can_fall_back():
+    x = torch.eye(2, device=DEVICE) * 4
+    with pytest.raises(NotImplementedError, match="linalg_cholesky_ex"):
+        torch.linalg.cholesky_ex(x)
+    with Context(TINSMITH_CPU_FALLBACK=1):
+        assert torch.linalg.cholesky_ex(x).L.tolist() == [[2, 0], [0, 2]]
+    assert sum(route.fallback_counts.values()) == 1
+
+
+def test_seeding():
+    def draw(seed):
+        torch.manual_seed(seed)
+        return plain(nn.functional.dropout(torch.randn(20000, device=DEVICE), 0.25)).numpy()
+
+    values = draw(1)
+    assert (values == draw(1)).all() and (values != draw(2)).any()
+    assert abs((values == 0).mean() - 0.25) < 0.02 and abs(values[values != 0].std() * 0.75 - 1) < 0.03
+
+
+def test_modules_keep_ties_and_can_be_copied_and_saved():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
+    model[2].weight = weight = model[0].weight
+    model.to(DEVICE)
+    assert model[2].weight is model[0].weight is weight and weight.device.type == DEVICE
+
+    twin, file = copy.deepcopy(model), io.BytesIO()
+    torch.save(model.state_dict(), file)
+    with torch.no_grad():
+        weight.zero_()
+    file.seek(0)
+    model.load_state_dict(torch.load(file))
+    assert weight.tolist() == twin[2].weight.tolist() != [[0] * 3] * 3
+
+
+@device_only
+def test_devices_do_not_mix():
+    x = torch.ones(2, device="tiny")
+    assert (x * torch.tensor(3)).to("cpu", non_blocking=True).tolist() == [3, 3]
+    with pytest.raises(RuntimeError, match="same device"):
+        x + torch.ones(2)
+    with pytest.raises(RuntimeError, match="tiny:1"):
+        torch.ones(2, device="tiny:1")
+
+
+@device_only
+def test_autocast():
+    x = torch.ones(2, 2, device="tiny")
+    with torch.autocast("tiny", torch.bfloat16):
+        assert ((x @ x).dtype, (x @ x).softmax(0).dtype, (x + x).dtype) == (
+            torch.bfloat16,
+            torch.float32,
+            torch.float32,
+        )
+
+
+def test_a_failing_hook_does_not_end_the_process():
+    x = torch.ones(2, device=DEVICE, requires_grad=True)
+    x.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises((ZeroDivisionError, SystemError)):
+        x.sum().backward()
+
+
+def test_max_pool_backward():
+    x = torch.arange(9.0, device=DEVICE).reshape(1, 1, 3, 3).requires_grad_()
+    nn.functional.max_pool2d(x, 2, 1).sum().backward()
+    assert x.grad.flatten().tolist() == [0, 0, 0, 0, 1, 1, 0, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["resnet", "gpt2"])
+def test_training_gives_pytorchs_losses(name):
+    with natively():
+        expected = models.losses(*models.make(name))
+        model, batch, make_optimizer = models.make(name)
+    for tensor in [*model.parameters(), *model.buffers()]:
+        moved = ours(tensor.detach())
+        torch.utils.swap_tensors(tensor, nn.Parameter(moved) if tensor.requires_grad else moved)
+    got = models.losses(model, list(map(ours, batch)), make_optimizer)
+    assert got == pytest.approx(expected, rel=2e-3) and got[-1] < got[0]

@@ -1,0 +1,34 @@
+"""PyTorch on Tinsmith. The device and the subclass each change a whole process, so their cases run in children."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
+
+
+def run(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, env={**os.environ, **environment}
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("route", ["device", "subclass"])
+def test_eager(route):
+    run(*PYTEST, HERE / "pytorch/eager_cases.py", ROUTE=route)
+
+
+def test_compile():
+    run(*PYTEST, HERE / "pytorch/compile_cases.py")
+
+
+def test_a_slice_of_opinfo():
+    summary = run(HERE.parents[1] / "tools/opinfo.py", "--every", "12").splitlines()[-1].split()
+    passed, total = int(summary[2]), int(summary[4])
+    assert passed >= total * 2 / 3

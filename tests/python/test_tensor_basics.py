@@ -1,0 +1,206 @@
+"""Tensor as a Python object: construction, reading, operators, subscripts, copies and errors."""
+
+import copy
+import gc
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+
+from tinsmith import Context, GlobalCounters, Tensor, Variable, dtypes
+from tinsmith.dtype import _from_np_dtype, _to_np_dtype, can_lossless_cast, least_upper_dtype, truncate
+
+
+@pytest.mark.parametrize(
+    ("data", "dtype", "values"),
+    [
+        (3, dtypes.weakint, 3),
+        (2.5, dtypes.weakfloat, 2.5),
+        (True, dtypes.bool, True),
+        ([], dtypes.float32, []),
+        ([[], []], dtypes.float32, [[], []]),
+        ([True, False], dtypes.bool, [True, False]),
+        ([True, 2], dtypes.int32, [1, 2]),
+        (((1, 2), [3, 4.5]), dtypes.float32, [[1, 2], [3, 4.5]]),
+        (b"ab", dtypes.uint8, [97, 98]),
+        (np.float16(1.5), dtypes.float16, 1.5),
+        ([np.int64(1), np.int64(2)], dtypes.int32, [1, 2]),
+        ([np.array([1.0]), np.array([2.0])], dtypes.float32, [[1], [2]]),
+        (np.arange(6).reshape(2, 3).T[::-1], dtypes.int64, [[2, 5], [1, 4], [0, 3]]),
+        (np.array([1, 256], ">i2"), dtypes.int16, [1, 256]),
+    ],
+)
+def test_construction_infers_the_dtype(data, dtype, values):
+    tensor = Tensor(data)
+    assert (tensor.dtype, tensor.tolist()) == (dtype, values)
+
+
+@pytest.mark.parametrize(
+    ("data", "dtype", "values"),
+    [
+        ([1.7, -2.7], "int32", [1, -2]),
+        ([300, -1], "uint8", [44, 255]),
+        ([2**64 - 1], "uint64", [2**64 - 1]),
+        ([2, 0], "bool", [True, False]),
+        ([0.1, 1e10], "half", [0.0999755859375, float("inf")]),
+        ([0.1], "bfloat16", [0.10009765625]),
+        ([0.1], "fp8e4m3", [0.1015625]),
+        (b"\x01\x02", "int16", [513]),
+        (np.array([2.5]), "int8", [2]),
+    ],
+)
+def test_construction_converts_to_a_dtype(data, dtype, values):
+    assert Tensor(data, dtype=dtype).tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("data", "error"), [([[1], [2, 3]], ValueError), ([1, [2]], ValueError), (["a"], RuntimeError), ({1}, RuntimeError)]
+)
+def test_bad_data_is_refused(data, error):
+    with pytest.raises(error):
+        Tensor(data)
+
+
+def test_a_list_that_holds_itself_is_refused():
+    data = []
+    data.append(data)
+    with pytest.raises(ValueError, match="nested"):
+        Tensor(data)
+
+
+def test_data_is_copied_in_and_out():
+    array = np.ones(3, np.float32)
+    tensor = Tensor(array)
+    array[0] = 5
+    tensor.numpy()[1] = 7
+    assert tensor.tolist() == [1, 1, 1]
+
+
+def test_a_file_is_read_and_never_written(tmp_path):
+    path = tmp_path / "bytes"
+    path.write_bytes(bytes([1, 0, 2, 0]))
+    tensor = Tensor(path, dtype="int16")
+    assert tensor.assign(tensor + 1).tolist() == [2, 3]
+    assert path.read_bytes() == bytes([1, 0, 2, 0])
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in dtypes.all if dtype.fmt])
+def test_numpy_round_trip(dtype):
+    array = np.array([[0, 1], [1, 0]], _to_np_dtype(dtype))
+    assert _from_np_dtype(array.dtype) is dtype
+    np.testing.assert_array_equal(np.asarray(Tensor(array)), array, strict=True)
+    item = Tensor(array)[0, 1].item()
+    assert item == 1 and type(item) is type(array[0, 1].item())
+
+
+def test_numbers_are_weak_on_either_side():
+    x = Tensor([4], dtype="int8")
+    assert [(each.dtype, each.item()) for each in (x + 1, 10 - x, np.int64(2) * x)] == [(dtypes.int8, v) for v in (5, 6, 8)]
+    assert (np.array([1], np.int8) + x).tolist() == [5]
+    assert x.sub(10, reverse=True).item() == 6
+    assert (Tensor([1.0]) * 2**70).item() == 2.0**70
+
+
+def test_in_place_operators_write_through_views():
+    x = Tensor([1.0, 2.0, 3.0])
+    tail = alias = x[1:]
+    tail *= 10
+    assert tail is alias and x.tolist() == [1, 20, 30]
+
+
+def test_other_objects_are_not_operands():
+    assert (Tensor([1]) == None) is False  # noqa: E711
+    with pytest.raises(TypeError):
+        Tensor([1]) + "a"
+    with pytest.raises(TypeError):
+        bool(Tensor([1]))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [np.int64(1), (..., None, -1), slice(-(10**30), 10**30), slice(None, None, -2), [0, -1], ([1], slice(None), [2, 0])]
+    + [np.array([True, False]), [True, False], [], (), True],
+)
+def test_subscripts_read_and_write_as_in_numpy(key):
+    array = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
+    tensor = Tensor(array)
+    np.testing.assert_array_equal(tensor[key].numpy(), array[key], strict=True)
+    tensor[key] = array[key] = -1
+    np.testing.assert_array_equal(tensor.numpy(), array)
+
+
+@pytest.mark.parametrize(("key", "error"), [(3, IndexError), (1.0, IndexError), (slice(1.0, 2), TypeError)])
+def test_bad_subscripts(key, error):
+    with pytest.raises(error):
+        Tensor([1, 2, 3])[key]
+
+
+def test_arguments_bind_as_in_python():
+    x = Tensor.ones(2, 3)
+    assert x.reshape(3, 2).shape == x.reshape((3, 2)).shape == x.reshape(shape=[3, -1]).shape == (3, 2)
+    assert Tensor.zeros(shape=(2,)).shape == (2,)
+    assert Tensor.stack([x, x]).shape == x.stack(x).shape == (2, 2, 3)
+    assert str(inspect.signature(x.sum)) == "(axis=None, keepdim=False, dtype=None)"
+    for call in (lambda: x.sum(0, axis=0), lambda: x.sum(axes=0), x.cast, lambda: x.relu(1), lambda: x.sum(0.5)):
+        with pytest.raises(TypeError):
+            call()
+    with pytest.raises(ValueError, match="'none', 'tanh'"):
+        x.gelu("other")
+
+
+def test_an_error_does_not_outlive_its_call():
+    with pytest.raises(IndexError, match="axis 5"):
+        Tensor.ones(2).sum(5)
+    with pytest.raises(ValueError, match=r"\(2,?\)"):
+        Tensor.ones(2) + Tensor.ones(3)
+    assert Tensor.ones(2).grad is None
+
+
+def test_grad_accumulates_and_keeps_its_identity():
+    x = Tensor([1.0, 2.0])
+    (x * x).sum().backward()
+    x.sum().backward()
+    assert x.grad is x.grad and x.grad.tolist() == [3, 5]
+    x.grad = None
+    assert x.grad is None
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), Tensor.clone])
+def test_copies_are_separate_and_keep_state(duplicate):
+    x = Tensor([[1.0, 2.0]], dtype="bfloat16").is_param_(False)
+    x.grad = x * 2
+    y = duplicate(x)
+    x.assign(0)
+    assert (y.tolist(), y.dtype, y.is_param, y.grad.tolist()) == ([[1, 2]], dtypes.bfloat16, False, [[2, 4]])
+
+
+def test_memory_goes_with_the_last_reference():
+    gc.collect()
+    before = GlobalCounters.mem_used
+    x = Tensor(np.zeros(1 << 16, np.float32)).realize()
+    assert GlobalCounters.mem_used >= before + (1 << 18)
+    del x
+    assert GlobalCounters.mem_used == before
+
+
+def test_symbolic_shape():
+    length = Variable("length", 1, 8).bind(3)
+    part = Tensor.ones(8)[:length]
+    assert part.shape == (length,) and part.max_shape == (8,) and part.sum().item() == 3
+    with pytest.raises(ValueError, match="symbolic"):
+        part.numpy()
+
+
+def test_default_dtypes_follow_the_context():
+    with Context(DEFAULT_FLOAT="half", DEFAULT_INT=dtypes.int64):
+        assert (Tensor([1.0]).dtype, Tensor.ones(1).dtype, Tensor([1]).dtype) == (dtypes.half, dtypes.half, dtypes.long)
+    assert dtypes.default_float is dtypes.float32
+
+
+def test_dtype_facts():
+    assert least_upper_dtype(dtypes.uint8, dtypes.int8, dtypes.bool) is dtypes.int16
+    assert (dtypes.int8.min, dtypes.uint16.max, dtypes.finfo(dtypes.bfloat16)) == (-128, 65535, (8, 7))
+    assert can_lossless_cast(dtypes.int16, dtypes.float32) and not can_lossless_cast(dtypes.int32, dtypes.float32)
+    assert truncate[dtypes.uint8](300) == 44
+    assert pickle.loads(pickle.dumps(dtypes.half)) is dtypes.float16
