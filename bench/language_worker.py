@@ -8,7 +8,7 @@ import runpy
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from os import sched_getaffinity
 from pathlib import Path
@@ -33,20 +33,19 @@ def convert(path: str) -> dict[str, Any]:
     return {"folder": str(folder)}
 
 
-def time_tokens(generate: Callable[[], Iterator[int]], memory_before: int) -> dict[str, Any]:
+def time_tokens(generate: Callable[[int], list[int]], memory_before: int) -> dict[str, Any]:
     prompts, tokens = [], []
-    for _ in range(2 + RUNS):  # two runs warm up
+    for _ in range(1 + RUNS):  # the first warms up
         start = perf_counter()
-        stream = generate()
-        answer = [next(stream)]
+        generate(1)
         middle = perf_counter()
-        answer += islice(stream, ANSWER)
+        answer = generate(1 + ANSWER)
         prompts.append(middle - start)
-        tokens.append((perf_counter() - middle) / ANSWER)
+        tokens.append((perf_counter() - middle - prompts[-1]) / ANSWER)
     peak = memory("VmHWM") - memory_before
     return {
-        "prompt": statistics.median(prompts[2:]),
-        "token": statistics.median(tokens[2:]),
+        "prompt": statistics.median(prompts[1:]),
+        "token": statistics.median(tokens[1:]),
         "peak": peak,
         "answer": answer,
     }
@@ -59,23 +58,20 @@ def on_tinsmith(path: str, device: str) -> dict[str, Any]:
     memory_before = memory("VmRSS")
     model = load_model(Path(path))[0]
     generator = Generator(model, capacity_for(model, len(PROMPT) + ANSWER + 1))
-    return time_tokens(lambda: generator(PROMPT), memory_before)
+    return time_tokens(lambda count: list(islice(generator(PROMPT), count)), memory_before)
 
 
 def on_transformers(path: str, device: str) -> dict[str, Any]:
     import torch
-    from transformers import LlamaForCausalLM
+    from transformers import GenerationConfig, LlamaForCausalLM
 
     memory_before = memory("VmRSS")
     model = LlamaForCausalLM.from_pretrained(path, dtype=torch.float32).to("cuda" if device == "CUDA" else "cpu")
 
-    @torch.inference_mode()
-    def generate() -> Iterator[int]:
-        tokens, cache = torch.tensor([PROMPT], device=model.device), None
-        while True:
-            result = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            tokens, cache = result.logits.argmax(-1), result.past_key_values
-            yield tokens.item()
+    model.generation_config = GenerationConfig()  # greedy, with no token that ends the answer
+
+    def generate(count: int) -> list[int]:
+        return model.generate(torch.tensor([PROMPT], device=model.device), max_new_tokens=count)[0, -count:].tolist()
 
     return time_tokens(generate, memory_before)
 

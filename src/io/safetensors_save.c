@@ -38,26 +38,25 @@ static tin_status lay_out(item *items, tin_tensor *const *tensors, int count) {
   return TIN_OK;
 }
 
-static json_t *describe(const item *it) {
-  json_t *shape = json_array();
-  for (int axis = 0; axis < tin_rank(it->tensor); axis++) {
-    int64_t size;
-    if (tin_dim_value(tin_size(it->tensor, axis), &size) == TIN_OK &&
-        json_array_append_new(shape, json_integer(size)) == 0)
-      continue;
-    json_decref(shape);
-    return NULL;
-  }
-  return json_pack("{s:s, s:o, s:[I, I]}", "dtype", it->type->name, "shape", shape, "data_offsets",
-                   (json_int_t)it->offset, (json_int_t)(it->offset + it->bytes));
-}
-
 /* Takes over `value`, which is NULL if it could not be made. */
 static tin_status put(json_t *object, const char *key, json_t *value) {
   bool repeated = json_object_get(object, key) != NULL;
   if (json_object_set_new(object, key, value) != 0)
     return tin_fail(TIN_ERR_VALUE, "safetensors_save: the entry '%s' is not UTF-8 text", key ? key : "(NULL)");
   return repeated ? tin_fail(TIN_ERR_VALUE, "safetensors_save: the name '%s' comes twice", key) : TIN_OK;
+}
+
+static tin_status put_item(json_t *header, const char *name, const item *it) {
+  json_t *fields = json_pack("{s:s, s:[], s:[I, I]}", "dtype", it->type->name, "shape", "data_offsets",
+                             (json_int_t)it->offset, (json_int_t)(it->offset + it->bytes));
+  if (!fields) return tn_json_no_memory();
+  TN_TRY(put(header, name, fields));
+  for (int axis = 0; axis < tin_rank(it->tensor); axis++) {
+    int64_t size;
+    TN_TRY(tin_dim_value(tin_size(it->tensor, axis), &size));
+    if (json_array_append_new(json_object_get(fields, "shape"), json_integer(size)) != 0) return tn_json_no_memory();
+  }
+  return TIN_OK;
 }
 
 static tin_status fill_header(json_t *header, const char *const *names, const item *items, int count,
@@ -68,7 +67,7 @@ static tin_status fill_header(json_t *header, const char *const *names, const it
   for (int i = 0; i < count; i++) {
     if (names[i] && strcmp(names[i], "__metadata__") == 0)
       return tin_fail(TIN_ERR_VALUE, "safetensors_save: no tensor may be called __metadata__");
-    TN_TRY(put(header, names[i], describe(&items[i])));
+    TN_TRY(put_item(header, names[i], &items[i]));
   }
   return TIN_OK;
 }

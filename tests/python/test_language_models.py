@@ -7,6 +7,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import tokenizers
@@ -51,12 +52,8 @@ def small_tokenizer():
 
 
 def their_tokens(model, prompt, count):
-    tokens, cache = torch.tensor([prompt]), None
-    for _ in range(count):
-        with torch.no_grad():
-            result = model(tokens, past_key_values=cache, use_cache=True)
-        tokens, cache = result.logits[:, -1:].argmax(-1), result.past_key_values
-        yield tokens.item()
+    model.generation_config = transformers.GenerationConfig()  # greedy, with no token that ends the answer
+    return model.generate(torch.tensor([prompt]), max_new_tokens=count)[0, len(prompt) :].tolist()
 
 
 def our_tokens(path, prompt, count):
@@ -70,19 +67,22 @@ def test_greedy_tokens_from_a_sharded_folder(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(generation, "CHUNK", 4)
     model, prompt = small_model(kind, SETTINGS[kind]), list(range(5, 19))
     model.save_pretrained(tmp_path, max_shard_size="100KB")
-    assert our_tokens(tmp_path, prompt, 12) == list(their_tokens(model, prompt, 12))
+    assert our_tokens(tmp_path, prompt, 12) == their_tokens(model, prompt, 12)
 
 
-@pytest.mark.parametrize(("kind", "tolerance"), [("F32", 1e-4), ("Q8_0", 0.2)])
-def test_scores_and_vocabulary_from_gguf(kind, tolerance, tmp_path):
+@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
+def test_scores_and_vocabulary_from_gguf(kind, tmp_path):
     theirs, tokenizer = small_model("llama", LLAMA), small_tokenizer()
     write_gguf(tmp_path / "model.gguf", theirs, kind, tokenizer, "gpt-2")
+    stored = gguf.GGMLQuantizationType[kind]
+    for matrix in (parameter for parameter in theirs.parameters() if parameter.ndim == 2):
+        matrix.data = torch.tensor(gguf.dequantize(gguf.quantize(matrix.data.numpy(), stored), stored))
     ours, metadata = load_model(tmp_path / "model.gguf")
     prompt = text.from_gguf(metadata).encode("<s>" + TEXT)
     assert prompt == tokenizer.encode("<s>" + TEXT)
     ours.reserve(64)
     assert_allclose(
-        ours(Tensor(prompt), 0).numpy(), theirs(torch.tensor([prompt])).logits[0, -1].detach(), atol=tolerance
+        ours(Tensor(prompt), 0).numpy(), theirs(torch.tensor([prompt])).logits[0, -1].detach(), atol=1e-4
     )
 
 
@@ -118,7 +118,7 @@ def test_the_command(tmp_path):
     tokenizer.save_pretrained(tmp_path)
     prompt = tokenizer.encode("<s>user: {{ hi }}\n<s>assistant:")
     done = run_llm(tmp_path, "{{ hi }}", "--max-tokens", 8)
-    assert done.stdout == tokenizer.decode(list(their_tokens(model, prompt, 8))) + "\n"
+    assert done.stdout == tokenizer.decode(their_tokens(model, prompt, 8)) + "\n"
     assert "tokens/s" in done.stderr
 
     sampled = [run_llm(tmp_path, "hi", "--temperature", 2, "--top-p", 0.9, "--seed", seed).stdout for seed in (1, 1, 2)]
@@ -135,7 +135,7 @@ def test_published_models_give_the_same_50_tokens(name):
         pytest.skip(f"cannot download {name}: {error}")
     prompt = text.from_folder(folder).encode("The history of tin mining begins")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    assert our_tokens(folder, prompt, 50) == list(their_tokens(theirs, prompt, 50))
+    assert our_tokens(folder, prompt, 50) == their_tokens(theirs, prompt, 50)
 
 
 def test_the_fine_tuning_example_matches_pytorch_and_resumes(tmp_path, built):

@@ -54,15 +54,19 @@ class Vocabulary:
 
     def stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text of `tokens` as they come. A character that spans several tokens waits until it is whole."""
-        recent = prompt[-4:]  # a token's spacing depends on what it follows
-        shown = len(self.tokenizer.decode(recent))
+        shown = prompt
+        waiting: list[int] = []
+
+        def new_text() -> str:  # a token's spacing depends on what it follows
+            return self.tokenizer.decode(shown + waiting)[len(self.tokenizer.decode(shown)) :]
+
         for token in tokens:
-            recent.append(token)
-            text = self.tokenizer.decode(recent)
-            if not text.endswith("\ufffd"):
-                yield text[shown:]
-                recent = recent[-4:]
-                shown = len(self.tokenizer.decode(recent))
+            waiting.append(token)
+            if not (text := new_text()).endswith("\ufffd"):
+                yield text
+                shown, waiting = waiting, []
+        if waiting:
+            yield new_text()
 
 
 def from_folder(folder: Path) -> Vocabulary:

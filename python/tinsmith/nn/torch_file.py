@@ -64,7 +64,7 @@ def rebuild_tensor(storage: Tensor, offset: int, shape: Any, strides: Any, *rest
 
 
 def rebuild_typed_tensor(storage: Tensor, offset: int, shape: Any, strides: Any, *rest: Any) -> Tensor:
-    return rebuild_tensor(storage.bitcast(rest[2]), offset, shape, strides)
+    return rebuild_tensor(storage.bitcast(TENSOR_TYPES[rest[2]]), offset, shape, strides)
 
 
 REBUILDERS: dict[str, Callable[..., Any]] = {
@@ -90,7 +90,7 @@ class Reader(pickle.Unpickler):
             return OrderedDict
         if module.partition(".")[0] == "torch":
             if name in STORAGE_TYPES or name in TENSOR_TYPES:
-                return (STORAGE_TYPES | TENSOR_TYPES)[name].name
+                return name
             if name in REBUILDERS:
                 return lambda *arguments: REBUILDERS[name](*arguments)
             if name.endswith("Storage") or name.startswith("_rebuild"):
@@ -103,7 +103,7 @@ class Reader(pickle.Unpickler):
         if identity[0] == "module":  # the older format names a class this way
             return identity[1]
         _, type_name, key, _, count = identity[:5]
-        dtype = next(dtype for dtype in STORAGE_TYPES.values() if dtype.name == type_name)
+        dtype = STORAGE_TYPES[type_name]
         if key not in self.storages:
             self.storages[key] = (
                 values_of(self.read_storage(key), dtype, count)
