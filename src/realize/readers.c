@@ -57,12 +57,17 @@ static void spread_down(survey *around, uint8_t mask) {
   }
 }
 
+/* A pending write, such as batch norm's to its statistics, must run even if only a scope holds its target. */
+static bool is_reader(const tn_storage *storage) {
+  return tn_storage_is_retained(storage) || (tn_version_of(storage->node)->written && !storage->is_gradient);
+}
+
 static bool walk_lazy_storages(survey *around, int64_t before) {
   for (tn_storage *storage = tn_lazy_storages(); storage; storage = storage->older) {
     const tn_version *version = tn_version_of(storage->node);
     if (tn_is_computed(version) || version->role & TN_ROLE_STORED) continue;
     if (version->serial < around->oldest || version->serial >= before) continue;
-    if (!around->has_kept && !storage->is_gradient && !tn_storage_is_retained(storage)) continue;
+    if (!around->has_kept && !storage->is_gradient && !is_reader(storage)) continue;
     if (!TN_PUSH(&around->sources, storage->node)) return false;
     if (!tn_order_add(&around->order, storage->node, survey_edge, around)) return false;
   }
@@ -86,7 +91,7 @@ static bool choose_readers_to_run(survey *around, bool may_copy, tn_readers *rea
     tn_node *source = around->sources.at[i];
     uint8_t *mark = mark_of(around, source);
     if (*mark & REACHES_LOST) continue;
-    bool retained = tn_storage_is_retained(tn_version_of(source)->storage);
+    bool retained = is_reader(tn_version_of(source)->storage);
     uint8_t reasons = retained ? REACHES_WEIGHT : 0;
     if (!may_copy) reasons |= REACHES_KEPT | (retained ? REACHES_COPYABLE : 0);
     if (*mark & reasons && !(*mark & REACHES_UNKNOWN)) {
