@@ -1,0 +1,89 @@
+/* Fails each allocation in turn. The work must then give an error or the right answer, leak nothing, and work again. */
+#include "runtime/runtime.h"
+#include "small_model.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+typedef tin_status (*work)(double *result);
+
+/* Plans go too, so that every attempt schedules afresh. */
+static int64_t live_blocks(void) {
+  tn_entry entry = tn_enter();
+  tn_plans_forget();
+  tn_leave(entry);
+  tin_device_trim();
+  return tn_alloc_balance();
+}
+
+static void fail_each_allocation(work attempt) {
+  double expected, result;
+  assert_int_equal(attempt(&expected), TIN_OK);
+  int64_t blocks = live_blocks(), n_errors = 0;
+
+  for (int64_t countdown = 0;; countdown++) {
+    tin_error_clear();
+    tn_alloc_fail_after(countdown);
+    tin_status status = attempt(&result);
+    bool reached = tn_alloc_fail_after(-1) < 0;
+    if (status == TIN_OK ? result != expected : status != TIN_ERR_MEMORY || tin_error_kind() != TIN_ERR_MEMORY)
+      fail_msg("allocation %d: status %d, result %g, message: %s", (int)countdown, status, result, tin_error_message());
+    n_errors += status != TIN_OK;
+    if (countdown % 16 == 0) assert_true(attempt(&result) == TIN_OK && result == expected);
+    if (live_blocks() != blocks)
+      fail_msg("allocation %d leaks %d blocks", (int)countdown, (int)(live_blocks() - blocks));
+    if (!reached) break;
+  }
+  assert_true(n_errors > 0);
+}
+
+static tin_status train_with_replay(double *loss) { return small_model_train(3, true, loss); }
+
+static void through_training(void **state) {
+  (void)state;
+  assert_int_equal(tin_device_set_default("INTERP"), TIN_OK);
+  fail_each_allocation(train_with_replay);
+}
+
+static tin_status use_the_other_kinds(double *result) {
+  tin_scope scope = tin_scope_begin();
+  tin_dim length = tin_bind(tin_variable("length", 1, 4), 3);
+  tin_tensor *x = tin_from_data((const float[]){3, 1, 2, 8, 6, 7, 5, 4}, TIN_DIMS(2, 4), TIN_FLOAT32, NULL);
+  tin_tensor *order = tin_argsort(x, 1, false);
+  tin_tensor *sums = tin_scatter_with(x, 1, order, tin_scan(tin_gather(x, 1, order), 1, TIN_OP_ADD), TIN_OP_ADD);
+  tin_tensor *part = tin_narrow(sums, 1, 0, length);
+  part = tin_to(tin_assign(part, tin_flip(part, TIN_INTS(0))), "INTERP:1");
+  tin_status status = tin_item_float(tin_sum(part, TIN_ALL_AXES, TIN_DROP_DIMS), result);
+  tin_scope_end(scope);
+  return status;
+}
+
+static void through_sorts_writes_and_copies(void **state) {
+  (void)state;
+  assert_int_equal(tin_device_set_default("INTERP"), TIN_OK);
+  fail_each_allocation(use_the_other_kinds);
+}
+
+static tin_status compile_a_product(double *result) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *x = tin_from_data((const float[]){3, 1, 2, 8, 6, 7}, TIN_DIMS(2, 3), TIN_FLOAT32, NULL);
+  tin_tensor *gram = tin_matmul(x, tin_permute(x, TIN_INTS(1, 0)));
+  tin_status status = tin_item_float(tin_max(gram, TIN_ALL_AXES, TIN_DROP_DIMS), result);
+  tin_scope_end(scope);
+  return status;
+}
+
+static void through_the_compiler(void **state) {
+  (void)state;
+  assert_int_equal(tin_device_set_default("CPU"), TIN_OK);
+  tin_option_set("INTERPRET", 0);
+  fail_each_allocation(compile_a_product);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {cmocka_unit_test(through_sorts_writes_and_copies),
+                                     cmocka_unit_test(through_training), cmocka_unit_test(through_the_compiler)};
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
