@@ -211,6 +211,8 @@ static reference_cell compute(tin_op op, tin_dtype dtype, tin_dtype from, refere
   tin_scalar result = tn_evaluate(op, dtype, from, a.value, b.value, b.value);
   if (!tn_is_float(from)) return (reference_cell){result};
   if (shows_hidden_bits(op, a.value.f, b.value.f)) return unknown;
+  /* As in PyTorch, a sigmoid that would be subnormal may be 0, since its exp overflows. */
+  if (op == TIN_OP_SIGMOID && result.f < 1e-38 && a.slack < 1) return (reference_cell){result, 1e-37};
   if (a.slack == 0 && b.slack == 0) return from_exact_floats(op, dtype, result, a.value.f, b.value.f);
   return from_inexact_floats(op, dtype, from, result, a, b);
 }
@@ -220,6 +222,10 @@ reference *reference_elementwise(tin_op op, tin_dtype dtype, const reference *a,
   for (int64_t i = 0; i < a->count; i++)
     *result->cells[i] = compute(op, dtype, a->dtype, *a->cells[i], b ? *b->cells[i] : (reference_cell){0});
   return result;
+}
+
+static reference *cast(const reference *x, tin_dtype dtype) {
+  return reference_elementwise(TIN_OP_CAST, dtype, x, NULL);
 }
 
 reference *reference_where(const reference *condition, const reference *yes, const reference *no) {
@@ -351,6 +357,10 @@ reference *reference_gather(const reference *x, int axis, const reference *index
 
 reference *reference_scatter(const reference *x, int axis, const reference *index, const reference *values,
                              tin_op combine) {
+  if (tn_is_narrow_float(x->dtype) && combine != TIN_OP_NONE) {
+    reference *wide = reference_scatter(cast(x, TIN_FLOAT32), axis, index, cast(values, TIN_FLOAT32), combine);
+    return cast(wide, x->dtype);
+  }
   reference *result = reference_copy(x);
   for (int64_t line = 0; line < count_lines(index, axis); line++) {
     for (int64_t i = 0; i < index->shape[axis]; i++) {
