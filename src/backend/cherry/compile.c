@@ -86,6 +86,19 @@ static void need(compiler *c, int expr, int how) {
   if (expr != NO_OPERAND) c->entries[expr].needs |= how;
 }
 
+/* Whether `expr` is addend + left * right, which is one instruction. Sets those three, in the registers' order. */
+static bool is_multiply_add(const compiler *c, const tin_expr *expr, int operands[3]) {
+  for (int i = 1; i >= 0 && expr->op == TIN_OP_ADD && expr->dtype == TIN_FLOAT32; i--) {
+    const tin_expr *product = operand_of(c->kernel, expr, i);
+    if (product->op != TIN_OP_MUL || product->axes != expr->axes) continue;
+    operands[CHERRY_INPUT] = product->src[0];
+    operands[CHERRY_WEIGHTS] = product->src[1];
+    operands[CHERRY_OUTPUT] = expr->src[1 - i];
+    return true;
+  }
+  return false;
+}
+
 static void need_operands(compiler *c, int number) {
   const tin_expr *expr = &c->kernel->exprs[number];
   entry *self = &c->entries[number];
@@ -96,7 +109,9 @@ static void need_operands(compiler *c, int number) {
 
   int host_needs = self->needs & HOST_NEEDS;
   if (expr->op != TIN_OP_LOAD && !is_store) {
-    for (int i = 0; i < 3; i++) need(c, expr->src[i], self->unit_computes ? ON_UNIT : host_needs);
+    int fused[3];
+    const int *operands = is_multiply_add(c, expr, fused) ? fused : expr->src;
+    for (int i = 0; i < 3; i++) need(c, operands[i], self->unit_computes ? ON_UNIT : host_needs);
     return;
   }
   int per_lane = host_needs > AT_FIRST_LANE ? AS_ADDRESS : host_needs;
@@ -130,6 +145,10 @@ static bool is_zero(const tin_expr *expr) {
 }
 
 static int add_computation(compiler *c, const tin_expr *expr) {
+  int fused[3];
+  if (is_multiply_add(c, expr, fused))
+    return add_step(c, (cherry_step){STEP_COMPUTE, expr, CHERRY_MULACC}, unit_step(c, fused[0]), unit_step(c, fused[1]),
+                    unit_step(c, fused[2]));
   cherry_step step = {STEP_COMPUTE, expr, float_opcodes[expr->op]};
   int a = unit_step(c, expr->src[0]), b = unit_step(c, expr->src[1]);
   switch (expr->op) {
@@ -264,16 +283,17 @@ static bool build_steps(compiler *c) {
  * DMA a tile at a time, as all results go. */
 static void place_buffers(cherry_program *program, int64_t free_sram) {
   const tin_kernel *kernel = program->kernel;
+  double points = 1;
+  for (int axis = 0; axis < kernel->n_axes; axis++) points *= (double)kernel->axes[axis].size;
   int64_t used = 0;
-  for (int i = 0; i < kernel->n_buffers; i++) program->residences[i] = -1;
-  for (const cherry_step *step = program->steps; step < program->steps + program->n_steps; step++) {
-    if (step->kind != STEP_LOAD || !step->regular || program->residences[step->expr->slot] >= 0) continue;
-    double reads = 1;
-    for (int axis = 0; axis < kernel->n_axes; axis++) reads *= (double)kernel->axes[axis].size;
-    int64_t size = kernel->buffers[step->expr->slot].size;
-    if (size == 0 || size > free_sram - used || (double)size > reads) continue;
-    program->residences[step->expr->slot] = used;
-    used += size;
+  for (int slot = 0; slot < kernel->n_buffers; slot++) {
+    double reads = 0;
+    for (const cherry_step *step = program->steps; step < program->steps + program->n_steps; step++)
+      if (step->kind == STEP_LOAD && step->regular && step->expr->slot == slot) reads += points;
+    int64_t size = kernel->buffers[slot].size;
+    bool resident = size > 0 && size <= free_sram - used && (double)size <= reads;
+    program->residences[slot] = resident ? used : -1;
+    used += resident ? size : 0;
   }
 }
 

@@ -16,10 +16,20 @@ typedef struct search {
   double best_cost;
 } search;
 
+/* A condition that involves two axes of a tile cuts it on the slant, and the tile then moves a row at a time. */
+static int count_slanted_edges(const tin_kernel *kernel, uint32_t tiled) {
+  int count = 0;
+  for (const tin_expr *expr = kernel->exprs; expr < kernel->exprs + kernel->n_exprs; expr++)
+    if (expr->op == TIN_OP_LT && kernel->exprs[expr->src[0]].dtype == TIN_INDEX)
+      count += __builtin_popcount(expr->axes & tiled) > 1;
+  return count;
+}
+
 static void consider(search *s, cherry_tiling tiling) {
   const tin_kernel *kernel = s->kernel;
   uint32_t tiled = cherry_view_axes(tiling.view) | cherry_bit(tiling.depth);
-  double tiles = 1, steps = 1, per_step = PER_STEP, per_tile = PER_TILE;
+  double tiles = 1, steps = 1, per_tile = PER_TILE;
+  double per_step = PER_STEP + PER_IRREGULAR_ACCESS * count_slanted_edges(kernel, tiled);
   for (int axis = 0; axis < kernel->n_axes; axis++) {
     double count = (double)kernel->axes[axis].size;
     bool split = axis == tiling.view.rows && axis == tiling.view.columns;
