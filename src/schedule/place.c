@@ -134,6 +134,7 @@ static bool fetch_inputs(tn_scheduler *s, const tn_value *v) {
 static bool turn_inputs(tn_scheduler *s, const tn_value *v) {
   for (int i = 0; v->contracts && i < v->inputs.count; i++) {
     tn_value *input = v->inputs.at[i];
+    if (tn_target(s, v->device)->any_strides) break;
     if (input->snapshot || !input->array->dense || tn_channel_axis(input) < 0) continue;
     if (!(input->snapshot = place_copy(s, input, input->device, false))) return false;
   }

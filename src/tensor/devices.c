@@ -69,10 +69,10 @@ static tin_tensor *shard(tin_tensor *x, const tn_placement *devices, int axis) {
   return tn_tensor_new(tn_placed(node ? tn_cast(node, tn_strong_dtype(node->dtype)) : NULL, placement));
 }
 
-tin_tensor *tin_shard(tin_tensor *x, const char *devices, int axis) {
+tin_tensor *tin_shard(tin_tensor *x, const char *device, int axis) {
   if (!tn_check_tensor("shard", x)) return NULL;
   tn_entry entry = tn_enter();
-  return tn_leave_with(entry, shard(x, tn_placement_named(devices), axis));
+  return tn_leave_with(entry, shard(x, tn_placement_named(device), axis));
 }
 
 tin_tensor *tin_shard_like(tin_tensor *x, tin_tensor *like) {

@@ -39,6 +39,7 @@ static tin_status open_device(int ordinal, void **device, tin_target *target) {
   snprintf(target->description, sizeof target->description, "Cherry, a simulated 32 x 32 matrix unit at 1 GHz");
   target->host_memory = false; /* so that it is treated as the separate device that it stands for */
   target->plain_operands = true;
+  target->any_strides = true;
   target->max_buffers = 64;
   target->min_rows = CHERRY_SIDE;
 
