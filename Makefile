@@ -2,7 +2,7 @@
 #
 #   make            the libraries, the command-line tool and the examples, in build/
 #   make demo       train a convnet on Fashion-MNIST; DATA=folder names a copy of the data
-#   make test       the C and Python tests; PYTEST_ARGS is passed to pytest
+#   make test       the C and Python tests, or test-c and test-python alone; PYTEST_ARGS is passed to pytest
 #   make lint       the formatters' and linters' checks; `make format` applies the formatters
 #   make sanitize   the C tests under ASan and UBSan, and the thread tests under TSan
 #   make fuzz       each file reader under libFuzzer for FUZZ_SECONDS
@@ -31,7 +31,7 @@ define cmake
 @cmake --build $(1) -j $(JOBS) $(if $(3),--target $(3))
 endef
 
-.PHONY: all python demo test lint format sanitize fuzz bench install clean
+.PHONY: all python demo test test-c test-python lint format sanitize fuzz bench install clean
 .NOTPARALLEL:
 
 all:
@@ -49,9 +49,13 @@ demo:
 	@data="$(or $(DATA),$(DEBIAN_DATA))"; $(if $(DATA),,[ -d "$$data" ] || data="$(DOWNLOADED_DATA)";) \
 	  $(BUILD)/train_fashion "$$data"
 
-test: python
+test: test-c test-python
+
+test-c: python
 	cd $(BUILD) && $(CTEST)
-	$(PYTHON) -m pytest -q -n $(JOBS) tests/python $(PYTEST_ARGS)
+
+test-python: python
+	$(PYTHON) -m pytest -q -n $(JOBS) $(PYTEST_ARGS)
 
 lint: python
 	@tools/setup lint

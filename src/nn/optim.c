@@ -67,9 +67,11 @@ static bool hold_zeros(tin_optim *optim) {
 }
 
 static bool hold_state(tin_optim *optim, double rate) {
-  if (!hold_number(optim, rate)) return false;
-  if (optim->rule == RULE_MOMENTUM) return hold_zeros(optim);
-  return hold_number(optim, 1) && hold_number(optim, 1) && hold_zeros(optim) && hold_zeros(optim);
+  int n_powers = optim->rule == RULE_MOMENTUM ? 0 : 2, n_averages = optim->rule == RULE_MOMENTUM ? 1 : 2;
+  bool held = hold_number(optim, rate);
+  for (int i = 0; i < n_powers; i++) held = held && hold_number(optim, 1);
+  for (int i = 0; i < n_averages; i++) held = held && hold_zeros(optim);
+  return held;
 }
 
 static tin_optim *new_optim(const char *name, update_rule rule, const double settings[N_SETTINGS],
