@@ -6,6 +6,7 @@
 
 #include "tinsmith/activations.h"
 #include "tinsmith/autograd.h"
+#include "tinsmith/call.h"
 #include "tinsmith/cherry.h"
 #include "tinsmith/core.h"
 #include "tinsmith/creation.h"
@@ -13,6 +14,7 @@
 #include "tinsmith/dim.h"
 #include "tinsmith/dtype.h"
 #include "tinsmith/elementwise.h"
+#include "tinsmith/graph.h"
 #include "tinsmith/indexing.h"
 #include "tinsmith/io.h"
 #include "tinsmith/jit.h"
@@ -28,5 +30,6 @@
 #include "tinsmith/reductions.h"
 #include "tinsmith/shard.h"
 #include "tinsmith/tensor.h"
+#include "tinsmith/transforms.h"
 
 #endif

@@ -1,7 +1,8 @@
 /* The primitive ops, from which all others are composed.
  *
  * Elementwise ops broadcast their operands and promote them to one dtype. Those that are defined on floats take
- * integers to the least float type. Negative axes count from the end; an axis out of range is a TIN_ERR_INDEX. */
+ * integers to the least float type. Negative axes count from the end; an axis out of range is a TIN_ERR_INDEX, and so
+ * are shapes that do not broadcast. */
 #ifndef TINSMITH_PRIMITIVES_H
 #define TINSMITH_PRIMITIVES_H
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os as _os, sys as _sys  # noqa
+
 _sys.setdlopenflags(_os.RTLD_LAZY)
 from . import _core
+
 _sys.setdlopenflags(_os.RTLD_NOW)
 from . import nn
 from .context import Context, getenv
@@ -12,12 +14,15 @@ from .device import Device, GlobalCounters
 from .download import fetch
 from .dtype import dtypes
 from .engine.jit import TinyJit
+from .function import Function, function
 from .tensor import Tensor
+from .transforms import grad, jvp, value_and_grad, vmap
 from .uop.ops import UOp, Variable
 
 __all__ = [
     "Context",
     "Device",
+    "Function",
     "GlobalCounters",
     "Tensor",
     "TinyJit",
@@ -25,7 +30,12 @@ __all__ = [
     "Variable",
     "dtypes",
     "fetch",
+    "function",
     "getenv",
+    "grad",
+    "jvp",
     "nn",
+    "value_and_grad",
+    "vmap",
 ]
 __version__ = _core.version

@@ -9,7 +9,7 @@ from .context import TRAINING, Context
 from .device import DEV, library_name
 from .download import fetch
 from .dtype import BY_CODE, CODES, DType, _from_np_dtype, _to_np_dtype, dtypes, strong_dtype, to_dtype
-from .uop.ops import UOp
+from .uop.ops import UOp, as_node, node_rule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -243,6 +243,19 @@ class Tensor(_core.Handle, metaclass=TensorType):
         self.is_param = is_param
         return self
 
+    # The graph.
+
+    @property
+    def uop(self) -> UOp:
+        """The node for what this tensor holds now."""
+        return as_node(_core.node_of(self))
+
+    lazydata = uop
+
+    def call(self, *lst: Tensor, fxn: Tensor | UOp, grad_fxn: Callable[..., Any] | None = None) -> Tensor:
+        """The body `fxn` with these tensors for its parameters. `grad_fxn(grad, call)` gives a node for each."""
+        return _core.call_graph([fxn], [self, *lst], None, None, False, False, node_rule(grad_fxn, 1))[0]
+
     # Ops whose arguments take more than one form.
 
     def sequential(self, ll: Iterable[Callable[[Tensor], Tensor]]) -> Tensor:
@@ -371,8 +384,16 @@ class Tensor(_core.Handle, metaclass=TensorType):
 
 
 def _from_node(node: UOp, dtype: DType | None, device: DeviceLike) -> Tensor:
-    tensor = _core.adopt(Tensor.__new__(Tensor), node).cast(dtype)
+    tensor = _core.adopt(Tensor.__new__(Tensor), _core.from_node(node)).cast(dtype)
     return tensor if device is None else tensor.to(device)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Function":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .function import Function  # which itself needs Tensor
+
+    return Function
 
 
 def _unpickle(

@@ -52,7 +52,8 @@ static bool *find_costly(const tn_order *order) {
 static bool must_be_stored(const tn_version *version) {
   if (version->role & TN_ROLE_WANTED) return true;
   if (version->role & (TN_ROLE_OVERWRITTEN | TN_ROLE_SUPERSEDED)) return false;
-  if (version->role & TN_ROLE_IN_PLACE || version->sibling) return true;
+  if (version->role & TN_ROLE_IN_PLACE) return true;
+  if (version->sibling) return version->node->placement && (version->written || version->storage);
   return version->storage && (version->written || (version->dense && tn_storage_is_retained(version->storage)));
 }
 

@@ -239,8 +239,24 @@ static bool would_wrap(const tin_tensor *x, tin_dtype dtype) {
   return tn_wrap(dtype, value.i) != value.i || (dtype == TIN_UINT64 && value.i < 0);
 }
 
+/* Whether the bounds of two dims settle `op`, and how. */
+static bool bounds_decide(tin_op op, const tin_tensor *a, const tin_tensor *b, bool *holds) {
+  if (tin_dtype_of(a) != TIN_WEAKINT || tin_dtype_of(b) != TIN_WEAKINT) return false;
+  tn_entry entry = tn_enter();
+  tn_node *left = tn_index_of(a), *right = tn_index_of(b);
+  const tn_node *gap = left && right && (left->symbolic || right->symbolic) ? tn_sub(right, left) : NULL;
+  int64_t lo = gap ? gap->lo : -1, hi = gap ? gap->hi : 1;
+  tn_leave(entry);
+  tin_scalar zero = {0};
+  *holds = tn_evaluate_comparison(op, TIN_INT64, zero, (tin_scalar){.i = lo});
+  bool same_at_zero = lo > 0 || hi < 0 || *holds == tn_evaluate_comparison(op, TIN_INT64, zero, zero);
+  return same_at_zero && *holds == tn_evaluate_comparison(op, TIN_INT64, zero, (tin_scalar){.i = hi});
+}
+
 /* Compares in a wider type where a weak integer does not fit the other side's: no uint8 is below -1. */
 static tin_tensor *compare(const char *name, tin_op op, tin_tensor *a, tin_tensor *b) {
+  bool holds;
+  if (bounds_decide(op, a, b, &holds)) return tin_bool(holds);
   tin_dtype dtype = promoted(a, b), strong = tn_strong_dtype(dtype);
   if (tin_dtype_is_int(dtype) && (would_wrap(a, strong) || would_wrap(b, strong)))
     dtype = dtype == TIN_UINT64 ? TIN_FLOAT32 : TIN_INT64;

@@ -160,7 +160,7 @@ bool tn_broadcast_shape(const char *op, tin_tensor *const *tensors, int n_tensor
       tin_dim size = own_axis < 0 ? 1 : tensors[i]->shape[own_axis];
       if (size == 1 || size == shape[axis]) continue;
       if (decider)
-        return tn_fail(TIN_ERR_VALUE, "%s: shapes %s and %s do not broadcast", op, tn_shape_of(decider).text,
+        return tn_fail(TIN_ERR_INDEX, "%s: shapes %s and %s do not broadcast", op, tn_shape_of(decider).text,
                        tn_shape_of(tensors[i]).text);
       decider = tensors[i];
       shape[axis] = size;

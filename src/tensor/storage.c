@@ -32,7 +32,7 @@ static void set_listed(tn_storage *storage, bool listed) {
   if (storage->older) storage->older->newer = storage->newer;
 }
 
-static void leave_ring(tn_version *version) {
+void tn_version_leave_ring(tn_version *version) {
   if (!version->sibling) return;
   tn_version *before = version;
   while (before->sibling != version) before = before->sibling;
@@ -50,7 +50,7 @@ void tn_version_fill(tn_version *version, tn_buffer *const *buffers, tin_dtype s
   version->stored = stored;
   version->in_memory = true;
   version->previous = NULL;
-  leave_ring(version);
+  tn_version_leave_ring(version);
 }
 
 void tn_version_vacate(tn_version *version) {
@@ -66,7 +66,7 @@ void tn_version_forget(tn_version *version) {
   version->expression = NULL;
   version->previous = NULL;
   version->in_memory = tn_is_computed(version);
-  leave_ring(version);
+  tn_version_leave_ring(version);
   if (version->storage) set_listed(version->storage, false);
   tn_unref(expression);
 }
@@ -84,7 +84,7 @@ tn_node *tn_version_blank(const tin_dim *shape, int rank, tin_dtype dtype, const
   int n_buffers = placement ? placement->n_devices : 1;
   tn_version *version = tn_object_new(&version_class, sizeof *version + (size_t)n_buffers * sizeof(tn_buffer *));
   if (!version) return NULL;
-  version->serial = next_serial++;
+  version->lineage = version->serial = next_serial++;
   version->thread = &this_thread;
   version->n_buffers = n_buffers;
   tn_node *node = tn_node_make(&(tn_node_spec){.op = TIN_OP_BUFFER,
@@ -135,14 +135,12 @@ void tn_storage_advance(tn_storage *storage, tn_node *node) {
   tn_version *version = tn_version_of(node);
   storage->node = tn_ref(node);
   version->storage = storage;
-  set_listed(storage, false);
   set_listed(storage, version->expression && node->placement);
-  if (!old) {
-    storage->born = version->serial;
-    return;
-  }
+  if (!old) return;
 
   tn_version_of(old)->storage = NULL;
+  tn_version_of(old)->has_successor = true;
+  version->lineage = tn_version_of(old)->lineage;
   version->kept = tn_version_of(old)->kept;
   if (node->dtype != old->dtype || node->placement != old->placement) {
     for (tin_tensor *x = storage->handles; x; x = x->next) {

@@ -19,6 +19,7 @@ typedef struct tn_version tn_version;
 struct tn_version {
   tn_object object;
   int64_t serial;       /* an expression names only versions with lower ones */
+  int64_t lineage;      /* the serial of its storage's first version */
   const void *thread;   /* stands for the thread that made it */
   tn_node *node;        /* the BUFFER node that owns this */
   tn_storage *storage;  /* while this is the latest version of a live storage */
@@ -36,6 +37,9 @@ struct tn_version {
   bool differentiated; /* a gradient has reached it */
   bool evaluated;      /* a plan has used it without storing it */
   bool overwritten;    /* a later version took its buffers */
+  bool has_successor;  /* its storage has moved on */
+  bool is_alias;       /* it stands for its expression: see graph.c */
+  bool is_proposal;    /* a store that has not landed yet: likewise */
   bool failed;         /* a launch failed while writing it */
 
   uint8_t role;     /* scratch for the one realize that is being planned */
@@ -50,7 +54,6 @@ struct tn_storage {
   tn_object object;
   tn_node *node;       /* the BUFFER node of the latest version */
   tin_tensor *handles; /* every handle on it */
-  int64_t born;        /* the serial of its first version */
   bool is_gradient;    /* tin_backward made it */
   bool listed;         /* it is among tn_lazy_storages */
   tn_storage *newer, *older;
@@ -104,6 +107,7 @@ void tn_version_vacate(tn_version *version);
 void tn_version_forget(tn_version *version);
 /* Puts `version` into the ring of `sibling`, which may be itself. */
 void tn_version_join(tn_version *version, tn_version *sibling);
+void tn_version_leave_ring(tn_version *version);
 /* What stands for a pending version in a graph without versions, given its `expression` in that graph. */
 tn_node *tn_version_body(const tn_version *version, tn_node *expression);
 /* The serial that the next version will get. */

@@ -5,14 +5,16 @@
 #include "realize/capture.h"
 #include "tensor/build.h"
 
-tn_node *tn_version_written(tn_node *old, tn_node *after) {
-  tn_node *node = tn_version_pending(after);
-  if (!node) return NULL;
-  tn_version *version = tn_version_of(node), *previous = tn_version_of(old);
+void tn_link_write(tn_version *version, tn_version *previous) {
   version->written = true;
   version->previous = previous;
   version->in_memory = previous->in_memory && !previous->read_only;
   previous->dense = true;
+}
+
+tn_node *tn_version_written(tn_node *old, tn_node *after) {
+  tn_node *node = tn_version_pending(after);
+  if (node) tn_link_write(tn_version_of(node), tn_version_of(old));
   return node;
 }
 

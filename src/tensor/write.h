@@ -4,6 +4,8 @@
 
 #include "tensor/storage.h"
 
+/* Makes `version`, whose expression is an AFTER of `previous`, a write to the memory of that. */
+void tn_link_write(tn_version *version, tn_version *previous);
 /* The BUFFER node of the version that the write `after`, an AFTER of the BUFFER node `old`, makes in its memory. */
 tn_node *tn_version_written(tn_node *old, tn_node *after);
 /* Gives a storage a device and a strong dtype, if it lacks them: the devices of `placement`, or the default one. */

@@ -1,6 +1,7 @@
 /* The gradient of a call: by its own rule if it has one, and otherwise by differentiating its body. */
 #include "tensor/build.h"
 #include "tensor/order.h"
+#include "tinsmith/call.h"
 #include "transform/callee.h"
 #include "transform/gradient.h"
 
@@ -58,6 +59,11 @@ static tin_tensor *as_tensor(tn_node *node) {
   return tn_tensor_new(node && node->dtype == TIN_INDEX ? tn_cast(node, TIN_WEAKINT) : node);
 }
 
+/* `node`, which has the shape of the base of an argument, in the shape of the argument. */
+static tin_tensor *shaped_as_argument(const request *r, int slot, tn_node *node) {
+  return tn_tensor_new(tn_reshaped(node, argument_of(r, slot)->shape, argument_of(r, slot)->rank));
+}
+
 static bool by_user_rule(const request *r) {
   const tn_callee *callee = r->callee;
   const char *name = callee->runtime.call.name;
@@ -66,14 +72,15 @@ static bool by_user_rule(const request *r) {
   int count = 0;
   for (int slot = 0; slot < callee->n_arguments; slot++) {
     tn_node *seed = r->seeds[slot];
-    if (is_result(callee, slot)) arguments[count++] = as_tensor(seed ? seed : tn_filled_like(r->results[slot], 0));
+    if (is_result(callee, slot))
+      arguments[count++] = shaped_as_argument(r, slot, seed ? seed : tn_filled_like(r->results[slot], 0));
   }
   int n_results = count;
   for (int slot = 0; slot < callee->n_arguments; slot++)
     if (is_input(callee, slot)) arguments[count++] = as_tensor(argument_of(r, slot));
   int n_inputs = count - n_results;
   for (int slot = 0; slot < callee->n_arguments; slot++)
-    if (is_result(callee, slot)) arguments[count++] = as_tensor(r->results[slot]);
+    if (is_result(callee, slot)) arguments[count++] = shaped_as_argument(r, slot, r->results[slot]);
   if (!tn_check_tensors(name, arguments, count)) return false;
 
   const tin_tuple *given = tn_run_function(name, callee->rule->function, callee->rule->context, arguments, count);
@@ -110,7 +117,50 @@ static bool by_body(const request *r) {
   return true;
 }
 
-static bool find_gradients(const request *r) {
+static bool is_passed(const request *r, int slot) {
+  return !r->callee->is_output[slot] && argument_of(r, slot)->dtype != TIN_INDEX;
+}
+
+/* The tin_function of a separate backward call. It gets, slot by slot, each argument and then its seed. */
+static tin_tuple *backward_body(void *context, tin_tensor *const *given, int n_given) {
+  (void)n_given;
+  const request *outer = context;
+  int count = outer->callee->n_arguments, n_results = 0;
+  tn_entry entry = tn_enter();
+  tn_node **nodes = TN_SCRATCH(tn_node *, 3 * count);
+  tin_tensor **results = TN_SCRATCH(tin_tensor *, count);
+  if (!nodes || !results) return tn_leave_with(entry, NULL);
+  tn_node **arguments = nodes, **seeds = nodes + count, **gradients = nodes + 2 * count;
+  for (int slot = 0; slot < count; slot++) {
+    arguments[slot] = is_passed(outer, slot) ? tn_peek(*given++) : argument_of(outer, slot);
+    if (outer->seeds[slot]) seeds[slot] = tn_peek(*given++);
+  }
+  tn_node *call = tn_call_node(tn_callee_of(outer->call), outer->call->src[0], arguments);
+  if (!call || !by_body(&(request){call, outer->callee, NULL, seeds, outer->wanted, gradients}))
+    return tn_leave_with(entry, NULL);
+  for (int slot = 0; slot < count; slot++)
+    if (outer->wanted[slot])
+      results[n_results++] = tn_tensor_new(gradients[slot] ? gradients[slot] : tn_filled_like(arguments[slot], 0));
+  return tn_leave_with(entry, tin_tuple_of(results, n_results));
+}
+
+/* A precompiled call shares nothing with the forward pass, so none of that pass's values is kept for it. */
+static bool by_separate_call(request *r) {
+  int count = r->callee->n_arguments, n_given = 0;
+  tin_tensor **given = TN_SCRATCH(tin_tensor *, 2 * count);
+  if (!given) return false;
+  for (int slot = 0; slot < count; slot++) {
+    if (is_passed(r, slot)) given[n_given++] = tn_tensor_new(argument_of(r, slot));
+    if (r->seeds[slot]) given[n_given++] = tn_tensor_new(r->seeds[slot]);
+  }
+  tin_call_options options = {.name = "backward", .precompile = true, .allow_implicit = true};
+  const tin_tuple *gradients = tin_call(backward_body, r, given, n_given, &options);
+  for (int slot = 0, next = 0; gradients && slot < count; slot++)
+    if (r->wanted[slot] && !accept(r, slot, gradients->at[next++])) return false;
+  return gradients != NULL;
+}
+
+static bool find_gradients(request *r) {
   const tn_callee *callee = r->callee;
   if (callee->rule) return by_user_rule(r);
   if (callee->named && callee->named->gradient) return by_named_rule(r);
@@ -118,7 +168,7 @@ static bool find_gradients(const request *r) {
     return tn_fail(TIN_ERR_UNSUPPORTED,
                    "%s: a custom kernel has no gradient unless it is given a rule; or detach its result",
                    callee->runtime.call.name);
-  return by_body(r);
+  return callee->separate_backward ? by_separate_call(r) : by_body(r);
 }
 
 bool tn_call_gradients(tn_node *call, tn_node *const *results, tn_node *const *seeds, const bool *wanted,

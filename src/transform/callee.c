@@ -77,7 +77,7 @@ tn_node *tn_call_node(tn_callee *callee, tn_node *body, tn_node *const *argument
 
 tn_node *tn_call_result(tn_node *call, int slot) {
   if (!call) return NULL;
-  tn_node *src[] = {call->src[1 + slot], call};
+  tn_node *src[] = {tn_base(call->src[1 + slot]), call};
   return tn_node_make(
       &(tn_node_spec){.op = TIN_OP_AFTER, .n_src = 2, .src = src, .n_args = 1, .args = (int64_t[]){slot}});
 }

@@ -46,7 +46,7 @@ tn_user_rule *tn_user_rule_new(tin_function function, void *context, void (*rele
 tn_node *tn_output_placeholder(int slot, const tin_dim *shape, int rank, tin_dtype dtype,
                                const tn_placement *placement);
 tn_node *tn_call_node(tn_callee *callee, tn_node *body, tn_node *const *arguments);
-/* Argument `slot` once the call is done. */
+/* The base of argument `slot` once the call is done. */
 tn_node *tn_call_result(tn_node *call, int slot);
 /* The position in the body of the value for the written argument `slot`. */
 int tn_body_position(const tn_callee *callee, int slot);

@@ -1,5 +1,5 @@
 """Read-only handles on the graph."""
 
-from .ops import UOp, Variable
+from .ops import Ops, UOp, Variable
 
-__all__ = ["UOp", "Variable"]
+__all__ = ["Ops", "UOp", "Variable"]

@@ -2,11 +2,32 @@
 
 from __future__ import annotations
 
+import enum
+import weakref
+
 from .. import _core
+from ..dtype import dtypes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any
+
+    from ..dtype import DTypeLike
+
+Ops: Any = enum.IntEnum("Ops", _core.op_names(), start=0)  # type: ignore[misc]
+
+
+class Buffer:
+    """Stands for a storage. Two nodes are views of the same storage if they have the very same Buffer."""
+
+    known: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
 
 class UOp(_core.Handle):
-    """A value in the graph, with the ops of a Tensor."""
+    """A value in the graph, with the ops of a Tensor. `==` tells whether two are the same node; `eq` compares values."""
+
+    # Symbolic integers.
 
     @staticmethod
     def variable(name: str, min_val: int, max_val: int) -> UOp:
@@ -17,6 +38,10 @@ class UOp(_core.Handle):
         """This variable with a value."""
         return _core.bind(self, val)
 
+    def unbind(self) -> tuple[UOp, int]:
+        """This bound variable without its value, and the value."""
+        return UOp.variable(self.expr, self.vmin, self.vmax), self.val
+
     @property
     def vmin(self) -> int:
         return _core.dim_lo(self)
@@ -25,5 +50,179 @@ class UOp(_core.Handle):
     def vmax(self) -> int:
         return _core.dim_hi(self)
 
+    @property
+    def val(self) -> int:
+        """The value of a symbolic integer whose variables are bound."""
+        return _core.dim_value(self)
 
+    @property
+    def expr(self) -> str:
+        """The name of a variable."""
+        if self.op is not Ops.VARIABLE:
+            raise _core.BadTypeError(f"expr: {self!r} is not a variable")
+        return _core.node_name(self)
+
+    def __index__(self) -> int:
+        if self.vmin != self.vmax:
+            raise _core.BadTypeError(f"a symbolic integer from {self.vmin} to {self.vmax} is not one number; see `val`")
+        return self.vmin
+
+    def __bool__(self) -> bool:
+        if self.dtype in dtypes.weaks and dtypes.is_int(self.dtype):
+            return bool(self.ne(0))
+        if self.op is not Ops.CONST:
+            raise _core.BadValueError("this condition depends on a value that is known only when the kernels run")
+        return bool(self.item())
+
+    # The graph.
+
+    @staticmethod
+    def const(dtype: DTypeLike, value: Any) -> UOp:
+        """A number. The two arguments may come in either order."""
+        if isinstance(dtype, int | float):
+            dtype, value = value, dtype
+        return as_node(_core.from_number(value, dtype))
+
+    @property
+    def op(self) -> Any:
+        return Ops[_core.node_op(self)]
+
+    @property
+    def src(self) -> tuple[UOp, ...]:
+        """The operands. Those of a call are its body and then its arguments."""
+        return _core.node_sources(self)
+
+    @property
+    def body(self) -> UOp:
+        """The graph that a call runs."""
+        if self.op is not Ops.CALL:
+            raise _core.BadTypeError(f"body: {self!r} is not a call")
+        return self.src[0]
+
+    @property
+    def key(self) -> bytes:
+        """Equal for graphs with the same ops, dtypes, shapes and constants."""
+        return b"".join(half.to_bytes(8, "little") for half in _core.node_key(self))
+
+    @property
+    def buffer(self) -> Buffer:
+        return Buffer.known.setdefault(_core.node_storage(self), Buffer())
+
+    @property
+    def axis(self) -> int | None:
+        """The axis along which this is split among devices."""
+        axis = _core.shard_axis(self)
+        return None if axis < 0 else axis
+
+    @property
+    def is_realized(self) -> bool:
+        node = self
+        while Ops.RESHAPE <= node.op <= Ops.STRIDED or node.op is Ops.DETACH:
+            node = node.src[0]
+        return node.op is Ops.BUFFER
+
+    def toposort(self, enter_calls: bool = True) -> dict[UOp, None]:
+        """Every node that this one reaches, once, operands first."""
+        return dict.fromkeys(_core.node_toposort(self, enter_calls))
+
+    def sink(*nodes: UOp) -> UOp:
+        """A node with no value that reaches each of `nodes`."""
+        return as_node(_core.node_sink(nodes))
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        if isinstance(other, UOp):
+            return _core.node_id(self) == _core.node_id(other)
+        if isinstance(other, int | float):
+            return self.op is Ops.CONST and self.item() == other
+        return NotImplemented
+
+    def __ne__(self, other: object) -> bool:  # type: ignore[override]
+        same = self.__eq__(other)
+        return same if same is NotImplemented else not same
+
+    def __hash__(self) -> int:
+        if "_hash" not in vars(self):  # a node's identity changes when it is computed
+            self._hash = _core.node_id(self)
+        return self._hash
+
+    def __repr__(self) -> str:
+        name = _core.node_name(self) or ""
+        return f"<UOp {self.op.name} {name}{name and ' '}{self.shape} {self.dtype.tin_name}>"
+
+    # Writes.
+
+    def store(self, value: Any) -> UOp:
+        """A write to this view of a tensor. It happens once a Tensor wraps a node that comes `after` it."""
+        return as_node(_core.node_store(self, value))
+
+    def after(self, *stores: UOp) -> UOp:
+        """This node once the writes are done."""
+        for store in stores:
+            self = _core.node_after(self, store)
+        return self
+
+    def assign(self, x: Any) -> UOp:
+        return self.after(self.store(x))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise _core.BadTypeError("a UOp is read-only; use `store` and `after`")
+
+    # Calls.
+
+    @staticmethod
+    def param(slot: int, dtype: DTypeLike, shape: Sequence[Any] = (), device: Any = None) -> UOp:
+        """A placeholder for argument number `slot` of a call."""
+        return as_node(_core.param(slot, shape, dtype, device))
+
+    @staticmethod
+    def call_with_outputs(
+        values: Sequence[UOp],
+        *inputs: UOp,
+        name: str | None = None,
+        output_pos: Sequence[int] | None = None,
+        precompile: bool = False,
+        precompile_backward: bool = False,
+        grad_fxn: Callable[..., Any] | None = None,
+    ) -> tuple[UOp, ...]:
+        """Calls the body `values`. Result k has the slot `output_pos[k]`, and the inputs take the others in order."""
+        rule = node_rule(grad_fxn, len(values))
+        return tuple(
+            map(as_node, _core.call_graph(values, inputs, output_pos, name, precompile, precompile_backward, rule))
+        )
+
+    # The spelling of tinygrad's function.py.
+
+    def r(self, op: Any, axis: Sequence[int]) -> UOp:
+        """Reduces with Ops.ADD, MUL, MAX or MIN, in this dtype, and keeps the axes."""
+        reduce = {Ops.ADD: self.sum, Ops.MUL: self.prod, Ops.MAX: self.max, Ops.MIN: self.min}[op]
+        return reduce(axis, keepdim=True).cast(self.dtype)
+
+    def stride(self, steps: Sequence[int]) -> UOp:
+        return self[tuple(slice(None, None, step) for step in steps)]
+
+
+def as_node(handle: _core.Handle) -> UOp:
+    """A UOp for a handle that nothing else will write."""
+    return _core.adopt(UOp.__new__(UOp), handle)
+
+
+def node_rule(grad_fxn: Callable[..., Any] | None, n_results: int) -> Callable[..., list[Any]] | None:
+    """Adapts `grad_fxn(*gradients, call)`, which works on nodes, to the library's form of a gradient rule."""
+    if grad_fxn is None:
+        return None
+
+    def rule(*tensors: _core.Handle) -> list[Any]:
+        nodes = [as_node(tensor) for tensor in tensors]
+        n_inputs = len(nodes) - 2 * n_results
+        gradients = grad_fxn(*nodes[:n_results], _core.node_call(nodes[-1]))
+        gradients = [gradients] if isinstance(gradients, _core.Handle) else list(gradients)
+        # A rule may list every argument of the call, with None for its outputs.
+        while len(gradients) > n_inputs and gradients[-1] is None:
+            gradients.pop()
+        return [0 if gradient is None else gradient for gradient in gradients]
+
+    return rule
+
+
+sint = int | UOp
 Variable = UOp.variable
