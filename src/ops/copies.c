@@ -6,6 +6,7 @@
 #define PIECES_PER_JOIN 8
 
 static tin_tensor *join(tin_tensor *const *pieces, int n_pieces, int axis) {
+  if (n_pieces == 1) return tn_fresh(pieces[0]);
   tin_dim total = 0, start = 0;
   for (int i = 0; i < n_pieces; i++) {
     if (!pieces[i]) return NULL;
@@ -168,7 +169,7 @@ tin_tensor *tin_roll(tin_tensor *x, const int64_t *shifts, int n_shifts, const i
   tin_scope scope = tin_scope_begin();
   tin_tensor *rolled = n_axes < 0 ? roll_axis(tin_flatten(x, 0, -1), 0, shifts[0]) : x;
   for (int i = 0; i < n_axes; i++) rolled = roll_axis(rolled, tn_axis_of(x, axes[i]), shifts[i]);
-  return tin_scope_return(scope, tn_fresh(tin_reshape(rolled, tin_shape(x), tin_rank(x))));
+  return tin_scope_return(scope, tn_fresh(tn_reshape_like(rolled, x)));
 }
 
 /* Repeats `axis` as a whole, or each of its elements if `in_place`. */

@@ -169,9 +169,6 @@ tin_tensor *tin_atan(tin_tensor *x) {
   return tn_return_float(scope, tin_atan2(tn_widen(x), tin_int(1)), tin_dtype_of(x));
 }
 
-/* -1 or 1. Multiplying by it gives an absolute value whose gradient is not 0 at 0. */
-static tin_tensor *side_of(tin_tensor *x) { return tin_where(tin_lt(x, tin_int(0)), tin_int(-1), tin_int(1)); }
-
 /* exp(|x|) / 2 where `far`, as a product of two factors, since exp(|x|) overflows a little sooner than the result. */
 static tin_tensor *half_exp(tin_tensor *x, tin_tensor *far) {
   tin_tensor *root = tin_exp(tn_times(tin_abs(tin_where(far, x, tin_int(0))), 0.5));
@@ -185,7 +182,7 @@ tin_tensor *tin_sinh(tin_tensor *x) {
   tin_tensor *wide = tn_widen(x), *far = tin_gt(tin_abs(wide), tin_int(NEGLIGIBLE_EXPONENT));
   tin_tensor *near = tn_avoiding(far, wide, 0);
   tin_tensor *sinh_near = tn_times(tin_sub(tin_expm1(near), tin_expm1(tin_neg(near))), 0.5);
-  return tn_return_float(scope, tin_where(far, tin_mul(half_exp(wide, far), side_of(wide)), sinh_near),
+  return tn_return_float(scope, tin_where(far, tin_mul(half_exp(wide, far), tn_side_of(wide)), sinh_near),
                          tin_dtype_of(x));
 }
 
@@ -206,7 +203,7 @@ static tin_tensor *log_of_twice(tin_tensor *x, tin_tensor *far) {
 
 tin_tensor *tin_asinh(tin_tensor *x) {
   tin_scope scope = tin_scope_begin();
-  tin_tensor *wide = tn_widen(x), *side = side_of(wide), *size = tin_mul(wide, side);
+  tin_tensor *wide = tn_widen(x), *side = tn_side_of(wide), *size = tin_mul(wide, side);
   tin_tensor *far = tin_gt(size, tin_float(NEGLIGIBLE_ONE)), *near = tn_avoiding(far, size, 0);
   /* sqrt(x^2 + 1) - 1, without the cancellation */
   tin_tensor *excess = tin_div(tin_square(near), tn_plus(tin_sqrt(tn_plus(tin_square(near), 1)), 1));

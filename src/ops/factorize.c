@@ -6,8 +6,6 @@ static tin_tensor *transposed(tin_tensor *x) { return tin_transpose(x, -1, -2); 
 
 static tin_tensor *sum_along(tin_tensor *x, int axis) { return tin_sum(x, TIN_INTS(axis), TIN_KEEP_DIMS); }
 
-static tin_tensor *side_of(tin_tensor *x) { return tin_where(tin_lt(x, tin_int(0)), tin_int(-1), tin_int(1)); }
-
 /* An identity matrix of `size` for each matrix of `x`. */
 static tin_tensor *identities(tin_tensor *x, int64_t size) {
   tn_dims shape = {0};
@@ -32,8 +30,8 @@ static void reflect_to_triangle(tin_tensor *x, tin_tensor **q, tin_tensor **r) {
     tin_tensor *column = tin_where(tin_ge(row, tin_int(i)), tin_narrow(*r, -1, i, 1), tin_int(0));
     column = tin_div(column, magnitude(column));
     tin_tensor *length = tn_norm_root(sum_along(tin_square(column), -2)), *pivot = tin_narrow(column, -2, i, 1);
-    tin_tensor *normal = tin_where(tin_eq(row, tin_int(i)), tin_add(pivot, tin_mul(side_of(pivot), length)), column);
-    tin_tensor *half_square = tin_mul(length, tin_add(length, tin_mul(side_of(pivot), pivot))); /* of the normal */
+    tin_tensor *normal = tin_where(tin_eq(row, tin_int(i)), tin_add(pivot, tin_mul(tn_side_of(pivot), length)), column);
+    tin_tensor *half_square = tin_mul(length, tin_add(length, tin_mul(tn_side_of(pivot), pivot))); /* of the normal */
     normal = tin_contiguous(normal);
     tin_tensor *scaled = tin_contiguous(tin_div(normal, tn_avoiding(tin_eq(length, tin_int(0)), half_square, 1)));
     *r = tin_contiguous(tin_sub(*r, tin_mul(scaled, sum_along(tin_mul(normal, *r), -2))));
@@ -70,14 +68,14 @@ static tin_tensor *partners(int64_t n, int64_t n_rounds, int64_t round) {
 
 /* Rotates each row with its partner, so that their first `n` elements become orthogonal. */
 static tin_tensor *rotate_pairs(tin_tensor *rows, int64_t n, tin_tensor *partner) {
-  tin_tensor *others = tin_gather(rows, -2, tin_expand(partner, tin_shape(rows), tin_rank(rows)));
+  tin_tensor *others = tin_gather(rows, -2, tn_expand_like(partner, rows));
   tin_tensor *own = tin_narrow(rows, -1, 0, n), *other = tin_narrow(others, -1, 0, n);
   tin_tensor *overlap = tn_times(sum_along(tin_mul(own, other), -1), 2);
   tin_tensor *gap = sum_along(tin_mul(tin_sub(other, own), tin_add(other, own)), -1);
 
   /* The two rows of a pair must turn by opposite angles, also where they have the same length. */
   tin_tensor *order = tin_cast(tin_sign(tin_sub(partner, tn_positions(n, 1))), tin_dtype_of(rows));
-  tin_tensor *tied = tin_eq(gap, tin_int(0)), *side = tin_where(tied, order, side_of(gap));
+  tin_tensor *tied = tin_eq(gap, tin_int(0)), *side = tin_where(tied, order, tn_side_of(gap));
   tin_tensor *rise = tin_mul(overlap, side);
   tin_tensor *run = tn_avoiding(tin_bitwise_and(tied, tin_eq(rise, tin_int(0))), tin_mul(gap, side), 1);
   tin_tensor *angle = tin_contiguous(tn_times(tin_atan2(rise, run), 0.5));
@@ -94,7 +92,7 @@ static tin_tensor *right_singular_vectors(tin_tensor *square, int64_t n) {
 
   tin_tensor *order = tin_argsort(sum_along(tin_square(tin_narrow(rows, -1, 0, n)), -1), -2, true);
   tin_tensor *vt = tin_narrow(rows, -1, n, n);
-  vt = tin_gather(vt, -2, tin_expand(order, tin_shape(vt), tin_rank(vt)));
+  vt = tin_gather(vt, -2, tn_expand_like(order, vt));
   /* Rounding lets the lengths drift over many rotations. */
   return tin_normalize(vt, 2, -1, 0);
 }
@@ -106,12 +104,13 @@ static void decompose_tall(tin_tensor *x, bool full_matrices, tin_tensor **u, ti
   int64_t rows = tin_size(x, -2), n = tin_size(x, -1);
   tin_tensor *q, *r;
   reflect_to_triangle(x, &q, &r);
+  if (!q) return;
   *vt = right_singular_vectors(tin_narrow(r, -2, 0, n), n);
 
   /* The columns of x @ v are orthogonal, so its triangle is diagonal. This gives a whole `u` at any rank. */
   reflect_to_triangle(tin_matmul(x, transposed(*vt)), &q, &r);
   tin_tensor *diagonal = tin_diagonal(r, 0, -2, -1);
-  tin_tensor *signs = side_of(tin_pad(diagonal, TIN_DIMS(0, rows - n), false, TIN_PAD_CONSTANT, NULL));
+  tin_tensor *signs = tn_side_of(tin_pad(diagonal, TIN_DIMS(0, rows - n), false, TIN_PAD_CONSTANT, NULL));
   *u = tin_narrow(tin_mul(q, tin_unsqueeze(signs, -2)), -1, 0, full_matrices ? rows : n);
   /* Rounding may leave values that are nearly equal out of order. */
   *s = tin_scan(tin_abs(diagonal), -1, TIN_OP_MIN);

@@ -42,8 +42,7 @@ static tin_tensor *label_losses(tin_tensor *logits, int class_axis, tin_tensor *
 /* A label that is no class has no loss to speak of; NaN says so, where a plausible number would hide the mistake. */
 static tin_tensor *nan_unless_class(tin_tensor *losses, tin_tensor *labels, tin_dim n_classes) {
   tin_tensor *wide = tin_cast(labels, tin_dtype_promote(tin_dtype_of(labels), TIN_INT32));
-  tin_tensor *is_class = tin_bitwise_and(tin_ge(wide, tin_int(0)), tin_lt(wide, tin_from_dim(n_classes)));
-  return tin_where(is_class, losses, tin_float(NAN));
+  return tin_where(tn_is_within(wide, tin_from_dim(n_classes)), losses, tin_float(NAN));
 }
 
 static tin_tensor *is_counted(tin_tensor *labels, int64_t ignore_index) {

@@ -72,11 +72,24 @@ static inline tin_tensor *tn_plus(tin_tensor *x, double term) { return tin_add(x
 static inline tin_tensor *tn_avoiding(tin_tensor *unsafe, tin_tensor *x, double stand_in) {
   return tin_where(unsafe, tin_float(stand_in), x);
 }
+static inline tin_tensor *tn_is_within(tin_tensor *position, tin_tensor *size) {
+  return tin_bitwise_and(tin_ge(position, tin_int(0)), tin_lt(position, size));
+}
+/* -1 or 1. Multiplying by it gives an absolute value whose gradient is not 0 at 0. */
+static inline tin_tensor *tn_side_of(tin_tensor *x) {
+  return tin_where(tin_lt(x, tin_int(0)), tin_int(-1), tin_int(1));
+}
 /* The square root, with a gradient of 0 at 0, as a norm has. */
 tin_tensor *tn_norm_root(tin_tensor *x);
 
 /* 0, 1, ..., `size` - 1, followed by `trailing` axes of size 1, so that it broadcasts along one axis of a tensor. */
 tin_tensor *tn_positions(tin_dim size, int trailing);
+static inline tin_tensor *tn_reshape_like(tin_tensor *x, const tin_tensor *like) {
+  return like ? tin_reshape(x, tin_shape(like), tin_rank(like)) : NULL;
+}
+static inline tin_tensor *tn_expand_like(tin_tensor *x, const tin_tensor *like) {
+  return like ? tin_expand(x, tin_shape(like), tin_rank(like)) : NULL;
+}
 /* Moves axis `from` to be axis `to`. Neither is negative. */
 tin_tensor *tn_move_axis(tin_tensor *x, int from, int to);
 /* Pads one axis with zeros. */

@@ -86,7 +86,7 @@ static void window_max_gradient(const tn_named_operands *call, tin_tensor *const
   int rank = (int)call->attributes[0].i;
   tin_tensor *windows = call->inputs[0], *places = flat_positions(windows, rank);
   tin_tensor *winner = tn_first_extreme(windows, TIN_OP_MAX, places, tn_last_axes(windows, rank), TIN_KEEP_DIMS);
-  tin_tensor *gradient = tin_reshape(output_gradients[0], tin_shape(winner), tin_rank(winner));
+  tin_tensor *gradient = tn_reshape_like(output_gradients[0], winner);
   input_gradients[0] = tin_where(tin_eq(places, winner), gradient, tin_int(0));
 }
 

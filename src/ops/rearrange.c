@@ -106,7 +106,9 @@ static bool infer_sizes(const char *formula, const tin_tensor *x, side *left) {
         known = tin_dim_mul(known, name->size);
     }
     if (open) open->size = known == 0 ? 0 : tin_dim_floordiv(size, known);
-    if (tin_dim_mul(known, open ? open->size : 1) != size)
+    tin_dim total = tin_dim_mul(known, open ? open->size : 1);
+    if (total == TIN_DIM_INVALID) return false;
+    if (total != size)
       return tn_fail(TIN_ERR_VALUE, "rearrange: the sizes in \"%s\" do not fit axis %d of shape %s", formula, group,
                      tn_shape_of(x).text);
   }

@@ -127,7 +127,7 @@ tin_tensor *tin_logsumexp(tin_tensor *x, const int64_t *axes, int n_axes, bool k
   tin_tensor *wide = widened(x), *peak = tin_detach(tn_reduce(wide, TIN_OP_MAX, mask, TIN_KEEP_DIMS));
   tin_tensor *shift = tn_avoiding(tin_isinf(peak, true, true), peak, 0);
   tin_tensor *total = tn_reduce(tin_exp(tin_sub(wide, shift)), TIN_OP_ADD, mask, keep_dims);
-  tin_tensor *result = tin_add(tin_log(total), tin_reshape(shift, tin_shape(total), tin_rank(total)));
+  tin_tensor *result = tin_add(tin_log(total), tn_reshape_like(shift, total));
   return tn_return_float(scope, result, result_dtype(x));
 }
 
@@ -193,8 +193,8 @@ static tin_status running_extreme(const char *op, tin_op combine, tin_tensor *x,
     tin_tensor *here = tn_positions(tin_rank(x) == 0 ? 1 : tin_size(x, axis), tin_rank(line) - 1 - axis);
     tin_tensor *is_record = reaches(line, tin_scan(tin_detach(line), axis, combine));
     tin_tensor *latest = tin_scan(tin_where(is_record, here, tin_int(0)), axis, TIN_OP_MAX);
-    *values = tin_reshape(tin_gather(line, axis, latest), tin_shape(x), tin_rank(x));
-    *positions = tin_reshape(latest, tin_shape(x), tin_rank(x));
+    *values = tn_reshape_like(tin_gather(line, axis, latest), x);
+    *positions = tn_reshape_like(latest, x);
   }
   return TN_RETURN_ALL(scope, values, positions);
 }

@@ -127,7 +127,7 @@ tin_tensor *tin_nonzero(tin_tensor *x, tin_dim size, int64_t fill) {
   for (int axis = tin_rank(x) - 1; axis >= 0; axis--) {
     tin_tensor *length = tin_from_dim(tin_size(x, axis));
     columns[axis] = tin_mod(rest, length);
-    rest = tin_floordiv(rest, length);
+    if (axis > 0) rest = tin_floordiv(rest, length);
   }
   tin_tensor *coordinates = tin_cat(columns, tin_rank(x), 1);
   return tin_scope_return(scope, tin_where(tin_lt(positions, tin_int(0)), tin_int(fill), coordinates));

@@ -120,7 +120,7 @@ static bool select_items(const char *op, tin_tensor *x, const tin_index *items, 
   if (!tn_check_tensor(op, x)) return false;
   int free_axes = count_free_axes(x, items, n_items), axis = 0;
   if (free_axes < 0) return false;
-  *chosen = (selection){.view = tin_reshape(x, tin_shape(x), tin_rank(x))};
+  *chosen = (selection){.view = tn_reshape_like(x, x)};
   for (const tin_index *item = items; item < items + n_items && chosen->view; item++) {
     switch (item->kind) {
     case TIN_INDEX_INT: chosen->view = take_position(chosen->view, axis, item->start); break;
@@ -146,19 +146,24 @@ typedef struct merged_picks {
   tn_dims shape;     /* of x[items] */
 } merged_picks;
 
-/* Each pick's position in the merged axis, or -1 if it is out of range on any of its own. */
+static tin_tensor *pick_from_front(const selection *chosen, int pick, tin_dim merged_size) {
+  tin_dtype given = tn_strong_dtype(tin_dtype_of(chosen->picks[pick]));
+  bool needs_64_bits = tin_dtype_size(given) == 8 || given == TIN_UINT32;
+  tin_tensor *position = tin_cast(chosen->picks[pick], needs_64_bits ? TIN_INT64 : tn_position_dtype(merged_size));
+  if (tin_dtype_is_unsigned(given)) return position;
+  tin_tensor *size = tin_from_dim(tin_size(chosen->view, chosen->axes[pick]));
+  return tin_where(tin_lt(position, tin_int(0)), tin_add(position, size), position);
+}
+
+/* The picks' positions in the merged axis, or -1 where one is out of range on its own axis. */
 static tin_tensor *merge_positions(const selection *chosen, tin_dim merged_size) {
-  tin_tensor *merged = tin_int(0), *valid = tin_bool(true);
+  if (chosen->n_picks == 1) return pick_from_front(chosen, 0, merged_size);
+  tin_tensor *merged = NULL, *valid = tin_bool(true);
   for (int i = 0; i < chosen->n_picks; i++) {
-    tin_dtype given = tn_strong_dtype(tin_dtype_of(chosen->picks[i]));
-    bool needs_64_bits = tin_dtype_size(given) == 8 || given == TIN_UINT32;
-    tin_tensor *position = tin_cast(chosen->picks[i], needs_64_bits ? TIN_INT64 : tn_position_dtype(merged_size));
+    tin_tensor *position = pick_from_front(chosen, i, merged_size);
     tin_tensor *size = tin_from_dim(tin_size(chosen->view, chosen->axes[i]));
-    if (!tin_dtype_is_unsigned(given))
-      position = tin_where(tin_lt(position, tin_int(0)), tin_add(position, size), position);
-    if (chosen->n_picks == 1) return position;
-    valid = tin_bitwise_and(valid, tin_bitwise_and(tin_ge(position, tin_int(0)), tin_lt(position, size)));
-    merged = tin_add(tin_mul(merged, size), position);
+    valid = tin_bitwise_and(valid, tn_is_within(position, size));
+    merged = i == 0 ? position : tin_add(tin_mul(merged, size), position);
   }
   return tin_where(valid, merged, tin_int(-1));
 }
@@ -180,12 +185,13 @@ static bool merge_picks(const selection *chosen, merged_picks *merged) {
   *merged = (merged_picks){.axis = neighbours ? chosen->axes[0] : 0};
   for (int i = 0; i < n_picks && !neighbours; i++) arranged = tn_move_axis(arranged, chosen->axes[i], i);
   merged->source = tin_flatten(arranged, merged->axis, merged->axis + n_picks - 1);
-  if (!merged->source) return false;
+  tn_dims picked;
+  if (!merged->source || !tn_broadcast_shape("index", chosen->picks, n_picks, picked.at, &picked.count)) return false;
 
   tin_tensor *positions = merge_positions(chosen, tin_size(merged->source, merged->axis));
   merged->index = spread_positions(positions, merged->source, merged->axis);
   tn_dims_of_axes(&merged->shape, merged->source, 0, merged->axis);
-  tn_dims_of_axes(&merged->shape, positions, 0, tin_rank(positions));
+  tn_dims_extend(&merged->shape, TN_DIMS(picked));
   tn_dims_of_axes(&merged->shape, merged->source, merged->axis + 1, tin_rank(merged->source));
   return merged->index != NULL;
 }
@@ -243,7 +249,7 @@ static tin_tensor *write_items(tin_tensor *x, const tin_index *items, int n_item
 
   merged_picks merged;
   if (!merge_picks(&chosen, &merged)) return NULL;
-  value = tin_reshape(broadcast_value(value, &merged.shape), tin_shape(merged.index), tin_rank(merged.index));
+  value = tn_reshape_like(broadcast_value(value, &merged.shape), merged.index);
   return tin_assign(merged.source, tin_scatter_with(merged.source, merged.axis, merged.index, value, combine));
 }
 

@@ -103,13 +103,13 @@ def run_reference(case, order):
     targets = [t for t in inputs if t.requires_grad]
     outputs = evaluate(case.theirs or case.ours, inputs, torch)
     levels = derivatives(outputs, targets, order, torch.tensor, torch_gradient)
-    return [[t.detach().numpy() for t in level] for level in levels]
+    return [[t.numpy(force=True) for t in level] for level in levels]
 
 
 def compare(got, expected, level, tolerance):
     assert got.shape == expected.shape, f"shape {got.shape}, not {expected.shape}"
     if expected.dtype.kind != "f":
-        assert got.dtype.kind == expected.dtype.kind or {got.dtype.kind, expected.dtype.kind} == {"i", "u"}
+        assert {got.dtype.kind, expected.dtype.kind} in ({"b"}, {"i"}, {"u"}, {"i", "u"}), f"dtype {got.dtype}"
         np.testing.assert_array_equal(got, expected)
         return
     assert got.dtype == expected.dtype, f"dtype {got.dtype}, not {expected.dtype}"
@@ -128,7 +128,9 @@ def check(cases, compiled):
         runs = [(case, case.order, dense) for case in cases for dense in (True, False)]
     failures = []
     for start in range(0, len(runs), CASES_PER_PLAN):
-        batch = [(case, order, run_ours(case, order, dense=dense)) for case, order, dense in runs[start:][:CASES_PER_PLAN]]
+        batch = [
+            (case, order, run_ours(case, order, dense=dense)) for case, order, dense in runs[start:][:CASES_PER_PLAN]
+        ]
         Tensor.realize(*[t for _, _, levels in batch for level in levels for t in level])
         for case, order, levels in batch:
             for level, (ours, theirs) in enumerate(zip(levels, run_reference(case, order), strict=True)):

@@ -1,4 +1,4 @@
-"""What a table of values cannot show: accuracy, writes, factorizations, symbolic sizes and refusals. Needs only NumPy."""
+"""What a table of values cannot show: accuracy, writes, factorizations, symbolic sizes and refusals."""
 
 import numpy as np
 import pytest
@@ -18,8 +18,8 @@ def test_float32_math_is_within_four_ulp(engine):
     every_scale = np.random.default_rng(0).integers(0, 2**32, 40_000, np.uint32).view(np.float32)
     near_one = 1 + noise(5000) * np.logspace(-7, 0, 5000, dtype=np.float32)
     x = np.concatenate([every_scale[np.isfinite(every_scale)], noise(20_000), noise(20_000) * 46, near_one, -near_one])
-    references = {name: getattr(np, name) for name in "tan sinh cosh log10 reciprocal".split()}
-    references |= {"a" + name: getattr(np, "arc" + name) for name in "sin cos tan sinh cosh tanh".split()}
+    references = {name: getattr(np, name) for name in ["tan", "sinh", "cosh", "log10", "reciprocal"]}
+    references |= {"a" + name: getattr(np, "arc" + name) for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]}
     references |= {"rsqrt": lambda v: 1 / np.sqrt(v), "softplus": lambda v: np.logaddexp(v, 0)}
     results = {name: getattr(Tensor(x), name)() for name in references}
     Tensor.realize(*results.values())
@@ -71,8 +71,22 @@ def test_a_label_that_is_no_class_has_a_loss_of_nan():
 
 @pytest.mark.parametrize(
     "copy",
-    "x.cat();x.stack()[0];x.pad((0, 0));x.pad((0, 0), 'reflect');x.roll(0, 0);x.repeat(1);x.repeat_interleave(1);x ** 1;"
-    "x.interpolate((3,));Tensor.einsum('i', x);x.logcumsumexp();x.sum(());x.max_pool2d((1,));x.clamp(0)".split(";"),
+    [
+        "x.cat()",
+        "x.stack()[0]",
+        "x.pad((0, 0))",
+        "x.pad((0, 0), 'reflect')",
+        "x.roll(0, 0)",
+        "x.repeat(1)",
+        "x.repeat_interleave(1)",
+        "x ** 1",
+        "x.interpolate((3,))",
+        "Tensor.einsum('i', x)",
+        "x.logcumsumexp()",
+        "x.sum(())",
+        "x.max_pool2d((1,))",
+        "x.clamp(0)",
+    ],
 )
 def test_a_copy_that_changes_nothing_is_still_a_copy(copy):
     x = Tensor([1.0, 2.0, 3.0])
@@ -89,7 +103,13 @@ def test_views_write_through():
 
 
 MATRICES = [noise(shape) for shape in [(1, 1), (4, 4), (2, 5, 3), (3, 7), (12, 12), (0, 3), (0, 2, 2)]]
-MATRICES += [np.zeros((3, 2), "f"), np.ones((4, 4), "f"), np.eye(3, dtype="f"), noise((3, 3)) * 1e30, noise((3, 3)) * 1e-30]
+MATRICES += [
+    np.zeros((3, 2), "f"),
+    np.ones((4, 4), "f"),
+    np.eye(3, dtype="f"),
+    noise((3, 3)) * 1e30,
+    noise((3, 3)) * 1e-30,
+]
 
 
 def assert_orthonormal_columns(q):
@@ -131,8 +151,8 @@ def test_newton_schulz_finds_the_nearest_orthogonal_matrix():
     [
         "x.mean(0), x.var(0), x.std(), x.logsumexp(0), x.argmax(0), x.softmax(0), x.log_softmax(0), x.layernorm(0)",
         "x.T @ x, x @ x.T, Tensor.einsum('ij,ik->jk', x, x), x.normalize(dim=0), x.cumsum(0), x.logcumsumexp(0)",
-        "x.cat(x), x.stack(x, dim=1), x.pad((0, 0, 1, 2), value=3), x.tril(), x.roll(1, 0), x.repeat(2, 1), x.flatten()",
-        "x[-1], x[1:], x[:-1], x[::-1], x[:2], x[Tensor([0, -1])], x[:, 1::2], Tensor.arange(x.shape[0])",
+        "x.cat(x), x.stack(x, dim=1), x.pad((0, 0, 1, 2), value=3), x.tril(), x.roll(1, 0), x.repeat(2, 1)",
+        "x[-1], x[1:], x[:-1], x[::-1], x[:2], x[Tensor([0, -1])], x[:, 1::2], x.flatten(), Tensor.arange(x.shape[0])",
         "x.scaled_dot_product_attention(x, x, is_causal=True), x[:1].scaled_dot_product_attention(x, x)",
         "x.cross_entropy(x.argmin(1)), x.T[None].conv2d(Tensor.ones(2, 4, 2)), x.T.max_pool2d((2,), 1), x.sort(0)[0]",
     ],
@@ -146,7 +166,9 @@ def test_a_symbolic_size_gives_what_its_value_gives(expression):
 
     data = Tensor(noise((9, 4)))
     for length in (3, 9):
-        symbolic, plain = (eval(expression, {"x": data[:n], "Tensor": Tensor}) for n in (Variable("n", 2, 9).bind(length), length))
+        symbolic, plain = (
+            eval(expression, {"x": data[:n], "Tensor": Tensor}) for n in (Variable("n", 2, 9).bind(length), length)
+        )
         assert_allclose([summary(t) for t in symbolic], [summary(t) for t in plain], rtol=1e-4, atol=1e-4)
 
 
@@ -155,35 +177,113 @@ def test_a_symbolic_size_gives_what_its_value_gives(expression):
     [
         (
             IndexError,
-            "x[2];x[0, -4];x[0, 0, 0];x[..., ...];x[x];x[i[:3] > 0];x[i[:2], i];x.softmax(2);x.unsqueeze(3);x.squeeze(-3);"
-            "x.transpose(0, 2);x.roll(1, 5);x.cat(x, dim=2);x.stack(x, dim=3);x[0].tril();x.sort(2);x.cummax(2);x[0].qr();"
-            "Tensor.einsum('ijk', x);Tensor.einsum('ij->ik', x);Tensor.einsum('ij->ii', x)",
+            [
+                "x[2]",
+                "x[0, -4]",
+                "x[0, 0, 0]",
+                "x[..., ...]",
+                "x[x]",
+                "x[i[:3] > 0]",
+                "x[i[:2], i]",
+                "x.softmax(2)",
+                "x.unsqueeze(3)",
+                "x.squeeze(-3)",
+                "x.transpose(0, 2)",
+                "x.roll(1, 5)",
+                "x.cat(x, dim=2)",
+                "x.stack(x, dim=3)",
+                "x[0].tril()",
+                "x.sort(2)",
+                "x.cummax(2)",
+                "x[0].qr()",
+                "Tensor.einsum('ijk', x)",
+                "Tensor.einsum('ij->ik', x)",
+                "Tensor.einsum('ij->ii', x)",
+            ],
         ),
         (
             ValueError,
-            "x[::0];x @ x;x.cat(x.T);x.stack(x.T);x.split([1, 2]);x.split(0);x.chunk(0);x.diag();x.diagonal(0, 1, -1);"
-            "x.unfold(1, 4, 1);x.unfold(1, 2, 0);x.roll((1, 1), 0);x.repeat(2);x.repeat(-1, 1);x.pad((1,));x.pad_to(1, 3);"
-            "x.pad((3, 0), 'reflect');x.pad((4, 0), 'circular');x.pad((-2, -2));x.flatten(1, 0);x.topk(4);x.clamp();i ** -1;"
-            "i.one_hot(-1);x.scatter(0, i, x);Tensor.eye(-1);Tensor.linspace(0, 1, -1);Tensor.arange(0, 3, 0);"
-            "Tensor.einsum('ij,jk', x);Tensor.einsum('ij', x, x);Tensor.einsum('ij,jk', x, x);Tensor.einsum('ii', x);"
-            "Tensor.einsum('i$', x);x.rearrange('a b');x.rearrange('a b -> a');x.rearrange('a a -> a a');"
-            "x.rearrange('a (b c) -> a b c');x.rearrange('a (b c) -> a b c', b=2);x.rearrange('a b -> b a', c=1);"
-            "x.rearrange('a (b -> a b');x.conv2d(x);x[None].conv2d(x[None], groups=2);x[None].conv2d(x[None], stride=0);"
-            "x[None].conv2d(x[None], padding=(1, 1, 1));x[None].conv2d(x[None], dilation=2);x.max_pool2d(3);x[0].avg_pool2d();"
-            "x.interpolate((0,));x.interpolate((2,), 'nearest', True);x.cross_entropy(i);x.cross_entropy(x, label_smoothing=2);"
-            "x.nll_loss(i[:2], x);x.scaled_dot_product_attention(x.T, x);x.scaled_dot_product_attention(x, x, x, 0, True);"
-            "x.dropout(2);x.multinomial(4);Tensor.rand(-1);Tensor.rand(2, dtype='int32');Tensor.randint(2, low=3, high=3)",
+            [
+                "x[::0]",
+                "x @ x",
+                "x.cat(x.T)",
+                "x.stack(x.T)",
+                "x.split([1, 2])",
+                "x.split(0)",
+                "x.chunk(0)",
+                "x.diag()",
+                "x.diagonal(0, 1, -1)",
+                "x.unfold(1, 4, 1)",
+                "x.unfold(1, 2, 0)",
+                "x.roll((1, 1), 0)",
+                "x.repeat(2)",
+                "x.repeat(-1, 1)",
+                "x.pad((1,))",
+                "x.pad_to(1, 3)",
+                "x.pad((3, 0), 'reflect')",
+                "x.pad((4, 0), 'circular')",
+                "x.pad((-2, -2))",
+                "x[None].flatten(2, 0)",
+                "x.topk(4)",
+                "x.clamp()",
+                "i ** -1",
+                "i.one_hot(-1)",
+                "x.scatter(0, i, x)",
+                "Tensor.eye(-1)",
+                "Tensor.linspace(0, 1, -1)",
+                "Tensor.arange(0, 3, 0)",
+                "Tensor.einsum('ij,jk', x)",
+                "Tensor.einsum('ij', x, x)",
+                "Tensor.einsum('ij,jk', x, x)",
+                "Tensor.einsum('ii', x)",
+                "Tensor.einsum('i$', x)",
+                "x.rearrange('a b')",
+                "x.rearrange('a b -> a')",
+                "x.rearrange('a a -> a a')",
+                "x.rearrange('a (b c) -> a b c')",
+                "x.rearrange('a (b c) -> a b c', b=2)",
+                "x.rearrange('a b -> b a', c=1)",
+                "x.rearrange('a (b -> a b')",
+                "x.conv2d(x)",
+                "x[None].conv2d(x[None], groups=2)",
+                "x[None].conv2d(x[None], stride=0)",
+                "x[None].conv2d(x[None], padding=(1, 1, 1))",
+                "x[None].conv2d(x[None], dilation=2)",
+                "x.max_pool2d(3)",
+                "x[0].avg_pool2d()",
+                "x.interpolate((0,))",
+                "x.interpolate((2,), 'nearest', True)",
+                "x.cross_entropy(i)",
+                "x.cross_entropy(x, label_smoothing=2)",
+                "x.nll_loss(i[:2], x)",
+                "x.scaled_dot_product_attention(x.T, x)",
+                "x.scaled_dot_product_attention(x, x, x, 0, True)",
+                "x.dropout(2)",
+                "x.multinomial(4)",
+                "Tensor.rand(-1)",
+                "Tensor.rand(2, dtype='int32')",
+                "Tensor.randint(2, low=3, high=3)",
+            ],
         ),
         (
             TypeError,
-            "x.one_hot(3);x.bitwise_not();x.embedding(x);x.masked_select(x);x.masked_fill(x, 0);x.cross_entropy(x[:, 0]);"
-            "x.scatter(0, i[None], i[None]);x.__setitem__(0, i);Tensor.randint(2, dtype='float32')",
+            [
+                "x.one_hot(3)",
+                "x.bitwise_not()",
+                "x.embedding(x)",
+                "x.masked_select(x)",
+                "x.masked_fill(x, 0)",
+                "x.cross_entropy(x[:, 0])",
+                "x.scatter(0, i[None], i[None])",
+                "x.__setitem__(0, i)",
+                "Tensor.randint(2, dtype='float32')",
+            ],
         ),
     ],
 )
 def test_bad_arguments_are_refused(error, expressions):
     names = {"x": Tensor(noise((2, 3))), "i": Tensor([0, 1, 1]), "Tensor": Tensor}
-    for expression in expressions.split(";"):
+    for expression in expressions:
         with pytest.raises(error):
             eval(expression, names)
             pytest.fail(f"{expression} was accepted")

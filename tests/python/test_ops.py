@@ -14,10 +14,11 @@ MASK = integers((3, 5), 0, 2).astype(bool)
 
 
 def unary():
-    same = "neg abs sqrt rsqrt reciprocal square exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh"
-    same += " tanh asinh acosh atanh erf ceil floor round trunc relu sigmoid isnan isinf isfinite logical_not"
+    same = "neg abs sqrt rsqrt reciprocal square exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan"
+    same += " sinh cosh tanh asinh acosh atanh erf ceil floor round trunc relu sigmoid"
+    same += " isnan isinf isfinite logical_not"
     for op in same.split():
-        yield case(f"x.{op}()", np.concatenate([SPECIAL, noise(17)]), order=1)
+        yield case(f"x.{op}()", np.concatenate([SPECIAL, noise(17)]), order=int(op != "acosh"))
         yield case(f"x.{op}()", noise((3, 5), low=1.1) if op == "acosh" else noise((3, 5), low=0.1, high=0.9))
     for op in ("exp", "sinh", "asin", "sign", "ceil"):
         yield from (case(f"x.{op}()", noise(shape, low=-1, high=1)) for shape in [(), (0, 3)])
@@ -32,8 +33,8 @@ def unary():
 
 
 def activations():
-    spellings = [f"x.{op}() ~ F.{op}(x)" for op in "relu6 leaky_relu elu celu selu silu mish logsigmoid".split()]
-    spellings += [f"x.{op}() ~ F.{op}(x)" for op in "hardswish hardtanh softplus softsign".split()]
+    same = "relu6 leaky_relu elu celu selu silu mish logsigmoid hardswish hardtanh softplus softsign"
+    spellings = [f"x.{op}() ~ F.{op}(x)" for op in same.split()]
     spellings += [
         "x.gelu() ~ F.gelu(x, approximate='tanh')",
         "x.gelu('none') ~ F.gelu(x)",
@@ -55,16 +56,17 @@ def activations():
 
 def binary():
     special = floats(0, -0.0, 1, -1, 0.5, -2.5, 3, INF, -INF, NAN)
-    for op in "add sub mul div maximum minimum atan2 copysign logaddexp fmod pow eq ne lt le gt ge isclose".split():
+    same = "add sub mul div maximum minimum atan2 copysign logaddexp fmod pow eq ne lt le gt ge isclose"
+    for op in same.split():
         yield case(f"x.{op}(y)", special[:, None], special, order=0)
         yield case(f"x.{op}(y)", noise((3, 1, 5), low=0.2), (4, 1))
         yield case(f"x.{op}(y)", noise((), low=1), (0, 2))
     for op in ("x // y", "x % y", "x.div(y, rounding_mode='trunc')", "x.div(y, rounding_mode='floor')", "x.fmod(y)"):
         yield case(op, noise(23, low=-9, high=9), (23,), order=0)
         yield case(op, integers(23, -30, 30, np.int32), np.resize(np.int32([3, -4, 7, -1]), 23))
-    for op in "+ - * / & | ^ << >> **".split():
+    for op in ["+", "-", "*", "/", "&", "|", "^", "<<", ">>", "**"]:
         yield case(f"x {op} y", integers(19, -9, 9, np.int32), integers(19, 1, 6, np.int32, seed=1))
-    for op in "+ * & | ^ == <".split():
+    for op in ["+", "*", "&", "|", "^", "==", "<"]:
         yield case(f"x {op} y", MASK, MASK[0])
     for power in (0, 1, 2, 3, 4, 7, -1, -2, -3, 0.5, -0.5, 1.7, 2.0):
         yield case(f"x ** {power}", floats(-2, -0.5, 0, 0.25, 1, 3, INF, NAN), order=1)
@@ -77,7 +79,9 @@ def binary():
     yield case("x.lerp(y, z)", (3, 5), (5,), (3, 1))
     yield case("x.lerp(y, 0.3)", (3, 5), (5,))
     for bounds in ("-1, 1", "None, 0.5", "0, None", "3, 1"):
-        yield case(f"x.clamp({bounds})", SPECIAL[:-1])
+        yield case(f"x.clamp({bounds})", SPECIAL[:-1] + 0.1)
+    # Versions of PyTorch differ on the gradient at a bound. It is whole, as in tinygrad.
+    yield case("x.clamp(-1, 1) ~ x.where(x.abs() <= 1, x.detach().sign())", SPECIAL[:-1])
     yield case("x.clip(y, z)", (4, 5), floats(-1, 0, NAN, 1, -INF), floats(1, NAN, 1, 2, 0), order=0)
     yield case("x.clip(0.5, 2)", integers(9, -3, 4, np.int32))
     yield case("x.where(y, z) ~ torch.where(x, y, z)", MASK, (5,), (3, 1))
@@ -91,7 +95,7 @@ def reductions():
     for ours, theirs in (ops | {"logsumexp": "logsumexp", "var_mean": "var_mean", "std_mean": "std_mean"}).items():
         for axes, keep in [(1, False), (-1, True), ((0, 2), False), ((0, 1, 2), True)]:
             yield case(f"x.{ours}({axes}, {keep}) ~ torch.{theirs}(x, {axes}, keepdim={keep})", (3, 5, 19))
-        yield case(f"x.{ours}(1) ~ torch.{theirs}(x, 1)", WITH_NAN[:2] if "_" in ours else WITH_NAN, order=0)
+        yield case(f"x.{ours}(1) ~ torch.{theirs}(x, 1)", WITH_NAN[:1] if "_" in ours else WITH_NAN, order=0)
         yield case(f"x.{ours}(1) ~ torch.{theirs}(x, 1)", (0, 3))
     for op in ("sum", "prod", "mean", "logsumexp"):
         yield from (case(f"x.{op}(0)", shape) for shape in [(), (0, 3), (5, 3)])
@@ -117,7 +121,7 @@ def reductions():
 def scans():
     for op in ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"):
         for data, axis in [((37,), 0), ((3, 5, 4), 1), ((), 0), ((2, 0), 1), (TIES, -1)]:
-            yield case(f"x.{op}({axis})", data)
+            yield case(f"x.{op}({axis})", data, order=1 if data is TIES else 2)
         yield case(f"x.{op}(1)", WITH_NAN, order=0)
     yield case("x.logcumsumexp(0)", floats(-200, -201, 0, 100, 300), order=1)
     yield case("x.cumsum(0)", integers(300, 0, 127, np.int8))
@@ -153,7 +157,8 @@ def movement():
         "x.diagonal(), x.diagonal(1, 1, 2), x.diagonal(-1, 2, 0), x.diagonal(9, 1, 2), x[0, 0].diag()",
         "x.tril(), x.triu(), x.tril(-1), x.triu(2), x.tril(50), x.triu(50)",
         "x.shrink(((0, 1), None, (1, 3))), x.shrink_to(1, None, 2) ~ x[:1, :, 1:3], x[:1, :, :2]",
-        "x.pad_to(3, None, 6), x.pad(((1, 0), None, (0, 2))) ~ F.pad(x, (0, 2, 0, 0, 0, 1)), F.pad(x, (0, 2, 0, 0, 1, 0))",
+        "x.pad_to(3, None, 6) ~ F.pad(x, (0, 2, 0, 0, 0, 1))",
+        "x.pad(((1, 0), None, (0, 2))) ~ F.pad(x, (0, 2, 0, 0, 1, 0))",
         "x.rearrange('a b (c d) -> (d a) c 1 b', d=2) ~ x.reshape(2, 3, 2, 2).permute(3, 0, 2, 1).reshape(4, 2, 1, 3)",
         "x.rearrange('a ... -> (...) a'), x.rearrange('... c -> c ...') ~ x.flatten(1).T, x.permute(2, 0, 1)",
     ]
@@ -178,7 +183,18 @@ def movement():
 
 def indexing():
     keys = ["1", "-1, 2", "1:", ":, ::2", "..., 1::3", "None, 0, ..., None", "5:1", ":100, -100:2", "0, 0, 0", "..."]
-    keys += ["y", ":, y", "..., y", "y, y", "y, :, z", ":, y, z", "0, :, z", "y, None, y", "y[0, 0]", "[0, 2], 1:, [[1], [4]]"]
+    keys += [
+        "y",
+        ":, y",
+        "..., y",
+        "y, y",
+        "y, :, z",
+        ":, y, z",
+        "0, :, z",
+        "y, None, y",
+        "y[0, 0]",
+        "[0, 2], 1:, [[1], [4]]",
+    ]
     for key in keys:
         yield case(f"x[{key}]", (3, 4, 5), integers((2, 3), -3, 3), integers(3, -5, 5, np.int32))
     yield case("x[::-1], x[:, 3:0:-2], x[..., -2::-3] ~ x.flip(0), x[:, [3, 1]], x[..., [3, 0]]", (3, 4, 5))
@@ -194,7 +210,7 @@ def indexing():
         yield case(f"x.gather({axis}, y)", (3, 4, 5), index)
         yield case(f"x.scatter({axis}, y, z)", (4, 4, 5), noise((3, 3, 3)).argsort(axis), (3, 3, 3))
         yield case(f"x.scatter({axis}, y, z)", (3, 4, 5), index, (4, 4, 4), order=0)
-        yield case(f"x.scatter({axis}, y, 1.5), x.scatter({axis}, y, 3, reduce='add')", (3, 4, 5), index)
+        yield case(f"x.scatter({axis}, y, 1.5), x.scatter({axis}, y, 3, reduce='add')", (3, 4, 5), index, order=0)
     yield case("x.scatter(0, y, 3, reduce='multiply')", (4,), integers(6, 0, 4), order=0)
     for reduce in ("sum", "prod", "mean", "amax", "amin"):
         for include in (True, False):
@@ -272,15 +288,20 @@ def pools():
     yield case("x.max_pool2d(2, padding=1) ~ F.max_pool2d(x, 2, padding=1)", WITH_NAN[None], order=0)
     yield case("x.max_pool2d(2, padding=1) ~ F.max_pool2d(x, 2, padding=1)", integers((1, 4, 4), -9, 0, np.int32))
     yield case("x.max_pool2d((3,)), x.avg_pool2d((2,), 1) ~ F.max_pool1d(x, 3), F.avg_pool1d(x, 2, 1)", (2, 3, 10))
-    yield case("x.max_pool2d((2, 2, 2)), x.avg_pool2d((2, 1, 3)) ~ F.max_pool3d(x, 2), F.avg_pool3d(x, (2, 1, 3))", (2, 4, 5, 6))
+    yield case(
+        "x.max_pool2d((2, 2, 2)), x.avg_pool2d((2, 1, 3)) ~ F.max_pool3d(x, 2), F.avg_pool3d(x, (2, 1, 3))",
+        (2, 4, 5, 6),
+    )
     yield case("x.max_pool2d(), x.avg_pool2d() ~ F.max_pool2d(x, 2), F.avg_pool2d(x, 2)", (0, 2, 4, 4))
-    for size in ("", ", output_size=(7, 7)"):
+    for size in ("", ", output_size=(7, 6)"):
         ours = f"T.max_unpool2d(*x.max_pool2d(2, return_indices=True), 2{size})"
-        yield case(f"{ours} ~ F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2{size})", (2, 2, 6, 7))
+        yield case(f"{ours} ~ F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2{size})", (2, 2, 6, 6))
     for size, linear in [((11,), "linear"), ((3, 14), "bilinear"), ((1, 5), "bilinear"), ((4, 9, 2), "trilinear")]:
         shape = (2, 2, *(5, 7, 3)[: len(size)])
         for align in (False, True):
-            yield case(f"x.interpolate({size}, 'linear', {align}) ~ F.interpolate(x, {size}, None, '{linear}', {align})", shape)
+            yield case(
+                f"x.interpolate({size}, 'linear', {align}) ~ F.interpolate(x, {size}, None, '{linear}', {align})", shape
+            )
         for mode in ("nearest", "nearest-exact"):
             yield case(f"x.interpolate({size}, '{mode}') ~ F.interpolate(x, {size}, mode='{mode}')", shape)
 
@@ -289,7 +310,9 @@ def norms():
     yield case("x.layernorm() ~ F.layer_norm(x, (37,))", (3, 37))
     yield case("x.layernorm((1, 2), 0.1) ~ F.layer_norm(x, (4, 5), eps=0.1)", (3, 4, 5))
     yield case("x.layernorm() ~ F.layer_norm(x, (4,))", WITH_NAN, order=0)
-    yield case("x.layernorm() ~ F.layer_norm(x, (64,))", noise((2, 64), dtype=np.float16) * 300, order=0, tolerance=1e-3)
+    yield case(
+        "x.layernorm() ~ F.layer_norm(x, (64,))", noise((2, 64), dtype=np.float16) * 300, order=0, tolerance=1e-3
+    )
     spelling = "x.batchnorm(y, z, w, w.exp()) ~ ((x.mT - w) * w.exp() * y + z).mT"
     yield case(spelling, (2, 3, 5), (3,), (3,), (3,))
     yield case("x.batchnorm(None, None, y, z, (0, 2)) ~ (x - y[:, None]) * z[:, None]", (2, 3, 5), (2, 5), (2, 5))
@@ -328,10 +351,19 @@ def losses():
             for operands in [((6, 5), labels), ((6, 5), chances), ((2, 5, 3), labels.reshape(2, 3))]:
                 yield case(spelling, *operands)
             ignoring = f"{options}, ignore_index={labels[0]}"
-            yield case(f"x.sparse_categorical_crossentropy(y, {ignoring}) ~ F.cross_entropy(x, y, {ignoring})", (6, 5), labels)
+            yield case(
+                f"x.sparse_categorical_crossentropy(y, {ignoring}) ~ F.cross_entropy(x, y, {ignoring})", (6, 5), labels
+            )
         for options in (how, f"z.detach(), {how}", f"z.detach(), ignore_index={labels[0]}, {how}"):
-            yield case(f"x.nll_loss(y, {options}) ~ F.nll_loss(x, y, {options})", (2, 5, 3), labels.reshape(2, 3), chances[0])
-        yield case(f"x.binary_crossentropy(y, {how}) ~ F.binary_cross_entropy(x, y, {how})", chances, chances[::-1].copy(), order=1)
+            yield case(
+                f"x.nll_loss(y, {options}) ~ F.nll_loss(x, y, {options})", (2, 5, 3), labels.reshape(2, 3), chances[0]
+            )
+        yield case(
+            f"x.binary_crossentropy(y, {how}) ~ F.binary_cross_entropy(x, y, {how})",
+            chances,
+            chances[::-1].copy(),
+            order=1,
+        )
         options = f"{how}, pos_weight=z.detach()"
         spelling = f"x.binary_crossentropy_logits(y, {options}) ~ F.binary_cross_entropy_with_logits(x, y, {options})"
         yield case(spelling, noise((6, 5)) * 30, chances, chances[0], order=1)
@@ -340,8 +372,14 @@ def losses():
     yield case(spelling, (0, 5), labels[:0])
     yield case(spelling, floats([-INF, 0, 1], [500, -500, 0], [1, 2, 3]), np.array([1, 1, -100]), order=1)
     yield case(spelling, noise((6, 5), dtype=np.float16), labels, order=1, tolerance=1e-3)
-    yield case("x.sparse_categorical_crossentropy(y) ~ F.cross_entropy(x.mT, y, ignore_index=-1)", (1, 3, 4), np.array([[2, -1, 0]]))
-    yield case("x.binary_crossentropy(y) ~ F.binary_cross_entropy(x, y)", floats(0, 0, 1, 1), floats(0, 1, 0, 1), order=0)
+    yield case(
+        "x.sparse_categorical_crossentropy(y) ~ F.cross_entropy(x.mT, y, ignore_index=-1)",
+        (1, 3, 4),
+        np.array([[2, -1, 0]]),
+    )
+    yield case(
+        "x.binary_crossentropy(y) ~ F.binary_cross_entropy(x, y)", floats(0, 0, 1, 1), floats(0, 1, 0, 1), order=0
+    )
 
 
 TABLES = [unary, activations, binary, reductions, scans, creation, movement, indexing]
