@@ -1,0 +1,151 @@
+"""Resampling. Which inputs each output mixes, and in what shares, depends only on the shapes, so the host plans it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...tensor import Tensor
+from .registry import choose, operator
+from .values import Floats, Ints
+
+ROUNDINGS = {
+    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
+    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def places(mode: str, length: int, size: int, scale: float, region: tuple[float, float]) -> np.ndarray:
+    """Where along an input axis of `length` each of the `size` outputs lies."""
+    i, exact_size = np.arange(size, dtype=np.float64), scale * length
+    centered, last = (i + 0.5) / scale - 0.5, max(size - 1, 1)
+    share = i / last if size > 1 else i + 0.5
+    choices = {
+        "half_pixel": centered,
+        "half_pixel_symmetric": centered + length / 2 * (1 - size / exact_size),
+        "pytorch_half_pixel": centered if size > 1 else i,
+        "align_corners": i * (length - 1) / last,
+        "asymmetric": i / scale,
+        "tf_crop_and_resize": (region[0] + share * (region[1] - region[0])) * (length - 1),
+    }
+    return choose("coordinate_transformation_mode", mode, choices)
+
+
+def kernel(mode: str, distance: np.ndarray, a: float) -> np.ndarray:
+    if mode == "linear":
+        return np.maximum(1 - distance, 0)
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    far = a * (((distance - 5) * distance + 8) * distance - 4)
+    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+
+def take(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
+    inside = positions.clip(0, x.shape[axis] - 1).astype(np.int32)
+    return x[(*[slice(None)] * axis, Tensor(inside, x.device))]
+
+
+def along(values: np.ndarray, x: Tensor, axis: int) -> Tensor:
+    return Tensor(values.reshape(values.shape + (1,) * (x.ndim - 1 - axis)), x.device)
+
+
+@operator
+def Resize(
+    x: Tensor,
+    roi: Floats | None = None,
+    scales: Floats | None = None,
+    sizes: Ints | None = None,
+    antialias: int = 0,
+    axes: Ints | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    opset: int = 19,
+) -> Tensor:
+    if opset < 11:
+        return Upsample(x, roi or [], mode)
+    axes = [axis % x.ndim for axis in axes or range(x.ndim)]
+    lengths = [x.shape[axis] for axis in axes]
+    if not sizes:
+        sizes = [int(length * scale) for length, scale in zip(lengths, scales or [], strict=True)]
+    else:
+        scales = [size / length for size, length in zip(sizes, lengths, strict=True)]
+        if keep_aspect_ratio_policy != "stretch":
+            common = choose(
+                "keep_aspect_ratio_policy", keep_aspect_ratio_policy, {"not_larger": min, "not_smaller": max}
+            )(scales)
+            scales, sizes = [common] * len(axes), [int(common * length + 0.5) for length in lengths]
+
+    result, outside = x, []
+    for i, (axis, length, size, scale) in enumerate(zip(axes, lengths, sizes, scales or [])):
+        place = places(
+            coordinate_transformation_mode, length, size, scale, (roi[i], roi[i + len(axes)]) if roi else (0, 1)
+        )
+        if np.array_equal(place, np.arange(length)):
+            continue
+        if coordinate_transformation_mode == "tf_crop_and_resize":
+            outside.append(along((place < 0) | (place > length - 1), x, axis))
+        if mode == "nearest":
+            result = take(result, axis, choose("nearest_mode", nearest_mode, ROUNDINGS)(place))
+            continue
+        stretch = min(scale, 1) if antialias else 1
+        reach = math.ceil(choose("mode", mode, {"linear": 1, "cubic": 2}) / stretch)
+        taps = np.floor(place)[:, None] + np.arange(1 - reach, reach + 1)
+        shares = kernel(mode, np.abs(taps - place[:, None]) * stretch, cubic_coeff_a)
+        if exclude_outside:
+            shares = shares * ((taps >= 0) & (taps < length))
+        shares = (shares / shares.sum(1, keepdims=True)).astype(np.float32)
+        result = (take(result, axis, taps) * along(shares, x, axis)).sum(axis + 1)
+    for mask in outside:
+        result = mask.where(extrapolation_value, result)
+    return (result if x.is_floating_point() else result.round()).cast(x.dtype)
+
+
+@operator
+def Upsample(x: Tensor, scales: Floats, mode: str = "nearest") -> Tensor:
+    return Resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+@operator
+def GridSample(
+    x: Tensor, grid: Tensor, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Tensor:
+    reach = choose("mode", mode.removeprefix("bi"), {"nearest": 0, "linear": 1, "cubic": 2})
+    rank = x.ndim - 2
+    positions, shares = [], Tensor(1.0)
+    for axis, length in enumerate(x.shape[2:]):
+        unit = (grid[..., rank - 1 - axis] + 1) / 2
+        place = unit * (length - 1) if align_corners else unit * length - 0.5
+        if reach < 2:
+            place = fold_inside(place, length, padding_mode, align_corners)
+        place = place.reshape(*place.shape, *[1] * rank)
+        offsets = Tensor.arange(1 - reach, reach + 1).reshape(-1, *[1] * (rank - 1 - axis))
+        taps = place.floor() + offsets if reach else place.round()
+        shares = shares * (tap_share((taps - place).abs(), reach) if reach else 1)
+        taps = fold_inside(taps, length, padding_mode, align_corners)
+        positions.append((taps < 0).where(length, taps).int())  # a position past the end reads 0
+    images = Tensor.arange(x.shape[0]).reshape(-1, *[1] * (2 * rank))
+    samples = x[(images, slice(None), *positions)] * shares.unsqueeze(-1)  # (images, outputs..., taps..., channels)
+    return samples.sum(tuple(range(-1 - rank, -1))).permute(0, rank + 1, *range(1, rank + 1)).cast(x.dtype)
+
+
+def tap_share(distance: Tensor, reach: int) -> Tensor:
+    if reach == 1:
+        return 1 - distance
+    near = (1.25 * distance - 2.25) * distance**2 + 1
+    return (distance <= 1).where(near, -0.75 * (((distance - 5) * distance + 8) * distance - 4))
+
+
+def fold_inside(place: Tensor, length: int, padding_mode: str, align_corners: int) -> Tensor:
+    if not choose("padding_mode", padding_mode, {"zeros": False, "border": True, "reflection": True}):
+        return place
+    low, span = (0, length - 1) if align_corners else (-0.5, length)
+    if padding_mode == "reflection" and span:
+        place = low + span - ((place - low) % (2 * span) - span).abs()
+    return place.clip(0, length - 1)
