@@ -187,7 +187,8 @@ def register() -> list[torch.library.Library]:
     for name, kernel in STORAGE_KERNELS.items():
         ops.impl(name, kernel, "PrivateUse1")
     for op in served_directly():
-        ops.impl(op, eager.kernel(op), "PrivateUse1")
+        takes_device = any(argument.name == "device" for argument in op._schema.arguments)
+        ops.impl(op, checked(eager.kernel(op)) if takes_device else eager.kernel(op), "PrivateUse1")
     everything.fallback(lambda op, *args, **kwargs: eager.kernel(op)(*args, **kwargs), "PrivateUse1")
 
     # Without this, Module.to("tiny") would replace Parameters, and so untie shared weights.

@@ -145,6 +145,8 @@ def is_cpu_factory(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return args[0].is_cpu and args[0].dtype in FROM_TORCH and args[0].untyped_storage().resizable()
     if op not in TABLE or any(isinstance(each, torch.Tensor) for each in tree_leaves((args, kwargs))):
         return False
+    if op is aten.empty.memory_format and 0 in args[0]:
+        return False  # torch.load points such a tensor at a storage of PyTorch's
     device, dtype = kwargs.get("device"), kwargs.get("dtype")
     return (device is None or device.type == "cpu") and (dtype is None or dtype in FROM_TORCH)
 

@@ -85,9 +85,8 @@ class GraphJit(TinyJit):
 class CompiledGraph:
     """One graph, as a function of a list of PyTorch's tensors and numbers."""
 
-    _boxed_call = True  # AOTAutograd passes one list, which may be emptied
-
     def __init__(self, module: GraphModule, example_inputs: Sequence[Any]) -> None:
+        self._boxed_call = True  # AOTAutograd then passes one list, which may be emptied
         self.nodes = list(module.graph.nodes)
         self.constants = {
             node: operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")

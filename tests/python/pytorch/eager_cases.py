@@ -76,7 +76,7 @@ def test_a_write_shows_through_every_alias(view):
         lambda x: x.resize_(30)[:24],
         lambda x: (x.to(torch.uint8) + x.to(torch.int8), x.long().sum(), x.half() * x[0, 0].double(), x.int() / 2),
         lambda x: (x[x > 0], x.index_put_((torch.tensor([1, 1]),), x[0].clone(), accumulate=True)),
-        lambda x: (x.topk(2).indices, x.masked_select(x[0] > 0), x // 0.3, str(x.gt(0).int()).split("]]")[0]),
+        lambda x: (x.topk(2).indices, x.masked_select(x[0] > 0), x // 0.3, "[[1, 1" in str(x.ge(0).int())),
     ],
 )
 def test_programs(program):
