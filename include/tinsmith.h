@@ -12,6 +12,7 @@
 #include "tinsmith/creation.h"
 #include "tinsmith/device.h"
 #include "tinsmith/dim.h"
+#include "tinsmith/distributed.h"
 #include "tinsmith/dtype.h"
 #include "tinsmith/elementwise.h"
 #include "tinsmith/graph.h"

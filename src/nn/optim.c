@@ -19,6 +19,7 @@ struct tin_optim {
   tn_object object;
   const char *name;
   update_rule rule;
+  bool distributed; /* steps use the mean of all ranks' gradients */
   double settings[N_SETTINGS];
   int n_listed, n_parameters, n_tensors;
   int *listed_at; /* for each parameter, its first place in the caller's list */
@@ -157,6 +158,17 @@ tin_tensor *tin_optim_rate(tin_optim *optim) {
   return tin_tuple_get(tin_tuple_of(optim->tensors + optim->n_parameters, 1), 0);
 }
 
+tin_status tin_optim_distribute(tin_optim *optim) {
+  if (!optim) return tn_failure("optim_distribute");
+  optim->distributed = tin_world_size() > 1;
+  return tin_copy_from_first_rank(optim->tensors, tensors_in_use(optim));
+}
+
+static void average_over_ranks(tin_tensor **gradients, int count) {
+  tin_tuple *means = tin_all_reduce_many(gradients, count, TIN_COLLECT_MEAN);
+  for (int i = 0; i < count; i++) gradients[i] = tin_tuple_get(means, i);
+}
+
 static tin_status update(tin_optim *optim, tin_tensor *const *gradients) {
   int n = optim->n_parameters;
   const double *s = optim->settings;
@@ -184,6 +196,7 @@ static tin_status step(tin_optim *optim, tin_tensor *loss, tin_tensor *const *gi
   } else {
     for (int i = 0; i < n; i++) gradients[i] = given[optim->listed_at[i]];
   }
+  if (status == TIN_OK && optim->distributed) average_over_ranks(gradients, n);
   if (status == TIN_OK) status = update(optim, gradients);
   tin_scope_end(scope);
   if (status == TIN_OK) status = tin_realize(results, n_results);

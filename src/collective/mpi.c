@@ -1,0 +1,192 @@
+/* Open MPI, loaded at run time, so that one build works with or without it.
+ *
+ * MPI itself hangs, or mixes up data, when ranks disagree. So each exchange starts by comparing a digest of what it is,
+ * and a process that exits takes part in one last comparison. */
+#include "collective/mpi.h"
+
+#include "backend/drivers.h"
+#include "base/containers.h"
+#include "ir/index.h"
+#include "tinsmith/distributed.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* In Open MPI's binary interface a handle is the address of an object that the library exports. */
+#define MPI_FUNCTIONS(X)                                                                                               \
+  X(int, MPI_Initialized, int *flag)                                                                                   \
+  X(int, MPI_Finalized, int *flag)                                                                                     \
+  X(int, MPI_Init_thread, int *argc, char ***argv, int required, int *provided)                                        \
+  X(int, MPI_Finalize, void)                                                                                           \
+  X(int, MPI_Error_string, int code, char *text, int *length)                                                          \
+  X(int, MPI_Comm_dup, void *group, void **copy)                                                                       \
+  X(int, MPI_Comm_set_errhandler, void *group, void *handler)                                                          \
+  X(int, MPI_Comm_rank, void *group, int *rank)                                                                        \
+  X(int, MPI_Comm_size, void *group, int *size)                                                                        \
+  X(int, MPI_Allreduce, const void *from, void *to, int count, void *type, void *op, void *group)                      \
+  X(int, MPI_Reduce_scatter_block, const void *from, void *to, int count, void *type, void *op, void *group)           \
+  X(int, MPI_Allgather, const void *from, int count, void *type, void *to, int to_count, void *to_type, void *group)   \
+  X(int, MPI_Bcast, void *data, int count, void *type, int root, void *group)
+
+enum { WORLD, ERRORS_RETURN, SUM, MAX, BYTE, FLOAT, DOUBLE, INT64, N_HANDLES };
+static const char *const handle_names[N_HANDLES] = {"ompi_mpi_comm_world", "ompi_mpi_errors_return", "ompi_mpi_op_sum",
+                                                    "ompi_mpi_op_max",     "ompi_mpi_byte",          "ompi_mpi_float",
+                                                    "ompi_mpi_double",     "ompi_mpi_int64_t"};
+enum { THREAD_SERIALIZED = 2, MAX_ERROR_STRING = 256 };
+
+static struct { MPI_FUNCTIONS(TN_FUNCTION_FIELD) } mpi;
+static void *handles[N_HANDLES];
+
+static struct {
+  pthread_mutex_t lock;
+  void *group; /* our own copy of the world, so that the program's other messages never meet ours */
+  atomic_int rank, size;
+  pid_t process;
+  bool started_mpi, lost_a_rank;
+} job = {PTHREAD_MUTEX_INITIALIZER, .size = 1};
+
+int tin_world_rank(void) { return job.rank; }
+
+int tin_world_size(void) { return job.size; }
+
+const char *tn_exchange_name(tn_exchange_kind kind) {
+  static const char *const names[TN_N_EXCHANGES] = {"exit", "all_reduce", "all_gather", "reduce_scatter", "broadcast"};
+  return names[kind];
+}
+
+static tin_status check(int code, const char *action) {
+  if (code == 0) return TIN_OK;
+  char text[MAX_ERROR_STRING] = "";
+  int length;
+  mpi.MPI_Error_string(code, text, &length);
+  return tin_fail(TIN_ERR_DEVICE, "%s: MPI failed: %s", action, text);
+}
+
+static int64_t digest_of(const tn_exchange *exchange) {
+  tn_digest digest = {0};
+  tn_digest_int(&digest, (uint64_t)exchange->kind << 32 | (uint64_t)exchange->root);
+  tn_digest_int(&digest, (uint64_t)exchange->serial);
+  for (const tin_host_array *input = exchange->inputs; input != exchange->inputs + exchange->count; input++) {
+    tn_digest_int(&digest, input->dtype);
+    tn_digest_bytes(&digest, input->shape, (size_t)input->rank * sizeof *input->shape);
+  }
+  return (int64_t)(digest.word[0] >> 1);
+}
+
+/* Numbers are all equal if their maximum is also their minimum. */
+static tin_status agree(const tn_exchange *exchange) {
+  const char *name = tn_exchange_name(exchange->kind);
+  int64_t digest = digest_of(exchange), own[] = {digest, -digest, exchange->kind == TN_EXCHANGE_LEAVE}, most[3];
+  if (!job.lost_a_rank) {
+    TN_TRY(check(mpi.MPI_Allreduce(own, most, TN_COUNT(own), handles[INT64], handles[MAX], job.group), name));
+    job.lost_a_rank = most[2];
+  }
+  if (job.lost_a_rank) return tin_fail(TIN_ERR_STATE, "%s: another rank has exited", name);
+  if (most[0] == -most[1]) return TIN_OK;
+  const tin_host_array *first = exchange->inputs;
+  return tin_fail(TIN_ERR_STATE,
+                  "%s: the ranks disagree. Rank %d is at its collective number %lld, on %s of shape %s; all ranks "
+                  "must build and compute the same ones",
+                  name, job.rank, (long long)exchange->serial, tin_dtype_name(first->dtype),
+                  tn_shape_text(first->shape, first->rank).text);
+}
+
+static int64_t elements_in(const tin_host_array *array) {
+  int64_t count = 1;
+  for (int i = 0; i < array->rank; i++) count *= array->shape[i];
+  return count;
+}
+
+static tin_status move_array(const tn_exchange *exchange, const tin_host_array *in, const tin_host_array *out) {
+  const char *name = tn_exchange_name(exchange->kind);
+  bool sums = exchange->kind == TN_EXCHANGE_ALL_REDUCE || exchange->kind == TN_EXCHANGE_REDUCE_SCATTER;
+  void *type = handles[!sums ? BYTE : in->dtype == TIN_FLOAT32 ? FLOAT : in->dtype == TIN_FLOAT64 ? DOUBLE : INT64];
+  int64_t units = sums ? elements_in(out) : elements_in(in) * tin_dtype_size(in->dtype);
+  if (units > INT_MAX)
+    return tin_fail(TIN_ERR_UNSUPPORTED, "%s: shape %s is more than MPI can send at once", name,
+                    tn_shape_text(in->shape, in->rank).text);
+  int count = (int)units;
+  if (count == 0) return TIN_OK;
+  switch (exchange->kind) {
+  case TN_EXCHANGE_ALL_REDUCE:
+    return check(mpi.MPI_Allreduce(in->data, out->data, count, type, handles[SUM], job.group), name);
+  case TN_EXCHANGE_REDUCE_SCATTER:
+    return check(mpi.MPI_Reduce_scatter_block(in->data, out->data, count, type, handles[SUM], job.group), name);
+  case TN_EXCHANGE_ALL_GATHER:
+    return check(mpi.MPI_Allgather(in->data, count, type, out->data, count, type, job.group), name);
+  default:
+    if (job.rank == exchange->root) memcpy(out->data, in->data, (size_t)count);
+    return check(mpi.MPI_Bcast(out->data, count, type, exchange->root, job.group), name);
+  }
+}
+
+tin_status tn_exchange_run(const tn_exchange *exchange) {
+  if (getpid() != job.process)
+    return tin_fail(TIN_ERR_STATE, "%s: a forked child is no rank", tn_exchange_name(exchange->kind));
+  pthread_mutex_lock(&job.lock);
+  tin_status status = agree(exchange);
+  for (int i = 0; status == TIN_OK && i < exchange->count; i++)
+    status = move_array(exchange, &exchange->inputs[i], &exchange->outputs[i]);
+  pthread_mutex_unlock(&job.lock);
+  return status;
+}
+
+static void leave_job(void) {
+  int finished = true;
+  if (getpid() == job.process) mpi.MPI_Finalized(&finished);
+  if (finished) return;
+  tn_exchange_run(&(tn_exchange){TN_EXCHANGE_LEAVE});
+  if (job.started_mpi) mpi.MPI_Finalize();
+}
+
+static tin_status load_library(void) {
+  static const char *const names[] = {MPI_FUNCTIONS(TN_FUNCTION_NAME)};
+  /* Open MPI's own plug-ins look for its symbols in the global scope. */
+  void *library = dlopen("libmpi.so.40", RTLD_NOW | RTLD_GLOBAL);
+  if (!library)
+    return tin_fail(TIN_ERR_UNSUPPORTED, "distributed_init: install Open MPI (on Debian and Ubuntu, openmpi-bin): %s",
+                    dlerror());
+  const char *missing = tn_find_functions(library, names, TN_COUNT(names), &mpi);
+  for (int i = 0; i < N_HANDLES && !missing; i++) {
+    /* A program that links MPI itself has its own copies of these objects, and the library uses those. */
+    handles[i] = dlsym(RTLD_DEFAULT, handle_names[i]);
+    if (!handles[i]) missing = handle_names[i];
+  }
+  return missing ? tin_fail(TIN_ERR_UNSUPPORTED, "distributed_init: libmpi.so.40 lacks %s", missing) : TIN_OK;
+}
+
+static tin_status join_job(void) {
+  const char *action = "distributed_init";
+  int started, provided, rank, size;
+  void *group;
+  TN_TRY(load_library());
+  TN_TRY(check(mpi.MPI_Initialized(&started), action));
+  if (!started) TN_TRY(check(mpi.MPI_Init_thread(NULL, NULL, THREAD_SERIALIZED, &provided), action));
+  job.started_mpi |= !started;
+  TN_TRY(check(mpi.MPI_Comm_dup(handles[WORLD], &group), action));
+  TN_TRY(check(mpi.MPI_Comm_set_errhandler(group, handles[ERRORS_RETURN]), action));
+  TN_TRY(check(mpi.MPI_Comm_rank(group, &rank), action));
+  TN_TRY(check(mpi.MPI_Comm_size(group, &size), action));
+  job.group = group;
+  job.process = getpid();
+  job.rank = rank;
+  job.size = size;
+  atexit(leave_job);
+  return TIN_OK;
+}
+
+tin_status tin_distributed_init(void) {
+  /* Open MPI's launchers set PMIX_RANK. Under another's, each process would quietly train alone. */
+  if (!getenv("PMIX_RANK") && getenv("PMI_RANK"))
+    return tin_fail(TIN_ERR_UNSUPPORTED,
+                    "distributed_init: start the job with Open MPI's mpirun, or with srun --mpi=pmix");
+  pthread_mutex_lock(&job.lock);
+  tin_status status = job.group || !getenv("PMIX_RANK") ? TIN_OK : join_job();
+  pthread_mutex_unlock(&job.lock);
+  return status;
+}

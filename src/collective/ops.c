@@ -1,0 +1,184 @@
+/* Collectives as tensor ops. Each is a call of a host function, whose arguments are the inputs, the outputs, a serial
+ * and a root. Each is linear, and its gradient is another collective. */
+#include "collective/mpi.h"
+#include "runtime/custom.h"
+#include "tensor/build.h"
+#include "tinsmith.h"
+#include "transform/call.h"
+
+/* The serial is a variable, so that one plan serves every step. */
+enum { N_INTEGERS = 2, SERIALS = 1 << 30 };
+
+static tin_tuple *exchange(tn_exchange_kind kind, tin_tensor *const *inputs, int count, int root);
+
+static tin_status run_exchange(void *context, const tin_host_array *arrays, int n_arrays, const int64_t *integers,
+                               int n_integers) {
+  (void)n_integers;
+  const tn_exchange_kind *kind = context;
+  return tn_exchange_run(
+      &(tn_exchange){*kind, integers[0], (int)integers[1], n_arrays / 2, arrays, arrays + n_arrays / 2});
+}
+
+/* A plan knows a kernel by its address, so there is one for each kind, for good. */
+static tin_custom *kernel_for(tn_exchange_kind kind) {
+  static const tn_class permanent_class = {"collective"};
+  static tn_exchange_kind kinds[TN_N_EXCHANGES];
+  static tin_custom kernels[TN_N_EXCHANGES];
+  if (!kernels[kind].function) {
+    kinds[kind] = kind;
+    kernels[kind] =
+        (tin_custom){{&permanent_class, 1}, tn_exchange_name(kind), .function = run_exchange, .context = &kinds[kind]};
+  }
+  return &kernels[kind];
+}
+
+static tin_tensor *exchange_one(tn_exchange_kind kind, tin_tensor *x, int root) {
+  return tin_tuple_get(exchange(kind, &x, 1, root), 0);
+}
+
+/* What MPI adds up in place of `dtype`. Integers wrap, so the low bits of a wider sum are right. */
+static tin_tensor *summable(tin_tensor *x) {
+  tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
+  return tin_cast(x, !tin_dtype_is_float(dtype) ? TIN_INT64 : dtype == TIN_FLOAT64 ? TIN_FLOAT64 : TIN_FLOAT32);
+}
+
+static tin_tuple *adjoint(tn_exchange_kind kind, tin_tensor *const *gradients, int count, int root) {
+  if (kind == TN_EXCHANGE_ALL_REDUCE) return exchange(kind, gradients, count, 0);
+  tin_tensor *gradient;
+  if (kind == TN_EXCHANGE_REDUCE_SCATTER)
+    gradient = exchange_one(TN_EXCHANGE_ALL_GATHER, gradients[0], 0);
+  else if (kind == TN_EXCHANGE_ALL_GATHER)
+    gradient = exchange_one(TN_EXCHANGE_REDUCE_SCATTER, summable(gradients[0]), 0);
+  else {
+    /* Ranks other than the root get 0, but must still take part in the sum. */
+    tin_tensor *is_root = tin_full(NULL, 0, tin_bool(tin_world_rank() == root), TIN_BOOL, tin_device_of(gradients[0]));
+    tin_tensor *total = exchange_one(TN_EXCHANGE_ALL_REDUCE, summable(gradients[0]), 0);
+    gradient = tin_where(tin_contiguous(is_root), total, tin_int(0));
+  }
+  return tin_tuple_of(TIN_TENSORS(tin_cast(gradient, tin_dtype_of(gradients[0]))));
+}
+
+/* `given` has the outputs' gradients, the call's arguments, and the outputs. `context` is the kind and the root. */
+static tin_tuple *differentiate(void *context, tin_tensor *const *given, int n_given) {
+  int count = (n_given - N_INTEGERS) / 4, n_arguments = 2 * count + N_INTEGERS;
+  tin_tuple *of_inputs =
+      adjoint((uintptr_t)context % TN_N_EXCHANGES, given, count, (int)((uintptr_t)context / TN_N_EXCHANGES));
+  tin_tensor **gradients = of_inputs ? TN_NEW(tin_tensor *, n_arguments) : NULL;
+  if (!gradients) return NULL;
+  for (int i = 0; i < n_arguments; i++) gradients[i] = i < count ? tin_tuple_get(of_inputs, i) : tin_int(0);
+  tin_tuple *result = tin_tuple_of(gradients, n_arguments);
+  tn_free(gradients);
+  return result;
+}
+
+static tin_tensor *new_output(tn_exchange_kind kind, tin_tensor *input) {
+  tin_dim shape[1 + TIN_MAX_RANK] = {tin_world_size()};
+  for (int i = 0; i < tin_rank(input); i++) shape[1 + i] = tin_shape(input)[i];
+  int first = kind == TN_EXCHANGE_ALL_GATHER ? 0 : kind == TN_EXCHANGE_REDUCE_SCATTER ? 2 : 1;
+  return input ? tin_empty(shape + first, 1 + tin_rank(input) - first, tin_dtype_of(input), tin_device_of(input))
+               : NULL;
+}
+
+static bool call_exchange(tn_exchange_kind kind, tin_tensor **arguments, int count, int root) {
+  static int64_t serial;
+  int n_arguments = 2 * count + N_INTEGERS;
+  arguments[n_arguments - 2] = tin_from_dim(tin_bind(tin_variable("collective", 0, SERIALS - 1), serial++ % SERIALS));
+  arguments[n_arguments - 1] = tin_int(root);
+  tn_callee *callee = tn_callee_new(TN_CALL_CUSTOM, tn_exchange_name(kind), n_arguments);
+  if (!callee) return false;
+  for (int i = 0; i < count; i++) callee->written[count + i] = true;
+  callee->runtime.custom = tn_ref(kernel_for(kind));
+  callee->rule = tn_ref(tn_user_rule_new(differentiate, (void *)((uintptr_t)root * TN_N_EXCHANGES + kind), NULL));
+  tn_node *body = tn_sink(NULL, 0);
+  return callee->rule && tn_callee_seal(callee, body) && tn_call_kernel(callee, body, arguments);
+}
+
+static tin_tuple *exchange(tn_exchange_kind kind, tin_tensor *const *inputs, int count, int root) {
+  if (!tn_check_tensors(tn_exchange_name(kind), inputs, count)) return NULL;
+  tin_tensor **arguments = TN_NEW(tin_tensor *, 2 * (size_t)count + N_INTEGERS);
+  if (!arguments) return NULL;
+  for (int i = 0; i < count; i++) {
+    arguments[i] = tin_device_of(inputs[i]) ? inputs[i] : tin_clone(inputs[i], NULL);
+    arguments[count + i] = new_output(kind, arguments[i]);
+  }
+  tn_entry entry = tn_enter();
+  bool called = count == 0 || call_exchange(kind, arguments, count, root);
+  tn_leave(entry);
+  tin_tuple *outputs = called ? tin_tuple_of(arguments + count, count) : NULL;
+  tn_free(arguments);
+  return outputs;
+}
+
+/* The sum of `original` over the ranks, as the caller asked for it. Dtypes are those that sum and mean give. */
+static tin_tensor *finished(tin_tensor *total, tin_tensor *original, tin_collect op) {
+  tin_dtype dtype = tn_strong_dtype(tin_dtype_of(original));
+  if (op == TIN_COLLECT_MEAN) return tin_cast(tin_div(total, tin_int(tin_world_size())), tn_float_dtype(dtype));
+  if (op != TIN_COLLECT_SUM) return tn_fail(TIN_ERR_VALUE, "a collective takes a sum or a mean, not op %d", (int)op);
+  return tin_cast(total, tin_dtype_is_float(dtype) ? dtype : tn_sum_dtype(dtype));
+}
+
+tin_tuple *tin_all_reduce_many(tin_tensor *const *tensors, int n_tensors, tin_collect op) {
+  tin_tensor **work = tn_check_tensors("all_reduce", tensors, n_tensors) ? TN_NEW(tin_tensor *, n_tensors) : NULL;
+  if (!work) return NULL;
+  tin_scope scope = tin_scope_begin();
+  for (int i = 0; i < n_tensors; i++) work[i] = summable(tensors[i]);
+  tin_tuple *totals =
+      tin_world_size() > 1 ? exchange(TN_EXCHANGE_ALL_REDUCE, work, n_tensors, 0) : tin_tuple_of(work, n_tensors);
+  for (int i = 0; i < n_tensors; i++) work[i] = tin_clone(finished(tin_tuple_get(totals, i), tensors[i], op), NULL);
+  tin_tuple *results = tin_tuple_of(work, n_tensors);
+  tn_free(work);
+  return tin_scope_return(scope, results);
+}
+
+tin_tensor *tin_all_reduce(tin_tensor *x, tin_collect op) {
+  tin_scope scope = tin_scope_begin();
+  return tin_scope_return(scope, tin_tuple_get(tin_all_reduce_many(&x, 1, op), 0));
+}
+
+static bool check_real_axis(const char *op, tin_tensor *x, int axis) {
+  if (x && tin_rank(x) == 0) return tn_fail(TIN_ERR_INDEX, "%s: a tensor of shape () has no axis", op);
+  return tn_check_axis(op, x, axis);
+}
+
+tin_tensor *tin_all_gather(tin_tensor *x, int axis) {
+  if (!check_real_axis("all_gather", x, axis)) return NULL;
+  if (tin_world_size() == 1) return tin_clone(x, NULL);
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *stacked = exchange_one(TN_EXCHANGE_ALL_GATHER, tin_transpose(x, 0, axis), 0);
+  return tin_scope_return(scope, tin_transpose(tin_flatten(stacked, 0, 1), 0, axis));
+}
+
+tin_tensor *tin_reduce_scatter(tin_tensor *x, int axis, tin_collect op) {
+  if (!check_real_axis("reduce_scatter", x, axis)) return NULL;
+  int ranks = tin_world_size();
+  if (ranks == 1) return tin_all_reduce(x, op);
+  tin_dim length = tin_size(x, axis);
+  if (tn_dim_is_symbolic(length) || length % ranks != 0)
+    return tn_fail(TIN_ERR_VALUE, "reduce_scatter: axis %d of shape %s does not split evenly across %d ranks", axis,
+                   tn_shape_of(x).text, ranks);
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *shares = tin_unflatten(tin_transpose(summable(x), 0, axis), 0, TIN_DIMS(ranks, length / ranks));
+  tin_tensor *total = tin_transpose(exchange_one(TN_EXCHANGE_REDUCE_SCATTER, shares, 0), 0, axis);
+  return tin_scope_return(scope, finished(total, x, op));
+}
+
+tin_tensor *tin_broadcast(tin_tensor *x, int root) {
+  if (!tn_check_tensor("broadcast", x)) return NULL;
+  if (root < 0 || root >= tin_world_size())
+    return tn_fail(TIN_ERR_INDEX, "broadcast: there is no rank %d among %d", root, tin_world_size());
+  if (tin_world_size() == 1) return tin_clone(x, NULL);
+  tin_scope scope = tin_scope_begin();
+  return tin_scope_return(scope, exchange_one(TN_EXCHANGE_BROADCAST, x, root));
+}
+
+/* One at a time, since the ranks may have made these tensors in different ways, and so would order them differently. */
+tin_status tin_copy_from_first_rank(tin_tensor *const *tensors, int n_tensors) {
+  if (!tn_check_tensors("copy_from_first_rank", tensors, n_tensors)) return tn_failure("copy_from_first_rank");
+  tin_status status = tin_realize(tensors, n_tensors);
+  for (int i = 0; i < n_tensors && tin_world_size() > 1 && status == TIN_OK; i++) {
+    tin_scope scope = tin_scope_begin();
+    status = tin_realize(TIN_TENSORS(tin_assign(tensors[i], tin_broadcast(tensors[i], 0))));
+    tin_scope_end(scope);
+  }
+  return status;
+}
