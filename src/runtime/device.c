@@ -15,17 +15,13 @@ enum { MAX_BACKENDS = 32, MAX_DEVICES = 256, MAX_NAME_LENGTH = 31, MAX_ORDINAL_D
 
 /* The list ends at the first NULL; tin_backend_register fills the rest. */
 static const tin_backend *backends[MAX_BACKENDS + 1] = {
-    &tn_cuda_backend,
-    &tn_opencl_backend,
-    &tn_interpreter_backend,
-    &tn_cherry_backend,
+    &tn_cuda_backend, &tn_opencl_backend, &tn_cpu_backend, &tn_interpreter_backend, &tn_cherry_backend,
 };
 
 /* Names that tinygrad has had for the same devices. */
 static const struct {
   const char *alias, *name;
-} aliases[] = {{"PYTHON", "INTERP"}, {"CLANG", "CPU"}, {"LLVM", "CPU"},
-               {"GPU", "CL"},        {"NV", "CUDA"},   {"CPU", "INTERP"}};
+} aliases[] = {{"PYTHON", "INTERP"}, {"CLANG", "CPU"}, {"LLVM", "CPU"}, {"GPU", "CL"}, {"NV", "CUDA"}};
 
 tn_device *tn_devices[MAX_DEVICES];
 int tn_n_devices;

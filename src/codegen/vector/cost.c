@@ -11,12 +11,12 @@ static bool is_math(const tin_expr *expr) {
   return (expr->op >= TIN_OP_EXP && expr->op <= TIN_OP_ERF) || (expr->op >= TIN_OP_FMOD && expr->op <= TIN_OP_ATAN2);
 }
 
-bool tn_is_costly(const tin_expr *expr) { return is_math(expr) || expr->op == TIN_OP_DIV || expr->op == TIN_OP_SQRT; }
+bool tn_is_slow_op(const tin_expr *expr) { return is_math(expr) || expr->op == TIN_OP_DIV || expr->op == TIN_OP_SQRT; }
 
 static double scalar_cost(const tin_expr *expr) {
   if (expr->op == TIN_OP_CONST || expr->op == TIN_OP_SCALAR || expr->op == TIN_OP_AXIS) return 0;
   if (is_math(expr)) return 25;
-  if (tn_is_costly(expr) || is_division(expr)) return 3;
+  if (tn_is_slow_op(expr) || is_division(expr)) return 3;
   if (expr->op == TIN_OP_REDUCE) return 2;
   return expr->dtype == TIN_INDEX ? 0.1 : 0.5;
 }
@@ -35,19 +35,20 @@ static double vector_cost(const tin_kernel *kernel, const tin_expr *expr, int ax
   if (is_access(expr)) return access_cost(kernel, expr, axis, lanes);
   if (is_division(expr) && expr->dtype == TIN_INDEX) return 6;
   if (tn_lanes_are_looped(expr->op, expr->dtype)) return scalar_cost(expr) * lanes;
-  if (tn_is_costly(expr)) return is_math(expr) ? 14 : 6;
+  if (tn_is_slow_op(expr)) return is_math(expr) ? 14 : 6;
   return expr->dtype == TIN_INDEX ? scalar_cost(expr) : 0.7;
 }
 
-/* Vectors have as many lanes as fit of the widest value in them. Addresses are not in them, as a rule. */
+/* Vectors have as many lanes as fit of the widest value in them. */
 static int count_lanes(const tn_writer *writer, const bool *reached, int axis) {
   const tin_kernel *kernel = writer->printer->kernel;
   int widest = 4;
   for (int i = 0; i < kernel->n_exprs; i++) {
     const tin_expr *expr = &kernel->exprs[i];
-    bool is_value = expr->dtype != TIN_INDEX && expr->dtype != TIN_VOID;
-    if (reached[i] && is_value && ((expr->axes >> axis & 1) || expr->op == TIN_OP_REDUCE))
-      widest = TN_MAX(widest, tin_dtype_size(expr->dtype));
+    if (!reached[i] || !((expr->axes >> axis & 1) || expr->op == TIN_OP_REDUCE)) continue;
+    widest = TN_MAX(widest, tin_dtype_size(tn_lanes_dtype(expr)));
+    for (int s = 0; s < 3; s++)
+      if (expr->src[s] >= 0) widest = TN_MAX(widest, tin_dtype_size(tn_lanes_dtype(&kernel->exprs[expr->src[s]])));
   }
   return writer->cpu->vector_bytes / widest;
 }

@@ -44,7 +44,7 @@ static int count_reached(const tin_kernel *kernel, const bool *reached, uint32_t
   int count = 0;
   for (int i = 0; reached && i < kernel->n_exprs; i++) {
     const tin_expr *expr = &kernel->exprs[i];
-    if (reached[i] && (expr->axes & along) && expr->dtype != TIN_INDEX) count += tn_is_costly(expr) ? 8 : 1;
+    if (reached[i] && (expr->axes & along) && expr->dtype != TIN_INDEX) count += tn_is_slow_op(expr) ? 8 : 1;
   }
   return count;
 }
@@ -354,7 +354,7 @@ static bool *find_costly(tn_printer *printer) {
   for (int i = 0; costly && i < kernel->n_exprs; i++) {
     const tin_expr *expr = &kernel->exprs[i];
     if (!(expr->axes & tn_inner_axes(kernel))) continue;
-    costly[i] = tn_is_costly(expr);
+    costly[i] = tn_is_slow_op(expr);
     for (int s = 0; s < 3; s++) costly[i] |= expr->src[s] >= 0 && costly[expr->src[s]];
   }
   return costly;
@@ -437,7 +437,7 @@ void tn_write_rows(tn_writer *writer) {
     bool waits_on_sums = pass->n_reduces > 0 && is_inner(kernel, vectors.axis);
     pass->unroll = unroll_vectors(kernel, vectors, waits_on_sums ? TN_MIN(4, 8 / work) : 1);
     pass->nest = nest_with_steps(kernel, tn_inner_axes(kernel), vectors, pass->unroll);
-    tn_cut_nest(kernel, &pass->nest, pass->n_reduces ? BLOCK_TRIPS : INT64_MAX);
+    if (pass->n_reduces > 0) tn_cut_nest(kernel, &pass->nest, BLOCK_TRIPS);
     pass->end_block = tn_format(printer, "%" PRId64, tn_count_blocks(kernel, &pass->nest));
   }
 

@@ -91,7 +91,7 @@ tn_vector_choice tn_price(tn_writer *writer, const bool *reached, uint32_t axes,
 /* The cheapest way to run the whole kernel with vectors along one of `candidates`, or with none. */
 tn_vector_choice tn_choose_vectors(tn_writer *writer, uint32_t candidates);
 /* Whether a value is better kept than computed again. */
-bool tn_is_costly(const tin_expr *expr);
+bool tn_is_slow_op(const tin_expr *expr);
 
 /* derive.c */
 

@@ -1,0 +1,144 @@
+"""Compiled CPU kernels against the interpreter, at sizes that reach each schedule's tails, blocks and threads."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from tinsmith import Context, Tensor, Variable, dtypes
+
+
+def draw(*shape, dtype="float32"):
+    values = np.random.default_rng(sum(shape) + len(shape)).standard_normal(shape)
+    if "int" in dtype:
+        values = (values * 1000).astype(np.int64)
+    return Tensor(values).cast(getattr(dtypes, dtype)).contiguous().realize()
+
+
+def with_gradients(function, *inputs):
+    result = function(*inputs)
+    return [result, *(result * draw(*result.shape)).sum().gradient(*inputs)]
+
+
+def conv(image, weight, **options):
+    return with_gradients(lambda x, w: x.conv2d(w, **options).relu(), draw(*image), draw(*weight))
+
+
+def attention(heads, groups, queries, keys, width, value_width, **options):
+    inputs = draw(1, heads, queries, width), draw(1, groups, keys, width) * 0.5, draw(1, groups, keys, value_width)
+    return with_gradients(lambda q, k, v: q.scaled_dot_product_attention(k, v, enable_gqa=True, **options), *inputs)
+
+
+def integer_ops(dtype):
+    a, b = draw(7, 37, dtype=dtype), draw(37, dtype=dtype)
+    mixed = (a * b - a).abs() ^ (a << (b % 11)) ^ (a >> (b % 70)) ^ (a // b) ^ (a % 8) ^ (a // 3) ^ (-a >> 2)
+    return [(a < b).where(mixed, a.maximum(b)), a.cast(dtypes.float32), a.min(1), (a > 0).any(0), a @ a.T]
+
+
+def casts(dtype):
+    x = Tensor([0, -0.0, 1e-7, 6e-5, 0.3, -2.5, 300.7, 65520, -3e9, 1e30, np.inf, np.nan] * 3, dtype=dtypes.float32)
+    narrow = x.cast(getattr(dtypes, dtype)).contiguous()
+    return [narrow.cast(dtypes.float32), narrow.reshape(6, 6).T.contiguous().cast(dtypes.float32)]
+
+
+def symbolic():
+    n = Variable("n", 1, 300).bind(141)
+    a, b = draw(300, 40)[:n], draw(70, 300)[:, :n]
+    return [b @ a, (a @ draw(40, 50)).sum(0), (draw(33, 70) @ b).softmax(1).max(1), b.exp().sum()]
+
+
+CASES = {
+    "maps": lambda: [
+        draw(1003).exp() * 2,
+        draw(37, 1, 19) + draw(5, 1),
+        draw(9, 21).pad((2, 3, 1, 0)).flip(1) + 1,
+        draw(300, 301)[::2, ::3] * 2,
+        Tensor.arange(1000).reshape(10, 100).T.reshape(-1) + 1,
+    ],
+    "transposes": lambda: [draw(67, 131).T + draw(131, 67), draw(3, 35, 50, dtype="float64").permute(0, 2, 1) * 2],
+    "sums": lambda: [draw(700001).sum(), draw(5000, 33).sum(0), draw(300, 500).max(0), draw(7, 90, 41).sum((0, 2))],
+    "matrix by vector": lambda: [draw(131, 517) @ draw(517), draw(517) @ draw(517, 300)],
+    "rows": lambda: (
+        with_gradients(lambda x: x.softmax(), draw(67, 10))
+        + with_gradients(lambda x: x.layernorm().gelu(), draw(9, 5000))
+        + [draw(40, 37).log_softmax(0), (draw(5, 64) * 3.3e12).softmax()]
+    ),
+    "products": lambda: [
+        (draw(67, 129) @ draw(129, 83) + draw(83)).relu(),
+        draw(300, 67).T @ draw(50, 300).T,
+        draw(3, 20, 33) @ draw(3, 33, 10),
+        draw(3, 200) @ draw(150, 200).T,
+    ],
+    "deep products": lambda: [draw(20, 9001) @ draw(9001, 37), draw(1400, 400).T @ draw(1400, 370)],
+    "products of other types": lambda: [
+        draw(33, 50, dtype="float64") @ draw(50, 41, dtype="float64"),
+        draw(33, 50, dtype="bfloat16").dot(draw(41, 50, dtype="bfloat16").T, dtype=dtypes.float32),
+    ],
+    "convolution": lambda: conv((3, 5, 14, 13), (21, 5, 3, 3), padding=1),
+    "strided convolution": lambda: conv((2, 32, 15, 15), (16, 16, 3, 3), stride=2, padding=1, groups=2),
+    "depthwise convolution": lambda: conv((2, 9, 20, 19), (9, 1, 3, 3), padding=1, groups=9),
+    "convolutions in a row": lambda: with_gradients(
+        lambda x, u, v: x.conv2d(u).relu().conv2d(v, padding=1).max_pool2d(),
+        *(draw(4, 1, 16, 16), draw(32, 1, 5, 5), draw(40, 32, 3, 3)),
+    ),
+    "attention": lambda: attention(4, 2, 70, 150, 24, 40) + attention(1, 1, 131, 131, 64, 64, is_causal=True),
+    "masked attention": lambda: (
+        attention(2, 2, 9, 140, 5, 5, attn_mask=draw(9, 140) > Tensor.arange(140) / 20 - 1.5)
+        + attention(2, 1, 40, 30, 16, 16, attn_mask=draw(1, 30))
+    ),
+    "scans": lambda: [draw(5000).cumsum(0), draw(50, 37).cumsum(0), draw(9, 20, dtype="int16").cummax(0)[0]],
+    "sorts": lambda: [
+        draw(3, 500).round().argsort(descending=True),
+        draw(7, 30, dtype="int8").argsort(),
+        draw(300, dtype="float64").log().argsort(),
+    ],
+    "gathers and scatters": lambda: (
+        with_gradients(lambda t: t[draw(90, dtype="int32") % 13], draw(13, 70))
+        + with_gradients(lambda t: t.gather(1, draw(13, 40, dtype="int64") % 70), draw(13, 70))
+    ),
+    "symbolic sizes": symbolic,
+    "narrow integers": lambda: integer_ops("int8") + integer_ops("uint16"),
+    "wide integers": lambda: integer_ops("uint32") + integer_ops("int64"),
+    "casts": lambda: [y for name in ("float16", "bfloat16", "fp8e4m3", "uint8", "int32", "bool") for y in casts(name)],
+}
+
+# The compiler, the widest vectors and the threads.
+MACHINES = {"host": (None, 0, 0), "avx2": (None, 256, 5), "clang": ("clang", 0, 1), "clang-sse2": ("clang", 128, 2)}
+
+
+def compute(case, **options):
+    with Context(**options):
+        results = case()
+        Tensor.realize(*results)
+        return [result.numpy() for result in results]
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request):
+    return CASES[request.param], compute(CASES[request.param], INTERPRET=1)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_compiled_kernels_agree_with_the_interpreter(case, machine, monkeypatch):
+    compiler, bits, threads = MACHINES[machine]
+    if compiler:
+        monkeypatch.setenv("CC", shutil.which(compiler) or pytest.skip(f"no {compiler}"))
+    function, expected = case
+    results = compute(function, INTERPRET=0, CPU_VECTOR_BITS=bits, NUM_CPU_THREADS=threads)
+    for number, (result, right) in enumerate(zip(results, expected, strict=True)):
+        if right.dtype.kind != "f" or not np.isfinite(right).all():
+            np.testing.assert_array_equal(result, right, err_msg=f"result {number}")
+        else:
+            np.testing.assert_allclose(result, right, atol=2e-5 * np.abs(right).max(), err_msg=f"result {number}")
+
+
+def test_results_do_not_depend_on_which_thread_takes_a_task():
+    first, *others = (compute(CASES["deep products"], INTERPRET=0, NUM_CPU_THREADS=7) for _ in range(5))
+    assert all(np.array_equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+@pytest.mark.parametrize("shape", [(1 << 24, 1), (1 << 20, 16)])
+def test_long_sums_stay_accurate(shape):
+    with Context(INTERPRET=0):
+        sums = Tensor.full(shape, 0.1).contiguous().realize().sum(0).numpy()
+    np.testing.assert_allclose(sums, 0.1 * shape[0], rtol=1e-5)
