@@ -7,7 +7,7 @@
 
 enum {
   MAX_GROUP_COST = 1000,
-  MAX_GROUP_OUTPUTS = 24,
+  MAX_GROUP_OUTPUTS = 64,
   MAX_SIBLINGS = 4, /* recent readers of an input to try */
 };
 

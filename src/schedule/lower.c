@@ -39,17 +39,13 @@ static tn_node *read_stored(tn_lowering *l, tn_value *v, const tn_point *point) 
   return load;
 }
 
-/* Each condition goes to a factor that varies along its axes anyway, so that the other factor stays reusable. */
+/* Only one factor is zeroed off the gate, so that the other stays reusable: the one that varies along the gate's axes
+ * anyway, or along more axes. In the gradient of a convolution that is the incoming gradient, not the weights. */
 static void gate_factors(tn_node **factors, tn_node *gate) {
-  uint32_t axes[2] = {tn_axes_in(factors[0]), tn_axes_in(factors[1])};
-  while (gate) {
-    bool is_chain = gate->op == TIN_OP_AND;
-    tn_node *condition = is_chain ? gate->src[1] : gate;
-    uint32_t needed = tn_axes_in(condition);
-    int side = (needed & ~axes[0]) && !(needed & ~axes[1]);
-    factors[side] = tn_masked(factors[side], condition);
-    gate = is_chain ? gate->src[0] : NULL;
-  }
+  uint32_t needed = tn_axes_in(gate), a = tn_axes_in(factors[0]), b = tn_axes_in(factors[1]);
+  int a_lacks = __builtin_popcount(needed & ~a), b_lacks = __builtin_popcount(needed & ~b);
+  int side = a_lacks != b_lacks ? b_lacks < a_lacks : __builtin_popcount(b) > __builtin_popcount(a);
+  factors[side] = tn_masked(factors[side], gate);
 }
 
 /* One term of the reduction `sum`: the element of `v` at `point`, in the accumulator's type, or zero off `gate`. */
@@ -68,7 +64,7 @@ static tn_node *term(tn_lowering *l, const tn_value *sum, tn_value *v, const tn_
   /* The product of narrow floats is not rounded. */
   tn_node *factors[2];
   for (int i = 0; i < 2; i++) factors[i] = tn_element(l, product->src[i], &at);
-  if (sum->contracts) gate_factors(factors, gate);
+  if (sum->contracts && !tn_is_const(gate, 1)) gate_factors(factors, gate);
   tn_node *wide = tn_binary(TIN_OP_MUL, tn_scalar_cast(factors[0], dtype), tn_scalar_cast(factors[1], dtype));
   return sum->contracts ? wide : tn_masked(wide, gate);
 }

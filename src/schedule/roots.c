@@ -37,16 +37,18 @@ static bool repeats_operand(const tn_value *v, const tn_value *operand) {
 
 static void note_use(tn_value *v, tn_value *operand) {
   bool is_view = tn_is_movement(v->op) && !v->reduces;
+  bool is_see_through = is_view || (tn_widens(v) && !v->is_sink);
   bool in_step = tn_is_elementwise(v->op) || v->op == TIN_OP_RESHAPE || v->op == TIN_OP_PERMUTE;
-  operand->uses += is_view ? v->uses : 1;
+  operand->uses += is_see_through ? v->uses : 1;
   operand->user = v;
-  operand->repeated |= repeats_operand(v, operand) || (is_view && v->repeated);
+  operand->repeated |= repeats_operand(v, operand) || (is_see_through && v->repeated);
+  if (tn_widens(v)) operand->windowed |= v->windowed;
   if (is_view && v->windowed) operand->windowed |= tn_source_axes(v->node, v->windowed);
   if (v->op == TIN_OP_WINDOW) operand->windowed |= TN_BIT(v->node->args[0]);
   operand->is_operand |= (is_view || v->op == TIN_OP_CAST) && v->is_operand;
-  operand->ends_chain |= !in_step || (is_view && v->ends_chain);
+  operand->ends_chain |= !in_step || (is_see_through && v->ends_chain);
 
-  bool is_kernel = v->reduces || v->is_sink || !can_inline(v) || (v->repeated && !is_view);
+  bool is_kernel = v->reduces || v->is_sink || !can_inline(v) || (v->repeated && !is_see_through);
   tn_value *owner = is_kernel ? v : v->owner;
   operand->shared |= (v->shared && !is_kernel) || (operand->owner && operand->owner != owner);
   operand->owner = owner;
@@ -113,8 +115,6 @@ static double read_ratio(const tn_value *v) {
 }
 
 static bool operand_needs_storing(const tn_scheduler *s, const tn_value *v) {
-  bool is_cast = v->op == TIN_OP_CAST && v->cost == 1;
-  if (is_cast && tn_is_narrow_float(v->src[0]->node->dtype) && v->node->dtype == TIN_FLOAT32) return false;
   if (tn_target(s, v->device)->plain_operands || v->windowed) return true;
   return read_ratio(v) > 0.5 || tn_max_elements(v->node) < MIN_PACKED;
 }
@@ -129,7 +129,7 @@ static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
   bool has_many_readers = v->uses > 1 && v->shared;
   bool is_broadcast = tn_max_elements(v->node) > 1 && !v->varies;
   if (is_broadcast || (v->is_product && v->src[0]->is_operand && v->src[1]->is_operand)) return false;
-  if (v->is_product && v->uses == 1) return false;
+  if (tn_widens(v) || (v->is_product && v->uses == 1)) return false;
   if (!s->fuses) return true;
   if (v->in_epilogue && (has_many_readers || v->ends_chain)) return true;
   if (v->repeated && v->is_operand) return operand_needs_storing(s, v);

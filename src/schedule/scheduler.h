@@ -160,7 +160,8 @@ void tn_find_varying_axes(tn_value *v);
 /* The axes of its operand that the axes `mask` of `view` come from. */
 uint32_t tn_source_axes(const tn_node *view, uint32_t mask);
 void tn_classify_sum(tn_value *v);
-bool tn_is_sum(const tn_value *v);
+/* Whether `v` is a cast from a narrow float to float32, which is never worth storing. */
+bool tn_widens(const tn_value *v);
 
 /* roots.c */
 bool tn_choose_roots(tn_scheduler *s);

@@ -59,7 +59,10 @@ static bool emit_and_release(emitter *e, tn_group *first, int cursor, tn_groups 
   for (int i = 0; i < queue->count; i++) {
     tn_group *g = queue->at[i];
     g->done = true;
-    if (!emit(e, g)) return false;
+    tn_entry entry = tn_enter(); /* so that the nodes of one kernel are gone before the next */
+    bool emitted = emit(e, g);
+    tn_leave(entry);
+    if (!emitted) return false;
     for (int j = 0; j < g->dependents.count; j++) {
       tn_group *next = g->dependents.at[j];
       if (--next->waiting == 0 && (next->id < cursor || !takes_workspace(next))) TN_APPEND(e->s, queue, next);

@@ -73,7 +73,11 @@ void tn_find_varying_axes(tn_value *v) {
   }
 }
 
-bool tn_is_sum(const tn_value *v) {
+bool tn_widens(const tn_value *v) {
+  return v->op == TIN_OP_CAST && v->node->dtype == TIN_FLOAT32 && tn_is_narrow_float(v->src[0]->node->dtype);
+}
+
+static bool is_sum(const tn_value *v) {
   return v->op == TIN_OP_FOLD || (v->op == TIN_OP_REDUCE && v->node->args[0] == TIN_OP_ADD);
 }
 
@@ -90,8 +94,7 @@ static factors find_factors(tn_value *v, int views_left) {
     uint32_t a = v->src[0]->varies, b = v->src[1]->varies;
     return (factors){v, {a & ~b, b & ~a}};
   }
-  bool widens = v->op == TIN_OP_CAST && v->node->dtype == TIN_FLOAT32 && tn_is_narrow_float(v->src[0]->node->dtype);
-  if (views_left == 0 || !(widens || only_reorders(v->op))) return (factors){0};
+  if (views_left == 0 || !(tn_widens(v) || only_reorders(v->op))) return (factors){0};
   factors found = find_factors(v->src[0], views_left - 1);
   for (int i = 0; i < 2; i++) found.only[i] = carry_axes(v->node, found.only[i]);
   return found;
@@ -133,7 +136,7 @@ void tn_classify_sum(tn_value *v) {
   v->reduces = true;
   v->terms = 1;
   for (int i = 0; i < n_extents; i++) v->terms *= tn_dim_hi(extents[i]);
-  if (!tn_is_sum(v) || v->terms == 0) return;
+  if (!is_sum(v) || v->terms == 0) return;
 
   factors found = v->op == TIN_OP_REDUCE ? find_factors(v->src[0], MAX_VIEWS) : (factors){0};
   for (int i = 0; i < 2; i++) found.only[i] &= long_axes(v->node);
@@ -142,7 +145,7 @@ void tn_classify_sum(tn_value *v) {
   for (int i = 0; v->contracts && i < 2; i++) found.product->src[i]->is_operand = true;
 
   tn_value *slice = NULL, *outer = sole_user(v, &slice);
-  if (outer && tn_is_sum(outer) && outer->terms > 1 && (!v->contracts || stays_contraction(v, outer, found))) {
+  if (outer && is_sum(outer) && outer->terms > 1 && (!v->contracts || stays_contraction(v, outer, found))) {
     merge_into(v, outer);
   } else if (slice) {
     /* Only a part is wanted, as of the gradient of a padded convolution: compute just that. */
