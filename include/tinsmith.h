@@ -15,6 +15,7 @@
 #include "tinsmith/distributed.h"
 #include "tinsmith/dtype.h"
 #include "tinsmith/elementwise.h"
+#include "tinsmith/export.h"
 #include "tinsmith/graph.h"
 #include "tinsmith/indexing.h"
 #include "tinsmith/io.h"

@@ -77,7 +77,12 @@ tin_status tn_settle_closure(tin_tensor *x);
 /* Adds an input, which may be NULL, to a trace. `view` is its node. */
 bool tn_trace_input(tn_trace *trace, const tin_tensor *x, tn_node *view);
 
-/* replay.c: sets `*results`, or leaves it NULL if the inputs do not match the recording's guard. */
+/* replay.c */
+
+/* Fills `inputs` with what the recording's inputs are now, and traces them. */
+tin_status tn_find_inputs(const tn_recording *recording, tin_tensor *const *arguments, tin_tensor **inputs,
+                          tn_trace *trace);
+/* Sets `*results`, or leaves it NULL if the inputs do not match the recording's guard. */
 tin_status tn_replay(tn_recording *recording, tin_tensor *const *arguments, tin_tuple **results);
 
 #endif

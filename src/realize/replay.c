@@ -15,20 +15,20 @@ typedef struct replay {
   tn_storage **storages;
 } replay;
 
-static tin_status find_inputs(replay *r, tin_tensor *const *arguments) {
-  const tn_recording *recording = r->recording;
+tin_status tn_find_inputs(const tn_recording *recording, tin_tensor *const *arguments, tin_tensor **inputs,
+                          tn_trace *trace) {
   for (int i = 0; i < recording->inputs.count; i++) {
     const tn_input *input = &recording->inputs.at[i];
     tin_tensor *x = input->kind == TN_INPUT_ARGUMENT  ? arguments[input->number]
                     : input->kind == TN_INPUT_CLOSURE ? input->handle
-                    : r->inputs[input->number]        ? r->inputs[input->number]->grad
+                    : inputs[input->number]           ? inputs[input->number]->grad
                                                       : NULL;
     if (x && input->kind == TN_INPUT_GRADIENT && !tn_to_pool(tn_ref(x))) return tn_failure("jit");
-    r->inputs[i] = x;
+    inputs[i] = x;
     TN_TRY(tn_settle_closure(x));
   }
   for (int i = 0; i < recording->inputs.count; i++)
-    if (!tn_trace_input(&r->trace, r->inputs[i], tn_peek(r->inputs[i]))) return tn_failure("jit");
+    if (!tn_trace_input(trace, inputs[i], tn_peek(inputs[i]))) return tn_failure("jit");
   return TIN_OK;
 }
 
@@ -189,7 +189,7 @@ static tin_status run_steps(replay *r, tin_tuple **results) {
 static tin_status attempt(replay *r, tin_tensor *const *arguments, tin_tuple **results, bool *again) {
   *again = false;
   if (!(r->inputs = TN_SCRATCH(tin_tensor *, r->recording->inputs.count))) return tn_failure("jit");
-  TN_TRY(find_inputs(r, arguments));
+  TN_TRY(tn_find_inputs(r->recording, arguments, r->inputs, &r->trace));
   if (!tn_digest_equal(tn_trace_key(&r->trace), r->recording->guard)) return TIN_OK;
   TN_TRY(bind_variables(r));
   if (!list_memory(r)) return tn_failure("jit");

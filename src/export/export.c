@@ -1,0 +1,198 @@
+/* Records a function as the JIT does, and decides where each of its buffers lies in the exported program: with the
+ * caller, in the weights or in the workspace. */
+#include "tinsmith/export.h"
+
+#include <string.h>
+
+#include "backend/cpu/host.h"
+#include "export/model.h"
+#include "realize/capture.h"
+#include "tensor/build.h"
+
+enum { MAX_NAME = 40, MAX_THREADS = 1024, MAX_RECORDINGS = 2 };
+
+typedef struct wrapped {
+  tin_function function;
+  void *context;
+} wrapped;
+
+/* Dense copies on the CPU. Dims stay as they are if `keep_dims`. */
+static tin_tensor **own_copies(tin_tensor *const *tensors, int count, bool keep_dims) {
+  tin_tensor **copies = TN_SCRATCH(tin_tensor *, count);
+  for (int i = 0; copies && i < count; i++) {
+    const tn_node *index = keep_dims ? tn_index_of(tensors[i]) : NULL;
+    copies[i] = index && index->op != TIN_OP_CONST ? tensors[i] : tin_clone(tensors[i], "CPU");
+    if (!copies[i]) return NULL;
+  }
+  return copies;
+}
+
+/* Each result gets memory of its own, which the caller of the exported function will provide. */
+static tin_tuple *call_for_copies(void *context, tin_tensor *const *arguments, int n_arguments) {
+  const wrapped *user = context;
+  tin_tuple *results = user->function(user->context, arguments, n_arguments);
+  tn_entry entry = tn_enter();
+  tin_tensor **copies = results ? own_copies(results->at, results->count, false) : NULL;
+  return tn_leave_with(entry, copies ? tin_tuple_of(copies, results->count) : NULL);
+}
+
+static tin_status settle(tin_tensor *const *arguments, int count) {
+  for (int i = 0; i < count; i++)
+    if (!tn_index_of(arguments[i])) TN_TRY(tin_realize(&arguments[i], 1));
+  return TIN_OK;
+}
+
+/* Records until the function finds its state as it leaves it, since the exported code repeats one recording. */
+static tin_status record(tn_model *model, wrapped *user, tin_tensor *const *arguments, int count,
+                         tin_tensor ***inputs) {
+  TN_TRY(settle(arguments, count));
+  if (!tn_capture_call(call_for_copies, user, arguments, count, NULL)) return tn_failure("export");
+  for (int i = 0; i < MAX_RECORDINGS; i++) {
+    tn_recording *recording = NULL;
+    if (!tn_capture_call(call_for_copies, user, arguments, count, &recording)) return tn_failure("export");
+    if (!(*inputs = TN_SCRATCH(tin_tensor *, recording->inputs.count))) return tn_failure("export");
+    model->recording = recording;
+    tn_trace_clear(&model->trace);
+    TN_TRY(tn_find_inputs(recording, arguments, *inputs, &model->trace));
+    if (tn_digest_equal(tn_trace_key(&model->trace), recording->guard)) return TIN_OK;
+  }
+  return tin_fail(TIN_ERR_STATE, "export: the tensors that the function reaches by closure change their form in every "
+                                 "call; update them with assign");
+}
+
+static int place_of(const tn_model *model, const tin_tensor *x) {
+  const tn_recording *recording = model->recording;
+  for (int i = 0; i < recording->places.count; i++) {
+    int leaf = recording->places.at[i].leaf;
+    if (leaf >= 0 && model->trace.leaves.at[leaf] == x->storage->node) return i;
+  }
+  return -1;
+}
+
+static bool is_written(const tn_model *model, int place) {
+  const tn_recording *recording = model->recording;
+  for (int i = 0; place >= 0 && i < recording->written_leaves.count; i++)
+    if (recording->written_leaves.at[i] == recording->places.at[place].leaf) return true;
+  for (int i = 0; i < model->carries.count; i++)
+    if (model->carries.at[i].to == place) return true;
+  return false;
+}
+
+static tin_status add_carry(tn_model *model, const tn_storage_record *from, const tin_tensor *to) {
+  if (!from->form || from->place < 0)
+    return tin_fail(TIN_ERR_UNSUPPORTED,
+                    "export: the function replaces a tensor with another of its inputs; use assign");
+  tn_carry carry = {from->place, place_of(model, to), tn_stored_bytes(from->form, from->stored)};
+  return carry.to < 0 || carry.to == carry.from || TN_PUSH(&model->carries, carry) ? TIN_OK : TIN_ERR_MEMORY;
+}
+
+/* An input moves to new memory when its handle or its gradient is replaced, or when its storage cannot be written. */
+static tin_status find_carries(tn_model *model, tin_tensor *const *inputs) {
+  const tn_recording *recording = model->recording;
+  for (int i = 0; i < recording->inputs.count; i++) {
+    const tn_input *input = &recording->inputs.at[i];
+    int handle =
+        input->kind == TN_INPUT_GRADIENT ? recording->inputs.at[input->number].gradient_becomes : input->becomes;
+    if (handle >= 0 && inputs[i])
+      TN_TRY(add_carry(model, &recording->storages.at[recording->handles.at[handle].storage], inputs[i]));
+  }
+  for (int i = 0; i < recording->storages.count; i++) {
+    const tn_storage_record *record = &recording->storages.at[i];
+    if (record->input >= 0 && record->form && record->place >= 0)
+      TN_TRY(add_carry(model, record, inputs[record->input]));
+  }
+  return TIN_OK;
+}
+
+static tin_status find_ports(tn_model *model, tin_tensor *const *arguments, int count) {
+  const tn_recording *recording = model->recording;
+  for (int i = 0; i < count; i++) {
+    if (tn_index_of(arguments[i])) continue;
+    tn_port port = {arguments[i]->storage->node, model->inputs.count, place_of(model, arguments[i])};
+    port.written = is_written(model, port.place);
+    if (!TN_PUSH(&model->inputs, port)) return TIN_ERR_MEMORY;
+    if (port.place >= 0) model->sites[port.place] = (tn_site){TN_SITE_INPUT, (size_t)port.number};
+  }
+  for (int i = 0; i < recording->results.count; i++) {
+    const tn_storage_record *result = &recording->storages.at[recording->handles.at[recording->results.at[i]].storage];
+    if (!TN_PUSH(&model->outputs, (tn_port){result->form, i, result->place, true})) return TIN_ERR_MEMORY;
+    model->sites[result->place] = (tn_site){TN_SITE_OUTPUT, (size_t)i};
+  }
+  return TIN_OK;
+}
+
+static void place_the_rest(tn_model *model) {
+  model->weights_bytes = TN_EXPORT_ALIGNMENT; /* the file's header */
+  for (int i = 0; i < model->recording->places.count; i++) {
+    const tn_place_record *place = &model->recording->places.at[i];
+    tn_buffer *buffer =
+        place->leaf < 0 ? place->fixed : tn_version_of(model->trace.leaves.at[place->leaf])->buffers[place->part];
+    if (model->sites[i].kind != TN_SITE_NONE) continue;
+    size_t *used = buffer ? &model->weights_bytes : &model->workspace_bytes;
+    model->sites[i] = (tn_site){buffer ? TN_SITE_WEIGHTS : TN_SITE_WORKSPACE, *used, buffer};
+    model->writes_weights |= buffer && is_written(model, i);
+    *used += tn_export_aligned(buffer ? buffer->bytes : place->bytes);
+  }
+}
+
+static tin_status choose_cpu(tn_model *model, const char *name, int threads) {
+  static const struct {
+    const char *name;
+    tn_cpu cpu;
+  } known[] = {{"avx512", {64, 32, 1 << 20}},
+               {"avx2", {32, 16, 256 << 10}},
+               {"neon", {16, 32, 512 << 10}},
+               {"portable", {16, 16, 256 << 10}}};
+  if (threads < 0 || threads > MAX_THREADS)
+    return tin_fail(TIN_ERR_VALUE, "export: %d threads are not between 0 and %d", threads, MAX_THREADS);
+  tn_cpu host = tn_host_cpu(tn_host_instruction_set());
+  int i = 0;
+  while (name && i < TN_COUNT(known) && strcmp(name, known[i].name) != 0) i++;
+  if (i == TN_COUNT(known))
+    return tin_fail(TIN_ERR_VALUE, "export: the CPU \"%s\" is none of avx512, avx2, neon and portable", name);
+  model->cpu = name ? known[i].cpu : host;
+  model->cpu.threads = threads ? threads : host.threads;
+  return TIN_OK;
+}
+
+static tin_status check_name(const char *name) {
+  size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_0123456789");
+  if (length > 0 && length <= MAX_NAME && !name[length] && (name[0] < '0' || name[0] > '9')) return TIN_OK;
+  return tin_fail(TIN_ERR_VALUE, "export: the name \"%s\" is not a C identifier of at most %d characters", name,
+                  MAX_NAME);
+}
+
+static tin_status export_model(tn_model *model, wrapped *user, tin_tensor *const *examples, int count,
+                               tn_text *source) {
+  tin_tensor **arguments = own_copies(examples, count, true), **inputs = NULL;
+  if (!arguments) return tn_failure("export");
+  TN_TRY(record(model, user, arguments, count, &inputs));
+  if (!(model->sites = TN_NEW(tn_site, model->recording->places.count))) return TIN_ERR_MEMORY;
+  TN_TRY(find_carries(model, inputs));
+  TN_TRY(find_ports(model, arguments, count));
+  place_the_rest(model);
+  return tn_model_source(model, source);
+}
+
+tin_status tin_export(tin_function function, void *context, tin_tensor *const *arguments, int n_arguments,
+                      const char *folder, const char *name, const char *cpu, int threads) {
+  if (!function || !folder || !name || !tn_check_tensors("export", arguments, n_arguments)) return tn_failure("export");
+  if (tn_capture_serial()) return tin_fail(TIN_ERR_STATE, "export: cannot run inside a JIT function");
+  tn_model model = {.name = name};
+  TN_TRY(check_name(name));
+  TN_TRY(choose_cpu(&model, cpu, threads));
+
+  tn_entry entry = tn_enter();
+  tin_scope scope = tin_scope_begin();
+  tn_text source = {0};
+  tin_status status = export_model(&model, &(wrapped){function, context}, arguments, n_arguments, &source);
+  if (status == TIN_OK) status = tn_model_save(&model, &source, folder);
+  tn_text_free(&source);
+  tn_trace_free(&model.trace);
+  tn_free(model.sites);
+  tn_free(model.inputs.at);
+  tn_free(model.outputs.at);
+  tn_free(model.carries.at);
+  tin_scope_end(scope);
+  return tn_leave_status(entry, status);
+}

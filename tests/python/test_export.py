@@ -1,0 +1,117 @@
+"""Exported C, built by the compiler alone in a folder of its own, against the same function run by the library."""
+
+import ctypes
+import os
+import subprocess
+
+import numpy as np
+import pytest
+from tinsmith import Context, Tensor, Variable, nn
+from tinsmith.export import export
+
+OK, BAD_MEMORY, BAD_WEIGHTS, BAD_SIZE = range(4)
+
+
+def aligned(size):
+    block = np.zeros(size + 64, np.uint8)
+    start = -block.ctypes.data % 64
+    return block[start : start + size]
+
+
+class Built:
+    def __init__(self, folder, flags=("-O1",)):
+        compiler = os.environ.get("CC", "cc").split()
+        subprocess.run(
+            [*compiler, *flags, "-shared", "-fPIC", "model.c", "-o", "model.so", "-lm"], cwd=folder, check=True
+        )
+        self.function = ctypes.CDLL(str(folder / "model.so")).model_run
+        saved = np.fromfile(folder / "model.weights", np.uint8)
+        self.weights = aligned(saved.size)
+        self.weights[:] = saved
+        header = (folder / "model.h").read_text()
+        self.workspace = aligned(int(header.split("model_workspace_bytes ((size_t)")[1].split(")")[0]))
+
+    def __call__(self, *arguments):
+        every = (self.weights, self.weights.size, self.workspace, *arguments)
+        return self.function(
+            *[ctypes.c_int64(x) if isinstance(x, int) else ctypes.c_void_p(x.ctypes.data) for x in every]
+        )
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, dtype=np.float32)
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with Context(DEV="CPU"):
+        yield
+
+
+@pytest.mark.parametrize(("cpu", "flags"), [(None, ("-O2", "-march=native", "-fopenmp")), ("portable", ("-O1",))])
+def test_a_network_with_two_results(tmp_path, cpu, flags):
+    conv, linear = nn.Conv2d(3, 16, 3, padding=1), nn.Linear(16, 5)
+
+    def network(x):
+        tokens = conv(x).relu().max_pool2d().flatten(2).transpose(1, 2).unsqueeze(1)
+        scores = linear(tokens.scaled_dot_product_attention(tokens, tokens).mean((1, 2))).softmax()
+        return scores, scores.argmax(1)
+
+    export(network, Tensor.zeros(2, 3, 12, 12), folder=tmp_path, cpu=cpu, threads=2)
+    x, scores, best = normal(2, 3, 12, 12), np.zeros((2, 5), np.float32), np.zeros(2, np.int32)
+    assert Built(tmp_path, flags)(x, scores, best) == OK
+    wanted = network(Tensor(x))
+    np.testing.assert_allclose(scores, wanted[0].numpy(), rtol=1e-5)
+    np.testing.assert_array_equal(best, wanted[1].numpy())
+    assert "malloc" not in (tmp_path / "model.c").read_text()
+
+
+def test_symbolic_sizes_are_checked_parameters(tmp_path):
+    weight = Tensor(normal(6, 4))
+    length = Variable("rows */ oops", 1, 9).bind(3)
+    export(lambda x: ((x @ weight).tanh(), x.mean(0)), Tensor(normal(9, 6))[:length], folder=tmp_path)
+    model, x = Built(tmp_path), normal(9, 6)
+    for rows in (1, 4, 9):
+        y, mean = np.zeros((9, 4), np.float32), np.zeros(6, np.float32)
+        assert model(rows, x, y, mean) == OK
+        np.testing.assert_allclose(y[:rows], np.tanh(x[:rows] @ weight.numpy()), atol=1e-5)
+        np.testing.assert_allclose(mean, x[:rows].mean(0), atol=1e-6)
+    assert model(10, x, y, mean) == model(0, x, y, mean) == BAD_SIZE
+
+
+def test_a_training_step_goes_on_from_the_saved_state(tmp_path):
+    layer = nn.Linear(7, 3)
+    optimizer = nn.optim.Adam([layer.weight, layer.bias], lr=0.05)
+
+    @Context(TRAINING=1)
+    def step(x):
+        optimizer.zero_grad()
+        loss = layer(x).dropout(0.2).square().mean().backward()
+        optimizer.step()
+        return loss
+
+    x, loss = normal(8, 7), np.zeros((), np.float32)
+    export(step, Tensor(x), folder=tmp_path)
+    model = Built(tmp_path)
+    for _ in range(4):
+        assert model(x, loss) == OK
+        np.testing.assert_allclose(loss, step(Tensor(x)).item(), rtol=1e-4)
+
+
+def test_other_weights_are_refused(tmp_path):
+    weight, x, y = Tensor(normal(4)), normal(4), np.zeros(4, np.float32)
+    export(lambda x: x + weight, Tensor(x), folder=tmp_path / "other")
+    export(lambda x: x * weight, Tensor(x), folder=tmp_path)
+    model = Built(tmp_path)
+    assert model(x, y) == OK
+    model.weights[:] = np.fromfile(tmp_path / "other" / "model.weights", np.uint8)
+    assert model(x, y) == BAD_WEIGHTS
+    model.weights = model.weights[1:]
+    assert model(x, y) == BAD_MEMORY
+
+
+@pytest.mark.parametrize("options", [{"name": "my model"}, {"name": "../up"}, {"cpu": "z80"}, {"threads": -1}])
+def test_bad_options_write_nothing(tmp_path, options):
+    with pytest.raises(ValueError, match="export"):
+        export(lambda x: x + 1, Tensor.zeros(3), folder=tmp_path, **options)
+    assert not list(tmp_path.iterdir())
