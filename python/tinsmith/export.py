@@ -1,13 +1,17 @@
-"""Writes a function of tensors as standalone C."""
+"""Writes a function of tensors, or with `python -m tinsmith.export` an ONNX model, as standalone C."""
 
 from __future__ import annotations
 
+import argparse
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from . import _core
+from .context import Context
 from .tensor import Tensor
+from .uop import Variable
 
 
 def export(
@@ -31,3 +35,52 @@ def export(
 
     os.makedirs(folder, exist_ok=True)
     _core.export(run, examples, folder, name, cpu, threads)
+
+
+def axis_size(text: str) -> tuple[str, Any]:
+    name, _, sizes = text.rpartition("=")
+    least, _, most = sizes.partition(":")
+    if not name or int(least) < 1:
+        raise ValueError(text)
+    return name, Variable(name, int(least), int(most)).bind(int(most)) if most else int(least)
+
+
+def export_onnx(path: str, axes: dict[str, Any], **options: Any) -> None:
+    """`axes` gives each dynamic axis a size, which may be a bound variable."""
+    from .nn.onnx import OnnxRunner
+    from .nn.onnx.values import dtype_of
+
+    runner, examples, dynamic = OnnxRunner(path), [], set()
+    for name, spec in runner.graph_inputs.items():
+        declared = spec.type.tensor_type
+        sizes = [dim.dim_value or dim.dim_param or f"{name}.{i}" for i, dim in enumerate(declared.shape.dim)]
+        dynamic |= {size for size in sizes if isinstance(size, str)}
+        shape = [axes.get(size, 1) if isinstance(size, str) else size for size in sizes]
+        examples.append(Tensor.zeros(shape, dtype=dtype_of(declared.elem_type)))
+    if unknown := axes.keys() - dynamic:
+        raise ValueError(f"the model has no dynamic axis {min(unknown)}; it has {sorted(dynamic)}")
+    for name in sorted(dynamic - axes.keys()):
+        print(f"The axis {name} is fixed at 1. For other sizes, pass --axis {name}=LEAST:MOST.")
+
+    export(lambda *inputs: runner(dict(zip(runner.graph_inputs, inputs))).values(), *examples, **options)
+    print(f"Inputs: {', '.join(runner.graph_inputs)}. Outputs: {', '.join(runner.graph_outputs)}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m tinsmith.export", description="Writes an ONNX model as standalone C.")
+    parser.add_argument("path", metavar="MODEL.onnx")
+    parser.add_argument("--folder", default=".", help="where the three files go")
+    parser.add_argument("--name", default="model", help="of the files and the C function")
+    parser.add_argument("--cpu", help="avx512, avx2, neon or portable; by default this machine's")
+    parser.add_argument("--threads", type=int, default=0, help="by default as many as this machine has")
+    parser.add_argument("--axis", type=axis_size, action="append", default=[], metavar="NAME=SIZE|LEAST:MOST")
+    options = vars(parser.parse_args())
+    try:
+        with Context(DEV="CPU"):
+            export_onnx(options.pop("path"), dict(options.pop("axis")), **options)
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        sys.exit(f"tinsmith.export: {error}")
+
+
+if __name__ == "__main__":
+    main()

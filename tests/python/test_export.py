@@ -3,9 +3,11 @@
 import ctypes
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
+
 from tinsmith import Context, Tensor, Variable, nn
 from tinsmith.export import export
 
@@ -115,3 +117,17 @@ def test_bad_options_write_nothing(tmp_path, options):
     with pytest.raises(ValueError, match="export"):
         export(lambda x: x + 1, Tensor.zeros(3), folder=tmp_path, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_onnx_file_in_one_command(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[batch, 3] x) => (float[batch, 3] y) { y = Softmax(x) }'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "a model.onnx")
+    command = [sys.executable, "-m", "tinsmith.export", tmp_path / "a model.onnx", "--folder", tmp_path / "out"]
+    refused = subprocess.run([*command, "--axis", "rows=2"], capture_output=True, text=True)
+    assert refused.returncode == 1 and "no dynamic axis rows" in refused.stderr
+
+    subprocess.run([*command, "--axis", "batch=1:5"], check=True)
+    x, y = normal(4, 3), np.zeros((4, 3), np.float32)
+    assert Built(tmp_path / "out")(4, x, y) == OK
+    np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
