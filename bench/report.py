@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 OURS = "tinsmith"
+ROUTES = ("backend", "tiny")  # PyTorch programs on Tinsmith: by torch.compile, and on the device
 TITLES = {"tinsmith": "Tinsmith", "torch": "PyTorch", "compile": "torch.compile", "jax": "JAX", "tinygrad": "tinygrad"}
 LABEL_WIDTH, COLUMN_WIDTH = 44, 14
 
@@ -37,7 +38,7 @@ class Row:
         """Errors, and answers that differ from the first peer's."""
         found = {library: result["error"] for library, result in self.results.items() if "error" in result}
         answers = {library: np.array(answer) for library, answer in self.values("answer").items()}
-        reference = next((library for library in answers if library != OURS), None)
+        reference = next((library for library in answers if library not in (OURS, *ROUTES)), None)
         for library, answer in answers.items() if reference else ():
             expected = answers[reference]
             gap = np.abs(answer - expected).max() / np.abs(expected).max() if answer.shape == expected.shape else np.inf

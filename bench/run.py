@@ -15,10 +15,10 @@ from typing import Any
 import processes
 import report
 from libraries import LIBRARIES
-from report import OURS, Row, Table
+from report import OURS, ROUTES, Row, Table
 from workloads import SIZES, WORKLOADS
 
-PEERS = [name for name in LIBRARIES if name != OURS]
+PEERS = [name for name in LIBRARIES if name not in (OURS, *ROUTES)]
 H100_LIMITS = {"bfloat16": (800e12, 3.0e12), "float32": (400e12, 3.0e12)}  # float32 products use TF32
 MEMORY_STEPS = 1000
 
@@ -90,6 +90,21 @@ class Session:
                 table.add(row)
                 yield row
 
+    def pytorch_routes(self) -> Iterator[Row]:
+        libraries = [*ROUTES, *(peer for peer in self.options.peers if peer in ("torch", "compile"))]
+        rows = []
+        for name in ("resnet18", "transformer") if find_spec("torch") else ():
+            arguments = WORKLOADS[name].arguments(self.options.sizes[0], self.device)
+            rows.append(self.new_row(name, arguments))
+            for library in libraries:
+                request = self.request(library, name, arguments, seconds=self.options.seconds)
+                rows[-1].results[library] = processes.run_worker(request, self.empty_cache())
+        for title, key in (("PyTorch programs: ms per step", "seconds"), ("ms for the first three", "first_steps")):
+            table = Table(title, libraries, key)
+            for row in rows:
+                table.add(row)
+        yield from rows
+
     def memory_growth(self) -> Iterator[Row]:
         table = Table(f"MB gained over {MEMORY_STEPS} steps", [OURS], "growth", report.megabytes)
         request = self.request(OURS, "convnet", (8,), seconds=0, steps=MEMORY_STEPS)
@@ -129,6 +144,7 @@ class Session:
 SUITES = {
     "import": Session.first_result,
     "startup": Session.first_steps,
+    "pytorch": Session.pytorch_routes,
     "memory": Session.memory_growth,
     "llm": Session.language_model,
 }
@@ -195,7 +211,7 @@ def main() -> int:
         for row in timed:
             table.add(row)
 
-    failed = any(OURS in row.faults() for row in timed + others)
+    failed = any(row.faults().keys() & {OURS, *ROUTES} for row in timed + others)
     if options.json:
         for row in timed + others:
             for result in row.results.values():

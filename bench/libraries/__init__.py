@@ -16,6 +16,8 @@ LIBRARIES = {
     "tinsmith": ("tinsmith", "lazy"),
     "torch": ("torch", "pytorch"),
     "compile": ("torch", "pytorch"),
+    "backend": ("torch", "pytorch"),
+    "tiny": ("torch", "pytorch"),
     "jax": ("jax", "xla"),
     "tinygrad": ("tinygrad", "lazy"),
 }

@@ -1,6 +1,7 @@
-"""PyTorch, eager ("torch") or through torch.compile ("compile")."""
+"""PyTorch, eager ("torch"), through torch.compile ("compile"), and both on Tinsmith ("tiny", "backend")."""
 
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,8 +12,13 @@ from libraries import LEARNING_RATE, Array, Step
 
 class Adapter:
     def __init__(self, name: str, device: str) -> None:
-        self.compiled = name == "compile"
+        self.backend: Any = "inductor" if name == "compile" else None
         self.device = "cuda" if device == "CUDA" else "cpu"
+        if name == "backend":
+            self.backend = import_module("tinsmith.aten.compiler").backend
+        if name == "tiny":
+            import_module("tinsmith.torch")
+            import_module("tinsmith").Device.DEFAULT, self.device = device, "tiny"
         torch.optim.Adam([torch.zeros(1)])  # PyTorch imports much of itself for its first optimizer
 
     def array(self, values: Any, dtype: str) -> Array:
@@ -23,13 +29,13 @@ class Adapter:
         return x.detach().float().cpu().numpy()
 
     def wait(self, x: Array) -> None:
-        if self.device == "cuda":
-            torch.cuda.synchronize()
+        if self.device != "cpu":
+            torch.get_device_module(self.device).synchronize()
 
     def step(self, mode: str, function: Callable[..., Array], parameters: dict, inputs: dict) -> Step:
         arguments = list(inputs.values())
-        if self.compiled:
-            function = torch.compile(function)
+        if self.backend:
+            function = torch.compile(function, backend=self.backend)
         if not parameters:
             return lambda: function(self, *arguments)
 

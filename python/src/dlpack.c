@@ -153,6 +153,16 @@ static span span_of(const dl_tensor *tensor) {
   return reach;
 }
 
+tin_status py_dense_address(tin_tensor *x, uint64_t *address) {
+  tin_layout layout;
+  tin_status status = tin_expose(x, &layout);
+  if (status != TIN_OK) return status;
+  export scratch;
+  dl_tensor tensor = describe(&scratch, x, &layout);
+  *address = span_of(&tensor).is_dense ? (uintptr_t)tensor.data : 0;
+  return TIN_OK;
+}
+
 /* Takes over `loan`, also when it fails. */
 static tin_tensor *borrow(const dl_tensor *tensor, const char *device, bool writable, py_loan *loan) {
   tin_dtype dtype = dtype_of(tensor);

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import sys
@@ -38,8 +39,13 @@ def from_lists(data: Any, dtype: DType | None, device: str | None) -> Tensor:
     return _core.from_nested(plain_lists(data), dtype, device)
 
 
+@functools.cache
+def dtype_for(numpy_dtype: Any) -> DType:
+    return to_dtype(numpy_dtype.name)
+
+
 def from_numpy(array: Any, dtype: DType | None, device: str | None) -> Tensor:
-    own_dtype = to_dtype(array.dtype.name)
+    own_dtype = dtype_for(array.dtype)
     if array.ndim == 0:
         return _core.from_number(array.item(), dtype or own_dtype)
     if not (array.flags.c_contiguous and array.dtype.isnative):
@@ -71,7 +77,7 @@ def from_file(path: str | os.PathLike[str], dtype: DType) -> Tensor:
 
 
 def from_data(data: Any, dtype: DType | None, device: str | None) -> Tensor:
-    """A new tensor from anything but a Tensor or a UOp."""
+    """A new tensor from anything but a path or a UOp."""
     if data is None or isinstance(data, int | float):
         return _core.from_number(0.0 if data is None else data, dtype)
     if dtype in dtypes.weaks:
@@ -82,9 +88,6 @@ def from_data(data: Any, dtype: DType | None, device: str | None) -> Tensor:
         return from_numpy(data, dtype, device)
     if isinstance(data, bytes | bytearray):
         return from_bytes(data, dtype or dtypes.uint8, device)
-    if isinstance(data, os.PathLike):
-        mapped = from_file(data, dtype or dtypes.uint8)
-        return mapped if device is None else mapped.to(device)
     raise _core.BadTypeError(f"Tensor: can't create a tensor from {data!r}, of type {type(data).__name__}")
 
 
@@ -167,7 +170,8 @@ def to_dlpack(tensor: Tensor, max_version: Any, dl_device: Any, copy: bool | Non
     copied = bool(copy) or place != own_place
     if copied:
         tensor = tensor.clone("CPU" if place[0] == DLPACK_CPU else f"CUDA:{place[1]}")
-    return _core.to_dlpack(tensor, *place, max_version is not None and max_version[0] >= 1, copied)
+    versioned = max_version is not None and max_version[0] >= 1
+    return _core.to_dlpack(tensor, place[0], place[1], versioned, copied)
 
 
 def from_dlpack(source: Any) -> Tensor:

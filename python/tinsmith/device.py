@@ -34,8 +34,15 @@ def canonical_name(device: str) -> str:
     return backend if rest == "0" or rest[:1].isalpha() or not rest else f"{backend}:{rest}"
 
 
+def disk_path(device: object) -> str | None:
+    """The file that a device such as "DISK:/tmp/weights" names."""
+    return device[5:] if isinstance(device, str) and device[:5].upper() == "DISK:" else None
+
+
 def library_name(device: str | Sequence[str]) -> str:
     """What the C library calls a device, or a list of them."""
+    if disk_path(device):
+        return "CPU"  # what is made for a file's tensor lies beside its mapping
     return canonical_name(device) if isinstance(device, str) else ",".join(map(Device.canonicalize, device))
 
 

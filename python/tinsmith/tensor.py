@@ -6,7 +6,7 @@ import weakref
 
 from . import _core, conversion
 from .context import TRAINING, Context
-from .device import DEV, library_name
+from .device import DEV, disk_path, library_name
 from .download import fetch
 from .dtype import BY_CODE, CODES, DType, _from_np_dtype, _to_np_dtype, dtypes, strong_dtype, to_dtype
 from .uop.ops import UOp, as_node, node_rule
@@ -43,7 +43,7 @@ class TensorType(type):
 class Tensor(_core.Handle, metaclass=TensorType):
     """A lazy array. Ops record what to compute; `realize`, `numpy`, `tolist` and `item` compute it.
 
-    `data` is a number, nested lists, bytes, a NumPy array, the path of a file or a UOp. It is copied.
+    `data` is a number, nested lists, bytes, a NumPy array, which are copied; or a UOp; or the path of a file.
     """
 
     __array_priority__ = 1000  # `array + tensor` is the tensor's job
@@ -59,10 +59,15 @@ class Tensor(_core.Handle, metaclass=TensorType):
         dtype = None if dtype is None else to_dtype(dtype)
         if isinstance(data, UOp):
             made = _from_node(data, dtype, device)
-        elif device is None or isinstance(device, str):
+        elif hasattr(data, "__fspath__"):
+            made = _disk().whole_file(data, dtype or dtypes.uint8)
+            made = made if device is None else made.to(device)
+        elif device is None or (isinstance(device, str) and not disk_path(device)):
             made = conversion.from_data(data, dtype, device)
         else:
-            made = conversion.from_data(data, dtype, device[0]).to(device)
+            made = conversion.from_data(data, dtype, "CPU").to(device)
+        if type(made) is not Tensor:  # it is on the disk
+            self.__class__, self.__dict__ = type(made), vars(made)
         if requires_grad and made.device is None:
             made = made.clone(device)  # a gradient needs a device to live on
         _core.adopt(self, made)
@@ -75,6 +80,13 @@ class Tensor(_core.Handle, metaclass=TensorType):
     def const(b: Any, dtype: DTypeLike | None = None) -> Tensor:
         """A number with no device."""
         return Tensor(b, dtype=dtype)
+
+    @staticmethod
+    def empty(*shape: Any, device: DeviceLike = None, dtype: DTypeLike | None = None, **older: Any) -> Tensor:
+        """Storage whose values are not set. On the device "DISK:path", the start of that file."""
+        if path := disk_path(device):
+            return _disk().empty(path, Tensor(0).expand(*shape or [()]).shape, dtype or dtypes.default_float)
+        return _core.Handle.empty(*shape, device=device, dtype=dtype, **older)
 
     @staticmethod
     def invalids(*shape: Any, device: DeviceLike = None, dtype: DTypeLike | None = None) -> Tensor:
@@ -177,6 +189,8 @@ class Tensor(_core.Handle, metaclass=TensorType):
 
     def to(self, device: DeviceLike) -> Tensor:
         """A copy on `device`, with its gradient, or this tensor if it is there already."""
+        if path := disk_path(device):
+            return _disk().empty(path, self.shape, self.dtype).assign(self)
         moved = super().to(device)
         return self if moved is self else self._pass_state_to(moved)
 
@@ -394,6 +408,12 @@ def __getattr__(name: str) -> Any:
     from .function import Function  # which itself needs Tensor
 
     return Function
+
+
+def _disk() -> Any:
+    from . import disk
+
+    return disk
 
 
 def _unpickle(

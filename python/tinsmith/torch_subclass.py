@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .aten import TABLE
-from .aten.eager import Eager, download, layout_order, upload
+from .aten.eager import Eager, Kernel, download, layout_order, upload
 from .aten.fallback import fallback_counts
 from .aten.storage import Cell, Shape, pending
 from .aten.table import FROM_TORCH, has_kernel
@@ -117,7 +117,7 @@ def to_copy(tensor: torch.Tensor, dtype: Any = None, device: Any = None, memory_
     return eager.new(values, layout_order(values.shape, [tensor], memory_format))
 
 
-OWN_KERNELS = {
+OWN_KERNELS: dict[Any, Kernel] = {
     aten.empty.memory_format: eager.empty,
     aten.empty_strided.default: eager.empty_strided,
     aten.copy_.default: eager.copy,

@@ -77,12 +77,19 @@ def test_data_is_copied_in_and_out():
     assert tensor.tolist() == [1, 1, 1]
 
 
-def test_a_file_is_read_and_never_written(tmp_path):
+def test_a_disk_tensor_writes_to_its_file(tmp_path):
     path = tmp_path / "bytes"
-    path.write_bytes(bytes([1, 0, 2, 0]))
-    tensor = Tensor(path, dtype="int16")
-    assert tensor.assign(tensor + 1).tolist() == [2, 3]
-    assert path.read_bytes() == bytes([1, 0, 2, 0])
+    Tensor([1, 0, 2, 0, 3, 0], dtype="uint8").to(f"disk:{path}")
+    words = Tensor(path, dtype="int16")
+    before = words.to("CPU")
+    assert (words.device, words[1:].device, (words + 1).tolist()) == (f"DISK:{path}", f"DISK:{path}", [2, 3, 4])
+
+    words[::2] = 7
+    Tensor.empty(8, device=f"disk:{path}", dtype="uint8")[5:7].bitcast("int16").assign([0x0908])
+    words[::2].assign(0).realize()
+    assert path.read_bytes() == bytes([7, 0, 2, 0, 7, 8, 9, 0]) and before.tolist() == [1, 2, 3]
+    with pytest.raises(FileNotFoundError):
+        Tensor(tmp_path / "missing")
 
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in dtypes.all if dtype.fmt])
@@ -96,7 +103,9 @@ def test_numpy_round_trip(dtype):
 
 def test_numbers_are_weak_on_either_side():
     x = Tensor([4], dtype="int8")
-    assert [(each.dtype, each.item()) for each in (x + 1, 10 - x, np.int64(2) * x)] == [(dtypes.int8, v) for v in (5, 6, 8)]
+    assert [(each.dtype, each.item()) for each in (x + 1, 10 - x, np.int64(2) * x)] == [
+        (dtypes.int8, v) for v in (5, 6, 8)
+    ]
     assert (np.array([1], np.int8) + x).tolist() == [5]
     assert x.sub(10, reverse=True).item() == 6
     assert (Tensor([1.0]) * 2**70).item() == 2.0**70
@@ -152,7 +161,7 @@ def test_arguments_bind_as_in_python():
 def test_an_error_does_not_outlive_its_call():
     with pytest.raises(IndexError, match="axis 5"):
         Tensor.ones(2).sum(5)
-    with pytest.raises(ValueError, match=r"\(2,?\)"):
+    with pytest.raises(IndexError, match="do not broadcast"):
         Tensor.ones(2) + Tensor.ones(3)
     assert Tensor.ones(2).grad is None
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_map_only
 
 from .. import _core
@@ -22,9 +23,23 @@ from ..tensor import Tensor
 from .draws import DRAWING, Draws, new_key
 from .fallback import CPU_FALLBACK, fallback_counts
 from .storage import Window, stride_order, view_of
-from .table import PLACEMENT, TABLE, decompositions, from_torch_dtype, uncovered
+from .table import PLACEMENT, TABLE, check, decompositions, from_torch_dtype, uncovered
 
 aten = torch.ops.aten
+
+# The ops of a graph that make no tensor.
+QUESTIONS: dict[Any, Callable[..., Any]] = {
+    aten.sym_size.int: Tensor.size,
+    aten.sym_numel.default: Tensor.numel,
+    aten._assert_scalar.default: check,
+    aten._assert_tensor_metadata.default: lambda *args, **kwargs: None,  # tracing has checked it
+    aten.sym_constrain_range_for_size.default: lambda *args, **kwargs: None,
+}
+# These need a value, so a graph that has one cannot be replayed.
+READS: dict[Any, Callable[..., Any]] = {
+    aten._local_scalar_dense.default: Tensor.item,
+    aten._assert_async.msg: lambda condition, message: check(condition.item(), message),
+}
 
 
 def device_name(device: torch.device) -> str:
@@ -96,13 +111,13 @@ class CompiledGraph:
         self.stored |= {base_of(node.args[0]) for node in self.nodes if node.target is aten.as_strided.default}
 
         ops = [node.target for node in self.nodes if isinstance(node.target, torch._ops.OperatorBase)]
-        missing = [op for op in ops if op not in TABLE and op is not aten.as_strided.default]
+        missing = [op for op in ops if op not in TABLE and op not in (*QUESTIONS, *READS, aten.as_strided.default)]
         if missing and not CPU_FALLBACK:
             raise uncovered(missing[0])
         self.draws = any(TABLE.get(op) in DRAWING for op in ops)
         values = [node.meta.get("val") for node in self.nodes]
         self.gpus = {value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda}
-        reads_values = missing or any(isinstance(value, torch.Tensor) and has_unknown_size(value) for value in values)
+        reads_values = missing or READS.keys() & ops or any(map(has_unknown_size, values))
         self.run: Callable[..., Any] = self.interpret if reads_values else GraphJit(self.interpret)
 
     def __call__(self, args: list[Any]) -> list[Any]:
@@ -135,6 +150,8 @@ class CompiledGraph:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
         if not isinstance(op, torch._ops.OperatorBase):
             return op(*args, **kwargs)  # getitem, or arithmetic on sizes
+        if answer := QUESTIONS.get(op) or READS.get(op):
+            return answer(*args, **kwargs)
         if op not in TABLE:
             fallback_counts[str(op)] += 1
             args, kwargs = tree_map_only(Tensor, lambda x: lend(x.clone(x.device or "CPU")), (args, kwargs))
@@ -158,8 +175,8 @@ class CompiledGraph:
         return view_of(values[base] if order is None else values[base].permute(order), window)
 
 
-def has_unknown_size(value: torch.Tensor) -> bool:
-    return bool(torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(value))
+def has_unknown_size(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and bool(free_unbacked_symbols(value))
 
 
 def result_device(node: Node) -> str | None:

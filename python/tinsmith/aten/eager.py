@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map
 
 from .. import _core
 from ..tensor import Tensor
+from . import network
 from .draws import DRAWING, Draws, new_key
 from .fallback import CPU_FALLBACK, fallback_counts
 from .storage import Cell, Shape, Window, dense_strides, pending, stride_order
@@ -26,6 +27,7 @@ from .table import (
     PLACEMENT,
     TABLE,
     TO_TORCH,
+    check,
     decompositions,
     from_torch_dtype,
     to_type,
@@ -185,6 +187,17 @@ class Eager(abc.ABC):
         pending.flush()
         return self.read(tensor).item()
 
+    def batch_norm(self, x: torch.Tensor, weight: Any, bias: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+        """Changes the running statistics, although the schema of native_batch_norm does not say so."""
+        *results, new_mean, new_var = network.batch_norm(*self.convert((x, weight, bias, *options)))
+        running_mean, running_var, training = options[:3]
+        order = layout_order(x.shape, [x], None)
+        results = [self.new(results[0], order), *map(self.new, results[1:])]
+        if training and running_mean is not None:
+            self.write(running_mean, new_mean)
+            self.write(running_var, new_var)
+        return tuple(results)
+
     # Kernels.
 
     def convert(self, value: Any) -> Any:
@@ -312,6 +325,10 @@ class Eager(abc.ABC):
         return tree_map(from_cpu, results)
 
     def _kernel(self, op: Any) -> Kernel:
+        if op in (aten.native_batch_norm.default, aten._native_batch_norm_legit.default):
+            return self.batch_norm
+        if op.overloadpacket is aten._assert_async:
+            return lambda condition, *message: check(self.item(condition), *message)
         functional = op if op in TABLE else functional_form(op)
         if functional is None:
             return self._decomposed(op)

@@ -8,8 +8,9 @@ from typing import Any
 from .. import _core
 from ..dtype import dtypes
 from ..tensor import Tensor
+from .reductions import norm
 from .shapes import whole_axes, zeros_like
-from .table import adjoint, filled, op, to_type
+from .table import adjoint, filled, op, result_type, to_type
 
 COMBINE = {"add": "sum", "multiply": "prod"}
 
@@ -118,3 +119,55 @@ def embedding_backward(gradient: Tensor, ids: Tensor, rows: int, padding_idx: in
         return total
     (counts,) = adjoint(lambda table: table.embedding(ids), gradient.const_like(1), table)
     return total / counts.maximum(1)
+
+
+@op("searchsorted")
+def searchsorted(
+    sequence: Tensor, x: Any, out_int32: bool = False, right: bool = False, side: str | None = None, sorter: Any = None
+) -> Tensor:
+    """A binary search, which finds the position one bit at a time."""
+    dtype = result_type(sequence, x)
+    sequence, x = to_type(sequence if sorter is None else sequence.gather(-1, sorter), dtype), to_type(x, dtype)
+    wanted, length = x.flatten() if sequence.ndim == 1 else x, sequence.shape[-1]
+    found = filled(wanted.shape, 0, dtypes.int64)
+    for bit in reversed(range(length.bit_length())):
+        tried = found + (1 << bit)
+        last = sequence.gather(-1, tried - 1)
+        too_far = last > wanted if right or side == "right" else last >= wanted
+        found = (too_far | (tried > length)).where(found, tried)
+    return found.reshape(x.shape).cast(dtypes.int32 if out_int32 else dtypes.int64)
+
+
+op("bucketize")(lambda x, boundaries, **options: searchsorted(boundaries, x, **options))
+
+
+@op("embedding_renorm")
+def embedding_renorm(table: Tensor, ids: Tensor, max_norm: float, p: float) -> Tensor:
+    rows = table[ids.flatten()]
+    norms = norm(rows, p).unsqueeze(1)
+    return index_put(table, [ids.flatten()], (norms > max_norm).where(rows * (max_norm / (norms + 1e-7)), rows))
+
+
+@op("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Tensor | None = None,
+    last_offset_ends: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, ...]:
+    """The sum, mean or maximum of each bag of rows; then each id's bag, the bags' sizes and the ids of the maxima."""
+    bags, width = len(offsets) - last_offset_ends, table.shape[1]
+    bag_of = searchsorted(offsets, Tensor.arange(len(ids)), right=True) - 1
+    target = (ids == padding_idx).where(-1, bag_of)
+    rows = table.embedding(ids) if weights is None else table.embedding(ids) * weights.unsqueeze(1)
+    zeros = filled((bags, width), 0, table.dtype)
+    result = index_reduce(zeros, 0, target, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    sizes = scatter(filled((bags,), 0, ids.dtype), 0, target, 1, "sum")
+    candidates = (rows == result.embedding(target)).where(ids.unsqueeze(1), -1)
+    winners = index_reduce(zeros.cast(ids.dtype), 0, target, candidates, "amax") if mode == 2 else sizes
+    return result, bag_of.cast(ids.dtype), sizes, winners

@@ -114,6 +114,17 @@ def adaptive_avg_pool(x: Tensor, sizes: Ints) -> Tensor:
     return x
 
 
+def adaptive_max_pool(x: Tensor, sizes: Ints) -> tuple[Tensor, Tensor]:
+    """Pools the innermost axis first, so that the first of equal elements wins."""
+    plane = x.shape[-len(sizes) :]
+    positions = Tensor.arange(math.prod(plane), dtype="int64").reshape(plane).expand(x.shape)
+    for axis, count in reversed(list(enumerate(sizes, x.ndim - len(sizes)))):
+        windows = [(slice(None),) * axis + (window,) for window in adaptive_windows(x.shape[axis], count)]
+        best = Tensor.cat(*(x[window].argmax(axis, keepdim=True) + window[-1].start for window in windows), dim=axis)
+        x, positions = x.gather(axis, best), positions.gather(axis, best)
+    return x, positions
+
+
 def backward_of(function: Function) -> Function:
     """The backward op that takes the gradient and then the arguments of `function`."""
     return lambda gradient, x, *options: adjoint(lambda x: function(x, *options), gradient, x)[0]
@@ -121,7 +132,8 @@ def backward_of(function: Function) -> Function:
 
 for rank in (2, 3):
     op(f"max_pool{rank}d_with_indices")(max_pool(rank))
-    op(f"max_pool{rank}d_with_indices_backward")(max_pool_backward(rank))
+    op(f"adaptive_max_pool{rank}d")(adaptive_max_pool)
+    op(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")(max_pool_backward(rank))
     op(f"max_unpool{rank}d")(max_unpool)
     op(f"avg_pool{rank}d")(avg_pool(rank))
     op(f"avg_pool{rank}d_backward")(backward_of(avg_pool(rank)))
@@ -134,7 +146,32 @@ for rank in (1, 2, 3):
     op(f"replication_pad{rank}d_backward")(backward_of(lambda x, widths: x.pad(widths, "replicate")))
 
 
-# Layer normalisation. Its statistics are results too, which the backward op takes.
+# Normalisations. Their statistics are results too, which the backward ops take.
+
+
+@op("_native_batch_norm_legit_functional")
+def batch_norm(
+    x: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    """The result, the batch's mean and inverse deviation, and the new running statistics."""
+    if not training:
+        result = _core.nn_batch_norm(x, weight, bias, running_mean, running_var, eps=eps)
+        return to_type(result, x.dtype), running_mean[:0], running_var[:0], running_mean, running_var
+
+    mean, variance = _core.nn_batch_stats(x)
+    invstd = (variance + eps).rsqrt()
+    if running_mean is not None:
+        count = x.numel() // x.shape[1]
+        unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
+        running_mean = to_type(running_mean.lerp(mean, momentum), running_mean.dtype)
+        running_var = to_type(running_var.lerp(unbiased, momentum), running_var.dtype)
+    return to_type(x.batchnorm(weight, bias, mean, invstd), x.dtype), mean, invstd, running_mean, running_var
+
+
+@op("_native_batch_norm_legit_no_training")
+def batch_norm_in_inference(x: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+    *tensors, momentum, eps = operands
+    return batch_norm(x, *tensors, False, momentum, eps)[:3]
 
 
 @op("native_layer_norm")
@@ -186,10 +223,10 @@ def attention_backward(
     gradient: Tensor, *operands: Any, attn_mask: Tensor | None = None, scale: float | None = None
 ) -> tuple[Tensor, ...]:
     query, key, value, _result, _logsumexp, _dropout, causal = operands
-    return tuple(adjoint(lambda *inputs: attend(*inputs, causal, attn_mask, scale), gradient, query, key, value))
+    return tuple(adjoint(lambda q, k, v: attend(q, k, v, causal, attn_mask, scale), gradient, query, key, value))
 
 
-# The negative log-likelihood, over axis 1 or the only one.
+# Losses. The classes are axis 1, or the only one.
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -204,3 +241,11 @@ def nll_loss(x: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, i
 @op("nll_loss_backward", "nll_loss2d_backward")
 def nll_loss_backward(gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
     return adjoint(lambda x: nll_loss(x, *options[:-1])[0], gradient, zeros_like(gradient, x.shape))[0]
+
+
+@op("binary_cross_entropy")
+def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1) -> Tensor:
+    if weight is None:
+        return p.binary_crossentropy(target, REDUCTIONS[reduction])
+    losses = p.binary_crossentropy(target, "none") * weight
+    return (losses, losses.mean(), losses.sum())[reduction]

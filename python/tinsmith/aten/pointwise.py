@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -116,3 +117,6 @@ def gelu_backward(gradient: Tensor, x: Tensor, approximate: str = "none") -> Ten
 op("silu_backward")(promoted(lambda gradient, x: adjoint(Tensor.silu, gradient, x)[0], 2))
 op("tanh_backward")(promoted(lambda gradient, y: gradient * (1 - y * y), 2))
 op("sigmoid_backward")(promoted(lambda gradient, y: gradient * y * (1 - y), 2))
+op("fmax")(promoted(lambda a, b: a.isnan().where(b, b.isnan().where(a, a.maximum(b))), 2))
+op("fmin")(promoted(lambda a, b: a.isnan().where(b, b.isnan().where(a, a.minimum(b))), 2))
+op("angle")(promoted(lambda x: x.isnan().where(x, (x < 0).where(math.pi, x.const_like(0))), 1, to_float=True))

@@ -143,6 +143,35 @@ def median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
 op("median")(lambda x: median(x.flatten(), 0)[0] if x.numel() else to_type(math.nan, x.dtype))
 
 
+@op("nanmedian.dim")
+def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
+    if x.ndim == 0:
+        return sort(x)
+    rank = ((~x.isnan()).sum(dim, keepdim=True) - 1).maximum(0) // 2  # NaN sorts last
+    chosen = (each.gather(dim, rank) for each in sort(x, dim))
+    return tuple(each if keepdim else each.squeeze(dim) for each in chosen)
+
+
+op("nanmedian")(lambda x: nanmedian(x.flatten(), 0)[0] if x.numel() else to_type(math.nan, x.dtype))
+
+
+def norm(x: Tensor, p: float) -> Tensor:
+    """Over the last axis."""
+    if p == 0 or x.shape[-1] == 0:
+        return (x != 0).sum(-1).cast(x.dtype)
+    return x.abs().max(-1) if p == math.inf else x.abs().pow(p).sum(-1).pow(1 / p)
+
+
+op("_cdist_forward")(lambda a, b, p, mode: norm(a.unsqueeze(-2) - b.unsqueeze(-3), p))
+
+
+@op("_pdist_forward")
+def pdist(x: Tensor, p: float = 2) -> Tensor:
+    count = len(x)
+    pairs = Tensor.ones(count, count, dtype=dtypes.bool, device=x.device).triu(1).nonzero(count * (count - 1) // 2)
+    return norm(x[pairs[:, 0]] - x[pairs[:, 1]], p)
+
+
 @op("_softmax_backward_data")
 def softmax_backward(gradient: Tensor, y: Tensor, dim: int, dtype: DType) -> Tensor:
     gradient, y = widened(gradient), widened(y)

@@ -36,7 +36,8 @@ op("clone", "alias", "detach", "lift_fresh", "lift_fresh_copy")(lambda x: x)
 @op("arange", "arange.start", "arange.start_step")
 def arange(*numbers: float, dtype: DType | None = None) -> Tensor:
     own = result_type(*numbers)
-    return Tensor.arange(*numbers, dtype=dtypes.int64 if own is dtypes.int64 else dtypes.float64).cast(dtype or own)
+    start, stop, step = (*numbers, 1)[:3] if len(numbers) > 1 else (0, *numbers, 1)
+    return Tensor.arange(start, stop, step, dtypes.int64 if own is dtypes.int64 else dtypes.float64).cast(dtype or own)
 
 
 # Views.

@@ -117,6 +117,11 @@ def decompositions() -> dict[Any, Function]:
     return {overload: formula for overload, formula in known.items() if overload not in TABLE}
 
 
+def check(holds: object, message: str = "an assertion on a tensor failed") -> None:
+    if not holds:
+        raise RuntimeError(message)
+
+
 def uncovered(overload: Any) -> NotImplementedError:
     return NotImplementedError(
         f"Tinsmith does not cover {overload}; set TINSMITH_CPU_FALLBACK=1 to run such ops in PyTorch on the CPU"

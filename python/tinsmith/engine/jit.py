@@ -49,7 +49,7 @@ def outline(value: Any, tensors: list[Any]) -> Any:
         return value.dtype, value.shape, value.tobytes()
     if isinstance(value, set | bytearray):
         return type(value), tuple(value)
-    return (type(value), value) if type(value).__hash__ else Identity(value)
+    return (type(value), value) if type(value).__hash__ is not None else Identity(value)
 
 
 def map_leaves(value: Any, replacement: Callable[[Any], Any]) -> Any:

@@ -7,6 +7,7 @@ import io
 import os
 
 from .. import _core, conversion
+from ..device import disk_path
 from ..dtype import dtypes
 from ..tensor import Tensor
 
@@ -103,6 +104,9 @@ def accept_filename(func: Callable[[Tensor], Result]) -> Callable[[File], Result
 
 def load_archive(file: File) -> _core.Object:
     if isinstance(file, Tensor):
+        path = disk_path(file.device)
+        if path and file.nbytes() == os.path.getsize(path):
+            return _core.archive_load(path)
         return _core.archive_parse(file.bitcast(dtypes.uint8))
     os.stat(file)  # for Python's own FileNotFoundError
     return _core.archive_load(file)
@@ -181,7 +185,7 @@ def zip_extract(t: Tensor) -> dict[str, Tensor]:
     import zipfile
 
     with zipfile.ZipFile(TensorIO(t)) as archive:
-        return {file.filename: Tensor(archive.read(file), t.device) for file in archive.infolist() if not file.is_dir()}
+        return {file.filename: Tensor(archive.read(file), "CPU") for file in archive.infolist() if not file.is_dir()}
 
 
 def torch_load(t: File) -> Any:
