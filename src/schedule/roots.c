@@ -8,6 +8,7 @@ enum {
   MAX_UNROLLED = 9,    /* terms of a reduction that is written out, as for a 3x3 pool */
   CHEAP = 2,           /* ops that are not worth a kernel to hoist out of a broadcast */
   CHEAP_PATTERN = 16,  /* likewise for a value that reads no memory, such as a triangular mask */
+  MAX_JOINED = 8,      /* ops that join bytes into a wider value */
   GATE_COST = 6,       /* of the conditions on one term of a FOLD */
   MAX_RECOMPUTED = 40, /* ops that cost less than a trip to memory */
   MAX_COST = 400,      /* these two bound the size of one expression and the recursion that lowers it */
@@ -125,6 +126,14 @@ static bool is_too_big(const tn_scheduler *s, const tn_value *v) {
   return v->cost > MAX_COST || v->depth > MAX_DEPTH || v->inputs.count > TN_MIN(max_inputs, 16);
 }
 
+/* A wider value read out of bytes, such as the scale of a quantized block. Storing it would take a pass of its own over
+ * all of those bytes' cache lines. */
+static bool joins_bytes(const tn_value *v) {
+  while (!v->stored && (v->op == TIN_OP_CAST || v->op == TIN_OP_RESHAPE)) v = v->src[0];
+  return !v->stored && v->op == TIN_OP_BITCAST && v->inputs.count == 1 && v->cost <= MAX_JOINED &&
+         v->inputs.at[0]->node->dtype == TIN_UINT8;
+}
+
 static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
   bool has_many_readers = v->uses > 1 && v->shared;
   bool is_broadcast = tn_max_elements(v->node) > 1 && !v->varies;
@@ -133,6 +142,7 @@ static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
   if (!s->fuses) return true;
   if (v->in_epilogue && (has_many_readers || v->ends_chain)) return true;
   if (v->repeated && v->is_operand) return operand_needs_storing(s, v);
+  if (v->repeated && joins_bytes(v)) return false;
   if (v->repeated && v->cost > (v->inputs.count ? CHEAP : CHEAP_PATTERN)) return true;
   return has_many_readers && (v->cost > MAX_RECOMPUTED || read_ratio(v) >= 2);
 }
