@@ -38,9 +38,9 @@ def reachable_handles(*roots: Any) -> list[_core.Handle]:
 class function:
     """Decorates a function that returns a Tensor or a tuple of them, so that each use of it is one call in the graph.
 
-    With `precompile` its body is scheduled once for all equal calls. `checkpoint`, or `precompile_backward`, does so for
-    its gradient, which then computes again what it needs instead of keeping it. With `allow_implicit` it may use tensors
-    that its arguments do not lead to. `grad_fxn(*gradients, call)` gives one node, or None, for each tensor argument.
+    With `precompile` its body is scheduled once for all equal calls. `checkpoint`, or `precompile_backward`, does so
+    for its gradient, which then computes again what it needs instead of keeping it. With `allow_implicit` it may use
+    tensors that its arguments do not lead to. `grad_fxn(*gradients, call)` gives one node, or None, for each tensor.
     """
 
     def __new__(cls, fxn: Callable[..., Any] | None = None, **options: Any) -> Any:

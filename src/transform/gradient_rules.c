@@ -166,18 +166,30 @@ static tn_node *sum_from_the_end(tn_node *x, int axis) {
   return tn_apply(TIN_OP_FLIP, scanned(flipped, axis, TIN_OP_ADD), TIN_INTS(1 << axis));
 }
 
+/* Each product is that of its nonzero factors times its zeros, and an element's gradient leaves the element out.
+ * Products with more than two zeros are flat up to the second derivative, so only the first two zeros are kept as
+ * factors. */
+static tn_node *running_product_gradient(tn_node *x, int axis, tn_node *g) {
+  tn_node *zeros = scanned(zero_count(x), axis, TIN_OP_ADD);
+  tn_node *is_first = both(is_zero(x), equal(zeros, number(zeros, 1)));
+  tn_node *is_second = both(is_zero(x), equal(zeros, number(zeros, 2)));
+  tn_node *product = scanned(without_zeros(x), axis, TIN_OP_MUL), *weighted = mul(g, product);
+  tn_node *first = tn_where(is_zero(zeros), number(x, 1), scanned(only_where(is_first, x), axis, TIN_OP_ADD));
+  tn_node *second =
+      tn_where(less(zeros, number(zeros, 2)), number(x, 1), scanned(only_where(is_second, x), axis, TIN_OP_ADD));
+  weighted = only_where(less(zeros, number(zeros, 3)), weighted);
+
+  tn_node *of_nonzero = divide(sum_from_the_end(mul(weighted, mul(first, second)), axis), without_zeros(x));
+  tn_node *of_first = sum_from_the_end(mul(weighted, second), axis);
+  tn_node *of_second = sum_from_the_end(mul(weighted, first), axis);
+  return tn_where(is_first, of_first, tn_where(is_second, of_second, of_nonzero));
+}
+
 static tn_node *scan_gradient(const tn_node *node, tn_node *y, tn_node *g) {
   tn_node *x = node->src[0];
   int axis = (int)node->args[0];
   if (node->args[1] == TIN_OP_ADD) return sum_from_the_end(g, axis);
-  if (node->args[1] == TIN_OP_MUL) {
-    /* Before the first zero, divide each product by the element. At it, take the products without it. */
-    tn_node *zeros_so_far = scanned(zero_count(x), axis, TIN_OP_ADD);
-    tn_node *is_first_zero = both(is_zero(x), equal(zeros_so_far, number(zeros_so_far, 1)));
-    tn_node *skipping_it = scanned(tn_where(is_first_zero, number(x, 1), x), axis, TIN_OP_MUL);
-    return tn_where(is_first_zero, sum_from_the_end(mul(g, skipping_it), axis),
-                    divide(sum_from_the_end(mul(g, y), axis), without_zeros(x)));
-  }
+  if (node->args[1] == TIN_OP_MUL) return running_product_gradient(x, axis, g);
   tn_node *source =
       scanned(only_where(attains(x, y), tn_iota_along(x->shape, x->rank, axis, TIN_INT32)), axis, TIN_OP_MAX);
   return tn_scattered(tn_filled_like(x, 0), source, g, axis, TIN_OP_ADD);

@@ -25,7 +25,7 @@ class Buffer:
 
 
 class UOp(_core.Handle):
-    """A value in the graph, with the ops of a Tensor. `==` tells whether two are the same node; `eq` compares values."""
+    """A value in the graph, with the ops of a Tensor. `==` tells if two are the same node; `eq` compares values."""
 
     # Symbolic integers.
 

@@ -1,0 +1,227 @@
+"""@function, Function, nodes and symbolic sizes: values, and the counts that show what they save."""
+
+import itertools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tinsmith import Context, Function, Tensor, TinyJit, UOp, _core, dtypes, function, nn
+from tinsmith.schedule import transform_to_call
+from tinsmith.uop.ops import Ops
+
+MODES = [dict(precompile=a, checkpoint=b) for a, b in itertools.product([False, True], repeat=2)]
+
+
+def numbers(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def counter(name):
+    return _core.counters()[name]
+
+
+class Block:
+    def __init__(self, width=8):
+        self.linear, self.norm = nn.Linear(width, width), nn.BatchNorm(width)
+
+    def __call__(self, x):
+        return self.norm(self.linear(x)).relu().dropout(0.25) + x
+
+
+@pytest.mark.parametrize("outer", MODES)
+@pytest.mark.parametrize("inner", [MODES[0], MODES[3]])
+def test_options_change_nothing(outer, inner):
+    """Nested calls with weights, running statistics and random numbers, against the same code called directly."""
+
+    def train(wrap_outer, wrap_inner):
+        Tensor.manual_seed(0)
+        blocks, x = [Block(), Block()], Tensor(numbers(6, 8))
+        step = wrap_inner(Block.__call__)
+        with Context(TRAINING=1):
+            y = wrap_outer(lambda pair, x: step(pair[1], step(pair[0], x)))(blocks, x)
+        y.square().sum().backward()
+        seen = [y, x.grad, blocks[0].linear.weight.grad, blocks[1].norm.running_mean, Tensor.rand(2)]
+        return [each.numpy() for each in seen]
+
+    for got, expected in zip(train(function(**outer), function(**inner)), train(lambda f: f, lambda f: f)):
+        assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_equal_blocks_are_scheduled_once():
+    @function(precompile=True)
+    def block(x, w):
+        return (x @ w).softmax() + x
+
+    def run(depth):
+        x, before = Tensor(numbers(3, 5)), counter("schedules")
+        for seed in range(depth):
+            x = block(x, Tensor(numbers(5, 5, seed=seed)))
+        x.realize()
+        return counter("schedules") - before
+
+    assert run(48) == 2  # the body, and the list of calls
+    assert run(7) == 1
+
+
+def test_checkpoint_lowers_the_peak():
+    weight = Tensor(numbers(64, 64) / 8)
+
+    def layers(x, w):
+        for _ in range(6):
+            x = (x @ w).tanh()
+        return x
+
+    def peak_and_gradient(block):
+        x = Tensor(numbers(2048, 64))
+        for _ in range(8):
+            x = block(x, weight)
+        (gradient,) = x.sum().gradient(weight)
+        _core.device_trim()
+        _core.counters_reset()
+        before = counter("memory_used")
+        values = gradient.numpy()
+        return counter("memory_peak") - before, values
+
+    plain, expected = peak_and_gradient(layers)
+    saving, got = peak_and_gradient(function(checkpoint=True)(layers))
+    assert saving < plain / 2
+    assert_allclose(got, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("precompile", [False, True])
+def test_a_cache_is_updated_in_place_at_any_position(precompile):
+    cache = Tensor.zeros(1 << 16, 4).realize()
+
+    @function(precompile=precompile, allow_implicit=True)
+    def append(row, position):
+        cache[position : position + 1] = row
+        return cache[: position + 1].sum(0)
+
+    step, position = TinyJit(append), UOp.variable("position", 0, (1 << 16) - 1)
+    for i in range(40):
+        if i == 3:
+            _core.device_trim()
+            _core.counters_reset()
+            memory = counter("memory_used")
+        assert step(Tensor(np.full((1, 4), i, np.float32)), position.bind(i)).tolist() == [i * (i + 1) / 2] * 4
+    assert counter("compiles") == counter("schedules") == 0
+    assert counter("memory_peak") - memory < cache.nbytes() / 4
+
+
+@pytest.mark.parametrize("precompile", [False, True])
+def test_a_number_that_changes_stops_compiling(precompile):
+    scale, x = function(precompile=precompile)(lambda x, factor: x * factor + 1), Tensor([1.0, 2.0])
+    before = counter("schedules")
+    for i in range(30):
+        assert scale(x, i + 0.5).tolist() == [i + 1.5, 2 * i + 2]
+    assert counter("schedules") - before <= 6
+
+
+def test_aliased_arguments_see_each_others_writes():
+    @function(precompile=True)
+    def shift(head, whole):
+        head += 10
+        return whole * 2
+
+    x = Tensor([1.0, 2.0, 3.0])
+    assert shift(x[:2], x).tolist() == [22, 24, 6]
+    assert x.tolist() == [11, 12, 3]
+
+
+def test_misuse_of_function_is_refused():
+    hidden = Tensor([1.0])
+    with pytest.raises(RuntimeError, match="implicit"):
+        function(lambda x: x + hidden)(Tensor([1.0]))
+    with pytest.raises(RuntimeError, match="must return a Tensor"):
+        function(lambda x: [x])(hidden)
+    with pytest.raises(ZeroDivisionError):
+        function(lambda x: 1 / 0)(hidden)
+    with pytest.raises(ValueError, match=r"parameter 0 is float32 of shape \(2"):
+        hidden.call(fxn=UOp.param(0, dtypes.float, (2,)) + 1)
+
+
+def test_grad_fxn_sees_the_arguments_after_the_result_was_read():
+    x, y = Tensor([1.0, 2.0]), Tensor([3.0, 4.0])
+    out = function(grad_fxn=lambda grad, call: (grad * call.src[2] * 10, None))(lambda a, b: a * b)(x, y)
+    assert out.tolist() == [3, 8]
+    out.sum().backward()
+    assert (x.grad.tolist(), y.grad.tolist()) == ([30, 40], [0, 0])
+
+
+class Angle(Function):
+    def forward(self, a, b):
+        self.save_for_backward(a, b)
+        return a.detach().atan2(b.detach())
+
+    def backward(self, grad):
+        a, b = self.saved_tensors
+        return grad * b / (a * a + b * b), grad * -a / (a * a + b * b) if self.needs_input_grad[1] else None
+
+
+class Halve(Function):
+    def forward(self, x: UOp, by: float) -> UOp:
+        assert isinstance(x, UOp)
+        return x / by
+
+
+def test_a_function_class_has_its_gradient_under_the_jit():
+    @TinyJit
+    def step(a, b):
+        y = Halve.apply(Angle.apply(a, b), by=2.0)
+        return y, *y.sum().gradient(a, b)
+
+    for seed in range(4):
+        a, b = numbers(3, 4, seed=seed), numbers(3, 4, seed=seed + 9)
+        expected = [np.arctan2(a, b), b / (a * a + b * b), -a / (a * a + b * b)]
+        for got, values in zip(step(Tensor(a).T, Tensor(b).T), expected):
+            assert_allclose(got.numpy(), values.T / 2, rtol=1e-5)
+    assert step.replays == 2
+
+
+def test_nodes_show_the_graph_and_do_not_follow_writes():
+    x = Tensor([1.0, 2.0])
+    node = (x + x.exp()).uop
+    assert [each.op for each in node.toposort()] == [Ops.BUFFER, Ops.EXP, Ops.ADD]
+    assert node.src[0] == x.uop and node.src[0] != node.src[1]
+    assert x.uop.buffer is x.reshape(2, 1).uop.buffer is not x.clone().uop.buffer
+    before = x.uop
+    x.assign(0.0).realize()
+    assert Tensor(before).tolist() == [1, 2]
+
+
+def test_the_key_covers_structure_and_not_memory():
+    def key(formula):
+        return transform_to_call(formula(Tensor([1.0]), Tensor([2.0])).uop.sink()).body.key
+
+    assert key(lambda a, b: a - b * 2) == key(lambda a, b: b - a * 2)
+    assert len({key(lambda a, b: a - b * 2), key(lambda a, b: a - a * 2), key(lambda a, b: a - b * 3)}) == 3
+
+
+def test_a_store_on_a_stale_node_is_refused():
+    cache = Tensor.zeros(3)
+    after = cache.uop.after(cache[:1].uop.store(1.0))
+    cache[2] = 5.0
+    with pytest.raises(RuntimeError, match="written since"):
+        Tensor(after)
+
+
+def test_symbolic_integers_compare_by_their_bounds():
+    n = UOp.variable("n", 1, 8).bind(3)
+    assert n > 0 and not n > 8 and n + 1 == 1 + n and n != 3
+    assert (n * 2).val == 6 and n.unbind() == (UOp.variable("n", 1, 8), 3)
+    with pytest.raises(ValueError, match="known only"):
+        bool(n > 4)
+    assert Tensor.ones(8, 2)[:n].shape == (n, 2)
+
+
+@pytest.mark.parametrize("length", [1, 5, 8])
+def test_gradients_cover_only_the_bound_length(length):
+    values = numbers(8, 3)
+    x = Tensor(values)
+    part = x[: UOp.variable("length", 1, 8).bind(length)]
+    (gradient,) = (part.square().mean() + part.max()).gradient(x)
+    expected = np.zeros_like(values)
+    expected[:length] = 2 * values[:length] / (3 * length) + (values[:length] == values[:length].max())
+    assert_allclose(gradient.numpy(), expected, rtol=1e-5)
+    assert_array_equal(part.flip(0)[:1].numpy(), values[length - 1 : length])
