@@ -7,6 +7,8 @@
 
 #include <cmocka.h>
 
+enum { MOST_FAULTS = 20 };
+
 typedef tin_status (*work)(double *result);
 
 /* Plans go too, so that every attempt schedules afresh. */
@@ -18,24 +20,31 @@ static int64_t live_blocks(void) {
   return tn_alloc_balance();
 }
 
+static bool is_clean(tin_status status, double result, double expected) {
+  return status == TIN_OK ? result == expected : status == TIN_ERR_MEMORY && tin_error_kind() == TIN_ERR_MEMORY;
+}
+
 static void fail_each_allocation(work attempt) {
   double expected, result;
   assert_int_equal(attempt(&expected), TIN_OK);
-  int64_t blocks = live_blocks(), n_errors = 0;
-
-  for (int64_t countdown = 0;; countdown++) {
+  int n_errors = 0, n_faults = 0;
+  bool reached = true;
+  for (int countdown = 0; reached && n_faults < MOST_FAULTS; countdown++) {
+    int64_t blocks = live_blocks();
     tin_error_clear();
     tn_alloc_fail_after(countdown);
     tin_status status = attempt(&result);
-    bool reached = tn_alloc_fail_after(-1) < 0;
-    if (status == TIN_OK ? result != expected : status != TIN_ERR_MEMORY || tin_error_kind() != TIN_ERR_MEMORY)
-      fail_msg("allocation %d: status %d, result %g, message: %s", (int)countdown, status, result, tin_error_message());
+    reached = tn_alloc_fail_after(-1) < 0;
     n_errors += status != TIN_OK;
-    if (countdown % 16 == 0) assert_true(attempt(&result) == TIN_OK && result == expected);
-    if (live_blocks() != blocks)
-      fail_msg("allocation %d leaks %d blocks", (int)countdown, (int)(live_blocks() - blocks));
-    if (!reached) break;
+    bool clean = is_clean(status, result, expected);
+    if (countdown % 16 == 0) clean &= attempt(&result) == TIN_OK && result == expected;
+    int leaked = (int)(live_blocks() - blocks);
+    if (clean && leaked == 0) continue;
+    print_error("allocation %d: status %d, result %g, %d blocks leaked, message: %s\n", countdown, status, result,
+                leaked, tin_error_message());
+    n_faults++;
   }
+  assert_int_equal(n_faults, 0);
   assert_true(n_errors > 0);
 }
 
