@@ -10,6 +10,7 @@
 #include "tinsmith/cherry.h"
 #include "tinsmith/core.h"
 #include "tinsmith/creation.h"
+#include "tinsmith/custom.h"
 #include "tinsmith/device.h"
 #include "tinsmith/dim.h"
 #include "tinsmith/distributed.h"

@@ -78,6 +78,9 @@ typedef struct py_loan {
 } py_loan;
 void py_release_later(void *loan);
 void py_run_releases(void);
+/* A loan of a reference to `object`; and the tin_function whose context is such a loan of a callable. */
+py_loan *py_lend(PyObject *object);
+tin_tuple *py_call_lent(void *loan, tin_tensor *const *arguments, int n_arguments);
 
 /* arguments.c */
 

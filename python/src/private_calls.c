@@ -1,18 +1,26 @@
 /* Calls and transforms of Python functions. The library lets go of its lock around each callback. */
 #include "private_calls.h"
 
-static tin_tuple *run_rule(void *loan, tin_tensor *const *arguments, int n_arguments) {
+tin_tuple *py_call_lent(void *loan, tin_tensor *const *arguments, int n_arguments) {
   return py_call_back(((py_loan *)loan)->owner, arguments, n_arguments);
 }
 
 static void drop_object(void *object) { Py_DECREF((PyObject *)object); }
 
+py_loan *py_lend(PyObject *object) {
+  py_loan *loan = PyMem_Malloc(sizeof *loan);
+  if (loan)
+    *loan = (py_loan){drop_object, Py_NewRef(object)};
+  else
+    PyErr_NoMemory();
+  return loan;
+}
+
 static bool set_rule(tin_call_options *options, PyObject *gradient) {
   if (gradient == Py_None) return true;
-  py_loan *loan = PyMem_Malloc(sizeof *loan);
-  if (!loan) return PyErr_NoMemory();
-  *loan = (py_loan){drop_object, Py_NewRef(gradient)};
-  options->gradient = run_rule;
+  py_loan *loan = py_lend(gradient);
+  if (!loan) return false;
+  options->gradient = py_call_lent;
   options->gradient_context = loan;
   options->release = py_release_later;
   return true;

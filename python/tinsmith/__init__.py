@@ -10,6 +10,7 @@ from . import _core
 _sys.setdlopenflags(_os.RTLD_NOW)
 from . import nn
 from .context import Context, getenv
+from .custom import CustomKernel
 from .device import Device, GlobalCounters
 from .download import fetch
 from .dtype import dtypes
@@ -21,6 +22,7 @@ from .uop.ops import UOp, Variable
 
 __all__ = [
     "Context",
+    "CustomKernel",
     "Device",
     "Function",
     "GlobalCounters",

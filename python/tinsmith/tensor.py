@@ -270,6 +270,14 @@ class Tensor(_core.Handle, metaclass=TensorType):
         """The body `fxn` with these tensors for its parameters. `grad_fxn(grad, call)` gives a node for each."""
         return _core.call_graph([fxn], [self, *lst], None, None, False, False, node_rule(grad_fxn, 1))[0]
 
+    def custom_kernel(
+        self, *lst: Tensor, fxn: Callable[..., Any], grad_fxn: Callable[..., Any] | None = None
+    ) -> list[Tensor]:
+        """Runs the loops that `fxn` builds from a placeholder for each tensor, in place, and returns all the tensors."""
+        from .custom import run_loops  # which needs this module
+
+        return run_loops([self, *lst], fxn, grad_fxn)
+
     # Ops whose arguments take more than one form.
 
     def sequential(self, ll: Iterable[Callable[[Tensor], Tensor]]) -> Tensor:

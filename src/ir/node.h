@@ -145,6 +145,7 @@ typedef struct tn_call {
   const char *name;
   const bool *written; /* for each argument; a written one is a base or a reshape of one */
   bool takes_strides;  /* arguments that are only read need not be dense */
+  bool is_loops;       /* the body is a SINK of one kernel statement, over the call's tensors and INDEX arguments */
   tn_digest digest;    /* of whatever else in the payload changes what the call does, for tn_graph_digest */
 } tn_call;
 

@@ -13,7 +13,7 @@ typedef enum tn_call_kind {
   /* The body is scheduled once, by itself, and its steps are spliced in wherever it is called. It is a SINK of the
    * `effects` of a tn_graph in which argument i is the PARAM, or for an INDEX argument the SCALAR, of slot i. */
   TN_CALL_PRECOMPILED,
-  /* The body is a SINK of a user's statements (STORE and END, as in a kernel), in which buffer i is the i-th tensor
+  /* The body is a SINK of a user's statement (a STORE or END, as in a kernel), in which buffer i is the i-th tensor
    * argument and SCALAR i the i-th INDEX argument. */
   TN_CALL_LOOPS,
   /* `custom` has source text or a host function for the device. The body is not used. */

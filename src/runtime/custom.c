@@ -4,12 +4,12 @@
 #include "backend/builtin.h"
 #include "runtime/call.h"
 
-#include <string.h>
+#include <strings.h>
 
 tin_status tn_custom_choose(const tin_custom *custom, const tn_device *device, const char **source) {
   *source = NULL;
   for (int i = 0; i < custom->sources.count; i++)
-    if (strcmp(custom->sources.at[i].backend, device->backend->name) == 0) *source = custom->sources.at[i].text;
+    if (strcasecmp(custom->sources.at[i].backend, device->backend->name) == 0) *source = custom->sources.at[i].text;
   if (*source || custom->function) return TIN_OK;
   return tin_fail(TIN_ERR_UNSUPPORTED, "custom kernel %s has no source for %s and no host function", custom->name,
                   device->backend->name);

@@ -178,7 +178,7 @@ static tn_timing describe(const tn_action *action, const tin_backend *runner) {
   tn_timing timing = {.device = action->device, .bytes = (int64_t)action->bytes, .name = "copy"};
   if (action->step->call) timing.name = ((const tn_call *)action->step->call->payload)->name;
   if (action->program) {
-    timing.name = action->program->name;
+    if (!action->step->call) timing.name = action->program->name;
     timing.kernel = action->program->job.kernel;
     timing.flops = action->program->flops;
     timing.bytes = action->program->bytes;

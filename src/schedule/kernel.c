@@ -8,6 +8,7 @@
 typedef struct writer {
   tn_scheduler *s;
   tn_group *group;
+  tn_array *const *arrays; /* by the number that a LOAD or STORE has */
   tin_kernel *kernel;
   tin_expr *exprs;
   tin_kernel_buffer *buffers;
@@ -28,7 +29,7 @@ static int number_of(const writer *w, const tn_node *node) {
 }
 
 static int buffer_number(writer *w, const tn_node *access) {
-  tn_array *array = w->s->arrays.at[access->args[0]];
+  tn_array *array = w->arrays[access->args[0]];
   int number = 0;
   while (number < w->kernel->n_buffers && w->group->arguments.at[number] != array) number++;
   if (number == w->kernel->n_buffers && !TN_APPEND(w->s, &w->group->arguments, array))
@@ -72,6 +73,10 @@ static tin_expr describe(writer *w, tn_node *node) {
   case TIN_OP_ARGSORT:
     e.value.i = node->args[0];
     e.axes |= w->group->loops.inner;
+    break;
+  case TIN_OP_END:
+    e.slot = node->src[1]->op == TIN_OP_AXIS ? (int)node->src[1]->args[0] : -1;
+    if (e.slot >= 0) e.src[1] = -1;
     break;
   default: break;
   }
@@ -207,6 +212,20 @@ static bool write_kernel(writer *w, tn_node *const *roots, int n_stores, const t
   return true;
 }
 
+/* `roots` has room for the extents after the stores. */
+static bool write_group(tn_scheduler *s, tn_group *g, tn_array *const *arrays, tn_node **roots, int n_stores) {
+  int n_roots = n_stores;
+  for (int i = 0; i < g->loops.count; i++)
+    if (tn_dim_is_symbolic(g->loops.extents[i]) && !(roots[n_roots++] = tn_index(g->loops.extents[i]))) return false;
+
+  writer w = {.s = s, .group = g, .arrays = arrays};
+  tn_nodes order = {0};
+  bool ok = tn_toposort(roots, n_roots, false, &order) && write_kernel(&w, roots, n_stores, &order);
+  tn_free(order.at);
+  tn_map_free(&w.expr_of);
+  return ok;
+}
+
 bool tn_build_kernel(tn_scheduler *s, tn_group *g) {
   tn_node **roots = TN_ARENA_NEW(&s->arena, tn_node *, g->outputs.count + TIN_MAX_AXES);
   if (!roots) return false;
@@ -219,14 +238,34 @@ bool tn_build_kernel(tn_scheduler *s, tn_group *g) {
   if (!tn_rewrite(&tn_simplify_pass, roots, n_stores, NULL) || !tn_arrange_axes(g->kind, &g->loops, roots, n_stores))
     return false;
 
-  int n_roots = n_stores;
-  for (int i = 0; i < g->loops.count; i++)
-    if (tn_dim_is_symbolic(g->loops.extents[i]) && !(roots[n_roots++] = tn_index(g->loops.extents[i]))) return false;
+  return write_group(s, g, s->arrays.at, roots, n_stores);
+}
 
-  writer w = {.s = s, .group = g};
+static bool find_loops(tn_node *statement, tn_loops *loops) {
   tn_nodes order = {0};
-  bool ok = tn_toposort(roots, n_roots, false, &order) && write_kernel(&w, roots, n_stores, &order);
+  bool ok = tn_toposort(&statement, 1, false, &order);
+  for (int i = 0; ok && i < order.count; i++) {
+    const tn_node *axis = order.at[i];
+    if (axis->op != TIN_OP_AXIS) continue;
+    loops->extents[axis->args[0]] = axis->args[1];
+    loops->inner |= TN_BIT(axis->args[0]);
+    loops->count++;
+  }
   tn_free(order.at);
-  tn_map_free(&w.expr_of);
   return ok;
+}
+
+bool tn_build_users_loops(tn_scheduler *s, tn_group *g) {
+  tn_node *roots[1 + TIN_MAX_AXES] = {g->step.call->src[0]->src[0]};
+  tn_array *const *operands = g->arguments.at;
+  tn_node *const *integers = g->step.scalars;
+  memset(&g->arguments, 0, sizeof g->arguments);
+  g->kind = TIN_KERNEL_LOOPS;
+  g->step.kind = TN_STEP_KERNEL;
+  if (!find_loops(roots[0], &g->loops) || !write_group(s, g, operands, roots, 1)) return false;
+
+  tn_node **scalars = TN_ARENA_NEW(&s->schedule->arena, tn_node *, g->step.n_scalars);
+  for (int i = 0; scalars && i < g->step.n_scalars; i++) scalars[i] = integers[g->step.scalars[i]->args[0]];
+  g->step.scalars = scalars;
+  return scalars != NULL;
 }

@@ -228,6 +228,8 @@ bool tn_arrange_axes(tin_kernel_kind kind, tn_loops *loops, tn_node **stores, in
 
 /* kernel.c. Fills the step's kernel and scalars, and lists the arrays behind its buffers in `arguments`. */
 bool tn_build_kernel(tn_scheduler *s, tn_group *g);
+/* Likewise for a call whose body is a user's loops, which thereby becomes a kernel step. */
+bool tn_build_users_loops(tn_scheduler *s, tn_group *g);
 
 /* steps.c, memory.c */
 bool tn_emit_steps(tn_scheduler *s);

@@ -32,6 +32,8 @@ static bool emit(emitter *e, tn_group *g) {
   if (g->step.kind == TN_STEP_KERNEL) {
     if (!tn_build_kernel(e->s, g)) return false;
     if (!g->step.kernel) return true;
+  } else if (g->step.call && ((const tn_call *)g->step.call->payload)->is_loops) {
+    if (!tn_build_users_loops(e->s, g)) return false;
   }
   int *buffers = TN_ARENA_NEW(&schedule->arena, int, g->arguments.count);
   if (!buffers || (g->step.call && !hold(schedule, g->step.call))) return false;

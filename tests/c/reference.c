@@ -281,8 +281,9 @@ static reference_cell total_result(const total *sum) {
   if (sum->magnitude > 1e36 || sum->least < 1e-36) return unknown;
   tin_scalar value = {.f = tn_round_to(sum->dtype, (double)sum->precise)};
   bool is_sum = sum->combine == TIN_OP_ADD;
-  if (is_sum && (!isfinite(sum->precise) || (sum->slack == 0 && sum->coarse && sum->magnitude < 0x1p15)))
-    return (reference_cell){value};
+  /* Two sums in a row may become one, and skip the rounding between them. */
+  bool is_exact = sum->slack == 0 && sum->coarse && sum->magnitude < 0x1p15 && value.f == sum->precise;
+  if (is_sum && (!isfinite(sum->precise) || is_exact)) return (reference_cell){value};
 
   tin_dtype working = sum->dtype == TIN_FLOAT64 ? TIN_FLOAT64 : TIN_FLOAT32;
   double rounding = is_sum ? fmin((double)sum->n_terms, 32) * gap_at(working, sum->magnitude)

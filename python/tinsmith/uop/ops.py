@@ -24,6 +24,13 @@ class Buffer:
     known: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
 
+class KernelInfo:
+    """The name of a custom kernel. tinygrad's tuning options are accepted and ignored."""
+
+    def __init__(self, name: str = "custom", **_: Any) -> None:
+        self.name = name
+
+
 class UOp(_core.Handle):
     """A value in the graph, with the ops of a Tensor. `==` tells if two are the same node; `eq` compares values."""
 
@@ -189,6 +196,15 @@ class UOp(_core.Handle):
         return tuple(
             map(as_node, _core.call_graph(values, inputs, output_pos, name, precompile, precompile_backward, rule))
         )
+
+    # Kernels.
+
+    @staticmethod
+    def range(end: int | UOp, axis_id: int, axis_type: Any = None) -> UOp:
+        """A counter from 0 to `end` - 1 for the loops of Tensor.custom_kernel. Loops that nest need different ids."""
+        counter = UOp.variable(f"range {axis_id}", 0, max((end.vmax if isinstance(end, UOp) else end) - 1, 1))
+        vars(counter)["count"] = end
+        return counter
 
     # The spelling of tinygrad's function.py.
 
