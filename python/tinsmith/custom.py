@@ -57,8 +57,11 @@ class CustomKernel:
 def on_arrays(host: Callable[..., object]) -> Callable[..., None]:
     import numpy as np  # imported late so that NumPy stays optional
 
+    def kind(dtype: DType) -> str:
+        return dtype.tin_name if dtype.fmt else f"uint{8 * dtype.itemsize}"  # the bits of a type that NumPy lacks
+
     def run(arrays: list[tuple[bytearray, DType, tuple[int, ...]]], integers: tuple[int, ...]) -> None:
-        host(*(np.frombuffer(data, dtype.numpy_name).reshape(shape) for data, dtype, shape in arrays), *integers)
+        host(*(np.frombuffer(data, kind(dtype)).reshape(shape) for data, dtype, shape in arrays), *integers)
 
     return run
 
