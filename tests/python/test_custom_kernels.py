@@ -165,7 +165,7 @@ def test_one_kernel_serves_every_count(device):
     GlobalCounters.reset()
     assert fill(Variable("count", 0, 5).bind(4)).tolist() == [4, 5, 6, 7, 0]
     assert fill(Variable("count", 0, 5).bind(0)).tolist() == [0] * 5
-    assert GlobalCounters.compiles == 0
+    assert GlobalCounters.compile_count == 0
 
 
 @pytest.mark.parametrize("precompile", [False, True])
