@@ -6,7 +6,7 @@
 
 #include <ctype.h>
 
-enum { MAX_PATTERN_NODES = 16, MAX_OPERANDS = 3, ANY_OPERANDS = -1, ALL_KINDS = ~0 };
+enum { MAX_RULES = 64, MAX_PATTERN_NODES = 16, MAX_OPERANDS = 3, ANY_OPERANDS = -1, ALL_KINDS = ~0 };
 enum { KIND_INDEX = 1, KIND_INT = 2, KIND_FLOAT = 4, KIND_BOOL = 8, KIND_OTHER = 16 };
 
 /* A stretch of a pattern's text. */
@@ -19,6 +19,7 @@ typedef struct pattern {
   __uint128_t ops; /* bit i is set if op i matches; none is set for any op */
   int kinds;
   word name; /* of the capture, if any */
+  int twin;  /* the first pattern with that name, which may be this one */
   bool is_number;
   double number;
   int n_operands;
@@ -33,7 +34,7 @@ typedef struct parsed_rule {
 } parsed_rule;
 
 struct tn_parsed_rules {
-  __uint128_t root_ops; /* of all the rules together */
+  uint64_t rules_for[TIN_OP_COUNT]; /* bit i is set if rule i can match a node with that op */
   parsed_rule rules[];
 };
 
@@ -102,7 +103,7 @@ static void parse_number(const char **cursor, pattern *into) {
 static bool parse_pattern(const char **cursor, parsed_rule *rule) {
   if (rule->count == MAX_PATTERN_NODES) return false;
   pattern *into = &rule->patterns[rule->count++];
-  *into = (pattern){.kinds = ALL_KINDS, .n_operands = ANY_OPERANDS};
+  *into = (pattern){.kinds = ALL_KINDS, .twin = rule->count - 1, .n_operands = ANY_OPERANDS};
   if (accept(cursor, '#')) into->ops = op_bit(TIN_OP_CONST);
   if (**cursor == '-' || isdigit((unsigned char)**cursor)) {
     parse_number(cursor, into);
@@ -110,6 +111,7 @@ static bool parse_pattern(const char **cursor, parsed_rule *rule) {
   }
   if (islower((unsigned char)**cursor)) {
     into->name = read_word(cursor);
+    for (into->twin = 0; !word_is(rule->patterns[into->twin].name, into->name.at, into->name.length);) into->twin++;
     if (!parse_kind(cursor, into)) return false;
     if (!accept(cursor, '@')) return true;
   }
@@ -125,6 +127,8 @@ static bool parse_pattern(const char **cursor, parsed_rule *rule) {
 }
 
 static struct tn_parsed_rules *parse_pass(const tn_pass *pass) {
+  if (pass->n_rules > MAX_RULES)
+    return tn_fail(TIN_ERR_STATE, "internal error: %s has more than %d rules", pass->name, MAX_RULES);
   struct tn_parsed_rules *parsed = tn_alloc(1, sizeof *parsed + (size_t)pass->n_rules * sizeof(parsed_rule));
   for (int i = 0; parsed && i < pass->n_rules; i++) {
     const char *cursor = pass->rules[i].pattern;
@@ -134,7 +138,8 @@ static struct tn_parsed_rules *parse_pass(const tn_pass *pass) {
                      pass->rules[i].name, pass->name, cursor);
     }
     __uint128_t ops = parsed->rules[i].patterns[0].ops;
-    parsed->root_ops |= ops ? ops : ~ops;
+    for (tin_op op = 0; op < TIN_OP_COUNT; op++)
+      if (!ops || (ops & op_bit(op))) parsed->rules_for[op] |= (uint64_t)1 << i;
   }
   return parsed;
 }
@@ -158,11 +163,9 @@ static bool fits(const tn_match *match, int index) {
   const pattern *wanted = &match->rule->patterns[index];
   const tn_node *node = match->nodes[index];
   if (wanted->ops && !(wanted->ops & op_bit(node->op))) return false;
-  if (!(wanted->kinds & kind_of(node->dtype))) return false;
+  if (wanted->kinds != ALL_KINDS && !(wanted->kinds & kind_of(node->dtype))) return false;
   if (wanted->n_operands != ANY_OPERANDS && wanted->n_operands != node->n_src) return false;
-  for (int i = 0; i < index; i++)
-    if (word_is(match->rule->patterns[i].name, wanted->name.at, wanted->name.length) && match->nodes[i] != node)
-      return false;
+  if (match->nodes[wanted->twin] != node) return false;
   return !wanted->is_number || is_number(node, wanted->number);
 }
 
@@ -205,9 +208,9 @@ typedef struct rewriting {
 static tn_node *apply_first_rule(tn_node *node, void *state) {
   const rewriting *job = state;
   const struct tn_parsed_rules *parsed = job->pass->parsed;
-  if (!(parsed->root_ops & op_bit(node->op))) return node;
   tn_match match = {.nodes = {node}, .context = job->context};
-  for (int i = 0; i < job->pass->n_rules; i++) {
+  for (uint64_t candidates = parsed->rules_for[node->op]; candidates; candidates &= candidates - 1) {
+    int i = __builtin_ctzll(candidates);
     match.rule = &parsed->rules[i];
     tn_node *result = match_from(&match, 0, &job->pass->rules[i]);
     if (result != TN_NO_MATCH && result != node) return result;

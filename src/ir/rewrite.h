@@ -25,7 +25,7 @@ typedef struct tn_rule {
   tn_node *(*action)(const tn_match *match); /* what builds the replacement */
 } tn_rule;
 
-/* Rules in order of priority. Patterns are parsed on first use, so a pass is a static, writable object. */
+/* Up to 64 rules, in order of priority. Patterns are parsed on first use, so a pass is a static, writable object. */
 typedef struct tn_pass {
   const char *name;
   const tn_rule *rules;
