@@ -5,6 +5,7 @@ import signal
 import sys
 
 import numpy as np
+
 from tinsmith import Tensor, TinyJit, distributed, dtypes
 
 distributed.init()

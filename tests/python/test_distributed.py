@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from tinsmith import Tensor, distributed
 
 PROGRAM = Path(__file__).with_name("ranks_program.py")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from tinsmith import Context, Tensor, TinyJit, Variable, nn
 
 TWO = ("CPU", "CPU:1")
