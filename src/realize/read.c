@@ -29,7 +29,7 @@ static tn_node *compute_copy(const char *op, tn_node *view, tn_node *base) {
   const tn_placement *first = view->placement ? tn_place(view->placement->devices, 1, -1) : NULL;
   if (view->placement && !first) return NULL;
   tn_node *nodes[] = {tn_version_pending(tn_placed(view, first)), base};
-  return nodes[0] && tn_materialize(op, nodes, base ? 2 : 1) == TIN_OK ? nodes[0] : NULL;
+  return nodes[0] && tn_materialize_for_read(op, nodes, base ? 2 : 1) == TIN_OK ? nodes[0] : NULL;
 }
 
 /* The view of `x`, with a reference in the pool, if its values can be read now. */
@@ -50,7 +50,7 @@ static const tn_version *compute_dense(const char *op, tn_node *view, tin_dtype 
   int64_t strides[TIN_MAX_RANK];
   if (stores_base && !is_split(base) && (!computed || version->stored == dtype) &&
       tn_view_strides(view, strides, offset) && is_row_major(view, strides))
-    return tn_materialize(op, &base, 1) == TIN_OK ? version : NULL;
+    return tn_materialize_for_read(op, &base, 1) == TIN_OK ? version : NULL;
 
   *offset = 0;
   tn_node *copy = compute_copy(op, view, stores_base ? base : NULL);
@@ -107,7 +107,7 @@ static tin_status expose(tin_tensor *x, tin_layout *layout) {
   bool in_place = base->placement && base->placement->n_devices == 1 && !tn_is_weak(base->dtype) &&
                   tn_view_strides(view, layout->strides, &layout->offset);
   if (in_place) {
-    TN_TRY(tn_materialize("expose", &base, 1));
+    TN_TRY(tn_materialize_for_read("expose", &base, 1));
   } else {
     if (!(base = compute_copy("expose", view, NULL))) return tn_failure("expose");
     if (!tn_view_strides(base, layout->strides, &layout->offset)) return tn_failure("expose");

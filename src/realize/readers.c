@@ -21,7 +21,7 @@ typedef struct survey {
   tn_order order;
   uint8_t *marks;
   int64_t oldest; /* the lowest serial that is overwritten */
-  bool has_kept;
+  bool has_kept, has_weights;
   tn_nodes sources;
 } survey;
 
@@ -94,7 +94,10 @@ static bool choose_readers_to_run(survey *around, bool may_copy, tn_readers *rea
     bool retained = is_reader(tn_version_of(source)->storage);
     uint8_t reasons = retained ? REACHES_WEIGHT : 0;
     if (!may_copy) reasons |= REACHES_KEPT | (retained ? REACHES_COPYABLE : 0);
-    if (*mark & reasons && !(*mark & REACHES_UNKNOWN)) {
+    /* A step of training also carries out writes that nothing reads, such as a count of batches, lest they pile up. */
+    const tn_version *version = tn_version_of(source);
+    bool is_due = may_copy && around->has_weights && version->written && !version->storage->is_gradient;
+    if ((*mark & reasons || is_due) && !(*mark & REACHES_UNKNOWN)) {
       if (!TN_PUSH(&readers->run_first, source)) return false;
     } else {
       *mark |= retained ? FROM_READER : FROM_HANDLE;
@@ -146,6 +149,7 @@ bool tn_find_readers(const tn_nodes *overwritten, int64_t before, bool may_copy,
     const tn_version *version = tn_version_of(overwritten->at[i]);
     around.oldest = TN_MIN(around.oldest, version->serial);
     around.has_kept |= version->kept;
+    around.has_weights |= version->differentiated;
   }
   bool found = find_readers(&around, before, may_copy, readers);
   tn_order_free(&around.order);
@@ -173,38 +177,4 @@ tin_status tn_run_readers(const char *op, const tn_nodes *leaves, int64_t before
     status = tn_materialize_unrecorded(op, readers.run_first.at, readers.run_first.count);
   tn_readers_free(&readers);
   return status;
-}
-
-static bool is_spent(const tn_node *node) {
-  const tn_version *version = tn_version_of(node);
-  return version && version->overwritten && version->differentiated;
-}
-
-static tn_node *history_edge(void *unused, tn_node *node, int i) {
-  (void)unused;
-  const tn_version *version = tn_version_of(node);
-  if (!version) return tn_plain_edge(node, i);
-  return i == 0 && !is_spent(node) ? version->expression : NULL;
-}
-
-static void end_histories(tn_order *order) {
-  for (tn_storage *storage = tn_lazy_storages(); storage; storage = storage->older)
-    if (tn_is_computed(tn_version_of(storage->node)) && !tn_order_add(order, storage->node, history_edge, NULL)) return;
-  bool *spent = order->nodes.count > 0 ? TN_SCRATCH(bool, order->nodes.count) : NULL;
-  for (int i = 0; spent && i < order->nodes.count; i++) {
-    tn_node *node = order->nodes.at[i], *edge;
-    spent[i] = is_spent(node);
-    for (int e = 0; (edge = history_edge(NULL, node, e)); e++) spent[i] |= spent[tn_order_find(order, edge)];
-    tn_version *version = tn_version_of(node);
-    if (spent[i] && version && tn_is_computed(version)) tn_version_forget(version);
-  }
-}
-
-/* This only frees memory, so it may fail unnoticed: the next step tries again. */
-void tn_end_spent_histories(void) {
-  tn_order order = {0};
-  bool was_muted = tn_mute_errors(true);
-  end_histories(&order);
-  tn_mute_errors(was_muted);
-  tn_order_free(&order);
 }

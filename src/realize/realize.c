@@ -99,7 +99,9 @@ static bool assign_roles(tn_job *job) {
   keep_roles(&job->trace.leaves, 0);
   keep_roles(&job->trace.pending, TN_ROLE_WANTED);
   mark_writes(job);
-  return mark_stored(job) && list_effects(job);
+  if (!mark_stored(job) || !list_effects(job)) return false;
+  tn_keep_for_history(job);
+  return true;
 }
 
 /* Sets `*grew` if readers joined the job, which may bring writes of their own. */
@@ -179,11 +181,6 @@ static bool commit_effect(tn_version *effect, tn_version *target) {
   return trained;
 }
 
-static void forget_if_integer(const tn_nodes *nodes) {
-  for (int i = 0; i < nodes->count; i++)
-    if (!tin_dtype_is_float(nodes->at[i]->dtype)) tn_version_forget(tn_version_of(nodes->at[i]));
-}
-
 static void commit(tn_job *job, int first_result_slot) {
   bool trained = false;
   for (int i = 0; i < job->effects.count; i++)
@@ -196,9 +193,7 @@ static void commit(tn_job *job, int first_result_slot) {
   }
   for (int i = 0; i < job->trace.pending.count; i++) tn_version_of(job->trace.pending.at[i])->evaluated = true;
   for (int i = 0; i < job->dropped.count; i++) tn_version_forget(tn_version_of(job->dropped.at[i]));
-  forget_if_integer(&job->effects);
-  forget_if_integer(&job->results);
-  if (trained) tn_end_spent_histories();
+  tn_trim_histories(job, trained);
 }
 
 static void invalidate(const tn_nodes *nodes) {
@@ -266,8 +261,8 @@ static void free_job(tn_job *job) {
   tn_trace_free(&job->trace);
 }
 
-tin_status tn_materialize(const char *op, tn_node *const *nodes, int n_nodes) {
-  tn_job job = {.op = op, .default_device = -1};
+static tin_status materialize(const char *op, bool is_read, tn_node *const *nodes, int n_nodes) {
+  tn_job job = {.op = op, .is_read = is_read, .default_device = -1};
   bool done = true;
   for (int i = 0; i < n_nodes; i++) {
     if (tn_is_computed(tn_version_of(nodes[i]))) continue;
@@ -286,6 +281,14 @@ tin_status tn_materialize(const char *op, tn_node *const *nodes, int n_nodes) {
   return status;
 }
 
+tin_status tn_materialize(const char *op, tn_node *const *nodes, int n_nodes) {
+  return materialize(op, false, nodes, n_nodes);
+}
+
+tin_status tn_materialize_for_read(const char *op, tn_node *const *nodes, int n_nodes) {
+  return materialize(op, true, nodes, n_nodes);
+}
+
 static tin_status realize(tin_tensor *const *tensors, int n_tensors) {
   tn_node *few[8];
   tn_node **nodes = n_tensors <= TN_COUNT(few) ? few : TN_SCRATCH(tn_node *, n_tensors);
@@ -301,7 +304,10 @@ static tin_status realize(tin_tensor *const *tensors, int n_tensors) {
     if (!(nodes[n_nodes++] = tn_to_pool(tn_ref(node)))) return tn_failure("realize");
   }
   TN_TRY(tn_materialize("realize", nodes, n_nodes));
-  for (int i = 0; i < n_nodes; i++) tn_version_forget(tn_version_of(nodes[i]));
+  for (int i = 0; i < n_nodes; i++) {
+    tn_version_forget(tn_version_of(nodes[i]));
+    tn_version_of(nodes[i])->history_cut = false;
+  }
   return TIN_OK;
 }
 

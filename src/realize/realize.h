@@ -3,6 +3,7 @@
  *   trace.c     walks what is wanted, and keys it
  *   realize.c   chooses what to store, runs the plan and fills the versions in
  *   readers.c   looks after lazy tensors that read what the plan overwrites
+ *   history.c   decides how much gradient history computed versions keep
  *   plan.c      finds the plan, or lowers the graph for a new one with the passes of src/transform
  *   flight.c    keeps threads from using memory that another is writing
  *   read.c      brings values to the host
@@ -16,6 +17,8 @@
 
 /* Computes those of the BUFFER nodes `nodes` that are pending, in one plan. They keep their gradient history. */
 tin_status tn_materialize(const char *op, tn_node *const *nodes, int n_nodes);
+/* The same for a read, after which the user may still differentiate: what the history needs is kept. */
+tin_status tn_materialize_for_read(const char *op, tn_node *const *nodes, int n_nodes);
 
 /* What a job does with a version. The bits are in tn_version.role only while the job is being planned. */
 enum {
@@ -24,6 +27,7 @@ enum {
   TN_ROLE_OVERWRITTEN = 4, /* such a write follows it */
   TN_ROLE_SUPERSEDED = 8,  /* some other write follows it */
   TN_ROLE_STORED = 16,     /* it is computed when the job ends */
+  TN_ROLE_READ = 32,       /* it is overwritten, and the job uses its values too */
 };
 
 typedef TN_LIST(tn_buffer *) tn_buffers;
@@ -31,6 +35,7 @@ typedef TN_LIST(tn_buffer *) tn_buffers;
 /* Its lists of nodes hold BUFFER nodes. */
 typedef struct tn_job {
   const char *op;
+  bool is_read;
   tn_trace trace;
   tn_nodes effects;   /* the last write to each memory */
   tn_nodes targets;   /* for each of those, the leaf that has the memory now */
@@ -59,8 +64,13 @@ void tn_readers_free(tn_readers *readers);
 /* Computes the lazy tensors older than `before` that read one of the BUFFER nodes `leaves`, ahead of a write to those.
  * Sets `*computed` if there were any. */
 tin_status tn_run_readers(const char *op, const tn_nodes *leaves, int64_t before, bool *computed);
-/* Ends the history of each computed tensor that leads to a differentiated version that has been overwritten. */
-void tn_end_spent_histories(void);
+
+/* history.c */
+
+/* Gives TN_ROLE_STORED to the overwritten versions that the job's gradient history may need. */
+void tn_keep_for_history(const tn_job *job);
+/* Once the job's outputs are computed, drops the histories that are of no use or have grown too long. */
+void tn_trim_histories(const tn_job *job, bool overwrote_weights);
 
 /* flight.c: work on buffers during which the lock may be released. */
 

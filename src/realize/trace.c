@@ -94,7 +94,10 @@ static bool visit(tn_trace *trace, tn_node *node) {
   case TIN_OP_BUFFER: return visit_version(trace, node, tn_version_of(node));
   case TIN_OP_VARIABLE: return TN_PUSH(&trace->variables, node);
   case TIN_OP_CAST: trace->widens |= tn_widens_weak(node); return true;
-  case TIN_OP_CALL: tn_digest_bytes(structure, &tn_callee_of(node)->key, sizeof(tn_digest)); return true;
+  case TIN_OP_CALL:
+    tn_digest_bytes(structure, &tn_callee_of(node)->key, sizeof(tn_digest));
+    trace->widens |= tn_callee_of(node)->widens;
+    return true;
   default: return true;
   }
 }

@@ -41,6 +41,10 @@ struct tn_version {
   bool is_alias;       /* it stands for its expression: see graph.c */
   bool is_proposal;    /* a store that has not landed yet: likewise */
   bool failed;         /* a launch failed while writing it */
+  bool history_cut;    /* its history grew too long, and was dropped */
+
+  int history_depth;    /* how many plans its history spans, */
+  size_t history_bytes; /* and about how much memory that holds */
 
   uint8_t role;     /* scratch for the one realize that is being planned */
   int64_t capture;  /* the recording that knows its buffers, */

@@ -68,10 +68,19 @@ static bool assign(tin_tensor *x, tin_tensor *value) {
   return move_to_new_storage(x, view) && tn_write(x->storage, tn_peek(x), source);
 }
 
+/* A plain number is converted, but `t += 0.5` must not truncate an integer tensor unnoticed. */
+static bool can_assign(const tin_tensor *x, const tin_tensor *value) {
+  tin_dtype dtype = tn_strong_dtype(x->dtype);
+  tin_scalar number;
+  bool is_number = x->placement && tn_is_weak(value->dtype) && tn_constant_of(value, &number);
+  return is_number || value->dtype == dtype ||
+         ((tn_is_weak(value->dtype) || value->dtype == TIN_BOOL) && tin_dtype_promote(value->dtype, dtype) == dtype);
+}
+
 tin_tensor *tin_assign(tin_tensor *x, tin_tensor *value) {
   if (!tn_check_tensors("assign", TIN_TENSORS(x, value)) || !tn_check_devices("assign", TIN_TENSORS(x, value)))
     return NULL;
-  if (!tn_is_weak(value->dtype) && value->dtype != TIN_BOOL && value->dtype != tn_strong_dtype(x->dtype))
+  if (!can_assign(x, value))
     return tn_fail(TIN_ERR_TYPE, "assign: dtype mismatch: the tensor is %s and the value %s; cast the value",
                    tin_dtype_name(x->dtype), tin_dtype_name(value->dtype));
   tn_entry entry = tn_enter();

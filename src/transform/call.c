@@ -79,6 +79,11 @@ static tn_node *make_call(call_maker *maker) {
   callee->separate_backward = maker->options->checkpoint;
   callee->rule = maker->options->gradient ? tn_ref(maker->rule) : NULL;
   callee->n_explicit_slots = maker->n_explicit_slots;
+  for (int i = 0; i < maker->enclosure.order.nodes.count; i++) {
+    const tn_node *node = maker->enclosure.order.nodes.at[i];
+    callee->widens |=
+        node->op == TIN_OP_CALL ? tn_callee_of(node)->widens : tn_widens_weak(node) && !tn_is_number(node);
+  }
   for (int i = 0; i < maker->products.count; i++) {
     callee->written[maker->products.at[i].slot] = true;
     callee->is_output[maker->products.at[i].slot] = !maker->products.at[i].target;
@@ -194,6 +199,7 @@ static tin_tuple *call_function(call_maker *maker, tin_function function, void *
     if (!node || !tn_enclosure_add(&maker->enclosure, index && index->symbolic ? index : node, NULL)) return NULL;
   }
   maker->enclosure.is_inside = tn_made_since;
+  maker->enclosure.passes_numbers = true;
   maker->enclosure.start = tn_next_serial();
   const tin_tuple *results = tn_run_function(maker->name, function, context, arguments, n_arguments);
   if (!results) return NULL;

@@ -25,6 +25,7 @@ typedef struct tn_callee {
   bool *written, *is_output; /* for each argument */
   bool precompile;           /* a function that is not inlined */
   bool separate_backward;    /* its gradient is a precompiled call, which computes again what it needs */
+  bool widens;               /* its body uses a weak value in 64 bits */
   const tn_named_op *named;
   tn_user_rule *rule;
   int n_explicit_slots; /* the user's inputs and outputs come first, then what the body reached in other ways */

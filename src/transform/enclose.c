@@ -1,6 +1,7 @@
 /* Cutting part of a tensor graph out as the body of a call. */
 #include "transform/enclose.h"
 
+#include "realize/trace.h"
 #include "tensor/build.h"
 
 bool tn_made_since(const tn_enclosure *enclosure, const tn_node *node) {
@@ -16,6 +17,7 @@ bool tn_enclosure_add(tn_enclosure *enclosure, tn_node *argument, tn_node *bound
 
 static bool is_boundary(const tn_enclosure *enclosure, const tn_node *node) {
   if (tn_enclosure_slot(enclosure, node) >= 0) return true;
+  if (tn_is_number(node)) return enclosure->passes_numbers;
   const tn_version *version = tn_version_of(node);
   if (version) return !tn_is_pending(version) || !enclosure->is_inside(enclosure, node);
   return node->op == TIN_OP_VARIABLE || node->op == TIN_OP_PARAM || node->op == TIN_OP_SCALAR;
@@ -30,6 +32,7 @@ static tn_node *symbolic_size(const tn_node *node, int number) {
 
 static tn_node *body_edge(void *context, tn_node *node, int i) {
   if (is_boundary(context, node)) return symbolic_size(node, i);
+  if (tn_is_number(node)) return NULL;
   const tn_version *version = tn_version_of(node);
   if (version) return i == 0 ? version->expression : NULL;
   return tn_plain_edge(node, i);
@@ -46,17 +49,10 @@ static tn_node *parameter_for(tn_enclosure *enclosure, tn_node *const *built, tn
 
 static tn_node *form_in_body(tn_enclosure *enclosure, tn_node *const *built, tn_node *node) {
   if (is_boundary(enclosure, node)) return parameter_for(enclosure, built, node);
+  if (tn_is_number(node)) return tn_const(node->dtype, tn_number_value(node));
   const tn_version *version = tn_version_of(node);
   if (!version) return tn_order_rebuild(&enclosure->order, built, node);
-  tn_node *expression = built[tn_order_find(&enclosure->order, version->expression)];
-
-  /* Arithmetic on numbers keeps its exact result, unless one of the numbers is an argument. */
-  if (version->constant) {
-    bool is_fixed = true;
-    for (int i = 0; i < expression->n_src; i++) is_fixed = is_fixed && (expression->src[i]->op == TIN_OP_CONST);
-    if (is_fixed && expression->op != TIN_OP_PARAM) return tn_const(node->dtype, version->value);
-  }
-  return tn_version_body(version, expression);
+  return tn_version_body(version, built[tn_order_find(&enclosure->order, version->expression)]);
 }
 
 bool tn_enclose(tn_enclosure *enclosure, tn_node **roots, int n_roots) {
@@ -65,11 +61,8 @@ bool tn_enclose(tn_enclosure *enclosure, tn_node **roots, int n_roots) {
   const tn_nodes *nodes = &enclosure->order.nodes;
   tn_node **built = TN_SCRATCH(tn_node *, nodes->count);
   if (!built) return false;
-  for (int i = 0; i < nodes->count; i++) {
-    tn_node *form = form_in_body(enclosure, built, nodes->at[i]);
-    if (form && form->op == TIN_OP_CAST) form = tn_cast(form->src[0], form->dtype); /* folds that of a constant */
-    if (!(built[i] = tn_to_pool(tn_ref(form)))) return false;
-  }
+  for (int i = 0; i < nodes->count; i++)
+    if (!(built[i] = tn_to_pool(tn_ref(form_in_body(enclosure, built, nodes->at[i]))))) return false;
   for (int i = 0; i < n_roots; i++) roots[i] = built[tn_order_find(&enclosure->order, roots[i])];
   return true;
 }

@@ -11,6 +11,7 @@ typedef struct tn_enclosure {
   bool (*is_inside)(const struct tn_enclosure *enclosure, const tn_node *node);
   int64_t start; /* these two are for `is_inside` */
   tn_map inside;
+  bool passes_numbers; /* as arguments, so that the body is the same whatever they are */
 
   tn_nodes arguments; /* by slot; NULL where an output is to go */
   tn_map slots;       /* from a node at the boundary to its slot, plus 1 */

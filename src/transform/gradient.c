@@ -26,8 +26,9 @@ typedef struct record {
 typedef struct tape {
   tn_order order;
   tn_arena arena;
-  tn_map ends;   /* the targets, if nothing flows on from them */
-  bool sees_all; /* the walk also enters what no gradient flows through */
+  tn_map ends;           /* the targets, if nothing flows on from them */
+  bool sees_all;         /* the walk also enters what no gradient flows through */
+  int64_t oldest_target; /* the serial of a version */
   record *records;
 } tape;
 
@@ -55,12 +56,19 @@ static bool is_pass_through(const tn_node *node) {
   return node->op == TIN_OP_BUFFER || node->op == TIN_OP_CAST || tn_is_movement(node->op);
 }
 
+/* Whether the history that was cut from `node` may have led to a target. */
+static bool hides_targets(const tape *t, const tn_node *node) {
+  const tn_version *version = tn_version_of(node);
+  return version && version->history_cut && version->serial > t->oldest_target;
+}
+
 static void mark_paths(tape *t) {
   for (int i = 0; i < t->order.nodes.count; i++) {
     const tn_node *node = t->order.nodes.at[i], *x;
     record *r = &t->records[i];
     r->leads_to_target = r->is_target;
     if (!passes_gradient(t, node)) continue;
+    r->leads_to_target |= hides_targets(t, node);
     for (int e = 0; (x = operand(node, e)); e++) r->leads_to_target |= record_of(t, x)->leads_to_target;
     x = is_pass_through(node) ? operand(node, 0) : NULL;
     r->is_broadcast = x && (node->op == TIN_OP_EXPAND || record_of(t, x)->is_broadcast);
@@ -106,6 +114,11 @@ static bool pass_to_call(tape *t, tn_node *after, tn_node *y, tn_node *g) {
 static bool pass_back(tape *t, tn_node *node, tn_node *y, tn_node *g) {
   tn_version *version = tn_version_of(node);
   if (version) {
+    if (hides_targets(t, node))
+      return tn_fail(TIN_ERR_STATE,
+                     "gradient: a tensor of shape %s comes from a long chain of values that were read one by one, and "
+                     "its history was too large to keep. Detach or realize it, or read the values after the gradient",
+                     tn_shape_text(node->shape, node->rank).text);
     if (!version->expression) return true;
     record *defining = record_of(t, version->expression);
     if (!defining->holder || tn_is_computed(version)) defining->holder = y;
@@ -183,8 +196,12 @@ static void free_tape(tape *t) {
 
 bool tn_differentiate(tn_node *const *outputs, tn_node *const *seeds, int n_outputs, tn_node *const *targets,
                       int n_targets, bool partial, tn_node **gradients) {
-  tape t = {0};
+  tape t = {.oldest_target = INT64_MAX};
   bool ok = true;
+  for (int i = 0; i < n_targets; i++) {
+    const tn_version *version = tn_version_of(tn_view_base(targets[i]));
+    t.oldest_target = TN_MIN(t.oldest_target, version ? version->serial : 0);
+  }
   for (int i = 0; ok && partial && i < n_targets; i++) ok = tn_map_set(&t.ends, targets[i], targets[i]);
   ok = ok && record_tape(&t, outputs, n_outputs);
   for (int i = 0; ok && i < n_targets; i++)

@@ -50,7 +50,13 @@ static bool is_claimed(const tn_node *call) {
   return tn_device_claims(call->placement->devices[0], &site);
 }
 
-/* The body of a precompiled call as the runtime takes it: writes to parameters that all have a device. */
+static bool is_constant_input(const tn_node *call, int slot) {
+  const tn_node *argument = call->src[1 + slot];
+  return tn_callee_of(call)->precompile && argument->op == TIN_OP_CONST && is_tensor(argument);
+}
+
+/* The body of a precompiled call as the runtime takes it: writes to parameters that all have a device. Arguments that
+ * are constants become part of it. */
 static tn_node *lower_body(lowering *state, tn_node *call) {
   const tn_callee *callee = tn_callee_of(call);
   tn_node *body = call->src[0], **effects = TN_SCRATCH(tn_node *, body->n_src);
@@ -62,6 +68,7 @@ static tn_node *lower_body(lowering *state, tn_node *call) {
     if (node->op != TIN_OP_PARAM) continue;
     const tn_placement *placement = call->src[1 + node->args[0]]->placement;
     tn_node *parameter = tn_leaf(TIN_OP_PARAM, node->args[0], node->shape, node->rank, node->dtype, placement);
+    if (is_constant_input(call, (int)node->args[0])) parameter = call->src[1 + node->args[0]];
     ok = parameter && tn_map_set(&placed, node, parameter);
   }
   ok = ok && tn_substitute(&body, 1, &placed);
@@ -79,27 +86,36 @@ static tn_node *lower_body(lowering *state, tn_node *call) {
   return ok && lower(state, effects, body->n_src) ? tn_sink(effects, body->n_src) : NULL;
 }
 
+/* A call of the lowered body on nothing. The cache must not keep the user's gradient rule alive, so it has a callee of
+ * its own. */
+static tn_node *make_template(lowering *state, tn_node *call, tn_node *nothing) {
+  const tn_callee *callee = tn_callee_of(call);
+  tn_node *body = lower_body(state, call), **arguments = TN_SCRATCH(tn_node *, callee->n_arguments);
+  tn_callee *lowered = tn_callee_new(TN_CALL_PRECOMPILED, callee->runtime.call.name, callee->n_arguments);
+  if (!body || !arguments || !lowered) return NULL;
+  for (int slot = 0; slot < callee->n_arguments; slot++) {
+    lowered->written[slot] = callee->written[slot];
+    arguments[slot] = nothing;
+  }
+  return tn_callee_seal(lowered, body) ? tn_call_node(lowered, body, arguments) : NULL;
+}
+
 /* Equal functions get the very same body, which the runtime therefore schedules once. */
 static tn_node *precompiled(lowering *state, tn_node *call) {
-  const tn_callee *callee = tn_callee_of(call);
-  tn_digest key = callee->key;
-  for (int i = 1; i < call->n_src; i++) tn_digest_int(&key, (uintptr_t)call->src[i]->placement);
+  int count = tn_callee_of(call)->n_arguments;
+  tn_node **arguments = TN_SCRATCH(tn_node *, count), *nothing = tn_index(0);
+  if (!arguments || !nothing) return NULL;
+  tn_digest key = tn_callee_of(call)->key;
+  for (int slot = 0; slot < count; slot++) {
+    tn_node *argument = call->src[1 + slot];
+    arguments[slot] = is_constant_input(call, slot) ? nothing : argument;
+    tn_digest_int(&key, (uintptr_t)argument->placement);
+    if (arguments[slot] != argument) tn_digest_int(&key, (uint64_t)tn_const_value(argument).i);
+  }
   for (int id = 0; id < TN_N_OPTIONS; id++) tn_digest_int(&key, (uint64_t)tn_option(id));
   tn_node *template = tn_recall_call(key);
-  if (template) return tn_call_node(tn_callee_of(template), template->src[0], call->src + 1);
-
-  /* The cache must not keep the user's gradient rule alive, so this is a callee of its own. */
-  tn_node *body = lower_body(state, call);
-  tn_callee *lowered = body ? tn_callee_new(TN_CALL_PRECOMPILED, callee->runtime.call.name, callee->n_arguments) : NULL;
-  tn_node **stand_ins = TN_SCRATCH(tn_node *, callee->n_arguments), *zero = tn_index(0);
-  if (!lowered || !stand_ins) return NULL;
-  for (int i = 0; i < callee->n_arguments; i++) {
-    lowered->written[i] = callee->written[i];
-    stand_ins[i] = zero;
-  }
-  if (!tn_callee_seal(lowered, body) || !(template = tn_call_node(lowered, body, stand_ins))) return NULL;
-  tn_remember_call(key, template);
-  return tn_call_node(lowered, body, call->src + 1);
+  if (!template && (template = make_template(state, call, nothing))) tn_remember_call(key, template);
+  return template ? tn_call_node(tn_callee_of(template), template->src[0], arguments) : NULL;
 }
 
 /* `call` with a device for each argument, and with memory of its own for each EMPTY that it writes. */
@@ -113,7 +129,7 @@ static tn_node *with_memory(tn_node *call) {
     const tn_placement *placement = x->placement ? x->placement : home;
     if (x->op == TIN_OP_EMPTY && callee->written[i])
       arguments[i] = tn_fresh_empty(x->shape, x->rank, x->dtype, placement);
-    else if (is_tensor(x))
+    else if (is_tensor(x) && !is_constant_input(call, i))
       arguments[i] = tn_placed(x, placement);
   }
   return tn_call_node(callee, call->src[0], arguments);

@@ -1,0 +1,82 @@
+"""Reading a tensor changes no gradient, and loops stay flat in memory."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from tinsmith import Context, Tensor, _core, nn
+
+
+def test_a_dropout_that_was_read_has_the_same_mask_backward():
+    Tensor.rand(1).realize()
+    x = Tensor.ones(50).realize()
+    with Context(TRAINING=1):
+        y = x.dropout(0.5).dropout(0.5)
+    values = y.numpy()
+    Tensor.rand(1).realize()
+    y.sum().backward()
+    assert_array_equal(x.grad.numpy(), values)
+
+
+def test_a_write_that_was_read_can_be_differentiated():
+    x, w = Tensor([1.0, 2.0]), Tensor([3.0, 4.0])
+    x *= w
+    assert x.tolist() == [3, 8]
+    x.sum().backward()
+    assert w.grad.tolist() == [1, 2]
+
+
+def test_a_lazy_tensor_is_differentiated_at_the_values_it_read():
+    x, w = Tensor([1.0, 2.0]), Tensor([3.0, 4.0])
+    y = x * w
+    w.assign(0.0).realize()
+    y.sum().backward()
+    assert x.grad.tolist() == [3, 4]
+
+
+def test_an_integer_tensor_is_not_truncated_unnoticed():
+    counts = Tensor([1, 2])
+    with pytest.raises(TypeError, match="dtype mismatch"):
+        counts += 1.5
+    assert counts.assign(3.0).tolist() == [3, 3]
+
+
+def test_a_long_chain_of_reads_is_cut_and_says_so():
+    start = Tensor.zeros(1 << 20).realize()
+    x, before = start, _core.counters()["memory_used"]
+    for step in range(70):
+        x = x + 1
+        assert x.numpy()[0] == step + 1
+    assert _core.counters()["memory_used"] - before < 40 * start.nbytes()
+    with pytest.raises(RuntimeError, match="too large to keep"):
+        x.sum().backward()
+    assert x.sum().gradient(x)[0].numpy()[0] == 1
+    x.realize().sum().backward()
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_training_is_flat_though_every_loss_is_kept(reads_first):
+    layer, norm, losses = nn.Linear(64, 64), nn.BatchNorm(64), []
+    optimizer = nn.optim.Adam(nn.state.get_parameters([layer, norm]))
+    with Context(TRAINING=1):
+        for step in range(25):
+            optimizer.zero_grad()
+            loss = norm(layer(Tensor(np.ones((256, 64), np.float32))).dropout()).square().mean()
+            if reads_first:
+                loss.item()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss)
+            if step == 4:
+                before = _core.counters()
+    after = _core.counters()
+    assert after["memory_used"] - before["memory_used"] < layer.weight.nbytes()
+    assert after["schedules"] == before["schedules"]
+    assert norm.num_batches_tracked.uop.is_realized and np.isfinite(losses[0].item())
+
+
+def test_weights_that_were_never_realized_are_drawn_at_most_twice():
+    weight, x = Tensor.randn(8, 8), Tensor.ones(8).realize()
+    results = [(x @ weight).tolist() for _ in range(3)]
+    assert weight.uop.is_realized
+    np.testing.assert_allclose(results[0], results[2], rtol=1e-5)
