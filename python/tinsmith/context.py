@@ -97,7 +97,7 @@ class Option(ContextVar):
 
 # tinygrad's switches for its own internals. Programs may set them, and nothing here reads them.
 WITHOUT_EFFECT = {
-    **dict.fromkeys(["IMAGE", "FLOAT16", "WINO", "FUSE_OPTIM", "VIZ", "IGNORE_BEAM_CACHE", "CHECK_OOB", "PARALLEL"], 0),
+    **dict.fromkeys(["IMAGE", "FLOAT16", "FUSE_OPTIM", "VIZ", "IGNORE_BEAM_CACHE", "CHECK_OOB", "PARALLEL"], 0),
     **dict.fromkeys(["NOLOCALS", "NO_MEMORY_PLANNER", "USE_ATOMICS", "TC_OPT", "PCONTIG", "VALIDATE_WITH_CPU"], 0),
     **dict.fromkeys(["FUSE_ARANGE", "FUSE_CONV_BW", "IGNORE_OOB", "MAX_KERNEL_BUFFERS", "PROFILE", "ALL2ALL"], 0),
     **dict.fromkeys(["TC", "TRACEMETA", "CAPTURING", "TRANSCENDENTAL", "SPLIT_REDUCEOP", "LRU", "RING", "SPEC"], 1),

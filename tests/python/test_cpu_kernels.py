@@ -21,7 +21,7 @@ def with_gradients(function, *inputs):
 
 
 def conv(image, weight, **options):
-    return with_gradients(lambda x, w: x.conv2d(w, **options).relu(), draw(*image), draw(*weight))
+    return with_gradients(lambda x, w: x.conv2d(w, **options) + 1, draw(*image), draw(*weight))
 
 
 def attention(heads, groups, queries, keys, width, value_width, **options):
@@ -80,6 +80,11 @@ CASES = {
     "convolutions in a row": lambda: with_gradients(
         lambda x, u, v: x.conv2d(u).relu().conv2d(v, padding=1).max_pool2d(),
         *(draw(4, 1, 16, 16), draw(32, 1, 5, 5), draw(40, 32, 3, 3)),
+    ),
+    "winograd": lambda: conv((3, 45, 23, 21), (70, 45, 3, 3), padding=1),
+    "winograd in a row": lambda: with_gradients(
+        lambda x, u, v: x.conv2d(u).tanh().conv2d(v, padding=(1, 2)).tanh().mean(2),
+        *(draw(4, 3, 25, 26), draw(32, 3, 3, 3) / 5, draw(40, 32, 5, 5) / 30),
     ),
     "attention": lambda: attention(4, 2, 70, 150, 24, 40) + attention(1, 1, 131, 131, 64, 64, is_causal=True),
     "masked attention": lambda: (

@@ -8,18 +8,7 @@
 #ifndef TN_VECTOR_CONTRACTION_H
 #define TN_VECTOR_CONTRACTION_H
 
-#include "codegen/vector/writer.h"
-
-typedef struct tn_side {
-  int operand;
-  tn_nest nest; /* its kept axes, in the order in which they are numbered */
-  int64_t size;
-  int64_t block; /* that one task takes */
-  int64_t panel; /* the width of a packed panel, or 0 if it is not packed */
-  /* Packing reads vectors along the last of the side's axes or, if this has any, along these summed ones together. */
-  tn_nest turned;
-  int lanes;
-} tn_side;
+#include "codegen/vector/pack.h"
 
 typedef struct tn_tiling {
   tin_dtype dtype;
@@ -35,7 +24,5 @@ typedef struct tn_tiling {
 
 /* The cheapest tiling of the printer's kernel. */
 tn_tiling tn_tile_contraction(tn_writer *writer);
-/* The points in a whole block of the first `count` loops of `nest`. */
-int64_t tn_block_points(const tn_nest *nest, int count);
 
 #endif

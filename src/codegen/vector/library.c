@@ -9,9 +9,9 @@
 #include "codegen/printer.h"
 
 extern const char tn_embedded_preamble[], tn_embedded_basics[], tn_embedded_math[], tn_embedded_algorithms[],
-    tn_embedded_attend[];
+    tn_embedded_attend[], tn_embedded_winograd[];
 static const char *const templates[] = {tn_embedded_basics, tn_embedded_math, tn_embedded_algorithms,
-                                        tn_embedded_attend};
+                                        tn_embedded_attend, tn_embedded_winograd};
 
 static const char vector_type[] = "typedef $E $V __attribute__((vector_size($B)));\n";
 static const char loose_type[] = "typedef $E loose_$V __attribute__((vector_size($B), aligned(1), may_alias));\n";

@@ -13,91 +13,19 @@ enum {
   TILE_COST = 30, /* of starting a tile and of its loop's end */
 };
 
-int64_t tn_block_points(const tn_nest *nest, int count) {
-  int64_t points = 1;
-  for (int i = 0; i < count; i++) points *= nest->loops[i].block;
-  return points;
-}
-
-static int last_axis(const tn_nest *nest) { return nest->loops[nest->count - 1].axis; }
-
-static uint32_t axes_of(const tn_nest *nest) {
-  uint32_t axes = 0;
-  for (int i = 0; i < nest->count; i++) axes |= 1u << nest->loops[i].axis;
-  return axes;
-}
-
-/* The address of the operand's largest load, which decides what order suits it. */
-static tin_affine main_address(tn_writer *writer, int operand) {
-  const tin_kernel *kernel = writer->printer->kernel;
-  const bool *reached = tn_reach(writer->printer, &operand, 1, true);
-  const tin_expr *best = NULL;
-  for (int i = 0; reached && i <= operand; i++) {
-    const tin_expr *load = &kernel->exprs[i];
-    if (reached[i] && load->op == TIN_OP_LOAD &&
-        (!best || kernel->buffers[load->slot].size > kernel->buffers[best->slot].size))
-      best = load;
-  }
-  return best ? tin_kernel_affine(kernel, best->src[0]) : (tin_affine){0};
-}
-
-static int64_t distance(const tin_affine *address, int axis) {
-  return (address->irregular >> axis & 1) || address->stride[axis] == 0 ? INT64_MAX : llabs(address->stride[axis]);
-}
-
-/* Puts the axes with the shortest strides last, and otherwise keeps their order. */
-static void sort_by_stride(tn_nest *nest, const tin_affine *address) {
-  for (int i = 1; i < nest->count; i++)
-    for (int j = i; j > 0 && distance(address, nest->loops[j - 1].axis) < distance(address, nest->loops[j].axis); j--) {
-      tn_loop moved = nest->loops[j];
-      nest->loops[j] = nest->loops[j - 1];
-      nest->loops[j - 1] = moved;
-    }
-}
-
-static bool is_whole(const tin_kernel *kernel, const tn_loop *loop) {
-  return kernel->axes[loop->axis].extent < 0 && loop->block >= kernel->axes[loop->axis].size;
-}
-
 /* Chooses how a side is packed, and returns the cost of packing all of it once. */
-static double plan_packing(tn_writer *writer, tn_tiling *tiling, tn_side *side) {
-  tn_printer *printer = writer->printer;
-  const tin_kernel *kernel = printer->kernel;
-  const bool *reached = tn_reach(printer, &side->operand, 1, true);
-  uint32_t axes = kernel->contraction.batch | axes_of(&side->nest) | tn_inner_axes(kernel);
-  double points = (double)tn_count_points(kernel, axes);
-
-  printer->kernel = tn_merge_axes(printer, reached, &side->nest);
-  tn_vector_choice straight = tn_price(writer, reached, axes, last_axis(&side->nest));
-  straight.cost += 1.5 * points / (double)TN_MIN(straight.lanes, printer->kernel->axes[straight.axis].size);
-  printer->kernel = kernel;
-
-  tn_nest depth = tiling->depth;
-  tin_affine address = main_address(writer, side->operand);
-  sort_by_stride(&depth, &address);
-  int first = depth.count - 1;
-  tin_kernel merged = *kernel;
-  for (int inner = last_axis(&depth); reached && first > 0 && is_whole(kernel, &depth.loops[first]); first--) {
-    if (!tn_merge_pair(&merged, reached, depth.loops[first - 1].axis, inner)) break;
-  }
-  printer->kernel = &merged;
-  tn_vector_choice turned = tn_price(writer, reached, axes, last_axis(&depth));
-  turned.cost += 6 * points / (double)TN_MAX(TN_MIN(turned.lanes, merged.axes[turned.axis].size), 1);
-  printer->kernel = kernel;
-
-  bool turns = turned.cost < straight.cost;
-  side->lanes = TN_MIN(turns ? turned.lanes : straight.lanes, tiling->lanes);
-  side->turned.count = 0;
-  for (int i = first; turns && i < depth.count; i++) side->turned.loops[side->turned.count++] = depth.loops[i];
-  return TN_MIN(turned.cost, straight.cost);
+static double packing_cost(tn_writer *writer, const tn_tiling *tiling, tn_side *side) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  int64_t points = side->size * tn_count_points(kernel, kernel->contraction.batch | tn_inner_axes(kernel));
+  return (double)points * tn_plan_packing(writer, side, &tiling->depth, tiling->dtype);
 }
 
 /* Blocks follow the column operand's layout, so that packing reads whole stretches of it. */
 static void cut_depth(tn_writer *writer, tn_tiling *tiling, int64_t limit) {
   const tin_kernel *kernel = writer->printer->kernel;
-  tin_affine address = main_address(writer, tiling->columns.operand);
+  tin_affine address = tn_main_address(writer, tiling->columns.operand);
   tiling->depth = tn_nest_over(kernel, tn_inner_axes(kernel), -1);
-  sort_by_stride(&tiling->depth, &address);
+  tn_sort_by_stride(&tiling->depth, &address);
   tn_cut_nest(kernel, &tiling->depth, limit);
   for (int i = 0; i < tiling->depth.count; i++) {
     tn_loop *loop = &tiling->depth.loops[i];
@@ -115,11 +43,11 @@ static bool find_run(const tin_kernel *kernel, tn_tiling *tiling) {
   tin_affine address = tin_kernel_affine(kernel, load->src[0]);
   if (load->src[1] >= 0) address.irregular |= kernel->exprs[load->src[1]].axes;
   tn_nest *depth = &tiling->depth;
-  sort_by_stride(depth, &address);
-  if (address.irregular >> last_axis(depth) & 1) return false;
-  tiling->row_step = address.stride[last_axis(depth)];
+  tn_sort_by_stride(depth, &address);
+  if (address.irregular >> tn_last_axis(depth) & 1) return false;
+  tiling->row_step = address.stride[tn_last_axis(depth)];
   int first = depth->count - 1;
-  for (; first > 0 && is_whole(kernel, &depth->loops[first]); first--) {
+  for (; first > 0 && tn_is_whole(kernel, &depth->loops[first]); first--) {
     int outer = depth->loops[first - 1].axis, inner = depth->loops[first].axis;
     if ((address.irregular >> outer & 1) || address.stride[outer] != address.stride[inner] * kernel->axes[inner].size)
       break;
@@ -209,7 +137,7 @@ static double plan_stores(tn_writer *writer, tn_tiling *tiling) {
   later += tn_price(writer, reached, kept, kernel->n_kept - 1).cost;
   printer->kernel = kernel;
   printer->kernel = tn_merge_axes(printer, reached, &tiling->columns.nest);
-  double at_once = tn_price(writer, reached, kept, last_axis(&tiling->columns.nest)).cost;
+  double at_once = tn_price(writer, reached, kept, tn_last_axis(&tiling->columns.nest)).cost;
   printer->kernel = kernel;
   /* A later phase finds its sums by constant strides, which places numbered by symbolic sizes lack. */
   if (!has_constant_strides(kernel, &tiling->rows) || !has_constant_strides(kernel, &tiling->columns)) later = INFINITY;
@@ -251,14 +179,14 @@ static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
   }
   int64_t depth_blocks = tn_count_blocks(kernel, &tiling->depth);
   double work = batch * sweep_cost(tiling) * (double)(depth + depth_blocks * TILE_COST / 8);
-  double column_packing = plan_packing(writer, tiling, &tiling->columns);
+  double column_packing = packing_cost(writer, tiling, &tiling->columns);
   choose_blocks(writer, tiling, work + column_packing);
 
   int64_t sharers = tn_ceil_div(writer->cpu->threads, (int64_t)batch * count_blocks(&tiling->columns));
   int64_t repeats = depth_blocks > 1 ? count_blocks(&tiling->rows) : TN_MIN(count_blocks(&tiling->rows), sharers);
   tiling->cost = work + column_packing * (double)repeats + plan_stores(writer, tiling);
   if (packs_rows)
-    tiling->cost += 2 * plan_packing(writer, tiling, &tiling->rows) * (double)count_blocks(&tiling->columns);
+    tiling->cost += 2 * packing_cost(writer, tiling, &tiling->rows) * (double)count_blocks(&tiling->columns);
   else
     tiling->cost += in_place_cost(kernel, tiling);
 }
@@ -266,8 +194,8 @@ static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
 static tn_side make_side(tn_writer *writer, int operand, uint32_t axes, bool follows_operand) {
   const tin_kernel *kernel = writer->printer->kernel;
   tn_side side = {operand, tn_nest_over(kernel, axes, -1), tn_count_points(kernel, axes)};
-  tin_affine address = main_address(writer, operand);
-  if (follows_operand) sort_by_stride(&side.nest, &address);
+  tin_affine address = tn_main_address(writer, operand);
+  if (follows_operand) tn_sort_by_stride(&side.nest, &address);
   return side;
 }
 

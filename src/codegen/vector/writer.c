@@ -112,6 +112,18 @@ int64_t tn_count_blocks(const tin_kernel *kernel, const tn_nest *nest) {
   return count;
 }
 
+int64_t tn_block_points(const tn_nest *nest, int count) {
+  int64_t points = 1;
+  for (int i = 0; i < count; i++) points *= nest->loops[i].block;
+  return points;
+}
+
+uint32_t tn_axes_of(const tn_nest *nest) {
+  uint32_t axes = 0;
+  for (int i = 0; i < nest->count; i++) axes |= 1u << nest->loops[i].axis;
+  return axes;
+}
+
 tn_box tn_find_block(tn_point *point, const tn_nest *nest, const char *index) {
   tn_printer *printer = point->printer;
   tn_box box = {0};

@@ -62,6 +62,15 @@ void tn_cut_nest(const tin_kernel *kernel, tn_nest *nest, int64_t trips);
 void tn_cut_tasks(const tin_kernel *kernel, tn_nest *nest, double cost);
 int64_t tn_count_blocks(const tin_kernel *kernel, const tn_nest *nest);
 
+/* The points in a whole block of the first `count` loops. */
+int64_t tn_block_points(const tn_nest *nest, int count);
+uint32_t tn_axes_of(const tn_nest *nest);
+static inline int tn_last_axis(const tn_nest *nest) { return nest->loops[nest->count - 1].axis; }
+/* Whether one block is all of the loop, at any launch. */
+static inline bool tn_is_whole(const tin_kernel *kernel, const tn_loop *loop) {
+  return kernel->axes[loop->axis].extent < 0 && loop->block >= kernel->axes[loop->axis].size;
+}
+
 /* The bounds of one block along each axis, as text. */
 typedef struct tn_box {
   const char *start[TIN_MAX_AXES], *end[TIN_MAX_AXES];

@@ -4,9 +4,12 @@
  *
  * The summed axes come as runs of `length` steps. A run is $1 pointers to the rows' values, which are
  * `row_step` apart, and then one to the vectors, which start `offset` further on and are `step` apart. So a convolution
- * reads its windows where they lie. The tile is written to `sums`, or added to it. */
-static __attribute__((noinline)) void multiply_$1_$2_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
-                                                        i64 offset, i64 step, $E *sums, i64 stride, int add) {
+ * reads its windows where they lie. The tile is written to `sums`, or added to it.
+ *
+ * Each step also starts to fetch one of the addresses from `ahead` to `queued`. Returns the first that is left. */
+static __attribute__((noinline)) const void **multiply_$1_$2_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
+                                                        i64 offset, i64 step, $E *sums, i64 stride, int add,
+    const void **ahead, const void **queued) {
   $V tile[$1][$2];
   UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) tile[i][j] = ($V){0};
   for (; runs != runs_end; runs += $1 + 1) {
@@ -14,6 +17,7 @@ static __attribute__((noinline)) void multiply_$1_$2_$V(const $E *const *runs, c
     UNROLL for (int i = 0; i < $1; i++) rows[i] = runs[i];
     for (i64 k = 0; vectors != end; k += row_step, vectors += step) {
       $V columns[$2];
+      if (__builtin_expect(ahead != queued, 0)) __builtin_prefetch(*ahead++, 0, 2);
       UNROLL for (int j = 0; j < $2; j++) columns[j] = ((const loose_$V *)vectors)[j];
       UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) tile[i][j] += rows[i][k] * columns[j];
     }
@@ -23,6 +27,18 @@ static __attribute__((noinline)) void multiply_$1_$2_$V(const $E *const *runs, c
     }
   UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) {
     ((loose_$V *)(sums + i * stride))[j] = tile[i][j];
+  }
+  return ahead;
+}
+
+/* sums (n_rows, stride) = left (n_rows, depth) times right (depth, stride), or += if `add`. */
+static __attribute__((noinline)) void product_$1_$2_$V(void *sums, matrix left, const void *right, i64 n_rows, i64 depth, i64 stride, int add) {
+  for (i64 first = 0; first < n_rows; first += $1) {
+    const f32 *run[$1 + 1];
+    UNROLL for (int i = 0; i < $1; i++) run[i] = (const f32 *)left.base + left.offset + least(first + i, n_rows - 1) * left.row_step;
+    run[$1] = right;
+    for (i64 column = 0; column < stride; column += $2 * $N)
+      multiply_$1_$2_$V(run, run + $1 + 1, depth, left.column_step, column, stride, (f32 *)sums + first * stride + column, stride, add, 0, 0);
   }
 }
 

@@ -90,17 +90,6 @@ HELPER matrix as_floats_$V(matrix from, i64 n_rows, i64 n_columns, f32 *room) {
 
 HELPER matrix turned_$V(matrix m) { return (matrix){m.base, m.stored, m.offset, m.column_step, m.row_step}; }
 
-/* sums (n_rows, stride) = left (n_rows, depth) times right (depth, stride), or += if `add`. */
-static __attribute__((noinline)) void product_$1_$2_$V(void *sums, matrix left, const void *right, i64 n_rows, i64 depth, i64 stride, int add) {
-  for (i64 first = 0; first < n_rows; first += $1) {
-    const f32 *run[$1 + 1];
-    UNROLL for (int i = 0; i < $1; i++) run[i] = (const f32 *)left.base + left.offset + least(first + i, n_rows - 1) * left.row_step;
-    run[$1] = right;
-    for (i64 column = 0; column < stride; column += $2 * $N)
-      multiply_$1_$2_$V(run, run + $1 + 1, depth, left.column_step, column, stride, (f32 *)sums + first * stride + column, stride, add);
-  }
-}
-
 /* Reads a block of the mask as terms to add to the scores. Returns whether it leaves any key in sight. */
 static __attribute__((noinline)) int read_mask_$V($V *terms, int vectors, matrix mask, i64 first_key, i64 n_queries, i64 n_keys) {
   mask.offset += first_key * mask.column_step;
