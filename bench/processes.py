@@ -34,12 +34,12 @@ def environment(library: str, device: str, cache: Path) -> dict[str, str]:
     return variables
 
 
-def run_python(arguments: list[str], variables: dict[str, str]) -> str:
+def run_python(arguments: list[str], variables: dict[str, str], launcher: tuple[str, ...] = ()) -> str:
     """Runs Python, and returns the reason if it failed. With DEBUG set, its output is shown."""
     errors = None if variables.get("DEBUG") else subprocess.PIPE
     try:
         done = subprocess.run(
-            [sys.executable, *arguments], env=variables, stderr=errors, text=True, timeout=TIMEOUT_SECONDS
+            [*launcher, sys.executable, *arguments], env=variables, stderr=errors, text=True, timeout=TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired:
         return f"not done after {TIMEOUT_SECONDS} s"
@@ -52,7 +52,12 @@ def run_worker(request: dict[str, Any], cache: Path, script: str = "worker.py", 
     """The worker's result, or {"error": reason}."""
     result = cache / "result.json"
     variables = environment(request["library"], request["device"], cache) | variables
-    error = run_python([str(HERE / script), json.dumps(request), str(result)], variables)
+    launcher = (
+        ("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(request.get("ranks")))
+        if "ranks" in request
+        else ()
+    )
+    error = run_python([str(HERE / script), json.dumps(request), str(result)], variables, launcher)
     return {"error": error} if error else json.loads(result.read_text())
 
 

@@ -113,6 +113,24 @@ class Session:
             table.add(row)
             yield row
 
+    def data_parallel(self) -> Iterator[Row]:
+        if not shutil.which("mpirun") or self.device != "CPU":
+            print("\nthe ranks are left out: they need mpirun, and run on the CPU")
+            return
+        libraries = [name for name in self.libraries if name in (OURS, "torch")]
+        table = Table("milliseconds per step, one thread a rank", libraries, "seconds")
+        arguments = WORKLOADS["convnet"].arguments("base", self.device)
+        one_thread = {"NUM_CPU_THREADS": "1", "OMP_NUM_THREADS": "1"}
+        for ranks in (1, 2):
+            row = Row(f"convnet {arguments[0]}, ranks: {ranks}", tolerance=1e-2)
+            for library in libraries:
+                request = self.request(library, "convnet", arguments, ranks=ranks)
+                row.results[library] = processes.run_worker(
+                    request, self.empty_cache(), "ranks_worker.py", **one_thread
+                )
+            table.add(row)
+            yield row
+
     def language_model(self) -> Iterator[Row]:
         def run(library: str, path: str) -> dict[str, Any]:
             request = {"library": library, "device": self.device, "path": path}
@@ -146,6 +164,7 @@ SUITES = {
     "startup": Session.first_steps,
     "pytorch": Session.pytorch_routes,
     "memory": Session.memory_growth,
+    "ranks": Session.data_parallel,
     "llm": Session.language_model,
 }
 
