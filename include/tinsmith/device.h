@@ -44,6 +44,9 @@ TIN_API tin_status tin_counters_total(tin_counters *counters);
 /** Sets every count of work to zero, and every peak to the memory now in use. */
 TIN_API void tin_counters_reset(void);
 
+/** Under PROFILE=1, puts `label` in the names of the kernels for the ops that this thread builds from now on, and for
+ *  their gradients. NULL ends that. */
+TIN_API void tin_profile_label(const char *label);
 /** Writes what has been recorded under PROFILE=1 as a trace that Perfetto opens, prints a table of where the time went
  *  to stderr, and starts afresh. NULL is "tinsmith-trace.json", where whatever is left goes when the process exits.
  *  @python _core.profile_save(path=None) waits */

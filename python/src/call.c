@@ -3,6 +3,23 @@
 
 #include <stdatomic.h>
 
+static PyObject *locator;
+
+void py_set_locator(PyObject *function) {
+  Py_XDECREF(locator);
+  locator = function == Py_None ? NULL : Py_NewRef(function);
+  tin_profile_label(NULL);
+}
+
+/* An exception may be on its way through, and then Python must not run. */
+static void label_with_source_line(void) {
+  if (PyErr_Occurred()) return;
+  PyObject *line = PyObject_CallNoArgs(locator);
+  tin_profile_label(line ? PyBytes_AsString(line) : NULL);
+  Py_XDECREF(line);
+  PyErr_Clear();
+}
+
 void py_begin(py_call *call, const char *name, PyObject *self) {
   call->name = name;
   call->self = self;
@@ -10,6 +27,7 @@ void py_begin(py_call *call, const char *name, PyObject *self) {
   call->requires_grad = call->device = call->kept = NULL;
   call->scratch_used = 0;
   call->scope = tin_scope_begin();
+  if (locator) label_with_source_line();
 }
 
 PyObject *py_end(py_call *call, PyObject *result) {

@@ -21,6 +21,12 @@ bool py_has_option(const char *name);
  *  @python _core.counters({call}, device=None) */
 PyObject *py_counters(py_call *call, const char *device);
 
+/* call.c */
+
+/** Has each entry label what it builds with the bytes that `function()` gives, or stops that for None.
+ *  @python _core.set_locator(function) */
+void py_set_locator(PyObject *function);
+
 /* handle.c */
 
 /** The size of each axis.

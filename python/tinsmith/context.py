@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 
 from . import _core
 
@@ -95,11 +96,27 @@ class Option(ContextVar):
         _core.option_set(self.key, int(value))
 
 
+def source_line() -> bytes:
+    """The innermost line on the stack that is outside this package, as "model.py:12"."""
+    package, frame = os.path.dirname(__file__) + os.sep, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}".encode(errors="replace")
+
+
+class ProfileOption(Option):
+    """While it is on, each op notes the line that it came from."""
+
+    def _set(self, value: Any) -> None:
+        super()._set(value)
+        _core.set_locator(source_line if value else None)
+
+
 # tinygrad's switches for its own internals. Programs may set them, and nothing here reads them.
 WITHOUT_EFFECT = {
-    **dict.fromkeys(["IMAGE", "FLOAT16", "FUSE_OPTIM", "VIZ", "IGNORE_BEAM_CACHE", "CHECK_OOB", "PARALLEL"], 0),
+    **dict.fromkeys(["IMAGE", "FLOAT16", "FUSE_OPTIM", "IGNORE_BEAM_CACHE", "CHECK_OOB", "PARALLEL"], 0),
     **dict.fromkeys(["NOLOCALS", "NO_MEMORY_PLANNER", "USE_ATOMICS", "TC_OPT", "PCONTIG", "VALIDATE_WITH_CPU"], 0),
-    **dict.fromkeys(["FUSE_ARANGE", "FUSE_CONV_BW", "IGNORE_OOB", "MAX_KERNEL_BUFFERS", "PROFILE", "ALL2ALL"], 0),
+    **dict.fromkeys(["FUSE_ARANGE", "FUSE_CONV_BW", "IGNORE_OOB", "MAX_KERNEL_BUFFERS", "ALL2ALL"], 0),
     **dict.fromkeys(["TC", "TRACEMETA", "CAPTURING", "TRANSCENDENTAL", "SPLIT_REDUCEOP", "LRU", "RING", "SPEC"], 1),
     **dict.fromkeys(["CCACHE", "SCACHE", "ALLOW_DEVICE_USAGE"], 1),
     "TC_SELECT": -1,
@@ -148,4 +165,6 @@ class Context:
 DEBUG = setting("DEBUG")
 JIT = setting("JIT")
 TRAINING = setting("TRAINING")
+PROFILE = ProfileOption("PROFILE")
+PROFILE.value = PROFILE.value
 NO_COLOR = ContextVar("NO_COLOR", "")

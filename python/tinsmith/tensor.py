@@ -273,7 +273,7 @@ class Tensor(_core.Handle, metaclass=TensorType):
     def custom_kernel(
         self, *lst: Tensor, fxn: Callable[..., Any], grad_fxn: Callable[..., Any] | None = None
     ) -> list[Tensor]:
-        """Runs the loops that `fxn` builds from a placeholder for each tensor, in place, and returns all the tensors."""
+        """Runs the loops that `fxn` builds from a placeholder for each tensor, in place, and returns the tensors."""
         from .custom import run_loops  # which needs this module
 
         return run_loops([self, *lst], fxn, grad_fxn)

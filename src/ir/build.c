@@ -129,7 +129,11 @@ tn_node *tn_with_edges(tn_node *node, tn_node *const *edges) {
       args[i] = tn_arg_is_symbolic(node->op, node->args, i) ? tn_dim(edges[edge++]) : node->args[i];
     spec.args = args;
   }
-  return tn_node_make(&spec);
+  if (!node->origin) return tn_node_make(&spec);
+  const char *origin = tn_use_origin(node->origin);
+  tn_node *rebuilt = tn_node_make(&spec);
+  tn_use_origin(origin);
+  return rebuilt;
 }
 
 tn_node *tn_base(tn_node *node) {

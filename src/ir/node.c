@@ -129,6 +129,14 @@ static void attach_args_and_shape(tn_node *node, const tn_node_spec *spec, const
 }
 
 /* A new node for a spec whose dtype and placement are filled in. The caller gets its one reference. */
+static _Thread_local const char *current_origin;
+
+const char *tn_use_origin(const char *origin) {
+  const char *earlier = current_origin;
+  current_origin = origin;
+  return earlier;
+}
+
 static tn_node *create(const tn_node_spec *spec, uint64_t hash) {
   tn_node *dims[MAX_DIM_ARGS];
   tn_shape shape;
@@ -147,6 +155,7 @@ static tn_node *create(const tn_node_spec *spec, uint64_t hash) {
   node->n_edges = (int)n_edges;
   node->placement = spec->placement;
   node->payload = tn_ref(spec->payload);
+  node->origin = current_origin;
   attach_edges(node, spec, dims);
   attach_args_and_shape(node, spec, &shape);
   tn_infer_bounds(node);

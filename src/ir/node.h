@@ -72,6 +72,7 @@ struct tn_node {
   uint64_t hash;      /* of the structure, never of an address */
   tin_dim as_dim;     /* the handle of a symbolic dim, once it has one */
   uint64_t serial;    /* counts up as nodes are made; it orders nodes of equal structure */
+  const char *origin; /* for profiles: where the user first made it, or NULL */
   bool symbolic;      /* a VARIABLE or SCALAR is among the nodes that it reaches */
 
   /* Scratch for tn_toposort. */
@@ -101,6 +102,8 @@ typedef struct tn_node_spec {
 /* Finds or makes exactly this node. Callers check their users' arguments; this fails only for a size that overflows,
  * too high a rank, operands on different devices, or lack of memory. */
 tn_node *tn_node_make(const tn_node_spec *spec);
+/* Sets the origin of the nodes that this thread makes from now on, and returns the earlier one. */
+const char *tn_use_origin(const char *origin);
 /* `node` with other edges. Index arithmetic comes out in canonical form. */
 tn_node *tn_with_edges(tn_node *node, tn_node *const *edges);
 

@@ -56,8 +56,15 @@ static bool add_to_cache(tn_plan *plan) {
   return true;
 }
 
-static tn_plan *find_cached(tn_digest key) {
+/* PROFILE and VIZ need plans of their own: to know where kernels come from, and to see the schedule being made. */
+static tn_digest with_options(tn_digest key) {
   tn_digest_options(&key);
+  if (tn_option(TN_OPTION_PROFILE) || tn_option(TN_OPTION_VIZ)) tn_digest_int(&key, (uint64_t)tn_option(TN_OPTION_VIZ));
+  return key;
+}
+
+static tn_plan *find_cached(tn_digest key) {
+  key = with_options(key);
   tn_plan *plan = tn_map_get(&cache.by_key, tn_digest_word(key));
   if (!plan || !tn_digest_equal(plan->key, key)) return NULL;
   unlink_plan(plan);
@@ -307,8 +314,7 @@ static tn_schedule *schedule_and_report(const tn_graph *graph) {
 static tn_plan *make_plan(tn_digest key, const tn_graph *graph, tn_node *body, int depth) {
   tn_plan *plan = tn_object_new(&plan_class, sizeof(tn_plan));
   if (!plan) return NULL;
-  plan->key = key;
-  tn_digest_options(&plan->key);
+  plan->key = with_options(key);
 
   builder build = {plan, schedule_and_report(graph), depth};
   bool ok = hold(plan, build.schedule) && (!body || hold(plan, tn_ref(body)));

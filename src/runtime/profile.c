@@ -80,6 +80,27 @@ void tn_profile_record(const tn_event *event) {
   tn_mute_errors(muted);
 }
 
+/* Nodes and plans point to their labels, so those are kept for good, each once. */
+static const char *intern(const char *label) {
+  static tn_map labels;
+  tn_digest digest = {0};
+  tn_digest_bytes(&digest, label, strlen(label));
+  char *kept = tn_map_get(&labels, tn_digest_word(digest));
+  if (kept) return kept;
+  kept = tn_strdup(label);
+  if (kept && tn_map_set(&labels, tn_digest_word(digest), kept)) return kept;
+  tn_free(kept);
+  return NULL;
+}
+
+void tin_profile_label(const char *label) {
+  tn_entry entry = tn_enter();
+  bool muted = tn_mute_errors(true);
+  tn_use_origin(label && tn_option(TN_OPTION_PROFILE) ? intern(label) : NULL);
+  tn_mute_errors(muted);
+  tn_leave(entry);
+}
+
 static void forget(void) {
   tn_arena_free(&record.arena);
   tn_map_free(&record.by_digest);

@@ -41,6 +41,7 @@ void tn_report_timing(const tn_timing *timing) {
   tn_text_add(&name, "%s", timing->name);
   if (timing->kernel) add_ops(&name, timing->kernel);
   if (timing->interpreted) tn_text_add(&name, " (interpreted)");
+  if (timing->origin) tn_text_add(&name, " at %s", timing->origin);
   double nanoseconds = TN_MAX(timing->seconds * 1e9, 1);
   if (!name.failed && tn_option(TN_OPTION_DEBUG) >= 2)
     tn_log("%-8s %10.1f us %9.1f GFLOP/s %8.1f GB/s  %s", timing->device->name, nanoseconds / 1e3,

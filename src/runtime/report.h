@@ -11,7 +11,7 @@ void tn_span_end(double start, const tn_device *device, const char *activity, co
 /* One action of a plan that has run. */
 typedef struct tn_timing {
   const tn_device *device;
-  const char *name;
+  const char *name, *origin;
   const tin_kernel *kernel; /* or NULL */
   bool interpreted;
   int64_t flops, bytes;

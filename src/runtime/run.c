@@ -175,7 +175,8 @@ static tin_status act_timed(const tn_plan *plan, const tn_frame *frame, int inde
 /* The whole run. */
 
 static tn_timing describe(const tn_action *action, const tin_backend *runner) {
-  tn_timing timing = {.device = action->device, .bytes = (int64_t)action->bytes, .name = "copy"};
+  tn_timing timing = {
+      .device = action->device, .bytes = (int64_t)action->bytes, .name = "copy", .origin = action->step->origin};
   if (action->step->call) timing.name = ((const tn_call *)action->step->call->payload)->name;
   if (action->program) {
     if (!action->step->call) timing.name = action->program->name;

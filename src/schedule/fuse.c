@@ -38,6 +38,7 @@ static tn_groups prerequisites(tn_scheduler *s, const tn_value *v) {
 void tn_link(tn_scheduler *s, tn_group *g, tn_value *v) {
   if (g->id < 0) {
     g->id = s->groups.count;
+    g->step.origin = (v->op == TIN_OP_AFTER ? v->src[v->n_src - 1] : v)->node->origin;
     TN_APPEND(s, &s->groups, g);
   }
   tn_groups before = prerequisites(s, v);

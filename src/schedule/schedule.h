@@ -46,6 +46,7 @@ typedef struct tn_step {
   const int *buffers;
   int n_scalars;
   tn_node *const *scalars; /* a SCALAR of the graph, or INDEX arithmetic on those */
+  const char *origin;      /* of the first value that it computes */
   const tin_kernel *kernel;
   tn_node *call;
   const tin_operand *operands; /* symbolic dims at their upper bounds */

@@ -146,7 +146,9 @@ static tn_node *lower_call(lowering *state, tn_node *call) {
   bool stays = tn_is_kernel(callee) ||
                (call->placement && (callee->named ? is_claimed(call) : callee->precompile) && is_on_one_device(call));
   if (!stays) {
+    const char *origin = tn_use_origin(call->origin);
     tn_node *values = tn_instantiate(call, call->src + 1);
+    tn_use_origin(origin);
     return values && flatten(state, &values, 1) ? values : NULL;
   }
   tn_node *kept = with_memory(call);

@@ -60,7 +60,9 @@ static tn_node *find_template(const tn_named_op *op, const tn_named_operands *ca
 
   tn_enclosure enclosure = {.is_inside = tn_made_since, .start = tn_next_serial()};
   tin_scope scope = tin_scope_begin();
+  const char *origin = tn_use_origin(NULL); /* each call gives the body its own */
   template = make_template(&enclosure, op, *call, inputs);
+  tn_use_origin(origin);
   tin_scope_end(scope);
   tn_enclosure_free(&enclosure);
   if (template) tn_remember_call(key, template);

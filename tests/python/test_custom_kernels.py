@@ -176,7 +176,7 @@ def test_loops_have_gradients_and_replay_inside_functions(device, precompile):
 
     @function(precompile=precompile)
     def cubed(x):
-        rule = lambda grad, call: (None, 3 * grad * call.src[2] * call.src[2])  # noqa: E731
+        rule = lambda grad, call: (None, 3 * grad * call.src[2] * call.src[2])
         return Tensor.empty(3, device=device).custom_kernel(x, fxn=cube, grad_fxn=rule)[0]
 
     @TinyJit
