@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from . import _core
 from .context import DEBUG, JIT, NO_COLOR, TRAINING, Context, ContextVar, getenv, setting
 from .device import DEV, GlobalCounters
 from .download import cache_folder, fetch
@@ -290,6 +291,11 @@ class Profiling(contextlib.ContextDecorator):
             if self.fn:
                 self._profile.dump_stats(self.fn)
             pstats.Stats(self._profile).strip_dirs().sort_stats(self.sort).print_stats(self.frac)
+
+
+def save_profile(path: str | os.PathLike[str] | None = None) -> None:
+    """Writes the trace of what PROFILE=1 has recorded, prints its table, and starts afresh."""
+    _core.profile_save(path)
 
 
 def profile_marker(name: str, color: str = "gray") -> None:

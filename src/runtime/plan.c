@@ -4,6 +4,7 @@
  * is always one flat list, and a body is scheduled and compiled once however often it appears. */
 #include "runtime/plan.h"
 
+#include "ir/inspect.h"
 #include "runtime/call.h"
 #include "runtime/custom.h"
 #include "runtime/report.h"
@@ -301,6 +302,9 @@ static bool is_brief(const tn_plan *plan) {
 }
 
 static tn_schedule *schedule_and_report(const tn_graph *graph) {
+  if (tn_option(TN_OPTION_VERIFY) && (tn_verify("a graph to schedule", graph->results, graph->n_results) != TIN_OK ||
+                                      tn_verify("a graph to schedule", graph->effects, graph->n_effects) != TIN_OK))
+    return NULL;
   double start = tn_span_begin();
   tn_schedule *schedule = tn_schedule_graph(graph);
   if (!schedule) return NULL;
