@@ -13,12 +13,15 @@ typedef struct generator {
   trial run;
   const random_program *program;
   uint64_t state;
-  bool plain_operands;
-  int64_t budget; /* of elements in a tensor */
+  bool plain_operands, small_integers;
+  const char *devices; /* where operands must be, if not on the default device */
+  int64_t budget;      /* of elements in a tensor */
   tin_dim variables[N_VARIABLES];
   twin *results[MOST_STATEMENTS];
   int n_results;
 } generator;
+
+typedef twin *builder(generator *g, twin *x);
 
 /* Choices. None may depend on the value of a variable. */
 
@@ -106,7 +109,7 @@ static twin *new_data_below(generator *g, tin_dtype dtype, shape wanted, int64_t
   int64_t bounds[TIN_MAX_RANK];
   for (int i = 0; i < wanted.rank; i++) bounds[i] = tin_dim_hi(wanted.at[i]);
   reference *values = reference_zeros(&g->run.arena, dtype, bounds, wanted.rank);
-  flavour kind = any_flavour(g);
+  flavour kind = g->small_integers ? SMALL_INTEGERS : any_flavour(g);
   uint64_t state = next_random(&g->state);
   for (int64_t i = 0; i < values->count; i++) {
     values->cells[i]->value = any_value(&state, dtype, kind);
@@ -115,7 +118,7 @@ static twin *new_data_below(generator *g, tin_dtype dtype, shape wanted, int64_t
   twin *x = twin_from(&g->run, values);
   for (int i = 0; i < wanted.rank; i++)
     if (tin_dim_is_symbolic(wanted.at[i])) x = twin_narrow(&g->run, x, i, 0, wanted.at[i]);
-  return x;
+  return g->devices ? twin_shard(&g->run, x, g->devices, -1) : x;
 }
 
 static twin *new_data(generator *g, tin_dtype dtype, shape wanted) { return new_data_below(g, dtype, wanted, -1); }
@@ -417,7 +420,7 @@ static twin *round_trip(generator *g, twin *x) {
 
 static twin *assign(generator *g, twin *x) {
   if (x->overlaps || !tin_device_of(x->tensor)) x = twin_clone(&g->run, x, tin_device_name(NULL));
-  twin *(*const views[])(generator *, twin *) = {narrow, narrow, flip, permute, reshape};
+  builder *const views[] = {narrow, narrow, flip, permute, reshape};
   twin *target = x;
   for (int count = below(g, 3); count > 0; count--) target = views[below(g, TN_COUNT(views))](g, target);
 
@@ -438,17 +441,64 @@ static twin *realize(generator *g, twin *x) {
   return x;
 }
 
+/* Statements around other statements. */
+
+static twin *sum(generator *g, twin *x) { return twin_reduce(&g->run, x, TIN_OP_ADD, any_axes(g, x), one_in(g, 2)); }
+
+/* Applies up to three of `builders`. */
+static twin *some_of(generator *g, twin *x, builder *const *builders, int count) {
+  for (int left = 1 + below(g, 3); left > 0; left--) {
+    if (rank_of(x) == 0 || rank_of(x) > MOST_RANK || most_elements(shape_of(x)) > 4 * g->budget) break;
+    x = builders[below(g, count)](g, x);
+  }
+  return x;
+}
+
+static twin *some_pure_ops(void *g, twin *x) {
+  static builder *const pure[] = {unary,  binary, where,    cast,     reshape, permute,  flip,
+                                  narrow, pad,    windows,  fold,     reduce,  gather,   scatter,
+                                  scan,   sort,   contract, convolve, pool,    normalize};
+  return some_of(g, x, pure, TN_COUNT(pure));
+}
+
+static twin *call(generator *g, twin *x) { return twin_call(&g->run, some_pure_ops, g, x, !one_in(g, 4)); }
+
+/* Few machines have two GPUs, so the parts go to two devices of the host. */
+static twin *shard(generator *g, twin *x) {
+  const char *home = tin_device_name(NULL);
+  int axis = below(g, rank_of(x));
+  tin_dim size = shape_of(x).at[axis];
+  g->devices = strcmp(home, "CPU") == 0 ? "CPU:1,CPU:2" : "INTERP:1,INTERP:2";
+  g->plain_operands = true;
+  x = some_pure_ops(g, twin_shard(&g->run, x, g->devices, size > 0 && size % 2 == 0 ? axis : -1));
+  g->devices = NULL;
+  return twin_clone(&g->run, x, home);
+}
+
+/* Small integers keep both sides of the identity exact. */
+static twin *differentiate(generator *g, twin *like) {
+  static builder *const linear[] = {
+      reshape, expand, permute, flip,     narrow,   pad,      windows,  strided,
+      sum,     fold,   gather,  contract, contract, convolve, convolve, transposed_convolve};
+  g->plain_operands = g->small_integers = true;
+  twin *x = new_data(g, TIN_FLOAT32, shape_of(like)), *y = some_of(g, x, linear, TN_COUNT(linear));
+  twin *seed = new_data(g, TIN_FLOAT32, shape_of(y));
+  g->small_integers = false;
+  return twin_adjoint(&g->run, x, y, seed);
+}
+
 static const struct {
-  twin *(*build)(generator *g, twin *x);
+  builder *build;
   int weight, least_rank;
 } kinds[] = {
-    {unary, 8},      {binary, 20},      {where, 3},       {cast, 5},
-    {contiguous, 2}, {realize, 2},      {round_trip, 1},  {expand, 3},
-    {reshape, 5, 1}, {permute, 6, 1},   {flip, 2, 1},     {narrow, 5, 1},
-    {pad, 4, 1},     {windows, 2, 1},   {strided, 1, 1},  {reduce, 7, 1},
-    {fold, 2, 1},    {scan, 2, 1},      {gather, 2, 1},   {scatter, 2, 1},
-    {sort, 1, 1},    {contract, 7, 1},  {convolve, 3, 1}, {transposed_convolve, 1, 1},
-    {pool, 2, 1},    {normalize, 5, 1}, {assign, 8, 1},
+    {unary, 8},      {binary, 20},          {where, 3},       {cast, 5},
+    {contiguous, 2}, {realize, 2},          {round_trip, 1},  {expand, 3},
+    {reshape, 5, 1}, {permute, 6, 1},       {flip, 2, 1},     {narrow, 5, 1},
+    {pad, 4, 1},     {windows, 2, 1},       {strided, 1, 1},  {reduce, 7, 1},
+    {fold, 2, 1},    {scan, 2, 1},          {gather, 2, 1},   {scatter, 2, 1},
+    {sort, 1, 1},    {contract, 7, 1},      {convolve, 3, 1}, {transposed_convolve, 1, 1},
+    {pool, 2, 1},    {normalize, 5, 1},     {assign, 8, 1},   {call, 3, 1},
+    {shard, 3, 1},   {differentiate, 3, 1},
 };
 
 static twin *any_statement(generator *g, twin *x) {

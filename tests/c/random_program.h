@@ -1,4 +1,5 @@
-/* Seeded random programs of primitives, views and writes, run on the default device against the reference. */
+/* Seeded random programs of primitives, views, writes, calls, shards and gradients, run on the default device against
+ * the reference. */
 #ifndef TESTS_RANDOM_PROGRAM_H
 #define TESTS_RANDOM_PROGRAM_H
 

@@ -3,6 +3,7 @@
 
 #include "ir/evaluate.h"
 #include "tensor/tensor.h"
+#include "tinsmith.h"
 
 #include <stdio.h>
 
@@ -307,6 +308,52 @@ twin *twin_clone(trial *run, twin *x, const char *device) {
   begin(run, "clone", x);
   if (device) NOTE(run, ", %s", device);
   return finish(run, tin_clone(x->tensor, device), reference_copy(x->expected), false);
+}
+
+twin *twin_shard(trial *run, twin *x, const char *devices, int axis) {
+  begin(run, "shard", x);
+  NOTE(run, ", %s, axis %d", devices, axis);
+  return finish(run, tin_shard(x->tensor, devices, axis < 0 ? TIN_NONE : axis), reference_copy(x->expected), false);
+}
+
+typedef struct body {
+  trial *run;
+  twin *(*build)(void *context, twin *x);
+  void *context;
+  twin *x, *result;
+} body;
+
+/* A failure must not jump across the library, so it lands here first. */
+static tin_tuple *run_body(void *context, tin_tensor *const *arguments, int n_arguments) {
+  (void)arguments, (void)n_arguments;
+  body *inside = context;
+  if (setjmp(inside->run->failed)) return NULL;
+  inside->result = inside->build(inside->context, inside->x);
+  return tin_tuple_of(&inside->result->tensor, 1);
+}
+
+twin *twin_call(trial *run, twin *(*build)(void *context, twin *x), void *context, twin *x, bool precompile) {
+  body inside = {run, build, context, x};
+  jmp_buf outer;
+  memcpy(outer, run->failed, sizeof(outer));
+  NOTE(run, "call%s {\n", precompile ? ", precompiled" : "");
+  tin_call_options options = {.precompile = precompile, .allow_implicit = true};
+  tin_tuple *results = tin_call(run_body, &inside, &x->tensor, 1, &options);
+  memcpy(run->failed, outer, sizeof(outer));
+  tin_tensor *result = made(run, tin_tuple_get(results, 0));
+  NOTE(run, "}\n");
+  begin(run, "result", inside.result);
+  return finish(run, result, reference_copy(inside.result->expected), false);
+}
+
+twin *twin_adjoint(trial *run, twin *x, twin *y, twin *seed) {
+  begin(run, "sum of x times its gradient", x);
+  NOTE(run, ", of t%d, seed t%d", y->number, seed->number);
+  tin_tensor *gradient = NULL;
+  tin_gradient(y->tensor, seed->tensor, &x->tensor, 1, &gradient);
+  tin_tensor *sum = tin_sum(tin_mul(x->tensor, gradient), TIN_ALL_AXES, TIN_DROP_DIMS);
+  reference *terms = reference_elementwise(TIN_OP_MUL, y->expected->dtype, y->expected, seed->expected);
+  return finish(run, sum, reference_reshape(reference_reduce(terms, TIN_OP_ADD, UINT32_MAX), NULL, 0), false);
 }
 
 void twin_assign(trial *run, twin *target, twin *value) {

@@ -54,6 +54,12 @@ twin *twin_argsort(trial *run, twin *x, int axis, bool descending);
 
 twin *twin_contiguous(trial *run, twin *x);
 twin *twin_clone(trial *run, twin *x, const char *device);
+/* `axis` is -1 for a whole copy on each device. */
+twin *twin_shard(trial *run, twin *x, const char *devices, int axis);
+/* What `build` makes of `x`, inside a call. */
+twin *twin_call(trial *run, twin *(*build)(void *context, twin *x), void *context, twin *x, bool precompile);
+/* For `y` linear in `x`, the sum of `x` times its gradient, which must be the sum of `y` times `seed`. */
+twin *twin_adjoint(trial *run, twin *x, twin *y, twin *seed);
 void twin_assign(trial *run, twin *target, twin *value);
 void twins_realize(trial *run, twin *const *twins, int count);
 /* Reads the tensor and holds it against the reference. */
