@@ -2,7 +2,7 @@
  *
  * MPI itself hangs, or mixes up data, when ranks disagree. So each exchange starts by comparing a digest of what it is,
  * and a process that exits takes part in one last comparison. */
-#include "collective/mpi.h"
+#include "collective/exchange.h"
 
 #include "backend/drivers.h"
 #include "base/containers.h"
@@ -33,10 +33,11 @@
   X(int, MPI_Allgather, const void *from, int count, void *type, void *to, int to_count, void *to_type, void *group)   \
   X(int, MPI_Bcast, void *data, int count, void *type, int root, void *group)
 
-enum { WORLD, ERRORS_RETURN, SUM, MAX, BYTE, FLOAT, DOUBLE, INT64, N_HANDLES };
+/* The types are in the order of tn_wire_format. */
+enum { WORLD, ERRORS_RETURN, SUM, MAX, BYTE, INT64, FLOAT, DOUBLE, N_HANDLES };
 static const char *const handle_names[N_HANDLES] = {"ompi_mpi_comm_world", "ompi_mpi_errors_return", "ompi_mpi_op_sum",
-                                                    "ompi_mpi_op_max",     "ompi_mpi_byte",          "ompi_mpi_float",
-                                                    "ompi_mpi_double",     "ompi_mpi_int64_t"};
+                                                    "ompi_mpi_op_max",     "ompi_mpi_byte",          "ompi_mpi_int64_t",
+                                                    "ompi_mpi_float",      "ompi_mpi_double"};
 enum { THREAD_SERIALIZED = 2, MAX_ERROR_STRING = 256 };
 
 static struct { MPI_FUNCTIONS(TN_FUNCTION_FIELD) } mpi;
@@ -70,7 +71,7 @@ static tin_status check(int code, const char *action) {
 static int64_t digest_of(const tn_exchange *exchange) {
   tn_digest digest = {0};
   tn_digest_int(&digest, (uint64_t)exchange->kind << 32 | (uint64_t)exchange->root);
-  tn_digest_int(&digest, (uint64_t)exchange->serial);
+  tn_digest_int(&digest, (uint64_t)exchange->serial << 1 | (exchange->gpu != NULL));
   for (const tin_host_array *input = exchange->inputs; input != exchange->inputs + exchange->count; input++) {
     tn_digest_int(&digest, input->dtype);
     tn_digest_bytes(&digest, input->shape, (size_t)input->rank * sizeof *input->shape);
@@ -96,21 +97,29 @@ static tin_status agree(const tn_exchange *exchange) {
                   tn_shape_text(first->shape, first->rank).text);
 }
 
-static int64_t elements_in(const tin_host_array *array) {
+tn_wire_format tn_exchange_format(const tn_exchange *exchange, int position) {
+  bool sums = exchange->kind == TN_EXCHANGE_ALL_REDUCE || exchange->kind == TN_EXCHANGE_REDUCE_SCATTER;
+  const tin_host_array *share = sums ? &exchange->outputs[position] : &exchange->inputs[position];
   int64_t count = 1;
-  for (int i = 0; i < array->rank; i++) count *= array->shape[i];
-  return count;
+  for (int i = 0; i < share->rank; i++) count *= share->shape[i];
+  if (!sums) return (tn_wire_format){TN_WIRE_BYTE, count * tin_dtype_size(share->dtype)};
+  if (share->dtype == TIN_INT64) return (tn_wire_format){TN_WIRE_INT64, count};
+  return (tn_wire_format){share->dtype == TIN_FLOAT32 ? TN_WIRE_FLOAT32 : TN_WIRE_FLOAT64, count};
 }
 
-static tin_status move_array(const tn_exchange *exchange, const tin_host_array *in, const tin_host_array *out) {
+tin_status tn_mpi_tell_all(void *data, int bytes) {
+  return job.group ? check(mpi.MPI_Bcast(data, bytes, handles[BYTE], 0, job.group), "broadcast") : TIN_OK;
+}
+
+static tin_status move_array(const tn_exchange *exchange, int position) {
   const char *name = tn_exchange_name(exchange->kind);
-  bool sums = exchange->kind == TN_EXCHANGE_ALL_REDUCE || exchange->kind == TN_EXCHANGE_REDUCE_SCATTER;
-  void *type = handles[!sums ? BYTE : in->dtype == TIN_FLOAT32 ? FLOAT : in->dtype == TIN_FLOAT64 ? DOUBLE : INT64];
-  int64_t units = sums ? elements_in(out) : elements_in(in) * tin_dtype_size(in->dtype);
-  if (units > INT_MAX)
+  const tin_host_array *in = &exchange->inputs[position], *out = &exchange->outputs[position];
+  tn_wire_format wire = tn_exchange_format(exchange, position);
+  void *type = handles[BYTE + wire.type];
+  if (wire.count > INT_MAX)
     return tin_fail(TIN_ERR_UNSUPPORTED, "%s: shape %s is more than MPI can send at once", name,
                     tn_shape_text(in->shape, in->rank).text);
-  int count = (int)units;
+  int count = (int)wire.count;
   if (count == 0) return TIN_OK;
   switch (exchange->kind) {
   case TN_EXCHANGE_ALL_REDUCE:
@@ -126,12 +135,12 @@ static tin_status move_array(const tn_exchange *exchange, const tin_host_array *
 }
 
 tin_status tn_exchange_run(const tn_exchange *exchange) {
-  if (getpid() != job.process)
+  if (job.group && getpid() != job.process)
     return tin_fail(TIN_ERR_STATE, "%s: a forked child is no rank", tn_exchange_name(exchange->kind));
   pthread_mutex_lock(&job.lock);
-  tin_status status = agree(exchange);
-  for (int i = 0; status == TIN_OK && i < exchange->count; i++)
-    status = move_array(exchange, &exchange->inputs[i], &exchange->outputs[i]);
+  tin_status status = job.group ? agree(exchange) : TIN_OK;
+  if (status == TIN_OK && exchange->gpu) status = tn_nccl_transfer(exchange);
+  for (int i = 0; status == TIN_OK && !exchange->gpu && i < exchange->count; i++) status = move_array(exchange, i);
   pthread_mutex_unlock(&job.lock);
   return status;
 }

@@ -1,6 +1,7 @@
 /* Collectives as tensor ops. Each is a call of a host function, whose arguments are the inputs, the outputs, a serial
  * and a root. Each is linear, and its gradient is another collective. */
-#include "collective/mpi.h"
+#include "backend/builtin.h"
+#include "collective/exchange.h"
 #include "runtime/custom.h"
 #include "tensor/build.h"
 #include "tinsmith.h"
@@ -11,26 +12,42 @@ enum { N_INTEGERS = 2, SERIALS = 1 << 30 };
 
 static tin_tuple *exchange(tn_exchange_kind kind, tin_tensor *const *inputs, int count, int root);
 
-static tin_status run_exchange(void *context, const tin_host_array *arrays, int n_arrays, const int64_t *integers,
-                               int n_integers) {
-  (void)n_integers;
+static tin_status run_on_gpu(void *context, void *gpu, const tin_host_array *arrays, int n_arrays,
+                             const int64_t *integers) {
   const tn_exchange_kind *kind = context;
-  return tn_exchange_run(
-      &(tn_exchange){*kind, integers[0], (int)integers[1], n_arrays / 2, arrays, arrays + n_arrays / 2});
+  int count = n_arrays / 2;
+  return tn_exchange_run(&(tn_exchange){*kind, integers[0], (int)integers[1], count, arrays, arrays + count, gpu});
 }
 
-/* A plan knows a kernel by its address, so there is one for each kind, for good. */
-static tin_custom *kernel_for(tn_exchange_kind kind) {
+static tin_status run_on_host(void *context, const tin_host_array *arrays, int n_arrays, const int64_t *integers,
+                              int n_integers) {
+  (void)n_integers;
+  return run_on_gpu(context, NULL, arrays, n_arrays, integers);
+}
+
+/* A plan knows a kernel by its address, so these last for good. */
+static tin_custom *kernel_for(tn_exchange_kind kind, bool with_nccl) {
   static const tn_class permanent_class = {"collective"};
   static tn_exchange_kind kinds[TN_N_EXCHANGES];
-  static tin_custom kernels[TN_N_EXCHANGES];
-  if (!kernels[kind].function) {
-    kinds[kind] = kind;
-    kernels[kind] =
-        (tin_custom){{&permanent_class, 1}, tn_exchange_name(kind), .function = run_exchange, .context = &kinds[kind]};
-  }
-  return &kernels[kind];
+  static tin_custom kernels[TN_N_EXCHANGES][2];
+  tin_custom *kernel = &kernels[kind][with_nccl];
+  if (kernel->function) return kernel;
+  kinds[kind] = kind;
+  *kernel = (tin_custom){{&permanent_class, 1},
+                         tn_exchange_name(kind),
+                         .function = run_on_host,
+                         .context = &kinds[kind],
+                         .on_device = with_nccl ? run_on_gpu : NULL};
+  return kernel;
 }
+
+static bool uses_nccl(const tin_tensor *x) {
+  return x && x->placement && tn_devices[x->placement->devices[0]]->backend == &tn_cuda_backend &&
+         tn_option(TN_OPTION_NCCL) > (tin_world_size() == 1);
+}
+
+/* In a job of one rank a collective is a copy, unless it is to try NCCL out. */
+static bool is_alone(const tin_tensor *x) { return tin_world_size() == 1 && !uses_nccl(x); }
 
 static tin_tensor *exchange_one(tn_exchange_kind kind, tin_tensor *x, int root) {
   return tin_tuple_get(exchange(kind, &x, 1, root), 0);
@@ -82,12 +99,14 @@ static tin_tensor *new_output(tn_exchange_kind kind, tin_tensor *input) {
 static bool call_exchange(tn_exchange_kind kind, tin_tensor **arguments, int count, int root) {
   static int64_t serial;
   int n_arguments = 2 * count + N_INTEGERS;
+  bool with_nccl = uses_nccl(arguments[0]);
+  if (with_nccl && tn_nccl_load() != TIN_OK) return false;
   arguments[n_arguments - 2] = tin_from_dim(tin_bind(tin_variable("collective", 0, SERIALS - 1), serial++ % SERIALS));
   arguments[n_arguments - 1] = tin_int(root);
   tn_callee *callee = tn_callee_new(TN_CALL_CUSTOM, tn_exchange_name(kind), n_arguments);
   if (!callee) return false;
   for (int i = 0; i < count; i++) callee->written[count + i] = true;
-  callee->runtime.custom = tn_ref(kernel_for(kind));
+  callee->runtime.custom = tn_ref(kernel_for(kind, with_nccl));
   callee->rule = tn_ref(tn_user_rule_new(differentiate, (void *)((uintptr_t)root * TN_N_EXCHANGES + kind), NULL));
   tn_node *body = tn_sink(NULL, 0);
   return callee->rule && tn_callee_seal(callee, body) && tn_call_kernel(callee, body, arguments);
@@ -102,7 +121,7 @@ static tin_tuple *exchange(tn_exchange_kind kind, tin_tensor *const *inputs, int
     arguments[count + i] = new_output(kind, arguments[i]);
   }
   tn_entry entry = tn_enter();
-  bool called = count == 0 || call_exchange(kind, arguments, count, root);
+  bool called = call_exchange(kind, arguments, count, root);
   tn_leave(entry);
   tin_tuple *outputs = called ? tin_tuple_of(arguments + count, count) : NULL;
   tn_free(arguments);
@@ -122,8 +141,8 @@ tin_tuple *tin_all_reduce_many(tin_tensor *const *tensors, int n_tensors, tin_co
   if (!work) return NULL;
   tin_scope scope = tin_scope_begin();
   for (int i = 0; i < n_tensors; i++) work[i] = summable(tensors[i]);
-  tin_tuple *totals =
-      tin_world_size() > 1 ? exchange(TN_EXCHANGE_ALL_REDUCE, work, n_tensors, 0) : tin_tuple_of(work, n_tensors);
+  tin_tuple *totals = n_tensors > 0 && !is_alone(work[0]) ? exchange(TN_EXCHANGE_ALL_REDUCE, work, n_tensors, 0)
+                                                          : tin_tuple_of(work, n_tensors);
   for (int i = 0; i < n_tensors; i++) work[i] = tin_clone(finished(tin_tuple_get(totals, i), tensors[i], op), NULL);
   tin_tuple *results = tin_tuple_of(work, n_tensors);
   tn_free(work);
@@ -142,7 +161,7 @@ static bool check_real_axis(const char *op, tin_tensor *x, int axis) {
 
 tin_tensor *tin_all_gather(tin_tensor *x, int axis) {
   if (!check_real_axis("all_gather", x, axis)) return NULL;
-  if (tin_world_size() == 1) return tin_clone(x, NULL);
+  if (is_alone(x)) return tin_clone(x, NULL);
   tin_scope scope = tin_scope_begin();
   tin_tensor *stacked = exchange_one(TN_EXCHANGE_ALL_GATHER, tin_transpose(x, 0, axis), 0);
   return tin_scope_return(scope, tin_transpose(tin_flatten(stacked, 0, 1), 0, axis));
@@ -151,7 +170,7 @@ tin_tensor *tin_all_gather(tin_tensor *x, int axis) {
 tin_tensor *tin_reduce_scatter(tin_tensor *x, int axis, tin_collect op) {
   if (!check_real_axis("reduce_scatter", x, axis)) return NULL;
   int ranks = tin_world_size();
-  if (ranks == 1) return tin_all_reduce(x, op);
+  if (is_alone(x)) return tin_all_reduce(x, op);
   tin_dim length = tin_size(x, axis);
   if (tn_dim_is_symbolic(length) || length % ranks != 0)
     return tn_fail(TIN_ERR_VALUE, "reduce_scatter: axis %d of shape %s does not split evenly across %d ranks", axis,
@@ -166,7 +185,7 @@ tin_tensor *tin_broadcast(tin_tensor *x, int root) {
   if (!tn_check_tensor("broadcast", x)) return NULL;
   if (root < 0 || root >= tin_world_size())
     return tn_fail(TIN_ERR_INDEX, "broadcast: there is no rank %d among %d", root, tin_world_size());
-  if (tin_world_size() == 1) return tin_clone(x, NULL);
+  if (is_alone(x)) return tin_clone(x, NULL);
   tin_scope scope = tin_scope_begin();
   return tin_scope_return(scope, exchange_one(TN_EXCHANGE_BROADCAST, x, root));
 }

@@ -24,15 +24,14 @@ static tin_memory memory_of(const tn_step *step, const tin_launch *launch, int p
 
 /* Written arrays are fetched too, since the function may leave parts of them as they are. */
 static tin_status fetch_arrays(tn_arena *arena, const tn_device *device, const tn_step *step, const tin_launch *launch,
-                               tin_host_array *arrays) {
+                               bool in_place, tin_host_array *arrays) {
   for (int i = 0; i < step->n_buffers; i++) {
     const tin_operand *operand = &step->operands[i];
     size_t bytes = tn_operand_bytes(operand);
-    void *data =
-        device->target.host_memory ? tn_host_address(memory_of(step, launch, i)) : tn_arena_alloc(arena, bytes, 1);
+    void *data = in_place ? tn_host_address(memory_of(step, launch, i)) : tn_arena_alloc(arena, bytes, 1);
     if (!data) return TIN_ERR_MEMORY;
     arrays[i] = (tin_host_array){data, operand->dtype, operand->rank, operand->shape, operand->written};
-    if (!device->target.host_memory && bytes > 0)
+    if (!in_place && bytes > 0)
       TN_TRY(device->backend->download(device->handle, data, memory_of(step, launch, i), bytes));
   }
   return TIN_OK;
@@ -45,7 +44,8 @@ static tin_status call_with_arena(tn_arena *arena, const tn_device *device, cons
   int64_t *integers = TN_ARENA_NEW(arena, int64_t, step->n_scalars);
   if (!arrays || !integers) return TIN_ERR_MEMORY;
   for (int i = 0; i < step->n_scalars; i++) integers[i] = launch->scalars[i].i;
-  TN_TRY(fetch_arrays(arena, device, step, launch, arrays));
+  TN_TRY(fetch_arrays(arena, device, step, launch, device->target.host_memory || custom->on_device, arrays));
+  if (custom->on_device) return custom->on_device(custom->context, device->handle, arrays, step->n_buffers, integers);
 
   tin_scope scope = tin_scope_begin();
   tin_status status = custom->function(custom->context, arrays, step->n_buffers, integers, step->n_scalars);

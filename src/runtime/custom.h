@@ -16,6 +16,9 @@ struct tin_custom {
   TN_LIST(tn_custom_source) sources;
   tin_host_function function;
   void *context;
+  /* The library's own kernels may set this, to run in place of `function` on the device's addresses, with no copies. */
+  tin_status (*on_device)(void *context, void *device, const tin_host_array *arrays, int n_arrays,
+                          const int64_t *integers);
 };
 
 /* Sets `*source` to the kernel's text for `device`, or to NULL if its host function is to run instead. */

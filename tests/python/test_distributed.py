@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tinsmith import Tensor, distributed
+from tinsmith import Device, Tensor, distributed
 
 PROGRAM = Path(__file__).with_name("ranks_program.py")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_parallel.py"
@@ -48,6 +48,13 @@ def test_a_process_alone_is_a_job_of_one():
 def test_every_rank_finishes(ranks, name):
     result = launch(ranks, sys.executable, PROGRAM, name)
     assert (result.returncode, result.stdout.count("done")) == (0, ranks), result.stderr
+
+
+@pytest.mark.skipif("CUDA" not in Device.get_available_devices(), reason="needs a CUDA device, and NCCL")
+def test_nccl_with_one_rank():
+    environment = {**os.environ, "DEV": "CUDA", "NCCL": "2"}
+    result = subprocess.run([sys.executable, PROGRAM, "collectives"], env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count("done")) == (0, 1), result.stderr
 
 
 def test_a_killed_rank_ends_the_job():

@@ -1,0 +1,43 @@
+/* Exchanges of arrays between the job's processes: of host memory on MPI, and of a GPU's on NCCL. */
+#ifndef TN_COLLECTIVE_EXCHANGE_H
+#define TN_COLLECTIVE_EXCHANGE_H
+
+#include "tinsmith/custom.h"
+
+typedef enum tn_exchange_kind {
+  TN_EXCHANGE_LEAVE, /* what a process says as it exits */
+  TN_EXCHANGE_ALL_REDUCE,
+  TN_EXCHANGE_ALL_GATHER,     /* the output has one more axis in front, for the ranks */
+  TN_EXCHANGE_REDUCE_SCATTER, /* the input has */
+  TN_EXCHANGE_BROADCAST,
+  TN_N_EXCHANGES
+} tn_exchange_kind;
+
+typedef struct tn_exchange {
+  tn_exchange_kind kind;
+  int64_t serial; /* how many collectives this rank built before this one */
+  int root;
+  int count;
+  const tin_host_array *inputs, *outputs; /* those of a sum are float32, float64 or int64 */
+  void *gpu;                              /* the CUDA device whose memory the arrays are, or NULL for the host's */
+} tn_exchange;
+
+/* A sum sends numbers, and anything else bytes. The count is that of one rank's share. */
+typedef struct tn_wire_format {
+  enum { TN_WIRE_BYTE, TN_WIRE_INT64, TN_WIRE_FLOAT32, TN_WIRE_FLOAT64 } type;
+  int64_t count;
+} tn_wire_format;
+tn_wire_format tn_exchange_format(const tn_exchange *exchange, int position);
+
+const char *tn_exchange_name(tn_exchange_kind kind);
+/* Checks that all ranks ask for the same, then does it. */
+tin_status tn_exchange_run(const tn_exchange *exchange);
+
+/* Call this under the library's lock, before building an exchange with a `gpu`. */
+tin_status tn_nccl_load(void);
+/* For tn_exchange_run, once the ranks agree. */
+tin_status tn_nccl_transfer(const tn_exchange *exchange);
+/* For that in turn: copies rank 0's `data` to the other ranks. */
+tin_status tn_mpi_tell_all(void *data, int bytes);
+
+#endif
