@@ -159,15 +159,21 @@ static bool match_elements(const tn_value *known, const tn_point *known_point, c
   return true;
 }
 
+static bool is_complete(tn_scheduler *s, const tn_point *point, int rank) {
+  for (int i = 0; i < rank; i++) s->failed |= !point->at[i];
+  return !s->failed;
+}
+
 /* The point of `v`, or of its operand if it reduces. */
 static bool guess_point(tn_scheduler *s, const tn_group *g, tn_value *v, tn_point *point) {
   const tn_node *node = v->reduces ? v->src[0]->node : domain(v);
   s->stamp++;
-  if (v->reduces && follow(s, g, v->src[0], point)) return true;
-  if (is_write(v) && v->src[1]->node->rank == node->rank && follow(s, g, v->src[1], point)) return true;
-  if (!v->reduces && follow_operands(s, g, v, point)) return true;
-  return match_elements(g->frame, &g->frame_point, node, point) ||
-         match_elements(g->first, g->first->point, node, point);
+  bool found = v->reduces    ? follow(s, g, v->src[0], point)
+               : is_write(v) ? v->src[1]->node->rank == node->rank && follow(s, g, v->src[1], point)
+                             : follow_operands(s, g, v, point);
+  found = found || match_elements(g->frame, &g->frame_point, node, point) ||
+          match_elements(g->first, g->first->point, node, point);
+  return found && is_complete(s, point, node->rank);
 }
 
 static bool reads_elsewhere(const tn_nodes *loads, const tn_array *array, const tn_node *address) {
@@ -219,8 +225,7 @@ static work lower_work(tn_lowering *l, tn_value *v, const tn_point *point) {
 static bool conclude(tn_lowering *l, const work *w, int rank) {
   tn_map_free(&l->memo);
   l->s->failed |= !w->expr || !w->gate;
-  for (int i = 0; i < rank; i++) l->s->failed |= !w->point.at[i];
-  return !l->s->failed && !l->mismatch;
+  return is_complete(l->s, &w->point, rank) && !l->mismatch;
 }
 
 static void commit(tn_lowering *l, tn_value *v, const work *w) {

@@ -22,7 +22,9 @@ static tn_node *across(tin_op op, tn_node *x, int64_t arg) { return tn_apply(op,
 static bool same_element(const tn_point *a, const tn_point *b, const tn_node *node) {
   int i = 0;
   while (i < node->rank && a->at[i] == b->at[i]) i++;
-  return i == node->rank || tn_flatten(a, node->shape, node->rank) == tn_flatten(b, node->shape, node->rank);
+  if (i == node->rank) return true;
+  const tn_node *flat = tn_flatten(a, node->shape, node->rank);
+  return flat && flat == tn_flatten(b, node->shape, node->rank);
 }
 
 static tn_node *read_stored(tn_lowering *l, tn_value *v, const tn_point *point) {
