@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-import os as _os, sys as _sys  # noqa
-
-_sys.setdlopenflags(_os.RTLD_LAZY)
-from . import _core
-
-_sys.setdlopenflags(_os.RTLD_NOW)
-from . import nn
+from . import _core, nn
 from .context import Context, getenv
 from .custom import CustomKernel
 from .device import Device, GlobalCounters

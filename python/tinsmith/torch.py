@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from .aten import TABLE
+from .aten.attention import attention_or
 from .aten.eager import Eager, functional_form, is_in_place, layout_order, upload
 from .aten.fallback import fallback_counts
 from .aten.storage import Cell, Shape, dense_strides, pending
@@ -150,7 +151,7 @@ LEFT_TO_PYTORCH = {aten._unsafe_view, aten.empty_like, aten.empty_permuted, aten
 
 def served_directly() -> list[Any]:
     """The table's ops and their in-place forms. Others arrive by the fallback, after PyTorch has made their output."""
-    ops = [op for op in TABLE if not op.is_view]
+    ops = [op for op in TABLE if op.namespace == "aten" and not op.is_view]
     for name in {op.overloadpacket.__name__ for op in ops}:
         packet = getattr(aten, f"{name}_", None)
         in_place = [
@@ -190,6 +191,11 @@ def register() -> list[torch.library.Library]:
         takes_device = any(argument.name == "device" for argument in op._schema.arguments)
         ops.impl(op, checked(eager.kernel(op)) if takes_device else eager.kernel(op), "PrivateUse1")
     everything.fallback(lambda op, *args, **kwargs: eager.kernel(op)(*args, **kwargs), "PrivateUse1")
+
+    attention = aten.scaled_dot_product_attention.default
+    spelled_out = functools.partial(attention._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        ops.impl(attention, functools.partial(attention_or, spelled_out), key)
 
     # Without this, Module.to("tiny") would replace Parameters, and so untie shared weights.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):

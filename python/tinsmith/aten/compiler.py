@@ -15,11 +15,14 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_map_only
 
 from .. import _core
 from ..engine.jit import TinyJit
 from ..tensor import Tensor
+from .attention import attention_or
 from .draws import DRAWING, Draws, new_key
 from .fallback import CPU_FALLBACK, fallback_counts
 from .storage import Window, stride_order, view_of
@@ -193,7 +196,17 @@ def to_table_argument(device: str | None, value: Any) -> Any:
 
 def backend(module: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """What `torch.compile(backend="tinsmith")` finds."""
-    return aot_autograd(fw_compiler=CompiledGraph, decompositions=functional_decompositions())(module, example_inputs)
+    for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+        node.target = attention
+    module.recompile()
+    with sdpa_kernel(SDPBackend.MATH):
+        return aot_autograd(fw_compiler=CompiledGraph, decompositions=functional_decompositions())(
+            module, example_inputs
+        )
+
+
+def attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return attention_or(scaled_dot_product_attention, *args, **kwargs)
 
 
 @functools.cache

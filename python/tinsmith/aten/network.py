@@ -1,4 +1,4 @@
-"""Convolutions, pools, normalisations, attention and losses, forward and backward."""
+"""Convolutions, pools, normalisations and losses, forward and backward."""
 
 from __future__ import annotations
 
@@ -191,39 +191,6 @@ def layer_norm_backward(
     results = [(scaled - through_statistics) * invstd, (gradient * normalised).sum(outer), gradient.sum(outer)]
     owners = (x, weight, bias)
     return wanted([None if owner is None else to_type(each, owner.dtype) for each, owner in zip(results, owners)], mask)
-
-
-# Attention. The backward op needs no logsumexp, so that is computed only if somebody reads it.
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: float | None) -> Tensor:
-    return query.scaled_dot_product_attention(key, value, mask, 0.0, causal, key.shape[-3] != query.shape[-3], scale)
-
-
-@op("_scaled_dot_product_flash_attention_for_cpu")
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout: float = 0.0,
-    causal: bool = False,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    keys = widened(key).repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
-    scores = widened(query) @ keys.transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if causal:
-        scores = scores.const_like(True, "bool").tril().where(scores, -math.inf)
-    scores = scores if attn_mask is None else scores + attn_mask
-    return attend(query, key, value, causal, attn_mask, scale), scores.logsumexp(-1)
-
-
-@op("_scaled_dot_product_flash_attention_for_cpu_backward")
-def attention_backward(
-    gradient: Tensor, *operands: Any, attn_mask: Tensor | None = None, scale: float | None = None
-) -> tuple[Tensor, ...]:
-    query, key, value, _result, _logsumexp, _dropout, causal = operands
-    return tuple(adjoint(lambda q, k, v: attend(q, k, v, causal, attn_mask, scale), gradient, query, key, value))
 
 
 # Losses. The classes are axis 1, or the only one.
