@@ -75,6 +75,24 @@ static void through_sorts_writes_and_copies(void **state) {
   fail_each_allocation(use_the_other_kinds);
 }
 
+static tin_status use_two_devices(double *result) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *x = tin_from_data((const float[]){3, 1, 2, 8, 6, 7, 5, 4}, TIN_DIMS(2, 4), TIN_FLOAT32, NULL);
+  tin_tensor *rows = tin_shard(x, "INTERP,INTERP:1", 0), *columns = tin_shard(x, "INTERP,INTERP:1", 1);
+  tin_tensor *written = tin_assign(tin_narrow(rows, 0, 1, 1), tin_max(columns, TIN_INTS(0), TIN_KEEP_DIMS));
+  tin_tensor *total =
+      tin_add(tin_matmul(rows, tin_permute(columns, TIN_INTS(1, 0))), tin_sum(written, TIN_ALL_AXES, TIN_DROP_DIMS));
+  tin_status status = tin_item_float(tin_sum(total, TIN_ALL_AXES, TIN_DROP_DIMS), result);
+  tin_scope_end(scope);
+  return status;
+}
+
+static void through_sharding(void **state) {
+  (void)state;
+  assert_int_equal(tin_device_set_default("INTERP"), TIN_OK);
+  fail_each_allocation(use_two_devices);
+}
+
 static tin_status compile_a_product(double *result) {
   tin_scope scope = tin_scope_begin();
   tin_tensor *x = tin_from_data((const float[]){3, 1, 2, 8, 6, 7}, TIN_DIMS(2, 3), TIN_FLOAT32, NULL);
@@ -93,6 +111,7 @@ static void through_the_compiler(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(through_sorts_writes_and_copies),
-                                     cmocka_unit_test(through_training), cmocka_unit_test(through_the_compiler)};
+                                     cmocka_unit_test(through_sharding), cmocka_unit_test(through_training),
+                                     cmocka_unit_test(through_the_compiler)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
