@@ -25,7 +25,8 @@ typedef struct watch {
   TN_LIST(first_use) uses;     /* one for each input */
   TN_LIST(void *) held;
   tn_map input_of_handle, input_of_storage, record_of_storage; /* positions, plus 1 */
-  tn_map placeholders;                                         /* from each input variable to its SCALAR */
+  tn_map place_of_version; /* of its first buffer, plus 1, by the version's serial */
+  tn_map placeholders;     /* from each input variable to its SCALAR */
 } watch;
 
 static _Thread_local watch *current;
@@ -92,9 +93,17 @@ static tn_node *form_of(const tn_node *base) {
 
 static tn_node *view_form(tin_tensor *x) { return tn_view_over(tn_peek(x), form_of(x->storage->node), false); }
 
-static bool add_places(watch *w, tn_version *version, int leaf) {
-  version->capture = w->serial;
-  version->capture_slot = w->recording->places.count;
+static int place_of(const watch *w, const tn_version *version) {
+  return position_in(&w->place_of_version, (const void *)(intptr_t)version->serial);
+}
+
+static bool set_place(watch *w, const tn_version *version, int place) {
+  return set_position(&w->place_of_version, (const void *)(intptr_t)version->serial, place);
+}
+
+/* For memory that is there before a replay starts: that of the input trace's `leaf`, or for -1 the same every time. */
+static bool add_places(watch *w, const tn_version *version, int leaf) {
+  if (!set_place(w, version, w->recording->places.count)) return false;
   for (int part = 0; part < version->n_buffers; part++) {
     tn_place_record place = {.leaf = leaf, .part = part, .last_step = INT32_MAX};
     if (leaf < 0 && !(place.fixed = hold_for_replay(w->recording, version->buffers[part]))) return false;
@@ -167,8 +176,8 @@ static bool record_slots(watch *w, const tn_job *job, int first_result_slot, int
   int slot = 0;
   for (int i = 0; i < job->trace.leaves.count; i++) {
     tn_version *version = tn_version_of(job->trace.leaves.at[i]);
-    if (version->capture != w->serial && !add_places(w, version, -1)) return false;
-    for (int part = 0; part < version->n_buffers; part++) slots[slot++] = version->capture_slot + part;
+    if (place_of(w, version) < 0 && !add_places(w, version, -1)) return false;
+    for (int part = 0; part < version->n_buffers; part++) slots[slot++] = place_of(w, version) + part;
   }
   w->n_places_before_results = recording->places.count;
   for (slot = first_result_slot; slot < job->slots.count; slot++) {
@@ -195,7 +204,7 @@ static bool record_job(watch *w, const tn_job *job, tn_plan *plan, int first_res
     step.scalars[i] = (tn_scalar_record){variable, job->scalars.at[i]};
   }
   for (int i = 0; i < job->targets.count; i++) {
-    int leaf = recording->places.at[tn_version_of(job->targets.at[i])->capture_slot].leaf;
+    int leaf = recording->places.at[place_of(w, tn_version_of(job->targets.at[i]))].leaf;
     if (leaf >= 0 && !RECORD(recording, written_leaves, leaf)) return false;
   }
   return RECORD(recording, steps, step);
@@ -211,13 +220,18 @@ bool tn_capture_record(const tn_job *job, tn_plan *plan, int first_result_slot) 
 void tn_capture_conclude(const tn_job *job, bool succeeded) {
   watch *w = current;
   if (!w || !w->records) return;
-  w->broken |= !succeeded;
+  for (int i = 0; succeeded && i < job->effects.count; i++) {
+    tn_version *target = tn_version_of(job->targets.at[i]);
+    succeeded = set_place(w, tn_version_of(job->effects.at[i]), place_of(w, target));
+    /* A replay could not compute an input again from how it came about this time. */
+    if (target->serial < w->start) tn_version_forget(target);
+  }
   for (int i = 0, place = w->n_places_before_results; succeeded && i < job->results.count; i++) {
-    tn_version *version = tn_version_of(job->results.at[i]);
-    version->capture = w->serial;
-    version->capture_slot = place;
+    const tn_version *version = tn_version_of(job->results.at[i]);
+    succeeded = set_place(w, version, place);
     place += version->n_buffers;
   }
+  w->broken |= !succeeded;
 }
 
 /* What the function leaves behind. */
@@ -288,8 +302,8 @@ static int record_storage(watch *w, tn_storage *storage) {
   if (input < 0 || was_written(&w->uses.at[input])) {
     if (!(record.form = generalized(w, form_of(storage->node)))) return -1;
     if (tn_is_computed(version)) {
-      if (version->capture != w->serial && !add_places(w, version, -1)) return -1;
-      record.place = version->capture_slot;
+      if (place_of(w, version) < 0 && !add_places(w, version, -1)) return -1;
+      record.place = place_of(w, version);
       for (int part = 0; part < version->n_buffers; part++)
         w->recording->places.at[record.place + part].last_step = INT32_MAX;
     }
@@ -363,15 +377,20 @@ static bool update_arguments(const watch *w, tin_tensor *const *arguments) {
 
 static tin_tuple *run_watched(watch *w, tin_function function, void *context, tin_tensor *const *arguments, int count) {
   tin_tensor **stand_ins = TN_SCRATCH(tin_tensor *, count);
-  if (!stand_ins) return NULL;
+  bool *retained = TN_SCRATCH(bool, count);
+  if (!stand_ins || !retained) return NULL;
   for (int i = 0; i < count; i++)
     if (!(stand_ins[i] = make_stand_in(w, arguments, stand_ins, i))) return NULL;
-  for (int i = 0; i < count; i++) stand_ins[i]->object.retains += arguments[i]->object.retains > 0;
+  for (int i = 0; i < count; i++)
+    if ((retained[i] = arguments[i]->object.retains > 0)) tin_retain(stand_ins[i]);
   tin_tuple *results = tn_run_function("jit", function, context, stand_ins, count);
-  for (int i = 0; i < count; i++) stand_ins[i]->object.retains -= arguments[i]->object.retains > 0;
+  for (int i = 0; i < count; i++)
+    if (retained[i]) tin_release(stand_ins[i]);
 
   if (!results || !flush(w, results)) return NULL;
-  if (w->broken) return tn_fail(TIN_ERR_STATE, "jit: the function went on after a failure, so it cannot be replayed");
+  if (w->broken)
+    return tn_fail(tin_error_kind() == TIN_ERR_MEMORY ? TIN_ERR_MEMORY : TIN_ERR_STATE,
+                   "jit: the function went on after a failure, so it cannot be replayed");
   return (!w->records || record_outcomes(w, results)) && update_arguments(w, arguments) ? results : NULL;
 }
 
@@ -387,7 +406,8 @@ static void free_watch(watch *w) {
   tn_free(w->held.at);
   tn_free(w->uses.at);
   tn_trace_free(&w->inputs);
-  tn_map *maps[] = {&w->input_of_handle, &w->input_of_storage, &w->record_of_storage, &w->placeholders};
+  tn_map *maps[] = {&w->input_of_handle, &w->input_of_storage, &w->record_of_storage, &w->place_of_version,
+                    &w->placeholders};
   for (int i = 0; i < TN_COUNT(maps); i++) tn_map_free(maps[i]);
 }
 

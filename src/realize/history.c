@@ -32,7 +32,7 @@ void tn_keep_for_history(const tn_job *job) {
   /* The gradient of a dropout draws its mask again, from the counter as it was. */
   for (int i = 0; i < job->targets.count; i++)
     if (tn_version_of(job->targets.at[i])->kept) tn_version_of(job->targets.at[i])->role |= TN_ROLE_STORED;
-  if (job->is_read && job->targets.count > 0) keep_operands_of_writes(job);
+  if (job->purpose == TN_TO_READ && job->targets.count > 0) keep_operands_of_writes(job);
 }
 
 static bool is_spent(const tn_node *node) {

@@ -125,10 +125,10 @@ static bool list_results(tn_job *job, const tn_nodes *nodes) {
   return true;
 }
 
-static bool choose_outputs(tn_job *job, tn_node *const *nodes, int n_nodes, bool with_readers) {
+static bool choose_outputs(tn_job *job, bool with_readers) {
   bool ok = true;
-  for (int i = 0; ok && i < n_nodes; i++)
-    if (!tn_is_computed(tn_version_of(nodes[i]))) ok = want(job, nodes[i]);
+  for (int i = 0; ok && i < job->n_wanted; i++)
+    if (!tn_is_computed(tn_version_of(job->wanted[i]))) ok = want(job, job->wanted[i]);
   for (bool grew = true; ok && grew;) {
     grew = false;
     ok = assign_roles(job) && (job->effects.count == 0 || !with_readers || settle_readers(job, &grew));
@@ -175,8 +175,6 @@ static bool commit_effect(tn_version *effect, tn_version *target) {
     trained |= earlier->differentiated;
   }
   tn_version_fill(effect, target->buffers, target->stored);
-  effect->capture = target->capture;
-  effect->capture_slot = target->capture_slot;
   tn_version_vacate(target);
   return trained;
 }
@@ -193,6 +191,8 @@ static void commit(tn_job *job, int first_result_slot) {
   }
   for (int i = 0; i < job->trace.pending.count; i++) tn_version_of(job->trace.pending.at[i])->evaluated = true;
   for (int i = 0; i < job->dropped.count; i++) tn_version_forget(tn_version_of(job->dropped.at[i]));
+  for (int i = 0; job->purpose == TN_TO_REALIZE && i < job->n_wanted; i++)
+    tn_version_forget(tn_version_of(job->wanted[i]));
   tn_trim_histories(job, trained);
 }
 
@@ -228,19 +228,19 @@ static void clear_job(tn_job *job) {
 
 /* Lazy tensors from before a recording are no part of the function, so those that read what it overwrites are computed
  * by a plan of their own. */
-static tin_status run_outside_readers(tn_job *job, tn_node *const *nodes, int n_nodes) {
+static tin_status run_outside_readers(tn_job *job) {
   bool computed;
-  tin_status status = choose_outputs(job, nodes, n_nodes, false) ? TIN_OK : tn_failure(job->op);
+  tin_status status = choose_outputs(job, false) ? TIN_OK : tn_failure(job->op);
   if (status == TIN_OK) status = tn_run_readers(job->op, &job->targets, tn_capture_start(), &computed);
   clear_job(job);
   return status;
 }
 
 /* Leaves `*done` false if another thread was in the way. */
-static tin_status attempt(tn_job *job, tn_node *const *nodes, int n_nodes, bool *done) {
+static tin_status attempt(tn_job *job, bool *done) {
   *done = true;
-  if (tn_capture_serial()) TN_TRY(run_outside_readers(job, nodes, n_nodes));
-  if (!choose_outputs(job, nodes, n_nodes, true)) return tn_failure(job->op);
+  if (tn_capture_serial()) TN_TRY(run_outside_readers(job));
+  if (!choose_outputs(job, true)) return tn_failure(job->op);
   if (job->trace.obstacle) return tn_trace_explain(job->op, job->trace.obstacle);
   if (job->effects.count + job->results.count == 0) return TIN_OK;
   if (!list_buffers(&job->trace.leaves, &job->slots, true) || !list_buffers(&job->targets, &job->written, false))
@@ -261,8 +261,8 @@ static void free_job(tn_job *job) {
   tn_trace_free(&job->trace);
 }
 
-static tin_status materialize(const char *op, bool is_read, tn_node *const *nodes, int n_nodes) {
-  tn_job job = {.op = op, .is_read = is_read, .default_device = -1};
+static tin_status materialize(const char *op, tn_purpose purpose, tn_node *const *nodes, int n_nodes) {
+  tn_job job = {.op = op, .purpose = purpose, .wanted = nodes, .n_wanted = n_nodes, .default_device = -1};
   bool done = true;
   for (int i = 0; i < n_nodes; i++) {
     if (tn_is_computed(tn_version_of(nodes[i]))) continue;
@@ -274,7 +274,7 @@ static tin_status materialize(const char *op, bool is_read, tn_node *const *node
 
   tin_status status = TIN_OK;
   while (status == TIN_OK && !done) {
-    status = attempt(&job, nodes, n_nodes, &done);
+    status = attempt(&job, &done);
     clear_job(&job);
   }
   free_job(&job);
@@ -282,11 +282,11 @@ static tin_status materialize(const char *op, bool is_read, tn_node *const *node
 }
 
 tin_status tn_materialize(const char *op, tn_node *const *nodes, int n_nodes) {
-  return materialize(op, false, nodes, n_nodes);
+  return materialize(op, TN_TO_COMPUTE, nodes, n_nodes);
 }
 
 tin_status tn_materialize_for_read(const char *op, tn_node *const *nodes, int n_nodes) {
-  return materialize(op, true, nodes, n_nodes);
+  return materialize(op, TN_TO_READ, nodes, n_nodes);
 }
 
 static tin_status realize(tin_tensor *const *tensors, int n_tensors) {
@@ -303,7 +303,7 @@ static tin_status realize(tin_tensor *const *tensors, int n_tensors) {
     if (tn_version_of(node)->constant || (!node->placement && tn_index_of(tensors[i]))) continue;
     if (!(nodes[n_nodes++] = tn_to_pool(tn_ref(node)))) return tn_failure("realize");
   }
-  TN_TRY(tn_materialize("realize", nodes, n_nodes));
+  TN_TRY(materialize("realize", TN_TO_REALIZE, nodes, n_nodes));
   for (int i = 0; i < n_nodes; i++) {
     tn_version_forget(tn_version_of(nodes[i]));
     tn_version_of(nodes[i])->history_cut = false;

@@ -32,10 +32,14 @@ enum {
 
 typedef TN_LIST(tn_buffer *) tn_buffers;
 
+typedef enum tn_purpose { TN_TO_COMPUTE, TN_TO_READ, TN_TO_REALIZE } tn_purpose;
+
 /* Its lists of nodes hold BUFFER nodes. */
 typedef struct tn_job {
   const char *op;
-  bool is_read;
+  tn_purpose purpose;
+  tn_node *const *wanted;
+  int n_wanted;
   tn_trace trace;
   tn_nodes effects;   /* the last write to each memory */
   tn_nodes targets;   /* for each of those, the leaf that has the memory now */

@@ -173,6 +173,9 @@ static tin_tuple *make_handles(replay *r) {
 
 static tin_status run_steps(replay *r, tin_tuple **results) {
   tin_status status = prepare_storages(r) ? TIN_OK : tn_failure("jit");
+  /* The new gradients can then take the memory of the old. */
+  for (int i = 0; status == TIN_OK && i < r->recording->inputs.count; i++)
+    if (r->recording->inputs.at[i].gradient_becomes != TN_UNCHANGED) tn_store_grad(r->inputs[i], NULL);
   bool launched = false;
   for (int i = 0; status == TIN_OK && i < r->recording->steps.count; i++) status = run_step(r, i, &launched);
   if (status != TIN_OK) {

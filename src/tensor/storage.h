@@ -47,8 +47,6 @@ struct tn_version {
   size_t history_bytes; /* and about how much memory that holds */
 
   uint8_t role;     /* scratch for the one realize that is being planned */
-  int64_t capture;  /* the recording that knows its buffers, */
-  int capture_slot; /* and by which number */
   tin_dtype stored; /* the dtype in the buffers, which is never weak */
   int n_buffers;    /* one for each device */
   tn_buffer *buffers[];

@@ -38,9 +38,14 @@ static bool passes_gradient(const tape *t, const tn_node *node) {
   return carries_gradient(node) && node->op != TIN_OP_DETACH && !tn_map_get(&t->ends, node);
 }
 
+/* Under the JIT an input that is computed has no past, since a replay gets only its values. */
+static tn_node *history_of(const tn_version *version) {
+  return tn_is_computed(version) && version->serial < tn_capture_start() ? NULL : version->expression;
+}
+
 static tn_node *operand(const tn_node *node, int i) {
   const tn_version *version = tn_version_of(node);
-  if (version) return i == 0 ? version->expression : NULL;
+  if (version) return i == 0 ? history_of(version) : NULL;
   i += node->op == TIN_OP_CALL;
   return i < node->n_src ? node->src[i] : NULL;
 }
@@ -59,7 +64,7 @@ static bool is_pass_through(const tn_node *node) {
 /* Whether the history that was cut from `node` may have led to a target. */
 static bool hides_targets(const tape *t, const tn_node *node) {
   const tn_version *version = tn_version_of(node);
-  return version && version->history_cut && version->serial > t->oldest_target;
+  return version && version->history_cut && version->serial > TN_MAX(t->oldest_target, tn_capture_start());
 }
 
 static void mark_paths(tape *t) {
@@ -119,7 +124,7 @@ static bool pass_back(tape *t, tn_node *node, tn_node *y, tn_node *g) {
                      "gradient: a tensor of shape %s comes from a long chain of values that were read one by one, and "
                      "its history was too large to keep. Detach or realize it, or read the values after the gradient",
                      tn_shape_text(node->shape, node->rank).text);
-    if (!version->expression) return true;
+    if (!history_of(version)) return true;
     record *defining = record_of(t, version->expression);
     if (!defining->holder || tn_is_computed(version)) defining->holder = y;
     return contribute(t, version->expression, g);

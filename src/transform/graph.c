@@ -106,7 +106,7 @@ tin_op tin_node_op(tin_tensor *node) {
 static tin_tuple *wrap_all(tn_node *const *nodes, int count) {
   tin_scope scope = tin_scope_begin();
   tin_tensor **tensors = TN_SCRATCH(tin_tensor *, count);
-  for (int i = 0; tensors && i < count; i++) tensors[i] = wrap(nodes[i], false);
+  for (int i = 0; tensors && i < count; i++) tensors[i] = wrap(nodes[i], true);
   return tin_scope_return(scope, tensors ? tin_tuple_of(tensors, count) : NULL);
 }
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tinsmith import Context, Tensor, _core, nn
+from tinsmith import Context, Tensor, TinyJit, _core, nn
 
 
 def test_a_dropout_that_was_read_has_the_same_mask_backward():
@@ -80,3 +80,17 @@ def test_weights_that_were_never_realized_are_drawn_at_most_twice():
     results = [(x @ weight).tolist() for _ in range(3)]
     assert weight.uop.is_realized
     np.testing.assert_allclose(results[0], results[2], rtol=1e-5)
+
+
+def test_gradients_stop_at_the_arguments_of_a_jit():
+    outside, inside = Tensor([1.0, 1.0]), Tensor([1.0, 1.0])
+
+    @TinyJit
+    def step(x):
+        inside.grad = None
+        return (x * inside).sum().backward()
+
+    for k in range(5):
+        step(outside * Tensor([k, 1.0]))
+        assert inside.grad.tolist() == [k, 1]
+    assert outside.grad is None and step.replays == 3

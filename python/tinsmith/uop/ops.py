@@ -122,11 +122,21 @@ class UOp(_core.Handle):
         return None if axis < 0 else axis
 
     @property
-    def is_realized(self) -> bool:
+    def base(self) -> UOp:
+        """The node that this is a view of, or else this one."""
         node = self
         while Ops.RESHAPE <= node.op <= Ops.STRIDED or node.op is Ops.DETACH:
             node = node.src[0]
-        return node.op is Ops.BUFFER
+        return node
+
+    @property
+    def is_realized(self) -> bool:
+        return self.base.op is Ops.BUFFER
+
+    @property
+    def realized(self) -> Buffer | None:
+        """`buffer`, once it holds its values."""
+        return self.buffer if self.is_realized else None
 
     def toposort(self, enter_calls: bool = True) -> dict[UOp, None]:
         """Every node that this one reaches, once, operands first."""
@@ -151,6 +161,11 @@ class UOp(_core.Handle):
         if "_hash" not in vars(self):  # a node's identity changes when it is computed
             self._hash = _core.node_id(self)
         return self._hash
+
+    def __deepcopy__(self, memo: Any = None) -> UOp:
+        return self
+
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         name = _core.node_name(self) or ""
@@ -230,7 +245,8 @@ def node_rule(grad_fxn: Callable[..., Any] | None, n_results: int) -> Callable[.
     def rule(*tensors: _core.Handle) -> list[Any]:
         nodes = [as_node(tensor) for tensor in tensors]
         n_inputs = len(nodes) - 2 * n_results
-        gradients = grad_fxn(*nodes[:n_results], _core.node_call(nodes[-1]))
+        call = _core.node_call(nodes[-1])
+        gradients = grad_fxn(nodes[0], call) if n_results == 1 else grad_fxn(*nodes[:n_results], call=call)
         gradients = [gradients] if isinstance(gradients, _core.Handle) else list(gradients)
         # A rule may list every argument of the call, with None for its outputs.
         while len(gradients) > n_inputs and gradients[-1] is None:
