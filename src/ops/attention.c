@@ -101,7 +101,9 @@ static void backward_body(tn_named_operands *call) {
   differentiate(&a, call->inputs + MASK + a.masked, NULL, call->outputs);
 }
 
-static const tn_named_op attention_backward = {"attention_backward", backward_body, NULL};
+enum { BATCH_AND_HEADS = 1 << 0 | 1 << 1 };
+
+static const tn_named_op attention_backward = {"attention_backward", backward_body, NULL, BATCH_AND_HEADS};
 
 /* Sums `gradient` over the axes along which `x` was broadcast. */
 static tin_tensor *sum_to_shape(tin_tensor *gradient, tin_tensor *x) {
@@ -132,7 +134,7 @@ static void attention_gradient(const tn_named_operands *call, tin_tensor *const 
     if (wanted[i]) input_gradients[i] = gradients[i];
 }
 
-static const tn_named_op attention_forward = {"attention", attention_body, attention_gradient};
+static const tn_named_op attention_forward = {"attention", attention_body, attention_gradient, BATCH_AND_HEADS};
 
 /* `x` with at least one axis before its heads. */
 static tin_tensor *with_batch(tin_tensor *x) {

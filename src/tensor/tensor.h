@@ -79,6 +79,9 @@ typedef struct tn_named_op {
    * is NULL, the body is differentiated. */
   void (*gradient)(const tn_named_operands *call, tin_tensor *const *output_gradients, const bool *wanted,
                    tin_tensor **input_gradients);
+  /* A mask of the axes, the same in every operand, along which equal parts can be computed apart, as a batch can. An
+   * input may be broadcast along them. */
+  uint32_t separable_axes;
 } tn_named_op;
 
 /* Sets `outputs`, to NULL after a failure. A back end sees the inputs and then the outputs as its operands. */

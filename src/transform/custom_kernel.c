@@ -114,8 +114,6 @@ static bool list_arguments(const tn_custom_kernel *kernel, tin_tensor *const *gi
     tin_tensor *x = given[i];
     if (tn_is_index_argument(x) && i < kernel->n_written)
       return tn_fail(TIN_ERR_VALUE, "%s writes argument %d, which is a number", kernel->custom.name, i);
-    if (x->placement && x->placement->n_devices > 1)
-      return tn_fail(TIN_ERR_UNSUPPORTED, "%s: a custom kernel runs on one device", kernel->custom.name);
     /* Loops reach integers through their variables, so all that they are given are tensors. */
     if (tn_is_index_argument(x) && kernel->statement) x = tin_cast(x, tn_default_int());
     if (!x || !TN_PUSH(list, x)) return false;

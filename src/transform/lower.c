@@ -30,15 +30,33 @@ static bool is_on_one_device(tn_node *call) {
   return single;
 }
 
+/* Whether each device can run the named call on its own parts of the arguments. */
+static bool is_separable(const tn_node *call) {
+  const tn_callee *callee = tn_callee_of(call);
+  int axis = call->placement->axis;
+  if (axis < 0 || !callee->named || !(callee->named->separable_axes >> axis & 1)) return false;
+  for (int i = 0; i < callee->n_arguments; i++) {
+    const tn_node *argument = call->src[1 + i];
+    bool fits = callee->written[i]
+                    ? argument->placement == call->placement
+                    : argument->shape[axis] == 1 || argument->shape[axis] % call->placement->n_devices == 0;
+    if (!fits) return false;
+  }
+  return true;
+}
+
+/* A call that is split is offered to each device, with the shapes of one part. */
 static bool is_claimed(const tn_node *call) {
+  const tn_placement *placement = call->placement;
   const tn_callee *callee = tn_callee_of(call);
   tin_operand operands[TN_MAX_NAMED_OPERANDS];
   for (int i = 0; i < callee->n_arguments; i++) {
     const tn_node *argument = call->src[1 + i];
     operands[i] = (tin_operand){.dtype = argument->dtype, .rank = argument->rank, .written = callee->written[i]};
     int64_t stride = 1;
-    for (int axis = argument->rank - 1; axis >= 0; stride *= argument->shape[axis--]) {
-      operands[i].shape[axis] = argument->shape[axis];
+    for (int axis = argument->rank - 1; axis >= 0; stride *= operands[i].shape[axis--]) {
+      bool is_split = axis == placement->axis && argument->shape[axis] > 1;
+      operands[i].shape[axis] = argument->shape[axis] / (is_split ? placement->n_devices : 1);
       operands[i].strides[axis] = stride;
     }
   }
@@ -47,7 +65,18 @@ static bool is_claimed(const tn_node *call) {
                         .attributes = callee->runtime.attributes,
                         .n_operands = callee->n_arguments,
                         .operands = operands};
-  return tn_device_claims(call->placement->devices[0], &site);
+  for (int i = 0; i < placement->n_devices; i++)
+    if (!tn_device_claims(placement->devices[i], &site)) return false;
+  return true;
+}
+
+static bool stays_a_call(tn_node *call) {
+  const tn_callee *callee = tn_callee_of(call);
+  if (tn_is_kernel(callee)) return true;
+  if (!call->placement) return false;
+  if (is_separable(call)) return is_claimed(call);
+  return (callee->named ? call->placement->n_devices == 1 && is_claimed(call) : callee->precompile) &&
+         is_on_one_device(call);
 }
 
 static bool is_constant_input(const tn_node *call, int slot) {
@@ -143,9 +172,7 @@ static tn_node *lower_call(lowering *state, tn_node *call) {
   if (tn_is_kernel(callee) && !call->placement)
     return tn_fail(TIN_ERR_VALUE, "%s: none of the kernel's arguments has a device", callee->runtime.call.name);
 
-  bool stays = tn_is_kernel(callee) ||
-               (call->placement && (callee->named ? is_claimed(call) : callee->precompile) && is_on_one_device(call));
-  if (!stays) {
+  if (!stays_a_call(call)) {
     const char *origin = tn_use_origin(call->origin);
     tn_node *values = tn_instantiate(call, call->src + 1);
     tn_use_origin(origin);

@@ -164,28 +164,33 @@ static tn_node *gathered_view(const sharder *s, tn_node *view, int device) {
   return tn_view_over(view, moved(fetch(s, tn_base(view), whole_on(device)), device), true);
 }
 
-static tn_node *local_call(const sharder *s, tn_node *call, int device) {
-  const tn_runtime_call *details = (const tn_runtime_call *)call->payload;
-  if (details->kind != TN_CALL_LOOPS && details->kind != TN_CALL_CUSTOM)
-    return tn_fail(TIN_ERR_UNSUPPORTED, "the call %s cannot run on several devices", details->call.name);
+static bool is_named(const tn_node *call) { return ((const tn_runtime_call *)call->payload)->kind == TN_CALL_NAMED; }
+
+/* A named call comes here only if each device can run it on its own parts. Nothing is known of a user's kernel. */
+static tn_node *local_argument(const sharder *s, const tn_node *call, int i, request wanted) {
+  tn_node *argument = call->src[1 + i];
+  if (is_named(call)) return fetch(s, argument, argument->shape[wanted.axis] > 1 ? wanted : whole_on(wanted.device));
+  bool written = ((const tn_call *)call->payload)->written[i];
+  return written ? gathered_view(s, argument, wanted.device) : fetch(s, argument, whole_on(wanted.device));
+}
+
+static tn_node *local_call(const sharder *s, tn_node *call, request wanted) {
   tn_node **operands = TN_ARENA_NEW(s->arena, tn_node *, call->n_src);
   if (!operands) return NULL;
   operands[0] = call->src[0];
-  for (int i = 1; i < call->n_src; i++) {
-    tn_node *argument = call->src[i];
-    operands[i] =
-        details->call.written[i - 1] ? gathered_view(s, argument, device) : fetch(s, argument, whole_on(device));
-  }
-  return tn_node_make(
-      &(tn_node_spec){TIN_OP_CALL, TIN_VOID, call->n_src, call->n_args, operands, call->args, NULL, call->payload});
+  for (int i = 0; i + 1 < call->n_src; i++) operands[1 + i] = local_argument(s, call, i, wanted);
+  tn_node_spec spec = {TIN_OP_CALL, TIN_VOID,   call->n_src,         call->n_args,
+                       operands,    call->args, only(wanted.device), call->payload};
+  return spec.placement ? tn_node_make(&spec) : NULL;
 }
 
 static tn_node *local_after(const sharder *s, tn_node *after, request wanted) {
   tn_node *base = after->src[0], *write = after->src[1], *own = moved(fetch(s, base, wanted), wanted.device), *done;
   if (write->op == TIN_OP_CALL) {
-    tn_node *call = local_call(s, write, wanted.device);
+    tn_node *call = local_call(s, write, wanted);
     tn_node *edges[] = {call ? tn_base(call->src[1 + after->args[0]]) : NULL, call};
     done = tn_node_make(&(tn_node_spec){TIN_OP_AFTER, TIN_AUTO, 2, after->n_args, edges, after->args});
+    if (is_named(write)) return done;
   } else if (axis_of(write->src[0]) != WHOLE) {
     request in_view = along(wanted, axis_of(write->src[0]));
     return tn_stored(own, fetch(s, write->src[0], in_view), fetch(s, write->src[1], in_view));

@@ -1,9 +1,12 @@
 """Tensors on several devices give what one device gives, and each device holds only its part."""
 
+import re
+
 import numpy as np
 import pytest
 
 from tinsmith import Context, Tensor, TinyJit, Variable, nn
+from tinsmith.uop.ops import KernelInfo, UOp
 
 TWO = ("CPU", "CPU:1")
 THREE = ("CPU", "CPU:1", "CPU:2")
@@ -64,6 +67,31 @@ def test_values_and_gradients_match_one_device(name, devices, axes):
 
     for actual, expected in zip(run(lambda x, axis: x.shard(devices, axis)), run(lambda x, axis: x)):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("axis", "key_heads", "fused"), [(0, 4, True), (1, 2, True), (1, 1, True), (2, 4, False)])
+def test_attention_stays_fused_where_it_is_split_by_batch_or_heads(axis, key_heads, fused, capfd):
+    def run(place):
+        q = place(Tensor(values(2, 4, 16, 8), device="CPU"), axis).realize()
+        k, v = (place(Tensor(values(2, key_heads, 16, 8, seed=i), device="CPU"), None).realize() for i in (1, 2))
+        out = q.scaled_dot_product_attention(k, v, Tensor.arange(16) % 3 != 1, enable_gqa=True)
+        return [t.numpy() for t in (out, *out.square().sum().gradient(q, k, v))]
+
+    expected = run(lambda x, axis: x)
+    with Context(DEBUG=2):
+        actual = run(lambda x, axis: x.shard(TWO, axis))
+    assert bool(re.search(r"^CPU:1 .* attention\b", capfd.readouterr().err, re.MULTILINE)) == fused
+    for got, wanted in zip(actual, expected):
+        np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+def test_a_custom_kernel_sees_whole_tensors():
+    def reverse(out, x):
+        i = UOp.range(4, 0)
+        return out[i].store(x[3 - i].load()).end(i).sink(arg=KernelInfo(name="reverse"))
+
+    x = Tensor([1.0, 2.0, 3.0, 4.0]).shard(TWO, 0)
+    assert x.zeros_like().custom_kernel(x, fxn=reverse)[0].tolist() == [4, 3, 2, 1]
 
 
 def test_a_large_sum_across_three_devices():
