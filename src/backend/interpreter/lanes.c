@@ -76,14 +76,21 @@ TN_INLINE void cast_to(tin_dtype dtype, tin_dtype from, void *out, const void *a
   case TIN_UINT8: apply(TIN_OP_CAST, dtype, TIN_UINT8, out, a, a, count); break;
   case TIN_INT32: apply(TIN_OP_CAST, dtype, TIN_INT32, out, a, a, count); break;
   case TIN_UINT32: apply(TIN_OP_CAST, dtype, TIN_UINT32, out, a, a, count); break;
+  case TIN_UINT64: apply(TIN_OP_CAST, dtype, TIN_UINT64, out, a, a, count); break;
   case TIN_INDEX: apply(TIN_OP_CAST, dtype, TIN_INDEX, out, a, a, count); break;
   default: apply(TIN_OP_CAST, dtype, from, out, a, a, count);
   }
 }
 
 static void cast(tin_dtype dtype, tin_dtype from, void *out, const void *a, int count) {
-  if (dtype == TIN_FLOAT32)
+  if (dtype == TIN_FLOAT32 && from == TIN_FLOAT16)
+    apply(TIN_OP_CAST, TIN_FLOAT32, TIN_FLOAT16, out, a, a, count);
+  else if (dtype == TIN_FLOAT32 && from == TIN_BFLOAT16)
+    apply(TIN_OP_CAST, TIN_FLOAT32, TIN_BFLOAT16, out, a, a, count);
+  else if (dtype == TIN_FLOAT32)
     cast_to(TIN_FLOAT32, from, out, a, count);
+  else if (dtype == TIN_UINT32)
+    cast_to(TIN_UINT32, from, out, a, count);
   else if (dtype == TIN_INDEX)
     cast_to(TIN_INDEX, from, out, a, count);
   else
@@ -257,9 +264,21 @@ TN_INLINE tn_total add_all(tin_op combine, tin_dtype dtype, tn_total total, cons
   return total;
 }
 
+/* Several sums at once, so that each addition need not wait for the one before. */
+static double sum_of_floats(const float *values, int count) {
+  enum { N_SUMS = 8 };
+  double sums[N_SUMS] = {0}, sum = 0;
+  int i = 0;
+  for (; i + N_SUMS <= count; i += N_SUMS)
+    for (int j = 0; j < N_SUMS; j++) sums[j] += values[i + j];
+  for (; i < count; i++) sum += values[i];
+  for (int j = 0; j < N_SUMS; j++) sum += sums[j];
+  return sum;
+}
+
 void tn_totals_add_all(const tin_expr *reduce, tn_total *total, const void *values, int count) {
   if (is_float32(reduce, TIN_OP_ADD))
-    *total = add_all(TIN_OP_ADD, TIN_FLOAT32, *total, values, count);
+    total->value.f += sum_of_floats(values, count);
   else if (is_float32(reduce, TIN_OP_MAX))
     *total = add_all(TIN_OP_MAX, TIN_FLOAT32, *total, values, count);
   else
