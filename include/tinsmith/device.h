@@ -25,6 +25,11 @@ TIN_API tin_status tin_device_synchronize(const char *device);
 /** Gives back the memory that every device keeps for reuse. */
 TIN_API void tin_device_trim(void);
 
+/** Has long computations ask `wants_to_stop` between kernels, on the thread that started them; NULL ends that. On true
+ *  they fail with TIN_ERR_CALLBACK, and their tensors can be computed later. Those that write in place, call a host
+ *  function or replay do not ask, since they could not be taken up again. */
+TIN_API void tin_set_interrupt_check(bool (*wants_to_stop)(void));
+
 /** Work done since the last reset, and memory held now. */
 typedef struct tin_counters {
   int64_t kernels;     /* launches, calls and copies between devices */

@@ -52,6 +52,14 @@ static void *hold_for_replay(tn_recording *recording, void *object) {
 
 #define RECORD(recording, list, ...) TN_ARENA_PUSH(&(recording)->arena, &(recording)->list, __VA_ARGS__)
 
+tin_status tn_run_unwatched(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop) {
+  watch *suspended = current;
+  current = NULL;
+  tin_status status = tn_plan_run(plan, slots, scalars, may_stop);
+  current = suspended;
+  return status;
+}
+
 tin_status tn_materialize_unrecorded(const char *op, tn_node *const *nodes, int n_nodes) {
   watch *suspended = current;
   current = NULL;

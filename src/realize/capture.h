@@ -27,6 +27,8 @@ tin_status tn_capture_refuse_read(const char *op);
 /* A job is about to run `plan`, with its results from `first_result_slot` on; and the job has ended. */
 bool tn_capture_record(const struct tn_job *job, tn_plan *plan, int first_result_slot);
 void tn_capture_conclude(const struct tn_job *job, bool succeeded);
+/* tn_plan_run, with the watch out of the way of any host function that uses the library. */
+tin_status tn_run_unwatched(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop);
 /* tn_materialize, for work that is not the function's. */
 tin_status tn_materialize_unrecorded(const char *op, tn_node *const *nodes, int n_nodes);
 

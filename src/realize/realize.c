@@ -209,8 +209,9 @@ static tin_status run(tn_job *job) {
   int first_result_slot = job->slots.count;
   tn_plan *plan = tn_job_plan(job);
   if (!plan || !allocate_results(job) || !tn_capture_record(job, plan, first_result_slot)) return tn_failure(job->op);
+  bool may_stop = job->effects.count == 0; /* everything is then as lazy as it was */
   tin_status status = tn_plan_prepare(plan, tn_capture_serial() != 0);
-  if (status == TIN_OK && (status = tn_plan_run(plan, job->slots.at, job->scalars.at)) != TIN_OK) {
+  if (status == TIN_OK && (status = tn_run_unwatched(plan, job->slots.at, job->scalars.at, may_stop)) != TIN_OK) {
     invalidate(&job->targets);
     invalidate(&job->effects);
   }

@@ -112,7 +112,7 @@ static tin_status run_step(replay *r, int number, bool *launched) {
 
   TN_TRY(tn_plan_prepare(step->plan, true));
   *launched = true;
-  TN_TRY(tn_plan_run(step->plan, slots, scalars));
+  TN_TRY(tn_plan_run(step->plan, slots, scalars, false));
   for (int i = 0; i < step->n_slots; i++) {
     if (r->recording->places.at[step->slots[i]].last_step != number) continue;
     tn_unref(r->places.at[step->slots[i]]);

@@ -135,6 +135,7 @@ static bool locate(builder *build, int number, tn_location *location) {
 }
 
 static bool begin_action(tn_plan *plan, tn_action action) {
+  plan->calls_host |= action.kind == TN_ACTION_HOST_CALL;
   action.first_location = plan->locations.count;
   action.first_scalar = plan->scalars.count;
   return TN_PUSH(&plan->actions, action);

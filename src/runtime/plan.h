@@ -36,7 +36,8 @@ struct tn_plan {
   TN_LIST(int) uses;              /* how many actions launch each */
   TN_LIST(void *) held;           /* the objects that all of these point into */
 
-  bool brief;        /* so quick that letting go of the lock would cost more than it gains */
+  bool brief; /* so quick that letting go of the lock would cost more than it gains */
+  bool calls_host;
   bool all_compiled; /* no program will change again */
   int64_t runs;
   struct tn_frame *idle_frame;

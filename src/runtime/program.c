@@ -17,7 +17,6 @@ enum {
 };
 
 static tn_map programs_by_key; /* holds no references */
-static bool no_compiler;
 
 void tn_digest_options(tn_digest *digest) {
   static const tn_option_id options[] = {
@@ -128,12 +127,8 @@ tn_program *tn_program_for(tn_schedule *schedule, const tn_step *step, const cha
 
 /* Compiling. */
 
-static bool falls_to_interpreter(const tn_program *program) {
-  return no_compiler && program->device->can_interpret && program->job.kernel;
-}
-
 static bool is_due(const tn_program *program, int uses, int64_t threshold) {
-  if (program->compiled || !program->may_compile || falls_to_interpreter(program)) return false;
+  if (program->compiled || !program->may_compile) return false;
   return !program->may_interpret || (double)program->work + (double)program->cost * uses >= (double)threshold;
 }
 
@@ -165,11 +160,16 @@ static tin_status compile_batch(tn_device *device, tn_program *const *batch, int
   return status;
 }
 
-static tin_status go_on_without_compiler(tn_program *const *batch, int count) {
+/* A compiler that is there may still be of no use: without the C library's files, say, or a folder to work in. Whoever
+ * asked for compiled code with INTERPRET=0 hears of that as an error. */
+static tin_status go_on_interpreting(tin_status failure, tn_program *const *batch, int count) {
+  static bool warned;
+  if (failure == TIN_ERR_MEMORY) return failure;
   for (int i = 0; i < count; i++)
-    if (!batch[i]->job.kernel) return TIN_ERR_UNSUPPORTED;
-  if (!no_compiler) tn_log("tinsmith: %s; kernels will be interpreted, which is slow", tin_error_message());
-  no_compiler = true;
+    if (!batch[i]->job.kernel || (!batch[i]->may_interpret && failure != TIN_ERR_UNSUPPORTED)) return failure;
+  for (int i = 0; i < count; i++) batch[i]->may_compile = false;
+  if (!warned) tn_log("tinsmith: kernels will be interpreted, which is slow: %s", tin_error_message());
+  warned = true;
   tin_error_clear();
   return TIN_OK;
 }
@@ -183,7 +183,7 @@ static tin_status compile_due_on(tn_device *device, tn_program *const *programs,
     if (programs[i]->device == device && is_due(programs[i], uses[i], threshold)) batch[size++] = programs[i];
 
   tin_status status = compile_batch(device, batch, size);
-  if (status == TIN_ERR_UNSUPPORTED && device->can_interpret) status = go_on_without_compiler(batch, size);
+  if (status != TIN_OK && device->can_interpret) status = go_on_interpreting(status, batch, size);
   tn_free(batch);
   return status;
 }

@@ -9,6 +9,8 @@
 #include "runtime/plan.h"
 #include "runtime/report.h"
 
+#include <stdatomic.h>
+
 enum { RUNS_BEFORE_BATCHING = 2 }; /* making a batch costs more than launching its parts once */
 
 typedef struct tn_frame {
@@ -145,8 +147,14 @@ static int batch_length(const tn_plan *plan, int first) {
   return end - first;
 }
 
-static tin_status act_on_all(const tn_plan *plan, tn_frame *frame, bool batched) {
+typedef bool interrupt_check(void);
+static interrupt_check *_Atomic users_check;
+
+void tin_set_interrupt_check(bool (*wants_to_stop)(void)) { users_check = wants_to_stop; }
+
+static tin_status act_on_all(const tn_plan *plan, tn_frame *frame, bool batched, interrupt_check *wants_to_stop) {
   for (int i = 0; i < plan->actions.count;) {
+    if (i > 0 && wants_to_stop && wants_to_stop()) return tin_fail(TIN_ERR_CALLBACK, "the computation was interrupted");
     const tn_device *device = plan->actions.at[i].device;
     int length = batched ? batch_length(plan, i) : 0;
     TN_TRY(length > 1 ? device->backend->launch_batch(device->handle, &frame->batches[i], &frame->launches[i], length)
@@ -202,18 +210,18 @@ static tin_status run_timed(const tn_plan *plan, const tn_frame *frame) {
   return TIN_OK;
 }
 
-static tin_status run_frame(tn_plan *plan, tn_frame *frame) {
+static tin_status run_frame(tn_plan *plan, tn_frame *frame, bool may_stop) {
   bind_programs_and_count(plan, frame);
   bool batched = plan->runs++ >= RUNS_BEFORE_BATCHING && plan->all_compiled;
   if (tn_report_wants_timings()) return run_timed(plan, frame);
-  if (plan->brief) return act_on_all(plan, frame, false);
+  if (plan->brief) return act_on_all(plan, frame, false, NULL);
   int depth = tn_unlock();
-  tin_status status = act_on_all(plan, frame, batched);
+  tin_status status = act_on_all(plan, frame, batched, may_stop && !plan->calls_host ? users_check : NULL);
   tn_relock(depth);
   return status;
 }
 
-tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars) {
+tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop) {
   TN_TRY(reserve_frame(plan));
   tn_frame *frame = plan->idle_frame;
   plan->idle_frame = NULL;
@@ -221,7 +229,7 @@ tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar 
 
   tin_status status = bind_memory(plan, frame, slots);
   if (status == TIN_OK) status = bind_scalars(plan, frame, scalars);
-  if (status == TIN_OK) status = run_frame(plan, frame);
+  if (status == TIN_OK) status = run_frame(plan, frame, may_stop);
   return_frame(plan, frame);
   tn_unref(plan);
   return status;

@@ -42,7 +42,7 @@ void tn_plans_forget(void);
  * nothing to the interpreter that a compiler could take. */
 tin_status tn_plan_prepare(tn_plan *plan, bool compile_all);
 /* Runs a prepared plan, with the lock released unless the work is tiny. After a failure the slots that it writes hold
- * no valid values. */
-tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars);
+ * no valid values. With `may_stop` it heeds tin_set_interrupt_check, unless it calls a host function. */
+tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop);
 
 #endif

@@ -18,7 +18,7 @@
 
 static struct {
   size_t bytes, limit;
-  int allocations, compile_batches, launch_batches, live_batches;
+  int allocations, compile_batches, launch_batches;
   tin_status compile_status, launch_status;
 } toy = {.limit = SIZE_MAX};
 
@@ -54,17 +54,13 @@ static tin_status toy_launch(void *device, const tin_launch *launch) {
 }
 
 static tin_status toy_launch_batch(void *device, void **batch, const tin_launch *launches, int n_launches) {
-  toy.live_batches += !*batch;
   toy.launch_batches++;
   *batch = &toy;
   for (int i = 0; i < n_launches; i++) TN_TRY(toy_launch(device, &launches[i]));
   return TIN_OK;
 }
 
-static void toy_discard_batch(void *device, void *batch) {
-  (void)device, (void)batch;
-  toy.live_batches--;
-}
+static void toy_discard_batch(void *device, void *batch) { (void)device, (void)batch; }
 
 static tin_backend toy_backend;
 
@@ -243,8 +239,9 @@ static void copies_cross_between_any_devices(void **state) {
 static void a_step_compiles_once_and_replays_as_a_batch(void **state) {
   (void)state;
   double replayed, plain;
-  assert_int_equal(small_model_train(2, false, &plain), TIN_OK);
-  assert_true(counters_of("TOY").compiles > 2 * (int64_t)toy.launch_batches);
+  int compile_batches = toy.compile_batches;
+  assert_int_equal(small_model_train(3, false, &plain), TIN_OK);
+  assert_in_range(toy.compile_batches - compile_batches, 1, counters_of("TOY").schedules);
   tin_counters_reset();
   assert_int_equal(small_model_train(8, false, &plain), TIN_OK);
   assert_int_equal(counters_of("TOY").compiles, 0);
@@ -272,6 +269,19 @@ static void the_cpu_compiles_once_the_work_pays(void **state) {
   int runs = 0;
   for (; counters_of("CPU").compiles == 0 && runs < 1000; runs++) assert_true(sum_of(tin_sqrt(x)) == 10000);
   assert_in_range(runs, 5, 999);
+}
+
+static bool always(void) { return true; }
+
+static void an_interrupt_loses_nothing(void **state) {
+  (void)state;
+  tin_tensor *x = ones(5, NULL), *y = tin_add(tin_to(x, "TOY:1"), tin_int(1));
+  tin_set_interrupt_check(always);
+  assert_int_equal(tin_realize(&y, 1), TIN_ERR_CALLBACK);
+  tin_assign(x, tin_add(tin_to(y, "TOY"), x));
+  assert_int_equal(tin_realize(&x, 1), TIN_OK);
+  tin_set_interrupt_check(NULL);
+  assert_true(sum_of(x) == 15);
 }
 
 static void a_profile_is_json_with_every_kernel(void **state) {
@@ -314,6 +324,7 @@ int main(void) {
       TEST(a_step_compiles_once_and_replays_as_a_batch),
       TEST(plans_share_their_kernels),
       TEST(the_cpu_compiles_once_the_work_pays),
+      TEST(an_interrupt_loses_nothing),
       TEST(a_profile_is_json_with_every_kernel),
   };
   return cmocka_run_group_tests(tests, register_toy, NULL);

@@ -102,6 +102,15 @@ def test_a_host_function_runs_once_for_all_outputs_and_may_use_tensors(device):
     assert ((low + 1).item(), (high + 1).item(), low.item(), len(runs)) == (2, 8, 1, 1)
 
 
+def test_what_a_host_function_computes_is_no_part_of_a_recording():
+    def host(out, x):
+        out[...] = (Tensor(x) * 2).numpy()
+
+    kernel = CustomKernel("twice", host=host)
+    replayed = TinyJit(lambda x: kernel(Tensor.empty(1), x + 1) + 1)
+    assert [replayed(Tensor([float(i)])).item() for i in range(4)] == [3, 5, 7, 9]
+
+
 def test_a_written_view_changes_its_base(device):
     def host(x, step):
         x += step

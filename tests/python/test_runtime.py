@@ -97,6 +97,14 @@ def test_with_no_compiler_there_is_one_warning(folder):
     assert len(warnings.splitlines()) == 1 and "interpreted" in warnings
 
 
+def test_a_broken_compiler_is_an_error_only_when_compiled_code_was_asked_for(folder):
+    program = "from tinsmith import Tensor\nx = Tensor.ones(400, 400).realize()\nprint((x @ x).max().item())"
+    output, warnings = run(folder, program, CC="false", INTERPRET="-1")
+    assert output == "400.0\n" and warnings.count("interpreted") == 1
+    output, error = run(folder, program, CC="false")
+    assert output == "" and "could not compile" in error
+
+
 STEP = """from tinsmith import Tensor
 x, w = Tensor.ones(2, 3, 8, 8).realize(), Tensor.ones(4, 3, 3, 3).realize()
 y = x.conv2d(w)
