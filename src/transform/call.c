@@ -162,8 +162,7 @@ static bool add_boundaries(call_maker *maker, int n_arguments) {
   for (int slot = n_arguments - 1; slot >= 0; slot--) {
     tn_node *argument = enclosure->arguments.at[slot], *base = tn_view_base(argument);
     bool is_boundary = argument->dtype != TIN_INDEX || argument->op == TIN_OP_VARIABLE;
-    for (int i = maker->n_results; base != argument && i < maker->products.count; i++)
-      is_boundary = is_boundary && maker->products.at[i].target != base;
+    if (base != argument && tn_version_of(base)->has_successor) is_boundary = false;
     if (is_boundary && !tn_map_set(&enclosure->slots, argument, (void *)(intptr_t)(slot + 1))) return false;
   }
   return true;

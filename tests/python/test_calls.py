@@ -129,6 +129,19 @@ def test_aliased_arguments_see_each_others_writes():
     assert x.tolist() == [11, 12, 3]
 
 
+def test_a_view_is_written_and_then_its_whole_storage():
+    @function
+    def overwrite(head, whole):
+        head.assign(5.0)
+        seen = whole * 2
+        whole.assign(0.0)
+        return seen
+
+    x = Tensor.ones(3)
+    assert overwrite(x[:1], x).tolist() == [10, 2, 2]
+    assert x.tolist() == [0, 0, 0]
+
+
 def test_misuse_of_function_is_refused():
     hidden = Tensor([1.0])
     with pytest.raises(RuntimeError, match="implicit"):

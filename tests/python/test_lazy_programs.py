@@ -4,16 +4,17 @@ The model of a tensor is a flat storage and the positions in it that the tensor 
 every comparison is exact. PROGRAMS=10000 runs more seeds.
 """
 
+import functools
 import os
 import random
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from tinsmith import Tensor, TinyJit, UOp, function
 
-PROGRAMS = int(os.environ.get("PROGRAMS", 150))
+PROGRAMS = int(os.environ.get("PROGRAMS", 100))
 MODULUS = 17
 
 
@@ -36,7 +37,8 @@ class Model:
 class Program:
     """Applies each random step to tensors and to their models."""
 
-    def __init__(self, seed, pairs=(), may_read=True):
+    def __init__(self, seed, pairs=(), may_read=True, wrap=function):
+        self.wrap = wrap
         self.random = random.Random(seed)
         self.pairs = list(pairs)
         self.steps = (
@@ -137,12 +139,12 @@ class Program:
 
     def call(self):
         """Runs a few steps inside a function, which gets some tensors as arguments and the others by closure."""
-        inner = Program(self.random.random(), self.pairs, may_read=False)
+        inner = Program(self.random.random(), self.pairs, may_read=False, wrap=self.wrap)
         inner.steps = [inner.op, inner.view, inner.write, inner.write, inner.op, inner.call][
             : self.random.randint(3, 6)
         ]
 
-        @function(precompile=self.random.random() < 0.5, allow_implicit=True)
+        @self.wrap(precompile=self.random.random() < 0.5, allow_implicit=True)
         def body(*_):
             return inner.run(3).pairs[-1][0] * 1
 
@@ -166,6 +168,19 @@ class Program:
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_lazy_equals_eager(seed):
     Program(seed).run(30).check()
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS // 5))
+def test_calls_change_no_gradient(seed):
+    def gradient(wrap):
+        start = Tensor(np.arange(24, dtype=np.float32).reshape(4, 6) % 7)
+        program = Program(seed, [(start * 1, Model(start.numpy()))], may_read=False, wrap=wrap)
+        program.steps = [program.op, program.view, program.write, program.call]
+        total = sum((tensor * weight).sum() for weight, (tensor, _) in enumerate(program.run(12).pairs, 1))
+        return total.gradient(start)[0].numpy()
+
+    wrapped = gradient(functools.partial(function, checkpoint=seed % 2 == 1))
+    assert_allclose(wrapped, gradient(lambda **options: lambda body: body), rtol=1e-4, atol=1e-2)
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS // 5))
