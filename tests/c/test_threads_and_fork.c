@@ -7,6 +7,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -26,6 +27,7 @@ typedef struct worker {
 static void *work(void *argument) {
   worker *self = argument;
   self->passed = self->run(self->number);
+  if (!self->passed) fprintf(stderr, "thread %d failed: %s\n", self->number, tin_error_message());
   return NULL;
 }
 
@@ -121,6 +123,9 @@ static bool child_computes(void) {
 
 static void a_forked_child_computes(void **state) {
   (void)state;
+#ifdef __SANITIZE_THREAD__
+  skip(); /* it cannot follow a child that starts threads */
+#endif
   worker workers[2];
   start_workers(workers, TN_COUNT(workers), compute_until_stopped);
   int n_passed = 0;
