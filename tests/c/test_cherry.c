@@ -153,6 +153,17 @@ static void large_tensors_come_through_dma(void **state) {
   assert_true(counters.cycles >= counters.instructions + counters.dma_bytes / CHERRY_DMA_BYTES_PER_CYCLE);
 }
 
+static void a_long_sum_keeps_its_accuracy(void **state) {
+  (void)state;
+  enum { COUNT = 20 << 20 };
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *tenths = tin_contiguous(tin_full(TIN_DIMS(COUNT), tin_float(0.1), TIN_FLOAT32, "CHERRY"));
+  double total = 0;
+  assert_int_equal(tin_item_float(sum_of(tenths), &total), TIN_OK);
+  assert_true(fabs(total / COUNT - 0.1) < 2e-6);
+  tin_scope_end(scope);
+}
+
 static void work_on_the_host_is_counted(void **state) {
   (void)state;
   tin_scope scope = tin_scope_begin();
@@ -192,6 +203,7 @@ int main(void) {
       cmocka_unit_test(basic_ops_run_forward_and_backward_on_the_unit),
       cmocka_unit_test(convolutions_take_no_more_instructions_than_by_hand),
       cmocka_unit_test(large_tensors_come_through_dma),
+      cmocka_unit_test(a_long_sum_keeps_its_accuracy),
       cmocka_unit_test(work_on_the_host_is_counted),
       cmocka_unit_test(the_simulator_checks_every_address),
   };

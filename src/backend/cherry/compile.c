@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* How an expression is needed. Each host need includes those before it. */
+/* How an expression is needed: on the host for one lane, for all as bookkeeping, or for all as work; or on the unit. */
 enum { AT_FIRST_LANE = 1, AS_ADDRESS = 2, ON_HOST = 4, HOST_NEEDS = 7, ON_UNIT = 8 };
 enum { MOST_STEPS_PER_EXPR = 4, NO_OPERAND = -1 };
 
@@ -99,25 +99,29 @@ static bool is_multiply_add(const compiler *c, const tin_expr *expr, int operand
   return false;
 }
 
+/* For a LOAD or STORE, which one side does, or for a load perhaps both. */
+static void need_for_access(compiler *c, const tin_expr *access, bool by_unit, int host_needs) {
+  bool is_store = access->op == TIN_OP_STORE;
+  int address = access->src[0], gate = access->src[1 + is_store];
+  need(c, address, host_needs > AT_FIRST_LANE ? AS_ADDRESS : host_needs);
+  need(c, gate, host_needs > AT_FIRST_LANE || by_unit ? AS_ADDRESS : host_needs);
+  if (by_unit) need(c, address, is_regular(c, access) ? AT_FIRST_LANE : AS_ADDRESS);
+  if (is_store) need(c, access->src[1], by_unit ? ON_UNIT : ON_HOST);
+}
+
 static void need_operands(compiler *c, int number) {
   const tin_expr *expr = &c->kernel->exprs[number];
   entry *self = &c->entries[number];
-  bool is_store = expr->op == TIN_OP_STORE,
-       unit_accesses = is_store ? self->unit_computes : is_float_load(expr) && (self->needs & ON_UNIT);
-  if ((self->needs & ON_UNIT) && !self->unit_computes && !unit_accesses) self->needs |= ON_HOST;
-  if (cherry_is_total(expr)) return;
+  bool by_unit = self->unit_computes || (is_float_load(expr) && (self->needs & ON_UNIT));
+  if ((self->needs & ON_UNIT) && !by_unit) self->needs |= ON_HOST;
+  int host_needs = self->needs & HOST_NEEDS, fused[3];
 
-  int host_needs = self->needs & HOST_NEEDS;
-  if (expr->op != TIN_OP_LOAD && !is_store) {
-    int fused[3];
+  if (expr->op == TIN_OP_LOAD || expr->op == TIN_OP_STORE) {
+    need_for_access(c, expr, by_unit, host_needs);
+  } else if (!cherry_is_total(expr)) {
     const int *operands = is_multiply_add(c, expr, fused) ? fused : expr->src;
-    for (int i = 0; i < 3; i++) need(c, operands[i], self->unit_computes ? ON_UNIT : host_needs);
-    return;
+    for (int i = 0; i < 3; i++) need(c, operands[i], by_unit ? ON_UNIT : host_needs);
   }
-  int per_lane = host_needs > AT_FIRST_LANE ? AS_ADDRESS : host_needs;
-  need(c, expr->src[0], unit_accesses ? per_lane | (is_regular(c, expr) ? AT_FIRST_LANE : AS_ADDRESS) : per_lane);
-  need(c, expr->src[1 + is_store], unit_accesses ? AS_ADDRESS : per_lane);
-  if (is_store) need(c, expr->src[1], unit_accesses ? ON_UNIT : ON_HOST);
 }
 
 static int add_step(compiler *c, cherry_step step, int first, int second, int third) {
@@ -241,9 +245,11 @@ static bool build_reduction(compiler *c, int number, cherry_reduction *reduction
   const tin_expr *expr = &c->kernel->exprs[number];
   cherry_tiling tiling = c->program->tiling;
   bool on_unit = c->entries[number].unit_computes;
-  if (!reserve_steps(c, 1)) return false;
+  if (!reserve_steps(c, 2)) return false;
   cherry_step total = {STEP_TOTAL, expr, float_opcodes[expr->combine], .on_unit = on_unit};
   reduction->total = c->entries[number].total = add_step(c, total, NO_STEP, NO_STEP, NO_STEP);
+  bool is_sum = on_unit && expr->combine == TIN_OP_ADD;
+  reduction->earlier_blocks = is_sum ? add_step(c, total, NO_STEP, NO_STEP, NO_STEP) : NO_STEP;
 
   cherry_routine *routines = reduction->routines;
   int *factors = reduction->factors, exprs[2];
@@ -255,7 +261,7 @@ static bool build_reduction(compiler *c, int number, cherry_reduction *reduction
   if (tn_cherry_factors(c->kernel, expr, &exprs[0], &exprs[1]))
     return build_factors(c, exprs, 2, true, tiling.view, routines, factors);
   if (!build_factors(c, expr->src, 1, on_unit, tiling.view, routines, factors)) return false;
-  factors[1] = on_unit && expr->combine == TIN_OP_ADD ? add_constant(c, 1) : NO_STEP;
+  factors[1] = is_sum ? add_constant(c, 1) : NO_STEP;
   routines[0].end = c->program->n_steps;
   return true;
 }

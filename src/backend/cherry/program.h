@@ -68,6 +68,7 @@ typedef struct cherry_routine {
 /* A REDUCE or SCAN. A sum on the unit adds up products, so it has two factors; anything else has one. */
 typedef struct cherry_reduction {
   int total, factors[2];
+  int earlier_blocks; /* a second total, for a long sum on the unit */
   cherry_routine routines[2];
 } cherry_reduction;
 

@@ -57,6 +57,8 @@ void tn_cherry_unit_step(cherry_run *run, cherry_step *step);
 void tn_cherry_start_total(cherry_run *run, cherry_step *total);
 /* `shapes` has the rows and the columns of each factor's tile. */
 void tn_cherry_add_to_total(cherry_run *run, const cherry_reduction *reduction, int64_t shapes[2][2]);
+/* Sets `result` to the sum of two totals. `b` may be NULL, for zero. */
+void tn_cherry_join_totals(cherry_run *run, cherry_step *result, const cherry_step *a, const cherry_step *b);
 void tn_cherry_finish_total(cherry_run *run, cherry_step *total);
 
 #endif

@@ -1,6 +1,8 @@
 /* Walks a kernel's axes a tile at a time, and runs each step again whenever an axis that it varies along has moved. */
 #include "run.h"
 
+enum { SUM_BLOCK = 1024 }; /* tiles */
+
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /* How many of the `remaining` positions of an axis the next tile covers. */
@@ -83,20 +85,33 @@ static void add_to_total(cherry_run *run, const cherry_reduction *reduction) {
                                 shapes[0][1]);
 }
 
+/* A long sum goes in blocks, so that small terms are not lost against a large total. */
+static void reduce(cherry_run *run, const cherry_reduction *reduction) {
+  int first = run->program->kernel->n_kept, end = run->program->kernel->n_axes;
+  cherry_step *total = &run->program->steps[reduction->total], *earlier = NULL;
+  int64_t n_added = 0;
+  for (bool more = sweep_starts(run, first, end); more; more = sweep_goes_on(run, first, end)) {
+    add_to_total(run, reduction);
+    if (++n_added % SUM_BLOCK != 0 || reduction->earlier_blocks == NO_STEP) continue;
+    cherry_step *blocks = &run->program->steps[reduction->earlier_blocks];
+    tn_cherry_join_totals(run, blocks, total, earlier);
+    earlier = blocks;
+    start_total(run, reduction);
+  }
+  if (earlier) tn_cherry_join_totals(run, total, total, earlier);
+  if (total->on_unit) tn_cherry_finish_total(run, total);
+}
+
 static void run_kept_tile(cherry_run *run) {
   const cherry_program *program = run->program;
   int first = program->kernel->n_kept, end = program->kernel->n_axes;
   const cherry_reduction *scan = NULL;
   for (const cherry_reduction *next = program->reductions; next < program->reductions + program->n_reductions; next++) {
-    cherry_step *total = &program->steps[next->total];
     start_total(run, next);
-    if (total->expr->op == TIN_OP_SCAN) {
+    if (program->steps[next->total].expr->op == TIN_OP_SCAN)
       scan = next;
-      continue;
-    }
-    for (bool more = sweep_starts(run, first, end); more; more = sweep_goes_on(run, first, end))
-      add_to_total(run, next);
-    if (total->on_unit) tn_cherry_finish_total(run, total);
+    else
+      reduce(run, next);
   }
 
   bool has_point_stores = program->point_stores.end > program->point_stores.first;

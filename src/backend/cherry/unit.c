@@ -180,6 +180,19 @@ void tn_cherry_add_to_total(cherry_run *run, const cherry_reduction *reduction, 
   hold(run, NULL);
 }
 
+void tn_cherry_join_totals(cherry_run *run, cherry_step *result, const cherry_step *a, const cherry_step *b) {
+  fetch(run, CHERRY_INPUT, a, CHERRY_SIDE, CHERRY_SIDE);
+  if (b)
+    fetch(run, CHERRY_WEIGHTS, b, CHERRY_SIDE, CHERRY_SIDE);
+  else
+    issue_move(run, CHERRY_WEIGHTS, CHERRY_ZERO);
+  save_output(run);
+  issue(run, CHERRY_ADD);
+  result->rows = result->columns = CHERRY_SIDE;
+  cherry_settle(result);
+  hold(run, result);
+}
+
 void tn_cherry_finish_total(cherry_run *run, cherry_step *total) {
   cherry_view view = run->program->tiling.view;
   cherry_opcode fold = total->opcode == CHERRY_ADD ? CHERRY_SUM : CHERRY_MAX;
