@@ -1,11 +1,14 @@
 /* Generates each job's source, looks for it in the disk cache, and compiles the rest.
  *
- * Starting a compiler costs as much as several kernels, so the kernels are dealt into one file for each core. The cache
- * holds each such library once, and for each kernel the key of a library that has it. */
+ * What is built is a list of units: the kernels, and the shared helpers that they call and the process lacks. Starting
+ * a compiler costs as much as several units, so they are dealt into one file for each core. The cache holds each such
+ * library once, and for each unit the key of a library that has it. A unit calls a shared helper through a pointer,
+ * which is set once all are loaded. */
 #include "backend/cpu/program.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -15,23 +18,43 @@
 #include "codegen/vector/library.h"
 #include "runtime/call.h"
 
-enum { TEXT_PER_COMPILER = 3000 }; /* the bytes of kernels that make another compiler worth starting */
+enum {
+  TEXT_PER_COMPILER = 3000, /* the bytes of units that make another compiler worth starting */
+  HELPER_WEIGHT = 8,        /* how much longer a helper's text takes to compile than a kernel's, as it is unrolled */
+  MAX_KNOWN_HELPERS = 1024,
+};
 
-typedef struct build_entry {
-  const tin_job *job;
+typedef enum unit_kind { KERNEL, USERS_SOURCE, SHARED_HELPER } unit_kind;
+
+typedef struct build_unit {
+  unit_kind kind;
   tn_cpu_program *program;
   char name[96];
   tn_digest key;
+  tn_helper_names calls;
   int file; /* that it is compiled in, or -1 */
-} build_entry;
+} build_unit;
+
+typedef struct build_file {
+  tn_text body;
+  size_t weight;
+} build_file;
 
 typedef struct build_state {
   tn_cpu cpu;
   tn_compiler compiler;
-  int n_entries, n_files;
-  build_entry *entries;
-  tn_text *files;
+  tn_digest context; /* all that code depends on besides its own text */
+  TN_LIST(build_unit) units;
+  int n_files;
+  tn_text *sources;
 } build_state;
+
+/* The shared helpers that this process has loaded, which stay loaded. An entry is ready once it has its function. */
+static struct {
+  tn_digest key;
+  tn_phase_function *_Atomic function;
+} known_helpers[MAX_KNOWN_HELPERS];
+static atomic_int n_known_helpers;
 
 void tn_cpu_program_free(tn_cpu_program *program) {
   if (!program) return;
@@ -40,7 +63,15 @@ void tn_cpu_program_free(tn_cpu_program *program) {
   tn_free(program);
 }
 
-static bool is_users(const build_entry *entry) { return entry->job->call && entry->job->call->source; }
+/* Writing units. */
+
+static build_unit *add_unit(build_state *build, unit_kind kind) {
+  tn_cpu_program *program = TN_NEW(tn_cpu_program, 1);
+  if (program && TN_PUSH(&build->units, (build_unit){kind, program, .file = -1}))
+    return &build->units.at[build->units.count - 1];
+  tn_free(program);
+  return NULL;
+}
 
 /* A user's function takes a pointer for each tensor and then a 64-bit integer for each scalar. */
 static tin_status wrap_source(const tin_call_site *call, const char *name, tn_cpu_code *code) {
@@ -57,34 +88,63 @@ static tin_status wrap_source(const tin_call_site *call, const char *name, tn_cp
   return text->failed ? TIN_ERR_MEMORY : TIN_OK;
 }
 
-static uint64_t hash_call(const tin_call_site *call) {
-  tn_digest digest = {0};
-  tn_digest_call_site(&digest, call);
-  return digest.word[0];
-}
-
-static tin_status generate(const build_state *build, build_entry *entry) {
-  const tin_kernel *kernel = entry->job->kernel;
-  const tin_call_site *call = entry->job->call;
-  tn_cpu_program *program = entry->program;
+static tin_status add_job(build_state *build, const tin_job *job) {
+  const tin_kernel *kernel = job->kernel;
+  const tin_call_site *call = job->call;
+  build_unit *unit = add_unit(build, !kernel && call->source ? USERS_SOURCE : KERNEL);
+  if (!unit) return TIN_ERR_MEMORY;
+  tn_cpu_program *program = unit->program;
   program->threads = build->cpu.threads;
   program->n_buffers = kernel ? kernel->n_buffers : call->n_operands;
   if (kernel) {
-    snprintf(entry->name, sizeof entry->name, "%.60s_%016" PRIx64, kernel->name, kernel->digest[0]);
-    return tn_generate_kernel(kernel, &build->cpu, entry->name, &program->code);
+    snprintf(unit->name, sizeof unit->name, "%.60s_%016" PRIx64, kernel->name, kernel->digest[0]);
+    return tn_generate_kernel(kernel, &build->cpu, unit->name, &program->code);
   }
-  snprintf(entry->name, sizeof entry->name, "%.60s_%016" PRIx64, call->source ? "tin_custom" : call->name,
-           hash_call(call));
-  if (call->source) return wrap_source(call, entry->name, &program->code);
-  return tn_generate_call(call, &build->cpu, entry->name, &program->code);
+  tn_digest digest = {0};
+  tn_digest_call_site(&digest, call);
+  snprintf(unit->name, sizeof unit->name, "%.60s_%016" PRIx64, call->source ? "tin_custom" : call->name,
+           digest.word[0]);
+  return call->source ? wrap_source(call, unit->name, &program->code)
+                      : tn_generate_call(call, &build->cpu, unit->name, &program->code);
 }
 
-static bool load(build_entry *entry, const char *path) {
-  tn_cpu_program *program = entry->program;
+static tn_digest key_of(const build_state *build, const char *text) {
+  tn_digest key = build->context;
+  tn_digest_bytes(&key, text, strlen(text));
+  return key;
+}
+
+static tn_phase_function *find_known_helper(const build_state *build, const char *name) {
+  tn_digest key = key_of(build, name);
+  for (int i = 0; i < TN_MIN(n_known_helpers, MAX_KNOWN_HELPERS); i++)
+    if (known_helpers[i].function && tn_digest_equal(known_helpers[i].key, key)) return known_helpers[i].function;
+  return NULL;
+}
+
+static const build_unit *find_unit(const build_state *build, const char *name) {
+  for (int i = 0; i < build->units.count; i++)
+    if (strcmp(build->units.at[i].name, name) == 0) return &build->units.at[i];
+  return NULL;
+}
+
+static tin_status add_helper(build_state *build, const char *name) {
+  if (find_known_helper(build, name) || find_unit(build, name)) return TIN_OK;
+  build_unit *unit = add_unit(build, SHARED_HELPER);
+  if (!unit) return TIN_ERR_MEMORY;
+  snprintf(unit->name, sizeof unit->name, "%s", name);
+  unit->program->code.n_phases = 1;
+  tn_shared_helper(&unit->program->code.text, name);
+  return unit->program->code.text.failed ? TIN_ERR_MEMORY : TIN_OK;
+}
+
+/* Loading. */
+
+static bool load(build_unit *unit, const char *path) {
+  tn_cpu_program *program = unit->program;
   void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   for (int i = 0; library && i < program->code.n_phases; i++) {
-    char symbol[sizeof entry->name + 16];
-    snprintf(symbol, sizeof symbol, "%s_%d", entry->name, i);
+    char symbol[sizeof unit->name + 16];
+    snprintf(symbol, sizeof symbol, "%s_%d", unit->name, i);
     program->phases[i] = (tn_phase_function *)dlsym(library, symbol);
     if (program->phases[i]) continue;
     dlclose(library);
@@ -94,128 +154,164 @@ static bool load(build_entry *entry, const char *path) {
   return library != NULL;
 }
 
-/* A user's source is never cached, since it may include files that change. */
-static void load_from_cache(const build_state *build, build_entry *entry) {
-  if (is_users(entry)) return;
-  entry->key = build->compiler.identity;
-  tn_digest_library(&entry->key);
-  tn_digest_bytes(&entry->key, entry->program->code.text.at, entry->program->code.text.length);
+static void load_from_cache(build_unit *unit) {
   size_t length;
-  tn_digest *library = tn_cache_read(entry->key, &length);
+  tn_digest *library = tn_cache_read(unit->key, &length);
   tn_path path;
-  if (library && length == sizeof *library && tn_cache_find_file(*library, &path)) load(entry, path.text);
+  if (library && length == sizeof *library && tn_cache_find_file(*library, &path)) load(unit, path.text);
   tn_free(library);
-}
-
-static const build_entry *find_twin(const build_state *build, const build_entry *wanted) {
-  for (int i = 0; i < build->n_entries; i++)
-    if (build->entries[i].file >= 0 && tn_digest_equal(build->entries[i].key, wanted->key)) return &build->entries[i];
-  return NULL;
-}
-
-static build_entry *longest_left(const build_state *build) {
-  build_entry *longest = NULL;
-  for (int i = 0; i < build->n_entries; i++) {
-    build_entry *next = &build->entries[i];
-    if (next->file >= 0 || next->program->library || is_users(next)) continue;
-    if (!longest || next->program->code.text.length > longest->program->code.text.length) longest = next;
-  }
-  return longest;
-}
-
-/* Gives each kernel, longest first, to the file that has least so far. A user's source has a file to itself. */
-static void deal_to_files(build_state *build) {
-  size_t total = 0;
-  for (int i = 0; i < build->n_entries; i++)
-    if (!build->entries[i].program->library) total += build->entries[i].program->code.text.length;
-  int width = (int)TN_MIN((size_t)tn_count_cores(), total / TEXT_PER_COMPILER + 1);
-  for (build_entry *next; (next = longest_left(build));) {
-    const build_entry *twin = find_twin(build, next);
-    next->file = twin ? twin->file : build->n_files < width ? build->n_files++ : 0;
-    if (twin) continue;
-    for (int i = 0; i < build->n_files; i++)
-      if (build->files[i].length < build->files[next->file].length) next->file = i;
-    tn_text_add(&build->files[next->file], "%s\n", next->program->code.text.at);
-  }
-  for (int i = 0; i < build->n_files; i++) {
-    tn_text body = build->files[i];
-    build->files[i] = (tn_text){.failed = body.failed};
-    if (!body.failed) tn_vector_source(&build->files[i], body.at);
-    tn_text_free(&body);
-  }
-  for (int i = 0; i < build->n_entries; i++) {
-    build_entry *next = &build->entries[i];
-    if (!is_users(next)) continue;
-    next->file = build->n_files++;
-    tn_text_add(&build->files[next->file], "%s", next->program->code.text.at);
-  }
 }
 
 /* Loads from the cache's copy where there is one, because profilers look for symbols in the file later. */
 static tin_status load_file(build_state *build, const tn_path *folder, int file) {
   tn_path made = tn_compiler_output(folder, file), cached;
-  tn_digest key = build->compiler.identity;
-  tn_digest_bytes(&key, build->files[file].at, build->files[file].length);
+  tn_digest key = key_of(build, build->sources[file].at);
   bool is_stored = false, is_cached = false;
-  for (int i = 0; i < build->n_entries; i++) {
-    build_entry *next = &build->entries[i];
-    if (next->file != file) continue;
-    if (!is_stored && !is_users(next)) {
+  for (int i = 0; i < build->units.count; i++) {
+    build_unit *unit = &build->units.at[i];
+    if (unit->file != file) continue;
+    if (!is_stored && unit->kind != USERS_SOURCE) {
       tn_cache_write_file(key, made.text);
       is_cached = tn_cache_find_file(key, &cached);
       is_stored = true;
     }
-    if (!(is_cached && load(next, cached.text)) && !load(next, made.text)) {
+    if (!(is_cached && load(unit, cached.text)) && !load(unit, made.text)) {
       const char *reason = dlerror();
       return tin_fail(TIN_ERR_COMPILE, "cannot load a compiled kernel: %s", reason ? reason : "it lacks its function");
     }
-    if (is_cached) tn_cache_write(next->key, &key, sizeof key);
+    if (is_cached) tn_cache_write(unit->key, &key, sizeof key);
   }
   return TIN_OK;
 }
 
-static tin_status compile_files(build_state *build) {
-  for (int i = 0; i < build->n_files; i++)
-    if (build->files[i].failed) return TIN_ERR_MEMORY;
+static void link_unit(const build_state *build, const build_unit *unit) {
+  for (int i = 0; i < unit->calls.count; i++) {
+    const char *name = unit->calls.at[i].text;
+    const build_unit *helper = find_unit(build, name);
+    tn_phase_function *_Atomic *pointer = dlsym(unit->program->library, name);
+    if (pointer && !*pointer) *pointer = helper ? helper->program->phases[0] : find_known_helper(build, name);
+  }
+}
+
+static void keep_helper(const build_state *build, const build_unit *unit) {
+  unit->program->library = NULL; /* so it is never closed */
+  int place = n_known_helpers < MAX_KNOWN_HELPERS ? n_known_helpers++ : MAX_KNOWN_HELPERS;
+  if (place >= MAX_KNOWN_HELPERS) return;
+  known_helpers[place].key = key_of(build, unit->name);
+  known_helpers[place].function = unit->program->phases[0];
+}
+
+/* Compiling. */
+
+static size_t weight_left(const build_unit *unit) {
+  if (unit->file >= 0 || unit->program->library || unit->kind == USERS_SOURCE) return 0;
+  return unit->program->code.text.length * (unit->kind == SHARED_HELPER ? HELPER_WEIGHT : 1);
+}
+
+static build_unit *heaviest_left(const build_state *build) {
+  build_unit *heaviest = NULL;
+  for (int i = 0; i < build->units.count; i++)
+    if (weight_left(&build->units.at[i]) > (heaviest ? weight_left(heaviest) : 0)) heaviest = &build->units.at[i];
+  return heaviest;
+}
+
+/* Gives each unit, heaviest first, to the file that has least so far. */
+static void deal_to_files(build_state *build, build_file *files) {
+  size_t total = 0;
+  for (int i = 0; i < build->units.count; i++) total += weight_left(&build->units.at[i]);
+  int width = (int)TN_MIN((size_t)tn_count_cores(), total / TEXT_PER_COMPILER + 1);
+  for (build_unit *unit; (unit = heaviest_left(build));) {
+    const build_unit *twin = find_unit(build, unit->name);
+    if (twin->file >= 0) {
+      unit->file = twin->file;
+      continue;
+    }
+    if (build->n_files < width) build->n_files++;
+    int lightest = 0;
+    for (int i = 0; i < build->n_files; i++)
+      if (files[i].weight < files[lightest].weight) lightest = i;
+    files[lightest].weight += weight_left(unit);
+    tn_text_add(&files[lightest].body, "%s\n", unit->program->code.text.at);
+    unit->file = lightest;
+  }
+}
+
+static tin_status write_sources(build_state *build) {
+  build->sources = TN_NEW(tn_text, build->units.count);
+  build_file *files = TN_NEW(build_file, build->units.count);
+  bool failed = !files || !build->sources;
+  if (!failed) deal_to_files(build, files);
+  for (int i = 0; files && i < build->n_files; i++) {
+    if (!files[i].body.failed) tn_linked_source(&build->sources[i], files[i].body.at);
+    failed |= files[i].body.failed || build->sources[i].failed;
+    tn_text_free(&files[i].body);
+  }
+  tn_free(files);
+  for (int i = 0; !failed && i < build->units.count; i++) {
+    build_unit *unit = &build->units.at[i];
+    if (unit->kind != USERS_SOURCE) continue;
+    unit->file = build->n_files++;
+    build->sources[unit->file] = unit->program->code.text;
+    unit->program->code.text = (tn_text){0};
+  }
+  return failed ? TIN_ERR_MEMORY : TIN_OK;
+}
+
+static tin_status compile_sources(build_state *build) {
   tn_path folder;
   TN_TRY(tn_scratch_make(&folder));
-  tin_status status = tn_compiler_run(&build->compiler, &folder, build->files, build->n_files, tn_count_cores());
+  tin_status status = tn_compiler_run(&build->compiler, &folder, build->sources, build->n_files, tn_count_cores());
   for (int i = 0; i < build->n_files && status == TIN_OK; i++) status = load_file(build, &folder, i);
   tn_scratch_remove(&folder);
   return status;
 }
 
-static tin_status build_all(build_state *build, const tin_job *jobs, tn_cpu_program **programs) {
+/* Adds the helpers that a unit calls, and loads it if it is cached. A user's source never is, since it may include
+ * files that change. */
+static tin_status prepare_unit(build_state *build, int number) {
+  build_unit *unit = &build->units.at[number];
+  const char *text = unit->program->code.text.at;
+  if (tn_option(TN_OPTION_DEBUG) >= 4 && unit->kind != SHARED_HELPER) tn_log("%s", text);
+  if (unit->kind == USERS_SOURCE) return TIN_OK;
+  unit->key = key_of(build, text);
+  load_from_cache(unit);
+  if (!tn_list_shared_helpers(text, &unit->calls)) return TIN_ERR_MEMORY;
+  tn_helper_names calls = unit->calls; /* adding a unit may move this one */
+  for (int i = 0; i < calls.count; i++) TN_TRY(add_helper(build, calls.at[i].text));
+  return TIN_OK;
+}
+
+static tin_status build_all(build_state *build, const tin_job *jobs, int n_jobs) {
   const tn_instruction_set *set = tn_host_instruction_set();
   build->cpu = tn_host_cpu(set);
   TN_TRY(tn_compiler_find(&build->compiler, set->flags));
-  for (int i = 0; i < build->n_entries; i++) {
-    build_entry *next = &build->entries[i];
-    *next = (build_entry){&jobs[i], programs[i] = TN_NEW(tn_cpu_program, 1), .file = -1};
-    if (!next->program) return TIN_ERR_MEMORY;
-    TN_TRY(generate(build, next));
-    if (tn_option(TN_OPTION_DEBUG) >= 4) tn_log("%s", next->program->code.text.at);
-    load_from_cache(build, next);
-  }
-  deal_to_files(build);
-  return build->n_files ? compile_files(build) : TIN_OK;
+  build->context = build->compiler.identity;
+  tn_digest_library(&build->context);
+  for (int i = 0; i < n_jobs; i++) TN_TRY(add_job(build, &jobs[i]));
+  for (int i = 0; i < build->units.count; i++) TN_TRY(prepare_unit(build, i));
+  TN_TRY(write_sources(build));
+  if (build->n_files > 0) TN_TRY(compile_sources(build));
+  /* Callees first: another thread may have the same library, and run what is linked. */
+  for (int i = build->units.count - 1; i >= 0; i--) link_unit(build, &build->units.at[i]);
+  for (int i = n_jobs; i < build->units.count; i++) keep_helper(build, &build->units.at[i]);
+  return TIN_OK;
 }
 
 tin_status tn_cpu_build(const tin_job *jobs, int n_jobs, tn_cpu_program **programs) {
-  memset(programs, 0, (size_t)n_jobs * sizeof *programs);
-  build_state build = {.n_entries = n_jobs, .entries = TN_NEW(build_entry, n_jobs), .files = TN_NEW(tn_text, n_jobs)};
-  tin_status status = build.entries && build.files ? build_all(&build, jobs, programs) : TIN_ERR_MEMORY;
-  for (int i = 0; i < n_jobs; i++) {
-    if (status == TIN_OK) {
-      tn_text_free(&programs[i]->code.text);
-    } else {
-      tn_cpu_program_free(programs[i]);
-      programs[i] = NULL;
-    }
+  build_state build = {0};
+  tin_status status = build_all(&build, jobs, n_jobs);
+  for (int i = 0; i < build.units.count; i++) {
+    build_unit *unit = &build.units.at[i];
+    tn_free(unit->calls.at);
+    tn_text_free(&unit->program->code.text);
+    if (status == TIN_OK && i < n_jobs)
+      programs[i] = unit->program;
+    else
+      tn_cpu_program_free(unit->program);
   }
-  for (int i = 0; i < build.n_files; i++) tn_text_free(&build.files[i]);
+  for (int i = 0; i < build.n_files; i++) tn_text_free(&build.sources[i]);
   tn_compiler_free(&build.compiler);
-  tn_free(build.entries);
-  tn_free(build.files);
+  tn_free(build.units.at);
+  tn_free(build.sources);
   return status;
 }

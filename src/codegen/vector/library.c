@@ -17,7 +17,9 @@ static const char vector_type[] = "typedef $E $V __attribute__((vector_size($B))
 static const char loose_type[] = "typedef $E loose_$V __attribute__((vector_size($B), aligned(1), may_alias));\n";
 static const char mask_type[] = "MASK_TYPE($M, $N);\n";
 
-enum { MAX_NAME = 64, MAX_NUMBERS = 4 };
+static const char shared[] = "SHARED ";
+
+enum { MAX_NAME = sizeof(tn_helper_name), MAX_NUMBERS = 4 };
 
 /* A name such as multiply_6_4_f32x16, taken apart. */
 typedef struct instance {
@@ -29,7 +31,8 @@ typedef struct instance {
 
 typedef struct expansion {
   tn_text *out;
-  tn_map seen; /* keyed by a hash of the name */
+  tn_helper_names *pointers; /* or NULL, if shared helpers are defined like the rest */
+  tn_map seen;               /* keyed by a hash of the name */
 } expansion;
 
 static bool parse_type(const char *word, instance *helper) {
@@ -137,6 +140,39 @@ static size_t word_length(const char *text) {
   return length;
 }
 
+static bool is_shared(const tn_text *definition) {
+  return definition->at && strncmp(definition->at, shared, strlen(shared)) == 0;
+}
+
+/* Appends a shared helper's definition with its name between `before` and `after`, up to `end`. */
+static void respell(tn_text *out, const char *definition, const char *name, const char *before, const char *after,
+                    const char *end) {
+  const char *type = definition + strlen(shared), *place = strstr(type, name), *rest = place + strlen(name);
+  tn_text_add(out, "%.*s%s%s%s%.*s", (int)(place - type), type, before, name, after, (int)(end - rest), rest);
+}
+
+static void make_pointer(expansion *state, tn_text *definition, const char *name) {
+  tn_text pointer = {0};
+  respell(&pointer, definition->at, name, "(*", ")", strstr(definition->at, " {"));
+  tn_text_add(&pointer, ";\n");
+  tn_helper_name listed;
+  snprintf(listed.text, sizeof listed.text, "%s", name);
+  if (!TN_PUSH(state->pointers, listed)) pointer.failed = true;
+  tn_text_free(definition);
+  *definition = pointer;
+}
+
+void tn_shared_helper(tn_text *out, const char *name) {
+  instance helper = {0};
+  tn_text definition = {0};
+  if (parse_name(name, &helper)) instantiate(&definition, &helper);
+  if (definition.failed)
+    out->failed = true;
+  else
+    respell(out, definition.at, name, "", "_0", definition.at + definition.length);
+  tn_text_free(&definition);
+}
+
 /* The depth of this recursion is that of calls within the library. */
 static void define_names(expansion *state, const char *text) {
   for (size_t length; text && *text; text += TN_MAX(length, 1)) {
@@ -148,6 +184,7 @@ static void define_names(expansion *state, const char *text) {
     if (!parse_name(name, &helper)) continue;
     tn_text definition = {0};
     instantiate(&definition, &helper);
+    if (state->pointers && !definition.failed && is_shared(&definition)) make_pointer(state, &definition, name);
     define_names(state, definition.at);
     if (definition.failed) state->out->failed = true;
     if (definition.at) tn_text_add_bytes(state->out, definition.at, definition.length);
@@ -162,9 +199,9 @@ void tn_digest_library(tn_digest *digest) {
   tn_digest_prelude(digest);
 }
 
-void tn_vector_source(tn_text *out, const char *body) {
+static void write_source(tn_text *out, const char *body, tn_helper_names *pointers) {
   tn_text rest = {0};
-  expansion state = {.out = &rest};
+  expansion state = {.out = &rest, .pointers = pointers};
   tn_text_add(&rest, "%s\n", tn_embedded_preamble);
   define_names(&state, body);
   tn_text_add(&rest, "\n%s", body);
@@ -176,4 +213,22 @@ void tn_vector_source(tn_text *out, const char *body) {
     tn_text_add_bytes(out, rest.at, rest.length);
   }
   tn_text_free(&rest);
+}
+
+void tn_vector_source(tn_text *out, const char *body) { write_source(out, body, NULL); }
+
+void tn_linked_source(tn_text *out, const char *body) {
+  tn_helper_names pointers = {0};
+  write_source(out, body, &pointers);
+  tn_free(pointers.at);
+}
+
+bool tn_list_shared_helpers(const char *body, tn_helper_names *names) {
+  tn_text unused = {0};
+  expansion state = {.out = &unused, .pointers = names};
+  define_names(&state, body);
+  bool failed = unused.failed;
+  tn_map_free(&state.seen);
+  tn_text_free(&unused);
+  return !failed;
 }

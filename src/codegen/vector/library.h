@@ -15,7 +15,21 @@
 
 /* Appends a whole C file to `out`: the types and helpers that `body` needs, then `body`. */
 void tn_vector_source(tn_text *out, const char *body);
-/* Adds to `digest` all that tn_vector_source may put around a body. */
+
+/* Helpers marked SHARED take long to compile, so a process can compile each once and link it to all that call it. */
+typedef struct tn_helper_name {
+  char text[64];
+} tn_helper_name;
+typedef TN_LIST(tn_helper_name) tn_helper_names;
+
+/* Appends the shared helpers that `body` calls to `names`. False if memory ran out. */
+bool tn_list_shared_helpers(const char *body, tn_helper_names *names);
+/* Like tn_vector_source, but a shared helper is only a global pointer of its name, which the loader must set. */
+void tn_linked_source(tn_text *out, const char *body);
+/* Appends a body that defines the shared helper `name` as the function NAME_0. */
+void tn_shared_helper(tn_text *out, const char *name);
+
+/* Adds to `digest` all that these may put around a body. */
 void tn_digest_library(tn_digest *digest);
 
 #endif

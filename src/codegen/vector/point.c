@@ -91,6 +91,7 @@ typedef struct access {
   const char *pointer;
   const char *index; /* of each lane from the pointer, or NULL if they are consecutive */
   const char *mask;  /* or NULL */
+  bool is_alternate; /* the lanes are every second element */
   const char *gate;  /* a scalar, or NULL */
 } access;
 
@@ -107,6 +108,7 @@ static access find_access(tn_point *point, int slot, int address, int gate) {
   } else {
     int64_t stride = tin_kernel_affine(printer->kernel, address).stride[point->axis];
     place.pointer = tn_format(printer, "b%d + %s", slot, scalar_value(point, address));
+    place.is_alternate = stride == 2;
     if (stride != 1) place.index = tn_format(printer, "iota_i32x%d() * %" PRId64, point->lanes, stride);
   }
   if (tn_point_varies(point, gate))
@@ -124,6 +126,8 @@ static const char *read_lanes(tn_point *point, tin_dtype dtype, const access *fr
       from->index  ? tn_format(printer, "gather_%s(%s, %s, %s)", from->type, from->pointer, from->index, from->mask)
       : from->mask ? tn_format(printer, "load_where_%s(%s, %s)", from->type, from->pointer, from->mask)
                    : tn_format(printer, "load_%s(%s)", from->type, from->pointer);
+  if (from->is_alternate && tin_dtype_size(dtype) == 4)
+    value = tn_format(printer, "load_alternate_%s(%s, %s)", from->type, from->pointer, from->mask);
   if (from->gate) value = tn_format(printer, "(%s ? %s : %s)", from->gate, value, tn_lanes_splat(point, stored, "0"));
   return tn_lanes_cast(point, dtype, stored, value);
 }
@@ -157,12 +161,24 @@ static bool is_shared_product(const tin_kernel *kernel, int expr) {
   return users > 1;
 }
 
+/* Bytes read as signed are loaded so, in one instruction. The plain load, which also brings the operands, is dead code. */
+static bool is_signed_load(const tn_point *point, const tin_expr *expr) {
+  return expr->op == TIN_OP_BITCAST && expr->dtype == TIN_INT8 && expr_at(point, expr->src[0])->op == TIN_OP_LOAD &&
+         expr_at(point, expr->src[0])->dtype == TIN_UINT8;
+}
+
 static const char *vector_text(tn_point *point, int number) {
   const tin_expr *expr = expr_at(point, number);
   const char *type = tn_lanes_type(point, tn_lanes_dtype(expr));
   if (expr->op == TIN_OP_AXIS) return tn_format(point->printer, "iota_%s() + %s", type, scalar_value(point, number));
   if (expr->op == TIN_OP_LOAD) {
     access from = find_access(point, expr->slot, expr->src[0], expr->src[1]);
+    return read_lanes(point, expr->dtype, &from);
+  }
+  if (is_signed_load(point, expr)) {
+    const tin_expr *load = expr_at(point, expr->src[0]);
+    access from = find_access(point, load->slot, load->src[0], load->src[1]);
+    from.type = memory_type(point, expr->dtype);
     return read_lanes(point, expr->dtype, &from);
   }
   const char *operands[3];

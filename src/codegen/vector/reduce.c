@@ -232,7 +232,7 @@ static unrolling choose_unrolling(tn_writer *writer, tn_vector_choice vectors, i
   const tin_kernel *kernel = writer->printer->kernel;
   const bool *reached = tn_reach(writer->printer, kernel->stores, kernel->n_stores, true);
   int size = TN_MAX(count_reached(kernel, reached, tn_inner_axes(kernel)), 1);
-  int limit = TN_MIN(MAX_COPIES, TN_MIN(32 / size, writer->cpu->vector_registers / 2 / TN_MAX(n_reduces, 1)));
+  int limit = TN_MIN(MAX_COPIES, TN_MIN(48 / size, writer->cpu->vector_registers / 2 / TN_MAX(n_reduces, 1)));
   int shared = find_shared_axis(kernel, vectors.axis);
   if (shared >= 0 && limit > 1)
     return (unrolling){shared, (int)tn_even_block(kernel->axes[shared].size, TN_MIN(limit, 4), 1), 1};

@@ -7,7 +7,7 @@
  * reads its windows where they lie. The tile is written to `sums`, or added to it.
  *
  * Each step also starts to fetch one of the addresses from `ahead` to `queued`. Returns the first that is left. */
-static __attribute__((noinline)) const void **multiply_$1_$2_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
+SHARED const void **multiply_$1_$2_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
                                                         i64 offset, i64 step, $E *sums, i64 stride, int add,
     const void **ahead, const void **queued) {
   $V tile[$1][$2];
@@ -58,7 +58,7 @@ HELPER const $E **drop_empty_runs_$1_$V(const $E **runs, const $E **end, const $
 
 /* Stably sorts `count` keys of type $E. `keys` and `order` each have room for twice as many. Returns the place in
  * `order` that holds the keys' first positions. Short rows are sorted by insertion, long ones a byte at a time. */
-static const i32 *sort_$V($E *keys, i32 *order, i64 count) {
+SHARED const i32 *sort_$V($E *keys, i32 *order, i64 count) {
   if (count <= 48) {
     for (i64 i = 0, j; i < count; i++) {
       for (j = i; j > 0 && keys[order[j - 1]] > keys[i]; j--) order[j] = order[j - 1];

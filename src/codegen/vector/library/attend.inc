@@ -10,7 +10,7 @@ HELPER matrix matrix_at_$V(void *const *buffers, const operand *of, i64 batch, i
 }
 
 /* Up to a vector of `count` elements of a row, and then zeros. A false bool is -inf and a true one 0. */
-static __attribute__((noinline)) $V read_any_$V(const matrix *from, i64 at, i64 count) {
+SHARED $V read_any_$V(const matrix *from, i64 at, i64 count) {
   const $M mask = first_$M(count);
   const int size = from->stored == STORED_F32 ? 4 : from->stored == STORED_BOOL ? 1 : 2;
   const char *start = (const char *)from->base + at * size;
@@ -34,14 +34,14 @@ HELPER $V read_vector_$V(const matrix *from, i64 row, i64 column, i64 n_columns)
 }
 
 /* Copies rows to float32, times `scale`, and pads them with zeros to `stride`. */
-static __attribute__((noinline)) void read_rows_$V(f32 *to, i64 stride, matrix from, i64 n_rows, i64 n_columns, f32 scale) {
+SHARED void read_rows_$V(f32 *to, i64 stride, matrix from, i64 n_rows, i64 n_columns, f32 scale) {
   for (i64 row = 0; row < n_rows; row++)
     for (i64 column = 0; column < stride; column += $N)
       store_$V(to + row * stride + column, read_vector_$V(&from, row, column, n_columns) * scale);
 }
 
 /* Likewise, but each row becomes a lane of `to`, which is `vectors` wide. It fills whole squares. */
-static __attribute__((noinline)) void read_turned_$V($V *to, int vectors, matrix from, i64 n_rows, i64 n_columns, f32 scale) {
+SHARED void read_turned_$V($V *to, int vectors, matrix from, i64 n_rows, i64 n_columns, f32 scale) {
   for (int j = 0; j < vectors; j++)
     for (i64 column = 0; column < n_columns; column += $N) {
       $V square[$N];
@@ -62,7 +62,7 @@ HELPER void write_vector_$V(const matrix *to, i64 row, i64 column, i64 n_columns
 }
 
 /* The inverse of read_turned, with a scale for each row. */
-static __attribute__((noinline)) void write_turned_$V(matrix to, i64 n_rows, i64 n_columns, const $V *from, int vectors, const $V *scales) {
+SHARED void write_turned_$V(matrix to, i64 n_rows, i64 n_columns, const $V *from, int vectors, const $V *scales) {
   for (int j = 0; j * $N < n_rows; j++)
     for (i64 column = 0; column < n_columns; column += $N) {
       $V square[$N];
@@ -117,7 +117,7 @@ HELPER $V weight_$V($V x) {
 }
 
 /* A task is one block of the queries of one head. */
-static void attend_$1_$2_$V(const attention *a, void *const *buffers, char *local, i64 task) {
+SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *local, i64 task) {
   enum { WIDE = $2 * $N, KEYS = 64 / $1 * $1 };
   const i64 blocks = (a->queries + WIDE - 1) / WIDE, first = task % blocks * WIDE, n_queries = least(WIDE, a->queries - first);
   const i64 batch = task / blocks / a->heads, head = task / blocks % a->heads, group = head / (a->heads / a->groups);
@@ -215,7 +215,7 @@ HELPER i64 sums_size_$1_$V(const attention *a) {
 }
 
 /* Adds up the splits' sums for one group of heads, numbered within the whole batch, and writes its d_k and d_v. */
-static void write_sums_$1_$V(const attention *a, void *const *buffers, const f32 *sums, i64 group) {
+SHARED void write_sums_$1_$V(const attention *a, void *const *buffers, const f32 *sums, i64 group) {
   for (int is_values = 0; is_values < 2; is_values++) {
     const matrix to = matrix_at_$V(buffers, is_values ? &a->d_v : &a->d_k, group / a->groups, group % a->groups, 0);
     const i64 width = is_values ? a->value_width : a->width, stride = padded_$V(width, $1 * $N);
@@ -230,7 +230,7 @@ static void write_sums_$1_$V(const attention *a, void *const *buffers, const f32
 }
 
 /* A task is one group of heads, or every `n_splits`-th of its blocks of queries. */
-static void attend_back_$1_$2_$3_$V(const attention *a, void *const *buffers, char *shared, char *local, i64 task) {
+SHARED void attend_back_$1_$2_$3_$V(const attention *a, void *const *buffers, char *shared, char *local, i64 task) {
   const i64 size = sums_size_$3_$V(a), group = task / a->n_splits, sharers = a->heads / a->groups;
   const i64 blocks = (a->queries + $2 * $N - 1) / ($2 * $N);
   f32 *sums = a->n_splits > 1 ? (f32 *)shared + task * size : take_$V(&local, size, 1);

@@ -186,10 +186,24 @@ HELPER $R gather_$V(const void *from, i32x$N index, $M mask) {
 #endif
 }
 
+/* Every second element, from two loads. The second starts one early, so that it ends at the last lane's element. */
+HELPER $V load_alternate_$V(const void *from, $M mask) {
+#define LANE(i) 2 * i + (2 * i >= $N)
+#if AVX512
+  const u32 elements = __builtin_ia32_pdep_si(mask, 0x55555555);
+  const $M low = elements, high = elements >> ($N - 1);
+#else
+  if (any_$M(~mask)) return gather_lanes_$V(from, iota_i32x$N() * 2, mask);
+  const $M low = mask, high = mask;
+#endif
+  return SHUFFLE($I, load_where_$V(from, low), load_where_$V((const $E *)from + $N - 1, high), $L);
+#undef LANE
+}
+
 HELPER void scatter_$V(void *to, i32x$N index, $R x, $M mask) { scatter_lanes_$V(to, index, x, mask); }
 
 /* Of the square that the $N vectors make. Each round swaps one bit of the row number with that bit of the lane. */
-static __attribute__((noinline)) void transpose_$V($V *rows) {
+SHARED void transpose_$V($V *rows) {
 #define LANE(i) (HALF ? (i & BIT ? $N + i : i + BIT) : (i & BIT ? $N + i - BIT : i))
 #define ROUND(bit)                                                                                                     \
   UNROLL for (int row = 0; row < $N; row++) if (!(row & bit)) {                                                        \

@@ -10,6 +10,7 @@
 
 #undef HELPER
 #define HELPER static inline __attribute__((always_inline))
+#define SHARED static __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 #if defined(__clang__)
@@ -59,3 +60,13 @@ typedef struct {
   int stored;
   i64 offset, row_step, column_step;
 } matrix;
+
+#if AVX2
+/* This takes the place of the scalar printer's portable conversion. */
+#define f32_from_f16(x) widen_half(x)
+HELPER f32 widen_half(u32 bits) {
+  f32 wide;
+  __asm__("vcvtph2ps %x1, %x0" : "=x"(wide) : "x"(f32_from_bits(bits)));
+  return wide;
+}
+#endif

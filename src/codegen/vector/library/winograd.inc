@@ -46,7 +46,7 @@ HELPER void collect_step_$1_$V($V *y, int to, const $V *x, int from) {
 }
 
 /* Takes squares of $1 by $1 to the points: inputs if that is 6, and else coefficients. */
-static __attribute__((noinline)) void to_points_$1_$V(f32 *points, i64 point_stride, const f32 *squares, i64 down,
+SHARED void to_points_$1_$V(f32 *points, i64 point_stride, const f32 *squares, i64 down,
                                                       i64 across, i64 next, i64 count, i64 channels) {
   for (; count > 0; count--, squares += next)
     for (i64 channel = 0; channel < channels; channel += $N, points += $N) {
@@ -69,7 +69,7 @@ static __attribute__((noinline)) void to_points_$1_$V(f32 *points, i64 point_str
     }
 }
 
-static __attribute__((noinline)) void from_points_$1_$V(const f32 *points, i64 point_stride, f32 *squares, i64 down,
+SHARED void from_points_$1_$V(const f32 *points, i64 point_stride, f32 *squares, i64 down,
                                                         i64 across, i64 next, i64 count, i64 channels) {
   for (; count > 0; count--, squares += next)
     for (i64 channel = 0; channel < channels; channel += $N, points += $N) {
