@@ -81,6 +81,11 @@ CASES = {
         lambda x, u, v: x.conv2d(u).relu().conv2d(v, padding=1).max_pool2d(),
         *(draw(4, 1, 16, 16), draw(32, 1, 5, 5), draw(40, 32, 3, 3)),
     ),
+    "pointwise convolution": lambda: [draw(3, 200, 41, 39).conv2d(draw(20, 200, 1, 1))],
+    "wide convolution": lambda: (
+        conv((2, 40, 301), (64, 40, 3), padding=1) + conv((1, 16, 30, 21), (48, 16, 3, 3), stride=2)
+    ),
+    "pooling": lambda: with_gradients(lambda x: x.max_pool2d(3, 2, padding=1), draw(2, 3, 37, 70)),
     "winograd": lambda: conv((3, 45, 23, 21), (70, 45, 3, 3), padding=1),
     "winograd in a row": lambda: with_gradients(
         lambda x, u, v: x.conv2d(u).tanh().conv2d(v, padding=(1, 2)).tanh().mean(2),

@@ -133,6 +133,29 @@ static void write_stores(const contraction *c, const tn_point *task) {
   printer->kernel = kernel;
 }
 
+/* Runs the stores on all the task's rows, a transposed square of sums at a time. */
+static void write_turned_stores(const contraction *c, const tn_point *task) {
+  tn_printer *printer = c->printer;
+  const tin_kernel *kernel = printer->kernel;
+  int axis = tn_last_axis(&c->tiling.rows.nest);
+  const bool *reached = tn_reach(printer, kernel->stores, kernel->n_stores, false);
+  int lanes = tn_price(c->writer, reached, tn_kept_axes(kernel), axis).lanes;
+  tn_point point = tn_point_along(task, axis, lanes);
+  const char *type = tn_lanes_type(&point, c->tiling.dtype);
+  tn_line(printer, "for (i64 n = n0; n < n1; n += %d) {", lanes);
+  tn_nest nest = tn_merge_side(&point, &c->tiling.rows, kernel->stores, kernel->n_stores);
+  tn_open_places(&point, &nest, "m0", "m1", 0);
+  tn_line(printer, "%s square[%d];", type, lanes);
+  tn_line(printer, "for (i32 i = 0; i < %d; i++) square[i] = load_%s(sums + (place - m0 + i) * %" PRId64 " + n - n0);",
+          lanes, type, c->sums_stride);
+  tn_line(printer, "transpose_%s(square);", type);
+  tn_line(printer, "for (i64 column = n; column < least(n + %d, n1); column++) {", lanes);
+  tn_move_to_place(&point, &c->tiling.columns.nest, "column");
+  tn_point_name(&point, kernel->contraction.sum, "square[column - n]");
+  tn_point_store(&point, kernel->stores, kernel->n_stores);
+  printer->kernel = kernel;
+}
+
 static bool is_worth_fetching(const contraction *c, const tin_expr *access, int axis) {
   const tin_kernel *kernel = c->printer->kernel;
   if (access->op != TIN_OP_LOAD && access->op != TIN_OP_STORE) return false;
@@ -175,7 +198,7 @@ static void queue_stores(const contraction *c, const tn_point *task, const char 
   tn_line(c->printer, "const void **ahead = queue, **queued = queue;");
   const char *rows =
       tn_format(c->printer, "for (i64 row = %s; row < %s && block + 1 == end_block; row++) ", first, end);
-  if (!c->tiling.finishes_later)
+  if (c->tiling.storing == TN_STORE_TILES)
     queue_lines(c, task, kernel->stores, kernel->n_stores, &c->tiling.columns, "n0", "n1", rows);
 }
 
@@ -211,10 +234,11 @@ static void declare_arrays(contraction *c, int64_t depth_blocks) {
   tn_local_array(c->writer, "const void *", "queue", QUEUE_LINES * sizeof(void *));
   tn_local_array(c->writer, c->element, "panels", tiling->columns.block * c->depth.steps * size);
   if (tiling->rows.panel) tn_local_array(c->writer, c->element, "strip", tiling->rows.panel * c->depth.steps * size);
-  if (tiling->finishes_later) return;
+  if (tiling->storing == TN_STORE_LATER) return;
   c->sums_stride =
       tiling->columns.block + tiling->lanes; /* the spare vector also keeps rows out of each other's cache sets */
-  int64_t rows = depth_blocks > 1 ? tiling->rows.block : tiling->tile_rows;
+  bool keeps_block = depth_blocks > 1 || tiling->storing == TN_STORE_TURNED;
+  int64_t rows = keeps_block ? tiling->rows.block + tiling->lanes : tiling->tile_rows;
   tn_local_array(c->writer, c->element, "sums", rows * c->sums_stride * size);
 }
 
@@ -239,6 +263,12 @@ static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
                                   side_extent(task, &tiling->rows));
     queue_lines(c, task, &tiling->rows.operand, 1, &tiling->rows, "strip_end", next_end, NULL);
     tn_line(printer, "for (i64 m = strip_start; m < strip_end; m += %d) {", tiling->tile_rows);
+  } else if (tiling->streams_columns) {
+    queue_stores(c, task, "m0", "m1");
+    const char *next_end = tn_let(printer, "i64", "least(n1 + %" PRId64 ", %s)", tiling->columns.block,
+                                  side_extent(task, &tiling->columns));
+    queue_lines(c, task, &tiling->columns.operand, 1, &tiling->columns, "n1", next_end, NULL);
+    tn_line(printer, "for (i64 m = m0; m < m1; m += %d) {", tiling->tile_rows);
   } else {
     tn_line(printer, "for (i64 m = m0; m < m1; m += %d) {", tiling->tile_rows);
     queue_stores(c, task, "m", tn_format(printer, "least(m + %d, m1)", tiling->tile_rows));
@@ -268,7 +298,7 @@ static void write_tiled(contraction *c) {
   int64_t per_batch = row_blocks * tiling->n_splits * tn_ceil_div(tiling->columns.size, tiling->columns.block);
   int64_t share = tn_ceil_div(depth_blocks, tiling->n_splits), batch_stride = 0;
   tn_partials partials = {0};
-  if (tiling->finishes_later) partials = place_sums(c, &batch, &batch_stride);
+  if (tiling->storing == TN_STORE_LATER) partials = place_sums(c, &batch, &batch_stride);
 
   tn_point task = tn_open_phase(c->writer, tn_count_blocks(kernel, &batch) * per_batch);
   declare_arrays(c, depth_blocks);
@@ -280,21 +310,26 @@ static void write_tiled(contraction *c) {
   tn_line(printer,
           "const i64 first_block = split * %" PRId64 ", end_block = least(first_block + %" PRId64 ", %" PRId64 ");",
           share, share, depth_blocks);
+  int in_task = printer->depth;
   tn_line(printer, "for (i64 block = first_block; block < end_block; block++) {");
   find_depth_block(c, &task);
   pack_columns(c, &task, row_blocks, depth_blocks);
-  if (tiling->finishes_later) {
+  if (tiling->storing == TN_STORE_LATER) {
     open_tiles(c, &task,
                tn_format(printer,
                          "(%s *)(shared + %zu) + split * %" PRId64 " + batch * %" PRId64 " + m * %" PRId64 " + n0",
                          c->element, partials.places[0], partials.split_stride, batch_stride, c->sums_stride));
+  } else if (tiling->storing == TN_STORE_TURNED) {
+    open_tiles(c, &task, tn_format(printer, "sums + (m - m0) * %" PRId64, c->sums_stride));
+    tn_close_to(c->writer, in_task);
+    write_turned_stores(c, &task);
   } else {
     open_tiles(c, &task, depth_blocks > 1 ? tn_format(printer, "sums + (m - m0) * %" PRId64, c->sums_stride) : "sums");
     tn_line(printer, "if (block + 1 < end_block) continue;");
     write_stores(c, &task);
   }
   tn_close_to(c->writer, 0);
-  if (tiling->finishes_later) tn_write_finish(c->writer, &partials);
+  if (tiling->storing == TN_STORE_LATER) tn_write_finish(c->writer, &partials);
 }
 
 void tn_write_contraction(tn_writer *writer) {

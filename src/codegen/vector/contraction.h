@@ -10,15 +10,22 @@
 
 #include "codegen/vector/pack.h"
 
+typedef enum tn_storing {
+  TN_STORE_TILES,  /* after each tile of rows, with vectors along the columns */
+  TN_STORE_TURNED, /* after a task's rows, with vectors along those */
+  TN_STORE_LATER,  /* in a phase of their own */
+} tn_storing;
+
 typedef struct tn_tiling {
   tin_dtype dtype;
   int lanes, tile_rows, tile_vectors;
   tn_side rows, columns;
-  tn_nest depth;       /* the summed axes, in the order of the packed panels, cut into blocks */
-  int n_run_axes;      /* the last of those, along which the row operand steps evenly */
-  int64_t row_step;    /* by this much */
-  int64_t n_splits;    /* of the depth blocks among tasks */
-  bool finishes_later; /* the stores are a phase of their own */
+  tn_nest depth;    /* the summed axes, in the order of the packed panels, cut into blocks */
+  int n_run_axes;   /* the last of those, along which the row operand steps evenly */
+  int64_t row_step; /* by this much */
+  int64_t n_splits; /* of the depth blocks among tasks */
+  tn_storing storing;
+  bool streams_columns; /* a task takes all the few rows, and meanwhile fetches the next task's columns */
   double cost;
 } tn_tiling;
 

@@ -4,7 +4,7 @@
  * it loads each tile by whole vectors, and transposes it in registers. */
 #include "codegen/vector/writer.h"
 
-enum { MAX_TURNED = 4, TILES_ACROSS = 4 };
+enum { MAX_TURNED = 4, TILES_ACROSS = 8 };
 
 /* The loads that are transposed, and the axis along which they are contiguous. */
 typedef struct turned_loads {
@@ -57,9 +57,25 @@ static void load_tiles(tn_point *point, const turned_loads *turned) {
     tn_point_name(point, turned->loads[i], tn_format(printer, "tile%d[%s]", i, row));
 }
 
+/* The usual choice counts a gather for each load that can be transposed, so the stores' own axis is priced again. */
+static tn_vector_choice choose_vectors(tn_writer *writer) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  tn_vector_choice usual = tn_choose_vectors(writer, tn_kept_axes(kernel));
+  if (kernel->n_kept < 2) return usual;
+  const bool *reached = tn_reach(writer->printer, kernel->stores, kernel->n_stores, true);
+  tn_vector_choice last = tn_price(writer, reached, tn_kept_axes(kernel), kernel->n_kept - 1);
+  turned_loads turned = find_turned_loads(kernel, last);
+  if (turned.count == 0) return usual;
+  double points = (double)tn_count_points(kernel, tn_kept_axes(kernel));
+  double in_tile =
+      (double)(TN_MIN(kernel->axes[turned.axis].size, last.lanes) * TN_MIN(kernel->axes[last.axis].size, last.lanes));
+  last.cost -= turned.count * points * (2 - 6 * last.lanes / in_tile);
+  return last.cost < usual.cost ? last : usual;
+}
+
 void tn_write_map(tn_writer *writer) {
   const tin_kernel *kernel = writer->printer->kernel;
-  tn_vector_choice vectors = tn_choose_vectors(writer, tn_kept_axes(kernel));
+  tn_vector_choice vectors = choose_vectors(writer);
   turned_loads turned = find_turned_loads(kernel, vectors);
 
   /* Short axes inside the vectors' own stay there, so that memory is still walked in order. */

@@ -11,7 +11,7 @@ tin_affine tn_main_address(tn_writer *writer, int operand) {
   for (int i = 0; reached && i <= operand; i++) {
     const tin_expr *load = &kernel->exprs[i];
     if (reached[i] && load->op == TIN_OP_LOAD &&
-        (!best || kernel->buffers[load->slot].size > kernel->buffers[best->slot].size))
+        (!best || tn_count_points(kernel, load->axes) > tn_count_points(kernel, best->axes)))
       best = load;
   }
   return best ? tin_kernel_affine(kernel, best->src[0]) : (tin_affine){0};

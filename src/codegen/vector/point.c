@@ -69,6 +69,14 @@ void tn_point_name(tn_point *point, int expr, const char *name) {
     point->vectors[expr] = name;
 }
 
+void tn_point_borrow(tn_point *point, const tn_point *other, uint32_t axes) {
+  for (int i = 0; !has_failed(point) && i < point->printer->kernel->n_exprs; i++) {
+    if (expr_at(point, i)->axes & axes) continue;
+    if (other->vectors[i]) point->vectors[i] = other->vectors[i];
+    if (other->scalars.names[i]) point->scalars.names[i] = other->scalars.names[i];
+  }
+}
+
 static const char *scalar_value(tn_point *point, int expr) {
   return tn_print_value(point->printer, &point->scalars, expr);
 }
@@ -83,6 +91,26 @@ static const char *operand(tn_point *point, int expr) {
 static bool is_irregular(const tn_point *point, int address) {
   return tn_point_varies(point, address) &&
          (tin_kernel_affine(point->printer->kernel, address).irregular >> point->axis & 1);
+}
+
+/* The terms of a gate. Those that are the same in all lanes make a branch, and only the rest a mask. */
+typedef struct conditions {
+  int count, exprs[16];
+} conditions;
+
+static conditions split_gate(const tn_point *point, int gate) {
+  conditions all = {gate >= 0, {gate}};
+  for (int i = 0; i < all.count; i++)
+    while (expr_at(point, all.exprs[i])->op == TIN_OP_AND && tn_point_varies(point, all.exprs[i]) &&
+           !point->vectors[all.exprs[i]] && all.count < TN_COUNT(all.exprs)) {
+      all.exprs[all.count++] = expr_at(point, all.exprs[i])->src[1];
+      all.exprs[i] = expr_at(point, all.exprs[i])->src[0];
+    }
+  return all;
+}
+
+static const char *both(tn_printer *printer, const char *a, const char *b) {
+  return a ? tn_format(printer, "%s & %s", a, b) : b;
 }
 
 /* Where the lanes of a LOAD or STORE are. */
@@ -111,10 +139,13 @@ static access find_access(tn_point *point, int slot, int address, int gate) {
     place.is_alternate = stride == 2;
     if (stride != 1) place.index = tn_format(printer, "iota_i32x%d() * %" PRId64, point->lanes, stride);
   }
-  if (tn_point_varies(point, gate))
-    place.mask = point->mask ? tn_format(printer, "%s & %s", point->mask, operand(point, gate)) : operand(point, gate);
-  else if (gate >= 0)
-    place.gate = scalar_value(point, gate);
+  conditions all = split_gate(point, gate);
+  for (int i = 0; i < all.count; i++) {
+    if (tn_point_varies(point, all.exprs[i]))
+      place.mask = both(printer, place.mask, operand(point, all.exprs[i]));
+    else
+      place.gate = both(printer, place.gate, scalar_value(point, all.exprs[i]));
+  }
   if (place.index && !place.mask) place.mask = tn_lanes_splat(point, TIN_BOOL, "1");
   return place;
 }
@@ -161,7 +192,8 @@ static bool is_shared_product(const tin_kernel *kernel, int expr) {
   return users > 1;
 }
 
-/* Bytes read as signed are loaded so, in one instruction. The plain load, which also brings the operands, is dead code. */
+/* Bytes read as signed are loaded so, in one instruction. The plain load, which also brings the operands, is dead code.
+ */
 static bool is_signed_load(const tn_point *point, const tin_expr *expr) {
   return expr->op == TIN_OP_BITCAST && expr->dtype == TIN_INT8 && expr_at(point, expr->src[0])->op == TIN_OP_LOAD &&
          expr_at(point, expr->src[0])->dtype == TIN_UINT8;
@@ -188,9 +220,15 @@ static const char *vector_text(tn_point *point, int number) {
                                                            : value;
 }
 
-static bool needs_vector(const tn_point *point, const tin_expr *user, int s) {
-  bool is_address = s == 0 && (user->op == TIN_OP_LOAD || user->op == TIN_OP_STORE);
-  return is_address ? is_irregular(point, user->src[s]) : tn_point_varies(point, user->src[s]);
+static void mark_vector_operands(const tn_point *point, const tin_expr *user, bool *needed) {
+  int gate = user->op == TIN_OP_LOAD ? 1 : user->op == TIN_OP_STORE ? 2 : -1;
+  for (int s = 0; s < 3; s++) {
+    bool is_address = s == 0 && gate >= 0;
+    conditions parts = s == gate ? split_gate(point, user->src[s]) : (conditions){1, {user->src[s]}};
+    for (int i = 0; i < parts.count; i++)
+      if (is_address ? is_irregular(point, parts.exprs[i]) : tn_point_varies(point, parts.exprs[i]))
+        needed[parts.exprs[i]] = true;
+  }
 }
 
 /* Prints the vectors that `root` needs and lacks, but for those that vary along `except`. */
@@ -200,8 +238,7 @@ static void print_vectors(tn_point *point, int root, uint32_t except) {
   needed[root] = tn_point_varies(point, root);
   for (int i = root; i >= 0; i--) {
     needed[i] &= !point->vectors[i];
-    for (int s = 0; needed[i] && s < 3; s++)
-      if (needs_vector(point, expr_at(point, i), s)) needed[expr_at(point, i)->src[s]] = true;
+    if (needed[i]) mark_vector_operands(point, expr_at(point, i), needed);
   }
   for (int i = 0; i <= root && !has_failed(point); i++) {
     const tin_expr *expr = expr_at(point, i);

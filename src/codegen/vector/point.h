@@ -33,6 +33,8 @@ void tn_point_move_lanes(tn_point *point, const char *counter, const char *count
 bool tn_point_varies(const tn_point *point, int expr);
 /* Names a value that the schedule computed itself: a vector if it varies along the lanes, else a scalar. */
 void tn_point_name(tn_point *point, int expr, const char *name);
+/* Takes the names that `other`, which is elsewhere along `axes`, has for values that vary along none of them. */
+void tn_point_borrow(tn_point *point, const tn_point *other, uint32_t axes);
 
 /* The value of `expr` in every lane, printed first if need be. */
 const char *tn_point_value(tn_point *point, int expr);

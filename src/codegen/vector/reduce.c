@@ -142,12 +142,31 @@ static void hoist_roots(tn_point *point, const inner_pass *pass, uint32_t axes) 
   for (int i = 0; i < pass->n_stores; i++) tn_point_hoist(point, pass->stores[i], axes);
 }
 
+/* Each copy computes what it can before the innermost loop, and in it takes what it can from the first copy. */
+static void write_block(const tn_point *row, const inner_pass *pass, const char *level) {
+  const tn_nest *nest = &pass->nest;
+  const unrolling *unroll = &pass->unroll;
+  tn_point copies[MAX_COPIES] = {tn_point_copy(row)};
+  tn_box box = tn_find_block(&copies[0], nest, "block");
+  bool hoists = nest->count > 1 && !pass->cache && (unroll->copies == 1 || tn_last_axis(nest) != unroll->axis);
+  for (int i = 0; i < nest->count - hoists; i++) tn_open_loop(&copies[0], &nest->loops[i], &box);
+  for (int copy = 1; copy < unroll->copies; copy++) copies[copy] = move_to_copy(&copies[0], unroll, copy);
+  if (hoists) {
+    for (int copy = 0; copy < unroll->copies; copy++) hoist_roots(&copies[copy], pass, 1u << tn_last_axis(nest));
+    const char *counter = tn_open_loop(&copies[0], &nest->loops[nest->count - 1], &box);
+    for (int copy = 1; copy < unroll->copies; copy++) tn_point_move(&copies[copy], tn_last_axis(nest), counter);
+  }
+  for (int copy = 0; copy < unroll->copies; copy++) {
+    if (copy > 0) tn_point_borrow(&copies[copy], &copies[0], 1u << unroll->axis);
+    write_body(&copies[copy], pass, level, copy);
+  }
+}
+
 /* Leaves the results in the accumulators of level "total". */
 static void write_pass(tn_writer *writer, tn_point *row, const inner_pass *pass) {
   tn_printer *printer = writer->printer;
   const tin_kernel *kernel = printer->kernel;
   const unrolling *unroll = &pass->unroll;
-  uint32_t unrolled = unroll->copies > 1 ? 1u << unroll->axis : 0;
   if (pass->cache) hoist_roots(row, pass, tn_inner_axes(kernel));
   declare_accumulators(row, pass, "total");
 
@@ -156,13 +175,7 @@ static void write_pass(tn_writer *writer, tn_point *row, const inner_pass *pass)
   tn_line(printer, has_blocks ? "for (i64 block = %s; block < %s; block++) {" : "{", pass->first_block,
           pass->end_block);
   if (has_blocks) declare_accumulators(row, pass, "sum");
-  tn_point point = tn_point_copy(row);
-  tn_open_block(&point, &pass->nest, "block");
-  if (unrolled && !pass->cache) hoist_roots(&point, pass, unrolled);
-  for (int copy = 0; copy < unroll->copies; copy++) {
-    tn_point moved = move_to_copy(&point, unroll, copy);
-    write_body(&moved, pass, has_blocks ? "sum" : "total", copy);
-  }
+  write_block(row, pass, has_blocks ? "sum" : "total");
   tn_close_to(writer, outside + 1);
   for (int r = 0; has_blocks && r < pass->n_reduces; r++)
     for (int copy = 0, reduce = pass->reduces[r]; copy < unroll->copies; copy++)
@@ -286,6 +299,21 @@ static int64_t count_splits(tn_writer *writer, tn_vector_choice vectors, const t
   return tn_ceil_div(blocks, tn_ceil_div(blocks, splits));
 }
 
+/* In a padded window, the tap across the lanes decides their mask. With that loop outside, a mask serves a column. */
+static void put_masking_loop_outside(const tin_kernel *kernel, tn_nest *nest, int vector_axis) {
+  if (nest->count != 2 || vector_axis < 0 || is_inner(kernel, vector_axis)) return;
+  uint32_t masking = 0;
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    const tin_expr *test = &kernel->exprs[i];
+    if (test->op == TIN_OP_LT && kernel->exprs[test->src[0]].dtype == TIN_INDEX && (test->axes >> vector_axis & 1))
+      masking |= test->axes;
+  }
+  if ((masking & tn_axes_of(nest)) != 1u << tn_last_axis(nest)) return;
+  tn_loop outer = nest->loops[0];
+  nest->loops[0] = nest->loops[1];
+  nest->loops[1] = outer;
+}
+
 static int *list_reduces(tn_printer *printer, int *count) {
   int *reduces = tn_printer_alloc(printer, printer->kernel->n_exprs, sizeof(int));
   for (int i = 0; reduces && i < printer->kernel->n_exprs; i++)
@@ -301,6 +329,7 @@ void tn_write_reduce(tn_writer *writer) {
   pass.reduces = list_reduces(printer, &pass.n_reduces);
   pass.unroll = choose_unrolling(writer, vectors, pass.n_reduces);
   pass.nest = nest_with_steps(kernel, tn_inner_axes(kernel), vectors, pass.unroll);
+  put_masking_loop_outside(kernel, &pass.nest, vectors.axis);
   tn_cut_nest(kernel, &pass.nest, BLOCK_TRIPS);
   tn_nest kept = nest_with_steps(kernel, tn_kept_axes(kernel), vectors, pass.unroll);
   tn_cut_tasks(kernel, &kept, vectors.cost);

@@ -9,6 +9,7 @@ enum {
   WHOLE_DEPTH = 1280, /* the longest sum that is one block */
   DEPTH_BLOCK = 512,
   MIN_SPLIT_DEPTH = 256,
+  FEW_ROWS = 192,
   PHASE_COST = 3000,
   TILE_COST = 30, /* of starting a tile and of its loop's end */
 };
@@ -77,6 +78,13 @@ static void choose_tile(const tn_cpu *cpu, tn_tiling *tiling) {
   tiling->columns.panel = (int64_t)tiling->tile_vectors * tiling->lanes;
 }
 
+/* The fewest rows that are whole tiles and whole vectors. */
+static int64_t strip_rows(const tn_tiling *tiling) {
+  int64_t rows = tiling->tile_rows;
+  while (rows % tiling->lanes != 0) rows += tiling->tile_rows;
+  return rows;
+}
+
 static int64_t count_blocks(const tn_side *side) { return tn_ceil_div(side->size, side->block); }
 
 /* Cuts a side into about `count` blocks, each a multiple of `unit`. */
@@ -93,6 +101,16 @@ static void choose_blocks(tn_writer *writer, tn_tiling *tiling, double work) {
   int64_t batch = tn_count_points(kernel, kernel->contraction.batch),
           unit = rows->panel ? rows->panel : tiling->tile_rows;
   int64_t threads = (int64_t)TN_MAX(TN_MIN(work / (2 * TN_TASK_COST), writer->cpu->threads), 1);
+
+  /* Few rows make little use of a packed block, so it is kept small enough to fetch the next one beside it. */
+  tiling->streams_columns = depth_blocks == 1 && !rows->panel && rows->size <= FEW_ROWS &&
+                            batch * columns->size * depth > 2 * threads * budget;
+  if (tiling->streams_columns) {
+    columns->block = tn_even_block(columns->size, TN_MIN(budget / 4 / depth, 512), columns->panel);
+    cut_side(rows, 1, unit);
+    tiling->n_splits = 1;
+    return;
+  }
 
   /* Threads that share out the columns each pack their own. Those that share out the rows all pack the same. */
   int64_t column_blocks =
@@ -126,23 +144,39 @@ static bool has_constant_strides(const tin_kernel *kernel, const tn_side *side) 
   return true;
 }
 
-static double plan_stores(tn_writer *writer, tn_tiling *tiling) {
+static double price_stores(tn_writer *writer, const tn_nest *nest) {
   tn_printer *printer = writer->printer;
   const tin_kernel *kernel = printer->kernel;
   const bool *reached = tn_reach(printer, kernel->stores, kernel->n_stores, false);
-  uint32_t kept = tn_kept_axes(kernel);
-  double later = (double)tn_count_points(kernel, kept) * (0.4 + 0.1 * (double)tiling->n_splits) + PHASE_COST;
-  tn_nest all = tn_nest_over(kernel, kept, -1);
-  printer->kernel = tn_merge_axes(printer, reached, &all);
-  later += tn_price(writer, reached, kept, kernel->n_kept - 1).cost;
+  printer->kernel = tn_merge_axes(printer, reached, nest);
+  double cost = tn_price(writer, reached, tn_kept_axes(kernel), tn_last_axis(nest)).cost;
   printer->kernel = kernel;
-  printer->kernel = tn_merge_axes(printer, reached, &tiling->columns.nest);
-  double at_once = tn_price(writer, reached, kept, tn_last_axis(&tiling->columns.nest)).cost;
-  printer->kernel = kernel;
+  return cost;
+}
+
+static double plan_stores(tn_writer *writer, tn_tiling *tiling) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  tn_nest all = tn_nest_over(kernel, tn_kept_axes(kernel), -1);
+  double points = (double)tn_count_points(kernel, tn_kept_axes(kernel));
+  double costs[] = {
+      [TN_STORE_TILES] = price_stores(writer, &tiling->columns.nest),
+      [TN_STORE_TURNED] = price_stores(writer, &tiling->rows.nest) + 6 * points / tiling->lanes,
+      [TN_STORE_LATER] = price_stores(writer, &all) + points * (0.8 + 0.1 * (double)tiling->n_splits) + PHASE_COST,
+  };
   /* A later phase finds its sums by constant strides, which places numbered by symbolic sizes lack. */
-  if (!has_constant_strides(kernel, &tiling->rows) || !has_constant_strides(kernel, &tiling->columns)) later = INFINITY;
-  tiling->finishes_later = tiling->n_splits > 1 || later < at_once;
-  return tiling->finishes_later ? later : at_once;
+  if (!has_constant_strides(kernel, &tiling->rows) || !has_constant_strides(kernel, &tiling->columns))
+    costs[TN_STORE_LATER] = INFINITY;
+  tiling->storing = TN_STORE_LATER;
+  for (tn_storing way = TN_STORE_TILES; way < TN_STORE_LATER && tiling->n_splits == 1; way++)
+    if (costs[way] < costs[tiling->storing]) tiling->storing = way;
+  if (tiling->storing == TN_STORE_TURNED) {
+    /* The sums of all a task's rows wait in cache, and its vectors start at whole multiples. */
+    int64_t most = writer->cpu->cache_bytes / 4 / tin_dtype_size(tiling->dtype) / tiling->columns.block;
+    if (tn_count_blocks(kernel, &tiling->depth) == 1) tiling->rows.block = TN_MIN(tiling->rows.block, TN_MAX(most, 1));
+    tiling->rows.block = tn_round_up(tiling->rows.block, strip_rows(tiling));
+    tiling->streams_columns = false;
+  }
+  return costs[tiling->storing];
 }
 
 /* The cost of reading the row operand in place, once for each block of columns. */
@@ -170,8 +204,7 @@ static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
   cut_depth(writer, tiling, depth <= longest && !packs_rows ? depth : DEPTH_BLOCK);
   tiling->cost = INFINITY;
   if (packs_rows) {
-    tiling->rows.panel = tiling->tile_rows;
-    while (tiling->rows.panel % tiling->lanes != 0) tiling->rows.panel += tiling->tile_rows;
+    tiling->rows.panel = strip_rows(tiling);
     tiling->n_run_axes = tiling->depth.count;
     tiling->row_step = tiling->rows.panel;
   } else if (!find_run(kernel, tiling)) {
