@@ -29,8 +29,8 @@ TIN_API tin_tensor *tin_const_like(tin_tensor *x, tin_tensor *value, tin_dtype d
 
 /** start, start + step, ... up to but without `stop`, with no device; from 0 up to `start` if `stop` is NULL. The three
  *  are numbers, as from tin_int, tin_float or tin_from_dim. TIN_AUTO is an integer type if they all are integers. Fails
- *  with TIN_ERR_VALUE if the values do not fit in an integer `dtype`.
- *  @python arange(start, stop=None, step=1, dtype=None) */
+ *  with TIN_ERR_INDEX if the values do not fit in an integer `dtype`.
+ *  @python _core.arange(start, stop=None, step=1, dtype=None) */
 TIN_API tin_tensor *tin_arange(tin_tensor *start, tin_tensor *stop, tin_tensor *step, tin_dtype dtype);
 /** `steps` evenly spaced values from `start` to `stop` inclusive, with no device.
  *  @python linspace(start, stop, steps, dtype=None) */

@@ -89,6 +89,26 @@ class Tensor(_core.Handle, metaclass=TensorType):
         return _core.Handle.empty(*shape, device=device, dtype=dtype, **older)
 
     @staticmethod
+    def arange(
+        start: Any,
+        stop: Any = None,
+        step: Any = 1,
+        dtype: DTypeLike | None = None,
+        *,
+        device: DeviceLike = None,
+        requires_grad: bool | None = None,
+    ) -> Tensor:
+        """start, start + step, ... up to but without `stop`, or from 0 up to `start`. It has no device unless given."""
+        try:
+            values = _core.adopt(Tensor.__new__(Tensor), _core.arange(start, stop, step, dtype))
+        except IndexError as error:
+            raise OverflowError(*error.args) from None
+        if device is not None or requires_grad:
+            values = values.clone(device)
+        values.requires_grad = requires_grad
+        return values
+
+    @staticmethod
     def invalids(*shape: Any, device: DeviceLike = None, dtype: DTypeLike | None = None) -> Tensor:
         """Storage whose values are not set."""
         return Tensor.empty(*shape, device=device, dtype=dtype)

@@ -174,6 +174,18 @@ static bool check_sizes(tin_tensor *const *inputs, bool masked, bool grouped, ti
 
 static tin_dim broadcast_size(tin_dim a, tin_dim b) { return a == 1 ? b : a; }
 
+/* Keys and values that are grouped differently are both spread over the query's heads. */
+static bool share_groups(tin_tensor **inputs) {
+  tin_dim heads = tin_size(inputs[QUERY], -3), keys = tin_size(inputs[KEY], -3), values = tin_size(inputs[VALUE], -3);
+  if (keys == values || keys == 1 || values == 1) return true;
+  inputs[KEY] = tin_repeat_interleave(inputs[KEY], tin_dim_floordiv(heads, keys), -3);
+  inputs[VALUE] = tin_repeat_interleave(inputs[VALUE], tin_dim_floordiv(heads, values), -3);
+  if (!inputs[KEY] || !inputs[VALUE]) return false;
+  if (tin_size(inputs[KEY], -3) == heads && tin_size(inputs[VALUE], -3) == heads) return true;
+  return tn_fail(TIN_ERR_INDEX, "attention: the heads of query %s are no multiple of those of the key and the value",
+                 tn_shape_of(inputs[QUERY]).text);
+}
+
 /* Brings the inputs to the shapes and dtypes of the named call, and sets `shape` to that of the result. */
 static bool standardize(tin_tensor **inputs, int n_inputs, bool grouped, tn_dims *shape) {
   int rank = 0;
@@ -190,6 +202,7 @@ static bool standardize(tin_tensor **inputs, int n_inputs, bool grouped, tn_dims
   int batch_rank = TN_MAX(rank - 3, 1);
   tn_dims_extend(&batch, aligned.at + TIN_MAX_RANK - batch_rank, batch_rank);
 
+  if (grouped && !share_groups(inputs)) return false;
   bool masked = n_inputs > MASK;
   tin_dim groups = broadcast_size(tin_size(inputs[KEY], -3), tin_size(inputs[VALUE], -3));
   tin_dim heads = broadcast_size(tin_size(inputs[QUERY], -3), groups);

@@ -33,7 +33,7 @@ tin_tensor *tin_conv(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, int64_
   int rank = tin_rank(weight) - 2;
   tn_window_lists lists = {tin_shape(weight) + 2, rank, stride, n_stride, dilation, n_dilation, padding, n_padding};
   tn_windows windows;
-  if (!tn_read_windows("conv", &lists, &windows)) return NULL;
+  if (!tn_check_list("conv", stride, n_stride) || !tn_read_windows("conv", &lists, &windows)) return NULL;
   tin_scope scope = tin_scope_begin();
   if (dtype == TIN_AUTO) dtype = tn_total_dtype(tn_promoted_dtype(x, weight));
 
@@ -53,7 +53,10 @@ tin_tensor *tin_conv_transpose(tin_tensor *x, tin_tensor *weight, tin_tensor *bi
   int rank = tin_rank(weight) - 2;
   tn_window_lists lists = {tin_shape(weight) + 2, rank, stride, n_stride, dilation, n_dilation, padding, n_padding};
   tn_windows windows;
-  if (!tn_read_windows("conv_transpose", &lists, &windows)) return NULL;
+  if (!tn_check_list("conv_transpose", stride, n_stride) ||
+      !tn_check_list("conv_transpose", output_padding, n_output_padding) ||
+      !tn_read_windows("conv_transpose", &lists, &windows))
+    return NULL;
   if (n_output_padding != 1 && n_output_padding != rank)
     return tn_fail(TIN_ERR_VALUE, "conv_transpose: got %d output paddings for %d axes", n_output_padding, rank);
   tin_scope scope = tin_scope_begin();

@@ -24,7 +24,6 @@ static tin_tensor *join(tin_tensor *const *pieces, int n_pieces, int axis) {
 
 static bool check_pieces(const char *op, tin_tensor *const *tensors, int n_tensors, int free_axis) {
   for (int i = 0; i < n_tensors; i++) {
-    if (!tn_check_tensor(op, tensors[i])) return false;
     bool fits = tin_rank(tensors[i]) == tin_rank(tensors[0]);
     for (int axis = 0; fits && axis < tin_rank(tensors[0]); axis++)
       fits = axis == free_axis || tin_shape(tensors[i])[axis] == tin_shape(tensors[0])[axis];
@@ -36,6 +35,7 @@ static bool check_pieces(const char *op, tin_tensor *const *tensors, int n_tenso
 }
 
 tin_tensor *tin_cat(tin_tensor *const *tensors, int n_tensors, int axis) {
+  if (!tn_check_tensors("cat", tensors, n_tensors)) return NULL;
   if (n_tensors < 1) return tn_fail(TIN_ERR_VALUE, "cat: there are no tensors to join");
   if (!tn_check_rank("cat", tensors[0], 1) || !tn_check_axis("cat", tensors[0], axis)) return NULL;
   axis = tn_axis_of(tensors[0], axis);
@@ -60,6 +60,7 @@ tin_tensor *tin_cat(tin_tensor *const *tensors, int n_tensors, int axis) {
 }
 
 tin_tensor *tin_stack(tin_tensor *const *tensors, int n_tensors, int axis) {
+  if (!tn_check_tensors("stack", tensors, n_tensors)) return NULL;
   if (n_tensors < 1) return tn_fail(TIN_ERR_VALUE, "stack: there are no tensors to join");
   if (!check_pieces("stack", tensors, n_tensors, -1)) return NULL;
   tin_scope scope = tin_scope_begin();
@@ -123,9 +124,9 @@ static tin_tensor *pad_from_edges(tin_tensor *x, const tn_dims *widths, tin_pad_
 
 tin_tensor *tin_pad(tin_tensor *x, const tin_dim *widths, int n_widths, bool every_axis, tin_pad_mode mode,
                     tin_tensor *value) {
-  if (!tn_check_tensor("pad", x)) return NULL;
+  if (!tn_check_tensor("pad", x) || !tn_check_list("pad", widths, n_widths)) return NULL;
   int rank = tin_rank(x);
-  if (n_widths < 0 || n_widths % 2 != 0 || n_widths > 2 * rank || (every_axis && n_widths < 2 * rank))
+  if (n_widths % 2 != 0 || n_widths > 2 * rank || (every_axis && n_widths < 2 * rank))
     return tn_fail(TIN_ERR_VALUE, "pad: %d widths do not make pairs for shape %s", n_widths, tn_shape_of(x).text);
   tn_dims by_axis = {.count = 2 * rank};
   for (int i = 0; i < n_widths; i++) {
@@ -138,7 +139,7 @@ tin_tensor *tin_pad(tin_tensor *x, const tin_dim *widths, int n_widths, bool eve
 }
 
 tin_tensor *tin_pad_to(tin_tensor *x, const tin_dim *shape, int rank, tin_tensor *value) {
-  if (!tn_check_tensor("pad_to", x)) return NULL;
+  if (!tn_check_tensor("pad_to", x) || !tn_check_list("pad_to", shape, rank)) return NULL;
   if (rank != tin_rank(x))
     return tn_fail(TIN_ERR_VALUE, "pad_to: %d sizes were given for shape %s", rank, tn_shape_of(x).text);
   tin_scope scope = tin_scope_begin();
@@ -160,7 +161,9 @@ static tin_tensor *roll_axis(tin_tensor *x, int axis, int64_t shift) {
 }
 
 tin_tensor *tin_roll(tin_tensor *x, const int64_t *shifts, int n_shifts, const int64_t *axes, int n_axes) {
-  if (!tn_check_tensor("roll", x)) return NULL;
+  if (!tn_check_tensor("roll", x) || !tn_check_list("roll", shifts, n_shifts) ||
+      !tn_check_list("roll", axes, TN_MAX(n_axes, 0)))
+    return NULL;
   if (n_shifts != (n_axes < 0 ? 1 : n_axes))
     return tn_fail(TIN_ERR_VALUE, "roll: got %d shifts for %d axes", n_shifts, n_axes < 0 ? 1 : n_axes);
   for (int i = 0; i < n_axes; i++)
@@ -184,7 +187,7 @@ static tin_tensor *repeat_axis(tin_tensor *x, int axis, tin_dim repeats, bool in
 }
 
 tin_tensor *tin_repeat(tin_tensor *x, const tin_dim *repeats, int n_repeats) {
-  if (!tn_check_tensor("repeat", x)) return NULL;
+  if (!tn_check_tensor("repeat", x) || !tn_check_list("repeat", repeats, n_repeats)) return NULL;
   if (n_repeats < tin_rank(x))
     return tn_fail(TIN_ERR_VALUE, "repeat: %d counts are too few for shape %s", n_repeats, tn_shape_of(x).text);
   tin_scope scope = tin_scope_begin();

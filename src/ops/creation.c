@@ -78,7 +78,7 @@ static tin_tensor *integer_range(int64_t start, int64_t stop, int64_t step, tin_
   bool small = count == 0 || (integer_fits(start, TIN_INT32) && integer_fits(last, TIN_INT32));
   if (dtype == TIN_AUTO) dtype = small ? tn_default_int() : TIN_INT64;
   if (count > 0 && !(integer_fits(start, dtype) && integer_fits(last, dtype)))
-    return tn_fail(TIN_ERR_VALUE, "arange: values from %lld to %lld do not fit in %s", (long long)start,
+    return tn_fail(TIN_ERR_INDEX, "arange: values from %lld to %lld do not fit in %s", (long long)start,
                    (long long)last, tin_dtype_name(dtype));
   return progression(tin_int(start), tin_int(step), (tin_dim)count, small ? TIN_INT32 : TIN_INT64, dtype);
 }

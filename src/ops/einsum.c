@@ -63,7 +63,7 @@ static tn_dims with_ellipsis(const tn_dims *letters, int ellipsis, int ellipsis_
 static bool read_term(equation *sum, const char **cursor, term *operand) {
   tn_dims letters = {0};
   int ellipsis;
-  if (!tn_check_tensor("einsum", operand->tensor) || !read_letters(sum, cursor, &letters, &ellipsis)) return false;
+  if (!read_letters(sum, cursor, &letters, &ellipsis)) return false;
   int unnamed = tin_rank(operand->tensor) - letters.count;
   if (unnamed < 0 || (unnamed > 0 && ellipsis < 0))
     return tn_fail(TIN_ERR_INDEX, "einsum: \"%s\" names %d axes for shape %s", sum->formula, letters.count,
@@ -173,6 +173,7 @@ static tin_tensor *evaluate(equation *sum, int n_terms, tin_dtype dtype) {
 }
 
 tin_tensor *tin_einsum(const char *formula, tin_tensor *const *operands, int n_operands, tin_dtype dtype) {
+  if (!tn_check_tensors("einsum", operands, n_operands)) return NULL;
   if (!formula || n_operands < 1) return tn_fail(TIN_ERR_VALUE, "einsum: needs a formula and at least one operand");
   equation sum = {.formula = formula, .terms = TN_NEW(term, n_operands)};
   tin_scope scope = tin_scope_begin();

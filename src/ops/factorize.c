@@ -48,6 +48,7 @@ static bool check_matrices(const char *op, tin_tensor *x) {
 static tin_dtype factor_dtype(const tin_tensor *x) { return tn_strong_dtype(tn_float_dtype(tin_dtype_of(x))); }
 
 tin_status tin_qr(tin_tensor *x, tin_tensor **q, tin_tensor **r) {
+  TN_TRY(TN_CLEAR_RESULTS("qr", q, r));
   tin_scope scope = tin_scope_begin();
   tin_dtype dtype = factor_dtype(x);
   reflect_to_triangle(check_matrices("qr", x) ? tin_cast(x, tn_wide_dtype(dtype)) : NULL, q, r);
@@ -117,6 +118,7 @@ static void decompose_tall(tin_tensor *x, bool full_matrices, tin_tensor **u, ti
 }
 
 tin_status tin_svd(tin_tensor *x, bool full_matrices, tin_tensor **u, tin_tensor **s, tin_tensor **vt) {
+  TN_TRY(TN_CLEAR_RESULTS("svd", u, s, vt));
   tin_scope scope = tin_scope_begin();
   tin_dtype dtype = factor_dtype(x);
   tin_tensor *wide = check_matrices("svd", x) ? tin_cast(x, tn_wide_dtype(dtype)) : NULL;
@@ -134,7 +136,7 @@ tin_status tin_svd(tin_tensor *x, bool full_matrices, tin_tensor **u, tin_tensor
 }
 
 tin_tensor *tin_newton_schulz(tin_tensor *x, int steps, const double *coefficients, int n_coefficients, double eps) {
-  if (!check_matrices("newton_schulz", x)) return NULL;
+  if (!check_matrices("newton_schulz", x) || !tn_check_list("newton_schulz", coefficients, n_coefficients)) return NULL;
   if (n_coefficients < 1) return tn_fail(TIN_ERR_VALUE, "newton_schulz: there are no coefficients");
   tin_scope scope = tin_scope_begin();
   tin_tensor *wide = tn_widen(x);

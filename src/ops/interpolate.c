@@ -33,7 +33,8 @@ static tin_tensor *resize_linear(tin_tensor *x, int axis, int64_t size, bool ali
 }
 
 tin_tensor *tin_interpolate(tin_tensor *x, const int64_t *size, int n_size, tin_resample mode, bool align_corners) {
-  if (!tn_check_concrete("interpolate", x, tn_last_axes(x, TN_MAX(n_size, 0)))) return NULL;
+  if (!tn_check_list("interpolate", size, n_size) || !tn_check_concrete("interpolate", x, tn_last_axes(x, n_size)))
+    return NULL;
   bool fits = n_size >= 1 && n_size <= tin_rank(x);
   for (int i = 0; fits && i < n_size; i++) fits = size[i] > 0 && size[i] <= INT32_MAX && tin_size(x, i - n_size) > 0;
   if (!fits)

@@ -92,6 +92,14 @@ tin_tensor *tn_neutral(tin_op combine, tin_dtype dtype) {
   return dtype == TIN_AUTO ? NULL : tin_const(tn_identity(combine, tn_strong_dtype(dtype)), dtype);
 }
 
+tin_status tn_clear_results(const char *op, tin_tensor **const *results, int n_results) {
+  for (int i = 0; i < n_results; i++) {
+    if (!results[i]) return tin_fail(TIN_ERR_VALUE, "%s: the place for result %d is NULL", op, i);
+    *results[i] = NULL;
+  }
+  return TIN_OK;
+}
+
 tin_status tn_return_all(tin_scope scope, tin_tensor **const *results, int n_results) {
   tn_entry entry = tn_enter();
   for (int i = 0; i < n_results; i++) tn_ref(*results[i]);

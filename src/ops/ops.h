@@ -56,6 +56,9 @@ tin_dtype tn_position_dtype(tin_dim size);
 /* The number that `combine` leaves any value of `dtype` unchanged by. */
 tin_tensor *tn_neutral(tin_op combine, tin_dtype dtype);
 
+/* Sets each of `results` to NULL. Fails if there is no place for one. */
+tin_status tn_clear_results(const char *op, tin_tensor **const *results, int n_results);
+#define TN_CLEAR_RESULTS(op, ...) tn_clear_results(op, TIN_LIST(tin_tensor **const, __VA_ARGS__))
 /* Ends `scope` and hands `results` to the one around it. If any is NULL or that fails, they all become NULL. */
 tin_status tn_return_all(tin_scope scope, tin_tensor **const *results, int n_results);
 #define TN_RETURN_ALL(scope, ...) tn_return_all(scope, TIN_LIST(tin_tensor **const, __VA_ARGS__))

@@ -19,13 +19,17 @@ typedef struct stream {
 static struct {
   TN_LIST(stream) streams;
   bool seeded;
-  uint32_t seed;
+  uint64_t seed;
   int n_drawn;
 } generator;
 
 static tin_tensor *word64(uint64_t value) { return tin_const((tin_scalar){.i = (int64_t)value}, TIN_UINT64); }
 
-static tin_tensor *stream_key(int number) { return word64((uint64_t)generator.seed << 32 | (FIRST_STREAM + number)); }
+/* The low half of the seed is the high half of the key. The rest of a seed beyond 32 bits moves the stream's number. */
+static tin_tensor *stream_key(int number) {
+  uint32_t beyond = (uint32_t)(generator.seed >> 32) * 0x9e3779b9u;
+  return word64(generator.seed << 32 | (uint32_t)(FIRST_STREAM + number + beyond));
+}
 
 static bool restart(stream *source, int number) {
   if (!tin_assign(source->key, stream_key(number)) || !tin_assign(source->counter, word64(0))) return false;
@@ -37,7 +41,7 @@ tin_status tin_manual_seed(int64_t seed) {
   tin_scope scope = tin_scope_begin();
   tn_entry entry = tn_enter();
   generator.seeded = true;
-  generator.seed = (uint32_t)seed ^ (uint32_t)((uint64_t)seed >> 32);
+  generator.seed = seed < 0 && seed >= INT32_MIN ? (uint32_t)seed : (uint64_t)seed;
   generator.n_drawn = 0;
   /* Streams restart now, not at their next draw, because a JIT replay draws without coming here. */
   bool restarted = true;
@@ -112,12 +116,9 @@ static tin_tensor *draw_words(int64_t count, const char *devices) {
 
 /* Random values of an unsigned `dtype`. A symbolic size draws for its upper bound. */
 static tin_tensor *draw_bits(const tin_dim *shape, int rank, tin_dtype dtype, const char *device) {
+  if (!tn_check_shape("rand", shape, rank)) return NULL;
   tn_dims largest = {0};
-  for (int axis = 0; axis < rank; axis++) {
-    if (tin_dim_lo(shape[axis]) < 0)
-      return tn_fail(TIN_ERR_VALUE, "cannot draw random numbers of shape %s", tn_shape_text(shape, rank).text);
-    tn_dims_push(&largest, tin_dim_hi(shape[axis]));
-  }
+  for (int axis = 0; axis < rank; axis++) tn_dims_push(&largest, tin_dim_hi(shape[axis]));
   tin_dim count = tn_dims_product(TN_DIMS(largest)), bytes = tin_dim_mul(count, tin_dtype_size(dtype));
   if (bytes == TIN_DIM_INVALID) return NULL;
   tin_tensor *bits = tin_narrow(tin_bitcast(draw_words(bytes / 4 + (bytes % 4 != 0), device), dtype), 0, 0, count);
@@ -146,6 +147,7 @@ static tin_tensor *draw_uniform(const tin_dim *shape, int rank, tin_dtype dtype,
 
 /* The Box-Muller transform. */
 static tin_tensor *draw_normal(const tin_dim *shape, int rank, const char *device) {
+  if (!tn_check_shape("randn", shape, rank)) return NULL;
   tn_dims two_draws = {1, {2}};
   tn_dims_extend(&two_draws, shape, rank);
   tin_tensor *both = draw_uniform(TN_DIMS(two_draws), TIN_FLOAT32, device);
@@ -270,10 +272,10 @@ tin_tensor *tin_dropout(tin_tensor *x, double p) {
   return tn_return_float(scope, tin_where(kept, scaled, tin_int(0)), tin_dtype_of(x));
 }
 
-/* At least 1, so that an empty weight has a finite bound. */
+/* At least 1, so that an empty weight has a finite bound. The draw that follows checks the shape. */
 static double fan(const tin_dim *shape, int first, int end) {
   double product = 1;
-  for (int axis = first; axis < end; axis++) product *= (double)tin_dim_hi(shape[axis]);
+  for (int axis = first; shape && axis < end; axis++) product *= (double)tin_dim_hi(shape[axis]);
   return fmax(product, 1);
 }
 

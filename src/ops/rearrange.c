@@ -135,12 +135,15 @@ static tin_tensor *rearranged(const char *formula, tin_tensor *x, const side *le
 
 tin_tensor *tin_rearrange(tin_tensor *x, const char *formula, const char *const *names, int n_names,
                           const tin_dim *sizes, int n_sizes) {
-  if (!tn_check_tensor("rearrange", x)) return NULL;
+  if (!tn_check_tensor("rearrange", x) || !tn_check_list("rearrange", names, n_names) ||
+      !tn_check_list("rearrange", sizes, n_sizes))
+    return NULL;
   if (!formula || n_names != n_sizes)
     return tn_fail(TIN_ERR_VALUE, "rearrange: needs a formula, and a size for each name");
   side left, right;
   if (!read_formula(formula, x, &left, &right)) return NULL;
   for (int i = 0; i < n_names; i++) {
+    if (!names[i]) return tn_fail(TIN_ERR_VALUE, "rearrange: name %d is NULL", i);
     int axis = find_name(&left, names[i], strlen(names[i]));
     if (axis < 0) return tn_fail(TIN_ERR_VALUE, "rearrange: \"%s\" has no axis %s", formula, names[i]);
     left.names[axis].size = sizes[i];

@@ -101,6 +101,7 @@ tin_tensor *tin_std(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_di
 
 tin_status tin_var_mean(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims, double correction,
                         tin_tensor **var, tin_tensor **mean) {
+  TN_TRY(TN_CLEAR_RESULTS("var_mean", var, mean));
   tin_scope scope = tin_scope_begin();
   *var = tin_var(x, axes, n_axes, keep_dims, correction);
   *mean = *var ? tin_mean(x, axes, n_axes, keep_dims) : NULL;
@@ -109,6 +110,7 @@ tin_status tin_var_mean(tin_tensor *x, const int64_t *axes, int n_axes, bool kee
 
 tin_status tin_std_mean(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims, double correction,
                         tin_tensor **std, tin_tensor **mean) {
+  TN_TRY(TN_CLEAR_RESULTS("std_mean", std, mean));
   tin_scope scope = tin_scope_begin();
   *std = tin_std(x, axes, n_axes, keep_dims, correction);
   *mean = *std ? tin_mean(x, axes, n_axes, keep_dims) : NULL;
@@ -185,8 +187,8 @@ tin_tensor *tin_cumprod(tin_tensor *x, int axis) {
 
 static tin_status running_extreme(const char *op, tin_op combine, tin_tensor *x, int axis, tin_tensor **values,
                                   tin_tensor **positions) {
+  TN_TRY(TN_CLEAR_RESULTS(op, values, positions));
   tin_scope scope = tin_scope_begin();
-  *values = *positions = NULL;
   if (tn_check_axis(op, x, axis)) {
     axis = tn_axis_of(x, axis);
     tin_tensor *line = tin_rank(x) == 0 ? tin_unsqueeze(x, 0) : x;

@@ -134,6 +134,7 @@ tin_tensor *tin_nonzero(tin_tensor *x, tin_dim size, int64_t fill) {
 }
 
 tin_status tin_sort(tin_tensor *x, int axis, bool descending, tin_tensor **values, tin_tensor **positions) {
+  TN_TRY(TN_CLEAR_RESULTS("sort", values, positions));
   tin_scope scope = tin_scope_begin();
   *positions = tn_check_axis("sort", x, axis) ? tin_argsort(x, axis, descending) : NULL;
   *values = *positions ? tin_gather(x, axis, *positions) : NULL;
@@ -150,6 +151,7 @@ static tin_tensor *top_positions(tin_tensor *x, tin_dim k, int axis, bool larges
 }
 
 tin_status tin_topk(tin_tensor *x, tin_dim k, int axis, bool largest, tin_tensor **values, tin_tensor **positions) {
+  TN_TRY(TN_CLEAR_RESULTS("topk", values, positions));
   tin_scope scope = tin_scope_begin();
   *positions = top_positions(x, k, axis, largest);
   *values = *positions ? tin_gather(x, axis, *positions) : NULL;

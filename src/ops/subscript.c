@@ -117,7 +117,7 @@ static bool add_mask(selection *chosen, int axis, tin_tensor *mask) {
 }
 
 static bool select_items(const char *op, tin_tensor *x, const tin_index *items, int n_items, selection *chosen) {
-  if (!tn_check_tensor(op, x)) return false;
+  if (!tn_check_tensor(op, x) || !tn_check_list(op, items, n_items)) return false;
   int free_axes = count_free_axes(x, items, n_items), axis = 0;
   if (free_axes < 0) return false;
   *chosen = (selection){.view = tn_reshape_like(x, x)};
@@ -235,7 +235,7 @@ static tin_tensor *write_under_mask(tin_tensor *x, tin_tensor *mask, tin_tensor 
 }
 
 static tin_tensor *write_items(tin_tensor *x, const tin_index *items, int n_items, tin_tensor *value, tin_op combine) {
-  if (!(value = value_for(x, value))) return NULL;
+  if (!(value = value_for(x, value)) || !tn_check_list("setitem", items, n_items)) return NULL;
   if (n_items == 1 && is_mask(items) && tin_rank(items->tensor) <= tin_rank(x) && tin_rank(value) == 0)
     return write_under_mask(x, items->tensor, value, combine);
 

@@ -46,13 +46,13 @@ tin_tensor *tin_flatten(tin_tensor *x, int first, int last) {
 }
 
 tin_tensor *tin_unflatten(tin_tensor *x, int axis, const tin_dim *sizes, int n_sizes) {
-  if (!tn_check_axis("unflatten", x, axis)) return NULL;
+  if (!tn_check_axis("unflatten", x, axis) || !tn_check_list("unflatten", sizes, n_sizes)) return NULL;
   axis = tn_axis_of(x, axis);
   return reshape_axes(x, axis, axis + 1, sizes, n_sizes);
 }
 
 tin_tensor *tin_shrink_to(tin_tensor *x, const tin_dim *shape, int rank) {
-  if (!tn_check_tensor("shrink_to", x)) return NULL;
+  if (!tn_check_tensor("shrink_to", x) || !tn_check_list("shrink_to", shape, rank)) return NULL;
   if (rank != tin_rank(x))
     return tn_fail(TIN_ERR_VALUE, "shrink_to: %d sizes were given for shape %s", rank, tn_shape_of(x).text);
   tn_dims bounds = {.count = 2 * rank};
@@ -94,13 +94,19 @@ tin_tensor *tin_diagonal(tin_tensor *x, int64_t offset, int first, int second) {
   return tin_scope_return(scope, tn_every_nth(flat, last - 1, row * columns + column, count, columns + 1));
 }
 
-tin_tensor **tin_split(tin_tensor *x, const tin_dim *sizes, int n_sizes, int axis, int *count) {
+static bool clear_count(const char *op, int *count) {
+  if (!count) return tn_fail(TIN_ERR_VALUE, "%s: the place for the count is NULL", op);
   *count = 0;
+  return true;
+}
+
+tin_tensor **tin_split(tin_tensor *x, const tin_dim *sizes, int n_sizes, int axis, int *count) {
+  if (!clear_count("split", count) || !tn_check_list("split", sizes, n_sizes)) return NULL;
   if (!tn_check_rank("split", x, 1) || !tn_check_axis("split", x, axis)) return NULL;
   tin_dim total = 0;
   for (int i = 0; i < n_sizes; i++) total = tin_dim_add(total, sizes[i]);
   if (total == TIN_DIM_INVALID) return NULL;
-  if (total != tin_size(x, axis) || n_sizes < 0)
+  if (total != tin_size(x, axis))
     return tn_fail(TIN_ERR_VALUE, "split: sizes %s do not add up to axis %d of shape %s",
                    tn_shape_text(sizes, n_sizes).text, axis, tn_shape_of(x).text);
 
@@ -133,8 +139,7 @@ static tin_tensor **cut(tin_tensor *x, int axis, int64_t size, int64_t n_if_empt
 }
 
 tin_tensor **tin_split_every(tin_tensor *x, int64_t size, int axis, int *count) {
-  *count = 0;
-  if (!check_cut("split", x, axis)) return NULL;
+  if (!clear_count("split", count) || !check_cut("split", x, axis)) return NULL;
   if (size < 0 || (size == 0 && tin_size(x, axis) > 0))
     return tn_fail(TIN_ERR_VALUE, "split: cannot cut shape %s into pieces of %lld", tn_shape_of(x).text,
                    (long long)size);
@@ -142,21 +147,17 @@ tin_tensor **tin_split_every(tin_tensor *x, int64_t size, int axis, int *count) 
 }
 
 tin_tensor **tin_chunk(tin_tensor *x, int64_t chunks, int axis, int *count) {
-  *count = 0;
-  if (!check_cut("chunk", x, axis)) return NULL;
+  if (!clear_count("chunk", count) || !check_cut("chunk", x, axis)) return NULL;
   if (chunks < 1) return tn_fail(TIN_ERR_VALUE, "chunk: the number of chunks is %lld", (long long)chunks);
   return cut(x, axis, divide_up(tin_size(x, axis), chunks), chunks, count);
 }
 
 tin_tensor **tin_meshgrid(tin_tensor *const *vectors, int n_vectors, tin_grid_order order, int *count) {
-  *count = 0;
+  if (!clear_count("meshgrid", count) || !tn_check_tensors("meshgrid", vectors, n_vectors)) return NULL;
   if (n_vectors < 1 || n_vectors > TIN_MAX_RANK) return tn_fail(TIN_ERR_VALUE, "meshgrid: got %d vectors", n_vectors);
   bool swapped = order == TIN_GRID_XY && n_vectors > 1;
   tn_dims grid = {.count = n_vectors};
-  for (int i = 0; i < n_vectors; i++) {
-    if (!tn_check_tensor("meshgrid", vectors[i])) return NULL;
-    grid.at[swapped && i < 2 ? 1 - i : i] = tin_numel(vectors[i]);
-  }
+  for (int i = 0; i < n_vectors; i++) grid.at[swapped && i < 2 ? 1 - i : i] = tin_numel(vectors[i]);
 
   tin_tensor **results = tn_tensor_array(n_vectors);
   if (!results) return NULL;

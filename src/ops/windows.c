@@ -10,9 +10,12 @@ static bool check_length(const char *op, const char *name, int count, int rank) 
 }
 
 bool tn_read_windows(const char *op, const tn_window_lists *lists, tn_windows *windows) {
+  if (!tn_check_list(op, lists->kernel, lists->n_kernel) || !tn_check_list(op, lists->dilation, lists->n_dilation) ||
+      !tn_check_list(op, lists->padding, lists->n_padding))
+    return false;
   int rank = windows->rank = lists->n_kernel;
   if (rank < 1 || rank > TN_MAX_WINDOW_RANK) return tn_fail(TIN_ERR_VALUE, "%s: the kernel has %d axes", op, rank);
-  bool has_stride = lists->stride && lists->n_stride > 0, paired = lists->n_padding == 2 * rank;
+  bool has_stride = lists->stride != NULL, paired = lists->n_padding == 2 * rank;
   if ((has_stride && !check_length(op, "strides", lists->n_stride, rank)) ||
       !check_length(op, "dilations", lists->n_dilation, rank) ||
       (!paired && !check_length(op, "paddings", lists->n_padding, rank)))

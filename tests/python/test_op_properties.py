@@ -265,6 +265,7 @@ def test_a_symbolic_size_gives_what_its_value_gives(expression):
                 "Tensor.randint(2, low=3, high=3)",
             ],
         ),
+        (OverflowError, ["Tensor.arange(129, dtype='int8')", "Tensor.arange(-1, 2, dtype='uint8')"]),
         (
             TypeError,
             [

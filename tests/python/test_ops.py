@@ -334,6 +334,7 @@ def attention():
     yield case(spelling(), (2, 1, 3, 4, 5), (3, 1, 6, 5), (3, 6, 2))
     yield case(spelling("enable_gqa=True, is_causal=True"), (2, 6, 5, 4), (2, 2, 5, 4), (2, 2, 5, 3))
     yield case(spelling("w, enable_gqa=True"), (2, 4, 5, 4), (2, 2, 6, 4), (2, 2, 6, 3), (4, 5, 6))
+    yield case(spelling("enable_gqa=True"), (1, 6, 3, 4), (1, 2, 5, 4), (1, 3, 5, 2))
     yield case(spelling(), (0, 2, 3, 4), (0, 2, 3, 4), (0, 2, 3, 5))
     blind = MASK & np.array([[True], [False], [True]])
     for mask in (MASK, blind, np.where(blind, 0, -INF).astype("f"), (3, 5), (2, 1, 1, 5), (2, 2, 3, 5)):
