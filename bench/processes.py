@@ -12,6 +12,14 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 TIMEOUT_SECONDS = 600
 
+AVX2_ONLY = {
+    "CPU_VECTOR_BITS": "256",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
+
 FIRST_RESULT = {
     "tinsmith": "from tinsmith import Tensor; (Tensor([1.0, 2.0]) * 2 + 1).relu().tolist()",
     "tinygrad": "from tinygrad import Tensor; (Tensor([1.0, 2.0]) * 2 + 1).relu().tolist()",

@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -158,6 +159,22 @@ class Session:
                 table.add(row)
         yield from rows
 
+    def onnx_models(self) -> Iterator[Row]:
+        def run(library: str, path: str) -> dict[str, Any]:
+            request = {"library": library, "device": self.device, "path": path, "seconds": self.options.seconds}
+            return processes.run_worker(request, self.empty_cache(), "onnx_worker.py")
+
+        models = run("convert", str(self.scratch / "resnet18.onnx"))
+        if "error" in models:
+            print(f"\nThe ONNX models are left out, as they could not be fetched: {models['error']}")
+            return
+        libraries = [OURS, "ONNX Runtime"] if self.options.peers and self.device == "CPU" else [OURS]
+        table = Table("milliseconds per run", libraries, "seconds")
+        for label, path in models.items():
+            row = Row(label, {library: run(library, path) for library in libraries}, tolerance=1e-4)
+            table.add(row)
+            yield row
+
 
 SUITES = {
     "import": Session.first_result,
@@ -166,6 +183,7 @@ SUITES = {
     "memory": Session.memory_growth,
     "ranks": Session.data_parallel,
     "llm": Session.language_model,
+    "onnx": Session.onnx_models,
 }
 
 
@@ -193,6 +211,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--shape", type=shape, action="append", help="sizes of your own, such as 64x4096x512")
     parser.add_argument("--device", type=str.upper, default="CPU", help="with CUDA, sizes and dtypes suit an H100")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--avx2", action="store_true", help="hold Tinsmith, PyTorch and JAX to AVX2")
     parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each case on each library")
     parser.add_argument("--no-limits", dest="limits", action="store_false", help="skip measuring the CPU's limits")
     parser.add_argument("--json", metavar="FILE", help="write the measurements there")
@@ -215,6 +234,9 @@ def gather(rows: Iterator[Row]) -> list[Row]:
 
 def main() -> int:
     options = parse_options()
+    if options.avx2:
+        os.environ.update(processes.AVX2_ONLY)
+        options.limits = False
     workloads = [name for name in options.names if name in WORKLOADS]
     with tempfile.TemporaryDirectory(prefix="tinsmith-bench-") as scratch:
         session = Session(options, Path(scratch))

@@ -7,13 +7,14 @@ import json
 import re
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from libraries import Library, Step, open_library
+from libraries import Array, Step, open_library
 from workloads import WORKLOADS
 
 SAMPLED_VALUES = 4096
@@ -26,21 +27,21 @@ def memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def time_batch(library: Library, step: Step, count: int) -> float:
+def time_batch(step: Step, wait: Callable[[Array], None], count: int) -> float:
     start = perf_counter()
     for _ in range(count - 1):
         step()
-    library.wait(step())
+    wait(step())
     return (perf_counter() - start) / count
 
 
-def median_seconds(library: Library, step: Step, budget: float) -> float:
+def median_seconds(step: Step, wait: Callable[[Array], None], budget: float) -> float:
     count = 1
-    while time_batch(library, step, count) * count < BATCH_SECONDS:
+    while time_batch(step, wait, count) * count < BATCH_SECONDS:
         count *= 2
     timings: list[float] = []
     while len(timings) < LEAST_TIMINGS or sum(timings) * count < budget:
-        timings.append(time_batch(library, step, count))
+        timings.append(time_batch(step, wait, count))
     return statistics.median(timings)
 
 
@@ -68,11 +69,11 @@ def measure(request: dict[str, Any]) -> dict[str, Any]:
     result: dict[str, Any] = {"first_steps": perf_counter() - start}
 
     if request["seconds"]:
-        result["seconds"] = median_seconds(library, step, request["seconds"])
+        result["seconds"] = median_seconds(step, library.wait, request["seconds"])
     if steps := request.get("steps"):
-        time_batch(library, step, steps // 10)
+        time_batch(step, library.wait, steps // 10)
         settled = memory("VmRSS")
-        time_batch(library, step, steps)
+        time_batch(step, library.wait, steps)
         result["growth"] = memory("VmRSS") - settled
     result["peak"] = memory("VmHWM") - memory_before
     result["answer"] = losses or sample(library.numpy(step()))
