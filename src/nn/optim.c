@@ -19,6 +19,7 @@ struct tin_optim {
   tn_object object;
   const char *name;
   update_rule rule;
+  bool started;
   bool distributed; /* steps use the mean of all ranks' gradients */
   double settings[N_SETTINGS];
   int n_listed, n_parameters, n_tensors;
@@ -184,6 +185,10 @@ static tin_status update(tin_optim *optim, tin_tensor *const *gradients) {
 /* Steps along the gradients of `loss` or, without one, along `given`. */
 static tin_status step(tin_optim *optim, tin_tensor *loss, tin_tensor *const *given) {
   int n = optim->n_parameters, n_results = tensors_in_use(optim);
+  /* State that is still lazy zeros would give the first step kernels of its own. */
+  if (!optim->started) TN_TRY(tin_realize(optim->tensors + n, n_results - n));
+  optim->started = true;
+
   tin_tensor **gradients = TN_NEW(tin_tensor *, n + n_results + 1);
   if (!gradients) return TIN_ERR_MEMORY;
   tin_tensor **results = memcpy(gradients + n, optim->tensors, (size_t)n_results * sizeof(tin_tensor *));

@@ -41,7 +41,9 @@ class Optimizer:
     def _new_optim_param(self) -> list[Tensor]:
         """Zeros like each parameter, which keep the precision of a float64 one."""
         wanted = (dtypes.float64 if tensor.dtype is dtypes.float64 else self.param_dtype for tensor in self.params)
-        return [tensor.zeros_like(dtype) for tensor, dtype in zip(self.params, wanted)]
+        state = [tensor.zeros_like(dtype) for tensor, dtype in zip(self.params, wanted)]
+        _core.realize(state)  # lazy zeros would give the first step kernels of its own
+        return state
 
     def zero_grad(self) -> None:
         """Forgets the parameters' gradients."""
