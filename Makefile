@@ -3,7 +3,7 @@
 #   make            the libraries, the command-line tool and the examples, in build/
 #   make demo       train a convnet on Fashion-MNIST; DATA=folder names a copy of the data
 #   make test       the C and Python tests, or test-c and test-python alone; PYTEST_ARGS is passed to pytest
-#   make lint       the formatters' and linters' checks; `make format` applies the formatters
+#   make lint       the formatters' and linters' checks; `make format` applies the formatters and remakes docs/c-api.md
 #   make sanitize   the C tests under ASan and UBSan, and the thread tests under TSan
 #   make fuzz       each file reader under libFuzzer for FUZZ_SECONDS
 #   make bench      Tinsmith beside its peers; BENCH_ARGS is passed to bench/run.py
@@ -65,10 +65,12 @@ lint: python
 	"$(BIN)/ruff" format --check --quiet
 	"$(BIN)/ruff" check --quiet
 	"$(BIN)/mypy"
+	@"$(BIN)/python" tools/write_reference.py | cmp -s - docs/c-api.md || { echo "docs/c-api.md is stale: run make format"; exit 1; }
 
 format:
 	@tools/setup lint
 	clang-format -i $(C_FILES)
+	"$(BIN)/python" tools/write_reference.py > docs/c-api.md
 	"$(BIN)/ruff" format --quiet
 	"$(BIN)/ruff" check --quiet --fix
 
