@@ -4,6 +4,7 @@
 
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdlib.h>
 
 #include <cmocka.h>
 
@@ -93,6 +94,49 @@ static void through_sharding(void **state) {
   fail_each_allocation(use_two_devices);
 }
 
+static tin_status negate_on_host(void *context, const tin_host_array *arrays, int n_arrays, const int64_t *integers,
+                                 int n_integers) {
+  (void)context, (void)n_arrays, (void)integers, (void)n_integers;
+  for (int64_t i = 0; i < arrays[0].shape[0]; i++) ((float *)arrays[0].data)[i] *= -1;
+  return TIN_OK;
+}
+
+static tin_custom *negate;
+
+/* Squares the first `count` elements with loops, and then negates them all with a host function. */
+static tin_tensor *run_custom_kernels(tin_tensor *x, tin_dim count) {
+  tin_dim counter = tin_variable("i", 0, 3);
+  tin_tensor *element = tin_element(tin_as_param(x, 0), TIN_TENSORS(tin_from_dim(counter)));
+  tin_custom *square =
+      tin_custom_from_loops("square", tin_for(counter, count, tin_set_element(element, tin_square(element))));
+  bool ok =
+      tin_custom_run(square, &x, 1, TIN_NO_INTS) == TIN_OK && tin_custom_run(negate, &x, 1, TIN_NO_INTS) == TIN_OK;
+  return ok ? x : NULL;
+}
+
+static tin_tuple *softly(void *context, tin_tensor *const *arguments, int n_arguments) {
+  (void)context, (void)n_arguments;
+  return tin_tuple_of(TIN_TENSORS(tin_softmax(arguments[0], TIN_ALL_AXES, TIN_AUTO)));
+}
+
+static tin_status use_calls_and_custom_kernels(double *result) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *x = tin_from_data((const float[]){3, 1, 2, 8}, TIN_DIMS(4), TIN_FLOAT32, NULL);
+  x = run_custom_kernels(x, tin_bind(tin_variable("count", 0, 4), 3));
+  x = tin_tuple_get(tin_call(softly, NULL, &x, 1, &(tin_call_options){.precompile = true}), 0);
+  tin_status status = tin_item_float(tin_max(x, TIN_ALL_AXES, TIN_DROP_DIMS), result);
+  tin_scope_end(scope);
+  return status;
+}
+
+static void through_calls_and_custom_kernels(void **state) {
+  (void)state;
+  assert_int_equal(tin_device_set_default("INTERP"), TIN_OK);
+  negate = tin_custom_new("negate", 1);
+  assert_int_equal(tin_custom_set_host(negate, negate_on_host, NULL, NULL), TIN_OK);
+  fail_each_allocation(use_calls_and_custom_kernels);
+}
+
 static tin_status compile_a_product(double *result) {
   tin_scope scope = tin_scope_begin();
   tin_tensor *x = tin_from_data((const float[]){3, 1, 2, 8, 6, 7}, TIN_DIMS(2, 3), TIN_FLOAT32, NULL);
@@ -111,7 +155,9 @@ static void through_the_compiler(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(through_sorts_writes_and_copies),
-                                     cmocka_unit_test(through_sharding), cmocka_unit_test(through_training),
-                                     cmocka_unit_test(through_the_compiler)};
+                                     cmocka_unit_test(through_sharding),
+                                     cmocka_unit_test(through_calls_and_custom_kernels),
+                                     cmocka_unit_test(through_training), cmocka_unit_test(through_the_compiler)};
+  if (getenv("ONLY")) cmocka_set_test_filter(getenv("ONLY"));
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
