@@ -19,6 +19,7 @@ typedef struct first_use {
 typedef struct watch {
   int64_t serial, start;
   bool records, broken;
+  bool disturbed; /* another thread wrote or computed something that the function uses, such as the random counter */
   tn_recording *recording;
   tn_trace inputs;
   int n_places_before_results; /* of the job that is running */
@@ -112,6 +113,8 @@ static bool set_place(watch *w, const tn_version *version, int place) {
 /* For memory that is there before a replay starts: that of the input trace's `leaf`, or for -1 the same every time. */
 static bool add_places(watch *w, const tn_version *version, int leaf) {
   if (!set_place(w, version, w->recording->places.count)) return false;
+  w->disturbed |=
+      leaf < 0 && version->serial >= w->start && (version->evaluated || !tn_is_own_since(version, w->start));
   for (int part = 0; part < version->n_buffers; part++) {
     tn_place_record place = {.leaf = leaf, .part = part, .last_step = INT32_MAX};
     if (leaf < 0 && !(place.fixed = hold_for_replay(w->recording, version->buffers[part]))) return false;
@@ -215,6 +218,10 @@ static bool record_job(watch *w, const tn_job *job, tn_plan *plan, int first_res
     int leaf = recording->places.at[place_of(w, tn_version_of(job->targets.at[i]))].leaf;
     if (leaf >= 0 && !RECORD(recording, written_leaves, leaf)) return false;
   }
+  for (int i = 0; i < job->trace.pending.count; i++) {
+    const tn_version *version = tn_version_of(job->trace.pending.at[i]);
+    w->disturbed |= version->serial >= w->start && !tn_is_own_since(version, w->start);
+  }
   return RECORD(recording, steps, step);
 }
 
@@ -291,7 +298,7 @@ static bool flush(watch *w, const tin_tuple *results) {
   for (int i = 0; ok && i < nodes.count; i++) ok = hold(w, nodes.at[i]);
   ok = ok && tn_materialize("jit", nodes.at, nodes.count) == TIN_OK;
   for (int i = 0; ok && i < nodes.count; i++)
-    if (tn_version_of(nodes.at[i])->serial >= w->start) tn_version_forget(tn_version_of(nodes.at[i]));
+    if (tn_version_of(nodes.at[i])->serial >= w->start) tn_end_history(tn_version_of(nodes.at[i]));
   tn_free(nodes.at);
   return ok;
 }
@@ -309,6 +316,7 @@ static int record_storage(watch *w, tn_storage *storage) {
   tn_storage_record record = {input, NULL, -1, version->stored, version->read_only, storage->is_gradient};
   if (input < 0 || was_written(&w->uses.at[input])) {
     if (!(record.form = generalized(w, form_of(storage->node)))) return -1;
+    w->disturbed |= tn_is_pending(version);
     if (tn_is_computed(version)) {
       if (place_of(w, version) < 0 && !add_places(w, version, -1)) return -1;
       record.place = place_of(w, version);
@@ -430,7 +438,7 @@ tin_tuple *tn_capture_call(tin_function function, void *context, tin_tensor *con
   tin_scope scope = tin_scope_begin();
   tin_tuple *results = tin_scope_return(scope, run_watched(&w, function, context, arguments, n_arguments));
   current = NULL;
-  if (recording) *recording = w.recording;
+  if (recording) *recording = w.disturbed ? NULL : w.recording;
   free_watch(&w);
   return results;
 }

@@ -6,6 +6,12 @@
 enum { MAX_HISTORY_PLANS = 32, BYTES_FOR_A_NODE = 320 };
 #define MAX_HISTORY_BYTES ((size_t)128 << 20)
 
+void tn_end_history(tn_version *version) {
+  if (!tn_is_computed(version)) return;
+  tn_version_forget(version);
+  version->history_cut = false;
+}
+
 static bool replaces_everything(const tn_version *write) {
   const tn_node *store = write->expression->src[1];
   return store->op == TIN_OP_STORE && store->src[0] == write->previous->node;

@@ -56,30 +56,30 @@ int64_t tin_jit_replays(const tin_jit *jit) {
 }
 
 /* A number that is passed as a tensor is an argument like any other, so it needs memory. */
-static tin_tensor *upload_number(tin_tensor *x) {
-  const tn_node *number = x->storage->node;
-  tin_dtype stored = tn_strong_dtype(number->dtype);
-  uint64_t bits = tn_scalar_to_bits(stored, tn_evaluate_cast(stored, number->dtype, tn_version_of(number)->value));
+static tin_status upload_number(tn_version *number) {
+  tin_dtype dtype = number->node->dtype, stored = tn_strong_dtype(dtype);
+  uint64_t bits = tn_scalar_to_bits(stored, tn_evaluate_cast(stored, dtype, number->value));
   size_t bytes = (size_t)tin_dtype_size(stored);
-  int device = tn_device_find(NULL);
+  int device = tn_to_pool(tn_ref(number->node)) ? tn_device_find(NULL) : -1;
   tn_buffer *buffer = device < 0 ? NULL : tn_to_pool(tn_buffer_new(device, bytes));
-  if (!buffer || tn_buffer_upload(buffer, 0, &bits, bytes) != TIN_OK) return NULL;
-  tn_node *node = tn_version_blank(NULL, 0, x->dtype, NULL);
-  if (node) tn_version_fill(tn_version_of(node), &buffer, stored);
-  return tin_expand(tn_tensor_over(node), x->shape, x->rank);
+  if (!buffer) return tn_failure("jit");
+  TN_TRY(tn_buffer_upload(buffer, 0, &bits, bytes));
+  if (number->constant) tn_version_fill(number, &buffer, stored);
+  number->constant = false;
+  return TIN_OK;
 }
 
 /* Computes the arguments, all but the dims. */
-static tin_status settle_arguments(tin_tensor *const *arguments, int count, tin_tensor **settled) {
+static tin_status settle_arguments(tin_tensor *const *arguments, int count) {
   tn_node **nodes = TN_SCRATCH(tn_node *, count);
   if (!nodes) return tn_failure("jit");
-  int n_nodes = 0;
   for (int i = 0; i < count; i++) {
-    bool is_number = tn_version_of(arguments[i]->storage->node)->constant;
-    if (!(settled[i] = is_number ? upload_number(arguments[i]) : arguments[i])) return tn_failure("jit");
+    tn_version *version = tn_version_of(arguments[i]->storage->node);
+    if (version->constant) TN_TRY(upload_number(version));
   }
+  int n_nodes = 0;
   for (int i = 0; i < count; i++)
-    if (!tn_index_of(settled[i])) nodes[n_nodes++] = settled[i]->storage->node;
+    if (!tn_index_of(arguments[i])) nodes[n_nodes++] = arguments[i]->storage->node;
   return tn_materialize("jit", nodes, n_nodes);
 }
 
@@ -132,11 +132,8 @@ static jit_entry *entry_to_fill(tin_jit *jit, tn_digest key) {
 
 static tin_tuple *call_cached(tin_jit *jit, tin_tensor *const *arguments, int count, void *context, int64_t extra,
                               int *position) {
-  tin_tensor **settled = TN_SCRATCH(tin_tensor *, count);
   tn_digest key;
-  if (!settled || settle_arguments(arguments, count, settled) != TIN_OK ||
-      make_key(settled, count, extra, &key) != TIN_OK)
-    return NULL;
+  if (settle_arguments(arguments, count) != TIN_OK || make_key(arguments, count, extra, &key) != TIN_OK) return NULL;
 
   tin_tuple *results = NULL;
   bool is_known = false;
@@ -144,14 +141,15 @@ static tin_tuple *call_cached(tin_jit *jit, tin_tensor *const *arguments, int co
   for (int64_t time = INT64_MAX; !results && (entry = latest_before(jit, key, time));) {
     is_known = true;
     time = entry->last_used;
-    if (entry->recording && tn_replay(entry->recording, settled, &results) != TIN_OK) return NULL;
+    if (entry->recording && tn_replay(entry->recording, arguments, &results) != TIN_OK) return NULL;
   }
   if (results) {
     jit->replays++;
     jit->evictions = 0;
   } else {
     tn_recording *recording = NULL;
-    if (!(results = tn_capture_call(jit->function, context, settled, count, is_known ? &recording : NULL))) return NULL;
+    if (!(results = tn_capture_call(jit->function, context, arguments, count, is_known ? &recording : NULL)))
+      return NULL;
     entry = entry_to_fill(jit, key);
     tn_unref(entry->recording);
     *entry = (jit_entry){.key = key, .recording = tn_ref(recording)};

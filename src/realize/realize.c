@@ -125,10 +125,15 @@ static bool list_results(tn_job *job, const tn_nodes *nodes) {
   return true;
 }
 
+/* While the job waited, another thread may have computed a version, written to its storage or dropped it. */
+static bool is_still_wanted(const tn_job *job, const tn_version *version) {
+  return !tn_is_computed(version) && (version->storage || job->purpose == TN_TO_READ);
+}
+
 static bool choose_outputs(tn_job *job, bool with_readers) {
   bool ok = true;
   for (int i = 0; ok && i < job->n_wanted; i++)
-    if (!tn_is_computed(tn_version_of(job->wanted[i]))) ok = want(job, job->wanted[i]);
+    if (is_still_wanted(job, tn_version_of(job->wanted[i]))) ok = want(job, job->wanted[i]);
   for (bool grew = true; ok && grew;) {
     grew = false;
     ok = assign_roles(job) && (job->effects.count == 0 || !with_readers || settle_readers(job, &grew));
@@ -192,7 +197,7 @@ static void commit(tn_job *job, int first_result_slot) {
   for (int i = 0; i < job->trace.pending.count; i++) tn_version_of(job->trace.pending.at[i])->evaluated = true;
   for (int i = 0; i < job->dropped.count; i++) tn_version_forget(tn_version_of(job->dropped.at[i]));
   for (int i = 0; job->purpose == TN_TO_REALIZE && i < job->n_wanted; i++)
-    tn_version_forget(tn_version_of(job->wanted[i]));
+    tn_end_history(tn_version_of(job->wanted[i]));
   tn_trim_histories(job, trained);
 }
 
@@ -305,10 +310,7 @@ static tin_status realize(tin_tensor *const *tensors, int n_tensors) {
     if (!(nodes[n_nodes++] = tn_to_pool(tn_ref(node)))) return tn_failure("realize");
   }
   TN_TRY(materialize("realize", TN_TO_REALIZE, nodes, n_nodes));
-  for (int i = 0; i < n_nodes; i++) {
-    tn_version_forget(tn_version_of(nodes[i]));
-    tn_version_of(nodes[i])->history_cut = false;
-  }
+  for (int i = 0; i < n_nodes; i++) tn_end_history(tn_version_of(nodes[i]));
   return TIN_OK;
 }
 

@@ -15,9 +15,10 @@
 
 #include <pthread.h>
 
-/* Computes those of the BUFFER nodes `nodes` that are pending, in one plan. They keep their gradient history. */
+/* Computes those of the BUFFER nodes `nodes` that are pending, in one plan. Each is the latest version of a storage.
+ * They keep their gradient history. */
 tin_status tn_materialize(const char *op, tn_node *const *nodes, int n_nodes);
-/* The same for a read, after which the user may still differentiate: what the history needs is kept. */
+/* The same for a read, of any versions. The user may differentiate them afterwards, so what that needs is kept. */
 tin_status tn_materialize_for_read(const char *op, tn_node *const *nodes, int n_nodes);
 
 /* What a job does with a version. The bits are in tn_version.role only while the job is being planned. */
@@ -71,6 +72,8 @@ tin_status tn_run_readers(const char *op, const tn_nodes *leaves, int64_t before
 
 /* history.c */
 
+/* Makes a computed version a starting point for gradients. */
+void tn_end_history(tn_version *version);
 /* Gives TN_ROLE_STORED to the overwritten versions that the job's gradient history may need. */
 void tn_keep_for_history(const tn_job *job);
 /* Once the job's outputs are computed, drops the histories that are of no use or have grown too long. */

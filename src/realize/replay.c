@@ -96,6 +96,37 @@ static bool prepare_storages(replay *r) {
   return true;
 }
 
+static bool is_in_place(const replay *r, const tn_storage_record *record) {
+  return record->place >= 0 && r->recording->places.at[record->place].leaf >= 0;
+}
+
+/* Storages that are written in place move on before the first launch, while the lock is still held. Another thread that
+ * draws random numbers meanwhile then waits for the new counter, and does not read the old one. */
+static void commit_storages(const replay *r, bool in_place) {
+  for (int i = 0; in_place && i < r->written.count; i++) {
+    tn_version *version = tn_version_of(r->written.at[i]);
+    tn_version_vacate(version);
+    tn_version_forget(version);
+    version->overwritten = true;
+  }
+  for (int i = 0; i < r->recording->storages.count; i++) {
+    const tn_storage_record *record = &r->recording->storages.at[i];
+    if (!record->form || is_in_place(r, record) != in_place) continue;
+    tn_version *version = tn_version_of(r->versions[i]);
+    if (record->place >= 0) tn_version_fill(version, &r->places.at[record->place], record->stored);
+    version->read_only = record->read_only;
+    if (record->input >= 0) tn_storage_advance(r->storages[i], r->versions[i]);
+  }
+}
+
+static void invalidate_storages(const replay *r) {
+  for (int i = 0; i < r->recording->storages.count; i++) {
+    if (!r->versions[i] || !is_in_place(r, &r->recording->storages.at[i])) continue;
+    tn_version_vacate(tn_version_of(r->versions[i]));
+    tn_version_of(r->versions[i])->failed = true;
+  }
+}
+
 static tin_status run_step(replay *r, int number, bool *launched) {
   const tn_step_record *step = &r->recording->steps.at[number];
   tn_buffer **slots = TN_SCRATCH(tn_buffer *, step->n_slots);
@@ -111,6 +142,7 @@ static tin_status run_step(replay *r, int number, bool *launched) {
     scalars[i] = step->scalars[i].variable < 0 ? step->scalars[i].value : r->values[step->scalars[i].variable];
 
   TN_TRY(tn_plan_prepare(step->plan, true));
+  if (!*launched) commit_storages(r, true);
   *launched = true;
   TN_TRY(tn_plan_run(step->plan, slots, scalars, false));
   for (int i = 0; i < step->n_slots; i++) {
@@ -119,28 +151,6 @@ static tin_status run_step(replay *r, int number, bool *launched) {
     r->places.at[step->slots[i]] = NULL;
   }
   return TIN_OK;
-}
-
-static void retire_written(const replay *r, bool failed) {
-  for (int i = 0; i < r->written.count; i++) {
-    tn_version *version = tn_version_of(r->written.at[i]);
-    tn_version_vacate(version);
-    tn_version_forget(version);
-    version->overwritten = true;
-    version->failed = failed;
-  }
-}
-
-static void commit_storages(const replay *r) {
-  retire_written(r, false);
-  for (int i = 0; i < r->recording->storages.count; i++) {
-    const tn_storage_record *record = &r->recording->storages.at[i];
-    if (!record->form) continue;
-    tn_version *version = tn_version_of(r->versions[i]);
-    if (record->place >= 0) tn_version_fill(version, &r->places.at[record->place], record->stored);
-    version->read_only = record->read_only;
-    if (record->input >= 0) tn_storage_advance(r->storages[i], r->versions[i]);
-  }
 }
 
 static tin_tensor *make_handle(replay *r, int position) {
@@ -179,10 +189,11 @@ static tin_status run_steps(replay *r, tin_tuple **results) {
   bool launched = false;
   for (int i = 0; status == TIN_OK && i < r->recording->steps.count; i++) status = run_step(r, i, &launched);
   if (status != TIN_OK) {
-    if (launched) retire_written(r, true);
+    if (launched) invalidate_storages(r);
     return status;
   }
-  commit_storages(r);
+  if (!launched) commit_storages(r, true);
+  commit_storages(r, false);
   tin_scope scope = tin_scope_begin();
   *results = tin_scope_return(scope, make_handles(r));
   return *results ? TIN_OK : tn_failure("jit");

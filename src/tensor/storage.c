@@ -242,4 +242,8 @@ tn_node *tn_peek(tin_tensor *x) {
   return view;
 }
 
-tn_node *tn_node_of(tin_tensor *x) { return x && tn_capture_touch(x) ? tn_peek(x) : NULL; }
+/* A recording may release the lock to compute the next operand, so this one must outlast a write by another thread. */
+tn_node *tn_node_of(tin_tensor *x) {
+  if (!x || !tn_capture_serial()) return tn_peek(x);
+  return tn_capture_touch(x) ? tn_to_pool(tn_ref(tn_peek(x))) : NULL;
+}

@@ -84,6 +84,20 @@ static void writes_belong_to_the_plan_and_readers_keep_their_values(void **state
   assert_true(tin_jit_replays(jit) >= 2);
 }
 
+static tin_tuple *increment(void *context, tin_tensor *const *arguments, int count) {
+  return tin_assign(arguments[0], tin_add(arguments[0], tin_int(1))) ? tin_tuple_of(NULL, 0) : NULL;
+}
+
+static void a_write_to_a_number_that_was_passed_is_kept(void **state) {
+  tin_jit *jit = tin_jit_new(increment, NULL);
+  for (int i = 0; i < 4; i++) {
+    tin_tensor *number = tin_float(i);
+    assert_non_null(tin_jit_call(jit, &number, 1));
+    assert_values(number, (float)(i + 1));
+  }
+  assert_int_equal(tin_jit_replays(jit), 2);
+}
+
 static tin_tuple *double_by_replacing(void *context, tin_tensor *const *arguments, int count) {
   world *w = context;
   return tin_replace(w->state, tin_add(w->state, w->state)) ? tin_tuple_of(NULL, 0) : NULL;
@@ -170,6 +184,7 @@ int main(void) {
       SCOPED_TEST(an_argument_that_was_also_a_closure_is_told_apart),
       SCOPED_TEST(views_and_shapes_are_part_of_the_key),
       SCOPED_TEST(writes_belong_to_the_plan_and_readers_keep_their_values),
+      SCOPED_TEST(a_write_to_a_number_that_was_passed_is_kept),
       SCOPED_TEST(replace_inside_the_function_is_replayed),
       SCOPED_TEST(gradients_add_up_across_replays),
       SCOPED_TEST(variables_are_arguments_and_are_checked_at_each_replay),

@@ -1,4 +1,6 @@
-"""Reading a tensor changes no gradient, and loops stay flat in memory."""
+"""What lazy tensors keep of the past: for gradients after a read, under the JIT, and in loops that must stay flat."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -94,3 +96,15 @@ def test_gradients_stop_at_the_arguments_of_a_jit():
         step(outside * Tensor([k, 1.0]))
         assert inside.grad.tolist() == [k, 1]
     assert outside.grad is None and step.replays == 3
+
+
+def test_threads_that_draw_under_the_jit_never_repeat_a_number():
+    weight = Tensor.ones(64, 64).realize()
+
+    def draw(_):
+        step = TinyJit(lambda: Tensor.rand(4) + (weight @ weight).sum() * 0)
+        return [tuple(step().tolist()) for _ in range(40)]
+
+    with ThreadPoolExecutor(4) as pool:
+        draws = [each for run in pool.map(draw, range(4)) for each in run]
+    assert len(set(draws)) == len(draws)
