@@ -125,6 +125,8 @@ def call_lines(match: Match, passed: list[str]) -> list[str]:
 def function_text(match: Match, enums: Enums) -> str:
     entry = match.entry
     body = ["py_call call;", f"py_begin(&call, {c_string(entry.name)}, {'self' if entry.is_method else 'NULL'});"]
+    if not (entry.is_method or entry.in_module):
+        body.append("call.saw_tensor = true;")  # Tensor.arange(n) is a Tensor, even if n is a UOp
     if "property" in entry.flags:
         head = "PyObject *self, void *closure"
     else:

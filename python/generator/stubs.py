@@ -30,6 +30,7 @@ version: str
 class BadValueError(ValueError, RuntimeError, AssertionError): ...
 class BadIndexError(IndexError, RuntimeError, AssertionError): ...
 class BadTypeError(TypeError, RuntimeError, AssertionError): ...
+class BadChoiceError(BadValueError, NotImplementedError): ...
 class StateError(RuntimeError, AssertionError): ...
 class Object: ...
 
@@ -41,8 +42,27 @@ class Handle:
     def __eq__(self, other: object) -> Any: ...
     def __ne__(self, other: object) -> Any: ...
 '''
-ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"]
-BINARY = [side + name for name in ARITHMETIC for side in ("", "r", "i")] + ["lt", "le", "gt", "ge"]
+ARITHMETIC = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]
+BINARY = [side + name for name in ARITHMETIC for side in ("", "r", "i") if side + name != "imod"] + [
+    "lt",
+    "le",
+    "gt",
+    "ge",
+]
 UNARY = ["neg", "pos", "abs", "invert"]
 
 

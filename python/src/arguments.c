@@ -138,7 +138,8 @@ int py_to_choice(py_call *call, PyObject *object, const char *const *names) {
   char choices[256] = "";
   for (size_t i = 0, used = 0; names[i] && used < sizeof choices; i++)
     used += (size_t)snprintf(choices + used, sizeof choices - used, "%s'%s'", i ? ", " : "", names[i]);
-  py_reject(call, TIN_ERR_VALUE, "%R is not one of %s", object, choices);
+  PyErr_Format(py.choice_error, "%s: %R is not one of %s", call->name, object, choices);
+  call->failed = true;
   return 0;
 }
 
@@ -167,7 +168,7 @@ void *py_to_memory(py_call *call, PyObject *object) {
 PyObject *py_gather(py_call *call, PyObject *first, PyObject *rest) {
   if (call->failed) return NULL;
   Py_ssize_t n_rest = PyTuple_Size(rest);
-  if (first && n_rest == 0) return first;
+  if (first && first != Py_None && n_rest == 0) return first;
   PyObject *head = first ? first : n_rest ? PyTuple_GetItem(rest, 0) : NULL;
   if (head && py_is_sequence(head)) {
     if (!first && n_rest == 1) return head;

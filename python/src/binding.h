@@ -25,7 +25,7 @@ typedef struct py_package {
   PyObject *dtypes;      /* tuple: the DType of each tin_dtype */
   PyObject *dtype_codes; /* dict: the inverse, which takes names too */
   PyObject *to_dtype, *to_operand, *to_device;
-  PyObject *errors[TIN_ERR_CALLBACK + 1];
+  PyObject *errors[TIN_ERR_CALLBACK + 1], *choice_error;
 } py_package;
 extern py_package py;
 

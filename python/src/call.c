@@ -152,9 +152,10 @@ void *py_reject(py_call *call, tin_status kind, const char *format, ...) {
 }
 
 /* tinygrad often rejects an argument with RuntimeError or a bare assert, so these classes are caught as either. */
-static PyObject *add_error(PyObject *module, const char *name, PyObject *kind) {
-  PyObject *bases = kind ? PyTuple_Pack(3, kind, PyExc_RuntimeError, PyExc_AssertionError)
-                         : PyTuple_Pack(2, PyExc_RuntimeError, PyExc_AssertionError);
+static PyObject *bases_with(PyObject *kind) { return PyTuple_Pack(3, kind, PyExc_RuntimeError, PyExc_AssertionError); }
+
+/* Consumes `bases`. */
+static PyObject *add_error(PyObject *module, const char *name, PyObject *bases) {
   PyObject *error = bases ? PyErr_NewException(name, bases, NULL) : NULL;
   Py_XDECREF(bases);
   return error && PyModule_AddObjectRef(module, strrchr(name, '.') + 1, error) == 0 ? error : NULL;
@@ -167,10 +168,13 @@ bool py_add_errors(PyObject *module) {
   errors[TIN_ERR_FORMAT] = PyExc_ValueError;
   errors[TIN_ERR_UNSUPPORTED] = PyExc_NotImplementedError;
   errors[TIN_ERR_COMPILE] = errors[TIN_ERR_DEVICE] = errors[TIN_ERR_CALLBACK] = PyExc_RuntimeError;
-  return (errors[TIN_ERR_VALUE] = add_error(module, "tinsmith._core.BadValueError", PyExc_ValueError)) &&
-         (errors[TIN_ERR_INDEX] = add_error(module, "tinsmith._core.BadIndexError", PyExc_IndexError)) &&
-         (errors[TIN_ERR_TYPE] = add_error(module, "tinsmith._core.BadTypeError", PyExc_TypeError)) &&
-         (errors[TIN_ERR_STATE] = add_error(module, "tinsmith._core.StateError", NULL));
+  return (errors[TIN_ERR_VALUE] = add_error(module, "tinsmith._core.BadValueError", bases_with(PyExc_ValueError))) &&
+         (errors[TIN_ERR_INDEX] = add_error(module, "tinsmith._core.BadIndexError", bases_with(PyExc_IndexError))) &&
+         (errors[TIN_ERR_TYPE] = add_error(module, "tinsmith._core.BadTypeError", bases_with(PyExc_TypeError))) &&
+         (errors[TIN_ERR_STATE] = add_error(module, "tinsmith._core.StateError",
+                                            PyTuple_Pack(2, PyExc_RuntimeError, PyExc_AssertionError))) &&
+         (py.choice_error = add_error(module, "tinsmith._core.BadChoiceError",
+                                      PyTuple_Pack(2, errors[TIN_ERR_VALUE], PyExc_NotImplementedError)));
 }
 
 /* Loans. */

@@ -39,7 +39,6 @@ static PyObject *binary(const char *name, binary_op op, PyObject *left, PyObject
   X(multiply, tin_mul)                                                                                                 \
   X(true_divide, tin_div)                                                                                              \
   X(floor_divide, tin_floordiv)                                                                                        \
-  X(remainder, tin_mod)                                                                                                \
   X(matrix_multiply, tin_matmul)                                                                                       \
   X(and, tin_bitwise_and)                                                                                              \
   X(or, tin_bitwise_or)                                                                                                \
@@ -59,6 +58,8 @@ static PyObject *slot_power(PyObject *a, PyObject *b, PyObject *modulus) {
 static PyObject *slot_inplace_power(PyObject *a, PyObject *b, PyObject *modulus) {
   return binary("pow", tin_pow, a, b, true);
 }
+/* As in tinygrad, `x %= y` makes a new tensor. */
+static PyObject *slot_remainder(PyObject *a, PyObject *b) { return binary("mod", tin_mod, a, b, false); }
 static PyObject *slot_negative(PyObject *x) { return unary("neg", tin_neg, x); }
 static PyObject *slot_positive(PyObject *x) { return Py_NewRef(x); }
 static PyObject *slot_absolute(PyObject *x) { return unary("abs", tin_abs, x); }
@@ -94,6 +95,7 @@ PyObject *py_new_handle_type(void) {
       {Py_mp_ass_subscript, py_set_item},
       {Py_nb_power, slot_power},
       {Py_nb_inplace_power, slot_inplace_power},
+      {Py_nb_remainder, slot_remainder},
       {Py_nb_negative, slot_negative},
       {Py_nb_positive, slot_positive},
       {Py_nb_absolute, slot_absolute},

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from typing import Any, TypeAlias
 
 ConstType: TypeAlias = float | int | bool
+PyConst: TypeAlias = ConstType
 DTypeLike: TypeAlias = "str | DType"
 
 

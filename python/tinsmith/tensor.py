@@ -84,6 +84,8 @@ class Tensor(_core.Handle, metaclass=TensorType):
     @staticmethod
     def empty(*shape: Any, device: DeviceLike = None, dtype: DTypeLike | None = None, **older: Any) -> Tensor:
         """Storage whose values are not set. On the device "DISK:path", the start of that file."""
+        if dtype in dtypes.weaks:
+            raise _core.BadTypeError(f"empty: cannot create storage for the weak type {dtype}")
         if path := disk_path(device):
             return _disk().empty(path, Tensor(0).expand(*shape or [()]).shape, dtype or dtypes.default_float)
         return _core.Handle.empty(*shape, device=device, dtype=dtype, **older)

@@ -29,6 +29,6 @@ def test_compile():
 
 
 def test_a_slice_of_opinfo():
-    summary = run(HERE.parents[1] / "tools/opinfo.py", "--every", "12").splitlines()[-1].split()
+    summary = run(HERE.parents[1] / "tools/opinfo.py", "--every", "12", INTERPRET="1").splitlines()[-1].split()
     passed, total = int(summary[2]), int(summary[4])
     assert passed >= total * 2 / 3

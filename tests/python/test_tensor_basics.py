@@ -116,6 +116,8 @@ def test_in_place_operators_write_through_views():
     tail = alias = x[1:]
     tail *= 10
     assert tail is alias and x.tolist() == [1, 20, 30]
+    tail %= 7
+    assert tail.tolist() == [6, 2] and x.tolist() == [1, 20, 30]
 
 
 def test_other_objects_are_not_operands():
@@ -197,6 +199,7 @@ def test_symbolic_shape():
     length = Variable("length", 1, 8).bind(3)
     part = Tensor.ones(8)[:length]
     assert part.shape == (length,) and part.max_shape == (8,) and part.sum().item() == 3
+    assert type(Tensor.arange(length)) is Tensor
     with pytest.raises(ValueError, match="symbolic"):
         part.numpy()
 

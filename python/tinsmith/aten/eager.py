@@ -47,6 +47,7 @@ KEEPS_LAYOUT = {
     aten.rand_like,
     aten.randn_like,
     aten.flip,
+    aten._scaled_dot_product_flash_attention_for_cpu,
 }
 # These take positions from a CPU tensor too.
 TAKES_CPU_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
@@ -224,13 +225,15 @@ class Eager(abc.ABC):
     def _from_table(self, op: Any) -> Kernel:
         keeps_layout = torch.Tag.pointwise in op.tags or op.overloadpacket in KEEPS_LAYOUT
 
+        def wrap(values: Tensor, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+            order = layout_order(values.shape, args, kwargs.get("memory_format")) if keeps_layout else None
+            return self.new(values, order)
+
         def kernel(*args: Any, **kwargs: Any) -> Any:
             result = self.compute(op, args, kwargs)
-            if not isinstance(result, Tensor):
-                return type(result)(None if each is None else self.new(each) for each in result)
-            if not keeps_layout:
-                return self.new(result)
-            return self.new(result, layout_order(result.shape, args, kwargs.get("memory_format")))
+            if isinstance(result, Tensor):
+                return wrap(result, args, kwargs)
+            return type(result)(None if each is None else wrap(each, args, kwargs) for each in result)
 
         return kernel
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import os
+import types
 
 from .. import _core, conversion
 from ..device import disk_path
@@ -38,7 +39,7 @@ def _children(obj: Any) -> Iterable[tuple[Any, Any]]:
         return enumerate(obj)
     if isinstance(obj, dict):
         return [*obj.items(), *getattr(obj, "__dict__", {}).items()]
-    return () if isinstance(obj, type(os)) else getattr(obj, "__dict__", {}).items()
+    return () if isinstance(obj, type | types.ModuleType) else getattr(obj, "__dict__", {}).items()
 
 
 def _walk(obj: Any, prefix: str, tensor_type: type, ancestors: tuple[int, ...]) -> Iterator[tuple[str, Any]]:

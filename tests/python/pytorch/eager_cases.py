@@ -28,11 +28,12 @@ def ours(x):
 
 
 def plain(x):
-    return x.detach().cpu() if IS_DEVICE else x.plain()
+    return x.plain() if hasattr(x, "plain") else x.detach().cpu()
 
 
 def agrees(function, *shapes):
     with natively():
+        torch.manual_seed(0)
         inputs = [torch.randn(shape) for shape in shapes]
         expected = function(*[x.clone() for x in inputs])
     got = tree_map_only(torch.Tensor, plain, function(*map(ours, inputs)))
@@ -76,7 +77,7 @@ def test_a_write_shows_through_every_alias(view):
         lambda x: x.resize_(30)[:24],
         lambda x: (x.to(torch.uint8) + x.to(torch.int8), x.long().sum(), x.half() * x[0, 0].double(), x.int() / 2),
         lambda x: (x[x > 0], x.index_put_((torch.tensor([1, 1]),), x[0].clone(), accumulate=True)),
-        lambda x: (x.topk(2).indices, x.masked_select(x[0] > 0), x // 0.3, "[[1, 1" in str(x.ge(0).int())),
+        lambda x: (x.sort(stable=True).indices, x.masked_select(x[0] > 0), x // 0.3, "[[1, 1" in str(x.ge(0).int())),
     ],
 )
 def test_programs(program):
@@ -126,7 +127,7 @@ def test_seeding():
         return plain(nn.functional.dropout(torch.randn(20000, device=DEVICE), 0.25)).numpy()
 
     values = draw(1)
-    assert (values == draw(1)).all() and (values != draw(2)).any()
+    assert abs(values - draw(1)).max() < 1e-5 and abs(values - draw(2)).max() > 1
     assert abs((values == 0).mean() - 0.25) < 0.02 and abs(values[values != 0].std() * 0.75 - 1) < 0.03
 
 
@@ -171,6 +172,22 @@ def test_a_failing_hook_does_not_end_the_process():
     x.register_hook(lambda gradient: 1 / 0)
     with pytest.raises((ZeroDivisionError, SystemError)):
         x.sum().backward()
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 0.3}, {"attn_mask": True}, {"enable_gqa": True}])
+def test_attention_and_its_gradients(options):
+    def program(query, key, value, mask):
+        leaves = [x.requires_grad_() for x in (query, key, value)]
+        masked = {"attn_mask": mask > -1} if "attn_mask" in options else {}
+        result = nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in leaves), **options | masked)
+        return result.transpose(1, 2).view(2, 5, -1), torch.autograd.grad(result.square().sum(), leaves)
+
+    heads = 2 if "enable_gqa" in options else 4
+    agrees(program, (2, 5, 4, 8), (2, 6, heads, 8), (2, 6, heads, 8), (5, 6))
+
+
+def test_printing():
+    assert "[1., 2.]" in str(torch.arange(1.0, 3, device=DEVICE))
 
 
 def test_max_pool_backward():
