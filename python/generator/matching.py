@@ -35,6 +35,7 @@ ARGUMENTS = {
     "PyObject *": Crossing("{}", "Any"),
 }
 DEVICE = Crossing("py_to_device(&call, {})", "str | Sequence[str]")
+BOUNDS = Crossing("py_to_dim_pairs(&call, {})", "Dims", is_list=True)
 LISTS = {
     "tin_tensor **": Crossing("py_to_tensors(&call, {})", "Operand | Sequence[Operand]", is_list=True),
     "int64_t *": Crossing("py_to_int64s(&call, {})", "Ints", is_list=True),
@@ -99,6 +100,10 @@ def argument_crossing(c: CParameter, enums: Enums) -> Crossing:
     raise HeaderError(f"no Python type stands for {c.type} {c.name}")
 
 
+def list_crossing(c: CParameter) -> Crossing:
+    return BOUNDS if (c.type, c.name) == ("tin_dim *", "bounds") else LISTS[c.type]
+
+
 def next_source(c: CParameter, sources: list[Source]) -> Source:
     """Takes the first of `sources`, except that `dtype` and `device` go by name."""
     name = "dtype" if c.type == "tin_dtype" else c.name
@@ -121,7 +126,7 @@ def match(entry: Entry, enums: Enums) -> Match:
         is_list = c.is_const and c.type in LISTS and bool(left) and left[0].type == "int"
         if is_list:
             left.pop(0)
-        crossing = None if source.fixed else LISTS[c.type] if is_list else argument_crossing(c, enums)
+        crossing = None if source.fixed else list_crossing(c) if is_list else argument_crossing(c, enums)
         found.arguments.append(Argument(c, source, crossing))
 
     if sources:

@@ -250,6 +250,11 @@ py_list py_to_dims(py_call *call, PyObject *object) { return convert_integers(ca
 py_list py_to_doubles(py_call *call, PyObject *object) { return convert_list(call, object, store_double); }
 py_list py_to_strings(py_call *call, PyObject *object) { return convert_list(call, object, store_string); }
 
+py_list py_to_dim_pairs(py_call *call, PyObject *object) {
+  PyObject *items = call->failed ? NULL : items_of(call, object);
+  return items ? convert_pairs(call, items, store_dim) : py_to_dims(call, object);
+}
+
 tin_tuple *py_to_tuple(py_call *call, PyObject *object) {
   py_list tensors = py_to_tensors(call, object);
   if (call->failed) return NULL;

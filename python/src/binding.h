@@ -116,6 +116,7 @@ tin_tuple *py_to_tuple(py_call *call, PyObject *object);
 py_list py_to_tensors(py_call *call, PyObject *object);
 py_list py_to_int64s(py_call *call, PyObject *object);
 py_list py_to_dims(py_call *call, PyObject *object);
+py_list py_to_dim_pairs(py_call *call, PyObject *object);
 py_list py_to_doubles(py_call *call, PyObject *object);
 py_list py_to_strings(py_call *call, PyObject *object);
 /* One sequence from `first`, which may be NULL, and the tuple `rest`: f(2, 3) and f((2, 3)) give the same. */
@@ -143,6 +144,9 @@ PyObject *py_get_item(PyObject *self, PyObject *key);
 int py_set_item(PyObject *self, PyObject *key, PyObject *value);
 /* A tin_function whose context is a Python callable from tensors to a sequence of tensors. */
 tin_tuple *py_call_back(void *callable, tin_tensor *const *arguments, int n_arguments);
+
+/* Runs Python's signal handlers between kernels. True if one raised, as that of Ctrl-C does. */
+bool py_wants_to_stop(void);
 
 /* The generated glue. */
 

@@ -19,6 +19,21 @@ tin_tuple *py_call_back(void *callable, tin_tensor *const *arguments, int n_argu
   return results;
 }
 
+/* Taking the GIL can mean waiting for another thread, so this asks only now and then. */
+bool py_wants_to_stop(void) {
+  static _Thread_local int64_t last_asked;
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  int64_t tenths = (int64_t)now.tv_sec * 10 + now.tv_nsec / 100000000;
+  if (tenths == last_asked) return false;
+  last_asked = tenths;
+
+  PyGILState_STATE gil = PyGILState_Ensure();
+  bool raised = PyErr_CheckSignals() < 0;
+  PyGILState_Release(gil);
+  return raised;
+}
+
 PyObject *py_jit_call(py_call *call, tin_jit *jit, tin_tensor *const *arguments, int n_arguments, PyObject *function,
                       int64_t key) {
   int entry = 0;

@@ -12,6 +12,7 @@ void py_configure(PyObject *tensor_type, PyObject *node_type, PyObject *dtypes, 
   py.to_dtype = Py_NewRef(to_dtype);
   py.to_operand = Py_NewRef(to_operand);
   py.to_device = Py_NewRef(to_device);
+  tin_set_interrupt_check(py_wants_to_stop);
 }
 
 PyObject *py_dtype_names(void) {

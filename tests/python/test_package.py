@@ -150,6 +150,25 @@ def test_another_thread_runs_during_a_kernel_and_ctrl_c_ends_it():
     assert run(code) == "256.0"
 
 
+def test_ctrl_c_stops_one_long_computation_and_loses_nothing():
+    code = """
+        import signal
+        from tinsmith import Tensor, _core
+        x = y = Tensor.full((256, 256), 1 / 256).realize()
+        for _ in range(1000):
+            y = y @ x
+        def stop(*_):
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGVTALRM, stop)
+        try:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+            y.realize()
+        except KeyboardInterrupt:
+            print(_core.is_realized(y), y[0, 0].item() * 256)
+    """
+    assert run(code) == "False 1.0"
+
+
 @pytest.fixture
 def served(tmp_path, monkeypatch):
     """The URL of `tmp_path`, on a server of the test's own."""

@@ -150,6 +150,7 @@ def test_bad_subscripts(key, error):
 def test_arguments_bind_as_in_python():
     x = Tensor.ones(2, 3)
     assert x.reshape(3, 2).shape == x.reshape((3, 2)).shape == x.reshape(shape=[3, -1]).shape == (3, 2)
+    assert x.shrink((None, None)).shape == (2, 3) and x[0].reshape(None).shape == (3,)
     assert Tensor.zeros(shape=(2,)).shape == (2,)
     assert Tensor.stack([x, x]).shape == x.stack(x).shape == (2, 2, 3)
     assert str(inspect.signature(x.sum)) == "(axis=None, keepdim=False, dtype=None)"

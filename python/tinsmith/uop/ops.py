@@ -256,5 +256,13 @@ def node_rule(grad_fxn: Callable[..., Any] | None, n_results: int) -> Callable[.
     return rule
 
 
+def resolve(condition: UOp | bool, default: bool = True) -> bool:
+    """The truth of `condition` if bounds decide it, and otherwise `default`."""
+    try:
+        return bool(condition)
+    except _core.BadValueError:
+        return default
+
+
 sint = int | UOp
 Variable = UOp.variable
