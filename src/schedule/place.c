@@ -104,7 +104,8 @@ static bool place_call(tn_scheduler *s, tn_value *v) {
     }
     tin_operand *operand = &operands[g->arguments.count];
     *operand = dense_operand(argument);
-    tn_array *array = tn_overwrites(v, i) ? v->src[i]->array : pass_operand(s, v, i, v->device, dense, operand);
+    int device = argument->placement ? argument->placement->devices[0] : v->device;
+    tn_array *array = tn_overwrites(v, i) ? v->src[i]->array : pass_operand(s, v, i, device, dense, operand);
     if (!array || TN_APPEND(s, &g->arguments, array)) return false;
     operand->written = tn_overwrites(v, i);
   }
@@ -117,7 +118,8 @@ static bool place_call(tn_scheduler *s, tn_value *v) {
 static bool fetch_inputs(tn_scheduler *s, const tn_value *v) {
   for (int i = 0; i < v->inputs.count; i++) {
     tn_value *input = tn_current(v->inputs.at[i], v->device);
-    if (input->device == v->device || !input->array) continue;
+    /* The arguments of a function may be on several devices, and stay there. */
+    if (input->device == v->device || !input->array || (v->op == TIN_OP_CALL && input->node->placement)) continue;
     tn_value *twin = tn_new_copy(s, input);
     if (!twin) return false;
     twin->op = TIN_OP_COPY;

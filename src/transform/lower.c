@@ -19,22 +19,26 @@ static bool lower(lowering *state, tn_node **roots, int n_roots);
 
 static bool is_tensor(const tn_node *argument) { return argument->dtype != TIN_INDEX; }
 
-static bool is_on_one_device(tn_node *call) {
+static bool has_shared_argument(const tn_node *call) {
+  for (int i = 1; i < call->n_src; i++)
+    if (call->src[i]->placement && call->src[i]->placement->n_devices > 1) return true;
+  return false;
+}
+
+static bool body_is_shared(tn_node *call) {
   tn_nodes order = {0};
-  bool single = call->placement && tn_toposort(call->src, 1, true, &order);
-  for (int i = 0; single && i < order.count; i++)
-    single = !order.at[i]->placement || order.at[i]->placement->n_devices == 1;
-  for (int i = 1; single && i < call->n_src; i++)
-    single = !call->src[i]->placement || call->src[i]->placement->n_devices == 1;
+  bool shared = !tn_toposort(call->src, 1, true, &order);
+  for (int i = 0; !shared && i < order.count; i++)
+    shared = order.at[i]->placement && order.at[i]->placement->n_devices > 1;
   tn_free(order.at);
-  return single;
+  return shared;
 }
 
 /* Whether each device can run the named call on its own parts of the arguments. */
 static bool is_separable(const tn_node *call) {
   const tn_callee *callee = tn_callee_of(call);
   int axis = call->placement->axis;
-  if (axis < 0 || !callee->named || !(callee->named->separable_axes >> axis & 1)) return false;
+  if (axis < 0 || !(callee->named->separable_axes >> axis & 1)) return false;
   for (int i = 0; i < callee->n_arguments; i++) {
     const tn_node *argument = call->src[1 + i];
     bool fits = callee->written[i]
@@ -74,9 +78,9 @@ static bool stays_a_call(tn_node *call) {
   const tn_callee *callee = tn_callee_of(call);
   if (tn_is_kernel(callee)) return true;
   if (!call->placement) return false;
-  if (is_separable(call)) return is_claimed(call);
-  return (callee->named ? call->placement->n_devices == 1 && is_claimed(call) : callee->precompile) &&
-         is_on_one_device(call);
+  if (callee->named) return (!has_shared_argument(call) || is_separable(call)) && is_claimed(call);
+  /* Sharding looks into a body only if an argument leads it there. */
+  return callee->precompile && (has_shared_argument(call) || !body_is_shared(call));
 }
 
 static bool is_constant_input(const tn_node *call, int slot) {

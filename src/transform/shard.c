@@ -5,8 +5,8 @@
 #include "transform/shard.h"
 
 #include "ir/evaluate.h"
-#include "runtime/call.h"
 #include "tensor/build.h"
+#include "transform/callee.h"
 
 enum { WHOLE = -1 };
 
@@ -15,7 +15,9 @@ enum { SMALL_ALL_REDUCE = 1 << 14 };
 
 typedef struct sharder {
   tn_arena *arena;
-  tn_map parts; /* from a node to its array of replacements, one for each device */
+  tn_map parts;        /* from a node to its array of replacements, one for each device */
+  tn_map *functions;   /* from a precompiled function's callee to a call of its sharded form */
+  const tn_node *call; /* whose body is being sharded, if any */
 } sharder;
 
 /* Part `index` of `count` along `axis`, on `device`. */
@@ -147,13 +149,22 @@ static int size_arg(const tn_node *node, int axis) {
   return node->op == TIN_OP_SHRINK ? 2 * axis + 1 : -1;
 }
 
+/* In a sharded function the first part of each argument keeps its slot, and the other parts follow all of those. */
+static int slot_of_part(const tn_node *call, int slot, int index) {
+  if (index == 0) return slot;
+  int first = call->n_src - 1;
+  for (int i = 0; i < slot; i++) first += count_of(call->src[1 + i]) - 1;
+  return first + index - 1;
+}
+
 static tn_node *local_op(const sharder *s, tn_node *node, request wanted) {
   tn_node *operands[3];
   int64_t args[2 * TIN_MAX_RANK + 1];
   for (int i = 0; i < node->n_src; i++) operands[i] = fetch(s, node->src[i], along(wanted, operand_axis(node, i)));
   for (int i = 0; i < node->n_args; i++)
     args[i] = i == size_arg(node, wanted.axis) ? node->args[i] / wanted.count : node->args[i];
-  if (node->op == TIN_OP_PARAM) args[0] += wanted.index;
+  if (node->op == TIN_OP_PARAM)
+    args[0] = s->call ? slot_of_part(s->call, (int)args[0], wanted.index) : args[0] + wanted.index;
   tn_node_spec spec = {node->op, node->dtype, node->n_src, node->n_args, operands, args, only(wanted.device)};
   return spec.placement ? tn_node_make(&spec) : NULL;
 }
@@ -164,13 +175,16 @@ static tn_node *gathered_view(const sharder *s, tn_node *view, int device) {
   return tn_view_over(view, moved(fetch(s, tn_base(view), whole_on(device)), device), true);
 }
 
-static bool is_named(const tn_node *call) { return ((const tn_runtime_call *)call->payload)->kind == TN_CALL_NAMED; }
+static bool is_call(const tn_node *node, tn_call_kind kind) {
+  return node->op == TIN_OP_CALL && tn_callee_of(node)->runtime.kind == kind;
+}
 
 /* A named call comes here only if each device can run it on its own parts. Nothing is known of a user's kernel. */
 static tn_node *local_argument(const sharder *s, const tn_node *call, int i, request wanted) {
   tn_node *argument = call->src[1 + i];
-  if (is_named(call)) return fetch(s, argument, argument->shape[wanted.axis] > 1 ? wanted : whole_on(wanted.device));
-  bool written = ((const tn_call *)call->payload)->written[i];
+  if (is_call(call, TN_CALL_NAMED))
+    return fetch(s, argument, argument->shape[wanted.axis] > 1 ? wanted : whole_on(wanted.device));
+  bool written = tn_callee_of(call)->written[i];
   return written ? gathered_view(s, argument, wanted.device) : fetch(s, argument, whole_on(wanted.device));
 }
 
@@ -185,12 +199,13 @@ static tn_node *local_call(const sharder *s, tn_node *call, request wanted) {
 }
 
 static tn_node *local_after(const sharder *s, tn_node *after, request wanted) {
-  tn_node *base = after->src[0], *write = after->src[1], *own = moved(fetch(s, base, wanted), wanted.device), *done;
+  tn_node *write = after->src[1];
+  if (is_call(write, TN_CALL_PRECOMPILED))
+    return tn_call_result(parts_of(s, write)[0], slot_of_part(write, (int)after->args[0], wanted.index));
+  tn_node *own = moved(fetch(s, after->src[0], wanted), wanted.device), *done;
   if (write->op == TIN_OP_CALL) {
-    tn_node *call = local_call(s, write, wanted);
-    tn_node *edges[] = {call ? tn_base(call->src[1 + after->args[0]]) : NULL, call};
-    done = tn_node_make(&(tn_node_spec){TIN_OP_AFTER, TIN_AUTO, 2, after->n_args, edges, after->args});
-    if (is_named(write)) return done;
+    done = tn_call_result(local_call(s, write, wanted), (int)after->args[0]);
+    if (is_call(write, TN_CALL_NAMED)) return done;
   } else if (axis_of(write->src[0]) != WHOLE) {
     request in_view = along(wanted, axis_of(write->src[0]));
     return tn_stored(own, fetch(s, write->src[0], in_view), fetch(s, write->src[1], in_view));
@@ -200,6 +215,38 @@ static tn_node *local_after(const sharder *s, tn_node *after, request wanted) {
   }
   return wanted.axis == WHOLE ? done : tn_stored(own, own, cut(done, wanted));
 }
+
+/* Precompiled functions. One call serves all devices: it takes every part of every argument. */
+
+static bool shard_graph(sharder *s, tn_graph *graph);
+
+/* A call of the sharded body on `arguments`. Recursion here is as deep as calls are nested. */
+static tn_node *sharded_function(const sharder *s, const tn_node *call, tn_node *const *arguments, int count) {
+  const tn_callee *callee = tn_callee_of(call);
+  tn_graph body = {.n_effects = call->src[0]->n_src, .effects = call->src[0]->src};
+  tn_callee *sharded = tn_callee_new(TN_CALL_PRECOMPILED, callee->runtime.call.name, count);
+  if (!sharded || !shard_graph(&(sharder){s->arena, .functions = s->functions, .call = call}, &body)) return NULL;
+  for (int slot = 0; slot < callee->n_arguments; slot++)
+    for (int i = 0; i < count_of(call->src[1 + slot]); i++)
+      sharded->written[slot_of_part(call, slot, i)] = callee->written[slot];
+  tn_node *sink = tn_sink(body.effects, body.n_effects);
+  return tn_callee_seal(sharded, sink) ? tn_call_node(sharded, sink, arguments) : NULL;
+}
+
+static tn_node *call_on_parts(const sharder *s, const tn_node *call) {
+  int n_arguments = call->n_src - 1, count = slot_of_part(call, n_arguments, 1);
+  tn_node **arguments = TN_ARENA_NEW(s->arena, tn_node *, count);
+  if (!arguments) return NULL;
+  for (int slot = 0; slot < n_arguments; slot++)
+    for (int i = 0; i < count_of(call->src[1 + slot]); i++)
+      arguments[slot_of_part(call, slot, i)] = parts_of(s, call->src[1 + slot])[i];
+  const tn_node *earlier = tn_map_get(s->functions, call->payload);
+  if (earlier) return tn_call_node(tn_callee_of(earlier), earlier->src[0], arguments);
+  tn_node *first = sharded_function(s, call, arguments, count);
+  return first && tn_map_set(s->functions, call->payload, first) ? first : NULL;
+}
+
+/* The walk. */
 
 static bool has_shared_operand(const tn_node *node) {
   for (int i = node->op == TIN_OP_CALL; i < node->n_src; i++)
@@ -219,6 +266,7 @@ static bool is_shared_write(const tn_node *node) {
 }
 
 static tn_node *local_part(const sharder *s, tn_node *node, int index) {
+  if (is_shared_write(node) && is_call(node, TN_CALL_PRECOMPILED)) return index == 0 ? call_on_parts(s, node) : node;
   if (is_shared_write(node)) return node; /* its AFTERs make it, for their own devices */
   bool after_shared_write = node->op == TIN_OP_AFTER && is_shared_write(node->src[1]);
   if (count_of(node) == 1 && !has_shared_operand(node) && !after_shared_write) return with_local_edges(s, node);
@@ -270,14 +318,20 @@ static bool sort_graph(const tn_graph *graph, tn_arena *arena, tn_nodes *order) 
   return tn_toposort(roots, graph->n_results + graph->n_effects, false, order);
 }
 
-bool tn_shard_graph(tn_graph *graph, tn_arena *arena) {
-  sharder s = {arena};
+static bool shard_graph(sharder *s, tn_graph *graph) {
   tn_nodes order = {0};
-  bool ok = sort_graph(graph, arena, &order), needed = false;
+  bool ok = sort_graph(graph, s->arena, &order), needed = false;
   for (int i = 0; ok && i < order.count; i++) needed |= count_of(order.at[i]) > 1;
-  for (int i = 0; ok && needed && i < order.count; i++) ok = shard_node(&s, order.at[i]);
-  ok = ok && (!needed || replace_roots(&s, graph));
-  tn_map_free(&s.parts);
+  for (int i = 0; ok && needed && i < order.count; i++) ok = shard_node(s, order.at[i]);
+  ok = ok && (!needed || replace_roots(s, graph));
+  tn_map_free(&s->parts);
   tn_free(order.at);
+  return ok;
+}
+
+bool tn_shard_graph(tn_graph *graph, tn_arena *arena) {
+  tn_map functions = {0};
+  bool ok = shard_graph(&(sharder){arena, .functions = &functions}, graph);
+  tn_map_free(&functions);
   return ok;
 }

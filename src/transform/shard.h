@@ -7,8 +7,7 @@
 /* Rewrites `graph` so that each node is on one device, with COPY nodes between them. Its new lists are in `arena`.
  *
  * A PARAM or a result on n devices has n slots in a row, starting at the one it names, in the order of its devices.
- * A call with an argument on several devices must be a user's kernel, or a named call that is split along one of its
- * separable axes: inline any other first. */
+ * A named call with an argument on several devices must be split along one of its separable axes. */
 bool tn_shard_graph(tn_graph *graph, tn_arena *arena);
 
 #endif

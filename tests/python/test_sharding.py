@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from tinsmith import Context, Tensor, TinyJit, Variable, nn
+from tinsmith import Context, Tensor, TinyJit, Variable, function, nn
 from tinsmith.uop.ops import KernelInfo, UOp
 
 TWO = ("CPU", "CPU:1")
@@ -83,6 +83,37 @@ def test_attention_stays_fused_where_it_is_split_by_batch_or_heads(axis, key_hea
     assert bool(re.search(r"^CPU:1 .* attention\b", capfd.readouterr().err, re.MULTILINE)) == fused
     for got, wanted in zip(actual, expected):
         np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+def test_a_precompiled_function_stays_one_unit_for_all_devices(capfd):
+    def run(place, depth):
+        total = place(Tensor.zeros(6, device="CPU"), 0).realize()
+
+        @function(precompile=True, allow_implicit=True)
+        def block(x, weight):
+            total.assign(total + x.detach().sum(0))
+            return (x @ weight).tanh() + x
+
+        x = first = place(Tensor(values(4, 6), device="CPU"), 0).realize()
+        weights = [place(Tensor(values(6, 6, seed=i) / 3, device="CPU"), 1).realize() for i in range(depth)]
+        for weight in weights:
+            x = block(x, weight)
+        results = [x, total, *x.square().sum().gradient(first, *weights)]
+        with Context(DEBUG=1):
+            Tensor.realize(*results)
+        return [t.numpy() for t in results]
+
+    expected = run(lambda x, axis: x, 5)
+    capfd.readouterr()
+    for actual, wanted in zip(run(lambda x, axis: x.shard(TWO, axis), 5), expected):
+        np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-4)
+    assert capfd.readouterr().err.count("schedule") == 2  # the whole, and the body once
+
+
+def test_a_precompiled_function_takes_arguments_on_different_devices():
+    subtract = function(precompile=True)(lambda a, b: (a - b.to(a.device), b * 2))
+    difference, double = subtract(Tensor([5.0, 7.0], device="CPU"), Tensor([1.0, 2.0], device="CHERRY"))
+    assert (difference.tolist(), double.tolist(), double.device) == ([4, 5], [2, 4], "CHERRY")
 
 
 def test_a_custom_kernel_sees_whole_tensors():
