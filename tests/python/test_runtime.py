@@ -18,7 +18,7 @@ ANSWER = "54.0 5.0\n"
 
 @pytest.fixture
 def folder(tmp_path):
-    path = tmp_path / "it's a \"folder\" $HOME"
+    path = tmp_path / 'it\'s a "folder" $HOME'
     path.mkdir()
     return path
 
