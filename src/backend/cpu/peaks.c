@@ -8,7 +8,7 @@
 #include "backend/cpu/pool.h"
 #include "backend/cpu/program.h"
 
-enum { CHAINS = 12, ROUNDS = 1 << 16, TASKS_PER_THREAD = 8, TRIES = 3, MEMORY_BYTES = 256 << 20 };
+enum { CHAINS = 12, ROUNDS = 1 << 18, TASKS_PER_THREAD = 8, TRIES = 3, MEMORY_BYTES = 256 << 20 };
 
 static const char source[] =
     "typedef float vector __attribute__((vector_size(%d)));\n"
@@ -16,8 +16,8 @@ static const char source[] =
     "void probe(vector *data, long long rounds, long long length) {\n"
     "  vector sums[16], factor = data[0];\n"
     "  EACH sums[i] = data[i];\n"
-    "  while (rounds--) EACH sums[i] = sums[i] * factor + factor;\n"
-    "  for (long long at = 0; at < length; at++) EACH if (i < 4) sums[i] += data[i * length + at];\n"
+    "  for (long long round = 0; round < rounds; round++) { EACH sums[i] = sums[i] * factor + factor; }\n"
+    "  for (long long at = 0; at < length; at++) { EACH if (i < 4) sums[i] += data[i * length + at]; }\n"
     "  EACH factor += sums[i];\n"
     "  data[15] = factor;\n"
     "}\n";

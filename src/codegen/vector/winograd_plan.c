@@ -82,10 +82,10 @@ static bool recognize(tn_writer *writer, bool image_is_b, tn_winograd *plan) {
   return true;
 }
 
-/* The most rows, near `most`, whose tiles cover `size` with little to spare. */
+/* The most rows whose tiles cover `size` with little to spare. Few kinds of tile make for short compiles. */
 static int choose_tile_rows(int64_t size, int most) {
   int best = most;
-  for (int rows = most - 1; rows >= TN_MAX(most - 2, 4); rows--)
+  for (int rows = most - 2; rows >= 4; rows -= 2)
     if (tn_round_up(size, rows) * 21 < tn_round_up(size, best) * 20) best = rows;
   return best;
 }

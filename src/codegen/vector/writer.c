@@ -37,7 +37,7 @@ static void declare_arguments(tn_writer *writer) {
 
 tn_point tn_open_phase(tn_writer *writer, int64_t n_tasks) {
   tn_printer *printer = writer->printer;
-  tn_line(printer, "PHASE(%s_%d) {", writer->name, writer->code->n_phases);
+  tn_line(printer, "QUICKLY PHASE(%s_%d) {", writer->name, writer->code->n_phases);
   writer->code->n_tasks[writer->code->n_phases++] = n_tasks;
   writer->local_bytes = CACHE_LINE;
   declare_arguments(writer);

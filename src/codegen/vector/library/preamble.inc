@@ -37,6 +37,12 @@ typedef union {
   double f;
 } scalar;
 
+/* A kernel comes vectorized and unrolled, so gcc's -O2 would only take longer. The second flag fuses multiply-adds. */
+#if defined(__clang__) || __GNUC__ < 12
+#define QUICKLY
+#else
+#define QUICKLY __attribute__((optimize("O1", "expensive-optimizations")))
+#endif
 #define PHASE(name) void name(void *const *buffers, const scalar *scalars, char *shared, char *local, i64 first, i64 last)
 
 HELPER i64 least(i64 a, i64 b) { return a < b ? a : b; }

@@ -48,6 +48,12 @@ HELPER void collect_step_$1_$V($V *y, int to, const $V *x, int from) {
 /* Takes squares of $1 by $1 to the points: inputs if that is 6, and else coefficients. */
 SHARED void to_points_$1_$V(f32 *points, i64 point_stride, const f32 *squares, i64 down,
                                                       i64 across, i64 next, i64 count, i64 channels) {
+#undef LINES
+#if $1 % 2
+#define LINES /* windows of weights are few, and not worth the compiler's time */
+#else
+#define LINES UNROLL
+#endif
   for (; count > 0; count--, squares += next)
     for (i64 channel = 0; channel < channels; channel += $N, points += $N) {
       $V line[6], half[6 * $1];
@@ -56,12 +62,12 @@ SHARED void to_points_$1_$V(f32 *points, i64 point_stride, const f32 *squares, i
 #else
 #define STEP evaluate_step_$1_$V
 #endif
-      UNROLL for (int j = 0; j < $1; j++) {
+      LINES for (int j = 0; j < $1; j++) {
         UNROLL for (int i = 0; i < $1; i++) line[i] = load_$V(squares + channel + i * down + j * across);
         STEP(half + j, $1, line, 1);
       }
       f32 *to = points;
-      UNROLL for (int i = 0; i < 6; i++) {
+      LINES for (int i = 0; i < 6; i++) {
         STEP(line, 1, half + i * $1, 1);
         UNROLL for (int j = 0; j < 6; j++, to += point_stride) store_$V(to, line[j]);
       }
@@ -71,15 +77,21 @@ SHARED void to_points_$1_$V(f32 *points, i64 point_stride, const f32 *squares, i
 
 SHARED void from_points_$1_$V(const f32 *points, i64 point_stride, f32 *squares, i64 down,
                                                         i64 across, i64 next, i64 count, i64 channels) {
+#undef LINES
+#if $1 % 2
+#define LINES /* windows of weights are few, and not worth the compiler's time */
+#else
+#define LINES UNROLL
+#endif
   for (; count > 0; count--, squares += next)
     for (i64 channel = 0; channel < channels; channel += $N, points += $N) {
       $V line[6], half[6 * $1];
       const f32 *from = points;
-      UNROLL for (int i = 0; i < 6; i++) {
+      LINES for (int i = 0; i < 6; i++) {
         UNROLL for (int j = 0; j < 6; j++, from += point_stride) line[j] = load_$V(from);
         collect_step_$1_$V(half + i * $1, 1, line, 1);
       }
-      UNROLL for (int j = 0; j < $1; j++) {
+      LINES for (int j = 0; j < $1; j++) {
         collect_step_$1_$V(line, 1, half + j, $1);
         UNROLL for (int i = 0; i < $1; i++) store_$V(squares + channel + i * down + j * across, line[i]);
       }
