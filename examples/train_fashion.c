@@ -6,7 +6,7 @@
 #include <tinsmith.h>
 #include <unistd.h>
 
-enum { BLOCKS = 3, CLASSES = 10, BATCH = 128, STEPS = 1200, TEST_BATCH = 500 };
+enum { BLOCKS = 3, CLASSES = 10, BATCH = 128, STEPS = 800, TEST_BATCH = 500 };
 static const int channels[BLOCKS + 1] = {1, 32, 64, 64};
 static const double peak_rate = 0.005;
 

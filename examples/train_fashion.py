@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from tinsmith import Context, Tensor, TinyJit, nn
 
-BATCH, STEPS, TEST_BATCH, PEAK_RATE = 128, 1200, 500, 0.005
+BATCH, STEPS, TEST_BATCH, PEAK_RATE = 128, 800, 500, 0.005
 CHANNELS = [1, 32, 64, 64]
 
 
