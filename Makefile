@@ -22,7 +22,7 @@ DOWNLOADED_DATA := $(CACHE)/tinsmith-dev/fashion-mnist
 BIN := $(TINSMITH_ENV)/bin
 PYTHON := PYTHONPATH="$(CURDIR)/python" TINSMITH_BUILD="$(abspath $(BUILD))" "$(BIN)/python"
 C_FILES = $(shell find $(wildcard include src cli examples tests python bench) -name '*.[ch]')
-TIDY_FILES = $(filter-out python/% bench/% tests/install/% tests/fuzz/%,$(filter %.c,$(C_FILES)))
+TIDY_FILES = $(filter-out python/% bench/% tests/install/% tests/fuzz/% tests/gpu/%,$(filter %.c,$(C_FILES)))
 CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS)
 
 # $(call cmake,folder,options,targets)

@@ -8,8 +8,8 @@
 
 #include "tensor.h"
 
-/** A copy of `x` on the list `device`, split along `axis`, or whole on each for TIN_NONE; `x` itself if it lies so already.
- *  Fails with TIN_ERR_VALUE unless the size of that axis is a constant multiple of the number of devices.
+/** A copy of `x` on the list `device`, split along `axis`, or whole on each for TIN_NONE; `x` itself if it lies so
+ * already. Fails with TIN_ERR_VALUE unless the size of that axis is a constant multiple of the number of devices.
  *  @python _core.shard(x, device, axis=None) */
 TIN_API tin_tensor *tin_shard(tin_tensor *x, const char *device, int axis);
 /** `x` on the devices of `like`, split along the same axis; `x` itself if `like` has no device.

@@ -35,7 +35,9 @@ class AliasImporter:
         own_name = RENAMED.get(name, name.replace("tinygrad", "tinsmith", 1))
         if importlib.util.find_spec(own_name) is None:
             # Returning None would let the path finder load a second copy, or a part of an installed tinygrad.
-            raise ModuleNotFoundError(f"No module named {name!r}: Tinsmith does not have this part of tinygrad", name=name)
+            raise ModuleNotFoundError(
+                f"No module named {name!r}: Tinsmith does not have this part of tinygrad", name=name
+            )
         return ModuleSpec(name, self, origin=own_name)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:

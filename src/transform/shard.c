@@ -67,7 +67,7 @@ static tn_node *concatenated(tn_node *const *pieces, int count, int axis) {
 
 /* Each device sends only what is wanted of its own part. */
 static tn_node *collected(tn_node *const *parts, int count, int axis, request wanted) {
-  tn_node *pieces[TN_MAX_DEVICES];
+  tn_node *pieces[TN_MAX_DEVICES] = {0};
   for (int i = 0; i < count; i++)
     pieces[i] = moved(axis == wanted.axis ? parts[i] : cut(parts[i], wanted), wanted.device);
   tn_node *joined = concatenated(pieces, count, axis);

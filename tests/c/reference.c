@@ -315,7 +315,8 @@ reference *reference_fold(const reference *x, int axis, int64_t length, int64_t 
   reference *result = reference_zeros(x->arena, x->dtype, folded.shape, x->rank - 1);
   accumulate(result, reference_window(result, axis, x->shape[x->rank - 1], step, dilation), x, TIN_OP_ADD);
 
-  /* The fold of a contraction multiplies weights by the zeros around its other operand, as a padded convolution does. */
+  /* The fold of a contraction multiplies weights by the zeros around its other operand, as a padded convolution does.
+   */
   bool all_finite = true;
   for (int64_t i = 0; tn_is_float(x->dtype) && i < x->count; i++)
     all_finite &= isfinite(x->cells[i]->value.f + x->cells[i]->slack);

@@ -53,8 +53,15 @@ def attention(batch, heads, key_heads, queries, keys, width, value_width, dtype=
             visible = pattern > 0 if mask == "bool" else pattern.cast(q.dtype)
         return q.scaled_dot_product_attention(k, v, visible, enable_gqa=heads != key_heads, **options)
 
-    shapes = [(heads, queries, width), (key_heads, keys, width), (key_heads, keys, value_width), (heads, queries, value_width)]
-    return Case(with_gradients(attend), tuple((batch, *shape) for shape in shapes), dtype, tensor_cores=dtype != "float32")
+    shapes = [
+        (heads, queries, width),
+        (key_heads, keys, width),
+        (key_heads, keys, value_width),
+        (heads, queries, value_width),
+    ]
+    return Case(
+        with_gradients(attend), tuple((batch, *shape) for shape in shapes), dtype, tensor_cores=dtype != "float32"
+    )
 
 
 def packed_heads(qkv):
@@ -100,7 +107,9 @@ CASES = {
     "product_deep": Case(lambda a, b: a.T @ b, ((5000, 12), (5000, 20))),
     "product_of_integers": Case(lambda a, b: indices(a, 100) @ indices(b, 100), ((33, 40), (40, 50))),
     "product_of_doubles": Case(lambda a, b: a @ b, ((70, 40), (40, 90)), "float64"),
-    "convolutions": Case(with_gradients(two_convolutions), ((2, 3, 13, 13), (8, 3, 3, 3), (12, 8, 3, 3), (2, 12, 7, 7))),
+    "convolutions": Case(
+        with_gradients(two_convolutions), ((2, 3, 13, 13), (8, 3, 3, 3), (12, 8, 3, 3), (2, 12, 7, 7))
+    ),
     "attention_float32": attention(2, 4, 2, 70, 90, 24, 40, "float32", is_causal=True),
     "attention_float32_masked": attention(1, 2, 2, 130, 67, 64, 64, "float32", mask="bool"),
     "attention_causal": attention(2, 3, 3, 256, 256, 64, 64, is_causal=True),
@@ -109,7 +118,9 @@ CASES = {
     "attention_unaligned": attention(1, 2, 2, 100, 50, 21, 13, is_causal=True),
     "attention_hidden": attention(2, 2, 2, 70, 150, 32, 32, mask="bool"),
     "attention_biased": attention(2, 2, 2, 128, 128, 64, 64, "float16", mask="bias"),
-    "attention_strided": Case(with_gradients(packed_heads), ((2, 192, 576), (2, 192, 192)), "bfloat16", tensor_cores=True),
+    "attention_strided": Case(
+        with_gradients(packed_heads), ((2, 192, 576), (2, 192, 192)), "bfloat16", tensor_cores=True
+    ),
 }
 
 PRODUCTS = {

@@ -70,7 +70,9 @@ def test_declarations_match_the_vendors_headers(library, header):
     if not Path(header).exists():
         pytest.skip(f"{header} is not installed")
     includes = [f"-I{folder}" for folder in (ROOT / "include", ROOT / "src", CUDA_HEADERS)]
-    subprocess.run([CC, "-fsyntax-only", f"-DCHECK_{library}", *includes, ROOT / "tests/gpu/declarations.c"], check=True)
+    subprocess.run(
+        [CC, "-fsyntax-only", f"-DCHECK_{library}", *includes, ROOT / "tests/gpu/declarations.c"], check=True
+    )
 
 
 SAMPLE = ["map_halves", "layernorm", "nt_bfloat16", "tn_tf32", "attention_ragged"]

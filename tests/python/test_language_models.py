@@ -81,9 +81,7 @@ def test_scores_and_vocabulary_from_gguf(kind, tmp_path):
     prompt = text.from_gguf(metadata).encode("<s>" + TEXT)
     assert prompt == tokenizer.encode("<s>" + TEXT)
     ours.reserve(64)
-    assert_allclose(
-        ours(Tensor(prompt), 0).numpy(), theirs(torch.tensor([prompt])).logits[0, -1].detach(), atol=1e-4
-    )
+    assert_allclose(ours(Tensor(prompt), 0).numpy(), theirs(torch.tensor([prompt])).logits[0, -1].detach(), atol=1e-4)
 
 
 def test_sentencepiece_merges_by_score_and_streams_whole_characters():

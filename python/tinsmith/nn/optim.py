@@ -177,7 +177,9 @@ def Muon(
     fused: object = False,
 ) -> LARS:
     """Descent along the momentum, orthogonalised by Newton-Schulz steps."""
-    return LARS(params, lr, momentum, weight_decay, ns_steps, ns_coefficients, nesterov, False, False, 0.0, device, fused)
+    return LARS(
+        params, lr, momentum, weight_decay, ns_steps, ns_coefficients, nesterov, False, False, 0.0, device, fused
+    )
 
 
 def Adam(
