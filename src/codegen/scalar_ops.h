@@ -1,4 +1,4 @@
-/* What printer.c needs from scalar_ops.c beyond printer.h. */
+/* What scalar_ops.c offers beyond printer.h, to those who print whole expressions and stores. */
 #ifndef TN_SCALAR_OPS_H
 #define TN_SCALAR_OPS_H
 

@@ -1,4 +1,4 @@
-"""Programs that between them reach every GPU schedule. Run as a script, it computes those named on the default device."""
+"""Programs that between them reach every GPU schedule. As a script, it runs those named on the default device."""
 
 import sys
 from collections.abc import Callable
@@ -132,6 +132,14 @@ PRODUCTS = {
     "large": (lambda a, b, c, d: d + (a @ b.T + c), (512, 384), (640, 384), (640,), (512, 640)),
     "large_batch": (lambda a, b: (a.transpose(1, 2) @ b).relu(), (2, 320, 256), (2, 320, 512)),
     "convolutions": (with_gradients(two_convolutions), (3, 16, 14, 14), (32, 16, 3, 3), (64, 32, 3, 3), (3, 64, 7, 7)),
+    "stem": (
+        with_gradients(lambda x, w: x.conv2d(w, stride=2, padding=3)),
+        (4, 3, 38, 38),
+        (40, 3, 7, 7),
+        (4, 40, 19, 19),
+    ),
+    "straddling": (lambda a, b: (a @ b).relu(), (1030, 72), (72, 1048)),
+    "vast": (lambda a, b: (a @ b.T).relu(), (2048, 1024), (2048, 1024)),
 }
 for name, (function, *shapes) in PRODUCTS.items():
     for kind in ("bfloat16", "tf32", *(("float16", "float32") if name in ("nn", "large", "large_batch") else ())):

@@ -35,7 +35,8 @@ def test_schedule_matches_the_interpreter(gpu, name):
         pytest.skip("only CUDA has tensor cores")
     tolerance = {"bfloat16": 1e-2, "float16": 2e-3}.get(case.dtype, 3e-3 if case.tf32 else 1e-5)
     expected = case.run("INTERP", "float64" if case.dtype == "float64" else "float32")
-    for got, wanted in zip(case.run(gpu), expected, strict=True):
+    for got, again, wanted in zip(case.run(gpu), case.run(gpu), expected, strict=True):
+        np.testing.assert_array_equal(got, again)
         assert np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)
         assert np.abs(got - wanted).max() <= 3 * tolerance * np.abs(wanted).max()
 
@@ -89,3 +90,18 @@ def test_cuda_compiles(tmp_path, architecture, names):
     script = Path(__file__).with_name("gpu_cases.py")
     done = subprocess.run([sys.executable, script, *names], env=variables, capture_output=True, text=True)
     assert done.stdout.split() == names, done.stderr
+
+
+def test_memory_is_shared_with_pytorch_on_cuda():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no CUDA device")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        flat = torch.randn(1 + 512 * 512, device="cuda")
+        for offset in (0, 1):  # the second view is not aligned for vector accesses
+            theirs = flat[offset : offset + 512 * 512].view(512, 512)
+            torch.cuda._sleep(50_000_000)  # the import must wait for the write that follows this
+            theirs.mul_(0.5)
+            ours = Tensor.from_dlpack(theirs)
+            result = torch.from_dlpack((ours @ ours).softmax() + ours)
+            torch.testing.assert_close(result, (theirs @ theirs).softmax(-1) + theirs, rtol=1e-3, atol=1e-4)

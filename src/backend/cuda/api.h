@@ -18,6 +18,7 @@
   X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                                                                               \
   X(CU_STREAM_NON_BLOCKING, 1)                                                                                         \
   X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                                                 \
+  X(CU_STREAM_SET_CAPTURE_DEPENDENCIES, 1)                                                                             \
   X(CUDA_R_32F, 0)                                                                                                     \
   X(CUDA_R_64F, 1)                                                                                                     \
   X(CUDA_R_16F, 2)                                                                                                     \
@@ -96,6 +97,7 @@ typedef struct tn_cublas_choice {
   X(int, cuStreamBeginCapture_v2, void *, int)                                                                         \
   X(int, cuStreamEndCapture, void *, void **)                                                                          \
   X(int, cuStreamGetCaptureInfo_v2, void *, int *, uint64_t *, void **, void *const **, size_t *)                      \
+  X(int, cuStreamUpdateCaptureDependencies, void *, void **, size_t, unsigned)                                         \
   X(int, cuGraphInstantiateWithFlags, void **, void *, unsigned long long)                                             \
   X(int, cuGraphExecKernelNodeSetParams_v2, void *, void *, const tn_cuda_kernel_call *)                               \
   X(int, cuGraphLaunch, void *, void *)                                                                                \

@@ -1,8 +1,8 @@
 /* Hands plain matrix products to cuBLASLt, where it is installed.
  *
  * A contraction qualifies by its addresses: one axis each of M, N and K, at most one of batch, and aligned matrices. If
- * its store is only the sum, perhaps plus a bias and another matrix, cuBLASLt writes the result. Otherwise a product
- * for tensor cores stays with the generated kernel, which fuses the rest; any other goes through scratch memory.
+ * its store is only the sum, perhaps plus a bias and another matrix, cuBLASLt writes the result. Otherwise the sums go
+ * through scratch memory to a generated pass, if they are deep enough for that to beat one fused kernel.
  *
  * cuBLASLt is column-major, so it is asked for the transposed product, b^T a^T. */
 #include "backend/cuda/cuda.h"
@@ -11,6 +11,7 @@
 enum { WORKSPACE_BYTES = 32 << 20, IN_SCRATCH = -1, ABSENT = -2 };
 /* Loading the library takes longer than any number of small products would save. */
 static const int64_t least_flops = INT64_C(1) << 27;
+static const int64_t most_sums_in_scratch = INT64_C(1) << 27;
 
 static struct { TN_CUBLAS_FUNCTIONS(TN_FUNCTION_FIELD) } lt;
 
@@ -152,7 +153,11 @@ static bool match(const tn_gpu *gpu, const tin_kernel *kernel, tn_cublas_product
   p->addend.slot = p->bias.slot = ABSENT;
   p->result = (matrix){.slot = IN_SCRATCH, .dtype = wide, .rows = n, .columns = m, .leading = n, .batch_stride = m * n};
   bool uses_tensor_cores = gpu->architecture >= 80 && (dtype != wide || (dtype == TIN_FLOAT32 && gpu->allow_tf32));
-  return !uses_tensor_cores && kernel->axes[p->k_axis].size >= 256 && is_aligned(n, wide);
+  /* The generated kernel is slower in its main loop, and much slower on rows that straddle cache lines. */
+  bool straddles = (p->a.leading | p->b.leading) * tin_dtype_size(dtype) % 128 != 0;
+  int64_t least_depth = !uses_tensor_cores || straddles ? 256 : 2048;
+  return kernel->axes[p->k_axis].size >= least_depth && is_aligned(n, wide) &&
+         (p->batch_axis < 0 ? 1 : kernel->axes[p->batch_axis].size) * m * n <= most_sums_in_scratch;
 }
 
 /* Describing it to the library. Each function gives false if the library refuses. */
@@ -253,8 +258,8 @@ tin_status tn_cublas_offer(tn_cuda_device *device, const tn_gpu *gpu, const tin_
 }
 
 /* NOLINTBEGIN(performance-no-int-to-ptr): the library takes device addresses as pointers */
-static void *pointer_to(const tn_cuda_device *device, const tn_cuda_arguments *arguments, const matrix *m) {
-  tn_cuda_address base = m->slot == IN_SCRATCH ? device->scratch : arguments->words[m->slot];
+static void *pointer_to(const tn_cuda_arguments *arguments, const matrix *m) {
+  tn_cuda_address base = m->slot == IN_SCRATCH ? arguments->scratch : arguments->words[m->slot];
   return (void *)(uintptr_t)(base + (uint64_t)(m->offset * tin_dtype_size(m->dtype)));
 }
 
@@ -265,14 +270,13 @@ tin_status tn_cublas_launch(const tn_cuda_device *device, const tn_cuda_argument
   bool is_double = p->a.dtype == TIN_FLOAT64, adds = p->addend.slot != ABSENT;
   const void *alpha = is_double ? (const void *)&doubles[1] : &singles[1];
   const void *beta = is_double ? (const void *)&doubles[adds] : &singles[adds];
-  void *workspace = p->choice.workspace_bytes ? (void *)(uintptr_t)(device->scratch + p->workspace_offset) : NULL;
-  if (p->bias.slot != ABSENT && !set_bias(p, (uintptr_t)pointer_to(device, arguments, &p->bias)))
+  void *workspace = p->choice.workspace_bytes ? (void *)(uintptr_t)(arguments->scratch + p->workspace_offset) : NULL;
+  if (p->bias.slot != ABSENT && !set_bias(p, (uintptr_t)pointer_to(arguments, &p->bias)))
     return tin_fail(TIN_ERR_DEVICE, "cuBLASLt refused a bias; CUBLAS=0 does without the library");
-  int result = lt.cublasLtMatmul(device->cublas, p->operation, alpha, pointer_to(device, arguments, &p->a), p->a.layout,
-                                 pointer_to(device, arguments, &p->b), p->b.layout, beta,
-                                 pointer_to(device, arguments, addend_of(p)), addend_of(p)->layout,
-                                 pointer_to(device, arguments, &p->result), p->result.layout, p->choice.algorithm,
-                                 workspace, p->choice.workspace_bytes, stream);
+  int result = lt.cublasLtMatmul(device->cublas, p->operation, alpha, pointer_to(arguments, &p->a), p->a.layout,
+                                 pointer_to(arguments, &p->b), p->b.layout, beta, pointer_to(arguments, addend_of(p)),
+                                 addend_of(p)->layout, pointer_to(arguments, &p->result), p->result.layout,
+                                 p->choice.algorithm, workspace, p->choice.workspace_bytes, stream);
   return result ? tin_fail(TIN_ERR_DEVICE, "cuBLASLt failed with status %d; CUBLAS=0 does without it", result) : TIN_OK;
 }
 /* NOLINTEND(performance-no-int-to-ptr) */

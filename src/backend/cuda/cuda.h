@@ -48,14 +48,17 @@ typedef struct tn_cuda_routine {
 /* A launch's parameters are 8-byte words: its buffers, the scratch memory, its scalars. */
 enum { TN_CUDA_MAX_PARAMETERS = 512 };
 typedef struct tn_cuda_arguments {
+  const tin_job *job;
   const tn_cuda_routine *routine;
+  tn_cuda_address scratch;
   int count;
   uint64_t words[TN_CUDA_MAX_PARAMETERS];
   void *pointers[TN_CUDA_MAX_PARAMETERS];
 } tn_cuda_arguments;
 
-/* Picks the routine that suits a launch's buffers, building it if need be, and lays out its parameters. */
-tin_status tn_cuda_bind(tn_cuda_device *device, const tin_launch *launch, tn_cuda_arguments *arguments);
+/* Picks the routine that suits a launch's buffers, building it if need be, and lays out its parameters. Its scratch
+ * memory starts at `*cursor` if it fits there, else at 0, and the cursor moves past it. */
+tin_status tn_cuda_bind(tn_cuda_device *device, const tin_launch *launch, size_t *cursor, tn_cuda_arguments *arguments);
 tin_status tn_cuda_launch_kernel(const tn_cuda_kernel_call *kernel, tn_cuda_arguments *arguments, void *stream);
 /* Binds and launches on the device's stream. */
 tin_status tn_cuda_start(tn_cuda_device *device, const tin_launch *launch);

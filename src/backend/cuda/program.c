@@ -5,6 +5,8 @@
 #include "backend/cuda/cuda.h"
 #include "backend/cuda/nvrtc.h"
 
+enum { SPARE_SCRATCH_BYTES = 64 << 20 };
+
 typedef struct program {
   tin_job job;
   tn_gpu gpu;
@@ -66,7 +68,9 @@ static tin_status load_routine(tn_cuda_device *device, const program *p, tn_cuda
                                   .shared_bytes = (unsigned)pass->shared_bytes};
     TN_TRY(add_kernel(routine, pass->entry, kernel));
   }
-  TN_TRY(tn_cuda_reserve_scratch(device, routine->code.scratch_bytes));
+  /* With room to spare, the branches of a graph need not wait for each other's scratch memory. */
+  size_t needed = routine->code.scratch_bytes;
+  TN_TRY(tn_cuda_reserve_scratch(device, needed + TN_MIN(3 * needed, SPARE_SCRATCH_BYTES)));
   tn_text_free(&routine->code.source);
   routine->is_ready = true;
   return TIN_OK;
@@ -137,7 +141,8 @@ static tin_status build_unaligned(tn_cuda_device *device, program *p) {
   return status;
 }
 
-tin_status tn_cuda_bind(tn_cuda_device *device, const tin_launch *launch, tn_cuda_arguments *arguments) {
+tin_status tn_cuda_bind(tn_cuda_device *device, const tin_launch *launch, size_t *cursor,
+                        tn_cuda_arguments *arguments) {
   program *p = launch->program;
   const tin_call_site *custom = custom_kernel(p);
   int count = 0;
@@ -149,7 +154,12 @@ tin_status tn_cuda_bind(tn_cuda_device *device, const tin_launch *launch, tn_cud
     arguments->words[count] = address;
   }
   if (!arguments->routine->is_ready) TN_TRY(build_unaligned(device, p));
-  if (!custom) arguments->words[count++] = arguments->routine->code.scratch_bytes ? device->scratch : 0;
+  size_t bytes = (arguments->routine->code.scratch_bytes + 255) / 256 * 256;
+  if (*cursor + bytes > device->scratch_bytes) *cursor = 0;
+  arguments->job = &p->job;
+  arguments->scratch = bytes ? device->scratch + *cursor : 0;
+  *cursor += bytes;
+  if (!custom) arguments->words[count++] = arguments->scratch;
   for (int i = 0; i < p->aligned.code.n_scalars; i++) arguments->words[count++] = (uint64_t)launch->scalars[i].i;
   for (int i = 0; i < count; i++) arguments->pointers[i] = &arguments->words[i];
   arguments->count = count;
@@ -165,7 +175,7 @@ tin_status tn_cuda_launch_kernel(const tn_cuda_kernel_call *kernel, tn_cuda_argu
 
 tin_status tn_cuda_start(tn_cuda_device *device, const tin_launch *launch) {
   tn_cuda_arguments arguments;
-  TN_TRY(tn_cuda_bind(device, launch, &arguments));
+  TN_TRY(tn_cuda_bind(device, launch, &(size_t){0}, &arguments));
   const tn_cuda_routine *routine = arguments.routine;
   if (routine->product) TN_TRY(tn_cublas_launch(device, &arguments, device->stream));
   for (int i = 0; i < routine->kernels.count; i++)

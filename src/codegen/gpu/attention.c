@@ -102,13 +102,13 @@ static void attend_on_tensor_cores(tn_writer *writer) {
   tn_text_add(&writer->printer->text, "%s", tn_embedded_attention_tensor);
 
   if (is_forward(call)) {
-    int own = KNOB("OWN", 128), other = KNOB("OTHER", 64);
+    int own = widest(call) > 64 ? 128 : 64, other = 64;
     begin_pass(writer, Q, own, 2 * own, own * key_bytes + 2 * other * pair_bytes);
     LINE("attend<%d, %d>(%s, b%d, b%d);", own, other, inputs, later_slot(writer, OUT), later_slot(writer, LSE));
     tn_gpu_end_pass(writer);
     return;
   }
-  int own = KNOB("BOWN", 64), other = 64;
+  int own = 64, other = 64;
   const char *notes = tn_gpu_scratch(writer, TIN_FLOAT32, 2 * q[BATCH] * q[HEAD] * tn_round_up(q[ROW], 128));
   const char *d_out = tensor_operand(writer, later_slot(writer, D_OUT));
   begin_pass(writer, Q, own, 2 * own, (own + 2 * other) * pair_bytes);

@@ -1,7 +1,7 @@
 /* What all contractions share: the order of their axes, the tile that a block takes, and the stores at the end. */
 #include "codegen/gpu/contraction.h"
 
-enum { BAND = 8, LEAST_TURNS = 4 };
+enum { BAND = 8 };
 
 /* The axes of `a`, then those of `b`. */
 static tn_space join_spaces(tn_space a, const tn_space *b) {
@@ -39,9 +39,8 @@ static void place_tile(tn_writer *writer, tn_product *product) {
   tn_gpu_place(writer, &product->frame, &product->batch, "batch");
 }
 
-void tn_product_begin(tn_writer *writer, tn_product *product, int wanted_blocks) {
+void tn_product_begin(tn_writer *writer, tn_product *product, int64_t parts) {
   int64_t tiles = tn_product_tiles(product), turns = tn_ceil_div(product->k.size, product->depth);
-  int64_t parts = TN_MAX(TN_MIN(wanted_blocks / tiles, turns / LEAST_TURNS), 1);
   int turns_per_part = (int)TN_MAX(tn_ceil_div(turns, parts), 1);
   product->n_parts = (int)TN_MAX(tn_ceil_div(turns, turns_per_part), 1);
   int sums_bytes = product->m.tile * product->pitch * tin_dtype_size(product->sum_dtype);
@@ -70,49 +69,63 @@ tn_run tn_product_run(tn_writer *writer, const tn_product *product, const tn_sid
   return run;
 }
 
+/* Whether the sums go through scratch memory to a second pass. That pays also where the stores would be scattered, if
+ * the sums are deep and so few beside the work. */
+static bool finishes_later(const tn_writer *writer, const tn_product *product) {
+  const tin_kernel *kernel = writer->kernel;
+  tin_affine address = tin_kernel_affine(kernel, kernel->exprs[kernel->stores[0]].src[0]);
+  return product->n_parts > 1 ||
+         (address.stride[tn_space_last(&product->n.rows)] > 1 && kernel->n_stores > 1 && product->k.size >= 512);
+}
+
+static int store_width(tn_writer *writer, const tn_product *product) {
+  const tin_kernel *kernel = writer->kernel;
+  if (finishes_later(writer, product)) return !product->n.rows.symbolic && product->n.rows.size % 4 == 0 ? 4 : 1;
+  int size = tin_dtype_size(kernel->buffers[kernel->exprs[kernel->stores[0]].slot].dtype);
+  int width = TN_MIN(TN_MAX_LANES, TN_GPU_VECTOR_BYTES / size);
+  while (width > 1 && !tn_gpu_is_contiguous(writer, kernel->stores[0], tn_space_last(&product->n.rows), width))
+    width /= 2;
+  return width;
+}
+
 static void store_sums(tn_writer *writer, const tn_product *product, const char *const *sums, int width) {
   const tin_kernel *kernel = writer->kernel;
   tn_frame frame = tn_frame_copy(writer->printer, &product->frame);
   tn_gpu_place(writer, &frame, &product->m.rows, "m");
   tn_run run = tn_gpu_run(writer, &frame, &product->n.rows, "n", width, false);
-  run.valid = NULL;
   for (int lane = 0; lane < width; lane++) tn_frame_name(&run.lanes[lane], kernel->contraction.sum, sums[lane]);
   tn_gpu_store(writer, &run, kernel->stores, kernel->n_stores);
 }
 
-static int store_width(tn_writer *writer, const tn_product *product) {
-  const tin_kernel *kernel = writer->kernel;
-  int axis = tn_space_last(&product->n.rows);
-  if (product->n_parts > 1) return !product->n.rows.symbolic && product->n.rows.size % 4 == 0 ? 4 : 1;
-  int width = TN_MIN(TN_MAX_LANES, TN_GPU_VECTOR_BYTES /
-                                       tin_dtype_size(kernel->buffers[kernel->exprs[kernel->stores[0]].slot].dtype));
-  while (width > 1 && !tn_gpu_is_contiguous(writer, kernel->stores[0], axis, width)) width /= 2;
-  return width;
-}
-
-void tn_product_end(tn_writer *writer, tn_product *product) {
+/* Opens two loops over the thread's vectors of the tile, which start at (`row`, `column`) in it and at (`m`, `n`) in
+ * the whole. */
+static void open_tile_loops(tn_writer *writer, const tn_product *product, int width) {
   const tn_side *m = &product->m, *n = &product->n;
-  tn_space outputs = output_space(product);
-  tn_partial partial = {.reduce = writer->kernel->contraction.sum};
-  int width = store_width(writer, product), per_row = n->tile / width;
-  int across = TN_MIN(per_row, product->threads);
-
-  LINE("BARRIER();");
+  const char *m_type = tn_counter_type(m->rows.size);
+  int across = TN_MIN(n->tile / width, product->threads);
   LINE("for (i32 column = thread %% %d * %d; column < %d; column += %d) {", across, width, n->tile, across * width);
   LINE("const %s n = %s + column;", tn_counter_type(n->rows.size), n->first);
   LINE("if (n >= %s) break;", n->rows.count);
-  LINE("#pragma unroll %d", width > 4 ? 2 : 4);
-  LINE("for (i32 row = thread / %d; row < min((%s)%d, %s - %s); row += %d) {", across, tn_counter_type(m->rows.size),
-       m->tile, m->rows.count, m->first, product->threads / across);
-  LINE("const %s m = %s + row;", tn_counter_type(m->rows.size), m->first);
+  LINE("#pragma unroll 2");
+  LINE("for (i32 row = thread / %d; row < min((%s)%d, %s - %s); row += %d) {", across, m_type, m->tile, m->rows.count,
+       m->first, product->threads / across);
+  LINE("const %s m = %s + row;", m_type, m->first);
+}
+
+void tn_product_end(tn_writer *writer, tn_product *product) {
+  tn_space outputs = output_space(product);
+  tn_partial partial = {.reduce = writer->kernel->contraction.sum};
+  int width = store_width(writer, product);
+  LINE("BARRIER();");
+  open_tile_loops(writer, product, width);
   const char *sums[TN_MAX_LANES];
   const char *pointer =
       TEXT("(LOCAL %s *)shared + row * %d + column", tn_type_name(product->sum_dtype), product->pitch);
   tn_gpu_read_vector(writer, "LOCAL", pointer, product->sum_dtype, width, NULL, sums);
-  if (product->n_parts > 1) {
+  if (finishes_later(writer, product)) {
     partial.memory = tn_gpu_scratch(writer, product->sum_dtype, outputs.size * product->n_parts);
     pointer = TEXT("%s + (i64)part * %s + ((i64)batch * %s + m) * %s + n", partial.memory,
-                   tn_gpu_number(writer, outputs.size), m->rows.count, n->rows.count);
+                   tn_gpu_number(writer, outputs.size), product->m.rows.count, product->n.rows.count);
     tn_gpu_write_vector(writer, "GLOBAL", pointer, product->sum_dtype, width, sums);
   } else {
     store_sums(writer, product, sums, width);
@@ -120,7 +133,7 @@ void tn_product_end(tn_writer *writer, tn_product *product) {
   LINE("}");
   LINE("}");
   tn_gpu_end_pass(writer);
-  if (product->n_parts > 1) tn_gpu_finish(writer, outputs, &partial, 1, product->n_parts);
+  if (partial.memory) tn_gpu_finish(writer, &outputs, &partial, 1, product->n_parts);
 }
 
 /* Puts last among an operand's rows the axis that it is dense along, if that is one of them. */
@@ -161,5 +174,5 @@ void tn_gpu_contraction_epilogue(tn_writer *writer) {
                         .n.rows = tn_space_of(kernel, c->n, -1)};
   tn_space outputs = output_space(&product);
   tn_partial sums = {c->sum, tn_gpu_scratch(writer, kernel->exprs[c->sum].dtype, outputs.size)};
-  tn_gpu_finish(writer, outputs, &sums, 1, 1);
+  tn_gpu_finish(writer, &outputs, &sums, 1, 1);
 }

@@ -30,8 +30,8 @@ typedef struct tn_product {
   tn_frame frame;
 } tn_product;
 
-/* Cuts K into parts if there would be fewer than `wanted_blocks`, and starts the pass. */
-void tn_product_begin(tn_writer *writer, tn_product *product, int wanted_blocks);
+/* Starts the pass, with K cut into at most `parts`. */
+void tn_product_begin(tn_writer *writer, tn_product *product, int64_t parts);
 /* Runs the stores from the sums in shared memory, and ends the pass. */
 void tn_product_end(tn_writer *writer, tn_product *product);
 /* The vector of `side` that starts at a row of the block's tile and at a position along K. It is valid inside K. */

@@ -118,7 +118,9 @@ void tn_gpu_multiply_with_fma(tn_writer *writer, tn_product *product) {
   product->threads = writer->gpu->max_threads >= 256 ? 256 : 64;
   choose_tiles(writer, product);
   staged_side sides[] = {{&product->m, 'a'}, {&product->n, 'b'}};
-  tn_product_begin(writer, product, 2 * writer->gpu->multiprocessors);
+  int64_t parts =
+      TN_MIN(2 * (int64_t)writer->gpu->multiprocessors / tn_product_tiles(product), product->k.size / (4 * DEPTH));
+  tn_product_begin(writer, product, TN_MAX(parts, 1));
   for (staged_side *s = sides; s < sides + 2; s++) {
     s->vectors = s->side->tile * DEPTH / s->side->width;
     s->per_thread = (int)tn_ceil_div(s->vectors, product->threads);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "codegen/gpu/writer.h"
+#include "codegen/scalar_ops.h"
 
 static uint32_t first_axes(int count) { return (uint32_t)((UINT64_C(1) << count) - 1); }
 
@@ -48,6 +49,14 @@ void tn_gpu_place(tn_writer *writer, tn_frame *frame, const tn_space *space, con
     }
     tn_frame_set_axis(writer->printer, frame, space->axes[i], counter);
   }
+}
+
+const char *tn_gpu_position(tn_writer *writer, tn_frame *frame, const tn_space *space) {
+  const char *position = TEXT("(%s)0", tn_counter_type(space->size));
+  for (int i = 0; i < space->n_axes; i++)
+    position = TEXT("(%s * %s + (%s))", position, tn_print_extent(writer->printer, frame, space->axes[i]),
+                    frame->axes[space->axes[i]]);
+  return position;
 }
 
 /* Marks `roots` and what they need, short of the values that `frame`, if there is one, has names for. */
@@ -125,7 +134,7 @@ static int gate_of(const tin_expr *access) { return access->src[access->op == TI
 bool tn_gpu_is_contiguous(tn_writer *writer, int access, int axis, int width) {
   const tin_kernel *kernel = writer->kernel;
   const tin_expr *expr = &kernel->exprs[access];
-  if (!writer->gpu->aligned || axis < 0 || width < 2 || !is_access(expr) || expr->combine != TIN_OP_NONE) return false;
+  if (!writer->gpu->aligned || axis < 0 || width < 2 || !is_access(expr)) return false;
   if (kernel->axes[axis].extent >= 0 || kernel->axes[axis].size % width) return false;
   if (gate_of(expr) >= 0 && kernel->exprs[gate_of(expr)].axes >> axis & 1) return false;
   tin_affine address = tin_kernel_affine(kernel, expr->src[0]);
@@ -294,8 +303,15 @@ static void write_store(tn_writer *writer, tn_run *run, int expr) {
   for (int lane = 0; lane < run->width; lane++)
     values[lane] = tn_print_value(writer->printer, &run->lanes[lane], store->src[1]);
   if (gate) LINE("if (%s) {", gate);
-  tn_gpu_write_vector(writer, "GLOBAL", pointer_of(writer, &run->lanes[0], store),
-                      writer->kernel->buffers[store->slot].dtype, run->width, values);
+  const char *pointer = pointer_of(writer, &run->lanes[0], store);
+  tin_dtype dtype = writer->kernel->buffers[store->slot].dtype;
+  if (store->combine != TIN_OP_NONE) {
+    const char *old[TN_MAX_LANES];
+    tn_gpu_read_vector(writer, "GLOBAL", pointer, dtype, run->width, NULL, old);
+    for (int lane = 0; lane < run->width; lane++)
+      values[lane] = tn_combine_stored(writer->printer, store->combine, dtype, old[lane], values[lane]);
+  }
+  tn_gpu_write_vector(writer, "GLOBAL", pointer, dtype, run->width, values);
   if (gate) LINE("}");
 }
 

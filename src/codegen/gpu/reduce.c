@@ -209,12 +209,26 @@ static void print_stores(tn_writer *writer, team *t) {
   tn_gpu_store(writer, &t->point, stores, count);
 }
 
-static const char *partial_pointer(tn_writer *writer, const team *t, const tn_partial *partial, const char *part) {
-  return TEXT("%s + (i64)%s * %s + %s", partial->memory, part, tn_gpu_number(writer, t->kept.size), t->position);
+static const char *partial_pointer(tn_writer *writer, const team *t, const tn_partial *partial, const char *part,
+                                   const char *position) {
+  return TEXT("%s + (i64)%s * %s + %s", partial->memory, part, tn_gpu_number(writer, t->kept.size), position);
 }
 
-void tn_gpu_finish(tn_writer *writer, tn_space kept, const tn_partial *partials, int n_partials, int n_parts) {
+static void add_partial(tn_writer *writer, team *t, const tn_space *layout, const tn_partial *partial,
+                        const total *sum) {
+  int width = tn_space_last(layout) == tn_space_last(&t->kept) ? t->kept_width : 1;
+  for (int first = 0; first < t->kept_width; first += width) {
+    const char *values[TN_MAX_LANES], *position = tn_gpu_position(writer, &t->point.lanes[first], layout);
+    tn_gpu_read_vector(writer, "GLOBAL", partial_pointer(writer, t, partial, "part", position),
+                       writer->kernel->exprs[partial->reduce].dtype, width, NULL, values);
+    for (int lane = 0; lane < width; lane++) add_to(writer, sum, first + lane, values[lane], NULL);
+  }
+}
+
+void tn_gpu_finish(tn_writer *writer, const tn_space *layout, const tn_partial *partials, int n_partials, int n_parts) {
   const tin_kernel *kernel = writer->kernel;
+  /* With many parts most of the traffic is theirs; with few, that of the stores. */
+  tn_space kept = n_parts > 8 ? *layout : tn_space_of(kernel, tn_kept_axes(kernel), -1);
   team t = {.kept = kept, .inner_width = 1, .n_parts = 1, .n_values = n_partials, .threads = tn_gpu_block_size(writer)};
   bool is_large = kept.size >= tn_gpu_full_load(writer);
   t.kept_width = is_large ? tn_gpu_vector_width(writer, kernel->stores, kernel->n_stores, tn_space_last(&kept)) : 1;
@@ -227,12 +241,7 @@ void tn_gpu_finish(tn_writer *writer, tn_space kept, const tn_partial *partials,
   for (int i = 0; i < n_partials; i++) totals[i] = declare_total(writer, &t, partials[i].reduce);
   LINE("#pragma unroll 4");
   LINE("for (i32 part = %s; part < %d; part += %d) {", t.member, n_parts, t.size);
-  for (int i = 0; i < n_partials; i++) {
-    const char *values[TN_MAX_LANES], *pointer = partial_pointer(writer, &t, &partials[i], "part");
-    tn_gpu_read_vector(writer, "GLOBAL", pointer, kernel->exprs[partials[i].reduce].dtype, t.kept_width, t.point.valid,
-                       values);
-    for (int lane = 0; lane < t.kept_width; lane++) add_to(writer, &totals[i], lane, values[lane], NULL);
-  }
+  for (int i = 0; i < n_partials; i++) add_partial(writer, &t, layout, &partials[i], &totals[i]);
   LINE("}");
   combine(writer, &t, totals, n_partials);
   print_stores(writer, &t);
@@ -249,12 +258,12 @@ static void reduce_in_parts(tn_writer *writer, team *t, total *totals) {
   for (int i = 0; i < count; i++) {
     tin_dtype dtype = writer->kernel->exprs[totals[i].reduce].dtype;
     partials[i] = (tn_partial){totals[i].reduce, tn_gpu_scratch(writer, dtype, t->kept.size * t->n_parts)};
-    tn_gpu_write_vector(writer, "GLOBAL", partial_pointer(writer, t, &partials[i], t->part), dtype, t->kept_width,
-                        totals[i].lanes);
+    tn_gpu_write_vector(writer, "GLOBAL", partial_pointer(writer, t, &partials[i], t->part, t->position), dtype,
+                        t->kept_width, totals[i].lanes);
   }
   LINE("}");
   tn_gpu_end_pass(writer);
-  tn_gpu_finish(writer, t->kept, partials, count, t->n_parts);
+  tn_gpu_finish(writer, &t->kept, partials, count, t->n_parts);
 }
 
 static void reduce_whole(tn_writer *writer, team *t, total *totals) {

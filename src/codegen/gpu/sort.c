@@ -155,7 +155,8 @@ static void merge_stretches(tn_writer *writer, sorter *s, const sorter *from, in
 }
 
 static void sort_rows(tn_writer *writer, sorter *s) {
-  int stretch = tn_power_of_two(s->inner.size, 2, LONGEST_STRETCH);
+  int stretch =
+      tn_power_of_two(s->inner.size, 2, s->inner.size > LONGEST_STRETCH ? LONGEST_STRETCH / 2 : LONGEST_STRETCH);
   sort_stretches(writer, s, stretch);
   if (stretch >= s->inner.size) return;
   sorter spare = *s;
@@ -198,22 +199,23 @@ static void scatter_by_threads(tn_writer *writer, tn_space kept, tn_space inner)
 /* One thread for each sorted write and each point of `shifts`. The first of a group applies all of it. */
 static void scatter_groups(tn_writer *writer, sorter *s, tn_space shifts) {
   int threads = tn_gpu_block_size(writer);
-  int64_t total = s->rows.size * s->inner.size * shifts.size;
-  const char *size = tn_gpu_number(writer, s->inner.size), *n_shifts = tn_gpu_number(writer, shifts.size);
-  const char *type = tn_counter_type(total);
+  int width = tn_gpu_vector_width(writer, writer->kernel->stores, 1, tn_space_last(&shifts));
+  int64_t total = s->rows.size * s->inner.size * shifts.size / width;
+  const char *size = tn_gpu_number(writer, s->inner.size), *n_shifts = tn_gpu_number(writer, shifts.size / width);
+  const char *type = tn_counter_type(total * width);
   tn_gpu_begin_pass(writer, tn_ceil_div(total, threads), threads, 0);
   tn_frame frame = measure(writer, s);
   tn_gpu_measure(writer, &frame, &shifts, true);
-  LINE("const %s number = (%s)block * %d + thread, shift = number %% %s;", type, type, threads, n_shifts);
+  LINE("const %s number = (%s)block * %d + thread, shift = number %% %s * %d;", type, type, threads, n_shifts, width);
   LINE("const %s first = number / %s, row = first / %s, end = row * %s + %s;", type, n_shifts, size, size,
        s->inner.count);
   LINE("if (row >= %s || first >= end || shift >= %s) return;", s->rows.count, shifts.count);
   LINE("if (first %% %s != 0 && %s[first - 1] == %s[first]) return;", size, s->keys, s->keys);
   tn_gpu_place(writer, &frame, &s->rows, "row");
-  tn_gpu_place(writer, &frame, &shifts, "shift");
+  tn_run points = tn_gpu_run(writer, &frame, &shifts, "shift", width, false);
   LINE("for (%s at = first; at < end && %s[at] == %s[first]; at++) {", type, s->keys, s->keys);
-  tn_gpu_place(writer, &frame, &s->inner, TEXT("%s[at]", s->positions));
-  tn_print_stores(writer->printer, &frame, writer->kernel->stores, 1);
+  tn_run run = tn_gpu_move_run(writer, &points, &s->inner, TEXT("%s[at]", s->positions));
+  tn_gpu_store(writer, &run, writer->kernel->stores, 1);
   LINE("}");
   tn_gpu_end_pass(writer);
 }

@@ -7,7 +7,7 @@
 
 extern const char tn_embedded_tiles[];
 
-enum { LINE_BYTES = 128, GROUP_ROWS = 64, GROUP_THREADS = 128 };
+enum { LINE_BYTES = 128, SECTOR_BYTES = 32, GROUP_ROWS = 64, GROUP_THREADS = 128 };
 static const int64_t most_packed_bytes = INT64_C(1) << 30;
 
 typedef struct pipeline {
@@ -18,7 +18,7 @@ typedef struct pipeline {
   int overlap; /* the products that may still run when the next ones start */
 } pipeline;
 
-static bool has_wgmma(const tn_writer *writer) { return writer->gpu->architecture == 90 && !KNOB("NOWG", 0); }
+static bool has_wgmma(const tn_writer *writer) { return writer->gpu->architecture == 90; }
 
 static const char *element_name(tin_dtype dtype) {
   return dtype == TIN_FLOAT32 ? "tf32" : dtype == TIN_FLOAT16 ? "f16" : "bf16";
@@ -68,10 +68,29 @@ static bool reads_in_chunks(tn_writer *writer, const tn_product *product, const 
   return tn_gpu_is_contiguous(writer, side->expr, axis, TN_GPU_VECTOR_BYTES / tin_dtype_size(operand->dtype));
 }
 
-static bool can_be_read(tn_writer *writer, const tn_product *product, const tn_side *side) {
+static int64_t packed_bytes(const tn_writer *writer, const tn_product *product, const tn_side *side) {
   int size = tin_dtype_size(writer->kernel->exprs[side->expr].dtype);
-  return reads_in_chunks(writer, product, side) ||
-         product->batch.size * side->rows.size * packed_depth(product, size) * size <= most_packed_bytes;
+  return product->batch.size * side->rows.size * packed_depth(product, size) * size;
+}
+
+static bool has_windows(const tin_kernel *kernel, const tin_expr *load) {
+  return tn_space_of(kernel, load->axes, -1).size > 2 * kernel->buffers[load->slot].size;
+}
+
+/* Copies of 4 or 8 bytes are slower, but packing would write out every window of a convolution. */
+static bool reads_in_pieces(tn_writer *writer, const tn_product *product, const tn_side *side) {
+  const tin_expr *load = &writer->kernel->exprs[side->expr];
+  int size = tin_dtype_size(load->dtype);
+  if (load->op != TIN_OP_LOAD || side->width * size < 4) return false;
+  return has_windows(writer->kernel, load) || packed_bytes(writer, product, side) > most_packed_bytes;
+}
+
+static bool needs_packing(tn_writer *writer, const tn_product *product, const tn_side *side) {
+  return !reads_in_chunks(writer, product, side) && !reads_in_pieces(writer, product, side);
+}
+
+static bool can_be_read(tn_writer *writer, const tn_product *product, const tn_side *side) {
+  return !needs_packing(writer, product, side) || packed_bytes(writer, product, side) <= most_packed_bytes;
 }
 
 bool tn_gpu_suits_tensor_cores(tn_writer *writer, const tn_product *product) {
@@ -79,8 +98,22 @@ bool tn_gpu_suits_tensor_cores(tn_writer *writer, const tn_product *product) {
   bool has_instruction =
       dtype == TIN_FLOAT16 || dtype == TIN_BFLOAT16 || (dtype == TIN_FLOAT32 && writer->gpu->allow_tf32);
   return writer->gpu->architecture >= 80 && has_instruction && product->sum_dtype == TIN_FLOAT32 &&
-         writer->kernel->exprs[product->n.expr].dtype == dtype && product->k.size >= KNOB("MINK", 32) &&
+         writer->kernel->exprs[product->n.expr].dtype == dtype && product->k.size >= 16 &&
          can_be_read(writer, product, &product->m) && can_be_read(writer, product, &product->n);
+}
+
+/* Whether an operand that could be read where it lies is read often enough to repay a better layout. Lines that start
+ * inside a memory sector take twice as long to copy, and wgmma takes 32-bit elements only along K. */
+static bool is_worth_packing(const tn_writer *writer, const tn_product *product, const pipeline *p,
+                             const tn_side *side) {
+  const tin_expr *load = &writer->kernel->exprs[side->expr];
+  int64_t readers = (side == p->tall ? p->wide : p->tall)->rows.size;
+  if (readers < 256 || packed_bytes(writer, product, side) > most_packed_bytes) return false;
+  if (side == p->wide && p->dtype == TIN_FLOAT32 && !side->along_k && has_wgmma(writer)) return true;
+  tin_affine address = tin_kernel_affine(writer->kernel, load->src[0]);
+  int64_t between_lines = address.stride[tn_space_last(side->along_k ? &side->rows : &product->k)];
+  return readers >= 1024 && !has_windows(writer->kernel, load) &&
+         between_lines * tin_dtype_size(p->dtype) % SECTOR_BYTES != 0;
 }
 
 /* Copies an operand to scratch memory as (batch, row, K), with K padded by zeros to whole tiles. A thread fills one
@@ -117,6 +150,7 @@ static void pack(tn_writer *writer, tn_product *product, const pipeline *p, tn_s
   tn_gpu_write_vector(writer, "GLOBAL", pointer, p->dtype, p->chunk, values);
   tn_gpu_end_pass(writer);
   side->along_k = true;
+  side->width = p->chunk;
 }
 
 static void copy_chunk(tn_writer *writer, const tn_product *product, const tn_side *side, const char *to,
@@ -134,9 +168,8 @@ static void copy_chunk(tn_writer *writer, const tn_product *product, const tn_si
   const char *address = tn_print_value(writer->printer, &run.lanes[0], load->src[0]);
   const char *gate = load->src[1] < 0 ? NULL : tn_print_value(writer->printer, &run.lanes[0], load->src[1]);
   const char *valid = tn_gpu_both(writer, run.valid, gate);
-  /* More points than elements: the windows of a convolution overlap. */
-  bool is_reused = tn_space_of(kernel, load->axes, -1).size > 2 * kernel->buffers[load->slot].size && KNOB("CA", 1);
-  LINE("copy_chunk<%d>(%s, b%d + %s, %s);", is_reused, to, load->slot, address, valid ? valid : "true");
+  LINE("copy_chunk<%d>(%s, b%d + %s, %s);", side->width * tin_dtype_size(load->dtype), to, load->slot, address,
+       valid ? valid : "true");
 }
 
 /* The tile of `side` in the stage that starts at the address `stage`. */
@@ -145,19 +178,22 @@ static const char *tile_of(tn_writer *writer, const tn_product *product, const p
               side == p->tall ? 0 : p->tall->tile * LINE_BYTES);
 }
 
+/* Neighbouring threads copy one line of one panel, so that each has few positions along K to work out. */
 static void fetch_tile(tn_writer *writer, const tn_product *product, const pipeline *p, const tn_side *side) {
-  int per_line = (side->along_k ? product->depth : side->tile) / p->chunk, lines_at_once = product->threads / per_line;
-  const char *element = LET("i32", "(u32)thread %% %d * %d", per_line, p->chunk);
-  for (int first = 0; first < (side->along_k ? side->tile : product->depth); first += lines_at_once) {
-    const char *line = LET("i32", "(u32)thread / %d + %d", per_line, first);
-    const char *k =
-        TEXT("(%s)turn * %d + %s", tn_counter_type(product->k.size), product->depth, side->along_k ? element : line);
-    const char *to = TEXT("%s.at(%s, %s)", tile_of(writer, product, p, side), line, element);
-    copy_chunk(writer, product, side, to, side->along_k ? line : element, k);
-  }
+  int panel = product->depth, per_line = panel / side->width;
+  int n_lines = side->along_k ? side->tile : product->depth, length = side->along_k ? product->depth : side->tile;
+  for (int first_line = 0; first_line < n_lines; first_line += product->threads / per_line)
+    for (int first = 0; first < length; first += panel) {
+      const char *line = LET("i32", "(u32)thread / %d + %d", per_line, first_line);
+      const char *element = LET("i32", "(u32)thread %% %d * %d + %d", per_line, side->width, first);
+      const char *k =
+          TEXT("(%s)turn * %d + %s", tn_counter_type(product->k.size), product->depth, side->along_k ? element : line);
+      const char *to = TEXT("%s.at(%s, %s)", tile_of(writer, product, p, side), line, element);
+      copy_chunk(writer, product, side, to, side->along_k ? line : element, k);
+    }
 }
 
-static void print_main_loop(tn_writer *writer, const tn_product *product, const pipeline *p, int blocks) {
+static void print_main_loop(tn_writer *writer, const tn_product *product, const pipeline *p) {
   int ahead = p->stages - 1 - p->overlap, stage_bytes = product->shared_bytes / p->stages;
   LINE("const auto stage_of = [&](i32 turn) { return shared_address(shared) + (u32)(turn - first_turn) %% %d * %d; };",
        p->stages, stage_bytes);
@@ -177,47 +213,62 @@ static void print_main_loop(tn_writer *writer, const tn_product *product, const 
   LINE("await_copies<%d>();", ahead - 1);
   LINE("const u32 stage = stage_of(turn);");
   if (!has_wgmma(writer)) LINE("fetch(turn + %d);", ahead);
-  for (int i = 0; i < blocks; i++)
-    LINE("multiply<%d>(sums[%d], %s, (group() * %d + %d) * %d, %s, true);", product->depth, i,
-         tile_of(writer, product, p, p->tall), blocks, i, GROUP_ROWS, tile_of(writer, product, p, p->wide));
+  LINE("multiply<%d>(sums, %s, group() * %d, %s, true);", product->depth, tile_of(writer, product, p, p->tall),
+       GROUP_ROWS, tile_of(writer, product, p, p->wide));
   if (has_wgmma(writer)) LINE("fetch(turn + %d);", ahead);
-  LINE("await_products<%d>();", p->overlap * blocks);
+  LINE("await_products<%d>();", p->overlap);
   LINE("}");
   LINE("await_products<0>();");
   LINE("await_copies<0>();");
 }
 
-static void lay_out_sums(tn_writer *writer, const tn_product *product, const pipeline *p, int blocks) {
-  for (int i = 0; i < blocks; i++) {
-    const char *row = TEXT("(group() * %d + %d) * %d + sum_row(i)", blocks, i, GROUP_ROWS);
-    bool is_upright = p->tall == &product->m;
-    LINE("pin(sums[%d]);", i);
-    LINE("#pragma unroll");
-    LINE("for (i32 i = 0; i < %d; i++) ((f32 *)shared)[(%s) * %d + %s] = sums[%d][i];", p->wide->tile / 2,
-         is_upright ? row : "sum_column(i)", product->pitch, is_upright ? "sum_column(i)" : row, i);
-  }
+static void lay_out_sums(tn_writer *writer, const tn_product *product, const pipeline *p) {
+  const char *row = TEXT("group() * %d + sum_row(i)", GROUP_ROWS), *column = "sum_column(i)";
+  bool is_upright = p->tall == &product->m;
+  LINE("pin(sums);");
+  LINE("#pragma unroll");
+  LINE("for (i32 i = 0; i < %d; i++) ((f32 *)shared)[(%s) * %d + %s] = sums[i];", p->wide->tile / 2,
+       is_upright ? row : column, product->pitch, is_upright ? column : row);
 }
 
-/* Large tiles need the least memory traffic, but must leave no multiprocessor idle. */
-static void choose_tiles(const tn_writer *writer, tn_product *product, pipeline *p) {
-  int multiprocessors = writer->gpu->multiprocessors, least_wide = p->wide->along_k ? 32 : product->depth;
-  int64_t parts = TN_MAX(product->k.size / (16 * product->depth), 1);
-  p->tall->tile = tn_power_of_two(p->tall->rows.size, GROUP_ROWS, 2 * GROUP_ROWS);
-  p->wide->tile = tn_power_of_two(p->wide->rows.size, least_wide, 128);
-  if (2 * tn_product_tiles(product) * parts <= multiprocessors) p->wide->tile = TN_MIN(p->wide->tile, 64);
-  if (2 * tn_product_tiles(product) * parts <= multiprocessors) p->tall->tile = GROUP_ROWS;
-  p->stages = p->tall->tile + p->wide->tile > 192 ? 3 : 4;
-  bool is_vast =
-      p->wide->rows.size >= 512 && product->k.size >= 2048 && tn_product_tiles(product) >= 4 * multiprocessors;
-  if (is_vast && has_wgmma(writer) && p->dtype != TIN_FLOAT32) {
-    p->wide->tile = 256;
-    p->stages = 4;
-    p->overlap = 1;
-  }
-  p->tall->tile = KNOB("TALL", p->tall->tile);
-  p->wide->tile = TN_MAX(least_wide, KNOB("WIDE", p->wide->tile));
-  p->stages = KNOB("STAGES", p->stages);
-  p->overlap = KNOB("OVERLAP", p->overlap);
+/* A way to cut up a product. */
+typedef struct tiling {
+  int tall, wide, parts;
+} tiling;
+
+static int stages_for(const tn_writer *writer, tiling t) {
+  int bytes = (t.tall + t.wide) * LINE_BYTES;
+  return 4 * bytes <= writer->gpu->shared_bytes && t.tall + t.wide != 256 ? 4 : 3;
+}
+
+/* The cycles that the busiest multiprocessor takes, by a model fitted to an H100. Shared memory is what limits it: a
+ * line costs two cycles to fill, and one for each group that reads it. */
+static double estimate_cycles(const tn_writer *writer, const tn_product *product, const pipeline *p, tiling t) {
+  int multiprocessors = writer->gpu->multiprocessors;
+  int64_t tiles =
+      product->batch.size * tn_ceil_div(p->tall->rows.size, t.tall) * tn_ceil_div(p->wide->rows.size, t.wide);
+  double blocks = (double)tn_ceil_div(tiles * t.parts, multiprocessors);
+  double turns = (double)tn_ceil_div(tn_ceil_div(product->k.size, product->depth), t.parts);
+  double filling = 2.0 * p->chunk * ((double)t.tall / p->tall->width + (double)t.wide / p->wide->width);
+  double busy = turns * (filling + t.tall + (double)t.wide * t.tall / GROUP_ROWS);
+  /* A block waits at each turn, at its start and in its stores, and only other blocks can make use of that time. */
+  double waiting = 2500 + turns * (t.wide == 256 ? 0 : 300) + t.tall * t.wide * (t.parts > 1 ? 0.1 : 0.25);
+  int room = writer->gpu->shared_bytes / (stages_for(writer, t) * (t.tall + t.wide) * LINE_BYTES);
+  double cycles = blocks * busy + blocks * waiting / TN_MIN(blocks, room > 1 ? 4 : 1);
+  double partial_sums = (double)tiles * t.tall * t.wide * t.parts;
+  return t.parts > 1 ? cycles + 4000 + partial_sums * 0.4 / multiprocessors : cycles;
+}
+
+static tiling choose_tiling(const tn_writer *writer, const tn_product *product, const pipeline *p) {
+  int64_t most_parts = TN_MIN(product->k.size / (2 * product->depth), 2 * (int64_t)writer->gpu->multiprocessors);
+  int narrowest = p->wide->along_k ? 32 : product->depth;
+  int widest = has_wgmma(writer) && (p->dtype != TIN_FLOAT32 || (p->tall->along_k && p->wide->along_k)) ? 256 : 128;
+  tiling best = {GROUP_ROWS, narrowest, 1}, t;
+  for (t.tall = GROUP_ROWS; t.tall <= 2 * GROUP_ROWS; t.tall *= 2)
+    for (t.wide = narrowest; t.wide <= TN_MIN(widest, 2 * t.tall); t.wide *= 2)
+      for (t.parts = 1; t.parts <= TN_MAX(most_parts, 1); t.parts++)
+        if (estimate_cycles(writer, product, p, t) < estimate_cycles(writer, product, p, best)) best = t;
+  return best;
 }
 
 void tn_gpu_multiply_on_tensor_cores(tn_writer *writer, tn_product *product) {
@@ -228,21 +279,22 @@ void tn_gpu_multiply_on_tensor_cores(tn_writer *writer, tn_product *product) {
   p.chunk = TN_GPU_VECTOR_BYTES / tin_dtype_size(p.dtype);
   product->depth = LINE_BYTES / tin_dtype_size(p.dtype);
   tn_gpu_print_tile_library(writer, p.dtype);
-  bool wgmma_needs_packing = has_wgmma(writer) && p.dtype == TIN_FLOAT32 && !p.wide->along_k && KNOB("PACKWIDE", 1) &&
-                             product->batch.size * p.wide->rows.size * product->k.size * 4 <= most_packed_bytes;
-  if (!reads_in_chunks(writer, product, p.tall)) pack(writer, product, &p, p.tall);
-  if (!reads_in_chunks(writer, product, p.wide) || wgmma_needs_packing) pack(writer, product, &p, p.wide);
-  p.tall->width = p.wide->width = p.chunk;
+  if (needs_packing(writer, product, p.tall) || is_worth_packing(writer, product, &p, p.tall))
+    pack(writer, product, &p, p.tall);
+  if (needs_packing(writer, product, p.wide) || is_worth_packing(writer, product, &p, p.wide))
+    pack(writer, product, &p, p.wide);
 
-  choose_tiles(writer, product, &p);
-  product->threads = TN_MIN(p.tall->tile / GROUP_ROWS, 2) * GROUP_THREADS;
-  product->shared_bytes = p.stages * (p.tall->tile + p.wide->tile) * LINE_BYTES;
+  tiling t = choose_tiling(writer, product, &p);
+  p.tall->tile = t.tall;
+  p.wide->tile = t.wide;
+  p.stages = stages_for(writer, t);
+  p.overlap = t.wide == 256;
+  product->threads = t.tall / GROUP_ROWS * GROUP_THREADS;
+  product->shared_bytes = p.stages * (t.tall + t.wide) * LINE_BYTES;
   product->pitch = product->n.tile + (is_upright ? 8 : 4);
-  int blocks = p.tall->tile / GROUP_ROWS / (product->threads / GROUP_THREADS);
-  int resident = TN_MAX(TN_MIN(writer->gpu->shared_bytes / product->shared_bytes, 2), 1);
-  tn_product_begin(writer, product, KNOB("RESIDENT", resident) * writer->gpu->multiprocessors);
-  LINE("f32 sums[%d][%d] = {};", blocks, p.wide->tile / 2);
-  print_main_loop(writer, product, &p, blocks);
-  lay_out_sums(writer, product, &p, blocks);
+  tn_product_begin(writer, product, t.parts);
+  LINE("f32 sums[%d] = {};", t.wide / 2);
+  print_main_loop(writer, product, &p);
+  lay_out_sums(writer, product, &p);
   tn_product_end(writer, product);
 }

@@ -26,7 +26,9 @@ template <i32 LINES, bool ALONG_K> struct Tile {
   u32 base;
 
   __device__ u32 at(u32 line, u32 element) const {
-    return base + element / PANEL * (LINES * 128) + line * 128 + (element % PANEL * ELEMENT_BYTES ^ line % 8 * 16);
+    /* 32-bit elements across K are read one by one, from four lines at a time. */
+    const u32 shuffle = ALONG_K || ELEMENT_BYTES == 2 ? line % 8 * 16 : line % 4 * 32;
+    return base + element / PANEL * (LINES * 128) + line * 128 + (element % PANEL * ELEMENT_BYTES ^ shuffle);
   }
 
   __device__ Tile<LINES, !ALONG_K> transposed() const { return {base}; }
@@ -58,10 +60,11 @@ template <i32 LINES, bool ALONG_K> struct Tile {
   }
 };
 
-/* Starts to copy one chunk, or zeros. With REUSED, the source stays in the first-level cache for a later copy. */
-template <bool REUSED = false> HELPER void copy_chunk(u32 to, const void *from, bool valid) {
-  if constexpr (REUSED)
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0));
+/* Starts to copy a chunk or a part of one, or zeros. */
+template <i32 BYTES = 16> HELPER void copy_chunk(u32 to, const void *from, bool valid) {
+  if constexpr (BYTES < 16)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES),
+                 "r"(valid ? BYTES : 0));
   else
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0));
 }

@@ -16,8 +16,6 @@ typedef struct tn_writer {
   int8_t *zero_bits[TIN_MAX_AXES]; /* see tn_gpu_is_contiguous */
 } tn_writer;
 
-#include <stdlib.h>
-#define KNOB(name, usual) (getenv("K_" name) ? atoi(getenv("K_" name)) : (usual))
 #define LINE(...) tn_line(writer->printer, __VA_ARGS__)
 #define TEXT(...) tn_format(writer->printer, __VA_ARGS__)
 #define LET(...) tn_let(writer->printer, __VA_ARGS__)
@@ -60,6 +58,8 @@ int tn_space_last(const tn_space *space);
 void tn_gpu_measure(tn_writer *writer, tn_frame *frame, tn_space *space, bool leave_if_empty);
 /* Moves `frame` to point number `position`. */
 void tn_gpu_place(tn_writer *writer, tn_frame *frame, const tn_space *space, const char *position);
+/* The reverse: the number of the point that `frame` is at. */
+const char *tn_gpu_position(tn_writer *writer, tn_frame *frame, const tn_space *space);
 
 /* The axis in `candidates` along which the loads that `roots` need, and any stores among them, move the most bytes in
  * the shortest steps; -1 if none moves along any. */
@@ -115,7 +115,8 @@ typedef struct tn_partial {
   int reduce;
   const char *memory;
 } tn_partial;
-/* A pass that combines the `n_parts` of each partial and runs the kernel's stores. */
-void tn_gpu_finish(tn_writer *writer, tn_space kept, const tn_partial *partials, int n_partials, int n_parts);
+/* A pass that combines the `n_parts` of each partial, whose points are in the order of `layout`, and runs the stores.
+ */
+void tn_gpu_finish(tn_writer *writer, const tn_space *layout, const tn_partial *partials, int n_partials, int n_parts);
 
 #endif
