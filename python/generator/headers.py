@@ -115,7 +115,7 @@ def read_enums(text: str) -> dict[str, dict[str, str]]:
     text = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
     for body, name in re.findall(r"typedef enum \w*\s*\{(.*?)\}\s*(\w+);", text, re.DOTALL):
         members = [member.split("=")[0].strip() for member in split_commas(body)]
-        prefix_length = os.path.commonprefix(members).rfind("_") + 1
+        prefix_length = os.path.commonprefix(members).rfind("_") + 1  # noqa: RUF071 (these are no paths)
         enums[name] = {member[prefix_length:].lower(): member for member in members}
     return enums
 

@@ -1,4 +1,4 @@
-"""Programs that between them reach every GPU schedule. As a script, it runs those named on the default device."""
+"""Programs that together reach every GPU schedule. As a script, it runs those named on the default device."""
 
 import sys
 from collections.abc import Callable

@@ -34,7 +34,8 @@ def test_importing_is_light_and_numpy_is_optional():
         sys.modules["numpy"] = None
         before = set(sys.modules)
         from tinsmith import Tensor, nn
-        print((Tensor([1, 2]) * 2).tolist(), {"json", "typing", "re", "pathlib", "tinygrad"} & set(sys.modules) - before)
+        heavy = {"json", "typing", "re", "pathlib", "tinygrad"}
+        print((Tensor([1, 2]) * 2).tolist(), heavy & set(sys.modules) - before)
     """
     assert run(code) == "[2, 4] set()"
 

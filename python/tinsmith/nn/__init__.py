@@ -1,4 +1,4 @@
-"""Layers. There is no Module class: a model is any object, and `nn.state` finds its tensors by walking its attributes."""
+"""Layers. There is no Module class: a model is any object, and `nn.state` walks its attributes to find its tensors."""
 
 from . import datasets, optim, state
 from .layers import (

@@ -1,4 +1,4 @@
-"""Small image data sets, downloaded on first use. Each gives training images and labels, then test images and labels."""
+"""Small image data sets, downloaded on first use. Each gives images and labels for training, then for testing."""
 
 from __future__ import annotations
 
