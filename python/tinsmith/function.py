@@ -101,7 +101,7 @@ class Function:
 
     def save_for_backward(self, *values: Any) -> None:
         """Keeps `values` in `saved_tensors`, as they are now."""
-        self.saved_tensors += tuple(each.clone() if isinstance(each, Tensor) else each for each in values)
+        self.saved_tensors += tuple(map(snapshot, values))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward")
@@ -120,7 +120,8 @@ class Function:
         counts: list[int | None] = []
 
         def run(*_: Tensor) -> list[Tensor]:
-            operands = [each.uop if on_nodes and isinstance(each, Tensor) else each for each in args]
+            # What `forward` keeps must not follow later writes, nor hold a `grad` that leads back to this call.
+            operands = [each.uop if on_nodes and isinstance(each, Tensor) else snapshot(each) for each in args]
             returned = context.forward(*operands, **kwargs)
             counts.append(len(returned) if isinstance(returned, tuple) else None)
             return [Tensor(each) if isinstance(each, UOp) else each for each in as_tuple(returned)]
@@ -135,6 +136,10 @@ class Function:
         else:
             results = tuple(run())
         return results[0] if counts[0] is None else results
+
+
+def snapshot(value: Any) -> Any:
+    return _core.Handle.clone(value) if isinstance(value, Tensor) and value.device else value
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

@@ -86,6 +86,13 @@ static void mark_ends(survey *around) {
   spread_up(around, UINT8_MAX);
 }
 
+/* A step of training also carries out the writes to counts that nothing reads, such as that of batches, lest they pile
+ * up. Other writes may be half of an update that is still being built. */
+static bool is_own_count(const tn_node *node) {
+  const tn_version *version = tn_version_of(node);
+  return version->written && tin_dtype_is_int(node->dtype) && tn_is_own_since(version, 0);
+}
+
 static bool choose_readers_to_run(survey *around, bool may_copy, tn_readers *readers) {
   for (int i = 0; i < around->sources.count; i++) {
     tn_node *source = around->sources.at[i];
@@ -94,9 +101,7 @@ static bool choose_readers_to_run(survey *around, bool may_copy, tn_readers *rea
     bool retained = is_reader(tn_version_of(source)->storage);
     uint8_t reasons = retained ? REACHES_WEIGHT : 0;
     if (!may_copy) reasons |= REACHES_KEPT | (retained ? REACHES_COPYABLE : 0);
-    /* A step of training also carries out writes that nothing reads, such as a count of batches, lest they pile up. */
-    const tn_version *version = tn_version_of(source);
-    bool is_due = may_copy && around->has_weights && version->written && !version->storage->is_gradient;
+    bool is_due = may_copy && around->has_weights && is_own_count(source);
     if ((*mark & reasons || is_due) && !(*mark & REACHES_UNKNOWN)) {
       if (!TN_PUSH(&readers->run_first, source)) return false;
     } else {

@@ -1,5 +1,6 @@
 """@function, Function, nodes and symbolic sizes: values, and the counts that show what they save."""
 
+import gc
 import itertools
 
 import numpy as np
@@ -190,6 +191,27 @@ def test_a_function_class_has_its_gradient_under_the_jit():
         for got, values in zip(step(Tensor(a).T, Tensor(b).T), expected):
             assert_allclose(got.numpy(), values.T / 2, rtol=1e-5)
     assert step.replays == 2
+
+
+def test_a_function_class_keeps_the_values_it_saw_and_then_lets_go():
+    class Square(Function):
+        def forward(self, x):
+            self.x = x
+            return x * x
+
+        def backward(self, grad):
+            return grad * 2 * self.x
+
+    before = counter("memory_used")
+    x, w = Tensor([1.0, 2.0]), Tensor([3.0, 4.0])
+    scaled = x * w
+    y = Square.apply(scaled) + Square.apply(x)
+    scaled.assign(0.0)
+    (y * y).sum().backward()
+    assert w.grad.tolist() == [2 * 10 * 2 * 3 * 1, 2 * 68 * 2 * 8 * 2]
+    del x, w, scaled, y
+    gc.collect()
+    assert counter("memory_used") <= before
 
 
 def test_nodes_show_the_graph_and_do_not_follow_writes():

@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 
     from ..dtype import DTypeLike
 
-Ops: Any = enum.IntEnum("Ops", _core.op_names(), start=0)  # type: ignore[misc]
+
+def numbered(name: str, members: Sequence[str]) -> Any:
+    return enum.IntEnum(name, members, start=0)
+
+
+Ops = numbered("Ops", _core.op_names())
 
 
 class Buffer:
@@ -39,11 +44,11 @@ class UOp(_core.Handle):
     @staticmethod
     def variable(name: str, min_val: int, max_val: int) -> UOp:
         """A symbolic integer with inclusive bounds."""
-        return _core.variable(name, min_val, max_val)
+        return as_node(_core.variable(name, min_val, max_val))
 
     def bind(self, val: int) -> UOp:
         """This variable with a value."""
-        return _core.bind(self, val)
+        return as_node(_core.bind(self, val))
 
     def unbind(self) -> tuple[UOp, int]:
         """This bound variable without its value, and the value."""
@@ -97,7 +102,7 @@ class UOp(_core.Handle):
     @property
     def src(self) -> tuple[UOp, ...]:
         """The operands. Those of a call are its body and then its arguments."""
-        return _core.node_sources(self)
+        return tuple(map(as_node, _core.node_sources(self)))
 
     @property
     def body(self) -> UOp:
@@ -140,20 +145,20 @@ class UOp(_core.Handle):
 
     def toposort(self, enter_calls: bool = True) -> dict[UOp, None]:
         """Every node that this one reaches, once, operands first."""
-        return dict.fromkeys(_core.node_toposort(self, enter_calls))
+        return dict.fromkeys(map(as_node, _core.node_toposort(self, enter_calls)))
 
     def sink(*nodes: UOp) -> UOp:
         """A node with no value that reaches each of `nodes`."""
         return as_node(_core.node_sink(nodes))
 
-    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+    def __eq__(self, other: object) -> bool:
         if isinstance(other, UOp):
             return _core.node_id(self) == _core.node_id(other)
         if isinstance(other, int | float):
             return self.op is Ops.CONST and self.item() == other
         return NotImplemented
 
-    def __ne__(self, other: object) -> bool:  # type: ignore[override]
+    def __ne__(self, other: object) -> bool:
         same = self.__eq__(other)
         return same if same is NotImplemented else not same
 
@@ -180,7 +185,7 @@ class UOp(_core.Handle):
     def after(self, *stores: UOp) -> UOp:
         """This node once the writes are done."""
         for store in stores:
-            self = _core.node_after(self, store)
+            self = as_node(_core.node_after(self, store))
         return self
 
     def assign(self, x: Any) -> UOp:
@@ -232,7 +237,7 @@ class UOp(_core.Handle):
         return self[tuple(slice(None, None, step) for step in steps)]
 
 
-def as_node(handle: _core.Handle) -> UOp:
+def as_node(handle: _core.Handle | int) -> UOp:
     """A UOp for a handle that nothing else will write."""
     return _core.adopt(UOp.__new__(UOp), handle)
 
