@@ -169,10 +169,9 @@ tin_tensor *tin_atan(tin_tensor *x) {
   return tn_return_float(scope, tin_atan2(tn_widen(x), tin_int(1)), tin_dtype_of(x));
 }
 
-/* exp(|x|) / 2 where `far`, as a product of two factors, since exp(|x|) overflows a little sooner than the result. */
+/* exp(|x|) / 2 where `far`. exp(|x|) overflows a little sooner than that, so 64 is taken out, which is exact. */
 static tin_tensor *half_exp(tin_tensor *x, tin_tensor *far) {
-  tin_tensor *root = tin_exp(tn_times(tin_abs(tin_where(far, x, tin_int(0))), 0.5));
-  return tin_mul(tn_times(root, 0.5), root);
+  return tn_times(tin_exp(tn_plus(tin_abs(tin_where(far, x, tin_int(0))), -64)), exp(64) / 2);
 }
 
 #define NEGLIGIBLE_EXPONENT 80 /* beyond it, exp(-x) is nothing beside exp(x) in any float type */

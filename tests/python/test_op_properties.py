@@ -31,7 +31,7 @@ def test_float32_math_is_within_four_ulp(engine):
             finite = np.isfinite(rounded)
             assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
             worst[name] = np.max(np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite])))
-    assert all(error <= 4 for error in worst.values()), worst
+    assert {name: error for name, error in worst.items() if error > 4} == {}
 
 
 ROWS, MASK = np.array([2, 0, -1]), integers((4, 5), 0, 2).astype(bool)
