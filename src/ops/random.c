@@ -26,13 +26,13 @@ static struct {
 static tin_tensor *word64(uint64_t value) { return tin_const((tin_scalar){.i = (int64_t)value}, TIN_UINT64); }
 
 /* The low half of the seed is the high half of the key. The rest of a seed beyond 32 bits moves the stream's number. */
-static tin_tensor *stream_key(int number) {
+static uint64_t stream_key(int number) {
   uint32_t beyond = (uint32_t)(generator.seed >> 32) * 0x9e3779b9u;
-  return word64(generator.seed << 32 | (uint32_t)(FIRST_STREAM + number + beyond));
+  return generator.seed << 32 | (uint32_t)(FIRST_STREAM + number + beyond);
 }
 
 static bool restart(stream *source, int number) {
-  if (!tin_assign(source->key, stream_key(number)) || !tin_assign(source->counter, word64(0))) return false;
+  if (!tin_assign(source->key, word64(stream_key(number))) || !tin_assign(source->counter, word64(0))) return false;
   source->number = number;
   return true;
 }
@@ -60,8 +60,9 @@ static stream *add_stream(const char *device) {
   generator.seeded = true;
 
   stream added = {.device = device, .number = generator.n_drawn};
-  added.key = tin_full(NULL, 0, stream_key(added.number), TIN_UINT64, device);
-  added.counter = tin_zeros(NULL, 0, TIN_UINT64, device);
+  /* In memory from the start, so that each advance is carried out, and the graph behind a draw does not grow. */
+  added.key = tin_from_data(&(uint64_t){stream_key(added.number)}, NULL, 0, TIN_UINT64, device);
+  added.counter = tin_from_data(&(uint64_t){0}, NULL, 0, TIN_UINT64, device);
   if (!added.key || !added.counter || !TN_PUSH(&generator.streams, added)) return NULL;
   tin_retain(added.key);
   tin_retain(added.counter);

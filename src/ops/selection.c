@@ -141,11 +141,31 @@ tin_status tin_sort(tin_tensor *x, int axis, bool descending, tin_tensor **value
   return TN_RETURN_ALL(scope, values, positions);
 }
 
+#define FEW_LARGEST 8 /* up to this many passes over a row are quicker than sorting it */
+
+/* Finds the greatest element that is left, `k` times. */
+static tin_tensor *positions_of_largest(tin_tensor *x, int k, int axis) {
+  tin_tensor *here = tn_positions(tin_size(x, axis), tin_rank(x) - 1 - axis), *found[FEW_LARGEST];
+  tin_tensor *lowest = k > 1 ? tn_neutral(TIN_OP_MAX, tin_dtype_of(x)) : NULL;
+  tin_tensor *nowhere = k > 1 ? tn_neutral(TIN_OP_MIN, tin_dtype_of(here)) : NULL;
+  for (int i = 0; i < k; i++) {
+    if (i > 0) {
+      tin_tensor *taken = tin_eq(here, found[i - 1]);
+      x = tin_where(taken, lowest, x);
+      here = tin_where(taken, nowhere, here);
+    }
+    found[i] = tn_first_extreme(x, TIN_OP_MAX, here, 1u << axis, TIN_KEEP_DIMS);
+  }
+  return tin_cat(found, k, axis);
+}
+
 static tin_tensor *top_positions(tin_tensor *x, tin_dim k, int axis, bool largest) {
   if (!tn_check_axis("topk", x, axis)) return NULL;
   if (tin_dim_lo(k) < 0 || tin_dim_lo(k) > (tin_rank(x) == 0 ? 1 : tin_dim_hi(tin_size(x, axis))))
     return tn_fail(TIN_ERR_VALUE, "topk: k = %lld is out of range for axis %d of shape %s", (long long)tin_dim_lo(k),
                    axis, tn_shape_of(x).text);
+  if (largest && k >= 1 && k <= FEW_LARGEST && tin_rank(x) > 0 && k <= tin_dim_lo(tin_size(x, axis)))
+    return positions_of_largest(tin_detach(x), (int)k, tn_axis_of(x, axis));
   tin_tensor *order = tin_argsort(x, axis, largest);
   return tin_rank(x) == 0 ? order : tin_narrow(order, axis, 0, k);
 }

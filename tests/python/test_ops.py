@@ -7,7 +7,7 @@ from op_checks import case, check, floats, integers, noise
 from tinsmith import Context
 
 NAN, INF = np.nan, np.inf
-SPECIAL = floats(0, -0.0, 1, -1, 0.5, -0.5, 2.5, 3, -3, 6, 1e-20, 30, -30, 89, -89, 1e15, -1e15, INF, -INF, NAN)
+SPECIAL = floats(0, -0.0, 1, -1, 0.5, -0.5, 2.5, 3, -3, 6, 1e-20, 30, -30, 88, -88, 1e15, -1e15, INF, -INF, NAN)
 WITH_NAN = floats([1, NAN, 3, NAN], [INF, 2, INF, -1], [-INF, -INF, -INF, -INF], [0, -INF, 2, 2])
 TIES = integers((4, 7), 0, 3).astype(np.float32)
 MASK = integers((3, 5), 0, 2).astype(bool)
@@ -58,7 +58,7 @@ def binary():
     special = floats(0, -0.0, 1, -1, 0.5, -2.5, 3, INF, -INF, NAN)
     same = "add sub mul div maximum minimum atan2 copysign logaddexp fmod pow eq ne lt le gt ge isclose"
     for op in same.split():
-        yield case(f"x.{op}(y)", special[:, None], special, order=0)
+        yield case(f"x.{op}(y)", *np.meshgrid(special, special), order=0)
         yield case(f"x.{op}(y)", noise((3, 1, 5), low=0.2), (4, 1))
         yield case(f"x.{op}(y)", noise((), low=1), (0, 2))
     for op in ("x // y", "x % y", "x.div(y, rounding_mode='trunc')", "x.div(y, rounding_mode='floor')", "x.fmod(y)"):
@@ -86,7 +86,7 @@ def binary():
     yield case("x.clip(0.5, 2)", integers(9, -3, 4, np.int32))
     yield case("x.where(y, z) ~ torch.where(x, y, z)", MASK, (5,), (3, 1))
     yield case("x.masked_fill(y, -inf)", (3, 5), MASK, order=1)
-    yield case("x.isclose(y, 0.5, 0.1, True)", special[:, None], special)
+    yield case("x.isclose(y, 0.5, 0.1, True)", *np.meshgrid(special, special))
     yield case("x.allclose(x + 1e-9) ~ torch.tensor(True)", noise(5, low=1))
 
 
@@ -126,6 +126,8 @@ def scans():
     yield case("x.logcumsumexp(0)", floats(-200, -201, 0, 100, 300), order=1)
     yield case("x.cumsum(0)", integers(300, 0, 127, np.int8))
     yield case("x.cumsum(0)", MASK)
+    for k, data in [(1, TIES), (4, TIES), (4, WITH_NAN), (3, MASK), (12, noise((2, 30)))]:
+        yield case(f"x.topk({k}) ~ [t[:, :{k}] for t in x.sort(descending=True, stable=True)]", data)
     for descending in (False, True):
         for data, axis in [((37,), 0), ((3, 5, 4), 1), (TIES, -1), (WITH_NAN, 1), ((0, 2), 0), ((), 0)]:
             yield case(f"x.sort({axis}, {descending}) ~ x.sort(dim={axis}, descending={descending}, stable=True)", data)

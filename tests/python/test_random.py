@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tinsmith import Context, Tensor, TinyJit, dtypes
+from tinsmith import Context, GlobalCounters, Tensor, TinyJit, dtypes
 
 N = 40_000
 
@@ -28,6 +28,15 @@ def test_a_seed_gives_the_same_draws_on_every_device_and_in_any_order_of_reading
 
     with Context(INTERPRET=0):
         assert draws(None, [0, 1, 2]) == draws("INTERP", [2, 0, 1])
+
+
+def test_repeated_draws_reuse_one_plan():
+    for _ in range(4):
+        Tensor.rand(5).realize()
+    before = GlobalCounters.schedule_count
+    for _ in range(20):
+        Tensor.rand(5).realize()
+    assert GlobalCounters.schedule_count == before
 
 
 def test_two_devices_do_not_repeat_each_other():
