@@ -70,7 +70,9 @@ CASES = {
         draw(3, 200) @ draw(150, 200).T,
     ],
     "deep products": lambda: [draw(20, 9001) @ draw(9001, 37), draw(1400, 400).T @ draw(1400, 370)],
+    "thin products": lambda: [draw(9, 700) @ draw(700, 2100), draw(9, 700) @ draw(2100, 700).T],
     "products of other types": lambda: [
+        draw(70, 1031, dtype="bfloat16").dot(draw(1031, 90, dtype="bfloat16"), dtype=dtypes.float32),
         draw(33, 50, dtype="float64") @ draw(50, 41, dtype="float64"),
         draw(33, 50, dtype="bfloat16").dot(draw(41, 50, dtype="bfloat16").T, dtype=dtypes.float32),
     ],

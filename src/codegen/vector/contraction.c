@@ -44,6 +44,15 @@ static bool has_symbolic_axis(const tin_kernel *kernel, const tn_nest *nest) {
   return false;
 }
 
+static void pack_side(const contraction *c, const tn_point *task, const tn_side *side, const char *array,
+                      const char *first, const char *end) {
+  tn_pack(c->writer, task, side, &c->depth, array, first, end);
+  if (!c->tiling.pairs_steps) return;
+  tn_line(c->printer, "pair_steps_f32x%d((void *)%s, (%s - %s - 1) / %" PRId64 " + 1, %" PRId64 ", %s, %" PRId64 ");",
+          c->tiling.lanes, array, end, first, side->panel, c->depth.steps, c->run_length,
+          side->panel / c->tiling.lanes);
+}
+
 static void pack_columns(const contraction *c, const tn_point *task, int64_t row_blocks, int64_t depth_blocks) {
   tn_printer *printer = c->printer;
   const tn_side *columns = &c->tiling.columns;
@@ -58,7 +67,7 @@ static void pack_columns(const contraction *c, const tn_point *task, int64_t row
             ");",
             columns->panel, columns->panel, size, size * tin_dtype_size(c->tiling.dtype));
   }
-  tn_pack(c->writer, task, columns, &c->depth, "panels", "n0", "n1");
+  pack_side(c, task, columns, "panels", "n0", "n1");
   tn_line(printer, "}");
 }
 
@@ -202,6 +211,20 @@ static void queue_stores(const contraction *c, const tn_point *task, const char 
     queue_lines(c, task, kernel->stores, kernel->n_stores, &c->tiling.columns, "n0", "n1", rows);
 }
 
+/* Queues the next block of depth or, if there is just one, the next task's columns. */
+static void queue_next_columns(const contraction *c, tn_point *task) {
+  const tn_side *columns = &c->tiling.columns;
+  if (tn_count_blocks(c->printer->kernel, &c->tiling.depth) > 1) {
+    contraction next = *c;
+    next.depth.box = tn_find_block(task, &c->tiling.depth, "(block + 1)");
+    queue_lines(&next, task, &columns->operand, 1, columns, "n0", "n1", NULL);
+    return;
+  }
+  const char *end =
+      tn_let(c->printer, "i64", "least(n1 + %" PRId64 ", %s)", columns->block, side_extent(task, columns));
+  queue_lines(c, task, &columns->operand, 1, columns, "n1", end, NULL);
+}
+
 static int64_t set_strides(const tin_kernel *kernel, const tn_nest *nest, int64_t stride, int64_t *strides) {
   for (int i = nest->count - 1; i >= 0; i--) {
     strides[nest->loops[i].axis] = stride;
@@ -257,7 +280,7 @@ static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
   if (tiling->rows.panel) {
     tn_line(printer, "for (i64 strip_start = m0; strip_start < m1; strip_start += %" PRId64 ") {", tiling->rows.panel);
     tn_line(printer, "const i64 strip_end = least(strip_start + %" PRId64 ", m1);", tiling->rows.panel);
-    tn_pack(c->writer, task, &tiling->rows, &c->depth, "strip", "strip_start", "strip_end");
+    pack_side(c, task, &tiling->rows, "strip", "strip_start", "strip_end");
     queue_stores(c, task, "strip_start", "strip_end");
     const char *next_end = tn_let(printer, "i64", "least(strip_end + %" PRId64 ", %s)", tiling->rows.panel,
                                   side_extent(task, &tiling->rows));
@@ -265,9 +288,7 @@ static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
     tn_line(printer, "for (i64 m = strip_start; m < strip_end; m += %d) {", tiling->tile_rows);
   } else if (tiling->streams_columns) {
     queue_stores(c, task, "m0", "m1");
-    const char *next_end = tn_let(printer, "i64", "least(n1 + %" PRId64 ", %s)", tiling->columns.block,
-                                  side_extent(task, &tiling->columns));
-    queue_lines(c, task, &tiling->columns.operand, 1, &tiling->columns, "n1", next_end, NULL);
+    queue_next_columns(c, task);
     tn_line(printer, "for (i64 m = m0; m < m1; m += %d) {", tiling->tile_rows);
   } else {
     tn_line(printer, "for (i64 m = m0; m < m1; m += %d) {", tiling->tile_rows);
@@ -281,9 +302,10 @@ static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
     list_runs(c, task);
   tn_line(printer, "for (i64 n = 0; n < n1 - n0; n += %" PRId64 ")", tiling->columns.panel);
   tn_line(printer,
-          "  ahead = multiply_%d_%d_%sx%d(runs, run, %s, %" PRId64 ", n * %" PRId64 ", %" PRId64 ", tile + n, %" PRId64
-          ", block > first_block, ahead, queued);",
-          tiling->tile_rows, tiling->tile_vectors, c->element, tiling->lanes, c->run_length, tiling->row_step,
+          "  ahead = multiply_%d_%d_%d_%sx%d(runs, run, %s, %" PRId64 ", n * %" PRId64 ", %" PRId64
+          ", tile + n, %" PRId64 ", block > first_block, ahead, queued);",
+          tiling->tile_rows, tiling->tile_vectors, tiling->pairs_steps, c->element, tiling->lanes,
+          tiling->pairs_steps ? tn_format(printer, "(%s + 1) / 2", c->run_length) : c->run_length, tiling->row_step,
           c->depth.steps, tiling->columns.panel, c->sums_stride);
 }
 

@@ -24,8 +24,9 @@ typedef struct tn_tiling {
   int n_run_axes;   /* the last of those, along which the row operand steps evenly */
   int64_t row_step; /* by this much */
   int64_t n_splits; /* of the depth blocks among tasks */
+  bool pairs_steps; /* both operands are packed as pairs of bfloat16s, so the tile takes two steps at once */
   tn_storing storing;
-  bool streams_columns; /* a task takes all the few rows, and meanwhile fetches the next task's columns */
+  bool streams_columns; /* a task takes all the few rows, and meanwhile fetches what it packs next */
   double cost;
 } tn_tiling;
 

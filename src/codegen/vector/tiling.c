@@ -10,6 +10,8 @@ enum {
   DEPTH_BLOCK = 512,
   MIN_SPLIT_DEPTH = 256,
   FEW_ROWS = 192,
+  WIDE_COLUMNS = 1024,
+  STREAMED_DEPTH = 64,
   PHASE_COST = 3000,
   TILE_COST = 30, /* of starting a tile and of its loop's end */
 };
@@ -103,10 +105,9 @@ static void choose_blocks(tn_writer *writer, tn_tiling *tiling, double work) {
   int64_t threads = (int64_t)TN_MAX(TN_MIN(work / (2 * TN_TASK_COST), writer->cpu->threads), 1);
 
   /* Few rows make little use of a packed block, so it is kept small enough to fetch the next one beside it. */
-  tiling->streams_columns = depth_blocks == 1 && !rows->panel && rows->size <= FEW_ROWS &&
-                            batch * columns->size * depth > 2 * threads * budget;
   if (tiling->streams_columns) {
-    columns->block = tn_even_block(columns->size, TN_MIN(budget / 4 / depth, 512), columns->panel);
+    columns->block =
+        tn_even_block(columns->size, TN_MIN(budget / 4 / depth, TN_MIN(512, columns->size / threads)), columns->panel);
     cut_side(rows, 1, unit);
     tiling->n_splits = 1;
     return;
@@ -193,6 +194,18 @@ static double in_place_cost(const tin_kernel *kernel, const tn_tiling *tiling) {
   return cost;
 }
 
+/* Whether a side's operand is too large for the cores' own caches. */
+static bool is_far(const tn_writer *writer, const tn_side *side) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  int64_t bytes =
+      tn_count_points(kernel, kernel->exprs[side->operand].axes) * tin_dtype_size(kernel->exprs[side->operand].dtype);
+  return bytes > writer->cpu->threads * writer->cpu->cache_bytes;
+}
+
+static bool can_stream(tn_writer *writer, const tn_side *side) {
+  return is_far(writer, side) && tn_main_address(writer, side->operand).stride[tn_last_axis(&side->nest)] == 1;
+}
+
 /* Completes a tiling whose sides are set, and prices it. */
 static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
   const tin_kernel *kernel = writer->printer->kernel;
@@ -201,18 +214,30 @@ static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
   choose_tile(writer->cpu, tiling);
   int64_t longest =
       TN_MIN(WHOLE_DEPTH, writer->cpu->cache_bytes / 2 / tin_dtype_size(tiling->dtype) / tiling->columns.panel);
-  cut_depth(writer, tiling, depth <= longest && !packs_rows ? depth : DEPTH_BLOCK);
+  int64_t depth_block = depth <= longest && !packs_rows ? depth : DEPTH_BLOCK;
+  bool is_wide = tiling->columns.size >= TN_MAX(WIDE_COLUMNS, depth / 8);
+  tiling->streams_columns = !packs_rows && tiling->rows.size <= FEW_ROWS && (is_wide || depth_block == depth) &&
+                            can_stream(writer, &tiling->columns);
+  cut_depth(writer, tiling,
+            tiling->streams_columns && depth > 4 * (int64_t)STREAMED_DEPTH && is_wide ? STREAMED_DEPTH : depth_block);
   tiling->cost = INFINITY;
   if (packs_rows) {
     tiling->rows.panel = strip_rows(tiling);
+    tiling->pairs_steps = writer->cpu->multiplies_bf16 && tiling->dtype == TIN_FLOAT32 &&
+                          kernel->exprs[tiling->rows.operand].dtype == TIN_BFLOAT16 &&
+                          kernel->exprs[tiling->columns.operand].dtype == TIN_BFLOAT16;
     tiling->n_run_axes = tiling->depth.count;
     tiling->row_step = tiling->rows.panel;
   } else if (!find_run(kernel, tiling)) {
     return;
   }
   int64_t depth_blocks = tn_count_blocks(kernel, &tiling->depth);
-  double work = batch * sweep_cost(tiling) * (double)(depth + depth_blocks * TILE_COST / 8);
+  double work = batch * sweep_cost(tiling) * (double)((depth >> tiling->pairs_steps) + depth_blocks * TILE_COST / 8);
   double column_packing = packing_cost(writer, tiling, &tiling->columns);
+  /* Packing waits for memory with nothing else to do, unless its lines were fetched beforehand. */
+  if (kernel->exprs[tiling->columns.operand].op == TIN_OP_LOAD && !tiling->streams_columns &&
+      is_far(writer, &tiling->columns))
+    column_packing += 0.6 * batch * (double)(depth * tiling->columns.size);
   choose_blocks(writer, tiling, work + column_packing);
 
   int64_t sharers = tn_ceil_div(writer->cpu->threads, (int64_t)batch * count_blocks(&tiling->columns));

@@ -1,13 +1,35 @@
 /* The inner loops that many kernels share. */
 
-/* The heart of every contraction: a tile of $1 rows by $2 vectors, summed in registers.
+/* sum + a * b. If $1 is 1, each lane of a and b is a pair of bfloat16s, and both products are added. */
+HELPER $V add_product_$1_$V($V sum, $V a, $V b) {
+#if !$1
+  return sum + a * b;
+#elif BF16_DOT
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + ($V)((u32x$N)a << 16) * ($V)((u32x$N)b << 16) + ($V)(($I)a & -65536) * ($V)(($I)b & -65536);
+#endif
+}
+
+/* Turns `count` panels of bfloat16 values held as float32 into pairs, of each even step and the next. */
+SHARED void pair_steps_$V($V *panel, i64 count, i64 panel_steps, i64 steps, i64 vectors) {
+  for (; count > 0; count--, panel += panel_steps * vectors)
+    for (i64 step = 0; step < steps; step += 2)
+      for (i64 j = 0; j < vectors; j++) {
+        const u32x$N next = step + 1 < steps ? (u32x$N)panel[(step + 1) * vectors + j] : (u32x$N){0};
+        panel[step / 2 * vectors + j] = ($V)((u32x$N)panel[step * vectors + j] >> 16 | next);
+      }
+}
+
+/* The heart of every contraction: a tile of $1 rows by $2 vectors, summed in registers. $3 is for add_product.
  *
  * The summed axes come as runs of `length` steps. A run is $1 pointers to the rows' values, which are
  * `row_step` apart, and then one to the vectors, which start `offset` further on and are `step` apart. So a convolution
  * reads its windows where they lie. The tile is written to `sums`, or added to it.
  *
  * Each step also starts to fetch one of the addresses from `ahead` to `queued`. Returns the first that is left. */
-SHARED const void **multiply_$1_$2_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
+SHARED const void **multiply_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
                                                         i64 offset, i64 step, $E *sums, i64 stride, int add,
     const void **ahead, const void **queued) {
   $V tile[$1][$2];
@@ -19,7 +41,9 @@ SHARED const void **multiply_$1_$2_$V(const $E *const *runs, const $E *const *ru
       $V columns[$2];
       if (__builtin_expect(ahead != queued, 0)) __builtin_prefetch(*ahead++, 0, 2);
       UNROLL for (int j = 0; j < $2; j++) columns[j] = ((const loose_$V *)vectors)[j];
-      UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) tile[i][j] += rows[i][k] * columns[j];
+      UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) {
+        tile[i][j] = add_product_$3_$V(tile[i][j], splat_$V(rows[i][k]), columns[j]);
+      }
     }
   }
   if (add) UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) {
@@ -38,7 +62,7 @@ static __attribute__((noinline)) void product_$1_$2_$V(void *sums, matrix left, 
     UNROLL for (int i = 0; i < $1; i++) run[i] = (const f32 *)left.base + left.offset + least(first + i, n_rows - 1) * left.row_step;
     run[$1] = right;
     for (i64 column = 0; column < stride; column += $2 * $N)
-      multiply_$1_$2_$V(run, run + $1 + 1, depth, left.column_step, column, stride, (f32 *)sums + first * stride + column, stride, add, 0, 0);
+      multiply_$1_$2_0_$V(run, run + $1 + 1, depth, left.column_step, column, stride, (f32 *)sums + first * stride + column, stride, add, 0, 0);
   }
 }
 
