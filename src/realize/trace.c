@@ -46,9 +46,14 @@ tin_status tn_trace_explain(const char *op, const tn_node *obstacle) {
   if (tn_version_of(obstacle)->failed)
     return tin_fail(TIN_ERR_STATE, "%s: a tensor of shape %s is invalid, since a launch failed while writing it", op,
                     shape.text);
+  if (!tn_version_of(obstacle)->overwritten)
+    return tin_fail(TIN_ERR_STATE,
+                    "%s: a gradient of shape %s was still unread when a weight that it needs was updated. Set "
+                    "requires_grad on its tensor, or realize the gradient before the update or along with it",
+                    op, shape.text);
   return tin_fail(TIN_ERR_STATE,
                   "%s: this needs old values of a tensor of shape %s, which a write has since replaced. Realize it "
-                  "before the write, or keep it: with tin_retain in C, or for a gradient by setting requires_grad",
+                  "before the write, or clone what is written; in C, tin_retain keeps a lazy tensor readable",
                   op, shape.text);
 }
 

@@ -77,6 +77,27 @@ def test_training_is_flat_though_every_loss_is_kept(reads_first):
     assert norm.num_batches_tracked.uop.is_realized and np.isfinite(losses[0].item())
 
 
+def test_a_gradient_that_was_dropped_says_how_to_keep_it():
+    def update_one_by_one(requires_grad):
+        a, b = (Tensor(values, requires_grad=requires_grad) for values in ([1.0, 2.0], [3.0, 4.0]))
+        (a * b).sum().backward()
+        return [each.assign(each - each.grad).tolist() for each in (a, b)]
+
+    with pytest.raises(RuntimeError, match="Set requires_grad"):
+        update_one_by_one(None)
+    assert update_one_by_one(True) == [[-2, -2], [2, 2]]
+
+
+def test_two_optimizers_step_one_after_the_other():
+    a, b = Tensor([1.0, 2.0]), Tensor([3.0, 4.0])
+    optimizers = [nn.optim.SGD([each], lr=1.0) for each in (a, b)]
+    (a * b).sum().backward()
+    with Context(TRAINING=1):
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (a.tolist(), b.tolist()) == ([-2, -2], [2, 2])
+
+
 def test_weights_that_were_never_realized_are_drawn_at_most_twice():
     weight, x = Tensor.randn(8, 8), Tensor.ones(8).realize()
     results = [(x @ weight).tolist() for _ in range(3)]

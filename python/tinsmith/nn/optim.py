@@ -29,6 +29,9 @@ class Optimizer:
         self.buffers = [tensor for tensor in distinct if not tensor.is_param]
         if not self.params:
             raise _core.BadValueError("optimizer must have at least one param")
+        for tensor in self.params:
+            if tensor.requires_grad is None:
+                _core.set_requires_grad(tensor, True)  # its gradient must outlast another optimizer's step
         self.device = device or self.params[0].device
         self.param_dtype = to_dtype(getenv("OPTIM_DTYPE", "float32"))
         self.fused = fused
