@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from .aten import TABLE
-from .aten.attention import attention_or
+from .aten.composites import composites
 from .aten.eager import Eager, functional_form, is_in_place, layout_order, upload
 from .aten.fallback import fallback_counts
 from .aten.storage import Cell, Shape, dense_strides, pending
@@ -192,10 +192,8 @@ def register() -> list[torch.library.Library]:
         ops.impl(op, checked(eager.kernel(op)) if takes_device else eager.kernel(op), "PrivateUse1")
     everything.fallback(lambda op, *args, **kwargs: eager.kernel(op)(*args, **kwargs), "PrivateUse1")
 
-    attention = aten.scaled_dot_product_attention.default
-    spelled_out = functools.partial(attention._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
-    for key in ("PrivateUse1", "AutogradPrivateUse1"):
-        ops.impl(attention, functools.partial(attention_or, spelled_out), key)
+    for (op, formula), key in itertools.product(composites().items(), ("PrivateUse1", "AutogradPrivateUse1")):
+        ops.impl(op, formula, key)
 
     # Without this, Module.to("tiny") would replace Parameters, and so untie shared weights.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):

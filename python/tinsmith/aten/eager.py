@@ -57,6 +57,14 @@ def window_of(tensor: torch.Tensor) -> Window:
     return Window(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
 
 
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """Each element of a broadcast view once."""
+    if 0 not in tensor.stride():
+        return tensor
+    shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride())]
+    return tensor.as_strided(shape, tensor.stride())
+
+
 def upload(tensor: torch.Tensor) -> Tensor:
     """A copy of an ordinary tensor."""
     dtype = from_torch_dtype(tensor.dtype)
@@ -247,7 +255,8 @@ class Eager(abc.ABC):
     def _in_place(self, op: Any, functional: Any) -> Kernel:
         def kernel(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
             if functional in TABLE:
-                self._store(op, target, self.compute(functional, (target, *args), kwargs))
+                part = without_repeats(target) if op.overloadpacket in (aten.fill_, aten.zero_) else target
+                self._store(op, part, self.compute(functional, (part, *args), kwargs))
             else:
                 self._store(op, target, self.read(self.kernel(functional)(target, *args, **kwargs)))
             return target

@@ -169,5 +169,17 @@ def embedding_bag(
     result = index_reduce(zeros, 0, target, rows, ("sum", "mean", "amax")[mode], include_self=False)
     sizes = scatter(filled((bags,), 0, ids.dtype), 0, target, 1, "sum")
     candidates = (rows == result.embedding(target)).where(ids.unsqueeze(1), -1)
-    winners = index_reduce(zeros.cast(ids.dtype), 0, target, candidates, "amax") if mode == 2 else sizes
+    winners = index_reduce(zeros.cast(ids.dtype) - 1, 0, target, candidates, "amax") if mode == 2 else sizes
     return result, bag_of.cast(ids.dtype), sizes, winners
+
+
+@op("_embedding_bag_backward")
+def embedding_bag_backward(gradient: Tensor, ids: Tensor, offsets: Tensor, *saved: Any) -> Tensor:
+    bag_of, sizes, winners, rows, by_frequency, mode, sparse, weights, *padding_idx = saved
+    if sparse:
+        raise NotImplementedError("Tinsmith has no sparse gradients")
+    if mode == 2:
+        return scatter(filled((rows, gradient.shape[1]), 0, gradient.dtype), 0, winners, gradient, "sum")
+    shares = (gradient / sizes.maximum(1).unsqueeze(1) if mode == 1 else gradient).embedding(bag_of)
+    shares = shares if weights is None else shares * weights.unsqueeze(1)
+    return embedding_backward(shares, ids, rows, padding_idx[0] if padding_idx else -1, by_frequency)

@@ -115,6 +115,7 @@ def gelu_backward(gradient: Tensor, x: Tensor, approximate: str = "none") -> Ten
 
 
 op("silu_backward")(promoted(lambda gradient, x: adjoint(Tensor.silu, gradient, x)[0], 2))
+op("log_sigmoid_backward")(promoted(lambda gradient, x, buffer: gradient * (-x).sigmoid(), 2))
 op("tanh_backward")(promoted(lambda gradient, y: gradient * (1 - y * y), 2))
 op("sigmoid_backward")(promoted(lambda gradient, y: gradient * y * (1 - y), 2))
 op("fmax")(promoted(lambda a, b: a.isnan().where(b, b.isnan().where(a, a.maximum(b))), 2))

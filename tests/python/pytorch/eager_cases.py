@@ -75,6 +75,7 @@ def test_a_write_shows_through_every_alias(view):
         lambda x: torch.add(x, 1, out=x.new_empty(0)),
         lambda x: x[:1].resize_(2, 3),
         lambda x: x.resize_(30)[:24],
+        lambda x: (x[0].expand(2, 6).fill_(1) * 1, x),
         lambda x: (x.to(torch.uint8) + x.to(torch.int8), x.long().sum(), x.half() * x[0, 0].double(), x.int() / 2),
         lambda x: (x[x > 0], x.index_put_((torch.tensor([1, 1]),), x[0].clone(), accumulate=True)),
         lambda x: (x.sort(stable=True).indices, x.masked_select(x[0] > 0), x // 0.3, "[[1, 1" in str(x.ge(0).int())),
@@ -184,6 +185,39 @@ def test_attention_and_its_gradients(options):
 
     heads = 2 if "enable_gqa" in options else 4
     agrees(program, (2, 5, 4, 8), (2, 6, heads, 8), (2, 6, heads, 8), (5, 6))
+
+
+@device_only
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(8, 4),
+        lambda: nn.GRU(8, 4),
+        lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0),
+        lambda: nn.Sequential(nn.Upsample(scale_factor=1.5, mode="linear"), nn.LogSigmoid(), nn.GroupNorm(1, 5)),
+        lambda: nn.Sequential(nn.ConvTranspose1d(5, 2, 3, 2), nn.AdaptiveMaxPool1d(4), nn.BatchNorm1d(2).eval()),
+    ],
+)
+def test_modules_and_their_gradients(make):
+    def run(module, x):
+        y = module(x.requires_grad_())
+        y = y[0] if isinstance(y, tuple) else y
+        return [each.cpu() for each in (y, *torch.autograd.grad(y.sin().sum(), [x, *module.parameters()]))]
+
+    torch.manual_seed(0)
+    module, x = make(), torch.randn(2, 5, 8)
+    torch.testing.assert_close(run(copy.deepcopy(module).to("tiny"), ours(x)), run(module, x), rtol=1e-3, atol=1e-4)
+
+
+@device_only
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag_gradient(mode):
+    def program(table):
+        ids, offsets = (torch.tensor(each, device=table.device) for each in ([1, 2, 2, 0, 3], [0, 3, 3]))
+        bags = nn.functional.embedding_bag(ids, table.requires_grad_(), offsets, mode=mode, padding_idx=0)
+        return bags, torch.autograd.grad(bags.sin().sum(), table)
+
+    agrees(program, (4, 3))
 
 
 def test_printing():
