@@ -119,6 +119,17 @@ def test_a_number_that_changes_stops_compiling(precompile):
     assert counter("schedules") - before <= 6
 
 
+def test_one_compiled_kernel_serves_every_length():
+    values, length = numbers(512, 4), UOp.variable("length", 1, 512)
+    x = Tensor(values)
+    with Context(INTERPRET=0):
+        for n in range(1, 513):
+            assert_allclose(x[: length.bind(n)].mean(0).numpy(), values[:n].mean(0), atol=1e-5)
+            if n == 1:
+                _core.counters_reset()
+    assert counter("compiles") == counter("schedules") == 0
+
+
 def test_aliased_arguments_see_each_others_writes():
     @function(precompile=True)
     def shift(head, whole):

@@ -129,3 +129,10 @@ def test_threads_that_draw_under_the_jit_never_repeat_a_number():
     with ThreadPoolExecutor(4) as pool:
         draws = [each for run in pool.map(draw, range(4)) for each in run]
     assert len(set(draws)) == len(draws)
+
+
+def test_a_jit_that_never_replays_stays_right_and_warns_once(capfd):
+    scale, x = TinyJit(lambda x, factor: x * factor), Tensor([1.0, 2.0])
+    with Context(INTERPRET=1):
+        assert all(scale(x, factor).tolist() == [factor, 2 * factor] for factor in range(120))
+    assert capfd.readouterr().err.count("never replays") == 1

@@ -12,10 +12,16 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tinsmith import Tensor, TinyJit, UOp, function
+from tinsmith import Context, Tensor, TinyJit, UOp, function
 
 PROGRAMS = int(os.environ.get("PROGRAMS", 100))
 MODULUS = 17
+
+
+@pytest.fixture(autouse=True)
+def compile_only_a_few(seed):
+    with Context(INTERPRET=int(seed > 0)):
+        yield
 
 
 class Model:
