@@ -25,7 +25,7 @@ from ..tensor import Tensor
 from .attention import attention_or
 from .draws import DRAWING, Draws, new_key
 from .fallback import CPU_FALLBACK, fallback_counts
-from .storage import Window, stride_order, view_of
+from .storage import Window, dense_strides, stride_order, view_of
 from .table import PLACEMENT, TABLE, check, decompositions, from_torch_dtype, uncovered
 
 aten = torch.ops.aten
@@ -67,11 +67,21 @@ def lend(tensor: Tensor) -> torch.Tensor:
     return torch.from_dlpack(tensor.__dlpack__(max_version=(1, 1)))
 
 
+def as_traced(sizes: Sequence[Any]) -> tuple[int, ...]:
+    """Symbolic sizes at the values that they had while tracing; one that depends on data counts as 2."""
+    return tuple(size if isinstance(size, int) else 2 if size.node.hint is None else size.node.hint for size in sizes)
+
+
 def traced_order(node: Node) -> tuple[int, ...] | None:
     """The order in memory of the axes that PyTorch would give the value of `node`. None is row-major."""
-    strides = [(getattr(stride, "node", None) and stride.node.hint) or stride for stride in node.meta["val"].stride()]
-    order = stride_order(strides)
+    order = stride_order(as_traced(node.meta["val"].stride()))
     return None if order == tuple(range(len(order))) else order
+
+
+def is_dense(node: Node) -> bool:
+    shape, strides = as_traced(node.meta["val"].shape), as_traced(node.meta["val"].stride())
+    expected = dense_strides(shape, traced_order(node))
+    return all(size == 1 or stride == dense for size, stride, dense in zip(shape, strides, expected))
 
 
 def is_view(node: Node) -> bool:
@@ -170,12 +180,13 @@ class CompiledGraph:
         """Strides count in the storage, which is that of the base."""
         base = base_of(node.args[0])
         shape, strides, *offset = torch.fx.map_arg(node.args[1:], values.__getitem__)
-        if not torch._prims_common.is_non_overlapping_and_dense_or_false(base.meta["val"]):
-            raise uncovered("as_strided of an input with gaps")
+        start = offset[0] if offset and offset[0] is not None else node.meta["val"].storage_offset()
+        start -= base.meta["val"].storage_offset()
+        if not (is_dense(base) and isinstance(start, int) and start >= 0):
+            raise NotImplementedError("Tinsmith covers as_strided only within a dense tensor, and at a known offset")
         order = traced_order(base)
-        start = offset[0] if offset and offset[0] is not None else int(node.meta["val"].storage_offset())
-        window = Window(tuple(shape), tuple(strides), start - int(base.meta["val"].storage_offset()))
-        return view_of(values[base] if order is None else values[base].permute(order), window)
+        elements = values[base] if order is None else values[base].permute(order)
+        return view_of(elements, Window(tuple(shape), tuple(strides), start))
 
 
 def has_unknown_size(value: Any) -> bool:

@@ -61,6 +61,16 @@ def test_dynamic_shapes_forward_and_backward():
         torch.testing.assert_close(*[(f(x), torch.autograd.grad(f(x), x)) for f in (compiled, function)])
 
 
+def test_sizes_and_values_that_depend_on_data():
+    def function(x):
+        return x[x > 0].sum() + x.nonzero().T.float().mean(1) * x.argmax().item()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+        compiled = torch.compile(function, backend=backend, fullgraph=True)
+        for x in torch.randn(4, 3, 5).relu():
+            torch.testing.assert_close(compiled(x), function(x))
+
+
 def test_random_ops_draw_anew_and_follow_the_seed():
     compiled = torch.compile(lambda x: torch.nn.functional.dropout(x) + torch.rand_like(x), backend=backend)
 
