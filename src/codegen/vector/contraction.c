@@ -204,7 +204,7 @@ static void queue_lines(const contraction *c, const tn_point *task, const int *r
 /* Starts the queue with what the stores will need for the rows from `first` to `end`. */
 static void queue_stores(const contraction *c, const tn_point *task, const char *first, const char *end) {
   const tin_kernel *kernel = c->printer->kernel;
-  tn_line(c->printer, "const void **ahead = queue, **queued = queue;");
+  tn_line(c->printer, "const void **queued = queue;");
   const char *rows =
       tn_format(c->printer, "for (i64 row = %s; row < %s && block + 1 == end_block; row++) ", first, end);
   if (c->tiling.storing == TN_STORE_TILES)
@@ -273,6 +273,15 @@ static void print_range(tn_point *task, const tn_side *side, char name, int64_t 
   tn_line(task->printer, "if (%c0 >= %c1) continue;", name, name);
 }
 
+/* Sets a pace at which the tiles of `rows` rows get through the queue with a little time to spare. */
+static void start_fetching(const contraction *c, int64_t rows) {
+  const tn_tiling *tiling = &c->tiling;
+  int64_t tiles = tn_ceil_div(rows, tiling->tile_rows) * (tiling->columns.block / tiling->columns.panel);
+  tn_line(c->printer, "const char *ahead = (char *)queue;");
+  tn_line(c->printer, "const i64 pace = least(8, (u64)(queued - queue) * 9 / %" PRId64 " + 1);",
+          tiles * TN_MAX(c->depth.steps >> tiling->pairs_steps, 1));
+}
+
 /* Opens the loop over tiles of rows, and multiplies each by all the panels into `tile`. */
 static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
   tn_printer *printer = c->printer;
@@ -285,14 +294,17 @@ static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
     const char *next_end = tn_let(printer, "i64", "least(strip_end + %" PRId64 ", %s)", tiling->rows.panel,
                                   side_extent(task, &tiling->rows));
     queue_lines(c, task, &tiling->rows.operand, 1, &tiling->rows, "strip_end", next_end, NULL);
+    start_fetching(c, tiling->rows.panel);
     tn_line(printer, "for (i64 m = strip_start; m < strip_end; m += %d) {", tiling->tile_rows);
   } else if (tiling->streams_columns) {
     queue_stores(c, task, "m0", "m1");
     queue_next_columns(c, task);
+    start_fetching(c, tiling->rows.size);
     tn_line(printer, "for (i64 m = m0; m < m1; m += %d) {", tiling->tile_rows);
   } else {
     tn_line(printer, "for (i64 m = m0; m < m1; m += %d) {", tiling->tile_rows);
     queue_stores(c, task, "m", tn_format(printer, "least(m + %d, m1)", tiling->tile_rows));
+    start_fetching(c, tiling->tile_rows);
   }
   tn_line(printer, "%s *const tile = %s;", c->element, tile);
   tn_line(printer, "const %s **run = runs;", c->element);
@@ -301,12 +313,11 @@ static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
   else
     list_runs(c, task);
   tn_line(printer, "for (i64 n = 0; n < n1 - n0; n += %" PRId64 ")", tiling->columns.panel);
-  tn_line(printer,
-          "  ahead = multiply_%d_%d_%d_%sx%d(runs, run, %s, %" PRId64 ", n * %" PRId64 ", %" PRId64
-          ", tile + n, %" PRId64 ", block > first_block, ahead, queued);",
-          tiling->tile_rows, tiling->tile_vectors, tiling->pairs_steps, c->element, tiling->lanes,
-          tiling->pairs_steps ? tn_format(printer, "(%s + 1) / 2", c->run_length) : c->run_length, tiling->row_step,
-          c->depth.steps, tiling->columns.panel, c->sums_stride);
+  const char *length = tiling->pairs_steps ? tn_format(printer, "(%s + 1) / 2", c->run_length) : c->run_length;
+  const char *multiply = tn_format(printer, "multiply_%d_%d_%d_%sx%d", tiling->tile_rows, tiling->tile_vectors,
+                                   tiling->pairs_steps, c->element, tiling->lanes);
+  tn_line(printer, "  ahead = %s(runs, run, %s, %" PRId64 ", n * %" PRId64 ", tile + n, %" PRId64 ", %s);", multiply,
+          length, tiling->row_step, c->depth.steps, c->sums_stride, "block > first_block, ahead, (char *)queued, pace");
 }
 
 static void write_tiled(contraction *c) {

@@ -28,10 +28,11 @@ SHARED void pair_steps_$V($V *panel, i64 count, i64 panel_steps, i64 steps, i64 
  * `row_step` apart, and then one to the vectors, which start `offset` further on and are `step` apart. So a convolution
  * reads its windows where they lie. The tile is written to `sums`, or added to it.
  *
- * Each step also starts to fetch one of the addresses from `ahead` to `queued`. Returns the first that is left. */
-SHARED const void **multiply_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
-                                                        i64 offset, i64 step, $E *sums, i64 stride, int add,
-    const void **ahead, const void **queued) {
+ * Meanwhile it fetches the addresses that are listed from `ahead` to `queued`. Each step moves `pace` bytes along that
+ * list, since a burst of fetches would stall the tile's own loads. Returns the place that it reached. */
+HELPER const char *tile_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
+                                    i64 offset, i64 step, $E *sums, i64 stride, int add, const char *ahead,
+                                    const char *queued, i64 pace) {
   $V tile[$1][$2];
   UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) tile[i][j] = ($V){0};
   for (; runs != runs_end; runs += $1 + 1) {
@@ -39,7 +40,10 @@ SHARED const void **multiply_$1_$2_$3_$V(const $E *const *runs, const $E *const 
     UNROLL for (int i = 0; i < $1; i++) rows[i] = runs[i];
     for (i64 k = 0; vectors != end; k += row_step, vectors += step) {
       $V columns[$2];
-      if (__builtin_expect(ahead != queued, 0)) __builtin_prefetch(*ahead++, 0, 2);
+      if (__builtin_expect(ahead < queued, 0)) {
+        __builtin_prefetch(*(const void **)((u64)ahead & -8), 0, 2);
+        ahead += pace;
+      }
       UNROLL for (int j = 0; j < $2; j++) columns[j] = ((const loose_$V *)vectors)[j];
       UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) {
         tile[i][j] = add_product_$3_$V(tile[i][j], splat_$V(rows[i][k]), columns[j]);
@@ -55,14 +59,23 @@ SHARED const void **multiply_$1_$2_$3_$V(const $E *const *runs, const $E *const 
   return ahead;
 }
 
+/* A tile over a packed panel. */
+SHARED const char *multiply_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
+                                        i64 offset, $E *sums, i64 stride, int add, const char *ahead,
+                                        const char *queued, i64 pace) {
+  return tile_$1_$2_$3_$V(runs, runs_end, length, row_step, offset, $2 * $N, sums, stride, add, ahead, queued, pace);
+}
+
 /* sums (n_rows, stride) = left (n_rows, depth) times right (depth, stride), or += if `add`. */
-static __attribute__((noinline)) void product_$1_$2_$V(void *sums, matrix left, const void *right, i64 n_rows, i64 depth, i64 stride, int add) {
+SHARED void product_$1_$2_$V(void *sums, matrix left, const void *right, i64 n_rows, i64 depth, i64 stride, int add) {
   for (i64 first = 0; first < n_rows; first += $1) {
     const f32 *run[$1 + 1];
-    UNROLL for (int i = 0; i < $1; i++) run[i] = (const f32 *)left.base + left.offset + least(first + i, n_rows - 1) * left.row_step;
+    UNROLL for (int i = 0; i < $1; i++) run[i] =
+        (const f32 *)left.base + left.offset + least(first + i, n_rows - 1) * left.row_step;
     run[$1] = right;
     for (i64 column = 0; column < stride; column += $2 * $N)
-      multiply_$1_$2_0_$V(run, run + $1 + 1, depth, left.column_step, column, stride, (f32 *)sums + first * stride + column, stride, add, 0, 0);
+      tile_$1_$2_0_$V(run, run + $1 + 1, depth, left.column_step, column, stride, (f32 *)sums + first * stride + column,
+                      stride, add, 0, 0, 0);
   }
 }
 

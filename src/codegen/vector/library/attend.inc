@@ -1,7 +1,7 @@
 /* Attention and its gradient, a block of keys against a block of queries at a time.
  *
- * The lanes are queries: a block of scores is held as (key, query). So the softmax runs down whole vectors, and keys and
- * values are the broadcast side of every product, which is read where it lies. The register tile is $1 rows by $2
+ * The lanes are queries: a block of scores is held as (key, query). So the softmax runs down whole vectors, and keys
+ * and values are the broadcast side of every product, which is read where it lies. The register tile is $1 rows by $2
  * vectors, which makes a block $2 * $N queries wide. A block has KEYS keys, the most whole tiles that 64 holds. */
 
 HELPER matrix matrix_at_$V(void *const *buffers, const operand *of, i64 batch, i64 head, i64 row) {
@@ -68,7 +68,8 @@ SHARED void write_turned_$V(matrix to, i64 n_rows, i64 n_columns, const $V *from
       $V square[$N];
       for (int i = 0; i < $N; i++) square[i] = from[least(column + i, n_columns - 1) * vectors + j] * scales[j];
       transpose_$V(square);
-      for (int i = 0; i < least($N, n_rows - j * $N); i++) write_vector_$V(&to, j * $N + i, column, n_columns, square[i]);
+      for (int i = 0; i < least($N, n_rows - j * $N); i++)
+        write_vector_$V(&to, j * $N + i, column, n_columns, square[i]);
     }
 }
 
@@ -91,7 +92,8 @@ HELPER matrix as_floats_$V(matrix from, i64 n_rows, i64 n_columns, f32 *room) {
 HELPER matrix turned_$V(matrix m) { return (matrix){m.base, m.stored, m.offset, m.column_step, m.row_step}; }
 
 /* Reads a block of the mask as terms to add to the scores. Returns whether it leaves any key in sight. */
-static __attribute__((noinline)) int read_mask_$V($V *terms, int vectors, matrix mask, i64 first_key, i64 n_queries, i64 n_keys) {
+static __attribute__((noinline)) int read_mask_$V($V *terms, int vectors, matrix mask, i64 first_key, i64 n_queries,
+                                                  i64 n_keys) {
   mask.offset += first_key * mask.column_step;
   read_turned_$V(terms, vectors, mask, n_queries, n_keys, 1);
   for (i64 key = 0; key < n_keys; key++)
@@ -101,10 +103,12 @@ static __attribute__((noinline)) int read_mask_$V($V *terms, int vectors, matrix
 }
 
 /* Applies the mask's `terms`, or the causal rule to keys that start `lead` places after the queries do. */
-static __attribute__((noinline)) void hide_keys_$V(const attention *a, $V *scores, int vectors, const $V *terms, i64 n_keys, i64 lead) {
+static __attribute__((noinline)) void hide_keys_$V(const attention *a, $V *scores, int vectors, const $V *terms,
+                                                   i64 n_keys, i64 lead) {
   const $V hidden = splat_$V(-__builtin_inff());
   for (i64 i = 0; a->masked && i < n_keys * vectors; i++)
-    scores[i] = a->mask.stored == STORED_BOOL ? select_$V(eq_$V(terms[i], hidden), hidden, scores[i]) : scores[i] + terms[i];
+    scores[i] =
+        a->mask.stored == STORED_BOOL ? select_$V(eq_$V(terms[i], hidden), hidden, scores[i]) : scores[i] + terms[i];
   for (i64 key = 0; a->causal && lead + n_keys > 1 && key < n_keys; key++)
     for (int j = 0; j < vectors; j++)
       scores[key * vectors + j] = select_$V(first_$M(lead + key - j * $N), hidden, scores[key * vectors + j]);
@@ -119,7 +123,8 @@ HELPER $V weight_$V($V x) {
 /* A task is one block of the queries of one head. */
 SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *local, i64 task) {
   enum { WIDE = $2 * $N, KEYS = 64 / $1 * $1 };
-  const i64 blocks = (a->queries + WIDE - 1) / WIDE, first = task % blocks * WIDE, n_queries = least(WIDE, a->queries - first);
+  const i64 blocks = (a->queries + WIDE - 1) / WIDE, first = task % blocks * WIDE,
+            n_queries = least(WIDE, a->queries - first);
   const i64 batch = task / blocks / a->heads, head = task / blocks % a->heads, group = head / (a->heads / a->groups);
   $V *queries = take_$V(&local, a->width, WIDE), *out = take_$V(&local, a->value_width, WIDE);
   $V *scores = take_$V(&local, KEYS, WIDE), *terms = take_$V(&local, KEYS, WIDE);
@@ -133,23 +138,31 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
   const i64 end = a->causal ? least(a->keys, first + n_queries) : a->keys;
   for (i64 key = 0; key < end; key += KEYS) {
     const i64 n_keys = least(KEYS, end - key);
-    if (a->masked && !read_mask_$V(terms, $2, matrix_at_$V(buffers, &a->mask, batch, head, first), key, n_queries, n_keys)) continue;
+    if (a->masked &&
+        !read_mask_$V(terms, $2, matrix_at_$V(buffers, &a->mask, batch, head, first), key, n_queries, n_keys))
+      continue;
     const matrix keys = as_floats_$V(matrix_at_$V(buffers, &a->k, batch, group, key), n_keys, a->width, room);
     product_$1_$2_$V(scores, keys, queries, n_keys, a->width, WIDE, 0);
     hide_keys_$V(a, scores, $2, terms, n_keys, key - first);
 
     $V highest[$2], shift[$2], fade[$2], sum[$2];
     UNROLL for (int j = 0; j < $2; j++) highest[j] = peak[j];
-    for (i64 i = 0; i < n_keys; i++) UNROLL for (int j = 0; j < $2; j++) highest[j] = greater_$V(scores[i * $2 + j], highest[j]);
+    for (i64 i = 0; i < n_keys; i++) {
+      UNROLL for (int j = 0; j < $2; j++) highest[j] = greater_$V(scores[i * $2 + j], highest[j]);
+    }
     for (int j = 0; j < $2; j++) {
       shift[j] = select_$V(eq_$V(highest[j], lowest), zero, highest[j]);
       fade[j] = weight_$V(peak[j] - shift[j]);
       peak[j] = highest[j];
       sum[j] = zero;
     }
-    for (i64 i = 0; i < n_keys; i++) UNROLL for (int j = 0; j < $2; j++) sum[j] += scores[i * $2 + j] = weight_$V(scores[i * $2 + j] - shift[j]);
+    for (i64 i = 0; i < n_keys; i++) {
+      UNROLL for (int j = 0; j < $2; j++) sum[j] += scores[i * $2 + j] = weight_$V(scores[i * $2 + j] - shift[j]);
+    }
     UNROLL for (int j = 0; j < $2; j++) total[j] = total[j] * fade[j] + sum[j];
-    for (i64 i = 0; key > 0 && i < a->value_width; i++) UNROLL for (int j = 0; j < $2; j++) out[i * $2 + j] *= fade[j];
+    for (i64 i = 0; key > 0 && i < a->value_width; i++) {
+      UNROLL for (int j = 0; j < $2; j++) out[i * $2 + j] *= fade[j];
+    }
     const matrix values = as_floats_$V(matrix_at_$V(buffers, &a->v, batch, group, key), n_keys, a->value_width, room);
     product_$1_$2_$V(out, turned_$V(values), scores, a->value_width, n_keys, WIDE, 1);
   }
@@ -165,7 +178,8 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
 
 /* Writes d_q for one block of a head's queries, and adds its share to `d_keys` and `d_values`. Those two have rows of
  * whole tiles of $3 vectors. */
-static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffers, char *local, i64 batch, i64 head, i64 first, f32 *d_keys, f32 *d_values) {
+static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffers, char *local, i64 batch, i64 head,
+                                          i64 first, f32 *d_keys, f32 *d_values) {
   enum { WIDE = $2 * $N, KEYS = 64 / $1 * $1 };
   const i64 n_queries = least(WIDE, a->queries - first), group = head / (a->heads / a->groups);
   const i64 key_stride = padded_$V(a->width, $3 * $N), value_stride = padded_$V(a->value_width, $3 * $N);
@@ -175,7 +189,8 @@ static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffe
   f32 *query_rows = take_$V(&local, WIDE, key_stride), *d_out_rows = take_$V(&local, WIDE, value_stride);
   f32 *key_room = take_$V(&local, KEYS, key_stride), *value_room = (f32 *)local;
   read_rows_$V(query_rows, key_stride, matrix_at_$V(buffers, &a->q, batch, head, first), n_queries, a->width, a->scale);
-  read_rows_$V(d_out_rows, value_stride, matrix_at_$V(buffers, &a->d_out, batch, head, first), n_queries, a->value_width, 1);
+  read_rows_$V(d_out_rows, value_stride, matrix_at_$V(buffers, &a->d_out, batch, head, first), n_queries,
+               a->value_width, 1);
   read_turned_$V(queries, $2, (matrix){query_rows, STORED_F32, 0, key_stride, 1}, n_queries, a->width, 1);
   read_turned_$V(d_out, $2, (matrix){d_out_rows, STORED_F32, 0, value_stride, 1}, n_queries, a->value_width, 1);
   read_turned_$V(out, $2, matrix_at_$V(buffers, &a->out, batch, head, first), n_queries, a->value_width, 1);
@@ -192,19 +207,24 @@ static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffe
   const i64 end = a->causal ? least(a->keys, padded_$V(first + n_queries, $1)) : a->keys;
   for (i64 key = 0; key < end; key += KEYS) {
     const i64 n_keys = least(KEYS, end - key);
-    if (a->masked && !read_mask_$V(d_scores, $2, matrix_at_$V(buffers, &a->mask, batch, head, first), key, n_queries, n_keys)) continue;
+    if (a->masked &&
+        !read_mask_$V(d_scores, $2, matrix_at_$V(buffers, &a->mask, batch, head, first), key, n_queries, n_keys))
+      continue;
     const matrix keys = as_floats_$V(matrix_at_$V(buffers, &a->k, batch, group, key), n_keys, a->width, key_room);
-    const matrix values = as_floats_$V(matrix_at_$V(buffers, &a->v, batch, group, key), n_keys, a->value_width, value_room);
+    const matrix values =
+        as_floats_$V(matrix_at_$V(buffers, &a->v, batch, group, key), n_keys, a->value_width, value_room);
     product_$1_$2_$V(scores, keys, queries, n_keys, a->width, WIDE, 0);
     hide_keys_$V(a, scores, $2, d_scores, n_keys, key - first);
     product_$1_$2_$V(d_scores, values, d_out, n_keys, a->value_width, WIDE, 0);
     for (i64 i = 0; i < n_keys; i++) UNROLL for (int j = 0; j < $2; j++) {
-      scores[i * $2 + j] = weight_$V(scores[i * $2 + j] - lse[j]);
-      d_scores[i * $2 + j] = scores[i * $2 + j] * (d_scores[i * $2 + j] - mean[j]);
-    }
+        scores[i * $2 + j] = weight_$V(scores[i * $2 + j] - lse[j]);
+        d_scores[i * $2 + j] = scores[i * $2 + j] * (d_scores[i * $2 + j] - mean[j]);
+      }
     product_$1_$2_$V(d_queries, turned_$V(keys), d_scores, a->width, n_keys, WIDE, 1);
-    product_$1_$3_$V(d_keys + key * key_stride, (matrix){d_scores, STORED_F32, 0, WIDE, 1}, query_rows, n_keys, n_queries, key_stride, 1);
-    product_$1_$3_$V(d_values + key * value_stride, (matrix){scores, STORED_F32, 0, WIDE, 1}, d_out_rows, n_keys, n_queries, value_stride, 1);
+    product_$1_$3_$V(d_keys + key * key_stride, (matrix){d_scores, STORED_F32, 0, WIDE, 1}, query_rows, n_keys,
+                     n_queries, key_stride, 1);
+    product_$1_$3_$V(d_values + key * value_stride, (matrix){scores, STORED_F32, 0, WIDE, 1}, d_out_rows, n_keys,
+                     n_queries, value_stride, 1);
   }
   write_turned_$V(matrix_at_$V(buffers, &a->d_q, batch, head, first), n_queries, a->width, d_queries, $2, scales);
 }
@@ -222,7 +242,8 @@ SHARED void write_sums_$1_$V(const attention *a, void *const *buffers, const f32
     for (i64 key = 0; key < a->keys; key++)
       for (i64 column = 0; column < width; column += $N) {
         $V total = {0};
-        for (int split = 0; split < a->n_splits; split++) total += load_$V(sums + split * sums_size_$1_$V(a) + key * stride + column);
+        for (int split = 0; split < a->n_splits; split++)
+          total += load_$V(sums + split * sums_size_$1_$V(a) + key * stride + column);
         write_vector_$V(&to, key, column, width, total);
       }
     sums += (a->keys + 16) * stride;
@@ -236,7 +257,7 @@ SHARED void attend_back_$1_$2_$3_$V(const attention *a, void *const *buffers, ch
   f32 *sums = a->n_splits > 1 ? (f32 *)shared + task * size : take_$V(&local, size, 1);
   __builtin_memset(sums, 0, size * 4);
   for (i64 block = task % a->n_splits; block < sharers * blocks; block += a->n_splits)
-    attend_back_block_$1_$2_$3_$V(a, buffers, local, group / a->groups, group % a->groups * sharers + block / blocks, block % blocks * $2 * $N, sums,
-                                  sums + (a->keys + 16) * padded_$V(a->width, $3 * $N));
+    attend_back_block_$1_$2_$3_$V(a, buffers, local, group / a->groups, group % a->groups * sharers + block / blocks,
+                                  block % blocks * $2 * $N, sums, sums + (a->keys + 16) * padded_$V(a->width, $3 * $N));
   if (a->n_splits == 1) write_sums_$3_$V(a, buffers, sums, group);
 }

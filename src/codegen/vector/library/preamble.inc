@@ -43,7 +43,8 @@ typedef union {
 #else
 #define QUICKLY __attribute__((optimize("O1", "expensive-optimizations")))
 #endif
-#define PHASE(name) void name(void *const *buffers, const scalar *scalars, char *shared, char *local, i64 first, i64 last)
+#define PHASE(name)                                                                                                    \
+  void name(void *const *buffers, const scalar *scalars, char *shared, char *local, i64 first, i64 last)
 
 HELPER i64 least(i64 a, i64 b) { return a < b ? a : b; }
 

@@ -25,8 +25,8 @@ HELPER void evaluate_step_$1_$V($V *y, int to, const $V *x, int from) {
     const double point = pair ? b : a;
     double factor = 1 / (2 * point * point * (pair ? b * b - a * a : a * a - b * b));
     $V parts[2];
-    UNROLL for (int i = 0; i < $1; i++, factor *= point)
-      parts[i & 1] = i < 2 ? x[i * from] * (f32)factor : x[i * from] * (f32)factor + parts[i & 1];
+    UNROLL for (int i = 0; i < $1; i++, factor *= point) parts[i & 1] =
+        i < 2 ? x[i * from] * (f32)factor : x[i * from] * (f32)factor + parts[i & 1];
     y[(1 + 2 * pair) * to] = parts[0] + parts[1];
     y[(2 + 2 * pair) * to] = parts[0] - parts[1];
   }
@@ -46,8 +46,8 @@ HELPER void collect_step_$1_$V($V *y, int to, const $V *x, int from) {
 }
 
 /* Takes squares of $1 by $1 to the points: inputs if that is 6, and else coefficients. */
-SHARED void to_points_$1_$V(f32 *points, i64 point_stride, const f32 *squares, i64 down,
-                                                      i64 across, i64 next, i64 count, i64 channels) {
+SHARED void to_points_$1_$V(f32 *points, i64 point_stride, const f32 *squares, i64 down, i64 across, i64 next,
+                            i64 count, i64 channels) {
 #undef LINES
 #if $1 % 2
 #define LINES /* windows of weights are few, and not worth the compiler's time */
@@ -75,8 +75,8 @@ SHARED void to_points_$1_$V(f32 *points, i64 point_stride, const f32 *squares, i
     }
 }
 
-SHARED void from_points_$1_$V(const f32 *points, i64 point_stride, f32 *squares, i64 down,
-                                                        i64 across, i64 next, i64 count, i64 channels) {
+SHARED void from_points_$1_$V(const f32 *points, i64 point_stride, f32 *squares, i64 down, i64 across, i64 next,
+                              i64 count, i64 channels) {
 #undef LINES
 #if $1 % 2
 #define LINES /* windows of weights are few, and not worth the compiler's time */
