@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from tinsmith import Device
+
 PRODUCT = """
 from tinsmith import Tensor
 x = Tensor([[1.0, 2], [3, 4]])
@@ -137,3 +139,14 @@ def test_the_devices_command(built):
     assert "  CPU       works" in lines and "* INTERP    works" in lines
     lines = subprocess.check_output([built("tinsmith"), "devices"], env={**os.environ, "CC": "false"}, text=True)
     assert "CPU       unavailable: " in lines
+
+
+@pytest.mark.parametrize("device", ["CL", "CUDA"])
+def test_random_programs_agree_with_the_reference(built, device):
+    try:
+        Device[device]
+    except RuntimeError as error:
+        pytest.skip(str(error))
+    settings = {"DEV": device, "ONLY": "device", "PROGRAMS": "12"}
+    result = subprocess.run([built("test_random_programs")], env={**os.environ, **settings}, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
