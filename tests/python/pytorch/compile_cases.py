@@ -53,7 +53,9 @@ def test_writes_to_inputs_and_strided_views():
 
 def test_dynamic_shapes_forward_and_backward():
     def function(x):
-        return (x.reshape(x.shape[0] * 2, -1).softmax(0) * torch.arange(x.shape[1] // 2)).square().sum() / x.shape[0]
+        return (
+            x.reshape(x.shape[0] * 2, -1).softmax(0) * torch.arange(x.shape[1] // 2, device=x.device)
+        ).square().sum() / x.shape[0]
 
     compiled = torch.compile(function, backend=backend, dynamic=True)
     for rows in (3, 5, 5, 5, 3, 7):
