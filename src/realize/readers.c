@@ -100,7 +100,7 @@ static bool choose_readers_to_run(survey *around, bool may_copy, tn_readers *rea
     if (*mark & REACHES_LOST) continue;
     bool retained = is_reader(tn_version_of(source)->storage);
     uint8_t reasons = retained ? REACHES_WEIGHT : 0;
-    if (!may_copy) reasons |= REACHES_KEPT | (retained ? REACHES_COPYABLE : 0);
+    if (!may_copy && retained) reasons |= REACHES_COPYABLE;
     bool is_due = may_copy && around->has_weights && is_own_count(source);
     if ((*mark & reasons || is_due) && !(*mark & REACHES_UNKNOWN)) {
       if (!TN_PUSH(&readers->run_first, source)) return false;
@@ -144,7 +144,7 @@ static bool find_readers(survey *around, int64_t before, bool may_copy, tn_reade
   if (!around->marks) return false;
   mark_ends(around);
   if (!choose_readers_to_run(around, may_copy, readers)) return false;
-  if (readers->run_first.count > 0 || !may_copy) return true; /* the caller asks again once those are settled */
+  if (readers->run_first.count > 0) return true; /* the caller asks again once those are settled */
   return choose_copies(around, readers) && choose_gradients_to_drop(around, readers);
 }
 
@@ -169,6 +169,15 @@ void tn_readers_free(tn_readers *readers) {
   *readers = (tn_readers){0};
 }
 
+/* Moves a storage to a copy, which leaves the old memory to its readers. Nobody relies on a kept storage's address. */
+static tin_status move_to_copy(const char *op, tn_version *version) {
+  tn_node *copy = tn_version_pending(version->node);
+  if (!copy) return tn_failure(op);
+  tn_version_of(copy)->written = true;
+  tn_storage_advance(version->storage, copy);
+  return tn_materialize_unrecorded(op, &copy, 1);
+}
+
 tin_status tn_run_readers(const char *op, const tn_nodes *leaves, int64_t before, bool *computed) {
   *computed = false;
   if (leaves->count == 0 || !tn_lazy_storages()) return TIN_OK;
@@ -180,6 +189,10 @@ tin_status tn_run_readers(const char *op, const tn_nodes *leaves, int64_t before
   *computed = readers.run_first.count > 0;
   if (status == TIN_OK && *computed)
     status = tn_materialize_unrecorded(op, readers.run_first.at, readers.run_first.count);
+  for (int i = 0; status == TIN_OK && !*computed && i < readers.copies.count; i++) {
+    tn_version *version = tn_version_of(readers.copies.at[i]);
+    if ((*computed = version->kept && version->storage)) status = move_to_copy(op, version);
+  }
   tn_readers_free(&readers);
   return status;
 }

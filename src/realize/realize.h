@@ -63,11 +63,12 @@ typedef struct tn_readers {
   tn_nodes copies;    /* overwritten versions to keep a copy of */
   tn_nodes dropped;   /* unread gradients */
 } tn_readers;
-/* Looks only at lazy storages whose version is older than `before`. With `may_copy` false, all readers run first. */
+/* Looks only at lazy storages whose version is older than `before`. With `may_copy` false, readers run first if
+ * they can, except those of a kept version. */
 bool tn_find_readers(const tn_nodes *overwritten, int64_t before, bool may_copy, tn_readers *readers);
 void tn_readers_free(tn_readers *readers);
 /* Computes the lazy tensors older than `before` that read one of the BUFFER nodes `leaves`, ahead of a write to those.
- * Sets `*computed` if there were any. */
+ * A kept leaf that has readers moves to a copy instead. Sets `*computed` if it did either. */
 tin_status tn_run_readers(const char *op, const tn_nodes *leaves, int64_t before, bool *computed);
 
 /* history.c */

@@ -119,6 +119,19 @@ def test_gradients_stop_at_the_arguments_of_a_jit():
     assert outside.grad is None and step.replays == 3
 
 
+def test_a_replay_leaves_earlier_draws_lazy_and_unchanged():
+    def draws(wrap):
+        Tensor.manual_seed(5)
+        step, lazy = wrap(lambda: Tensor.rand(2)), []
+        for _ in range(5):
+            step()
+            lazy.append(Tensor.rand(2))
+        assert not lazy[3].uop.is_realized
+        return [each.tolist() for each in lazy]
+
+    assert draws(TinyJit) == draws(lambda f: f)
+
+
 def test_threads_that_draw_under_the_jit_never_repeat_a_number():
     weight = Tensor.ones(64, 64).realize()
 
