@@ -157,7 +157,7 @@ void *py_to_memory(py_call *call, PyObject *object) {
   if (PyBytes_Check(object)) return PyBytes_AsString(object);
   if (PyByteArray_Check(object)) return PyByteArray_AsString(object);
   if (PyLong_Check(object)) return (void *)(uintptr_t)py_to_uint64(call, object);
-  PyObject *capsule = py_keep(call, PyObject_GetAttrString(object, "__array_struct__"));
+  PyObject *capsule = py_keep(call, PyObject_GetAttr(object, py.array_struct));
   array_interface *array = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
   call->failed = !array;
   return array ? array->data : NULL;

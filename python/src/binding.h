@@ -22,8 +22,9 @@ typedef struct py_handle {
 /* The classes and functions of the Python side, set once by _core.configure. */
 typedef struct py_package {
   PyTypeObject *handle_type, *object_type, *tensor_type, *node_type;
-  PyObject *dtypes;      /* tuple: the DType of each tin_dtype */
-  PyObject *dtype_codes; /* dict: the inverse, which takes names too */
+  PyObject *dtypes;                             /* tuple: the DType of each tin_dtype */
+  PyObject *dtype_codes;                        /* dict: the inverse, which takes names too */
+  PyObject *start, *stop, *step, *array_struct; /* interned names of attributes */
   PyObject *to_dtype, *to_operand, *to_device;
   PyObject *errors[TIN_ERR_CALLBACK + 1], *choice_error;
 } py_package;

@@ -4,8 +4,8 @@
 #define MAX_ITEMS (2 * TIN_MAX_RANK + 1)
 
 /* A bound far past either end means that end, so it is brought into a range that cannot pass for a symbolic dim. */
-static tin_dim slice_part(py_call *call, PyObject *slice, const char *name) {
-  PyObject *part = call->failed ? NULL : py_keep(call, PyObject_GetAttrString(slice, name));
+static tin_dim slice_part(py_call *call, PyObject *slice, PyObject *name) {
+  PyObject *part = call->failed ? NULL : py_keep(call, PyObject_GetAttr(slice, name));
   if (!part || part == Py_None) return TIN_NONE;
   if (!PyLong_Check(part)) return py_to_dim(call, part);
 
@@ -45,9 +45,9 @@ static tin_index read_item(py_call *call, PyObject *item) {
   if (!PySlice_Check(item)) return (tin_index){TIN_INDEX_TENSOR, .tensor = positions_of(call, item)};
 
   tin_index slice = {TIN_INDEX_SLICE};
-  slice.start = slice_part(call, item, "start");
-  slice.stop = slice_part(call, item, "stop");
-  slice.step = slice_part(call, item, "step");
+  slice.start = slice_part(call, item, py.start);
+  slice.stop = slice_part(call, item, py.stop);
+  slice.step = slice_part(call, item, py.step);
   if (slice.step == TIN_NONE) slice.step = 1;
   return slice;
 }

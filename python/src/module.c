@@ -47,11 +47,18 @@ static PyTypeObject *add_type(PyObject *module, PyObject *type) {
   return type && PyModule_AddType(module, (PyTypeObject *)type) == 0 ? (PyTypeObject *)type : NULL;
 }
 
+static bool intern_names(void) {
+  return (py.start = PyUnicode_InternFromString("start")) && (py.stop = PyUnicode_InternFromString("stop")) &&
+         (py.step = PyUnicode_InternFromString("step")) &&
+         (py.array_struct = PyUnicode_InternFromString("__array_struct__"));
+}
+
 PyMODINIT_FUNC PyInit__core(void) {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tinsmith._core", "The C library, as Python sees it.", -1,
                                    py_functions};
   PyObject *module = PyModule_Create(&definition);
-  bool ready = module && py_add_errors(module) && PyModule_AddStringConstant(module, "version", TIN_VERSION) == 0 &&
+  bool ready = module && intern_names() && py_add_errors(module) &&
+               PyModule_AddStringConstant(module, "version", TIN_VERSION) == 0 &&
                (py.handle_type = add_type(module, py_new_handle_type())) &&
                (py.object_type = add_type(module, py_new_object_type()));
   if (!ready) Py_CLEAR(module);
