@@ -266,12 +266,20 @@ static tin_status compile_sources(build_state *build) {
   return status;
 }
 
+/* Each thread takes scratch memory, so a program asks for no more than it has tasks for. */
+static void limit_threads(tn_cpu_program *program) {
+  int64_t most = 1;
+  for (int i = 0; i < program->code.n_phases; i++) most = TN_MAX(most, program->code.n_tasks[i]);
+  program->threads = (int)TN_MIN(program->threads, most);
+}
+
 /* Adds the helpers that a unit calls, and loads it if it is cached. A user's source never is, since it may include
  * files that change. */
 static tin_status prepare_unit(build_state *build, int number) {
   build_unit *unit = &build->units.at[number];
   const char *text = unit->program->code.text.at;
   if (tn_option(TN_OPTION_DEBUG) >= 4 && unit->kind != SHARED_HELPER) tn_log("%s", text);
+  limit_threads(unit->program);
   if (unit->kind == USERS_SOURCE) return TIN_OK;
   unit->key = key_of(build, text);
   load_from_cache(unit);

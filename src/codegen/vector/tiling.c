@@ -12,6 +12,7 @@ enum {
   FEW_ROWS = 192,
   WIDE_COLUMNS = 1024,
   STREAMED_DEPTH = 64,
+  MOST_ZEROS = 1 << 22,
   PHASE_COST = 3000,
   TILE_COST = 30, /* of starting a tile and of its loop's end */
 };
@@ -49,6 +50,8 @@ static bool find_run(const tin_kernel *kernel, tn_tiling *tiling) {
   tn_sort_by_stride(depth, &address);
   if (address.irregular >> tn_last_axis(depth) & 1) return false;
   tiling->row_step = address.stride[tn_last_axis(depth)];
+  /* A gated run needs as long a stretch of zeros to read. */
+  if (load->src[1] >= 0 && llabs(tiling->row_step) * tn_block_points(depth, depth->count) > MOST_ZEROS) return false;
   int first = depth->count - 1;
   for (; first > 0 && tn_is_whole(kernel, &depth->loops[first]); first--) {
     int outer = depth->loops[first - 1].axis, inner = depth->loops[first].axis;
