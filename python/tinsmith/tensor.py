@@ -315,6 +315,15 @@ class Tensor(_core.Handle, metaclass=TensorType):
             raise _core.BadValueError("stack: there are no tensors")
         return _core.Handle.stack(*tensors, dim=dim)
 
+    def pad(self, padding: Any, mode: str = "constant", value: Any = None) -> Tensor:
+        """Adds elements around the axes: a (before, after) pair for each, or a flat list from the last axis back.
+
+        Negative widths remove elements. `mode` is "constant", with `value` or 0, "reflect", "replicate" or "circular".
+        """
+        if mode not in ("constant", "reflect", "replicate", "circular"):
+            raise NotImplementedError(f"pad: the mode {mode!r} is not supported")
+        return super().pad(padding, mode, value)
+
     def split(self, sizes: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
         """Cuts an axis into pieces of one size, or of each of several."""
         if isinstance(sizes, list | tuple):

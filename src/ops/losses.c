@@ -100,7 +100,8 @@ tin_tensor *tin_nll_loss(tin_tensor *log_probabilities, tin_tensor *labels, tin_
     losses = tin_mul(tin_where(counted, losses, tin_int(0)), weights);
   }
   losses = tin_where(counted, nan_unless_class(losses, labels, n_classes), tin_int(0));
-  return return_reduced(scope, losses, weights, reduction, tin_dtype_of(log_probabilities));
+  return return_reduced(scope, losses, weights, reduction,
+                        tn_promoted_dtype(log_probabilities, weight ? weight : log_probabilities));
 }
 
 /* `log_of` applied to `p`, but at least -100. `vanishes` is where it would be -inf. */

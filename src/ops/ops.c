@@ -130,6 +130,9 @@ tin_tensor **tn_tensor_array(int64_t count) {
   return array ? array->at : NULL;
 }
 
+/* Padding by nothing, unlike a clone, leaves a tensor that has no device without one. */
+tin_tensor *tn_fresh(tin_tensor *x) { return tn_pad_axis(x, 0, 0, 0); }
+
 tin_tensor *tn_norm_root(tin_tensor *x) {
   tin_tensor *zero = tin_eq(x, tin_int(0));
   return tin_where(zero, tin_int(0), tin_sqrt(tn_avoiding(zero, x, 1)));

@@ -66,7 +66,7 @@ tin_status tn_return_all(tin_scope scope, tin_tensor **const *results, int n_res
 tin_tensor **tn_tensor_array(int64_t count);
 
 /* `x` in a storage of its own, for an op that is no view but was made of views. It costs no kernel. */
-static inline tin_tensor *tn_fresh(tin_tensor *x) { return tin_device_of(x) ? tin_clone(x, NULL) : x; }
+tin_tensor *tn_fresh(tin_tensor *x);
 
 static inline tin_tensor *tn_times(tin_tensor *x, double factor) { return tin_mul(x, tin_float(factor)); }
 static inline tin_tensor *tn_plus(tin_tensor *x, double term) { return tin_add(x, tin_float(term)); }

@@ -35,7 +35,9 @@ static int count_free_axes(tin_tensor *x, const tin_index *items, int n_items) {
 }
 
 static tin_dim from_front(tin_dim position, tin_dim size) {
-  return position != TIN_DIM_INVALID && tin_dim_hi(position) < 0 ? tin_dim_add(position, size) : position;
+  if (!tin_dim_is_symbolic(position)) return position < 0 ? tin_dim_add(position, size) : position;
+  tin_dim is_negative = tin_dim_min(tin_dim_max(tin_dim_sub(0, position), 0), 1);
+  return tin_dim_add(position, tin_dim_mul(is_negative, size));
 }
 
 static tin_tensor *take_position(tin_tensor *x, int axis, tin_dim position) {
@@ -64,12 +66,12 @@ static tin_tensor *take_plain_slice(tin_tensor *x, int axis, int64_t start, int6
   return tn_every_nth(tin_flip(x, TIN_INTS(axis)), axis, size - 1 - start, count, -step);
 }
 
-/* A plain bound on a symbolic axis is taken at its word, so that x[:5] has a plain size again. */
+/* A plain bound on a symbolic axis is taken at its word, so that x[:5] and x[-5:] have a plain size again. */
 static tin_dim symbolic_bound(tin_dim bound, tin_dim size, tin_dim if_absent) {
   if (bound == TIN_NONE) return if_absent;
-  if (tin_dim_is_symbolic(bound)) return from_front(bound, size);
-  if (bound > tin_dim_hi(size)) return size;
-  return bound < 0 ? tin_dim_max(tin_dim_add(size, bound), 0) : bound;
+  if (!tin_dim_is_symbolic(bound) && bound > tin_dim_hi(size)) return size;
+  if (!tin_dim_is_symbolic(bound) && bound < -tin_dim_hi(size)) return 0;
+  return from_front(bound, size);
 }
 
 static tin_tensor *take_slice(tin_tensor *x, int axis, const tin_index *slice) {

@@ -94,6 +94,18 @@ def test_a_copy_that_changes_nothing_is_still_a_copy(copy):
     assert x.tolist() == [1, 2, 3]
 
 
+def test_a_repeated_range_can_be_written():
+    x = Tensor.arange(2).repeat(2)
+    x[0] = 9
+    assert x.tolist() == [9, 1, 0, 1]
+
+
+def test_symbolic_positions_count_from_the_end():
+    x = Tensor([0, 1, 2, 3, 4])
+    assert x[: Variable("n", 1, 5).bind(4)][-2:].tolist() == [2, 3]
+    assert [x[Variable("i", -5, 4).bind(i)].item() for i in (-5, -1, 0, 4)] == [0, 4, 0, 4]
+
+
 def test_views_write_through():
     x = Tensor.zeros(3, 3, dtype="int32")
     x.diagonal().assign(1)
@@ -265,6 +277,7 @@ def test_a_symbolic_size_gives_what_its_value_gives(expression):
                 "Tensor.randint(2, low=3, high=3)",
             ],
         ),
+        (NotImplementedError, ["x.pad((1, 1), 'mirror')"]),
         (OverflowError, ["Tensor.arange(129, dtype='int8')", "Tensor.arange(-1, 2, dtype='uint8')"]),
         (
             TypeError,
