@@ -50,7 +50,7 @@ tin_tensor *tin_const_like(tin_tensor *x, tin_tensor *value, tin_dtype dtype) {
   if (!tn_check_tensor("const_like", x)) return NULL;
   tin_scope scope = tin_scope_begin();
   tin_tensor *number = tin_cast(value, dtype == TIN_AUTO ? tin_dtype_of(x) : dtype);
-  return tin_scope_return(scope, tn_expand_like(number, x));
+  return tin_scope_return(scope, tn_fresh(tn_expand_like(number, x)));
 }
 
 static bool integer_fits(int64_t value, tin_dtype dtype) {

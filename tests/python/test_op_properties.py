@@ -94,10 +94,11 @@ def test_a_copy_that_changes_nothing_is_still_a_copy(copy):
     assert x.tolist() == [1, 2, 3]
 
 
-def test_a_repeated_range_can_be_written():
+def test_repeated_values_with_no_device_can_be_written():
     x = Tensor.arange(2).repeat(2)
-    x[0] = 9
-    assert x.tolist() == [9, 1, 0, 1]
+    y = x.const_like(5)
+    x[0] = y[0] = 9
+    assert (x.tolist(), y.tolist()) == ([9, 1, 0, 1], [9, 5, 5, 5])
 
 
 def test_symbolic_positions_count_from_the_end():
