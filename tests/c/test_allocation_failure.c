@@ -1,4 +1,6 @@
 /* Fails each allocation in turn. The work must then give an error or the right answer, leak nothing, and work again. */
+#include "backend/builtin.h"
+#include "codegen/gpu/gpu.h"
 #include "runtime/runtime.h"
 #include "small_model.h"
 
@@ -153,11 +155,46 @@ static void through_the_compiler(void **state) {
   fail_each_allocation(compile_a_product);
 }
 
+/* The interpreter, but it also writes each kernel as CUDA. */
+static tin_status write_cuda_then_compile(void *device, const tin_job *jobs, int n_jobs, void **programs) {
+  const tn_gpu hopper = {TN_DIALECT_CUDA, 90, 132, 1024, 227 * 1024, true, true, true};
+  for (int i = 0; i < n_jobs; i++) {
+    tn_gpu_code code = {0};
+    tin_status status = tn_gpu_generate(&hopper, &jobs[i], &code);
+    tn_gpu_code_free(&code);
+    TN_TRY(status);
+  }
+  return tn_interpreter_backend.compile(device, jobs, n_jobs, programs);
+}
+
+static tin_status multiply_and_normalize(double *result) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *x = tin_from_data((const float[40 * 41]){3, 1, 2}, TIN_DIMS(40, 41), TIN_FLOAT32, NULL);
+  tin_tensor *weights = tin_softmax(tin_matmul(x, tin_permute(x, TIN_INTS(1, 0))), TIN_INTS(1), TIN_AUTO);
+  tin_status status = tin_item_float(tin_max(weights, TIN_ALL_AXES, TIN_DROP_DIMS), result);
+  tin_scope_end(scope);
+  return status;
+}
+
+static void through_the_gpu_schedules(void **state) {
+  (void)state;
+  static tin_backend backend;
+  backend = tn_interpreter_backend;
+  backend.name = "WRITER";
+  backend.compile = write_cuda_then_compile;
+  assert_int_equal(tin_backend_register(&backend), TIN_OK);
+  assert_int_equal(tin_device_set_default(backend.name), TIN_OK);
+  fail_each_allocation(use_the_other_kinds);
+  fail_each_allocation(multiply_and_normalize);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(through_sorts_writes_and_copies),
                                      cmocka_unit_test(through_sharding),
                                      cmocka_unit_test(through_calls_and_custom_kernels),
-                                     cmocka_unit_test(through_training), cmocka_unit_test(through_the_compiler)};
+                                     cmocka_unit_test(through_training),
+                                     cmocka_unit_test(through_the_compiler),
+                                     cmocka_unit_test(through_the_gpu_schedules)};
   if (getenv("ONLY")) cmocka_set_test_filter(getenv("ONLY"));
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tinsmith import Context, Tensor
+from tinsmith import Context, Tensor, Variable
 
 
 @dataclass
@@ -73,6 +73,12 @@ def two_convolutions(x, first, second):
     return x.conv2d(first, padding=1).gelu().conv2d(second, stride=2, padding=1)
 
 
+def symbolic_products(a, b):
+    """One product each with a symbolic M, N and K."""
+    size = Variable("size", 1, 264).bind(141)
+    return (a[:size] @ b).relu().sum(0), (a @ b[:, :size]).relu().sum(1), a[:, :size] @ b[:size]
+
+
 CASES = {
     "map_vectors": Case(lambda x, y: (x * y + 1).tanh(), ((64, 1024), (1024,))),
     "map_odd": Case(lambda x, y: x.pad((1, 2)) - y, ((301, 1001), (301, 1))),
@@ -105,6 +111,7 @@ CASES = {
     "product": Case(lambda a, b, c: (a @ b + c).relu(), ((130, 72), (72, 200), (200,))),
     "product_odd": Case(lambda a, b: a.transpose(1, 2) @ b.transpose(1, 2), ((3, 37, 65), (3, 19, 37))),
     "product_deep": Case(lambda a, b: a.T @ b, ((5000, 12), (5000, 20))),
+    "product_symbolic": Case(symbolic_products, ((264, 264), (264, 264))),
     "product_of_integers": Case(lambda a, b: indices(a, 100) @ indices(b, 100), ((33, 40), (40, 50))),
     "product_of_doubles": Case(lambda a, b: a @ b, ((70, 40), (40, 90)), "float64"),
     "convolutions": Case(
@@ -138,6 +145,8 @@ PRODUCTS = {
         (40, 3, 7, 7),
         (4, 40, 19, 19),
     ),
+    "symbolic": (symbolic_products, (264, 264), (264, 264)),
+    "deep_epilogue": (lambda a, b, c: (a.T @ b).gelu() * c, (2048, 256), (2048, 192), (256, 192)),
     "straddling": (lambda a, b: (a @ b).relu(), (1030, 72), (72, 1048)),
     "vast": (lambda a, b: (a @ b.T).relu(), (2048, 1024), (2048, 1024)),
 }

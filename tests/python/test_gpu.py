@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from gpu_cases import CASES
 
-from tinsmith import Device, Tensor, TinyJit, Variable
+from tinsmith import CustomKernel, Device, Tensor, TinyJit, Variable
 
 ROOT = Path(__file__).resolve().parents[2]
 CC = os.environ.get("CC", "cc")
@@ -53,6 +53,15 @@ def test_replay_follows_new_buffers_and_sizes(gpu):
         held.append(step(held[-1], Variable("rows", 1, 512).bind(rows)))
         scores = np.exp(x[:rows].astype(np.float64) @ weight)
         np.testing.assert_allclose(held[-1].numpy(), 2 * (scores / scores.sum(1, keepdims=True)).sum(0), rtol=1e-4)
+
+
+def test_source_with_other_parameters_than_its_arguments_is_an_error(gpu):
+    sources = {
+        "CL": "__kernel void pair(__global float *x, __global float *y) { *x = *y; }",
+        "CUDA": 'extern "C" __global__ void pair(float *x, float *y) { *x = *y; }',
+    }
+    with pytest.raises(RuntimeError, match="has 2 parameters, but is given 1 tensors"):
+        CustomKernel("pair", source=sources)(Tensor.empty(2, device=gpu)).realize()
 
 
 def test_running_out_of_memory_is_an_error(gpu):

@@ -8,7 +8,10 @@
 #include "backend/cuda/api.h"
 #include "codegen/gpu/gpu.h"
 
-extern struct tn_cuda_driver { TN_CUDA_FUNCTIONS(TN_FUNCTION_FIELD) } tn_cuda;
+extern struct tn_cuda_driver {
+  TN_CUDA_FUNCTIONS(TN_FUNCTION_FIELD)
+  int (*cuFuncGetParamInfo)(void *, size_t, size_t *, size_t *); /* NULL before CUDA 12.4 */
+} tn_cuda;
 
 typedef struct tn_cuda_device {
   int id, driver_major;

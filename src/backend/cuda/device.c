@@ -51,6 +51,7 @@ static tin_status load_driver(void) {
   const char *missing = tn_find_functions(library, names, TN_COUNT(names), &tn_cuda);
   if (missing)
     return tin_fail(TIN_ERR_DEVICE, "a driver for CUDA 12 or later is needed, and this one has no %s", missing);
+  tn_find_functions(library, &(const char *){"cuFuncGetParamInfo"}, 1, &tn_cuda.cuFuncGetParamInfo);
   TN_TRY(tn_cuda_check(tn_cuda.cuInit(0), "start"));
   loaded = true;
   return TIN_OK;

@@ -47,6 +47,16 @@ static tin_status add_kernel(tn_cuda_routine *routine, const char *entry, tn_cud
   return TN_PUSH(&routine->kernels, kernel) ? TIN_OK : TIN_ERR_MEMORY;
 }
 
+/* A launch reads as many arguments as the kernel declares, however many it is given. */
+static tin_status check_parameters(const tin_call_site *call, void *function) {
+  if (!tn_cuda.cuFuncGetParamInfo) return TIN_OK;
+  size_t count = 0, offset, size;
+  while (tn_cuda.cuFuncGetParamInfo(function, count, &offset, &size) == 0) count++;
+  if ((int)count == call->n_operands + call->n_scalars) return TIN_OK;
+  return tin_fail(TIN_ERR_COMPILE, "custom kernel %s has %zu parameters, but is given %d tensors and %d integers",
+                  call->name, count, call->n_operands, call->n_scalars);
+}
+
 static tin_status add_custom_kernel(const program *p, tn_cuda_routine *routine) {
   tn_grid grid;
   tn_cuda_kernel_call kernel = {0};
@@ -55,7 +65,9 @@ static tin_status add_custom_kernel(const program *p, tn_cuda_routine *routine) 
     kernel.grid[axis] = (unsigned)(grid.total[axis] / grid.block[axis]);
     kernel.block[axis] = (unsigned)grid.block[axis];
   }
-  return tn_grid_is_empty(&grid) ? TIN_OK : add_kernel(routine, p->job.call->name, kernel);
+  if (tn_grid_is_empty(&grid)) return TIN_OK;
+  TN_TRY(add_kernel(routine, p->job.call->name, kernel));
+  return check_parameters(p->job.call, routine->kernels.at[0].function);
 }
 
 static tin_status load_routine(tn_cuda_device *device, const program *p, tn_cuda_routine *routine, const void *image) {

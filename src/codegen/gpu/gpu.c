@@ -8,7 +8,7 @@ static const char *const dialect_macros[] = {
     /* A helper that is not inlined would keep its arrays out of registers, and hide its barriers from some drivers. */
     [TN_DIALECT_OPENCL] = "#undef HELPER\n#define HELPER static inline __attribute__((always_inline))\n"
                           "#define GLOBAL __global\n#define LOCAL __local\n"
-                          "#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)\n"
+                          "#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)\n"
                           "#define make_uint2 (uint2)\n#define make_uint4 (uint4)\n",
 };
 
