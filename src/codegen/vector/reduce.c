@@ -119,6 +119,21 @@ static void name_cached(tn_point *point, const inner_pass *pass, const char *pla
       tn_point_name(point, i, tn_format(point->printer, "%s[%s]", pass->cache->arrays[i], place));
 }
 
+/* A pass that is busy with costly values fetches where this row will be stored, and the next row's loads. */
+static void fetch_ahead(tn_point *point) {
+  tn_printer *printer = point->printer;
+  const tin_kernel *kernel = printer->kernel;
+  for (int i = 0; kernel->n_kept > 0 && is_inner(kernel, point->axis) && i < kernel->n_exprs; i++) {
+    const tin_expr *access = &kernel->exprs[i];
+    if (access->op != TIN_OP_LOAD && access->op != TIN_OP_STORE) continue;
+    tin_affine address = tin_kernel_affine(kernel, access->src[0]);
+    int64_t next_row = address.stride[kernel->n_kept - 1];
+    if (!address.exact || address.stride[point->axis] != 1 || next_row == 0) continue;
+    tn_line(printer, "__builtin_prefetch(b%d + %s + %" PRId64 ", 0, 2);", access->slot,
+            tn_print_value(printer, &point->scalars, access->src[0]), access->op == TIN_OP_LOAD ? next_row : 0);
+  }
+}
+
 static void write_body(tn_point *point, const inner_pass *pass, const char *level, int copy) {
   tn_printer *printer = point->printer;
   const char *place = pass->cache ? place_in_row(point) : NULL;
@@ -130,9 +145,13 @@ static void write_body(tn_point *point, const inner_pass *pass, const char *leve
       value = tn_lanes_select(point, reduce->dtype, point->mask, value, identity(point, reduce));
     accumulate(point, reduce, accumulator(printer, level, pass->reduces[r], copy), value);
   }
-  for (int i = 0; pass->cache && i < printer->kernel->n_exprs; i++)
-    if (pass->cache->arrays[i] && pass->cache->first_pass[i] == pass->number)
-      tn_line(printer, "%s[%s] = %s;", pass->cache->arrays[i], place, tn_point_value(point, i));
+  bool is_busy = false;
+  for (int i = 0; pass->cache && i < printer->kernel->n_exprs; i++) {
+    if (!pass->cache->arrays[i] || pass->cache->first_pass[i] != pass->number) continue;
+    tn_line(printer, "%s[%s] = %s;", pass->cache->arrays[i], place, tn_point_value(point, i));
+    is_busy = true;
+  }
+  if (is_busy) fetch_ahead(point);
   tn_point_store(point, pass->stores, pass->n_stores);
 }
 
