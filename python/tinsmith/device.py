@@ -185,4 +185,4 @@ class MemoryByDevice:
 
 
 GlobalCounters = Counters()
-DEV = DefaultDevice()
+DEV: DefaultDevice = DefaultDevice()
