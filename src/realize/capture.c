@@ -19,7 +19,10 @@ typedef struct first_use {
 typedef struct watch {
   int64_t serial, start;
   bool records, broken;
-  bool disturbed; /* another thread wrote or computed something that the function uses, such as the random counter */
+  /* This run must not be replayed: another thread wrote or computed something that it uses, such as the random
+   * counter, or it bound a variable to the very value that an input has. */
+  bool disturbed;
+  tn_nodes bound; /* the variables that the function bound */
   tn_recording *recording;
   tn_trace inputs;
   int n_places_before_results; /* of the job that is running */
@@ -174,6 +177,11 @@ bool tn_capture_require(tn_node *room) {
   for (int i = 0; i < w->recording->requirements.count; i++)
     if (w->recording->requirements.at[i] == room) return true;
   return hold(w, room) && RECORD(w->recording, requirements, room);
+}
+
+bool tn_capture_bind(tn_node *variable) {
+  watch *w = current;
+  return !w || !w->records || (hold(w, variable) && TN_PUSH(&w->bound, variable));
 }
 
 static int variable_number(const watch *w, const tn_node *variable) {
@@ -349,6 +357,7 @@ static bool record_input_outcome(watch *w, const first_use *use, tn_input *input
 static bool record_outcomes(watch *w, const tin_tuple *results) {
   tn_recording *recording = w->recording;
   recording->guard = tn_trace_key(&w->inputs);
+  for (int i = 0; i < w->bound.count; i++) w->disturbed |= variable_number(w, w->bound.at[i]) >= 0;
   for (int i = 0; i < w->inputs.variables.count; i++) {
     tn_node *variable = w->inputs.variables.at[i];
     tn_node *scalar = tn_scalar_slot(TIN_INDEX, i, variable->args[0], variable->args[1]);
@@ -421,6 +430,7 @@ static void free_watch(watch *w) {
   for (int i = 0; i < w->held.count; i++) tn_unref(w->held.at[i]);
   tn_free(w->held.at);
   tn_free(w->uses.at);
+  tn_free(w->bound.at);
   tn_trace_free(&w->inputs);
   tn_map *maps[] = {&w->input_of_handle, &w->input_of_storage, &w->record_of_storage, &w->place_of_version,
                     &w->placeholders};

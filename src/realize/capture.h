@@ -21,6 +21,8 @@ bool tn_capture_touch_grad(tin_tensor *x, bool sets);
 bool tn_capture_hides(const tin_tensor *x);
 /* The function relies on the INDEX node `room` not being negative. */
 bool tn_capture_require(tn_node *room);
+/* Notes a variable that the function bound itself, and that a replay must not mistake for an input's. */
+bool tn_capture_bind(tn_node *variable);
 /* Fails while recording: a replay could not repeat what the function does with the value. */
 tin_status tn_capture_refuse_read(const char *op);
 

@@ -69,7 +69,7 @@ typedef struct tn_recording {
 /* capture.c */
 
 /* Runs the function under watch and realizes its results and writes. If `recording` is not NULL, sets it to a
- * temporary of the pool, or to NULL if another thread interfered. The arguments must be settled. */
+ * temporary of the pool, or to NULL if this run cannot be replayed. The arguments must be settled. */
 tin_tuple *tn_capture_call(tin_function function, void *context, tin_tensor *const *arguments, int n_arguments,
                            tn_recording **recording);
 /* Computes an input, which may be NULL, unless it is cheap enough to be part of the function's plans. */

@@ -21,7 +21,8 @@ tin_dim tin_variable(const char *name, int64_t lo, int64_t hi) {
 
 tin_dim tin_bind(tin_dim variable, int64_t value) {
   tn_entry entry = tn_enter();
-  return leave_with_dim("bind", entry, tn_variable_bind(tn_index(variable), value));
+  tn_node *bound = tn_variable_bind(tn_index(variable), value);
+  return leave_with_dim("bind", entry, bound && tn_capture_bind(bound) ? bound : NULL);
 }
 
 bool tin_dim_is_symbolic(tin_dim dim) { return tn_dim_is_symbolic(dim); }

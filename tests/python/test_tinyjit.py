@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from tinsmith import Context, Tensor, TinyJit, Variable, nn
+from tinsmith import Context, Tensor, TinyJit, UOp, Variable, nn
 from tinsmith.engine.jit import JitError
 from tinsmith.helpers import ContextVar
 
@@ -93,3 +93,15 @@ def test_an_exception_passes_through_and_the_jit_recovers(failing_call):
         for _ in range(2):
             double(Tensor([1]))
     assert [double(Tensor([i])).item() for i in range(4)] == [0, 2, 4, 6]
+
+
+def test_a_variable_bound_inside_is_not_mistaken_for_the_argument():
+    position, x = UOp.variable("position", 0, 7), Tensor.arange(8).clone()
+
+    @TinyJit
+    def pair(given):
+        own = position.bind(1)
+        return x[given : given + 1] * 10 + x[own : own + 1]
+
+    assert [pair(position.bind(i)).item() for i in range(5)] == [1, 11, 21, 31, 41]
+    assert pair.replays == 2
