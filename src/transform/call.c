@@ -168,6 +168,18 @@ static bool add_boundaries(call_maker *maker, int n_arguments) {
   return true;
 }
 
+/* A function that realizes a write to its argument, as an optimizer's step does, destroys the values that it was given.
+ * The results can do without them if the body does. */
+static bool drop_overwritten_arguments(call_maker *maker, int n_arguments) {
+  for (int slot = 0; !maker->options->gradient && slot < n_arguments; slot++) {
+    tn_node **argument = &maker->enclosure.arguments.at[slot];
+    const tn_version *version = tn_version_of(tn_view_base(*argument));
+    if (!version || !version->overwritten || tn_order_find(&maker->enclosure.order, *argument) >= 0) continue;
+    if (!(*argument = tn_placed(tn_filled_like(*argument, 0), (*argument)->placement))) return false;
+  }
+  return true;
+}
+
 static bool is_implicit(const call_maker *maker, const tn_node *node, int n_arguments) {
   const tn_version *version = tn_version_of(node);
   if (!version || !node->placement || version->kept || tn_is_own_since(version, maker->enclosure.start)) return false;
@@ -208,7 +220,8 @@ static tin_tuple *call_function(call_maker *maker, tin_function function, void *
       return NULL;
   maker->n_explicit_slots = maker->enclosure.arguments.count;
   bool ok = add_writes(maker) && add_boundaries(maker, n_arguments) && enclose_products(maker);
-  return ok && check_implicit(maker, n_arguments) ? hand_out(maker, make_call(maker)) : NULL;
+  ok = ok && check_implicit(maker, n_arguments) && drop_overwritten_arguments(maker, n_arguments);
+  return ok ? hand_out(maker, make_call(maker)) : NULL;
 }
 
 tin_tuple *tin_call(tin_function function, void *context, tin_tensor *const *arguments, int n_arguments,

@@ -271,3 +271,17 @@ def test_gradients_cover_only_the_bound_length(length):
     expected[:length] = 2 * values[:length] / (3 * length) + (values[:length] == values[:length].max())
     assert_allclose(gradient.numpy(), expected, rtol=1e-5)
     assert_array_equal(part.flip(0)[:1].numpy(), values[length - 1 : length])
+
+
+@pytest.mark.parametrize("precompile", [False, True])
+def test_a_function_may_step_an_optimizer(precompile):
+    def step(optimizer):
+        optimizer.zero_grad()
+        loss = optimizer.params[0].square().sum().backward()
+        optimizer.step()
+        return loss
+
+    optimizer = nn.optim.SGD([Tensor([4.0, 8.0])], lr=0.25)
+    with Context(TRAINING=1):
+        losses = [function(precompile=precompile)(step)(optimizer) for _ in range(3)]
+    assert [loss.item() for loss in losses] == [80, 20, 5]
