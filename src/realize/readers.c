@@ -59,11 +59,13 @@ static void spread_down(survey *around, uint8_t mask) {
 
 /* A pending write, such as batch norm's to its statistics, must run even if only a scope holds its target. */
 static bool is_reader(const tn_storage *storage) {
-  return tn_storage_is_retained(storage) || (tn_version_of(storage->node)->written && !storage->is_gradient);
+  if (tn_storage_is_retained(storage)) return true;
+  return storage->is_gradient ? storage->is_awaited : tn_version_of(storage->node)->written;
 }
 
 static bool walk_lazy_storages(survey *around, int64_t before) {
-  for (tn_storage *storage = tn_lazy_storages(); storage; storage = storage->older) {
+  for (tn_storage *storage = tn_lazy_storages(); tn_is_listed_since(storage, around->oldest);
+       storage = storage->older) {
     const tn_version *version = tn_version_of(storage->node);
     if (tn_is_computed(version) || version->role & TN_ROLE_STORED) continue;
     if (version->serial < around->oldest || version->serial >= before) continue;

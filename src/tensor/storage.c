@@ -22,6 +22,7 @@ static void set_listed(tn_storage *storage, bool listed) {
   if (storage->listed == listed) return;
   storage->listed = listed;
   if (listed) {
+    storage->listed_at = next_serial;
     storage->newer = NULL;
     storage->older = lazy_storages;
     if (lazy_storages) lazy_storages->newer = storage;
@@ -135,6 +136,7 @@ void tn_storage_advance(tn_storage *storage, tn_node *node) {
   tn_version *version = tn_version_of(node);
   storage->node = tn_ref(node);
   version->storage = storage;
+  set_listed(storage, false);
   set_listed(storage, version->expression && node->placement);
   if (!old) return;
 

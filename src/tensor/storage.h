@@ -57,7 +57,9 @@ struct tn_storage {
   tn_node *node;       /* the BUFFER node of the latest version */
   tin_tensor *handles; /* every handle on it */
   bool is_gradient;    /* tin_backward made it */
+  bool is_awaited;     /* no tensor had requires_grad then, so any gradient may be a weight's */
   bool listed;         /* it is among tn_lazy_storages */
+  int64_t listed_at;   /* the next serial when it last advanced */
   tn_storage *newer, *older;
 };
 
@@ -125,6 +127,10 @@ size_t tn_stored_bytes(const tn_node *node, tin_dtype dtype);
 tn_storage *tn_storage_new(tn_node *node);
 /* The newest of the storages with a device whose latest version has an expression. Follow `older` for the rest. */
 tn_storage *tn_lazy_storages(void);
+/* Whether `storage`, or one after it in that list, may have a version with this serial or a later one. */
+static inline bool tn_is_listed_since(const tn_storage *storage, int64_t serial) {
+  return storage && storage->listed_at > serial;
+}
 /* Makes `node`, a BUFFER node of the same shape, the latest version. */
 void tn_storage_advance(tn_storage *storage, tn_node *node);
 /* Whether the user has retained one of its handles. */

@@ -144,9 +144,10 @@ static bool is_own_write(const call_maker *maker, const tn_version *version) {
 }
 
 static bool add_writes(call_maker *maker) {
-  for (tn_storage *storage = tn_lazy_storages(); storage; storage = storage->older) {
+  int64_t start = maker->enclosure.start;
+  for (tn_storage *storage = tn_lazy_storages(); tn_is_listed_since(storage, start); storage = storage->older) {
     const tn_version *version = tn_version_of(storage->node);
-    if (version->lineage >= maker->enclosure.start || !is_own_write(maker, version)) continue;
+    if (version->lineage >= start || !is_own_write(maker, version)) continue;
     if (!tn_to_pool(tn_ref(storage))) return false;
     while (version && is_own_write(maker, version)) version = version->previous;
     bool added = version ? TN_PUSH(&maker->products, (product){storage->node, -1, storage, version->node})

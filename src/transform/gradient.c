@@ -293,16 +293,24 @@ static bool find_recipients(tape *t, recipients *found) {
   return true;
 }
 
-static bool accumulate(recipient to, tn_node *gradient) {
+static bool names_weights(const recipients *found) {
+  for (int i = 0; i < found->count; i++)
+    if (found->at[i].x->requires_grad == 1) return true;
+  return false;
+}
+
+static bool accumulate(recipient to, tn_node *gradient, bool is_awaited) {
   if (!tn_capture_touch_grad(to.x, false)) return false;
   tin_tensor *old = to.x->grad;
   if (old && (!gradient || tn_is_lost(tn_version_of(old->storage->node)))) return true;
   tin_tensor *sum = tn_tensor_new(gradient_of(to.node, gradient));
   if (old) sum = tin_add(old, sum);
   if (!sum) return false;
-  if (old && old->storage->is_gradient && !old->view) return tin_assign(old, sum) != NULL;
-  sum->storage->is_gradient = true;
-  return tin_set_grad(to.x, sum) == TIN_OK;
+  bool in_place = old && old->storage->is_gradient && !old->view;
+  tn_storage *storage = in_place ? old->storage : sum->storage;
+  storage->is_gradient = true;
+  storage->is_awaited = is_awaited;
+  return in_place ? tin_assign(old, sum) != NULL : tin_set_grad(to.x, sum) == TIN_OK;
 }
 
 tin_status tin_backward(tin_tensor *y, tin_tensor *seed) {
@@ -312,7 +320,9 @@ tin_status tin_backward(tin_tensor *y, tin_tensor *seed) {
   recipients found = {0};
   tn_node *start = seed_for("backward", y, seed), *output = tn_node_of(y);
   bool ok = start && record_tape(&t, &output, 1) && find_recipients(&t, &found) && run_backward(&t, &output, &start, 1);
-  for (int i = 0; ok && i < found.count; i++) ok = accumulate(found.at[i], record_of(&t, found.at[i].node)->total);
+  bool are_awaited = !names_weights(&found);
+  for (int i = 0; ok && i < found.count; i++)
+    ok = accumulate(found.at[i], record_of(&t, found.at[i].node)->total, are_awaited);
   tn_free(found.at);
   free_tape(&t);
   tin_scope_end(scope);

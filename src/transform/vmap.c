@@ -171,7 +171,7 @@ static tin_tensor *example_of(batching *b, tin_tensor *x, int64_t axis, int posi
 }
 
 static bool check_writes(batching *b) {
-  for (tn_storage *storage = tn_lazy_storages(); storage; storage = storage->older) {
+  for (tn_storage *storage = tn_lazy_storages(); tn_is_listed_since(storage, b->start); storage = storage->older) {
     const tn_version *version = tn_version_of(storage->node);
     if (version->lineage >= b->start || !tn_is_own_since(version, b->start)) continue;
     if (!batch_graph(b, storage->node)) return false;

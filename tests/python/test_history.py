@@ -79,13 +79,34 @@ def test_training_is_flat_though_every_loss_is_kept(reads_first):
 
 def test_a_gradient_that_was_dropped_says_how_to_keep_it():
     def update_one_by_one(requires_grad):
-        a, b = (Tensor(values, requires_grad=requires_grad) for values in ([1.0, 2.0], [3.0, 4.0]))
+        a, b = Tensor([1.0, 2.0], requires_grad=True), Tensor([3.0, 4.0], requires_grad=requires_grad)
         (a * b).sum().backward()
         return [each.assign(each - each.grad).tolist() for each in (a, b)]
 
     with pytest.raises(RuntimeError, match="Set requires_grad"):
         update_one_by_one(None)
     assert update_one_by_one(True) == [[-2, -2], [2, 2]]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, TinyJit])
+def test_weights_can_be_updated_one_by_one_with_nothing_switched_on(wrap):
+    values = [np.full(256, value) for value in (1.0, 2.0)]
+    a, b, batch = *map(Tensor, values), Tensor(np.ones(256))
+
+    @wrap
+    def step():
+        a.grad = b.grad = None
+        (a * b * batch).sum().backward()
+        for weight in (a, b):
+            weight.assign(weight - 0.125 * weight.grad).realize()
+        return a + b
+
+    counters = []
+    for _ in range(12):
+        values = [values[0] - 0.125 * values[1], values[1] - 0.125 * values[0]]
+        assert_array_equal(step().numpy(), sum(values))
+        counters.append(_core.counters())
+    assert all(counters[-1][name] <= counters[5][name] for name in ("memory_used", "schedules"))
 
 
 def test_two_optimizers_step_one_after_the_other():
