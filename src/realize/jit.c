@@ -159,10 +159,10 @@ static tin_tuple *call_cached(tin_jit *jit, tin_tensor *const *arguments, int co
   return results;
 }
 
-/* With the JIT off, or inside another, whose recording takes in this function's work. */
+/* With the JIT off, inside another, whose recording takes in this function's work, or inside a transform. */
 static tin_tuple *call_plainly(tin_jit *jit, tin_tensor *const *arguments, int count, void *context) {
   tin_tuple *results = tn_run_function("jit", jit->function, context, arguments, count);
-  return results && tin_realize(results->at, results->count) == TIN_OK ? results : NULL;
+  return results && (tn_is_transforming() || tin_realize(results->at, results->count) == TIN_OK) ? results : NULL;
 }
 
 tin_tuple *tin_jit_call_keyed(tin_jit *jit, tin_tensor *const *arguments, int n_arguments, void *context, int64_t key,
@@ -172,7 +172,7 @@ tin_tuple *tin_jit_call_keyed(tin_jit *jit, tin_tensor *const *arguments, int n_
   tn_entry library = tn_enter();
   tin_scope scope = tin_scope_begin();
   *entry = -1;
-  tin_tuple *results = tn_capture_serial() || tn_option(TN_OPTION_JIT) == 0
+  tin_tuple *results = tn_capture_serial() || tn_is_transforming() || tn_option(TN_OPTION_JIT) == 0
                            ? call_plainly(jit, arguments, n_arguments, context)
                            : call_cached(jit, arguments, n_arguments, context, key, entry);
   return tn_leave_with(library, tin_scope_return(scope, results));

@@ -309,6 +309,7 @@ static tin_status realize(tin_tensor *const *tensors, int n_tensors) {
     if (tn_version_of(node)->constant || (!node->placement && tn_index_of(tensors[i]))) continue;
     if (!(nodes[n_nodes++] = tn_to_pool(tn_ref(node)))) return tn_failure("realize");
   }
+  if (tn_is_transforming()) return tn_materialize_for_read("realize", nodes, n_nodes);
   TN_TRY(materialize("realize", TN_TO_REALIZE, nodes, n_nodes));
   for (int i = 0; i < n_nodes; i++) tn_end_history(tn_version_of(nodes[i]));
   return TIN_OK;

@@ -143,3 +143,15 @@ tin_tuple *tn_run_function(const char *op, tin_function function, void *context,
   tn_relock(depth);
   return results;
 }
+
+static _Thread_local int transform_depth;
+
+bool tn_is_transforming(void) { return transform_depth > 0; }
+
+tin_tuple *tn_run_transformed(const char *op, tin_function function, void *context, tin_tensor *const *arguments,
+                              int n_arguments) {
+  transform_depth++;
+  tin_tuple *results = tn_run_function(op, function, context, arguments, n_arguments);
+  transform_depth--;
+  return results;
+}

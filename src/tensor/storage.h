@@ -167,5 +167,10 @@ struct tin_tuple {
 /* Calls a user's function, with the lock released, and gives its results to the current scope. */
 tin_tuple *tn_run_function(const char *op, tin_function function, void *context, tin_tensor *const *arguments,
                            int n_arguments);
+/* The same for grad, jvp or vmap, which need all of the function's graph. Meanwhile tn_is_transforming holds on this
+ * thread, so that neither a realize nor a JIT hides a part. */
+tin_tuple *tn_run_transformed(const char *op, tin_function function, void *context, tin_tensor *const *arguments,
+                              int n_arguments);
+bool tn_is_transforming(void);
 
 #endif

@@ -25,7 +25,7 @@ static bool evaluate(const char *op, tin_function function, void *context, tin_t
     own[i] = tin_dtype_is_float(arguments[i]->dtype) ? tn_tensor_new(tn_node_of(arguments[i])) : arguments[i];
     if (!(out->inputs[i] = tn_to_pool(tn_ref(tn_node_of(own[i]))))) return false;
   }
-  if (!(out->results = tn_run_function(op, function, context, own, count))) return false;
+  if (!(out->results = tn_run_transformed(op, function, context, own, count))) return false;
   out->answer = TN_SCRATCH(tin_tensor *, 2 * out->results->count + count);
   for (int i = 0; out->answer && i < out->results->count; i++) out->answer[i] = out->results->at[i];
   return out->answer != NULL;

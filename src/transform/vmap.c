@@ -1,13 +1,16 @@
 /* vmap: run the function on placeholders for one example, then give every node that depends on one a leading axis. */
 #include "tensor/build.h"
 #include "tensor/order.h"
+#include "tinsmith/call.h"
 #include "tinsmith/transforms.h"
 #include "transform/callee.h"
+#include "transform/gradient.h"
 
 typedef struct batching {
   tin_dim size;
   int64_t start;  /* versions before this serial cannot depend on a placeholder */
   tn_map batched; /* from a node that varies to its form with the leading axis; from any other seen so far to itself */
+  tn_nodes examples; /* the placeholders */
 } batching;
 
 static bool batch_graph(batching *b, tn_node *root);
@@ -93,15 +96,148 @@ static tn_node *batch_write(const batching *b, const tn_node *after) {
   return tn_stored(base, view, batched_like(b, after->src[1]->src[1], target));
 }
 
-static tn_node *batch_call_result(batching *b, const tn_node *after) {
-  tn_node *call = after->src[1];
+/* The placeholder for one example of `batch`, whose first axis is the mapped one. */
+static tn_node *add_example(batching *b, tn_node *batch) {
+  if (!tn_to_pool(tn_ref(batch))) return NULL;
+  const tn_placement *placement = batch->placement;
+  if (placement && !(placement = tn_place(placement->devices, placement->n_devices, TN_MAX(placement->axis - 1, -1))))
+    return NULL;
+  tn_node *example = tn_version_pending(
+      tn_leaf(TIN_OP_PARAM, b->examples.count, batch->shape + 1, batch->rank - 1, batch->dtype, placement));
+  return example && tn_map_set(&b->batched, example, batch) && TN_PUSH(&b->examples, example) ? example : NULL;
+}
+
+static void free_batching(batching *b) {
+  tn_map_free(&b->batched);
+  tn_free(b->examples.at);
+}
+
+/* Calls. A user's gradient rule is written for one example, and what it saved still depends on the placeholders. So the
+ * batched call gets a rule that runs the user's and batches its answer. */
+
+typedef struct batched_rule {
+  tn_node *call; /* for one example */
+  tin_dim size;
+  int64_t start;
+  int n_examples;
+  struct {
+    tn_node *example, *batch;
+  } pairs[];
+} batched_rule;
+
+static void release_rule(void *context) {
+  batched_rule *rule = context;
+  tn_entry entry = tn_enter();
+  for (int i = 0; i < rule->n_examples; i++) {
+    tn_unref(rule->pairs[i].example);
+    tn_unref(rule->pairs[i].batch);
+  }
+  tn_unref(rule->call);
+  tn_free(rule);
+  tn_leave(entry);
+}
+
+static batched_rule *new_rule(const batching *b, tn_node *call) {
+  batched_rule *rule = tn_alloc(1, sizeof *rule + (size_t)b->examples.count * sizeof rule->pairs[0]);
+  if (!rule) return NULL;
+  *rule = (batched_rule){tn_ref(call), b->size, b->start, b->examples.count};
+  for (int i = 0; i < rule->n_examples; i++) {
+    rule->pairs[i].example = tn_ref(b->examples.at[i]);
+    rule->pairs[i].batch = tn_ref(with_axis(b, b->examples.at[i]));
+  }
+  return rule;
+}
+
+static bool gets_gradient(const tn_node *call, int slot) {
+  const tn_callee *callee = tn_callee_of(call);
+  return slot < callee->n_explicit_slots && !callee->is_output[slot] && tin_dtype_is_float(call->src[1 + slot]->dtype);
+}
+
+static tin_tuple *batch_gradients(batching *b, tn_node *call, tin_tensor *const *batched_seeds) {
+  const tn_callee *callee = tn_callee_of(call);
+  int count = callee->n_arguments, n_answers = 0;
+  tn_node **results = TN_SCRATCH(tn_node *, count), **seeds = TN_SCRATCH(tn_node *, count);
+  tn_node **gradients = TN_SCRATCH(tn_node *, count);
+  tin_tensor **answers = TN_SCRATCH(tin_tensor *, count);
+  bool *wanted = TN_SCRATCH(bool, count);
+  if (!results || !seeds || !gradients || !answers || !wanted) return NULL;
+  for (int slot = 0; slot < count; slot++) {
+    wanted[slot] = gets_gradient(call, slot);
+    if (!callee->written[slot]) continue;
+    results[slot] = tn_call_result(call, slot);
+    seeds[slot] = add_example(b, tn_node_of(*batched_seeds++));
+    if (!results[slot] || !seeds[slot]) return NULL;
+  }
+  if (!tn_call_gradients(call, results, seeds, wanted, gradients)) return NULL;
+  for (int slot = 0; slot < count; slot++) {
+    if (!wanted[slot]) continue;
+    if (!batch_graph(b, gradients[slot])) return NULL;
+    answers[n_answers++] = tn_tensor_new(with_axis(b, gradients[slot]));
+  }
+  return tin_tuple_of(answers, n_answers);
+}
+
+static tin_tuple *run_rule(void *context, tin_tensor *const *given, int n_given) {
+  (void)n_given;
+  const batched_rule *rule = context;
+  tn_entry entry = tn_enter();
+  batching b = {.size = rule->size, .start = rule->start};
+  bool ok = true;
+  for (int i = 0; ok && i < rule->n_examples; i++)
+    ok = tn_map_set(&b.batched, rule->pairs[i].example, rule->pairs[i].batch) &&
+         TN_PUSH(&b.examples, rule->pairs[i].example);
+  tin_tuple *gradients = ok ? batch_gradients(&b, rule->call, given) : NULL;
+  free_batching(&b);
+  return tn_leave_with(entry, gradients);
+}
+
+static tin_tuple *give_tuple(void *tuple, tin_tensor *const *arguments, int n_arguments) {
+  (void)arguments;
+  (void)n_arguments;
+  return tuple;
+}
+
+/* Replaces `values`, the batched values of `call`, with equal ones whose gradient follows the call's rule. */
+static bool attach_rule(const batching *b, tn_node *call, tn_node **values, int n_values) {
+  int count = tn_callee_of(call)->n_arguments, n_inputs = 0;
+  tin_tensor **inputs = TN_SCRATCH(tin_tensor *, count), **plain = TN_SCRATCH(tin_tensor *, n_values);
+  if (!inputs || !plain) return false;
+  for (int slot = 0; slot < count; slot++)
+    if (gets_gradient(call, slot)) inputs[n_inputs++] = tn_tensor_new(with_axis(b, call->src[1 + slot]));
+  for (int i = 0; i < n_values; i++) plain[i] = tn_tensor_new(values[i]);
+  tin_tuple *tuple = tin_tuple_of(plain, n_values);
+  batched_rule *rule = tuple ? new_rule(b, call) : NULL;
+  if (!rule) return false;
+
+  tin_call_options options = {.name = tn_callee_of(call)->runtime.call.name,
+                              .allow_implicit = true,
+                              .gradient = run_rule,
+                              .gradient_context = rule,
+                              .release = release_rule};
+  const tin_tuple *results = tin_call(give_tuple, tuple, inputs, n_inputs, &options);
+  for (int i = 0; results && i < n_values; i++) values[i] = tn_peek(results->at[i]);
+  return results != NULL;
+}
+
+/* A SINK of the batched values of its body. */
+static tn_node *batch_call(batching *b, tn_node *call) {
   const tn_callee *callee = tn_callee_of(call);
   if (tn_is_kernel(callee))
     return tn_fail(TIN_ERR_UNSUPPORTED, "vmap: cannot batch the custom kernel %s", callee->runtime.call.name);
-  tn_node *values = tn_instantiate(call, call->src + 1);
-  tn_node *value = values ? values->src[tn_body_position(callee, (int)after->args[0])] : NULL;
-  return batch_graph(b, value) ? with_axis(b, value) : NULL;
+  const tn_node *body = tn_instantiate(call, call->src + 1);
+  tn_node **values = body ? TN_SCRATCH(tn_node *, body->n_src) : NULL;
+  if (!values) return NULL;
+  for (int i = 0; i < body->n_src; i++)
+    if (!batch_graph(b, body->src[i]) || !(values[i] = with_axis(b, body->src[i]))) return NULL;
+  return !callee->rule || attach_rule(b, call, values, body->n_src) ? tn_sink(values, body->n_src) : NULL;
 }
+
+static tn_node *batch_call_result(const batching *b, const tn_node *after) {
+  const tn_node *call = after->src[1], *values = tn_map_get(&b->batched, call);
+  return values->src[tn_body_position(tn_callee_of(call), (int)after->args[0])];
+}
+
+/* The walk. */
 
 static tn_node *batch_node(batching *b, tn_node *node) {
   const tn_version *version = tn_version_of(node);
@@ -111,8 +247,8 @@ static tn_node *batch_node(batching *b, tn_node *node) {
     return batched;
   }
   switch (node->op) {
-  case TIN_OP_STORE:
-  case TIN_OP_CALL: return tn_sink(&node, 1); /* only a mark: the AFTER does the work */
+  case TIN_OP_STORE: return tn_sink(&node, 1); /* only a mark: the AFTER does the work */
+  case TIN_OP_CALL: return batch_call(b, node);
   case TIN_OP_AFTER: return node->src[1]->op == TIN_OP_CALL ? batch_call_result(b, node) : batch_write(b, node);
   case TIN_OP_EXPAND: return batched_like(b, node->src[0], node);
   case TIN_OP_STRIDED: return batch_strided(b, node, with_axis(b, node->src[0]));
@@ -155,19 +291,13 @@ static tin_tensor *example_of(batching *b, tin_tensor *x, int64_t axis, int posi
   int64_t order[TIN_MAX_RANK] = {tn_axis_of(x, axis)};
   for (int other = 0, next = 1; other < x->rank; other++)
     if (other != order[0]) order[next++] = other;
-  tn_node *batch = tn_to_pool(tn_ref(tn_node_of(tin_permute(x, order, x->rank))));
+  tn_node *batch = tn_node_of(tin_permute(x, order, x->rank));
   if (!batch) return NULL;
   if (b->size != TIN_NONE && b->size != batch->shape[0])
     return tn_fail(TIN_ERR_VALUE, "vmap: the mapped axes have different sizes, %s",
                    tn_shape_text(TIN_DIMS(b->size, batch->shape[0])).text);
   b->size = batch->shape[0];
-
-  const tn_placement *placement = batch->placement;
-  if (placement && !(placement = tn_place(placement->devices, placement->n_devices, TN_MAX(placement->axis - 1, -1))))
-    return NULL;
-  tn_node *example =
-      tn_version_pending(tn_leaf(TIN_OP_PARAM, position, batch->shape + 1, x->rank - 1, x->dtype, placement));
-  return example && tn_map_set(&b->batched, example, batch) ? tn_tensor_over(example) : NULL;
+  return tn_tensor_over(add_example(b, batch));
 }
 
 static bool check_writes(batching *b) {
@@ -191,7 +321,7 @@ static tin_tuple *vmap(batching *b, tin_function function, void *context, tin_te
     if (!(examples[i] = axes[i] == TIN_NONE ? arguments[i] : example_of(b, arguments[i], axes[i], i))) return NULL;
   if (examples && b->size == TIN_NONE) return tn_fail(TIN_ERR_VALUE, "vmap: no argument has an axis to map over");
 
-  const tin_tuple *results = examples ? tn_run_function("vmap", function, context, examples, count) : NULL;
+  const tin_tuple *results = examples ? tn_run_transformed("vmap", function, context, examples, count) : NULL;
   tin_tensor **stacked = results && check_writes(b) ? TN_SCRATCH(tin_tensor *, results->count) : NULL;
   if (!stacked) return NULL;
   for (int i = 0; i < results->count; i++) {
@@ -207,6 +337,6 @@ tin_tuple *tin_vmap(tin_function function, void *context, tin_tensor *const *arg
   tin_scope scope = tin_scope_begin();
   batching b = {.size = TIN_NONE, .start = tn_next_serial()};
   tin_tuple *results = vmap(&b, function, context, arguments, axes, n_arguments);
-  tn_map_free(&b.batched);
+  free_batching(&b);
   return tn_leave_with(entry, tin_scope_return(scope, results));
 }

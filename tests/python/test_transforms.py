@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from tinsmith import Tensor, TinyJit, _core, function, grad, jvp, value_and_grad, vmap
+from tinsmith import Function, Tensor, TinyJit, _core, function, grad, jvp, value_and_grad, vmap
 
 
 def numbers(*shape, seed=0):
@@ -93,3 +93,48 @@ def test_misuse_is_refused():
         jvp(Tensor.exp, (Tensor.ones(2),), (Tensor.ones(3),))
     with pytest.raises(NotImplementedError, match="outside tensor"):
         vmap(total.assign)(Tensor.ones(3, 2))
+
+
+class Skewed(Function):
+    """Its gradients are not those of its forward graph, so a result shows which was used."""
+
+    def forward(self, x, scale):
+        self.save_for_backward(x, x.exp() * scale)
+        return (x * scale).round(), x + 1
+
+    def backward(self, first, second):
+        x, inner = self.saved_tensors
+        return first * inner + 3 * second, first * x
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, function, function(checkpoint=True)])
+def test_a_gradient_rule_survives_vmap(wrap):
+    @wrap
+    def one(x, scale):
+        first, second = Skewed.apply(x.sin(), scale)
+        return first * second
+
+    def looped(xs, scale):
+        return Tensor.stack(*[Tensor.stack(*[one(x, scale) for x in row]) for row in xs])
+
+    def derivatives(mapped):
+        def loss(xs, scale):
+            return mapped(xs, scale).square().sum()
+
+        xs, scale = Tensor(numbers(2, 3, 4)), Tensor(numbers(4, seed=1) * 5)
+        second_order = grad(lambda xs: grad(loss)(xs, scale).square().sum())(xs)
+        return [mapped(xs, scale), *grad(loss, argnums=(0, 1))(xs, scale), second_order]
+
+    nested = vmap(vmap(one, in_axes=(0, None)), in_axes=(0, None))
+    for ours, expected in zip(derivatives(nested), derivatives(looped), strict=True):
+        assert_allclose(ours.numpy(), expected.numpy(), atol=1e-9)
+
+
+def test_a_transform_sees_through_realize_and_the_jit():
+    square, x = TinyJit(lambda x: x * x), Tensor([1.0, 2.0])
+    for _ in range(3):
+        square(x)
+    assert grad(lambda x: (square(x).realize() * x).sum())(x).tolist() == [3, 12]
+    assert jvp(square, (x,), (x,))[1].tolist() == [2, 8]
+    assert vmap(square)(x.reshape(1, 2)).tolist() == [[1, 4]]
+    assert square(x).tolist() == [1, 4] and square.replays == 2
