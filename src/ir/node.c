@@ -113,6 +113,7 @@ static void attach_edges(tn_node *node, const tn_node_spec *spec, tn_node *const
   for (int i = 0; i < node->n_edges; i++) {
     edges[i] = tn_ref(i < spec->n_src ? spec->src[i] : dims[i - spec->n_src]);
     node->symbolic |= edges[i]->symbolic || i >= spec->n_src;
+    node->buffers |= edges[i]->buffers;
   }
 }
 

@@ -74,6 +74,7 @@ struct tn_node {
   uint64_t serial;    /* counts up as nodes are made; it orders nodes of equal structure */
   const char *origin; /* for profiles: where the user first made it, or NULL */
   bool symbolic;      /* a VARIABLE or SCALAR is among the nodes that it reaches */
+  uint64_t buffers;   /* a filter of the BUFFERs that it reaches: the union of the bits that their makers gave them */
 
   /* Scratch for tn_toposort. */
   int position; /* in the order that the latest walk gave */

@@ -21,6 +21,7 @@ typedef struct survey {
   tn_order order;
   uint8_t *marks;
   int64_t oldest; /* the lowest serial that is overwritten */
+  uint64_t bits;  /* of all that are */
   bool has_kept, has_weights;
   tn_nodes sources;
 } survey;
@@ -63,9 +64,23 @@ static bool is_reader(const tn_storage *storage) {
   return storage->is_gradient ? storage->is_awaited : tn_version_of(storage->node)->written;
 }
 
+/* A step of training also carries out the writes to counts that nothing reads, such as that of batches, lest they pile
+ * up. Other writes may be half of an update that is still being built. */
+static bool is_own_count(const tn_node *node) {
+  const tn_version *version = tn_version_of(node);
+  return version->written && tin_dtype_is_int(node->dtype) && tn_is_own_since(version, 0);
+}
+
+/* A quick test, which spares a write the walk over most lazy tensors that have nothing to do with it. */
+static bool may_be_concerned(const survey *around, const tn_storage *storage) {
+  return storage->node->buffers & around->bits || storage->is_gradient ||
+         (around->has_weights && is_own_count(storage->node));
+}
+
 static bool walk_lazy_storages(survey *around, int64_t before) {
   for (tn_storage *storage = tn_lazy_storages(); tn_is_listed_since(storage, around->oldest);
        storage = storage->older) {
+    if (!may_be_concerned(around, storage)) continue;
     const tn_version *version = tn_version_of(storage->node);
     if (tn_is_computed(version) || version->role & TN_ROLE_STORED) continue;
     if (version->serial < around->oldest || version->serial >= before) continue;
@@ -86,13 +101,6 @@ static void mark_ends(survey *around) {
       around->marks[i] = version ? REACHES_LOST : REACHES_UNKNOWN;
   }
   spread_up(around, UINT8_MAX);
-}
-
-/* A step of training also carries out the writes to counts that nothing reads, such as that of batches, lest they pile
- * up. Other writes may be half of an update that is still being built. */
-static bool is_own_count(const tn_node *node) {
-  const tn_version *version = tn_version_of(node);
-  return version->written && tin_dtype_is_int(node->dtype) && tn_is_own_since(version, 0);
 }
 
 static bool choose_readers_to_run(survey *around, bool may_copy, tn_readers *readers) {
@@ -155,6 +163,7 @@ bool tn_find_readers(const tn_nodes *overwritten, int64_t before, bool may_copy,
   for (int i = 0; i < overwritten->count; i++) {
     const tn_version *version = tn_version_of(overwritten->at[i]);
     around.oldest = TN_MIN(around.oldest, version->serial);
+    around.bits |= tn_version_bit(version);
     around.has_kept |= version->kept;
     around.has_weights |= version->differentiated;
   }

@@ -95,6 +95,7 @@ tn_node *tn_version_blank(const tin_dim *shape, int rank, tin_dtype dtype, const
                                                .placement = placement,
                                                .payload = &version->object});
   version->node = node;
+  if (node && placement) node->buffers = tn_version_bit(version);
   tn_unref(version);
   return node;
 }
@@ -105,6 +106,7 @@ tn_node *tn_version_pending(tn_node *expression) {
   if (!node) return NULL;
   tn_version *version = tn_version_of(node);
   version->expression = tn_ref(expression);
+  node->buffers |= expression->buffers;
   version->constant = expression->op == TIN_OP_CONST;
   if (version->constant) version->value = tn_const_value(expression);
   return node;

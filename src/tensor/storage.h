@@ -98,6 +98,10 @@ static inline tn_version *tn_version_of(const tn_node *node) {
 static inline bool tn_is_computed(const tn_version *version) { return version->buffers[0] != NULL; }
 static inline bool tn_is_pending(const tn_version *version) { return !tn_is_computed(version) && version->expression; }
 static inline bool tn_is_lost(const tn_version *version) { return !tn_is_computed(version) && !version->expression; }
+/* If it has a device, this bit is in the `buffers` of every node that reads it, directly or through other versions. */
+static inline uint64_t tn_version_bit(const tn_version *version) {
+  return (uint64_t)1 << tn_mix(0, (uint64_t)version->serial) % 64;
+}
 
 /* The BUFFER node of a new version that has neither values nor an expression yet. */
 tn_node *tn_version_blank(const tin_dim *shape, int rank, tin_dtype dtype, const tn_placement *placement);

@@ -103,15 +103,21 @@ static void transforms_compose(void **state) {
   assert_values(tin_tuple_get(results, 1), 6, 120);
 }
 
+static tin_tuple *cube_with_odd_rule(void *context, tin_tensor *const *x, int count) {
+  return tin_call(cube, NULL, x, count, &(tin_call_options){.gradient = odd_rule});
+}
+
 static tin_status everything_once(void) {
   tin_scope scope = tin_scope_begin();
   tin_tensor *x = VECTOR(1, 2), *counter = VECTOR(0);
   tin_tensor *y = call(count_and_add, counter, x, (tin_call_options){"step", true, true, true});
   tin_tensor *change = tin_tuple_get(tin_jvp(slopes_of_cube, NULL, &y, &x, 1), 1);
+  tin_tensor *mapped = tin_tuple_get(tin_vmap(cube_with_odd_rule, NULL, &x, TIN_INTS(0)), 0);
+  change = tin_add(change, gradient_for(mapped, x));
   float values[2];
   tin_status status = tin_read(tin_add(change, gradient_for(y, x)), values, sizeof values);
   tin_scope_end(scope);
-  if (status == TIN_OK) assert_true(values[0] == 13 && values[1] == 37);
+  if (status == TIN_OK) assert_true(values[0] == 14 && values[1] == 45);
   return status;
 }
 

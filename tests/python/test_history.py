@@ -170,3 +170,11 @@ def test_a_jit_that_never_replays_stays_right_and_warns_once(capfd):
     with Context(INTERPRET=1):
         assert all(scale(x, factor).tolist() == [factor, 2 * factor] for factor in range(120))
     assert capfd.readouterr().err.count("never replays") == 1
+
+
+def test_each_of_many_writes_finds_its_own_reader():
+    stored = [Tensor([float(i)]).realize() for i in range(200)]
+    lazy = [(each + 1) * 2 for each in stored]
+    for each in stored:
+        each.assign(-1.0).realize()
+    assert [each.item() for each in lazy] == list(range(2, 402, 2))
