@@ -1,11 +1,11 @@
 /* Data-parallel training on Fashion-MNIST: `mpirun -n 2 train_parallel` prints the losses that one process prints.
  *
- * Usage: train_parallel [FOLDER [STEPS]], where FOLDER holds the data set's gzipped files. */
+ * Usage: train_parallel [FOLDER [STEPS [BATCH]]], where FOLDER holds the data set's gzipped files. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <tinsmith.h>
 
-enum { BATCH = 120, CLASSES = 10, FIRST = 16, SECOND = 32 };
+enum { CLASSES = 10, FIRST = 16, SECOND = 32 };
 
 typedef struct model {
   tin_tensor *filter[2], *shift[2], *weight, *bias;
@@ -35,14 +35,16 @@ static tin_tuple *train_step(void *context, tin_tensor *const *batch, int count)
   return tin_tuple_of(TIN_TENSORS(tin_all_reduce(loss, TIN_COLLECT_MEAN)));
 }
 
-static tin_status train(model *m, tin_tensor *images, tin_tensor *labels, long steps) {
+static tin_status train(model *m, tin_tensor *images, tin_tensor *labels, long steps, long batch) {
+  if (batch < 1 || batch > tin_size(images, 0))
+    return tin_fail(TIN_ERR_VALUE, "a batch of %ld is empty, or larger than the data set", batch);
   tin_jit *jit = tin_jit_new(train_step, m);
-  int64_t share = BATCH / tin_world_size(), n_batches = tin_size(images, 0) / BATCH;
+  int64_t share = batch / tin_world_size(), n_batches = tin_size(images, 0) / batch;
   tin_dim where = tin_variable("start", 0, tin_size(images, 0) - share);
   tin_status status = tin_optim_distribute(m->optimizer);
   for (long i = 0; i < steps && status == TIN_OK; i++) {
     tin_scope step = tin_scope_begin();
-    tin_dim start = tin_bind(where, i % n_batches * BATCH + tin_world_rank() * share);
+    tin_dim start = tin_bind(where, i % n_batches * batch + tin_world_rank() * share);
     tin_tuple *results =
         tin_jit_call(jit, TIN_TENSORS(tin_narrow(images, 0, start, share), tin_narrow(labels, 0, start, share)));
     double loss;
@@ -61,14 +63,14 @@ static tin_tensor *load(const char *folder, const char *name) {
 
 int main(int argc, char **argv) {
   const char *folder = argc > 1 ? argv[1] : "/usr/share/datasets/fashion-mnist";
+  long steps = argc > 2 ? strtol(argv[2], NULL, 10) : 200, batch = argc > 3 ? strtol(argv[3], NULL, 10) : 120;
   tin_scope run = tin_scope_begin();
   bool joined = tin_distributed_init() == TIN_OK;
   tin_manual_seed(
       tin_world_rank()); /* each rank has its own random numbers, and training starts from rank 0's weights */
   model m = new_model();
   tin_tensor *images = load(folder, "train-images-idx3"), *labels = load(folder, "train-labels-idx1");
-  bool done = joined && m.optimizer && images && labels &&
-              train(&m, images, labels, argc > 2 ? strtol(argv[2], NULL, 10) : 200) == TIN_OK;
+  bool done = joined && m.optimizer && images && labels && train(&m, images, labels, steps, batch) == TIN_OK;
   if (!done) fprintf(stderr, "train_parallel: %s\n", tin_error_message());
   tin_scope_end(run);
   return done ? 0 : 1;

@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _core
 from .context import Context
+from .engine.jit import map_leaves, result_form, with_stand_ins
 from .tensor import Tensor
 from .uop import Variable
 
@@ -22,19 +23,29 @@ def export(
     cpu: str | None = None,
     threads: int = 0,
 ) -> None:
-    """Writes `function`, which returns a tensor or a sequence of them, as NAME.c, NAME.h and NAME.weights.
+    """Writes `function` as NAME.c, NAME.h and NAME.weights. The tensors in what it returns are the outputs, in order.
 
     The examples give the shapes and dtypes; bound variables among them or in their shapes become parameters. The
     function runs two or three times, and the tensors that it reaches by closure are saved as they are after that.
     `cpu` is "avx512", "avx2", "neon" or "portable"; it and `threads` default to this machine's.
     """
 
-    def run(*arguments: Tensor) -> list[Tensor]:
-        results = function(*arguments)
-        return [results] if isinstance(results, Tensor) else list(results)
+    inputs: list[Any] = []
 
+    def add_input(example: Any) -> None:
+        if not isinstance(example, _core.Handle):
+            raise TypeError(f"export: an example must be a tensor or a bound variable, not {type(example).__name__}")
+        inputs.append(example)
+
+    def run(*given: Tensor) -> list[Tensor]:
+        stand_ins = iter(given)
+        outputs: list[Tensor] = []
+        result_form(function(*[with_stand_ins(example, stand_ins) for example in examples]), outputs, (type(None),))
+        return outputs
+
+    map_leaves(examples, add_input)
     os.makedirs(folder, exist_ok=True)
-    _core.export(run, examples, folder, name, cpu, threads)
+    _core.export(run, inputs, folder, name, cpu, threads)
 
 
 def axis_size(text: str) -> tuple[str, Any]:
@@ -47,13 +58,13 @@ def axis_size(text: str) -> tuple[str, Any]:
 
 def export_onnx(path: str, axes: dict[str, Any], **options: Any) -> None:
     """`axes` gives each dynamic axis a size, which may be a bound variable."""
-    from .nn.onnx import OnnxRunner
+    from .nn.onnx.runner import OnnxRunner, axis_name
     from .nn.onnx.values import dtype_of
 
     runner, examples, dynamic = OnnxRunner(path), [], set()
     for name, spec in runner.graph_inputs.items():
         declared = spec.type.tensor_type
-        sizes = [dim.dim_value or dim.dim_param or f"{name}.{i}" for i, dim in enumerate(declared.shape.dim)]
+        sizes = [max(dim.dim_value, 0) or axis_name(dim) or f"{name}.{i}" for i, dim in enumerate(declared.shape.dim)]
         dynamic |= {size for size in sizes if isinstance(size, str)}
         shape = [axes.get(size, 1) if isinstance(size, str) else size for size in sizes]
         examples.append(Tensor.zeros(shape, dtype=dtype_of(declared.elem_type)))
@@ -62,7 +73,7 @@ def export_onnx(path: str, axes: dict[str, Any], **options: Any) -> None:
     for name in sorted(dynamic - axes.keys()):
         print(f"The axis {name} is fixed at 1. For other sizes, pass --axis {name}=LEAST:MOST.")
 
-    export(lambda *inputs: runner(dict(zip(runner.graph_inputs, inputs))).values(), *examples, **options)
+    export(lambda *inputs: runner(dict(zip(runner.graph_inputs, inputs))), *examples, **options)
     print(f"Inputs: {', '.join(runner.graph_inputs)}. Outputs: {', '.join(runner.graph_outputs)}.")
 
 

@@ -147,6 +147,34 @@ tin_status tn_archive_add(tin_archive *archive, tn_archive_entry *entry) {
   return TIN_OK;
 }
 
+static int by_place(const void *left, const void *right) {
+  const tn_archive_entry *a = left, *b = right;
+  if (a->offset != b->offset) return a->offset < b->offset ? -1 : 1;
+  return (a->bytes > b->bytes) - (a->bytes < b->bytes);
+}
+
+tin_status tn_archive_check_places(const tin_archive *archive, int first, const tn_file *file, uint64_t start,
+                                   bool may_have_gaps) {
+  int count = archive->entries.count - first;
+  tn_archive_entry *sorted = TN_NEW(tn_archive_entry, count);
+  if (!sorted) return TIN_ERR_MEMORY;
+  for (int i = 0; i < count; i++) sorted[i] = archive->entries.at[first + i];
+  qsort(sorted, (size_t)count, sizeof *sorted, by_place);
+
+  tin_status status = TIN_OK;
+  uint64_t end = start;
+  for (int i = 0; i < count && status == TIN_OK; i++) {
+    if (sorted[i].offset < end || (sorted[i].offset > end && !may_have_gaps))
+      status = tn_file_refuse(file, "tensor '%s' %s", sorted[i].name,
+                              sorted[i].offset < end ? "overlaps another" : "has unused bytes before it");
+    end = sorted[i].offset + sorted[i].bytes;
+  }
+  tn_free(sorted);
+  if (status == TIN_OK && end != file->size && !may_have_gaps)
+    status = tn_file_refuse(file, "%llu bytes follow the last tensor", (unsigned long long)(file->size - end));
+  return status;
+}
+
 static bool starts_with(const tn_file *file, const char *text) {
   return file->size >= strlen(text) && memcmp(file->data, text, strlen(text)) == 0;
 }

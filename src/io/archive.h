@@ -57,6 +57,9 @@ struct tin_archive {
 
 /* Checks the name and the shape of `entry`, sets its `bytes` and adds a copy. The parser checks where it lies. */
 tin_status tn_archive_add(tin_archive *archive, tn_archive_entry *entry);
+/* Checks that the entries from number `first` on do not overlap, and that they cover the file from `start`. */
+tin_status tn_archive_check_places(const tin_archive *archive, int first, const tn_file *file, uint64_t start,
+                                   bool may_have_gaps);
 /* The entry called `name`, or NULL. */
 const tn_archive_entry *tn_archive_find(const tin_archive *archive, const char *name);
 

@@ -146,7 +146,7 @@ static void read_tensors(reader *r, uint64_t count, tin_archive *archive) {
   }
 }
 
-/* Checks that the tensors lie inside the file, and makes their offsets count from its start. */
+/* Checks that the tensors lie apart inside the file, and makes their offsets count from its start. */
 static tin_status place_tensors(tin_archive *archive, const tn_file *file, uint64_t header_end) {
   const json_t *given = json_object_get(archive->metadata, "general.alignment");
   uint64_t alignment = given ? (uint64_t)json_integer_value(given) : 32;
@@ -163,7 +163,7 @@ static tin_status place_tensors(tin_archive *archive, const tn_file *file, uint6
                             file->size);
     entry->offset += start;
   }
-  return TIN_OK;
+  return tn_archive_check_places(archive, 0, file, start, true);
 }
 
 tin_status tn_gguf_parse(tin_archive *archive, tn_file *file) {

@@ -1,6 +1,5 @@
 /* The safetensors parser. A file is a 64-bit length, a JSON header of that length, and data that the tensors cover
  * exactly. A sharded model is several such files and a JSON index that says which holds each tensor. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "io/archive.h"
@@ -66,34 +65,6 @@ static tin_status add_metadata(tin_archive *archive, const tn_file *file, json_t
   return json_object_update(archive->metadata, metadata) == 0 ? TIN_OK : tn_json_no_memory();
 }
 
-static int by_place(const void *left, const void *right) {
-  const tn_archive_entry *a = left, *b = right;
-  if (a->offset != b->offset) return a->offset < b->offset ? -1 : 1;
-  return (a->bytes > b->bytes) - (a->bytes < b->bytes);
-}
-
-/* Checks that the entries from number `first` on cover the file from `start`, with no gap and no overlap. */
-static tin_status check_cover(const tin_archive *archive, int first, const tn_file *file, uint64_t start) {
-  int count = archive->entries.count - first;
-  tn_archive_entry *sorted = TN_NEW(tn_archive_entry, count);
-  if (!sorted) return TIN_ERR_MEMORY;
-  for (int i = 0; i < count; i++) sorted[i] = archive->entries.at[first + i];
-  qsort(sorted, (size_t)count, sizeof *sorted, by_place);
-
-  tin_status status = TIN_OK;
-  uint64_t end = start;
-  for (int i = 0; i < count && status == TIN_OK; i++) {
-    if (sorted[i].offset != end)
-      status = tn_file_refuse(file, "tensor '%s' %s", sorted[i].name,
-                              sorted[i].offset < end ? "overlaps another" : "has unused bytes before it");
-    end += sorted[i].bytes;
-  }
-  tn_free(sorted);
-  if (status == TIN_OK && end != file->size)
-    status = tn_file_refuse(file, "%llu bytes follow the last tensor", (unsigned long long)(file->size - end));
-  return status;
-}
-
 tin_status tn_safetensors_parse(tin_archive *archive, tn_file *file) {
   uint64_t length;
   if (file->size < sizeof length) return tn_file_refuse(file, "the file has only %zu bytes", file->size);
@@ -112,7 +83,7 @@ tin_status tn_safetensors_parse(tin_archive *archive, tn_file *file) {
     if (status != TIN_OK) break;
   }
   json_decref(header);
-  return status == TIN_OK ? check_cover(archive, first, file, start) : status;
+  return status == TIN_OK ? tn_archive_check_places(archive, first, file, start, false) : status;
 }
 
 /* Parses the file called `shard` that lies beside `index`. */

@@ -19,10 +19,11 @@ def run(*command, **settings):
 
 @pytest.mark.skipif(not DATA.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_a_convnet_trains_with_the_losses_of_the_cpu(built):
-    cpu, cherry = (run(built("train_parallel"), DATA, 21, DEV=device) for device in ("CPU", "CHERRY"))
+    steps, batch = 21, 16
+    cpu, cherry = (run(built("train_parallel"), DATA, steps, batch, DEV=device) for device in ("CPU", "CHERRY"))
     expected, actual = ([float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)] for result in (cpu, cherry))
     assert len(expected) == 5
-    np.testing.assert_allclose(actual, expected, atol=2e-3)
+    np.testing.assert_allclose(actual, expected, atol=5e-4)
     assert "the host does it" not in cherry.stderr
 
 

@@ -16,6 +16,7 @@ from PIL import Image
 from torch.nn import functional
 
 from tinsmith import nn
+from tinsmith.export import export
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -35,6 +36,30 @@ def resnet18_in_pytorch(weights, x):
     return functional.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
 
 
+CLASSIFY = """
+#include <stdio.h>
+#include "model.h"
+
+static _Alignas(64) char weights[model_weights_bytes], workspace[model_workspace_bytes];
+static float image[3 * 224 * 224], scores[1000];
+
+int main(void) {
+  size_t bytes = fread(weights, 1, sizeof weights, fopen("model.weights", "rb"));
+  if (!fread(image, sizeof image, 1, stdin) || model_run(weights, bytes, workspace, image, scores)) return 1;
+  return !fwrite(scores, sizeof scores, 1, stdout);
+}
+"""
+
+
+def scores_when_exported(model, image, folder):
+    """From a program that `cc` builds in a folder of its own, and that runs with no environment."""
+    export(model, image, folder=folder)
+    (folder / "main.c").write_text(CLASSIFY)
+    subprocess.run(["cc", "-O2", "-march=native", "main.c", "model.c", "-lm"], cwd=folder, check=True)
+    scores = subprocess.check_output(["./a.out"], cwd=folder, env={}, input=image.numpy().tobytes())
+    return np.frombuffer(scores, np.float32).reshape(1, 1000)
+
+
 @pytest.mark.parametrize("published", [False, True])
 def test_the_classifier_matches_pytorch(published, tmp_path):
     example = runpy.run_path(str(EXAMPLES / "classify_image.py"))
@@ -52,6 +77,8 @@ def test_the_classifier_matches_pytorch(published, tmp_path):
     image = example["read_image"](tmp_path / "image.png")
     expected = resnet18_in_pytorch(safetensors.torch.load_file(path), torch.tensor(image.numpy()))
     assert_allclose(model(image).numpy(), expected, atol=1e-4)
+    if published:
+        assert_allclose(scores_when_exported(model, image, tmp_path / "alone"), expected, atol=1e-4)
 
 
 def test_the_demo_names_a_bad_data_file(built, tmp_path):

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import subprocess
 import sys
 
@@ -131,3 +132,48 @@ def test_an_onnx_file_in_one_command(tmp_path):
     x, y = normal(4, 3), np.zeros((4, 3), np.float32)
     assert Built(tmp_path / "out")(4, x, y) == OK
     np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
+
+
+def test_results_that_are_constant_empty_or_arguments(tmp_path):
+    weight = Tensor(normal(3, 4))
+
+    def function(inputs, unused):
+        x = inputs["x"]
+        halves = x.half() @ x.cast("bfloat16").half().T
+        return {"x": x, "rest": [x, x.T, x[:0], x > 0, weight[1:], Tensor.ones(2), Tensor.arange(3), halves]}
+
+    x = normal(4, 3)
+    export(function, {"x": Tensor.zeros(4, 3)}, Tensor.zeros(2), folder=tmp_path)
+    results = function({"x": Tensor(x)}, None)
+    wanted = [result.numpy() for result in (results["x"], *results["rest"])]
+    outputs = [np.full_like(result, 7) for result in wanted]
+    assert Built(tmp_path)(x, normal(2), *outputs) == OK
+    for output, result in zip(outputs, wanted):
+        np.testing.assert_allclose(output, result, rtol=1e-3)
+
+
+def test_a_cache_is_written_at_a_symbolic_position(tmp_path):
+    cache = Tensor.zeros(8, 4).contiguous()
+
+    def step(row, position):
+        cache[position : position + 1].assign(row)
+        return cache[: position + 1].sum(0)
+
+    export(step, Tensor.zeros(1, 4), Variable("position", 0, 7).bind(2), folder=tmp_path)
+    model, rows, total = Built(tmp_path), normal(8, 4), np.zeros(4, np.float32)
+    for position in range(8):
+        assert model(position, rows[position], total) == OK
+        np.testing.assert_allclose(total, rows[: position + 1].sum(0), atol=1e-5)
+
+
+def test_an_example_that_is_no_tensor_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="not ndarray"):
+        export(lambda x: Tensor(x) + 1, normal(3), folder=tmp_path)
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang", "clang-19"])
+def test_wide_vectors_build_for_a_narrow_cpu_with_no_warning(tmp_path, compiler):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    export(lambda x: (x @ x).softmax(), Tensor.zeros(20, 20), folder=tmp_path, cpu="avx512")
+    subprocess.run([compiler, "-Wall", "-Wextra", "-Werror", "-c", "model.c"], cwd=tmp_path, check=True)

@@ -108,8 +108,8 @@ def gguf_bytes(tensors=0, keys=0, rest=b"", version=3):
     return b"GGUF" + struct.pack("<IQQ", version, tensors, keys) + rest
 
 
-def gguf_tensor(sizes, kind, offset=0):
-    return struct.pack(f"<QcI{len(sizes)}QIQ", 1, b"w", len(sizes), *sizes, kind, offset)
+def gguf_tensor(sizes, kind, offset=0, name=b"w"):
+    return struct.pack(f"<QcI{len(sizes)}QIQ", 1, name, len(sizes), *sizes, kind, offset)
 
 
 BAD_FILES = {
@@ -137,6 +137,7 @@ BAD_FILES = {
     "blocks of 32": gguf_bytes(1, rest=gguf_tensor([33], 8)),
     "not aligned": gguf_bytes(1, rest=gguf_tensor([1], 0, 4) + bytes(64)),
     "comes twice": gguf_bytes(2, rest=gguf_tensor([1], 0) * 2),
+    "'v' overlaps": gguf_bytes(2, rest=gguf_tensor([9], 0) + gguf_tensor([1], 0, 32, b"v") + bytes(96)),
     "not UTF-8": gguf_bytes(keys=1, rest=struct.pack("<QcIB", 1, b"\xff", 0, 0)),
 }
 

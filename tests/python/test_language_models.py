@@ -1,5 +1,6 @@
 """tinsmith.llm and the GPT-2 example against `transformers`, on small random models and, online, published ones."""
 
+import json
 import runpy
 import struct
 import subprocess
@@ -17,7 +18,8 @@ from numpy.testing import assert_allclose
 
 from tinsmith import Tensor
 from tinsmith.llm import generation, text
-from tinsmith.llm.loading import load_model, locate
+from tinsmith.llm.loading import from_gguf, load_model, locate
+from tinsmith.nn.state import load_archive
 
 ROOT = Path(__file__).parents[2]
 write_gguf = runpy.run_path(str(ROOT / "tools/write_gguf.py"))["write_gguf"]
@@ -68,6 +70,45 @@ def test_greedy_tokens_from_a_sharded_folder(kind, tmp_path, monkeypatch):
     model, prompt = small_model(kind, SETTINGS[kind]), list(range(5, 19))
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     assert our_tokens(tmp_path, prompt, 12) == their_tokens(model, prompt, 12)
+
+
+def test_all_of_a_context_that_is_not_whole_chunks_is_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(generation, "CHUNK", 24)
+    model, prompt = small_model("llama", LLAMA), list(range(5, 60))
+    model.save_pretrained(tmp_path)
+    assert our_tokens(tmp_path, prompt, 99) == their_tokens(model, prompt, 9)
+
+
+def test_folders_that_would_give_nonsense_are_refused(tmp_path):
+    model = small_model("llama", LLAMA)
+    model.model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no lm_head"):
+        load_model(tmp_path)
+    with pytest.raises(ValueError, match="name the folder"):
+        load_model(tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | {"quantization_config": {"fmt": "e4m3"}}))
+    with pytest.raises(ValueError, match="quantization_config"):
+        load_model(tmp_path)
+
+
+def test_a_saved_tokenizer_neither_cuts_nor_pads_the_prompt(tmp_path):
+    tokenizer = small_tokenizer().backend_tokenizer
+    whole = tokenizer.encode(TEXT).ids
+    tokenizer.enable_truncation(3)
+    tokenizer.enable_padding(length=99)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert text.from_folder(tmp_path).encode(TEXT) == whole
+    (tmp_path / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ValueError, match="tokenizer.json"):
+        text.from_folder(tmp_path)
+
+
+@pytest.mark.parametrize("key", ["llama.rope.scaling.factor", "llama.rope.scale_linear"])
+def test_a_gguf_rotary_factor_with_no_type_is_linear(key, tmp_path):
+    write_gguf(tmp_path / "model.gguf", small_model("llama", LLAMA), "F32", small_tokenizer(), "gpt-2")
+    plain, metadata = load_model(tmp_path / "model.gguf")
+    scaled = from_gguf(load_archive(tmp_path / "model.gguf"), metadata | {key: 4.0})
+    assert_allclose(scaled.config.frequencies, np.array(plain.config.frequencies) / 4)
 
 
 @pytest.mark.parametrize("kind", ["F32", "Q8_0"])

@@ -115,3 +115,46 @@ def test_a_damaged_file_is_refused(damaged):
 def test_inputs_that_do_not_fit_are_refused(inputs):
     with pytest.raises(ValueError, match="input"):
         OnnxRunner(ATTENTION)(inputs)
+
+
+CONSTANTS = """<int64[1] zero = {0}, int64[1] two = {2}, int64[1] three = {3}, int64[1] last = {-1},
+    int64[1] back = {-3}, int64[1] far = {9223372036854775807}, int64[1] before = {-9223372036854775807},
+    int64[2] pairs = {-1, 2}, int64[2] sides = {6, 8}, int64[8] widths = {1, 1, 2, 0, 0, 0, 0, 0},
+    float[4] scales = {1, 1, 2, 2}>"""
+SHAPE_ARITHMETIC = {
+    "pad": "a = Reshape(widths, pairs)  b = Slice(a, last, before, zero, last)  c = Transpose(b)  d = Reshape(c, last)"
+    "  y = Pad(x, d)",
+    "product": "a = Shape(x)  b = ReduceProd(a)  y = Reshape(x, b)",
+    "split": "a = Shape(x)  b, c, d, e = Split(a)  f = Concat<axis = 0>(b, e, last)  y = Reshape(x, f)",
+    "remainder": "a = Shape<start = 3>(x)  b = Mod(a, three)  c = Max(b, zero)  y = Slice(x, c, far, last)",
+    "first": "y = Slice(x, zero, three, zero)",
+    "final": "y = Slice(x, back, far, zero)",
+    "scaled": 'y = Resize(x, "", scales)',
+    "sized": 'a = Shape<end = 2>(x)  b = Concat<axis = 0>(a, sides)  y = Resize<mode = "linear">(x, "", "", b)',
+}
+
+
+@pytest.mark.parametrize("name", SHAPE_ARITHMETIC)
+def test_what_exporters_write_is_captured_with_a_symbolic_batch(name):
+    graph = model(f"g (float[batch, 2, 4, 4] x) => (float[] y) {CONSTANTS} {{ {SHAPE_ARITHMETIC[name]} }}")
+    data = np.random.default_rng(0).normal(size=(5, 2, 4, 4)).astype(np.float32)
+    runner, stored = OnnxRunner(graph), Tensor(data)
+    replayed = TinyJit(lambda x: runner({"x": x})["y"])
+    for batch in (4, 2, 5, 1):
+        (expected,) = ReferenceEvaluator(graph).run(None, {"x": data[:batch]})
+        y = replayed(stored[: Variable("batch", 1, 5).bind(batch)])
+        assert tuple(getattr(size, "val", size) for size in y.shape) == expected.shape
+        assert_allclose(y.shrink([(0, size) for size in expected.shape]).numpy(), expected, atol=1e-6)
+    assert replayed.replays == 2
+
+
+def test_axes_with_a_placeholder_for_a_name_may_differ():
+    graph = model("g (float[a, b] x) => (float[] y) { y = Neg(x) }")
+    for dim in graph.graph.input[0].type.tensor_type.shape.dim:
+        dim.dim_param = "?"
+    assert OnnxRunner(graph)({"x": [[1.0, 2.0]]})["y"].tolist() == [[-1, -2]]
+
+
+def test_an_input_that_nothing_gives_is_named():
+    with pytest.raises(ValueError, match="Add: no earlier node gives the input lost"):
+        OnnxRunner(model("g (float x) => (float y) { y = Add(x, lost) }"))({"x": 1.0})

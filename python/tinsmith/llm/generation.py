@@ -34,7 +34,8 @@ class Generator:
 
     def read_prompt(self, prompt: list[int]) -> Tensor:
         """Fill the cache, and return the token that follows."""
-        for start in range(0, len(prompt), self.chunk):
+        for position in range(0, len(prompt), self.chunk):
+            start = min(position, self.capacity - self.chunk)  # the last chunk may read some tokens again
             part = prompt[start : start + self.chunk]
             tokens = Tensor(part + [0] * (self.chunk - len(part)), dtype="int32")
             length = Variable("length", 1, self.chunk).bind(len(part))
@@ -54,5 +55,4 @@ class Generator:
 
 def capacity_for(model: Transformer, tokens: int) -> int:
     """Room for `tokens`, if the model allows it. Whole chunks keep the kernels the same from one prompt to the next."""
-    capacity = min(-(-tokens // CHUNK) * CHUNK, model.config.context)
-    return capacity if capacity < CHUNK else capacity // CHUNK * CHUNK
+    return min(-(-tokens // CHUNK) * CHUNK, model.config.context)

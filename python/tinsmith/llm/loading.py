@@ -88,6 +88,8 @@ def require(settings: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
 
 def config_from_json(settings: dict[str, Any]) -> Config:
     require(settings, model_type=("gpt2", *LLAMA_FAMILY))
+    if settings.get("quantization_config"):  # its weights would load, and mean nothing without their scales
+        raise ValueError("a folder with a quantization_config is not supported; use a GGUF file of the model")
     if settings["model_type"] == "gpt2":
         require(settings, activation_function=("gelu_new", "gelu_pytorch_tanh"), scale_attn_weights=(True,))
         require(settings, scale_attn_by_inverse_layer_idx=(False,))
@@ -113,7 +115,8 @@ def config_from_json(settings: dict[str, Any]) -> Config:
 
 
 def from_folder(folder: Path) -> Transformer:
-    config = config_from_json(read_json(folder / "config.json"))
+    settings = read_json(folder / "config.json")
+    config = config_from_json(settings)
     index = folder / "model.safetensors.index.json"
     weights = {}
     for name, weight in read_weights(
@@ -124,6 +127,8 @@ def from_folder(folder: Path) -> Transformer:
         for pattern, replacement in GGUF_NAMES.items():
             name = re.sub(pattern, replacement, name)
         weights[name] = weight
+    if settings.get("tie_word_embeddings") is False and "output.weight" not in weights:
+        raise ValueError(f"{folder}: the model has no lm_head, so it cannot score tokens")
     return Transformer(config, weights)
 
 
@@ -149,7 +154,8 @@ def from_gguf(archive: Any, metadata: dict[str, Any]) -> Transformer:
     )
     if architecture != "gpt2":
         require(settings, **{"rope.dimension_count": (width,)})
-        rope = {"type": settings.get("rope.scaling.type", "none"), "factor": settings.get("rope.scaling.factor")}
+        factor = settings.get("rope.scaling.factor") or settings.get("rope.scale_linear") or 1
+        rope = {"type": settings.get("rope.scaling.type", "linear"), "factor": factor}
         divisors = weights["rope_freqs.weight"].values().tolist() if "rope_freqs.weight" in weights else [1] * width
         frequencies = rotary_frequencies(width, settings.get("rope.freq_base", 10000))
         config.frequencies = [stretch(frequency, rope) / divisor for frequency, divisor in zip(frequencies, divisors)]
@@ -163,6 +169,8 @@ def load_model(path: Path) -> tuple[Transformer, dict[str, Any]]:
             return from_folder(path), {}
         archive = _core.archive_load(path)
         metadata = json.loads(_core.archive_metadata(archive))
+        if "general.architecture" not in metadata:
+            raise ValueError(f"{path} is not a GGUF model; for safetensors, name the folder that has config.json")
         return from_gguf(archive, metadata), metadata
     except KeyError as error:
         raise ValueError(f"{path}: the model's settings lack {error}") from None

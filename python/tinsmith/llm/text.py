@@ -69,6 +69,18 @@ class Vocabulary:
             yield new_text()
 
 
+def read_tokenizer(path: Path) -> Tokenizer:
+    text = path.read_text("utf-8-sig")
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the package raises nothing narrower
+        raise ValueError(f"{path}: {error}") from None
+    # A tokenizer that was saved after training remembers the length of the training's batches.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 def from_folder(folder: Path) -> Vocabulary:
     settings: dict[str, Any] = {}
     for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
@@ -84,7 +96,7 @@ def from_folder(folder: Path) -> Vocabulary:
         return token["content"] if isinstance(token, dict) else token
 
     stops = settings.get("eos_token_id")
-    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
+    tokenizer = read_tokenizer(folder / "tokenizer.json")
     stop_tokens = set(stops if isinstance(stops, list) else [] if stops is None else [stops])
     return Vocabulary(tokenizer, stop_tokens, template, text_of("bos_token"), text_of("eos_token"))
 

@@ -77,23 +77,43 @@ def Concat(*tensors: Tensor, axis: int) -> Tensor:
     return Tensor.cat(*tensors, dim=axis)
 
 
+def even_parts(length: int, count: int) -> Ints:
+    size = -(-length // count)
+    return [max(min(size, length - i * size), 0) for i in range(count)]
+
+
 @operator
 def Split(
     x: Tensor, split: Ints | None = None, axis: int = 0, num_outputs: int | None = None, n_outputs: int = 1
 ) -> tuple[Tensor, ...]:
-    if split is None:
-        length, size = x.shape[axis], -(-x.shape[axis] // n_outputs)
-        split = [max(min(size, length - i * size), 0) for i in range(n_outputs)]
-    return x.split(split, axis)
+    return x.split(even_parts(x.shape[axis], n_outputs) if split is None else split, axis)
+
+
+def clamped(bound: Any, size: Any) -> Any:
+    """Keeps a slice's bound within a symbolic axis, as Python does within a plain one."""
+    if isinstance(size, int) or not isinstance(bound, int) or abs(bound) <= size.vmin:
+        return bound
+    if abs(bound) >= size.vmax:
+        return size if bound > 0 else 0
+    return size.minimum(bound) if bound > 0 else (size + bound).maximum(0)
+
+
+def slice_key(
+    shape: Any, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> tuple[slice, ...]:
+    key = [slice(None)] * len(shape)
+    for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts)):
+        size = shape[axis]
+        if step > 0:
+            key[axis] = slice(clamped(start, size), clamped(end, size), step)
+        else:  # unlike in Python, a backward slice that starts before the front starts at the front
+            key[axis] = slice(max(start, -size), end, step)
+    return tuple(key)
 
 
 @operator
 def Slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
-    key = [slice(None)] * x.ndim
-    for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts)):
-        # Unlike in Python, a backward slice that starts before the front starts at the front.
-        key[axis] = slice(max(start, -x.shape[axis]) if step < 0 else start, end, step)
-    return x[tuple(key)]
+    return x[slice_key(x.shape, starts, ends, axes, steps)]
 
 
 @operator

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,12 @@ def kernel(mode: str, distance: np.ndarray, a: float) -> np.ndarray:
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
+def plain(size: Any) -> int:
+    if not isinstance(size, int):
+        raise NotImplementedError("an axis that is resized cannot have a symbolic size")
+    return size
+
+
 def take(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
     inside = positions.clip(0, x.shape[axis] - 1).astype(np.int32)
     return x[(*[slice(None)] * axis, Tensor(inside, x.device))]
@@ -73,20 +80,24 @@ def Resize(
     axes = [axis % x.ndim for axis in axes or range(x.ndim)]
     lengths = [x.shape[axis] for axis in axes]
     if not sizes:
-        sizes = [int(length * scale) for length, scale in zip(lengths, scales or [], strict=True)]
+        pairs = zip(lengths, scales or [], strict=True)
+        sizes = [length if scale == 1 else int(plain(length) * scale) for length, scale in pairs]
     else:
-        scales = [size / length for size, length in zip(sizes, lengths, strict=True)]
+        scales = [
+            1 if size == length else plain(size) / plain(length) for size, length in zip(sizes, lengths, strict=True)
+        ]
         if keep_aspect_ratio_policy != "stretch":
             common = choose(
                 "keep_aspect_ratio_policy", keep_aspect_ratio_policy, {"not_larger": min, "not_smaller": max}
             )(scales)
-            scales, sizes = [common] * len(axes), [int(common * length + 0.5) for length in lengths]
+            scales, sizes = [common] * len(axes), [int(common * plain(length) + 0.5) for length in lengths]
 
     result, outside = x, []
     for i, (axis, length, size, scale) in enumerate(zip(axes, lengths, sizes, scales or [])):
-        place = places(
-            coordinate_transformation_mode, length, size, scale, (roi[i], roi[i + len(axes)]) if roi else (0, 1)
-        )
+        region = (roi[i], roi[i + len(axes)]) if roi else (0, 1)
+        if scale == 1 and (region == (0, 1) or coordinate_transformation_mode != "tf_crop_and_resize"):
+            continue
+        place = places(coordinate_transformation_mode, plain(length), size, scale, region)
         if np.array_equal(place, np.arange(length)):
             continue
         if coordinate_transformation_mode == "tf_crop_and_resize":

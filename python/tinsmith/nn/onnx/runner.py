@@ -100,10 +100,12 @@ class Node:
         return self.bodies[key]
 
     def run(self, scope: Scope) -> Iterable[Any]:
+        if unknown := [name for name in self.inputs if name and name not in scope]:
+            raise ValueError(f"no earlier node gives the input {unknown[0]}")
         inputs = [scope[name] if name else None for name in self.inputs]
         if not self.operator:
             return self.body_for(inputs).run(inputs, {})
-        result = fold(self.op, inputs, self.attributes)
+        result = fold(self.op, inputs, self.attributes, len(self.outputs))
         if result is None:
             context = {
                 "opset": self.opset,
@@ -215,11 +217,16 @@ class OnnxRunner:
         return tensor.cast(dtype)
 
 
+def axis_name(dim: onnx.TensorShapeProto.Dimension) -> str:
+    """Empty for an axis that need not equal any other. Converters write "?", "None" or "-1" for those."""
+    return "" if dim.dim_param in ("?", "None", "-1") else dim.dim_param
+
+
 def fits(dim: onnx.TensorShapeProto.Dimension, size: Any, named_sizes: dict[str, Any]) -> bool:
     if not isinstance(size, int):
         return dim.dim_value <= 0
-    if dim.dim_param:
-        return named_sizes.setdefault(dim.dim_param, size) == size
+    if name := axis_name(dim):
+        return named_sizes.setdefault(name, size) == size
     return dim.dim_value <= 0 or dim.dim_value == size
 
 
