@@ -42,7 +42,10 @@ tin_status tin_nn_init_conv(int64_t inputs, int64_t outputs, const int64_t *kern
     shape[2 + i] = kernel[i];
     fan_in *= (double)kernel[i];
   }
-  return draw_weight_and_bias("init_conv", shape, 2 + n_kernel, outputs, fan_in, with_bias, weight, bias);
+  TN_TRY(draw_weight_and_bias("init_conv", shape, 2 + n_kernel, outputs, fan_in, with_bias, weight, bias));
+  /* tinygrad draws a transposed weight a second time, and a seed must give the same model as it does there. */
+  if (transposed) *weight = draw(shape, 2 + n_kernel, fan_in);
+  return *weight ? TIN_OK : tn_failure("init_conv");
 }
 
 enum { INPUT_GATE, FORGET_GATE, CELL_GATE, OUTPUT_GATE, N_GATES };

@@ -110,3 +110,11 @@ def test_weights_start_uniform_within_their_bound(make, name, bound):
     Tensor.manual_seed(0)
     values = getattr(make(), name).numpy()
     assert_allclose([values.min(), values.max(), values.std()], [-bound, bound, bound / 3**0.5], rtol=0.03)
+
+
+def test_a_seed_gives_the_transposed_convolution_that_tinygrad_draws():
+    Tensor.manual_seed(0)
+    nn.Linear(2, 1), nn.Conv1d(2, 2, 1, groups=2)
+    layer = nn.ConvTranspose2d(1, 2, (1, 2))
+    assert_allclose(layer.weight.numpy().ravel(), [-0.6608324, 0.1156521, -0.5839490, -0.1802661], atol=1e-6)
+    assert_allclose(layer.bias.numpy(), [0.2394986, 0.6947618], atol=1e-6)

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from op_checks import integers, noise
 
-from tinsmith import Context, Tensor, Variable
+from tinsmith import Context, Tensor, Variable, dtypes
 
 
 @pytest.fixture(params=["interpreted", "compiled"])
@@ -32,6 +32,21 @@ def test_float32_math_is_within_four_ulp(engine):
             assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
             worst[name] = np.max(np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite])))
     assert {name: error for name, error in worst.items() if error > 4} == {}
+
+
+@pytest.mark.parametrize("dtype", [dtypes.bfloat16, *dtypes.fp8s], ids=str)
+def test_narrow_floats_give_the_float32_result_rounded(engine, dtype):
+    def results(x, y):
+        unary = [getattr(x, name)() for name in ["exp", "tanh", "sigmoid", "gelu", "softplus", "round", "relu", "sign"]]
+        binary = [x + y, x * y, x / (y.abs().maximum(1)), x.maximum(y), x.lerp(y, 0.25), (x < y).where(x, y)]
+        along = [x.softmax(1), x.cumsum(1), x.cummax(1)[0], x.sort(1)[0], x.pad((1, -1), value=0.5)]
+        reduced = [x.sum(1), x.mean(1), x.var(1), x.max(1), x.logsumexp(1), (x @ y.T).flatten()]
+        return Tensor.stack(unary + binary + along), Tensor.cat(*reduced)
+
+    x, y = (Tensor(noise((3, 7), seed)).cast(dtype).realize() for seed in (0, 1))
+    for got, exact in zip(results(x, y), results(x.float(), y.float()), strict=True):
+        assert got.dtype == dtype
+        assert_allclose(got.numpy(), exact.cast(dtype).numpy(), rtol=2.0 ** -dtypes.finfo(dtype)[1], atol=1e-6)
 
 
 ROWS, MASK = np.array([2, 0, -1]), integers((4, 5), 0, 2).astype(bool)

@@ -3,7 +3,7 @@
 Importing this package registers nothing with PyTorch.
 """
 
-from . import attention, draws, indexing, network, pointwise, reductions, shapes
+from . import attention, draws, indexing, network, pointwise, reductions, shapes, transformer
 from .table import TABLE
 
-__all__ = ["TABLE", "attention", "draws", "indexing", "network", "pointwise", "reductions", "shapes"]
+__all__ = ["TABLE", "attention", "draws", "indexing", "network", "pointwise", "reductions", "shapes", "transformer"]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, is_concrete_int
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_map_only
@@ -43,6 +43,8 @@ READS: dict[Any, Callable[..., Any]] = {
     aten._local_scalar_dense.default: Tensor.item,
     aten._assert_async.msg: lambda condition, message: check(condition.item(), message),
 }
+# These count in a storage, so they need to know how their first argument lies in it.
+STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
 def device_name(device: torch.device) -> str:
@@ -121,10 +123,10 @@ class CompiledGraph:
         }
         # What a result is a view of needs PyTorch's layout, as the caller may rely on its strides.
         self.stored = {base_of(node) for node in self.nodes[-1].all_input_nodes}
-        self.stored |= {base_of(node.args[0]) for node in self.nodes if node.target is aten.as_strided.default}
+        self.stored |= {base_of(node.args[0]) for node in self.nodes if node.target in STRIDED}
 
         ops = [node.target for node in self.nodes if isinstance(node.target, torch._ops.OperatorBase)]
-        missing = [op for op in ops if op not in TABLE and op not in (*QUESTIONS, *READS, aten.as_strided.default)]
+        missing = [op for op in ops if op not in TABLE and op not in (*QUESTIONS, *READS, *STRIDED)]
         if missing and not CPU_FALLBACK:
             raise uncovered(missing[0])
         self.draws = any(TABLE.get(op) in DRAWING for op in ops)
@@ -160,6 +162,8 @@ class CompiledGraph:
         op = node.target
         if op is aten.as_strided.default:
             return self.as_strided(node, values)
+        if op is aten.as_strided_scatter.default:
+            return self.as_strided_scatter(node, values)
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
         if not isinstance(op, torch._ops.OperatorBase):
             return op(*args, **kwargs)  # getitem, or arithmetic on sizes
@@ -177,16 +181,28 @@ class CompiledGraph:
         return function(draws, *args, **options) if function in DRAWING else function(*args, **options)
 
     def as_strided(self, node: Node, values: dict[Node, Any]) -> Tensor:
-        """Strides count in the storage, which is that of the base."""
         base = base_of(node.args[0])
-        shape, strides, *offset = torch.fx.map_arg(node.args[1:], values.__getitem__)
-        start = offset[0] if offset and offset[0] is not None else node.meta["val"].storage_offset()
-        start -= base.meta["val"].storage_offset()
-        if not (is_dense(base) and isinstance(start, int) and start >= 0):
-            raise NotImplementedError("Tinsmith covers as_strided only within a dense tensor, and at a known offset")
-        order = traced_order(base)
-        elements = values[base] if order is None else values[base].permute(order)
-        return view_of(elements, Window(tuple(shape), tuple(strides), start))
+        return strided_part(values[base], node.args[0], *torch.fx.map_arg(node.args[1:], values.__getitem__))
+
+    def as_strided_scatter(self, node: Node, values: dict[Node, Any]) -> Tensor:
+        """A copy with other values in a part. Writes to inputs that overlap one another arrive as this."""
+        x = node.args[0]
+        if is_view(x):
+            raise NotImplementedError("Tinsmith covers as_strided_scatter only into a whole tensor")
+        new_values, *window = torch.fx.map_arg(node.args[1:], values.__getitem__)
+        result = laid_out(values[x], x)
+        strided_part(result, x, *window).assign(new_values)
+        return result
+
+
+def strided_part(whole: Tensor, x: Node, shape: Any, strides: Any, offset: int | None = None) -> Tensor:
+    """`x.as_strided(...)`, given the values of the base of `x`, in whose storage the strides count."""
+    base = base_of(x)
+    start = (x.meta["val"].storage_offset() if offset is None else offset) - base.meta["val"].storage_offset()
+    if not (is_dense(base) and is_concrete_int(start) and int(start) >= 0):
+        raise NotImplementedError("Tinsmith covers as_strided only within a dense tensor, and at a known offset")
+    order = traced_order(base)
+    return view_of(whole if order is None else whole.permute(order), Window(tuple(shape), tuple(strides), int(start)))
 
 
 def has_unknown_size(value: Any) -> bool:
@@ -226,5 +242,5 @@ def functional_decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         op: formula
         for op, formula in decompositions().items()
-        if isinstance(op, torch._ops.OpOverload) and not op._schema.is_mutable and not op.is_view
+        if isinstance(op, torch._ops.OpOverload) and not op._schema.is_mutable and not (op.is_view or op in STRIDED)
     }

@@ -42,5 +42,7 @@ def composites() -> dict[Any, Function]:
         attention: functools.partial(attention_or, spelled_out),
         aten._thnn_fused_lstm_cell.default: lstm_cell,
         aten._thnn_fused_gru_cell.default: gru_cell,
+        # nn.TransformerEncoder asks this before it packs a padded batch in a nested tensor, which the device lacks.
+        aten._nested_tensor_from_mask_left_aligned.default: lambda x, mask: False,
         **{op: decompositions()[op] for op in resamplers if op in decompositions()},
     }

@@ -183,3 +183,33 @@ def embedding_bag_backward(gradient: Tensor, ids: Tensor, offsets: Tensor, *save
     shares = (gradient / sizes.maximum(1).unsqueeze(1) if mode == 1 else gradient).embedding(bag_of)
     shares = shares if weights is None else shares * weights.unsqueeze(1)
     return embedding_backward(shares, ids, rows, padding_idx[0] if padding_idx else -1, by_frequency)
+
+
+@op("bincount")
+def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if x.ndim != 1 or not dtypes.is_int(x.dtype) or (len(x) and x.min().item() < 0):
+        raise RuntimeError(f"bincount: {x} is not a vector of integers that are at least 0")
+    size = max(x.max().item() + 1 if len(x) else 0, minlength)
+    if weights is None:
+        return scatter(filled((size,), 0, dtypes.int64), 0, x, 1, "sum")
+    weights = weights if weights.dtype is dtypes.float32 else weights.double()
+    return scatter(filled((size,), 0, weights.dtype), 0, x, weights, "sum")
+
+
+@op("unique_consecutive")
+def runs(x: Tensor, with_inverse: bool = False, with_counts: bool = False, dim: Any = None) -> tuple[Tensor, ...]:
+    """The value of each run of equal elements, the run that each element is in, and the lengths of the runs."""
+    if dim is not None and x.ndim > 1:
+        raise NotImplementedError("Tinsmith covers aten.unique_consecutive only without `dim`")
+    line = x.flatten()
+    starts = (line != line.roll(1)) | (Tensor.arange(len(line)) == 0) if len(line) else line.bool()
+    run_of = starts.cumsum(0).long() - 1
+    return line.masked_select(starts), run_of.reshape(x.shape), bincount(run_of)
+
+
+@op("_unique2")
+def unique(x: Tensor, *wanted: bool, **also_wanted: bool) -> tuple[Tensor, ...]:
+    """Always sorted, and with the inverse and the counts."""
+    in_order, positions = x.flatten().sort()
+    values, run_of, counts = runs(in_order)
+    return values, scatter(run_of, 0, positions, run_of).reshape(x.shape), counts

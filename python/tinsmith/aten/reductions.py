@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ..dtype import DType, dtypes
+from ..helpers import make_tuple
 from ..tensor import Tensor
 from .table import CATEGORY, Function, op, to_type, widened
 
@@ -44,12 +45,26 @@ def total(method: Function) -> Function:
     return reduce
 
 
+def check_candidates(x: Tensor, dim: Any) -> None:
+    """Where Tinsmith's maximum of nothing is the least value, PyTorch has none."""
+    axes = axes_of(x, dim)
+    if axes is None and x.numel() == 0:
+        raise RuntimeError(f"a tensor of shape {x.shape} has no greatest or least element")
+    if axes is not None and any(x.shape[axis] == 0 for axis in make_tuple(axes, 1)):
+        raise IndexError(f"a tensor of shape {x.shape} has no greatest or least element along {dim}")
+
+
 def extreme(method: Function) -> Function:
-    return lambda x, dim=None, keepdim=False: method(x, axes_of(x, dim), keepdim)
+    def reduce(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        check_candidates(x, dim)
+        return method(x, axes_of(x, dim), keepdim)
+
+    return reduce
 
 
 def position(method: Function) -> Function:
     def find(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        check_candidates(x, dim)
         if dim is None or x.ndim == 0:
             return method(x.flatten()).reshape((1,) * x.ndim if keepdim else ()).long()
         return method(x, dim, keepdim).long()
@@ -76,7 +91,7 @@ op("sum", "sum.dim_IntList")(total(Tensor.sum))
 op("prod", "prod.dim_int")(total(Tensor.prod))
 op("amax", "max")(extreme(Tensor.max))
 op("amin", "min")(extreme(Tensor.min))
-op("logsumexp")(extreme(Tensor.logsumexp))
+op("logsumexp")(lambda x, dim, keepdim=False: x.logsumexp(axes_of(x, dim), keepdim))
 op("argmax")(position(Tensor.argmax))
 op("argmin")(position(Tensor.argmin))
 op("max.dim")(lambda *args: (extreme(Tensor.max)(*args), position(Tensor.argmax)(*args)))

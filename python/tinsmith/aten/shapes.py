@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..dtype import DType, dtypes
 from ..tensor import Tensor
 from .table import TABLE, Function, adjoint, default_float, dtype_of, filled, op, overloads_of, result_type, to_type
@@ -29,6 +31,8 @@ op("full_like", "fill")(lambda x, value, dtype=None: filled(x.shape, value, dtyp
 op("scalar_tensor")(lambda value, dtype=None: to_type(value, dtype or default_float()))
 op("eye", "eye.m")(lambda n, m=None, dtype=None: Tensor.eye(n, m, dtype or default_float()))
 op("_to_copy")(lambda x, dtype=None: x.cast(dtype))
+# torch.compile passes a Python float that varies as a float64 tensor, and converts it with this.
+TABLE[torch.ops.prims.convert_element_type.default] = Tensor.cast
 op("copy")(lambda x, source, non_blocking=False: filled(x.shape, source, x.dtype))
 op("clone", "alias", "detach", "lift_fresh", "lift_fresh_copy")(lambda x: x)
 

@@ -63,6 +63,33 @@ def test_dynamic_shapes_forward_and_backward():
         torch.testing.assert_close(*[(f(x), torch.autograd.grad(f(x), x)) for f in (compiled, function)])
 
 
+def test_a_float_argument_that_varies():
+    def function(x, rate):
+        return x * rate / x.shape[0] ** 0.5
+
+    compiled = torch.compile(function, backend=backend)
+    for size, rate in [(3, 0.5), (4, 0.25), *((5, 0.1 * step) for step in range(5))]:
+        x = torch.randn(size)
+        torch.testing.assert_close(compiled(x, rate), function(x, rate))
+
+
+def test_a_write_to_inputs_that_overlap():
+    def function(x, y):
+        x.add_(1)
+        return y * 2
+
+    compiled = torch.compile(function, backend=backend)
+    for x in [torch.randn(4, 3) for _ in range(4)]:
+        twin = x.clone()
+        torch.testing.assert_close((compiled(x[1:], x[:-1]), x), (function(twin[1:], twin[:-1]), twin))
+
+
+def test_transformer_inference():
+    model, inputs = models.encoder()
+    got = torch.compile(models.encode, backend=backend)(model, *inputs)
+    torch.testing.assert_close(got, models.encode(model, *inputs), rtol=1e-4, atol=1e-4)
+
+
 def test_sizes_and_values_that_depend_on_data():
     def function(x):
         return x[x > 0].sum() + x.nonzero().T.float().mean(1) * x.argmax().item()

@@ -220,6 +220,33 @@ def test_embedding_bag_gradient(mode):
     agrees(program, (4, 3))
 
 
+@pytest.mark.parametrize("shape", [(3, 5), (), (0,)])
+def test_unique_and_bincount(shape):
+    def program(x):
+        whole = (x * 2).abs().long()
+        found = [f(whole, return_inverse=True, return_counts=True) for f in (torch.unique, torch.unique_consecutive)]
+        return found, whole.flatten().bincount(minlength=2), whole.flatten().bincount(x.flatten()).float()
+
+    agrees(program, shape)
+
+
+def test_nothing_has_no_maximum():
+    x = torch.ones(0, 3, device=DEVICE)
+    assert x.amax(1).shape == x.argmin(1).shape == (0,)
+    for bad in (x.max, x.argmin, lambda: x.amin(0), lambda: x.max(0)):
+        with pytest.raises((RuntimeError, IndexError)):
+            bad()
+
+
+@device_only
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_transformer_inference(options):
+    model, inputs = models.encoder(**options)
+    expected = models.encode(model, *inputs)
+    got = models.encode(model.to("tiny"), *map(ours, inputs))
+    torch.testing.assert_close(got, expected, check_device=False, rtol=1e-4, atol=1e-4)
+
+
 def test_printing():
     assert "[1., 2.]" in str(torch.arange(1.0, 3, device=DEVICE))
 

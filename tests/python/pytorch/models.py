@@ -62,3 +62,25 @@ def losses(model, batch, make_optimizer):
         optimizer.step()
         seen.append(loss.item())
     return seen
+
+
+def encoder(**options):
+    """A transformer in eval mode, where PyTorch has ops for whole layers, and the inputs of `encode`."""
+    torch.manual_seed(0)
+    model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options), 1)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    padding = torch.tensor([[False, False, False], [False, False, True]])
+    return model.eval(), (torch.randn(2, 3, 8), padding, torch.ones(3, 3, dtype=torch.bool).triu(1))
+
+
+@torch.no_grad()
+def encode(model, x, padding, later):
+    attention = model.layers[0].self_attn
+    return (
+        model(x),
+        model(x, later),
+        model(x, src_key_padding_mask=padding)[:, :2],
+        attention(x, x, x, padding),
+        attention(x, x, x, attn_mask=later, need_weights=False)[0],
+    )
