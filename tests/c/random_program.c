@@ -1,156 +1,15 @@
 /* What a random statement can do. Besides single primitives there are the patterns that the scheduler looks for. */
 #include "random_program.h"
 
+#include "generator.h"
 #include "ir/evaluate.h"
 #include "tinsmith/device.h"
-#include "twins.h"
 
 #include <stdio.h>
 
-enum { MOST_RANK = 5, N_VARIABLES = 2 };
-
-typedef struct generator {
-  trial run;
-  const random_program *program;
-  uint64_t state;
-  bool plain_operands, small_integers;
-  const char *devices; /* where operands must be, if not on the default device */
-  int64_t budget;      /* of elements in a tensor */
-  tin_dim variables[N_VARIABLES];
-  twin *results[MOST_STATEMENTS];
-  int n_results;
-} generator;
-
 typedef twin *builder(generator *g, twin *x);
 
-/* Choices. None may depend on the value of a variable. */
-
-static uint64_t next_random(uint64_t *state) { return tn_mix(*state += 0x9e3779b97f4a7c15, 0); }
-static int below(generator *g, int64_t limit) { return (int)(next_random(&g->state) % (uint64_t)TN_MAX(limit, 1)); }
-static bool one_in(generator *g, int odds) { return below(g, odds) == 0; }
-#define PICK(g, ...) ((const int[]){__VA_ARGS__})[below(g, sizeof((const int[]){__VA_ARGS__}) / sizeof(int))]
-
-static tin_dtype dtype_of(const twin *x) { return x->expected->dtype; }
-static int rank_of(const twin *x) { return x->expected->rank; }
-
-typedef struct shape {
-  int rank;
-  tin_dim at[TIN_MAX_RANK];
-} shape;
-
-static shape shape_of(const twin *x) {
-  shape result = {rank_of(x)};
-  for (int i = 0; i < result.rank; i++) result.at[i] = tin_shape(x->tensor)[i];
-  return result;
-}
-
-static shape with_axis(shape old, int axis, tin_dim size) {
-  for (int i = old.rank++; i > axis; i--) old.at[i] = old.at[i - 1];
-  old.at[axis] = size;
-  return old;
-}
-
-static int64_t most_elements(shape of) {
-  int64_t count = 1;
-  for (int i = 0; i < of.rank; i++) count *= TN_MAX(tin_dim_hi(of.at[i]), 1);
-  return count;
-}
-
-static tin_dtype any_dtype(generator *g) {
-  tin_dtype dtype = one_in(g, 2) ? TIN_FLOAT32 : (tin_dtype)(TIN_BOOL + below(g, TIN_FLOAT64 - TIN_BOOL + 1));
-  bool is_fp8 = dtype >= TIN_FP8E4M3 && dtype <= TIN_FP8E5M2FNUZ;
-  if (is_fp8 && !one_in(g, 3)) dtype = (tin_dtype)PICK(g, TIN_FLOAT16, TIN_BFLOAT16, TIN_INT32, TIN_FLOAT64);
-  return tin_device_supports(NULL, dtype) ? dtype : TIN_FLOAT32;
-}
-
-/* A size that keeps `elements` times it within `budget`. */
-static tin_dim any_size(generator *g, int64_t elements, int64_t budget) {
-  tin_dim size = PICK(g, 1, 2, 3, 3, 4, 5, 7, 8, 12, 16, 17, 31, 32, 33, 64, 67, 96, 130, 257, 1024, 2051, 40000);
-  if (one_in(g, 150)) size = 0;
-  if (one_in(g, 12)) size = g->variables[below(g, N_VARIABLES)];
-  return tin_dim_hi(size) * elements <= budget ? size : 1 + below(g, TN_MIN(budget / elements, 9));
-}
-
-static shape any_shape(generator *g) {
-  shape result = {0};
-  for (int rank = PICK(g, 0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 4); rank > 0; rank--) {
-    tin_dim size = any_size(g, most_elements(result), g->budget);
-    result = with_axis(result, below(g, result.rank + 1), size);
-  }
-  return result;
-}
-
-/* Data. Most is coarse, so that most results are exact and the least fault shows. */
-
-typedef enum flavour { SMALL_INTEGERS, QUARTERS, FINE, EXTREME } flavour;
-
-static tin_scalar any_value(uint64_t *state, tin_dtype dtype, flavour kind) {
-  static const double special[] = {NAN, INFINITY, -INFINITY, -0.0, 1e-40, 3e38, -70000, 2147483648.0, 100.5, -1e19};
-  uint64_t bits = next_random(state), fresh = next_random(state);
-  if (dtype == TIN_BOOL) return (tin_scalar){.i = (int64_t)(bits & 1)};
-  if (!tn_is_float(dtype)) {
-    int64_t edge = (int64_t)((UINT64_C(1) << (8 * tn_size_of(dtype) - 1)) - bits % 2);
-    int64_t value = (int64_t)(bits % 13) - 4;
-    if (kind >= FINE && fresh % 3 == 0) value = kind == FINE ? (int64_t)bits : edge;
-    return (tin_scalar){.i = tn_wrap(dtype, value)};
-  }
-  double value = kind == SMALL_INTEGERS ? (double)(bits % 7) - 3 : ((double)(bits % 25) - 12) / 4;
-  if (kind == FINE) value = (double)(int64_t)bits * 0x1p-62;
-  if (kind == EXTREME && fresh % 8 == 0) value = special[bits % TN_COUNT(special)];
-  return (tin_scalar){.f = tn_round_to(dtype, value)};
-}
-
-static flavour any_flavour(generator *g) {
-  return (flavour)PICK(g, SMALL_INTEGERS, SMALL_INTEGERS, SMALL_INTEGERS, QUARTERS, QUARTERS, FINE, FINE, EXTREME);
-}
-
-/* With a `limit`, the values are positions, of which a few lie outside it. Symbolic sizes are cut from their bounds. */
-static twin *new_data_below(generator *g, tin_dtype dtype, shape wanted, int64_t limit) {
-  int64_t bounds[TIN_MAX_RANK];
-  for (int i = 0; i < wanted.rank; i++) bounds[i] = tin_dim_hi(wanted.at[i]);
-  reference *values = reference_zeros(&g->run.arena, dtype, bounds, wanted.rank);
-  flavour kind = g->small_integers ? SMALL_INTEGERS : any_flavour(g);
-  uint64_t state = next_random(&g->state);
-  for (int64_t i = 0; i < values->count; i++) {
-    values->cells[i]->value = any_value(&state, dtype, kind);
-    if (limit >= 0) values->cells[i]->value.i = tn_wrap(dtype, (int64_t)(next_random(&state) % (limit + 2)) - 1);
-  }
-  twin *x = twin_from(&g->run, values);
-  for (int i = 0; i < wanted.rank; i++)
-    if (tin_dim_is_symbolic(wanted.at[i])) x = twin_narrow(&g->run, x, i, 0, wanted.at[i]);
-  return g->devices ? twin_shard(&g->run, x, g->devices, -1) : x;
-}
-
-static twin *new_data(generator *g, tin_dtype dtype, shape wanted) { return new_data_below(g, dtype, wanted, -1); }
-
-static bool broadcasts_to(shape from, shape to) {
-  for (int i = 1; i <= from.rank; i++)
-    if (i > to.rank || (from.at[from.rank - i] != 1 && from.at[from.rank - i] != to.at[to.rank - i])) return false;
-  return true;
-}
-
-/* Another operand, which broadcasts to `wanted`: an earlier result where one fits. */
-static twin *partner(generator *g, tin_dtype dtype, shape wanted) {
-  int kind = below(g, 10), first = below(g, MOST_STATEMENTS);
-  if (g->plain_operands) return new_data(g, dtype, wanted);
-  for (int i = 0; kind < 6 && i < g->n_results; i++) {
-    twin *earlier = g->results[(first + i) % g->n_results];
-    if (earlier && broadcasts_to(shape_of(earlier), wanted)) return twin_cast(&g->run, earlier, dtype);
-  }
-  if (kind == 6) return twin_const(&g->run, dtype, any_value(&g->state, dtype, first % 4));
-  if (kind == 7 && first % 4 == 0) return twin_from_dim(&g->run, g->variables[first / 4 % N_VARIABLES], dtype);
-  if (kind == 7 && wanted.rank > 0 && dtype != TIN_BOOL) return twin_iota(&g->run, wanted.at[wanted.rank - 1], dtype);
-  for (int i = 0; i < wanted.rank; i++)
-    if (one_in(g, 4)) wanted.at[i] = 1;
-  return new_data(g, dtype, wanted);
-}
-
 static twin *reshaped(generator *g, twin *x, shape to) { return twin_reshape(&g->run, x, to.at, to.rank); }
-
-static twin *full_partner(generator *g, tin_dtype dtype, shape wanted) {
-  twin *x = partner(g, dtype, wanted);
-  return broadcasts_to(wanted, shape_of(x)) ? x : twin_expand(&g->run, x, wanted.at, wanted.rank);
-}
 
 static twin *as_float(generator *g, twin *x) {
   return tn_is_float(dtype_of(x)) ? x : twin_cast(&g->run, x, TIN_FLOAT32);
@@ -487,6 +346,47 @@ static twin *differentiate(generator *g, twin *like) {
   return twin_adjoint(&g->run, x, y, seed);
 }
 
+static void bind_variables(generator *g, int binding) {
+  static const int64_t bounds[N_VARIABLES][2] = {{1, 6}, {2, 40}};
+  uint64_t state = tn_mix(g->program->seed, 2 + (uint64_t)binding);
+  for (int i = 0; i < N_VARIABLES; i++) {
+    int64_t lo = bounds[i][0], hi = bounds[i][1], value = lo + (int64_t)(next_random(&state) % (uint64_t)(hi - lo + 1));
+    g->variables[i] = tin_bind(tin_variable(i ? "m" : "n", lo, hi), value);
+    tn_text_add(&g->run.transcript, "%s in %d..%d is %d\n", i ? "m" : "n", (int)lo, (int)hi, (int)value);
+  }
+}
+
+/* A function that makes the same choices in every call. It may write to its argument. */
+typedef struct repeated {
+  generator *g;
+  uint64_t state;
+} repeated;
+
+static twin *repeat(void *context, twin *x) {
+  static builder *const steps[] = {binary, assign, assign, call};
+  const repeated *function = context;
+  generator *g = function->g;
+  g->state = function->state;
+  if (one_in(g, 2)) x = some_of(g, x, steps, TN_COUNT(steps));
+  return some_pure_ops(g, x);
+}
+
+/* The JIT records on other data and, unless a shape or a closure has them, with other values of the variables. */
+static twin *replay(generator *g, twin *x) {
+  repeated function = {g, next_random(&g->state)};
+  bool rebinds = !tin_dim_is_symbolic(tin_numel(x->tensor)) && x->expected->count > 0 && one_in(g, 2);
+  g->plain_operands |= rebinds;
+  twin_jit *jit = twin_jit_new(&g->run, repeat, &function);
+  for (int round = 1; round <= 2; round++) {
+    if (rebinds) bind_variables(g, g->program->binding + 2 * round);
+    g->state = function.state + (uint64_t)round;
+    twin *other = twin_clone(&g->run, new_data(g, dtype_of(x), shape_of(x)), NULL);
+    twin_jit_call(jit, other, g->variables, N_VARIABLES);
+  }
+  if (rebinds) bind_variables(g, g->program->binding);
+  return twin_jit_replay(jit, twin_clone(&g->run, x, tin_device_name(NULL)), g->variables, N_VARIABLES);
+}
+
 static const struct {
   builder *build;
   int weight, least_rank;
@@ -498,7 +398,7 @@ static const struct {
     {fold, 2, 1},    {scan, 2, 1},          {gather, 2, 1},   {scatter, 2, 1},
     {sort, 1, 1},    {contract, 7, 1},      {convolve, 3, 1}, {transposed_convolve, 1, 1},
     {pool, 2, 1},    {normalize, 5, 1},     {assign, 8, 1},   {call, 3, 1},
-    {shard, 3, 1},   {differentiate, 3, 1},
+    {shard, 3, 1},   {differentiate, 3, 1}, {replay, 3, 1},
 };
 
 static twin *any_statement(generator *g, twin *x) {
@@ -524,16 +424,6 @@ random_program random_program_from(uint64_t seed) {
     if (next->operand >= 0) program.statements[next->operand].checked = one_in(&g, 8);
   }
   return program;
-}
-
-static void bind_variables(generator *g) {
-  static const int64_t bounds[N_VARIABLES][2] = {{1, 6}, {2, 40}};
-  uint64_t state = tn_mix(g->program->seed, 2 + (uint64_t)g->program->binding);
-  for (int i = 0; i < N_VARIABLES; i++) {
-    int64_t lo = bounds[i][0], hi = bounds[i][1], value = lo + (int64_t)(next_random(&state) % (uint64_t)(hi - lo + 1));
-    g->variables[i] = tin_bind(tin_variable(i ? "m" : "n", lo, hi), value);
-    tn_text_add(&g->run.transcript, "%s in %d..%d is %d\n", i ? "m" : "n", (int)lo, (int)hi, (int)value);
-  }
 }
 
 static twin *run_statement(generator *g, const statement *next) {
@@ -567,7 +457,7 @@ static void check_results(generator *g) {
 
 static bool run_to_the_end(generator *g) {
   if (setjmp(g->run.failed)) return false;
-  bind_variables(g);
+  bind_variables(g, g->program->binding);
   for (; g->n_results < g->program->n_statements; g->n_results++)
     g->results[g->n_results] = run_statement(g, &g->program->statements[g->n_results]);
   check_results(g);

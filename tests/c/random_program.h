@@ -1,5 +1,5 @@
-/* Seeded random programs of primitives, views, writes, calls, shards and gradients, run on the default device against
- * the reference. */
+/* Seeded random programs of primitives, views, writes, calls, shards, gradients and replays, run on the default device
+ * against the reference. */
 #ifndef TESTS_RANDOM_PROGRAM_H
 #define TESTS_RANDOM_PROGRAM_H
 

@@ -2,6 +2,8 @@
 #include "twins.h"
 
 #include "ir/evaluate.h"
+#include "ir/index.h"
+#include "tensor/storage.h"
 #include "tensor/tensor.h"
 #include "tinsmith.h"
 
@@ -25,9 +27,12 @@ void trial_free(trial *run) {
   tn_text_free(&run->transcript);
 }
 
-int64_t value_of(trial *run, tin_dim dim) {
-  int64_t value;
-  if (tin_dim_value(dim, &value) != TIN_OK) give_up(run, tin_error_message());
+/* tin_dim_value would refuse while the JIT records. */
+static int64_t value_of(trial *run, tin_dim dim) {
+  int64_t value = 0;
+  tn_entry entry = tn_enter();
+  if (tn_leave_status(entry, tn_index_evaluate(tn_index(dim), NULL, &value)) != TIN_OK)
+    give_up(run, tin_error_message());
   return value;
 }
 
@@ -324,26 +329,89 @@ typedef struct body {
 } body;
 
 /* A failure must not jump across the library, so it lands here first. */
-static tin_tuple *run_body(void *context, tin_tensor *const *arguments, int n_arguments) {
-  (void)arguments, (void)n_arguments;
-  body *inside = context;
+static tin_tuple *build_or_null(body *inside, tin_tensor *argument) {
   if (setjmp(inside->run->failed)) return NULL;
-  inside->result = inside->build(inside->context, inside->x);
+  twin *x = inside->x;
+  if (argument != x->tensor) {
+    begin(inside->run, "argument", x);
+    x = finish(inside->run, argument, x->expected, x->overlaps);
+  }
+  inside->result = inside->build(inside->context, x);
   return tin_tuple_of(&inside->result->tensor, 1);
+}
+
+static tin_tuple *run_body(void *context, tin_tensor *const *arguments, int n_arguments) {
+  (void)n_arguments;
+  body *inside = context;
+  jmp_buf outer;
+  memcpy(outer, inside->run->failed, sizeof(outer));
+  tin_tuple *results = build_or_null(inside, arguments[0]);
+  memcpy(inside->run->failed, outer, sizeof(outer));
+  return results;
 }
 
 twin *twin_call(trial *run, twin *(*build)(void *context, twin *x), void *context, twin *x, bool precompile) {
   body inside = {run, build, context, x};
-  jmp_buf outer;
-  memcpy(outer, run->failed, sizeof(outer));
   NOTE(run, "call%s {\n", precompile ? ", precompiled" : "");
   tin_call_options options = {.precompile = precompile, .allow_implicit = true};
-  tin_tuple *results = tin_call(run_body, &inside, &x->tensor, 1, &options);
-  memcpy(run->failed, outer, sizeof(outer));
-  tin_tensor *result = made(run, tin_tuple_get(results, 0));
+  tin_tensor *result = made(run, tin_tuple_get(tin_call(run_body, &inside, &x->tensor, 1, &options), 0));
   NOTE(run, "}\n");
   begin(run, "result", inside.result);
   return finish(run, result, reference_copy(inside.result->expected), false);
+}
+
+struct twin_jit {
+  body inside;
+  tin_jit *jit;
+};
+
+static void drop_from(trial *run, int first) {
+  for (int i = first; i < run->twins.count; i++) twin_drop(run->twins.at[i]);
+}
+
+static tin_tuple *run_body_and_forget(void *context, tin_tensor *const *arguments, int n_arguments) {
+  trial *run = ((body *)context)->run;
+  int first = run->twins.count;
+  tin_tuple *results = run_body(context, arguments, n_arguments);
+  drop_from(run, first);
+  return results;
+}
+
+twin_jit *twin_jit_new(trial *run, twin *(*build)(void *context, twin *x), void *context) {
+  twin_jit *jit = TN_ARENA_NEW(&run->arena, twin_jit, 1);
+  if (!jit) give_up(run, tin_error_message());
+  *jit = (twin_jit){{run, build, context}, tin_jit_new(run_body_and_forget, &jit->inside)};
+  return jit;
+}
+
+static tin_tensor *call_jit(twin_jit *jit, twin *x, const tin_dim *variables, int n_variables) {
+  trial *run = jit->inside.run;
+  tin_tensor **arguments = TN_ARENA_NEW(&run->arena, tin_tensor *, 1 + n_variables);
+  arguments[0] = x->tensor;
+  for (int i = 0; i < n_variables; i++) arguments[1 + i] = tin_from_dim(variables[i]);
+  jit->inside.x = x;
+  NOTE(run, "jit(t%d) {\n", x->number);
+  tin_tensor *result = made(run, tin_tuple_get(tin_jit_call(jit->jit, arguments, 1 + n_variables), 0));
+  NOTE(run, "}\n");
+  return result;
+}
+
+void twin_jit_call(twin_jit *jit, twin *x, const tin_dim *variables, int n_variables) {
+  call_jit(jit, x, variables, n_variables);
+}
+
+twin *twin_jit_replay(twin_jit *jit, twin *x, const tin_dim *variables, int n_variables) {
+  trial *run = jit->inside.run;
+  int first = run->twins.count;
+  twin *copy = twin_clone(run, x, NULL), *plain = jit->inside.build(jit->inside.context, copy);
+  drop_from(run, first);
+
+  tin_tensor *result = call_jit(jit, x, variables, n_variables);
+  if (tin_jit_replays(jit->jit) == 0) give_up(run, "the JIT did not replay");
+  reference_assign(x->expected, copy->expected);
+  twin_check(run, x);
+  begin(run, "replayed", plain);
+  return finish(run, result, reference_copy(plain->expected), true);
 }
 
 twin *twin_adjoint(trial *run, twin *x, twin *y, twin *seed) {

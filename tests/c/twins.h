@@ -23,7 +23,6 @@ typedef struct trial {
 } trial;
 
 void trial_free(trial *run);
-int64_t value_of(trial *run, tin_dim dim);
 
 twin *twin_from(trial *run, reference *values);
 twin *twin_const(trial *run, tin_dtype dtype, tin_scalar value);
@@ -58,6 +57,12 @@ twin *twin_clone(trial *run, twin *x, const char *device);
 twin *twin_shard(trial *run, twin *x, const char *devices, int axis);
 /* What `build` makes of `x`, inside a call. */
 twin *twin_call(trial *run, twin *(*build)(void *context, twin *x), void *context, twin *x, bool precompile);
+/* `build` under the JIT. Its arguments are a tensor and some variables. */
+typedef struct twin_jit twin_jit;
+twin_jit *twin_jit_new(trial *run, twin *(*build)(void *context, twin *x), void *context);
+void twin_jit_call(twin_jit *jit, twin *x, const tin_dim *variables, int n_variables);
+/* A call that must replay. The reference, for the result and for writes to `x`, is from a plain call on a copy. */
+twin *twin_jit_replay(twin_jit *jit, twin *x, const tin_dim *variables, int n_variables);
 /* For `y` linear in `x`, the sum of `x` times its gradient, which must be the sum of `y` times `seed`. */
 twin *twin_adjoint(trial *run, twin *x, twin *y, twin *seed);
 void twin_assign(trial *run, twin *target, twin *value);
