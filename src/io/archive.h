@@ -9,6 +9,9 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "safetensors and GGUF are read in the host's byte order");
 
+#define TN_MAX_HEADER_BYTES 100000000  /* safetensors' own limit */
+#define TN_MAX_HEADER_VALUES (1 << 22) /* each costs some 60 bytes; the largest vocabularies need a third of this */
+
 /* Elements are stored in blocks. A plain type has blocks of one element, and no `unpack`. */
 typedef struct tn_stored_type {
   const char *name;

@@ -6,9 +6,6 @@
 
 #include "io/archive.h"
 
-#define MAX_METADATA_VALUES (1 << 22) /* each costs some 60 bytes; the largest vocabularies need a third of this */
-#define MAX_HEADER_BYTES 100000000
-
 enum value_type { U8, I8, U16, I16, U32, I32, F32, BOOL, STRING, ARRAY, U64, I64, F64, N_VALUE_TYPES };
 static const uint8_t least_bytes[N_VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8};
 
@@ -25,8 +22,8 @@ static bool has_room(reader *r, uint64_t count, uint64_t size) {
   if (count > (r->file->size - r->position) / size)
     r->status =
         tn_file_refuse(r->file, "the header runs past the end of the file's %zu bytes; is it cut off?", r->file->size);
-  else if (r->position + count * size > MAX_HEADER_BYTES)
-    r->status = tn_file_refuse(r->file, "the header is over %d bytes long", MAX_HEADER_BYTES);
+  else if (r->position + count * size > TN_MAX_HEADER_BYTES)
+    r->status = tn_file_refuse(r->file, "the header is over %d bytes long", TN_MAX_HEADER_BYTES);
   return r->status == TIN_OK;
 }
 
@@ -80,8 +77,8 @@ static enum value_type read_type(reader *r) {
 static bool admit_values(reader *r, uint64_t count, uint64_t size) {
   if (!has_room(r, count, size)) return false;
   r->values += count;
-  if (r->values > MAX_METADATA_VALUES)
-    r->status = tn_file_refuse(r->file, "the metadata has over %d values", MAX_METADATA_VALUES);
+  if (r->values > TN_MAX_HEADER_VALUES)
+    r->status = tn_file_refuse(r->file, "the metadata has over %d values", TN_MAX_HEADER_VALUES);
   return r->status == TIN_OK;
 }
 

@@ -1,25 +1,45 @@
 /* The safetensors parser. A file is a 64-bit length, a JSON header of that length, and data that the tensors cover
  * exactly. A sharded model is several such files and a JSON index that says which holds each tensor. */
+#include <errno.h>
 #include <string.h>
 
 #include "io/archive.h"
 
-#define MAX_HEADER_BYTES 100000000 /* the format's own limit */
+/* Jansson takes up to 100 times the text's size, so the items are counted first. */
+static uint64_t count_items(const uint8_t *text, uint64_t length) {
+  uint64_t count = 0;
+  bool quoted = false;
+  for (uint64_t i = 0; i < length && count <= TN_MAX_HEADER_VALUES; i++) {
+    if (text[i] == '\\')
+      i++;
+    else if (text[i] == '"')
+      quoted = !quoted;
+    else if (!quoted)
+      count += text[i] == ',' || text[i] == '[' || text[i] == '{';
+  }
+  return count;
+}
 
 /* The JSON object in `length` bytes from `start`. The caller drops it. */
 static json_t *parse_object(const tn_file *file, size_t start, uint64_t length) {
-  if (length > MAX_HEADER_BYTES) {
+  if (length > TN_MAX_HEADER_BYTES) {
     tn_file_refuse(file, "the header is %llu bytes long; the limit is %d", (unsigned long long)length,
-                   MAX_HEADER_BYTES);
+                   TN_MAX_HEADER_BYTES);
     return NULL;
   }
   if (length > file->size - start) {
     tn_file_refuse(file, "the header runs past the end of the file's %zu bytes; is it cut off?", file->size);
     return NULL;
   }
+  if (count_items(file->data + start, length) > TN_MAX_HEADER_VALUES) {
+    tn_file_refuse(file, "the header has over %d values", TN_MAX_HEADER_VALUES);
+    return NULL;
+  }
   json_error_t error;
+  errno = 0;
   json_t *object = json_loadb((const char *)file->data + start, length, JSON_REJECT_DUPLICATES, &error);
   if (json_is_object(object)) return object;
+  if (!object && errno == ENOMEM) return tn_json_no_memory(), NULL;
   tn_file_refuse(file, "the header is not a JSON object: %s", object ? "it is an array" : error.text);
   json_decref(object);
   return NULL;
@@ -70,7 +90,7 @@ tin_status tn_safetensors_parse(tin_archive *archive, tn_file *file) {
   if (file->size < sizeof length) return tn_file_refuse(file, "the file has only %zu bytes", file->size);
   memcpy(&length, file->data, sizeof length);
   json_t *header = parse_object(file, sizeof length, length);
-  if (!header) return TIN_ERR_FORMAT;
+  if (!header) return tin_error_kind();
 
   uint64_t start = sizeof length + length;
   int first = archive->entries.count;
@@ -115,7 +135,7 @@ static tin_status add_shards(tin_archive *archive, const tn_file *index, json_t 
 tin_status tn_safetensors_parse_index(tin_archive *archive, tn_file *file) {
   size_t start = file->size >= 3 && memcmp(file->data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0; /* a byte order mark */
   json_t *index = parse_object(file, start, file->size - start);
-  if (!index) return TIN_ERR_FORMAT;
+  if (!index) return tin_error_kind();
   json_t *shard_of = json_object_get(index, "weight_map"), *parsed = json_object();
   tin_status status = json_is_object(shard_of) ? add_shards(archive, file, shard_of, parsed)
                                                : tn_file_refuse(file, "this JSON is no index: it has no weight_map");

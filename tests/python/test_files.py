@@ -149,6 +149,24 @@ def test_a_bad_file_is_refused_with_its_cause(path, cause):
         safe_load(path)
 
 
+OVERSIZED_FILES = {
+    "over 4194304 values": lambda: safetensors_bytes(b'{"__metadata__": {"x": [' + b"{}," * 5_000_000 + b"{}]}}"),
+    "the limit is 100000000": lambda: struct.pack("<Q", 2**32 - 1) + b"{}",
+    "cut off": lambda: safetensors_bytes({"x": entry([2**50], 0, 2**50)}),
+    "metadata has over": lambda: gguf_bytes(keys=1, rest=struct.pack("<QcIIQ", 1, b"k", 9, 0, 2**23) + bytes(2**23)),
+    "past the end": lambda: gguf_bytes(1, rest=gguf_tensor([2**25, 2**25], 0)),
+    "the limit is 24": lambda: gguf_bytes(1, rest=struct.pack("<QcI", 1, b"w", 2**32 - 1) + bytes(64)),
+}
+
+
+@pytest.mark.parametrize("cause", OVERSIZED_FILES)
+def test_an_oversized_file_is_refused_in_little_memory(built, path, cause):
+    path.write_bytes(OVERSIZED_FILES[cause]())
+    command = ["prlimit", f"--as={64 << 20}", built("tinsmith"), "inspect", path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and cause in done.stderr, done.stderr
+
+
 def test_sharded_safetensors(tmp_path):
     for name in "ab":
         safe_save({name: Tensor([ord(name)])}, tmp_path / f"{name}.safetensors")
