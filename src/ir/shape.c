@@ -130,3 +130,16 @@ int64_t tn_max_elements(const tn_node *node) {
   for (int i = 0; node && i < node->rank; i++) elements *= tn_dim_hi(node->shape[i]);
   return node ? elements : 0;
 }
+
+int tn_index_copies(const tn_node *node) {
+  if (node->op != TIN_OP_RESHAPE) return node->op == TIN_OP_FOLD ? 2 : 1;
+  const tn_node *from = node->src[0];
+  double have = 1, want = 1;
+  int copies = 1;
+  for (int i = 0, j = 0; i < from->rank; i++) {
+    have *= (double)tn_dim_hi(from->shape[i]);
+    while (want < have && j < node->rank) want *= (double)tn_dim_hi(node->shape[j++]);
+    copies += have != want && from->shape[i] != 1;
+  }
+  return copies;
+}

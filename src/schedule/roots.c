@@ -78,7 +78,7 @@ static void add_input(tn_scheduler *s, tn_value *v, tn_value *input) {
 void tn_collect_inputs(tn_scheduler *s, tn_value *v) {
   int64_t cost = 0;
   v->inputs.count = 0;
-  v->depth = v->reach = 1;
+  v->depth = v->reach = v->index_copies = 1;
   s->stamp++;
   for (int i = 0; i < v->n_src; i++) {
     tn_value *operand = v->src[i];
@@ -90,8 +90,11 @@ void tn_collect_inputs(tn_scheduler *s, tn_value *v) {
     cost += operand->cost;
     v->depth = TN_MAX(v->depth, operand->depth + 1);
     v->reach = TN_MAX(v->reach, operand->reach);
+    v->index_copies = TN_MAX(v->index_copies, operand->index_copies);
   }
   v->cost = cost + op_cost(v->op);
+  if (v->op == v->node->op)
+    v->index_copies = TN_MIN(v->index_copies * tn_index_copies(v->node), TN_MAX_INDEX_COPIES + 1);
 }
 
 static bool is_unrolled(const tn_value *v) {
@@ -160,6 +163,7 @@ static bool continues_epilogue(const tn_value *v) {
 static bool must_store(const tn_scheduler *s, const tn_value *v) {
   if (v->reduces || !can_inline(v)) return true;
   if (v->merged || v->n_src == 0 || v->node->dtype == TIN_INDEX) return false;
+  if (v->op == TIN_OP_RESHAPE && v->index_copies > TN_MAX_INDEX_COPIES) return true;
   if (is_too_big(s, v)) return !(v->is_product && v->uses == 1) && (!tn_is_movement(v->op) || v->depth > 2 * MAX_DEPTH);
   return !tn_is_movement(v->op) && is_worth_storing(s, v);
 }

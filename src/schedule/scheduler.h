@@ -67,7 +67,8 @@ struct tn_value {
   bool in_epilogue; /* it follows from a reduction that nothing else needs */
   int64_t terms;    /* in the loop, at most */
   int64_t cost, depth, reach;
-  tn_values inputs; /* the stored values that computing it reads */
+  int64_t index_copies; /* how often one of its indices can occur in an address that it reads */
+  tn_values inputs;     /* the stored values that computing it reads */
 
   /* Where it is, if stored. */
   tn_array *array;

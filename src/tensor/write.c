@@ -55,11 +55,29 @@ static bool move_to_new_storage(tin_tensor *x, tn_node *expression) {
   return other != NULL;
 }
 
+static bool is_too_shuffled(const tn_node *view) {
+  int64_t copies = 1;
+  for (; tn_is_view_op(view->op) && copies <= TN_MAX_INDEX_COPIES; view = view->src[0]) copies *= tn_index_copies(view);
+  return copies > TN_MAX_INDEX_COPIES;
+}
+
+/* Computes the places that `view` shows as a tensor, where one formula for them would be too large. */
+static bool write_by_places(tn_storage *storage, tn_node *view, tn_node *value) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *old = tn_tensor_new(storage->node), *flat = tin_reshape(old, TIN_DIMS(-1));
+  tin_tensor *numbers = flat ? tin_reshape(tin_iota(flat->shape[0], TIN_INT64), old->shape, old->rank) : NULL;
+  tin_tensor *places = tin_reshape(tn_tensor_new(tn_view_over(view, tn_node_of(numbers), true)), TIN_DIMS(-1));
+  tin_tensor *values = tin_reshape(tn_tensor_new(tn_cast(value, view->dtype)), TIN_DIMS(-1));
+  bool written = tn_write(storage, storage->node, tn_node_of(tin_scatter_with(flat, 0, places, values, TIN_OP_NONE)));
+  tin_scope_end(scope);
+  return written;
+}
+
 static bool assign(tin_tensor *x, tin_tensor *value) {
   tn_node *view = tn_node_of(x), *source = tn_node_of(tin_expand(value, x->shape, x->rank));
   if (!view || !source) return false;
   if (view == source) return true;
-  if (!tn_view_repeats(view)) return tn_write(x->storage, view, source);
+  if (!tn_view_repeats(view)) return (is_too_shuffled(view) ? write_by_places : tn_write)(x->storage, view, source);
   if (x->placement)
     return tn_fail(TIN_ERR_VALUE, "assign: this view of shape %s repeats elements of its storage; clone it first",
                    tn_shape_of(x).text);

@@ -211,3 +211,26 @@ def test_replay_equals_eager(seed):
     for ours, theirs in zip(kept[0] + closures[0], kept[1] + closures[1], strict=True):
         assert_array_equal(ours.numpy(), theirs.numpy())
     assert jitted.replays > 0
+
+
+def shuffled(x, seed):
+    """Forty transposes and reshapes. The formula for an address would double with each."""
+    choices = random.Random(seed)
+    for _ in range(40):
+        shape = choices.choice([(6, 10), (4, 15), (3, 4, 5), (2, 3, 2, 5), (5, 2, 6)])
+        x, order = x.reshape(shape), choices.sample(range(len(shape)), len(shape))
+        x = (x.permute(order) if isinstance(x, Tensor) else x.transpose(order))[::-1]
+    return x
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_many_shuffles_are_read_written_and_differentiated(seed):
+    array = np.arange(60, dtype=np.float32)
+    tensor, places = Tensor(array).realize(), shuffled(np.arange(60), seed)
+    assert_array_equal(shuffled(tensor, seed).numpy(), places)
+
+    source = Tensor(-array[: places[1:].size].reshape(places[1:].shape))
+    shuffled(tensor, seed)[1:] = source
+    array[places[1:]] = source.numpy()
+    assert_array_equal((tensor * Tensor.arange(60)).sum().gradient(source)[0].numpy(), places[1:])
+    assert_array_equal(tensor.numpy(), array)
