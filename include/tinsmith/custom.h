@@ -16,8 +16,8 @@ typedef struct tin_custom tin_custom;
 TIN_API tin_custom *tin_custom_new(const char *name, int n_written);
 
 /** Gives the kernel's text for one back end: C for "CPU", or "CUDA" or "CL". The text defines a function with the
- *  kernel's name, whose parameters are a pointer for each tensor and then a 64-bit value for each integer. If it does
- *  not compile, computing the result fails with TIN_ERR_COMPILE and the compiler's message.
+ *  kernel's name, which must be an identifier. Its parameters are a pointer for each tensor and then a 64-bit value for
+ *  each integer. If it does not compile, computing the result fails with TIN_ERR_COMPILE and the compiler's message.
  *  @python _core.custom_set_source(kernel, backend, text) */
 TIN_API tin_status tin_custom_set_source(tin_custom *kernel, const char *backend, const char *text);
 

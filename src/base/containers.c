@@ -177,6 +177,12 @@ void tn_text_free(tn_text *text) {
   *text = (tn_text){0};
 }
 
+size_t tn_word_length(const char *text) {
+  return strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_0123456789");
+}
+
+bool tn_is_identifier(const char *text) { return text[0] > '9' && !text[tn_word_length(text)]; }
+
 /* Digests. */
 
 void tn_digest_bytes(tn_digest *digest, const void *bytes, size_t length) {

@@ -45,6 +45,10 @@ void tn_text_add(tn_text *text, const char *format, ...) __attribute__((format(p
 void tn_text_add_bytes(tn_text *text, const void *bytes, size_t length);
 void tn_text_free(tn_text *text);
 
+/* Counts the ASCII letters, digits and underscores that `text` starts with. */
+size_t tn_word_length(const char *text);
+bool tn_is_identifier(const char *text);
+
 /* Stirs `value` into a 64-bit hash, for tables and orderings. */
 static inline uint64_t tn_mix(uint64_t hash, uint64_t value) {
   __uint128_t product = (__uint128_t)(hash ^ value ^ 0x243f6a8885a308d3) * 0x9e3779b97f4a7c15;

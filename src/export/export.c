@@ -157,8 +157,7 @@ static tin_status choose_cpu(tn_model *model, const char *name, int threads) {
 }
 
 static tin_status check_name(const char *name) {
-  size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_0123456789");
-  if (length > 0 && length <= MAX_NAME && !name[length] && (name[0] < '0' || name[0] > '9')) return TIN_OK;
+  if (tn_is_identifier(name) && strlen(name) <= MAX_NAME) return TIN_OK;
   return tin_fail(TIN_ERR_VALUE, "export: the name \"%s\" is not a C identifier of at most %d characters", name,
                   MAX_NAME);
 }

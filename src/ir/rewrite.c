@@ -60,8 +60,7 @@ static bool accept(const char **cursor, char wanted) {
 }
 
 static word read_word(const char **cursor) {
-  word text = {*cursor, 0};
-  while (isalnum((unsigned char)text.at[text.length]) || text.at[text.length] == '_') text.length++;
+  word text = {*cursor, (int)tn_word_length(*cursor)};
   *cursor += text.length;
   return text;
 }

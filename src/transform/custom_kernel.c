@@ -49,6 +49,8 @@ static tin_status check_changeable(const char *op, const tn_custom_kernel *kerne
 
 static tin_status add_source(tn_custom_kernel *kernel, const char *backend, const char *text) {
   TN_TRY(check_changeable("custom_set_source", kernel, backend && text, true));
+  if (!tn_is_identifier(kernel->custom.name))
+    return tin_fail(TIN_ERR_VALUE, "custom_set_source: the name \"%s\" cannot be a function's", kernel->custom.name);
   tn_custom_source source = {own_text(kernel, backend), own_text(kernel, text)};
   return source.backend && source.text && TN_ARENA_PUSH(&kernel->arena, &kernel->custom.sources, source)
              ? TIN_OK

@@ -220,3 +220,9 @@ def test_bad_loops_are_explained(kernel, message):
     with pytest.raises(Exception, match=message):
         x.custom_kernel(fxn=kernel)
     assert x.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["", "1st", "f(0); g", "two words"])
+def test_source_needs_a_name_that_a_function_can_have(name):
+    with pytest.raises(ValueError, match="cannot be a function's"):
+        CustomKernel(name, source={"CPU": "void f(float *x) {}"})

@@ -134,6 +134,25 @@ def test_a_picture_shows_each_kernel(folder):
         assert "contraction" in picture.with_suffix(".dot.svg").read_text()
 
 
+NAMES = r"""from tinsmith import CustomKernel, Tensor, Variable
+from tinsmith.uop.ops import KernelInfo
+name = '*/ "%s" \\ é\n#error'
+x = Tensor([1.0, 2.0, 3.0])
+(x,) = x.custom_kernel(fxn=lambda x: x[0].store(x[2]).sink(arg=KernelInfo(name=name)))
+x = CustomKernel(name, host=lambda out, x: out.fill(x[0]))(Tensor.empty(3), x)
+print(x[: Variable(name, 1, 3).bind(2)].sum().item())
+"""
+
+
+@pytest.mark.parametrize("device", ["CPU", "CL"])
+def test_the_names_of_kernels_and_variables_stay_text(folder, device):
+    output, errors = run(folder, NAMES, DEV=device, PROFILE="1", VIZ="1")
+    assert output == "6.0\n", errors
+    events = json.loads((folder / "tinsmith-trace.json").read_text())["traceEvents"]
+    assert any(event["name"].startswith('*/ "%s" \\ é\n#error') for event in events)
+    assert any(r'label="*/ \"%s\" \\ é' in picture.read_text() for picture in (folder / "tinsmith-viz").glob("*.dot"))
+
+
 def test_the_devices_command(built):
     lines = subprocess.check_output([built("tinsmith"), "devices"], env={**os.environ, "DEV": "INTERP"}, text=True)
     assert "  CPU       works" in lines and "* INTERP    works" in lines

@@ -134,12 +134,6 @@ static bool is_new(expansion *state, const char *name, size_t length) {
   return !state->out->failed;
 }
 
-static size_t word_length(const char *text) {
-  size_t length = 0;
-  while (isalnum((unsigned char)text[length]) || text[length] == '_') length++;
-  return length;
-}
-
 static bool is_shared(const tn_text *definition) {
   return definition->at && strncmp(definition->at, shared, strlen(shared)) == 0;
 }
@@ -176,7 +170,7 @@ void tn_shared_helper(tn_text *out, const char *name) {
 /* The depth of this recursion is that of calls within the library. */
 static void define_names(expansion *state, const char *text) {
   for (size_t length; text && *text; text += TN_MAX(length, 1)) {
-    length = word_length(text);
+    length = tn_word_length(text);
     if (length < 4 || length >= MAX_NAME || !memchr(text, 'x', length) || !is_new(state, text, length)) continue;
     char name[MAX_NAME] = {0};
     memcpy(name, text, length);
