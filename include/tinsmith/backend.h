@@ -35,7 +35,7 @@ typedef struct tin_operand {
   bool written;
 } tin_operand;
 
-/** A named call with constant shapes (see docs/named-calls.md), or a user's kernel as source text. Operand i is in
+/** A named call with constant shapes (see docs/backends.md), or a user's kernel as source text. Operand i is in
  *  buffer i of the launch. Written operands, and all those of a user's kernel, are dense and row-major. */
 typedef struct tin_call_site {
   const char *name;

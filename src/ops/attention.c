@@ -1,4 +1,4 @@
-/* Scaled dot-product attention, as two named calls that a back end may take whole (docs/named-calls.md).
+/* Scaled dot-product attention, as two named calls that a back end may take whole (docs/backends.md).
  *
  * Inside the calls, heads are split into (groups, heads in a group), so that keys and values broadcast over the heads
  * that share them. */

@@ -57,7 +57,7 @@ tin_tensor *tn_float_pow(tin_tensor *base, tin_tensor *exponent);
 /* The REDUCE primitive over a mask of axes, in the dtype of `x`. `combine` is ADD, MUL, MAX or MIN. */
 tin_tensor *tn_reduce(tin_tensor *x, tin_op combine, uint32_t mask, bool keep_dims);
 
-/* Named calls: composed ops that a back end may take whole (docs/named-calls.md). */
+/* Named calls: composed ops that a back end may take whole (docs/backends.md). */
 
 #define TN_MAX_NAMED_OPERANDS 12 /* inputs and outputs together */
 

@@ -1,4 +1,4 @@
-/* Attention on tensor cores, forward and backward, as docs/named-calls.md defines it. Scores live only in registers.
+/* Attention on tensor cores, forward and backward, as docs/backends.md defines it. Scores live only in registers.
  *
  * A block keeps OWN queries (or keys) and streams tiles of OTHER keys (or queries) past them, fetching the next tile
  * while it works on one. The backward pass does that twice, once for d_q and once for d_k and d_v: computing the scores
