@@ -147,6 +147,13 @@ def test_writes_through_views(axis):
     np.testing.assert_array_equal(x.numpy(), expected * 2)
 
 
+def test_loading_weights_keeps_their_split():
+    weights = {"split": Tensor.zeros(4, 6).shard(TWO, 1), "whole": Tensor.zeros(4, 6).shard(TWO)}
+    nn.state.load_state_dict(weights, {name: Tensor(values(4, 6)) for name in weights})
+    assert [(t.device, t.uop.axis) for t in weights.values()] == [(TWO, 1), (TWO, None)]
+    np.testing.assert_array_equal(weights["split"].numpy(), values(4, 6))
+
+
 def test_a_symbolic_size_beside_the_split():
     data = values(8, 4)
     x = Tensor(data).shard(TWO, 1).realize()

@@ -86,7 +86,9 @@ def load_state_dict(
     targets = {name: tensor for name, tensor in get_state_dict(model).items() if strict or name in state_dict}
     values = {name: _fit(name, state_dict[name], tensor) for name, tensor in targets.items()}
     for name, tensor in targets.items():
-        tensor.replace(values.pop(name).detach().clone(tensor.device))
+        value = values.pop(name).detach()
+        is_split = _core.shard_axis(tensor) is not None
+        tensor.replace(_core.shard_like(value, tensor).clone() if is_split else value.clone(tensor.device))
         if realize:
             tensor.realize()
         if consume:
