@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tinsmith import Context, Tensor, TinyJit, Variable, distributed, nn
 
-BATCH = 120
+BATCH, SAVE_EVERY = 120, 50
 
 
 class Model:
@@ -25,15 +25,15 @@ class Model:
 
 def main(steps: int, checkpoint: Path | None) -> None:
     distributed.init()
-    rank, share = distributed.rank(), BATCH // distributed.world_size()
-    Tensor.manual_seed(rank)  # each rank has its own random numbers, and training starts from rank 0's weights
+    distributed.seed_each_rank(0)
     images, labels, _, _ = nn.datasets.mnist(fashion=True)
     model, steps_done = Model(), Tensor([0])
     optimizer = nn.optim.Adam(nn.state.get_parameters(model), lr=0.002)
-    state = nn.state.get_state_dict([optimizer, steps_done])
-    if rank == 0 and checkpoint and checkpoint.exists():
-        nn.state.load_state_dict(state, nn.state.safe_load(checkpoint), verbose=False)
-    distributed.copy_from_first_rank(list(state.values()))
+    distributed.copy_from_first_rank(optimizer.params)
+    distributed.split_state(optimizer)
+    state = {"model": model, "optimizer": optimizer, "steps_done": steps_done}
+    if checkpoint and checkpoint.exists():
+        distributed.load_checkpoint(state, checkpoint)
 
     @TinyJit
     @Context(TRAINING=1)
@@ -43,15 +43,15 @@ def main(steps: int, checkpoint: Path | None) -> None:
         distributed.average_gradients(optimizer.params)
         return distributed.all_reduce(loss, "mean").realize(*optimizer.schedule_step())
 
-    where = Variable("start", 0, len(images) - share)
+    where = Variable("start", 0, len(images) - BATCH)
     for step in range(int(steps_done.item()), steps):
-        start = where.bind(step % (len(images) // BATCH) * BATCH + rank * share)
-        loss = train_step(images[start : start + share], labels[start : start + share])
-        if rank == 0 and step % 5 == 0:
+        start = where.bind(step % (len(images) // BATCH) * BATCH)
+        loss = train_step(*(distributed.own_share(data[start : start + BATCH]) for data in (images, labels)))
+        if distributed.rank() == 0 and step % 5 == 0:
             print(f"step {step:4}   loss {loss.item():.4f}")
-    if rank == 0 and checkpoint:
-        steps_done.assign([steps])
-        nn.state.safe_save(state, checkpoint)
+        if checkpoint and ((step + 1) % SAVE_EVERY == 0 or step + 1 == steps):
+            steps_done.assign([step + 1])
+            distributed.save_checkpoint(state, checkpoint)
 
 
 if __name__ == "__main__":

@@ -87,6 +87,7 @@ void tn_relock(int depth);
   X(ALLOW_TF32, 0)                                                                                                     \
   X(CUBLAS, 1)          /* 0: only generated kernels on CUDA */                                                        \
   X(NCCL, 1)            /* collectives on CUDA: 0 through the host, 1 on NCCL, 2 even in a job of one rank */          \
+  X(BUCKET_KB, 4096)    /* how much ranks exchange at a time */                                                        \
   X(NUM_CPU_THREADS, 0) /* 0: as many as the affinity mask allows */                                                   \
   X(WINO, 1)            /* large convolutions on the CPU may use Winograd's method */                                  \
   X(CPU_VECTOR_BITS, 0) /* 0: the widest that the CPU has */                                                           \

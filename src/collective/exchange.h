@@ -13,9 +13,11 @@ typedef enum tn_exchange_kind {
   TN_N_EXCHANGES
 } tn_exchange_kind;
 
+enum { TN_INSERTED_BY_SHARDING = -1 };
+
 typedef struct tn_exchange {
   tn_exchange_kind kind;
-  int64_t serial; /* how many collectives this rank built before this one */
+  int64_t serial; /* how many collectives this rank built before this one, or TN_INSERTED_BY_SHARDING */
   int root;
   int count;
   const tin_host_array *inputs, *outputs; /* those of a sum are float32, float64 or int64 */
@@ -30,12 +32,28 @@ typedef struct tn_wire_format {
 tn_wire_format tn_exchange_format(const tn_exchange *exchange, int position);
 
 const char *tn_exchange_name(tn_exchange_kind kind);
-/* Checks that all ranks ask for the same, then does it. */
-tin_status tn_exchange_run(const tn_exchange *exchange);
 
+/* courier.c. None of these needs the library's lock. */
+
+tin_status tn_exchange_run(const tn_exchange *exchange);
+/* The same in the background. The arrays' memory is in use until tn_exchange_finish, which takes the same exchange and
+ * gives its status. That does nothing if it was not started. */
+tin_status tn_exchange_start(const tn_exchange *exchange);
+tin_status tn_exchange_finish(const tn_exchange *exchange);
+/* Whether a thread has nothing to do until an exchange ends. */
+bool tn_exchange_is_awaited(void);
+
+/* mpi.c and nccl.c. */
+
+/* Checks that all ranks ask for the same, then does it. For one thread at a time. */
+tin_status tn_mpi_exchange(const tn_exchange *exchange);
+/* Fails in a forked child. */
+tin_status tn_mpi_check_process(tn_exchange_kind kind);
+/* Whether a thread of our own may call MPI. */
+bool tn_mpi_allows_threads(void);
 /* Call this under the library's lock, before building an exchange with a `gpu`. */
 tin_status tn_nccl_load(void);
-/* For tn_exchange_run, once the ranks agree. */
+/* For tn_mpi_exchange, once the ranks agree. */
 tin_status tn_nccl_transfer(const tn_exchange *exchange);
 /* For that in turn: copies rank 0's `data` to the other ranks. */
 tin_status tn_mpi_tell_all(void *data, int bytes);

@@ -15,6 +15,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 /* In Open MPI's binary interface a handle is the address of an object that the library exports. */
@@ -22,12 +23,15 @@
   X(int, MPI_Initialized, int *flag)                                                                                   \
   X(int, MPI_Finalized, int *flag)                                                                                     \
   X(int, MPI_Init_thread, int *argc, char ***argv, int required, int *provided)                                        \
+  X(int, MPI_Query_thread, int *provided)                                                                              \
   X(int, MPI_Finalize, void)                                                                                           \
   X(int, MPI_Error_string, int code, char *text, int *length)                                                          \
   X(int, MPI_Comm_dup, void *group, void **copy)                                                                       \
   X(int, MPI_Comm_set_errhandler, void *group, void *handler)                                                          \
   X(int, MPI_Comm_rank, void *group, int *rank)                                                                        \
   X(int, MPI_Comm_size, void *group, int *size)                                                                        \
+  X(int, MPI_Iallreduce, const void *from, void *to, int count, void *type, void *op, void *group, void **request)     \
+  X(int, MPI_Test, void **request, int *done, void *status)                                                            \
   X(int, MPI_Allreduce, const void *from, void *to, int count, void *type, void *op, void *group)                      \
   X(int, MPI_Reduce_scatter_block, const void *from, void *to, int count, void *type, void *op, void *group)           \
   X(int, MPI_Allgather, const void *from, int count, void *type, void *to, int to_count, void *to_type, void *group)   \
@@ -39,16 +43,17 @@ static const char *const handle_names[N_HANDLES] = {"ompi_mpi_comm_world", "ompi
                                                     "ompi_mpi_op_max",     "ompi_mpi_byte",          "ompi_mpi_int64_t",
                                                     "ompi_mpi_float",      "ompi_mpi_double"};
 enum { THREAD_SERIALIZED = 2, MAX_ERROR_STRING = 256 };
+enum { NAP_NANOSECONDS = 100000, PARCEL_BYTES = 256 << 10, SMALL_ARRAY_BYTES = PARCEL_BYTES / 4 };
 
 static struct { MPI_FUNCTIONS(TN_FUNCTION_FIELD) } mpi;
 static void *handles[N_HANDLES];
 
 static struct {
-  pthread_mutex_t lock;
-  void *group; /* our own copy of the world, so that the program's other messages never meet ours */
+  pthread_mutex_t lock; /* for joining */
+  void *group;          /* our own copy of the world, so that the program's other messages never meet ours */
   atomic_int rank, size;
   pid_t process;
-  bool started_mpi, lost_a_rank;
+  bool started_mpi, allows_threads, lost_a_rank;
 } job = {PTHREAD_MUTEX_INITIALIZER, .size = 1};
 
 int tin_world_rank(void) { return job.rank; }
@@ -79,17 +84,31 @@ static int64_t digest_of(const tn_exchange *exchange) {
   return (int64_t)(digest.word[0] >> 1);
 }
 
+/* MPI spins while it waits for the slowest rank, which in the background would take a core from the kernels. */
+static int find_maxima(const int64_t *own, int64_t *most, int count) {
+  void *request;
+  int done = false, code = mpi.MPI_Iallreduce(own, most, count, handles[INT64], handles[MAX], job.group, &request);
+  while (code == 0 && (code = mpi.MPI_Test(&request, &done, NULL)) == 0 && !done)
+    if (!tn_exchange_is_awaited()) nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
+  return code;
+}
+
 /* Numbers are all equal if their maximum is also their minimum. */
 static tin_status agree(const tn_exchange *exchange) {
   const char *name = tn_exchange_name(exchange->kind);
   int64_t digest = digest_of(exchange), own[] = {digest, -digest, exchange->kind == TN_EXCHANGE_LEAVE}, most[3];
   if (!job.lost_a_rank) {
-    TN_TRY(check(mpi.MPI_Allreduce(own, most, TN_COUNT(own), handles[INT64], handles[MAX], job.group), name));
+    TN_TRY(check(find_maxima(own, most, TN_COUNT(own)), name));
     job.lost_a_rank = most[2];
   }
   if (job.lost_a_rank) return tin_fail(TIN_ERR_STATE, "%s: another rank has exited", name);
   if (most[0] == -most[1]) return TIN_OK;
   const tin_host_array *first = exchange->inputs;
+  if (exchange->serial == TN_INSERTED_BY_SHARDING)
+    return tin_fail(TIN_ERR_STATE,
+                    "%s: the ranks disagree. Rank %d is computing a tensor that lies on all ranks, and sends %s of "
+                    "shape %s; all ranks must compute and read such tensors together",
+                    name, job.rank, tin_dtype_name(first->dtype), tn_shape_text(first->shape, first->rank).text);
   return tin_fail(TIN_ERR_STATE,
                   "%s: the ranks disagree. Rank %d is at its collective number %lld, on %s of shape %s; all ranks "
                   "must build and compute the same ones",
@@ -134,16 +153,47 @@ static tin_status move_array(const tn_exchange *exchange, int position) {
   }
 }
 
-tin_status tn_exchange_run(const tn_exchange *exchange) {
-  if (job.group && getpid() != job.process)
-    return tin_fail(TIN_ERR_STATE, "%s: a forked child is no rank", tn_exchange_name(exchange->kind));
-  pthread_mutex_lock(&job.lock);
-  tin_status status = job.group ? agree(exchange) : TIN_OK;
-  if (status == TIN_OK && exchange->gpu) status = tn_nccl_transfer(exchange);
-  for (int i = 0; status == TIN_OK && !exchange->gpu && i < exchange->count; i++) status = move_array(exchange, i);
-  pthread_mutex_unlock(&job.lock);
-  return status;
+/* The bytes of an array that is summed as part of a parcel, which saves a round trip for each bias; else 0. */
+static size_t bytes_in_parcel(const tn_exchange *exchange, int position) {
+  if (exchange->kind != TN_EXCHANGE_ALL_REDUCE || exchange->count == 1) return 0;
+  tn_wire_format wire = tn_exchange_format(exchange, position);
+  size_t bytes = (size_t)wire.count * sizeof(float);
+  return wire.type == TN_WIRE_FLOAT32 && bytes <= SMALL_ARRAY_BYTES ? bytes : 0;
 }
+
+/* Sums as many of the small arrays from `*next` on as fit in a parcel, and moves `*next` past them. */
+static tin_status sum_parcel(const tn_exchange *exchange, int *next) {
+  static _Alignas(64) char sent[PARCEL_BYTES], summed[PARCEL_BYTES];
+  int first = *next;
+  size_t filled = 0, bytes;
+  for (; *next < exchange->count && filled + (bytes = bytes_in_parcel(exchange, *next)) <= PARCEL_BYTES; ++*next) {
+    memcpy(sent + filled, exchange->inputs[*next].data, bytes);
+    filled += bytes;
+  }
+  if (filled == 0) return TIN_OK;
+  int count = (int)(filled / sizeof(float));
+  TN_TRY(check(mpi.MPI_Allreduce(sent, summed, count, handles[FLOAT], handles[SUM], job.group), "all_reduce"));
+  const char *from = summed;
+  for (int i = first; i < *next; i++, from += bytes)
+    memcpy(exchange->outputs[i].data, from, bytes = bytes_in_parcel(exchange, i));
+  return TIN_OK;
+}
+
+tin_status tn_mpi_exchange(const tn_exchange *exchange) {
+  if (job.group) TN_TRY(agree(exchange));
+  if (exchange->gpu) return tn_nccl_transfer(exchange);
+  for (int i = 0; i < exchange->count; i++)
+    if (!bytes_in_parcel(exchange, i)) TN_TRY(move_array(exchange, i));
+  for (int next = 0; next < exchange->count;) TN_TRY(sum_parcel(exchange, &next));
+  return TIN_OK;
+}
+
+tin_status tn_mpi_check_process(tn_exchange_kind kind) {
+  if (!job.group || getpid() == job.process) return TIN_OK;
+  return tin_fail(TIN_ERR_STATE, "%s: a forked child is no rank", tn_exchange_name(kind));
+}
+
+bool tn_mpi_allows_threads(void) { return job.allows_threads; }
 
 static void leave_job(void) {
   int finished = true;
@@ -177,6 +227,8 @@ static tin_status join_job(void) {
   TN_TRY(check(mpi.MPI_Initialized(&started), action));
   if (!started) TN_TRY(check(mpi.MPI_Init_thread(NULL, NULL, THREAD_SERIALIZED, &provided), action));
   job.started_mpi |= !started;
+  TN_TRY(check(mpi.MPI_Query_thread(&provided), action));
+  job.allows_threads = provided >= THREAD_SERIALIZED;
   TN_TRY(check(mpi.MPI_Comm_dup(handles[WORLD], &group), action));
   TN_TRY(check(mpi.MPI_Comm_set_errhandler(group, handles[ERRORS_RETURN]), action));
   TN_TRY(check(mpi.MPI_Comm_rank(group, &rank), action));

@@ -1,63 +1,22 @@
-/* Collectives as tensor ops. Each is a call of a host function, whose arguments are the inputs, the outputs, a serial
- * and a root. Each is linear, and its gradient is another collective. */
-#include "backend/builtin.h"
-#include "collective/exchange.h"
-#include "runtime/custom.h"
+/* Collectives as tensor ops. Each is linear, and its gradient is another collective. */
+#include "collective/graph.h"
 #include "tensor/build.h"
 #include "tinsmith.h"
 #include "transform/call.h"
 
 /* The serial is a variable, so that one plan serves every step. */
-enum { N_INTEGERS = 2, SERIALS = 1 << 30 };
+enum { SERIALS = 1 << 30 };
 
 static tin_tuple *exchange(tn_exchange_kind kind, tin_tensor *const *inputs, int count, int root);
 
-static tin_status run_on_gpu(void *context, void *gpu, const tin_host_array *arrays, int n_arrays,
-                             const int64_t *integers) {
-  const tn_exchange_kind *kind = context;
-  int count = n_arrays / 2;
-  return tn_exchange_run(&(tn_exchange){*kind, integers[0], (int)integers[1], count, arrays, arrays + count, gpu});
-}
-
-static tin_status run_on_host(void *context, const tin_host_array *arrays, int n_arrays, const int64_t *integers,
-                              int n_integers) {
-  (void)n_integers;
-  return run_on_gpu(context, NULL, arrays, n_arrays, integers);
-}
-
-/* A plan knows a kernel by its address, so these last for good. */
-static tin_custom *kernel_for(tn_exchange_kind kind, bool with_nccl) {
-  static const tn_class permanent_class = {"collective"};
-  static tn_exchange_kind kinds[TN_N_EXCHANGES];
-  static tin_custom kernels[TN_N_EXCHANGES][2];
-  tin_custom *kernel = &kernels[kind][with_nccl];
-  if (kernel->function) return kernel;
-  kinds[kind] = kind;
-  *kernel = (tin_custom){{&permanent_class, 1},
-                         tn_exchange_name(kind),
-                         .function = run_on_host,
-                         .context = &kinds[kind],
-                         .on_device = with_nccl ? run_on_gpu : NULL};
-  return kernel;
-}
-
-static bool uses_nccl(const tin_tensor *x) {
-  return x && x->placement && tn_devices[x->placement->devices[0]]->backend == &tn_cuda_backend &&
-         tn_option(TN_OPTION_NCCL) > (tin_world_size() == 1);
-}
-
 /* In a job of one rank a collective is a copy, unless it is to try NCCL out. */
-static bool is_alone(const tin_tensor *x) { return tin_world_size() == 1 && !uses_nccl(x); }
+static bool is_alone(const tin_tensor *x) { return tin_world_size() == 1 && !(x && tn_uses_nccl(x->placement)); }
 
 static tin_tensor *exchange_one(tn_exchange_kind kind, tin_tensor *x, int root) {
   return tin_tuple_get(exchange(kind, &x, 1, root), 0);
 }
 
-/* What MPI adds up in place of `dtype`. Integers wrap, so the low bits of a wider sum are right. */
-static tin_tensor *summable(tin_tensor *x) {
-  tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
-  return tin_cast(x, !tin_dtype_is_float(dtype) ? TIN_INT64 : dtype == TIN_FLOAT64 ? TIN_FLOAT64 : TIN_FLOAT32);
-}
+static tin_tensor *summable(tin_tensor *x) { return tin_cast(x, tn_summable_dtype(tn_strong_dtype(tin_dtype_of(x)))); }
 
 static tin_tuple *adjoint(tn_exchange_kind kind, tin_tensor *const *gradients, int count, int root) {
   if (kind == TN_EXCHANGE_ALL_REDUCE) return exchange(kind, gradients, count, 0);
@@ -77,7 +36,7 @@ static tin_tuple *adjoint(tn_exchange_kind kind, tin_tensor *const *gradients, i
 
 /* `given` has the outputs' gradients, the call's arguments, and the outputs. `context` is the kind and the root. */
 static tin_tuple *differentiate(void *context, tin_tensor *const *given, int n_given) {
-  int count = (n_given - N_INTEGERS) / 4, n_arguments = 2 * count + N_INTEGERS;
+  int count = (n_given - TN_EXCHANGE_INTEGERS) / 4, n_arguments = 2 * count + TN_EXCHANGE_INTEGERS;
   tin_tuple *of_inputs =
       adjoint((uintptr_t)context % TN_N_EXCHANGES, given, count, (int)((uintptr_t)context / TN_N_EXCHANGES));
   tin_tensor **gradients = of_inputs ? TN_NEW(tin_tensor *, n_arguments) : NULL;
@@ -98,23 +57,19 @@ static tin_tensor *new_output(tn_exchange_kind kind, tin_tensor *input) {
 
 static bool call_exchange(tn_exchange_kind kind, tin_tensor **arguments, int count, int root) {
   static int64_t serial;
-  int n_arguments = 2 * count + N_INTEGERS;
-  bool with_nccl = uses_nccl(arguments[0]);
-  if (with_nccl && tn_nccl_load() != TIN_OK) return false;
+  int n_arguments = 2 * count + TN_EXCHANGE_INTEGERS;
+  if (!tn_check_tensors(tn_exchange_name(kind), arguments, 2 * count)) return false;
   arguments[n_arguments - 2] = tin_from_dim(tin_bind(tin_variable("collective", 0, SERIALS - 1), serial++ % SERIALS));
   arguments[n_arguments - 1] = tin_int(root);
-  tn_callee *callee = tn_callee_new(TN_CALL_CUSTOM, tn_exchange_name(kind), n_arguments);
+  tn_callee *callee = tn_exchange_callee(kind, arguments[0]->placement, count, TN_CALL_IN_TURN);
   if (!callee) return false;
-  for (int i = 0; i < count; i++) callee->written[count + i] = true;
-  callee->runtime.custom = tn_ref(kernel_for(kind, with_nccl));
   callee->rule = tn_ref(tn_user_rule_new(differentiate, (void *)((uintptr_t)root * TN_N_EXCHANGES + kind), NULL));
-  tn_node *body = tn_sink(NULL, 0);
-  return callee->rule && tn_callee_seal(callee, body) && tn_call_kernel(callee, body, arguments);
+  return callee->rule && tn_call_kernel(callee, tn_sink(NULL, 0), arguments);
 }
 
 static tin_tuple *exchange(tn_exchange_kind kind, tin_tensor *const *inputs, int count, int root) {
   if (!tn_check_tensors(tn_exchange_name(kind), inputs, count)) return NULL;
-  tin_tensor **arguments = TN_NEW(tin_tensor *, 2 * (size_t)count + N_INTEGERS);
+  tin_tensor **arguments = TN_NEW(tin_tensor *, 2 * (size_t)count + TN_EXCHANGE_INTEGERS);
   if (!arguments) return NULL;
   for (int i = 0; i < count; i++) {
     arguments[i] = tin_device_of(inputs[i]) ? inputs[i] : tin_clone(inputs[i], NULL);
@@ -136,14 +91,26 @@ static tin_tensor *finished(tin_tensor *total, tin_tensor *original, tin_collect
   return tin_cast(total, tin_dtype_is_float(dtype) ? dtype : tn_sum_dtype(dtype));
 }
 
+/* From the end of the list, since a backward pass reaches the last parameters first. */
+static void sum_in_buckets(tin_tensor **tensors, int count) {
+  for (int end = count, start; end > 0; end = start) {
+    size_t bytes = 0;
+    for (start = end; start > 0 && (start == end || !tn_is_full_bucket(bytes));) {
+      tin_tensor *x = tensors[--start];
+      if (x) bytes += (size_t)tin_dim_hi(tin_numel(x)) * (size_t)tin_dtype_size(x->dtype);
+    }
+    tin_tuple *totals = exchange(TN_EXCHANGE_ALL_REDUCE, tensors + start, end - start, 0);
+    for (int i = start; i < end; i++) tensors[i] = tin_tuple_get(totals, i - start);
+  }
+}
+
 tin_tuple *tin_all_reduce_many(tin_tensor *const *tensors, int n_tensors, tin_collect op) {
   tin_tensor **work = tn_check_tensors("all_reduce", tensors, n_tensors) ? TN_NEW(tin_tensor *, n_tensors) : NULL;
   if (!work) return NULL;
   tin_scope scope = tin_scope_begin();
   for (int i = 0; i < n_tensors; i++) work[i] = summable(tensors[i]);
-  tin_tuple *totals = n_tensors > 0 && !is_alone(work[0]) ? exchange(TN_EXCHANGE_ALL_REDUCE, work, n_tensors, 0)
-                                                          : tin_tuple_of(work, n_tensors);
-  for (int i = 0; i < n_tensors; i++) work[i] = tin_clone(finished(tin_tuple_get(totals, i), tensors[i], op), NULL);
+  if (n_tensors > 0 && !is_alone(work[0])) sum_in_buckets(work, n_tensors);
+  for (int i = 0; i < n_tensors; i++) work[i] = tin_clone(finished(work[i], tensors[i], op), NULL);
   tin_tuple *results = tin_tuple_of(work, n_tensors);
   tn_free(work);
   return tin_scope_return(scope, results);
@@ -188,16 +155,4 @@ tin_tensor *tin_broadcast(tin_tensor *x, int root) {
   if (is_alone(x)) return tin_clone(x, NULL);
   tin_scope scope = tin_scope_begin();
   return tin_scope_return(scope, exchange_one(TN_EXCHANGE_BROADCAST, x, root));
-}
-
-/* One at a time, since the ranks may have made these tensors in different ways, and so would order them differently. */
-tin_status tin_copy_from_first_rank(tin_tensor *const *tensors, int n_tensors) {
-  if (!tn_check_tensors("copy_from_first_rank", tensors, n_tensors)) return tn_failure("copy_from_first_rank");
-  tin_status status = tin_realize(tensors, n_tensors);
-  for (int i = 0; i < n_tensors && tin_world_size() > 1 && status == TIN_OK; i++) {
-    tin_scope scope = tin_scope_begin();
-    status = tin_realize(TIN_TENSORS(tin_assign(tensors[i], tin_broadcast(tensors[i], 0))));
-    tin_scope_end(scope);
-  }
-  return status;
 }

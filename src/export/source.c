@@ -57,6 +57,7 @@ static tin_status write_index(tn_text *text, const tn_node *index, const tn_step
   static const char *const forms[TIN_OP_COUNT][2] = {
       [TIN_OP_ADD] = {"", " + "},        [TIN_OP_MUL] = {"", " * "},        [TIN_OP_FLOORDIV] = {"quotient", ", "},
       [TIN_OP_MOD] = {"leftover", ", "}, [TIN_OP_MAX] = {"greatest", ", "}, [TIN_OP_MIN] = {"least", ", "}};
+  if (tn_is_fixed_scalar(index)) return tin_fail(TIN_ERR_UNSUPPORTED, "export: a tensor is split across ranks");
   if (index->op == TIN_OP_CONST || index->op == TIN_OP_SCALAR) {
     tn_scalar_record leaf = index->op == TIN_OP_CONST ? (tn_scalar_record){-1, tn_const_value(index)}
                             : step                    ? step->scalars[index->args[0]]

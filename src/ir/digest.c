@@ -24,7 +24,7 @@ static void digest_node(tn_digest *digest, const tn_node *node) {
 
   const tn_placement *place = node->placement;
   tn_digest_bytes(digest, place ? place->devices : NULL, place ? (size_t)place->n_devices * sizeof(int) : 0);
-  if (place) tn_digest_int(digest, (uint64_t)place->axis);
+  if (place) tn_digest_int(digest, (uint64_t)place->n_ranks << 32 | (uint32_t)place->axis);
   if (node->op == TIN_OP_VARIABLE) digest_string(digest, tn_variable_name(node));
   if (node->op == TIN_OP_CALL && node->payload) digest_call(digest, node);
 }

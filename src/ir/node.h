@@ -52,8 +52,18 @@ typedef struct tn_placement {
   int n_devices;
   int devices[TN_MAX_DEVICES]; /* numbers in the runtime's registry */
   int axis;                    /* split evenly along this axis, or -1 for a whole copy on each device */
+  int n_ranks;                 /* 0, or how many processes share the value, each on one device of its own */
 } tn_placement;
 const tn_placement *tn_place(const int *devices, int n_devices, int axis);
+/* A whole copy on each of `n_ranks` processes, of which this one uses `device`. */
+const tn_placement *tn_place_on_ranks(int device, int n_ranks);
+/* The devices of `placement`, with another axis or -1. */
+const tn_placement *tn_with_axis(const tn_placement *placement, int axis);
+bool tn_same_devices(const tn_placement *a, const tn_placement *b);
+/* How many devices hold a part or a copy, those of other processes included. */
+static inline int tn_n_parts(const tn_placement *placement) {
+  return !placement ? 1 : placement->n_ranks ? placement->n_ranks : placement->n_devices;
+}
 
 typedef struct tn_node tn_node;
 struct tn_node {
@@ -85,6 +95,10 @@ struct tn_node {
   uint64_t bucket_hash;
   tn_node *next_in_bucket;
 };
+
+/* A SCALAR with a negative slot is the number -1 - slot. Processes that differ only in such numbers get one schedule.
+ */
+static inline bool tn_is_fixed_scalar(const tn_node *node) { return node->op == TIN_OP_SCALAR && node->args[0] < 0; }
 
 /* Bounds stay within this magnitude, and one that reaches it stands for no limit at all. */
 #define TN_UNBOUNDED (((int64_t)1 << 62) - 1)
@@ -147,6 +161,13 @@ bool tn_toposort(tn_node *const *roots, int n_roots, bool enter_calls, tn_nodes 
  * or the values. The map gains an entry for every node visited, so it can serve again for the same replacements. */
 bool tn_substitute(tn_node **roots, int n_roots, tn_map *replacements);
 
+/* Work that goes on in the background is two calls that write the same arguments. */
+typedef enum tn_call_timing {
+  TN_CALL_IN_TURN,
+  TN_CALL_STARTS, /* it runs as soon as it can, and so does what only it needs */
+  TN_CALL_WAITS,  /* it runs when nothing else can, and also after a failure, to leave the memory alone */
+} tn_call_timing;
+
 /* What the scheduler needs to know of a CALL. Whoever makes calls embeds this at the start of the payload. */
 typedef struct tn_call {
   tn_object object;
@@ -154,7 +175,8 @@ typedef struct tn_call {
   const bool *written; /* for each argument; a written one is a base or a reshape of one */
   bool takes_strides;  /* arguments that are only read need not be dense */
   bool is_loops;       /* the body is a SINK of one kernel statement, over the call's tensors and INDEX arguments */
-  tn_digest digest;    /* of whatever else in the payload changes what the call does, for tn_graph_digest */
+  tn_call_timing timing;
+  tn_digest digest; /* of whatever else in the payload changes what the call does, for tn_graph_digest */
 } tn_call;
 
 #endif

@@ -17,7 +17,7 @@ static interned_placement *interned;
 
 static const tn_placement *intern(const tn_placement *wanted) {
   int first = wanted->devices[0];
-  if (wanted->n_devices == 1 && first >= 0 && first < TN_COUNT(single_devices)) {
+  if (tn_n_parts(wanted) == 1 && first >= 0 && first < TN_COUNT(single_devices)) {
     if (!single_devices[first].n_devices) single_devices[first] = *wanted;
     return &single_devices[first];
   }
@@ -30,19 +30,34 @@ static const tn_placement *intern(const tn_placement *wanted) {
   return &added->placement;
 }
 
+static const tn_placement *intern_with_lock(const tn_placement *wanted) {
+  tn_entry entry = tn_enter();
+  const tn_placement *placement = intern(wanted);
+  tn_leave(entry);
+  return placement;
+}
+
 const tn_placement *tn_place(const int *devices, int n_devices, int axis) {
   if (n_devices < 1 || n_devices > TN_MAX_DEVICES)
     return tn_fail(TIN_ERR_VALUE, "a tensor lives on 1 to %d devices, not %d", TN_MAX_DEVICES, n_devices);
   tn_placement wanted = {.n_devices = n_devices, .axis = n_devices > 1 && axis >= 0 ? axis : WHOLE};
   memcpy(wanted.devices, devices, (size_t)n_devices * sizeof *devices);
-  tn_entry entry = tn_enter();
-  const tn_placement *placement = intern(&wanted);
-  tn_leave(entry);
-  return placement;
+  return intern_with_lock(&wanted);
 }
 
-static bool same_devices(const tn_placement *a, const tn_placement *b) {
-  return a == b || (a->n_devices == b->n_devices && memcmp(a->devices, b->devices, sizeof a->devices) == 0);
+const tn_placement *tn_place_on_ranks(int device, int n_ranks) {
+  return intern_with_lock(&(tn_placement){1, {device}, WHOLE, n_ranks > 1 ? n_ranks : 0});
+}
+
+const tn_placement *tn_with_axis(const tn_placement *placement, int axis) {
+  tn_placement wanted = *placement;
+  wanted.axis = tn_n_parts(placement) > 1 && axis >= 0 ? axis : WHOLE;
+  return wanted.axis == placement->axis ? placement : intern_with_lock(&wanted);
+}
+
+bool tn_same_devices(const tn_placement *a, const tn_placement *b) {
+  return a == b || (a->n_devices == b->n_devices && a->n_ranks == b->n_ranks &&
+                    memcmp(a->devices, b->devices, sizeof a->devices) == 0);
 }
 
 static int split_axis(const tn_node *node) { return node->placement ? node->placement->axis : WHOLE; }
@@ -54,7 +69,7 @@ static bool axis_after_reshape(const tn_node_spec *spec, int *axis) {
   for (*axis = 0; *axis < spec->n_args; ++*axis) {
     tin_dim size = spec->args[*axis];
     if (outer == TN_DIM_INVALID || before == TN_DIM_INVALID) return false;
-    if (before == outer && !tn_dim_is_symbolic(size) && size % x->placement->n_devices == 0) return true;
+    if (before == outer && !tn_dim_is_symbolic(size) && size % tn_n_parts(x->placement) == 0) return true;
     before = tn_dim_mul(before, size);
   }
   *axis = WHOLE;
@@ -121,15 +136,14 @@ bool tn_infer_placement(const tn_node_spec *spec, const tn_placement **placement
   for (int i = 0; i < spec->n_src; i++) {
     const tn_placement *operand = spec->src[i]->placement;
     if (!*placement) *placement = operand;
-    if (!operand || same_devices(operand, *placement)) continue;
+    if (!operand || tn_same_devices(operand, *placement)) continue;
     tin_fail(TIN_ERR_VALUE, "%s: the operands are on different devices; move one with `to` or `shard`",
              tin_op_name(spec->op));
     return false;
   }
-  if (!*placement || (*placement)->n_devices == 1) return true;
+  if (tn_n_parts(*placement) == 1) return true;
 
   int axis;
   if (!infer_axis(spec, &axis)) return false;
-  if (axis != (*placement)->axis) *placement = tn_place((*placement)->devices, (*placement)->n_devices, axis);
-  return *placement != NULL;
+  return (*placement = tn_with_axis(*placement, axis)) != NULL;
 }

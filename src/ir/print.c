@@ -115,6 +115,7 @@ static void print_node(tn_text *text, const tn_node *node) {
   print_args(text, node);
   for (int i = 0; node->placement && i < node->placement->n_devices; i++)
     tn_text_add(text, "%s%d", i == 0 ? " on " : ",", node->placement->devices[i]);
+  if (node->placement && node->placement->n_ranks) tn_text_add(text, " of each rank");
   if (node->placement && node->placement->axis >= 0) tn_text_add(text, " split along %d", node->placement->axis);
   tn_text_add(text, "\n");
 }

@@ -156,7 +156,7 @@ static const char *check_node(const tn_node *node) {
   if (node->dtype != TIN_VOID && place && place->axis >= 0) {
     if (place->axis >= node->rank) return "it is split along an axis that it lacks";
     tin_dim size = node->shape[place->axis];
-    if (tn_dim_is_symbolic(size) || size % place->n_devices != 0) return "it does not split evenly across its devices";
+    if (tn_dim_is_symbolic(size) || size % tn_n_parts(place) != 0) return "it does not split evenly across its devices";
   }
   return check_op(node);
 }

@@ -109,6 +109,8 @@ bool tn_substitute(tn_node **roots, int n_roots, tn_map *replacements) {
 static tin_status evaluate_leaf(const tn_node *leaf, const tin_scalar *scalars, tin_scalar *value) {
   if (leaf->op == TIN_OP_CONST)
     *value = tn_const_value(leaf);
+  else if (tn_is_fixed_scalar(leaf))
+    value->i = -1 - leaf->args[0];
   else if (leaf->op == TIN_OP_SCALAR && scalars)
     *value = scalars[leaf->args[0]];
   else if (leaf->op == TIN_OP_VARIABLE && leaf->n_args > 2)

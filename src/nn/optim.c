@@ -159,10 +159,15 @@ tin_tensor *tin_optim_rate(tin_optim *optim) {
   return tin_tuple_get(tin_tuple_of(optim->tensors + optim->n_parameters, 1), 0);
 }
 
-tin_status tin_optim_distribute(tin_optim *optim) {
+tin_status tin_optim_distribute(tin_optim *optim, bool split_state) {
   if (!optim) return tn_failure("optim_distribute");
   optim->distributed = tin_world_size() > 1;
-  return tin_copy_from_first_rank(optim->tensors, tensors_in_use(optim));
+  /* One at a time, so that the whole state is never in memory. */
+  for (int i = 0; i < tensors_in_use(optim); i++) {
+    TN_TRY(tin_copy_from_first_rank(&optim->tensors[i], 1));
+    if (split_state && i >= optim->n_parameters) TN_TRY(tin_split_across_ranks(&optim->tensors[i], 1));
+  }
+  return TIN_OK;
 }
 
 static void average_over_ranks(tin_tensor **gradients, int count) {

@@ -20,10 +20,11 @@ static bool reserve_writes(writes *w, int capacity) {
   return w->targets != NULL;
 }
 
-/* `x` on the device of `other`, with no gradient history. */
+/* `x` on the devices of `other`, with no gradient history. If it is of that size, each device gets only its part. */
 static tin_tensor *beside(tin_tensor *x, tin_tensor *other) {
   const char *from = tin_device_of(x), *to = tin_device_of(other);
-  return tin_detach(from && to && strcmp(from, to) != 0 ? tin_to(x, to) : x);
+  if (!from || !to || strcmp(from, to) == 0) return tin_detach(x);
+  return tin_detach(tin_rank(x) == tin_rank(other) ? tin_shard_like(x, other) : tin_to(x, to));
 }
 
 /* Plans to write `value` to `target`, and returns it as it will be stored. */

@@ -103,16 +103,18 @@ tin_tensor *tin_random_bits(tin_tensor *key, tin_tensor *counter, int64_t count)
   return tin_scope_return(scope, hashed_words(as_word64(key), as_word64(counter), count));
 }
 
-/* A list of devices shares the stream of its first, and so gets the numbers that this device would get alone. */
+/* A list of devices shares the stream of its first, and so gets the numbers that this device would get alone. Only
+ * the key and the counter travel, and each device hashes what it needs. */
 static tin_tensor *draw_words(int64_t count, const char *devices) {
   const char *device = tn_first_device(devices);
   if (!device) return NULL;
   tn_entry entry = tn_enter();
   stream *source = stream_of(device);
-  tin_tensor *words = source ? hashed_words(source->key, source->counter, count) : NULL;
+  tin_tensor *words =
+      source ? hashed_words(tin_to(source->key, devices), tin_to(source->counter, devices), count) : NULL;
   if (words && !tin_assign(source->counter, tin_add(source->counter, word64((uint64_t)count)))) words = NULL;
   tn_leave(entry);
-  return tin_to(words, devices);
+  return words;
 }
 
 /* Random values of an unsigned `dtype`. A symbolic size draws for its upper bound. */

@@ -99,7 +99,7 @@ static tn_node *close_op(const closing *state, tn_node *node) {
   if (!roams) return tn_order_rebuild(&state->job->trace.order, state->closed, node);
 
   tn_node **edges = TN_SCRATCH(tn_node *, node->n_edges);
-  if (!edges || !(home = tn_place(home->devices, home->n_devices, -1))) return NULL;
+  if (!edges || !(home = tn_with_axis(home, -1))) return NULL;
   for (int i = 0; i < node->n_edges; i++) {
     edges[i] = node->op == TIN_OP_CALL && i == 0 ? node->src[0] : closed_form(state, node->src[i]);
     if (edges[i] != node->src[i] && edges[i]->placement && !node->src[i]->placement)

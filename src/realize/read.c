@@ -104,7 +104,7 @@ static tin_status expose(tin_tensor *x, tin_layout *layout) {
   tn_node *view = readable_view("expose", x);
   if (!view || !layout) return tn_failure("expose");
   tn_node *base = tn_view_base(view);
-  bool in_place = base->placement && base->placement->n_devices == 1 && !tn_is_weak(base->dtype) &&
+  bool in_place = base->placement && tn_n_parts(base->placement) == 1 && !tn_is_weak(base->dtype) &&
                   tn_view_strides(view, layout->strides, &layout->offset);
   if (in_place) {
     TN_TRY(tn_materialize_for_read("expose", &base, 1));

@@ -60,6 +60,7 @@ static bool add_to_cache(tn_plan *plan) {
 /* PROFILE and VIZ need plans of their own: to know where kernels come from, and to see the schedule being made. */
 static tn_digest with_options(tn_digest key) {
   tn_digest_options(&key);
+  tn_digest_int(&key, (uint64_t)tn_option(TN_OPTION_BUCKET_KB));
   if (tn_option(TN_OPTION_PROFILE) || tn_option(TN_OPTION_VIZ)) tn_digest_int(&key, (uint64_t)tn_option(TN_OPTION_VIZ));
   return key;
 }
@@ -203,7 +204,7 @@ static bool bind_scalars(splice *call) {
   bool ok = tn_toposort(call->body->scalars.at, call->body->scalars.count, false, &order);
   for (int i = 0; i < order.count && ok; i++) {
     tn_node *node = order.at[i];
-    if (node->op == TIN_OP_SCALAR)
+    if (node->op == TIN_OP_SCALAR && !tn_is_fixed_scalar(node))
       ok = tn_map_set(&call->scalar_values, node, call->step->scalars[call->positions[node->args[0]]]);
   }
   tn_free(order.at);

@@ -88,7 +88,7 @@ static tin_status bind_memory(const tn_plan *plan, tn_frame *frame, tn_buffer *c
 static tin_status bind_scalars(const tn_plan *plan, tn_frame *frame, const tin_scalar *scalars) {
   for (int i = 0; i < plan->scalars.count; i++) {
     const tn_node *node = plan->scalars.at[i];
-    if (node->op == TIN_OP_SCALAR)
+    if (node->op == TIN_OP_SCALAR && !tn_is_fixed_scalar(node))
       frame->scalars[i] = scalars[node->args[0]];
     else
       TN_TRY(tn_index_evaluate(node, scalars, &frame->scalars[i].i));
@@ -210,6 +210,18 @@ static tin_status run_timed(const tn_plan *plan, const tn_frame *frame) {
   return TIN_OK;
 }
 
+/* After a failure, work in the background may still be using the frame's memory. */
+static void outlast_background(const tn_plan *plan, const tn_frame *frame) {
+  bool was_muted = tn_mute_errors(true);
+  int depth = tn_unlock();
+  for (int i = 0; i < plan->actions.count; i++) {
+    const tn_node *call = plan->actions.at[i].step->call;
+    if (call && ((const tn_call *)call->payload)->timing == TN_CALL_WAITS) act(plan, frame, i);
+  }
+  tn_relock(depth);
+  tn_mute_errors(was_muted);
+}
+
 static tin_status run_frame(tn_plan *plan, tn_frame *frame, bool may_stop) {
   bind_programs_and_count(plan, frame);
   bool batched = plan->runs++ >= RUNS_BEFORE_BATCHING && plan->all_compiled;
@@ -229,7 +241,7 @@ tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar 
 
   tin_status status = bind_memory(plan, frame, slots);
   if (status == TIN_OK) status = bind_scalars(plan, frame, scalars);
-  if (status == TIN_OK) status = run_frame(plan, frame, may_stop);
+  if (status == TIN_OK && (status = run_frame(plan, frame, may_stop)) != TIN_OK) outlast_background(plan, frame);
   return_frame(plan, frame);
   tn_unref(plan);
   return status;

@@ -107,6 +107,7 @@ struct tn_group {
   tn_groups dependents;
   int waiting;
   bool done;
+  bool urgent; /* it starts work in the background, or only such a group needs it */
   tn_step step;
 
   /* For a kernel. */

@@ -1,7 +1,8 @@
 /* Puts the groups in their final order and numbers their buffers.
  *
  * Groups run in the order in which they were made, which is depth first from the results. One that takes no workspace,
- * such as a weight's gradient, runs as soon as it can: its inputs are then still in cache, and are freed sooner. */
+ * such as a weight's gradient, runs as soon as it can: its inputs are then still in cache, and are freed sooner.
+ * Work in the background starts as early, and is waited for as late, as can be. */
 #include "schedule/scheduler.h"
 
 enum { NEGLIGIBLE = 2048 }; /* elements, as in a scalar or the statistics of a layer */
@@ -10,6 +11,7 @@ typedef struct emitter {
   tn_scheduler *s;
   tn_step *steps;
   tn_schedule_buffer *buffers;
+  tn_groups waits; /* those that could run, in the order in which they could */
 } emitter;
 
 static bool hold(tn_schedule *schedule, tn_node *node) {
@@ -54,7 +56,22 @@ static bool takes_workspace(const tn_group *g) {
   return g->step.kind != TN_STEP_KERNEL;
 }
 
-/* Emits `first`, and then the groups that this frees to run and that are before `cursor` or take no workspace. */
+static tn_call_timing timing_of(const tn_group *g) {
+  return g->step.call ? ((const tn_call *)g->step.call->payload)->timing : TN_CALL_IN_TURN;
+}
+
+static void mark_urgent(const tn_groups *groups) {
+  for (int i = groups->count - 1; i >= 0; i--) {
+    tn_group *g = groups->at[i];
+    bool feeds_one = g->dependents.count > 0 && g->dependents.at[0]->urgent;
+    for (int j = 1; feeds_one && j < g->dependents.count; j++) feeds_one = g->dependents.at[j] == g->dependents.at[0];
+    g->urgent = timing_of(g) == TN_CALL_STARTS || (feeds_one && timing_of(g) == TN_CALL_IN_TURN);
+  }
+}
+
+static bool runs_early(const tn_group *g) { return g->urgent || !takes_workspace(g); }
+
+/* Emits `first`, and then the groups that this frees to run and that are before `cursor` or run early. */
 static bool emit_and_release(emitter *e, tn_group *first, int cursor, tn_groups *queue) {
   queue->count = 0;
   TN_APPEND(e->s, queue, first);
@@ -67,10 +84,22 @@ static bool emit_and_release(emitter *e, tn_group *first, int cursor, tn_groups 
     if (!emitted) return false;
     for (int j = 0; j < g->dependents.count; j++) {
       tn_group *next = g->dependents.at[j];
-      if (--next->waiting == 0 && (next->id < cursor || !takes_workspace(next))) TN_APPEND(e->s, queue, next);
+      if (--next->waiting > 0) continue;
+      if (timing_of(next) == TN_CALL_WAITS)
+        TN_APPEND(e->s, &e->waits, next);
+      else if (next->id < cursor || runs_early(next))
+        TN_APPEND(e->s, queue, next);
     }
   }
   return !e->s->failed;
+}
+
+static bool emit_all_but_waits(emitter *e, tn_groups *queue) {
+  for (int i = 0; i < e->s->groups.count; i++) {
+    tn_group *g = e->s->groups.at[i];
+    if (!g->done && g->waiting == 0 && timing_of(g) != TN_CALL_WAITS && !emit_and_release(e, g, i, queue)) return false;
+  }
+  return true;
 }
 
 bool tn_emit_steps(tn_scheduler *s) {
@@ -82,13 +111,13 @@ bool tn_emit_steps(tn_scheduler *s) {
   schedule->buffers = e.buffers;
 
   tn_groups queue = {0};
+  mark_urgent(&s->groups);
   for (int i = 0; i < s->groups.count; i++) {
     tn_group *g = s->groups.at[i];
     if (!g->done && g->waiting == 0 && !takes_workspace(g) && !emit_and_release(&e, g, 0, &queue)) return false;
   }
-  for (int i = 0; i < s->groups.count; i++) {
-    tn_group *g = s->groups.at[i];
-    if (!g->done && g->waiting == 0 && !emit_and_release(&e, g, i, &queue)) return false;
-  }
+  if (!emit_all_but_waits(&e, &queue)) return false;
+  for (int i = 0; i < e.waits.count; i++)
+    if (!emit_and_release(&e, e.waits.at[i], 0, &queue) || !emit_all_but_waits(&e, &queue)) return false;
   return tn_plan_memory(s, e.buffers);
 }

@@ -62,6 +62,11 @@ static tn_node *describe_memory(const char *op, const void *data, const tin_dim 
 
 static tin_tensor *from_data(tn_node *node, const void *data) {
   if (!node) return NULL;
+  if (node->placement->n_ranks) { /* nothing says that the ranks give the same data, so all get rank 0's */
+    tn_node *own = tn_version_blank(node->shape, node->rank, node->dtype, tn_place(node->placement->devices, 1, -1));
+    tin_scope scope = tin_scope_begin();
+    return tin_scope_return(scope, tn_tensor_new(tn_placed(tn_node_of(from_data(own, data)), node->placement)));
+  }
   size_t bytes = tn_stored_bytes(node, node->dtype);
   tn_buffer *buffers[TN_MAX_DEVICES];
   for (int i = 0; i < node->placement->n_devices; i++) {
@@ -82,7 +87,7 @@ tin_tensor *tin_from_data(const void *data, const tin_dim *shape, int rank, tin_
 /* The buffer comes last, since it calls `release` once it exists. */
 static tin_tensor *from_memory(tn_node *node, void *data, bool writable, void (*release)(void *), void *owner) {
   if (!node) return NULL;
-  if (node->placement->n_devices > 1)
+  if (tn_n_parts(node->placement) > 1)
     return tn_fail(TIN_ERR_VALUE, "from_memory: memory belongs to one device, not to a list");
   if ((uintptr_t)data % (uintptr_t)tin_dtype_size(node->dtype) != 0)
     return tn_fail(TIN_ERR_VALUE, "from_memory: %p is not aligned for %s", data, tin_dtype_name(node->dtype));

@@ -169,19 +169,13 @@ bool tn_broadcast_shape(const char *op, tin_tensor *const *tensors, int n_tensor
   return true;
 }
 
-static bool same_devices(const tn_placement *a, const tn_placement *b) {
-  bool same = a->n_devices == b->n_devices;
-  for (int i = 0; same && i < a->n_devices; i++) same = a->devices[i] == b->devices[i];
-  return same;
-}
-
 bool tn_check_devices(const char *op, tin_tensor *const *tensors, int n_tensors) {
   const tin_tensor *first = NULL;
   for (int i = 0; i < n_tensors; i++) {
     const tin_tensor *x = tensors[i];
     if (!x->placement) continue;
     if (!first) first = x;
-    if (x->placement == first->placement || same_devices(x->placement, first->placement)) continue;
+    if (tn_same_devices(x->placement, first->placement)) continue;
     return tn_fail(TIN_ERR_VALUE, "%s: the operands are on different devices, %s and %s; move one with to()", op,
                    tin_device_of(first), tin_device_of(x));
   }

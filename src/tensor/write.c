@@ -23,7 +23,7 @@ bool tn_make_writable(tn_storage *storage, const tn_placement *placement) {
   if (node->placement && !tn_is_weak(node->dtype)) return true;
   if (node->placement) placement = node->placement;
   if (!placement) placement = tn_placement_named(NULL);
-  if (placement && placement != node->placement) placement = tn_place(placement->devices, placement->n_devices, -1);
+  if (placement && placement != node->placement) placement = tn_with_axis(placement, -1);
   node = placement ? tn_version_pending(tn_placed(tn_cast(node, tn_strong_dtype(node->dtype)), placement)) : NULL;
   if (node) tn_storage_advance(storage, node);
   return node != NULL;

@@ -21,15 +21,14 @@ static bool is_tensor(const tn_node *argument) { return argument->dtype != TIN_I
 
 static bool has_shared_argument(const tn_node *call) {
   for (int i = 1; i < call->n_src; i++)
-    if (call->src[i]->placement && call->src[i]->placement->n_devices > 1) return true;
+    if (tn_n_parts(call->src[i]->placement) > 1) return true;
   return false;
 }
 
 static bool body_is_shared(tn_node *call) {
   tn_nodes order = {0};
   bool shared = !tn_toposort(call->src, 1, true, &order);
-  for (int i = 0; !shared && i < order.count; i++)
-    shared = order.at[i]->placement && order.at[i]->placement->n_devices > 1;
+  for (int i = 0; !shared && i < order.count; i++) shared = tn_n_parts(order.at[i]->placement) > 1;
   tn_free(order.at);
   return shared;
 }
@@ -43,7 +42,7 @@ static bool is_separable(const tn_node *call) {
     const tn_node *argument = call->src[1 + i];
     bool fits = callee->written[i]
                     ? argument->placement == call->placement
-                    : argument->shape[axis] == 1 || argument->shape[axis] % call->placement->n_devices == 0;
+                    : argument->shape[axis] == 1 || argument->shape[axis] % tn_n_parts(call->placement) == 0;
     if (!fits) return false;
   }
   return true;
@@ -60,7 +59,7 @@ static bool is_claimed(const tn_node *call) {
     int64_t stride = 1;
     for (int axis = argument->rank - 1; axis >= 0; stride *= operands[i].shape[axis--]) {
       bool is_split = axis == placement->axis && argument->shape[axis] > 1;
-      operands[i].shape[axis] = argument->shape[axis] / (is_split ? placement->n_devices : 1);
+      operands[i].shape[axis] = argument->shape[axis] / (is_split ? tn_n_parts(placement) : 1);
       operands[i].strides[axis] = stride;
     }
   }
@@ -155,7 +154,7 @@ static tn_node *precompiled(lowering *state, tn_node *call) {
 static tn_node *with_memory(tn_node *call) {
   tn_callee *callee = tn_callee_of(call);
   tn_node **arguments = TN_SCRATCH(tn_node *, callee->n_arguments);
-  const tn_placement *home = arguments ? tn_place(call->placement->devices, call->placement->n_devices, -1) : NULL;
+  const tn_placement *home = arguments ? tn_with_axis(call->placement, -1) : NULL;
   if (!home) return NULL;
   for (int i = 0; i < callee->n_arguments; i++) {
     tn_node *x = arguments[i] = call->src[1 + i];

@@ -1,11 +1,15 @@
 /* Sharding: each node on several devices becomes one node for each device, which computes only that device's part.
  *
  * src/ir/placement.c has already decided how each result is split. Here each op asks for its operands split to match,
- * and `fetch` supplies them from wherever they are: that one function is scatter, all-gather and all-to-all. */
+ * and `fetch` supplies them from wherever they are: that one function is scatter, all-gather and all-to-all.
+ *
+ * Of a node on ranks, only this process's part is made, and collectives take the place of copies. */
 #include "transform/shard.h"
 
+#include "collective/graph.h"
 #include "ir/evaluate.h"
 #include "tensor/build.h"
+#include "tinsmith/distributed.h"
 #include "transform/callee.h"
 
 enum { WHOLE = -1 };
@@ -16,6 +20,7 @@ enum { SMALL_ALL_REDUCE = 1 << 14 };
 typedef struct sharder {
   tn_arena *arena;
   tn_map parts;        /* from a node to its array of replacements, one for each device */
+  tn_map *gathered;    /* from a node that is split across ranks to the whole of it */
   tn_map *functions;   /* from a precompiled function's callee to a call of its sharded form */
   const tn_node *call; /* whose body is being sharded, if any */
 } sharder;
@@ -23,9 +28,12 @@ typedef struct sharder {
 /* Part `index` of `count` along `axis`, on `device`. */
 typedef struct request {
   int device, axis, index, count;
+  bool by_rank; /* the part is this rank's, and `index` is 0 */
 } request;
 
 static int count_of(const tn_node *node) { return node->placement ? node->placement->n_devices : 1; }
+static bool is_spread(const tn_node *node) { return tn_n_parts(node->placement) > 1; }
+static bool is_on_ranks(const tn_node *node) { return node->placement && node->placement->n_ranks; }
 static int axis_of(const tn_node *node) { return node->placement ? node->placement->axis : WHOLE; }
 static tn_node **parts_of(const sharder *s, const tn_node *node) { return tn_map_get(&s->parts, node); }
 static const tn_placement *only(int device) { return tn_place(&device, 1, WHOLE); }
@@ -33,7 +41,7 @@ static const tn_placement *only(int device) { return tn_place(&device, 1, WHOLE)
 static request whole_on(int device) { return (request){device, WHOLE, 0, 1}; }
 
 static request part_request(const tn_placement *placement, int index) {
-  return (request){placement->devices[index], placement->axis, index, placement->n_devices};
+  return (request){placement->devices[index], placement->axis, index, tn_n_parts(placement), placement->n_ranks > 0};
 }
 
 static request along(request wanted, int axis) {
@@ -49,7 +57,10 @@ static tn_node *moved(tn_node *x, int device) {
 static tn_node *cut(tn_node *whole, request wanted) {
   if (!whole || wanted.axis == WHOLE) return whole;
   tin_dim size = whole->shape[wanted.axis] / wanted.count;
-  return tn_narrowed(whole, wanted.axis, wanted.index * size, size);
+  if (!wanted.by_rank) return tn_narrowed(whole, wanted.axis, wanted.index * size, size);
+  /* All ranks must order their exchanges alike, so the scheduler is not told which this is. */
+  tin_dim start = tn_dim(tn_mul_int(tn_scalar_slot(TIN_INDEX, -1 - tin_world_rank(), 0, wanted.count - 1), size));
+  return start == TN_DIM_INVALID ? NULL : tn_narrowed(whole, wanted.axis, start, size);
 }
 
 /* Selecting, and not adding, the padded pieces keeps every bit of them. */
@@ -74,6 +85,22 @@ static tn_node *collected(tn_node *const *parts, int count, int axis, request wa
   return axis == wanted.axis ? cut(joined, wanted) : joined;
 }
 
+static tn_node *gathered_from_ranks(const sharder *s, const tn_node *node) {
+  tn_node *known = tn_map_get(s->gathered, node);
+  if (known) return known;
+  int64_t order[TIN_MAX_RANK + 1];
+  for (int i = 0; i <= node->rank; i++) order[i] = i == axis_of(node) ? 0 : i + (i < axis_of(node));
+  tn_node *stacked = tn_exchanged(TN_EXCHANGE_ALL_GATHER, parts_of(s, node)[0]);
+  tn_node *whole = tn_reshaped(tn_apply(TIN_OP_PERMUTE, stacked, order, node->rank + 1), node->shape, node->rank);
+  return whole && tn_map_set(s->gathered, node, whole) ? whole : NULL;
+}
+
+/* Nothing says that the ranks have the same values of their own, so a whole copy of those is rank 0's. */
+static bool is_broadcast(const tn_node *node) {
+  return node->op == TIN_OP_COPY && is_on_ranks(node) && axis_of(node) == WHOLE && node->src[0]->placement &&
+         !is_on_ranks(node->src[0]);
+}
+
 static int position_of(const tn_placement *placement, int device) {
   for (int i = 0; i < placement->n_devices; i++)
     if (placement->devices[i] == device) return i;
@@ -83,18 +110,21 @@ static int position_of(const tn_placement *placement, int device) {
 static tn_node *fetch(const sharder *s, tn_node *node, request wanted) {
   if (node->rank == 0) wanted.axis = WHOLE;
   /* A part of a whole copy can come straight from the original. */
-  while (node->op == TIN_OP_COPY && axis_of(node) == WHOLE && wanted.axis != WHOLE) node = node->src[0];
+  while (node->op == TIN_OP_COPY && axis_of(node) == WHOLE && wanted.axis != WHOLE && !is_broadcast(node))
+    node = node->src[0];
   tn_node **parts = parts_of(s, node), *base = tn_view_base(node);
   if (!node->placement) return cut(parts[0], wanted);
   int axis = axis_of(node), here = position_of(node->placement, wanted.device);
   if (axis == WHOLE && here >= 0) return cut(parts[here], wanted);
-  if (axis != WHOLE && axis == wanted.axis && count_of(node) == wanted.count)
+  if (axis != WHOLE && axis == wanted.axis && tn_n_parts(node->placement) == wanted.count &&
+      is_on_ranks(node) == wanted.by_rank)
     return moved(parts[wanted.index], wanted.device);
 
   /* Data must move. A broadcast is applied where it arrives, and is never stored. */
   if (tn_max_elements(base) * wanted.count < tn_max_elements(node))
     return cut(tn_view_over(node, fetch(s, base, whole_on(wanted.device)), true), wanted);
   if (axis == WHOLE) return moved(cut(parts[wanted.index % count_of(node)], wanted), wanted.device);
+  if (is_on_ranks(node)) return moved(cut(gathered_from_ranks(s, node), wanted), wanted.device);
   return collected(parts, count_of(node), axis, wanted);
 }
 
@@ -113,15 +143,28 @@ static int axis_to_share_out(const tn_node *x, int count) {
   return WHOLE;
 }
 
+static tn_node *partial_result(const sharder *s, const tn_node *node, int index) {
+  tn_node *part = parts_of(s, node->src[0])[index];
+  if (tn_is_narrow_float(node->dtype)) part = tn_cast(part, TIN_FLOAT32);
+  return tn_apply(TIN_OP_REDUCE, part, node->args, node->n_args);
+}
+
+/* MPI's maximum need not pass NaN on, so only sums are left to it. */
+static tn_node *reduced_over_ranks(const sharder *s, const tn_node *node) {
+  tn_node *partial = partial_result(s, node, 0), *total;
+  if (node->args[0] == TIN_OP_ADD && node->dtype != TIN_BOOL)
+    total = tn_exchanged(TN_EXCHANGE_ALL_REDUCE, tn_cast(partial, tn_summable_dtype(node->dtype)));
+  else
+    total = tn_reduced(tn_exchanged(TN_EXCHANGE_ALL_GATHER, partial), (tin_op)node->args[0], 1);
+  return tn_cast(tn_reshaped(total, node->shape, node->rank), node->dtype);
+}
+
 static bool all_reduce(const sharder *s, tn_node *node, tn_node **parts) {
   const tn_placement *placement = node->placement;
   int count = placement->n_devices, axis = axis_to_share_out(node, count);
   tn_node *partials[TN_MAX_DEVICES], *shares[TN_MAX_DEVICES];
-  for (int i = 0; i < count; i++) {
-    tn_node *part = parts_of(s, node->src[0])[i];
-    if (tn_is_narrow_float(node->dtype)) part = tn_cast(part, TIN_FLOAT32);
-    if (!(partials[i] = tn_apply(TIN_OP_REDUCE, part, node->args, node->n_args))) return false;
-  }
+  for (int i = 0; i < count; i++)
+    if (!(partials[i] = partial_result(s, node, i))) return false;
   for (int i = 0; i < count; i++)
     shares[i] =
         tn_cast(combined(partials, count, (tin_op)node->args[0], along(part_request(placement, i), axis)), node->dtype);
@@ -172,7 +215,8 @@ static tn_node *local_op(const sharder *s, tn_node *node, request wanted) {
 /* Writes. One that does not follow the split is done on a gathered copy, from which each device takes back its part. */
 
 static tn_node *gathered_view(const sharder *s, tn_node *view, int device) {
-  return tn_view_over(view, moved(fetch(s, tn_base(view), whole_on(device)), device), true);
+  tn_node *base = moved(fetch(s, tn_base(view), whole_on(device)), device);
+  return tn_view_over(view, base && tn_is_movement(base->op) ? tn_unary(TIN_OP_CONTIGUOUS, base) : base, true);
 }
 
 static bool is_call(const tn_node *node, tn_call_kind kind) {
@@ -250,7 +294,7 @@ static tn_node *call_on_parts(const sharder *s, const tn_node *call) {
 
 static bool has_shared_operand(const tn_node *node) {
   for (int i = node->op == TIN_OP_CALL; i < node->n_src; i++)
-    if (count_of(node->src[i]) > 1) return true;
+    if (is_spread(node->src[i])) return true;
   return false;
 }
 
@@ -269,9 +313,12 @@ static tn_node *local_part(const sharder *s, tn_node *node, int index) {
   if (is_shared_write(node) && is_call(node, TN_CALL_PRECOMPILED)) return index == 0 ? call_on_parts(s, node) : node;
   if (is_shared_write(node)) return node; /* its AFTERs make it, for their own devices */
   bool after_shared_write = node->op == TIN_OP_AFTER && is_shared_write(node->src[1]);
-  if (count_of(node) == 1 && !has_shared_operand(node) && !after_shared_write) return with_local_edges(s, node);
+  if (!is_spread(node) && !has_shared_operand(node) && !after_shared_write) return with_local_edges(s, node);
   request wanted = part_request(node->placement, index);
-  if (node->op == TIN_OP_COPY) return moved(fetch(s, node->src[0], wanted), wanted.device);
+  if (node->op == TIN_OP_COPY) {
+    tn_node *own = moved(fetch(s, node->src[0], wanted), wanted.device);
+    return is_broadcast(node) ? tn_exchanged(TN_EXCHANGE_BROADCAST, own) : own;
+  }
   return node->op == TIN_OP_AFTER ? local_after(s, node, wanted) : local_op(s, node, wanted);
 }
 
@@ -279,7 +326,7 @@ static bool shard_node(sharder *s, tn_node *node) {
   tn_node **parts = TN_ARENA_NEW(s->arena, tn_node *, count_of(node));
   if (!parts || !tn_map_set(&s->parts, node, parts)) return false;
   if (node->op == TIN_OP_REDUCE && axis_of(node) == WHOLE && axis_of(node->src[0]) != WHOLE)
-    return all_reduce(s, node, parts);
+    return is_on_ranks(node) ? (parts[0] = reduced_over_ranks(s, node)) != NULL : all_reduce(s, node, parts);
   for (int i = 0; i < count_of(node); i++)
     if (!(parts[i] = local_part(s, node, i))) return false;
   return true;
@@ -320,10 +367,13 @@ static bool sort_graph(const tn_graph *graph, tn_arena *arena, tn_nodes *order) 
 
 static bool shard_graph(sharder *s, tn_graph *graph) {
   tn_nodes order = {0};
+  tn_map gathered = {0};
+  s->gathered = &gathered;
   bool ok = sort_graph(graph, s->arena, &order), needed = false;
-  for (int i = 0; ok && i < order.count; i++) needed |= count_of(order.at[i]) > 1;
+  for (int i = 0; ok && i < order.count; i++) needed |= is_spread(order.at[i]);
   for (int i = 0; ok && needed && i < order.count; i++) ok = shard_node(s, order.at[i]);
-  ok = ok && (!needed || replace_roots(s, graph));
+  ok = ok && (!needed || replace_roots(s, graph)) && tn_arrange_exchanges(graph, s->arena);
+  tn_map_free(&gathered);
   tn_map_free(&s->parts);
   tn_free(order.at);
   return ok;

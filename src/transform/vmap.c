@@ -73,9 +73,7 @@ static int batch_args(const batching *b, const tn_node *node, int64_t *args) {
 static tn_node *batch_plain(const batching *b, const tn_node *node, tn_node *const *src) {
   int64_t args[2 * TIN_MAX_RANK + 2];
   const tn_placement *placement = node->op == TIN_OP_COPY ? node->placement : NULL;
-  if (placement && placement->axis >= 0 &&
-      !(placement = tn_place(placement->devices, placement->n_devices, placement->axis + 1)))
-    return NULL;
+  if (placement && placement->axis >= 0 && !(placement = tn_with_axis(placement, placement->axis + 1))) return NULL;
   int n_args = batch_args(b, node, args);
   return tn_node_make(&(tn_node_spec){node->op, node->dtype, node->n_src, n_args, src, args, placement});
 }
@@ -100,8 +98,7 @@ static tn_node *batch_write(const batching *b, const tn_node *after) {
 static tn_node *add_example(batching *b, tn_node *batch) {
   if (!tn_to_pool(tn_ref(batch))) return NULL;
   const tn_placement *placement = batch->placement;
-  if (placement && !(placement = tn_place(placement->devices, placement->n_devices, TN_MAX(placement->axis - 1, -1))))
-    return NULL;
+  if (placement && !(placement = tn_with_axis(placement, TN_MAX(placement->axis - 1, -1)))) return NULL;
   tn_node *example = tn_version_pending(
       tn_leaf(TIN_OP_PARAM, b->examples.count, batch->shape + 1, batch->rank - 1, batch->dtype, placement));
   return example && tn_map_set(&b->batched, example, batch) && TN_PUSH(&b->examples, example) ? example : NULL;

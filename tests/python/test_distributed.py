@@ -41,40 +41,49 @@ def test_a_process_alone_is_a_job_of_one():
         distributed.broadcast(Tensor([1.0]), 1)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "name"),
-    [(1, "collectives"), (2, "collectives"), (3, "collectives"), (2, "disagreement"), (2, "early_exit")],
-)
-def test_every_rank_finishes(ranks, name):
-    result = launch(ranks, sys.executable, PROGRAM, name)
+def finish(ranks, folder, *names):
+    result = launch(ranks, sys.executable, PROGRAM, folder, *names)
     assert (result.returncode, result.stdout.count("done")) == (0, ranks), result.stderr
 
 
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_ranks_compute_what_one_process_does(ranks, tmp_path):
+    finish(ranks, tmp_path, "collectives", "shares", "sharding", "training")
+
+
+def test_gradients_travel_during_the_backward_pass(tmp_path):
+    finish(2, tmp_path, "overlap")
+
+
+def test_errors_leave_no_rank_waiting(tmp_path):
+    finish(2, tmp_path, "disagreement", "failure_during_an_exchange", "early_exit")
+
+
 @pytest.mark.skipif("CUDA" not in Device.get_available_devices(), reason="needs a CUDA device, and NCCL")
-def test_nccl_with_one_rank():
+def test_nccl_with_one_rank(tmp_path):
     environment = {**os.environ, "DEV": "CUDA", "NCCL": "2"}
-    result = subprocess.run([sys.executable, PROGRAM, "collectives"], env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, PROGRAM, tmp_path, "collectives"], env=environment, capture_output=True, text=True
+    )
     assert (result.returncode, result.stdout.count("done")) == (0, 1), result.stderr
 
 
-def test_a_killed_rank_ends_the_job():
-    result = launch(2, sys.executable, PROGRAM, "killed")
+def test_a_killed_rank_ends_the_job_and_leaves_the_last_checkpoint(tmp_path):
+    result = launch(2, sys.executable, PROGRAM, tmp_path, "killed_after_a_checkpoint")
     assert result.returncode != 0
     assert "done" not in result.stdout
+    for ranks in (1, 3):
+        finish(ranks, tmp_path, "resuming")
 
 
 @needs_data
-def test_the_c_example_gives_the_losses_of_one_process(built):
-    alone, together = (losses(launch(ranks, built("train_parallel"), DATA, 11)) for ranks in (1, 2))
-    assert len(alone) == 3
-    np.testing.assert_allclose(together, alone, atol=2e-3)
+@pytest.mark.parametrize("language", ["C", "Python"])
+def test_the_examples_give_the_losses_of_one_process_and_resume(language, built, tmp_path):
+    def train(ranks, steps, *checkpoint):
+        c, python = (built("train_parallel"), DATA, steps, 120), (sys.executable, EXAMPLE, steps)
+        return losses(launch(ranks, *(c if language == "C" else python), *checkpoint))
 
-
-@needs_data
-def test_the_python_example_resumes_on_any_number_of_ranks(tmp_path):
     checkpoint = tmp_path / "model.safetensors"
-    alone = losses(launch(1, sys.executable, EXAMPLE, 11))
-    resumed = losses(launch(2, sys.executable, EXAMPLE, 4, checkpoint))
-    resumed += losses(launch(3, sys.executable, EXAMPLE, 11, checkpoint))
+    alone, resumed = train(1, 11), train(2, 7, checkpoint) + train(3, 11, checkpoint)
     assert len(alone) == 3
     np.testing.assert_allclose(resumed, alone, atol=2e-3)

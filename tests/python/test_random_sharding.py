@@ -11,13 +11,14 @@ from tinsmith import Tensor, function
 class Program:
     """A chain of random steps. The seed fixes it, whether or not it is sharded."""
 
-    def __init__(self, seed, sharded):
+    def __init__(self, seed, sharded, ranks=0):
         self.random, self.numbers, self.sharded = random.Random(seed), np.random.default_rng(seed), sharded
-        self.devices = [f"INTERP:{i}" for i in range(self.random.choice([2, 3]))]
+        self.n_parts = ranks or self.random.choice([2, 3])
+        self.devices = "INTERP@RANKS" if ranks else [f"INTERP:{i}" for i in range(self.n_parts)]
         self.leaves, self.results = [], []
 
     def place(self, x):
-        even_axes = [axis for axis, size in enumerate(x.shape) if size % len(self.devices) == 0]
+        even_axes = [axis for axis, size in enumerate(x.shape) if size % self.n_parts == 0]
         axis = self.random.choice([None, *even_axes])
         return (x.shard(self.devices, axis) if self.sharded else x).clone()
 
@@ -77,9 +78,13 @@ class Program:
         return [t.numpy() for t in (*self.results, x, *x.square().sum().gradient(*self.leaves))]
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
-def test_sharding_changes_no_value(first_seed):
-    for seed in range(first_seed, first_seed + 100):
-        for actual, expected in zip(Program(seed, True).run(), Program(seed, False).run()):
+def compare(seeds, ranks=0):
+    for seed in seeds:
+        for actual, expected in zip(Program(seed, True, ranks).run(), Program(seed, False, ranks).run()):
             tolerance = 1e-4 * (1 + np.abs(expected).max())
             np.testing.assert_allclose(actual, expected, atol=tolerance, err_msg=f"seed {seed}")
+
+
+@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+def test_sharding_changes_no_value(first_seed):
+    compare(range(first_seed, first_seed + 100))
