@@ -158,3 +158,16 @@ def test_axes_with_a_placeholder_for_a_name_may_differ():
 def test_an_input_that_nothing_gives_is_named():
     with pytest.raises(ValueError, match="Add: no earlier node gives the input lost"):
         OnnxRunner(model("g (float x) => (float y) { y = Add(x, lost) }"))({"x": 1.0})
+
+
+def test_a_published_encoder_matches_onnx_runtime():
+    onnxruntime, hub = pytest.importorskip("onnxruntime"), pytest.importorskip("huggingface_hub")
+    try:
+        path = hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    except OSError as error:
+        pytest.skip(f"cannot download the model: {error}")
+    tokens = np.random.default_rng(0).integers(1000, 30000, (2, 19))
+    mask = (np.arange(19) < [[19], [11]]).astype(np.int64)
+    feeds = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": np.zeros_like(tokens)}
+    (expected,) = onnxruntime.InferenceSession(path).run(None, feeds)
+    assert_allclose(OnnxRunner(path)(feeds)["last_hidden_state"].numpy(), expected, atol=1e-4, rtol=0)
