@@ -3,12 +3,11 @@
  * The weights file is the memory that the code reads. Its first 64 bytes hold "TINSMITH", then the format's version and
  * the identity of the code as little-endian 64-bit numbers. Each tensor follows at a multiple of 64. */
 #include <ctype.h>
-#include <errno.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "export/model.h"
+#include "io/replace.h"
 #include "ir/evaluate.h"
 #include "ir/index.h"
 
@@ -77,34 +76,36 @@ static void write_header(const tn_model *model, tn_text *text) {
   tn_text_add(text, ";\n\n#endif\n");
 }
 
-static bool write_padded(FILE *file, const void *data, size_t bytes) {
+static void write_padded(FILE *file, const void *data, size_t bytes) {
   static const char zeros[TN_EXPORT_ALIGNMENT];
-  size_t padding = tn_export_aligned(bytes) - bytes;
-  return bytes == 0 || (fwrite(data, 1, bytes, file) == bytes && fwrite(zeros, 1, padding, file) == padding);
+  if (bytes > 0) fwrite(data, 1, bytes, file);
+  fwrite(zeros, 1, tn_export_aligned(bytes) - bytes, file);
 }
 
-static bool write_weights(const tn_model *model, FILE *file) {
+static tin_status write_weights(FILE *file, const void *context) {
+  const tn_model *model = context;
   uint64_t header[3] = {0, TN_WEIGHTS_VERSION, model->identity};
   memcpy(header, TN_WEIGHTS_MAGIC, sizeof header[0]);
-  bool ok = write_padded(file, header, sizeof header);
-  for (int i = 0; ok && i < model->recording->places.count; i++) {
+  write_padded(file, header, sizeof header);
+  for (int i = 0; i < model->recording->places.count; i++) {
     const tn_buffer *buffer = model->sites[i].buffer;
-    if (buffer) ok = write_padded(file, (const char *)buffer->memory.base + buffer->memory.offset, buffer->bytes);
+    if (buffer) write_padded(file, (const char *)buffer->memory.base + buffer->memory.offset, buffer->bytes);
   }
-  return ok;
+  return TIN_OK;
+}
+
+static tin_status write_text(FILE *file, const void *text) {
+  fputs(text, file);
+  return TIN_OK;
 }
 
 /* Saves `text`, or without one the weights. */
 static tin_status save(const tn_model *model, const char *folder, const char *extension, const tn_text *text) {
   tn_text path = {0};
   tn_text_add(&path, "%s/%s.%s", folder, model->name, extension);
-  tin_status status = path.failed ? TIN_ERR_MEMORY : TIN_OK;
-  if (status == TIN_OK) {
-    FILE *file = fopen(path.at, "wb");
-    bool ok = file && (text ? fwrite(text->at, 1, text->length, file) == text->length : write_weights(model, file));
-    if (file && fclose(file) != 0) ok = false;
-    if (!ok) status = tin_fail(TIN_ERR_IO, "export: cannot write %s: %s", path.at, strerror(errno));
-  }
+  tin_status status = TIN_ERR_MEMORY;
+  if (!path.failed)
+    status = text ? tn_replace_file(path.at, write_text, text->at) : tn_replace_file(path.at, write_weights, model);
   tn_text_free(&path);
   return status;
 }

@@ -1,15 +1,9 @@
-/* The safetensors writer. It fills a new file beside the target and renames it over the target once it is on disk, so
- * a crash leaves the old file whole, and tensors that are mapped from the old file keep their values. */
-#include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <stdio.h>
+/* The safetensors writer. It replaces its target, so tensors that are mapped from the old file keep their values. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "io/archive.h"
+#include "io/replace.h"
 #include "tensor/tensor.h"
 
 typedef struct item {
@@ -72,55 +66,31 @@ static tin_status fill_header(json_t *header, const char *const *names, const it
   return TIN_OK;
 }
 
-static tin_status cannot_write(const char *path) { return tin_fail(TIN_ERR_IO, "cannot write %s: %m", path); }
-
 static tin_status write_tensor(FILE *stream, const char *path, int64_t start, const item *it) {
   size_t bytes = (size_t)it->bytes;
   void *values = tn_alloc_aligned(bytes);
   if (!values) return TIN_ERR_MEMORY;
   tin_status status = tin_read(it->tensor, values, bytes);
   if (status == TIN_OK && (fseeko(stream, start + it->offset, SEEK_SET) || fwrite(values, 1, bytes, stream) != bytes))
-    status = cannot_write(path);
+    status = tin_fail(TIN_ERR_IO, "cannot write %s: %m", path);
   tn_free(values);
   return status;
 }
 
-static tin_status write_contents(FILE *stream, const char *path, const char *header, const item *items, int count) {
-  int64_t length = ((int64_t)strlen(header) + 7) / 8 * 8; /* padded with spaces */
-  if (fwrite(&length, sizeof length, 1, stream) != 1 || fprintf(stream, "%-*s", (int)length, header) < 0)
-    return cannot_write(path);
-  for (int i = 0; i < count; i++) TN_TRY(write_tensor(stream, path, (int64_t)sizeof length + length, &items[i]));
-  return fflush(stream) == 0 && fsync(fileno(stream)) == 0 ? TIN_OK : cannot_write(path);
-}
+typedef struct contents {
+  const char *path, *header;
+  const item *items;
+  int count;
+} contents;
 
-/* Creates a file of a new name in the folder of `target`. Unlike mkstemp, this lets the umask set its mode. */
-static FILE *create_beside(const char *target, char *draft, size_t capacity) {
-  const char *slash = strrchr(target, '/');
-  for (int attempt = 0;; attempt++) {
-    snprintf(draft, capacity, "%.*s.tinsmith-%d-%d.part", slash ? (int)(slash + 1 - target) : 0, target, (int)getpid(),
-             attempt);
-    FILE *stream = fopen(draft, "wxe");
-    if (stream || errno != EEXIST) return stream;
-  }
-}
-
-static tin_status replace_file(const char *path, const char *header, const item *items, int count) {
-  /* A link stays a link, and the file that it names is replaced. */
-  char resolved[PATH_MAX], draft[PATH_MAX + 64];
-  const char *target = realpath(path, resolved) ? resolved : path;
-  struct stat old;
-  bool exists = stat(target, &old) == 0;
-  if (exists && !S_ISREG(old.st_mode)) return tin_fail(TIN_ERR_IO, "cannot write %s: it is not a regular file", path);
-  if (exists && access(target, W_OK) != 0) return cannot_write(path);
-
-  FILE *stream = create_beside(target, draft, sizeof draft);
-  if (!stream) return cannot_write(path);
-  if (exists) fchmod(fileno(stream), old.st_mode & 0777);
-  tin_status status = write_contents(stream, path, header, items, count);
-  if (fclose(stream) != 0 && status == TIN_OK) status = cannot_write(path);
-  if (status == TIN_OK && rename(draft, target) != 0) status = cannot_write(path);
-  if (status != TIN_OK) unlink(draft);
-  return status;
+static tin_status write_contents(FILE *stream, const void *context) {
+  const contents *file = context;
+  int64_t length = ((int64_t)strlen(file->header) + 7) / 8 * 8; /* padded with spaces */
+  fwrite(&length, sizeof length, 1, stream);
+  fprintf(stream, "%-*s", (int)length, file->header);
+  for (int i = 0; i < file->count; i++)
+    TN_TRY(write_tensor(stream, file->path, (int64_t)sizeof length + length, &file->items[i]));
+  return TIN_OK;
 }
 
 tin_status tin_safetensors_save(const char *path, const char *const *names, int n_names, tin_tensor *const *tensors,
@@ -138,7 +108,7 @@ tin_status tin_safetensors_save(const char *path, const char *const *names, int 
   tin_status status = items && header ? lay_out(items, tensors, n_tensors) : tn_json_no_memory();
   if (status == TIN_OK) status = fill_header(header, names, items, n_tensors, metadata, n_metadata);
   if (status == TIN_OK && !(text = json_dumps(header, JSON_COMPACT))) status = tn_json_no_memory();
-  if (status == TIN_OK) status = replace_file(path, text, items, n_tensors);
+  if (status == TIN_OK) status = tn_replace_file(path, write_contents, &(contents){path, text, items, n_tensors});
   free(text); /* Jansson's */
   json_decref(header);
   tn_free(items);

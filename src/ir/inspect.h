@@ -10,8 +10,6 @@ tin_status tn_verify(const char *stage, tn_node *const *roots, int n_roots);
 
 /* Appends one line for each node, call bodies included: `%2 = ADD float32 (3, 4) %0 %1`. */
 bool tn_print_graph(tn_text *text, tn_node *const *roots, int n_roots);
-/* Prints those lines to stderr. */
-void tn_log_graph(const char *title, tn_node *const *roots, int n_roots);
 /* A scalar expression as a formula, "a0 * 8 + a1 % 4", cut short where it does not fit. */
 tn_label tn_formula_text(const tn_node *node);
 

@@ -127,9 +127,3 @@ bool tn_print_graph(tn_text *text, tn_node *const *roots, int n_roots) {
   tn_free(order.at);
   return sorted && !text->failed;
 }
-
-void tn_log_graph(const char *title, tn_node *const *roots, int n_roots) {
-  tn_text text = {0};
-  if (tn_print_graph(&text, roots, n_roots)) tn_log("%s:\n%s", title, text.at ? text.at : "");
-  tn_text_free(&text);
-}

@@ -41,7 +41,6 @@ struct tn_parsed_rules {
 struct tn_match {
   const parsed_rule *rule;
   tn_node *nodes[MAX_PATTERN_NODES]; /* what each pattern stands for */
-  void *context;
 };
 
 tn_node tn_no_match;
@@ -197,30 +196,23 @@ int64_t tn_int(const tn_match *match, const char *name) {
   return node ? node->args[0] : 0;
 }
 
-void *tn_match_context(const tn_match *match) { return match->context; }
-
-typedef struct rewriting {
-  const tn_pass *pass;
-  void *context;
-} rewriting;
-
 static tn_node *apply_first_rule(tn_node *node, void *state) {
-  const rewriting *job = state;
-  const struct tn_parsed_rules *parsed = job->pass->parsed;
-  tn_match match = {.nodes = {node}, .context = job->context};
+  const tn_pass *pass = state;
+  const struct tn_parsed_rules *parsed = pass->parsed;
+  tn_match match = {.nodes = {node}};
   for (uint64_t candidates = parsed->rules_for[node->op]; candidates; candidates &= candidates - 1) {
     int i = __builtin_ctzll(candidates);
     match.rule = &parsed->rules[i];
-    tn_node *result = match_from(&match, 0, &job->pass->rules[i]);
+    tn_node *result = match_from(&match, 0, &pass->rules[i]);
     if (result != TN_NO_MATCH && result != node) return result;
   }
   return node;
 }
 
-bool tn_rewrite(tn_pass *pass, tn_node **roots, int n_roots, void *context) {
+bool tn_rewrite(tn_pass *pass, tn_node **roots, int n_roots) {
   if (!pass->parsed && !(pass->parsed = parse_pass(pass))) return false;
   tn_map rebuilt = {0};
-  bool ok = tn_rebuild(roots, n_roots, &rebuilt, apply_first_rule, &(rewriting){pass, context});
+  bool ok = tn_rebuild(roots, n_roots, &rebuilt, apply_first_rule, pass);
   tn_map_free(&rebuilt);
   return ok;
 }

@@ -13,7 +13,6 @@ typedef struct tn_match tn_match;
 tn_node *tn_matched(const tn_match *match); /* the root */
 tn_node *tn_capture(const tn_match *match, const char *name);
 int64_t tn_int(const tn_match *match, const char *name); /* of a `#name` */
-void *tn_match_context(const tn_match *match);
 
 /* What an action returns to decline. NULL is a failure, as everywhere. */
 extern tn_node tn_no_match;
@@ -36,7 +35,7 @@ typedef struct tn_pass {
   { name, rules, TN_COUNT(rules), NULL }
 
 /* Rewrites the roots in place, operands first, until no rule applies. Does not enter call bodies. */
-bool tn_rewrite(tn_pass *pass, tn_node **roots, int n_roots, void *context);
+bool tn_rewrite(tn_pass *pass, tn_node **roots, int n_roots);
 
 /* Constant folding and exact identities on scalar (rank 0) expressions, for kernel bodies. */
 extern tn_pass tn_simplify_pass;

@@ -55,5 +55,5 @@ static const tn_rule rules[] = {
 
 bool tn_normalize(tn_node **roots, int n_roots) {
   static tn_pass pass = TN_PASS("normalize", rules);
-  return tn_rewrite(&pass, roots, n_roots, NULL);
+  return tn_rewrite(&pass, roots, n_roots);
 }

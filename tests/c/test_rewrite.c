@@ -2,7 +2,7 @@
 #include "ir/rewrite.h"
 #include "ir_fixture.h"
 
-static tn_node *rewritten(tn_pass *pass, tn_node *root) { return tn_rewrite(pass, &root, 1, NULL) ? root : NULL; }
+static tn_node *rewritten(tn_pass *pass, tn_node *root) { return tn_rewrite(pass, &root, 1) ? root : NULL; }
 
 static tn_node *swap_unless_zero(const tn_match *m) {
   return tn_int(m, "c") == 0 ? TN_NO_MATCH : tn_binary(TIN_OP_SUB, tn_capture(m, "c"), tn_capture(m, "x"));

@@ -177,3 +177,18 @@ def test_wide_vectors_build_for_a_narrow_cpu_with_no_warning(tmp_path, compiler)
         pytest.skip(f"needs {compiler}")
     export(lambda x: (x @ x).softmax(), Tensor.zeros(20, 20), folder=tmp_path, cpu="avx512")
     subprocess.run([compiler, "-Wall", "-Wextra", "-Werror", "-c", "model.c"], cwd=tmp_path, check=True)
+
+
+def test_fast_math_is_refused(tmp_path):
+    export(lambda x: x.exp(), Tensor.zeros(20), folder=tmp_path)
+    done = subprocess.run(["cc", "-Ofast", "-fsyntax-only", "model.c"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode != 0 and "without -ffast-math" in done.stderr
+
+
+def test_exporting_again_leaves_mapped_weights_alone(tmp_path):
+    weight = Tensor(normal(4))
+    export(lambda x: x * weight, Tensor.zeros(4), folder=tmp_path)
+    mapped = np.memmap(tmp_path / "model.weights", np.uint8, "r")
+    before = bytes(mapped)
+    export(lambda x: x + weight, Tensor.zeros(4), folder=tmp_path)
+    assert bytes(mapped) == before != (tmp_path / "model.weights").read_bytes()

@@ -1,3 +1,7 @@
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
+#error "These kernels count on exact rounding, NaN and infinity: build them without -ffast-math and -Ofast"
+#endif
+
 #if defined(__AVX512VL__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__BMI2__)
 #define AVX512 1
 #endif
