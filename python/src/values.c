@@ -9,6 +9,7 @@ typedef struct nest {
   int rank;
   tin_dim shape[TIN_MAX_RANK];
   number_kind kind;
+  bool is_wide; /* some integer does not fit in int32 */
   tin_dtype dtype;
   char *next; /* where the next element goes */
 } nest;
@@ -29,6 +30,12 @@ static bool guess_shape(nest *found, PyObject *data) {
   return true;
 }
 
+static bool is_wide(PyObject *integer) {
+  int overflow;
+  long long value = PyLong_AsLongLongAndOverflow(integer, &overflow);
+  return overflow || value != (int32_t)value;
+}
+
 static bool check_nest(nest *found, PyObject *data, int axis) {
   number_kind kind = PyFloat_Check(data)  ? KIND_FLOAT
                      : PyBool_Check(data) ? KIND_BOOL
@@ -37,6 +44,7 @@ static bool check_nest(nest *found, PyObject *data, int axis) {
   if (kind == KIND_NONE && !py_is_sequence(data))
     return py_reject(found->call, TIN_ERR_TYPE, "could not infer the dtype of %R", data);
   if (kind > found->kind) found->kind = kind;
+  found->is_wide |= kind == KIND_INT && is_wide(data);
   if (kind != KIND_NONE && axis == found->rank) return true;
 
   if (kind != KIND_NONE || axis == found->rank || PySequence_Size(data) != found->shape[axis])
@@ -81,17 +89,17 @@ static bool fill_nest(nest *found, PyObject *data, int axis) {
   return true;
 }
 
-static tin_dtype default_dtype(number_kind kind) {
-  if (kind == KIND_BOOL) return TIN_BOOL;
+static tin_dtype default_dtype(const nest *found) {
+  if (found->kind == KIND_BOOL) return TIN_BOOL;
   int64_t dtype = TIN_AUTO;
-  tin_option_get(kind == KIND_INT ? "DEFAULT_INT" : "DEFAULT_FLOAT", &dtype);
-  return (tin_dtype)dtype;
+  tin_option_get(found->kind == KIND_INT ? "DEFAULT_INT" : "DEFAULT_FLOAT", &dtype);
+  return dtype == TIN_INT32 && found->is_wide ? TIN_INT64 : (tin_dtype)dtype;
 }
 
 tin_tensor *py_from_nested(py_call *call, PyObject *data, tin_dtype dtype, const char *device) {
   nest found = {.call = call};
   if (!guess_shape(&found, data) || !check_nest(&found, data, 0)) return NULL;
-  if (dtype == TIN_AUTO) dtype = default_dtype(found.kind);
+  if (dtype == TIN_AUTO) dtype = default_dtype(&found);
 
   /* C has no type for the narrow floats, so the library rounds to those. */
   bool is_narrow = tin_dtype_is_float(dtype) && tin_dtype_size(dtype) < 4;

@@ -1,4 +1,4 @@
-/* Looking at a whole graph: checking it, printing it, and naming it by its structure. */
+/* Looking at a whole graph: checking it, showing a formula, and naming it by its structure. */
 #ifndef TN_INSPECT_H
 #define TN_INSPECT_H
 
@@ -8,8 +8,6 @@
  * node. */
 tin_status tn_verify(const char *stage, tn_node *const *roots, int n_roots);
 
-/* Appends one line for each node, call bodies included: `%2 = ADD float32 (3, 4) %0 %1`. */
-bool tn_print_graph(tn_text *text, tn_node *const *roots, int n_roots);
 /* A scalar expression as a formula, "a0 * 8 + a1 % 4", cut short where it does not fit. */
 tn_label tn_formula_text(const tn_node *node);
 

@@ -1,4 +1,4 @@
-/* Nodes as text, for messages and for debugging. */
+/* Shapes and formulas as text, for messages. */
 #include "ir/inspect.h"
 #include "ir/internal.h"
 
@@ -91,39 +91,4 @@ tn_label tn_shape_text(const tin_dim *shape, int rank) {
   tn_leave(entry);
   append(&label, "%s", rank == 1 ? ",)" : ")");
   return label;
-}
-
-static void print_args(tn_text *text, const tn_node *node) {
-  if (node->op == TIN_OP_CONST || node->op == TIN_OP_VARIABLE) tn_text_add(text, " %s", tn_formula_text(node).text);
-  if (node->op == TIN_OP_CALL && node->payload && ((tn_call *)node->payload)->name)
-    tn_text_add(text, " %s", ((tn_call *)node->payload)->name);
-  if (node->op == TIN_OP_CONST) return;
-  for (int i = 0, edge = node->n_src; i < node->n_args; i++) {
-    tn_text_add(text, "%s", i == 0 ? " [" : ", ");
-    if (tn_arg_is_symbolic(node->op, node->args, i))
-      tn_text_add(text, "%%%d", node->src[edge++]->position);
-    else
-      tn_text_add(text, "%" PRId64, node->args[i]);
-  }
-  if (node->n_args > 0) tn_text_add(text, "]");
-}
-
-static void print_node(tn_text *text, const tn_node *node) {
-  tn_text_add(text, "%%%d = %s %s", node->position, tin_op_name(node->op), tin_dtype_name(node->dtype));
-  if (node->rank > 0) tn_text_add(text, " %s", tn_shape_text(node->shape, node->rank).text);
-  for (int i = 0; i < node->n_src; i++) tn_text_add(text, " %%%d", node->src[i]->position);
-  print_args(text, node);
-  for (int i = 0; node->placement && i < node->placement->n_devices; i++)
-    tn_text_add(text, "%s%d", i == 0 ? " on " : ",", node->placement->devices[i]);
-  if (node->placement && node->placement->n_ranks) tn_text_add(text, " of each rank");
-  if (node->placement && node->placement->axis >= 0) tn_text_add(text, " split along %d", node->placement->axis);
-  tn_text_add(text, "\n");
-}
-
-bool tn_print_graph(tn_text *text, tn_node *const *roots, int n_roots) {
-  tn_nodes order = {0};
-  bool sorted = tn_toposort(roots, n_roots, true, &order);
-  for (int i = 0; sorted && i < order.count; i++) print_node(text, order.at[i]);
-  tn_free(order.at);
-  return sorted && !text->failed;
 }

@@ -86,8 +86,6 @@ tin_dtype tn_total_dtype(tin_dtype dtype) {
   return tn_strong_dtype(tin_dtype_is_float(dtype) ? dtype : tn_sum_dtype(dtype));
 }
 
-tin_dtype tn_position_dtype(tin_dim size) { return tin_dim_hi(size) <= INT32_MAX ? TIN_INT32 : TIN_INT64; }
-
 tin_tensor *tn_neutral(tin_op combine, tin_dtype dtype) {
   return dtype == TIN_AUTO ? NULL : tin_const(tn_identity(combine, tn_strong_dtype(dtype)), dtype);
 }

@@ -51,8 +51,6 @@ tin_tensor *tn_return_float(tin_scope scope, tin_tensor *result, tin_dtype dtype
 tin_dtype tn_promoted_dtype(const tin_tensor *a, const tin_tensor *b);
 /* The dtype of a sum of `dtype`: floats stay as they are, and integers have at least 32 bits. */
 tin_dtype tn_total_dtype(tin_dtype dtype);
-/* int32 if it can hold every position below `size`, and otherwise int64. */
-tin_dtype tn_position_dtype(tin_dim size);
 /* The number that `combine` leaves any value of `dtype` unchanged by. */
 tin_tensor *tn_neutral(tin_op combine, tin_dtype dtype);
 

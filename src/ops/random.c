@@ -256,6 +256,9 @@ tin_tensor *tin_multinomial(tin_tensor *weights, int64_t n_samples, bool replace
   if (n_samples < 1 || population < (replacement ? 1 : n_samples))
     return tn_fail(TIN_ERR_VALUE, "multinomial: cannot draw %lld samples from %lld weights %s replacement",
                    (long long)n_samples, (long long)population, replacement ? "with" : "without");
+  if (tin_dim_hi(tin_size(weights, -1)) > INT32_MAX)
+    return tn_fail(TIN_ERR_UNSUPPORTED, "multinomial: shape %s is too long for int32 positions",
+                   tn_shape_of(weights).text);
   tin_scope scope = tin_scope_begin();
   tin_tensor *wide = tn_widen(tin_detach(weights));
   bool independent = replacement || n_samples == 1;

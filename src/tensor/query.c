@@ -74,6 +74,8 @@ tin_dtype tn_float_dtype(tin_dtype dtype) {
   return dtype == TIN_WEAKINT ? TIN_WEAKFLOAT : tn_default_float();
 }
 
+tin_dtype tn_position_dtype(tin_dim size) { return tin_dim_hi(size) <= INT32_MAX ? TIN_INT32 : TIN_INT64; }
+
 tin_dtype tn_sum_dtype(tin_dtype dtype) {
   dtype = tn_strong_dtype(dtype);
   if (tin_dtype_size(dtype) >= 4) return dtype;

@@ -16,6 +16,8 @@ tin_dtype tn_strong_dtype(tin_dtype dtype);
 tin_dtype tn_float_dtype(tin_dtype dtype);
 /* What a sum of `dtype` adds up in: at least 32 bits wide. */
 tin_dtype tn_sum_dtype(tin_dtype dtype);
+/* int32 if it can hold every position below `size`, and otherwise int64. */
+tin_dtype tn_position_dtype(tin_dim size);
 
 /* The usual name of a device, or of the first in a list. */
 const char *tn_first_device(const char *devices);

@@ -2,6 +2,7 @@
  * has a corner, the choice is PyTorch's. */
 #include "ir/evaluate.h"
 #include "tensor/build.h"
+#include "tensor/tensor.h"
 #include "transform/gradient.h"
 
 tn_node tn_no_flow;
@@ -98,7 +99,7 @@ static tn_node *elementwise_gradient(tn_node *node, int i, tn_node *y, tn_node *
 static tn_node *strided_gradient(const tn_node *node, tn_node *g) {
   const tn_node *x = node->src[0];
   tin_dim count = tn_dim_product(node->shape, node->rank);
-  tn_node *positions = tn_iota_along(x->shape, 1, 0, tn_max_elements(x) > INT32_MAX ? TIN_INT64 : TIN_INT32);
+  tn_node *positions = tn_iota_along(x->shape, 1, 0, tn_position_dtype(x->shape[0]));
   tn_node *index = tn_reshaped(tn_apply(TIN_OP_STRIDED, positions, node->args, node->n_args), &count, 1);
   return tn_scattered(tn_filled_like(x, 0), index, tn_reshaped(g, &count, 1), 0, TIN_OP_ADD);
 }
@@ -190,8 +191,8 @@ static tn_node *scan_gradient(const tn_node *node, tn_node *y, tn_node *g) {
   int axis = (int)node->args[0];
   if (node->args[1] == TIN_OP_ADD) return sum_from_the_end(g, axis);
   if (node->args[1] == TIN_OP_MUL) return running_product_gradient(x, axis, g);
-  tn_node *source =
-      scanned(only_where(attains(x, y), tn_iota_along(x->shape, x->rank, axis, TIN_INT32)), axis, TIN_OP_MAX);
+  tn_node *positions = tn_iota_along(x->shape, x->rank, axis, tn_position_dtype(x->shape[axis]));
+  tn_node *source = scanned(only_where(attains(x, y), positions), axis, TIN_OP_MAX);
   return tn_scattered(tn_filled_like(x, 0), source, g, axis, TIN_OP_ADD);
 }
 
@@ -200,8 +201,9 @@ static tn_node *overwrite_gradient(const tn_node *node, int i, tn_node *g) {
   tn_node *index = node->src[1], *values = node->src[2];
   int axis = (int)node->args[0];
   if (i == 0) return tn_scattered(g, index, tn_filled_like(values, 0), axis, TIN_OP_NONE);
-  tn_node *turns = tn_iota_along(values->shape, values->rank, axis, TIN_INT32);
-  tn_node *no_turn = tn_expanded(tn_const_int(TIN_INT32, -1), node->shape, node->rank);
+  tin_dtype dtype = tn_position_dtype(values->shape[axis]);
+  tn_node *turns = tn_iota_along(values->shape, values->rank, axis, dtype);
+  tn_node *no_turn = tn_expanded(tn_const_int(dtype, -1), node->shape, node->rank);
   tn_node *last_turn = tn_gathered(tn_scattered(no_turn, index, turns, axis, TIN_OP_NONE), index, axis);
   return only_where(equal(last_turn, turns), tn_gathered(g, index, axis));
 }

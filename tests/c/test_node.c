@@ -117,15 +117,6 @@ static void the_verifier_finds_malformed_nodes(void **state) {
   assert_int_equal(tn_verify("test", &sound, 1), TIN_OK);
 }
 
-static void graphs_print_in_order(void **state) {
-  (void)state;
-  tn_node *sum = tn_binary(TIN_OP_ADD, param(TIN_INTS(0, 3)), tn_const_float(TIN_FLOAT32, 0.5));
-  tn_text text = {0};
-  assert_true(tn_print_graph(&text, &sum, 1));
-  assert_string_equal(text.at, "%0 = PARAM float32 (3,) [0, 3]\n%1 = CONST float32 0.5\n%2 = ADD float32 (3,) %0 %1\n");
-  tn_text_free(&text);
-}
-
 static tn_digest digest_of_difference(int64_t first_serial, int64_t second_serial) {
   tn_node *operands[2];
   for (int i = 0; i < 2; i++) {
@@ -178,7 +169,6 @@ int main(void) {
       IR_TEST(a_node_keeps_its_symbolic_shape_alive),
       IR_TEST(a_split_survives_where_each_device_can_go_on_alone),
       IR_TEST(the_verifier_finds_malformed_nodes),
-      IR_TEST(graphs_print_in_order),
       IR_TEST(digests_see_sharing_but_not_serials),
       cmocka_unit_test(long_chains_need_no_deep_stack),
       cmocka_unit_test(each_allocation_may_fail),

@@ -217,3 +217,13 @@ def test_dtype_facts():
     assert can_lossless_cast(dtypes.int16, dtypes.float32) and not can_lossless_cast(dtypes.int32, dtypes.float32)
     assert truncate[dtypes.uint8](300) == 44
     assert pickle.loads(pickle.dumps(dtypes.half)) is dtypes.float16
+
+
+def test_positions_past_two_to_the_31_never_wrap():
+    count = 2**31 + 10
+    numbers = Tensor.arange(count)
+    assert Tensor([1, count]).tolist() == [1, count]
+    assert numbers[[count - 3, -2]].tolist() == [count - 3, count - 2]
+    for op in (numbers.argsort, numbers.float().multinomial, lambda: Tensor.randperm(count)):
+        with pytest.raises(NotImplementedError, match="too long for int32"):
+            op()
