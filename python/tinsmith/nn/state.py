@@ -87,7 +87,7 @@ def load_state_dict(
     values = {name: _fit(name, state_dict[name], tensor) for name, tensor in targets.items()}
     for name, tensor in targets.items():
         value = values.pop(name).detach()
-        is_split = _core.shard_axis(tensor) is not None
+        is_split = _core.shard_axis(tensor) >= 0
         tensor.replace(_core.shard_like(value, tensor).clone() if is_split else value.clone(tensor.device))
         if realize:
             tensor.realize()
