@@ -118,7 +118,7 @@ static void destroy_tuple(tn_object *object) {
 static const tn_class tuple_class = {"tuple", destroy_tuple};
 
 tin_tuple *tin_tuple_of(tin_tensor *const *tensors, int n_tensors) {
-  if (!tn_check_tensors("tuple_of", tensors, n_tensors)) return NULL;
+  if (!tn_check_nodes("tuple_of", tensors, n_tensors)) return NULL;
   tn_entry entry = tn_enter();
   tin_tuple *tuple = tn_object_new(&tuple_class, sizeof *tuple + (size_t)n_tensors * sizeof(tin_tensor *));
   for (int i = 0; tuple && i < n_tensors; i++) tuple->at[tuple->count++] = tin_retain(tensors[i]);
@@ -144,6 +144,7 @@ tin_tuple *tn_run_function(const char *op, tin_function function, void *context,
   tin_scope scope = tin_scope_begin();
   tin_tuple *results = function(context, arguments, n_arguments);
   if (!results && tin_error_kind() == TIN_OK) tin_fail(TIN_ERR_CALLBACK, "%s: the function returned NULL", op);
+  if (results && !tn_check_tensors(op, results->at, results->count)) results = NULL;
   results = tin_scope_return(scope, results);
   tn_relock(depth);
   return results;

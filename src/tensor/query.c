@@ -83,9 +83,14 @@ tin_dtype tn_sum_dtype(tin_dtype dtype) {
   return tin_dtype_is_unsigned(dtype) ? TIN_UINT32 : TIN_INT32;
 }
 
-bool tn_check_tensor(const char *op, const tin_tensor *x) {
+bool tn_check_node(const char *op, const tin_tensor *x) {
   if (!x) tn_failure(op);
   return x != NULL;
+}
+
+bool tn_check_tensor(const char *op, const tin_tensor *x) {
+  return tn_check_node(op, x) &&
+         (x->dtype != TIN_VOID || tn_fail(TIN_ERR_TYPE, "%s: this node is a statement, which has no value", op));
 }
 
 bool tn_check_list(const char *op, const void *list, int count) {
@@ -93,11 +98,20 @@ bool tn_check_list(const char *op, const void *list, int count) {
   return tn_fail(TIN_ERR_VALUE, "%s: a list of %d entries is %s", op, count, count < 0 ? "impossible" : "NULL");
 }
 
-bool tn_check_tensors(const char *op, tin_tensor *const *tensors, int n_tensors) {
-  if (!tn_check_list(op, tensors, n_tensors)) return false;
-  for (int i = 0; i < n_tensors; i++)
-    if (!tn_check_tensor(op, tensors[i])) return false;
+static bool check_each(bool (*check)(const char *, const tin_tensor *), const char *op, tin_tensor *const *list,
+                       int count) {
+  if (!tn_check_list(op, list, count)) return false;
+  for (int i = 0; i < count; i++)
+    if (!check(op, list[i])) return false;
   return true;
+}
+
+bool tn_check_nodes(const char *op, tin_tensor *const *nodes, int n_nodes) {
+  return check_each(tn_check_node, op, nodes, n_nodes);
+}
+
+bool tn_check_tensors(const char *op, tin_tensor *const *tensors, int n_tensors) {
+  return check_each(tn_check_tensor, op, tensors, n_tensors);
 }
 
 bool tn_check_dims(const char *op, const tin_dim *dims, int n_dims) {

@@ -24,7 +24,7 @@ static tn_node *shown(tn_node *node) {
   return node;
 }
 
-static tn_node *shown_of(const char *op, tin_tensor *x) { return tn_check_tensor(op, x) ? shown(tn_peek(x)) : NULL; }
+static tn_node *shown_of(const char *op, tin_tensor *x) { return tn_check_node(op, x) ? shown(tn_peek(x)) : NULL; }
 
 /* Numbers and dims stay what they are. */
 static tin_tensor *wrap(tn_node *node, bool is_alias) {
@@ -54,7 +54,7 @@ static tn_node *unaliased(tn_node *view) {
 }
 
 tin_tensor *tin_node_of(tin_tensor *x) {
-  if (!tn_check_tensor("node_of", x)) return NULL;
+  if (!tn_check_node("node_of", x)) return NULL;
   tn_entry entry = tn_enter();
   return tn_leave_with(entry, wrap(tn_node_of(x), true));
 }
@@ -143,7 +143,7 @@ tin_tuple *tin_node_toposort(tin_tensor *node, bool enter_calls) {
 
 uint64_t tin_node_id(tin_tensor *node) {
   tn_entry entry = tn_enter();
-  const tn_node *inner = tn_check_tensor("node_id", node) ? shown(unaliased(tn_peek(node))) : NULL;
+  const tn_node *inner = tn_check_node("node_id", node) ? shown(unaliased(tn_peek(node))) : NULL;
   uint64_t id = inner ? inner->serial + 1 : 0;
   tn_leave(entry);
   return id;
@@ -151,7 +151,7 @@ uint64_t tin_node_id(tin_tensor *node) {
 
 int64_t tin_node_storage(tin_tensor *node) {
   tn_entry entry = tn_enter();
-  const tn_node *base = tn_check_tensor("node_storage", node) ? tn_view_base(unaliased(tn_peek(node))) : NULL;
+  const tn_node *base = tn_check_node("node_storage", node) ? tn_view_base(unaliased(tn_peek(node))) : NULL;
   int64_t lineage = base && tn_version_of(base) ? tn_version_of(base)->lineage : 0;
   tn_leave(entry);
   return lineage;
@@ -181,7 +181,7 @@ const char *tin_node_name(tin_tensor *node) {
 }
 
 tin_tensor *tin_node_sink(tin_tensor *const *nodes, int n_nodes) {
-  if (!tn_check_tensors("sink", nodes, n_nodes)) return NULL;
+  if (!tn_check_nodes("sink", nodes, n_nodes)) return NULL;
   tn_entry entry = tn_enter();
   tn_node **src = TN_SCRATCH(tn_node *, n_nodes);
   for (int i = 0; src && i < n_nodes; i++) src[i] = tn_to_pool(tn_ref(tn_node_of(nodes[i])));
@@ -239,7 +239,7 @@ static tn_node *after_node(tn_node *view, const tn_node *store) {
 }
 
 tin_tensor *tin_node_after(tin_tensor *base, tin_tensor *store) {
-  if (!tn_check_tensors("after", TIN_TENSORS(base, store))) return NULL;
+  if (!tn_check_tensor("after", base) || !tn_check_node("after", store)) return NULL;
   tn_entry entry = tn_enter();
   return tn_leave_with(entry, wrap(after_node(unaliased(tn_node_of(base)), shown(tn_node_of(store))), true));
 }

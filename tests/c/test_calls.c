@@ -132,6 +132,16 @@ static void any_allocation_may_fail(void **state) {
   }
 }
 
+static void a_statement_is_no_operand(void **state) {
+  (void)state;
+  tin_tensor *store = tin_node_store(VECTOR(1, 2), VECTOR(3, 4));
+  double value;
+  assert_non_null(tin_node_sink(&store, 1));
+  assert_failure(tin_realize(&store, 1) != TIN_OK, TIN_ERR_TYPE, "statement");
+  assert_failure(tin_item_float(tin_node_sink(NULL, 0), &value) != TIN_OK, TIN_ERR_TYPE, "statement");
+  assert_failure(!tin_cast(store, TIN_FLOAT32), TIN_ERR_TYPE, "statement");
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       SCOPED_TEST(no_option_changes_a_value_or_a_gradient),
@@ -140,6 +150,7 @@ int main(void) {
       SCOPED_TEST(a_write_to_a_closure_happens_once),
       SCOPED_TEST(results_may_take_any_slot_of_a_built_body),
       SCOPED_TEST(a_store_lands_when_a_tensor_wraps_it),
+      SCOPED_TEST(a_statement_is_no_operand),
       SCOPED_TEST(transforms_compose),
       SCOPED_TEST(any_allocation_may_fail),
   };
