@@ -16,6 +16,7 @@ typedef struct tin_target {
   bool host_memory;      /* allocations are ordinary pointers and launches finish before they return */
   bool plain_operands;   /* contractions are fastest when each operand is one load, so compute operands beforehand */
   bool any_strides;      /* a load costs the same at any stride, so no input is worth a copy in another layout */
+  bool loops_products;   /* even a short sum of products is best as a REDUCE, and is not written out term by term */
   int max_buffers;       /* in one kernel */
   int64_t max_row;       /* the elements in the longest row of a ROWS kernel */
   int64_t min_rows;      /* the rows it takes to keep the device busy */

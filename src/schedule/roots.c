@@ -97,9 +97,10 @@ void tn_collect_inputs(tn_scheduler *s, tn_value *v) {
     v->index_copies = TN_MIN(v->index_copies * tn_index_copies(v->node), TN_MAX_INDEX_COPIES + 1);
 }
 
-static bool is_unrolled(const tn_value *v) {
+static bool is_unrolled(const tn_scheduler *s, const tn_value *v) {
   if (v->terms > MAX_UNROLLED || v->contracts) return false;
   for (const tn_value *sum = v; sum == v || sum->merged; sum = sum->src[0]) {
+    if (sum->sums_products && tn_target(s, v->device)->loops_products) return false;
     tin_dim extents[TIN_MAX_RANK];
     int count = tn_is_movement(sum->op) ? 0 : tn_term_extents(sum->node, extents);
     for (int i = 0; i < count; i++)
@@ -170,7 +171,7 @@ static bool must_store(const tn_scheduler *s, const tn_value *v) {
 
 static void decide(tn_scheduler *s, tn_value *v) {
   tn_collect_inputs(s, v);
-  if (v->reduces && is_unrolled(v)) {
+  if (v->reduces && is_unrolled(s, v)) {
     v->reduces = false;
     v->cost = (v->cost + (v->op == TIN_OP_FOLD && v->terms > 1 ? GATE_COST : 0)) * v->terms;
     v->reach *= v->terms;

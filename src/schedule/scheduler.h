@@ -61,11 +61,12 @@ struct tn_value {
 
   /* How it is computed. */
   bool stored;
-  bool reduces;     /* it runs a loop, which covers the `merged` values below it */
-  bool merged;      /* a sum, or a view of one, that runs in its user's loop */
-  bool contracts;   /* the loop is a contraction */
-  bool in_epilogue; /* it follows from a reduction that nothing else needs */
-  int64_t terms;    /* in the loop, at most */
+  bool reduces;       /* it runs a loop, which covers the `merged` values below it */
+  bool merged;        /* a sum, or a view of one, that runs in its user's loop */
+  bool sums_products; /* its terms are products */
+  bool contracts;     /* the loop is a contraction */
+  bool in_epilogue;   /* it follows from a reduction that nothing else needs */
+  int64_t terms;      /* in the loop, at most */
   int64_t cost, depth, reach;
   int64_t index_copies; /* how often one of its indices can occur in an address that it reads */
   tn_values inputs;     /* the stored values that computing it reads */

@@ -141,6 +141,7 @@ void tn_classify_sum(tn_value *v) {
   factors found = v->op == TIN_OP_REDUCE ? find_factors(v->src[0], MAX_VIEWS) : (factors){0};
   for (int i = 0; i < 2; i++) found.only[i] &= long_axes(v->node);
   v->contracts = found.only[0] && found.only[1];
+  v->sums_products = found.product != NULL;
   if (found.product) found.product->is_product = true;
   for (int i = 0; v->contracts && i < 2; i++) found.product->src[i]->is_operand = true;
 

@@ -131,12 +131,13 @@ static void convolutions_take_no_more_instructions_than_by_hand(void **state) {
       {1, 8, 1, 1, 12, 12, 3, 1, 1},   {1, 1, 64, 96, 14, 14, 1, 1, 0}, {3, 1, 24, 144, 8, 8, 1, 1, 0},
       {2, 2, 33, 20, 7, 7, 1, 1, 0},   {1, 1, 3, 32, 33, 65, 3, 2, 0},  {2, 1, 32, 32, 6, 34, 3, 1, 0},
       {2, 3, 5, 7, 11, 13, 5, 1, 0},   {2, 1, 40, 36, 9, 9, 3, 1, 1},   {1, 1, 16, 8, 10, 10, 1, 2, 0},
+      {1, 1, 3, 1, 4, 8, 1, 1, 0},     {2, 3, 9, 1, 8, 33, 1, 1, 0},    {1, 1, 3, 1, 1, 1, 1, 1, 0},
   };
   for (int i = 0; i < TN_COUNT(cases); i++) {
     tin_cherry_counters counters = check(convolve, &cases[i], false);
     assert_in_range(counters.instructions, 1, instructions_by_hand(cases[i]));
-    bool depthwise = cases[i].inputs == 1;
-    assert_true(depthwise ? counters.multiply_accumulates > 0 : counters.matmuls > 0);
+    if (cases[i].inputs == 1) assert_true(counters.multiply_accumulates > 0);
+    if (cases[i].outputs > 1) assert_true(counters.matmuls > 0);
     check(convolve, &cases[i], true);
   }
 }

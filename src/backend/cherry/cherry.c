@@ -40,6 +40,7 @@ static tin_status open_device(int ordinal, void **device, tin_target *target) {
   target->host_memory = false; /* so that it is treated as the separate device that it stands for */
   target->plain_operands = true;
   target->any_strides = true;
+  target->loops_products = true;
   target->max_buffers = 64;
   target->min_rows = CHERRY_SIDE;
 

@@ -73,7 +73,9 @@ static void consider_matrix_unit(search *s) {
   if (!sum || !tn_cherry_factors(kernel, sum, &left, &right)) return;
   for (int m = kernel->n_kept - 1; m >= NO_AXIS; m--) {
     for (int n = kernel->n_kept - 1; n >= NO_AXIS; n--) {
-      if (m == n || (kernel->exprs[right].axes & cherry_bit(m)) || (kernel->exprs[left].axes & cherry_bit(n))) continue;
+      if ((m == n && m != NO_AXIS) || (kernel->exprs[right].axes & cherry_bit(m)) ||
+          (kernel->exprs[left].axes & cherry_bit(n)))
+        continue;
       for (int k = kernel->n_axes - 1; k >= kernel->n_kept; k--) consider(s, (cherry_tiling){{m, n}, k, left, right});
     }
   }
