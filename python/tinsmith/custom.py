@@ -70,11 +70,31 @@ class Placeholder(UOp):
     """Stands for one tensor while a kernel's loops are built."""
 
     position: int
+    written_by: Statement | None = None  # the stores that `Element.set` has made
+    all_sets: list[Statement]  # those of every placeholder of the kernel
 
     def _like(self, kind: Any, handle: _core.Handle) -> Any:
         node = _core.adopt(kind.__new__(kind), handle)
-        node.position = self.position
+        node.position, node.written_by, node.all_sets, node.source = self.position, self.written_by, self.all_sets, self
         return node
+
+    def _statement(self) -> Statement:
+        if self.written_by is None:
+            raise _core.BadValueError("custom_kernel: nothing was set in this placeholder")
+        return self.written_by
+
+    def after(self, *ranges: Any) -> Any:
+        """Itself, as an element is read when the statement that uses it runs."""
+        if any(isinstance(each, Statement) for each in ranges):
+            raise _core.BadTypeError("after: in a kernel, put statements in order with `group`")
+        return self
+
+    def end(self, *ranges: UOp) -> Statement:
+        """The stores that `set` has made, inside these loops."""
+        return self._statement().end(*ranges)
+
+    def sink(self, *others: Any, arg: KernelInfo | None = None) -> Statement:
+        return self._statement().sink(*others, arg=arg)
 
     def index(self, *indices: Any) -> Element:
         """The element at one integer for each axis, or at one that counts through all of them."""
@@ -97,6 +117,7 @@ class Element(UOp):
     """One element of a placeholder. As a value, it is read when the statement that uses it runs."""
 
     position: int
+    source: Placeholder
 
     def load(self) -> UOp:
         return self
@@ -105,12 +126,24 @@ class Element(UOp):
         """The statement that sets this element."""
         return Statement(_core.set_element(self, value), frozenset([self.position]))
 
+    def set(self, value: Any, end: UOp | Sequence[UOp] = ()) -> Placeholder:
+        """The placeholder once this element is set, inside the loops `end`, after what was set in it before."""
+        store, earlier = self.store(value), self.source.written_by
+        self.source.all_sets.append(store)
+        loop = store.end(*([end] if isinstance(end, UOp) else end))
+        changed = self.source.reshape(self.source.shape)
+        changed.written_by = earlier.group(loop) if earlier else loop
+        return changed
+
 
 class Statement:
     """Stores and the loops around them."""
 
-    def __init__(self, body: Any, written: frozenset[int], name: str = "custom") -> None:
+    def __init__(
+        self, body: Any, written: frozenset[int], parts: Sequence[Statement] = (), name: str = "custom"
+    ) -> None:
         self.body, self.written, self.name = body, written, name
+        self.stores: frozenset[Any] = frozenset().union(*(part.stores for part in parts)) or frozenset([body])
 
     def end(self, *ranges: UOp) -> Statement:
         """This statement inside a loop for each UOp.range, of which the first is the outermost."""
@@ -119,29 +152,34 @@ class Statement:
             if "count" not in vars(counter):
                 raise _core.BadValueError(f"end: {counter!r} was not made by UOp.range")
             body = _core.for_each(counter, vars(counter)["count"], body)
-        return Statement(body, self.written)
+        return Statement(body, self.written, [self])
 
     def group(self, *others: Statement) -> Statement:
         """This statement and then the others."""
         body = self.body
         for other in others:
             body = _core.then(body, other.body)
-        return Statement(body, self.written.union(*(other.written for other in others)))
+        return Statement(body, self.written.union(*(other.written for other in others)), [self, *others])
 
     def sink(self, *others: Statement, arg: KernelInfo | None = None) -> Statement:
         """The finished kernel: this statement and then the others."""
         whole = self.group(*others)
-        return Statement(whole.body, whole.written, (arg or KernelInfo()).name)
+        return Statement(whole.body, whole.written, [whole], (arg or KernelInfo()).name)
 
 
 def run_loops(tensors: list[Tensor], fxn: Callable[..., Any], grad_fxn: Callable[..., Any] | None) -> list[Tensor]:
     placeholders = []
+    all_sets: list[Statement] = []
     for position, tensor in enumerate(tensors):
         placeholders.append(_core.adopt(Placeholder.__new__(Placeholder), tensor.as_param(position)))
-        placeholders[-1].position = position
+        placeholders[-1].position, placeholders[-1].all_sets = position, all_sets
     statement = fxn(*placeholders)
     if not isinstance(statement, Statement):
         raise _core.BadTypeError(f"custom_kernel: the function must return its stores and loops, not {statement!r}")
+    if any(each.body not in statement.stores for each in all_sets):
+        raise _core.BadValueError(
+            "custom_kernel: an element was `set`, but that is no part of the kernel that was returned"
+        )
 
     kernel = _core.custom_from_loops(statement.name, statement.body)
     if grad_fxn is not None:

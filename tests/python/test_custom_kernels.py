@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tinsmith import CustomKernel, Device, GlobalCounters, Tensor, TinyJit, UOp, Variable, dtypes, function
-from tinsmith.uop.ops import KernelInfo
+from tinsmith.uop.ops import AxisType, KernelInfo
 
 atan2 = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "custom_atan2.py"))["atan2"]
 
@@ -120,6 +120,24 @@ def test_a_written_view_changes_its_base(device):
     CustomKernel("add", host=host)(base[:, 1], Variable("step", 0, 99).bind(10))
     assert base.tolist() == [[1, 12], [3, 14]]
     assert before.tolist() == [[1, 2], [3, 4]]
+
+
+def test_loops_in_tinygrads_other_spellings():
+    def product(c, a, b):
+        i, j, k = UOp.range(2, 0), UOp.range(2, 1), UOp.range(3, 2, AxisType.REDUCE)
+        c = c[i, j].set(0.0)
+        c = c[i, j].set(c.after(k)[i, j] + a[i, k] * b[k, j], end=k)
+        return c.end(i, j).sink()
+
+    def both(a, b):
+        i = UOp.range(a.size, 0)
+        return UOp.sink(UOp.group(a[i].store(a[i] + 1), b[i].store(b[i] * 2)).end(i), arg=KernelInfo(name="both"))
+
+    a = Tensor([[1.0, 2, 3], [4, 5, 6]])
+    assert Tensor.ones(2, 2).custom_kernel(a, a.T, fxn=product)[0].tolist() == [[14, 32], [32, 77]]
+    assert [t.tolist() for t in Tensor([1, 2]).custom_kernel(Tensor([3, 4]), fxn=both)] == [[2, 3], [6, 8]]
+    with pytest.raises(ValueError, match="no part of the kernel"):
+        Tensor([1]).custom_kernel(Tensor([1]), fxn=lambda a, b: a[0].store(b[0].set(5)[0]).sink())
 
 
 def test_a_kernel_without_a_rule_refuses_gradients():

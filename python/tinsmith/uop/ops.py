@@ -21,6 +21,8 @@ def numbered(name: str, members: Sequence[str]) -> Any:
 
 
 Ops = numbered("Ops", _core.op_names())
+# tinygrad's kinds of loop. UOp.range takes one, and every kind runs in order.
+AxisType = numbered("AxisType", "GLOBAL WARP LOCAL LOOP GROUP_REDUCE REDUCE UPCAST UNROLL THREAD".split())
 
 
 class Buffer:
@@ -147,8 +149,10 @@ class UOp(_core.Handle):
         """Every node that this one reaches, once, operands first."""
         return dict.fromkeys(map(as_node, _core.node_toposort(self, enter_calls)))
 
-    def sink(*nodes: UOp) -> UOp:
-        """A node with no value that reaches each of `nodes`."""
+    def sink(*nodes: Any, arg: KernelInfo | None = None) -> Any:
+        """A node with no value that reaches each of `nodes`. Of the statements of a custom kernel, that kernel."""
+        if nodes and not isinstance(nodes[0], UOp):
+            return nodes[0].sink(*nodes[1:], arg=arg)
         return as_node(_core.node_sink(nodes))
 
     def __eq__(self, other: object) -> bool:
@@ -226,6 +230,17 @@ class UOp(_core.Handle):
         vars(counter)["count"] = end
         return counter
 
+    def group(*statements: Any) -> Any:
+        """Statements of a custom kernel, one after another."""
+        if not statements or isinstance(statements[0], UOp):
+            raise _core.BadTypeError("group: this takes the stores and loops of a custom kernel")
+        return statements[0].group(*statements[1:])
+
+    @property
+    def size(self) -> Any:
+        """The number of elements."""
+        return self.numel()
+
     # The spelling of tinygrad's function.py.
 
     def r(self, op: Any, axis: Sequence[int]) -> UOp:
@@ -256,6 +271,11 @@ def node_rule(grad_fxn: Callable[..., Any] | None, n_results: int) -> Callable[.
         # A rule may list every argument of the call, with None for its outputs.
         while len(gradients) > n_inputs and gradients[-1] is None:
             gradients.pop()
+        # Or it may leave out the bound variables.
+        is_variable = [node.dtype is dtypes.weakint for node in nodes[n_results:-n_results]]
+        if len(gradients) == is_variable.count(False):
+            rest = iter(gradients)
+            gradients = [None if skipped else next(rest) for skipped in is_variable]
         return [0 if gradient is None else gradient for gradient in gradients]
 
     return rule
