@@ -123,6 +123,7 @@ static tin_status write_launch(source_writer *w, const tn_step_record *step, con
   for (int i = 0; i < action->step->n_buffers; i++) {
     tn_location location = step->plan->locations.at[action->first_location + i];
     if (i > 0) tn_text_add(&w->body, ", ");
+    if (location.slot >= 0 && location.offset > 0) tn_text_add(&w->body, "%zu + (char *)", location.offset);
     if (location.slot >= 0) write_address(w, step->slots[location.slot]);
     if (location.slot < 0) tn_text_add(&w->body, "between + %zu", location.offset);
   }

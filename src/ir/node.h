@@ -174,6 +174,7 @@ typedef struct tn_call {
   const char *name;
   const bool *written; /* for each argument; a written one is a base or a reshape of one */
   bool takes_strides;  /* arguments that are only read need not be dense */
+  bool takes_offsets;  /* or need not start their array, if they are as aligned as a buffer of the workspace */
   bool is_loops;       /* the body is a SINK of one kernel statement, over the call's tensors and INDEX arguments */
   tn_call_timing timing;
   tn_digest digest; /* of whatever else in the payload changes what the call does, for tn_graph_digest */

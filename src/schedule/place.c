@@ -6,6 +6,11 @@
 
 #include <string.h>
 
+enum { ALIGNMENT = 256 };
+
+/* How a step can take an operand. */
+typedef enum passing { DENSE, DENSE_AT_OFFSET, STRIDED } passing;
+
 static bool place(tn_scheduler *s, tn_value *v);
 
 static tn_value *place_copy(tn_scheduler *s, tn_value *from, int device, bool dense) {
@@ -43,8 +48,8 @@ static tin_operand dense_operand(const tn_node *node) {
   return operand;
 }
 
-/* The array in which `v` lies as a strided view, or as a dense one if `dense`; NULL if there is none. */
-static tn_array *find_view(tn_scheduler *s, tn_value *v, int device, bool dense, tin_operand *operand) {
+/* The array in which `v` lies as a view that can be passed; NULL if there is none. */
+static tn_array *find_view(tn_scheduler *s, tn_value *v, int device, passing how, tin_operand *operand) {
   const tn_node *node = v->node;
   tn_point point = {0};
   for (int i = 0; i < node->rank; i++) point.at[i] = tn_axis(i, node->shape[i]);
@@ -53,7 +58,7 @@ static tn_array *find_view(tn_scheduler *s, tn_value *v, int device, bool dense,
   if (!v->stored || tn_max_elements(v->node) == 0) return NULL;
 
   tn_array *array = tn_current(v, device)->array;
-  array->dense |= dense;
+  array->dense |= how != STRIDED;
   tn_node *address = tn_address(s, array, &point, &gate);
   s->failed |= !address || !gate;
   tin_operand row_major = dense_operand(node);
@@ -61,13 +66,15 @@ static tn_array *find_view(tn_scheduler *s, tn_value *v, int device, bool dense,
   for (int i = 0; i < node->rank; i++)
     if (operand->shape[i] != 1) operand->strides[i] = 0;
   if (s->failed || !tn_is_const(gate, 1) || !add_linear(operand, address, 1)) return NULL;
-  bool is_dense = operand->offset == 0 && !memcmp(operand->strides, row_major.strides, sizeof row_major.strides);
-  return is_dense || !dense ? array : NULL;
+  bool is_dense = !memcmp(operand->strides, row_major.strides, sizeof row_major.strides);
+  bool starts_well =
+      how == DENSE ? operand->offset == 0 : operand->offset * tin_dtype_size(node->dtype) % ALIGNMENT == 0;
+  return how == STRIDED || (is_dense && starts_well) ? array : NULL;
 }
 
 /* Makes operand `i` of `v` something that lies in an array on `device`, by a copy if need be. */
-static tn_array *pass_operand(tn_scheduler *s, tn_value *v, int i, int device, bool dense, tin_operand *operand) {
-  tn_array *array = find_view(s, v->src[i], device, dense, operand);
+static tn_array *pass_operand(tn_scheduler *s, tn_value *v, int i, int device, passing how, tin_operand *operand) {
+  tn_array *array = find_view(s, v->src[i], device, how, operand);
   if (array || s->failed) return array;
   if (!(v->src[i] = place_copy(s, v->src[i], device, true))) return NULL;
   *operand = dense_operand(v->src[i]->node);
@@ -77,7 +84,7 @@ static tn_array *pass_operand(tn_scheduler *s, tn_value *v, int i, int device, b
 static bool place_transfer(tn_scheduler *s, tn_value *v) {
   tin_operand operand;
   tn_group *g = tn_new_group(s, TN_STEP_COPY, v->device);
-  tn_array *from = g ? pass_operand(s, v, 0, v->src[0]->device, true, &operand) : NULL;
+  tn_array *from = g ? pass_operand(s, v, 0, v->src[0]->device, DENSE, &operand) : NULL;
   if (!from) return false;
   TN_APPEND(s, &g->arguments, v->array);
   TN_APPEND(s, &g->arguments, from);
@@ -95,7 +102,8 @@ static bool place_call(tn_scheduler *s, tn_value *v) {
   g->step.operands = operands;
   g->step.scalars = scalars;
 
-  bool dense = !((const tn_call *)v->node->payload)->takes_strides;
+  const tn_call *call = (const tn_call *)v->node->payload;
+  passing how = call->takes_strides ? STRIDED : call->takes_offsets ? DENSE_AT_OFFSET : DENSE;
   for (int i = 0; i < v->n_src; i++) {
     tn_node *argument = v->node->src[i + 1];
     if (argument->dtype == TIN_INDEX) {
@@ -105,7 +113,7 @@ static bool place_call(tn_scheduler *s, tn_value *v) {
     tin_operand *operand = &operands[g->arguments.count];
     *operand = dense_operand(argument);
     int device = argument->placement ? argument->placement->devices[0] : v->device;
-    tn_array *array = tn_overwrites(v, i) ? v->src[i]->array : pass_operand(s, v, i, device, dense, operand);
+    tn_array *array = tn_overwrites(v, i) ? v->src[i]->array : pass_operand(s, v, i, device, how, operand);
     if (!array || TN_APPEND(s, &g->arguments, array)) return false;
     operand->written = tn_overwrites(v, i);
   }

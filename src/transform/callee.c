@@ -26,6 +26,7 @@ tn_callee *tn_callee_new(tn_call_kind kind, const char *name, int n_arguments) {
   callee->runtime.call.name = memcpy(own_name, name, strlen(name) + 1);
   callee->runtime.call.written = callee->written;
   callee->runtime.call.takes_strides = kind == TN_CALL_NAMED;
+  callee->runtime.call.takes_offsets = kind == TN_CALL_PRECOMPILED;
   callee->runtime.call.is_loops = kind == TN_CALL_LOOPS;
   callee->runtime.kind = kind;
   callee->n_arguments = n_arguments;

@@ -23,6 +23,7 @@ typedef struct tn_callee {
   tn_digest key; /* of all that changes what the call computes, its body included */
   int n_arguments;
   bool *written, *is_output; /* for each argument */
+  bool *is_unused;           /* likewise, once a precompiled function is lowered */
   bool precompile;           /* a function that is not inlined */
   bool separate_backward;    /* its gradient is a precompiled call, which computes again what it needs */
   bool widens;               /* its body uses a weak value in 64 bits */

@@ -118,6 +118,17 @@ static tn_node *lower_body(lowering *state, tn_node *call) {
   return ok && lower(state, effects, body->n_src) ? tn_sink(effects, body->n_src) : NULL;
 }
 
+static bool find_unused_arguments(tn_callee *callee, tn_node *body) {
+  tn_nodes order = {0};
+  bool *unused = callee->is_unused = TN_ARENA_NEW(&callee->arena, bool, callee->n_arguments);
+  bool ok = unused && tn_toposort(&body, 1, false, &order);
+  for (int slot = 0; ok && slot < callee->n_arguments; slot++) unused[slot] = !callee->written[slot];
+  for (int i = 0; ok && i < order.count; i++)
+    if (order.at[i]->op == TIN_OP_PARAM) unused[order.at[i]->args[0]] = false;
+  tn_free(order.at);
+  return ok;
+}
+
 /* A call of the lowered body on nothing. The cache must not keep the user's gradient rule alive, so it has a callee of
  * its own. */
 static tn_node *make_template(lowering *state, tn_node *call, tn_node *nothing) {
@@ -129,7 +140,8 @@ static tn_node *make_template(lowering *state, tn_node *call, tn_node *nothing) 
     lowered->written[slot] = callee->written[slot];
     arguments[slot] = nothing;
   }
-  return tn_callee_seal(lowered, body) ? tn_call_node(lowered, body, arguments) : NULL;
+  return find_unused_arguments(lowered, body) && tn_callee_seal(lowered, body) ? tn_call_node(lowered, body, arguments)
+                                                                               : NULL;
 }
 
 /* Equal functions get the very same body, which the runtime therefore schedules once. */
@@ -147,6 +159,13 @@ static tn_node *precompiled(lowering *state, tn_node *call) {
   for (int id = 0; id < TN_N_OPTIONS; id++) tn_digest_int(&key, (uint64_t)tn_option(id));
   tn_node *template = tn_recall_call(key);
   if (!template && (template = make_template(state, call, nothing))) tn_remember_call(key, template);
+  /* What the body does not read, such as a view of a cache that it writes as a whole, is not computed or copied. */
+  for (int slot = 0; template && slot < count; slot++) {
+    const tn_node *x = arguments[slot];
+    if (!tn_callee_of(template)->is_unused[slot] || !is_tensor(x)) continue;
+    const tn_placement *devices = tn_with_axis(x->placement, -1);
+    arguments[slot] = devices ? tn_fresh_empty(NULL, 0, x->dtype, devices) : NULL;
+  }
   return template ? tn_call_node(tn_callee_of(template), template->src[0], arguments) : NULL;
 }
 

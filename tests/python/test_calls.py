@@ -1,5 +1,8 @@
 """@function, Function, nodes and symbolic sizes: values, and the counts that show what they save."""
 
+import collections
+import dataclasses
+import functools
 import gc
 import itertools
 
@@ -108,6 +111,59 @@ def test_a_cache_is_updated_in_place_at_any_position(precompile):
         assert step(Tensor(np.full((1, 4), i, np.float32)), position.bind(i)).tolist() == [i * (i + 1) / 2] * 4
     assert counter("compiles") == counter("schedules") == 0
     assert counter("memory_peak") - memory < cache.nbytes() / 4
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_precompiled_function_uses_its_part_of_a_cache_where_it_lies(writes):
+    caches, position = Tensor.ones(2, 1 << 14, 4).realize(), UOp.variable("position", 0, (1 << 14) - 1).bind(2)
+    caches[1].assign(caches[1] * 3).realize()
+
+    @function(precompile=True)
+    def total(cache, position):
+        if writes:
+            cache[position] = 4
+        return cache[: position + 1].sum(0)
+
+    _core.device_trim()
+    _core.counters_reset()
+    memory = counter("memory_used")
+    assert total(caches[1], position).tolist() == [9 + writes] * 4
+    assert counter("memory_peak") - memory < caches.nbytes() / 4
+
+
+def test_a_function_finds_tensors_wherever_its_arguments_keep_them():
+    @dataclasses.dataclass(slots=True)
+    class Scale:
+        factor: Tensor
+
+    Pair = collections.namedtuple("Pair", "first second")
+    x, y = Tensor([2.0]), Tensor([3.0])
+    pair = function(lambda scale, queue: Pair(scale.factor + 1, queue[0] + 1))(Scale(x), collections.deque([y]))
+    assert (pair.first.item(), pair.second.item()) == (3, 4)
+    assert function(functools.partial(Tensor.mul, x))(y).item() == 6
+
+
+def test_grad_fxn_follows_the_parameters_however_they_are_passed():
+    product = function(lambda a, n, b: a * n * b, grad_fxn=lambda g, call: (g * 2, g * 3))
+    x, y, n = Tensor([1.0]), Tensor([1.0]), UOp.variable("n", 1, 8).bind(4)
+    assert [g.item() for g in product(b=y, n=n, a=x).sum().gradient(x, y)] == [2, 3]
+    assert product(x, n, x).sum().gradient(x)[0].item() == 5
+
+
+def test_a_function_class_may_be_written_as_in_pytorch():
+    class Blend(Function):
+        @staticmethod
+        def forward(ctx, x, weight, y):
+            ctx.weight = weight
+            return x * weight + y
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.weight, None, grad * 7
+
+    x, y = Tensor([1.0]), Tensor([1.0])
+    for blend in (Blend.apply(x, 2.0, y), Blend.apply(y=y, x=x, weight=2.0)):
+        assert [g.item() for g in blend.sum().gradient(x, y)] == [2, 7]
 
 
 @pytest.mark.parametrize("precompile", [False, True])

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from tinsmith import Context, Tensor, Variable, nn
+from tinsmith import Context, Tensor, Variable, function, nn
 from tinsmith.export import export
 
 OK, BAD_MEMORY, BAD_WEIGHTS, BAD_SIZE = range(4)
@@ -67,6 +67,14 @@ def test_a_network_with_two_results(tmp_path, cpu, flags):
     np.testing.assert_allclose(scores, wanted[0].numpy(), rtol=1e-5)
     np.testing.assert_array_equal(best, wanted[1].numpy())
     assert "malloc" not in (tmp_path / "model.c").read_text()
+
+
+def test_a_precompiled_function_reads_rows_where_they_lie(tmp_path):
+    weights, scale = Tensor(normal(3, 64)), function(lambda x, w: x * w, precompile=True)
+    export(lambda x: scale(x[1], weights[2]), Tensor.zeros(2, 64), folder=tmp_path)
+    x, y = normal(2, 64), np.zeros(64, np.float32)
+    assert Built(tmp_path)(x, y) == OK
+    np.testing.assert_array_equal(y, x[1] * normal(3, 64)[2])
 
 
 def test_symbolic_sizes_are_checked_parameters(tmp_path):
