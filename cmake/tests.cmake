@@ -20,6 +20,8 @@ foreach(source ${tests})
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endforeach()
+# So that it can check a back end that is loaded at run time.
+set_target_properties(test_random_programs PROPERTIES ENABLE_EXPORTS ON)
 
 if(TINSMITH_INSTALL AND NOT TINSMITH_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME install COMMAND ${PROJECT_SOURCE_DIR}/tests/install/run ${PROJECT_BINARY_DIR})

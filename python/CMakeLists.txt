@@ -26,7 +26,9 @@ target_include_directories(tinsmith_python PRIVATE src)
 target_compile_definitions(tinsmith_python PRIVATE Py_LIMITED_API=0x030A0000)
 target_compile_options(tinsmith_python PRIVATE -Wno-unused-parameter)
 target_link_libraries(tinsmith_python PRIVATE tinsmith_static Python::Module)
-target_link_options(tinsmith_python PRIVATE LINKER:--exclude-libs,ALL)
+# The library's public functions stay visible, for back ends that are loaded at run time.
+target_link_options(tinsmith_python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
+                                            LINKER:-Bsymbolic-functions)
 set_target_properties(tinsmith_python PROPERTIES OUTPUT_NAME _core PREFIX "" SUFFIX .abi3.so
                                                  LIBRARY_OUTPUT_DIRECTORY ${package})
 

@@ -115,7 +115,8 @@ class Function:
     """An op of your own: define `forward` and, unless its graph should be differentiated, `backward`; call `apply`.
 
     Both get Tensors, or nodes if `forward` annotates its first operand as a UOp or a LazyBuffer. `backward` gets the
-    gradient of each result, and returns one gradient, or None, for each tensor that `apply` was given, or for each argument. As in PyTorch, both may be static methods that take the context first.
+    gradient of each result, and returns one gradient, or None, for each tensor that `apply` was given, or for each
+    argument. As in PyTorch, both may be static methods that take the context first.
     """
 
     backward: Callable[..., Any]

@@ -70,11 +70,19 @@ static const tin_backend *no_such_backend(const char *name) {
   return NULL;
 }
 
+/* A back end must call this very copy of the library, which may be part of a module that was loaded privately, as
+ * Python's is. */
+static void share_own_functions(void) {
+  Dl_info self;
+  if (dladdr(backends, &self)) dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
+}
+
 /* The back end NAME may live in libtinsmith_name.so, wherever the system's loader looks. */
 static const tin_backend *load_backend(const char *name) {
   char file[MAX_NAME_LENGTH + sizeof("libtinsmith_.so")];
   snprintf(file, sizeof(file), "libtinsmith_%s.so", name);
   for (char *letter = file; *letter; letter++) *letter = (char)tolower((unsigned char)*letter);
+  share_own_functions();
   void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
   if (!library) return no_such_backend(name);
 

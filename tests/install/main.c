@@ -4,10 +4,14 @@
 
 int main(void) {
   tin_scope scope = tin_scope_begin();
-  tin_tensor *x = tin_from_data((float[]){1, 2, 3}, TIN_DIMS(3), TIN_FLOAT32, "CPU");
+  tin_tensor *x = tin_from_data((float[]){1, 2, 3}, TIN_DIMS(3), TIN_FLOAT32, NULL);
+  tin_tensor *squares = tin_contiguous(tin_square(x)); /* so that there is an elementwise kernel */
   double sum = 0;
-  if (tin_item_float(tin_sum(tin_square(x), TIN_ALL_AXES, TIN_DROP_DIMS), &sum) != TIN_OK)
+  if (tin_realize(&squares, 1) != TIN_OK ||
+      tin_item_float(tin_sum(squares, TIN_ALL_AXES, TIN_DROP_DIMS), &sum) != TIN_OK)
     fprintf(stderr, "%s\n", tin_error_message());
+  else
+    puts(tin_device_of(squares));
 
   /* This links the file readers, and with them the libraries that they need. */
   bool refused = !tin_archive_load("") && !tin_idx_load("");
