@@ -5,6 +5,7 @@
 #   make test       the C and Python tests, or test-c and test-python alone; PYTEST_ARGS is passed to pytest
 #   make lint       the formatters' and linters' checks; `make format` applies the formatters and remakes docs/c-api.md
 #   make sanitize   the C tests under ASan and UBSan, and the thread tests under TSan
+#   make test-arm64 the C tests, cross-compiled and run under qemu-user, NEON kernels included
 #   make fuzz       each file reader under libFuzzer for FUZZ_SECONDS
 #   make bench      Tinsmith beside its peers; BENCH_ARGS is passed to bench/run.py
 #   make install    into PREFIX
@@ -31,7 +32,7 @@ define cmake
 @cmake --build $(1) -j $(JOBS) $(if $(3),--target $(3))
 endef
 
-.PHONY: all python demo test test-c test-python lint format sanitize fuzz bench install clean
+.PHONY: all python demo test test-c test-python test-arm64 lint format sanitize fuzz bench install clean
 .NOTPARALLEL:
 
 all:
@@ -84,6 +85,15 @@ sanitize:
 	$(call cmake,$(BUILD)-tsan,$(SANITIZED) -DTINSMITH_SANITIZE=thread,$(THREAD_TESTS))
 	cd $(BUILD)-tsan && TSAN_OPTIONS=die_after_fork=0 $(CTEST) -R thread
 
+ARM64_CC := aarch64-linux-gnu-gcc
+
+# The emulated tests start the cross compiler, at native speed, for their kernels.
+test-arm64:
+	@tools/setup build arm64
+	$(call cmake,$(BUILD)-arm64,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DCMAKE_C_COMPILER=$(ARM64_CC) -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64 -DTINSMITH_PROGRAMS=OFF)
+	cd $(BUILD)-arm64 && CC=$(ARM64_CC) $(CTEST)
+
 FUZZERS = $(basename $(notdir $(wildcard tests/fuzz/fuzz_*.c)))
 
 fuzz:
@@ -104,6 +114,6 @@ install: all
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz $(BUILD)-arm64
 
 COMMA := ,

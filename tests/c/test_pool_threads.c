@@ -82,8 +82,8 @@ static void test_sleeping_workers_wake(void **state) {
 
 static void test_a_forked_child_gets_threads_of_its_own(void **state) {
   (void)state;
-#if defined(__SANITIZE_THREAD__)
-  skip(); /* it cannot follow threads that start after a fork */
+#if defined(__SANITIZE_THREAD__) || defined(EMULATED)
+  skip(); /* neither ThreadSanitizer nor qemu can follow threads that start after a fork */
 #endif
   meet();
   pid_t child = fork();
