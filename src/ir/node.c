@@ -110,10 +110,13 @@ static void attach_edges(tn_node *node, const tn_node_spec *spec, tn_node *const
   tn_node **edges = (tn_node **)(node + 1);
   node->src = edges;
   node->symbolic = spec->op == TIN_OP_VARIABLE || spec->op == TIN_OP_SCALAR;
+  if (spec->op == TIN_OP_AXIS) node->axes = node->main_axes = (uint32_t)1 << (spec->args[0] & 31);
   for (int i = 0; i < node->n_edges; i++) {
     edges[i] = tn_ref(i < spec->n_src ? spec->src[i] : dims[i - spec->n_src]);
     node->symbolic |= edges[i]->symbolic || i >= spec->n_src;
     node->buffers |= edges[i]->buffers;
+    node->axes |= edges[i]->axes;
+    if (spec->op != TIN_OP_MOD) node->main_axes |= edges[i]->main_axes;
   }
 }
 

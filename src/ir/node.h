@@ -85,6 +85,8 @@ struct tn_node {
   const char *origin; /* for profiles: where the user first made it, or NULL */
   bool symbolic;      /* a VARIABLE or SCALAR is among the nodes that it reaches */
   uint64_t buffers;   /* a filter of the BUFFERs that it reaches: the union of the bits that their makers gave them */
+  uint32_t axes;      /* the numbers of the AXIS nodes that it reaches, as a mask */
+  uint32_t main_axes; /* those that it reaches through no MOD, which only picks one of a few values in turn */
 
   /* Scratch for tn_toposort. */
   int position; /* in the order that the latest walk gave */

@@ -53,18 +53,12 @@ const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, u
   return lead;
 }
 
-/* Leaves out an axis that only picks one of a few values in turn, as a pixel picks the taps of a strided kernel. */
-static uint32_t main_axes(const tn_node *expr) {
-  uint32_t axes = expr->op == TIN_OP_AXIS ? TN_BIT(expr->args[0]) : 0;
-  for (int i = 0; expr->op != TIN_OP_MOD && i < expr->n_src; i++) axes |= main_axes(expr->src[i]);
-  return axes;
-}
-
-/* The kept axes that only one factor has, if they are fewer than those of the other. */
+/* The kept axes that only one factor has, if they are fewer than those of the other. A pixel that only
+ * picks the taps of a strided kernel does not count. */
 static uint32_t simpler_side(const tn_group *g, const tn_node *expr) {
   while (expr->op == TIN_OP_CAST || expr->op == TIN_OP_REDUCE) expr = expr->src[0];
   if (expr->op != TIN_OP_MUL) return 0;
-  uint32_t a = main_axes(expr->src[0]) & ~g->loops.inner, b = main_axes(expr->src[1]) & ~g->loops.inner;
+  uint32_t a = expr->src[0]->main_axes & ~g->loops.inner, b = expr->src[1]->main_axes & ~g->loops.inner;
   int only_a = __builtin_popcount(a & ~b), only_b = __builtin_popcount(b & ~a);
   uint32_t side = only_a < only_b ? a & ~b : b & ~a;
   return only_a != only_b && points_in(&g->loops, side) >= MIN_INNERMOST ? side : 0;

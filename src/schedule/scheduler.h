@@ -178,7 +178,7 @@ tn_point tn_view_source(const tn_node *view, const tn_point *point, tn_node **ga
 /* The loops of a REDUCE or FOLD, and the element that it takes in when they are at `counters`. */
 int tn_term_extents(const tn_node *sum, tin_dim *extents);
 tn_point tn_term_source(const tn_node *sum, const tn_point *point, tn_node *const *counters, tn_node **gate);
-uint32_t tn_axes_in(const tn_node *expr);
+static inline uint32_t tn_axes_in(const tn_node *expr) { return expr ? expr->axes : 0; }
 
 /* scalar.c: elementwise ops in the forms that kernel.h allows. */
 tn_node *tn_scalar_op(tin_op op, tin_dtype dtype, tn_node *const *src, int n_src);

@@ -130,12 +130,3 @@ tn_point tn_term_source(const tn_node *sum, const tn_point *point, tn_node *cons
     if (sum->args[1] >> i & 1) source.at[i] = *counters++;
   return source;
 }
-
-/* Walks a tree: for indices and for the small expressions that roots.c lets through. */
-uint32_t tn_axes_in(const tn_node *expr) {
-  if (!expr) return 0;
-  if (expr->op == TIN_OP_AXIS) return TN_BIT(expr->args[0]);
-  uint32_t axes = 0;
-  for (int i = 0; i < expr->n_src; i++) axes |= tn_axes_in(expr->src[i]);
-  return axes;
-}

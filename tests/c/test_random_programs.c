@@ -2,7 +2,8 @@
  *
  *   PROGRAMS=100000 FIRST=1 test_random_programs   a longer run
  *   DEV=CUDA ONLY=device test_random_programs      one of: unfused, interpreter, device
- *   ISOLATE=1 test_random_programs                 each attempt in a child process, so that crashes shrink too */
+ *   ISOLATE=1 test_random_programs                 each attempt in a child process, so that crashes and hangs shrink
+ * too */
 #include "base/base.h"
 #include "random_program.h"
 #include "tinsmith/device.h"

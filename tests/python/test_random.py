@@ -111,3 +111,13 @@ def test_attention_drops_weights_in_training():
         weights = query.scaled_dot_product_attention(query, value, dropout_p=0.5).numpy()
     assert_allclose(np.unique(weights), [0, 0.01])
     assert_allclose(weights.sum(), 200, rtol=0.03)
+
+
+def test_random_bits_are_an_operand_of_a_convolution():
+    """Their expression shares so many parts that walking it as a tree never ends."""
+    keys, weights = (
+        Tensor([2], dtype="uint64").expand(1, 1, 12),
+        Tensor.arange(24).cast("uint64").reshape(12, 1, 2).clone(),
+    )
+    expected = keys.threefry(keys).realize().conv2d(weights, padding=1, dilation=2).tolist()
+    assert keys.threefry(keys).conv2d(weights, padding=1, dilation=2).tolist() == expected
