@@ -8,6 +8,7 @@
 #include "backend/cpu/peaks.h"
 #include "backend/cpu/pool.h"
 #include "backend/cpu/program.h"
+#include "backend/cpu/search.h"
 
 enum { MAX_BUFFERS = 256, SCRATCH_HEADER = 64, PAGE = 4096 };
 
@@ -85,7 +86,8 @@ static tin_status compile(void *device, const tin_job *jobs, int n_jobs, void **
     if (jobs[i].call && jobs[i].call->n_operands > MAX_BUFFERS)
       return tin_fail(TIN_ERR_VALUE, "kernel %s has %d tensors, and the CPU takes %d", jobs[i].call->name,
                       jobs[i].call->n_operands, MAX_BUFFERS);
-  TN_TRY(tn_cpu_build(jobs, n_jobs, (tn_cpu_program **)programs));
+  TN_TRY(tn_option(TN_OPTION_BEAM) > 0 ? tn_cpu_build_searching(jobs, n_jobs, (tn_cpu_program **)programs)
+                                       : tn_cpu_build(jobs, NULL, n_jobs, (tn_cpu_program **)programs));
   size_t bytes = 0;
   for (int i = 0; i < n_jobs; i++) bytes = TN_MAX(bytes, scratch_bytes(programs[i]));
   if (bytes == 0) return TIN_OK;

@@ -88,7 +88,7 @@ static tin_status wrap_source(const tin_call_site *call, const char *name, tn_cp
   return text->failed ? TIN_ERR_MEMORY : TIN_OK;
 }
 
-static tin_status add_job(build_state *build, const tin_job *job) {
+static tin_status add_job(build_state *build, const tin_job *job, int variant) {
   const tin_kernel *kernel = job->kernel;
   const tin_call_site *call = job->call;
   build_unit *unit = add_unit(build, !kernel && call->source ? USERS_SOURCE : KERNEL);
@@ -97,8 +97,11 @@ static tin_status add_job(build_state *build, const tin_job *job) {
   program->threads = build->cpu.threads;
   program->n_buffers = kernel ? kernel->n_buffers : call->n_operands;
   if (kernel) {
-    snprintf(unit->name, sizeof unit->name, "%.60s_%016" PRIx64, kernel->name, kernel->digest[0]);
-    return tn_generate_kernel(kernel, &build->cpu, unit->name, &program->code);
+    snprintf(unit->name, sizeof unit->name, "%.60s_%016" PRIx64, kernel->name, kernel->digest[0] + variant);
+    tn_cpu cpu = build->cpu;
+    cpu.rank = variant / TN_BLOCK_VARIANTS;
+    cpu.cache_bytes >>= variant % TN_BLOCK_VARIANTS;
+    return tn_generate_kernel(kernel, &cpu, unit->name, &program->code);
   }
   tn_digest digest = {0};
   tn_digest_call_site(&digest, call);
@@ -289,13 +292,13 @@ static tin_status prepare_unit(build_state *build, int number) {
   return TIN_OK;
 }
 
-static tin_status build_all(build_state *build, const tin_job *jobs, int n_jobs) {
+static tin_status build_all(build_state *build, const tin_job *jobs, const int *variants, int n_jobs) {
   const tn_instruction_set *set = tn_host_instruction_set();
   build->cpu = tn_host_cpu(set);
   TN_TRY(tn_compiler_find(&build->compiler, set->flags));
   build->context = build->compiler.identity;
   tn_digest_library(&build->context);
-  for (int i = 0; i < n_jobs; i++) TN_TRY(add_job(build, &jobs[i]));
+  for (int i = 0; i < n_jobs; i++) TN_TRY(add_job(build, &jobs[i], variants ? variants[i] : 0));
   for (int i = 0; i < build->units.count; i++) TN_TRY(prepare_unit(build, i));
   TN_TRY(write_sources(build));
   if (build->n_files > 0) TN_TRY(compile_sources(build));
@@ -305,9 +308,9 @@ static tin_status build_all(build_state *build, const tin_job *jobs, int n_jobs)
   return TIN_OK;
 }
 
-tin_status tn_cpu_build(const tin_job *jobs, int n_jobs, tn_cpu_program **programs) {
+tin_status tn_cpu_build(const tin_job *jobs, const int *variants, int n_jobs, tn_cpu_program **programs) {
   build_state build = {0};
-  tin_status status = build_all(&build, jobs, n_jobs);
+  tin_status status = build_all(&build, jobs, variants, n_jobs);
   for (int i = 0; i < build.units.count; i++) {
     build_unit *unit = &build.units.at[i];
     tn_free(unit->calls.at);

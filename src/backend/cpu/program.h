@@ -11,8 +11,12 @@ typedef struct tn_cpu_program {
   int n_buffers, threads;
 } tn_cpu_program;
 
-/* Makes a program for each job, or none at all. */
-tin_status tn_cpu_build(const tin_job *jobs, int n_jobs, tn_cpu_program **programs);
+/* Variant 0 of a kernel is the cost model's choice. A contraction has others: for each schedule in order of price, its
+ * blocks as cut for the whole cache, a half and a quarter. */
+enum { TN_BLOCK_VARIANTS = 3 };
+
+/* Makes a program for each job, or none at all. `variants` has one for each job, or is NULL. */
+tin_status tn_cpu_build(const tin_job *jobs, const int *variants, int n_jobs, tn_cpu_program **programs);
 void tn_cpu_program_free(tn_cpu_program *program);
 
 #endif

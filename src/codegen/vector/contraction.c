@@ -10,6 +10,7 @@
 #include "codegen/vector/contraction.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "codegen/vector/winograd.h"
@@ -365,19 +366,34 @@ static void write_tiled(contraction *c) {
   if (tiling->storing == TN_STORE_LATER) tn_write_finish(c->writer, &partials);
 }
 
+/* The first of `costs` that has `rank` different ones below it, or the dearest finite one if there are too few. */
+static int pick(const double *costs, int count, int rank) {
+  int picked = 0;
+  for (int i = 1; i < count; i++)
+    if (costs[i] < costs[picked]) picked = i;
+  for (; rank > 0; rank--) {
+    int next = -1;
+    for (int i = 0; i < count; i++)
+      if (costs[i] > costs[picked] && costs[i] < (next < 0 ? INFINITY : costs[next])) next = i;
+    if (next >= 0) picked = next;
+  }
+  return picked;
+}
+
 void tn_write_contraction(tn_writer *writer) {
-  contraction c = {writer, writer->printer, tn_tile_contraction(writer)};
+  enum { PLAIN_SUMS, WINOGRAD, TILED };
   tn_winograd winograd = tn_plan_winograd(writer);
-  /* It rounds more than the plain sum does, so it has to save a good deal. */
-  if (1.25 * winograd.cost + WINOGRAD_SAVING < c.tiling.cost) {
-    tn_write_winograd(writer, &winograd);
-    return;
-  }
-  /* Products too small or too thin to fill a tile are better off as plain sums. */
-  if (!(c.tiling.cost < tn_choose_vectors(writer, UINT32_MAX).cost)) {
-    tn_write_reduce(writer);
-    return;
-  }
+  /* Plain sums suit products too small or thin to fill a tile. Winograd's method rounds more than the others do, so it
+   * has to save a good deal. */
+  double costs[TILED + TN_TILINGS] = {tn_choose_vectors(writer, UINT32_MAX).cost,
+                                      1.25 * winograd.cost + WINOGRAD_SAVING};
+  for (int i = 0; i < TN_TILINGS; i++) costs[TILED + i] = tn_tile_contraction(writer, i).cost;
+  int way = pick(costs, TN_COUNT(costs), writer->cpu->rank);
+  if (way == PLAIN_SUMS) tn_write_reduce(writer);
+  if (way == WINOGRAD) tn_write_winograd(writer, &winograd);
+  if (way < TILED) return;
+
+  contraction c = {writer, writer->printer, tn_tile_contraction(writer, way - TILED)};
   int size = tin_dtype_size(c.tiling.dtype);
   c.element = tin_dtype_is_float(c.tiling.dtype) ? tn_type_name(c.tiling.dtype) : size == 8 ? "u64" : "u32";
   c.depth =

@@ -30,7 +30,9 @@ typedef struct tn_tiling {
   double cost;
 } tn_tiling;
 
-/* The cheapest tiling of the printer's kernel. */
-tn_tiling tn_tile_contraction(tn_writer *writer);
+enum { TN_TILINGS = 8 };
+
+/* One of the tilings of the printer's kernel. Its cost is infinite if it cannot be used. */
+tn_tiling tn_tile_contraction(tn_writer *writer, int choice);
 
 #endif

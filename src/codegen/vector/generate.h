@@ -16,6 +16,7 @@ typedef struct tn_cpu {
   int64_t cache_bytes; /* of the largest cache that a core has to itself */
   int threads;
   bool multiplies_bf16; /* in pairs, with one instruction */
+  int rank;             /* of the schedule that a contraction takes, from 0 for the one that is priced lowest */
 } tn_cpu;
 
 /* Scratch memory is aligned to 64 bytes. The first 8 bytes of `local` must be zero when a thread starts on a phase. */

@@ -260,19 +260,15 @@ static tn_side make_side(tn_writer *writer, int operand, uint32_t axes, bool fol
   return side;
 }
 
-tn_tiling tn_tile_contraction(tn_writer *writer) {
+tn_tiling tn_tile_contraction(tn_writer *writer, int choice) {
   const tin_kernel *kernel = writer->printer->kernel;
   const tin_contraction *about = &kernel->contraction;
   tin_dtype dtype = kernel->exprs[about->sum].dtype;
-  tn_tiling best = {.cost = INFINITY};
-  if (tin_dtype_size(dtype) < 4 || tn_count_points(kernel, UINT32_MAX) == 0) return best;
-  for (int choice = 0; choice < 8; choice++) {
-    bool packs_rows = choice & 1, follows_operand = choice & 2, swaps = choice & 4;
-    tn_tiling tiling = {.dtype = dtype, .lanes = writer->cpu->vector_bytes / tin_dtype_size(dtype)};
-    tiling.rows = make_side(writer, swaps ? about->b : about->a, swaps ? about->n : about->m, packs_rows);
-    tiling.columns = make_side(writer, swaps ? about->a : about->b, swaps ? about->m : about->n, follows_operand);
-    complete(writer, &tiling, packs_rows);
-    if (tiling.cost < best.cost) best = tiling;
-  }
-  return best;
+  if (tin_dtype_size(dtype) < 4 || tn_count_points(kernel, UINT32_MAX) == 0) return (tn_tiling){.cost = INFINITY};
+  bool packs_rows = choice & 1, follows_operand = choice & 2, swaps = choice & 4;
+  tn_tiling tiling = {.dtype = dtype, .lanes = writer->cpu->vector_bytes / tin_dtype_size(dtype)};
+  tiling.rows = make_side(writer, swaps ? about->b : about->a, swaps ? about->n : about->m, packs_rows);
+  tiling.columns = make_side(writer, swaps ? about->a : about->b, swaps ? about->m : about->n, follows_operand);
+  complete(writer, &tiling, packs_rows);
+  return tiling;
 }
