@@ -159,11 +159,34 @@ static tin_tensor *positions_of_largest(tin_tensor *x, int k, int axis) {
   return tin_cat(found, k, axis);
 }
 
+/* The k greatest elements of a row lie in the k chunks with the greatest maxima, so only those need sorting. */
+static tin_tensor *positions_in_best_chunks(tin_tensor *x, int64_t k, int64_t chunk) {
+  int64_t size = tin_size(x, -1), n_chunks = (size + chunk - 1) / chunk;
+  tin_tensor *lowest = tn_neutral(TIN_OP_MAX, tin_dtype_of(x));
+  x = tin_pad(x, TIN_DIMS(0, n_chunks * chunk - size), false, TIN_PAD_CONSTANT, lowest);
+  tin_tensor *peaks = tin_max(tin_unflatten(x, -1, TIN_DIMS(n_chunks, chunk)), TIN_INTS(-1), TIN_DROP_DIMS);
+  tin_tensor *best = tin_narrow(tin_argsort(peaks, -1, true), -1, 0, k);
+  best = tin_gather(best, -1, tin_argsort(best, -1, false)); /* in order, so that the first of equals wins */
+  tin_tensor *starts = tin_unsqueeze(tin_mul(best, tin_int(chunk)), -1);
+  tin_tensor *candidates = tin_flatten(tin_add(starts, tin_cast(tn_positions(chunk, 0), tin_dtype_of(best))), -2, -1);
+  return tin_gather(candidates, -1, tin_narrow(tin_argsort(tin_gather(x, -1, candidates), -1, true), -1, 0, k));
+}
+
+/* About sqrt(size / k) in whole vectors, which makes the two sorts equal. 0 if chunks would save little. */
+static int64_t chunk_for(tin_dim size, tin_dim k) {
+  if (tn_dim_is_symbolic(size) || tn_dim_is_symbolic(k) || k < 2 || size < 128 * k) return 0;
+  int64_t chunk = 16;
+  while (2 * chunk * chunk * k < size) chunk *= 2;
+  return chunk;
+}
+
 static tin_tensor *top_positions(tin_tensor *x, tin_dim k, int axis, bool largest) {
   if (!tn_check_axis("topk", x, axis)) return NULL;
   if (tin_dim_lo(k) < 0 || tin_dim_lo(k) > (tin_rank(x) == 0 ? 1 : tin_dim_hi(tin_size(x, axis))))
     return tn_fail(TIN_ERR_VALUE, "topk: k = %lld is out of range for axis %d of shape %s", (long long)tin_dim_lo(k),
                    axis, tn_shape_of(x).text);
+  int64_t chunk = largest && tin_rank(x) > 0 ? chunk_for(tin_size(x, axis), k) : 0;
+  if (chunk) return tin_transpose(positions_in_best_chunks(tin_transpose(tin_detach(x), axis, -1), k, chunk), axis, -1);
   if (largest && k >= 1 && k <= FEW_LARGEST && tin_rank(x) > 0 && k <= tin_dim_lo(tin_size(x, axis)))
     return positions_of_largest(tin_detach(x), (int)k, tn_axis_of(x, axis));
   tin_tensor *order = tin_argsort(x, axis, largest);

@@ -49,6 +49,17 @@ def test_narrow_floats_give_the_float32_result_rounded(engine, dtype):
         assert_allclose(got.numpy(), exact.cast(dtype).numpy(), rtol=2.0 ** -dtypes.finfo(dtype)[1], atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize("size, k", [(300, 2), (5001, 11)])
+def test_the_top_of_a_long_row_is_the_start_of_its_sort(size, k, dtype):
+    values = (noise((size, 4)) * [0, 1, 50, 50]).round().astype(dtype)
+    values[:, 0] = -np.inf if dtype == "float32" else np.iinfo(dtype).min
+    values[[7, size - 1], 3] = np.nan if dtype == "float32" else 1000
+    for top, whole in zip(Tensor(values).topk(k, 0), Tensor(values).sort(0, descending=True), strict=True):
+        assert top.dtype == whole.dtype
+        assert_array_equal(top.numpy(), whole.numpy()[:k])
+
+
 ROWS, MASK = np.array([2, 0, -1]), integers((4, 5), 0, 2).astype(bool)
 KEYS = [1, (-1, 2), np.s_[1:3], np.s_[::-2, 1::2], np.s_[..., None, ::3], np.s_[3:1], ROWS, np.s_[:, ROWS]]
 KEYS += [np.s_[ROWS, :, ROWS], np.s_[1:, ROWS[:, None], ROWS], np.s_[::2, ROWS, ::-1], MASK, np.s_[MASK[:, 0], 1]]
