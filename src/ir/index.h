@@ -59,4 +59,6 @@ typedef struct tn_label {
 } tn_label;
 tn_label tn_shape_text(const tin_dim *shape, int rank);
 
+int64_t tn_gcd(int64_t a, int64_t b);
+
 #endif

@@ -143,7 +143,7 @@ tn_node *tn_sum_cofactor(const tn_sum *sum, tn_node *atom) {
 
 static int64_t magnitude(int64_t value) { return value < 0 ? -value : value; }
 
-static int64_t greatest_common_divisor(int64_t a, int64_t b) {
+int64_t tn_gcd(int64_t a, int64_t b) {
   while (b != 0) {
     int64_t rest = a % b;
     a = b;
@@ -176,8 +176,7 @@ int64_t tn_sum_split(const tn_sum *sum, int64_t multiple, tn_sum *large, tn_sum 
   for (int i = 0; i < sum->count; i++) {
     int64_t factor = multiple, threshold = magnitude(sum->terms[i].coefficient);
     for (int j = 0; j < sum->count && threshold > best; j++)
-      if (magnitude(sum->terms[j].coefficient) >= threshold)
-        factor = greatest_common_divisor(factor, sum->terms[j].coefficient);
+      if (magnitude(sum->terms[j].coefficient) >= threshold) factor = tn_gcd(factor, sum->terms[j].coefficient);
     if (threshold > best && factor > best && split_by(sum, factor, large, small)) best = factor;
   }
   if (best > 1) split_by(sum, best, large, small);

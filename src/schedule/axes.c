@@ -1,8 +1,10 @@
-/* Gives a kernel the simplest loops that do its work: splits an axis where that removes a division, orders the axes by
- * their strides, and merges neighbours that every index treats as one. */
+/* Gives a kernel the simplest loops that do its work: splits an axis where that removes a division or a mask, orders
+ * the axes by their strides, and merges neighbours that every index treats as one. */
 #include "schedule/scheduler.h"
 
 #include <math.h>
+
+enum { MIN_STRETCH = 16 }; /* whole vectors on any device */
 
 typedef struct kernel_body {
   tin_kernel_kind kind;
@@ -55,6 +57,20 @@ static int64_t useful_split(const kernel_body *k, const tn_node *node, int axis)
   return factor > 1 && factor < extent && extent % factor == 0 ? factor : 0;
 }
 
+/* The length of the stretches of `axis` in which no comparison of it changes, as where tensors are joined; else 0. */
+static int64_t steady_stretch(const kernel_body *k, int axis) {
+  int64_t extent = k->loops->extents[axis], stretch = extent;
+  for (int i = 0; i < k->order.count && !tn_dim_is_symbolic(extent); i++) {
+    const tn_node *test = k->order.at[i];
+    if (test->op != TIN_OP_LT || test->src[0]->dtype != TIN_INDEX || !(tn_axes_in(test) & TN_BIT(axis))) continue;
+    bool is_above = test->src[0]->op == TIN_OP_CONST;
+    const tn_node *bound = test->src[!is_above];
+    if (bound->op != TIN_OP_CONST || test->src[is_above]->op != TIN_OP_AXIS) return 0;
+    stretch = tn_gcd(stretch, bound->args[0] + is_above);
+  }
+  return stretch < extent && stretch % MIN_STRETCH == 0 ? stretch : 0;
+}
+
 static bool split(kernel_body *k, int axis, int64_t factor) {
   tn_loops to = *k->loops;
   to.extents[axis] /= factor;
@@ -73,6 +89,10 @@ static bool split_axes(kernel_body *k) {
       i = -1;
       break;
     }
+  }
+  for (int axis = k->loops->count - 1; axis >= 0 && k->kind == TIN_KERNEL_MAP; axis--) {
+    int64_t stretch = k->loops->count < TIN_MAX_AXES ? steady_stretch(k, axis) : 0;
+    if (stretch && !split(k, axis, stretch)) return false;
   }
   return true;
 }

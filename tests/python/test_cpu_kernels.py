@@ -1,6 +1,10 @@
 """Compiled CPU kernels against the interpreter, at sizes that reach each schedule's tails, blocks and threads."""
 
+import os
 import shutil
+import subprocess
+import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -55,6 +59,11 @@ CASES = {
         draw(300, 301)[::2, ::3] * 2,
         Tensor.arange(1000).reshape(10, 100).T.reshape(-1) + 1,
     ],
+    "flips and joins": lambda: [
+        *(draw(3, 37, dtype=name).pad((5, 2)).flip(1) + 1 for name in ("float32", "float64", "int8")),
+        (draw(3, 37) > 0).contiguous().flip(1) & (draw(37) < 1),
+        draw(3, 32).cat(draw(3, 64).exp(), draw(3, 16), dim=1).pad((16, 32, 16, 0), value=2),
+    ],
     "transposes": lambda: [draw(67, 131).T + draw(131, 67), draw(3, 35, 50, dtype="float64").permute(0, 2, 1) * 2],
     "sums": lambda: [draw(700001).sum(), draw(5000, 33).sum(0), draw(300, 500).max(0), draw(7, 90, 41).sum((0, 2))],
     "matrix by vector": lambda: [draw(131, 517) @ draw(517), draw(517) @ draw(517, 300)],
@@ -99,6 +108,12 @@ CASES = {
         + attention(2, 1, 40, 30, 16, 16, attn_mask=draw(1, 30))
     ),
     "scans": lambda: [draw(5000).cumsum(0), draw(50, 37).cumsum(0), draw(9, 20, dtype="int16").cummax(0)[0]],
+    "scans along vectors": lambda: [
+        draw(2, 301).cumsum(1),
+        draw(2, 301, dtype="int8").cumprod(1),
+        draw(301, dtype="int64").cummax(0)[0],
+        draw(301, dtype="uint16").flip(0).cumsum(0),
+    ],
     "sorts": lambda: [
         draw(3, 500).round().argsort(descending=True),
         draw(7, 30, dtype="int8").argsort(),
@@ -142,6 +157,25 @@ def test_compiled_kernels_agree_with_the_interpreter(case, machine, monkeypatch)
             np.testing.assert_array_equal(result, right, err_msg=f"result {number}")
         else:
             np.testing.assert_allclose(result, right, atol=2e-5 * np.abs(right).max(), err_msg=f"result {number}")
+
+
+def test_a_search_gives_the_same_results_and_is_remembered(tmp_path):
+    program = """
+        import numpy as np
+        from tinsmith import Tensor
+        a, b = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(130, 150), (150, 170)])
+        np.testing.assert_allclose((Tensor(a) @ Tensor(b)).numpy(), a @ b, atol=1e-4)
+    """
+    variables = os.environ | {
+        "BEAM": "1",
+        "DEBUG": "1",
+        "DEV": "CPU",
+        "INTERPRET": "0",
+        "XDG_CACHE_HOME": str(tmp_path),
+    }
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    logs = [subprocess.run(command, env=variables, check=True, capture_output=True, text=True).stderr for _ in range(2)]
+    assert [log.count("beam:") for log in logs] == [1, 0]
 
 
 def test_results_do_not_depend_on_which_thread_takes_a_task():

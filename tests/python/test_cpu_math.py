@@ -49,3 +49,25 @@ def test_within_four_ulp(name, bits):
         worst = max(worst_ulps(*pair) for pair in results)
     print(f"{name}: {worst:.2f} ulp")
     assert worst <= (0 if name in EXACT else 4)
+
+
+def pairs():
+    special = np.array([*SPECIAL, 2, 3, 0.99999994, 1.0000001, 2**24 - 1], np.float32)
+    special = np.concatenate([special, -special])
+    yield np.repeat(special, len(special)), np.tile(special, len(special))
+    generator = np.random.default_rng(0)
+    x, y = generator.integers(1 << 32, size=(2, 1 << 16), dtype=np.uint32).view(np.float32)
+    yield x, y
+    yield x, x * generator.uniform(-3, 3, x.size).astype(np.float32)
+    for base in (np.abs(x), generator.uniform(0.5, 2, x.size).astype(np.float32)):  # powers of every size
+        yield base, (generator.uniform(-150, 128, x.size) / np.log2(base)).astype(np.float32)
+    yield generator.uniform(-4, 4, x.size).astype(np.float32), generator.integers(-40, 40, x.size).astype(np.float32)
+
+
+@pytest.mark.parametrize("bits", [0, 256, 128])
+@pytest.mark.parametrize("name, exact", [("pow", np.power), ("atan2", np.arctan2)])
+def test_functions_of_two_are_within_four_ulp(name, exact, bits):
+    with Context(INTERPRET=0, CPU_VECTOR_BITS=bits), np.errstate(all="ignore"):
+        for x, y in pairs():
+            x, y = (np.where(np.isnan(each), np.float32("nan"), each) for each in (x, y))  # quiet ones
+            assert worst_ulps(getattr(Tensor(x), name)(Tensor(y)).numpy(), exact(x.astype(np.float64), y)) <= 4

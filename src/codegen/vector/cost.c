@@ -25,6 +25,7 @@ static double access_cost(const tin_kernel *kernel, const tin_expr *expr, int ax
   tin_affine address = tin_kernel_affine(kernel, expr->src[0]);
   bool is_irregular = address.irregular >> axis & 1;
   if (!is_irregular && address.stride[axis] == 1) return 1.5;
+  if (!is_irregular && address.stride[axis] == -1 && expr->op == TIN_OP_LOAD) return 4;
   if (!is_irregular && address.stride[axis] == 2 && expr->op == TIN_OP_LOAD && tin_dtype_size(expr->dtype) == 4)
     return 5;
   /* The lanes of a gather are 32-bit offsets. */

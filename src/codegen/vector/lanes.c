@@ -18,7 +18,7 @@ static const char *const helpers[TIN_OP_COUNT] = {
 static const char *const float32_helpers[TIN_OP_COUNT] = {
     [TIN_OP_EXP] = "exp",   [TIN_OP_EXP2] = "exp2",   [TIN_OP_EXPM1] = "expm1", [TIN_OP_LOG] = "log",
     [TIN_OP_LOG2] = "log2", [TIN_OP_LOG1P] = "log1p", [TIN_OP_SIN] = "sin",     [TIN_OP_COS] = "cos",
-    [TIN_OP_TANH] = "tanh", [TIN_OP_ERF] = "erf",
+    [TIN_OP_TANH] = "tanh", [TIN_OP_ERF] = "erf",     [TIN_OP_POW] = "pow",     [TIN_OP_ATAN2] = "atan2",
 };
 
 static bool is_comparison(tin_op op) { return op >= TIN_OP_LT && op <= TIN_OP_NE; }
@@ -84,7 +84,7 @@ const char *tn_lanes_cast(const tn_point *point, tin_dtype to, tin_dtype from, c
 
 bool tn_lanes_are_looped(tin_op op, tin_dtype dtype) {
   if (float32_helpers[op]) return dtype != TIN_FLOAT32;
-  return op == TIN_OP_FLOORDIV || op == TIN_OP_MOD || op == TIN_OP_FMOD || op == TIN_OP_POW || op == TIN_OP_ATAN2;
+  return op == TIN_OP_FLOORDIV || op == TIN_OP_MOD || op == TIN_OP_FMOD;
 }
 
 static const char *apply_to_masks(const tn_point *point, tin_op op, const char *a, const char *b) {

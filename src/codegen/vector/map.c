@@ -48,6 +48,7 @@ static void load_tiles(tn_point *point, const turned_loads *turned) {
     tn_point across = tn_point_along(point, turned->axis, point->lanes);
     tn_point_move(&across, turned->axis, point->scalars.axes[turned->axis]);
     const char *row = open_tile_side(&across, point->axis, point->lanes);
+    tn_fetch_ahead(&across, &turned->loads[i], 1, turned->axis, 2 * (int64_t)point->lanes);
     tn_line(printer, "tile%d[%s] = %s;", i, row, tn_point_value(&across, turned->loads[i]));
     tn_line(printer, "}");
     tn_line(printer, "transpose_%s(tile%d);", type, i);

@@ -1,5 +1,5 @@
 /* SCAN, SORT and SCATTER kernels, which walk their one inner axis in order. Tasks share out the kept points, and
- * vectors, where there are any, lie along a kept axis. */
+ * vectors, where there are any, lie along a kept axis or along a scan's own. */
 #include <inttypes.h>
 
 #include "codegen/vector/writer.h"
@@ -13,6 +13,7 @@ static int find_op(const tin_kernel *kernel, tin_op op) {
 static void open_inner_loop(tn_point *point) {
   const tin_kernel *kernel = point->printer->kernel;
   tn_nest inner = tn_nest_over(kernel, tn_inner_axes(kernel), -1);
+  if (point->axis == kernel->n_kept) inner.loops[0].step = point->lanes;
   tn_open_block(point, &inner, "0");
 }
 
@@ -20,15 +21,34 @@ static void open_inner_loop(tn_point *point) {
 static tn_point open_tasks(tn_writer *writer, tn_vector_choice vectors, tn_nest *kept) {
   const tin_kernel *kernel = writer->printer->kernel;
   *kept = tn_nest_over(kernel, tn_kept_axes(kernel), vectors.axis);
-  if (vectors.axis >= 0) tn_loop_of(kept, vectors.axis)->step = vectors.lanes;
+  tn_loop *loop = tn_loop_of(kept, vectors.axis);
+  if (loop) loop->step = vectors.lanes;
   tn_cut_tasks(kernel, kept, vectors.cost);
-  if (vectors.axis >= 0) {
-    tn_loop *loop = tn_loop_of(kept, vectors.axis);
+  if (loop) {
     int64_t share = tn_ceil_div(kernel->axes[vectors.axis].size, writer->cpu->threads);
     loop->block = TN_MAX(loop->block, tn_round_up(TN_MIN(share, 16 * loop->step), loop->step));
   }
   tn_point phase = tn_open_phase(writer, tn_count_blocks(kernel, kept));
   return tn_point_along(&phase, vectors.axis, vectors.lanes);
+}
+
+/* Scanning within a vector regroups the terms, which may only change how they round in float64. */
+static bool can_regroup(const tin_expr *scan) {
+  bool is_exact = !tin_dtype_is_float(scan->dtype) && scan->dtype != TIN_BOOL;
+  return is_exact || (scan->dtype == TIN_FLOAT32 && scan->combine == TIN_OP_ADD);
+}
+
+/* Gives each lane of `x` the total of the lanes up to it. */
+static const char *scan_lanes(const tn_point *point, tin_op combine, tin_dtype dtype, const char *x) {
+  tn_printer *printer = point->printer;
+  const char *type = tn_lanes_type(point, dtype);
+  const char *identity = tn_lanes_splat(point, dtype, tn_identity_text(printer, combine, dtype));
+  x = tn_let(printer, type, "%s", x);
+  for (int distance = 1; distance < point->lanes; distance *= 2) {
+    const char *earlier = tn_format(printer, "shift_%d_%s(%s, %s)", distance, type, x, identity);
+    x = tn_let(printer, type, "%s", tn_lanes_apply(point, combine, dtype, earlier, x));
+  }
+  return x;
 }
 
 void tn_write_scan(tn_writer *writer) {
@@ -38,7 +58,8 @@ void tn_write_scan(tn_writer *writer) {
   const tin_expr *scan = &kernel->exprs[number];
   /* A running sum cannot be blocked, so it is kept in float64 instead. */
   tin_dtype wide = scan->dtype == TIN_FLOAT32 && scan->combine == TIN_OP_ADD ? TIN_FLOAT64 : scan->dtype;
-  tn_vector_choice vectors = tn_choose_vectors(writer, tn_kept_axes(kernel) & scan->axes);
+  tn_vector_choice vectors =
+      tn_choose_vectors(writer, scan->axes & (can_regroup(scan) ? UINT32_MAX : tn_kept_axes(kernel)));
   if (wide == TIN_FLOAT64 && vectors.axis >= 0) vectors.lanes = writer->cpu->vector_bytes / 8;
 
   tn_nest kept;
@@ -48,6 +69,10 @@ void tn_write_scan(tn_writer *writer) {
           tn_lanes_splat(&point, wide, tn_identity_text(printer, scan->combine, wide)));
   open_inner_loop(&point);
   const char *next = tn_lanes_cast(&point, wide, scan->dtype, tn_point_value(&point, scan->src[0]));
+  if (point.axis == kernel->n_kept) {
+    next = scan_lanes(&point, scan->combine, wide, next);
+    tn_line(printer, "running = %s;", tn_lanes_splat(&point, wide, tn_format(printer, "running[%d]", point.lanes - 1)));
+  }
   tn_line(printer, "running = %s;", tn_lanes_apply(&point, scan->combine, wide, "running", next));
   const char *type = tn_lanes_type(&point, scan->dtype);
   tn_point_name(&point, number, tn_let(printer, type, "%s", tn_lanes_cast(&point, scan->dtype, wide, "running")));

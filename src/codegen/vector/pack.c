@@ -4,6 +4,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+enum { FETCH_AHEAD = 4 }; /* steps, or vectors along the depth */
+
 tin_affine tn_main_address(tn_writer *writer, int operand) {
   const tin_kernel *kernel = writer->printer->kernel;
   const bool *reached = tn_reach(writer->printer, &operand, 1, true);
@@ -151,6 +153,7 @@ static void pack_straight(const tn_depth_block *depth, const tn_point *task, con
   if (nest.count == 1) open_depth_loops(depth, &point, &none);
   tn_open_places(&point, &nest, first, end, side->panel);
   if (nest.count > 1) open_depth_loops(depth, &point, &none);
+  tn_fetch_ahead(&point, &side->operand, 1, tn_last_axis(&depth->nest), FETCH_AHEAD);
   const char *value = widened_operand(depth, &point, side);
   tn_point_write(&point, depth->dtype, packed_address(depth, &point, side, array, first), value);
 }
@@ -177,6 +180,7 @@ static void pack_turned(const tn_depth_block *depth, const tn_point *task, const
   tn_line(printer, "%s square[%d];", type, lanes);
   tn_line(printer, "for (i32 side = 0; side < %d; side++) {", lanes);
   tn_move_to_place(&across, &side->nest, tn_let(printer, "i64", "least(place + side, %s - 1)", end));
+  tn_fetch_ahead(&across, &side->operand, 1, across.axis, (int64_t)FETCH_AHEAD * lanes);
   tn_line(printer, "square[side] = %s;", widened_operand(depth, &across, side));
   tn_line(printer, "}");
   tn_line(printer, "transpose_%s(square);", type);

@@ -119,7 +119,7 @@ typedef struct access {
   const char *pointer;
   const char *index; /* of each lane from the pointer, or NULL if they are consecutive */
   const char *mask;  /* or NULL */
-  bool is_alternate; /* the lanes are every second element */
+  int64_t stride;    /* between the lanes, if it is constant */
   const char *gate;  /* a scalar, or NULL */
 } access;
 
@@ -134,10 +134,9 @@ static access find_access(tn_point *point, int slot, int address, int gate) {
     place.pointer = tn_format(printer, "b%d", slot);
     place.index = tn_lanes_cast(point, TIN_INT32, tn_lanes_dtype(expr_at(point, address)), operand(point, address));
   } else {
-    int64_t stride = tin_kernel_affine(printer->kernel, address).stride[point->axis];
+    place.stride = tin_kernel_affine(printer->kernel, address).stride[point->axis];
     place.pointer = tn_format(printer, "b%d + %s", slot, scalar_value(point, address));
-    place.is_alternate = stride == 2;
-    if (stride != 1) place.index = tn_format(printer, "iota_i32x%d() * %" PRId64, point->lanes, stride);
+    if (place.stride != 1) place.index = tn_format(printer, "iota_i32x%d() * %" PRId64, point->lanes, place.stride);
   }
   conditions all = split_gate(point, gate);
   for (int i = 0; i < all.count; i++) {
@@ -157,7 +156,8 @@ static const char *read_lanes(tn_point *point, tin_dtype dtype, const access *fr
       from->index  ? tn_format(printer, "gather_%s(%s, %s, %s)", from->type, from->pointer, from->index, from->mask)
       : from->mask ? tn_format(printer, "load_where_%s(%s, %s)", from->type, from->pointer, from->mask)
                    : tn_format(printer, "load_%s(%s)", from->type, from->pointer);
-  if (from->is_alternate && tin_dtype_size(dtype) == 4)
+  if (from->stride == -1) value = tn_format(printer, "load_backward_%s(%s, %s)", from->type, from->pointer, from->mask);
+  if (from->stride == 2 && tin_dtype_size(dtype) == 4)
     value = tn_format(printer, "load_alternate_%s(%s, %s)", from->type, from->pointer, from->mask);
   if (from->gate) value = tn_format(printer, "(%s ? %s : %s)", from->gate, value, tn_lanes_splat(point, stored, "0"));
   return tn_lanes_cast(point, dtype, stored, value);

@@ -14,6 +14,9 @@ enum {
   BLOCK_TRIPS = 256,   /* terms that one accumulator takes before it is added to the total */
   SPLIT_BLOCKS = 1024, /* blocks that one total takes */
   MAX_COPIES = 8,
+  LONG_ROW = 4096,
+  FETCH_AHEAD = 1024, /* elements */
+  ROWS_AHEAD = 8,
 };
 
 /* The body of a pass is repeated for `copies` places along `axis`, which are `step` apart. */
@@ -120,7 +123,7 @@ static void name_cached(tn_point *point, const inner_pass *pass, const char *pla
 }
 
 /* A pass that is busy with costly values fetches where this row will be stored, and the next row's loads. */
-static void fetch_ahead(tn_point *point) {
+static void fetch_next_row(tn_point *point) {
   tn_printer *printer = point->printer;
   const tin_kernel *kernel = printer->kernel;
   for (int i = 0; kernel->n_kept > 0 && is_inner(kernel, point->axis) && i < kernel->n_exprs; i++) {
@@ -134,8 +137,25 @@ static void fetch_ahead(tn_point *point) {
   }
 }
 
+/* A matrix that is read once, a few rows side by side, hides its order from the processor's own prefetcher. So each
+ * load of it fetches the same place some rows on or, in long rows, a place further along. */
+static void fetch_stream(tn_point *point, const inner_pass *pass) {
+  const tin_kernel *kernel = point->printer->kernel;
+  bool walks_columns = !is_inner(kernel, point->axis) && pass->nest.count == 1;
+  if (walks_columns) tn_fetch_ahead(point, pass->reduces, pass->n_reduces, tn_last_axis(&pass->nest), ROWS_AHEAD);
+  if (kernel->n_kept == 0 || !is_inner(kernel, point->axis)) return;
+  bool has_rows = !is_inner(kernel, pass->unroll.axis);
+  int64_t row = TN_MAX(tn_count_points(kernel, tn_inner_axes(kernel)), 1);
+  int64_t rows_on = tn_round_up(tn_ceil_div(FETCH_AHEAD, row), has_rows ? pass->unroll.copies : 1);
+  if (row > LONG_ROW)
+    tn_fetch_ahead(point, pass->reduces, pass->n_reduces, point->axis, FETCH_AHEAD);
+  else
+    tn_fetch_ahead(point, pass->reduces, pass->n_reduces, has_rows ? pass->unroll.axis : kernel->n_kept - 1, rows_on);
+}
+
 static void write_body(tn_point *point, const inner_pass *pass, const char *level, int copy) {
   tn_printer *printer = point->printer;
+  if (!pass->cache) fetch_stream(point, pass);
   const char *place = pass->cache ? place_in_row(point) : NULL;
   name_cached(point, pass, place);
   for (int r = 0; r < pass->n_reduces; r++) {
@@ -151,7 +171,7 @@ static void write_body(tn_point *point, const inner_pass *pass, const char *leve
     tn_line(printer, "%s[%s] = %s;", pass->cache->arrays[i], place, tn_point_value(point, i));
     is_busy = true;
   }
-  if (is_busy) fetch_ahead(point);
+  if (is_busy) fetch_next_row(point);
   tn_point_store(point, pass->stores, pass->n_stores);
 }
 

@@ -3,7 +3,7 @@
 
 #include <inttypes.h>
 
-enum { CACHE_LINE = 64 };
+enum { CACHE_LINE = 64, MIN_FETCHED_BYTES = 1 << 16 };
 
 int64_t tn_even_block(int64_t size, int64_t limit, int64_t unit) {
   int64_t units = TN_MAX(tn_ceil_div(size, unit), 1);
@@ -165,6 +165,21 @@ const char *tn_open_loop(tn_point *point, const tn_loop *loop, const tn_box *box
 void tn_open_block(tn_point *point, const tn_nest *nest, const char *index) {
   tn_box box = tn_find_block(point, nest, index);
   for (int i = 0; i < nest->count; i++) tn_open_loop(point, &nest->loops[i], &box);
+}
+
+void tn_fetch_ahead(tn_point *point, const int *roots, int n_roots, int axis, int64_t distance) {
+  tn_printer *printer = point->printer;
+  const tin_kernel *kernel = printer->kernel;
+  const bool *reached = tn_reach(printer, roots, n_roots, true);
+  for (int i = 0; reached && point->axis >= 0 && i < kernel->n_exprs; i++) {
+    const tin_expr *load = &kernel->exprs[i];
+    if (!reached[i] || load->op != TIN_OP_LOAD) continue;
+    tin_affine address = tin_kernel_affine(kernel, load->src[0]);
+    if (address.irregular >> point->axis & 1 || address.stride[point->axis] != 1 || address.stride[axis] == 0) continue;
+    if (kernel->buffers[load->slot].size * tin_dtype_size(load->dtype) < MIN_FETCHED_BYTES) continue;
+    tn_line(printer, "__builtin_prefetch(b%d + %s + %" PRId64 ", 0, 2);", load->slot,
+            tn_print_value(printer, &point->scalars, load->src[0]), distance * address.stride[axis]);
+  }
 }
 
 static void write_loops(tn_writer *writer) {

@@ -83,6 +83,9 @@ const char *tn_open_loop(tn_point *point, const tn_loop *loop, const tn_box *box
 /* Finds a block and opens all its loops. */
 void tn_open_block(tn_point *point, const tn_nest *nest, const char *index);
 
+/* Prefetches for the large loads that `roots` make by whole vectors: what they read `distance` further along `axis`. */
+void tn_fetch_ahead(tn_point *point, const int *roots, int n_roots, int axis, int64_t distance);
+
 /* cost.c. Costs are rough counts of cycles. */
 
 /* About what a task should cost: enough to outweigh handing it to another thread. */

@@ -200,6 +200,20 @@ HELPER $V load_alternate_$V(const void *from, $M mask) {
 #undef LANE
 }
 
+/* The element at `from` and those before it. */
+HELPER $R load_backward_$V(const void *from, $M mask) {
+#define LANE(i) $N - 1 - i
+  const i32x$N wanted = select_i32x$N(mask, splat_i32x$N(-1), (i32x$N){0});
+  const $M turned = ne_i32x$N(SHUFFLE(i32x$N, wanted, wanted, $L), (i32x$N){0});
+  const $R x = load_where_$V((const $E *)from - ($N - 1), turned);
+#if $W == 64
+  return SHUFFLE(i64x$N, x, x, $L);
+#else
+  return SHUFFLE(i32x$N, x, x, $L);
+#endif
+#undef LANE
+}
+
 HELPER void scatter_$V(void *to, i32x$N index, $R x, $M mask) { scatter_lanes_$V(to, index, x, mask); }
 
 /* Of the square that the $N vectors make. Each round swaps one bit of the row number with that bit of the lane. */
@@ -230,6 +244,13 @@ SHARED void transpose_$V($V *rows) {
 HELPER $V swap_$1_$V($V x) {
 #define LANE(i) i ^ $1
   return SHUFFLE($I, x, x, $L);
+#undef LANE
+}
+
+/* Moves each lane $1 up, and fills the lanes that are left empty from `fill`. */
+HELPER $V shift_$1_$V($V x, $V fill) {
+#define LANE(i) i < $1 ? $N + i : i - $1
+  return SHUFFLE($I, x, fill, $L);
 #undef LANE
 }
 

@@ -53,11 +53,16 @@ HELPER f32x$N moderate_exp_f32x$N(f32x$N x) {
 
 HELPER f32x$N exp_f32x$N(f32x$N x) { return moderate_exp_f32x$N(clamp_f32x$N(x, -160, 100)); }
 
+/* 2^r for |r| up to 1/2. */
+HELPER f32x$N small_exp2_f32x$N(f32x$N r) {
+  const f32x$N p = ((0.000153293106f * r + 0.00133909704f) * r + 0.00961849932f) * r + 0.0555035956f;
+  return ((p * r + 0.240226477f) * r + 0.693147182f) * r + 1;
+}
+
 HELPER f32x$N exp2_f32x$N(f32x$N x) {
   x = clamp_f32x$N(x, -200, 200);
-  const f32x$N shifted = x + 0x1.8p23f, r = x - unshift_f32x$N(shifted);
-  const f32x$N p = ((0.000153293106f * r + 0.00133909704f) * r + 0.00961849932f) * r + 0.0555035956f;
-  return scale_f32x$N(((p * r + 0.240226477f) * r + 0.693147182f) * r + 1, shifted);
+  const f32x$N shifted = x + 0x1.8p23f;
+  return scale_f32x$N(small_exp2_f32x$N(x - unshift_f32x$N(shifted)), shifted);
 }
 
 /* e^r - 1 for |r| up to ln 2 / 2. */
@@ -91,13 +96,17 @@ HELPER f32x$N erf_f32x$N(f32x$N x) {
   return signed_like_f32x$N(abs_f32x$N(moderate_expm1_f32x$N(q * s - s)), x);
 }
 
-/* Splits x into 2^octaves * m with m near 1, and gives ln m. For an x that is not positive and finite, gives ln x. */
-HELPER f32x$N split_log_f32x$N(f32x$N x, f32x$N *octaves) {
-  const f32x$N zero = {0}, infinity = splat_f32x$N(__builtin_inff());
+/* Splits a positive, finite x into 2^octaves * m with m near 1, and gives m. */
+HELPER f32x$N split_f32x$N(f32x$N x, f32x$N *octaves) {
   const $M is_tiny = lt_f32x$N(x, splat_f32x$N(0x1p-126f));
   const u32x$N bits = (u32x$N)select_f32x$N(is_tiny, x * 0x1p23f, x) - 0x3f3504f3;
-  *octaves = __builtin_convertvector((i32x$N)bits >> 23, f32x$N) - select_f32x$N(is_tiny, splat_f32x$N(23), zero);
-  const f32x$N r = (f32x$N)((bits & 0x7fffff) + 0x3f3504f3) - 1;
+  *octaves = __builtin_convertvector((i32x$N)bits >> 23, f32x$N) - select_f32x$N(is_tiny, splat_f32x$N(23), (f32x$N){0});
+  return (f32x$N)((bits & 0x7fffff) + 0x3f3504f3);
+}
+
+/* Likewise, but gives ln m. For any other x, gives ln x. */
+HELPER f32x$N split_log_f32x$N(f32x$N x, f32x$N *octaves) {
+  const f32x$N zero = {0}, infinity = splat_f32x$N(__builtin_inff()), r = split_f32x$N(x, octaves) - 1;
   f32x$N p = ((0.0874053761f * r - 0.143098682f) * r + 0.149167627f) * r - 0.165700302f;
   p = (((p * r + 0.199621573f) * r - 0.250017852f) * r + 0.333339483f) * r - 0.499999911f;
   f32x$N special = select_f32x$N(lt_f32x$N(x, zero), splat_f32x$N(__builtin_nanf("")), x);
@@ -122,6 +131,46 @@ HELPER f32x$N log1p_f32x$N(f32x$N x) {
   const f32x$N sum = x + 1, lost = (x - (sum - 1)) / sum;
   const f32x$N result = log_f32x$N(sum) + select_f32x$N(eq_f32x$N(lost, lost), lost, (f32x$N){0});
   return select_f32x$N(eq_f32x$N(sum, splat_f32x$N(1)), x, result);
+}
+
+/* |x|^y for a positive, finite `size`. The error of y * log2 |x| is that of the result, so this much is in float64:
+ * log2 m is a series in (m - 1) / (m + 1). */
+HELPER f32x$N power_of_size_f32x$N(f32x$N size, f32x$N y) {
+  f32x$N octaves;
+  const f64x$N m = __builtin_convertvector(split_f32x$N(size, &octaves), f64x$N), s = (m - 1) / (m + 1), z = s * s;
+  const f64x$N series = (((((z * (1.0 / 13) + 1.0 / 11) * z + 1.0 / 9) * z + 1.0 / 7) * z + 0.2) * z + 1.0 / 3) * z + 1;
+  const f64x$N log = series * s * 0x1.71547652b82fep1 + __builtin_convertvector(octaves, f64x$N);
+  const f64x$N exponent = log * __builtin_convertvector(y, f64x$N);
+  const f32x$N shifted = clamp_f32x$N(__builtin_convertvector(exponent, f32x$N), -200, 200) + 0x1.8p23f;
+  const f64x$N rest = exponent - __builtin_convertvector(unshift_f32x$N(shifted), f64x$N);
+  return scale_f32x$N(small_exp2_f32x$N(clamp_f32x$N(__builtin_convertvector(rest, f32x$N), -1, 1)), shifted);
+}
+
+HELPER f32x$N pow_f32x$N(f32x$N x, f32x$N y) {
+  const f32x$N zero = {0}, one = splat_f32x$N(1), infinity = splat_f32x$N(__builtin_inff()), size = abs_f32x$N(x);
+  const $M is_extreme = eq_f32x$N(size, zero) | eq_f32x$N(size, infinity), is_whole = eq_f32x$N(round_f32x$N(y), y);
+  const f32x$N limit = select_f32x$N(lt_f32x$N(size, one) ^ lt_f32x$N(y, zero), zero, infinity);
+  f32x$N result = select_f32x$N(is_extreme, limit, power_of_size_f32x$N(size, y));
+  result = select_f32x$N(ne_f32x$N(x, x) | ne_f32x$N(y, y), x + y, result);
+  result = select_f32x$N(eq_f32x$N(y, zero) | eq_f32x$N(size, one), one, result);
+  result = select_f32x$N(is_whole & ne_f32x$N(round_f32x$N(y * 0.5f), y * 0.5f), signed_like_f32x$N(result, x), result);
+  const $M is_complex = lt_f32x$N(x, zero) & ~is_whole & ~is_extreme;
+  return select_f32x$N(is_complex, splat_f32x$N(__builtin_nanf("")), result);
+}
+
+/* The angle in the first octant, and then its reflections. */
+HELPER f32x$N atan2_f32x$N(f32x$N y, f32x$N x) {
+  const f32x$N zero = {0}, one = splat_f32x$N(1), up = abs_f32x$N(y), across = abs_f32x$N(x);
+  const $M is_steep = lt_f32x$N(across, up);
+  f32x$N slope = select_f32x$N(is_steep, across, up) / select_f32x$N(is_steep, up, across);
+  slope = select_f32x$N(eq_f32x$N(up, across), select_f32x$N(eq_f32x$N(up, zero), zero, one), slope);
+  const f32x$N z = slope * slope;
+  f32x$N p = ((0.0029206879f * z - 0.0163679123f) * z + 0.0432118364f) * z - 0.0755221248f;
+  p = (((p * z + 0.106660038f) * z - 0.142110556f) * z + 0.199937731f) * z - 0.333331525f;
+  f32x$N angle = p * (z * slope) + slope;
+  angle = select_f32x$N(is_steep, 0x1.921fb6p0f - angle, angle);
+  angle = select_f32x$N(lt_f32x$N(signed_like_f32x$N(one, x), zero), 0x1.921fb6p1f - angle, angle);
+  return signed_like_f32x$N(angle, y);
 }
 
 /* The sine of x - quarters * pi / 2, flipped where the integer in `shifted` is odd. It needs fused multiply-adds. */
