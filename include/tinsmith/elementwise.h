@@ -34,7 +34,10 @@ TIN_API tin_tensor *tin_pow(tin_tensor *base, tin_tensor *exponent);
 /** The magnitude of `a` with the sign of `b`.
  *  @python copysign(self, other) */
 TIN_API tin_tensor *tin_copysign(tin_tensor *a, tin_tensor *b);
-/** start + (end - start) * weight.
+/** As tin_cast, except that a value too large for an fp8 type overflows: to infinity, or to NaN if the type has none.
+ *  @python _core.cast_unsaturated(x, dtype) */
+TIN_API tin_tensor *tin_cast_unsaturated(tin_tensor *x, tin_dtype dtype);
+/** start + (end - start) * weight. Between uint8 pixels, with weights of a float type that is not weak, it is uint8.
  *  @python lerp(self, end, weight) */
 TIN_API tin_tensor *tin_lerp(tin_tensor *start, tin_tensor *end, tin_tensor *weight);
 /** Raises `x` to at least `low`, then lowers it to at most `high`. One of the two may be NULL.

@@ -45,7 +45,7 @@ static const char common_types[] = "typedef unsigned char u8; typedef short i16;
     "  return f32_from_bits(x == 0x80 ? 0x7fc00000u : widen_size(x & 0x7f, " mantissa ", " bias ") | (x & 0x80u) << 24);\n}"), \
   FUNCTION("u8", name "_from_f32", "(f32 x) {\n" \
     "  const u32 size = narrow_size(x, " mantissa ", " bias ");\n" \
-    "  return size > 0x7f ? 0x80 : size == 0 ? 0 : size | (bits_from_f32(x) >> 24 & 0x80);\n}")
+    "  return x - x != 0 ? 0x80 : size == 0 ? 0 : (size > 0x7f ? 0x7f : size) | (bits_from_f32(x) >> 24 & 0x80);\n}")
 
 static const tn_helper portable_helpers[] = {
   {"f64", "typedef double f64;\n"},
@@ -84,12 +84,12 @@ static const tn_helper portable_helpers[] = {
   FUNCTION("f32", "f32_from_e5m2", "(u8 x) { return f32_from_f16((u16)(x << 8)); }"),
   FUNCTION("u8", "e5m2_from_f32", "(f32 x) {\n"
     "  const u32 size = narrow_size(x, 2, 15);\n"
-    "  return (x != x ? 0x7f : size > 0x7c ? 0x7c : size) | (bits_from_f32(x) >> 24 & 0x80);\n}"),
+    "  return (x != x ? 0x7f : x - x != 0 ? 0x7c : size > 0x7b ? 0x7b : size) | (bits_from_f32(x) >> 24 & 0x80);\n}"),
   FUNCTION("f32", "f32_from_e4m3", "(u8 x) {\n"
     "  return f32_from_bits(((x & 0x7f) == 0x7f ? 0x7fc00000u : widen_size(x & 0x7f, 3, 7)) | (x & 0x80u) << 24);\n}"),
   FUNCTION("u8", "e4m3_from_f32", "(f32 x) {\n"
     "  const u32 size = narrow_size(x, 3, 7);\n"
-    "  return (x != x ? 0x7f : size > 0x7e ? 0x7e : size) | (bits_from_f32(x) >> 24 & 0x80);\n}"),
+    "  return (x - x != 0 ? 0x7f : size > 0x7e ? 0x7e : size) | (bits_from_f32(x) >> 24 & 0x80);\n}"),
   FNUZ_FORMAT("e4m3fnuz", "3", "8"),
   FNUZ_FORMAT("e5m2fnuz", "2", "16"),
 };

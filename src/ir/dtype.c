@@ -87,7 +87,8 @@ tin_dtype tin_dtype_promote(tin_dtype a, tin_dtype b) {
 tin_scalar tn_dtype_highest(tin_dtype dtype) {
   if (dtype <= TIN_VOID) return (tin_scalar){0};
   if (dtype == TIN_FP8E4M3FNUZ || dtype == TIN_FP8E5M2FNUZ) return tn_scalar_from_bits(dtype, 0x7f);
-  if (tn_is_float(dtype)) return (tin_scalar){.f = tn_round_to(dtype, INFINITY)};
+  if (dtype == TIN_FP8E4M3) return tn_scalar_from_bits(dtype, 0x7e);
+  if (tn_is_float(dtype)) return (tin_scalar){.f = INFINITY};
   if (dtype == TIN_BOOL || tin_dtype_is_unsigned(dtype)) return (tin_scalar){.i = tn_wrap(dtype, -1)};
   return (tin_scalar){.i = INT64_MAX >> (64 - 8 * tn_size_of(dtype))};
 }

@@ -12,8 +12,8 @@
 
 typedef enum tn_float_specials {
   TN_FLOAT_IEEE,          /* the top exponent holds infinities and NaNs */
-  TN_FLOAT_FINITE,        /* no infinity; all ones is NaN; too large a value becomes the largest one */
-  TN_FLOAT_UNSIGNED_ZERO, /* no infinity; the pattern of -0 is NaN, and so is too large a value */
+  TN_FLOAT_FINITE,        /* no infinity; all ones is NaN */
+  TN_FLOAT_UNSIGNED_ZERO, /* no infinity; the pattern of -0 is NaN */
 } tn_float_specials;
 
 typedef struct tn_float_format {
@@ -69,22 +69,24 @@ TN_INLINE uint64_t tn_float_round_magnitude(tn_float_format format, double value
   return exponent < 1 ? rounded : rounded + ((uint64_t)(exponent - 1) << format.mantissa_bits);
 }
 
-/* The bits of the value nearest to `value`, ties to even. */
+/* The bits of the value nearest to `value`, ties to even. In 8 bits a finite value stays finite, and an infinity that
+ * the format lacks becomes NaN. */
 TN_INLINE uint32_t tn_float_encode(tn_float_format format, double value) {
   uint32_t sign_bit = 1u << (format.exponent_bits + format.mantissa_bits), sign = signbit(value) ? sign_bit : 0;
   uint32_t all_ones = sign_bit - 1, mantissa_mask = (1u << format.mantissa_bits) - 1;
   uint64_t magnitude = tn_float_round_magnitude(format, value);
 
   if (format.specials == TN_FLOAT_UNSIGNED_ZERO) {
-    if (magnitude > all_ones) return sign_bit;
-    return magnitude ? sign | (uint32_t)magnitude : 0;
+    if (!isfinite(value)) return sign_bit;
+    return magnitude ? sign | (magnitude < all_ones ? (uint32_t)magnitude : all_ones) : 0;
   }
   if (format.specials == TN_FLOAT_FINITE) {
-    if (isnan(value)) return sign | all_ones;
+    if (!isfinite(value)) return sign | all_ones;
     return sign | (magnitude < all_ones ? (uint32_t)magnitude : all_ones - 1);
   }
   uint32_t infinity = all_ones & ~mantissa_mask;
-  if (!isnan(value)) return sign | (magnitude < infinity ? (uint32_t)magnitude : infinity);
+  uint32_t overflow = sign_bit == 0x80 && isfinite(value) ? infinity - 1 : infinity;
+  if (!isnan(value)) return sign | (magnitude < infinity ? (uint32_t)magnitude : overflow);
   uint32_t payload = (uint32_t)((tin_scalar){.f = value}.i >> (TN_DOUBLE_MANTISSA - format.mantissa_bits));
   return sign | infinity | (payload & mantissa_mask ? payload & mantissa_mask : (mantissa_mask + 1) / 2);
 }

@@ -104,13 +104,27 @@ tin_tensor *tin_copysign(tin_tensor *a, tin_tensor *b) {
   return tin_scope_return(scope, tin_where(sign_bit(b), tin_neg(magnitude), magnitude));
 }
 
+tin_tensor *tin_cast_unsaturated(tin_tensor *x, tin_dtype dtype) {
+  if (!x || dtype == tin_dtype_of(x) || !tin_dtype_is_float(dtype) || tin_dtype_size(dtype) != 1)
+    return tin_cast(x, dtype);
+  tin_scope scope = tin_scope_begin();
+  /* A quarter of a value near the top is in range, and rounds to a quarter of what the value would. */
+  tin_tensor *wide = tn_widen(x), *quarter = tn_widen(tin_cast(tn_times(tin_abs(wide), 0.25), dtype));
+  tin_tensor *overflows = tin_gt(tn_times(quarter, 4), tn_widen(tin_cast(tin_float(1e9), dtype)));
+  tin_tensor *infinity = tn_times(tin_cast(tn_side_of(wide), tin_dtype_of(wide)), INFINITY);
+  return tin_scope_return(scope, tin_cast(tin_where(overflows, infinity, wide), dtype));
+}
+
 tin_tensor *tin_lerp(tin_tensor *start, tin_tensor *end, tin_tensor *weight) {
   if (!tn_check_tensor("lerp", weight)) return NULL;
   tin_scope scope = tin_scope_begin();
   tin_dtype dtype = tin_dtype_promote(tn_promoted_dtype(start, end), tin_dtype_of(weight));
   tin_dtype working = tin_dtype_is_float(dtype) ? tn_wide_dtype(dtype) : dtype;
   tin_tensor *from = tin_cast(start, working), *distance = tin_sub(tin_cast(end, working), from);
-  return tin_scope_return(scope, tin_cast(tin_add(from, tin_mul(distance, weight)), dtype));
+  tin_tensor *between = tin_add(from, tin_mul(distance, weight));
+  if (tin_dtype_of(start) == TIN_UINT8 && tin_dtype_of(end) == TIN_UINT8 && dtype == tn_strong_dtype(dtype))
+    return tin_scope_return(scope, tin_cast(tin_round(between), TIN_UINT8));
+  return tin_scope_return(scope, tin_cast(between, dtype));
 }
 
 /* `bound` where `x` is beyond it or it is NaN. Unlike with maximum, `x` keeps its whole gradient at the bound. */

@@ -56,10 +56,12 @@ static void each_format_has_its_own_top(void **state) {
   (void)state;
   static const double largest[] = {448, 57344, 240, 57344, 65504, 0x1.fep127};
   static const uint64_t top_bits[] = {0x7e, 0x7b, 0x7f, 0x7f, 0x7bff, 0x7f7f};
-  static const uint64_t overflow_bits[] = {0x7e, 0x7c, 0x80, 0x80, 0x7c00, 0x7f80};
+  static const uint64_t overflow_bits[] = {0x7e, 0x7b, 0x7f, 0x7f, 0x7c00, 0x7f80};
+  static const uint64_t infinity_bits[] = {0x7f, 0x7c, 0x80, 0x80, 0x7c00, 0x7f80};
   for (int i = 0; i < TN_COUNT(narrow_floats); i++) {
     assert_true(value_of(narrow_floats[i], top_bits[i]) == largest[i]);
     assert_int_equal(bits_of(narrow_floats[i], 1e300), overflow_bits[i]);
+    assert_int_equal(bits_of(narrow_floats[i], INFINITY), infinity_bits[i]);
     assert_true(isnan(tn_round_to(narrow_floats[i], NAN)));
   }
   assert_int_equal(bits_of(TIN_FP8E4M3FNUZ, -1e-20), 0);

@@ -30,7 +30,7 @@ op("full")(lambda shape, value, dtype=None: filled(shape, value, dtype or dtype_
 op("full_like", "fill")(lambda x, value, dtype=None: filled(x.shape, value, dtype or x.dtype))
 op("scalar_tensor")(lambda value, dtype=None: to_type(value, dtype or default_float()))
 op("eye", "eye.m")(lambda n, m=None, dtype=None: Tensor.eye(n, m, dtype or default_float()))
-op("_to_copy")(lambda x, dtype=None: x.cast(dtype))
+op("_to_copy")(lambda x, dtype=None: to_type(x, dtype or x.dtype))
 # torch.compile passes a Python float that varies as a float64 tensor, and converts it with this.
 TABLE[torch.ops.prims.convert_element_type.default] = Tensor.cast
 op("copy")(lambda x, source, non_blocking=False: filled(x.shape, source, x.dtype))

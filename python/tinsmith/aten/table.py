@@ -93,7 +93,14 @@ def working_type(dtype: DType) -> DType:
 def to_type(value: Any, dtype: DType) -> Tensor:
     if not isinstance(value, Tensor):
         return _core.from_number(value, dtype)
-    return value if value.dtype is dtype else value.cast(dtype)
+    if value.dtype is dtype:
+        return value
+    if dtype not in dtypes.fp8s:
+        return value.cast(dtype)
+    # PyTorch saturates in one type alone, and there even the infinities.
+    return (
+        value.float().clamp(-448, 448).cast(dtype) if dtype is dtypes.fp8e4m3 else _core.cast_unsaturated(value, dtype)
+    )
 
 
 def widened(x: Tensor) -> Tensor:

@@ -46,10 +46,11 @@ def multi_head_attention(
 def encoder_layer(x: Tensor, *arguments: Any) -> Tensor:
     attention, (use_gelu, norm_first, eps) = arguments[:6], arguments[6:9]
     first_norm, second_norm = arguments[9:11], arguments[11:13]
-    up_weight, up_bias, down_weight, down_bias, mask, mask_kind = (*arguments[13:], None, None)[:6]
+    up_weight, up_bias, down_weight, down_bias = arguments[13:17]
+    mask, mask_kind = (*arguments[17:], None, None)[:2]
 
     def self_attention(x: Tensor) -> Tensor:
-        return multi_head_attention(x, x, x, *attention, mask, False, False, mask_kind)[0]  # type: ignore[call-arg]
+        return multi_head_attention(x, x, x, *attention, mask, False, False, mask_kind)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = x.linear(up_weight.T, up_bias)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ... import _core
 from ...dtype import DType, dtypes
 from ...tensor import Tensor
 from .registry import OPERATORS, Operator, choose, operator
@@ -94,9 +95,7 @@ def saturated(x: Tensor, dtype: DType) -> Tensor:
 @operator
 def Cast(x: Tensor, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     dtype = dtype_of(to)
-    if dtype is dtypes.fp8e4m3 and not saturate:
-        x = (x.float().abs() > 464).where(np.nan, x.float())  # what rounds past 448, the largest
-    return saturated(x, dtype) if saturate and dtype in LARGEST_FP8 else x.cast(dtype)
+    return saturated(x, dtype) if saturate and dtype in LARGEST_FP8 else _core.cast_unsaturated(x, dtype)
 
 
 @operator
@@ -279,7 +278,7 @@ def QuantizeLinear(
         steps = steps.round()
     if zero_point is not None:
         steps = steps + spread(zero_point, x, axis, block_size).float()
-    return saturated(steps, dtype) if saturate or not dtypes.is_float(dtype) else steps.cast(dtype)
+    return saturated(steps, dtype) if saturate or not dtypes.is_float(dtype) else _core.cast_unsaturated(steps, dtype)
 
 
 @operator

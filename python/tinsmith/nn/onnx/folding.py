@@ -49,7 +49,9 @@ def cast(x: np.ndarray, to: int, **_: Any) -> Any:
 def take_slice(x: np.ndarray, *bounds: Any, **attributes: Any) -> Any:
     if any(is_symbolic(bound) for bound in bounds if bound is not None):
         return None
-    return x[slice_key(x.shape, *[None if bound is None else bound.tolist() for bound in bounds], **attributes)]
+    lists: list[Any] = [None if bound is None else bound.tolist() for bound in bounds]
+    key: Any = slice_key(x.shape, *lists, **attributes)
+    return x[key]
 
 
 def split(x: np.ndarray, n_outputs: int, split: Any = None, axis: int = 0, num_outputs: int | None = None) -> Any:
