@@ -14,7 +14,7 @@ TIN_API tin_status tin_backward(tin_tensor *y, tin_tensor *seed);
 
 /** What tin_backward has added up for `x`. NULL, with no failure recorded, if there is nothing. */
 TIN_API tin_tensor *tin_grad(tin_tensor *x);
-/** Sets that gradient, or forgets it for NULL. */
+/** Sets that gradient, or forgets it for NULL. Once one was forgotten, later ones outlast an update of the weights. */
 TIN_API tin_status tin_set_grad(tin_tensor *x, tin_tensor *gradient);
 
 /** With true, `x` always gets a gradient from tin_backward, and it stays readable whatever is overwritten later. With

@@ -57,7 +57,7 @@ struct tn_storage {
   tn_node *node;       /* the BUFFER node of the latest version */
   tin_tensor *handles; /* every handle on it */
   bool is_gradient;    /* tin_backward made it */
-  bool is_awaited;     /* no tensor had requires_grad then, so any gradient may be a weight's */
+  bool is_awaited;     /* it may be a weight's: its tensor's was cleared, or no tensor had requires_grad */
   bool listed;         /* it is among tn_lazy_storages */
   int64_t listed_at;   /* the next serial when it last advanced */
   tn_storage *newer, *older;
@@ -71,6 +71,7 @@ struct tin_tensor {
   tn_node *base;             /* the BUFFER node that was the latest when `view` was last used */
   tin_tensor *grad;
   int requires_grad; /* -1 until it is set */
+  bool grad_cleared; /* which shows that somebody wants the next one */
   int64_t capture;   /* the recording that made it or has seen it */
 
   /* Copies of what the node says, for queries that take no lock. */

@@ -309,7 +309,7 @@ static bool accumulate(recipient to, tn_node *gradient, bool is_awaited) {
   bool in_place = old && old->storage->is_gradient && !old->view;
   tn_storage *storage = in_place ? old->storage : sum->storage;
   storage->is_gradient = true;
-  storage->is_awaited = is_awaited;
+  storage->is_awaited = is_awaited || to.x->grad_cleared;
   return in_place ? tin_assign(old, sum) != NULL : tin_set_grad(to.x, sum) == TIN_OK;
 }
 
@@ -343,6 +343,7 @@ tin_status tin_set_grad(tin_tensor *x, tin_tensor *gradient) {
   tn_entry entry = tn_enter();
   bool ok = tn_capture_touch_grad(x, true);
   if (ok) tn_store_grad(x, gradient);
+  x->grad_cleared |= ok && !gradient;
   return tn_leave_status(entry, ok ? TIN_OK : tn_failure("set_grad"));
 }
 

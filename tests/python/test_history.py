@@ -178,3 +178,13 @@ def test_each_of_many_writes_finds_its_own_reader():
     for each in stored:
         each.assign(-1.0).realize()
     assert [each.item() for each in lazy] == list(range(2, 402, 2))
+
+
+def test_a_tensor_is_trained_by_hand_beside_an_optimizer():
+    a, b = Tensor([1.0, 2.0]), Tensor([3.0, 4.0])
+    optimizer = nn.optim.SGD([a], lr=1.0)
+    b.grad = None
+    (a * b).sum().backward()
+    with Context(TRAINING=1):
+        optimizer.step()
+    assert (a.tolist(), b.assign(b - b.grad).tolist()) == ([-2, -2], [2, 2])
