@@ -41,11 +41,17 @@ TIN_API tin_status tin_nn_lstm_cell(tin_tensor *x, tin_tensor *input_weight, tin
 TIN_API tin_status tin_nn_batch_stats(tin_tensor *x, tin_tensor **mean, tin_tensor **variance);
 /** Normalises each channel of `x` (batch, channels, ...). In `training`, uses the batch's statistics and moves the
  *  running ones towards them by `momentum`; otherwise uses the running ones. If those are NULL, always uses the
- * batch's.
+ *  batch's.
  *  @python _core.nn_batch_norm(x, weight=None, bias=None, running_mean=None, running_var=None, training=False,
  *          momentum=0.1, eps=1e-5) */
 TIN_API tin_tensor *tin_nn_batch_norm(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, tin_tensor *running_mean,
                                       tin_tensor *running_variance, bool training, double momentum, double epsilon);
+/** The same by a given `mean` and biased `variance`, towards which the running ones move unless they are NULL.
+ *  @python _core.nn_batch_norm_by(x, mean, var, weight=None, bias=None, running_mean=None, running_var=None,
+ *          momentum=0.1, eps=1e-5) */
+TIN_API tin_tensor *tin_nn_batch_norm_by(tin_tensor *x, tin_tensor *mean, tin_tensor *variance, tin_tensor *weight,
+                                         tin_tensor *bias, tin_tensor *running_mean, tin_tensor *running_variance,
+                                         double momentum, double epsilon);
 /** Normalises each sample of `x` (batch, channels, ...) within `groups` sets of channels, then scales and shifts each
  *  channel. With as many groups as channels this is instance normalisation.
  *  @python _core.nn_group_norm(x, num_groups, weight=None, bias=None, eps=1e-5) */

@@ -50,18 +50,27 @@ static tin_tensor *unbiased(tin_tensor *variance, tin_tensor *x) {
   return tin_mul(variance, tin_div(tin_from_dim(count), tin_from_dim(tin_dim_max(tin_dim_sub(count, 1), 1))));
 }
 
-tin_tensor *tin_nn_batch_norm(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, tin_tensor *running_mean,
-                              tin_tensor *running_variance, bool training, double momentum, double epsilon) {
+tin_tensor *tin_nn_batch_norm_by(tin_tensor *x, tin_tensor *mean, tin_tensor *variance, tin_tensor *weight,
+                                 tin_tensor *bias, tin_tensor *running_mean, tin_tensor *running_variance,
+                                 double momentum, double epsilon) {
   if (!check_channels("batch_norm", x)) return NULL;
   if (!running_mean != !running_variance) return tn_failure("batch_norm"), NULL;
 
-  tin_tensor *mean = running_mean, *variance = running_variance;
-  if ((training || !running_mean) && tin_nn_batch_stats(x, &mean, &variance) != TIN_OK) return NULL;
   tin_tensor *y = tin_batchnorm(x, weight, bias, mean, tin_rsqrt(tin_add(variance, tin_float(epsilon))), TIN_INTS(1));
-  if (y && training && running_mean &&
+  if (y && running_mean &&
       !(move_towards(running_mean, mean, momentum) && move_towards(running_variance, unbiased(variance, x), momentum)))
     return NULL;
-  return narrow_like(y, x);
+  tin_dtype dtype = tn_float_dtype(tin_dtype_of(x));
+  return tin_cast(y, tn_strong_dtype(weight ? tin_dtype_promote(dtype, tin_dtype_of(weight)) : dtype));
+}
+
+tin_tensor *tin_nn_batch_norm(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, tin_tensor *running_mean,
+                              tin_tensor *running_variance, bool training, double momentum, double epsilon) {
+  if (!training && running_mean)
+    return tin_nn_batch_norm_by(x, running_mean, running_variance, weight, bias, NULL, NULL, momentum, epsilon);
+  tin_tensor *mean, *variance;
+  if (tin_nn_batch_stats(x, &mean, &variance) != TIN_OK) return NULL;
+  return tin_nn_batch_norm_by(x, mean, variance, weight, bias, running_mean, running_variance, momentum, epsilon);
 }
 
 tin_tensor *tin_nn_group_norm(tin_tensor *x, int64_t groups, tin_tensor *weight, tin_tensor *bias, double epsilon) {

@@ -117,4 +117,20 @@ def test_a_seed_gives_the_transposed_convolution_that_tinygrad_draws():
     nn.Linear(2, 1), nn.Conv1d(2, 2, 1, groups=2)
     layer = nn.ConvTranspose2d(1, 2, (1, 2))
     assert_allclose(layer.weight.numpy().ravel(), [-0.6608324, 0.1156521, -0.5839490, -0.1802661], atol=1e-6)
-    assert_allclose(layer.bias.numpy(), [0.2394986, 0.6947618], atol=1e-6)
+    assert_allclose(layer.bias.numpy(), [-0.3686135, 0.3691501], atol=1e-6)  # when it realizes both at once
+
+
+def test_a_subclass_can_change_the_statistics():
+    class Fixed(nn.BatchNorm):
+        def calc_stats(self, x):
+            return Tensor([1.0]), Tensor([4.0])
+
+    class Doubling(nn.RMSNorm):
+        def _norm(self, x):
+            return 2 * x
+
+    x, layer = Tensor([[3.0], [5.0]]), Fixed(1, eps=0, momentum=1)
+    with Context(TRAINING=1):
+        assert layer(x).tolist() == [[1], [2]] and layer.running_mean.item() == 1
+    assert Doubling(1)(x).tolist() == [[6], [10]]
+    assert nn.BatchNorm(1)(x.half()).dtype == dtypes.float32

@@ -89,3 +89,25 @@ def test_zero_norms_give_no_nan(name):
     optimizer.step()
     assert still.tolist() == [[0, 0], [0, 0]]
     assert moving.item() < 0
+
+
+@pytest.mark.parametrize("base", [optim.LAMB, optim.LARS])
+@Context(TRAINING=1)
+def test_a_subclass_can_change_a_built_in_step(base):
+    class Doubling(base):
+        def _step(self, params, grads):
+            updates, state = super()._step(params, grads)
+            return [2 * update for update in updates], state
+
+    class Clipping(base):
+        def _apply_update(self, tensor, update):
+            return super()._apply_update(tensor, update).clip(0, 1)
+
+    def stepped(kind):
+        w = Tensor(START)
+        w.grad = Tensor(CURVE)
+        kind([w], lr=0.1).step()
+        return w.numpy()
+
+    assert_allclose(stepped(Doubling), 2 * stepped(base) - START, atol=1e-6)
+    assert_allclose(stepped(Clipping), stepped(base).clip(0, 1), atol=1e-6)

@@ -144,11 +144,11 @@ class BatchNorm:
         return _core.nn_batch_stats(x)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not self.track_running_stats:
-            return _core.nn_batch_norm(x, self.weight, self.bias, eps=self.eps)
-        running = (self.running_mean, self.running_var)
-        normalised = _core.nn_batch_norm(x, self.weight, self.bias, *running, TRAINING, self.momentum, self.eps)
-        if TRAINING:
+        tracks = self.track_running_stats and TRAINING
+        running: tuple[Any, Any] = (self.running_mean, self.running_var) if tracks else (None, None)
+        mean, var = self.calc_stats(x)
+        normalised = _core.nn_batch_norm_by(x, mean, var, self.weight, self.bias, *running, self.momentum, self.eps)
+        if tracks:
             self.num_batches_tracked += 1
         return normalised
 
@@ -209,13 +209,17 @@ class RMSNorm:
         return _core.nn_rms_norm(x, None, self.eps)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _core.nn_rms_norm(x, self.weight, self.eps)
+        if type(self)._norm is RMSNorm._norm:
+            return _core.nn_rms_norm(x, self.weight, self.eps)
+        normalised = self._norm(x.float()).cast(x.dtype)
+        return normalised if self.weight is None else normalised * self.weight
 
 
 class Embedding:
     """A table of vectors, looked up by integer. An index out of range gives zeros."""
 
     def __init__(self, vocab_size: int, embed_size: int) -> None:
+        self.vocab_sz, self.embed_sz = vocab_size, embed_size
         self.weight = Tensor.glorot_uniform(vocab_size, embed_size)
 
     def __call__(self, idx: Tensor) -> Tensor:

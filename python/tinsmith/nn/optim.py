@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Optimizer:
-    """The base of all optimizers. A subclass gives `_update`, or tinygrad's `_step`.
+    """The base of all optimizers. A subclass gives `_step`, and may change `_apply_update`.
 
     `lr` is a tensor, so that `lr.assign` reaches a step that a JIT has captured. `fused` has no effect: the updates of
     a step always share kernels.
@@ -97,7 +97,27 @@ class OptimizerGroup(Optimizer):
         return [tensor for optimizer in self.optimizers for tensor in optimizer.schedule_step()]
 
 
-class LARS(Optimizer):
+class LibraryOptimizer(Optimizer):
+    """An optimizer whose rule, in the C library, assigns the parameters itself."""
+
+    def _move(self, params: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
+        """Assigns `params` and the state, and returns the state."""
+        raise NotImplementedError
+
+    def _update(self, grads: list[Tensor]) -> list[Tensor]:
+        extended = (
+            type(self)._step is not LibraryOptimizer._step or type(self)._apply_update is not Optimizer._apply_update
+        )
+        return super()._update(grads) if extended else self._move(self.params, grads)
+
+    def _step(self, params: list[Tensor], grads: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        wide = [tensor.detach().cast(least_upper_dtype(tensor.dtype, dtypes.float32)) for tensor in params]
+        moved = [tensor.clone() for tensor in wide]
+        state = self._move(moved, grads)
+        return [before - after for before, after in zip(wide, moved)], state
+
+
+class LARS(LibraryOptimizer):
     """Descent with momentum, scaled for each tensor by its norm over its gradient's. SGD and Muon are cases of it."""
 
     def __init__(
@@ -122,13 +142,13 @@ class LARS(Optimizer):
         self.nesterov, self.classic, self.pre_wd, self.tcoef = nesterov, classic, pre_wd, tcoef
         self.b = self._new_optim_param() if momentum else []
 
-    def _update(self, grads: list[Tensor]) -> list[Tensor]:
+    def _move(self, params: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
         rule = (self.momentum, self.wd, self.nesterov, self.classic, self.pre_wd, self.tcoef)
-        _core.momentum_update(self.params, grads, self.b, self.lr, *rule, self.ns_steps, self.ns_coefficients or ())
+        _core.momentum_update(params, grads, self.b, self.lr, *rule, self.ns_steps, self.ns_coefficients or ())
         return self.b
 
 
-class LAMB(Optimizer):
+class LAMB(LibraryOptimizer):
     """AdamW, scaled for each tensor by its norm over its update's unless `adam` is set."""
 
     def __init__(
@@ -148,9 +168,9 @@ class LAMB(Optimizer):
         self.b1_t, self.b2_t = self._new_number(1.0), self._new_number(1.0)
         self.m, self.v = self._new_optim_param(), self._new_optim_param()
 
-    def _update(self, grads: list[Tensor]) -> list[Tensor]:
+    def _move(self, params: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
         rule = (self.b1, self.b2, self.eps, self.wd, not self.adam)
-        _core.adam_update(self.params, grads, self.m, self.v, self.lr, self.b1_t, self.b2_t, *rule)
+        _core.adam_update(params, grads, self.m, self.v, self.lr, self.b1_t, self.b2_t, *rule)
         return [self.b1_t, self.b2_t, *self.m, *self.v]
 
 
