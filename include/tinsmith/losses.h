@@ -12,8 +12,8 @@ typedef enum tin_reduction { TIN_REDUCE_NONE, TIN_REDUCE_SUM, TIN_REDUCE_MEAN } 
  *  @python cross_entropy(self, Y, reduction="mean", label_smoothing=0.0) */
 TIN_API tin_tensor *tin_cross_entropy(tin_tensor *logits, tin_tensor *target, tin_reduction reduction,
                                       double label_smoothing);
-/** The cross-entropy of `logits` of shape (..., classes) and integer `labels` of shape (...). Labels equal to
- *  `ignore_index` have no loss, and do not count in the mean.
+/** The cross-entropy of `logits` of shape (..., classes) and integer `labels` of shape (...), or as many with
+ *  another rank. Labels equal to `ignore_index` have no loss, and do not count in the mean.
  *  @python sparse_categorical_crossentropy(self, Y, ignore_index=-1, label_smoothing=0.0, reduction="mean") */
 TIN_API tin_tensor *tin_sparse_categorical_crossentropy(tin_tensor *logits, tin_tensor *labels, int64_t ignore_index,
                                                         double label_smoothing, tin_reduction reduction);

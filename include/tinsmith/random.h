@@ -12,6 +12,9 @@
  *  Without a seed, each process gets different numbers.
  *  @python manual_seed(seed=0) */
 TIN_API tin_status tin_manual_seed(int64_t seed);
+/** The seed in use, with which a later run can repeat this one.
+ *  @python _core.current_seed() */
+TIN_API tin_status tin_current_seed(int64_t *seed);
 /** `count` uint32 words that depend only on `key` and `counter`: each one uint64, or two uint32, low word first.
  *  @python random_bits(key, counter, num) */
 TIN_API tin_tensor *tin_random_bits(tin_tensor *key, tin_tensor *counter, int64_t count);

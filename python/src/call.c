@@ -69,11 +69,11 @@ static int find_parameter(const py_signature *signature, PyObject *keyword) {
   return -1;
 }
 
-/* In tinygrad's older spelling every function that makes a tensor takes requires_grad= and device=. Its buffer= and
- * contiguous= say whether to make storage, which is the scheduler's choice here. */
+/* In tinygrad's older spelling every function that makes a tensor takes requires_grad= and device=. Its contiguous=
+ * says whether to make storage, which is the scheduler's choice here. */
 static bool take_older_keyword(py_call *call, PyObject *keyword, PyObject *value) {
   bool makes_tensor = !call->self || strstr(call->name, "_like");
-  if (makes_tensor && (is_named(keyword, "buffer") || is_named(keyword, "contiguous"))) return true;
+  if (makes_tensor && is_named(keyword, "contiguous")) return true;
   PyObject **place = is_named(keyword, "requires_grad") ? &call->requires_grad
                      : is_named(keyword, "device")      ? &call->device
                                                         : NULL;

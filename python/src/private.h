@@ -167,6 +167,10 @@ TIN_API tin_dim tin_bind(tin_dim variable, int64_t value);
 TIN_API int64_t tin_dim_lo(tin_dim dim);
 /** @python _core.dim_hi(dim) */
 TIN_API int64_t tin_dim_hi(tin_dim dim);
+/** @python _core.dim_max(a, b) */
+TIN_API tin_dim tin_dim_max(tin_dim a, tin_dim b);
+/** @python _core.dim_min(a, b) */
+TIN_API tin_dim tin_dim_min(tin_dim a, tin_dim b);
 /** @python _core.dim_value(dim) */
 TIN_API tin_status tin_dim_value(tin_dim dim, int64_t *value);
 /** @python _core.from_dim(dim) */

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 # The modules whose names differ by more than the first part.
 RENAMED = {
     "tinygrad.ops": "tinsmith.uop.ops",
+    "tinygrad.shape": "tinsmith.uop",
+    "tinygrad.shape.symbolic": "tinsmith.uop.ops",
     "tinygrad.jit": "tinsmith.engine.jit",
     "tinygrad.nn.torch": "tinsmith.torch",
     "extra.torch_backend.backend": "tinsmith.torch",

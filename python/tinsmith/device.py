@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 # tinygrad's other names for what is one back end here.
-ALIASES = {"CLANG": "CPU", "LLVM": "CPU", "NPY": "CPU", "GPU": "CL", "NV": "CUDA", "PYTHON": "INTERP"}
+ALIASES = {"CLANG": "CPU", "LLVM": "CPU", "NPY": "CPU", "NULL": "CPU", "GPU": "CL", "NV": "CUDA", "PYTHON": "INTERP"}
 
 
 def backend_names() -> list[str]:
@@ -179,8 +179,13 @@ class Counters:
         _core.counters_reset()
 
 
-class MemoryByDevice:
-    def __getitem__(self, device: str) -> int:
+class MemoryByDevice(dict[str, int]):
+    """Lists the default device and those opened through `Device`, and answers for any other too."""
+
+    def __init__(self) -> None:
+        super().__init__({name: self.__missing__(name) for name in (Device.DEFAULT, *Device._opened)})
+
+    def __missing__(self, device: str) -> int:
         return _core.counters(device)["memory_used"]
 
 

@@ -32,14 +32,14 @@ class MappedFile:
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
 
 
-def staying_on_disk(method: Callable[..., Tensor]) -> Any:
-    def view(self: DiskTensor, *args: Any, **kwargs: Any) -> Tensor:
+VIEWS = """__getitem__ chunk detach expand flatten permute rearrange reshape shrink shrink_to split squeeze transpose
+unflatten unsqueeze view"""
+
+
+def staying_on_disk(method: Callable[..., Any]) -> Any:
+    def view(self: DiskTensor, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        address = _core.dense_address(result) if result is not self and _core.same_storage(result, self) else 0
-        skipped = address - _core.dense_address(self)
-        if not 0 <= skipped < self.nbytes():
-            return result
-        return DiskTensor(self._file, self._offset + skipped, result.shape, result.dtype)
+        return tuple(map(self._part, result)) if isinstance(result, tuple) else self._part(result)
 
     return view
 
@@ -62,10 +62,13 @@ class DiskTensor(Tensor):
     def device(self) -> Any:
         return f"DISK:{self._file.path}"
 
-    __getitem__ = staying_on_disk(Tensor.__getitem__)
-    reshape = staying_on_disk(Tensor.reshape)
-    flatten = staying_on_disk(Tensor.flatten)
-    shrink = staying_on_disk(Tensor.shrink)
+    def _part(self, view: Tensor) -> Tensor:
+        """`view` on the disk, if it is dense."""
+        address = _core.dense_address(view) if view is not self and _core.same_storage(view, self) else 0
+        skipped = address - _core.dense_address(self)
+        if not 0 <= skipped < self.nbytes():
+            return view
+        return DiskTensor(self._file, self._offset + skipped, view.shape, view.dtype)
 
     def bitcast(self, dtype: DTypeLike | None) -> Any:
         result = super().bitcast(dtype)
@@ -106,6 +109,10 @@ class DiskTensor(Tensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.clone().__reduce__()
+
+
+for name in VIEWS.split():
+    setattr(DiskTensor, name, staying_on_disk(getattr(Tensor, name)))
 
 
 def on_cpu(value: Any) -> Any:

@@ -32,6 +32,10 @@ class TensorType(type):
     no_grad = False  # nothing is recorded for gradients in advance, so there is nothing to turn off
 
     @property
+    def _seed(cls) -> int:
+        return _core.current_seed()
+
+    @property
     def training(cls) -> bool:
         return bool(TRAINING)
 
@@ -67,7 +71,7 @@ class Tensor(_core.Handle, metaclass=TensorType):
         else:
             made = conversion.from_data(data, dtype, "CPU").to(device)
         if type(made) is not Tensor:  # it is on the disk
-            self.__class__, self.__dict__ = type(made), vars(made)
+            self._become(made)
         if requires_grad and made.device is None:
             made = made.clone(device)  # a gradient needs a device to live on
         _core.adopt(self, made)
@@ -89,6 +93,59 @@ class Tensor(_core.Handle, metaclass=TensorType):
         if path := disk_path(device):
             return _disk().empty(path, Tensor(0).expand(*shape or [()]).shape, dtype or dtypes.default_float)
         return _core.Handle.empty(*shape, device=device, dtype=dtype, **older)
+
+    @staticmethod
+    def full(
+        shape: Any,
+        fill_value: Any,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike = None,
+        buffer: bool = True,
+        **older: Any,
+    ) -> Tensor:
+        """Storage filled with `fill_value`. Without a `buffer` it is a constant, which has no device."""
+        if not buffer:
+            value = Tensor(fill_value, dtype=dtype)
+            return value.expand(shape).const_like(value)
+        if disk_path(device):
+            return _core.Handle.full(shape, fill_value, dtype, "CPU", **older).to(device)
+        return _core.Handle.full(shape, fill_value, dtype, device, **older)
+
+    @staticmethod
+    def zeros(*shape: Any, **options: Any) -> Tensor:
+        """Storage filled with 0. It takes the options of `full`."""
+        return Tensor.full(fill_value=0.0, **_with_shape(shape, options))
+
+    @staticmethod
+    def ones(*shape: Any, **options: Any) -> Tensor:
+        """Storage filled with 1. It takes the options of `full`."""
+        return Tensor.full(fill_value=1.0, **_with_shape(shape, options))
+
+    def full_like(
+        self,
+        fill_value: Any,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike = None,
+        buffer: bool = True,
+        **older: Any,
+    ) -> Tensor:
+        """`full` with the shape of this tensor, and by default its dtype and device."""
+        return super().full_like(fill_value, dtype, device, **older) if buffer else self.const_like(fill_value, dtype)
+
+    def zeros_like(self, *args: Any, **options: Any) -> Tensor:
+        """`full_like` with 0."""
+        return self.full_like(0, *args, **options)
+
+    def ones_like(self, *args: Any, **options: Any) -> Tensor:
+        """`full_like` with 1."""
+        return self.full_like(1, *args, **options)
+
+    @staticmethod
+    def normal(*shape: Any, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> Tensor:
+        """Normal random numbers. `mean` may be a tensor."""
+        if isinstance(mean, Tensor):
+            return _core.Handle.normal(*shape, std=std, **options) + mean
+        return _core.Handle.normal(*shape, mean=mean, std=std, **options)
 
     @staticmethod
     def arange(
@@ -143,6 +200,9 @@ class Tensor(_core.Handle, metaclass=TensorType):
     def data(self) -> memoryview:
         """Computes this tensor and returns a view of a copy of its values."""
         return conversion.to_memoryview(self)
+
+    def _data(self) -> memoryview:
+        return memoryview(conversion.to_bytes(self))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -203,7 +263,19 @@ class Tensor(_core.Handle, metaclass=TensorType):
         """Writes `x`, broadcast to this shape, into this tensor's storage, where every view sees it."""
         if not isinstance(x, _core.Handle | int | float):
             x = Tensor(x, self.device, self.dtype)
-        return super().assign(x)
+        super().assign(x)
+        if self._bits_of and _core.same_storage(self, self._bits_of[1]):
+            self._bits_of[0].assign(self.bitcast(self._bits_of[0].dtype))
+        return self
+
+    _bits_of: tuple[Tensor, Tensor] | None = None  # what `bitcast` read, and a view of what it gave
+
+    def bitcast(self, dtype: DTypeLike | None) -> Tensor:
+        """The same bytes as `dtype`, which may resize the last axis. `assign` on the result writes this tensor too."""
+        result = super().bitcast(dtype)
+        if result is not self:
+            result._bits_of = (self, result.detach())
+        return result
 
     def clone(self, device: DeviceLike = None) -> Tensor:
         """The same values, and gradient, in a new storage."""
@@ -215,6 +287,16 @@ class Tensor(_core.Handle, metaclass=TensorType):
             return _disk().empty(path, self.shape, self.dtype).assign(self)
         moved = super().to(device)
         return self if moved is self else self._pass_state_to(moved)
+
+    def to_(self, device: DeviceLike) -> Tensor:
+        """Moves this tensor, and its gradient, to `device`."""
+        return self._become(self.to(device)) if disk_path(device) else super().to_(device)
+
+    def _become(self, other: Tensor) -> Tensor:
+        """Takes the place of a tensor on the disk, which is of another class."""
+        self.__class__ = type(other)
+        vars(self).update(vars(other))
+        return _core.adopt(self, other)
 
     def shard(self, devices: Sequence[str], axis: int | None = None) -> Tensor:
         """A copy on `devices`, with its gradient: split evenly along `axis`, or whole on each for None."""
@@ -240,7 +322,7 @@ class Tensor(_core.Handle, metaclass=TensorType):
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self).items() if name != "_known_grad"}
+        state = {name: value for name, value in vars(self).items() if name not in ("_known_grad", "_bits_of")}
         values = self.item() if self.dtype in dtypes.weaks and not self.ndim else conversion.to_bytes(self)
         return _unpickle, (values, self.shape, self.dtype, self.device, self.grad, self.requires_grad), state
 
@@ -264,6 +346,10 @@ class Tensor(_core.Handle, metaclass=TensorType):
     def grad(self, gradient: Tensor | None) -> None:
         _core.set_grad(self, gradient)
         self._known_grad = None if gradient is None else weakref.ref(gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def backward(self, gradient: Tensor | None = None) -> Tensor:
         """Adds to `grad` of every float tensor that this depends on. Without `gradient`, this must be a scalar."""
@@ -310,16 +396,20 @@ class Tensor(_core.Handle, metaclass=TensorType):
 
     def stack(self: Any, *args: Any, dim: int = 0) -> Tensor:
         """Joins tensors of one shape along a new axis. `Tensor.stack` takes them in a list too."""
+        if isinstance(self, list | tuple) and len(args) == 1 and isinstance(args[0], int):
+            dim, args = args[0], args[1:]
         tensors = [*self, *args] if isinstance(self, list | tuple) else [self, *args]
         if not tensors:
             raise _core.BadValueError("stack: there are no tensors")
         return _core.Handle.stack(*tensors, dim=dim)
 
-    def pad(self, padding: Any, mode: str = "constant", value: Any = None) -> Tensor:
+    def pad(self, padding: Any, mode: str | float = "constant", value: Any = None) -> Tensor:
         """Adds elements around the axes: a (before, after) pair for each, or a flat list from the last axis back.
 
         Negative widths remove elements. `mode` is "constant", with `value` or 0, "reflect", "replicate" or "circular".
         """
+        if not isinstance(mode, str):  # the older spelling had no mode
+            mode, value = "constant", mode
         if mode not in ("constant", "reflect", "replicate", "circular"):
             raise NotImplementedError(f"pad: the mode {mode!r} is not supported")
         return super().pad(padding, mode, value)
@@ -347,6 +437,13 @@ class Tensor(_core.Handle, metaclass=TensorType):
         if not sorted_:
             raise NotImplementedError("topk always sorts its result")
         return _core.topk(self, k, dim, largest)
+
+    def _pool(self, k_: Sequence[int], stride: Sizes = 1, dilation: Sizes = 1) -> Tensor:
+        """The windows over the last axes: (..., positions...) gives (..., windows..., kernel...)."""
+        strides, dilations = ((each,) * len(k_) if isinstance(each, int) else each for each in (stride, dilation))
+        for axis, window in enumerate(zip(k_, strides, dilations, strict=True), self.ndim - len(k_)):
+            self = _core.window(self, axis, *window)
+        return self
 
     def _pool_kernel(self, kernel_size: Sizes) -> Sizes:
         return (kernel_size,) * 2 if isinstance(kernel_size, int) else kernel_size
@@ -434,6 +531,11 @@ class Tensor(_core.Handle, metaclass=TensorType):
 
     leakyrelu = _core.Handle.leaky_relu
     xor = _core.Handle.bitwise_xor
+
+
+def _with_shape(sizes: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    """Makes f(2, 3), f((2, 3)) and f(shape=(2, 3)) the same."""
+    return {"shape": sizes[0] if len(sizes) == 1 else sizes, **options}
 
 
 def _from_node(node: UOp, dtype: DType | None, device: DeviceLike) -> Tensor:

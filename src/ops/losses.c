@@ -73,11 +73,22 @@ tin_tensor *tin_cross_entropy(tin_tensor *logits, tin_tensor *target, tin_reduct
   return return_reduced(scope, losses, NULL, reduction, tn_promoted_dtype(logits, target));
 }
 
+/* One label for each row of `logits`, if there are as many with another rank. */
+static tin_tensor *label_each_row(tin_tensor *logits, tin_tensor *labels) {
+  tn_dims rows = {0};
+  tn_dims_of_axes(&rows, logits, 0, tin_rank(logits) - 1);
+  bool is_flat = tin_rank(labels) != rows.count && tin_numel(labels) == tn_dims_product(TN_DIMS(rows));
+  return is_flat ? tin_reshape(labels, TN_DIMS(rows)) : labels;
+}
+
 tin_tensor *tin_sparse_categorical_crossentropy(tin_tensor *logits, tin_tensor *labels, int64_t ignore_index,
                                                 double label_smoothing, tin_reduction reduction) {
   const char *op = "sparse_categorical_crossentropy";
-  if (!tn_check_rank(op, logits, 1)) return NULL;
-  return labelled_cross_entropy(op, logits, tin_rank(logits) - 1, labels, ignore_index, label_smoothing, reduction);
+  if (!tn_check_rank(op, logits, 1) || !tn_check_tensor(op, labels)) return NULL;
+  tin_scope scope = tin_scope_begin();
+  labels = label_each_row(logits, labels);
+  return tin_scope_return(scope, labelled_cross_entropy(op, logits, tin_rank(logits) - 1, labels, ignore_index,
+                                                        label_smoothing, reduction));
 }
 
 tin_tensor *tin_nll_loss(tin_tensor *log_probabilities, tin_tensor *labels, tin_tensor *weight, int64_t ignore_index,

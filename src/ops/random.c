@@ -54,10 +54,23 @@ tin_status tin_manual_seed(int64_t seed) {
   return restarted ? TIN_OK : tn_failure("manual_seed");
 }
 
-static stream *add_stream(const char *device) {
+static bool ensure_seed(void) {
   if (!generator.seeded && getentropy(&generator.seed, sizeof generator.seed) != 0)
     return tn_fail(TIN_ERR_IO, "the system gives no random seed; call manual_seed");
-  generator.seeded = true;
+  return generator.seeded = true;
+}
+
+tin_status tin_current_seed(int64_t *seed) {
+  if (!seed) return tin_fail(TIN_ERR_VALUE, "current_seed: the place for the seed is NULL");
+  tn_entry entry = tn_enter();
+  bool known = ensure_seed();
+  *seed = (int64_t)generator.seed;
+  tn_leave(entry);
+  return known ? TIN_OK : tn_failure("current_seed");
+}
+
+static stream *add_stream(const char *device) {
+  if (!ensure_seed()) return NULL;
 
   stream added = {.device = device, .number = generator.n_drawn};
   /* In memory from the start, so that each advance is carried out, and the graph behind a draw does not grow. */
@@ -196,7 +209,9 @@ tin_tensor *tin_uniform(const tin_dim *shape, int rank, double low, double high,
   tin_scope scope = tin_scope_begin();
   dtype = tn_strong_dtype(float_or_default(dtype));
   tin_tensor *unit = draw_uniform(shape, rank, dtype == TIN_FLOAT64 ? dtype : TIN_FLOAT32, device);
-  return return_drawn(scope, tn_plus(tn_times(unit, high - low), low), dtype);
+  tin_tensor *values = tn_plus(tn_times(unit, high - low), low);
+  /* A cast rounds towards 0, which would get twice its share. */
+  return return_drawn(scope, tin_dtype_is_int(dtype) ? tin_floor(values) : values, dtype);
 }
 
 tin_tensor *tin_normal(const tin_dim *shape, int rank, double mean, double std, tin_dtype dtype, const char *device) {

@@ -121,3 +121,13 @@ def test_random_bits_are_an_operand_of_a_convolution():
     )
     expected = keys.threefry(keys).realize().conv2d(weights, padding=1, dilation=2).tolist()
     assert keys.threefry(keys).conv2d(weights, padding=1, dilation=2).tolist() == expected
+
+
+def test_uniform_integers_give_zero_no_more_than_its_share():
+    counts = np.bincount(Tensor.uniform(N, low=-2, high=2, dtype="int32").numpy() + 2)
+    assert_allclose(counts / N, [0.25] * 4, atol=0.01)
+
+
+def test_the_seed_can_be_read_and_a_mean_can_be_a_tensor():
+    assert Tensor._seed == 1337
+    assert_allclose(Tensor.normal(N, 2, mean=Tensor([1.0, 5.0])).numpy().mean(0), [1, 5], atol=0.03)

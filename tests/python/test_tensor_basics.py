@@ -10,6 +10,7 @@ import pytest
 
 from tinsmith import Context, GlobalCounters, Tensor, Variable, dtypes
 from tinsmith.dtype import _from_np_dtype, _to_np_dtype, can_lossless_cast, least_upper_dtype, truncate
+from tinsmith.uop.ops import smax, smin
 
 
 @pytest.mark.parametrize(
@@ -227,3 +228,54 @@ def test_positions_past_two_to_the_31_never_wrap():
     for op in (numbers.argsort, numbers.float().multinomial, lambda: Tensor.randperm(count)):
         with pytest.raises(NotImplementedError, match="too long for int32"):
             op()
+
+
+def test_a_tensor_without_a_buffer_is_a_constant_for_any_device():
+    ones = Tensor.ones(2, 2, buffer=False)
+    assert (ones.device, ones.dtype) == (None, dtypes.weakfloat)
+    assert (Tensor([1.0, 2.0], device="CPU:1").half() + ones).tolist() == [[2, 3], [2, 3]]
+    assert Tensor([1]).zeros_like(buffer=False).device is None
+    ones[0, 0] = 5
+    assert ones.tolist() == [[5, 1], [1, 1]]
+
+
+def test_an_assignment_to_a_bitcast_reaches_its_source():
+    raw = Tensor.zeros(6, dtype="uint8").realize()
+    raw[2:].bitcast("int32").assign(Tensor([258]))
+    assert raw.tolist() == [0, 0, 2, 1, 0, 0]
+    raw.bitcast("int16").replace(Tensor([1, 2, 3], dtype="int16")).assign(7)
+    assert raw.tolist() == [0, 0, 2, 1, 0, 0]
+
+
+def test_writes_through_any_dense_view_reach_the_disk(tmp_path):
+    x = Tensor.zeros(4, dtype="uint8").to_(f"disk:{tmp_path / 'x'}")
+    x.split(2)[1].unsqueeze(0).assign(7)
+    Tensor.ones(2, dtype="uint8", device=f"disk:{tmp_path / 'y'}")
+    assert [list((tmp_path / name).read_bytes()) for name in "xy"] == [[0, 0, 7, 7], [1, 1]]
+
+
+@pytest.mark.parametrize("interpret", [0, 1])
+def test_fp8_keeps_finite_values_finite(interpret):
+    x = Tensor([1e6, -1e6, float("inf"), -2.0] * 8)
+    with Context(INTERPRET=interpret):
+        narrow = [x.cast(dtype).contiguous() for dtype in dtypes.fp8s]
+        got = Tensor.stack([each[:4].float().cat(each[3::4].repeat(4).max(keepdim=True)) for each in narrow]).numpy()
+    tops = [(448, np.nan), (57344, np.inf), (240, np.nan), (57344, np.nan)]
+    np.testing.assert_array_equal(got, [[top, -top, infinity, -2, -2] for top, infinity in tops])
+
+
+def test_pixels_labels_and_windows_in_the_forms_that_programs_use():
+    pixels = Tensor([0, 250], dtype="uint8").lerp(Tensor([255, 0], dtype="uint8"), Tensor([0.25, 0.5]))
+    assert (pixels.dtype, pixels.tolist()) == (dtypes.uint8, [64, 125])
+    logits, labels = Tensor.arange(12.0).reshape(2, 2, 3), Tensor([0, 1, 2, 2])
+    losses = [logits.sparse_categorical_crossentropy(each).item() for each in (labels, labels.reshape(2, 2))]
+    assert losses[0] == losses[1]
+    assert Tensor.arange(5)._pool((2,), 2, 2).tolist() == [[0, 2], [2, 4]]
+    assert Tensor.stack([labels, labels], 1).pad((None, (0, 1)), 9)[1].tolist() == [1, 1, 9]
+
+
+def test_helpers_for_symbolic_integers():
+    n = Variable("n", 0, 16, multiple_of=4)
+    assert (smax(n, 20), smin([n, 0]), (n - n).ssimplify(), (2 * n).variables()) == (20, 0, 0, [n])
+    with pytest.raises(ValueError, match="multiple of 4"):
+        n.bind(6)

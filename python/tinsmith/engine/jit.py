@@ -6,7 +6,7 @@ import functools
 import itertools
 
 from .. import _core
-from ..context import ContextVar, Option
+from ..context import JIT, ContextVar, Option
 from ..conversion import is_numpy
 from ..tensor import Tensor
 
@@ -140,8 +140,12 @@ class TinyJit:
 
     @property
     def captured(self) -> TinyJit | None:
-        """None until the second call."""
-        return self if self.cnt >= 2 else None
+        """None until the second call, and with JIT=0."""
+        return self if self.cnt >= 2 and JIT else None
+
+    def free_intermediates(self) -> None:
+        """Returns cached memory to the devices. What a replay needs stays."""
+        _core.device_trim()
 
     @property
     def replays(self) -> int:

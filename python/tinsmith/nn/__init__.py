@@ -1,5 +1,7 @@
 """Layers. There is no Module class: a model is any object, and `nn.state` walks its attributes to find its tensors."""
 
+from ..dtype import dtypes as dtypes
+from ..tensor import Tensor as Tensor
 from . import datasets, optim, state
 from .layers import (
     BatchNorm,

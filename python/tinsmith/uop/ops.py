@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import weakref
 
 from .. import _core
@@ -31,6 +32,10 @@ class Buffer:
     known: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
 
+class NotOneNumberError(TypeError, ValueError):
+    """A symbolic integer where Python needs a plain one."""
+
+
 class KernelInfo:
     """The name of a custom kernel. tinygrad's tuning options are accepted and ignored."""
 
@@ -44,12 +49,18 @@ class UOp(_core.Handle):
     # Symbolic integers.
 
     @staticmethod
-    def variable(name: str, min_val: int, max_val: int) -> UOp:
-        """A symbolic integer with inclusive bounds."""
-        return as_node(_core.variable(name, min_val, max_val))
+    def variable(name: str, min_val: int, max_val: int, dtype: DTypeLike | None = None, multiple_of: int = 1) -> UOp:
+        """A symbolic integer with inclusive bounds. It is a weak integer, whatever `dtype` says."""
+        variable = as_node(_core.variable(name, min_val, max_val))
+        variable.multiple_of = multiple_of
+        return variable
+
+    multiple_of = 1
 
     def bind(self, val: int) -> UOp:
         """This variable with a value."""
+        if val % self.multiple_of:
+            raise _core.BadValueError(f"bind: {val} is not a multiple of {self.multiple_of}")
         return as_node(_core.bind(self, val))
 
     def unbind(self) -> tuple[UOp, int]:
@@ -76,9 +87,21 @@ class UOp(_core.Handle):
             raise _core.BadTypeError(f"expr: {self!r} is not a variable")
         return _core.node_name(self)
 
+    def variables(self) -> list[UOp]:
+        """The variables that this depends on, by name."""
+        return sorted((node for node in self.toposort() if node.op is Ops.VARIABLE), key=lambda node: node.expr)
+
+    def simplify(self) -> UOp:
+        """This node: symbolic integers are simplified as they are built."""
+        return self
+
+    def ssimplify(self) -> UOp | int:
+        """This symbolic integer, as a plain one if it has only one value."""
+        return self.vmin if self.vmin == self.vmax else self
+
     def __index__(self) -> int:
         if self.vmin != self.vmax:
-            raise _core.BadTypeError(f"a symbolic integer from {self.vmin} to {self.vmax} is not one number; see `val`")
+            raise NotOneNumberError(f"a symbolic integer from {self.vmin} to {self.vmax} is not one number; see `val`")
         return self.vmin
 
     def __bool__(self) -> bool:
@@ -287,6 +310,20 @@ def resolve(condition: UOp | bool, default: bool = True) -> bool:
         return bool(condition)
     except _core.BadValueError:
         return default
+
+
+def ssimplify(value: UOp | int) -> UOp | int:
+    return value.ssimplify() if isinstance(value, UOp) else value
+
+
+def smax(*values: Any) -> UOp | int:
+    """The greatest of some integers, plain or symbolic, or of a list of them."""
+    return functools.reduce(_core.dim_max, values[0] if isinstance(values[0], list | tuple) else values)
+
+
+def smin(*values: Any) -> UOp | int:
+    """The least of some integers, plain or symbolic, or of a list of them."""
+    return functools.reduce(_core.dim_min, values[0] if isinstance(values[0], list | tuple) else values)
 
 
 sint = int | UOp
