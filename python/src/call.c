@@ -26,6 +26,7 @@ void py_begin(py_call *call, const char *name, PyObject *self) {
   call->failed = call->saw_tensor = call->saw_node = false;
   call->requires_grad = call->device = call->kept = NULL;
   call->scratch_used = 0;
+  tin_error_clear(); /* some results mean "none" unless a failure is on record */
   call->scope = tin_scope_begin();
   if (locator) label_with_source_line();
 }

@@ -103,7 +103,10 @@ static tin_status save(checkpoint *c) {
     tin_scope scope = tin_scope_begin();
     tin_tensor *gathered = tin_to(whole[i], "CPU");
     tin_status status = tin_realize(&gathered, 1);
-    whole[i] = tin_scope_return(scope, tin_world_rank() == 0 ? gathered : NULL);
+    if (tin_world_rank() == 0)
+      whole[i] = tin_scope_return(scope, gathered);
+    else
+      tin_scope_end(scope);
     TN_TRY(status);
   }
   if (tin_world_rank() > 0) return tell_others(TIN_OK);

@@ -71,7 +71,7 @@ tin_tensor *tin_scan(tin_tensor *x, int axis, tin_op combine) {
 
 tin_tensor *tin_argsort(tin_tensor *x, int axis, bool descending) {
   if (!tn_check_axis("argsort", x, axis)) return NULL;
-  if (tin_dim_hi(tin_size(x, axis)) > INT32_MAX)
+  if (x->rank > 0 && tin_dim_hi(tin_size(x, axis)) > INT32_MAX)
     return tn_fail(TIN_ERR_UNSUPPORTED, "argsort: axis %d of shape %s is too long for int32 positions", axis,
                    tn_shape_of(x).text);
   return along_axis(TIN_OP_ARGSORT, x, axis, descending);

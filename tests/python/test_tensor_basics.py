@@ -279,3 +279,8 @@ def test_helpers_for_symbolic_integers():
     assert (smax(n, 20), smin([n, 0]), (n - n).ssimplify(), (2 * n).variables()) == (20, 0, 0, [n])
     with pytest.raises(ValueError, match="multiple of 4"):
         n.bind(6)
+
+
+def test_no_failure_lingers_to_spoil_a_later_call():
+    assert Tensor(3.0).sort()[0].item() == 3
+    assert Tensor([1.0]).grad is None
