@@ -151,6 +151,7 @@ bool tn_op_takes(tin_op op, tin_dtype dtype);
 tn_node *tn_base(tn_node *node);
 /* The elements of `node` when every symbolic dim is at its upper bound. */
 int64_t tn_max_elements(const tn_node *node);
+bool tn_has_symbolic_size(const tn_node *node);
 /* How often an index of `node` can occur in those of its operand: once more for each quotient that splits it. Along a
  * chain these multiply, so repeated shuffles, each a transpose and a reshape, must go through memory at some point. */
 int tn_index_copies(const tn_node *node);

@@ -131,6 +131,12 @@ int64_t tn_max_elements(const tn_node *node) {
   return node ? elements : 0;
 }
 
+bool tn_has_symbolic_size(const tn_node *node) {
+  for (int i = 0; i < node->rank; i++)
+    if (tn_dim_is_symbolic(node->shape[i])) return true;
+  return false;
+}
+
 int tn_index_copies(const tn_node *node) {
   if (node->op != TIN_OP_RESHAPE) return node->op == TIN_OP_FOLD ? 2 : 1;
   const tn_node *from = node->src[0];

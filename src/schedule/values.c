@@ -146,8 +146,18 @@ static tn_value *build_value(builder *b, tn_node *node) {
   }
 }
 
+/* A scatter's, scan's or sort's array, laid out densely, already is any reshape of it. No copy could be fused there. */
+static tn_value *skip_copies(tn_value *result) {
+  tn_value *v = result;
+  while (!v->array && (v->op == TIN_OP_RESHAPE || v->op == TIN_OP_CONTIGUOUS) && !tn_has_symbolic_size(v->node))
+    v = v->src[0];
+  bool has_own_loop = v->op == TIN_OP_SCATTER || v->op == TIN_OP_SCAN || v->op == TIN_OP_ARGSORT;
+  bool is_free = !v->array || (v->array->slot < 0 && !v->overwriter);
+  return has_own_loop && is_free && !tn_has_symbolic_size(v->node) ? v : result;
+}
+
 static bool bind_result(builder *b, tn_node *node, int slot, int device) {
-  tn_value *v = tn_map_get(&b->value_of, node);
+  tn_value *v = skip_copies(tn_map_get(&b->value_of, node));
   bool computed_here = v->array ? v->array->slot < 0 && !v->overwriter : v->n_src > 0 && !tn_is_movement(v->op);
   if (!computed_here || (v->device >= 0 && v->device != device)) v = tn_new_copy(b->s, v);
   if (!v || (!v->array && !(v->array = tn_new_array(b->s, v)))) return false;

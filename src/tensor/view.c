@@ -83,11 +83,7 @@ static bool reshape_layout(const tn_node *reshape, const strided *old, strided *
   return true;
 }
 
-static bool is_symbolic(const tn_node *node) {
-  for (int axis = 0; axis < node->rank; axis++)
-    if (tn_dim_is_symbolic(node->shape[axis])) return true;
-  return node->n_edges > node->n_src;
-}
+static bool is_symbolic(const tn_node *node) { return tn_has_symbolic_size(node) || node->n_edges > node->n_src; }
 
 static bool apply_op(const tn_node *op, strided *layout) {
   if (is_symbolic(op) || is_symbolic(op->src[0])) return false;

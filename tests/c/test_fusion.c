@@ -50,6 +50,16 @@ static void test_elementwise_results_share_a_kernel(void **state) {
   assert_int_equal(work_of(TIN_TENSORS(tin_relu(sum), tin_exp(sum), tin_neg(a))).kernels, 1);
 }
 
+static void test_a_reshaped_scan_or_scatter_is_not_copied(void **state) {
+  (void)state;
+  tin_tensor *table = input(TIN_INTS(30, 40)), *gradient;
+  assert_int_equal(work_of(TIN_TENSORS(tin_contiguous(tin_flatten(tin_cumsum(table, 0), 0, -1)))).kernels, 1);
+
+  tin_tensor *positions = tin_cast(input(TIN_INTS(5, 40)), TIN_INT32);
+  gradients_of(tin_gather(table, 0, positions), TIN_TENSORS(table), &gradient);
+  assert_int_equal(work_of(TIN_TENSORS(tin_contiguous(tin_flatten(gradient, 0, -1)))).kernels, 2);
+}
+
 static void test_softmax_and_layernorm_are_one_kernel_each_way(void **state) {
   (void)state;
   tin_tensor *x = input(TIN_INTS(4, 16, 100)), *residual = input(TIN_INTS(4, 16, 100)), *gradient;
@@ -134,6 +144,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       SCOPED(test_elementwise_results_share_a_kernel),
       SCOPED(test_softmax_and_layernorm_are_one_kernel_each_way),
+      SCOPED(test_a_reshaped_scan_or_scatter_is_not_copied),
       SCOPED(test_sibling_reductions_read_their_input_once),
       SCOPED(test_spelled_out_matmul_is_the_same_kernel),
       SCOPED(test_bias_and_activation_are_an_epilogue),
