@@ -42,13 +42,12 @@ def environment(library: str, device: str, cache: Path) -> dict[str, str]:
     return variables
 
 
-def run_python(arguments: list[str], variables: dict[str, str], launcher: tuple[str, ...] = ()) -> str:
+def run_python(arguments: list[str], variables: dict[str, str], folder: Path, launcher: tuple[str, ...] = ()) -> str:
     """Runs Python, and returns the reason if it failed. With DEBUG set, its output is shown."""
     errors = None if variables.get("DEBUG") else subprocess.PIPE
+    command = [*launcher, sys.executable, *arguments]
     try:
-        done = subprocess.run(
-            [*launcher, sys.executable, *arguments], env=variables, stderr=errors, text=True, timeout=TIMEOUT_SECONDS
-        )
+        done = subprocess.run(command, cwd=folder, env=variables, stderr=errors, text=True, timeout=TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         return f"not done after {TIMEOUT_SECONDS} s"
     if done.returncode == 0:
@@ -65,15 +64,24 @@ def run_worker(request: dict[str, Any], cache: Path, script: str = "worker.py", 
         if "ranks" in request
         else ()
     )
-    error = run_python([str(HERE / script), json.dumps(request), str(result)], variables, launcher)
+    error = run_python([str(HERE / script), json.dumps(request), str(result)], variables, cache, launcher)
     return {"error": error} if error else json.loads(result.read_text())
+
+
+def time_scheduling(request: dict[str, Any], cache: Path) -> dict[str, Any]:
+    """The time of the longest schedule in a profile of the worker."""
+    result = run_worker(request, cache, PROFILE="1")
+    if "error" in result:
+        return result
+    events = json.loads((cache / "tinsmith-trace.json").read_text())["traceEvents"]
+    return {"seconds": 1e-6 * max(event["dur"] for event in events if event["name"].startswith("schedule"))}
 
 
 def time_first_result(library: str, device: str, cache: Path) -> dict[str, Any]:
     """The whole life of a process that imports the library and computes one small thing."""
     program = FIRST_RESULT[library].format(device="cuda" if device == "CUDA" else "cpu")
     start = perf_counter()
-    error = run_python(["-c", program], environment(library, device, cache))
+    error = run_python(["-c", program], environment(library, device, cache), cache)
     return {"error": error} if error else {"seconds": perf_counter() - start}
 
 

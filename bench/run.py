@@ -114,6 +114,20 @@ class Session:
             table.add(row)
             yield row
 
+    def scaling(self) -> Iterator[Row]:
+        table = Table("milliseconds to schedule a training step", [OURS], "seconds")
+        for depth in (4, 40, 400):
+            request = self.request(OURS, "transformer", (2, 32, 64, 2, 128, depth), seconds=0)
+            row = Row(f"transformer, {depth} layers", {OURS: processes.time_scheduling(request, self.empty_cache())})
+            table.add(row)
+            yield row
+        table = Table("peak MB of a training step", [OURS], "peak", report.megabytes)
+        for length in (2048, 4096, 8192, 16384):
+            request = self.request(OURS, "transformer", (1, length, 128, 2, 128, 1), seconds=0)
+            row = Row(f"transformer, {length} tokens", {OURS: processes.run_worker(request, self.empty_cache())})
+            table.add(row)
+            yield row
+
     def data_parallel(self) -> Iterator[Row]:
         if not shutil.which("mpirun") or self.device != "CPU":
             print("\nthe ranks are left out: they need mpirun, and run on the CPU")
@@ -181,6 +195,7 @@ SUITES = {
     "startup": Session.first_steps,
     "pytorch": Session.pytorch_routes,
     "memory": Session.memory_growth,
+    "scaling": Session.scaling,
     "ranks": Session.data_parallel,
     "llm": Session.language_model,
     "onnx": Session.onnx_models,
