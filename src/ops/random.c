@@ -6,7 +6,8 @@
 #include <string.h>
 #include <sys/random.h>
 
-#define FIRST_STREAM 0x14b81119u /* the low half of the key of the first device to draw */
+/* Up to this many outcomes, the 23 bits of a float32 choose among them evenly enough: to one part in 64. */
+#define FEW_OUTCOMES (1 << 17)
 
 typedef struct stream {
   const char *device;
@@ -25,10 +26,13 @@ static struct {
 
 static tin_tensor *word64(uint64_t value) { return tin_const((tin_scalar){.i = (int64_t)value}, TIN_UINT64); }
 
-/* The low half of the seed is the high half of the key. The rest of a seed beyond 32 bits moves the stream's number. */
+/* The low half of the seed is the high half of the key. The stream's number and the rest of the seed make the other. */
 static uint64_t stream_key(int number) {
+  /* The last word of the SHA-256 of 0 to 7, each as four big-endian bytes. Further streams count on from these. */
+  static const uint32_t tags[8] = {0x14b81119, 0x764f528d, 0xdb12cf1a, 0x0f79f7d3,
+                                   0x900b0937, 0x3eaa7569, 0x7c0172cb, 0x28a3a23b};
   uint32_t beyond = (uint32_t)(generator.seed >> 32) * 0x9e3779b9u;
-  return generator.seed << 32 | (uint32_t)(FIRST_STREAM + number + beyond);
+  return generator.seed << 32 | (uint32_t)(tags[number % 8] + number / 8 + beyond);
 }
 
 static bool restart(stream *source, int number) {
@@ -192,26 +196,32 @@ tin_tensor *tin_randn(const tin_dim *shape, int rank, tin_dtype dtype, const cha
   return tin_normal(shape, rank, 0, 1, dtype, device);
 }
 
+typedef tin_tensor *distribution(const tin_dim *shape, int rank, tin_dtype dtype, const char *device);
+
+static tin_tensor *draw_like(distribution *draw, tin_tensor *x, tin_dtype dtype, const char *device) {
+  tin_scope scope = tin_scope_begin();
+  if (dtype == TIN_AUTO) dtype = tin_dtype_of(x);
+  tin_tensor *values = draw(tin_shape(x), tin_rank(x), dtype, device ? device : tin_device_of(x));
+  return tin_scope_return(scope, device ? values : tin_shard_like(values, x));
+}
+
 tin_tensor *tin_rand_like(tin_tensor *x, tin_dtype dtype, const char *device) {
-  if (!tn_check_tensor("rand_like", x)) return NULL;
-  return tin_rand(tin_shape(x), tin_rank(x), dtype == TIN_AUTO ? tin_dtype_of(x) : dtype,
-                  device ? device : tin_device_of(x));
+  return tn_check_tensor("rand_like", x) ? draw_like(tin_rand, x, dtype, device) : NULL;
 }
 
 tin_tensor *tin_randn_like(tin_tensor *x, tin_dtype dtype, const char *device) {
-  if (!tn_check_tensor("randn_like", x)) return NULL;
-  return tin_randn(tin_shape(x), tin_rank(x), dtype == TIN_AUTO ? tin_dtype_of(x) : dtype,
-                   device ? device : tin_device_of(x));
+  return tn_check_tensor("randn_like", x) ? draw_like(tin_randn, x, dtype, device) : NULL;
 }
 
 tin_tensor *tin_uniform(const tin_dim *shape, int rank, double low, double high, tin_dtype dtype, const char *device) {
   if (!(low < high)) return tn_fail(TIN_ERR_VALUE, "uniform: low (%g) must be below high (%g)", low, high);
   tin_scope scope = tin_scope_begin();
   dtype = tn_strong_dtype(float_or_default(dtype));
-  tin_tensor *unit = draw_uniform(shape, rank, dtype == TIN_FLOAT64 ? dtype : TIN_FLOAT32, device);
-  tin_tensor *values = tn_plus(tn_times(unit, high - low), low);
-  /* A cast rounds towards 0, which would get twice its share. */
-  return return_drawn(scope, tin_dtype_is_int(dtype) ? tin_floor(values) : values, dtype);
+  tin_tensor *unit = draw_uniform(shape, rank, tin_dtype_is_int(dtype) ? TIN_FLOAT32 : tn_default_float(), device);
+  if (dtype == TIN_FLOAT64) unit = tin_cast(unit, dtype);
+  tin_tensor *offset = tn_times(unit, high - low);
+  /* Rounding comes first: a cast goes towards 0, which would get twice its share, and a sum may round up to `high`. */
+  return return_drawn(scope, tn_plus(tin_dtype_is_int(dtype) ? tin_floor(offset) : offset, low), dtype);
 }
 
 tin_tensor *tin_normal(const tin_dim *shape, int rank, double mean, double std, tin_dtype dtype, const char *device) {
@@ -230,18 +240,18 @@ tin_tensor *tin_randint(const tin_dim *shape, int rank, int64_t low, int64_t hig
   if (low >= high)
     return tn_fail(TIN_ERR_VALUE, "randint: low (%lld) must be below high (%lld)", (long long)low, (long long)high);
   tin_scope scope = tin_scope_begin();
-
-  /* 32 bits are spread evenly enough over a short range; a long one takes 64. */
   uint64_t span = (uint64_t)high - (uint64_t)low;
-  tin_tensor *offset = span <= 1 << 20
-                           ? tin_rshift(tin_mul(draw_bits(shape, rank, TIN_UINT32, device), word64(span)), tin_int(32))
+  tin_tensor *offset = span <= FEW_OUTCOMES
+                           ? tin_cast(tn_times(draw_uniform(shape, rank, TIN_FLOAT32, device), (double)span), TIN_INT32)
                            : tin_mod(draw_bits(shape, rank, TIN_UINT64, device), word64(span));
-  return return_drawn(scope, tin_add(offset, word64((uint64_t)low)), tn_strong_dtype(dtype));
+  return return_drawn(scope, tin_add(tin_cast(offset, TIN_UINT64), word64((uint64_t)low)), tn_strong_dtype(dtype));
 }
 
 tin_tensor *tin_randperm(tin_dim n, tin_dtype dtype, const char *device) {
   tin_scope scope = tin_scope_begin();
-  tin_tensor *order = tin_argsort(tin_contiguous(draw_bits(&n, 1, TIN_UINT32, device)), 0, false);
+  tin_tensor *keys =
+      tin_dim_hi(n) <= FEW_OUTCOMES ? draw_uniform(&n, 1, TIN_FLOAT32, device) : draw_bits(&n, 1, TIN_UINT32, device);
+  tin_tensor *order = tin_argsort(tin_contiguous(keys), 0, false);
   return return_drawn(scope, order, dtype == TIN_AUTO ? tn_default_int() : dtype);
 }
 
@@ -287,7 +297,8 @@ tin_tensor *tin_dropout(tin_tensor *x, double p) {
   tin_scope scope = tin_scope_begin();
   if (!tn_option(TN_OPTION_TRAINING) || p == 0) return tin_scope_return(scope, x);
 
-  tin_tensor *unit = draw_uniform(tin_shape(x), tin_rank(x), TIN_FLOAT32, tin_device_of(x));
+  /* Dropping everything draws nothing. */
+  tin_tensor *unit = p == 1 ? tin_float(0) : draw_uniform(tin_shape(x), tin_rank(x), TIN_FLOAT32, tin_device_of(x));
   tin_tensor *kept = tin_contiguous(tin_ge(unit, tin_float(p)));
   tin_tensor *scaled = tn_times(tn_widen(x), p == 1 ? 0 : 1 / (1 - p));
   return tn_return_float(scope, tin_where(kept, scaled, tin_int(0)), tin_dtype_of(x));

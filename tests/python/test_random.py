@@ -131,3 +131,29 @@ def test_uniform_integers_give_zero_no_more_than_its_share():
 def test_the_seed_can_be_read_and_a_mean_can_be_a_tensor():
     assert Tensor._seed == 1337
     assert_allclose(Tensor.normal(N, 2, mean=Tensor([1.0, 5.0])).numpy().mean(0), [1, 5], atol=0.03)
+
+
+def test_other_draws_agree_with_tinygrad_too():
+    def seeded(draw):
+        Tensor.manual_seed(1337)
+        return draw()
+
+    assert seeded(lambda: Tensor.randint(4096, high=60000)).sum().item() == 123135344
+    assert seeded(lambda: Tensor.uniform(2, dtype="float64")).tolist() == [0.5685485601425171, 0.14241600036621094]
+    with Context(DEFAULT_FLOAT="half"):
+        assert seeded(lambda: Tensor.uniform(3)).tolist() == [0.4033203125, 0.568359375, 0.3818359375]
+    _, second = seeded(lambda: (Tensor.rand(1, device="CPU"), Tensor.rand(2, device="CPU:1")))
+    assert second.tolist() == [0.34356677532196045, 0.6420718431472778]
+    keys = seeded(lambda: Tensor.rand(N)).numpy()
+    assert_array_equal(seeded(lambda: Tensor.randperm(N)).numpy(), keys.argsort(kind="stable"))
+    with Context(TRAINING=1):
+        seeded(lambda: Tensor.ones(3).dropout(1))
+    assert_array_equal(Tensor.rand(N).numpy(), keys)
+
+
+@pytest.mark.parametrize("draw", [Tensor.rand_like, Tensor.randn_like])
+def test_a_draw_like_a_sharded_tensor_is_split_like_it(draw):
+    drawn = draw(Tensor.ones(2, 4).shard(("CPU", "CPU:1"), 1))
+    Tensor.manual_seed(1337)
+    assert drawn.uop.axis == 1
+    assert_allclose(drawn.numpy(), draw(Tensor.ones(2, 4, device="CPU")).numpy(), rtol=1e-5)
