@@ -34,9 +34,9 @@ TIN_API tin_tensor *tin_hardswish(tin_tensor *x);
 /** log(1 + exp(beta * x)) / beta.
  *  @python softplus(self, beta=1.0) */
 TIN_API tin_tensor *tin_softplus(tin_tensor *x, double beta);
-/** `x` where it is positive, and slope * x elsewhere.
+/** `x` where it is positive, and slope * x elsewhere. With a trained `slope`, this is PReLU.
  *  @python leaky_relu(self, neg_slope=0.01) */
-TIN_API tin_tensor *tin_leaky_relu(tin_tensor *x, double slope);
+TIN_API tin_tensor *tin_leaky_relu(tin_tensor *x, tin_tensor *slope);
 /** `x` where it is positive, and alpha * (exp(x) - 1) elsewhere.
  *  @python elu(self, alpha=1.0) */
 TIN_API tin_tensor *tin_elu(tin_tensor *x, double alpha);

@@ -56,10 +56,11 @@ tin_tensor *tin_softsign(tin_tensor *x) {
   return tn_return_float(scope, tin_div(wide, tn_plus(tin_abs(wide), 1)), tin_dtype_of(x));
 }
 
-tin_tensor *tin_leaky_relu(tin_tensor *x, double slope) {
+tin_tensor *tin_leaky_relu(tin_tensor *x, tin_tensor *slope) {
   tin_scope scope = tin_scope_begin();
   tin_tensor *wide = tn_widen(x);
-  return tn_return_float(scope, tin_where(tin_gt(wide, tin_int(0)), wide, tn_times(wide, slope)), tin_dtype_of(x));
+  tin_tensor *result = tin_where(tin_gt(wide, tin_int(0)), wide, tin_mul(wide, slope));
+  return tn_return_float(scope, result, tn_promoted_dtype(x, slope));
 }
 
 /* scale * (x if it is positive, else alpha * (exp(rate * x) - 1)) */
