@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import operator
 import os
 import re
@@ -15,7 +16,8 @@ from typing import Any, TypeVar
 from . import _core
 from .context import DEBUG, JIT, NO_COLOR, TRAINING, Context, ContextVar, getenv, setting
 from .device import DEV, GlobalCounters
-from .download import cache_folder, fetch
+from .diskcache import diskcache, diskcache_clear, diskcache_get, diskcache_put
+from .download import fetch
 from .dtype import DEFAULT_FLOAT, DEFAULT_INT
 from .progress import tqdm, trange
 
@@ -145,6 +147,11 @@ def round_down(num: Any, amt: Any) -> Any:
     return num // amt * amt
 
 
+def next_power2(x: int) -> int:
+    """The least power of two that is at least `x`."""
+    return 1 << max(x - 1, 0).bit_length()
+
+
 def cdiv(x: int, y: int) -> int:
     """The quotient rounded towards zero; 0 if `y` is."""
     if y == 0:
@@ -231,10 +238,13 @@ def temp(x: str, append_user: bool = False) -> str:
     return os.path.join(tempfile.gettempdir(), f"{x}.{getpass.getuser()}" if append_user else x)
 
 
-def diskcache_clear() -> None:
-    """Deletes the compiled kernels that are cached on disk. Downloads stay."""
-    for path in cache_folder().glob("[0-9a-f]" * 32):
-        path.unlink(missing_ok=True)
+def fromimport(mod: str, frm: str) -> Any:
+    return getattr(importlib.import_module(mod), frm)
+
+
+def flat_mv(mv: memoryview) -> memoryview:
+    """The bytes of `mv`, in one axis."""
+    return mv.cast("B") if mv.nbytes else mv
 
 
 def to_mv(ptr: int, sz: int) -> memoryview:

@@ -251,6 +251,9 @@ class Tensor(_core.Handle, metaclass=TensorType):
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
+    def __reversed__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, reversed(range(len(self))))
+
     def __bool__(self) -> bool:
         raise TypeError("__bool__ on Tensor is not defined; compute the value with item()")
 
@@ -321,10 +324,20 @@ class Tensor(_core.Handle, metaclass=TensorType):
             copy.grad = gradient.clone(copy.device)
         return copy
 
+    def __copy__(self) -> Tensor:
+        """Another tensor on the same storage."""
+        twin = Tensor(self.uop)
+        twin.grad, twin.requires_grad = self.grad, self.requires_grad
+        twin.__class__ = type(self)
+        vars(twin).update(vars(self))
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name not in ("_known_grad", "_bits_of")}
-        values = self.item() if self.dtype in dtypes.weaks and not self.ndim else conversion.to_bytes(self)
-        return _unpickle, (values, self.shape, self.dtype, self.device, self.grad, self.requires_grad), state
+        is_number = self.dtype in dtypes.weaks and not self.ndim
+        values = self.item() if is_number else conversion.to_bytes(self.pad_to(self.max_shape))
+        layout = (self.shape, self.dtype, self.device, _core.shard_axis(self))
+        return _unpickle, (values, *layout, self.grad, self.requires_grad), state
 
     # Gradients.
 
@@ -558,9 +571,14 @@ def _disk() -> Any:
 
 
 def _unpickle(
-    values: Any, shape: tuple[int, ...], dtype: DType, device: Any, grad: Tensor | None, requires_grad: bool | None
+    values: Any, shape: Any, dtype: DType, device: Any, axis: int, grad: Tensor | None, requires_grad: bool | None
 ) -> Tensor:
-    tensor = Tensor(values, device, strong_dtype(dtype) if isinstance(values, bytearray) else dtype).reshape(shape)
+    tensor = Tensor(
+        values, device if axis < 0 else "CPU", dtype if isinstance(values, int | float) else strong_dtype(dtype)
+    )
+    tensor = tensor.reshape(tuple(map(_core.dim_hi, shape))).shrink_to(shape)
+    if axis >= 0:
+        tensor = tensor.shard(device, axis)
     tensor.grad, tensor.requires_grad = grad, requires_grad
     return tensor
 

@@ -284,3 +284,13 @@ def test_helpers_for_symbolic_integers():
 def test_no_failure_lingers_to_spoil_a_later_call():
     assert Tensor(3.0).sort()[0].item() == 3
     assert Tensor([1.0]).grad is None
+
+
+def test_rows_come_in_reverse():
+    assert [row.tolist() for row in reversed(Tensor([[1, 2], [3, 4]]))] == [[3, 4], [1, 2]]
+
+
+def test_the_slope_of_leaky_relu_can_be_trained():
+    slope = Tensor([0.5, 0.25])
+    y = Tensor([[-2.0, -4.0], [3.0, -8.0]]).leaky_relu(slope)
+    assert (y.tolist(), y.sum().gradient(slope)[0].tolist()) == ([[-1, -1], [3, -2]], [-2, -12])

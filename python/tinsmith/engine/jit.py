@@ -186,4 +186,14 @@ class TinyJit:
         return self if instance is None else functools.partial(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TinyJit, (self.fxn,)
+        from .by_value import by_value  # which is slow to import
+
+        return TinyJit, (by_value(self.fxn, {}),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TinyJit:
+        import copy
+
+        return TinyJit(copy.deepcopy(self.fxn, memo))
+
+    def __copy__(self) -> TinyJit:
+        return TinyJit(self.fxn)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 import weakref
 
 from .. import _core
@@ -11,7 +12,7 @@ from ..dtype import dtypes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Mapping, Sequence
     from typing import Any
 
     from ..dtype import DTypeLike
@@ -61,11 +62,13 @@ class UOp(_core.Handle):
         """This variable with a value."""
         if val % self.multiple_of:
             raise _core.BadValueError(f"bind: {val} is not a multiple of {self.multiple_of}")
-        return as_node(_core.bind(self, val))
+        bound = as_node(_core.bind(self, val))
+        bound.multiple_of = self.multiple_of
+        return bound
 
     def unbind(self) -> tuple[UOp, int]:
         """This bound variable without its value, and the value."""
-        return UOp.variable(self.expr, self.vmin, self.vmax), self.val
+        return UOp.variable(self.expr, self.vmin, self.vmax, multiple_of=self.multiple_of), self.val
 
     @property
     def vmin(self) -> int:
@@ -91,6 +94,37 @@ class UOp(_core.Handle):
         """The variables that this depends on, by name."""
         return sorted((node for node in self.toposort() if node.op is Ops.VARIABLE), key=lambda node: node.expr)
 
+    def sym_infer(self, var_vals: Mapping[str, int]) -> int:
+        """The value of this symbolic integer, given those of its variables by name."""
+        if self.op is Ops.VARIABLE:
+            return var_vals[self.expr]
+        if self.op is Ops.CONST:
+            return self.item()
+        return self._arithmetic()[0](*(operand.sym_infer(var_vals) for operand in self.src))
+
+    def render(self, simplify: bool = True) -> str:
+        """This symbolic integer as a formula."""
+        if self.op is Ops.VARIABLE:
+            return self.expr
+        if self.op is Ops.CONST:
+            return str(self.item())
+        return self._arithmetic()[1].format(*(operand.render() for operand in self.src))
+
+    def _arithmetic(self) -> tuple[Callable[..., Any], str]:
+        if self.op not in ARITHMETIC or self.dtype is not dtypes.weakint:
+            raise _core.BadTypeError(f"{self!r} is not a symbolic integer")
+        return ARITHMETIC[self.op]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.op is Ops.CONST and not self.ndim:
+            return UOp.const, (self.dtype, self.item())
+        if self.op is not Ops.VARIABLE:
+            return self._arithmetic()[0], self.src
+        try:
+            return UOp.bind, self.unbind()
+        except _core.StateError:  # it has no value
+            return UOp.variable, (self.expr, self.vmin, self.vmax, None, self.multiple_of)
+
     def simplify(self) -> UOp:
         """This node: symbolic integers are simplified as they are built."""
         return self
@@ -104,6 +138,9 @@ class UOp(_core.Handle):
             raise NotOneNumberError(f"a symbolic integer from {self.vmin} to {self.vmax} is not one number; see `val`")
         return self.vmin
 
+    def __float__(self) -> float:
+        return float(self.item() if self.op is Ops.CONST else self.__index__())
+
     def __bool__(self) -> bool:
         if self.dtype in dtypes.weaks and dtypes.is_int(self.dtype):
             return bool(self.ne(0))
@@ -114,8 +151,8 @@ class UOp(_core.Handle):
     # The graph.
 
     @staticmethod
-    def const(dtype: DTypeLike, value: Any) -> UOp:
-        """A number. The two arguments may come in either order."""
+    def const(dtype: Any, value: Any = None) -> UOp:
+        """A number, which is weak without a dtype. The two arguments may come in either order."""
         if isinstance(dtype, int | float):
             dtype, value = value, dtype
         return as_node(_core.from_number(value, dtype))
@@ -325,6 +362,20 @@ def smin(*values: Any) -> UOp | int:
     """The least of some integers, plain or symbolic, or of a list of them."""
     return functools.reduce(_core.dim_min, values[0] if isinstance(values[0], list | tuple) else values)
 
+
+def sym_infer(value: UOp | int, var_vals: Mapping[str, int]) -> int:
+    return value.sym_infer(var_vals) if isinstance(value, UOp) else value
+
+
+# The ops of symbolic integers: how Python computes each, and how it is written.
+ARITHMETIC: dict[Any, tuple[Callable[..., Any], str]] = {
+    Ops.ADD: (operator.add, "({}+{})"),
+    Ops.MUL: (operator.mul, "({}*{})"),
+    Ops.FLOORDIV: (operator.floordiv, "({}//{})"),
+    Ops.MOD: (operator.mod, "({}%{})"),
+    Ops.MAX: (smax, "max({}, {})"),
+    Ops.MIN: (smin, "min({}, {})"),
+}
 
 sint = int | UOp
 Variable = UOp.variable
