@@ -19,6 +19,7 @@ typedef struct tn_exchange {
   tn_exchange_kind kind;
   int64_t serial; /* how many collectives this rank built before this one, or TN_INSERTED_BY_SHARDING */
   int root;
+  int request; /* stands for what the caller asked that the arrays do not show: narrow dtypes, an axis, a mean */
   int count;
   const tin_host_array *inputs, *outputs; /* those of a sum are float32, float64 or int64 */
   void *gpu;                              /* the CUDA device whose memory the arrays are, or NULL for the host's */

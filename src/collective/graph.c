@@ -24,7 +24,8 @@ static tin_status run_on_gpu(void *context, void *gpu, const tin_host_array *arr
                              const int64_t *integers) {
   const exchange_kernel *kernel = context;
   int count = n_arrays / 2;
-  tn_exchange exchange = {kernel->kind, integers[0], (int)integers[1], count, arrays, arrays + count, gpu};
+  tn_exchange exchange = {kernel->kind, integers[0], (int)integers[1], (int)integers[2],
+                          count,        arrays,      arrays + count,   gpu};
   if (kernel->timing == TN_CALL_IN_TURN) return tn_exchange_run(&exchange);
   return kernel->timing == TN_CALL_STARTS ? tn_exchange_start(&exchange) : tn_exchange_finish(&exchange);
 }
@@ -86,7 +87,7 @@ tn_node *tn_exchanged(tn_exchange_kind kind, tn_node *x) {
     return tn_fail(TIN_ERR_UNSUPPORTED, "a tensor with %d axes cannot be gathered from the ranks", TIN_MAX_RANK);
   tn_node *output = tn_fresh_empty(shape + first, 1 + x->rank - first, x->dtype, x->placement);
   if (tn_max_elements(x) == 0) return output;
-  tn_node *arguments[] = {x, output, tn_index(TN_INSERTED_BY_SHARDING), tn_index(0)};
+  tn_node *arguments[] = {x, output, tn_index(TN_INSERTED_BY_SHARDING), tn_index(0), tn_index(0)};
   return tn_call_result(exchange_call(kind, arguments, 1, TN_CALL_IN_TURN), 1);
 }
 

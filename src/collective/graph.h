@@ -1,5 +1,5 @@
-/* Exchanges in a graph. Each is a call of a host function, whose arguments are the inputs, as many outputs, a serial
- * and a root. */
+/* Exchanges in a graph. Each is a call of a host function, whose arguments are the inputs, as many outputs, a serial,
+ * a root and a request (see tn_exchange). */
 #ifndef TN_COLLECTIVE_GRAPH_H
 #define TN_COLLECTIVE_GRAPH_H
 
@@ -7,7 +7,7 @@
 #include "schedule/schedule.h"
 #include "transform/callee.h"
 
-enum { TN_EXCHANGE_INTEGERS = 2 };
+enum { TN_EXCHANGE_INTEGERS = 3 };
 
 /* Whether an exchange of tensors on `placement` goes through NCCL. */
 bool tn_uses_nccl(const tn_placement *placement);

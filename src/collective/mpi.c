@@ -76,6 +76,7 @@ static tin_status check(int code, const char *action) {
 static int64_t digest_of(const tn_exchange *exchange) {
   tn_digest digest = {0};
   tn_digest_int(&digest, (uint64_t)exchange->kind << 32 | (uint64_t)exchange->root);
+  tn_digest_int(&digest, (uint64_t)exchange->request);
   tn_digest_int(&digest, (uint64_t)exchange->serial << 1 | (exchange->gpu != NULL));
   for (const tin_host_array *input = exchange->inputs; input != exchange->inputs + exchange->count; input++) {
     tn_digest_int(&digest, input->dtype);
@@ -109,11 +110,12 @@ static tin_status agree(const tn_exchange *exchange) {
                     "%s: the ranks disagree. Rank %d is computing a tensor that lies on all ranks, and sends %s of "
                     "shape %s; all ranks must compute and read such tensors together",
                     name, job.rank, tin_dtype_name(first->dtype), tn_shape_text(first->shape, first->rank).text);
-  return tin_fail(TIN_ERR_STATE,
-                  "%s: the ranks disagree. Rank %d is at its collective number %lld, on %s of shape %s; all ranks "
-                  "must build and compute the same ones",
-                  name, job.rank, (long long)exchange->serial, tin_dtype_name(first->dtype),
-                  tn_shape_text(first->shape, first->rank).text);
+  return tin_fail(
+      TIN_ERR_STATE,
+      "%s: the ranks disagree. Rank %d is at its collective number %lld, and sends %s of shape %s; all ranks "
+      "must build and compute the same ones, with the same shapes, dtypes and options",
+      name, job.rank, (long long)exchange->serial, tin_dtype_name(first->dtype),
+      tn_shape_text(first->shape, first->rank).text);
 }
 
 tn_wire_format tn_exchange_format(const tn_exchange *exchange, int position) {

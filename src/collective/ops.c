@@ -7,28 +7,36 @@
 /* The serial is a variable, so that one plan serves every step. */
 enum { SERIALS = 1 << 30 };
 
-static tin_tuple *exchange(tn_exchange_kind kind, tin_tensor *const *inputs, int count, int root);
+static tin_tuple *exchange(tn_exchange_kind kind, tin_tensor *const *inputs, int count, int root, int request);
 
 /* In a job of one rank a collective is a copy, unless it is to try NCCL out. */
 static bool is_alone(const tin_tensor *x) { return tin_world_size() == 1 && !(x && tn_uses_nccl(x->placement)); }
 
-static tin_tensor *exchange_one(tn_exchange_kind kind, tin_tensor *x, int root) {
-  return tin_tuple_get(exchange(kind, &x, 1, root), 0);
+static tin_tensor *exchange_one(tn_exchange_kind kind, tin_tensor *x, int root, int request) {
+  return tin_tuple_get(exchange(kind, &x, 1, root, request), 0);
+}
+
+/* Arrays travel widened and transposed, so two calls that differ can send the same. This tells them apart. */
+static int request_for(tin_tensor *const *tensors, int count, int axis, tin_collect op) {
+  tn_digest digest = {0};
+  tn_digest_int(&digest, (uint64_t)(axis < 0 ? axis + tin_rank(tensors[0]) : axis) << 32 | (uint32_t)op);
+  for (int i = 0; i < count; i++) tn_digest_int(&digest, tn_strong_dtype(tin_dtype_of(tensors[i])));
+  return (int)(digest.word[0] & INT32_MAX);
 }
 
 static tin_tensor *summable(tin_tensor *x) { return tin_cast(x, tn_summable_dtype(tn_strong_dtype(tin_dtype_of(x)))); }
 
 static tin_tuple *adjoint(tn_exchange_kind kind, tin_tensor *const *gradients, int count, int root) {
-  if (kind == TN_EXCHANGE_ALL_REDUCE) return exchange(kind, gradients, count, 0);
+  if (kind == TN_EXCHANGE_ALL_REDUCE) return exchange(kind, gradients, count, 0, 0);
   tin_tensor *gradient;
   if (kind == TN_EXCHANGE_REDUCE_SCATTER)
-    gradient = exchange_one(TN_EXCHANGE_ALL_GATHER, gradients[0], 0);
+    gradient = exchange_one(TN_EXCHANGE_ALL_GATHER, gradients[0], 0, 0);
   else if (kind == TN_EXCHANGE_ALL_GATHER)
-    gradient = exchange_one(TN_EXCHANGE_REDUCE_SCATTER, summable(gradients[0]), 0);
+    gradient = exchange_one(TN_EXCHANGE_REDUCE_SCATTER, summable(gradients[0]), 0, 0);
   else {
     /* Ranks other than the root get 0, but must still take part in the sum. */
     tin_tensor *is_root = tin_full(NULL, 0, tin_bool(tin_world_rank() == root), TIN_BOOL, tin_device_of(gradients[0]));
-    tin_tensor *total = exchange_one(TN_EXCHANGE_ALL_REDUCE, summable(gradients[0]), 0);
+    tin_tensor *total = exchange_one(TN_EXCHANGE_ALL_REDUCE, summable(gradients[0]), 0, 0);
     gradient = tin_where(tin_contiguous(is_root), total, tin_int(0));
   }
   return tin_tuple_of(TIN_TENSORS(tin_cast(gradient, tin_dtype_of(gradients[0]))));
@@ -55,19 +63,19 @@ static tin_tensor *new_output(tn_exchange_kind kind, tin_tensor *input) {
                : NULL;
 }
 
-static bool call_exchange(tn_exchange_kind kind, tin_tensor **arguments, int count, int root) {
+static bool call_exchange(tn_exchange_kind kind, tin_tensor **arguments, int count, int root, int request) {
   static int64_t serial;
-  int n_arguments = 2 * count + TN_EXCHANGE_INTEGERS;
   if (!tn_check_tensors(tn_exchange_name(kind), arguments, 2 * count)) return false;
-  arguments[n_arguments - 2] = tin_from_dim(tin_bind(tin_variable("collective", 0, SERIALS - 1), serial++ % SERIALS));
-  arguments[n_arguments - 1] = tin_int(root);
+  arguments[2 * count] = tin_from_dim(tin_bind(tin_variable("collective", 0, SERIALS - 1), serial++ % SERIALS));
+  arguments[2 * count + 1] = tin_int(root);
+  arguments[2 * count + 2] = tin_int(request);
   tn_callee *callee = tn_exchange_callee(kind, arguments[0]->placement, count, TN_CALL_IN_TURN);
   if (!callee) return false;
   callee->rule = tn_ref(tn_user_rule_new(differentiate, (void *)((uintptr_t)root * TN_N_EXCHANGES + kind), NULL));
   return callee->rule && tn_call_kernel(callee, tn_sink(NULL, 0), arguments);
 }
 
-static tin_tuple *exchange(tn_exchange_kind kind, tin_tensor *const *inputs, int count, int root) {
+static tin_tuple *exchange(tn_exchange_kind kind, tin_tensor *const *inputs, int count, int root, int request) {
   if (!tn_check_tensors(tn_exchange_name(kind), inputs, count)) return NULL;
   tin_tensor **arguments = TN_NEW(tin_tensor *, 2 * (size_t)count + TN_EXCHANGE_INTEGERS);
   if (!arguments) return NULL;
@@ -76,7 +84,7 @@ static tin_tuple *exchange(tn_exchange_kind kind, tin_tensor *const *inputs, int
     arguments[count + i] = new_output(kind, arguments[i]);
   }
   tn_entry entry = tn_enter();
-  bool called = call_exchange(kind, arguments, count, root);
+  bool called = call_exchange(kind, arguments, count, root, request);
   tn_leave(entry);
   tin_tuple *outputs = called ? tin_tuple_of(arguments + count, count) : NULL;
   tn_free(arguments);
@@ -92,14 +100,14 @@ static tin_tensor *finished(tin_tensor *total, tin_tensor *original, tin_collect
 }
 
 /* From the end of the list, since a backward pass reaches the last parameters first. */
-static void sum_in_buckets(tin_tensor **tensors, int count) {
+static void sum_in_buckets(tin_tensor **tensors, int count, int request) {
   for (int end = count, start; end > 0; end = start) {
     size_t bytes = 0;
     for (start = end; start > 0 && (start == end || !tn_is_full_bucket(bytes));) {
       tin_tensor *x = tensors[--start];
       if (x) bytes += (size_t)tin_dim_hi(tin_numel(x)) * (size_t)tin_dtype_size(x->dtype);
     }
-    tin_tuple *totals = exchange(TN_EXCHANGE_ALL_REDUCE, tensors + start, end - start, 0);
+    tin_tuple *totals = exchange(TN_EXCHANGE_ALL_REDUCE, tensors + start, end - start, 0, request);
     for (int i = start; i < end; i++) tensors[i] = tin_tuple_get(totals, i - start);
   }
 }
@@ -109,7 +117,7 @@ tin_tuple *tin_all_reduce_many(tin_tensor *const *tensors, int n_tensors, tin_co
   if (!work) return NULL;
   tin_scope scope = tin_scope_begin();
   for (int i = 0; i < n_tensors; i++) work[i] = summable(tensors[i]);
-  if (n_tensors > 0 && !is_alone(work[0])) sum_in_buckets(work, n_tensors);
+  if (n_tensors > 0 && !is_alone(work[0])) sum_in_buckets(work, n_tensors, request_for(tensors, n_tensors, 0, op));
   for (int i = 0; i < n_tensors; i++) work[i] = tin_clone(finished(work[i], tensors[i], op), NULL);
   tin_tuple *results = tin_tuple_of(work, n_tensors);
   tn_free(work);
@@ -130,7 +138,8 @@ tin_tensor *tin_all_gather(tin_tensor *x, int axis) {
   if (!check_real_axis("all_gather", x, axis)) return NULL;
   if (is_alone(x)) return tin_clone(x, NULL);
   tin_scope scope = tin_scope_begin();
-  tin_tensor *stacked = exchange_one(TN_EXCHANGE_ALL_GATHER, tin_transpose(x, 0, axis), 0);
+  int request = request_for(&x, 1, axis, TIN_COLLECT_SUM);
+  tin_tensor *stacked = exchange_one(TN_EXCHANGE_ALL_GATHER, tin_transpose(x, 0, axis), 0, request);
   return tin_scope_return(scope, tin_transpose(tin_flatten(stacked, 0, 1), 0, axis));
 }
 
@@ -144,8 +153,8 @@ tin_tensor *tin_reduce_scatter(tin_tensor *x, int axis, tin_collect op) {
                    tn_shape_of(x).text, ranks);
   tin_scope scope = tin_scope_begin();
   tin_tensor *shares = tin_unflatten(tin_transpose(summable(x), 0, axis), 0, TIN_DIMS(ranks, length / ranks));
-  tin_tensor *total = tin_transpose(exchange_one(TN_EXCHANGE_REDUCE_SCATTER, shares, 0), 0, axis);
-  return tin_scope_return(scope, finished(total, x, op));
+  tin_tensor *total = exchange_one(TN_EXCHANGE_REDUCE_SCATTER, shares, 0, request_for(&x, 1, axis, op));
+  return tin_scope_return(scope, finished(tin_transpose(total, 0, axis), x, op));
 }
 
 tin_tensor *tin_broadcast(tin_tensor *x, int root) {
@@ -154,5 +163,5 @@ tin_tensor *tin_broadcast(tin_tensor *x, int root) {
     return tn_fail(TIN_ERR_INDEX, "broadcast: there is no rank %d among %d", root, tin_world_size());
   if (is_alone(x)) return tin_clone(x, NULL);
   tin_scope scope = tin_scope_begin();
-  return tin_scope_return(scope, exchange_one(TN_EXCHANGE_BROADCAST, x, root));
+  return tin_scope_return(scope, exchange_one(TN_EXCHANGE_BROADCAST, x, root, 0));
 }

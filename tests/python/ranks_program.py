@@ -60,7 +60,14 @@ def refused(compute, message, kind=RuntimeError):
 
 def disagreement():
     refused(distributed.all_reduce(Tensor.ones(2 + RANK)).realize, "disagree")
-    refused(distributed.all_reduce(Tensor.ones(2, dtype="float64" if RANK else "float32")).realize, "disagree")
+    for pair in (("float64", "float32"), ("float16", "float32"), ("int8", "int64")):
+        for op in (distributed.all_reduce, distributed.reduce_scatter, distributed.all_gather, distributed.broadcast):
+            refused(op(Tensor.ones(2, dtype=pair[RANK])).realize, "disagree")
+    for op in (distributed.all_gather, distributed.reduce_scatter):
+        refused(op(Tensor.ones(2, 4).transpose(0, RANK), RANK).realize, "disagree")
+        op(Tensor.ones(2, 4), (1, -1)[RANK]).realize()
+    refused(distributed.all_reduce(Tensor.ones(2), ("sum", "mean")[RANK]).realize, "disagree")
+    refused(distributed.broadcast(Tensor.ones(2), RANK).realize, "disagree")
     pair = [distributed.all_reduce(Tensor([1.0])), distributed.all_reduce(Tensor([2.0]))]
     refused(pair[RANK].realize, "disagree")
     split = Tensor(values(0)).shard(RANKS, 0).realize()

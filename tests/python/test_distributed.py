@@ -41,6 +41,14 @@ def test_a_process_alone_is_a_job_of_one():
         distributed.broadcast(Tensor([1.0]), 1)
 
 
+def test_a_rank_without_mpi_says_what_to_install(tmp_path):
+    (tmp_path / "libmpi.so.40").touch()  # it hides the real one
+    program = "from tinsmith import distributed; distributed.init()"
+    environment = {**os.environ, "PMIX_RANK": "0", "LD_LIBRARY_PATH": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert result.returncode == 1 and "openmpi-bin" in result.stderr
+
+
 def finish(ranks, folder, *names):
     result = launch(ranks, sys.executable, PROGRAM, folder, *names)
     assert (result.returncode, result.stdout.count("done")) == (0, ranks), result.stderr
