@@ -11,9 +11,14 @@
 #include <stdint.h>
 
 #ifdef __cplusplus
+extern "C++" {
+#include <initializer_list>
+}
 #define TIN_API extern "C" __attribute__((visibility("default")))
+#define TIN_ARRAY(type, ...) (std::initializer_list<type>{__VA_ARGS__}.begin())
 #else
 #define TIN_API __attribute__((visibility("default")))
+#define TIN_ARRAY(type, ...) ((type[]){__VA_ARGS__})
 #endif
 
 #define TIN_VERSION "0.1.0"
@@ -67,7 +72,7 @@ typedef union tin_scalar {
 } tin_scalar;
 
 /* A list is passed as two arguments, a pointer and a count. These spell both. */
-#define TIN_LIST(type, ...) (type[]){__VA_ARGS__}, (int)(sizeof((type[]){__VA_ARGS__}) / sizeof(type))
+#define TIN_LIST(type, ...) TIN_ARRAY(type, __VA_ARGS__), (int)(sizeof((type[]){__VA_ARGS__}) / sizeof(type))
 #define TIN_INTS(...) TIN_LIST(const int64_t, __VA_ARGS__)
 #define TIN_NO_INTS NULL, 0
 #define TIN_ALL_AXES NULL, -1
