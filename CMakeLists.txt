@@ -39,9 +39,12 @@ endif()
 
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
-find_package(ZLIB REQUIRED)
-find_path(JANSSON_INCLUDE_DIR jansson.h REQUIRED)
-find_library(JANSSON_LIBRARY jansson REQUIRED)
+find_package(ZLIB)
+find_path(JANSSON_INCLUDE_DIR jansson.h)
+find_library(JANSSON_LIBRARY jansson)
+if(NOT ZLIB_FOUND OR NOT JANSSON_INCLUDE_DIR OR NOT JANSSON_LIBRARY)
+  message(FATAL_ERROR "Tinsmith needs zlib and Jansson. On Debian and Ubuntu: apt install zlib1g-dev libjansson-dev")
+endif()
 set(dependencies Threads::Threads ZLIB::ZLIB ${JANSSON_LIBRARY} ${CMAKE_DL_LIBS} m)
 
 # Both libraries are made from one set of objects.
