@@ -94,6 +94,16 @@ static void idx_that_promises_a_terabyte(void **state) {
   assert_non_null(strstr(tin_error_message(), "cut off after 13 bytes"));
 }
 
+static void idx_over_the_limits(void **state) {
+  (void)state;
+  write_file((uint8_t[]){0, 0, 8, 25}, 4, "w");
+  assert_null(tin_idx_load(path));
+  assert_non_null(strstr(tin_error_message(), "25 axes; the limit is 24"));
+  write_file((uint8_t[]){0, 0, 8, 2, 0, 16, 0, 0, 0, 16, 0, 1}, 12, "w");
+  assert_null(tin_idx_load(path));
+  assert_non_null(strstr(tin_error_message(), "over 2^40 bytes"));
+}
+
 static void *save_pair(void) {
   tin_tensor *narrow = tin_from_data((int8_t[]){1, 2, 3}, TIN_DIMS(3), TIN_INT8, NULL);
   tin_tensor *wide = tin_from_data((double[]){0.5, 1.5}, TIN_DIMS(2, 1), TIN_FLOAT64, NULL);
@@ -145,9 +155,8 @@ static void gguf_with_one_quantized_block(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(idx_plain_and_gzipped),
-      cmocka_unit_test(idx_that_promises_a_terabyte),
-      cmocka_unit_test(safetensors_round_trip),
+      cmocka_unit_test(idx_plain_and_gzipped),         cmocka_unit_test(idx_that_promises_a_terabyte),
+      cmocka_unit_test(idx_over_the_limits),           cmocka_unit_test(safetensors_round_trip),
       cmocka_unit_test(gguf_with_one_quantized_block),
   };
   return cmocka_run_group_tests(tests, make_folder, remove_folder);

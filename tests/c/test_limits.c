@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <time.h>
 
 #include <cmocka.h>
 
@@ -66,31 +67,45 @@ static void memory_is_flat_with_changing_shapes(void **state) {
   assert_in_range(device_bytes(), 0, 1 << 20);
 }
 
-enum { CHAIN_LENGTH = 100000 };
+typedef struct chain {
+  int length;
+  double value, slope, seconds;
+} chain;
 
 /* y = x, then y = -y + x again and again, so after an even number of rounds y = x, and dy/dx = 1. */
-static void *run_a_long_chain(void *results) {
+static void *run_chain(void *argument) {
+  chain *run = argument;
   tin_scope scope = tin_scope_begin();
   tin_tensor *x = tin_from_data(&(float){3}, NULL, 0, TIN_FLOAT32, NULL), *y = x, *slope = NULL;
-  for (int i = 0; i < CHAIN_LENGTH / 2; i++) y = tin_add(tin_neg(y), x);
+  for (int i = 0; i < run->length / 2; i++) y = tin_add(tin_neg(y), x);
   tin_gradient(y, NULL, &x, 1, &slope);
-  tin_item_float(y, (double *)results);
-  tin_item_float(slope, (double *)results + 1);
+  tin_item_float(y, &run->value);
+  tin_item_float(slope, &run->slope);
   tin_scope_end(scope);
+  struct timespec spent;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &spent);
+  run->seconds = (double)spent.tv_sec + (double)spent.tv_nsec * 1e-9;
   return NULL;
 }
 
-static void a_long_chain_needs_no_deep_stack(void **state) {
-  (void)state;
+static double seconds_on_a_small_stack(int length) {
   pthread_attr_t small_stack;
   pthread_t thread;
-  double results[2] = {0};
+  chain run = {length};
   pthread_attr_init(&small_stack);
   pthread_attr_setstacksize(&small_stack, 512 << 10);
-  assert_int_equal(pthread_create(&thread, &small_stack, run_a_long_chain, results), 0);
+  assert_int_equal(pthread_create(&thread, &small_stack, run_chain, &run), 0);
   pthread_join(thread, NULL);
   pthread_attr_destroy(&small_stack);
-  assert_true(results[0] == 3 && results[1] == 1);
+  assert_true(run.value == 3 && run.slope == 1);
+  return run.seconds;
+}
+
+/* A tenth of the length fits the caches better, but quadratic work would make a factor of 100. */
+static void a_long_chain_needs_linear_time_and_no_deep_stack(void **state) {
+  (void)state;
+  double short_chain = seconds_on_a_small_stack(10000), long_chain = seconds_on_a_small_stack(100000);
+  assert_in_range((int)(long_chain / short_chain), 0, 40);
 }
 
 static void tensors_pass_two_to_the_31(void **state) {
@@ -129,7 +144,7 @@ int main(void) {
       cmocka_unit_test(memory_is_flat_without_replay),
       cmocka_unit_test(memory_is_flat_with_replay),
       cmocka_unit_test(memory_is_flat_with_changing_shapes),
-      cmocka_unit_test(a_long_chain_needs_no_deep_stack),
+      cmocka_unit_test(a_long_chain_needs_linear_time_and_no_deep_stack),
       cmocka_unit_test(long_sums_are_accurate),
       cmocka_unit_test(tensors_pass_two_to_the_31),
   };
