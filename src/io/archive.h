@@ -71,6 +71,8 @@ tin_status tn_gguf_parse(tin_archive *archive, tn_file *file);
 tin_status tn_safetensors_parse(tin_archive *archive, tn_file *file);
 tin_status tn_safetensors_parse_index(tin_archive *archive, tn_file *file);
 
+/* How many values JSON text holds, without parsing it. The count stops just past TN_MAX_HEADER_VALUES. */
+uint64_t tn_json_count_values(const uint8_t *text, uint64_t length);
 /* Jansson allocates by itself, and says nothing when that fails. */
 static inline tin_status tn_json_no_memory(void) { return tin_fail(TIN_ERR_MEMORY, "out of memory for JSON"); }
 

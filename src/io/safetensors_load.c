@@ -5,8 +5,7 @@
 
 #include "io/archive.h"
 
-/* Jansson takes up to 100 times the text's size, so the items are counted first. */
-static uint64_t count_items(const uint8_t *text, uint64_t length) {
+uint64_t tn_json_count_values(const uint8_t *text, uint64_t length) {
   uint64_t count = 0;
   bool quoted = false;
   for (uint64_t i = 0; i < length && count <= TN_MAX_HEADER_VALUES; i++) {
@@ -31,7 +30,8 @@ static json_t *parse_object(const tn_file *file, size_t start, uint64_t length) 
     tn_file_refuse(file, "the header runs past the end of the file's %zu bytes; is it cut off?", file->size);
     return NULL;
   }
-  if (count_items(file->data + start, length) > TN_MAX_HEADER_VALUES) {
+  /* Jansson takes up to 100 times the text's size, so the values are counted first. */
+  if (tn_json_count_values(file->data + start, length) > TN_MAX_HEADER_VALUES) {
     tn_file_refuse(file, "the header has over %d values", TN_MAX_HEADER_VALUES);
     return NULL;
   }

@@ -66,6 +66,15 @@ static tin_status fill_header(json_t *header, const char *const *names, const it
   return TIN_OK;
 }
 
+/* A file that no reader would take must not replace a good one. */
+static tin_status check_limits(const char *header) {
+  size_t length = strlen(header);
+  if (length <= TN_MAX_HEADER_BYTES && tn_json_count_values((const uint8_t *)header, length) <= TN_MAX_HEADER_VALUES)
+    return TIN_OK;
+  return tin_fail(TIN_ERR_VALUE, "safetensors_save: a header of %zu bytes is too large; the limit is %d, and %d values",
+                  length, TN_MAX_HEADER_BYTES, TN_MAX_HEADER_VALUES);
+}
+
 static tin_status write_tensor(FILE *stream, const char *path, int64_t start, const item *it) {
   size_t bytes = (size_t)it->bytes;
   void *values = tn_alloc_aligned(bytes);
@@ -108,6 +117,7 @@ tin_status tin_safetensors_save(const char *path, const char *const *names, int 
   tin_status status = items && header ? lay_out(items, tensors, n_tensors) : tn_json_no_memory();
   if (status == TIN_OK) status = fill_header(header, names, items, n_tensors, metadata, n_metadata);
   if (status == TIN_OK && !(text = json_dumps(header, JSON_COMPACT))) status = tn_json_no_memory();
+  if (status == TIN_OK) status = check_limits(text);
   if (status == TIN_OK) status = tn_replace_file(path, write_contents, &(contents){path, text, items, n_tensors});
   free(text); /* Jansson's */
   json_decref(header);

@@ -88,6 +88,13 @@ tinsmith.nn.state.safe_save({{"new": x}}, sys.argv[1])
     assert safe_load(path)["old"].tolist() == [1]
 
 
+def test_what_could_not_be_loaded_is_not_saved(path):
+    safe_save({"old": Tensor([1])}, path)
+    with pytest.raises(ValueError, match="too large"):
+        safe_save({"new": Tensor([2])}, path, {"notes": "x" * 100_000_000})
+    assert list(safe_load(path)) == ["old"]
+
+
 def safetensors_bytes(header, data=b""):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text + data
