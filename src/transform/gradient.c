@@ -299,6 +299,11 @@ static bool names_weights(const recipients *found) {
   return false;
 }
 
+static bool can_hold(const tin_tensor *old, const tin_tensor *sum) {
+  return old->placement && old->dtype == sum->dtype &&
+         tn_has_shape(sum->storage->node, old->shape, old->rank) && !(old->view && tn_view_repeats(old->view));
+}
+
 static bool accumulate(recipient to, tn_node *gradient, bool is_awaited) {
   if (!tn_capture_touch_grad(to.x, false)) return false;
   tin_tensor *old = to.x->grad;
@@ -306,7 +311,8 @@ static bool accumulate(recipient to, tn_node *gradient, bool is_awaited) {
   tin_tensor *sum = tn_tensor_new(gradient_of(to.node, gradient));
   if (old) sum = tin_add(old, sum);
   if (!sum) return false;
-  bool in_place = old && old->storage->is_gradient && !old->view;
+  bool in_place = old && can_hold(old, sum);
+  if (in_place && (old->view || !old->storage->is_gradient)) return tin_assign(old, sum) != NULL; /* the caller's own */
   tn_storage *storage = in_place ? old->storage : sum->storage;
   storage->is_gradient = true;
   storage->is_awaited = is_awaited || to.x->grad_cleared;

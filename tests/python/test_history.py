@@ -188,3 +188,25 @@ def test_a_tensor_is_trained_by_hand_beside_an_optimizer():
     with Context(TRAINING=1):
         optimizer.step()
     assert (a.tolist(), b.assign(b - b.grad).tolist()) == ([-2, -2], [2, 2])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, TinyJit])
+@pytest.mark.parametrize("devices", ["CPU", ("CPU", "CPU:1")])
+def test_gradients_add_up_in_the_tensors_that_were_set_aside_for_them(wrap, devices):
+    w, b = Tensor([1.0, 2.0], devices), Tensor([3.0], devices)
+    own, flat = w.zeros_like().realize(), Tensor.zeros(3, device=devices)
+    w.grad, b.grad = own, flat[1:2]
+    add_batch = wrap(lambda x: Tensor.realize((w * x + b).sum().backward(), own, flat))
+    for _ in range(2):
+        for i in range(4):
+            add_batch(Tensor([1.0, i], devices))
+        assert (own.tolist(), flat.tolist(), w.grad is own) == ([4, 6], [0, 8, 0], True)
+        Tensor.realize(own.assign(0), flat.assign(0))
+
+
+@pytest.mark.parametrize("start", [lambda: Tensor([1.0]).expand(2), lambda: Tensor([1.0, 1.0], dtype="half")])
+def test_a_gradient_that_cannot_hold_the_sum_is_replaced(start):
+    w = Tensor([1.0, 2.0])
+    w.grad = before = start()
+    (w * w).sum().backward()
+    assert (before.tolist(), w.grad.tolist()) == ([1, 1], [3, 5])
