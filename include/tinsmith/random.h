@@ -31,7 +31,7 @@ TIN_API tin_tensor *tin_rand_like(tin_tensor *x, tin_dtype dtype, const char *de
 /** Standard normal, with the shape of `x`, and its dtype and device unless given.
  *  @python randn_like(self, dtype=None, device=None) */
 TIN_API tin_tensor *tin_randn_like(tin_tensor *x, tin_dtype dtype, const char *device);
-/** Uniform between `low` and `high`, in as many steps as the default float type has between 1 and 2.
+/** Uniform between `low` and `high`. Below float64, the steps are as fine as those of the default float type.
  *  @python uniform(*shape, low=0.0, high=1.0, dtype=None, device=None) */
 TIN_API tin_tensor *tin_uniform(const tin_dim *shape, int rank, double low, double high, tin_dtype dtype,
                                 const char *device);

@@ -60,7 +60,7 @@ class tqdm:
     def set_description(self, desc: str) -> None:
         self.desc = f"{desc}: " if desc else ""
 
-    def update(self, n: int = 1, close: bool = False) -> None:
+    def update(self, n: int = 0, close: bool = False) -> None:
         self.n += n
         if close:
             self.close()

@@ -6,8 +6,8 @@
 #include <string.h>
 #include <sys/random.h>
 
-/* Up to this many outcomes, the 23 bits of a float32 choose among them evenly enough: to one part in 64. */
-#define FEW_OUTCOMES (1 << 17)
+/* Up to this many outcomes, the 23 bits of a float32 choose among them evenly enough: each gets 8 steps or more. */
+#define FEW_OUTCOMES (1 << 20)
 
 typedef struct stream {
   const char *device;
@@ -217,8 +217,8 @@ tin_tensor *tin_uniform(const tin_dim *shape, int rank, double low, double high,
   if (!(low < high)) return tn_fail(TIN_ERR_VALUE, "uniform: low (%g) must be below high (%g)", low, high);
   tin_scope scope = tin_scope_begin();
   dtype = tn_strong_dtype(float_or_default(dtype));
-  tin_tensor *unit = draw_uniform(shape, rank, tin_dtype_is_int(dtype) ? TIN_FLOAT32 : tn_default_float(), device);
-  if (dtype == TIN_FLOAT64) unit = tin_cast(unit, dtype);
+  tin_dtype drawn = dtype == TIN_FLOAT64 ? dtype : tin_dtype_is_int(dtype) ? TIN_FLOAT32 : tn_default_float();
+  tin_tensor *unit = draw_uniform(shape, rank, drawn, device);
   tin_tensor *offset = tn_times(unit, high - low);
   /* Rounding comes first: a cast goes towards 0, which would get twice its share, and a sum may round up to `high`. */
   return return_drawn(scope, tn_plus(tin_dtype_is_int(dtype) ? tin_floor(offset) : offset, low), dtype);

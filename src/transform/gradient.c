@@ -300,8 +300,8 @@ static bool names_weights(const recipients *found) {
 }
 
 static bool can_hold(const tin_tensor *old, const tin_tensor *sum) {
-  return old->placement && old->dtype == sum->dtype &&
-         tn_has_shape(sum->storage->node, old->shape, old->rank) && !(old->view && tn_view_repeats(old->view));
+  return old->placement && old->dtype == sum->dtype && tn_has_shape(sum->storage->node, old->shape, old->rank) &&
+         !(old->view && tn_view_repeats(old->view));
 }
 
 static bool accumulate(recipient to, tn_node *gradient, bool is_awaited) {

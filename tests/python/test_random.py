@@ -139,7 +139,6 @@ def test_other_draws_agree_with_tinygrad_too():
         return draw()
 
     assert seeded(lambda: Tensor.randint(4096, high=60000)).sum().item() == 123135344
-    assert seeded(lambda: Tensor.uniform(2, dtype="float64")).tolist() == [0.5685485601425171, 0.14241600036621094]
     with Context(DEFAULT_FLOAT="half"):
         assert seeded(lambda: Tensor.uniform(3)).tolist() == [0.4033203125, 0.568359375, 0.3818359375]
     _, second = seeded(lambda: (Tensor.rand(1, device="CPU"), Tensor.rand(2, device="CPU:1")))
