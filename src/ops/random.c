@@ -6,8 +6,8 @@
 #include <string.h>
 #include <sys/random.h>
 
-/* Up to this many outcomes, the 23 bits of a float32 choose among them evenly enough: each gets 8 steps or more. */
-#define FEW_OUTCOMES (1 << 20)
+/* Up to this many outcomes, the 23 bits of a float32 choose among them evenly enough: each gets 128 steps or more. */
+#define FEW_OUTCOMES (1 << 16)
 
 typedef struct stream {
   const char *device;
