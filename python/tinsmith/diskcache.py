@@ -27,7 +27,9 @@ def diskcache_get(table: str, key: Any) -> Any:
     import pickle
 
     try:
-        return pickle.loads(place_of(table, key).read_bytes()) if setting("CACHELEVEL") else None
+        with place_of(table, key).open("rb") as file:
+            is_ours = os.fstat(file.fileno()).st_uid == os.geteuid()  # loading a pickle runs code
+            return pickle.load(file) if is_ours and setting("CACHELEVEL") else None
     except FileNotFoundError:
         return None
 

@@ -1,7 +1,9 @@
 """Pickles and copies of tensors, symbolic integers and JITs, and values cached on disk."""
 
 import copy
+import importlib.util
 import math
+import os
 import pickle
 import subprocess
 import sys
@@ -86,5 +88,14 @@ def test_values_are_cached_on_disk(monkeypatch, tmp_path):
     assert helpers.diskcache_get("table", {"b": 2, "a": 1}) == "kept"
     with Context(CACHELEVEL=0):
         assert helpers.diskcache_get("table", {"a": 1, "b": 2}) is None
+    with monkeypatch.context() as as_another_user:
+        as_another_user.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        assert helpers.diskcache_get("table", {"a": 1, "b": 2}) is None
     helpers.diskcache_clear()
     assert helpers.diskcache_get("table", {"a": 1, "b": 2}) is None
+
+
+def test_the_bytecode_of_another_python_is_refused():
+    stored = pickle.dumps(TinyJit(lambda x: x + 1)).replace(importlib.util.MAGIC_NUMBER, b"old!")
+    with pytest.raises(ValueError, match="Python version"):
+        pickle.loads(stored)

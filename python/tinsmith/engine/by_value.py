@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dis
-import importlib
+import importlib.util
 import marshal
 import sys
 import types
@@ -46,10 +46,12 @@ class ByValue:
         names = {name: by_value(outer[name], self.seen) for name in ("__name__", *global_names(code)) if name in outer}
         cells = [by_value(cell.cell_contents, self.seen) for cell in function.__closure__ or ()]
         state = (names, cells, function.__defaults__, function.__kwdefaults__)
-        return blank_function, (marshal.dumps(code),), state, None, None, fill_function
+        return blank_function, (importlib.util.MAGIC_NUMBER, marshal.dumps(code)), state, None, None, fill_function
 
 
-def blank_function(marshalled: bytes) -> types.FunctionType:
+def blank_function(version: bytes, marshalled: bytes) -> types.FunctionType:
+    if version != importlib.util.MAGIC_NUMBER:
+        raise ValueError("this pickle holds bytecode, so only the Python version that wrote it can load it")
     code = marshal.loads(marshalled)
     return types.FunctionType(code, {}, closure=tuple(types.CellType() for _ in code.co_freevars))
 
