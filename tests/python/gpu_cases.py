@@ -79,6 +79,13 @@ def symbolic_products(a, b):
     return (a[:size] @ b).relu().sum(0), (a @ b[:, :size]).relu().sum(1), a[:, :size] @ b[:size]
 
 
+def symbolic_batch(a, b):
+    """Whole blocks leave early, and of the others most threads store nothing."""
+    size = Variable("size", 1, 6).bind(5)
+    a, b = a[:, :size], b[:size]
+    return [x.contiguous().sum(1) for x in ((a.unsqueeze(-1) * b).sum(2), a.softmax(0), a.cumsum(0))]
+
+
 CASES = {
     "map_vectors": Case(lambda x, y: (x * y + 1).tanh(), ((64, 1024), (1024,))),
     "map_odd": Case(lambda x, y: x.pad((1, 2)) - y, ((301, 1001), (301, 1))),
@@ -111,6 +118,7 @@ CASES = {
     "product": Case(lambda a, b, c: (a @ b + c).relu(), ((130, 72), (72, 200), (200,))),
     "product_odd": Case(lambda a, b: a.transpose(1, 2) @ b.transpose(1, 2), ((3, 37, 65), (3, 19, 37))),
     "product_deep": Case(lambda a, b: a.T @ b, ((5000, 12), (5000, 20))),
+    "symbolic_batch": Case(symbolic_batch, ((15, 6, 2), (6, 2, 4))),
     "product_symbolic": Case(symbolic_products, ((264, 264), (264, 264))),
     "product_of_integers": Case(lambda a, b: indices(a, 100) @ indices(b, 100), ((33, 40), (40, 50))),
     "product_of_doubles": Case(lambda a, b: a @ b, ((70, 40), (40, 90)), "float64"),

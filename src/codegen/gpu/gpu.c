@@ -81,6 +81,8 @@ void tn_gpu_begin_pass(tn_writer *writer, int64_t blocks, int threads, int share
   snprintf(pass.entry, sizeof pass.entry, "%.60s_pass%d", name, writer->code->passes.count);
   if (!TN_PUSH(&writer->code->passes, pass)) writer->printer->text.failed = true;
 
+  /* PoCL 3.1 gives wrong results if threads part ways just before an exit that whole blocks also reach early. */
+  writer->ends_in_barrier = writer->gpu->dialect != TN_DIALECT_CUDA && shared_bytes > 0;
   if (writer->gpu->dialect == TN_DIALECT_CUDA) {
     /* Where shared memory has room for a second block, leave it registers too. */
     bool wants_two = shared_bytes > 48 * 1024 && 2 * shared_bytes < writer->gpu->shared_bytes;
@@ -101,7 +103,10 @@ void tn_gpu_begin_pass(tn_writer *writer, int64_t blocks, int threads, int share
   LINE("const i32 thread = get_local_id(0), block = get_group_id(0);");
 }
 
-void tn_gpu_end_pass(tn_writer *writer) { LINE("}"); }
+void tn_gpu_end_pass(tn_writer *writer) {
+  if (writer->ends_in_barrier) LINE("BARRIER();");
+  LINE("}");
+}
 
 static void write_loops(tn_writer *writer) {
   tn_gpu_begin_pass(writer, 1, 1, 0);

@@ -195,7 +195,7 @@ static int select_stores(const tn_writer *writer, bool along_row, int *selected)
 static void print_stores(tn_writer *writer, team *t) {
   int *stores = tn_gpu_allocate(writer, (size_t)writer->kernel->n_stores, sizeof(int));
   int count = select_stores(writer, true, stores);
-  if (count && t->point.valid) LINE("if (!%s) return;", t->point.valid);
+  LINE("if (%s) {", count && t->point.valid ? t->point.valid : "true");
   for (int i = 0; count && i < t->n_held; i++) tn_gpu_compute(writer, &t->held[i], stores, count);
   for (int i = 0; count && i < t->n_held; i++) tn_gpu_store(writer, &t->held[i], stores, count);
   if (count && !t->n_held && t->inner.size > 0) {
@@ -204,9 +204,12 @@ static void print_stores(tn_writer *writer, team *t) {
     LINE("}");
   }
   count = select_stores(writer, false, stores);
-  if (!count) return;
-  LINE("if (%s != 0) return;", t->member);
-  tn_gpu_store(writer, &t->point, stores, count);
+  if (count) {
+    LINE("if (%s == 0) {", t->member);
+    tn_gpu_store(writer, &t->point, stores, count);
+    LINE("}");
+  }
+  LINE("}");
 }
 
 static const char *partial_pointer(tn_writer *writer, const team *t, const tn_partial *partial, const char *part,

@@ -13,6 +13,7 @@ typedef struct tn_writer {
   const tin_job *job;
   const tin_kernel *kernel; /* NULL for a named call */
   tn_gpu_code *code;
+  bool ends_in_barrier;            /* the current pass */
   int8_t *zero_bits[TIN_MAX_AXES]; /* see tn_gpu_is_contiguous */
 } tn_writer;
 
@@ -33,6 +34,7 @@ const char *tn_gpu_number(tn_writer *writer, int64_t value);
 int tn_gpu_block_size(const tn_writer *writer);
 int64_t tn_gpu_full_load(const tn_writer *writer);
 
+/* From a pass with shared memory only whole blocks may return early. */
 void tn_gpu_begin_pass(tn_writer *writer, int64_t blocks, int threads, int shared_bytes);
 void tn_gpu_end_pass(tn_writer *writer);
 /* Sets scratch memory aside, and gives a pointer to it as text that any pass may use. */
