@@ -3,12 +3,14 @@
 import argparse
 import fnmatch
 import json
+import math
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -52,6 +54,23 @@ class Session:
             row.limit_seconds = max(case.flops / limits[0], moved / limits[1])
         return row
 
+    def measure(self, row: Row, libraries: list[str], run: Callable[[str, Path], dict[str, Any]]) -> None:
+        """Runs each library from an empty cache. Further rounds, for the contenders, keep each one's quickest time."""
+        caches = {library: self.empty_cache() for library in libraries}
+        row.results = {library: run(library, cache) for library, cache in caches.items()}
+        for _ in range(self.options.rounds - 1):
+            bar = 2 * (row.best_peer() or math.inf)
+            for library, earlier in row.values("seconds").items():
+                if library in (OURS, *ROUTES) or earlier <= bar:
+                    again = run(library, caches[library]).get("seconds", math.inf)
+                    row.results[library]["seconds"] = min(earlier, again)
+
+    def time_steps(self, row: Row, libraries: list[str], name: str, arguments: Any) -> None:
+        def run(library: str, cache: Path) -> dict[str, Any]:
+            return processes.run_worker(self.request(library, name, arguments, seconds=self.options.seconds), cache)
+
+        self.measure(row, libraries, run)
+
     def steps(self, names: list[str]) -> Iterator[Row]:
         table = Table("milliseconds per step", self.libraries, "seconds")
         for name in names:
@@ -61,9 +80,7 @@ class Session:
                 if not arguments:
                     continue
                 row = self.new_row(name, arguments)
-                for library in self.libraries:
-                    request = self.request(library, name, arguments, seconds=self.options.seconds)
-                    row.results[library] = processes.run_worker(request, self.empty_cache())
+                self.time_steps(row, self.libraries, name, arguments)
                 table.add(row)
                 yield row
 
@@ -97,9 +114,7 @@ class Session:
         for name in ("resnet18", "transformer") if find_spec("torch") else ():
             arguments = WORKLOADS[name].arguments(self.options.sizes[0], self.device)
             rows.append(self.new_row(name, arguments))
-            for library in libraries:
-                request = self.request(library, name, arguments, seconds=self.options.seconds)
-                rows[-1].results[library] = processes.run_worker(request, self.empty_cache())
+            self.time_steps(rows[-1], libraries, name, arguments)
         for title, key in (("PyTorch programs: ms per step", "seconds"), ("ms for the first three", "first_steps")):
             table = Table(title, libraries, key)
             for row in rows:
@@ -115,10 +130,14 @@ class Session:
             yield row
 
     def scaling(self) -> Iterator[Row]:
+        def schedule(depth: int, library: str, cache: Path) -> dict[str, Any]:
+            request = self.request(library, "transformer", (2, 32, 64, 2, 128, depth), seconds=0)
+            return processes.time_scheduling(request, cache)
+
         table = Table("milliseconds to schedule a training step", [OURS], "seconds")
         for depth in (4, 40, 400):
-            request = self.request(OURS, "transformer", (2, 32, 64, 2, 128, depth), seconds=0)
-            row = Row(f"transformer, {depth} layers", {OURS: processes.time_scheduling(request, self.empty_cache())})
+            row = Row(f"transformer, {depth} layers")
+            self.measure(row, [OURS], partial(schedule, depth))
             table.add(row)
             yield row
         table = Table("peak MB of a training step", [OURS], "peak", report.megabytes)
@@ -135,14 +154,14 @@ class Session:
         libraries = [name for name in self.libraries if name in (OURS, "torch")]
         table = Table("milliseconds per step, one thread a rank", libraries, "seconds")
         arguments = WORKLOADS["convnet"].arguments("base", self.device)
-        one_thread = {"NUM_CPU_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+        def run(ranks: int, library: str, cache: Path) -> dict[str, Any]:
+            request = self.request(library, "convnet", arguments, ranks=ranks)
+            return processes.run_worker(request, cache, "ranks_worker.py", NUM_CPU_THREADS="1", OMP_NUM_THREADS="1")
+
         for ranks in (1, 2):
             row = Row(f"convnet {arguments[0]}, ranks: {ranks}", tolerance=1e-2)
-            for library in libraries:
-                request = self.request(library, "convnet", arguments, ranks=ranks)
-                row.results[library] = processes.run_worker(
-                    request, self.empty_cache(), "ranks_worker.py", **one_thread
-                )
+            self.measure(row, libraries, partial(run, ranks))
             table.add(row)
             yield row
 
@@ -174,18 +193,19 @@ class Session:
         yield from rows
 
     def onnx_models(self) -> Iterator[Row]:
-        def run(library: str, path: str) -> dict[str, Any]:
+        def run(path: str, library: str, cache: Path) -> dict[str, Any]:
             request = {"library": library, "device": self.device, "path": path, "seconds": self.options.seconds}
-            return processes.run_worker(request, self.empty_cache(), "onnx_worker.py")
+            return processes.run_worker(request, cache, "onnx_worker.py")
 
-        models = run("convert", str(self.scratch / "resnet18.onnx"))
+        models = run(str(self.scratch / "resnet18.onnx"), "convert", self.empty_cache())
         if "error" in models:
             print(f"\nThe ONNX models are left out, as they could not be fetched: {models['error']}")
             return
         libraries = [OURS, "ONNX Runtime"] if self.options.peers and self.device == "CPU" else [OURS]
         table = Table("milliseconds per run", libraries, "seconds")
         for label, path in models.items():
-            row = Row(label, {library: run(library, path) for library in libraries}, tolerance=1e-4)
+            row = Row(label, tolerance=1e-4)
+            self.measure(row, libraries, partial(run, path))
             table.add(row)
             yield row
 
@@ -228,6 +248,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--avx2", action="store_true", help="hold Tinsmith, PyTorch and JAX to AVX2")
     parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each case on each library")
+    parser.add_argument("--rounds", type=int, default=1, help="keep the quickest of so many runs, on a noisy machine")
     parser.add_argument("--no-limits", dest="limits", action="store_false", help="skip measuring the CPU's limits")
     parser.add_argument("--json", metavar="FILE", help="write the measurements there")
     parser.add_argument("--chart", metavar="FILE", help="draw the speeds there, as SVG or PNG")
