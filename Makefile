@@ -106,8 +106,10 @@ fuzz:
 	    -print_final_stats=1 $(BUILD)-fuzz/corpus/$$fuzzer tests/fuzz/seeds/$${fuzzer#fuzz_}; \
 	done
 
+# Start-up times are fair only if every library has its bytecode. Some ship files for other versions of Python.
 bench: python
 	@tools/setup bench
+	@$(PYTHON) -m compileall -qq -j $(JOBS) "$(TINSMITH_ENV)/lib" python || true
 	$(PYTHON) bench/run.py $(BENCH_ARGS)
 
 install: all
