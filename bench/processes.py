@@ -37,6 +37,9 @@ def environment(library: str, device: str, cache: Path) -> dict[str, str]:
     variables.setdefault("HF_HOME", os.path.join(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"))
     for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TMPDIR"):
         variables[name] = str(cache)
+    variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # other workers may share the GPU
+    if library == "generated":
+        variables["CUBLAS"] = "0"
     if library == "tinygrad":  # its kernels need a recent clang
         variables["CC"] = next(filter(shutil.which, (f"clang-{n}" for n in range(30, 14, -1))), "clang")
     return variables

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 OURS = "tinsmith"
+GENERATED = "generated"  # Tinsmith with no vendor library
 ROUTES = ("backend", "tiny")  # PyTorch programs on Tinsmith: by torch.compile, and on the device
+OWN = (OURS, GENERATED, *ROUTES)
 TITLES = {"tinsmith": "Tinsmith", "torch": "PyTorch", "compile": "torch.compile", "jax": "JAX", "tinygrad": "tinygrad"}
 LABEL_WIDTH, COLUMN_WIDTH = 44, 14
 
@@ -27,18 +29,18 @@ class Row:
         return {library: result[key] for library, result in self.results.items() if key in result}
 
     def best_peer(self, key: str = "seconds") -> float | None:
-        return min((value for library, value in self.values(key).items() if library != OURS), default=None)
+        return min((value for library, value in self.values(key).items() if library not in OWN), default=None)
 
-    def ratio(self, key: str = "seconds") -> float | None:
+    def ratio(self, key: str = "seconds", library: str = OURS) -> float | None:
         """The best peer's figure over ours, so more is better."""
-        best, ours = self.best_peer(key), self.values(key).get(OURS)
+        best, ours = self.best_peer(key), self.values(key).get(library)
         return best / ours if best and ours else None
 
     def faults(self) -> dict[str, str]:
         """Errors, and answers that differ from the first peer's."""
         found = {library: result["error"] for library, result in self.results.items() if "error" in result}
         answers = {library: np.array(answer) for library, answer in self.values("answer").items()}
-        reference = next((library for library in answers if library not in (OURS, *ROUTES)), None)
+        reference = next((library for library in answers if library not in OWN), None)
         for library, answer in answers.items() if reference else ():
             expected = answers[reference]
             gap = np.abs(answer - expected).max() / np.abs(expected).max() if answer.shape == expected.shape else np.inf
@@ -83,11 +85,13 @@ def print_faults(row: Row) -> None:
 
 def print_mean(rows: list[Row], least_seconds: float) -> None:
     """Cases that the best peer does in under `least_seconds` time the dispatch, not the kernels, and stay out."""
-    ratios = {row.label: ratio for row in rows if (ratio := row.ratio()) and (row.best_peer() or 0) >= least_seconds}
-    if len(ratios) > 1:
-        worst = min(ratios, key=ratios.__getitem__)
-        mean = statistics.geometric_mean(ratios.values())
-        print(f"geometric mean of {len(ratios)} cases: {mean:.2f}x; lowest: {ratios[worst]:.2f}x, {worst}")
+    counted = [row for row in rows if (row.best_peer() or 0) >= least_seconds]
+    for library, title in (OURS, "geometric mean"), (GENERATED, "with generated kernels alone, geometric mean"):
+        ratios = {row.label: ratio for row in counted if (ratio := row.ratio(library=library))}
+        if len(ratios) > 1:
+            worst = min(ratios, key=ratios.__getitem__)
+            mean = statistics.geometric_mean(ratios.values())
+            print(f"{title} of {len(ratios)} cases: {mean:.2f}x; lowest: {ratios[worst]:.2f}x, {worst}")
 
 
 def draw_chart(rows: list[Row], path: str) -> None:

@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
@@ -18,10 +19,10 @@ from typing import Any
 import processes
 import report
 from libraries import LIBRARIES
-from report import OURS, ROUTES, Row, Table
+from report import GENERATED, OURS, OWN, ROUTES, Row, Table
 from workloads import SIZES, WORKLOADS
 
-PEERS = [name for name in LIBRARIES if name not in (OURS, *ROUTES)]
+PEERS = [name for name in LIBRARIES if name not in OWN]
 H100_LIMITS = {"bfloat16": (800e12, 3.0e12), "float32": (400e12, 3.0e12)}  # float32 products use TF32
 MEMORY_STEPS = 1000
 
@@ -30,7 +31,7 @@ class Session:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
         self.device: str = options.device
-        self.libraries = [OURS, *options.peers]
+        self.libraries = [OURS, *([GENERATED] if self.device == "CUDA" else []), *options.peers]
         self.cpu_limits = processes.measure_cpu_limits(scratch) if options.limits and self.device == "CPU" else None
         if self.cpu_limits:
             print(f"limits: {self.cpu_limits[0] / 1e9:.0f} GFLOP/s, {self.cpu_limits[1] / 1e9:.1f} GB/s")
@@ -61,7 +62,7 @@ class Session:
         for _ in range(self.options.rounds - 1):
             bar = 2 * (row.best_peer() or math.inf)
             for library, earlier in row.values("seconds").items():
-                if library in (OURS, *ROUTES) or earlier <= bar:
+                if library in OWN or earlier <= bar:
                     again = run(library, caches[library]).get("seconds", math.inf)
                     row.results[library]["seconds"] = min(earlier, again)
 
@@ -71,18 +72,37 @@ class Session:
 
         self.measure(row, libraries, run)
 
-    def steps(self, names: list[str]) -> Iterator[Row]:
-        table = Table("milliseconds per step", self.libraries, "seconds")
-        for name in names:
-            for arguments in self.options.shape or [
-                WORKLOADS[name].arguments(s, self.device) for s in self.options.sizes
-            ]:
-                if not arguments:
-                    continue
-                row = self.new_row(name, arguments)
-                self.time_steps(row, self.libraries, name, arguments)
-                table.add(row)
+    def time_in_turn(self, cases: list[tuple[str, Any]]) -> Iterator[Row]:
+        for name, arguments in cases:
+            row = self.new_row(name, arguments)
+            self.time_steps(row, self.libraries, name, arguments)
+            yield row
+
+    def time_together(self, cases: list[tuple[str, Any]]) -> Iterator[Row]:
+        """The workers of several cases warm up side by side. A lock then lets one run at a time."""
+        more = {"seconds": self.options.seconds, "lock": str(self.scratch / "lock")}
+
+        def start(library: str, name: str, arguments: Any) -> Any:
+            return pool.submit(processes.run_worker, self.request(library, name, arguments, **more), self.empty_cache())
+
+        for first in range(0, len(cases), self.options.together):
+            group = cases[first : first + self.options.together]
+            with ThreadPoolExecutor(len(group) * len(self.libraries)) as pool:
+                started = [{library: start(library, *case) for library in self.libraries} for case in group]
+            for case, workers in zip(group, started):
+                row = self.new_row(*case)
+                row.results = {library: worker.result() for library, worker in workers.items()}
                 yield row
+
+    def steps(self, names: list[str]) -> Iterator[Row]:
+        def shapes(name: str) -> list[Any]:
+            return self.options.shape or [WORKLOADS[name].arguments(size, self.device) for size in self.options.sizes]
+
+        cases = [(name, arguments) for name in names for arguments in shapes(name) if arguments]
+        table = Table("milliseconds per step", self.libraries, "seconds")
+        for row in self.time_together(cases) if self.options.together else self.time_in_turn(cases):
+            table.add(row)
+            yield row
 
     def first_result(self) -> Iterator[Row]:
         table = Table("milliseconds, from an empty cache", self.libraries, "seconds")
@@ -248,7 +268,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--avx2", action="store_true", help="hold Tinsmith, PyTorch and JAX to AVX2")
     parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each case on each library")
-    parser.add_argument("--rounds", type=int, default=1, help="keep the quickest of so many runs, on a noisy machine")
+    pace = parser.add_mutually_exclusive_group()
+    pace.add_argument("--rounds", type=int, default=1, help="keep the quickest of so many runs, on a noisy machine")
+    pace.add_argument("--together", type=int, default=0, help="warm up so many cases at once, given many cores")
     parser.add_argument("--no-limits", dest="limits", action="store_false", help="skip measuring the CPU's limits")
     parser.add_argument("--json", metavar="FILE", help="write the measurements there")
     parser.add_argument("--chart", metavar="FILE", help="draw the speeds there, as SVG or PNG")
@@ -280,7 +302,9 @@ def main() -> int:
         report.print_mean(timed, 50e-6 if session.device == "CUDA" else 1e-3)
         others = [row for name in options.names if name in SUITES for row in gather(SUITES[name](session))]
 
-    tables = [("milliseconds for three steps, empty cache", "first_steps", report.milliseconds)]
+    tables = []
+    if not options.together:
+        tables.append(("milliseconds for three steps, empty cache", "first_steps", report.milliseconds))
     if session.device == "CPU":
         tables.append(("peak MB, over the imported library's", "peak", report.megabytes))
     for title, key, show in tables if timed else ():
@@ -288,7 +312,7 @@ def main() -> int:
         for row in timed:
             table.add(row)
 
-    failed = any(row.faults().keys() & {OURS, *ROUTES} for row in timed + others)
+    failed = any(row.faults().keys() & set(OWN) for row in timed + others)
     if options.json:
         for row in timed + others:
             for result in row.results.values():

@@ -3,7 +3,9 @@
 Usage: worker.py REQUEST RESULT_FILE, where both are JSON.
 """
 
+import fcntl
 import json
+import os
 import re
 import statistics
 import sys
@@ -51,6 +53,10 @@ def sample(values: np.ndarray) -> list[float]:
 
 
 def measure(request: dict[str, Any]) -> dict[str, Any]:
+    # Workers that run together share this lock to warm up. Each then holds it alone, until its process ends.
+    lock = os.open(request.get("lock", "lock"), os.O_CREAT | os.O_RDWR)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+
     case = WORKLOADS[request["workload"]].make(*request["arguments"])
     library = open_library(request["library"], request["device"])
     generator = np.random.default_rng(0)
@@ -68,6 +74,7 @@ def measure(request: dict[str, Any]) -> dict[str, Any]:
             library.wait(step())
     result: dict[str, Any] = {"first_steps": perf_counter() - start}
 
+    fcntl.flock(lock, fcntl.LOCK_EX)
     if request["seconds"]:
         result["seconds"] = median_seconds(step, library.wait, request["seconds"])
     if steps := request.get("steps"):

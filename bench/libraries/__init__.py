@@ -14,6 +14,7 @@ LEARNING_RATE = 1e-3
 # For each name: the package that it needs, and its adapter.
 LIBRARIES = {
     "tinsmith": ("tinsmith", "lazy"),
+    "generated": ("tinsmith", "lazy"),
     "torch": ("torch", "pytorch"),
     "compile": ("torch", "pytorch"),
     "backend": ("torch", "pytorch"),

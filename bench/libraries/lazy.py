@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
-from libraries import LEARNING_RATE, Array, Step
+from libraries import LEARNING_RATE, LIBRARIES, Array, Step
 
 
 class Adapter:
     def __init__(self, name: str, device: str) -> None:
-        self.package = import_module(name)
-        self.nn = import_module(f"{name}.nn")
+        self.package = import_module(LIBRARIES[name][0])
+        self.nn = import_module(f"{self.package.__name__}.nn")
         self.device = self.package.Device[device]
 
     def array(self, values: Any, dtype: str) -> Array:
