@@ -18,7 +18,7 @@ static void *handles;
 ACCEPT(cuInit) ACCEPT(cuGetErrorString) ACCEPT(cuDeviceGet) ACCEPT(cuDevicePrimaryCtxRelease_v2)
 ACCEPT(cuCtxPushCurrent_v2) ACCEPT(cuCtxPopCurrent_v2) ACCEPT(cuStreamDestroy_v2) ACCEPT(cuStreamSynchronize)
 ACCEPT(cuStreamWaitEvent) ACCEPT(cuEventDestroy_v2) ACCEPT(cuEventRecord) ACCEPT(cuEventElapsedTime)
-ACCEPT(cuMemFree_v2) ACCEPT(cuMemGetInfo_v2) ACCEPT(cuPointerGetAttribute) ACCEPT(cuMemcpyHtoDAsync_v2)
+ACCEPT(cuMemFree_v2) ACCEPT(cuMemGetInfo_v2) ACCEPT(cuPointerGetAttributes) ACCEPT(cuMemcpyHtoDAsync_v2)
 ACCEPT(cuMemcpyPeerAsync) ACCEPT(cuModuleUnload) ACCEPT(cuLaunchKernel) ACCEPT(cuStreamBeginCapture_v2)
 ACCEPT(cuStreamEndCapture) ACCEPT(cuGraphExecKernelNodeSetParams_v2) ACCEPT(cuGraphLaunch) ACCEPT(cuGraphExecDestroy)
 ACCEPT(cuGraphDestroy) ACCEPT(cuStreamUpdateCaptureDependencies)

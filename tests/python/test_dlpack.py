@@ -17,7 +17,7 @@ VIEWS = [lambda x: x, lambda x: x.T, lambda x: x[1:, ::2], lambda x: x[::-1], la
 def test_views_cross_both_ways(view):
     array = np.arange(12, dtype=np.float32).reshape(3, 4)
     np.testing.assert_array_equal(Tensor.from_dlpack(np.asarray(view(array))).numpy(), view(array))
-    np.testing.assert_array_equal(torch.from_dlpack(view(Tensor(array))).numpy(), view(array))
+    np.testing.assert_array_equal(torch.from_dlpack(view(Tensor(array))).cpu().numpy(), view(array))
 
 
 @pytest.mark.parametrize("dtype", dtypes.all)

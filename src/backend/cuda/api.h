@@ -84,7 +84,7 @@ typedef struct tn_cublas_choice {
   X(int, cuMemAlloc_v2, tn_cuda_address *, size_t)                                                                     \
   X(int, cuMemFree_v2, tn_cuda_address)                                                                                \
   X(int, cuMemGetInfo_v2, size_t *, size_t *)                                                                          \
-  X(int, cuPointerGetAttribute, void *, int, tn_cuda_address)                                                          \
+  X(int, cuPointerGetAttributes, unsigned, int *, void **, tn_cuda_address)                                            \
   X(int, cuMemcpyHtoDAsync_v2, tn_cuda_address, const void *, size_t, void *)                                          \
   X(int, cuMemcpyDtoHAsync_v2, void *, tn_cuda_address, size_t, void *)                                                \
   X(int, cuMemcpyPeerAsync, tn_cuda_address, void *, tn_cuda_address, void *, size_t, void *)                          \

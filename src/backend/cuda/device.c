@@ -173,8 +173,9 @@ static tin_status upload(void *handle, tin_memory to, const void *from, size_t b
   tin_status status =
       tn_cuda_check(tn_cuda.cuMemcpyHtoDAsync_v2(tn_cuda_address_of(to), from, bytes, device->stream), "upload");
   /* The driver has taken its own copy of ordinary memory by now, but reads pinned memory later. */
-  unsigned type;
-  bool is_pinned = tn_cuda.cuPointerGetAttribute(&type, TN_CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (uintptr_t)from) == 0;
+  unsigned type = 0;
+  int attribute = TN_CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+  bool is_pinned = tn_cuda.cuPointerGetAttributes(1, &attribute, (void *[]){&type}, (uintptr_t)from) != 0 || type != 0;
   return pop_context(status == TIN_OK && is_pinned ? wait_for(device) : status);
 }
 
