@@ -1,4 +1,4 @@
-/* Allocation, errors, counted objects, the library lock and options. */
+/* Allocation, errors, counted objects, the library lock, threads and options. */
 #ifndef TN_BASE_H
 #define TN_BASE_H
 
@@ -76,6 +76,10 @@ void tn_leave(tn_entry entry);
 /* Brackets a wait inside tn_enter: a compile, a launch or a callback. Lets go of the lock at any depth. */
 int tn_unlock(void);
 void tn_relock(int depth);
+
+/* Runs `serve` on a detached thread, which blocks every signal, so that the program's handlers run on its own threads.
+ * Gives false, with no failure recorded, if the system has no thread to give. */
+bool tn_start_thread(void *(*serve)(void *), void *context);
 
 /* Name and default of each option. */
 #define TN_OPTIONS(X)                                                                                                  \

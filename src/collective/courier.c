@@ -5,7 +5,6 @@
 #include "base/base.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
@@ -53,17 +52,6 @@ static void *serve(void *unused) {
   return unused;
 }
 
-/* Without the thread, an errand runs when it is waited for. */
-static void start_thread(void) {
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  pthread_t thread;
-  line.has_thread = pthread_create(&thread, NULL, serve, NULL) == 0;
-  if (line.has_thread) pthread_detach(thread);
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
-}
-
 static errand **link_to(const errand *wanted) {
   errand **link = &line.first;
   while (*link != wanted) link = &(*link)->next;
@@ -98,7 +86,8 @@ tin_status tn_exchange_start(const tn_exchange *exchange) {
   added->exchange.outputs = memcpy(added->arrays + exchange->count, exchange->outputs, bytes);
   pthread_mutex_lock(&line.lock);
   *link_to(NULL) = added;
-  if (!line.has_thread && tn_mpi_allows_threads()) start_thread();
+  /* Without the thread, an errand runs when it is waited for. */
+  if (!line.has_thread && tn_mpi_allows_threads()) line.has_thread = tn_start_thread(serve, NULL);
   pthread_cond_broadcast(&line.changed);
   pthread_mutex_unlock(&line.lock);
   return TIN_OK;

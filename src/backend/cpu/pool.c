@@ -8,7 +8,6 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -142,7 +141,6 @@ static void forget_threads(void) {
 
 static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_threads); }
 
-/* Workers block every signal, so that the program's handlers run on its own threads. */
 static void start_threads(int wanted) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, watch_forks);
@@ -150,16 +148,10 @@ static void start_threads(int wanted) {
     start_beacon(&pool.unfinished);
     pool.n_started = 1;
   }
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  for (pthread_t thread; pool.n_started < wanted; pool.n_started++) {
+  for (; pool.n_started < wanted; pool.n_started++) {
     start_beacon(&pool.workers[pool.n_started].jobs);
-    if (pthread_create(&thread, NULL, serve, &pool.workers[pool.n_started]) != 0) break;
-    pthread_setname_np(thread, "tinsmith");
-    pthread_detach(thread);
+    if (!tn_start_thread(serve, &pool.workers[pool.n_started])) break;
   }
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 void tn_pool_run(tn_pool_function *function, void *context, int64_t n_tasks, int threads) {
