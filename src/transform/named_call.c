@@ -69,22 +69,18 @@ static tn_node *find_template(const tn_named_op *op, const tn_named_operands *ca
   return template;
 }
 
-static bool has_symbolic_shape(const tn_named_operands *call) {
-  for (int i = 0; i < call->n_inputs; i++)
-    for (int axis = 0; axis < call->inputs[i]->rank; axis++)
-      if (tn_dim_is_symbolic(call->inputs[i]->shape[axis])) return true;
-  return false;
-}
-
 static bool make_outputs(const tn_named_op *op, tn_named_operands *call) {
+  tn_node *arguments[TN_MAX_NAMED_OPERANDS];
+  bool is_symbolic = false;
+  for (int i = 0; i < call->n_inputs; i++) {
+    if (!(arguments[i] = tn_cast(tn_node_of(call->inputs[i]), tn_strong_dtype(call->inputs[i]->dtype)))) return false;
+    is_symbolic |= tn_has_symbolic_size(arguments[i]);
+  }
   /* No back end takes a symbolic shape, so there is nothing to name. */
-  if (has_symbolic_shape(call)) {
+  if (is_symbolic) {
     op->body(call);
     return tn_check_tensors(op->name, call->outputs, call->n_outputs);
   }
-  tn_node *arguments[TN_MAX_NAMED_OPERANDS];
-  for (int i = 0; i < call->n_inputs; i++)
-    if (!(arguments[i] = tn_cast(tn_node_of(call->inputs[i]), tn_strong_dtype(call->inputs[i]->dtype)))) return false;
   tn_node *template = find_template(op, call, arguments);
   if (!template) return false;
 
