@@ -26,10 +26,12 @@ def diskcache_get(table: str, key: Any) -> Any:
     """What was put under `key`, which is text, a number or a dict of those; or None."""
     import pickle
 
+    if not setting("CACHELEVEL"):
+        return None
     try:
         with place_of(table, key).open("rb") as file:
             is_ours = os.fstat(file.fileno()).st_uid == os.geteuid()  # loading a pickle runs code
-            return pickle.load(file) if is_ours and setting("CACHELEVEL") else None
+            return pickle.load(file) if is_ours else None
     except FileNotFoundError:
         return None
 

@@ -95,6 +95,13 @@ def test_values_are_cached_on_disk(monkeypatch, tmp_path):
     assert helpers.diskcache_get("table", {"a": 1, "b": 2}) is None
 
 
+def test_a_cache_that_is_turned_off_is_not_opened(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))  # no path below it can be opened
+    with Context(CACHELEVEL=0):
+        assert helpers.diskcache(abs)(-3) == 3
+
+
 def test_the_bytecode_of_another_python_is_refused():
     stored = pickle.dumps(TinyJit(lambda x: x + 1)).replace(importlib.util.MAGIC_NUMBER, b"old!")
     with pytest.raises(ValueError, match="Python version"):
