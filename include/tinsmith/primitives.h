@@ -15,7 +15,8 @@
  *  `x` has that dtype already, or for TIN_AUTO.
  *  @python cast(self, dtype) */
 TIN_API tin_tensor *tin_cast(tin_tensor *x, tin_dtype dtype);
-/** Reads the bytes of `x` as `dtype`. If the sizes differ, the last axis grows or shrinks to hold the same bytes.
+/** Reads the bytes of `x` as `dtype`, as a view. If the sizes differ, the last axis grows or shrinks to hold the same
+ *  bytes, and the result is a copy, as it is to or from bool.
  *  @python bitcast(self, dtype) */
 TIN_API tin_tensor *tin_bitcast(tin_tensor *x, tin_dtype dtype);
 /** -x; for bool, not x.

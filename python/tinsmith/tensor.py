@@ -271,13 +271,12 @@ class Tensor(_core.Handle, metaclass=TensorType):
             self._bits_of[0].assign(self.bitcast(self._bits_of[0].dtype))
         return self
 
-    _bits_of: tuple[Tensor, Tensor] | None = None  # what `bitcast` read, and a view of what it gave
+    _bits_of: tuple[Tensor, Tensor] | None = None  # what a `bitcast` copied, and a view of the copy
 
     def bitcast(self, dtype: DTypeLike | None) -> Tensor:
-        """The same bytes as `dtype`, which may resize the last axis. `assign` on the result writes this tensor too."""
+        """A view of these bytes as `dtype`. For another size it is a copy, whose `assign` writes this tensor too."""
         result = super().bitcast(dtype)
-        if result is not self:
-            result._bits_of = (self, result.detach())
+        result._bits_of = self._bits_of if _core.same_storage(result, self) else (self, result.detach())
         return result
 
     def clone(self, device: DeviceLike = None) -> Tensor:

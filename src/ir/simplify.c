@@ -13,8 +13,10 @@ static tn_node *fold_constants(const tn_match *m) {
     if (node->src[i]->op != TIN_OP_CONST) return TN_NO_MATCH;
     values[i] = tn_const_value(node->src[i]);
   }
-  return tn_const(node->dtype,
-                  tn_evaluate(node->op, node->dtype, node->src[0]->dtype, values[0], values[1], values[2]));
+  tin_scalar value = tn_evaluate(node->op, node->dtype, node->src[0]->dtype, values[0], values[1], values[2]);
+  /* A kernel has one literal for all NaNs, but an integer that is stored among floats must keep its bits. */
+  if (node->op == TIN_OP_BITCAST && tn_is_float(node->dtype) && isnan(value.f)) return TN_NO_MATCH;
+  return tn_const(node->dtype, value);
 }
 
 static tn_node *zero(const tn_match *m) { return tn_const_int(tn_matched(m)->dtype, 0); }

@@ -43,12 +43,12 @@ static tn_node *readable_view(const char *op, tin_tensor *x) {
 }
 
 /* A computed version in which the elements of `view` lie row-major from `*offset`. */
-static const tn_version *compute_dense(const char *op, tn_node *view, tin_dtype dtype, int64_t *offset) {
+static const tn_version *compute_dense(const char *op, tn_node *view, int64_t *offset) {
   tn_node *base = tn_view_base(view);
   const tn_version *version = tn_version_of(base);
   bool computed = tn_is_computed(version), stores_base = computed || worth_storing(base, view);
   int64_t strides[TIN_MAX_RANK];
-  if (stores_base && !is_split(base) && (!computed || version->stored == dtype) &&
+  if (stores_base && !is_split(base) && (!computed || version->stored == tn_strong_dtype(base->dtype)) &&
       tn_view_strides(view, strides, offset) && is_row_major(view, strides))
     return tn_materialize_for_read(op, &base, 1) == TIN_OK ? version : NULL;
 
@@ -75,7 +75,7 @@ static tin_status read_values(const char *op, tin_tensor *x, void *data, size_t 
     for (int64_t i = 0; i < elements; i++) tn_scalar_store(dtype, data, i, value);
     return TIN_OK;
   }
-  version = compute_dense(op, view, dtype, &offset);
+  version = compute_dense(op, view, &offset);
   tn_buffer *buffer = version ? tn_to_pool(tn_ref(version->buffers[0])) : NULL;
   return buffer ? tn_buffer_download(buffer, (size_t)offset * size, data, bytes) : tn_failure(op);
 }

@@ -43,14 +43,17 @@ tn_node *tn_sink(tn_node *const *nodes, int n_nodes);
 const tn_placement *tn_placement_named(const char *name);
 const char *tn_placement_name(const tn_placement *placement);
 
-/* Views: chains of movement ops, DETACH and CONTIGUOUS_BACKWARD. */
+/* Views: chains of movement ops, BITCAST, DETACH and CONTIGUOUS_BACKWARD. */
 
 static inline bool tn_is_view_op(tin_op op) {
-  return tn_is_movement(op) || op == TIN_OP_DETACH || op == TIN_OP_CONTIGUOUS_BACKWARD;
+  return tn_is_movement(op) || op == TIN_OP_BITCAST || op == TIN_OP_DETACH || op == TIN_OP_CONTIGUOUS_BACKWARD;
 }
 tn_node *tn_view_base(tn_node *view);
-/* The chain of `view` over another base of the same shape. With `movement_only`, less the ops that move nothing. */
+/* The chain of `view` over another base of the same shape. With `movement_only`, less the ops that move nothing,
+ * so that it has the dtype of `base`. */
 tn_node *tn_view_over(tn_node *view, tn_node *base, bool movement_only);
+/* What the base of `view` must hold for `view` to show `value`. */
+tn_node *tn_view_as_stored(tn_node *view, tn_node *value);
 /* Whether `view` is all of its base, in order. */
 bool tn_view_is_whole(const tn_node *view);
 /* Whether `view` may show one element of its base at several places. */

@@ -89,6 +89,12 @@ static tn_node *resized_bitcast(tn_node *x, tin_dtype dtype) {
   return same_size_bitcast(tn_reshaped(joined, shape, rank), dtype);
 }
 
+/* A view shows each element of its storage unchanged, and a lone number is nobody's memory. */
+static bool can_view_as(const tin_tensor *x, tin_dtype dtype) {
+  bool is_number = !x->placement && x->storage->node->rank == 0;
+  return tn_size_of(x->dtype) == tn_size_of(dtype) && x->dtype != TIN_BOOL && dtype != TIN_BOOL && !is_number;
+}
+
 tin_tensor *tin_bitcast(tin_tensor *x, tin_dtype dtype) {
   if (!tn_check_tensor("bitcast", x) || !tn_check_dtype("bitcast", dtype)) return NULL;
   if (tn_is_weak(x->dtype) || tn_is_weak(dtype))
@@ -104,7 +110,7 @@ tin_tensor *tin_bitcast(tin_tensor *x, tin_dtype dtype) {
   tn_entry entry = tn_enter();
   tn_node *node = tn_node_of(x);
   if (node) node = old_size == new_size ? same_size_bitcast(node, dtype) : resized_bitcast(node, dtype);
-  return tn_leave_with(entry, tn_tensor_new(node));
+  return tn_leave_with(entry, can_view_as(x, dtype) ? tn_tensor_view(x, node) : tn_tensor_new(node));
 }
 
 static tin_tensor *unary(const char *name, tin_op op, tin_tensor *x) { return apply(name, op, tin_dtype_of(x), &x, 1); }

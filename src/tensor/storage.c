@@ -148,7 +148,7 @@ void tn_storage_advance(tn_storage *storage, tn_node *node) {
   version->kept = tn_version_of(old)->kept;
   if (node->dtype != old->dtype || node->placement != old->placement) {
     for (tin_tensor *x = storage->handles; x; x = x->next) {
-      x->dtype = node->dtype;
+      if (tn_is_weak(x->dtype)) x->dtype = node->dtype;
       x->placement = node->placement;
     }
   }
@@ -183,7 +183,7 @@ void tn_tensor_rebind(tin_tensor *x, tn_storage *storage, tn_node *view) {
   x->storage = storage;
   x->view = view;
   x->base = storage->node;
-  x->dtype = storage->node->dtype;
+  x->dtype = (view ? view : storage->node)->dtype;
   x->placement = storage->node->placement;
   x->before = NULL;
   x->next = storage->handles;

@@ -20,10 +20,16 @@ tn_node *tn_view_over(tn_node *view, tn_node *base, bool movement_only) {
   if (!view || !list_ops(view, &ops)) base = NULL;
   for (int i = ops.count - 1; i >= 0 && base; i--) {
     const tn_node *op = ops.at[i];
-    if (tn_is_movement(op->op) || !movement_only) base = tn_apply(op->op, base, op->args, op->n_args);
+    if (movement_only && !tn_is_movement(op->op)) continue;
+    base = op->op == TIN_OP_BITCAST ? tn_bitcast(base, op->dtype) : tn_apply(op->op, base, op->args, op->n_args);
   }
   tn_free(ops.at);
   return base;
+}
+
+tn_node *tn_view_as_stored(tn_node *view, tn_node *value) {
+  tin_dtype stored = tn_view_base(view)->dtype;
+  return view->dtype == stored ? value : tn_bitcast(tn_cast(value, view->dtype), stored);
 }
 
 /* A permutation that only moves axes of size 1 is a reshape. */

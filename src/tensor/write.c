@@ -33,7 +33,7 @@ bool tn_write(tn_storage *storage, tn_node *view, tn_node *value) {
   if (!view || !value || !tn_make_writable(storage, value->placement)) return false;
   tn_node *old = storage->node, *node;
   const tn_version *previous = tn_version_of(old);
-  value = tn_cast(value, old->dtype);
+  value = tn_cast(tn_view_as_stored(view, value), old->dtype);
   if (!tn_view_is_whole(view)) {
     node = tn_version_written(old, tn_stored(old, tn_view_over(view, old, true), value));
   } else {
@@ -67,7 +67,7 @@ static bool write_by_places(tn_storage *storage, tn_node *view, tn_node *value) 
   tin_tensor *old = tn_tensor_new(storage->node), *flat = tin_reshape(old, TIN_DIMS(-1));
   tin_tensor *numbers = flat ? tin_reshape(tin_iota(flat->shape[0], TIN_INT64), old->shape, old->rank) : NULL;
   tin_tensor *places = tin_reshape(tn_tensor_new(tn_view_over(view, tn_node_of(numbers), true)), TIN_DIMS(-1));
-  tin_tensor *values = tin_reshape(tn_tensor_new(tn_cast(value, view->dtype)), TIN_DIMS(-1));
+  tin_tensor *values = tin_reshape(tn_tensor_new(tn_view_as_stored(view, tn_cast(value, view->dtype))), TIN_DIMS(-1));
   bool written = tn_write(storage, storage->node, tn_node_of(tin_scatter_with(flat, 0, places, values, TIN_OP_NONE)));
   tin_scope_end(scope);
   return written;

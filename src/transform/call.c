@@ -331,7 +331,8 @@ static tn_node *kernel_target(const char *name, tin_tensor *x, const tn_placemen
   tn_node *view = tn_peek(x);
   if (view && tn_view_repeats(view))
     return tn_fail(TIN_ERR_VALUE, "%s: writes to a view of shape %s that repeats elements", name, tn_shape_of(x).text);
-  tn_node *target = view && tn_view_is_whole(view) ? x->storage->node : tn_version_pending(view);
+  bool is_storage = view && tn_view_is_whole(view) && view->dtype == x->storage->node->dtype;
+  tn_node *target = is_storage ? x->storage->node : tn_version_pending(view);
   return tn_to_pool(tn_ref(target));
 }
 

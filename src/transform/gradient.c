@@ -280,9 +280,9 @@ static bool wants_gradient(const tin_tensor *x) {
 static bool find_recipients(tape *t, recipients *found) {
   for (int i = 0; i < t->order.nodes.count; i++) {
     const tn_version *version = tn_version_of(t->order.nodes.at[i]);
-    if (!version || !version->storage || !tn_is_float(version->node->dtype)) continue;
+    if (!version || !version->storage) continue;
     for (tin_tensor *x = version->storage->handles; x; x = x->next) {
-      if (!wants_gradient(x)) continue;
+      if (!tn_is_float(x->dtype) || !wants_gradient(x)) continue;
       tn_node *node = tn_peek(x);
       if (!node) return false;
       if (tn_order_find(&t->order, node) < 0) continue;

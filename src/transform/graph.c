@@ -213,7 +213,7 @@ static tn_node *store_node(tin_tensor *target, tin_tensor *value) {
   if (!tn_version_of(base) || !base->placement || tn_is_weak(base->dtype) || tn_view_repeats(view))
     return tn_fail(TIN_ERR_VALUE, "store: the target of shape %s is not distinct elements of a storage; clone it first",
                    tn_shape_of(target).text);
-  tn_node *src[] = {tn_view_over(view, base, true), source};
+  tn_node *src[] = {tn_view_over(view, base, true), tn_view_as_stored(view, source)};
   return tn_node_make(&(tn_node_spec){.op = TIN_OP_STORE, .n_src = 2, .src = src});
 }
 

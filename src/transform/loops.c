@@ -18,8 +18,8 @@ struct tin_statement {
 
 static tn_node *parameter_under(tn_node *view) {
   tn_node *parameter = tn_version_of(tn_view_base(view))->expression;
-  if (parameter && parameter->op == TIN_OP_PARAM) return parameter;
-  return tn_fail(TIN_ERR_VALUE, "element: this tensor is not a placeholder or a view of one");
+  if (parameter && parameter->op == TIN_OP_PARAM && parameter->dtype == view->dtype) return parameter;
+  return tn_fail(TIN_ERR_VALUE, "element: this tensor is not a placeholder or a view of one in its dtype");
 }
 
 static bool find_strides(tn_node *view, int n_indices, int64_t *strides, int64_t *offset) {

@@ -122,7 +122,7 @@ static tn_node *fetch(const sharder *s, tn_node *node, request wanted) {
 
   /* Data must move. A broadcast is applied where it arrives, and is never stored. */
   if (tn_max_elements(base) * wanted.count < tn_max_elements(node))
-    return cut(tn_view_over(node, fetch(s, base, whole_on(wanted.device)), true), wanted);
+    return cut(tn_bitcast(tn_view_over(node, fetch(s, base, whole_on(wanted.device)), true), node->dtype), wanted);
   if (axis == WHOLE) return moved(cut(parts[wanted.index % count_of(node)], wanted), wanted.device);
   if (is_on_ranks(node)) return moved(cut(gathered_from_ranks(s, node), wanted), wanted.device);
   return collected(parts, count_of(node), axis, wanted);

@@ -122,6 +122,16 @@ def test_a_written_view_changes_its_base(device):
     assert before.tolist() == [[1, 2], [3, 4]]
 
 
+def test_a_written_bitcast_changes_its_source(device):
+    def ones(out):
+        i = UOp.range(2, 0)
+        return out[i].store(0x3F800000).end(i).sink()
+
+    x = Tensor.zeros(2, device=device)
+    x.bitcast("int32").custom_kernel(fxn=ones)
+    assert x.tolist() == [1, 1]
+
+
 def test_loops_in_tinygrads_other_spellings():
     def product(c, a, b):
         i, j, k = UOp.range(2, 0), UOp.range(2, 1), UOp.range(3, 2, AxisType.REDUCE)

@@ -160,6 +160,20 @@ def test_results_that_are_constant_empty_or_arguments(tmp_path):
         np.testing.assert_allclose(output, result, rtol=1e-3)
 
 
+def test_state_is_written_through_a_bitcast(tmp_path):
+    state = Tensor([1.0, 3.0]).realize()
+
+    def function(exponents):
+        state.bitcast("int32").assign(state.bitcast("int32") + (exponents << 23))
+        return state.bitcast("uint32")
+
+    export(function, Tensor.zeros(2).bitcast("int32"), folder=tmp_path)
+    built, bits = Built(tmp_path), np.zeros(2, np.uint32)
+    for expected in [2, 12], [4, 48]:
+        assert built(np.int32([1, 2]), bits) == OK
+        assert bits.view(np.float32).tolist() == expected
+
+
 def test_a_cache_is_written_at_a_symbolic_position(tmp_path):
     cache = Tensor.zeros(8, 4).contiguous()
 

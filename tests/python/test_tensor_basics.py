@@ -8,7 +8,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tinsmith import Context, GlobalCounters, Tensor, Variable, dtypes
+from tinsmith import Context, GlobalCounters, Tensor, TinyJit, Variable, dtypes
 from tinsmith.dtype import _from_np_dtype, _to_np_dtype, can_lossless_cast, least_upper_dtype, truncate
 from tinsmith.uop.ops import smax, smin
 
@@ -239,10 +239,90 @@ def test_a_tensor_without_a_buffer_is_a_constant_for_any_device():
     assert ones.tolist() == [[5, 1], [1, 1]]
 
 
-def test_an_assignment_to_a_bitcast_reaches_its_source():
+@pytest.mark.parametrize("interpret", [0, 1])
+@pytest.mark.parametrize("realized", [False, True])
+def test_a_bitcast_of_the_same_size_is_a_view(interpret, realized):
+    expected = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
+    with Context(INTERPRET=interpret):
+        x = Tensor(expected).realize() if realized else Tensor(expected / 2) * 2
+        bits = x.bitcast("int32")
+        before = bits + 0
+        for values, words in ((x, bits), (expected, expected.view(np.int32))):
+            words += 1 << 23
+            words.T[1:, 0] = 0x40400000
+            values[1] *= -1
+        assert before.tolist() == np.arange(1, 7, dtype=np.float32).view(np.int32).reshape(2, 3).tolist()
+        assert x.tolist() == expected.tolist() == [[2, 3, 3], [-8, -10, -12]]
+        assert bits.tolist() == np.from_dlpack(bits.to("CPU")).tolist() == expected.view(np.int32).tolist()
+
+
+@pytest.mark.parametrize("interpret", [0, 1])
+@pytest.mark.parametrize(("real", "word", "nan"), [("float16", "uint16", 0x7C01), ("float32", "uint32", 0x7F800001)])
+def test_bits_written_into_floats_stay_as_they_are(interpret, real, word, nan):
+    with Context(INTERPRET=interpret):
+        bits = Tensor.zeros(3, dtype=real).realize().bitcast(word)
+        bits[0] = nan
+        bits[2] = 1
+        assert bits.realize().tolist() == [nan, 0, 1]
+
+
+def test_a_bitcast_keeps_its_dtype_when_its_source_gets_a_device():
+    counted = Tensor.arange(-1, 2)
+    unsigned = counted.bitcast("uint32")
+    counted -= 1
+    assert (unsigned.dtype, unsigned.tolist()) == (dtypes.uint32, [2**32 - 2, 2**32 - 1, 0])
+    assert Tensor(1.0, dtype="float32").expand(2).bitcast("int32").tolist() == [0x3F800000] * 2
+
+
+def test_floats_in_a_storage_of_integers_are_trained_under_the_jit():
+    raw = Tensor(np.float32([1, 2]).view(np.int32))
+    weight = raw.bitcast("float32")
+
+    @TinyJit
+    def step():
+        weight.grad = None
+        weight.square().sum().backward()
+        weight.assign(weight - weight.grad / 4)
+        return weight.bitcast("uint32")
+
+    results = [step().numpy().view(np.float32).tolist() for _ in range(4)]
+    assert results == [[0.5**i, 2 * 0.5**i] for i in range(1, 5)]
+    assert raw.numpy().view(np.float32).tolist() == results[-1]
+
+
+def test_no_gradient_passes_through_bits():
+    x = Tensor([1.0, 2.0])
+    y = x * 3
+    y.bitcast("int32")[0] = 0
+    assert y.sum().gradient(x)[0].tolist() == [0, 3]
+    assert (y.bitcast("int32").bitcast("float32") * x).sum().gradient(x)[0].tolist() == [0, 6]
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_a_write_through_a_bitcast_reaches_every_shard(axis):
+    x = Tensor.zeros(4, 2).shard(("CPU:1", "CPU:2"), axis).realize()
+    x.bitcast("int32")[1:3] = 0x3F800000
+    assert x.tolist() == [[0, 0], [1, 1], [1, 1], [0, 0]]
+
+
+def test_a_broadcast_bitcast_moves_between_devices():
+    bits = Tensor([1.0]).expand(8, 2).bitcast("int32").shard(("CPU:1", "CPU:2"), 0)
+    assert (bits + 1).tolist() == [[0x3F800001] * 2] * 8
+
+
+def test_a_store_node_writes_through_a_bitcast():
+    x = Tensor([0.0, 2.0]).realize()
+    Tensor(x.uop.after(x.bitcast("int32")[:1].uop.store(Tensor([0x3F800000]).uop))).realize()
+    assert x.tolist() == [1, 2]
+
+
+def test_an_assignment_to_a_bitcast_of_another_size_reaches_its_source():
     raw = Tensor.zeros(6, dtype="uint8").realize()
     raw[2:].bitcast("int32").assign(Tensor([258]))
     assert raw.tolist() == [0, 0, 2, 1, 0, 0]
+    other = Tensor.zeros(4, dtype="uint8").realize()
+    other.bitcast("int32").bitcast("float32").assign(Tensor([1.0]))
+    assert other.tolist() == [0, 0, 128, 63]
     raw.bitcast("int16").replace(Tensor([1, 2, 3], dtype="int16")).assign(7)
     assert raw.tolist() == [0, 0, 2, 1, 0, 0]
 

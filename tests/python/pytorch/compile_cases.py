@@ -51,6 +51,17 @@ def test_writes_to_inputs_and_strided_views():
     torch.testing.assert_close((torch.compile(function, backend=backend)(x), x), (function(twin), twin))
 
 
+def test_a_write_through_a_view_of_another_dtype():
+    def function(x):
+        before = x.view(torch.int32).clone()
+        x.view(torch.int32)[0] += 1 << 23
+        return before, x.view(torch.int32) + 1
+
+    x = torch.randn(3, 4)
+    twin = x.clone()
+    torch.testing.assert_close((torch.compile(function, backend=backend)(x), x), (function(twin), twin))
+
+
 def test_dynamic_shapes_forward_and_backward():
     def function(x):
         return (

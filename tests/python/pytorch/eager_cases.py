@@ -72,6 +72,7 @@ def test_a_write_shows_through_every_alias(view):
         lambda x: ((x.T + 1).stride(), x.T.clone().stride(), x.T.exp().T.view(-1)),
         lambda x: (x.unfold(1, 3, 1) * 1, x[0].expand(3, 6) * 1),
         lambda x: (x.view(torch.int16)[1].bitwise_and_(255), x),
+        lambda x: (x.view(torch.int32)[1].bitwise_and_(-65536), x),
         lambda x: torch.add(x, 1, out=x.new_empty(0)),
         lambda x: x[:1].resize_(2, 3),
         lambda x: x.resize_(30)[:24],
