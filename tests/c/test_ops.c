@@ -25,6 +25,11 @@ typedef struct operands {
   X(tin_acosh(x))                                                                                                      \
   X(tin_allclose(x, m, 0, 0, true))                                                                                    \
   X(tin_gelu(x, TIN_GELU_TANH))                                                                                        \
+  X(tin_softplus(x, 2))                                                                                                \
+  X(tin_elu(x, 2))                                                                                                     \
+  X(tin_celu(x, 2))                                                                                                    \
+  X(tin_elu_with(x, m))                                                                                                \
+  X(tin_hardsigmoid_with(x, m, m))                                                                                     \
   X(tin_hardswish(x))                                                                                                  \
   X(tin_argmax(x, TIN_NONE, TIN_DROP_DIMS))                                                                            \
   X(FIRST_OF(tin_std_mean(x, TIN_INTS(1), TIN_DROP_DIMS, 1, &first, &second)))                                         \

@@ -328,3 +328,32 @@ def test_bad_arguments_are_refused(error, expressions):
         with pytest.raises(error):
             eval(expression, names)
             pytest.fail(f"{expression} was accepted")
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "formula"),
+    [
+        ("elu", 1, lambda x, a: (x > 0).where(x, a * (x.exp() - 1))),
+        ("celu", 1, lambda x, a: (x > 0).where(x, a * ((x / a).exp() - 1))),
+        ("selu", 2, lambda x, a, b: b * (x > 0).where(x, a * (x.exp() - 1))),
+        ("softplus", 1, lambda x, a: (1 + (a * x).exp()).log() / a),
+        ("hardsigmoid", 2, lambda x, a, b: (a * x + b).clip(0, 1)),
+    ],
+)
+def test_activations_take_tensors_as_parameters(engine, name, count, formula):
+    x, activation = Tensor([[-2.0], [-0.25], [0.5], [3.0]]), getattr(Tensor, name)
+    parameters = [Tensor([0.3, 1.5]), Tensor([0.4, 0.7])][:count]
+    ours, expected = activation(x, *parameters), formula(x, *parameters)
+    gradients = [y.sum().gradient(x, *parameters) for y in (ours, expected)]
+    for a, b in (ours, expected), *zip(*gradients):
+        assert_allclose(a.numpy(), b.numpy(), rtol=1e-5, atol=1e-6)
+
+    assert activation(x.half(), *parameters).dtype == dtypes.float32
+    assert (activation(x.half(), 2).dtype, activation(x.int(), 2).dtype) == (dtypes.half, dtypes.float32)
+    numbers = (3, 0.1)[:count]
+    assert_allclose(activation(x.double(), *numbers).numpy(), formula(x.double(), *numbers).numpy(), rtol=1e-12)
+
+
+def test_a_hard_sigmoid_may_be_flat(engine):
+    x = Tensor([-1.0, 2.0])
+    assert x.hardsigmoid(0, 0.25).tolist() == x.hardsigmoid(Tensor([0.0]), 0.25).tolist() == [0.25, 0.25]
