@@ -41,7 +41,8 @@ TIN_API tin_tensor *tin_avg_pool(tin_tensor *x, const int64_t *kernel, int n_ker
 TIN_API tin_tensor *tin_max_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, const int64_t *stride,
                                  int n_stride, const int64_t *dilation, int n_dilation, const int64_t *padding,
                                  int n_padding, bool ceil_mode);
-/** Where the first greatest element of each window is: its int32 position in the pooled axes, flattened.
+/** Where the first greatest element of each window is: its position in the pooled axes, flattened, in the dtype
+ *  that tin_argsort gives.
  *  @python _core.argmax_pool(x, kernel_size, stride?, dilation, padding, ceil_mode) */
 TIN_API tin_tensor *tin_argmax_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, const int64_t *stride,
                                     int n_stride, const int64_t *dilation, int n_dilation, const int64_t *padding,

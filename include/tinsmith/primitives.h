@@ -199,7 +199,8 @@ TIN_API tin_tensor *tin_gather(tin_tensor *x, int axis, tin_tensor *index);
 TIN_API tin_tensor *tin_scatter_with(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_op combine);
 /** The running ADD, MUL, MAX or MIN along `axis`, each element included, in the dtype of `x`. */
 TIN_API tin_tensor *tin_scan(tin_tensor *x, int axis, tin_op combine);
-/** The int32 positions that sort `axis`. Equal elements keep their order, and NaN is the largest value.
+/** The positions that sort `axis`: int32, or int64 if that is the default integer type. Equal elements keep their
+ *  order, and NaN is the largest value.
  *  @python argsort(self, dim=-1, descending=False) */
 TIN_API tin_tensor *tin_argsort(tin_tensor *x, int axis, bool descending);
 

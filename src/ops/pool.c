@@ -118,7 +118,8 @@ tin_tensor *tin_argmax_pool(tin_tensor *x, const int64_t *kernel, int n_kernel, 
   tin_tensor *windows = windows_for_max(x, &read);
   tin_tensor *positions = windows_of(flat_positions(x, n_kernel), &read, TIN_OP_MIN);
   uint32_t inside = tn_last_axes(windows, n_kernel);
-  return tin_scope_return(scope, tn_first_extreme(windows, TIN_OP_MAX, positions, inside, TIN_DROP_DIMS));
+  tin_tensor *first = tn_first_extreme(windows, TIN_OP_MAX, positions, inside, TIN_DROP_DIMS);
+  return tin_scope_return(scope, tn_widen_positions(first));
 }
 
 tin_tensor *tin_max_unpool(tin_tensor *x, tin_tensor *positions, const int64_t *kernel, int n_kernel,

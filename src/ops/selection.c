@@ -120,7 +120,7 @@ tin_tensor *tin_masked_select(tin_tensor *x, tin_tensor *mask, tin_dim size, tin
 
 tin_tensor *tin_nonzero(tin_tensor *x, tin_dim size, int64_t fill) {
   tin_scope scope = tin_scope_begin();
-  tin_tensor *positions = tin_unsqueeze(true_positions(tin_cast(x, TIN_BOOL), size), 1);
+  tin_tensor *positions = tin_unsqueeze(tn_widen_positions(true_positions(tin_cast(x, TIN_BOOL), size)), 1);
   if (tin_rank(x) == 0) return tin_scope_return(scope, tin_narrow(positions, 1, 0, 0));
 
   tin_tensor *columns[TIN_MAX_RANK], *rest = positions;
@@ -196,7 +196,7 @@ static tin_tensor *top_positions(tin_tensor *x, tin_dim k, int axis, bool larges
 tin_status tin_topk(tin_tensor *x, tin_dim k, int axis, bool largest, tin_tensor **values, tin_tensor **positions) {
   TN_TRY(TN_CLEAR_RESULTS("topk", values, positions));
   tin_scope scope = tin_scope_begin();
-  *positions = top_positions(x, k, axis, largest);
+  *positions = tn_widen_positions(top_positions(x, k, axis, largest));
   *values = *positions ? tin_gather(x, axis, *positions) : NULL;
   return TN_RETURN_ALL(scope, values, positions);
 }

@@ -74,7 +74,8 @@ tin_tensor *tin_argsort(tin_tensor *x, int axis, bool descending) {
   if (x->rank > 0 && tin_dim_hi(tin_size(x, axis)) > INT32_MAX)
     return tn_fail(TIN_ERR_UNSUPPORTED, "argsort: axis %d of shape %s is too long for int32 positions", axis,
                    tn_shape_of(x).text);
-  return along_axis(TIN_OP_ARGSORT, x, axis, descending);
+  tin_scope scope = tin_scope_begin();
+  return tin_scope_return(scope, tn_widen_positions(along_axis(TIN_OP_ARGSORT, x, axis, descending)));
 }
 
 static bool check_index(const char *name, tin_tensor *x, int axis, tin_tensor *index, bool may_be_smaller) {

@@ -76,6 +76,10 @@ tin_dtype tn_float_dtype(tin_dtype dtype) {
 
 tin_dtype tn_position_dtype(tin_dim size) { return tin_dim_hi(size) <= INT32_MAX ? TIN_INT32 : TIN_INT64; }
 
+tin_tensor *tn_widen_positions(tin_tensor *positions) {
+  return tn_default_int() == TIN_INT64 ? tin_cast(positions, TIN_INT64) : positions;
+}
+
 tin_dtype tn_sum_dtype(tin_dtype dtype) {
   dtype = tn_strong_dtype(dtype);
   if (tin_dtype_size(dtype) >= 4) return dtype;

@@ -18,6 +18,8 @@ tin_dtype tn_float_dtype(tin_dtype dtype);
 tin_dtype tn_sum_dtype(tin_dtype dtype);
 /* int32 if it can hold every position below `size`, and otherwise int64. */
 tin_dtype tn_position_dtype(tin_dim size);
+/* `positions` as int64 if that is the default integer type. A narrower default might not hold them. */
+tin_tensor *tn_widen_positions(tin_tensor *positions);
 
 /* The usual name of a device, or of the first in a list. */
 const char *tn_first_device(const char *devices);

@@ -357,3 +357,16 @@ def test_activations_take_tensors_as_parameters(engine, name, count, formula):
 def test_a_hard_sigmoid_may_be_flat(engine):
     x = Tensor([-1.0, 2.0])
     assert x.hardsigmoid(0, 0.25).tolist() == x.hardsigmoid(Tensor([0.0]), 0.25).tolist() == [0.25, 0.25]
+
+
+@pytest.mark.parametrize(("default", "expected"), [("int64", dtypes.int64), ("int8", dtypes.int32)])
+def test_positions_follow_a_wider_default_integer(engine, default, expected):
+    def positions(x):
+        tops = [x.topk(k, largest=largest)[1] for k, largest in ((1, True), (2, True), (2, False))]
+        pooled = x.reshape(1, 2, 150).max_pool2d(return_indices=True)[1]
+        return [x.argsort(), x.sort()[1], *tops, (x > 0).nonzero(), pooled]
+
+    x = Tensor(noise(300))
+    usual = [found.tolist() for found in positions(x)]
+    with Context(DEFAULT_INT=default):
+        assert [(found.dtype, found.tolist()) for found in positions(x)] == [(expected, values) for values in usual]
