@@ -56,7 +56,9 @@ tin_tensor *tin_nn_batch_norm_by(tin_tensor *x, tin_tensor *mean, tin_tensor *va
   if (!check_channels("batch_norm", x)) return NULL;
   if (!running_mean != !running_variance) return tn_failure("batch_norm"), NULL;
 
-  tin_tensor *y = tin_batchnorm(x, weight, bias, mean, tin_rsqrt(tin_add(variance, tin_float(epsilon))), TIN_INTS(1));
+  /* Narrow floats are too coarse for epsilon. */
+  tin_tensor *inverse_deviation = tin_rsqrt(tin_add(widen(variance), tin_float(epsilon)));
+  tin_tensor *y = tin_batchnorm(x, weight, bias, mean, inverse_deviation, TIN_INTS(1));
   if (y && running_mean &&
       !(move_towards(running_mean, mean, momentum) && move_towards(running_variance, unbiased(variance, x), momentum)))
     return NULL;

@@ -98,6 +98,13 @@ def test_narrow_floats_do_not_overflow_in_the_statistics():
             assert_allclose(layer(x).numpy(), layer(x.float()).numpy(), rtol=2e-3)
 
 
+def test_running_statistics_count_in_the_dtype_of_the_result():
+    x, layer = Tensor([[2.0**-10]], dtype=dtypes.half), nn.BatchNorm(1, eps=2.0**-26, affine=False)
+    assert layer(x).dtype == dtypes.float32
+    layer.running_mean = layer.running_var = Tensor.zeros(1, dtype=dtypes.half)
+    assert (layer(x).dtype, layer(x).item()) == (dtypes.half, 8)  # though eps is 0 as a half
+
+
 @pytest.mark.parametrize(
     ("make", "name", "bound"),
     [

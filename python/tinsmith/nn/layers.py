@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .. import _core
 from ..context import TRAINING
-from ..dtype import dtypes
+from ..dtype import dtypes, least_upper_dtype
 from ..tensor import Tensor
 
 TYPE_CHECKING = False
@@ -147,6 +147,8 @@ class BatchNorm:
         tracks = self.track_running_stats and TRAINING
         running: tuple[Any, Any] = (self.running_mean, self.running_var) if tracks else (None, None)
         mean, var = self.calc_stats(x)
+        if self.track_running_stats and not TRAINING:  # stored statistics are operands, whose dtype counts
+            x = x.cast(least_upper_dtype(x.dtype, mean.dtype, var.dtype))
         normalised = _core.nn_batch_norm_by(x, mean, var, self.weight, self.bias, *running, self.momentum, self.eps)
         if tracks:
             self.num_batches_tracked += 1
