@@ -61,6 +61,10 @@ TIN_API tin_tensor *tin_nn_group_norm(tin_tensor *x, int64_t groups, tin_tensor 
  *  @python _core.nn_layer_norm(x, normalized_shape, weight=None, bias=None, eps=1e-5) */
 TIN_API tin_tensor *tin_nn_layer_norm(tin_tensor *x, const tin_dim *shape, int rank, tin_tensor *weight,
                                       tin_tensor *bias, double epsilon);
+/** The same, with the mean and the variance taken along `axes`.
+ *  @python _core.nn_layer_norm_along(x, normalized_shape, axis, weight=None, bias=None, eps=1e-5) */
+TIN_API tin_tensor *tin_nn_layer_norm_along(tin_tensor *x, const tin_dim *shape, int rank, const int64_t *axes,
+                                            int n_axes, tin_tensor *weight, tin_tensor *bias, double epsilon);
 /** Divides by the root mean square over the last axis, in float32 or wider, then scales.
  *  @python _core.nn_rms_norm(x, weight=None, eps=1e-6) */
 TIN_API tin_tensor *tin_nn_rms_norm(tin_tensor *x, tin_tensor *weight, double epsilon);

@@ -89,17 +89,21 @@ tin_tensor *tin_nn_group_norm(tin_tensor *x, int64_t groups, tin_tensor *weight,
   return bias ? tin_add(y, along_channels(bias, x)) : y;
 }
 
-tin_tensor *tin_nn_layer_norm(tin_tensor *x, const tin_dim *shape, int rank, tin_tensor *weight, tin_tensor *bias,
-                              double epsilon) {
+tin_tensor *tin_nn_layer_norm_along(tin_tensor *x, const tin_dim *shape, int rank, const int64_t *axes, int n_axes,
+                                    tin_tensor *weight, tin_tensor *bias, double epsilon) {
   if (!x || !shape || rank < 1) return tn_failure("layer_norm"), NULL;
   int first = tin_rank(x) - rank;
   if (first < 0 || memcmp(tin_shape(x) + first, shape, (size_t)rank * sizeof *shape) != 0)
     return tn_fail(TIN_ERR_VALUE, "layer_norm: shape %s does not end in %s", tn_shape_of(x).text,
                    tn_shape_text(shape, rank).text);
+  return scale_and_shift(tin_layernorm(x, axes, n_axes, epsilon), weight, bias);
+}
 
-  int64_t axes[TIN_MAX_RANK];
-  for (int i = 0; i < rank; i++) axes[i] = first + i;
-  return scale_and_shift(tin_layernorm(x, axes, rank, epsilon), weight, bias);
+tin_tensor *tin_nn_layer_norm(tin_tensor *x, const tin_dim *shape, int rank, tin_tensor *weight, tin_tensor *bias,
+                              double epsilon) {
+  int64_t last_axes[TIN_MAX_RANK];
+  for (int i = 0; i < TIN_MAX_RANK; i++) last_axes[i] = -1 - i;
+  return tin_nn_layer_norm_along(x, shape, rank, last_axes, rank, weight, bias, epsilon);
 }
 
 tin_tensor *tin_nn_rms_norm(tin_tensor *x, tin_tensor *weight, double epsilon) {

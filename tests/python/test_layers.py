@@ -141,3 +141,11 @@ def test_a_subclass_can_change_the_statistics():
         assert layer(x).tolist() == [[1], [2]] and layer.running_mean.item() == 1
     assert Doubling(1)(x).tolist() == [[6], [10]]
     assert nn.BatchNorm(1)(x.half()).dtype == dtypes.float32
+
+
+@pytest.mark.parametrize("axis", [-1, (0, 2)])
+def test_layer_norm_follows_its_axis_attribute(axis):
+    x, layer = random(2, 3, 4), nn.LayerNorm((3, 4), eps=0)
+    layer.axis, layer.weight = axis, Tensor(random(3, 4))
+    expected = (x - x.mean(axis, keepdims=True)) / x.std(axis, keepdims=True) * random(3, 4)
+    assert_allclose(layer(Tensor(x)).numpy(), expected, atol=1e-5)

@@ -181,7 +181,7 @@ class InstanceNorm:
 
 
 class LayerNorm:
-    """Normalises over the last axes."""
+    """Normalises along `axis`, which starts as the last axes, those of `normalized_shape`."""
 
     def __init__(self, normalized_shape: Sizes, eps: float = 1e-5, elementwise_affine: bool = True) -> None:
         self.normalized_shape = _per_axis(normalized_shape, 1)
@@ -190,7 +190,7 @@ class LayerNorm:
         self.weight, self.bias = _scale_and_shift(self.normalized_shape, elementwise_affine)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _core.nn_layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+        return _core.nn_layer_norm_along(x, self.normalized_shape, self.axis, self.weight, self.bias, self.eps)
 
 
 class LayerNorm2d(LayerNorm):
