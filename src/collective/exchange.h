@@ -56,7 +56,7 @@ bool tn_mpi_allows_threads(void);
 tin_status tn_nccl_load(void);
 /* For tn_mpi_exchange, once the ranks agree. */
 tin_status tn_nccl_transfer(const tn_exchange *exchange);
-/* For that in turn: copies rank 0's `data` to the other ranks. */
-tin_status tn_mpi_tell_all(void *data, int bytes);
+/* For that in turn: fills `all` with each rank's `own` bytes. */
+tin_status tn_mpi_tell_all(const void *own, void *all, int bytes);
 
 #endif

@@ -128,8 +128,11 @@ tn_wire_format tn_exchange_format(const tn_exchange *exchange, int position) {
   return (tn_wire_format){share->dtype == TIN_FLOAT32 ? TN_WIRE_FLOAT32 : TN_WIRE_FLOAT64, count};
 }
 
-tin_status tn_mpi_tell_all(void *data, int bytes) {
-  return job.group ? check(mpi.MPI_Bcast(data, bytes, handles[BYTE], 0, job.group), "broadcast") : TIN_OK;
+tin_status tn_mpi_tell_all(const void *own, void *all, int bytes) {
+  if (job.group)
+    return check(mpi.MPI_Allgather(own, bytes, handles[BYTE], all, bytes, handles[BYTE], job.group), "all_gather");
+  memcpy(all, own, (size_t)bytes);
+  return TIN_OK;
 }
 
 static tin_status move_array(const tn_exchange *exchange, int position) {

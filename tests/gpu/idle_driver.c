@@ -21,7 +21,7 @@ ACCEPT(cuStreamWaitEvent) ACCEPT(cuEventDestroy_v2) ACCEPT(cuEventRecord) ACCEPT
 ACCEPT(cuMemFree_v2) ACCEPT(cuMemGetInfo_v2) ACCEPT(cuPointerGetAttributes) ACCEPT(cuMemcpyHtoDAsync_v2)
 ACCEPT(cuMemcpyPeerAsync) ACCEPT(cuModuleUnload) ACCEPT(cuLaunchKernel) ACCEPT(cuStreamBeginCapture_v2)
 ACCEPT(cuStreamEndCapture) ACCEPT(cuGraphExecKernelNodeSetParams_v2) ACCEPT(cuGraphLaunch) ACCEPT(cuGraphExecDestroy)
-ACCEPT(cuGraphDestroy) ACCEPT(cuStreamUpdateCaptureDependencies)
+ACCEPT(cuGraphDestroy) ACCEPT(cuDeviceGetUuid_v2) ACCEPT(cuStreamUpdateCaptureDependencies)
 GIVE_HANDLE(cuDevicePrimaryCtxRetain) GIVE_HANDLE(cuStreamCreate) GIVE_HANDLE(cuEventCreate)
 GIVE_HANDLE(cuModuleLoadData) GIVE_HANDLE(cuModuleGetFunction) GIVE_HANDLE(cuGraphInstantiateWithFlags)
     /* clang-format on */

@@ -59,7 +59,8 @@ def test_ranks_compute_what_one_process_does(ranks, tmp_path):
     finish(ranks, tmp_path, "collectives", "shares", "sharding", "training")
 
 
-def test_gradients_travel_during_the_backward_pass(tmp_path):
+def test_gradients_travel_during_the_backward_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEV", "CPU")  # a GPU's exchanges join its stream instead
     finish(2, tmp_path, "overlap")
 
 

@@ -191,5 +191,7 @@ def split_the_hidden_layer(first, second):
 
 @pytest.mark.parametrize(("data_axis", "place_weights"), [(0, replicate), (None, split_the_hidden_layer)])
 def test_parallel_training_gives_the_losses_of_one_device(data_axis, place_weights):
-    alone = train(lambda t: t, lambda *layers: None)
-    np.testing.assert_allclose(train(lambda t: t.shard(TWO, data_axis), place_weights), alone, rtol=1e-4)
+    with Context(DEV=TWO[0]):  # each device has a random stream of its own
+        alone = train(lambda t: t, lambda *layers: None)
+        sharded = train(lambda t: t.shard(TWO, data_axis), place_weights)
+    np.testing.assert_allclose(sharded, alone, rtol=1e-4)

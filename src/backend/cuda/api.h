@@ -68,6 +68,7 @@ typedef struct tn_cublas_choice {
   X(int, cuDeviceGetCount, int *)                                                                                      \
   X(int, cuDeviceGet, int *, int)                                                                                      \
   X(int, cuDeviceGetName, char *, int, int)                                                                            \
+  X(int, cuDeviceGetUuid_v2, void *, int)                                                                              \
   X(int, cuDeviceGetAttribute, int *, int, int)                                                                        \
   X(int, cuDevicePrimaryCtxRetain, void **, int)                                                                       \
   X(int, cuDevicePrimaryCtxRelease_v2, int)                                                                            \
