@@ -2,10 +2,10 @@
  *
  *   PROGRAMS=100000 FIRST=1 test_random_programs   a longer run
  *   DEV=CUDA ONLY=device test_random_programs      one of: unfused, interpreter, device
- *   ISOLATE=1 test_random_programs                 each attempt in a child process, so that crashes and hangs shrink
- * too */
+ *   ISOLATE=1 test_random_programs                 each attempt in a child, so that crashes and hangs shrink too */
 #include "base/base.h"
 #include "random_program.h"
+#include "tinsmith/backend.h"
 #include "tinsmith/device.h"
 
 #include <setjmp.h>
@@ -124,9 +124,43 @@ static void device(void **state) {
   check_programs(NULL, true, 40);
 }
 
+static tin_status compile_all_but_sorts(void *device, const tin_job *jobs, int n_jobs, void **programs) {
+  for (int i = 0; i < n_jobs; i++)
+    if (jobs[i].kernel && jobs[i].kernel->kind == TIN_KERNEL_SORT) return tin_fail(TIN_ERR_COMPILE, "a planted fault");
+  return tin_backend_interpreter()->compile(device, jobs, n_jobs, programs);
+}
+
+static int count_live_statements(const random_program *program) {
+  int count = 0;
+  for (int i = 0; i < program->n_statements; i++) count += program->statements[i].form != SKIPPED;
+  return count;
+}
+
+static void a_planted_fault_is_found_and_shrunk(void **state) {
+  (void)state;
+  static tin_backend faulty;
+  faulty = *tin_backend_interpreter();
+  faulty.name = "FAULTY";
+  faulty.compile = compile_all_but_sorts;
+  assert_int_equal(tin_backend_register(&faulty), TIN_OK);
+  assert_int_equal(tin_device_set_default(faulty.name), TIN_OK);
+
+  int n_shrunk = 0;
+  for (uint64_t seed = 0; seed < 200 && n_shrunk < 5; seed++) {
+    random_program program = random_program_from(seed);
+    if (program.n_statements < MOST_STATEMENTS / 2 || passes(&program, false)) continue;
+    shrink(&program);
+    assert_false(passes(&program, false));
+    assert_in_range(count_live_statements(&program), 1, 3);
+    n_shrunk++;
+  }
+  tin_device_set_default(NULL);
+  assert_int_equal(n_shrunk, 5);
+}
+
 int main(void) {
-  const struct CMUnitTest tests[] = {cmocka_unit_test(unfused), cmocka_unit_test(interpreter),
-                                     cmocka_unit_test(device)};
+  const struct CMUnitTest tests[] = {cmocka_unit_test(unfused), cmocka_unit_test(interpreter), cmocka_unit_test(device),
+                                     cmocka_unit_test(a_planted_fault_is_found_and_shrunk)};
   if (getenv("ONLY")) cmocka_set_test_filter(getenv("ONLY"));
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
