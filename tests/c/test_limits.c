@@ -2,6 +2,7 @@
 #include "base/base.h"
 #include "small_model.h"
 
+#include <malloc.h>
 #include <math.h>
 #include <pthread.h>
 #include <setjmp.h>
@@ -9,6 +10,10 @@
 #include <time.h>
 
 #include <cmocka.h>
+
+#if !__GLIBC_PREREQ(2, 33)
+#define mallinfo2 mallinfo
+#endif
 
 static int64_t device_bytes(void) {
   tin_counters counters;
@@ -57,12 +62,20 @@ static void sum_with_a_new_shape_and_scalar(int step) {
   tin_scope_end(scope);
 }
 
+/* A table that grows is one block, so a count of blocks misses it. */
+static size_t heap_bytes(void) {
+  struct mallinfo2 heap = mallinfo2();
+  return heap.uordblks + heap.hblkhd;
+}
+
 static void memory_is_flat_with_changing_shapes(void **state) {
   (void)state;
   int step = 0;
   while (step < 10000) sum_with_a_new_shape_and_scalar(step++);
   int64_t blocks = tn_alloc_balance();
+  size_t bytes = heap_bytes();
   while (step < 100000) sum_with_a_new_shape_and_scalar(step++);
+  assert_in_range(heap_bytes(), 0, bytes + bytes / 10);
   assert_in_range(tn_alloc_balance(), 0, blocks + blocks / 10);
   assert_in_range(device_bytes(), 0, 1 << 20);
 }
