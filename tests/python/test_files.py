@@ -174,6 +174,15 @@ def test_an_oversized_file_is_refused_in_little_memory(built, path, cause):
     assert done.returncode == 1 and cause in done.stderr, done.stderr
 
 
+def test_an_oversized_idx_file_is_refused_in_little_memory(built, tmp_path):
+    for part in "train", "t10k":
+        for name in "images-idx3", "labels-idx1":
+            (tmp_path / f"{part}-{name}-ubyte").write_bytes(struct.pack(">3I", 0x802, 2**20, 2**20) + bytes(100))
+    command = ["prlimit", f"--as={64 << 20}", built("train_fashion"), tmp_path]
+    done = subprocess.run(command, env=os.environ | {"DEV": "CPU"}, capture_output=True, text=True)
+    assert done.returncode == 1 and "cut off after 112 bytes" in done.stderr, done.stderr
+
+
 def test_sharded_safetensors(tmp_path):
     for name in "ab":
         safe_save({name: Tensor([ord(name)])}, tmp_path / f"{name}.safetensors")
