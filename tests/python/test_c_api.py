@@ -11,6 +11,19 @@ HEADERS = sorted(INCLUDE.glob("tinsmith/*.h"))
 FLOAT32 = 17
 # Where NULL is no error, by the function's own comment.
 TAKE_NULL = {"tin_grad", "tin_retain", "tin_scope_return"}
+OPTIONAL = {
+    "bias": {"tin_linear", "tin_nn_linear"},
+    "gradient": {"tin_set_grad"},
+    "high": {"tin_clamp"},
+    "low": {"tin_clamp"},
+    "mask": {"tin_attention"},
+    "options": {"tin_call_graph"},
+    "path": {"tin_profile_save"},
+    "positions": {"tin_call_graph"},
+    "positive_weight": {"tin_binary_crossentropy_logits"},
+    "stride": {"tin_avg_pool", "tin_max_pool", "tin_argmax_pool"},
+    "weight": {"tin_nn_rms_norm"},
+}
 
 
 def declarations():
@@ -69,8 +82,9 @@ class Caller:
         self.call("tin_scope_end", ctypes.c_size_t(scope))
 
         can_fail = re.fullmatch(r"tin_status|tin_\w+ \*+", result) and name not in TAKE_NULL
-        is_main_operand = position == 0 and re.match(r"(const )?tin_\w+ \*\w", parameters[0])
-        if can_fail and (failed != explained or (is_main_operand and not failed)) and name != "tin_fail":
+        parameter = re.findall(r"\w+", parameters[position])[-1]
+        is_optional = parameter == "device" or name in OPTIONAL.get(parameter, ())
+        if can_fail and (failed != explained or not (failed or is_optional)) and name != "tin_fail":
             print(f"FAULT: {name} with {parameters[position]} NULL: failed {failed}, explained {explained}")
 
 
