@@ -35,7 +35,9 @@ def test_c_examples(page, built, tmp_path):
         assert output_of(["./a.out"], tmp_path) == shown
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/numerics.md", "docs/custom-kernels.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/numerics.md", "docs/custom-kernels.md", "docs/parallel.md"]
+)
 def test_python_examples(page, tmp_path):
     sources, outputs = zip(*examples(page, "python"))
     (tmp_path / "page.py").write_text("\n".join(sources))
