@@ -136,6 +136,11 @@ static void attention_gradient(const tn_named_operands *call, tin_tensor *const 
 
 static const tn_named_op attention_forward = {"attention", attention_body, attention_gradient, BATCH_AND_HEADS};
 
+tn_node *tn_unscaled_attention_call(tn_node *const *inputs, int n_inputs) {
+  tin_scalar attributes[N_ATTRIBUTES] = {[SCALE].f = 1, [MASKED].i = n_inputs > MASK};
+  return tn_named_call_node(&attention_forward, &(tn_named_operands){attributes, N_ATTRIBUTES, n_inputs, 2}, inputs);
+}
+
 /* `x` with at least one axis before its heads. */
 static tin_tensor *with_batch(tin_tensor *x) {
   while (x && tin_rank(x) < 4) x = tin_unsqueeze(x, 0);

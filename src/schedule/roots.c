@@ -47,6 +47,8 @@ static void note_use(tn_value *v, tn_value *operand) {
   if (is_view && v->windowed) operand->windowed |= tn_source_axes(v->node, v->windowed);
   if (v->op == TIN_OP_WINDOW) operand->windowed |= TN_BIT(v->node->args[0]);
   operand->is_operand |= (is_view || v->op == TIN_OP_CAST) && v->is_operand;
+  if (v->op == TIN_OP_CALL) operand->n_calls += ((const tn_call *)v->node->payload)->takes_strides;
+  if (is_view) operand->n_calls += v->n_calls;
   operand->ends_chain |= !in_step || (is_see_through && v->ends_chain);
 
   bool is_kernel = v->reduces || v->is_sink || !can_inline(v) || (v->repeated && !is_see_through);
@@ -142,6 +144,7 @@ static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
   bool has_many_readers = v->uses > 1 && v->shared;
   bool is_broadcast = tn_max_elements(v->node) > 1 && !v->varies;
   if (is_broadcast || (v->is_product && v->src[0]->is_operand && v->src[1]->is_operand)) return false;
+  if (v->n_calls > 1) return true;
   if (tn_widens(v) || (v->is_product && v->uses == 1)) return false;
   if (!s->fuses) return true;
   if (v->in_epilogue && (has_many_readers || v->ends_chain)) return true;

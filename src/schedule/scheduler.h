@@ -49,6 +49,7 @@ struct tn_value {
 
   /* How the graph uses it. Uses are counted through views. */
   int uses;
+  int n_calls;     /* the uses that are operands of calls which take any strides */
   tn_value *user;  /* the last one */
   tn_value *owner; /* the one kernel-to-be that needs it, unless `shared` */
   bool is_sink, shared;

@@ -94,5 +94,7 @@ typedef struct tn_named_op {
 /* Sets `outputs`, to NULL after a failure. A back end sees the inputs and then the outputs as its operands. */
 tin_status tn_named_call(const tn_named_op *op, const tin_scalar *attributes, int n_attributes,
                          tin_tensor *const *inputs, int n_inputs, tin_tensor **outputs, int n_outputs);
+/* The CALL itself, on nodes of constant shapes and strong dtypes. `call` gives the attributes and the counts. */
+tn_node *tn_named_call_node(const tn_named_op *op, const tn_named_operands *call, tn_node *const *inputs);
 
 #endif

@@ -55,6 +55,9 @@ int tn_body_position(const tn_callee *callee, int slot);
 /* The body of a function's call with `arguments` put in. */
 tn_node *tn_instantiate(tn_node *call, tn_node *const *arguments);
 
+/* Whether each device of a named call, which must have some, takes it whole. */
+bool tn_is_claimed(const tn_node *call);
+
 /* A small cache of callees with their bodies, as CALL nodes. The node that it gives is a temporary of the pool. */
 tn_node *tn_recall_call(tn_digest key);
 void tn_remember_call(tn_digest key, tn_node *call);

@@ -7,6 +7,7 @@
 #include "tensor/order.h"
 #include "tinsmith/autograd.h"
 #include "transform/callee.h"
+#include "transform/spelled_attention.h"
 
 /* One of the gradients that add up to a node's. */
 typedef struct term {
@@ -161,12 +162,45 @@ static bool pass_through_call(tape *t, tn_node *call, const record *r) {
   return true;
 }
 
+static bool is_no_target(void *context, const tn_node *node, int n_readers) {
+  (void)n_readers;
+  const tape *t = context;
+  return tn_order_find(&t->order, node) < 0 || !record_of(t, node)->is_target;
+}
+
+/* Sets `*passed` if `sum` ends an attention, and its gradient went straight to the operands by way of the named call.
+ */
+static bool pass_around_attention(tape *t, tn_node *sum, tn_node *g, bool *passed) {
+  tn_spelled_attention found = {is_no_target, t};
+  if (!tn_find_attention(sum, &found)) return true;
+  tn_node *operands[TN_SPELLED_OPERANDS], *targets[TN_SPELLED_OPERANDS], *gradients[TN_SPELLED_OPERANDS], *fused;
+  int count = 0;
+  for (int i = 0; i < TN_SPELLED_OPERANDS; i++) {
+    tn_node *x = found.operands[i];
+    if (!x) continue;
+    /* A version of its own tells each operand from the others, which may be equal to it or depend on it. */
+    if (tn_is_float(x->dtype) && !(found.operands[i] = tn_version_pending(x))) return false;
+    if (!tn_is_float(x->dtype) || !record_of(t, x)->leads_to_target) continue;
+    operands[count] = x;
+    targets[count++] = found.operands[i];
+  }
+  if (!tn_fuse_attention(&found, &fused)) return false;
+  if (!(*passed = fused != NULL)) return true;
+  if (!tn_differentiate(&fused, &g, 1, targets, count, true, gradients)) return false;
+  for (int i = 0; i < count; i++)
+    if (gradients[i] && !contribute(t, operands[i], gradients[i])) return false;
+  return true;
+}
+
 static bool visit(tape *t, tn_node *node, record *r) {
   if (r->seeds) return pass_through_call(t, node, r);
   if (!r->first) return true;
   if (node->op == TIN_OP_BUFFER) tn_version_of(node)->differentiated = true;
   if ((r->is_target || !r->is_broadcast) && !(r->total = sum_of_terms(r->first))) return false;
   if (!passes_gradient(t, node)) return true;
+  bool passed = false;
+  if (!pass_around_attention(t, node, r->total, &passed)) return false;
+  if (passed) return true;
   tn_node *y = r->holder && node->op != TIN_OP_BUFFER ? r->holder : node;
   if (!r->is_broadcast) return pass_back(t, node, y, r->total);
 

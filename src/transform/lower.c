@@ -5,6 +5,7 @@
 #include "tensor/build.h"
 #include "tensor/order.h"
 #include "transform/callee.h"
+#include "transform/spelled_attention.h"
 
 enum { MAX_NESTING = 200 };
 
@@ -48,36 +49,11 @@ static bool is_separable(const tn_node *call) {
   return true;
 }
 
-/* A call that is split is offered to each device, with the shapes of one part. */
-static bool is_claimed(const tn_node *call) {
-  const tn_placement *placement = call->placement;
-  const tn_callee *callee = tn_callee_of(call);
-  tin_operand operands[TN_MAX_NAMED_OPERANDS];
-  for (int i = 0; i < callee->n_arguments; i++) {
-    const tn_node *argument = call->src[1 + i];
-    operands[i] = (tin_operand){.dtype = argument->dtype, .rank = argument->rank, .written = callee->written[i]};
-    int64_t stride = 1;
-    for (int axis = argument->rank - 1; axis >= 0; stride *= operands[i].shape[axis--]) {
-      bool is_split = axis == placement->axis && argument->shape[axis] > 1;
-      operands[i].shape[axis] = argument->shape[axis] / (is_split ? tn_n_parts(placement) : 1);
-      operands[i].strides[axis] = stride;
-    }
-  }
-  tin_call_site site = {.name = callee->runtime.call.name,
-                        .n_attributes = callee->runtime.n_attributes,
-                        .attributes = callee->runtime.attributes,
-                        .n_operands = callee->n_arguments,
-                        .operands = operands};
-  for (int i = 0; i < placement->n_devices; i++)
-    if (!tn_device_claims(placement->devices[i], &site)) return false;
-  return true;
-}
-
 static bool stays_a_call(tn_node *call) {
   const tn_callee *callee = tn_callee_of(call);
   if (tn_is_kernel(callee)) return true;
   if (!call->placement) return false;
-  if (callee->named) return (!has_shared_argument(call) || is_separable(call)) && is_claimed(call);
+  if (callee->named) return (!has_shared_argument(call) || is_separable(call)) && tn_is_claimed(call);
   /* Sharding looks into a body only if an argument leads it there. */
   return callee->precompile && (has_shared_argument(call) || !body_is_shared(call));
 }
@@ -205,7 +181,38 @@ static tn_node *lower_call(lowering *state, tn_node *call) {
   return kept && tn_to_pool(tn_ref(call)) && tn_map_set(&state->kept_calls, call, kept) ? kept : NULL;
 }
 
-static tn_node *flatten_node(lowering *state, const tn_order *order, tn_node *const *flat, tn_node *node) {
+/* One graph that is being flattened. */
+typedef struct walk {
+  tn_order order;
+  tn_node **flat; /* for each node, */
+  int *n_readers; /* likewise; being a root counts as one */
+} walk;
+
+static bool has_no_other_readers(void *context, const tn_node *node, int n_readers) {
+  const walk *graph = context;
+  int position = tn_order_find(&graph->order, node);
+  return position >= 0 && graph->n_readers[position] <= n_readers;
+}
+
+/* Leaves `*fused` NULL unless `sum` ends an attention that can become the named call. */
+static bool fuse_attention(lowering *state, walk *graph, tn_node *sum, tn_node **fused) {
+  tn_spelled_attention found = {has_no_other_readers, graph};
+  if (!tn_find_attention(sum, &found)) return true;
+  for (int i = 0; i < TN_SPELLED_OPERANDS; i++) {
+    int position = found.operands[i] ? tn_order_find(&graph->order, found.operands[i]) : -1;
+    if (position >= 0) found.operands[i] = graph->flat[position];
+  }
+  const char *origin = tn_use_origin(sum->origin);
+  bool ok = tn_fuse_attention(&found, fused);
+  tn_use_origin(origin);
+  return ok && (!*fused || flatten(state, fused, 1));
+}
+
+static tn_node *flatten_node(lowering *state, walk *graph, tn_node *node) {
+  const tn_order *order = &graph->order;
+  tn_node *const *flat = graph->flat, *fused = NULL;
+  if (!fuse_attention(state, graph, node, &fused)) return NULL;
+  if (fused) return fused;
   if (node->op == TIN_OP_AFTER && node->src[1]->op == TIN_OP_CALL) {
     tn_node *call = flat[tn_order_find(order, node->src[1])];
     int slot = (int)node->args[0];
@@ -227,22 +234,35 @@ static tn_node *unflattened_edge(void *flat_nodes, tn_node *node, int i) {
   return tn_map_get(flat_nodes, node) ? NULL : tn_plain_edge(node, i);
 }
 
+static bool start_walk(lowering *state, tn_node *const *roots, int n_roots, walk *graph) {
+  tn_order *order = &graph->order;
+  for (int i = 0; i < n_roots; i++)
+    if (!tn_order_add(order, roots[i], unflattened_edge, &state->flat_nodes)) return false;
+  graph->flat = TN_SCRATCH(tn_node *, order->nodes.count);
+  graph->n_readers = TN_SCRATCH(int, order->nodes.count);
+  if (!graph->flat || !graph->n_readers) return false;
+  for (int i = 0; i < n_roots; i++) graph->n_readers[tn_order_find(order, roots[i])]++;
+  for (int i = 0; i < order->nodes.count; i++) {
+    const tn_node *edge;
+    for (int e = 0; (edge = unflattened_edge(&state->flat_nodes, order->nodes.at[i], e)); e++)
+      graph->n_readers[tn_order_find(order, edge)]++;
+  }
+  return true;
+}
+
 static bool flatten(lowering *state, tn_node **roots, int n_roots) {
   if (state->depth == MAX_NESTING)
     return tn_fail(TIN_ERR_UNSUPPORTED, "calls can be nested at most %d deep", MAX_NESTING);
   state->depth++;
-  tn_order order = {0};
-  bool ok = true;
-  for (int i = 0; ok && i < n_roots; i++) ok = tn_order_add(&order, roots[i], unflattened_edge, &state->flat_nodes);
-  tn_node **flat = ok ? TN_SCRATCH(tn_node *, order.nodes.count) : NULL;
-  ok = flat != NULL;
-  for (int i = 0; ok && i < order.nodes.count; i++) {
-    tn_node *node = order.nodes.at[i];
-    flat[i] = tn_map_get(&state->flat_nodes, node) ? node : flatten_node(state, &order, flat, node);
-    ok = tn_to_pool(tn_ref(flat[i])) && tn_map_set(&state->flat_nodes, flat[i], flat[i]);
+  walk graph = {0};
+  bool ok = start_walk(state, roots, n_roots, &graph);
+  for (int i = 0; ok && i < graph.order.nodes.count; i++) {
+    tn_node *node = graph.order.nodes.at[i];
+    tn_node *flat = graph.flat[i] = tn_map_get(&state->flat_nodes, node) ? node : flatten_node(state, &graph, node);
+    ok = tn_to_pool(tn_ref(flat)) && tn_map_set(&state->flat_nodes, flat, flat);
   }
-  for (int i = 0; ok && i < n_roots; i++) roots[i] = flat[tn_order_find(&order, roots[i])];
-  tn_order_free(&order);
+  for (int i = 0; ok && i < n_roots; i++) roots[i] = graph.flat[tn_order_find(&graph.order, roots[i])];
+  tn_order_free(&graph.order);
   state->depth--;
   return ok;
 }

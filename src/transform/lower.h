@@ -5,7 +5,8 @@
 #include "ir/node.h"
 
 /* Rewrites the roots of a graph that has no BUFFER: inlines each call that is neither claimed by its device nor
- * precompiled, drops the ops that only gradients need, and gives every weak value a width. */
+ * precompiled, fuses spelled-out attention, drops the ops that only gradients need, and gives every weak value a width.
+ */
 bool tn_lower(tn_node **roots, int n_roots);
 /* The last of those steps. */
 bool tn_strengthen(tn_node **roots, int n_roots);

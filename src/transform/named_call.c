@@ -69,6 +69,16 @@ static tn_node *find_template(const tn_named_op *op, const tn_named_operands *ca
   return template;
 }
 
+tn_node *tn_named_call_node(const tn_named_op *op, const tn_named_operands *call, tn_node *const *inputs) {
+  tn_node *arguments[TN_MAX_NAMED_OPERANDS];
+  for (int slot = 0; slot < call->n_inputs; slot++)
+    if (!(arguments[slot] = inputs[slot])) return NULL;
+  tn_node *template = find_template(op, call, arguments);
+  if (!template) return NULL;
+  for (int slot = call->n_inputs; slot < template->n_src - 1; slot++) arguments[slot] = template->src[1 + slot];
+  return tn_call_node(tn_callee_of(template), template->src[0], arguments);
+}
+
 static bool make_outputs(const tn_named_op *op, tn_named_operands *call) {
   tn_node *arguments[TN_MAX_NAMED_OPERANDS];
   bool is_symbolic = false;
@@ -81,11 +91,7 @@ static bool make_outputs(const tn_named_op *op, tn_named_operands *call) {
     op->body(call);
     return tn_check_tensors(op->name, call->outputs, call->n_outputs);
   }
-  tn_node *template = find_template(op, call, arguments);
-  if (!template) return false;
-
-  for (int slot = call->n_inputs; slot < template->n_src - 1; slot++) arguments[slot] = template->src[1 + slot];
-  tn_node *node = tn_call_node(tn_callee_of(template), template->src[0], arguments);
+  tn_node *node = tn_named_call_node(op, call, arguments);
   for (int i = 0; i < call->n_outputs; i++)
     if (!(call->outputs[i] = tn_tensor_new(tn_call_result(node, call->n_inputs + i)))) return false;
   return true;
@@ -103,4 +109,29 @@ tin_status tn_named_call(const tn_named_op *op, const tin_scalar *attributes, in
   tn_leave(entry);
   for (int i = 0; i < n_outputs; i++) outputs[i] = ok ? call.outputs[i] : NULL;
   return ok ? TIN_OK : tn_failure(op->name);
+}
+
+/* A call that is split is offered to each device, with the shapes of one part. */
+bool tn_is_claimed(const tn_node *call) {
+  const tn_placement *placement = call->placement;
+  const tn_callee *callee = tn_callee_of(call);
+  tin_operand operands[TN_MAX_NAMED_OPERANDS];
+  for (int i = 0; i < callee->n_arguments; i++) {
+    const tn_node *argument = call->src[1 + i];
+    operands[i] = (tin_operand){.dtype = argument->dtype, .rank = argument->rank, .written = callee->written[i]};
+    int64_t stride = 1;
+    for (int axis = argument->rank - 1; axis >= 0; stride *= operands[i].shape[axis--]) {
+      bool is_split = axis == placement->axis && argument->shape[axis] > 1;
+      operands[i].shape[axis] = argument->shape[axis] / (is_split ? tn_n_parts(placement) : 1);
+      operands[i].strides[axis] = stride;
+    }
+  }
+  tin_call_site site = {.name = callee->runtime.call.name,
+                        .n_attributes = callee->runtime.n_attributes,
+                        .attributes = callee->runtime.attributes,
+                        .n_operands = callee->n_arguments,
+                        .operands = operands};
+  for (int i = 0; i < placement->n_devices; i++)
+    if (!tn_device_claims(placement->devices[i], &site)) return false;
+  return true;
 }
