@@ -101,9 +101,11 @@ typedef struct tin_affine {
   uint32_t irregular; /* the axes along which the remainder varies */
 } tin_affine;
 
-/** Splits the INDEX expression number `expr` into its linear part and the rest. */
+/** Splits the INDEX expression number `expr` into its linear part and the rest.
+ *  If there is no such expression, sets the error and gives one that is irregular along every axis. */
 TIN_API tin_affine tin_kernel_affine(const tin_kernel *kernel, int expr);
-/** The value of an INDEX expression that depends on the launch scalars alone, such as an extent. */
+/** The value of an INDEX expression that depends on the launch scalars alone, such as an extent.
+ *  For any other, sets the error and gives 0. */
 TIN_API int64_t tin_kernel_evaluate(const tin_kernel *kernel, int expr, const tin_scalar *scalars);
 
 #endif

@@ -22,16 +22,28 @@ static void add_affine(const tin_kernel *kernel, int expr, int64_t scale, tin_af
   }
 }
 
+static bool check_expr(const char *op, const tin_kernel *kernel, int expr) {
+  if (!kernel) return tn_fail(TIN_ERR_VALUE, "%s: the kernel is NULL", op);
+  return (expr >= 0 && expr < kernel->n_exprs) ||
+         tn_fail(TIN_ERR_INDEX, "%s: a kernel of %d expressions has no number %d", op, kernel->n_exprs, expr);
+}
+
 tin_affine tin_kernel_affine(const tin_kernel *kernel, int expr) {
+  if (!check_expr("kernel_affine", kernel, expr)) return (tin_affine){.irregular = UINT32_MAX};
   tin_affine affine = {.exact = true};
   add_affine(kernel, expr, 1, &affine);
   return affine;
 }
 
 int64_t tin_kernel_evaluate(const tin_kernel *kernel, int expr, const tin_scalar *scalars) {
+  if (!check_expr("kernel_evaluate", kernel, expr)) return 0;
   const tin_expr *e = &kernel->exprs[expr];
   if (e->op == TIN_OP_CONST) return e->value.i;
-  if (e->op == TIN_OP_SCALAR) return scalars[e->slot].i;
+  if (e->op == TIN_OP_SCALAR && scalars) return scalars[e->slot].i;
+  if (e->src[0] < 0) {
+    tin_fail(TIN_ERR_VALUE, "kernel_evaluate: the expression needs %s", e->op == TIN_OP_SCALAR ? "scalars" : "an axis");
+    return 0;
+  }
   tin_scalar src[3] = {0};
   for (int i = 0; i < 3 && e->src[i] >= 0; i++) src[i].i = tin_kernel_evaluate(kernel, e->src[i], scalars);
   return tn_evaluate(e->op, e->dtype, kernel->exprs[e->src[0]].dtype, src[0], src[1], src[2]).i;

@@ -26,8 +26,15 @@ OPTIONAL = {
 }
 
 
+class LargeStruct(ctypes.Structure):
+    _fields_ = [("room", ctypes.c_int64 * 64)]
+
+
+RESULTS = {"tin_status": ctypes.c_int, "tin_affine": LargeStruct}
+
+
 def declarations():
-    for header in (header for header in HEADERS if header.name != "kernel.h"):  # its helpers have no way to fail
+    for header in HEADERS:
         text = re.sub(r"/\*.*?\*/", "", header.read_text(), flags=re.DOTALL)
         for result, name, listed in re.findall(
             r"^TIN_API\s+([\w\s*]*?)(tin_\w+)\((.*?)\)(?: __attr.*?)?;", text, re.M | re.S
@@ -76,7 +83,7 @@ class Caller:
         self.call("tin_error_clear")
         scope = self.call("tin_scope_begin", result=ctypes.c_size_t)
         arguments = [None if i == position else self.plausible(each) for i, each in enumerate(parameters)]
-        value = self.call(name, *arguments, result=ctypes.c_int if result == "tin_status" else ctypes.c_void_p)
+        value = self.call(name, *arguments, result=RESULTS.get(result, ctypes.c_void_p))
         failed = value != 0 if result == "tin_status" else value is None
         explained = self.call("tin_error_message", result=ctypes.c_char_p) != b""
         self.call("tin_scope_end", ctypes.c_size_t(scope))
@@ -86,6 +93,8 @@ class Caller:
         is_optional = parameter == "device" or name in OPTIONAL.get(parameter, ())
         if can_fail and (failed != explained or not (failed or is_optional)) and name != "tin_fail":
             print(f"FAULT: {name} with {parameters[position]} NULL: failed {failed}, explained {explained}")
+        if name.startswith("tin_kernel_") and not explained:
+            print(f"FAULT: {name} with {parameters[position]} NULL sets no error")
 
 
 def try_every_null(path):

@@ -47,6 +47,21 @@ def test_a_warm_cache_needs_no_compile_and_other_flags_do(run, tmp_path):
     assert log.exists()
 
 
+NO_ROOM = """#include <sys/statvfs.h>
+int statvfs(const char *path, struct statvfs *disk) { *disk = (struct statvfs){.f_frsize = 4096}; return 0; }
+int statvfs64(const char *path, struct statvfs *disk) { return statvfs(path, disk); }
+"""
+
+
+def test_kernels_are_compiled_elsewhere_when_the_caches_disk_is_full(run, tmp_path):
+    log, elsewhere, full = tmp_path / "log", tmp_path / "elsewhere", tmp_path / "full.so"
+    elsewhere.mkdir()
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", full], input=NO_ROOM, text=True, check=True)
+    result = run(CC=wrapper(tmp_path, f"realpath $f >> {log}"), LD_PRELOAD=str(full), TMPDIR=str(elsewhere))
+    assert (result.stdout.strip(), result.stderr) == (ANSWER, "")
+    assert all(source.startswith(str(elsewhere)) for source in log.read_text().splitlines())
+
+
 def test_a_failed_compile_shows_the_compilers_message(run, tmp_path):
     result = run(CC=wrapper(tmp_path, "echo out of ink >&2; false"))
     assert "could not compile a kernel:\nout of ink" in result.stderr
