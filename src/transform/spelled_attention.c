@@ -10,7 +10,7 @@
 #include "tensor/build.h"
 #include "transform/callee.h"
 
-enum { MIN_SCORES = 32 * 32, MAX_WIDTH = 256, SHARED = INT_MAX };
+enum { MIN_LENGTH = 192, MAX_WIDTH = 128, SHARED = INT_MAX };
 
 /* A score this low has no weight beside any that float32 can tell from its neighbours. */
 #define HIDING_FILL (-1e8)
@@ -135,13 +135,13 @@ static bool find_scores(tn_spelled_attention *a, tn_node *scores) {
   return false;
 }
 
-/* The call pays where the scores are the largest tensor, or nearly so. */
+/* The call pays where the scores are much larger than the operands. Its gradient computes them a second time. */
 static bool is_worth_fusing(const tn_spelled_attention *a) {
   const tn_node *second = a->second_products;
-  int64_t queries = from_end(second, 3), keys = from_end(second, 1);
+  int64_t length = TN_MIN(from_end(second, 3), from_end(second, 1));
   int64_t width = TN_MAX(from_end(a->first_products, 1), from_end(second, 2));
-  return queries * keys >= MIN_SCORES && width <= TN_MIN(MAX_WIDTH, 2 * keys) &&
-         tn_max_elements(a->first_products) > 0 && tn_max_elements(second) > 0;
+  return length >= MIN_LENGTH && width <= MAX_WIDTH && tn_max_elements(a->first_products) > 0 &&
+         tn_max_elements(second) > 0;
 }
 
 bool tn_find_attention(tn_node *sum, tn_spelled_attention *found) {

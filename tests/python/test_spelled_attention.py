@@ -7,7 +7,7 @@ import pytest
 
 from tinsmith import Context, Tensor, TinyJit, dtypes, function, grad, vmap
 
-QUERIES, KEYS, WIDTH = 40, 48, 12
+QUERIES, KEYS, WIDTH = 195, 210, 12
 LOWEST = float(np.finfo(np.float32).min)
 
 

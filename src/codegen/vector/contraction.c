@@ -13,13 +13,10 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "codegen/vector/fetch.h"
 #include "codegen/vector/winograd.h"
 
-enum {
-  WINOGRAD_SAVING = 300000, /* cycles */
-  QUEUE_LINES = 4096,
-  CACHE_LINE = 64,
-};
+enum { WINOGRAD_SAVING = 300000 }; /* cycles */
 
 typedef struct contraction {
   tn_writer *writer;
@@ -166,64 +163,27 @@ static void write_turned_stores(const contraction *c, const tn_point *task) {
   printer->kernel = kernel;
 }
 
-static bool is_worth_fetching(const contraction *c, const tin_expr *access, int axis) {
-  const tin_kernel *kernel = c->printer->kernel;
-  if (access->op != TIN_OP_LOAD && access->op != TIN_OP_STORE) return false;
-  const tin_kernel_buffer *buffer = &kernel->buffers[access->slot];
-  if (buffer->size * tin_dtype_size(buffer->dtype) < c->writer->cpu->cache_bytes / 4) return false;
-  tin_affine address = tin_kernel_affine(kernel, access->src[0]);
-  return !address.irregular && address.stride[axis] == 1 && !(access->op == TIN_OP_STORE && buffer->read);
-}
-
-/* Queues the cache lines of large buffers that `roots` touch, at the places from `first` to `end` of a side, and at all
- * the `rows` (a loop's header) or else all steps of the block of depth. The tiles fetch them as they multiply. */
-static void queue_lines(const contraction *c, const tn_point *task, const int *roots, int n_roots, const tn_side *side,
-                        const char *first, const char *end, const char *rows) {
-  tn_printer *printer = c->printer;
-  const tin_kernel *kernel = printer->kernel;
-  int axis = tn_last_axis(&side->nest), outside = printer->depth, count = 0;
-  bool *fetched = tn_reach(printer, roots, n_roots, false);
-  for (int i = 0; fetched && i < kernel->n_exprs; i++)
-    count += fetched[i] = fetched[i] && is_worth_fetching(c, &kernel->exprs[i], axis);
-  if (count == 0) return;
-
-  tn_point point = tn_point_along(task, axis, CACHE_LINE / tin_dtype_size(c->tiling.dtype));
-  tn_line(printer, "%s{", rows ? rows : "");
-  if (rows) tn_move_to_place(&point, &c->tiling.rows.nest, "row");
-  for (int i = 0; !rows && i < c->depth.nest.count; i++) tn_open_loop(&point, &c->depth.nest.loops[i], &c->depth.box);
-  tn_nest nest = tn_merge_side(&point, side, roots, n_roots);
-  tn_open_places(&point, &nest, first, end, 0);
-  tn_line(printer, "if (queued > queue + %d) break;", QUEUE_LINES - count);
-  for (int i = 0; i < kernel->n_exprs; i++)
-    if (fetched[i])
-      tn_line(printer, "*queued++ = b%d + %s;", kernel->exprs[i].slot,
-              tn_print_value(printer, &point.scalars, kernel->exprs[i].src[0]));
-  tn_close_to(c->writer, outside);
-  printer->kernel = kernel;
-}
-
 /* Starts the queue with what the stores will need for the rows from `first` to `end`. */
 static void queue_stores(const contraction *c, const tn_point *task, const char *first, const char *end) {
-  const tin_kernel *kernel = c->printer->kernel;
-  tn_line(c->printer, "const void **queued = queue;");
-  const char *rows =
-      tn_format(c->printer, "for (i64 row = %s; row < %s && block + 1 == end_block; row++) ", first, end);
-  if (c->tiling.storing == TN_STORE_TILES)
-    queue_lines(c, task, kernel->stores, kernel->n_stores, &c->tiling.columns, "n0", "n1", rows);
+  tn_printer *printer = c->printer;
+  tn_line(printer, "const void **queued = queue;");
+  if (c->tiling.storing != TN_STORE_TILES) return;
+  const char *rows = tn_format(printer, "for (i64 row = %s; row < %s && block + 1 == end_block; row++)", first, end);
+  tn_queue_stores(c->writer, task, &c->tiling.rows, rows, &c->tiling.columns, c->tiling.dtype);
 }
 
 /* Queues the next block of depth or, if there is just one, the next task's columns. */
 static void queue_next_columns(const contraction *c, tn_point *task) {
   const tn_side *columns = &c->tiling.columns;
   if (tn_count_blocks(c->printer->kernel, &c->tiling.depth) > 1) {
-    contraction next = *c;
-    next.depth.box = tn_find_block(task, &c->tiling.depth, "(block + 1)");
-    queue_lines(&next, task, &columns->operand, 1, columns, "n0", "n1", NULL);
+    tn_depth_block next = c->depth;
+    next.box = tn_find_block(task, &c->tiling.depth, "(block + 1)");
+    tn_queue_block(c->writer, task, columns, &next, "n0", "n1");
     return;
   }
   const char *end =
       tn_let(c->printer, "i64", "least(n1 + %" PRId64 ", %s)", columns->block, side_extent(task, columns));
-  queue_lines(c, task, &columns->operand, 1, columns, "n1", end, NULL);
+  tn_queue_block(c->writer, task, columns, &c->depth, "n1", end);
 }
 
 static int64_t set_strides(const tin_kernel *kernel, const tn_nest *nest, int64_t stride, int64_t *strides) {
@@ -255,7 +215,7 @@ static void declare_arrays(contraction *c, int64_t depth_blocks) {
           runs = tn_block_points(&tiling->depth, tiling->depth.count - tiling->n_run_axes);
   tn_local_array(c->writer, tn_format(c->printer, "const %s *", c->element), "runs",
                  runs * (tiling->tile_rows + 1) * 8);
-  tn_local_array(c->writer, "const void *", "queue", QUEUE_LINES * sizeof(void *));
+  tn_declare_queue(c->writer);
   tn_local_array(c->writer, c->element, "panels", tiling->columns.block * c->depth.steps * size);
   if (tiling->rows.panel) tn_local_array(c->writer, c->element, "strip", tiling->rows.panel * c->depth.steps * size);
   if (tiling->storing == TN_STORE_LATER) return;
@@ -274,13 +234,11 @@ static void print_range(tn_point *task, const tn_side *side, char name, int64_t 
   tn_line(task->printer, "if (%c0 >= %c1) continue;", name, name);
 }
 
-/* Sets a pace at which the tiles of `rows` rows get through the queue with a little time to spare. */
+/* Spreads the queue over the tiles of `rows` rows. */
 static void start_fetching(const contraction *c, int64_t rows) {
   const tn_tiling *tiling = &c->tiling;
   int64_t tiles = tn_ceil_div(rows, tiling->tile_rows) * (tiling->columns.block / tiling->columns.panel);
-  tn_line(c->printer, "const char *ahead = (char *)queue;");
-  tn_line(c->printer, "const i64 pace = least(8, (u64)(queued - queue) * 9 / %" PRId64 " + 1);",
-          tiles * TN_MAX(c->depth.steps >> tiling->pairs_steps, 1));
+  tn_start_fetching(c->writer, tiles * TN_MAX(c->depth.steps >> tiling->pairs_steps, 1));
 }
 
 /* Opens the loop over tiles of rows, and multiplies each by all the panels into `tile`. */
@@ -294,7 +252,7 @@ static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
     queue_stores(c, task, "strip_start", "strip_end");
     const char *next_end = tn_let(printer, "i64", "least(strip_end + %" PRId64 ", %s)", tiling->rows.panel,
                                   side_extent(task, &tiling->rows));
-    queue_lines(c, task, &tiling->rows.operand, 1, &tiling->rows, "strip_end", next_end, NULL);
+    tn_queue_block(c->writer, task, &tiling->rows, &c->depth, "strip_end", next_end);
     start_fetching(c, tiling->rows.panel);
     tn_line(printer, "for (i64 m = strip_start; m < strip_end; m += %d) {", tiling->tile_rows);
   } else if (tiling->streams_columns) {
@@ -318,7 +276,7 @@ static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
   const char *multiply = tn_format(printer, "multiply_%d_%d_%d_%sx%d", tiling->tile_rows, tiling->tile_vectors,
                                    tiling->pairs_steps, c->element, tiling->lanes);
   tn_line(printer, "  ahead = %s(runs, run, %s, %" PRId64 ", n * %" PRId64 ", tile + n, %" PRId64 ", %s);", multiply,
-          length, tiling->row_step, c->depth.steps, c->sums_stride, "block > first_block, ahead, (char *)queued, pace");
+          length, tiling->row_step, c->depth.steps, c->sums_stride, "block > first_block, " TN_FETCHING);
 }
 
 static void write_tiled(contraction *c) {

@@ -145,6 +145,14 @@ static void open_depth_loops(const tn_depth_block *depth, tn_point *point, const
       tn_open_loop(point, &depth->nest.loops[i], &depth->box);
 }
 
+void tn_open_steps(tn_point *point, const tn_depth_block *depth, const tn_nest *turned, int stride) {
+  int outer = turned->loops[0].axis;
+  int64_t inside = tn_block_points(turned, turned->count) / turned->loops[0].block;
+  open_depth_loops(depth, point, turned);
+  tn_line(point->printer, "for (i64 step = %s * %" PRId64 ", steps = %s * %" PRId64 "; step < steps; step += %d) {",
+          depth->box.start[outer], inside, depth->box.end[outer], inside, stride);
+}
+
 static void pack_straight(const tn_depth_block *depth, const tn_point *task, const tn_side *side, const char *array,
                           const char *first, const char *end) {
   tn_point point = tn_point_along(task, side->nest.loops[side->nest.count - 1].axis, side->lanes);
@@ -170,9 +178,7 @@ static void pack_turned(const tn_depth_block *depth, const tn_point *task, const
 
   tn_point point = tn_point_copy(task);
   tn_line(printer, "for (i64 place = %s; place < %s; place += %d) {", first, end, lanes);
-  open_depth_loops(depth, &point, turned);
-  tn_line(printer, "for (i64 step = %s * %" PRId64 ", steps = %s * %" PRId64 "; step < steps; step += %d) {",
-          depth->box.start[outer], inside, depth->box.end[outer], inside, lanes);
+  tn_open_steps(&point, depth, turned, lanes);
   tn_point across = tn_point_along(&point, turned->loops[turned->count - 1].axis, lanes);
   const char *type = tn_lanes_type(&across, depth->dtype);
   for (int i = 0; i < turned->count - 1; i++) tn_point_move(&across, turned->loops[i].axis, "0");

@@ -39,6 +39,9 @@ void tn_pack(tn_writer *writer, const tn_point *task, const tn_side *side, const
 /* The number of the point's step within the block, by the first `n_loops` of its axes. */
 const char *tn_depth_position(const tn_depth_block *depth, const tn_point *point, int n_loops);
 
+/* Opens the loops over a block of depth. In the innermost, `step` runs to `steps` through all the `turned` axes. */
+void tn_open_steps(tn_point *point, const tn_depth_block *depth, const tn_nest *turned, int stride);
+
 /* Sets the axes of `nest` to the place numbered `index`. For the lanes' own axis it returns the counter instead. */
 const char *tn_move_to_place(tn_point *point, const tn_nest *nest, const char *index);
 /* The axes of a side that are left once those that `roots` cannot tell apart are merged. The printer gets the kernel

@@ -4,6 +4,8 @@
 
 #include <inttypes.h>
 
+#include "codegen/vector/fetch.h"
+
 /* An array of values at the points, laid out as (point, square, channel). */
 typedef struct point_array {
   const char *name;
@@ -115,17 +117,34 @@ static void take_image_strip(tn_writer *writer, const tn_winograd *plan, const t
   writer->printer->kernel = kernel;
 }
 
-static void multiply_points(tn_writer *writer, const tn_winograd *plan, const point_array *sums,
-                            const point_array *left, bool turns_left, const point_array *right, const char *sizes,
-                            const char *adds) {
+/* At each point, `sums` (rows, panel) becomes or, if `adds`, gains `left` (rows, depth) times `right` (depth, panel).
+ */
+typedef struct point_product {
+  const point_array *sums, *left, *right;
+  bool turns_left;
+  const char *rows, *depth, *adds;
+  const char *fetching; /* the tile's last three arguments, or NULL */
+} point_product;
+
+static void multiply_points(tn_writer *writer, const tn_winograd *plan, point_product product) {
   tn_printer *printer = writer->printer;
-  tn_line(printer, "for (i64 point = 0; point < %d; point++)", TN_POINTS);
+  const point_array *sums = product.sums, *left = product.left, *right = product.right;
+  int rows = plan->tile_rows, outside = printer->depth;
+  tn_line(printer, "for (i64 point = 0; point < %d; point++) {", TN_POINTS);
+  tn_line(printer, "for (i64 m = 0; m < %s; m += %d) {", product.rows, rows);
+  tn_line(printer, "const f32 *run[%d];", rows + 1);
   tn_line(printer,
-          "  product_%d_%d_f32x%d(%s + point * %" PRId64 ", (matrix){%s, STORED_F32, point * %" PRId64 ", %" PRId64
-          ", %" PRId64 "}, %s + point * %" PRId64 ", %s, %" PRId64 ", %s);",
-          plan->tile_rows, plan->tile_vectors, plan->lanes, sums->name, sums->stride, left->name, left->stride,
-          turns_left ? 1 : left->channels, turns_left ? left->channels : 1, right->name, right->stride, sizes,
-          right->channels, adds);
+          "for (i32 row = 0; row < %d; row++) run[row] = %s + point * %" PRId64 " + least(m + row, %s - 1) * %" PRId64
+          ";",
+          rows, left->name, left->stride, product.rows, product.turns_left ? 1 : left->channels);
+  tn_line(printer, "run[%d] = %s + point * %" PRId64 ";", rows, right->name, right->stride);
+  tn_line(printer,
+          "%smultiply_%d_%d_0_f32x%d(run, run + %d, %s, %" PRId64 ", 0, %s + point * %" PRId64 " + m * %" PRId64
+          ", %" PRId64 ", %s, %s);",
+          product.fetching ? "ahead = " : "", rows, plan->tile_vectors, plan->lanes, rows + 1, product.depth,
+          product.turns_left ? left->channels : 1, sums->name, sums->stride, sums->channels, sums->channels,
+          product.adds, product.fetching ? product.fetching : "0, 0, 0");
+  tn_close_to(writer, outside);
 }
 
 /* The weights at the points, for the panel of outputs that starts at `n`. */
@@ -136,31 +155,73 @@ static point_array weights_at(tn_printer *printer, const tn_winograd *plan, size
                        plan->other.panel, stride};
 }
 
+static int64_t weight_channels(const tn_winograd *plan) { return plan->other_axes.loops[0].block; }
+
+static void declare_windows(tn_writer *writer, const tn_winograd *plan) {
+  int64_t bytes = weight_channels(plan) * plan->window * plan->window * plan->other.panel * 4;
+  tn_local_array(writer, "f32", "windows", bytes);
+  if (plan->other.size % plan->other.panel != 0)
+    tn_line(writer->printer, "__builtin_memset(windows, 0, %" PRId64 ");", bytes);
+}
+
+/* Takes the weights of the channels in `box` and of the outputs from `n` to `n1` to the points, from row `first` on. */
+static void take_weights(tn_writer *writer, const tn_winograd *plan, const tn_point *task, const tn_box *box,
+                         const point_array *points, const char *first) {
+  tn_printer *printer = writer->printer;
+  int channel = plan->other_axes.loops[0].axis;
+  tn_depth_block depth = {TIN_FLOAT32, plan->other_axes, *box};
+  depth.pitches[channel] = tn_format(printer, "%d", plan->window * plan->window);
+  depth.pitches[plan->taps[0]] = tn_format(printer, "%d", plan->window);
+  depth.pitches[plan->taps[1]] = "1";
+  tn_pack(writer, task, &plan->other, &depth, "windows", "n", "n1");
+  transform(writer, plan, "to", plan->window, points, first,
+            window_squares(printer, plan, "windows", plan->other.panel),
+            tn_format(printer, "%s - %s", box->end[channel], box->start[channel]));
+}
+
 static size_t write_weights_phase(tn_writer *writer, const tn_winograd *plan) {
   tn_printer *printer = writer->printer;
   const tn_side *weights = &plan->other;
-  const tn_loop *channels = &plan->other_axes.loops[0];
   int64_t panels = tn_ceil_div(weights->size, weights->panel),
           blocks = tn_count_blocks(printer->kernel, &plan->other_axes);
-  int64_t taps = (int64_t)plan->window * plan->window, bytes = channels->block * taps * weights->panel * 4;
   size_t place = tn_take_shared(writer, panels * TN_POINTS * point_stride(plan->image.size, weights->panel) * 4);
 
   tn_point task = tn_open_phase(writer, panels * blocks);
-  tn_local_array(writer, "f32", "windows", bytes);
-  if (weights->size % weights->panel != 0) tn_line(printer, "__builtin_memset(windows, 0, %" PRId64 ");", bytes);
+  declare_windows(writer, plan);
   tn_line(printer, "const i64 n = (u64)task / %" PRId64 " * %" PRId64 ", n1 = least(n + %" PRId64 ", %" PRId64 ");",
           blocks, weights->panel, weights->panel, weights->size);
-  tn_depth_block depth = {TIN_FLOAT32, plan->other_axes, tn_find_block(&task, &plan->other_axes, "task")};
-  depth.pitches[channels->axis] = tn_format(printer, "%" PRId64, taps);
-  depth.pitches[plan->taps[0]] = tn_format(printer, "%d", plan->window);
-  depth.pitches[plan->taps[1]] = "1";
-  tn_pack(writer, &task, weights, &depth, "windows", "n", "n1");
+  tn_box box = tn_find_block(&task, &plan->other_axes, "task");
   point_array points = weights_at(printer, plan, place);
-  const char *first = depth.box.start[channels->axis];
-  transform(writer, plan, "to", plan->window, &points, first, window_squares(printer, plan, "windows", weights->panel),
-            tn_format(printer, "%s - %s", depth.box.end[channels->axis], first));
+  take_weights(writer, plan, &task, &box, &points, box.start[plan->other_axes.loops[0].axis]);
   tn_close_to(writer, 0);
   return place;
+}
+
+/* Multiplies the image by the panel of outputs from `n` to `n1`, a block of channels at a time. Each block's weights
+ * are taken to the points just before, and the next block's are fetched meanwhile. */
+static void multiply_streamed(tn_writer *writer, const tn_winograd *plan, tn_point *task, const point_array *sums,
+                              const point_array *image, const point_array *weights) {
+  tn_printer *printer = writer->printer;
+  const tn_side *other = &plan->other;
+  int channel = plan->other_axes.loops[0].axis;
+  int64_t blocks = tn_count_blocks(printer->kernel, &plan->other_axes);
+  tn_line(printer, "for (i64 block = 0; block < %" PRId64 "; block++) {", blocks);
+  tn_box box = tn_find_block(task, &plan->other_axes, "block");
+  take_weights(writer, plan, task, &box, weights, "0");
+
+  tn_depth_block next = {TIN_FLOAT32, plan->other_axes, tn_find_block(task, &plan->other_axes, "(block + 1)")};
+  const char *first = tn_let(printer, "i64", "block + 1 < %" PRId64 " ? n : n1", blocks);
+  tn_line(printer, "const void **queued = queue;");
+  tn_queue_block(writer, task, other, &next, first,
+                 tn_let(printer, "i64", "least(%s + %" PRId64 ", o1)", first, other->panel));
+  tn_start_fetching(writer, TN_POINTS * tn_ceil_div(plan->chunk * plan->squares_across, plan->tile_rows) *
+                                weight_channels(plan));
+  point_array channels = *image;
+  channels.name = tn_format(printer, "%s + %s", image->name, box.start[channel]);
+  const char *depth = tn_format(printer, "%s - %s", box.end[channel], box.start[channel]);
+  multiply_points(writer, plan,
+                  (point_product){sums, &channels, weights, false, "squares", depth, "block > 0", TN_FETCHING});
+  tn_line(printer, "}");
 }
 
 /* Runs the stores on one strip of `results`, for the outputs from `n` to `n1`. */
@@ -203,7 +264,7 @@ static void write_stores(tn_writer *writer, const tn_winograd *plan, const tn_po
 /* A task is a chunk of strips and a block of outputs. */
 static void write_convolution(tn_writer *writer, const tn_winograd *plan) {
   tn_printer *printer = writer->printer;
-  size_t weights_place = write_weights_phase(writer, plan);
+  size_t weights_place = plan->streams_weights ? 0 : write_weights_phase(writer, plan);
   int64_t chunks = tn_ceil_div(plan->n_strips, plan->chunk), squares = plan->chunk * plan->squares_across;
   int64_t panel = plan->other.panel, row = plan->squares_across * plan->results * panel;
   tn_point task = tn_open_phase(writer, chunks * tn_ceil_div(plan->other.size, plan->other.block));
@@ -211,6 +272,12 @@ static void write_convolution(tn_writer *writer, const tn_winograd *plan) {
   point_array image = declare_points(writer, "image", squares, plan->image.panel);
   point_array sums = declare_points(writer, "sums", tn_round_up(squares, plan->tile_rows), panel);
   tn_local_array(writer, "f32", "results", (plan->results * row + plan->lanes * panel) * 4);
+  point_array weights = weights_at(printer, plan, weights_place);
+  if (plan->streams_weights) {
+    weights = declare_points(writer, "weights", weight_channels(plan), panel);
+    declare_windows(writer, plan);
+    tn_declare_queue(writer);
+  }
   tn_line(printer, "const i64 chunk = (u64)task %% %" PRId64 ";", chunks);
   print_chunk(printer, plan);
   print_channels(printer, 'c', &plan->image, "0");
@@ -221,8 +288,10 @@ static void write_convolution(tn_writer *writer, const tn_winograd *plan) {
 
   tn_line(printer, "for (i64 n = o0; n < o1; n += %" PRId64 ") {", panel);
   tn_line(printer, "const i64 n1 = least(n + %" PRId64 ", o1);", panel);
-  point_array weights = weights_at(printer, plan, weights_place);
-  multiply_points(writer, plan, &sums, &image, false, &weights, "squares, c1", "0");
+  if (plan->streams_weights)
+    multiply_streamed(writer, plan, &task, &sums, &image, &weights);
+  else
+    multiply_points(writer, plan, (point_product){&sums, &image, &weights, false, "squares", "c1", "0"});
   strip = open_strips(&task, plan);
   transform(writer, plan, "from", plan->results, &sums, "square",
             (square_array){"results", row, panel, plan->results * panel},
@@ -269,7 +338,8 @@ static void write_gradient(tn_writer *writer, const tn_winograd *plan) {
   take_image_strip(writer, plan, &strip, &pixels, &image);
   take_strip(writer, plan, &strip, &plan->other, &plan->other_axes, &others, &other, "o0", "o1");
   tn_line(printer, "}");
-  multiply_points(writer, plan, &sums, &image, true, &other, "c1 - c0, squares", "chunk > first_chunk");
+  multiply_points(writer, plan,
+                  (point_product){&sums, &image, &other, true, "c1 - c0", "squares", "chunk > first_chunk"});
   tn_line(printer, "}");
   const char *start =
       tn_format(printer, "(f32 *)(shared + %zu) + split * %" PRId64 " + c0 * %" PRId64 " + o0", partials.places[0],

@@ -22,6 +22,7 @@ typedef struct tn_winograd {
   tn_nest pixels, other_axes; /* the depth over which each is packed */
   const tin_kernel *widened;  /* in which a position runs over the whole image, with its tap held still */
   int64_t squares_down, squares_across, n_strips, chunk;
+  bool streams_weights; /* each task takes its own to the points, in blocks that stay in cache */
   int lanes, tile_rows, tile_vectors;
   int64_t n_splits; /* of the strips, where they are summed */
   double cost;

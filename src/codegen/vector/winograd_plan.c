@@ -7,7 +7,8 @@ enum {
   MIN_CHANNELS = 8,
   CHUNK_SQUARES = 32,
   SUMMED_CHUNK_SQUARES = 48,
-  CHANNEL_BLOCK = 128, /* of the image, where positions are summed */
+  CHANNEL_BLOCK = 128,  /* of the image, where positions are summed */
+  WEIGHT_CHANNELS = 32, /* that are taken to the points together */
   TRANSFORM_COST = 130,
 };
 
@@ -136,9 +137,19 @@ static double plan_other(tn_writer *writer, tn_winograd *plan) {
     plan->other_axes.loops[0].block = plan->results;
   } else {
     plan->other_axes = nest_of(kernel, (int[]){plan->image.nest.loops[0].axis, plan->taps[0], plan->taps[1]}, 3);
-    plan->other_axes.loops[0].block = tn_even_block(plan->image.size, 32, plan->lanes);
+    plan->other_axes.loops[0].block = tn_even_block(plan->image.size, WEIGHT_CHANNELS, plan->lanes);
   }
   return tn_plan_packing(writer, &plan->other, &plan->other_axes, TIN_FLOAT32);
+}
+
+/* Weights that are transformed once go out to memory and come back for each chunk. Streamed ones are transformed again
+ * for each. Returns the cost of the cheaper way for a vector of weights, given that of one transform. */
+static double plan_weights(const tn_cpu *cpu, tn_winograd *plan, double transform) {
+  double chunks = (double)tn_ceil_div(plan->n_strips, plan->chunk);
+  bool is_far = TN_POINTS * plan->image.size * plan->other.size * 4 > cpu->cache_bytes;
+  double once = transform + TN_POINTS * (is_far ? 12 + 3 * chunks : 6);
+  plan->streams_weights = transform * chunks < once;
+  return TN_MIN(transform * chunks, once);
 }
 
 static void price(tn_writer *writer, tn_winograd *plan) {
@@ -157,8 +168,7 @@ static void price(tn_writer *writer, tn_winograd *plan) {
                   (double)tn_ceil_div(image->size, image->block);
     plan->cost += pairs * (double)plan->n_splits * (TRANSFORM_COST + 20 * taps);
   } else {
-    /* The transformed weights go out to memory and come back. */
-    plan->cost += pairs * (taps * plan->lanes * packing + TRANSFORM_COST + 12 * TN_POINTS);
+    plan->cost += pairs * plan_weights(writer->cpu, plan, taps * plan->lanes * packing + TRANSFORM_COST);
     plan->cost += squares * outputs / plan->lanes * (TRANSFORM_COST + 6 * results);
   }
 }
