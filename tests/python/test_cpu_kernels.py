@@ -98,7 +98,7 @@ CASES = {
     ),
     "pooling": lambda: with_gradients(lambda x: x.max_pool2d(3, 2, padding=1), draw(2, 3, 37, 70)),
     "winograd": lambda: conv((3, 45, 23, 21), (70, 45, 3, 3), padding=1),
-    "winograd on few pixels": lambda: conv((1, 77, 11, 12), (107, 77, 3, 3), padding=1),
+    "winograd on few pixels": lambda: conv((1, 123, 15, 16), (187, 123, 3, 3), padding=1),
     "winograd in a row": lambda: with_gradients(
         lambda x, u, v: x.conv2d(u).tanh().conv2d(v, padding=(1, 2)).tanh().mean(2),
         *(draw(4, 3, 25, 26), draw(32, 3, 3, 3) / 5, draw(40, 32, 5, 5) / 30),
