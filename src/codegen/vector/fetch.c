@@ -3,7 +3,7 @@
 
 #include <inttypes.h>
 
-enum { QUEUE_LINES = 4096, CACHE_LINE = 64 };
+enum { QUEUE_LINES = 4096 };
 
 /* The loads and stores whose lines are queued. */
 typedef struct accesses {
@@ -60,7 +60,7 @@ static void queue_steps(tn_point *point, accesses found, const tn_side *side, co
   tn_line(printer, "for (i64 place = %s; place < %s; place++) {", first, end);
   tn_move_to_place(point, &side->nest, "place");
   for (int i = 0; i < turned->count; i++) tn_point_move(point, turned->loops[i].axis, "0");
-  tn_open_steps(point, depth, turned, CACHE_LINE / tin_dtype_size(depth->dtype));
+  tn_open_steps(point, depth, turned, TN_CACHE_LINE / tin_dtype_size(depth->dtype));
   tn_point_move(point, tn_last_axis(turned), "step");
   queue_point(point, found);
 }
@@ -75,7 +75,7 @@ void tn_queue_block(tn_writer *writer, const tn_point *task, const tn_side *side
     tn_point point = tn_point_copy(task);
     queue_steps(&point, found, side, depth, first, end);
   } else {
-    tn_point point = tn_point_along(task, axis, CACHE_LINE / tin_dtype_size(depth->dtype));
+    tn_point point = tn_point_along(task, axis, TN_CACHE_LINE / tin_dtype_size(depth->dtype));
     for (int i = 0; i < depth->nest.count; i++) tn_open_loop(&point, &depth->nest.loops[i], &depth->box);
     queue_places(&point, found, &side->operand, 1, side, first, end);
   }
@@ -88,7 +88,7 @@ void tn_queue_stores(tn_writer *writer, const tn_point *task, const tn_side *row
   int axis = tn_last_axis(&columns->nest), outside = writer->printer->depth;
   accesses found = find_accesses(writer, kernel->stores, kernel->n_stores, axis);
   if (found.count == 0) return;
-  tn_point point = tn_point_along(task, axis, CACHE_LINE / tin_dtype_size(dtype));
+  tn_point point = tn_point_along(task, axis, TN_CACHE_LINE / tin_dtype_size(dtype));
   tn_line(writer->printer, "%s {", row_loop);
   tn_move_to_place(&point, &rows->nest, "row");
   queue_places(&point, found, kernel->stores, kernel->n_stores, columns, "n0", "n1");

@@ -93,6 +93,7 @@ void tn_write_map(tn_writer *writer) {
 
   tn_point phase = tn_open_phase(writer, tn_count_blocks(kernel, &nest));
   tn_point point = tn_point_along(&phase, vectors.axis, vectors.lanes);
+  point.walks_in_order = turned.count == 0;
   for (int i = 0; i < kernel->n_stores; i++) tn_point_hoist(&point, kernel->stores[i], UINT32_MAX);
   tn_open_block(&point, &nest, "task");
   if (turned.count) load_tiles(&point, &turned);

@@ -29,6 +29,7 @@ static tn_point open_tasks(tn_writer *writer, tn_vector_choice vectors, tn_nest 
     loop->block = TN_MAX(loop->block, tn_round_up(TN_MIN(share, 16 * loop->step), loop->step));
   }
   tn_point phase = tn_open_phase(writer, tn_count_blocks(kernel, kept));
+  phase.walks_in_order = true;
   return tn_point_along(&phase, vectors.axis, vectors.lanes);
 }
 

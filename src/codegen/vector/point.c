@@ -3,7 +3,10 @@
 #include "codegen/vector/point.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
+
+enum { FETCH_BYTES = 4096 };
 
 void *tn_printer_alloc(tn_printer *printer, int64_t count, size_t size) {
   void *block = tn_arena_alloc(&printer->arena, (size_t)count, size);
@@ -23,6 +26,7 @@ tn_point tn_point_new(tn_printer *printer) {
 tn_point tn_point_along(const tn_point *outer, int axis, int lanes) {
   tn_printer *printer = outer->printer;
   tn_point point = {printer, tn_frame_copy(printer, &outer->scalars), .axis = axis, .lanes = axis < 0 ? 1 : lanes};
+  point.walks_in_order = outer->walks_in_order;
   point.vectors = tn_printer_alloc(printer, printer->kernel->n_exprs, sizeof(char *));
   return point;
 }
@@ -159,7 +163,10 @@ static const char *read_lanes(tn_point *point, tin_dtype dtype, const access *fr
   if (from->stride == -1) value = tn_format(printer, "load_backward_%s(%s, %s)", from->type, from->pointer, from->mask);
   if (from->stride == 2 && tin_dtype_size(dtype) == 4)
     value = tn_format(printer, "load_alternate_%s(%s, %s)", from->type, from->pointer, from->mask);
-  if (from->gate) value = tn_format(printer, "(%s ? %s : %s)", from->gate, value, tn_lanes_splat(point, stored, "0"));
+  const char *gate = from->gate;
+  /* A reversed load whose lanes are all shut, as inside a reflected border, would still wait for its cold lines. */
+  if (from->stride == -1) gate = both(printer, gate, tn_format(printer, "any_maskx%d(%s)", point->lanes, from->mask));
+  if (gate) value = tn_format(printer, "(%s ? %s : %s)", gate, value, tn_lanes_splat(point, stored, "0"));
   return tn_lanes_cast(point, dtype, stored, value);
 }
 
@@ -180,6 +187,28 @@ void tn_point_write(tn_point *point, tin_dtype dtype, const char *to, const char
     tn_line(point->printer, "*(%s) = %s;", to, value);
   else
     write_lanes(point, dtype, &(access){memory_type(point, dtype), to, .mask = point->mask}, value);
+}
+
+static bool shares_lines(const tin_kernel *kernel, const tin_expr *a, const tin_expr *b) {
+  if (a->op != b->op || a->slot != b->slot) return false;
+  tin_affine first = tin_kernel_affine(kernel, a->src[0]), second = tin_kernel_affine(kernel, b->src[0]);
+  return memcmp(first.stride, second.stride, sizeof first.stride) == 0 &&
+         llabs(first.offset - second.offset) * tin_dtype_size(kernel->buffers[a->slot].dtype) < TN_CACHE_LINE;
+}
+
+/* Masked loads and stores do not train the prefetcher of AMD's processors. Of those to the same lines, the last
+ * fetches for them all. */
+static void fetch_masked(tn_point *point, int number, const access *place) {
+  const tin_kernel *kernel = point->printer->kernel;
+  const tin_expr *expr = expr_at(point, number);
+  const tin_kernel_buffer *buffer = &kernel->buffers[expr->slot];
+  int size = tin_dtype_size(buffer->dtype);
+  if (!point->walks_in_order || !place->mask || place->stride < 1 || place->stride > 2) return;
+  if (buffer->size * size < TN_MIN_FETCHED_BYTES) return;
+  for (int i = number + 1; i < kernel->n_exprs; i++)
+    if (shares_lines(kernel, expr, &kernel->exprs[i])) return;
+  for (int at = 0; at < place->stride * point->lanes * size; at += TN_CACHE_LINE)
+    tn_line(point->printer, "__builtin_prefetch(%s + %d);", place->pointer, (at + FETCH_BYTES) / size);
 }
 
 /* A product with several users must have one value for them all: in softmax(x * s), x * s - max(x * s) has to be
@@ -205,6 +234,7 @@ static const char *vector_text(tn_point *point, int number) {
   if (expr->op == TIN_OP_AXIS) return tn_format(point->printer, "iota_%s() + %s", type, scalar_value(point, number));
   if (expr->op == TIN_OP_LOAD) {
     access from = find_access(point, expr->slot, expr->src[0], expr->src[1]);
+    fetch_masked(point, number, &from);
     return read_lanes(point, expr->dtype, &from);
   }
   if (is_signed_load(point, expr)) {
@@ -293,6 +323,7 @@ void tn_point_store(tn_point *point, const int *stores, int n_stores) {
       continue;
     }
     access to = find_access(point, store->slot, store->src[0], store->src[2]);
+    fetch_masked(point, stores[i], &to);
     const char *value = operand(point, store->src[1]);
     if (store->combine != TIN_OP_NONE) value = combine_with_stored(point, store, &to, value);
     write_lanes(point, point->printer->kernel->buffers[store->slot].dtype, &to, value);

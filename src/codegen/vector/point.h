@@ -16,7 +16,13 @@ typedef struct tn_point {
   const char **vectors; /* the name of each expression's vector, or NULL */
   int axis, lanes;      /* -1 and 1 for no vectors */
   const char *mask;     /* the lanes that are real points, or NULL for all */
+  bool walks_in_order;  /* the loops around it go through memory more or less from start to end */
 } tn_point;
+
+enum {
+  TN_CACHE_LINE = 64,
+  TN_MIN_FETCHED_BYTES = 1 << 16, /* a smaller buffer is taken to be in cache */
+};
 
 /* Zeroed memory that the printer owns. If there is none it is NULL, and the printer's text has failed. */
 void *tn_printer_alloc(tn_printer *printer, int64_t count, size_t size);

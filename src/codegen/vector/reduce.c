@@ -14,6 +14,7 @@ enum {
   BLOCK_TRIPS = 256,   /* terms that one accumulator takes before it is added to the total */
   SPLIT_BLOCKS = 1024, /* blocks that one total takes */
   MAX_COPIES = 8,
+  SHORT_ROW = 128,
   LONG_ROW = 4096,
   FETCH_AHEAD = 1024, /* elements */
   ROWS_AHEAD = 8,
@@ -280,15 +281,38 @@ static int find_shared_axis(const tin_kernel *kernel, int vector_axis) {
   return best;
 }
 
+/* For a window: the kept axis of more than `least_size` points along which the most work on each tap stays the same,
+ * such as its mask and its weight, or -1. */
+static int find_likest_axis(const tin_kernel *kernel, int vector_axis, int least_size) {
+  int best = -1, most = 0;
+  for (int axis = kernel->n_kept - 1; vector_axis >= 0 && axis >= 0; axis--) {
+    int same = 0;
+    for (int i = 0; i < kernel->n_exprs; i++) {
+      const tin_expr *expr = &kernel->exprs[i];
+      same += expr->dtype != TIN_INDEX && (expr->axes & tn_inner_axes(kernel)) && !(expr->axes >> axis & 1);
+    }
+    if (axis != vector_axis && same > most && kernel->axes[axis].size > TN_MAX(least_size, 3)) {
+      best = axis;
+      most = same;
+    }
+  }
+  return best;
+}
+
 static unrolling choose_unrolling(tn_writer *writer, tn_vector_choice vectors, int n_reduces) {
   const tin_kernel *kernel = writer->printer->kernel;
   const bool *reached = tn_reach(writer->printer, kernel->stores, kernel->n_stores, true);
   int size = TN_MAX(count_reached(kernel, reached, tn_inner_axes(kernel)), 1);
   int limit = TN_MIN(MAX_COPIES, TN_MIN(48 / size, writer->cpu->vector_registers / 2 / TN_MAX(n_reduces, 1)));
   int shared = find_shared_axis(kernel, vectors.axis);
-  if (shared >= 0 && limit > 1)
-    return (unrolling){shared, (int)tn_even_block(kernel->axes[shared].size, TN_MIN(limit, 4), 1), 1};
-  return unroll_vectors(kernel, vectors, is_inner(kernel, vectors.axis) ? TN_MIN(limit, 4) : limit);
+  if (shared >= 0 && limit > 1) {
+    int64_t count = kernel->axes[shared].size;
+    return (unrolling){shared, (int)tn_even_block(count, count <= limit ? limit : TN_MIN(limit, 4), 1), 1};
+  }
+  if (is_inner(kernel, vectors.axis)) return unroll_vectors(kernel, vectors, TN_MIN(limit, 4));
+  unrolling along = unroll_vectors(kernel, vectors, limit);
+  int across = along.copies < limit ? find_likest_axis(kernel, vectors.axis, along.copies) : -1;
+  return across < 0 ? along : (unrolling){across, (int)tn_even_block(kernel->axes[across].size, limit, 1), 1};
 }
 
 /* Lays out partial results with the vectors' axis innermost. */
@@ -338,9 +362,11 @@ static int64_t count_splits(tn_writer *writer, tn_vector_choice vectors, const t
   return tn_ceil_div(blocks, tn_ceil_div(blocks, splits));
 }
 
-/* In a padded window, the tap across the lanes decides their mask. With that loop outside, a mask serves a column. */
+/* In a padded window, the tap across the lanes decides their mask, or else the place of the lanes themselves. With that
+ * loop outside the next, a mask serves a column. */
 static void put_masking_loop_outside(const tin_kernel *kernel, tn_nest *nest, int vector_axis) {
-  if (nest->count != 2 || vector_axis < 0 || is_inner(kernel, vector_axis)) return;
+  if (nest->count < 2 || vector_axis < 0) return;
+  if (is_inner(kernel, vector_axis) && kernel->axes[vector_axis].size > SHORT_ROW) return;
   uint32_t masking = 0;
   for (int i = 0; i < kernel->n_exprs; i++) {
     const tin_expr *test = &kernel->exprs[i];
@@ -348,9 +374,9 @@ static void put_masking_loop_outside(const tin_kernel *kernel, tn_nest *nest, in
       masking |= test->axes;
   }
   if ((masking & tn_axes_of(nest)) != 1u << tn_last_axis(nest)) return;
-  tn_loop outer = nest->loops[0];
-  nest->loops[0] = nest->loops[1];
-  nest->loops[1] = outer;
+  tn_loop *pair = &nest->loops[nest->count - 2], outer = pair[0];
+  pair[0] = pair[1];
+  pair[1] = outer;
 }
 
 static int *list_reduces(tn_printer *printer, int *count) {
@@ -388,6 +414,7 @@ void tn_write_reduce(tn_writer *writer) {
   tn_line(printer, "const i64 split = %s;",
           partials.n_splits > 1 ? tn_format(printer, "task / %" PRId64, n_kept) : "0");
   tn_point point = tn_point_along(&phase, vectors.axis, vectors.lanes);
+  point.walks_in_order = true;
   tn_open_block(&point, &kept, "task");
   write_pass(writer, &point, &pass);
   if (pass.unroll.copies > 1 && !is_inner(kernel, pass.unroll.axis))
@@ -497,6 +524,7 @@ void tn_write_rows(tn_writer *writer) {
   tn_cut_tasks(kernel, &kept, vectors.cost);
   tn_point phase = tn_open_phase(writer, tn_count_blocks(kernel, &kept));
   tn_point row = tn_point_along(&phase, vectors.axis, vectors.lanes);
+  row.walks_in_order = true;
   for (int i = 0; i < n_passes; i++) {
     inner_pass *pass = &passes[i];
     *pass = gather_pass(printer, depths, i + 1, i == n_passes - 1);

@@ -3,8 +3,6 @@
 
 #include <inttypes.h>
 
-enum { CACHE_LINE = 64, MIN_FETCHED_BYTES = 1 << 16 };
-
 int64_t tn_even_block(int64_t size, int64_t limit, int64_t unit) {
   int64_t units = TN_MAX(tn_ceil_div(size, unit), 1);
   return tn_ceil_div(units, tn_ceil_div(units, TN_MAX(limit / unit, 1))) * unit;
@@ -39,7 +37,7 @@ tn_point tn_open_phase(tn_writer *writer, int64_t n_tasks) {
   tn_printer *printer = writer->printer;
   tn_line(printer, "QUICKLY PHASE(%s_%d) {", writer->name, writer->code->n_phases);
   writer->code->n_tasks[writer->code->n_phases++] = n_tasks;
-  writer->local_bytes = CACHE_LINE;
+  writer->local_bytes = TN_CACHE_LINE;
   declare_arguments(writer);
   tn_point point = tn_point_new(printer);
   for (int axis = 0; axis < printer->kernel->n_axes; axis++) {
@@ -57,14 +55,14 @@ void tn_close_to(tn_writer *writer, int depth) {
 
 const char *tn_local_array(tn_writer *writer, const char *type, const char *name, int64_t bytes) {
   tn_line(writer->printer, "%s *const %s = (void *)(local + %zu);", type, name, writer->local_bytes);
-  writer->local_bytes += (size_t)tn_round_up(bytes, CACHE_LINE);
+  writer->local_bytes += (size_t)tn_round_up(bytes, TN_CACHE_LINE);
   writer->code->local_bytes = TN_MAX(writer->code->local_bytes, writer->local_bytes);
   return name;
 }
 
 size_t tn_take_shared(tn_writer *writer, int64_t bytes) {
   size_t place = writer->code->shared_bytes;
-  writer->code->shared_bytes += (size_t)tn_round_up(bytes, CACHE_LINE);
+  writer->code->shared_bytes += (size_t)tn_round_up(bytes, TN_CACHE_LINE);
   return place;
 }
 
@@ -176,7 +174,7 @@ void tn_fetch_ahead(tn_point *point, const int *roots, int n_roots, int axis, in
     if (!reached[i] || load->op != TIN_OP_LOAD) continue;
     tin_affine address = tin_kernel_affine(kernel, load->src[0]);
     if (address.irregular >> point->axis & 1 || address.stride[point->axis] != 1 || address.stride[axis] == 0) continue;
-    if (kernel->buffers[load->slot].size * tin_dtype_size(load->dtype) < MIN_FETCHED_BYTES) continue;
+    if (kernel->buffers[load->slot].size * tin_dtype_size(load->dtype) < TN_MIN_FETCHED_BYTES) continue;
     tn_line(printer, "__builtin_prefetch(b%d + %s + %" PRId64 ", 0, 2);", load->slot,
             tn_print_value(printer, &point->scalars, load->src[0]), distance * address.stride[axis]);
   }

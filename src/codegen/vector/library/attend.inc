@@ -30,7 +30,8 @@ SHARED $V read_any_$V(const matrix *from, i64 at, i64 count) {
 HELPER $V read_vector_$V(const matrix *from, i64 row, i64 column, i64 n_columns) {
   const i64 at = from->offset + row * from->row_step + column * from->column_step;
   if (from->stored != STORED_F32 || from->column_step != 1) return read_any_$V(from, at, n_columns - column);
-  return load_where_$V((const f32 *)from->base + at, first_$M(n_columns - column));
+  const f32 *start = (const f32 *)from->base + at;
+  return n_columns - column >= $N ? load_$V(start) : load_where_$V(start, first_$M(n_columns - column));
 }
 
 /* Copies rows to float32, times `scale`, and pads them with zeros to `stride`. */
@@ -55,7 +56,9 @@ SHARED void read_turned_$V($V *to, int vectors, matrix from, i64 n_rows, i64 n_c
 HELPER void write_vector_$V(const matrix *to, i64 row, i64 column, i64 n_columns, $V x) {
   const i64 at = to->offset + row * to->row_step + column;
   const $M mask = first_$M(n_columns - column);
-  if (to->stored == STORED_F32)
+  if (to->stored == STORED_F32 && n_columns - column >= $N)
+    store_$V((f32 *)to->base + at, x);
+  else if (to->stored == STORED_F32)
     store_where_$V((f32 *)to->base + at, x, mask);
   else
     store_where_u16x$N((u16 *)to->base + at, to->stored == STORED_BF16 ? to_bf16_$V(x) : to_f16_$V(x), mask);
