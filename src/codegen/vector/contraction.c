@@ -343,8 +343,7 @@ void tn_write_contraction(tn_writer *writer) {
   tn_winograd winograd = tn_plan_winograd(writer);
   /* Plain sums suit products too small or thin to fill a tile. Winograd's method rounds more than the others do, so it
    * has to save a good deal. */
-  double costs[TILED + TN_TILINGS] = {tn_choose_vectors(writer, UINT32_MAX).cost,
-                                      1.25 * winograd.cost + WINOGRAD_SAVING};
+  double costs[TILED + TN_TILINGS] = {tn_reduce_cost(writer), 1.25 * winograd.cost + WINOGRAD_SAVING};
   for (int i = 0; i < TN_TILINGS; i++) costs[TILED + i] = tn_tile_contraction(writer, i).cost;
   int way = pick(costs, TN_COUNT(costs), writer->cpu->rank);
   if (way == PLAIN_SUMS) tn_write_reduce(writer);

@@ -41,7 +41,9 @@ double tn_plan_packing(tn_writer *writer, tn_side *side, const tn_nest *steps, t
 
   printer->kernel = tn_merge_axes(printer, reached, &side->nest);
   tn_vector_choice straight = tn_price(writer, reached, axes, tn_last_axis(&side->nest));
-  straight.cost += 1.5 * points / (double)TN_MIN(straight.lanes, printer->kernel->axes[straight.axis].size);
+  int64_t run = printer->kernel->axes[straight.axis].size;
+  bool is_ragged = run < side->size && run % straight.lanes != 0; /* its stores are masked and straddle lines */
+  straight.cost += (is_ragged ? 8 : 1.5) * points / (double)TN_MIN(straight.lanes, run);
   printer->kernel = kernel;
 
   tn_nest depth = *steps;

@@ -315,6 +315,18 @@ static unrolling choose_unrolling(tn_writer *writer, tn_vector_choice vectors, i
   return across < 0 ? along : (unrolling){across, (int)tn_even_block(kernel->axes[across].size, limit, 1), 1};
 }
 
+/* Most of what a padded window costs is its masks, which the copies along a kept axis share. */
+double tn_reduce_cost(tn_writer *writer) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  tn_vector_choice vectors = tn_choose_vectors(writer, UINT32_MAX);
+  int shared = is_inner(kernel, vectors.axis) ? -1 : find_shared_axis(kernel, vectors.axis);
+  bool is_padded = false;
+  for (int i = 0; i < kernel->n_exprs; i++)
+    is_padded |= kernel->exprs[i].op == TIN_OP_LOAD && kernel->exprs[i].src[1] >= 0 &&
+                 (kernel->exprs[i].axes & tn_inner_axes(kernel));
+  return vectors.cost / (shared >= 0 && is_padded ? (double)TN_MIN(kernel->axes[shared].size, 4) : 1);
+}
+
 /* Lays out partial results with the vectors' axis innermost. */
 static void place_partials(tn_writer *writer, const tn_nest *kept, const inner_pass *pass, tn_partials *partials) {
   const tin_kernel *kernel = writer->printer->kernel;

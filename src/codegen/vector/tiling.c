@@ -107,7 +107,7 @@ static void choose_blocks(tn_writer *writer, tn_tiling *tiling, double work) {
           unit = rows->panel ? rows->panel : tiling->tile_rows;
   int64_t threads = (int64_t)TN_MAX(TN_MIN(work / (2 * TN_TASK_COST), writer->cpu->threads), 1);
 
-  /* Few rows make little use of a packed block, so it is kept small enough to fetch the next one beside it. */
+  /* Few rows make little use of a packed block, so it is kept small. That also leaves room to fetch the next one. */
   if (tiling->streams_columns) {
     columns->block =
         tn_even_block(columns->size, TN_MIN(budget / 4 / depth, TN_MIN(512, columns->size / threads)), columns->panel);
@@ -117,8 +117,9 @@ static void choose_blocks(tn_writer *writer, tn_tiling *tiling, double work) {
   }
 
   /* Threads that share out the columns each pack their own. Those that share out the rows all pack the same. */
+  int64_t room = rows->size <= FEW_ROWS && depth_blocks == 1 && !rows->panel ? budget / 4 : budget;
   int64_t column_blocks =
-      tn_ceil_div(columns->size, tn_even_block(columns->size, TN_MIN(budget / depth, 1024), columns->panel));
+      tn_ceil_div(columns->size, tn_even_block(columns->size, TN_MIN(room / depth, 1024), columns->panel));
   if (rows->size < 2 * columns->size && batch < 4 * threads) column_blocks = tn_round_up(column_blocks, threads);
   cut_side(columns, column_blocks, columns->panel);
   int64_t tasks = batch * count_blocks(columns);
@@ -189,7 +190,7 @@ static double in_place_cost(const tin_kernel *kernel, const tn_tiling *tiling) {
                  tn_count_blocks(kernel, &tiling->depth);
   double batch = (double)tn_count_points(kernel, kernel->contraction.batch), rows = batch * (double)tiling->rows.size;
   double panels = (double)tn_ceil_div(tiling->columns.size, tiling->columns.panel);
-  double each = kernel->exprs[tiling->rows.operand].src[1] >= 0 ? 3 : 1;
+  double each = kernel->exprs[tiling->rows.operand].src[1] >= 0 ? 4 : 1;
   double cost = rows * (double)runs * (each * (double)count_blocks(&tiling->columns) + panels);
   /* Steps of a page or so defeat the prefetchers, and crowd into few sets of the caches. */
   if (llabs(tiling->row_step) * tin_dtype_size(tiling->dtype) > 1024)
@@ -197,16 +198,28 @@ static double in_place_cost(const tin_kernel *kernel, const tn_tiling *tiling) {
   return cost;
 }
 
+/* The points of a side's operand, and the elements behind them: fewer, if it is read through windows. */
+static int64_t count_points(const tin_kernel *kernel, const tn_side *side) {
+  return tn_count_points(kernel, kernel->exprs[side->operand].axes);
+}
+
+static int64_t count_elements(const tin_kernel *kernel, const tn_side *side) {
+  const tin_expr *operand = &kernel->exprs[side->operand];
+  return TN_MIN(count_points(kernel, side),
+                operand->op == TIN_OP_LOAD ? kernel->buffers[operand->slot].size : INT64_MAX);
+}
+
 /* Whether a side's operand is too large for the cores' own caches. */
 static bool is_far(const tn_writer *writer, const tn_side *side) {
   const tin_kernel *kernel = writer->printer->kernel;
-  int64_t bytes =
-      tn_count_points(kernel, kernel->exprs[side->operand].axes) * tin_dtype_size(kernel->exprs[side->operand].dtype);
+  int64_t bytes = count_elements(kernel, side) * tin_dtype_size(kernel->exprs[side->operand].dtype);
   return bytes > writer->cpu->threads * writer->cpu->cache_bytes;
 }
 
 static bool can_stream(tn_writer *writer, const tn_side *side) {
-  return is_far(writer, side) && tn_main_address(writer, side->operand).stride[tn_last_axis(&side->nest)] == 1;
+  const tin_kernel *kernel = writer->printer->kernel;
+  return is_far(writer, side) && count_points(kernel, side) < 2 * count_elements(kernel, side) &&
+         tn_main_address(writer, side->operand).stride[tn_last_axis(&side->nest)] == 1;
 }
 
 /* Completes a tiling whose sides are set, and prices it. */
@@ -240,7 +253,7 @@ static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
   /* Packing waits for memory with nothing else to do, unless its lines were fetched beforehand. */
   if (kernel->exprs[tiling->columns.operand].op == TIN_OP_LOAD && !tiling->streams_columns &&
       is_far(writer, &tiling->columns))
-    column_packing += 0.6 * batch * (double)(depth * tiling->columns.size);
+    column_packing += 0.6 * (double)count_elements(kernel, &tiling->columns);
   choose_blocks(writer, tiling, work + column_packing);
 
   int64_t sharers = tn_ceil_div(writer->cpu->threads, (int64_t)batch * count_blocks(&tiling->columns));

@@ -25,6 +25,7 @@ int64_t tn_even_block(int64_t size, int64_t limit, int64_t unit);
 /* The schedules. Each writes the printer's kernel. */
 void tn_write_map(tn_writer *writer);
 void tn_write_reduce(tn_writer *writer);
+double tn_reduce_cost(tn_writer *writer); /* of that schedule */
 void tn_write_rows(tn_writer *writer);
 void tn_write_contraction(tn_writer *writer);
 void tn_write_scan(tn_writer *writer);
