@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { ALIGNMENT = 256 };
+enum { ALIGNMENT = 256, SHORT_SUM = 8 * 3 * 3 };
 
 /* How a step can take an operand. */
 typedef enum passing { DENSE, DENSE_AT_OFFSET, STRIDED } passing;
@@ -140,9 +140,10 @@ static bool fetch_inputs(tn_scheduler *s, const tn_value *v) {
   return true;
 }
 
-/* The input of a convolution is read many times, so one that must be row-major is worth a channels-last copy. */
+/* The input of a convolution is read many times, so one that must be row-major is worth a channels-last copy.
+ * A short sum, as over a narrow group of channels, does better with its vectors along the pixels. */
 static bool turn_inputs(tn_scheduler *s, const tn_value *v) {
-  for (int i = 0; v->contracts && i < v->inputs.count; i++) {
+  for (int i = 0; v->contracts && v->terms > SHORT_SUM && i < v->inputs.count; i++) {
     tn_value *input = v->inputs.at[i];
     if (tn_target(s, v->device)->any_strides) break;
     if (input->snapshot || !input->array->dense || tn_channel_axis(input) < 0) continue;
