@@ -28,6 +28,9 @@ static double access_cost(const tin_kernel *kernel, const tin_expr *expr, int ax
   if (!is_irregular && address.stride[axis] == -1 && expr->op == TIN_OP_LOAD) return 4;
   if (!is_irregular && address.stride[axis] == 2 && expr->op == TIN_OP_LOAD && tin_dtype_size(expr->dtype) == 4)
     return 5;
+  if (!is_irregular && address.stride[axis] == 2 && lanes == 16 &&
+      tin_dtype_size(kernel->buffers[expr->slot].dtype) == 4)
+    return 8; /* a store, with the masks of AVX-512 */
   /* The lanes of a gather are 32-bit offsets. */
   if ((is_irregular ? kernel->buffers[expr->slot].size : llabs(address.stride[axis]) * lanes) > INT32_MAX)
     return INFINITY;

@@ -174,7 +174,9 @@ static void write_lanes(tn_point *point, tin_dtype dtype, const access *to, cons
   tn_printer *printer = point->printer;
   const char *gate = to->gate ? tn_format(printer, "if (%s) ", to->gate) : "";
   if (dtype == TIN_BOOL) value = tn_lanes_cast(point, TIN_UINT8, TIN_BOOL, value);
-  if (to->index)
+  if (to->stride == 2 && tin_dtype_size(dtype) == 4)
+    tn_line(printer, "%sstore_alternate_%s(%s, %s, %s);", gate, to->type, to->pointer, value, to->mask);
+  else if (to->index)
     tn_line(printer, "%sscatter_%s(%s, %s, %s, %s);", gate, to->type, to->pointer, to->index, value, to->mask);
   else if (to->mask)
     tn_line(printer, "%sstore_where_%s(%s, %s, %s);", gate, to->type, to->pointer, value, to->mask);

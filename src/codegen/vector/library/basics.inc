@@ -200,6 +200,20 @@ HELPER $V load_alternate_$V(const void *from, $M mask) {
 #undef LANE
 }
 
+HELPER void store_alternate_$V(void *to, $R x, $M mask) {
+#if AVX512
+  const u32 elements = __builtin_ia32_pdep_si(mask, 0x55555555);
+#define LANE(i) i / 2
+  store_where_$V(to, SHUFFLE($I, x, x, $L), elements);
+#undef LANE
+#define LANE(i) ($N + i) / 2
+  store_where_$V(($E *)to + $N, SHUFFLE($I, x, x, $L), elements >> $N);
+#undef LANE
+#else
+  scatter_$V(to, iota_i32x$N() * 2, x, mask);
+#endif
+}
+
 /* The element at `from` and those before it. */
 HELPER $R load_backward_$V(const void *from, $M mask) {
 #define LANE(i) $N - 1 - i
