@@ -73,7 +73,12 @@ struct tn_map_slot {
   void *value;
 };
 
-static size_t home_of(const tn_map *map, const void *key) { return tn_mix(0, (uintptr_t)key) & (map->capacity - 1); }
+/* Keys are mostly nodes, which are walked in about the order in which they were made. So those of one page get
+ * neighbouring slots, and a large map misses the cache less often. */
+static size_t home_of(const tn_map *map, const void *key) {
+  uintptr_t address = (uintptr_t)key;
+  return (tn_mix(0, address >> 12) + (address >> 7 & 31)) & (map->capacity - 1);
+}
 
 /* The slot that holds `key`, or the empty one where it belongs. */
 static struct tn_map_slot *slot_of(const tn_map *map, const void *key) {
