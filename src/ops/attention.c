@@ -7,6 +7,9 @@
 enum { CAUSAL, SCALE, MASKED, N_ATTRIBUTES };
 enum { QUERY, KEY, VALUE, MASK };
 
+/* From here down, neighbouring values of float32 are 8 or more apart. */
+#define SWALLOWING_MASK (-0x1p26)
+
 /* The operands of either call, as (batch, groups, heads in a group or 1, length, features). */
 typedef struct attention {
   tin_tensor *query, *key, *value, *mask;
@@ -112,6 +115,18 @@ static tin_tensor *sum_to_shape(tin_tensor *gradient, tin_tensor *x) {
   return tn_reduce(gradient, TIN_OP_ADD, broadcast, TIN_KEEP_DIMS);
 }
 
+/* What exp(score - logsumexp) sums to for each query, as (batch, heads, queries, 1). That is 1, unless a mask such as
+ * -1e9 covers every key: it then swallows both the products and the logarithm, and each key at its peak weighs 1. */
+static tin_tensor *total_weight(tin_tensor *mask, tin_tensor *logsumexp, tin_dim keys) {
+  if (!mask) return NULL;
+  mask = tin_expand(tin_detach(mask), TIN_DIMS(tin_size(mask, 0), tin_size(mask, 1), tin_size(mask, 2), keys));
+  tin_tensor *peak = tin_max(mask, TIN_INTS(-1), TIN_KEEP_DIMS);
+  tin_tensor *at_peak = tin_cast(tin_eq(mask, peak), tin_dtype_of(logsumexp));
+  tin_tensor *count = tin_sum(at_peak, TIN_INTS(-1), TIN_KEEP_DIMS);
+  tin_tensor *if_swallowed = tin_where(tin_le(peak, tin_float(SWALLOWING_MASK)), count, tin_float(1));
+  return tin_where(tin_eq(tin_unsqueeze(logsumexp, -1), peak), if_swallowed, tin_float(1));
+}
+
 static void attention_gradient(const tn_named_operands *call, tin_tensor *const *output_gradients, const bool *wanted,
                                tin_tensor **input_gradients) {
   int n_inputs = call->n_inputs;
@@ -119,12 +134,19 @@ static void attention_gradient(const tn_named_operands *call, tin_tensor *const 
   for (int i = 0; i < n_inputs; i++) operands[i] = call->inputs[i];
   operands[n_inputs] = call->outputs[0];
   operands[n_inputs + 1] = call->outputs[1];
-  operands[n_inputs + 2] = output_gradients[0] ? output_gradients[0] : tin_zeros_like(call->outputs[0], TIN_AUTO, NULL);
+  tin_tensor *d_out = output_gradients[0] ? output_gradients[0] : tin_zeros_like(call->outputs[0], TIN_AUTO, NULL);
+  tin_tensor *d_logsumexp = output_gradients[1];
+  if (n_inputs > MASK && tin_dtype_of(call->inputs[MASK]) != TIN_BOOL) {
+    tin_tensor *total = total_weight(call->inputs[MASK], call->outputs[1], tin_size(call->inputs[KEY], 2));
+    d_out = tin_cast(tin_div(d_out, total), tin_dtype_of(call->outputs[0]));
+    if (d_logsumexp && !(d_logsumexp = tin_div(d_logsumexp, tin_squeeze(total, -1)))) d_out = NULL;
+  }
+  operands[n_inputs + 2] = d_out;
 
   bool mask_wanted = n_inputs > MASK && wanted[MASK];
   if (mask_wanted || output_gradients[1]) {
     attention a = read_operands(call->attributes, call->inputs);
-    tin_tensor *d_scores = differentiate(&a, operands + n_inputs, output_gradients[1], gradients);
+    tin_tensor *d_scores = differentiate(&a, operands + n_inputs, d_logsumexp, gradients);
     if (mask_wanted) gradients[MASK] = sum_to_shape(d_scores, call->inputs[MASK]);
   }
   /* A mask's gradient is often never read, so it must not keep the others from the fast path. */

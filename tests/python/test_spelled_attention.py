@@ -122,6 +122,21 @@ def test_a_query_that_sees_no_key_keeps_its_nan_or_mean(hidden, heads, capfd):
         assert run(lambda mask=mask: [mask(products(q, k)).softmax(-1) @ v], capfd) == (1, 0)
 
 
+@pytest.mark.parametrize(("hidden", "keys"), [(LOWEST, KEYS), (-1e9, KEYS), (-1e9, 1)])
+def test_an_added_mask_that_swallows_a_whole_row_keeps_its_gradients(hidden, keys, capfd):
+    mask = hides_a_query()[..., :keys].where(0, hidden).realize()
+
+    def spelled(q, k, v, mask):
+        return (products(q, k) / WIDTH**0.5 + mask).softmax(-1) @ v
+
+    def gradients(attend):
+        return with_gradients(lambda *qkv: attend(*qkv, mask), operands())
+
+    assert run(lambda: gradients(spelled), capfd) == (1, 1)
+    for called, expected in zip(gradients(Tensor.scaled_dot_product_attention), gradients(spelled), strict=True):
+        np.testing.assert_allclose(called.numpy(), expected.numpy(), atol=1e-4)
+
+
 def test_narrow_floats_with_a_wide_softmax(capfd):
     def attend(q, k, v):
         return (products(q, k) / 3).float().softmax(-1).cast(v.dtype) @ v
