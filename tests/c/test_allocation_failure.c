@@ -155,6 +155,25 @@ static void through_the_compiler(void **state) {
   fail_each_allocation(compile_a_product);
 }
 
+static tin_status differentiate_spelled_attention(double *result) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *x = tin_from_data((const float[192 * 2]){3, 1, 2}, TIN_DIMS(192, 2), TIN_FLOAT32, NULL);
+  tin_tensor *mask = tin_from_data((const float[192]){0, -1e9f}, TIN_DIMS(192, 1), TIN_FLOAT32, NULL);
+  tin_tensor *scores = tin_add(tin_mul(tin_matmul(x, tin_transpose(x, 0, 1)), tin_float(0.5)), mask);
+  tin_tensor *out = tin_matmul(tin_softmax(scores, TIN_INTS(1), TIN_AUTO), x), *gradient = NULL;
+  tin_status status = tin_gradient(tin_sum(out, TIN_ALL_AXES, TIN_DROP_DIMS), NULL, TIN_TENSORS(x), &gradient);
+  if (status == TIN_OK) status = tin_item_float(tin_max(tin_add(gradient, out), TIN_ALL_AXES, TIN_DROP_DIMS), result);
+  tin_scope_end(scope);
+  return status;
+}
+
+static void through_fused_attention(void **state) {
+  (void)state;
+  assert_int_equal(tin_device_set_default("CPU"), TIN_OK);
+  tin_option_set("INTERPRET", 0);
+  fail_each_allocation(differentiate_spelled_attention);
+}
+
 /* The interpreter, but it also writes each kernel as CUDA. */
 static tin_status write_cuda_then_compile(void *device, const tin_job *jobs, int n_jobs, void **programs) {
   const tn_gpu hopper = {TN_DIALECT_CUDA, 90, 132, 1024, 227 * 1024, true, true, true};
@@ -194,6 +213,7 @@ int main(void) {
                                      cmocka_unit_test(through_calls_and_custom_kernels),
                                      cmocka_unit_test(through_training),
                                      cmocka_unit_test(through_the_compiler),
+                                     cmocka_unit_test(through_fused_attention),
                                      cmocka_unit_test(through_the_gpu_schedules)};
   if (getenv("ONLY")) cmocka_set_test_filter(getenv("ONLY"));
   return cmocka_run_group_tests(tests, NULL, NULL);
