@@ -21,10 +21,20 @@ static reference *without_cells(tn_arena *arena, tin_dtype dtype, const int64_t 
   return x;
 }
 
+/* What every cell is the start of. The cells that are one element of memory seen as several dtypes form a ring. */
+typedef struct linked_cell {
+  reference_cell cell;
+  tin_dtype dtype;
+  struct linked_cell *next;
+} linked_cell;
+
 reference *reference_zeros(tn_arena *arena, tin_dtype dtype, const int64_t *shape, int rank) {
   reference *x = without_cells(arena, dtype, shape, rank);
-  reference_cell *cells = allocate(arena, x->count, sizeof(reference_cell));
-  for (int64_t i = 0; i < x->count; i++) x->cells[i] = &cells[i];
+  linked_cell *cells = allocate(arena, x->count, sizeof(linked_cell));
+  for (int64_t i = 0; i < x->count; i++) {
+    cells[i] = (linked_cell){.dtype = dtype, .next = &cells[i]};
+    x->cells[i] = &cells[i].cell;
+  }
   return x;
 }
 
@@ -36,11 +46,6 @@ reference *reference_copy(const reference *x) {
   reference *copy = zeros_like(x, x->dtype);
   for (int64_t i = 0; i < x->count; i++) *copy->cells[i] = *x->cells[i];
   return copy;
-}
-
-void reference_assign(reference *target, const reference *value) {
-  const reference *before = reference_copy(value);
-  for (int64_t i = 0; i < target->count; i++) *target->cells[i] = *before->cells[i];
 }
 
 bool reference_accepts(tin_dtype dtype, reference_cell cell, tin_scalar value) {
@@ -228,6 +233,34 @@ static reference *cast(const reference *x, tin_dtype dtype) {
   return reference_elementwise(TIN_OP_CAST, dtype, x, NULL);
 }
 
+reference *reference_bitcast_view(const reference *x, tin_dtype dtype) {
+  reference *view = reference_elementwise(TIN_OP_BITCAST, dtype, x, NULL);
+  for (int64_t i = 0; i < x->count; i++) {
+    linked_cell *source = (linked_cell *)x->cells[i], *added = (linked_cell *)view->cells[i];
+    added->next = source->next;
+    source->next = added;
+  }
+  return view;
+}
+
+/* Memory may hold any of the ring's dtypes, so bits that one of them hides are lost to all. */
+static void write_ring(linked_cell *written, reference_cell value) {
+  bool is_lost = false;
+  written->cell = value;
+  for (linked_cell *other = written->next; other != written; other = other->next) {
+    bool is_same = other->dtype == written->dtype;
+    other->cell = is_same ? value : compute(TIN_OP_BITCAST, other->dtype, written->dtype, value, (reference_cell){0});
+    is_lost |= !is_same && tn_is_float(other->dtype) && shows_hidden_bits(TIN_OP_BITCAST, other->cell.value.f, 0);
+  }
+  for (linked_cell *other = written->next; is_lost && other != written; other = other->next) other->cell = unknown;
+  if (is_lost) written->cell = unknown;
+}
+
+void reference_assign(reference *target, const reference *value) {
+  const reference *before = reference_copy(value);
+  for (int64_t i = 0; i < target->count; i++) write_ring((linked_cell *)target->cells[i], *before->cells[i]);
+}
+
 reference *reference_where(const reference *condition, const reference *yes, const reference *no) {
   reference *result = zeros_like(yes, yes->dtype);
   for (int64_t i = 0; i < yes->count; i++) {
@@ -296,7 +329,8 @@ static reference_cell total_result(const total *sum) {
 static void accumulate(reference *result, const reference *targets, const reference *terms, tin_op combine) {
   total *totals = allocate(result->arena, result->count, sizeof(total));
   for (int64_t i = 0; i < result->count; i++) totals[i] = total_start(combine, result->dtype);
-  for (int64_t i = 0; i < terms->count; i++) total_add(&totals[targets->cells[i] - result->cells[0]], *terms->cells[i]);
+  for (int64_t i = 0; i < terms->count; i++)
+    total_add(&totals[(linked_cell *)targets->cells[i] - (linked_cell *)result->cells[0]], *terms->cells[i]);
   for (int64_t i = 0; i < result->count; i++) *result->cells[i] = total_result(&totals[i]);
 }
 

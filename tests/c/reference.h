@@ -36,6 +36,7 @@ reference *reference_expand(const reference *x, const int64_t *shape, int rank);
 reference *reference_permute(const reference *x, const int64_t *order);
 reference *reference_slice(const reference *x, int axis, int64_t start, int64_t size, int64_t step);
 reference *reference_window(const reference *x, int axis, int64_t size, int64_t step, int64_t dilation);
+reference *reference_bitcast_view(const reference *x, tin_dtype dtype);
 
 /* `b` may be NULL. Operands have one shape. */
 reference *reference_elementwise(tin_op op, tin_dtype dtype, const reference *a, const reference *b);

@@ -131,8 +131,10 @@ twin *twin_cast(trial *run, twin *x, tin_dtype dtype) {
 twin *twin_bitcast(trial *run, twin *x, tin_dtype dtype) {
   if (dtype == x->expected->dtype) return x;
   begin(run, "bitcast", x);
-  reference *expected = reference_elementwise(TIN_OP_BITCAST, dtype, x->expected, NULL);
-  return finish(run, tin_bitcast(x->tensor, dtype), expected, false);
+  tin_tensor *result = made(run, tin_bitcast(x->tensor, dtype));
+  if (tin_same_storage(result, x->tensor))
+    return finish(run, result, reference_bitcast_view(x->expected, dtype), x->overlaps);
+  return finish(run, result, reference_elementwise(TIN_OP_BITCAST, dtype, x->expected, NULL), false);
 }
 
 static tin_tensor *(*const unary_calls[TIN_OP_COUNT])(tin_tensor *) = {

@@ -29,6 +29,7 @@ def test_compile():
 
 
 def test_a_slice_of_opinfo():
-    summary = run(HERE.parents[1] / "tools/opinfo.py", "--every", "12", INTERPRET="1").splitlines()[-1].split()
+    output = run(HERE.parents[1] / "tools/opinfo.py", "--every", "12", DEV="CPU", INTERPRET="1")
+    summary = output.splitlines()[-1].split()
     passed, total = int(summary[2]), int(summary[4])
     assert passed >= total * 2 / 3
