@@ -41,6 +41,13 @@ static tn_node *read_stored(tn_lowering *l, tn_value *v, const tn_point *point) 
   return load;
 }
 
+/* The conditions in `gate` that vary only as `factor` does anyway. */
+static tn_node *own_conditions(tn_node *gate, const tn_node *factor) {
+  if (gate->op == TIN_OP_AND)
+    return tn_both(own_conditions(gate->src[0], factor), own_conditions(gate->src[1], factor));
+  return (gate->axes & ~factor->axes) || (gate->main_axes & ~factor->main_axes) ? tn_always() : gate;
+}
+
 /* Only one factor is zeroed off the gate, so that the other stays reusable: the one that varies along the gate's axes
  * anyway, or along more axes. In the gradient of a convolution that is the incoming gradient, not the weights. */
 static void gate_factors(tn_node **factors, tn_node *gate) {
@@ -48,6 +55,8 @@ static void gate_factors(tn_node **factors, tn_node *gate) {
   int a_lacks = __builtin_popcount(needed & ~a), b_lacks = __builtin_popcount(needed & ~b);
   int side = a_lacks != b_lacks ? b_lacks < a_lacks : __builtin_popcount(b) > __builtin_popcount(a);
   factors[side] = tn_masked(factors[side], gate);
+  /* The other must still not look past the end of a slice or of a symbolic axis: a NaN there would survive the zero. */
+  if (factors[!side]) factors[!side] = tn_masked(factors[!side], own_conditions(gate, factors[!side]));
 }
 
 /* One term of the reduction `sum`: the element of `v` at `point`, in the accumulator's type, or zero off `gate`. */

@@ -127,6 +127,18 @@ def test_repeated_values_with_no_device_can_be_written():
     assert (x.tolist(), y.tolist()) == ([9, 1, 0, 1], [9, 5, 5, 5])
 
 
+@pytest.mark.parametrize("length", [4, Variable("n", 1, 6).bind(4)], ids=["constant", "symbolic"])
+def test_the_gradient_of_strided_windows_reads_nothing_past_a_slice(length):
+    draw = np.random.default_rng(0).standard_normal
+    x, weights, seed = Tensor(draw((10, 6, 2)))[:, :length], Tensor(draw((10, 9, 1, 2, 3))), draw((10, 9, 3))
+    y = (x.pad((None, (1, 1), None)).unfold(1, 3, 2).unsqueeze(1) * weights).sum((3, 4))
+    gradients = []
+    for past_the_end in (0, np.nan):
+        seed[:, :, 2] = past_the_end
+        gradients.append(y.gradient(x, gradient=Tensor(seed)[:, :, : y.shape[2]])[0][:, :4].numpy())
+    np.testing.assert_array_equal(*gradients)
+
+
 def test_symbolic_positions_count_from_the_end():
     x = Tensor([0, 1, 2, 3, 4])
     assert x[: Variable("n", 1, 5).bind(4)][-2:].tolist() == [2, 3]
