@@ -40,6 +40,7 @@ typedef struct inner_pass {
   const char *first_block, *end_block;
   const row_cache *cache; /* or NULL */
   int number;
+  bool fetches_next_row;
 } inner_pass;
 
 static bool is_inner(const tin_kernel *kernel, int axis) { return axis >= kernel->n_kept; }
@@ -123,8 +124,8 @@ static void name_cached(tn_point *point, const inner_pass *pass, const char *pla
       tn_point_name(point, i, tn_format(point->printer, "%s[%s]", pass->cache->arrays[i], place));
 }
 
-/* A pass that is busy with costly values fetches where this row will be stored, and the next row's loads. */
-static void fetch_next_row(tn_point *point) {
+/* The busiest pass fetches the next row's loads, and the first row that is still to be stored. */
+static void fetch_next_row(tn_point *point, const inner_pass *pass) {
   tn_printer *printer = point->printer;
   const tin_kernel *kernel = printer->kernel;
   for (int i = 0; kernel->n_kept > 0 && is_inner(kernel, point->axis) && i < kernel->n_exprs; i++) {
@@ -133,8 +134,9 @@ static void fetch_next_row(tn_point *point) {
     tin_affine address = tin_kernel_affine(kernel, access->src[0]);
     int64_t next_row = address.stride[kernel->n_kept - 1];
     if (!address.exact || address.stride[point->axis] != 1 || next_row == 0) continue;
+    bool is_this_row = access->op == TIN_OP_STORE && pass->n_stores == 0;
     tn_line(printer, "__builtin_prefetch(b%d + %s + %" PRId64 ", 0, 2);", access->slot,
-            tn_print_value(printer, &point->scalars, access->src[0]), access->op == TIN_OP_LOAD ? next_row : 0);
+            tn_print_value(printer, &point->scalars, access->src[0]), is_this_row ? 0 : next_row);
   }
 }
 
@@ -166,13 +168,11 @@ static void write_body(tn_point *point, const inner_pass *pass, const char *leve
       value = tn_lanes_select(point, reduce->dtype, point->mask, value, identity(point, reduce));
     accumulate(point, reduce, accumulator(printer, level, pass->reduces[r], copy), value);
   }
-  bool is_busy = false;
   for (int i = 0; pass->cache && i < printer->kernel->n_exprs; i++) {
     if (!pass->cache->arrays[i] || pass->cache->first_pass[i] != pass->number) continue;
     tn_line(printer, "%s[%s] = %s;", pass->cache->arrays[i], place, tn_point_value(point, i));
-    is_busy = true;
   }
-  if (is_busy) fetch_next_row(point);
+  if (pass->fetches_next_row) fetch_next_row(point, pass);
   tn_point_store(point, pass->stores, pass->n_stores);
 }
 
@@ -511,6 +511,13 @@ static inner_pass gather_pass(tn_printer *printer, const int *depths, int number
   return pass;
 }
 
+static bool is_costly(const tin_kernel *kernel, const inner_pass *pass, const bool *costly) {
+  bool found = false;
+  for (int r = 0; r < pass->n_reduces; r++) found |= costly[kernel->exprs[pass->reduces[r]].src[0]];
+  for (int i = 0; i < pass->n_stores; i++) found |= costly[pass->stores[i]];
+  return found;
+}
+
 static void write_row_stores(tn_point *row) {
   const tin_kernel *kernel = row->printer->kernel;
   int *stores = tn_printer_alloc(row->printer, kernel->n_stores, sizeof(int)), count = 0;
@@ -537,17 +544,23 @@ void tn_write_rows(tn_writer *writer) {
   tn_point phase = tn_open_phase(writer, tn_count_blocks(kernel, &kept));
   tn_point row = tn_point_along(&phase, vectors.axis, vectors.lanes);
   row.walks_in_order = true;
+  int busiest = 0, most_work = 0;
   for (int i = 0; i < n_passes; i++) {
     inner_pass *pass = &passes[i];
     *pass = gather_pass(printer, depths, i + 1, i == n_passes - 1);
     pass->cache = &cache;
     int work = plan_cache(writer, &row, pass, costly, &cache);
+    if (work > most_work) busiest = i;
+    most_work = TN_MAX(most_work, work);
     bool waits_on_sums = pass->n_reduces > 0 && is_inner(kernel, vectors.axis);
     pass->unroll = unroll_vectors(kernel, vectors, waits_on_sums ? TN_MIN(4, 8 / work) : 1);
     pass->nest = nest_with_steps(kernel, tn_inner_axes(kernel), vectors, pass->unroll);
     if (pass->n_reduces > 0) tn_cut_nest(kernel, &pass->nest, BLOCK_TRIPS);
     pass->end_block = tn_format(printer, "%" PRId64, tn_count_blocks(kernel, &pass->nest));
   }
+  /* The processor's own prefetcher keeps up with long rows, unless a pass dwells on them. */
+  passes[busiest].fetches_next_row =
+      tn_count_points(kernel, tn_inner_axes(kernel)) <= LONG_ROW || is_costly(kernel, &passes[busiest], costly);
 
   tn_open_block(&row, &kept, "task");
   for (int i = 0; i < n_passes; i++) {

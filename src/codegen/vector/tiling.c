@@ -185,15 +185,16 @@ static double plan_stores(tn_writer *writer, tn_tiling *tiling) {
 }
 
 /* The cost of reading the row operand in place, once for each block of columns. */
-static double in_place_cost(const tin_kernel *kernel, const tn_tiling *tiling) {
+static double in_place_cost(const tn_cpu *cpu, const tin_kernel *kernel, const tn_tiling *tiling) {
   int64_t runs = tn_block_points(&tiling->depth, tiling->depth.count - tiling->n_run_axes) *
                  tn_count_blocks(kernel, &tiling->depth);
   double batch = (double)tn_count_points(kernel, kernel->contraction.batch), rows = batch * (double)tiling->rows.size;
   double panels = (double)tn_ceil_div(tiling->columns.size, tiling->columns.panel);
   double each = kernel->exprs[tiling->rows.operand].src[1] >= 0 ? 4 : 1;
   double cost = rows * (double)runs * (each * (double)count_blocks(&tiling->columns) + panels);
-  /* Steps of a page or so defeat the prefetchers, and crowd into few sets of the caches. */
-  if (llabs(tiling->row_step) * tin_dtype_size(tiling->dtype) > 1024)
+  /* Steps of a page or so defeat the prefetchers. They crowd into few sets of the cache, as do any that span it. */
+  int64_t step = llabs(tiling->row_step) * tin_dtype_size(tiling->dtype);
+  if (step > 1024 || step * tn_block_points(&tiling->depth, tiling->depth.count) >= cpu->cache_bytes)
     cost += rows * (double)tn_count_points(kernel, tn_inner_axes(kernel)) * panels / 2;
   return cost;
 }
@@ -262,7 +263,7 @@ static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
   if (packs_rows)
     tiling->cost += 2 * packing_cost(writer, tiling, &tiling->rows) * (double)count_blocks(&tiling->columns);
   else
-    tiling->cost += in_place_cost(kernel, tiling);
+    tiling->cost += in_place_cost(writer->cpu, kernel, tiling);
 }
 
 static tn_side make_side(tn_writer *writer, int operand, uint32_t axes, bool follows_operand) {
