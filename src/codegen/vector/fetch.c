@@ -17,7 +17,7 @@ void tn_declare_queue(tn_writer *writer) {
 
 static bool is_worth_fetching(const tn_writer *writer, const tin_expr *access, int axis) {
   const tin_kernel *kernel = writer->printer->kernel;
-  if (access->op != TIN_OP_LOAD && access->op != TIN_OP_STORE) return false;
+  if (!tn_tiles_fetch(writer->cpu) || (access->op != TIN_OP_LOAD && access->op != TIN_OP_STORE)) return false;
   const tin_kernel_buffer *buffer = &kernel->buffers[access->slot];
   if (buffer->size * tin_dtype_size(buffer->dtype) < writer->cpu->cache_bytes / 4) return false;
   tin_affine address = tin_kernel_affine(kernel, access->src[0]);

@@ -19,6 +19,9 @@ typedef struct tn_cpu {
   int rank;             /* of the schedule that a contraction takes, from 0 for the one that is priced lowest */
 } tn_cpu;
 
+/* Whether register tiles prefetch. With 16 registers their steps are so short that it costs more than it saves. */
+static inline bool tn_tiles_fetch(const tn_cpu *cpu) { return cpu->vector_registers > 16; }
+
 /* Scratch memory is aligned to 64 bytes. The first 8 bytes of `local` must be zero when a thread starts on a phase. */
 typedef void tn_phase_function(void *const *buffers, const tin_scalar *scalars, char *shared, char *local,
                                int64_t first_task, int64_t end_task);

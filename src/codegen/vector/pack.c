@@ -4,7 +4,10 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum { FETCH_AHEAD = 4 }; /* steps, or vectors along the depth */
+enum {
+  FETCH_AHEAD = 4,      /* steps, or vectors along the depth */
+  FETCH_FAR_AHEAD = 16, /* steps, where no tile has fetched them */
+};
 
 tin_affine tn_main_address(tn_writer *writer, int operand) {
   const tin_kernel *kernel = writer->printer->kernel;
@@ -156,14 +159,14 @@ void tn_open_steps(tn_point *point, const tn_depth_block *depth, const tn_nest *
 }
 
 static void pack_straight(const tn_depth_block *depth, const tn_point *task, const tn_side *side, const char *array,
-                          const char *first, const char *end) {
+                          const char *first, const char *end, int steps_ahead) {
   tn_point point = tn_point_along(task, side->nest.loops[side->nest.count - 1].axis, side->lanes);
   tn_nest nest = tn_merge_side(&point, side, &side->operand, 1), none = {0};
   /* One axis is read a row at a time, in the order of memory. With several, finding a place is worth doing once. */
   if (nest.count == 1) open_depth_loops(depth, &point, &none);
   tn_open_places(&point, &nest, first, end, side->panel);
   if (nest.count > 1) open_depth_loops(depth, &point, &none);
-  tn_fetch_ahead(&point, &side->operand, 1, tn_last_axis(&depth->nest), FETCH_AHEAD);
+  tn_fetch_ahead(&point, &side->operand, 1, tn_last_axis(&depth->nest), steps_ahead);
   const char *value = widened_operand(depth, &point, side);
   tn_point_write(&point, depth->dtype, packed_address(depth, &point, side, array, first), value);
 }
@@ -206,7 +209,7 @@ void tn_pack(tn_writer *writer, const tn_point *task, const tn_side *side, const
   if (side->turned.count)
     pack_turned(depth, task, side, array, first, end);
   else
-    pack_straight(depth, task, side, array, first, end);
+    pack_straight(depth, task, side, array, first, end, tn_tiles_fetch(writer->cpu) ? FETCH_AHEAD : FETCH_FAR_AHEAD);
   tn_close_to(writer, outside);
   writer->printer->kernel = kernel;
 }

@@ -40,10 +40,12 @@ HELPER const char *tile_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs
     UNROLL for (int i = 0; i < $1; i++) rows[i] = runs[i];
     for (i64 k = 0; vectors != end; k += row_step, vectors += step) {
       $V columns[$2];
+#if AVX512 || NEON
       if (__builtin_expect(ahead < queued, 0)) {
         __builtin_prefetch(*(const void **)((u64)ahead & -8), 0, 2);
         ahead += pace;
       }
+#endif
       UNROLL for (int j = 0; j < $2; j++) columns[j] = ((const loose_$V *)vectors)[j];
       UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) {
         tile[i][j] = add_product_$3_$V(tile[i][j], splat_$V(rows[i][k]), columns[j]);
