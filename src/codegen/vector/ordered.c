@@ -4,6 +4,8 @@
 
 #include "codegen/vector/writer.h"
 
+enum { SHARED_CACHE_BYTES = 8 << 20 };
+
 static int find_op(const tin_kernel *kernel, tin_op op) {
   int expr = 0;
   while (kernel->exprs[expr].op != op) expr++;
@@ -17,8 +19,9 @@ static void open_inner_loop(tn_point *point) {
   tn_open_block(point, &inner, "0");
 }
 
-/* Opens the phase, and gives a point with `vectors` and the nest of the kept axes. */
-static tn_point open_tasks(tn_writer *writer, tn_vector_choice vectors, tn_nest *kept) {
+/* Opens the phase, and gives a point with `vectors` and the nest of the kept axes. Along the vectors, a task takes at
+ * least `least_share` points. */
+static tn_point open_tasks(tn_writer *writer, tn_vector_choice vectors, int64_t least_share, tn_nest *kept) {
   const tin_kernel *kernel = writer->printer->kernel;
   *kept = tn_nest_over(kernel, tn_kept_axes(kernel), vectors.axis);
   tn_loop *loop = tn_loop_of(kept, vectors.axis);
@@ -26,7 +29,7 @@ static tn_point open_tasks(tn_writer *writer, tn_vector_choice vectors, tn_nest 
   tn_cut_tasks(kernel, kept, vectors.cost);
   if (loop) {
     int64_t share = tn_ceil_div(kernel->axes[vectors.axis].size, writer->cpu->threads);
-    loop->block = TN_MAX(loop->block, tn_round_up(TN_MIN(share, 16 * loop->step), loop->step));
+    loop->block = TN_MAX(loop->block, tn_round_up(TN_MAX(TN_MIN(share, 16 * loop->step), least_share), loop->step));
   }
   tn_point phase = tn_open_phase(writer, tn_count_blocks(kernel, kept));
   phase.walks_in_order = true;
@@ -64,7 +67,7 @@ void tn_write_scan(tn_writer *writer) {
   if (wide == TIN_FLOAT64 && vectors.axis >= 0) vectors.lanes = writer->cpu->vector_bytes / 8;
 
   tn_nest kept;
-  tn_point point = open_tasks(writer, vectors, &kept);
+  tn_point point = open_tasks(writer, vectors, 1, &kept);
   tn_open_block(&point, &kept, "task");
   tn_line(printer, "%s running = %s;", tn_lanes_type(&point, wide),
           tn_lanes_splat(&point, wide, tn_identity_text(printer, scan->combine, wide)));
@@ -101,7 +104,7 @@ void tn_write_sort(tn_writer *writer) {
 
   tn_nest kept;
   double cost = 30.0 * (double)tn_count_points(kernel, UINT32_MAX);
-  tn_point row = open_tasks(writer, (tn_vector_choice){-1, 1, cost}, &kept);
+  tn_point row = open_tasks(writer, (tn_vector_choice){-1, 1, cost}, 1, &kept);
   tn_local_array(writer, tn_format(printer, "u%d", bits), "keys", 2 * length * (bits / 8));
   tn_local_array(writer, "i32", "order", 2 * length * 4);
   tn_open_block(&row, &kept, "task");
@@ -124,8 +127,12 @@ void tn_write_sort(tn_writer *writer) {
 void tn_write_scatter(tn_writer *writer) {
   const tin_kernel *kernel = writer->printer->kernel;
   tn_vector_choice vectors = tn_choose_vectors(writer, tn_kept_axes(kernel));
+  /* Threads that split the short rows of a table in cache would take its lines from each other. */
+  const tin_kernel_buffer *table = &kernel->buffers[kernel->exprs[kernel->stores[0]].slot];
+  int size = tin_dtype_size(table->dtype);
+  bool is_cached = table->size * size <= SHARED_CACHE_BYTES;
   tn_nest kept;
-  tn_point point = open_tasks(writer, vectors, &kept);
+  tn_point point = open_tasks(writer, vectors, is_cached ? 8 * TN_CACHE_LINE / size : 1, &kept);
   tn_box box = tn_find_block(&point, &kept, "task");
   /* The loop over vectors goes inside the ordered one, so that it runs along whole rows. */
   int n_outside = kept.count - (vectors.axis >= 0);
