@@ -34,6 +34,7 @@ tn_point tn_point_along(const tn_point *outer, int axis, int lanes) {
 tn_point tn_point_copy(const tn_point *outer) {
   tn_point point = tn_point_along(outer, outer->axis, outer->lanes);
   point.mask = outer->mask;
+  point.is_last_turn = outer->is_last_turn;
   if (!has_failed(outer))
     memcpy(point.vectors, outer->vectors, (size_t)outer->printer->kernel->n_exprs * sizeof(char *));
   return point;
@@ -59,7 +60,9 @@ void tn_point_move(tn_point *point, int axis, const char *counter) {
   const tin_axis *about = &point->printer->kernel->axes[axis];
   const char *extent = tn_print_extent(point->printer, &point->scalars, axis);
   bool is_whole = about->extent < 0 && about->size % point->lanes == 0;
-  tn_point_move_lanes(point, counter, is_whole ? NULL : tn_format(point->printer, "%s - %s", extent, counter));
+  const char *count = tn_format(point->printer, "%s - %s", extent, counter);
+  if (point->is_last_turn) count = tn_format(point->printer, "%s ? %s : %d", point->is_last_turn, count, point->lanes);
+  tn_point_move_lanes(point, counter, is_whole ? NULL : count);
 }
 
 bool tn_point_varies(const tn_point *point, int expr) {

@@ -13,10 +13,11 @@
 typedef struct tn_point {
   tn_printer *printer;
   tn_frame scalars;
-  const char **vectors; /* the name of each expression's vector, or NULL */
-  int axis, lanes;      /* -1 and 1 for no vectors */
-  const char *mask;     /* the lanes that are real points, or NULL for all */
-  bool walks_in_order;  /* the loops around it go through memory more or less from start to end */
+  const char **vectors;     /* the name of each expression's vector, or NULL */
+  int axis, lanes;          /* -1 and 1 for no vectors */
+  const char *mask;         /* the lanes that are real points, or NULL for all */
+  const char *is_last_turn; /* a variable that is false while the loop along the lanes needs no mask, or NULL */
+  bool walks_in_order;      /* the loops around it go through memory more or less from start to end */
 } tn_point;
 
 enum {

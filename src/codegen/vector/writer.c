@@ -3,6 +3,8 @@
 
 #include <inttypes.h>
 
+enum { FEW_TURNS = 4 }; /* a loop that is not worth compiling twice */
+
 int64_t tn_even_block(int64_t size, int64_t limit, int64_t unit) {
   int64_t units = TN_MAX(tn_ceil_div(size, unit), 1);
   return tn_ceil_div(units, tn_ceil_div(units, TN_MAX(limit / unit, 1))) * unit;
@@ -146,16 +148,32 @@ tn_box tn_find_block(tn_point *point, const tn_nest *nest, const char *index) {
   return box;
 }
 
+/* Opens a loop along the lanes whose last turn is masked, in a form that lets the compiler drop the other turns' masks.
+ */
+static void open_ragged_loop(tn_point *point, const tn_loop *loop, const tn_box *box, const char *counter) {
+  tn_printer *printer = point->printer;
+  const char *end = box->end[loop->axis], *extent = tn_print_extent(printer, &point->scalars, loop->axis);
+  const char *whole_end = tn_let(printer, "i64", "least(%s, %s - %" PRId64 ")", end, extent, loop->step - 1);
+  point->is_last_turn = tn_format(printer, "last%d", printer->n_variables++);
+  tn_line(printer, "%s %s = %s;", tn_counter_type(printer->kernel->axes[loop->axis].size), counter,
+          box->start[loop->axis]);
+  tn_line(printer, "WHOLE_THEN_LAST(%s) for (; %s < (%s ? %s : %s); %s += %" PRId64 ") {", point->is_last_turn, counter,
+          point->is_last_turn, end, whole_end, counter, loop->step);
+}
+
 const char *tn_open_loop(tn_point *point, const tn_loop *loop, const tn_box *box) {
   tn_printer *printer = point->printer;
   const tin_axis *axis = &printer->kernel->axes[loop->axis];
   const char *counter = box->start[loop->axis];
   bool turns_once = axis->extent < 0 && axis->size > 0 && loop->block <= loop->step;
-  if (!turns_once) {
-    counter = tn_format(printer, "a%d_%d", loop->axis, printer->n_variables++);
+  bool is_ragged = loop->axis == point->axis && (axis->extent >= 0 || axis->size % point->lanes != 0);
+  if (loop->axis == point->axis) point->is_last_turn = NULL;
+  if (!turns_once) counter = tn_format(printer, "a%d_%d", loop->axis, printer->n_variables++);
+  if (!turns_once && is_ragged && axis->size > FEW_TURNS * loop->step)
+    open_ragged_loop(point, loop, box, counter);
+  else if (!turns_once)
     tn_line(printer, "for (%s %s = %s; %s < %s; %s += %" PRId64 ") {", tn_counter_type(axis->size), counter,
             box->start[loop->axis], counter, box->end[loop->axis], counter, loop->step);
-  }
   tn_point_move(point, loop->axis, counter);
   return counter;
 }

@@ -23,6 +23,13 @@
 #define SHUFFLE(indices, a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
 #endif
 
+/* Where masks are costly, a loop is compiled twice: for whole vectors, and for its masked end. */
+#if AVX512
+#define WHOLE_THEN_LAST(is_last) for (int is_last = 1; is_last < 2; is_last++)
+#else
+#define WHOLE_THEN_LAST(is_last) UNROLL for (int is_last = 0; is_last < 2; is_last++)
+#endif
+
 #if AVX512
 #define MASK_TYPE(name, lanes) typedef u16 name
 #define COMPARE_PREFIX_0 "vpcmp"
