@@ -23,6 +23,8 @@ const tn_instruction_set *tn_host_instruction_set(void) {
   if (!has_avx512 || limit < 512) return &avx2;
   return __builtin_cpu_supports("avx512bf16") ? &avx512_bf16 : &avx512;
 }
+
+static bool follows_long_rows(void) { return __builtin_cpu_is("amd"); }
 #else
 const tn_instruction_set *tn_host_instruction_set(void) {
 #if defined(__aarch64__)
@@ -32,6 +34,8 @@ const tn_instruction_set *tn_host_instruction_set(void) {
 #endif
   return &only;
 }
+
+static bool follows_long_rows(void) { return false; }
 #endif
 
 static int64_t private_cache_bytes(void) {
@@ -44,6 +48,7 @@ static int64_t private_cache_bytes(void) {
 
 tn_cpu tn_host_cpu(const tn_instruction_set *set) {
   int64_t threads = TN_MIN(tn_option(TN_OPTION_NUM_CPU_THREADS), TN_MAX_THREADS);
-  return (tn_cpu){set->vector_bytes, set->vector_registers, private_cache_bytes(),
-                  threads > 0 ? (int)threads : tn_count_cores(), set->multiplies_bf16};
+  return (tn_cpu){set->vector_bytes,     set->vector_registers,
+                  private_cache_bytes(), threads > 0 ? (int)threads : tn_count_cores(),
+                  set->multiplies_bf16,  follows_long_rows()};
 }

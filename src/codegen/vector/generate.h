@@ -15,8 +15,9 @@ typedef struct tn_cpu {
   int vector_registers;
   int64_t cache_bytes; /* of the largest cache that a core has to itself */
   int threads;
-  bool multiplies_bf16; /* in pairs, with one instruction */
-  int rank;             /* of the schedule that a contraction takes, from 0 for the one that is priced lowest */
+  bool multiplies_bf16;   /* in pairs, with one instruction */
+  bool follows_long_rows; /* its own prefetcher does, when several are read side by side, and ours would hinder it */
+  int rank;               /* of the schedule that a contraction takes, from 0 for the one that is priced lowest */
 } tn_cpu;
 
 /* Whether register tiles prefetch. With 16 registers their steps are so short that it costs more than it saves. */

@@ -18,6 +18,7 @@ enum {
   LONG_ROW = 4096,
   FETCH_AHEAD = 1024, /* elements */
   ROWS_AHEAD = 8,
+  PAGE_BYTES = 4096,
 };
 
 /* The body of a pass is repeated for `copies` places along `axis`, which are `step` apart. */
@@ -140,15 +141,23 @@ static void fetch_next_row(tn_point *point, const inner_pass *pass) {
   }
 }
 
+static int size_of_bulk_elements(const tin_kernel *kernel) {
+  const tin_kernel_buffer *largest = kernel->buffers;
+  for (int i = 1; i < kernel->n_buffers; i++)
+    if (kernel->buffers[i].size > largest->size) largest = &kernel->buffers[i];
+  return tin_dtype_size(largest->dtype);
+}
+
 /* A matrix that is read once, a few rows side by side, hides its order from the processor's own prefetcher. So each
  * load of it fetches the same place some rows on or, in long rows, a place further along. */
-static void fetch_stream(tn_point *point, const inner_pass *pass) {
+static void fetch_stream(const tn_cpu *cpu, tn_point *point, const inner_pass *pass) {
   const tin_kernel *kernel = point->printer->kernel;
   bool walks_columns = !is_inner(kernel, point->axis) && pass->nest.count == 1;
   if (walks_columns) tn_fetch_ahead(point, pass->reduces, pass->n_reduces, tn_last_axis(&pass->nest), ROWS_AHEAD);
   if (kernel->n_kept == 0 || !is_inner(kernel, point->axis)) return;
   bool has_rows = !is_inner(kernel, pass->unroll.axis);
   int64_t row = TN_MAX(tn_count_points(kernel, tn_inner_axes(kernel)), 1);
+  if (cpu->follows_long_rows && row * size_of_bulk_elements(kernel) >= PAGE_BYTES) return;
   int64_t rows_on = tn_round_up(tn_ceil_div(FETCH_AHEAD, row), has_rows ? pass->unroll.copies : 1);
   if (row > LONG_ROW)
     tn_fetch_ahead(point, pass->reduces, pass->n_reduces, point->axis, FETCH_AHEAD);
@@ -156,9 +165,9 @@ static void fetch_stream(tn_point *point, const inner_pass *pass) {
     tn_fetch_ahead(point, pass->reduces, pass->n_reduces, has_rows ? pass->unroll.axis : kernel->n_kept - 1, rows_on);
 }
 
-static void write_body(tn_point *point, const inner_pass *pass, const char *level, int copy) {
+static void write_body(const tn_cpu *cpu, tn_point *point, const inner_pass *pass, const char *level, int copy) {
   tn_printer *printer = point->printer;
-  if (!pass->cache) fetch_stream(point, pass);
+  if (!pass->cache) fetch_stream(cpu, point, pass);
   const char *place = pass->cache ? place_in_row(point) : NULL;
   name_cached(point, pass, place);
   for (int r = 0; r < pass->n_reduces; r++) {
@@ -183,7 +192,7 @@ static void hoist_roots(tn_point *point, const inner_pass *pass, uint32_t axes) 
 }
 
 /* Each copy computes what it can before the innermost loop, and in it takes what it can from the first copy. */
-static void write_block(const tn_point *row, const inner_pass *pass, const char *level) {
+static void write_block(const tn_cpu *cpu, const tn_point *row, const inner_pass *pass, const char *level) {
   const tn_nest *nest = &pass->nest;
   const unrolling *unroll = &pass->unroll;
   tn_point copies[MAX_COPIES] = {tn_point_copy(row)};
@@ -198,7 +207,7 @@ static void write_block(const tn_point *row, const inner_pass *pass, const char 
   }
   for (int copy = 0; copy < unroll->copies; copy++) {
     if (copy > 0) tn_point_borrow(&copies[copy], &copies[0], 1u << unroll->axis);
-    write_body(&copies[copy], pass, level, copy);
+    write_body(cpu, &copies[copy], pass, level, copy);
   }
 }
 
@@ -215,7 +224,7 @@ static void write_pass(tn_writer *writer, tn_point *row, const inner_pass *pass)
   tn_line(printer, has_blocks ? "for (i64 block = %s; block < %s; block++) {" : "{", pass->first_block,
           pass->end_block);
   if (has_blocks) declare_accumulators(row, pass, "sum");
-  write_block(row, pass, has_blocks ? "sum" : "total");
+  write_block(writer->cpu, row, pass, has_blocks ? "sum" : "total");
   tn_close_to(writer, outside + 1);
   for (int r = 0; has_blocks && r < pass->n_reduces; r++)
     for (int copy = 0, reduce = pass->reduces[r]; copy < unroll->copies; copy++)
