@@ -8,15 +8,19 @@
 enum { ALIGNMENT = 64, SMALL_BLOCK = 1024 };
 
 static _Atomic int64_t failure_countdown = -1;
+static _Atomic bool keeps_failing;
 static _Thread_local int64_t balance;
 
 int64_t tn_alloc_fail_after(int64_t countdown) { return atomic_exchange(&failure_countdown, countdown); }
+
+void tn_alloc_keep_failing(bool keeps) { keeps_failing = keeps; }
 
 int64_t tn_alloc_balance(void) { return balance; }
 
 /* The bytes to ask for, which are never 0; or 0 if this allocation must fail. */
 static size_t request(size_t count, size_t size) {
   bool counting = atomic_load_explicit(&failure_countdown, memory_order_relaxed) >= 0;
+  if (counting && keeps_failing && failure_countdown == 0) return 0;
   if (counting && atomic_fetch_sub(&failure_countdown, 1) == 0) return 0;
   size_t bytes;
   if (__builtin_mul_overflow(count, size, &bytes) || bytes > PTRDIFF_MAX) return 0;

@@ -35,6 +35,8 @@ void tn_free(void *block);
 #define TN_NEW(type, count) ((type *)tn_alloc((size_t)(count), sizeof(type)))
 /* Makes the allocation `countdown` calls from now fail; a negative value turns that off. Returns what was left. */
 int64_t tn_alloc_fail_after(int64_t countdown);
+/* Whether the allocations after that one fail too. */
+void tn_alloc_keep_failing(bool keeps);
 /* The blocks that this thread has allocated, less those it has freed. */
 int64_t tn_alloc_balance(void);
 

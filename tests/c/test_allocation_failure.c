@@ -155,6 +155,26 @@ static void through_the_compiler(void **state) {
   fail_each_allocation(compile_a_product);
 }
 
+static void through_the_compiler_while_memory_stays_short(void **state) {
+  (void)state;
+  assert_int_equal(tin_device_set_default("CPU"), TIN_OK);
+  tin_option_set("INTERPRET", 0);
+  double expected, result;
+  assert_int_equal(compile_a_product(&expected), TIN_OK);
+  tin_status status = TIN_ERR_MEMORY;
+  for (int countdown = 0; status != TIN_OK; countdown++) {
+    int64_t blocks = live_blocks();
+    tin_error_clear();
+    tn_alloc_keep_failing(true);
+    tn_alloc_fail_after(countdown);
+    status = compile_a_product(&result);
+    tn_alloc_fail_after(-1);
+    tn_alloc_keep_failing(false);
+    assert_true(is_clean(status, result, expected));
+    assert_int_equal(live_blocks(), blocks);
+  }
+}
+
 static tin_status differentiate_spelled_attention(double *result) {
   tin_scope scope = tin_scope_begin();
   tin_tensor *x = tin_from_data((const float[192 * 2]){3, 1, 2}, TIN_DIMS(192, 2), TIN_FLOAT32, NULL);
@@ -213,6 +233,7 @@ int main(void) {
                                      cmocka_unit_test(through_calls_and_custom_kernels),
                                      cmocka_unit_test(through_training),
                                      cmocka_unit_test(through_the_compiler),
+                                     cmocka_unit_test(through_the_compiler_while_memory_stays_short),
                                      cmocka_unit_test(through_fused_attention),
                                      cmocka_unit_test(through_the_gpu_schedules)};
   if (getenv("ONLY")) cmocka_set_test_filter(getenv("ONLY"));

@@ -52,7 +52,8 @@ tn_point tn_open_phase(tn_writer *writer, int64_t n_tasks) {
 }
 
 void tn_close_to(tn_writer *writer, int depth) {
-  while (writer->printer->depth > depth) tn_line(writer->printer, "}");
+  /* Counted beforehand: a line that finds no memory leaves the depth as it was. */
+  for (int open = writer->printer->depth; open > depth; open--) tn_line(writer->printer, "}");
 }
 
 const char *tn_local_array(tn_writer *writer, const char *type, const char *name, int64_t bytes) {
