@@ -1,4 +1,5 @@
-/* Fails each allocation in turn. The work must then give an error or the right answer, leak nothing, and work again. */
+/* Fails each allocation in turn, alone and with all that follow. The work must then give an error or the right answer,
+ * leak nothing, and work again. */
 #include "backend/builtin.h"
 #include "codegen/gpu/gpu.h"
 #include "runtime/runtime.h"
@@ -27,6 +28,19 @@ static bool is_clean(tin_status status, double result, double expected) {
   return status == TIN_OK ? result == expected : status == TIN_ERR_MEMORY && tin_error_kind() == TIN_ERR_MEMORY;
 }
 
+/* Fails that allocation and all after it. */
+static bool survives_lasting_shortage(work attempt, int countdown, double expected) {
+  double result = 0;
+  live_blocks();
+  tin_error_clear();
+  tn_alloc_keep_failing(true);
+  tn_alloc_fail_after(countdown);
+  tin_status status = attempt(&result);
+  tn_alloc_fail_after(-1);
+  tn_alloc_keep_failing(false);
+  return is_clean(status, result, expected);
+}
+
 static void fail_each_allocation(work attempt) {
   double expected, result;
   assert_int_equal(attempt(&expected), TIN_OK);
@@ -40,6 +54,7 @@ static void fail_each_allocation(work attempt) {
     reached = tn_alloc_fail_after(-1) < 0;
     n_errors += status != TIN_OK;
     bool clean = is_clean(status, result, expected);
+    clean &= survives_lasting_shortage(attempt, countdown, expected);
     if (countdown % 16 == 0) clean &= attempt(&result) == TIN_OK && result == expected;
     int leaked = (int)(live_blocks() - blocks);
     if (clean && leaked == 0) continue;
@@ -155,26 +170,6 @@ static void through_the_compiler(void **state) {
   fail_each_allocation(compile_a_product);
 }
 
-static void through_the_compiler_while_memory_stays_short(void **state) {
-  (void)state;
-  assert_int_equal(tin_device_set_default("CPU"), TIN_OK);
-  tin_option_set("INTERPRET", 0);
-  double expected, result;
-  assert_int_equal(compile_a_product(&expected), TIN_OK);
-  tin_status status = TIN_ERR_MEMORY;
-  for (int countdown = 0; status != TIN_OK; countdown++) {
-    int64_t blocks = live_blocks();
-    tin_error_clear();
-    tn_alloc_keep_failing(true);
-    tn_alloc_fail_after(countdown);
-    status = compile_a_product(&result);
-    tn_alloc_fail_after(-1);
-    tn_alloc_keep_failing(false);
-    assert_true(is_clean(status, result, expected));
-    assert_int_equal(live_blocks(), blocks);
-  }
-}
-
 static tin_status differentiate_spelled_attention(double *result) {
   tin_scope scope = tin_scope_begin();
   tin_tensor *x = tin_from_data((const float[192 * 2]){3, 1, 2}, TIN_DIMS(192, 2), TIN_FLOAT32, NULL);
@@ -233,7 +228,6 @@ int main(void) {
                                      cmocka_unit_test(through_calls_and_custom_kernels),
                                      cmocka_unit_test(through_training),
                                      cmocka_unit_test(through_the_compiler),
-                                     cmocka_unit_test(through_the_compiler_while_memory_stays_short),
                                      cmocka_unit_test(through_fused_attention),
                                      cmocka_unit_test(through_the_gpu_schedules)};
   if (getenv("ONLY")) cmocka_set_test_filter(getenv("ONLY"));
