@@ -216,6 +216,8 @@ static reference_cell compute(tin_op op, tin_dtype dtype, tin_dtype from, refere
   tin_scalar result = tn_evaluate(op, dtype, from, a.value, b.value, b.value);
   if (!tn_is_float(from)) return (reference_cell){result};
   if (shows_hidden_bits(op, a.value.f, b.value.f)) return unknown;
+  /* A contraction may skip its products with padding. */
+  if (op == TIN_OP_MUL && (a.is_padding || b.is_padding) && isnan(result.f)) return unknown;
   /* As in PyTorch, a sigmoid that would be subnormal may be 0, since its exp overflows. */
   if (op == TIN_OP_SIGMOID && result.f < 1e-38 && a.slack < 1) return (reference_cell){result, 1e-37};
   if (a.slack == 0 && b.slack == 0) return from_exact_floats(op, dtype, result, a.value.f, b.value.f);

@@ -12,6 +12,7 @@
 typedef struct reference_cell {
   tin_scalar value;
   double slack;
+  bool is_padding;
 } reference_cell;
 
 /* A view shares the cells of its source. */

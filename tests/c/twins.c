@@ -239,6 +239,7 @@ twin *twin_pad(trial *run, twin *x, int axis, tin_dim before, tin_dim after) {
   reference like = *x->expected;
   like.shape[axis] += value_of(run, before) + value_of(run, after);
   reference *expected = reference_zeros(&run->arena, like.dtype, like.shape, like.rank);
+  for (int64_t i = 0; i < expected->count; i++) expected->cells[i]->is_padding = true;
   reference_assign(reference_slice(expected, axis, value_of(run, before), x->expected->shape[axis], 1), x->expected);
   return finish(run, result, expected, false);
 }
