@@ -19,12 +19,13 @@
  *   FLIP       x                         mask of axes
  *   SHRINK     x                         (start, size) for each axis
  *   PAD        x                         (before, after) for each axis with zeros
- *   WINDOW     x                         axis, size, step, dilation    `axis` counts windows; a new last axis runs
- * inside one STRIDED    x of rank 1               offset, (size, stride) for each axis REDUCE     x combine op, mask of
- * axes      reduced axes stay, with size 1; narrow floats add up in float32 FOLD       x                         axis,
- * length, step, dilation  the adjoint of WINDOW: drops the last axis GATHER     x, index                  axis shapes
- * agree off `axis`; out of range gives 0 SCATTER    base, index, values       axis, combine op or NONE      in order
- * along `axis`; out of range is skipped SCAN       x                         axis, combine op              inclusive
+ *   WINDOW     x                         axis, size, step, dilation    `axis` counts windows; a new last axis is inside
+ *   STRIDED    x of rank 1               offset, (size, stride) for each axis
+ *   REDUCE     x                         combine op, mask of axes      reduced axes stay, with size 1
+ *   FOLD       x                         axis, length, step, dilation  the adjoint of WINDOW: drops the last axis
+ *   GATHER     x, index                  axis                          shapes agree off `axis`; out of range gives 0
+ *   SCATTER    base, index, values       axis, combine op or NONE      in order along `axis`; out of range is skipped
+ *   SCAN       x                         axis, combine op              inclusive
  *   ARGSORT    x                         axis, descending
  *   COPY       x                                                       to the node's placement
  *   STORE      view of a base, value                                   VOID; the value has the view's shape or rank 0
@@ -32,7 +33,8 @@
  *   CALL       body, arguments                                         VOID; payload: a tn_call
  *   SINK       anything                                                VOID
  *
- * A base is any node but a movement op. Shapes in a kernel body have rank 0, and there:
+ * A REDUCE adds up narrow floats in float32. A base is any node but a movement op. Shapes in a kernel body have rank 0,
+ * and there:
  *
  *   LOAD       address[, gate]           buffer
  *   STORE      address, value[, gate]    buffer, combine op or NONE
