@@ -124,6 +124,10 @@ CASES = {
         with_gradients(lambda t: t[draw(90, dtype="int32") % 13], draw(13, 70))
         + with_gradients(lambda t: t.gather(1, draw(13, 40, dtype="int64") % 70), draw(13, 70))
     ),
+    "scatters into large tables": lambda: (
+        with_gradients(lambda t: t[draw(250, dtype="int32") % 300], draw(300, 70))
+        + with_gradients(lambda t: t.gather(0, draw(5, 70, dtype="int64") % 300), draw(300, 70))
+    ),
     "symbolic sizes": symbolic,
     "narrow integers": lambda: integer_ops("int8") + integer_ops("uint16"),
     "wide integers": lambda: integer_ops("uint32") + integer_ops("int64"),

@@ -124,12 +124,11 @@ void tn_write_sort(tn_writer *writer) {
   tn_close_to(writer, 0);
 }
 
-/* Opens the loop along one written row. It fetches the values and the place of a later write. */
-static void open_scattered_row(tn_point *point, const tn_loop *loop, const tn_box *box) {
+/* Opens the loop along one written row, and fetches the place of a later write. */
+static void open_fetching_row(tn_point *point, const tn_loop *loop, const tn_box *box) {
   tn_printer *printer = point->printer;
   const tin_kernel *kernel = printer->kernel;
   const tin_expr *store = &kernel->exprs[kernel->stores[0]];
-  tn_point_hoist(point, kernel->stores[0], 1u << loop->axis);
   tn_point later = tn_point_along(point, -1, 1);
   const char *extent = tn_print_extent(printer, &point->scalars, kernel->n_kept);
   tn_point_move(
@@ -138,7 +137,6 @@ static void open_scattered_row(tn_point *point, const tn_loop *loop, const tn_bo
   tn_point_hoist(&later, store->src[0], 1u << loop->axis);
   tn_point_move(&later, loop->axis, tn_open_loop(point, loop, box));
   tn_line(printer, "__builtin_prefetch(b%d + %s, 0, 2);", store->slot, tn_point_value(&later, store->src[0]));
-  tn_fetch_ahead(point, kernel->stores, 1, kernel->n_kept, WRITES_AHEAD);
 }
 
 void tn_write_scatter(tn_writer *writer) {
@@ -155,7 +153,14 @@ void tn_write_scatter(tn_writer *writer) {
   int n_outside = kept.count - (vectors.axis >= 0);
   for (int i = 0; i < n_outside; i++) tn_open_loop(&point, &kept.loops[i], &box);
   open_inner_loop(&point);
-  if (vectors.axis >= 0) open_scattered_row(&point, &kept.loops[n_outside], &box);
+  if (vectors.axis >= 0) {
+    tn_point_hoist(&point, kernel->stores[0], 1u << vectors.axis);
+    if (table->size * size < TN_MIN_FETCHED_BYTES)
+      tn_open_loop(&point, &kept.loops[n_outside], &box);
+    else
+      open_fetching_row(&point, &kept.loops[n_outside], &box);
+    tn_fetch_ahead(&point, kernel->stores, 1, kernel->n_kept, WRITES_AHEAD);
+  }
   tn_point_store(&point, kernel->stores, kernel->n_stores);
   tn_close_to(writer, 0);
 }
