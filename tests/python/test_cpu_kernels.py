@@ -45,6 +45,11 @@ def casts(dtype):
     return [narrow.cast(dtypes.float32), narrow.reshape(6, 6).T.contiguous().cast(dtypes.float32)]
 
 
+def update_by_product(rows, depth, columns):
+    state, product = draw(rows, columns), draw(depth, rows).T @ draw(depth, columns)
+    return [state.assign(state * 2 + (product / depth).exp())]
+
+
 def symbolic():
     n = Variable("n", 1, 300).bind(141)
     a, b = draw(300, 40)[:n], draw(70, 300)[:, :n]
@@ -79,6 +84,7 @@ CASES = {
         draw(3, 200) @ draw(150, 200).T,
     ],
     "deep products": lambda: [draw(20, 9001) @ draw(9001, 37), draw(1400, 400).T @ draw(1400, 370)],
+    "products that update in place": lambda: update_by_product(37, 50, 83) + update_by_product(301, 70, 515),
     "thin products": lambda: [draw(9, 700) @ draw(700, 2100), draw(9, 700) @ draw(2100, 700).T],
     "products of other types": lambda: [
         draw(70, 1031, dtype="bfloat16").dot(draw(1031, 90, dtype="bfloat16"), dtype=dtypes.float32),
@@ -87,6 +93,9 @@ CASES = {
     ],
     "convolution": lambda: conv((3, 5, 14, 13), (21, 5, 3, 3), padding=1),
     "strided convolution": lambda: conv((2, 32, 15, 15), (16, 16, 3, 3), stride=2, padding=1, groups=2),
+    "strided convolution of a large image": lambda: [
+        draw(1, 72, 99, 83).conv2d(draw(24, 72, 3, 3), stride=2, padding=1)
+    ],
     "depthwise convolution": lambda: conv((2, 9, 20, 19), (9, 1, 3, 3), padding=1, groups=9),
     "convolutions in a row": lambda: with_gradients(
         lambda x, u, v: x.conv2d(u).relu().conv2d(v, padding=1).max_pool2d(),

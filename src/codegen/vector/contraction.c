@@ -16,7 +16,10 @@
 #include "codegen/vector/fetch.h"
 #include "codegen/vector/winograd.h"
 
-enum { WINOGRAD_SAVING = 300000 }; /* cycles */
+enum {
+  WINOGRAD_SAVING = 300000, /* cycles */
+  MIN_PAUSED_RUN = 64,      /* the steps of a run that is worth pausing to fetch for the stores */
+};
 
 typedef struct contraction {
   tn_writer *writer;
@@ -93,6 +96,11 @@ static void list_packed_run(const contraction *c) {
   tn_line(c->printer, "run += %d;", c->tiling.tile_rows + 1);
 }
 
+/* In a whole block of depth. */
+static int64_t count_runs(const tn_tiling *tiling) {
+  return tn_block_points(&tiling->depth, tiling->depth.count - tiling->n_run_axes);
+}
+
 /* Lists the runs of a row operand that is read in place. A row whose gate is shut reads zeros, and a run in which all
  * are shut is left out. */
 static void list_runs(const contraction *c, const tn_point *task) {
@@ -100,7 +108,7 @@ static void list_runs(const contraction *c, const tn_point *task) {
   const tn_tiling *tiling = &c->tiling;
   const tin_expr *load = &printer->kernel->exprs[tiling->rows.operand];
   int n_outer = tiling->depth.count - tiling->n_run_axes, width = tiling->tile_rows + 1, depth = printer->depth;
-  int64_t reach = llabs(tiling->row_step) * (c->depth.steps / tn_block_points(&tiling->depth, n_outer)) + 1;
+  int64_t reach = llabs(tiling->row_step) * (c->depth.steps / count_runs(tiling)) + 1;
   if (load->src[1] >= 0) tn_line(printer, "static %s zeros[%" PRId64 "];", c->element, reach);
 
   tn_point point = tn_point_copy(task);
@@ -111,6 +119,11 @@ static void list_runs(const contraction *c, const tn_point *task) {
   tn_line(printer, "run = runs;");
   for (int i = 0; i < n_outer; i++) tn_open_loop(&point, &tiling->depth.loops[i], &c->depth.box);
   const char *from = tn_format(printer, "(%s *)b%d + %s", c->element, load->slot, tn_point_value(&point, load->src[0]));
+  if (tiling->fetches_rows) {
+    int64_t next_row = tin_kernel_affine(printer->kernel, load->src[0]).stride[tn_last_axis(&tiling->rows.nest)];
+    tn_queue_run(c->writer, tn_format(printer, "%s + %" PRId64, from, tiling->tile_rows * next_row), c->run_length,
+                 tiling->dtype);
+  }
   const char *zeros = tn_format(printer, "zeros + %" PRId64, tiling->row_step < 0 ? reach - 1 : 0);
   if (load->src[1] >= 0) from = tn_format(printer, "%s ? %s : %s", tn_point_value(&point, load->src[1]), from, zeros);
   tn_line(printer, "run[row] = %s;", from);
@@ -122,20 +135,52 @@ static void list_runs(const contraction *c, const tn_point *task) {
     tn_line(printer, "run = drop_empty_runs_%d_%sx1(runs, run, %s);", tiling->tile_rows, c->element, zeros);
 }
 
+/* Whether the stores take two rows at a time, so that the core overlaps their slow ops. An odd row is then stored
+ * twice, which a store that combines cannot bear. */
+static bool pairs_rows(const tin_kernel *kernel, const bool *reached) {
+  bool is_slow = false;
+  for (int i = 0; reached && i < kernel->n_exprs; i++) is_slow |= reached[i] && tn_is_slow_op(&kernel->exprs[i]);
+  for (int i = 0; i < kernel->n_stores; i++)
+    if (kernel->exprs[kernel->stores[i]].combine != TIN_OP_NONE) return false;
+  return is_slow;
+}
+
+static void load_sum(const contraction *c, tn_point *point, const char *row) {
+  const char *type = tn_lanes_type(point, c->tiling.dtype);
+  tn_point_name(
+      point, c->printer->kernel->contraction.sum,
+      tn_let(c->printer, type, "load_%s(tile + (%s - m) * %" PRId64 " + place - n0)", type, row, c->sums_stride));
+}
+
+/* Stores `row` beside the point's own. Their values are printed in turn, and all of them before any write. */
+static void store_beside(const contraction *c, tn_point *point, const char *row, const bool *reached) {
+  const tin_kernel *kernel = c->printer->kernel;
+  tn_point other = tn_point_copy(point);
+  tn_move_to_place(&other, &c->tiling.rows.nest, row);
+  load_sum(c, &other, row);
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    if (!reached[i] || !(tin_dtype_is_float(kernel->exprs[i].dtype) || kernel->exprs[i].op == TIN_OP_STORE)) continue;
+    tn_point_hoist(point, i, 0);
+    tn_point_hoist(&other, i, 0);
+  }
+  tn_point_store(&other, kernel->stores, kernel->n_stores);
+}
+
 static void write_stores(const contraction *c, const tn_point *task) {
   tn_printer *printer = c->printer;
   const tin_kernel *kernel = printer->kernel;
   const tn_side *columns = &c->tiling.columns;
-  int axis = columns->nest.loops[columns->nest.count - 1].axis;
+  int axis = tn_last_axis(&columns->nest);
   const bool *reached = tn_reach(printer, kernel->stores, kernel->n_stores, false);
+  bool pairs = pairs_rows(kernel, reached);
   tn_point point = tn_point_along(task, axis, tn_price(c->writer, reached, tn_kept_axes(kernel), axis).lanes);
-  tn_line(printer, "for (i64 row = m; row < least(m + %d, m1); row++) {", c->tiling.tile_rows);
+  const char *end = tn_let(printer, "i64", "least(m + %d, m1)", c->tiling.tile_rows);
+  tn_line(printer, "for (i64 row = m; row < %s; row += %d) {", end, 1 + pairs);
   tn_move_to_place(&point, &c->tiling.rows.nest, "row");
   tn_nest nest = tn_merge_side(&point, columns, kernel->stores, kernel->n_stores);
   tn_open_places(&point, &nest, "n0", "n1", 0);
-  const char *type = tn_lanes_type(&point, c->tiling.dtype);
-  tn_point_name(&point, kernel->contraction.sum,
-                tn_let(printer, type, "load_%s(tile + (row - m) * %" PRId64 " + place - n0)", type, c->sums_stride));
+  load_sum(c, &point, "row");
+  if (pairs) store_beside(c, &point, tn_let(printer, "i64", "least(row + 1, %s - 1)", end), reached);
   tn_point_store(&point, kernel->stores, kernel->n_stores);
   printer->kernel = kernel;
 }
@@ -167,7 +212,8 @@ static void write_turned_stores(const contraction *c, const tn_point *task) {
 static void queue_stores(const contraction *c, const tn_point *task, const char *first, const char *end) {
   tn_printer *printer = c->printer;
   tn_line(printer, "const void **queued = queue;");
-  if (c->tiling.storing != TN_STORE_TILES) return;
+  bool has_time = tn_fetches_each_step(c->writer->cpu) || c->depth.steps >= MIN_PAUSED_RUN * count_runs(&c->tiling);
+  if (c->tiling.storing != TN_STORE_TILES || !has_time) return;
   const char *rows = tn_format(printer, "for (i64 row = %s; row < %s && block + 1 == end_block; row++)", first, end);
   tn_queue_stores(c->writer, task, &c->tiling.rows, rows, &c->tiling.columns, c->tiling.dtype);
 }
@@ -211,10 +257,9 @@ static tn_partials place_sums(contraction *c, const tn_nest *batch, int64_t *bat
 
 static void declare_arrays(contraction *c, int64_t depth_blocks) {
   const tn_tiling *tiling = &c->tiling;
-  int64_t size = tin_dtype_size(tiling->dtype),
-          runs = tn_block_points(&tiling->depth, tiling->depth.count - tiling->n_run_axes);
+  int64_t size = tin_dtype_size(tiling->dtype);
   tn_local_array(c->writer, tn_format(c->printer, "const %s *", c->element), "runs",
-                 runs * (tiling->tile_rows + 1) * 8);
+                 count_runs(tiling) * (tiling->tile_rows + 1) * 8);
   tn_declare_queue(c->writer);
   tn_local_array(c->writer, c->element, "panels", tiling->columns.block * c->depth.steps * size);
   if (tiling->rows.panel) tn_local_array(c->writer, c->element, "strip", tiling->rows.panel * c->depth.steps * size);
@@ -257,13 +302,12 @@ static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
     tn_line(printer, "for (i64 m = strip_start; m < strip_end; m += %d) {", tiling->tile_rows);
   } else if (tiling->streams_columns) {
     queue_stores(c, task, "m0", "m1");
-    queue_next_columns(c, task);
+    if (tn_fetches_each_step(c->writer->cpu)) queue_next_columns(c, task);
     start_fetching(c, tiling->rows.size);
     tn_line(printer, "for (i64 m = m0; m < m1; m += %d) {", tiling->tile_rows);
   } else {
     tn_line(printer, "for (i64 m = m0; m < m1; m += %d) {", tiling->tile_rows);
     queue_stores(c, task, "m", tn_format(printer, "least(m + %d, m1)", tiling->tile_rows));
-    start_fetching(c, tiling->tile_rows);
   }
   tn_line(printer, "%s *const tile = %s;", c->element, tile);
   tn_line(printer, "const %s **run = runs;", c->element);
@@ -271,6 +315,7 @@ static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
     list_packed_run(c);
   else
     list_runs(c, task);
+  if (!tiling->rows.panel && !tiling->streams_columns) start_fetching(c, tiling->tile_rows);
   tn_line(printer, "for (i64 n = 0; n < n1 - n0; n += %" PRId64 ")", tiling->columns.panel);
   const char *length = tiling->pairs_steps ? tn_format(printer, "(%s + 1) / 2", c->run_length) : c->run_length;
   const char *multiply = tn_format(printer, "multiply_%d_%d_%d_%sx%d", tiling->tile_rows, tiling->tile_vectors,

@@ -15,11 +15,15 @@ void tn_declare_queue(tn_writer *writer) {
   tn_local_array(writer, "const void *", "queue", QUEUE_LINES * sizeof(void *));
 }
 
+bool tn_is_large(const tn_writer *writer, int slot) {
+  const tin_kernel_buffer *buffer = &writer->printer->kernel->buffers[slot];
+  return buffer->size * tin_dtype_size(buffer->dtype) >= writer->cpu->cache_bytes / 4;
+}
+
 static bool is_worth_fetching(const tn_writer *writer, const tin_expr *access, int axis) {
   const tin_kernel *kernel = writer->printer->kernel;
-  if (!tn_tiles_fetch(writer->cpu) || (access->op != TIN_OP_LOAD && access->op != TIN_OP_STORE)) return false;
+  if ((access->op != TIN_OP_LOAD && access->op != TIN_OP_STORE) || !tn_is_large(writer, access->slot)) return false;
   const tin_kernel_buffer *buffer = &kernel->buffers[access->slot];
-  if (buffer->size * tin_dtype_size(buffer->dtype) < writer->cpu->cache_bytes / 4) return false;
   tin_affine address = tin_kernel_affine(kernel, access->src[0]);
   return !address.irregular && address.stride[axis] == 1 && !(access->op == TIN_OP_STORE && buffer->read);
 }
@@ -93,6 +97,11 @@ void tn_queue_stores(tn_writer *writer, const tn_point *task, const tn_side *row
   tn_move_to_place(&point, &rows->nest, "row");
   queue_places(&point, found, kernel->stores, kernel->n_stores, columns, "n0", "n1");
   tn_close_to(writer, outside);
+}
+
+void tn_queue_run(tn_writer *writer, const char *start, const char *length, tin_dtype dtype) {
+  tn_line(writer->printer, "for (i64 at = 0; at < %s && queued < queue + %d; at += %d) *queued++ = %s + at;", length,
+          QUEUE_LINES, TN_CACHE_LINE / tin_dtype_size(dtype), start);
 }
 
 void tn_start_fetching(tn_writer *writer, int64_t steps) {

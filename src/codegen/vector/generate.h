@@ -20,8 +20,8 @@ typedef struct tn_cpu {
   int rank;               /* of the schedule that a contraction takes, from 0 for the one that is priced lowest */
 } tn_cpu;
 
-/* Whether register tiles prefetch. With 16 registers their steps are so short that it costs more than it saves. */
-static inline bool tn_tiles_fetch(const tn_cpu *cpu) { return cpu->vector_registers > 16; }
+/* Whether register tiles prefetch as they go, or have to pause for it: FETCHES_EACH_STEP in the generated code. */
+static inline bool tn_fetches_each_step(const tn_cpu *cpu) { return cpu->vector_registers > 16; }
 
 /* Scratch memory is aligned to 64 bytes. The first 8 bytes of `local` must be zero when a thread starts on a phase. */
 typedef void tn_phase_function(void *const *buffers, const tin_scalar *scalars, char *shared, char *local,

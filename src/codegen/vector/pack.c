@@ -6,7 +6,7 @@
 
 enum {
   FETCH_AHEAD = 4,      /* steps, or vectors along the depth */
-  FETCH_FAR_AHEAD = 16, /* steps, where no tile has fetched them */
+  FETCH_FAR_AHEAD = 16, /* steps, where tiles fetch little */
 };
 
 tin_affine tn_main_address(tn_writer *writer, int operand) {
@@ -209,7 +209,8 @@ void tn_pack(tn_writer *writer, const tn_point *task, const tn_side *side, const
   if (side->turned.count)
     pack_turned(depth, task, side, array, first, end);
   else
-    pack_straight(depth, task, side, array, first, end, tn_tiles_fetch(writer->cpu) ? FETCH_AHEAD : FETCH_FAR_AHEAD);
+    pack_straight(depth, task, side, array, first, end,
+                  tn_fetches_each_step(writer->cpu) ? FETCH_AHEAD : FETCH_FAR_AHEAD);
   tn_close_to(writer, outside);
   writer->printer->kernel = kernel;
 }

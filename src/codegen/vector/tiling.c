@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "codegen/vector/contraction.h"
+#include "codegen/vector/fetch.h"
 
 enum {
   WHOLE_DEPTH = 1280, /* the longest sum that is one block */
@@ -16,6 +17,8 @@ enum {
   PHASE_COST = 3000,
   TILE_COST = 30, /* of starting a tile and of its loop's end */
 };
+
+static const double MISS_COST = 0.6; /* of an element that is read from memory without having been fetched */
 
 /* Chooses how a side is packed, and returns the cost of packing all of it once. */
 static double packing_cost(tn_writer *writer, const tn_tiling *tiling, tn_side *side) {
@@ -159,13 +162,24 @@ static double price_stores(tn_writer *writer, const tn_nest *nest) {
   return cost;
 }
 
+/* The cycles that the stores wait for what they load, where no tile has fetched it. */
+static double waiting_cost(tn_writer *writer) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  const bool *reached = tn_reach(writer->printer, kernel->stores, kernel->n_stores, false);
+  double cost = 0;
+  for (int i = 0; reached && i < kernel->n_exprs; i++)
+    if (reached[i] && kernel->exprs[i].op == TIN_OP_LOAD && tn_is_large(writer, kernel->exprs[i].slot))
+      cost += MISS_COST * (double)tn_count_points(kernel, kernel->exprs[i].axes);
+  return cost;
+}
+
 static double plan_stores(tn_writer *writer, tn_tiling *tiling) {
   const tin_kernel *kernel = writer->printer->kernel;
   tn_nest all = tn_nest_over(kernel, tn_kept_axes(kernel), -1);
   double points = (double)tn_count_points(kernel, tn_kept_axes(kernel));
   double costs[] = {
       [TN_STORE_TILES] = price_stores(writer, &tiling->columns.nest),
-      [TN_STORE_TURNED] = price_stores(writer, &tiling->rows.nest) + 6 * points / tiling->lanes,
+      [TN_STORE_TURNED] = price_stores(writer, &tiling->rows.nest) + 6 * points / tiling->lanes + waiting_cost(writer),
       [TN_STORE_LATER] = price_stores(writer, &all) + points * (0.8 + 0.1 * (double)tiling->n_splits) + PHASE_COST,
   };
   /* A later phase finds its sums by constant strides, which places numbered by symbolic sizes lack. */
@@ -223,6 +237,14 @@ static bool can_stream(tn_writer *writer, const tn_side *side) {
          tn_main_address(writer, side->operand).stride[tn_last_axis(&side->nest)] == 1;
 }
 
+/* Whether the row operand comes from memory in runs that no prefetcher follows and few other rows share, as the input
+ * of a strided convolution does. */
+static bool has_scattered_runs(const tn_writer *writer, const tn_tiling *tiling) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  return tiling->row_step == 1 && tiling->n_run_axes < tiling->depth.count && is_far(writer, &tiling->rows) &&
+         count_points(kernel, &tiling->rows) < 3 * count_elements(kernel, &tiling->rows);
+}
+
 /* Completes a tiling whose sides are set, and prices it. */
 static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
   const tin_kernel *kernel = writer->printer->kernel;
@@ -254,8 +276,9 @@ static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
   /* Packing waits for memory with nothing else to do, unless its lines were fetched beforehand. */
   if (kernel->exprs[tiling->columns.operand].op == TIN_OP_LOAD && !tiling->streams_columns &&
       is_far(writer, &tiling->columns))
-    column_packing += 0.6 * (double)count_elements(kernel, &tiling->columns);
+    column_packing += MISS_COST * (double)count_elements(kernel, &tiling->columns);
   choose_blocks(writer, tiling, work + column_packing);
+  tiling->fetches_rows = !packs_rows && !tiling->streams_columns && has_scattered_runs(writer, tiling);
 
   int64_t sharers = tn_ceil_div(writer->cpu->threads, (int64_t)batch * count_blocks(&tiling->columns));
   int64_t repeats = depth_blocks > 1 ? count_blocks(&tiling->rows) : TN_MIN(count_blocks(&tiling->rows), sharers);

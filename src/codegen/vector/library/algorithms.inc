@@ -29,7 +29,8 @@ SHARED void pair_steps_$V($V *panel, i64 count, i64 panel_steps, i64 steps, i64 
  * reads its windows where they lie. The tile is written to `sums`, or added to it.
  *
  * Meanwhile it fetches the addresses that are listed from `ahead` to `queued`. Each step moves `pace` bytes along that
- * list, since a burst of fetches would stall the tile's own loads. Returns the place that it reached. */
+ * list, since many fetches at once would stall the tile's own loads. Where it does not fetch in each step, it
+ * pauses every 16 steps to catch up. Returns the place that it reached. */
 HELPER const char *tile_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
                                     i64 offset, i64 step, $E *sums, i64 stride, int add, const char *ahead,
                                     const char *queued, i64 pace) {
@@ -38,17 +39,23 @@ HELPER const char *tile_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs
   for (; runs != runs_end; runs += $1 + 1) {
     const $E *rows[$1], *vectors = runs[$1] + offset, *end = vectors + length * step;
     UNROLL for (int i = 0; i < $1; i++) rows[i] = runs[i];
-    for (i64 k = 0; vectors != end; k += row_step, vectors += step) {
-      $V columns[$2];
-#if AVX512 || NEON
-      if (__builtin_expect(ahead < queued, 0)) {
-        __builtin_prefetch(*(const void **)((u64)ahead & -8), 0, 2);
-        ahead += pace;
+    for (i64 k = 0; vectors != end;) {
+      const $E *pause = end;
+      if (!FETCHES_EACH_STEP && ahead < queued) {
+        for (i64 left = least(16 * pace, queued - ahead); left > 0; left -= 8, ahead += 8)
+          __builtin_prefetch(*(const void **)ahead, 0, 2);
+        pause = vectors + least(16 * step, end - vectors);
       }
-#endif
-      UNROLL for (int j = 0; j < $2; j++) columns[j] = ((const loose_$V *)vectors)[j];
-      UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) {
-        tile[i][j] = add_product_$3_$V(tile[i][j], splat_$V(rows[i][k]), columns[j]);
+      for (; vectors != pause; k += row_step, vectors += step) {
+        $V columns[$2];
+        if (FETCHES_EACH_STEP && __builtin_expect(ahead < queued, 0)) {
+          __builtin_prefetch(*(const void **)((u64)ahead & -8), 0, 2);
+          ahead += pace;
+        }
+        UNROLL for (int j = 0; j < $2; j++) columns[j] = ((const loose_$V *)vectors)[j];
+        UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) {
+          tile[i][j] = add_product_$3_$V(tile[i][j], splat_$V(rows[i][k]), columns[j]);
+        }
       }
     }
   }
@@ -65,6 +72,9 @@ HELPER const char *tile_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs
 SHARED const char *multiply_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
                                         i64 offset, $E *sums, i64 stride, int add, const char *ahead,
                                         const char *queued, i64 pace) {
+  /* Pauses take registers, which short runs would miss. */
+  if (!FETCHES_EACH_STEP && ahead >= queued)
+    return tile_$1_$2_$3_$V(runs, runs_end, length, row_step, offset, $2 * $N, sums, stride, add, ahead, ahead, 0);
   return tile_$1_$2_$3_$V(runs, runs_end, length, row_step, offset, $2 * $N, sums, stride, add, ahead, queued, pace);
 }
 

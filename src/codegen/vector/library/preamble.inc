@@ -30,6 +30,13 @@
 #define WHOLE_THEN_LAST(is_last) UNROLL for (int is_last = 0; is_last < 2; is_last++)
 #endif
 
+/* With 16 registers, a step of the register tile is too short to hide a look at what it should fetch. */
+#if AVX512 || NEON
+#define FETCHES_EACH_STEP 1
+#else
+#define FETCHES_EACH_STEP 0
+#endif
+
 #if AVX512
 #define MASK_TYPE(name, lanes) typedef u16 name
 #define COMPARE_PREFIX_0 "vpcmp"
