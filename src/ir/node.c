@@ -1,14 +1,17 @@
-/* Making and freeing nodes. One hash table holds every live node, so that equal nodes are one object.
+/* Making and freeing nodes. Every live node is in a bucket where its spec leads, so that equal nodes are one object.
+ *
+ * The first bucket to try is the short list of guests of its newest operand, its host, which is likely to be in cache.
+ * Leaves, and nodes whose host is full, go to a hash table.
  *
  * A node is a single allocation: the struct, its edges, its args and, unless it borrows an operand's, its shape. */
 #include "ir/internal.h"
 
-enum { FIRST_BUCKETS = 4096, MAX_DIM_ARGS = 2 * TIN_MAX_RANK + 1 };
+enum { FIRST_BUCKETS = 4096, MAX_GUESTS = 4, MAX_DIM_ARGS = 2 * TIN_MAX_RANK + 1 };
 
 static tn_node *first_buckets[FIRST_BUCKETS];
 static struct {
   tn_node **buckets;
-  size_t n_buckets, n_nodes;
+  size_t n_buckets, n_entries, n_nodes;
   uint64_t next_serial;
 } table = {first_buckets, FIRST_BUCKETS};
 
@@ -16,8 +19,14 @@ size_t tn_node_count(void) { return table.n_nodes; }
 
 static tn_node **bucket_of(uint64_t hash) { return &table.buckets[hash & (table.n_buckets - 1)]; }
 
-static void link_node(tn_node *node) {
-  tn_node **bucket = bucket_of(node->bucket_hash);
+static tn_node *host_among(tn_node *const *operands, int count) {
+  tn_node *newest = NULL;
+  for (int i = 0; i < count; i++)
+    if (!newest || operands[i]->serial > newest->serial) newest = operands[i];
+  return newest;
+}
+
+static void link_node(tn_node *node, tn_node **bucket) {
   node->next_in_bucket = *bucket;
   *bucket = node;
 }
@@ -30,22 +39,37 @@ static bool grow_table(void) {
   for (size_t i = 0; i < table.n_buckets / 2; i++) {
     for (tn_node *node = smaller[i], *next; node; node = next) {
       next = node->next_in_bucket;
-      link_node(node);
+      link_node(node, bucket_of(node->bucket_hash));
     }
   }
   if (smaller != first_buckets) tn_free(smaller);
   return true;
 }
 
+static void add_to_bucket(tn_node *node, tn_node *host) {
+  node->is_guest = host && host->n_guests < MAX_GUESTS;
+  link_node(node, node->is_guest ? &host->guests : bucket_of(node->bucket_hash));
+  if (node->is_guest) host->n_guests++;
+  if (!node->is_guest && host) host->turned_away = true;
+  table.n_entries += !node->is_guest;
+  table.n_nodes++;
+}
+
+static void remove_from_bucket(tn_node *node) {
+  tn_node *host = node->is_guest ? host_among(node->src, node->n_src) : NULL;
+  tn_node **link = host ? &host->guests : bucket_of(node->bucket_hash);
+  while (*link != node) link = &(*link)->next_in_bucket;
+  *link = node->next_in_bucket;
+  if (host) host->n_guests--;
+  table.n_entries -= !host;
+  table.n_nodes--;
+}
+
 static bool owns_shape(const tn_node *node) { return node->shape == node->args + node->n_args; }
 
 static void destroy_node(tn_object *object) {
   tn_node *node = (tn_node *)object;
-  tn_node **link = bucket_of(node->bucket_hash);
-  while (*link != node) link = &(*link)->next_in_bucket;
-  *link = node->next_in_bucket;
-  table.n_nodes--;
-
+  remove_from_bucket(node);
   if (node->as_dim) tn_dim_forget(node->as_dim);
   if (node->symbolic && owns_shape(node))
     for (int i = 0; i < node->rank; i++) tn_unref(tn_dim_node(node->shape[i]));
@@ -86,8 +110,8 @@ static bool matches(const tn_node *node, const tn_node_spec *spec) {
 }
 
 /* A node with no references is waiting for its destructor, and cannot come back. */
-static tn_node *find(const tn_node_spec *spec, uint64_t hash) {
-  for (tn_node *node = *bucket_of(hash); node; node = node->next_in_bucket)
+static tn_node *find(tn_node *first, const tn_node_spec *spec, uint64_t hash) {
+  for (tn_node *node = first; node; node = node->next_in_bucket)
     if (node->bucket_hash == hash && node->object.references > 0 && matches(node, spec)) return node;
   return NULL;
 }
@@ -132,7 +156,6 @@ static void attach_args_and_shape(tn_node *node, const tn_node_spec *spec, const
   }
 }
 
-/* A new node for a spec whose dtype and placement are filled in. The caller gets its one reference. */
 static _Thread_local const char *current_origin;
 
 const char *tn_use_origin(const char *origin) {
@@ -141,12 +164,13 @@ const char *tn_use_origin(const char *origin) {
   return earlier;
 }
 
-static tn_node *create(const tn_node_spec *spec, uint64_t hash) {
+/* A new node for a spec whose dtype and placement are filled in. The caller gets its one reference. */
+static tn_node *create(const tn_node_spec *spec, uint64_t hash, tn_node *host) {
   tn_node *dims[MAX_DIM_ARGS];
   tn_shape shape;
   int n_dims = symbolic_args(spec, dims);
   if (n_dims < 0 || !tn_infer_shape(spec, &shape)) return NULL;
-  if (table.n_nodes >= table.n_buckets && !grow_table()) return NULL;
+  if (table.n_entries >= table.n_buckets && !grow_table()) return NULL;
 
   size_t n_edges = (size_t)spec->n_src + (size_t)n_dims;
   size_t n_numbers = (size_t)spec->n_args + (size_t)(shape.borrowed ? 0 : shape.rank);
@@ -167,8 +191,7 @@ static tn_node *create(const tn_node_spec *spec, uint64_t hash) {
   node->hash = structural_hash(node);
   node->serial = table.next_serial++;
   node->bucket_hash = hash;
-  link_node(node);
-  table.n_nodes++;
+  add_to_bucket(node, host);
   return node;
 }
 
@@ -180,6 +203,7 @@ tn_node *tn_node_make(const tn_node_spec *spec) {
   if (!whole.dtype) whole.dtype = tn_infer_dtype(spec);
   if (!whole.placement && !tn_infer_placement(spec, &whole.placement)) return NULL;
   uint64_t hash = bucket_hash(&whole);
-  tn_node *node = find(&whole, hash);
-  return tn_to_pool(node ? tn_ref(node) : create(&whole, hash));
+  tn_node *host = host_among(spec->src, spec->n_src), *node = host ? find(host->guests, &whole, hash) : NULL;
+  if (!node && (!host || host->turned_away)) node = find(*bucket_of(hash), &whole, hash);
+  return tn_to_pool(node ? tn_ref(node) : create(&whole, hash, host));
 }

@@ -95,9 +95,13 @@ struct tn_node {
   uint64_t walk;
   tn_node *walked_from;
 
-  /* For the table of all nodes. */
+  /* For finding equal nodes: see node.c. */
   uint64_t bucket_hash;
   tn_node *next_in_bucket;
+  tn_node *guests;
+  uint8_t n_guests;
+  bool is_guest;
+  bool turned_away; /* a guest, at some time */
 };
 
 /* A SCALAR with a negative slot is the number -1 - slot. Processes that differ only in such numbers get one schedule.

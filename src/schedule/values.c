@@ -7,10 +7,12 @@
 
 typedef struct builder {
   tn_scheduler *s;
-  tn_map value_of; /* from a node */
+  tn_value **values; /* by the positions of their nodes */
   tn_map effect;   /* from a version of a PARAM to the STORE or CALL that overwrites it in place */
   tn_map result;   /* the set of result nodes */
 } builder;
+
+static tn_value *value_of(const builder *b, const tn_node *node) { return b->values[node->position]; }
 
 tn_array *tn_new_array(tn_scheduler *s, const tn_value *origin) {
   tn_array *array = TN_ARENA_NEW(&s->arena, tn_array, 1);
@@ -65,7 +67,7 @@ tn_value *tn_current(tn_value *v, int device) {
 
 /* The value whose array `writer` updates, given that it starts from `base`. `write` is its STORE or CALL. */
 static tn_value *take_target(builder *b, tn_value *writer, tn_node *base, const tn_node *write) {
-  tn_value *target = tn_map_get(&b->value_of, base);
+  tn_value *target = value_of(b, base);
   bool is_effect = write && tn_map_get(&b->effect, base) == write;
   bool is_scratch = target->array && target->array->slot < 0 && !tn_map_get(&b->result, base);
   if (target->overwriter || !(is_effect || is_scratch)) target = tn_new_copy(b->s, target);
@@ -78,7 +80,7 @@ static tn_value *take_target(builder *b, tn_value *writer, tn_node *base, const 
 static tn_value *build_scatter(builder *b, tn_node *scatter, const tn_node *write) {
   tn_value *v = new_value(b->s, TIN_OP_SCATTER, scatter, 3);
   if (!v || !(v->src[0] = take_target(b, v, scatter->src[0], write))) return NULL;
-  for (int i = 1; i < 3; i++) v->src[i] = tn_map_get(&b->value_of, scatter->src[i]);
+  for (int i = 1; i < 3; i++) v->src[i] = value_of(b, scatter->src[i]);
   v->array = v->src[0]->array;
   return v;
 }
@@ -93,7 +95,7 @@ static tn_value *build_store(builder *b, tn_node *after) {
 
   tn_value *v = new_value(b->s, TIN_OP_AFTER, after, 2);
   if (!v || !(v->src[0] = take_target(b, v, base, store))) return NULL;
-  v->src[1] = tn_map_get(&b->value_of, stored);
+  v->src[1] = value_of(b, stored);
   v->array = v->src[0]->array;
   return v;
 }
@@ -103,7 +105,7 @@ static tn_value *build_call(builder *b, tn_node *call) {
   for (int i = 0; v && i < v->n_src; i++) {
     tn_node *argument = call->src[i + 1];
     if (!tn_overwrites(v, i)) {
-      v->src[i] = tn_map_get(&b->value_of, argument);
+      v->src[i] = value_of(b, argument);
       continue;
     }
     if (!(v->src[i] = take_target(b, v, tn_base(argument), call))) return NULL;
@@ -113,12 +115,12 @@ static tn_value *build_call(builder *b, tn_node *call) {
 }
 
 static tn_value *build_call_output(builder *b, tn_node *after) {
-  tn_value *call = tn_map_get(&b->value_of, after->src[1]);
+  tn_value *call = value_of(b, after->src[1]);
   int argument = (int)after->args[0];
   bool written = tn_overwrites(call, argument);
   tn_value *v = new_value(b->s, written ? TIN_OP_AFTER : TIN_OP_CONTIGUOUS, after, 1);
   if (!v) return NULL;
-  v->src[0] = written ? call : tn_map_get(&b->value_of, after->src[0]);
+  v->src[0] = written ? call : value_of(b, after->src[0]);
   if (written) v->array = call->src[argument]->array;
   return v;
 }
@@ -128,7 +130,7 @@ static tn_value *build_plain(builder *b, tn_node *node) {
   bool is_pinning = node->op == TIN_OP_COPY && !node->src[0]->placement;
   tn_value *v = new_value(b->s, is_pinning ? TIN_OP_CAST : node->op, node, node->n_src);
   if (!v) return NULL;
-  for (int i = 0; i < node->n_src; i++) v->src[i] = tn_map_get(&b->value_of, node->src[i]);
+  for (int i = 0; i < node->n_src; i++) v->src[i] = value_of(b, node->src[i]);
   if (node->op != TIN_OP_PARAM && node->op != TIN_OP_EMPTY) return v;
 
   if (!(v->array = tn_new_array(b->s, v))) return NULL;
@@ -157,7 +159,7 @@ static tn_value *skip_copies(tn_value *result) {
 }
 
 static bool bind_result(builder *b, tn_node *node, int slot, int device) {
-  tn_value *v = skip_copies(tn_map_get(&b->value_of, node));
+  tn_value *v = skip_copies(value_of(b, node));
   bool computed_here = v->array ? v->array->slot < 0 && !v->overwriter : v->n_src > 0 && !tn_is_movement(v->op);
   if (!computed_here || (v->device >= 0 && v->device != device)) v = tn_new_copy(b->s, v);
   if (!v || (!v->array && !(v->array = tn_new_array(b->s, v)))) return false;
@@ -182,14 +184,12 @@ static bool build_all(builder *b, tn_node *const *roots, const tn_nodes *order) 
   const tn_graph *graph = b->s->graph;
   for (int i = 0; i < order->count; i++) {
     tn_node *node = order->at[i];
-    if (node->op == TIN_OP_STORE) continue;
-    tn_value *v = enlist(b->s, build_value(b, node));
-    if (!v || !tn_map_set(&b->value_of, node, v)) return false;
+    if (node->op != TIN_OP_STORE && !(b->values[i] = enlist(b->s, build_value(b, node)))) return false;
   }
   for (int i = 0; i < graph->n_results; i++)
     if (!bind_result(b, roots[i], graph->result_slots[i], graph->result_devices[i])) return false;
   for (int i = 0; i < graph->n_effects; i++)
-    ((tn_value *)tn_map_get(&b->value_of, roots[graph->n_results + i]))->is_sink = true;
+    value_of(b, roots[graph->n_results + i])->is_sink = true;
   return true;
 }
 
@@ -197,9 +197,9 @@ bool tn_build_values(tn_scheduler *s, tn_node *const *roots) {
   builder b = {.s = s};
   tn_nodes order = {0};
   bool ok = note_sinks(&b, roots) && tn_toposort(roots, s->graph->n_results + s->graph->n_effects, false, &order) &&
-            build_all(&b, roots, &order);
+            (b.values = TN_NEW(tn_value *, order.count)) && build_all(&b, roots, &order);
   tn_free(order.at);
-  tn_map_free(&b.value_of);
+  tn_free(b.values);
   tn_map_free(&b.effect);
   tn_map_free(&b.result);
   return ok;
