@@ -224,6 +224,7 @@ static work lower_work(tn_lowering *l, tn_value *v, const tn_point *point) {
 /* Frees the lowering, and tells whether its result can be used. */
 static bool conclude(tn_lowering *l, const work *w, int rank) {
   tn_map_free(&l->memo);
+  tn_arena_free(&l->arena);
   l->s->failed |= !w->expr || !w->gate;
   return is_complete(l->s, &w->point, rank) && !l->mismatch;
 }
@@ -351,7 +352,7 @@ static bool start_group(tn_scheduler *s, tn_value *v) {
 }
 
 bool tn_fuse(tn_scheduler *s, tn_value *v) {
-  if (tn_max_elements(domain(v)) == 0 || tn_max_elements(v->node) == 0) {
+  if (tn_max_elements(domain(v)) == 0 || v->elements == 0) {
     /* A write of no elements leaves the array as its last writer left it. */
     if (tn_overwrites(v, 0)) {
       tn_group *nothing = tn_new_group(s, TN_STEP_KERNEL, v->device);

@@ -4,6 +4,8 @@
  * a pad can be built without knowing about the pad. The recursion is as deep as roots.c lets an expression grow. */
 #include "schedule/scheduler.h"
 
+#include <string.h>
+
 tn_node *tn_new_axis(tn_loops *loops, tin_dim extent, bool inner) {
   if (loops->count == TIN_MAX_AXES) return tn_fail(TIN_ERR_UNSUPPORTED, "a kernel needs over %d loops", TIN_MAX_AXES);
   if (inner) loops->inner |= TN_BIT(loops->count);
@@ -179,19 +181,30 @@ tn_node *tn_compute(tn_lowering *l, tn_value *v, const tn_point *point) {
   }
 }
 
+/* An element of a value that one lowering has computed. */
+typedef struct known_element {
+  struct known_element *earlier;
+  tn_node *expr, *at[];
+} known_element;
+
+static tn_node *compute_once(tn_lowering *l, tn_value *v, const tn_point *point) {
+  size_t bytes = (size_t)v->node->rank * sizeof(tn_node *);
+  known_element *latest = tn_map_get(&l->memo, v);
+  for (const known_element *known = latest; known; known = known->earlier)
+    if (memcmp(known->at, point->at, bytes) == 0) return known->expr;
+
+  known_element *added = tn_arena_alloc(&l->arena, 1, sizeof *added + bytes);
+  if (!added || !(added->expr = tn_compute(l, v, point))) return NULL;
+  added->earlier = latest;
+  memcpy(added->at, point->at, bytes);
+  return tn_map_set(&l->memo, v, added) ? added->expr : NULL;
+}
+
 tn_node *tn_element(tn_lowering *l, tn_value *v, const tn_point *point) {
   tn_node *node = v->node;
   if (node->dtype == TIN_INDEX && node->rank == 0) return node;
-  if (tn_max_elements(node) == 0) return tn_const_int(node->dtype, 0);
+  if (v->elements == 0) return tn_const_int(node->dtype, 0);
   if (v->stored) return read_stored(l, v, point);
   if (v->uses < 2 || v->n_src == 0) return tn_compute(l, v, point);
-
-  int64_t id = v->id;
-  tn_node_spec spec = {TIN_OP_SINK, .n_src = node->rank, .src = point->at, .n_args = 1, .args = &id};
-  tn_node *key = tn_node_make(&spec);
-  if (!key) return NULL;
-  tn_node *expr = tn_map_get(&l->memo, key);
-  if (expr) return expr;
-  expr = tn_compute(l, v, point);
-  return expr && tn_map_set(&l->memo, key, expr) ? expr : NULL;
+  return compute_once(l, v, point);
 }

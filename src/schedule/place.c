@@ -55,7 +55,7 @@ static tn_array *find_view(tn_scheduler *s, tn_value *v, int device, passing how
   for (int i = 0; i < node->rank; i++) point.at[i] = tn_axis(i, node->shape[i]);
   tn_node *gate = tn_always();
   for (; !v->stored && tn_is_movement(v->op); v = v->src[0]) point = tn_view_source(v->node, &point, &gate);
-  if (!v->stored || tn_max_elements(v->node) == 0) return NULL;
+  if (!v->stored || v->elements == 0) return NULL;
 
   tn_array *array = tn_current(v, device)->array;
   array->dense |= how != STRIDED;

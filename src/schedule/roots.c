@@ -33,7 +33,7 @@ static bool can_inline(const tn_value *v) {
 
 static bool repeats_operand(const tn_value *v, const tn_value *operand) {
   bool copies = v->op == TIN_OP_EXPAND || v->op == TIN_OP_WINDOW || v->op == TIN_OP_STRIDED || v->op == TIN_OP_GATHER;
-  return (copies || tn_is_elementwise(v->op)) && tn_max_elements(v->node) > tn_max_elements(operand->node);
+  return (copies || tn_is_elementwise(v->op)) && v->elements > operand->elements;
 }
 
 static void note_use(tn_value *v, tn_value *operand) {
@@ -113,7 +113,7 @@ static bool is_unrolled(const tn_scheduler *s, const tn_value *v) {
 
 /* The bytes read to compute all of `v`, over the bytes that it would take in memory. */
 static double read_ratio(const tn_value *v) {
-  double elements = (double)tn_max_elements(v->node), bytes = 0;
+  double elements = (double)v->elements, bytes = 0;
   for (int i = 0; i < v->inputs.count; i++) {
     const tn_node *input = v->inputs.at[i]->node;
     bytes += TN_MIN((double)tn_max_elements(input), elements * (double)v->reach) * tin_dtype_size(input->dtype);
@@ -123,7 +123,7 @@ static double read_ratio(const tn_value *v) {
 
 static bool operand_needs_storing(const tn_scheduler *s, const tn_value *v) {
   if (tn_target(s, v->device)->plain_operands || v->windowed) return true;
-  return read_ratio(v) > 0.5 || tn_max_elements(v->node) < MIN_PACKED;
+  return read_ratio(v) > 0.5 || v->elements < MIN_PACKED;
 }
 
 static bool is_too_big(const tn_scheduler *s, const tn_value *v) {
@@ -142,7 +142,7 @@ static bool joins_bytes(const tn_value *v) {
 
 static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
   bool has_many_readers = v->uses > 1 && v->shared;
-  bool is_broadcast = tn_max_elements(v->node) > 1 && !v->varies;
+  bool is_broadcast = v->elements > 1 && !v->varies;
   if (is_broadcast || (v->is_product && v->src[0]->is_operand && v->src[1]->is_operand)) return false;
   if (v->n_calls > 1) return true;
   if (tn_widens(v) || (v->is_product && v->uses == 1)) return false;
@@ -189,7 +189,6 @@ static void decide(tn_scheduler *s, tn_value *v) {
 }
 
 bool tn_choose_roots(tn_scheduler *s) {
-  for (int i = 0; i < s->values.count; i++) tn_find_varying_axes(s->values.at[i]);
   note_uses(s);
   for (int i = 0; i < s->values.count && !s->failed; i++)
     if (is_live(s->values.at[i])) decide(s, s->values.at[i]);

@@ -43,6 +43,7 @@ struct tn_value {
   int id;
   tin_op op; /* the node's, but CONTIGUOUS for an added copy. AFTER has the operands (target, value) for a STORE */
   tn_node *node;
+  int64_t elements; /* of the node, at most */
   int n_src;
   tn_value **src;
   int device;
@@ -204,7 +205,8 @@ void tn_choose_pace(tn_group *g, const tn_node *expr);
 typedef struct tn_lowering {
   tn_scheduler *s;
   tn_group *group;
-  tn_map memo;
+  tn_map memo;    /* from a value to its elements so far, */
+  tn_arena arena; /* which lie here */
   tn_nodes loads;
   bool used_member; /* it took a value that the group computes, */
   bool mismatch;    /* or wanted one at another point, and so cannot run in this group */

@@ -32,7 +32,7 @@ static tn_value *new_value(tn_scheduler *s, tin_op op, tn_node *node, int n_src)
     s->failed = true;
     return NULL;
   }
-  *v = (tn_value){.op = op, .node = node, .n_src = n_src, .src = src};
+  *v = (tn_value){.op = op, .node = node, .elements = tn_max_elements(node), .n_src = n_src, .src = src};
   v->device = node->placement ? node->placement->devices[0] : -1;
   return v;
 }
@@ -41,6 +41,7 @@ static tn_value *new_value(tn_scheduler *s, tin_op op, tn_node *node, int n_src)
 static tn_value *enlist(tn_scheduler *s, tn_value *v) {
   if (!v) return NULL;
   v->id = s->values.count;
+  tn_find_varying_axes(v);
   return TN_APPEND(s, &s->values, v) ? NULL : v;
 }
 
