@@ -55,7 +55,7 @@ bool tn_list_grow(tn_arena *arena, void *at_pointer, int *capacity, size_t size)
     tin_fail(TIN_ERR_MEMORY, "out of memory: a list cannot grow past %d items", *capacity);
     return false;
   }
-  int larger = TN_MAX(2 * *capacity, 16);
+  int larger = TN_MAX(2 * *capacity, arena ? 2 : 16); /* lists in arenas are many, and mostly short */
   void *items;
   memcpy(&items, at_pointer, sizeof items);
   void *moved = arena ? tn_arena_alloc(arena, (size_t)larger, size) : tn_realloc(items, (size_t)larger, size);

@@ -8,8 +8,8 @@
 typedef struct builder {
   tn_scheduler *s;
   tn_value **values; /* by the positions of their nodes */
-  tn_map effect;   /* from a version of a PARAM to the STORE or CALL that overwrites it in place */
-  tn_map result;   /* the set of result nodes */
+  tn_map effect;     /* from a version of a PARAM to the STORE or CALL that overwrites it in place */
+  tn_map result;     /* the set of result nodes */
 } builder;
 
 static tn_value *value_of(const builder *b, const tn_node *node) { return b->values[node->position]; }
@@ -189,8 +189,7 @@ static bool build_all(builder *b, tn_node *const *roots, const tn_nodes *order) 
   }
   for (int i = 0; i < graph->n_results; i++)
     if (!bind_result(b, roots[i], graph->result_slots[i], graph->result_devices[i])) return false;
-  for (int i = 0; i < graph->n_effects; i++)
-    value_of(b, roots[graph->n_results + i])->is_sink = true;
+  for (int i = 0; i < graph->n_effects; i++) value_of(b, roots[graph->n_results + i])->is_sink = true;
   return true;
 }
 

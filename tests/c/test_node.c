@@ -29,6 +29,25 @@ static void equal_nodes_are_one(void **state) {
   assert_null(tn_binary(TIN_OP_ADD, x, NULL));
 }
 
+static tn_node *slice_at(tn_node *x, int64_t start) { return tn_apply(TIN_OP_SHRINK, x, TIN_INTS(start, 1)); }
+
+static void a_node_is_found_after_its_elder_siblings_are_gone(void **state) {
+  (void)state;
+  enum { SIBLINGS = 20 };
+  tn_node *x = param(TIN_INTS(0, SIBLINGS + 1));
+  tn_entry inner = tn_enter();
+  for (int i = 0; i < SIBLINGS; i++) assert_non_null(slice_at(x, i));
+  tn_node *youngest = tn_ref(slice_at(x, SIBLINGS));
+  tn_leave(inner);
+  tn_to_pool(youngest);
+  assert_ptr_equal(slice_at(x, SIBLINGS), youngest);
+  for (int i = 0; i < SIBLINGS; i++) {
+    tn_node *again = slice_at(x, i);
+    assert_int_equal(again->args[0], i);
+    assert_ptr_equal(slice_at(x, i), again);
+  }
+}
+
 static void shapes_follow_from_args(void **state) {
   (void)state;
   tn_node *x = param(TIN_INTS(0, 2, 10)), *windows = tn_apply(TIN_OP_WINDOW, x, TIN_INTS(1, 3, 2, 2));
@@ -165,6 +184,7 @@ static void each_allocation_may_fail(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       IR_TEST(equal_nodes_are_one),
+      IR_TEST(a_node_is_found_after_its_elder_siblings_are_gone),
       IR_TEST(shapes_follow_from_args),
       IR_TEST(a_node_keeps_its_symbolic_shape_alive),
       IR_TEST(a_split_survives_where_each_device_can_go_on_alone),
