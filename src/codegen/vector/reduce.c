@@ -141,11 +141,12 @@ static void fetch_next_row(tn_point *point, const inner_pass *pass) {
   }
 }
 
-static int size_of_bulk_elements(const tin_kernel *kernel) {
+/* Whether the processor's own prefetcher follows rows of this length in the kernel's largest buffer. */
+static bool is_followed(const tn_cpu *cpu, const tin_kernel *kernel, int64_t length) {
   const tin_kernel_buffer *largest = kernel->buffers;
   for (int i = 1; i < kernel->n_buffers; i++)
     if (kernel->buffers[i].size > largest->size) largest = &kernel->buffers[i];
-  return tin_dtype_size(largest->dtype);
+  return cpu->follows_long_rows && length * tin_dtype_size(largest->dtype) >= PAGE_BYTES;
 }
 
 /* A matrix that is read once, a few rows side by side, hides its order from the processor's own prefetcher. So each
@@ -153,11 +154,12 @@ static int size_of_bulk_elements(const tin_kernel *kernel) {
 static void fetch_stream(const tn_cpu *cpu, tn_point *point, const inner_pass *pass) {
   const tin_kernel *kernel = point->printer->kernel;
   bool walks_columns = !is_inner(kernel, point->axis) && pass->nest.count == 1;
-  if (walks_columns) tn_fetch_ahead(point, pass->reduces, pass->n_reduces, tn_last_axis(&pass->nest), ROWS_AHEAD);
+  if (walks_columns && point->axis >= 0 && !is_followed(cpu, kernel, kernel->axes[point->axis].size))
+    tn_fetch_ahead(point, pass->reduces, pass->n_reduces, tn_last_axis(&pass->nest), ROWS_AHEAD);
   if (kernel->n_kept == 0 || !is_inner(kernel, point->axis)) return;
   bool has_rows = !is_inner(kernel, pass->unroll.axis);
   int64_t row = TN_MAX(tn_count_points(kernel, tn_inner_axes(kernel)), 1);
-  if (cpu->follows_long_rows && row * size_of_bulk_elements(kernel) >= PAGE_BYTES) return;
+  if (is_followed(cpu, kernel, row)) return;
   int64_t rows_on = tn_round_up(tn_ceil_div(FETCH_AHEAD, row), has_rows ? pass->unroll.copies : 1);
   if (row > LONG_ROW)
     tn_fetch_ahead(point, pass->reduces, pass->n_reduces, point->axis, FETCH_AHEAD);

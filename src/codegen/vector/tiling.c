@@ -198,21 +198,6 @@ static double plan_stores(tn_writer *writer, tn_tiling *tiling) {
   return costs[tiling->storing];
 }
 
-/* The cost of reading the row operand in place, once for each block of columns. */
-static double in_place_cost(const tn_cpu *cpu, const tin_kernel *kernel, const tn_tiling *tiling) {
-  int64_t runs = tn_block_points(&tiling->depth, tiling->depth.count - tiling->n_run_axes) *
-                 tn_count_blocks(kernel, &tiling->depth);
-  double batch = (double)tn_count_points(kernel, kernel->contraction.batch), rows = batch * (double)tiling->rows.size;
-  double panels = (double)tn_ceil_div(tiling->columns.size, tiling->columns.panel);
-  double each = kernel->exprs[tiling->rows.operand].src[1] >= 0 ? 4 : 1;
-  double cost = rows * (double)runs * (each * (double)count_blocks(&tiling->columns) + panels);
-  /* Steps of a page or so defeat the prefetchers. They crowd into few sets of the cache, as do any that span it. */
-  int64_t step = llabs(tiling->row_step) * tin_dtype_size(tiling->dtype);
-  if (step > 1024 || step * tn_block_points(&tiling->depth, tiling->depth.count) >= cpu->cache_bytes)
-    cost += rows * (double)tn_count_points(kernel, tn_inner_axes(kernel)) * panels / 2;
-  return cost;
-}
-
 /* The points of a side's operand, and the elements behind them: fewer, if it is read through windows. */
 static int64_t count_points(const tin_kernel *kernel, const tn_side *side) {
   return tn_count_points(kernel, kernel->exprs[side->operand].axes);
@@ -229,6 +214,24 @@ static bool is_far(const tn_writer *writer, const tn_side *side) {
   const tin_kernel *kernel = writer->printer->kernel;
   int64_t bytes = count_elements(kernel, side) * tin_dtype_size(kernel->exprs[side->operand].dtype);
   return bytes > writer->cpu->threads * writer->cpu->cache_bytes;
+}
+
+/* The cost of reading the row operand in place, once for each block of columns. */
+static double in_place_cost(const tn_writer *writer, const tn_tiling *tiling) {
+  const tin_kernel *kernel = writer->printer->kernel;
+  int64_t runs = tn_block_points(&tiling->depth, tiling->depth.count - tiling->n_run_axes) *
+                 tn_count_blocks(kernel, &tiling->depth);
+  double batch = (double)tn_count_points(kernel, kernel->contraction.batch), rows = batch * (double)tiling->rows.size;
+  double panels = (double)tn_ceil_div(tiling->columns.size, tiling->columns.panel);
+  double each = kernel->exprs[tiling->rows.operand].src[1] >= 0 ? 4 : 1;
+  double cost = rows * (double)runs * (each * (double)count_blocks(&tiling->columns) + panels);
+  /* Long steps defeat the prefetchers, which an operand in far memory misses most. They crowd into few sets of the
+   * cache, as do any that span it. */
+  int64_t step = llabs(tiling->row_step) * tin_dtype_size(tiling->dtype);
+  if (step > (is_far(writer, &tiling->rows) ? 512 : 1024) ||
+      step * tn_block_points(&tiling->depth, tiling->depth.count) >= writer->cpu->cache_bytes)
+    cost += rows * (double)tn_count_points(kernel, tn_inner_axes(kernel)) * panels / 2;
+  return cost;
 }
 
 static bool can_stream(tn_writer *writer, const tn_side *side) {
@@ -286,7 +289,7 @@ static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
   if (packs_rows)
     tiling->cost += 2 * packing_cost(writer, tiling, &tiling->rows) * (double)count_blocks(&tiling->columns);
   else
-    tiling->cost += in_place_cost(writer->cpu, kernel, tiling);
+    tiling->cost += in_place_cost(writer, tiling);
 }
 
 static tn_side make_side(tn_writer *writer, int operand, uint32_t axes, bool follows_operand) {

@@ -186,6 +186,21 @@ HELPER $R gather_$V(const void *from, i32x$N index, $M mask) {
 #endif
 }
 
+/* With no mask there is no loop, and constant indices become plain loads and stores. */
+HELPER $R gather_all_$V(const void *from, i32x$N index) {
+#if AVX512 && $W == 32
+  return gather_$V(from, index, splat_$M(1));
+#else
+#define LANE(i) ((const $E *)from)[index[i]]
+  return ($R){$L};
+#undef LANE
+#endif
+}
+
+HELPER void scatter_all_$V(void *to, i32x$N index, $R x) {
+  UNROLL for (int lane = 0; lane < $N; lane++) (($E *)to)[index[lane]] = x[lane];
+}
+
 /* Every second element, from two loads. The second starts one early, so that it ends at the last lane's element. */
 HELPER $V load_alternate_$V(const void *from, $M mask) {
 #define LANE(i) 2 * i + (2 * i >= $N)
