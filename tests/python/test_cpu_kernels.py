@@ -69,6 +69,11 @@ CASES = {
         (draw(3, 37) > 0).contiguous().flip(1) & (draw(37) < 1),
         draw(3, 32).cat(draw(3, 64).exp(), draw(3, 16), dim=1).pad((16, 32, 16, 0), value=2),
     ],
+    "short axes": lambda: [
+        *(draw(41, 1).expand(41, width) * draw(width) for width in range(2, 8)),
+        *(draw(99, width).softmax() for width in (3, 10)),
+        *(draw(5, 2 * width + 1).pad((1, 1))[:, ::2] + 1 for width in (3, 7, 12)),
+    ],
     "transposes": lambda: [draw(67, 131).T + draw(131, 67), draw(3, 35, 50, dtype="float64").permute(0, 2, 1) * 2],
     "sums": lambda: [draw(700001).sum(), draw(5000, 33).sum(0), draw(300, 500).max(0), draw(7, 90, 41).sum((0, 2))],
     "matrix by vector": lambda: [draw(131, 517) @ draw(517), draw(517) @ draw(517, 300)],

@@ -152,32 +152,23 @@ static access find_access(tn_point *point, int slot, int address, int gate) {
     else
       place.gate = both(printer, place.gate, scalar_value(point, all.exprs[i]));
   }
+  if (place.index && !place.mask) place.mask = tn_lanes_splat(point, TIN_BOOL, "1");
   return place;
-}
-
-static const char *mask_of(const tn_point *point, const access *place) {
-  return place->mask ? place->mask : tn_lanes_splat(point, TIN_BOOL, "1");
-}
-
-static const char *load_text(tn_point *point, tin_dtype dtype, const access *from) {
-  tn_printer *printer = point->printer;
-  const char *type = from->type, *pointer = from->pointer, *mask = mask_of(point, from);
-  if (from->stride == -1) return tn_format(printer, "load_backward_%s(%s, %s)", type, pointer, mask);
-  if (from->stride == 2 && tin_dtype_size(dtype) == 4)
-    return tn_format(printer, "load_alternate_%s(%s, %s)", type, pointer, mask);
-  if (from->index && from->mask) return tn_format(printer, "gather_%s(%s, %s, %s)", type, pointer, from->index, mask);
-  if (from->index) return tn_format(printer, "gather_all_%s(%s, %s)", type, pointer, from->index);
-  if (from->mask) return tn_format(printer, "load_where_%s(%s, %s)", type, pointer, mask);
-  return tn_format(printer, "load_%s(%s)", type, pointer);
 }
 
 static const char *read_lanes(tn_point *point, tin_dtype dtype, const access *from) {
   tn_printer *printer = point->printer;
   tin_dtype stored = dtype == TIN_BOOL ? TIN_UINT8 : dtype;
-  const char *value = load_text(point, dtype, from), *gate = from->gate;
+  const char *value =
+      from->index  ? tn_format(printer, "gather_%s(%s, %s, %s)", from->type, from->pointer, from->index, from->mask)
+      : from->mask ? tn_format(printer, "load_where_%s(%s, %s)", from->type, from->pointer, from->mask)
+                   : tn_format(printer, "load_%s(%s)", from->type, from->pointer);
+  if (from->stride == -1) value = tn_format(printer, "load_backward_%s(%s, %s)", from->type, from->pointer, from->mask);
+  if (from->stride == 2 && tin_dtype_size(dtype) == 4)
+    value = tn_format(printer, "load_alternate_%s(%s, %s)", from->type, from->pointer, from->mask);
+  const char *gate = from->gate;
   /* A reversed load whose lanes are all shut, as inside a reflected border, would still wait for its cold lines. */
-  if (from->stride == -1 && from->mask)
-    gate = both(printer, gate, tn_format(printer, "any_maskx%d(%s)", point->lanes, from->mask));
+  if (from->stride == -1) gate = both(printer, gate, tn_format(printer, "any_maskx%d(%s)", point->lanes, from->mask));
   if (gate) value = tn_format(printer, "(%s ? %s : %s)", gate, value, tn_lanes_splat(point, stored, "0"));
   return tn_lanes_cast(point, dtype, stored, value);
 }
@@ -187,9 +178,7 @@ static void write_lanes(tn_point *point, tin_dtype dtype, const access *to, cons
   const char *gate = to->gate ? tn_format(printer, "if (%s) ", to->gate) : "";
   if (dtype == TIN_BOOL) value = tn_lanes_cast(point, TIN_UINT8, TIN_BOOL, value);
   if (to->stride == 2 && tin_dtype_size(dtype) == 4)
-    tn_line(printer, "%sstore_alternate_%s(%s, %s, %s);", gate, to->type, to->pointer, value, mask_of(point, to));
-  else if (to->index && !to->mask)
-    tn_line(printer, "%sscatter_all_%s(%s, %s, %s);", gate, to->type, to->pointer, to->index, value);
+    tn_line(printer, "%sstore_alternate_%s(%s, %s, %s);", gate, to->type, to->pointer, value, to->mask);
   else if (to->index)
     tn_line(printer, "%sscatter_%s(%s, %s, %s, %s);", gate, to->type, to->pointer, to->index, value, to->mask);
   else if (to->mask)
@@ -219,7 +208,7 @@ static void fetch_masked(tn_point *point, int number, const access *place) {
   const tin_expr *expr = expr_at(point, number);
   const tin_kernel_buffer *buffer = &kernel->buffers[expr->slot];
   int size = tin_dtype_size(buffer->dtype);
-  if (!point->walks_in_order || !(place->stride == 2 || (place->stride == 1 && place->mask))) return;
+  if (!point->walks_in_order || !place->mask || place->stride < 1 || place->stride > 2) return;
   if (buffer->size * size < TN_MIN_FETCHED_BYTES) return;
   for (int i = number + 1; i < kernel->n_exprs; i++)
     if (shares_lines(kernel, expr, &kernel->exprs[i])) return;

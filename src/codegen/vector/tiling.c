@@ -228,7 +228,7 @@ static double in_place_cost(const tn_writer *writer, const tn_tiling *tiling) {
   /* Long steps defeat the prefetchers, which an operand in far memory misses most. They crowd into few sets of the
    * cache, as do any that span it. */
   int64_t step = llabs(tiling->row_step) * tin_dtype_size(tiling->dtype);
-  if (step > (is_far(writer, &tiling->rows) ? 512 : 1024) ||
+  if (step > (is_far(writer, &tiling->rows) ? 128 : 1024) ||
       step * tn_block_points(&tiling->depth, tiling->depth.count) >= writer->cpu->cache_bytes)
     cost += rows * (double)tn_count_points(kernel, tn_inner_axes(kernel)) * panels / 2;
   return cost;

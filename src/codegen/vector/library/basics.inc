@@ -168,6 +168,12 @@ HELPER void store_where_$V(void *to, $R x, $M mask) {
   __asm__("vpmovd$D %1, %0%{%2%}" : "+m"(*(loose_$V *)to) : "v"(x), "Yk"(mask));
 #else
   if (__builtin_expect(!any_$M(~mask), 1)) return store_$V(to, x);
+#if AVX2 && $W == 32 && $N == 8
+  /* A masked store is slow on AMD's processors, and a short axis of fixed size needs none. */
+  const u32 bits = __builtin_ia32_movmskps256((f32x$N)mask);
+  if (__builtin_constant_p(bits) && !(bits & (bits + 1)))
+    return (void)__builtin_memcpy(to, &x, 4 * __builtin_popcount(bits));
+#endif
 #if AVX2 && $W >= 32 && $B <= 32
   __asm__("vmaskmov$P %1, %2, %0" : "+m"(*(loose_$V *)to) : "x"(x), "x"(__builtin_convertvector(mask, $I)));
 #else
@@ -176,41 +182,36 @@ HELPER void store_where_$V(void *to, $R x, $M mask) {
 #endif
 }
 
+/* Where all lanes are wanted there is no loop, and constant indices become plain loads. */
 HELPER $R gather_$V(const void *from, i32x$N index, $M mask) {
 #if AVX512 && $W == 32
   $R x = {0};
   __asm__("vgatherdps (%2,%3,4), %0%{%1%}" : "+&v"(x), "+Yk"(mask) : "r"(from), "v"(index) : "memory");
   return x;
 #else
-  return gather_lanes_$V(from, index, mask);
-#endif
-}
-
-/* With no mask there is no loop, and constant indices become plain loads and stores. */
-HELPER $R gather_all_$V(const void *from, i32x$N index) {
-#if AVX512 && $W == 32
-  return gather_$V(from, index, splat_$M(1));
-#else
 #define LANE(i) ((const $E *)from)[index[i]]
-  return ($R){$L};
+  return any_$M(~mask) ? gather_lanes_$V(from, index, mask) : ($R){$L};
 #undef LANE
 #endif
 }
 
-HELPER void scatter_all_$V(void *to, i32x$N index, $R x) {
-  UNROLL for (int lane = 0; lane < $N; lane++) (($E *)to)[index[lane]] = x[lane];
-}
-
 /* Every second element, from two loads. The second starts one early, so that it ends at the last lane's element. */
 HELPER $V load_alternate_$V(const void *from, $M mask) {
-#define LANE(i) 2 * i + (2 * i >= $N)
 #if AVX512
   const u32 elements = __builtin_ia32_pdep_si(mask, 0x55555555);
   const $M low = elements, high = elements >> ($N - 1);
+#elif AVX2
+#define LANE(i) i % 2 ? $N : i / 2
+  const $M low = SHUFFLE($M, mask, ($M){0}, $L);
+#undef LANE
+#define LANE(i) i % 2 ? ($N - 1 + i) / 2 : $N
+  const $M high = SHUFFLE($M, mask, ($M){0}, $L);
+#undef LANE
 #else
   if (any_$M(~mask)) return gather_lanes_$V(from, iota_i32x$N() * 2, mask);
   const $M low = mask, high = mask;
 #endif
+#define LANE(i) 2 * i + (2 * i >= $N)
   return SHUFFLE($I, load_where_$V(from, low), load_where_$V((const $E *)from + $N - 1, high), $L);
 #undef LANE
 }
@@ -243,7 +244,10 @@ HELPER $R load_backward_$V(const void *from, $M mask) {
 #undef LANE
 }
 
-HELPER void scatter_$V(void *to, i32x$N index, $R x, $M mask) { scatter_lanes_$V(to, index, x, mask); }
+HELPER void scatter_$V(void *to, i32x$N index, $R x, $M mask) {
+  if (any_$M(~mask)) return scatter_lanes_$V(to, index, x, mask);
+  UNROLL for (int lane = 0; lane < $N; lane++) (($E *)to)[index[lane]] = x[lane];
+}
 
 /* Of the square that the $N vectors make. Each round swaps one bit of the row number with that bit of the lane. */
 SHARED void transpose_$V($V *rows) {
