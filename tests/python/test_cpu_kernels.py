@@ -74,6 +74,15 @@ CASES = {
         *(draw(99, width).softmax() for width in (3, 10)),
         *(draw(5, 2 * width + 1).pad((1, 1))[:, ::2] + 1 for width in (3, 7, 12)),
     ],
+    "joins in pieces": lambda: [
+        *(draw(3, 9, 37).pad((2, 3, 1, 2), mode=mode) * 2 for mode in ("reflect", "replicate", "circular")),
+        *(
+            draw(5, 21, dtype=name).cat(draw(5, 1, dtype=name), draw(5, 40, dtype=name), dim=1) + 1
+            for name in ("float16", "float64", "int8")
+        ),
+        draw(7, 50).roll(19, 1).exp().pad((3, 0, 1, 0), value=4),
+        (draw(7, 50) > 0).contiguous().roll(-3, 1),
+    ],
     "transposes": lambda: [draw(67, 131).T + draw(131, 67), draw(3, 35, 50, dtype="float64").permute(0, 2, 1) * 2],
     "sums": lambda: [draw(700001).sum(), draw(5000, 33).sum(0), draw(300, 500).max(0), draw(7, 90, 41).sum((0, 2))],
     "matrix by vector": lambda: [draw(131, 517) @ draw(517), draw(517) @ draw(517, 300)],

@@ -40,6 +40,9 @@ static double access_cost(const tin_kernel *kernel, const tin_expr *expr, int ax
 static double vector_cost(const tin_kernel *kernel, const tin_expr *expr, int axis, int lanes) {
   if (is_access(expr)) return access_cost(kernel, expr, axis, lanes);
   if (is_division(expr) && expr->dtype == TIN_INDEX) return 6;
+  /* An index that is read from a tensor is clamped in 64 bits, for which only AVX-512 has instructions. */
+  bool clamps = expr->dtype == TIN_INDEX && (expr->op == TIN_OP_MIN || expr->op == TIN_OP_MAX);
+  if (clamps && lanes <= 4 && tn_lanes_dtype(&kernel->exprs[expr->src[0]]) == TIN_INT64) return 6;
   if (tn_lanes_are_looped(expr->op, expr->dtype)) return scalar_cost(expr) * lanes;
   if (tn_is_slow_op(expr)) return is_math(expr) ? 14 : 6;
   return expr->dtype == TIN_INDEX ? scalar_cost(expr) : 0.7;

@@ -84,6 +84,9 @@ void tn_write_map(tn_writer *writer) {
   tn_nest nest = tn_nest_over(kernel, tn_kept_axes(kernel), stays_in_place ? -1 : vectors.axis);
   if (vectors.axis >= 0) tn_loop_of(&nest, vectors.axis)->step = vectors.lanes;
   if (turned.count) tn_loop_of(&nest, turned.axis)->step = vectors.lanes;
+  bool in_pieces = vectors.axis >= 0 && vectors.axis == tn_last_axis(&nest) && nest.count > 1 && !turned.count &&
+                   tn_is_better_in_pieces(writer, vectors);
+  nest.count -= in_pieces;
   tn_cut_tasks(kernel, &nest, vectors.cost);
   if (turned.count) {
     tn_loop *across = tn_loop_of(&nest, turned.axis);
@@ -97,6 +100,9 @@ void tn_write_map(tn_writer *writer) {
   for (int i = 0; i < kernel->n_stores; i++) tn_point_hoist(&point, kernel->stores[i], UINT32_MAX);
   tn_open_block(&point, &nest, "task");
   if (turned.count) load_tiles(&point, &turned);
-  tn_point_store(&point, kernel->stores, kernel->n_stores);
+  if (in_pieces)
+    tn_store_in_pieces(&point);
+  else
+    tn_point_store(&point, kernel->stores, kernel->n_stores);
   tn_close_to(writer, 0);
 }

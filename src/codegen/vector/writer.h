@@ -106,6 +106,13 @@ tn_vector_choice tn_choose_vectors(tn_writer *writer, uint32_t candidates);
 /* Whether a value is better kept than computed again. */
 bool tn_is_slow_op(const tin_expr *expr);
 
+/* pieces.c */
+
+/* Whether a map's loop along its vectors, of which there must be some, is better cut where it joins tensors. */
+bool tn_is_better_in_pieces(tn_writer *writer, tn_vector_choice vectors);
+/* Runs the stores along all of the point's own axis. */
+void tn_store_in_pieces(const tn_point *row);
+
 /* derive.c */
 
 /* Marks what the roots need. Does not look below a REDUCE, SCAN or ARGSORT unless `whole`. NULL if memory ran out. */
