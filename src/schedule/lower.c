@@ -181,7 +181,7 @@ tn_node *tn_compute(tn_lowering *l, tn_value *v, const tn_point *point) {
   }
 }
 
-/* An element of a value that one lowering has computed. */
+/* An element of a value that one lowering has computed. roots.c bounds an expression's cost, and so their number. */
 typedef struct known_element {
   struct known_element *earlier;
   tn_node *expr, *at[];

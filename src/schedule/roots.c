@@ -115,8 +115,8 @@ static bool is_unrolled(const tn_scheduler *s, const tn_value *v) {
 static double read_ratio(const tn_value *v) {
   double elements = (double)v->elements, bytes = 0;
   for (int i = 0; i < v->inputs.count; i++) {
-    const tn_node *input = v->inputs.at[i]->node;
-    bytes += TN_MIN((double)tn_max_elements(input), elements * (double)v->reach) * tin_dtype_size(input->dtype);
+    const tn_value *input = v->inputs.at[i];
+    bytes += TN_MIN((double)input->elements, elements * (double)v->reach) * tin_dtype_size(input->node->dtype);
   }
   return bytes / TN_MAX(elements * tin_dtype_size(v->node->dtype), 1);
 }

@@ -315,6 +315,7 @@ static void open_tiles(const contraction *c, tn_point *task, const char *tile) {
     list_packed_run(c);
   else
     list_runs(c, task);
+  /* The queue of a single tile is complete only once its runs are listed. */
   if (!tiling->rows.panel && !tiling->streams_columns) start_fetching(c, tiling->tile_rows);
   tn_line(printer, "for (i64 n = 0; n < n1 - n0; n += %" PRId64 ")", tiling->columns.panel);
   const char *length = tiling->pairs_steps ? tn_format(printer, "(%s + 1) / 2", c->run_length) : c->run_length;

@@ -26,7 +26,7 @@ typedef struct tn_tiling {
   int64_t n_splits; /* of the depth blocks among tasks */
   bool pairs_steps; /* both operands are packed as pairs of bfloat16s, so the tile takes two steps at once */
   tn_storing storing;
-  bool streams_columns; /* a task takes all the few rows, and meanwhile fetches what it packs next */
+  bool streams_columns; /* a task takes all the few rows, and a small block of columns at a time */
   bool fetches_rows;    /* the tile fetches the runs of the next one */
   double cost;
 } tn_tiling;

@@ -84,7 +84,7 @@ void tn_write_map(tn_writer *writer) {
   tn_nest nest = tn_nest_over(kernel, tn_kept_axes(kernel), stays_in_place ? -1 : vectors.axis);
   if (vectors.axis >= 0) tn_loop_of(&nest, vectors.axis)->step = vectors.lanes;
   if (turned.count) tn_loop_of(&nest, turned.axis)->step = vectors.lanes;
-  bool in_pieces = vectors.axis >= 0 && vectors.axis == tn_last_axis(&nest) && nest.count > 1 && !turned.count &&
+  bool in_pieces = vectors.axis >= 0 && vectors.axis == tn_last_axis(&nest) && !turned.count &&
                    tn_is_better_in_pieces(writer, vectors);
   nest.count -= in_pieces;
   tn_cut_tasks(kernel, &nest, vectors.cost);

@@ -160,7 +160,7 @@ void tn_open_steps(tn_point *point, const tn_depth_block *depth, const tn_nest *
 
 static void pack_straight(const tn_depth_block *depth, const tn_point *task, const tn_side *side, const char *array,
                           const char *first, const char *end, int steps_ahead) {
-  tn_point point = tn_point_along(task, side->nest.loops[side->nest.count - 1].axis, side->lanes);
+  tn_point point = tn_point_along(task, tn_last_axis(&side->nest), side->lanes);
   tn_nest nest = tn_merge_side(&point, side, &side->operand, 1), none = {0};
   /* One axis is read a row at a time, in the order of memory. With several, finding a place is worth doing once. */
   if (nest.count == 1) open_depth_loops(depth, &point, &none);

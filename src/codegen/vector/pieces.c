@@ -31,8 +31,8 @@ static int64_t end_of_piece(const tin_kernel *kernel, int axis, int64_t start) {
 
 static bool is_constant(const tin_expr *exprs, int number) { return number >= 0 && exprs[number].op == TIN_OP_CONST; }
 
-static tin_expr constant(tin_dtype dtype, bool is_true) {
-  return (tin_expr){.op = TIN_OP_CONST, .dtype = dtype, .src = {-1, -1, -1}, .value.i = is_true};
+static tin_expr constant(tin_dtype dtype, bool is_one) {
+  return (tin_expr){.op = TIN_OP_CONST, .dtype = dtype, .src = {-1, -1, -1}, .value.i = is_one};
 }
 
 /* Simplifies an expression whose condition has become a constant. Returns the one that stands for it. */
@@ -97,7 +97,8 @@ bool tn_is_better_in_pieces(tn_writer *writer, tn_vector_choice vectors) {
   tn_printer *printer = writer->printer;
   const tin_kernel *kernel = printer->kernel;
   const tin_axis *axis = &kernel->axes[vectors.axis];
-  if (axis->extent >= 0 || axis->size > MAX_LENGTH) return false;
+  int64_t rows = tn_count_points(kernel, ~(1u << vectors.axis));
+  if (axis->extent >= 0 || axis->size > MAX_LENGTH || rows < writer->cpu->threads) return false;
   int64_t loads = 0, values = 0, pieces = 0;
   for (int64_t start = 0, end; start < axis->size; start = end) {
     end = end_of_piece(kernel, vectors.axis, start);

@@ -276,16 +276,16 @@ static void complete(tn_writer *writer, tn_tiling *tiling, bool packs_rows) {
   int64_t depth_blocks = tn_count_blocks(kernel, &tiling->depth);
   double work = batch * sweep_cost(tiling) * (double)((depth >> tiling->pairs_steps) + depth_blocks * TILE_COST / 8);
   double column_packing = packing_cost(writer, tiling, &tiling->columns);
-  /* Packing waits for memory with nothing else to do, unless its lines were fetched beforehand. */
+  /* Packing waits for memory with nothing else to do, unless it streams whole rows, which are fetched ahead. */
   if (kernel->exprs[tiling->columns.operand].op == TIN_OP_LOAD && !tiling->streams_columns &&
       is_far(writer, &tiling->columns))
     column_packing += MISS_COST * (double)count_elements(kernel, &tiling->columns);
   choose_blocks(writer, tiling, work + column_packing);
-  tiling->fetches_rows = !packs_rows && !tiling->streams_columns && has_scattered_runs(writer, tiling);
 
   int64_t sharers = tn_ceil_div(writer->cpu->threads, (int64_t)batch * count_blocks(&tiling->columns));
   int64_t repeats = depth_blocks > 1 ? count_blocks(&tiling->rows) : TN_MIN(count_blocks(&tiling->rows), sharers);
   tiling->cost = work + column_packing * (double)repeats + plan_stores(writer, tiling);
+  tiling->fetches_rows = !packs_rows && !tiling->streams_columns && has_scattered_runs(writer, tiling);
   if (packs_rows)
     tiling->cost += 2 * packing_cost(writer, tiling, &tiling->rows) * (double)count_blocks(&tiling->columns);
   else

@@ -72,7 +72,7 @@ HELPER const char *tile_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs
 SHARED const char *multiply_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
                                         i64 offset, $E *sums, i64 stride, int add, const char *ahead,
                                         const char *queued, i64 pace) {
-  /* Pauses take registers, which short runs would miss. */
+  /* Pauses take registers, so a tile with nothing to fetch is a copy without them. */
   if (!FETCHES_EACH_STEP && ahead >= queued)
     return tile_$1_$2_$3_$V(runs, runs_end, length, row_step, offset, $2 * $N, sums, stride, add, ahead, ahead, 0);
   return tile_$1_$2_$3_$V(runs, runs_end, length, row_step, offset, $2 * $N, sums, stride, add, ahead, queued, pace);
