@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tinsmith import GlobalCounters, Tensor
+from tinsmith import Context, Device, GlobalCounters, Tensor
 from tinsmith.llm.gguf import gguf_load
 from tinsmith.nn.state import safe_load, safe_save, torch_load
 
@@ -225,12 +225,15 @@ def test_gguf_values(path, kind):
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K", "Q6_K"])
 @pytest.mark.parametrize("shape", [(1024,), (9, 1024)])
-def test_quantized_weights_are_unpacked_inside_the_product(path, kind, shape):
+@pytest.mark.parametrize("device", [Device.DEFAULT, "CL"])
+def test_quantized_weights_are_unpacked_inside_the_product(path, kind, shape, device):
     expected = write_weights(path, kind, 512, 1024)
-    weight, x = gguf_load(path)[1]["w"], np.random.default_rng(1).standard_normal(shape, dtype=np.float32)
-    GlobalCounters.reset()
-    assert_allclose((Tensor(x) @ weight.T).numpy(), x @ expected.T, atol=1e-4 * np.abs(expected).max())
-    assert GlobalCounters.global_mem < expected.nbytes / 2
+    x = np.random.default_rng(1).standard_normal(shape, dtype=np.float32)
+    with Context(DEV=device):
+        weight = gguf_load(path)[1]["w"]
+        GlobalCounters.reset()
+        assert_allclose((Tensor(x) @ weight.T).numpy(), x @ expected.T, atol=1e-4 * np.abs(expected).max())
+    assert weight.device == device and GlobalCounters.global_mem < expected.nbytes / 2
 
 
 def test_the_inspect_command(path, built):
