@@ -16,6 +16,10 @@ static tn_space output_space(const tn_product *product) {
   return join_spaces(join_spaces(product->batch, &product->m.rows), &product->n.rows);
 }
 
+bool tn_has_windows(const tin_kernel *kernel, const tin_expr *load) {
+  return tn_space_of(kernel, load->axes, -1).size > 2 * kernel->buffers[load->slot].size;
+}
+
 int64_t tn_product_tiles(const tn_product *product) {
   return product->batch.size * tn_ceil_div(product->m.rows.size, product->m.tile) *
          tn_ceil_div(product->n.rows.size, product->n.tile);
@@ -160,7 +164,9 @@ void tn_gpu_contraction(tn_writer *writer) {
                         .sum_dtype = kernel->exprs[c->sum].dtype};
   product.m = describe_side(writer, c->a, c->m, &product.k, a_densest);
   product.n = describe_side(writer, c->b, c->n, &product.k, b_densest);
-  if (tn_gpu_suits_tensor_cores(writer, &product))
+  if (tn_gpu_is_thin(writer, &product))
+    tn_gpu_multiply_thin(writer, &product);
+  else if (tn_gpu_suits_tensor_cores(writer, &product))
     tn_gpu_multiply_on_tensor_cores(writer, &product);
   else
     tn_gpu_multiply_with_fma(writer, &product);

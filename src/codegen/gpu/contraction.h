@@ -38,7 +38,11 @@ void tn_product_end(tn_writer *writer, tn_product *product);
 tn_run tn_product_run(tn_writer *writer, const tn_product *product, const tn_side *side, const char *row,
                       const char *k);
 int64_t tn_product_tiles(const tn_product *product);
+/* Whether `load` reads each element several times over, as a convolution does. */
+bool tn_has_windows(const tin_kernel *kernel, const tin_expr *load);
 
+bool tn_gpu_is_thin(const tn_writer *writer, tn_product *product);
+void tn_gpu_multiply_thin(tn_writer *writer, tn_product *product);
 void tn_gpu_multiply_with_fma(tn_writer *writer, tn_product *product);
 bool tn_gpu_suits_tensor_cores(tn_writer *writer, const tn_product *product);
 void tn_gpu_multiply_on_tensor_cores(tn_writer *writer, tn_product *product);

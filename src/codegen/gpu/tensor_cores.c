@@ -73,16 +73,12 @@ static int64_t packed_bytes(const tn_writer *writer, const tn_product *product, 
   return product->batch.size * side->rows.size * packed_depth(product, size) * size;
 }
 
-static bool has_windows(const tin_kernel *kernel, const tin_expr *load) {
-  return tn_space_of(kernel, load->axes, -1).size > 2 * kernel->buffers[load->slot].size;
-}
-
 /* Copies of 4 or 8 bytes are slower, but packing would write out every window of a convolution. */
 static bool reads_in_pieces(tn_writer *writer, const tn_product *product, const tn_side *side) {
   const tin_expr *load = &writer->kernel->exprs[side->expr];
   int size = tin_dtype_size(load->dtype);
   if (load->op != TIN_OP_LOAD || side->width * size < 4) return false;
-  return has_windows(writer->kernel, load) || packed_bytes(writer, product, side) > most_packed_bytes;
+  return tn_has_windows(writer->kernel, load) || packed_bytes(writer, product, side) > most_packed_bytes;
 }
 
 static bool needs_packing(tn_writer *writer, const tn_product *product, const tn_side *side) {
@@ -112,7 +108,7 @@ static bool is_worth_packing(const tn_writer *writer, const tn_product *product,
   if (side == p->wide && p->dtype == TIN_FLOAT32 && !side->along_k && has_wgmma(writer)) return true;
   tin_affine address = tin_kernel_affine(writer->kernel, load->src[0]);
   int64_t between_lines = address.stride[tn_space_last(side->along_k ? &side->rows : &product->k)];
-  return readers >= 1024 && !has_windows(writer->kernel, load) &&
+  return readers >= 1024 && !tn_has_windows(writer->kernel, load) &&
          between_lines * tin_dtype_size(p->dtype) % SECTOR_BYTES != 0;
 }
 
