@@ -86,6 +86,11 @@ def symbolic_batch(a, b):
     return [x.contiguous().sum(1) for x in ((a.unsqueeze(-1) * b).sum(2), a.softmax(0), a.cumsum(0))]
 
 
+def symbolic_sort(x):
+    size = Variable("size", 1, 7000).bind(4500)
+    return (x[:, :size].sort(1)[0] * x[:, :size]).sum(1)
+
+
 CASES = {
     "map_vectors": Case(lambda x, y: (x * y + 1).tanh(), ((64, 1024), (1024,))),
     "map_odd": Case(lambda x, y: x.pad((1, 2)) - y, ((301, 1001), (301, 1))),
@@ -112,6 +117,11 @@ CASES = {
     "sort_short": Case(lambda x: x.sort(1), ((77, 13),)),
     "sort_ties": Case(lambda x: indices(x, 50).sort(1, descending=True), ((3, 1500),)),
     "sort_merged": Case(lambda x: x.sort(1), ((2, 9001),), "float64"),
+    "sort_pairs": Case(lambda x: x.sort(1), ((700, 2),)),
+    "sort_many": Case(lambda x: indices(x, 999).sort(1), ((41, 14_001),)),
+    "sort_nan": Case(lambda x: x.log().sort(1)[1], ((3, 4097),)),
+    "sort_symbolic": Case(symbolic_sort, ((3, 7000),)),
+    "scatter_crowded": Case(lambda x, i, y: x.scatter_reduce(0, indices(i, 3), y, "sum"), ((5,), (9001,), (9001,))),
     "embedding": Case(lambda t, i, g: t[indices(i, 50)].gradient(t, gradient=g), ((50, 24), (5000,), (5000, 24))),
     "scatter_last_wins": Case(lambda x, i, y: x.scatter(1, indices(i, 40), y), ((5, 40), (5, 300), (5, 300))),
     "scatter_short": Case(lambda x, i, y: x.scatter_reduce(0, indices(i, 9), y, "sum"), ((9, 70), (20, 70), (20, 70))),
@@ -125,11 +135,17 @@ CASES = {
     "convolutions": Case(
         with_gradients(two_convolutions), ((2, 3, 13, 13), (8, 3, 3, 3), (12, 8, 3, 3), (2, 12, 7, 7))
     ),
+    "thin_groups": Case(lambda x, w: x.conv2d(w, padding=1, groups=2).relu(), ((7, 4, 51, 53), (10, 2, 3, 3))),
+    "thin_phases": Case(
+        lambda x, w: x.conv_transpose2d(w, stride=2, padding=1), ((5, 2, 121, 115), (2, 3, 4, 4)), "bfloat16"
+    ),
     "attention_float32": attention(2, 4, 2, 70, 90, 24, 40, "float32", is_causal=True),
     "attention_float32_masked": attention(1, 2, 2, 130, 67, 64, 64, "float32", mask="bool"),
+    "attention_in_bands": attention(1, 3, 3, 16, 14_000, 64, 64, "float32", is_causal=True),
     "attention_causal": attention(2, 3, 3, 256, 256, 64, 64, is_causal=True),
     "attention_ragged": attention(1, 4, 2, 197, 333, 40, 72, "float16"),
     "attention_wide": attention(1, 2, 1, 130, 300, 128, 128, is_causal=True),
+    "attention_widest": attention(1, 2, 1, 130, 200, 192, 256, is_causal=True),
     "attention_unaligned": attention(1, 2, 2, 100, 50, 21, 13, is_causal=True),
     "attention_hidden": attention(2, 2, 2, 70, 150, 32, 32, mask="bool"),
     "attention_biased": attention(2, 2, 2, 128, 128, 64, 64, "float16", mask="bias"),

@@ -10,7 +10,7 @@ enum { CAUSAL, SCALE, MASKED };          /* attributes */
 enum { Q, K, V, MASK };                  /* operands */
 enum { OUT, LSE, D_OUT, D_Q, D_K, D_V }; /* the later operands, from the first after those */
 enum { BATCH, HEAD, ROW, COLUMN };       /* axes */
-enum { WIDEST = 128, FEWEST_QUERIES = 16 };
+enum { WIDEST = 128, WIDEST_ON_HOPPER = 256, FEWEST_QUERIES = 16, BAND_BYTES = 16 << 20 };
 
 static bool is_forward(const tin_call_site *call) { return strcmp(call->name, "attention") == 0; }
 
@@ -41,13 +41,23 @@ static fma_shape choose_fma_shape(const tn_gpu *gpu, const tin_call_site *call, 
   return (fma_shape){0};
 }
 
+static bool uses_tensor_cores(const tn_gpu *gpu, const tin_call_site *call) {
+  tin_dtype dtype = call->operands[Q].dtype;
+  return gpu->architecture >= 80 && (dtype == TIN_FLOAT16 || dtype == TIN_BFLOAT16);
+}
+
+/* Wider heads fit only Hopper's shared memory, and their gradients do not fit its registers. */
+static bool has_room(const tn_gpu *gpu, const tin_call_site *call, int64_t width) {
+  if (width <= WIDEST) return choose_fma_shape(gpu, call, 4).tile;
+  return width <= WIDEST_ON_HOPPER && gpu->architecture == 90 && uses_tensor_cores(gpu, call) && is_forward(call);
+}
+
 bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call) {
   if (!is_forward(call) && strcmp(call->name, "attention_backward") != 0) return false;
   const tin_operand *q = &call->operands[Q], *v = &call->operands[V];
-  if (q->dtype == TIN_FLOAT64 || q->shape[COLUMN] > WIDEST || v->shape[COLUMN] > WIDEST) return false;
+  if (q->dtype == TIN_FLOAT64 || !has_room(gpu, call, TN_MAX(q->shape[COLUMN], v->shape[COLUMN]))) return false;
   /* A few queries would leave the tiles empty, and their scores are small enough to store. */
-  return q->shape[ROW] >= FEWEST_QUERIES && TN_MAX(q->shape[ROW], v->shape[ROW]) < 1 << 30 &&
-         choose_fma_shape(gpu, call, 4).tile;
+  return q->shape[ROW] >= FEWEST_QUERIES && TN_MAX(q->shape[ROW], v->shape[ROW]) < 1 << 30;
 }
 
 static int64_t stride_of(const tin_operand *operand, int axis) {
@@ -74,10 +84,27 @@ static void print_sizes(tn_writer *writer) {
        tn_cast_text(writer->printer, TIN_FLOAT32, call->operands[Q].dtype, "x"));
 }
 
-/* A pass with a block for every `own` rows of each head of an operand. */
+/* A pass with a block for every `own` rows of each head of an operand. Declares `task`, which counts through those as
+ * (batch, head, tile), with a head's longest tiles first.
+ *
+ * Causal tiles differ in length, and a long one that starts late keeps the device waiting. So the tiles of a band of
+ * heads, as many as the cache holds, go longest first together. Bands are counted from the end, to keep the last whole.
+ */
 static void begin_pass(tn_writer *writer, int slot, int own, int threads, int shared_bytes) {
-  const int64_t *shape = writer->job->call->operands[slot].shape;
-  tn_gpu_begin_pass(writer, shape[BATCH] * shape[HEAD] * tn_ceil_div(shape[ROW], own), threads, shared_bytes);
+  const tin_call_site *call = writer->job->call;
+  const int64_t *shape = call->operands[slot].shape;
+  int64_t heads = shape[BATCH] * shape[HEAD], tiles = tn_ceil_div(shape[ROW], own);
+  tn_gpu_begin_pass(writer, heads * tiles, threads, shared_bytes);
+  if (!call->attributes[CAUSAL].i || heads * tiles == 0) {
+    LINE("const i32 task = block;");
+    return;
+  }
+  int64_t head_bytes = 2 * call->operands[K].shape[ROW] * widest(call) * tin_dtype_size(call->operands[K].dtype);
+  int band = (int)TN_MIN(TN_MAX(BAND_BYTES / TN_MAX(head_bytes, 1), 1), heads), last = (int)(heads * tiles - 1);
+  LINE("const i32 band = (%d - block) / %d * %d, within = (%d - block) %% %d;", last, band * (int)tiles, band, last,
+       band * (int)tiles);
+  LINE("const i32 height = min(%d, %d - band);", band, (int)heads);
+  LINE("const i32 task = %d - (band + within %% height) * %d - within / height;", last, (int)tiles);
 }
 
 static const char *tensor_operand(tn_writer *writer, int slot) {
@@ -92,12 +119,14 @@ static const char *tensor_operand(tn_writer *writer, int slot) {
 static void attend_on_tensor_cores(tn_writer *writer) {
   const tin_call_site *call = writer->job->call;
   const int64_t *q = call->operands[Q].shape;
-  int key_bytes = 2 * (int)tn_round_up(q[COLUMN], 64);
-  int pair_bytes = key_bytes + 2 * (int)tn_round_up(call->operands[V].shape[COLUMN], 64);
+  int key_span = tn_power_of_two(q[COLUMN], 64, WIDEST_ON_HOPPER);
+  int value_span = tn_power_of_two(call->operands[V].shape[COLUMN], 64, WIDEST_ON_HOPPER);
+  int key_bytes = 2 * key_span, pair_bytes = key_bytes + 2 * value_span;
   const char *inputs =
-      TEXT("shared, %s, %s, %s, %s", tensor_operand(writer, Q), tensor_operand(writer, K), tensor_operand(writer, V),
-           is_masked(call) ? tensor_operand(writer, MASK) : "Operand<u8, 0, 0, 0, 0, 0>{}");
+      TEXT("task, shared, %s, %s, %s, %s", tensor_operand(writer, Q), tensor_operand(writer, K),
+           tensor_operand(writer, V), is_masked(call) ? tensor_operand(writer, MASK) : "Operand<u8, 0, 0, 0, 0, 0>{}");
   LINE("#define ALIGNED %d", writer->gpu->aligned);
+  LINE("#define KEY_SPAN %d\n#define VALUE_SPAN %d", key_span, value_span);
   tn_gpu_print_tile_library(writer, call->operands[Q].dtype);
   tn_text_add(&writer->printer->text, "%s", tn_embedded_attention_tensor);
 
@@ -130,7 +159,7 @@ static const char *fma_operand(tn_writer *writer, int slot) {
 /* Starts a pass, and gives the arguments that all three have in common. */
 static const char *begin_fma_pass(tn_writer *writer, int slot, fma_shape shape, int n_tiles) {
   begin_pass(writer, slot, shape.tile, shape.side * shape.side, fma_shared_bytes(shape, n_tiles));
-  const char *arguments = "thread, block, (LOCAL f32 *)shared";
+  const char *arguments = "thread, task, (LOCAL f32 *)shared";
   for (int input = Q; input <= MASK; input++)
     arguments =
         TEXT("%s, %s", arguments, fma_operand(writer, input < MASK || is_masked(writer->job->call) ? input : Q));
@@ -172,9 +201,8 @@ static void attend_with_fma(tn_writer *writer) {
 }
 
 void tn_gpu_attention(tn_writer *writer) {
-  tin_dtype dtype = writer->job->call->operands[Q].dtype;
   print_sizes(writer);
-  if (writer->gpu->architecture >= 80 && (dtype == TIN_FLOAT16 || dtype == TIN_BFLOAT16))
+  if (uses_tensor_cores(writer->gpu, writer->job->call))
     attend_on_tensor_cores(writer);
   else
     attend_with_fma(writer);

@@ -105,13 +105,13 @@ HELPER void write_rows(i32 thread, GLOBAL element *to, f32 sums[HELD][SHARE], f3
 #define QUERY_TILES ((QUERIES + TILE - 1) / TILE)
 #define KEY_TILES ((KEYS + TILE - 1) / TILE)
 
-HELPER void attend(i32 thread, i32 block, LOCAL f32 *shared, Operand q, Operand k, Operand v, Operand mask,
+HELPER void attend(i32 thread, i32 task, LOCAL f32 *shared, Operand q, Operand k, Operand v, Operand mask,
                    GLOBAL element *out, GLOBAL f32 *lse) {
   LOCAL f32 *queries = shared, *keys = queries + TILE * PITCH, *values = keys + TILE * PITCH,
             *exchange = values + TILE * PITCH;
-  const i32 first = (QUERY_TILES - 1 - block % QUERY_TILES) * TILE, batch = block / QUERY_TILES / HEADS,
-            head = block / QUERY_TILES % HEADS;
-  const i64 rows_before = (i64)(block / QUERY_TILES) * QUERIES;
+  const i32 first = (QUERY_TILES - 1 - task % QUERY_TILES) * TILE, batch = task / QUERY_TILES / HEADS,
+            head = task / QUERY_TILES % HEADS;
+  const i64 rows_before = (i64)(task / QUERY_TILES) * QUERIES;
   f32 outputs[HELD][SHARE] = {{0}}, totals[HELD] = {0}, peaks[HELD];
   EACH (i, HELD) peaks[i] = HIDDEN;
   fetch(thread, queries, q, batch, head, first, QUERIES, KEY_WIDTH);
@@ -155,14 +155,14 @@ HELPER f32 read_lse(Operand lse, i32 batch, i32 head, i32 query) {
 }
 
 /* Also leaves each query's sum(d_out * out) in `dots`, for the next pass. */
-HELPER void differentiate_queries(i32 thread, i32 block, LOCAL f32 *shared, Operand q, Operand k, Operand v,
+HELPER void differentiate_queries(i32 thread, i32 task, LOCAL f32 *shared, Operand q, Operand k, Operand v,
                                   Operand mask, Operand out, Operand lse, Operand d_out, GLOBAL element *d_q,
                                   GLOBAL f32 *dots) {
   LOCAL f32 *queries = shared, *gradients = queries + TILE * PITCH, *keys = gradients + TILE * PITCH;
   LOCAL f32 *values = keys + TILE * PITCH, *exchange = values + TILE * PITCH;
-  const i32 first = (QUERY_TILES - 1 - block % QUERY_TILES) * TILE, batch = block / QUERY_TILES / HEADS,
-            head = block / QUERY_TILES % HEADS;
-  const i64 rows_before = (i64)(block / QUERY_TILES) * QUERIES;
+  const i32 first = (QUERY_TILES - 1 - task % QUERY_TILES) * TILE, batch = task / QUERY_TILES / HEADS,
+            head = task / QUERY_TILES % HEADS;
+  const i64 rows_before = (i64)(task / QUERY_TILES) * QUERIES;
   f32 sums[HELD][SHARE] = {{0}}, my_dots[HELD] = {0}, references[HELD];
   fetch(thread, queries, q, batch, head, first, QUERIES, KEY_WIDTH);
   fetch(thread, gradients, d_out, batch, head, first, QUERIES, VALUE_WIDTH);
@@ -195,15 +195,15 @@ HELPER void differentiate_queries(i32 thread, i32 block, LOCAL f32 *shared, Oper
   write_rows(thread, d_q + rows_before * KEY_WIDTH, sums, SCALE, first, QUERIES, KEY_WIDTH);
 }
 
-HELPER void differentiate_keys(i32 thread, i32 block, LOCAL f32 *shared, Operand q, Operand k, Operand v, Operand mask,
+HELPER void differentiate_keys(i32 thread, i32 task, LOCAL f32 *shared, Operand q, Operand k, Operand v, Operand mask,
                                Operand lse, Operand d_out, GLOBAL element *d_k, GLOBAL element *d_v,
                                GLOBAL const f32 *dots) {
   LOCAL f32 *queries = shared, *gradients = queries + TILE * PITCH, *keys = gradients + TILE * PITCH;
   LOCAL f32 *values = keys + TILE * PITCH, *exchange = values + TILE * PITCH;
-  const i32 first = block % KEY_TILES * TILE, batch = block / KEY_TILES / KEY_HEADS,
-            key_head = block / KEY_TILES % KEY_HEADS;
+  const i32 first = task % KEY_TILES * TILE, batch = task / KEY_TILES / KEY_HEADS,
+            key_head = task / KEY_TILES % KEY_HEADS;
   const i32 first_tile = CAUSAL ? first / TILE : 0;
-  const i64 rows_before = (i64)(block / KEY_TILES) * KEYS;
+  const i64 rows_before = (i64)(task / KEY_TILES) * KEYS;
   f32 key_sums[HELD][SHARE] = {{0}}, value_sums[HELD][SHARE] = {{0}};
   fetch(thread, keys, k, batch, key_head, first, KEYS, KEY_WIDTH);
   fetch(thread, values, v, batch, key_head, first, KEYS, VALUE_WIDTH);

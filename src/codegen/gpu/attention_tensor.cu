@@ -5,10 +5,8 @@
  * again is the price of needing no atomics.
  *
  * The text before this has tiles.cu, and defines the sizes (HEADS, KEY_HEADS, QUERIES, KEYS, KEY_WIDTH,
- * VALUE_WIDTH), CAUSAL, MASKED, SCALE, ALIGNED and `widen`. */
+ * VALUE_WIDTH), the widths as tiles pad them (KEY_SPAN, VALUE_SPAN), CAUSAL, MASKED, SCALE, ALIGNED and `widen`. */
 
-constexpr i32 KEY_SPAN = (KEY_WIDTH + PANEL - 1) / PANEL * PANEL,
-              VALUE_SPAN = (VALUE_WIDTH + PANEL - 1) / PANEL * PANEL;
 constexpr i32 SHARING = HEADS / KEY_HEADS;
 constexpr f32 LOG2_E = 1.4426950408889634f;
 #define HIDDEN (-f32_from_bits(0x7f800000u))
@@ -24,7 +22,7 @@ template <class T, i64 BY_BATCH, i64 BY_HEAD, i64 BY_ROW, i64 BY_COLUMN, bool IN
 /* Starts to fill a tile with the rows from `first` on, and with zeros beyond the ROWS by WIDTH that there are. */
 template <i32 THREADS, i32 ROWS, i32 WIDTH, i32 LINES, class From>
 HELPER void fetch(Tile<LINES, true> tile, From from, i32 first) {
-  constexpr i32 SPAN = (WIDTH + PANEL - 1) / PANEL * PANEL, PER_LINE = SPAN / CHUNK;
+  constexpr i32 SPAN = WIDTH == KEY_WIDTH ? KEY_SPAN : VALUE_SPAN, PER_LINE = SPAN / CHUNK;
   if constexpr (From::in_chunks) {
 #pragma unroll
     for (i32 i = 0; i < LINES * PER_LINE / THREADS; i++) {
@@ -117,12 +115,12 @@ HELPER f32 row_max(f32 x) {
 /* The queries of a block, and the two stages in which keys and values pass them. */
 template <i32 OWN, i32 OTHER> struct QueryBlock {
   static constexpr i32 TILES = (QUERIES + OWN - 1) / OWN, STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * 2;
-  u32 stages;
+  u32 task, stages;
   /* Causal blocks further down have more to do, so they go first. */
-  i32 first = (TILES - 1 - blockIdx.x % TILES) * OWN, batch = blockIdx.x / TILES / HEADS,
-      head = blockIdx.x / TILES % HEADS;
+  i32 first = (TILES - 1 - task % TILES) * OWN, batch = task / TILES / HEADS,
+      head = task / TILES % HEADS;
   i32 mine = first + group() * 64, end = CAUSAL ? min(KEYS, first + OWN) : KEYS;
-  i64 rows_before = (i64)(blockIdx.x / TILES) * QUERIES;
+  i64 rows_before = (i64)(task / TILES) * QUERIES;
 
   __device__ Tile<OTHER, true> keys(i32 key) const { return {stages + key / OTHER % 2 * STAGE_BYTES}; }
   __device__ Tile<OTHER, true> values(i32 key) const { return {keys(key).base + OTHER * KEY_SPAN * 2}; }
@@ -161,9 +159,9 @@ template <i32 N, i32 M> HELPER void soften(f32 (&levels)[N], f32 (&peaks)[2], f3
 }
 
 template <i32 OWN, i32 OTHER, class Q, class K, class V, class Mask>
-HELPER void attend(u8 *shared, Q q, K k, V v, Mask mask, u16 *out, f32 *lse) {
+HELPER void attend(u32 task, u8 *shared, Q q, K k, V v, Mask mask, u16 *out, f32 *lse) {
   const Tile<OWN, true> queries{shared_address(shared)};
-  const QueryBlock<OWN, OTHER> block{queries.base + OWN * KEY_SPAN * 2};
+  const QueryBlock<OWN, OTHER> block{task, queries.base + OWN * KEY_SPAN * 2};
   fetch<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(block.batch, block.head), block.first);
   block.fetch_stage(k, v, 0);
 
@@ -221,10 +219,10 @@ struct __align__(8) Note {
 constexpr i32 NOTED = (QUERIES + 127) / 128 * 128;
 
 template <i32 OWN, i32 OTHER, class Q, class K, class V, class Mask, class Out, class Lse, class Gradient>
-HELPER void differentiate_queries(u8 *shared, Q q, K k, V v, Mask mask, Out out, Lse lse, Gradient d_out, u16 *d_q,
+HELPER void differentiate_queries(u32 task, u8 *shared, Q q, K k, V v, Mask mask, Out out, Lse lse, Gradient d_out, u16 *d_q,
                                   Note *notes) {
   const Tile<OWN, true> queries{shared_address(shared)}, gradients{queries.base + OWN * KEY_SPAN * 2};
-  const QueryBlock<OWN, OTHER> block{gradients.base + OWN * VALUE_SPAN * 2};
+  const QueryBlock<OWN, OTHER> block{task, gradients.base + OWN * VALUE_SPAN * 2};
   const i32 batch = block.batch, head = block.head;
   fetch<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(batch, head), block.first);
   fetch<2 * OWN, QUERIES, VALUE_WIDTH>(gradients, d_out.of(batch, head), block.first);
@@ -261,12 +259,12 @@ HELPER void differentiate_queries(u8 *shared, Q q, K k, V v, Mask mask, Out out,
 /* The keys of a block, and the two stages in which the queries of all heads that share them pass, a tile each turn. */
 template <i32 OWN, i32 OTHER> struct KeyBlock {
   static constexpr i32 TILES = (KEYS + OWN - 1) / OWN, STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * 2 + 1024;
-  u32 stages;
-  i32 first = blockIdx.x % TILES * OWN, batch = blockIdx.x / TILES / KEY_HEADS,
-      key_head = blockIdx.x / TILES % KEY_HEADS;
+  u32 task, stages;
+  i32 first = task % TILES * OWN, batch = task / TILES / KEY_HEADS,
+      key_head = task / TILES % KEY_HEADS;
   i32 mine = first + group() * 64, first_tile = CAUSAL ? first / OTHER : 0;
   i32 turns = max((QUERIES + OTHER - 1) / OTHER - first_tile, 0) * SHARING;
-  i64 rows_before = (i64)(blockIdx.x / TILES) * KEYS;
+  i64 rows_before = (i64)(task / TILES) * KEYS;
 
   __device__ i32 head(i32 turn) const { return key_head * SHARING + turn % SHARING; }
   __device__ i32 query(i32 turn) const { return (first_tile + turn / SHARING) * OTHER; }
@@ -287,10 +285,10 @@ template <i32 OWN, i32 OTHER> struct KeyBlock {
 };
 
 template <i32 OWN, i32 OTHER, class Q, class K, class V, class Mask, class Gradient>
-HELPER void differentiate_keys(u8 *shared, Q q, K k, V v, Mask mask, Gradient d_out, u16 *d_k, u16 *d_v,
+HELPER void differentiate_keys(u32 task, u8 *shared, Q q, K k, V v, Mask mask, Gradient d_out, u16 *d_k, u16 *d_v,
                                const Note *notes) {
   const Tile<OWN, true> keys{shared_address(shared)}, values{keys.base + OWN * KEY_SPAN * 2};
-  const KeyBlock<OWN, OTHER> block{values.base + OWN * VALUE_SPAN * 2};
+  const KeyBlock<OWN, OTHER> block{task, values.base + OWN * VALUE_SPAN * 2};
   fetch<2 * OWN, KEYS, KEY_WIDTH>(keys, k.of(block.batch, block.key_head), block.first);
   fetch<2 * OWN, KEYS, VALUE_WIDTH>(values, v.of(block.batch, block.key_head), block.first);
   block.fetch_stage(q, d_out, notes, 0);
