@@ -231,9 +231,10 @@ def test_quantized_weights_are_unpacked_inside_the_product(path, kind, shape, de
     x = np.random.default_rng(1).standard_normal(shape, dtype=np.float32)
     with Context(DEV=device):
         weight = gguf_load(path)[1]["w"]
-        GlobalCounters.reset()
-        assert_allclose((Tensor(x) @ weight.T).numpy(), x @ expected.T, atol=1e-4 * np.abs(expected).max())
-    assert weight.device == device and GlobalCounters.global_mem < expected.nbytes / 2
+        for _ in range(2):  # a second use is when other lazy values get stored
+            GlobalCounters.reset()
+            assert_allclose((Tensor(x) @ weight.T).numpy(), x @ expected.T, atol=1e-4 * np.abs(expected).max())
+            assert weight.device == device and GlobalCounters.global_mem < expected.nbytes / 2
 
 
 def test_the_inspect_command(path, built):

@@ -6,15 +6,20 @@ from typing import Any
 
 from .. import Tensor, _core
 from ..nn.state import load_archive
-from .loading import read_weights
+
+
+def _on_default_device(archive: _core.Object, name: str) -> Tensor:
+    stored, kind = _core.archive_get_stored(archive, name).to(None), _core.archive_type(archive, name)
+    # Values that depend on a pending copy are stored once they are used again, so blocks do not wait to be copied.
+    return _core.dequantize(stored.realize(), kind) if kind[0] == "Q" else stored
 
 
 def gguf_load(tensor: "Tensor | str | os.PathLike[str]") -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The metadata and the tensors of a GGUF file, given as a path or as a tensor of its bytes.
 
-    The tensors are on the default device. Quantized ones come as lazy float32 values of their blocks, and take more
-    memory than those only once they are realized.
+    The tensors are on the default device. The blocks of quantized ones go there at once, and come as lazy float32
+    values, which take memory only once they are realized.
     """
     archive = load_archive(tensor)
-    tensors = {name: w.values() if w.quantization else w.stored for name, w in read_weights(archive).items()}
-    return json.loads(_core.archive_metadata(archive)), tensors
+    names = (_core.archive_name(archive, position) for position in range(_core.archive_count(archive)))
+    return json.loads(_core.archive_metadata(archive)), {name: _on_default_device(archive, name) for name in names}
