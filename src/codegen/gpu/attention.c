@@ -27,16 +27,17 @@ typedef struct fma_shape {
   int side, tile, span;
 } fma_shape;
 
-static int fma_shared_bytes(fma_shape shape, int n_tiles) {
-  return 4 * shape.tile * (n_tiles * (shape.span + 4) + shape.tile + 4);
+/* Three tiles forward, and four tiles and their scores backward. */
+static int fma_shared_bytes(fma_shape shape, bool forward) {
+  return 4 * shape.tile * (forward ? 3 * (shape.span + 4) : 4 * (shape.span + 4) + shape.tile + 4);
 }
 
-/* The largest tiles of which `n_tiles` fit in shared memory; a tile of 0 if none do. */
-static fma_shape choose_fma_shape(const tn_gpu *gpu, const tin_call_site *call, int n_tiles) {
+/* The largest tiles that fit in shared memory; a tile of 0 if none do. */
+static fma_shape choose_fma_shape(const tn_gpu *gpu, const tin_call_site *call, bool forward) {
   for (int tile = gpu->max_threads >= 256 ? 64 : 32; tile >= 16; tile /= 2) {
     int side = tile == 64 ? 16 : 8;
     fma_shape shape = {side, tile, (int)tn_round_up(widest(call), 4 * side)};
-    if (fma_shared_bytes(shape, n_tiles) <= gpu->shared_bytes) return shape;
+    if (fma_shared_bytes(shape, forward) <= gpu->shared_bytes) return shape;
   }
   return (fma_shape){0};
 }
@@ -48,7 +49,7 @@ static bool uses_tensor_cores(const tn_gpu *gpu, const tin_call_site *call) {
 
 /* Wider heads fit only Hopper's shared memory, and their gradients do not fit its registers. */
 static bool has_room(const tn_gpu *gpu, const tin_call_site *call, int64_t width) {
-  if (width <= WIDEST) return choose_fma_shape(gpu, call, 4).tile;
+  if (width <= WIDEST) return choose_fma_shape(gpu, call, false).tile;
   return width <= WIDEST_ON_HOPPER && gpu->architecture == 90 && uses_tensor_cores(gpu, call) && is_forward(call);
 }
 
@@ -119,8 +120,9 @@ static const char *tensor_operand(tn_writer *writer, int slot) {
 static void attend_on_tensor_cores(tn_writer *writer) {
   const tin_call_site *call = writer->job->call;
   const int64_t *q = call->operands[Q].shape;
-  int key_span = tn_power_of_two(q[COLUMN], 64, WIDEST_ON_HOPPER);
   int value_span = tn_power_of_two(call->operands[V].shape[COLUMN], 64, WIDEST_ON_HOPPER);
+  /* Narrower keys would leave room for a second block, which would take registers that the widest values need. */
+  int key_span = tn_power_of_two(q[COLUMN], value_span > WIDEST ? WIDEST : 64, WIDEST_ON_HOPPER);
   int key_bytes = 2 * key_span, pair_bytes = key_bytes + 2 * value_span;
   const char *inputs =
       TEXT("task, shared, %s, %s, %s, %s", tensor_operand(writer, Q), tensor_operand(writer, K),
@@ -157,8 +159,8 @@ static const char *fma_operand(tn_writer *writer, int slot) {
 }
 
 /* Starts a pass, and gives the arguments that all three have in common. */
-static const char *begin_fma_pass(tn_writer *writer, int slot, fma_shape shape, int n_tiles) {
-  begin_pass(writer, slot, shape.tile, shape.side * shape.side, fma_shared_bytes(shape, n_tiles));
+static const char *begin_fma_pass(tn_writer *writer, int slot, fma_shape shape) {
+  begin_pass(writer, slot, shape.tile, shape.side * shape.side, fma_shared_bytes(shape, is_forward(writer->job->call)));
   const char *arguments = "thread, task, (LOCAL f32 *)shared";
   for (int input = Q; input <= MASK; input++)
     arguments =
@@ -169,8 +171,7 @@ static const char *begin_fma_pass(tn_writer *writer, int slot, fma_shape shape, 
 static void attend_with_fma(tn_writer *writer) {
   const tin_call_site *call = writer->job->call;
   const int64_t *q = call->operands[Q].shape;
-  int n_tiles = is_forward(call) ? 3 : 4;
-  fma_shape shape = choose_fma_shape(writer->gpu, call, n_tiles);
+  fma_shape shape = choose_fma_shape(writer->gpu, call, is_forward(call));
   const char *masked = "score";
   if (is_masked(call))
     masked = call->operands[MASK].dtype == TIN_BOOL
@@ -182,7 +183,7 @@ static void attend_with_fma(tn_writer *writer) {
   LINE("HELPER f32 with_mask(f32 score, GLOBAL const void *mask, i64 place) { return %s; }", masked);
   tn_text_add(&writer->printer->text, "%s", tn_embedded_attention_fma);
 
-  const char *inputs = begin_fma_pass(writer, Q, shape, n_tiles);
+  const char *inputs = begin_fma_pass(writer, Q, shape);
   if (is_forward(call)) {
     LINE("attend(%s, b%d, b%d);", inputs, later_slot(writer, OUT), later_slot(writer, LSE));
     tn_gpu_end_pass(writer);
@@ -193,7 +194,7 @@ static void attend_with_fma(tn_writer *writer) {
     inputs = TEXT("%s, %s", inputs, fma_operand(writer, later_slot(writer, which)));
   LINE("differentiate_queries(%s, b%d, %s);", inputs, later_slot(writer, D_Q), dots);
   tn_gpu_end_pass(writer);
-  inputs = begin_fma_pass(writer, K, shape, n_tiles);
+  inputs = begin_fma_pass(writer, K, shape);
   for (int which = LSE; which <= D_OUT; which++)
     inputs = TEXT("%s, %s", inputs, fma_operand(writer, later_slot(writer, which)));
   LINE("differentiate_keys(%s, b%d, b%d, %s);", inputs, later_slot(writer, D_K), later_slot(writer, D_V), dots);

@@ -78,6 +78,13 @@ HELPER void mix_rows(i32 thread, f32 sums[HELD][SHARE], f32 weights[HELD][HELD],
 
 /* Replaces each of the thread's values with the sum, or the maximum, over the threads that share its row. */
 HELPER void combine_rows(i32 thread, f32 values[HELD], LOCAL f32 *exchange, bool by_maximum) {
+#ifdef __CUDACC_RTC__
+  EACH (i, HELD)
+    for (i32 distance = 1; distance < SIDE; distance *= 2) {
+      const f32 other = __shfl_xor_sync(~0u, values[i], distance);
+      values[i] = by_maximum ? fmax(values[i], other) : values[i] + other;
+    }
+#else
   BARRIER();
   EACH (i, HELD) exchange[MY_ROW(i) * SCORE_PITCH + thread % SIDE] = values[i];
   BARRIER();
@@ -86,6 +93,7 @@ HELPER void combine_rows(i32 thread, f32 values[HELD], LOCAL f32 *exchange, bool
     values[i] = row[0];
     EACH (j, SIDE - 1) values[i] = by_maximum ? fmax(values[i], row[j + 1]) : values[i] + row[j + 1];
   }
+#endif
 }
 
 HELPER f32 score_of(f32 product, Operand mask, i32 batch, i32 head, i32 query, i32 key) {
@@ -107,8 +115,8 @@ HELPER void write_rows(i32 thread, GLOBAL element *to, f32 sums[HELD][SHARE], f3
 
 HELPER void attend(i32 thread, i32 task, LOCAL f32 *shared, Operand q, Operand k, Operand v, Operand mask,
                    GLOBAL element *out, GLOBAL f32 *lse) {
-  LOCAL f32 *queries = shared, *keys = queries + TILE * PITCH, *values = keys + TILE * PITCH,
-            *exchange = values + TILE * PITCH;
+  /* The keys are done with by the time of the exchange. Reusing their memory leaves room for a second block. */
+  LOCAL f32 *queries = shared, *values = queries + TILE * PITCH, *keys = values + TILE * PITCH, *exchange = keys;
   const i32 first = (QUERY_TILES - 1 - task % QUERY_TILES) * TILE, batch = task / QUERY_TILES / HEADS,
             head = task / QUERY_TILES % HEADS;
   const i64 rows_before = (i64)(task / QUERY_TILES) * QUERIES;

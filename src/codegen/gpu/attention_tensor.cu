@@ -219,8 +219,8 @@ struct __align__(8) Note {
 constexpr i32 NOTED = (QUERIES + 127) / 128 * 128;
 
 template <i32 OWN, i32 OTHER, class Q, class K, class V, class Mask, class Out, class Lse, class Gradient>
-HELPER void differentiate_queries(u32 task, u8 *shared, Q q, K k, V v, Mask mask, Out out, Lse lse, Gradient d_out, u16 *d_q,
-                                  Note *notes) {
+HELPER void differentiate_queries(u32 task, u8 *shared, Q q, K k, V v, Mask mask, Out out, Lse lse, Gradient d_out,
+                                  u16 *d_q, Note *notes) {
   const Tile<OWN, true> queries{shared_address(shared)}, gradients{queries.base + OWN * KEY_SPAN * 2};
   const QueryBlock<OWN, OTHER> block{task, gradients.base + OWN * VALUE_SPAN * 2};
   const i32 batch = block.batch, head = block.head;

@@ -9,7 +9,7 @@
 /* Gaps keep the shares out of each other's memory banks. */
 #define SLOT(i) ((i) + (i) / 32)
 
-/* Sets `taken` to how many of the first `count` merged elements come from the left. Of equal keys the left goes first. */
+/* Sets `taken` to how many of the first `count` merged elements come from the left. It goes first in a tie. */
 #define BISECT(taken, count, n_left, n_right, LEFT, RIGHT)                                                             \
   i32 taken = max(0, (count) - (n_right));                                                                             \
   for (i32 most = min(count, n_left); taken < most;) {                                                                 \
