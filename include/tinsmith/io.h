@@ -44,7 +44,7 @@ TIN_API const char *tin_archive_text(const tin_archive *archive, const char *key
 TIN_API const char *tin_archive_metadata(tin_archive *archive);
 
 /** The float32 values of uint8 `blocks` of a GGUF `type`, such as "Q8_0" or "Q4_K". Left unrealized, they are
- * unpacked inside the kernel that uses them, and never held in memory.
+ * unpacked for each kernel that uses them, and not kept.
  *  @python _core.dequantize(blocks, type) */
 TIN_API tin_tensor *tin_dequantize(tin_tensor *blocks, const char *type);
 
