@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from .. import Tensor, _core
-from ..nn.state import load_archive
+from ..nn.state import load_archive, names_in
 
 
 def _on_default_device(archive: _core.Object, name: str) -> Tensor:
@@ -21,5 +21,5 @@ def gguf_load(tensor: "Tensor | str | os.PathLike[str]") -> tuple[dict[str, Any]
     values, which take memory only once they are realized.
     """
     archive = load_archive(tensor)
-    names = (_core.archive_name(archive, position) for position in range(_core.archive_count(archive)))
-    return json.loads(_core.archive_metadata(archive)), {name: _on_default_device(archive, name) for name in names}
+    metadata = json.loads(_core.archive_metadata(archive))
+    return metadata, {name: _on_default_device(archive, name) for name in names_in(archive)}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _core
+from ..nn.state import names_in
 from .model import Config, Transformer, Weight
 
 LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
@@ -53,8 +54,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_weights(archive: Any) -> dict[str, Weight]:
     weights = {}
-    for position in range(_core.archive_count(archive)):
-        name = _core.archive_name(archive, position)
+    for name in names_in(archive):
         kind = _core.archive_type(archive, name)
         weights[name] = Weight(
             _core.archive_get_stored(archive, name).to(None).realize(), kind if kind[0] == "Q" else None

@@ -115,9 +115,12 @@ def load_archive(file: File) -> _core.Object:
     return _core.archive_load(file)
 
 
+def names_in(archive: _core.Object) -> list[str]:
+    return [_core.archive_name(archive, position) for position in range(_core.archive_count(archive))]
+
+
 def tensors_of(archive: _core.Object) -> dict[str, Tensor]:
-    names = (_core.archive_name(archive, position) for position in range(_core.archive_count(archive)))
-    return {name: _core.archive_get(archive, name) for name in names}
+    return {name: _core.archive_get(archive, name) for name in names_in(archive)}
 
 
 def safe_load(fn: File) -> dict[str, Tensor]:

@@ -18,8 +18,8 @@ static bool is_masked(const tin_call_site *call) { return call->attributes[MASKE
 
 static int later_slot(const tn_writer *writer, int which) { return MASK + is_masked(writer->job->call) + which; }
 
-static int widest(const tin_call_site *call) {
-  return (int)TN_MAX(call->operands[Q].shape[COLUMN], call->operands[V].shape[COLUMN]);
+static int64_t widest(const tin_call_site *call) {
+  return TN_MAX(call->operands[Q].shape[COLUMN], call->operands[V].shape[COLUMN]);
 }
 
 /* How attention_fma.cu cuts up the work. */
@@ -48,7 +48,8 @@ static bool uses_tensor_cores(const tn_gpu *gpu, const tin_call_site *call) {
 }
 
 /* Wider heads fit only Hopper's shared memory, and their gradients do not fit its registers. */
-static bool has_room(const tn_gpu *gpu, const tin_call_site *call, int64_t width) {
+static bool has_room(const tn_gpu *gpu, const tin_call_site *call) {
+  int64_t width = widest(call);
   if (width <= WIDEST) return choose_fma_shape(gpu, call, false).tile;
   return width <= WIDEST_ON_HOPPER && gpu->architecture == 90 && uses_tensor_cores(gpu, call) && is_forward(call);
 }
@@ -56,7 +57,7 @@ static bool has_room(const tn_gpu *gpu, const tin_call_site *call, int64_t width
 bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call) {
   if (!is_forward(call) && strcmp(call->name, "attention_backward") != 0) return false;
   const tin_operand *q = &call->operands[Q], *v = &call->operands[V];
-  if (q->dtype == TIN_FLOAT64 || !has_room(gpu, call, TN_MAX(q->shape[COLUMN], v->shape[COLUMN]))) return false;
+  if (q->dtype == TIN_FLOAT64 || !has_room(gpu, call)) return false;
   /* A few queries would leave the tiles empty, and their scores are small enough to store. */
   return q->shape[ROW] >= FEWEST_QUERIES && TN_MAX(q->shape[ROW], v->shape[ROW]) < 1 << 30;
 }

@@ -73,6 +73,11 @@ tn_run tn_product_run(tn_writer *writer, const tn_product *product, const tn_sid
   return run;
 }
 
+const char *tn_product_operand(tn_writer *writer, const tn_product *product, const tn_side *side, tn_frame *frame) {
+  const char *value = tn_print_value(writer->printer, frame, side->expr);
+  return tn_cast_text(writer->printer, product->sum_dtype, writer->kernel->exprs[side->expr].dtype, value);
+}
+
 /* Whether the sums go through scratch memory to a second pass. That pays also where the stores would be scattered, if
  * the sums are deep and so few beside the work. */
 static bool finishes_later(const tn_writer *writer, const tn_product *product) {

@@ -37,6 +37,8 @@ void tn_product_end(tn_writer *writer, tn_product *product);
 /* The vector of `side` that starts at a row of the block's tile and at a position along K. It is valid inside K. */
 tn_run tn_product_run(tn_writer *writer, const tn_product *product, const tn_side *side, const char *row,
                       const char *k);
+/* The value of `side` at `frame`, in the dtype of the sums. */
+const char *tn_product_operand(tn_writer *writer, const tn_product *product, const tn_side *side, tn_frame *frame);
 int64_t tn_product_tiles(const tn_product *product);
 /* Whether `load` reads each element several times over, as a convolution does. */
 bool tn_has_windows(const tin_kernel *kernel, const tin_expr *load);

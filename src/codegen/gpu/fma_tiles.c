@@ -36,8 +36,7 @@ static void fetch(tn_writer *writer, const tn_product *product, const staged_sid
     tn_run run = tn_product_run(writer, product, side, "row", k);
     tn_gpu_load(writer, &run, &side->expr, 1);
     for (int lane = 0; lane < run.width; lane++) {
-      const char *value = tn_print_value(writer->printer, &run.lanes[lane], side->expr);
-      value = tn_cast_text(writer->printer, product->sum_dtype, writer->kernel->exprs[side->expr].dtype, value);
+      const char *value = tn_product_operand(writer, product, side, &run.lanes[lane]);
       LINE("next_%c[%d] = %s;", s->letter, i * side->width + lane,
            run.valid ? TEXT("%s ? %s : 0", run.valid, value) : value);
     }

@@ -38,11 +38,6 @@ bool tn_gpu_is_thin(const tn_writer *writer, tn_product *product) {
          product->batch.size * t.tall->rows.size >= tn_gpu_full_load(writer) / 4;
 }
 
-static const char *operand_at(tn_writer *writer, const tn_product *product, const tn_side *side, tn_frame *frame) {
-  const char *value = tn_print_value(writer->printer, frame, side->expr);
-  return tn_cast_text(writer->printer, product->sum_dtype, writer->kernel->exprs[side->expr].dtype, value);
-}
-
 static void stage_thin_operand(tn_writer *writer, const thin_product *t, int threads) {
   const tn_product *product = t->product;
   const char *type = tn_type_name(product->sum_dtype);
@@ -53,7 +48,7 @@ static void stage_thin_operand(tn_writer *writer, const thin_product *t, int thr
   LINE("const i32 row = at / %d, k = at %% %d;", depth, depth);
   tn_gpu_place(writer, &frame, &t->thin->rows, "row");
   tn_gpu_place(writer, &frame, &product->k, "k");
-  LINE("thin[k * %d + row] = %s;", t->pitch, operand_at(writer, product, t->thin, &frame));
+  LINE("thin[k * %d + row] = %s;", t->pitch, tn_product_operand(writer, product, t->thin, &frame));
   LINE("}");
   LINE("BARRIER();");
 }
@@ -81,7 +76,7 @@ static void accumulate(tn_writer *writer, const thin_product *t) {
   for (int j = 0; j < t->pitch; j += GROUP)
     tn_gpu_read_vector(writer, "LOCAL", TEXT("%s + %d", line, j), dtype, GROUP, NULL, factors + j);
   for (int i = 0; i < t->n_held; i++) {
-    const char *value = LET(tn_type_name(dtype), "%s", operand_at(writer, product, t->tall, &frames[i]));
+    const char *value = LET(tn_type_name(dtype), "%s", tn_product_operand(writer, product, t->tall, &frames[i]));
     for (int j = 0; j < t->thin->rows.size; j++) {
       const char *sum = TEXT("sums[%d][%d]", i, j);
       const char *term = tn_apply_text(writer->printer, TIN_OP_MUL, dtype, value, factors[j]);
