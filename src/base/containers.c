@@ -182,8 +182,15 @@ void tn_text_free(tn_text *text) {
   *text = (tn_text){0};
 }
 
+static bool is_word_character(char c) {
+  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_';
+}
+
+/* This runs for each token of generated code, and strspn would build its table of characters each time. */
 size_t tn_word_length(const char *text) {
-  return strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_0123456789");
+  size_t length = 0;
+  while (is_word_character(text[length])) length++;
+  return length;
 }
 
 bool tn_is_identifier(const char *text) { return text[0] > '9' && !text[tn_word_length(text)]; }

@@ -40,11 +40,17 @@ typedef struct build_file {
   size_t weight;
 } build_file;
 
+typedef struct cached_library {
+  tn_digest key;
+  tn_path path;
+} cached_library;
+
 typedef struct build_state {
   tn_cpu cpu;
   tn_compiler compiler;
   tn_digest context; /* all that code depends on besides its own text */
   TN_LIST(build_unit) units;
+  TN_LIST(cached_library) libraries; /* those found intact */
   int n_files;
   tn_text *sources;
 } build_state;
@@ -157,12 +163,26 @@ static bool load(build_unit *unit, const char *path) {
   return library != NULL;
 }
 
-static void load_from_cache(build_unit *unit) {
+/* Many units share a library, and checking it reads all of it, so a build checks each once. */
+static tin_status load_library(build_state *build, build_unit *unit, tn_digest key) {
+  int i = 0;
+  while (i < build->libraries.count && !tn_digest_equal(build->libraries.at[i].key, key)) i++;
+  if (i == build->libraries.count) {
+    cached_library library = {.key = key};
+    if (!tn_cache_find_file(key, &library.path)) return TIN_OK;
+    if (!TN_PUSH(&build->libraries, library)) return TIN_ERR_MEMORY;
+  }
+  load(unit, build->libraries.at[i].path.text);
+  return TIN_OK;
+}
+
+/* A miss is no failure: it leaves the unit to be compiled. */
+static tin_status load_from_cache(build_state *build, build_unit *unit) {
   size_t length;
-  tn_digest *library = tn_cache_read(unit->key, &length);
-  tn_path path;
-  if (library && length == sizeof *library && tn_cache_find_file(*library, &path)) load(unit, path.text);
-  tn_free(library);
+  tn_digest *key = tn_cache_read(unit->key, &length);
+  tin_status status = key && length == sizeof *key ? load_library(build, unit, *key) : TIN_OK;
+  tn_free(key);
+  return status;
 }
 
 /* Loads from the cache's copy where there is one, because profilers look for symbols in the file later. */
@@ -285,7 +305,7 @@ static tin_status prepare_unit(build_state *build, int number) {
   limit_threads(unit->program);
   if (unit->kind == USERS_SOURCE) return TIN_OK;
   unit->key = key_of(build, text);
-  load_from_cache(unit);
+  TN_TRY(load_from_cache(build, unit));
   if (!tn_list_shared_helpers(text, &unit->calls)) return TIN_ERR_MEMORY;
   tn_helper_names calls = unit->calls; /* adding a unit may move this one */
   for (int i = 0; i < calls.count; i++) TN_TRY(add_helper(build, calls.at[i].text));
@@ -323,6 +343,7 @@ tin_status tn_cpu_build(const tin_job *jobs, const int *variants, int n_jobs, tn
   for (int i = 0; i < build.n_files; i++) tn_text_free(&build.sources[i]);
   tn_compiler_free(&build.compiler);
   tn_free(build.units.at);
+  tn_free(build.libraries.at);
   tn_free(build.sources);
   return status;
 }
