@@ -182,14 +182,14 @@ void tn_text_free(tn_text *text) {
   *text = (tn_text){0};
 }
 
-static bool is_word_character(char c) {
+bool tn_is_word_character(char c) {
   return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_';
 }
 
 /* This runs for each token of generated code, and strspn would build its table of characters each time. */
 size_t tn_word_length(const char *text) {
   size_t length = 0;
-  while (is_word_character(text[length])) length++;
+  while (tn_is_word_character(text[length])) length++;
   return length;
 }
 

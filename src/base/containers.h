@@ -45,7 +45,9 @@ void tn_text_add(tn_text *text, const char *format, ...) __attribute__((format(p
 void tn_text_add_bytes(tn_text *text, const void *bytes, size_t length);
 void tn_text_free(tn_text *text);
 
-/* Counts the ASCII letters, digits and underscores that `text` starts with. */
+/* An ASCII letter, a digit or an underscore, in any locale. */
+bool tn_is_word_character(char c);
+/* Counts those that `text` starts with. */
 size_t tn_word_length(const char *text);
 bool tn_is_identifier(const char *text);
 

@@ -1,6 +1,5 @@
 /* The types and helper functions that printed code relies on. Only helpers that the code names are printed, which keeps
  * compiles short and keeps f64 away from devices that lack it. */
-#include <ctype.h>
 #include <string.h>
 
 #include "codegen/printer.h"
@@ -110,11 +109,9 @@ static const tn_helper cuda_helpers[] = {
 };
 /* clang-format on */
 
-static bool is_name_character(char c) { return isalnum((unsigned char)c) || c == '_'; }
-
 static bool mentions(const char *text, const char *name) {
   for (const char *at = text; text && (at = strstr(at, name)); at++)
-    if ((at == text || !is_name_character(at[-1])) && !is_name_character(at[strlen(name)])) return true;
+    if ((at == text || !tn_is_word_character(at[-1])) && !tn_is_word_character(at[strlen(name)])) return true;
   return false;
 }
 

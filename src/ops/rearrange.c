@@ -31,8 +31,7 @@ static size_t ellipsis_length(const char *text) {
 
 static size_t name_length(const char *text) {
   size_t length = 0;
-  while (isalnum((unsigned char)text[length]) || text[length] == '_' ||
-         ((unsigned char)text[length] > 127 && !ellipsis_length(text + length)))
+  while (tn_is_word_character(text[length]) || ((unsigned char)text[length] > 127 && !ellipsis_length(text + length)))
     length++;
   return length;
 }
