@@ -10,6 +10,8 @@ import math
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
+from torch.nn.functional import scaled_dot_product_attention
 
 from ..tensor import Tensor
 from .table import TABLE, Function, adjoint, op, widened
@@ -74,6 +76,19 @@ def attention_or(
     result = torch.ops.tinsmith.attention(query, key, value, attn_mask, is_causal, scale)
     # As from PyTorch's kernels, the heads lie side by side if those of the query do.
     return result.transpose(1, 2).contiguous().transpose(1, 2) if query.stride(1) < query.stride(2) else result
+
+
+def attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return attention_or(scaled_dot_product_attention, *args, **kwargs)
+
+
+def fuse_attention(module: GraphModule) -> None:
+    """Puts the op in the place of attention, in a graph of Dynamo's and in those inside it."""
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            for node in each.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+                node.target = attention
+            each.recompile()
 
 
 # The subclass meets PyTorch's CPU kernel. The logsumexp is computed only if it outlives the next read.

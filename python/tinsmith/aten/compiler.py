@@ -16,13 +16,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, is_concrete_int
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_map_only
 
 from .. import _core
 from ..engine.jit import TinyJit
 from ..tensor import Tensor
-from .attention import attention_or
+from .attention import fuse_attention
 from .draws import DRAWING, Draws, new_key
 from .fallback import CPU_FALLBACK, fallback_counts
 from .storage import Window, dense_strides, stride_order, view_of
@@ -223,17 +222,11 @@ def to_table_argument(device: str | None, value: Any) -> Any:
 
 def backend(module: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """What `torch.compile(backend="tinsmith")` finds."""
-    for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
-        node.target = attention
-    module.recompile()
+    fuse_attention(module)
     with sdpa_kernel(SDPBackend.MATH):
         return aot_autograd(fw_compiler=CompiledGraph, decompositions=functional_decompositions())(
             module, example_inputs
         )
-
-
-def attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-    return attention_or(scaled_dot_product_attention, *args, **kwargs)
 
 
 @functools.cache
