@@ -81,10 +81,17 @@ typedef union tin_scalar {
 /* An integer argument that is left out, where the function says that it may be. */
 #define TIN_NONE INT32_MIN
 
-/** Reads the option `name` (DEBUG, JIT, TRAINING, ...), which starts from the environment variable of that name.
- *  Fails with TIN_ERR_VALUE if there is no such option. */
+/** Reads the option `name` (DEBUG, JIT, TRAINING, ...) as the calling thread sees it. An option starts from the
+ *  environment variable of its name. Fails with TIN_ERR_VALUE if there is no such option, or if that variable holds no
+ *  value for it, and then so does opening a device. */
 TIN_API tin_status tin_option_get(const char *name, int64_t *value);
-/** Sets the option `name` for the whole process. */
+/** Sets the option `name` for the whole process. Fails with TIN_ERR_VALUE if `value` is out of its range. */
 TIN_API tin_status tin_option_set(const char *name, int64_t value);
+/** Gives the calling thread a value of its own, which hides the process's. New threads start with none. */
+TIN_API tin_status tin_option_set_for_thread(const char *name, int64_t value);
+/** Has the calling thread see the process's value again. */
+TIN_API tin_status tin_option_unset_for_thread(const char *name);
+/** The name of option number `index`; NULL past the last. */
+TIN_API const char *tin_option_name(int index);
 
 #endif

@@ -20,6 +20,8 @@ TIN_API bool tin_device_supports(const char *device, tin_dtype dtype);
 /** Makes `device` the default for the whole process. NULL goes back to the first choice: the device that the
  *  environment variable DEV names, else CUDA where it is present, else CPU. */
 TIN_API tin_status tin_device_set_default(const char *device);
+/** Gives the calling thread a default device of its own, which hides the process's. NULL ends that. */
+TIN_API tin_status tin_device_set_default_for_thread(const char *device);
 /** Waits for all work given to the device. */
 TIN_API tin_status tin_device_synchronize(const char *device);
 /** Gives back the memory that every device keeps for reuse. */

@@ -131,7 +131,8 @@ PyObject *py_device(tin_tensor *x, py_call *call) {
   return tuple;
 }
 
-tin_status py_realize(tin_tensor *const *tensors, int n_tensors, bool unused) {
+tin_status py_realize(tin_tensor *const *tensors, int n_tensors, bool counts) {
+  if (!counts) return tin_fail(TIN_ERR_UNSUPPORTED, "realize: do_update_stats cannot be False; all work is counted");
   return tin_realize(tensors, n_tensors);
 }
 

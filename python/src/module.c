@@ -27,13 +27,6 @@ PyObject *py_dtype_names(void) {
   return names;
 }
 
-bool py_has_option(const char *name) {
-  int64_t value;
-  bool known = tin_option_get(name, &value) == TIN_OK;
-  tin_error_clear();
-  return known;
-}
-
 PyObject *py_counters(py_call *call, const char *device) {
   tin_counters c;
   if ((device ? tin_device_counters(device, &c) : tin_counters_total(&c)) != TIN_OK) return py_raise(call);

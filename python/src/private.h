@@ -14,9 +14,6 @@ void py_configure(PyObject *tensor_type, PyObject *node_type, PyObject *dtypes, 
 /** The names of the dtypes, in the order of tin_dtype.
  *  @python _core.dtype_names() */
 PyObject *py_dtype_names(void);
-/** Whether the library has the option `name`.
- *  @python _core.has_option(name) */
-bool py_has_option(const char *name);
 /** The counters of `device`, or for None their sums over all devices, as a dict.
  *  @python _core.counters({call}, device=None) */
 PyObject *py_counters(py_call *call, const char *device);
@@ -37,7 +34,7 @@ PyObject *py_shape(tin_tensor *x, py_call *call);
 PyObject *py_device(tin_tensor *x, py_call *call);
 /** Computes these tensors in one plan, and returns the first.
  *  @python realize(self+*lst, do_update_stats=True) returns self waits */
-tin_status py_realize(tin_tensor *const *tensors, int n_tensors, bool unused);
+tin_status py_realize(tin_tensor *const *tensors, int n_tensors, bool counts);
 /** Makes the Python object `target` hold the handle of `source`.
  *  @python _core.adopt({call}, target, source) */
 PyObject *py_adopt(py_call *call, PyObject *target, tin_tensor *source);
@@ -182,6 +179,12 @@ TIN_API tin_dtype tin_dtype_promote(tin_dtype a, tin_dtype b);
 TIN_API tin_status tin_option_get(const char *name, int64_t *value);
 /** @python _core.option_set(name, value) */
 TIN_API tin_status tin_option_set(const char *name, int64_t value);
+/** @python _core.option_set_for_thread(name, value) */
+TIN_API tin_status tin_option_set_for_thread(const char *name, int64_t value);
+/** @python _core.option_unset_for_thread(name) */
+TIN_API tin_status tin_option_unset_for_thread(const char *name);
+/** @python _core.option_name(index) */
+TIN_API const char *tin_option_name(int index);
 
 /** @python _core.backend_name(index) */
 TIN_API const char *tin_backend_name(int index);
@@ -193,6 +196,8 @@ TIN_API const char *tin_device_description(const char *device);
 TIN_API bool tin_device_supports(const char *device, tin_dtype dtype);
 /** @python _core.device_set_default(device?) */
 TIN_API tin_status tin_device_set_default(const char *device);
+/** @python _core.device_set_default_for_thread(device?) */
+TIN_API tin_status tin_device_set_default_for_thread(const char *device);
 /** @python _core.device_synchronize(device) waits */
 TIN_API tin_status tin_device_synchronize(const char *device);
 /** @python _core.device_trim() */

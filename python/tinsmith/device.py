@@ -7,7 +7,7 @@ import itertools
 import os
 
 from . import _core
-from .context import ContextVar
+from .context import UNSET, ContextVar
 from .dtype import DType, dtypes
 
 TYPE_CHECKING = False
@@ -133,16 +133,24 @@ class DefaultDevice(ContextVar):
         if canonical_name(self._first_choice) != self._value.upper():
             _core.device_set_default(self._first_choice)
 
-    def _set(self, value: str | None) -> None:
+    def _parse(self, value: object) -> str:
+        if value is not None and not isinstance(value, str):
+            raise _core.BadValueError(f"DEV must name a device, not {value!r}")
+        return value or ""
+
+    def _set(self, value: str) -> None:
         _core.device_set_default(value or self._first_choice or None)
-        self._value = value or ""
+        self._value = value
+
+    def _set_for_thread(self, value: str) -> None:
+        _core.device_set_default_for_thread(None if value is UNSET else value or self._first_choice or None)
 
     @property
     def device(self) -> str:
-        return canonical_name(self._value)
+        return canonical_name(self.value)
 
     def __repr__(self) -> str:
-        return str(self._value)
+        return str(self.value)
 
 
 def _counter(field: str) -> Any:

@@ -201,10 +201,11 @@ class DefaultDType(Option):
     def _get(self) -> str:
         return BY_CODE[super()._get()].tin_name
 
-    def _set(self, value: DTypeLike) -> None:
-        if to_dtype(value) not in self._allowed:
-            raise _core.BadValueError(f"{self.key} cannot be {to_dtype(value)}")
-        super()._set(CODES[to_dtype(value)])
+    def _parse(self, value: DTypeLike) -> int:
+        dtype: Any = getattr(dtypes, value.lower(), None) if isinstance(value, str) else value
+        if not any(dtype is allowed for allowed in self._allowed):
+            raise _core.BadValueError(f"{self.key} cannot be {value!r}")
+        return CODES[dtype]
 
 
 DEFAULT_FLOAT = DefaultDType("DEFAULT_FLOAT", dtypes.floats)

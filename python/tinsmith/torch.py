@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from .aten import TABLE
+from .aten.autograd_thread import with_callers_settings
 from .aten.composites import composites
 from .aten.eager import Eager, functional_form, is_in_place, layout_order, upload
 from .aten.fallback import fallback_counts
@@ -186,11 +187,13 @@ def register() -> list[torch.library.Library]:
     """The registrations last as long as the libraries that this returns."""
     ops, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for name, kernel in STORAGE_KERNELS.items():
-        ops.impl(name, kernel, "PrivateUse1")
+        ops.impl(name, with_callers_settings(kernel), "PrivateUse1")
     for op in served_directly():
         takes_device = any(argument.name == "device" for argument in op._schema.arguments)
-        ops.impl(op, checked(eager.kernel(op)) if takes_device else eager.kernel(op), "PrivateUse1")
-    everything.fallback(lambda op, *args, **kwargs: eager.kernel(op)(*args, **kwargs), "PrivateUse1")
+        kernel = checked(eager.kernel(op)) if takes_device else eager.kernel(op)
+        ops.impl(op, with_callers_settings(kernel), "PrivateUse1")
+    any_op = with_callers_settings(lambda op, *args, **kwargs: eager.kernel(op)(*args, **kwargs))
+    everything.fallback(any_op, "PrivateUse1")
 
     for (op, formula), key in itertools.product(composites().items(), ("PrivateUse1", "AutogradPrivateUse1")):
         ops.impl(op, formula, key)

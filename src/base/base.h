@@ -83,31 +83,34 @@ void tn_relock(int depth);
  * Gives false, with no failure recorded, if the system has no thread to give. */
 bool tn_start_thread(void *(*serve)(void *), void *context);
 
-/* Name and default of each option. */
+/* The name of each option, its default, and its least and greatest values. */
 #define TN_OPTIONS(X)                                                                                                  \
-  X(DEBUG, 0)                                                                                                          \
-  X(JIT, 1)                                                                                                            \
-  X(NOOPT, 0) /* no fusion: every op is a kernel */                                                                    \
-  X(BEAM, 0)                                                                                                           \
-  X(TRAINING, 0)                                                                                                       \
-  X(ALLOW_TF32, 0)                                                                                                     \
-  X(CUBLAS, 1)          /* 0: only generated kernels on CUDA */                                                        \
-  X(NCCL, 1)            /* collectives on CUDA: 0 through the host, 1 on NCCL, 2 even in a job of one rank */          \
-  X(BUCKET_KB, 4096)    /* how much ranks exchange at a time */                                                        \
-  X(NUM_CPU_THREADS, 0) /* 0: as many as the affinity mask allows */                                                   \
-  X(WINO, 1)            /* large convolutions on the CPU may use Winograd's method */                                  \
-  X(CPU_VECTOR_BITS, 0) /* 0: the widest that the CPU has */                                                           \
-  X(CACHELEVEL, 2)      /* 0: no disk cache */                                                                         \
-  X(PROFILE, 0)                                                                                                        \
-  X(VIZ, 0)                                                                                                            \
-  X(CACHE_MB, 1024) /* the size cap of the disk cache */                                                               \
-  X(INTERPRET, -1)  /* on the CPU: 1 always, 0 never, -1 until a kernel has done enough work to compile */             \
-  X(DEFAULT_FLOAT, TIN_FLOAT32)                                                                                        \
-  X(DEFAULT_INT, TIN_INT32)                                                                                            \
-  X(VERIFY, 0) /* check the IR after each stage */
+  X(DEBUG, 0, 0, INT32_MAX)                                                                                            \
+  X(JIT, 1, 0, INT32_MAX)                                                                                              \
+  X(NOOPT, 0, 0, INT32_MAX) /* no fusion: every op is a kernel */                                                      \
+  X(BEAM, 0, 0, INT32_MAX)                                                                                             \
+  X(TRAINING, 0, 0, INT32_MAX)                                                                                         \
+  X(ALLOW_TF32, 0, 0, INT32_MAX)                                                                                       \
+  X(CUBLAS, 1, 0, INT32_MAX) /* 0: only generated kernels on CUDA */                                                   \
+  X(NCCL, 1, 0, 2)           /* collectives on CUDA: 0 through the host, 1 on NCCL, 2 even in a job of one rank */     \
+  X(BUCKET_KB, 4096, 0, INT32_MAX)    /* how much ranks exchange at a time */                                          \
+  X(NUM_CPU_THREADS, 0, 0, INT32_MAX) /* 0: as many as the affinity mask allows */                                     \
+  X(WINO, 0, 0, INT32_MAX)            /* large convolutions on the CPU may use Winograd's method */                    \
+  X(CPU_VECTOR_BITS, 0, 0, INT32_MAX) /* 0: the widest that the CPU has */                                             \
+  X(CACHELEVEL, 2, 0, INT32_MAX)      /* 0: no disk cache */                                                           \
+  X(PROFILE, 0, 0, INT32_MAX)                                                                                          \
+  X(VIZ, 0, -1, INT32_MAX)                                                                                             \
+  X(CACHE_MB, 1024, 0, INT32_MAX) /* the size cap of the disk cache */                                                 \
+  X(INTERPRET, -1, -1, 1) /* on the CPU: 1 always, 0 never, -1 until a kernel has done enough work to compile */       \
+  X(DEFAULT_FLOAT, TIN_FLOAT32, TIN_FP8E4M3, TIN_FLOAT64)                                                              \
+  X(DEFAULT_INT, TIN_INT32, TIN_INT8, TIN_UINT64)                                                                      \
+  X(VERIFY, 0, 0, INT32_MAX) /* check the IR after each stage */
 
-#define TN_OPTION_ID(name, initial) TN_OPTION_##name,
+#define TN_OPTION_ID(name, initial, least, most) TN_OPTION_##name,
 typedef enum tn_option_id { TN_OPTIONS(TN_OPTION_ID) TN_N_OPTIONS } tn_option_id;
+/* The value for the calling thread. Work that is handed to another thread must take along those that it needs. */
 int64_t tn_option(tn_option_id id);
+/* Fails if the environment holds a malformed option. No device opens until it passes. */
+tin_status tn_check_options(void);
 
 #endif

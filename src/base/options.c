@@ -1,56 +1,142 @@
-/* Process-wide integer options. Each starts from the environment variable of its name, if that holds an integer. */
+/* Integer options. Each has a value for the process, which starts from the environment variable of its name, and a
+ * thread may have a value of its own, which hides that one. */
 #include "base/base.h"
 #include "tinsmith/dtype.h"
 
+#include <inttypes.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
-#define OPTION_NAME(name, initial) #name,
-#define OPTION_INITIAL(name, initial) initial,
-static const char *const names[TN_N_OPTIONS] = {TN_OPTIONS(OPTION_NAME)};
-static _Atomic int64_t values[TN_N_OPTIONS] = {TN_OPTIONS(OPTION_INITIAL)};
+#define OPTION_ROW(name, initial, least, most) {#name, least, most},
+#define OPTION_INITIAL(name, initial, least, most) initial,
+static const struct {
+  const char *name;
+  int64_t least, most;
+} options[TN_N_OPTIONS] = {TN_OPTIONS(OPTION_ROW)};
+
+static _Atomic int64_t process_values[TN_N_OPTIONS] = {TN_OPTIONS(OPTION_INITIAL)};
+static _Thread_local struct {
+  bool is_set;
+  int64_t value;
+} thread_values[TN_N_OPTIONS];
+
+/* What the environment held in place of a value. That is an error until the program sets the option. */
+static atomic_bool is_malformed[TN_N_OPTIONS];
+static char malformed_text[TN_N_OPTIONS][40];
+
+static bool holds_dtype(int id) { return id == TN_OPTION_DEFAULT_FLOAT || id == TN_OPTION_DEFAULT_INT; }
+
+static bool is_in_range(int id, int64_t value) { return value >= options[id].least && value <= options[id].most; }
+
+static tin_status reject(const char *source, int id, const char *text) {
+  const char *name = options[id].name;
+  int64_t least = options[id].least, most = options[id].most;
+  if (holds_dtype(id))
+    return tin_fail(TIN_ERR_VALUE, "%s: %s must be a dtype from %s to %s, not %s", source, name,
+                    tin_dtype_name((tin_dtype)least), tin_dtype_name((tin_dtype)most), text);
+  return tin_fail(TIN_ERR_VALUE, "%s: %s must be an integer from %" PRId64 " to %" PRId64 ", not %s", source, name,
+                  least, most, text);
+}
+
+static bool parse(int id, const char *text, int64_t *value) {
+  if (holds_dtype(id))
+    for (*value = options[id].least; *value <= options[id].most; ++*value)
+      if (strcasecmp(text, tin_dtype_name((tin_dtype)*value)) == 0) return true;
+  char *end;
+  *value = strtoll(text, &end, 10);
+  return end != text && end[strspn(end, " \t\r\n")] == '\0' && is_in_range(id, *value);
+}
 
 static pthread_once_t environment_once = PTHREAD_ONCE_INIT;
 static atomic_bool environment_read;
 
-static void read_environment(void) {
+static void parse_environment(void) {
   for (int id = 0; id < TN_N_OPTIONS; id++) {
-    const char *text = getenv(names[id]);
-    if (!text) continue;
-    char *end;
-    int64_t value = strtoll(text, &end, 10);
-    if (end != text && *end == '\0') values[id] = value;
+    const char *text = getenv(options[id].name);
+    if (!text || !text[0]) continue;
+    int64_t value;
+    is_malformed[id] = !parse(id, text, &value);
+    if (is_malformed[id])
+      snprintf(malformed_text[id], sizeof malformed_text[id], "\"%.32s\"", text);
+    else
+      process_values[id] = value;
   }
   environment_read = true;
 }
 
-static _Atomic int64_t *option(int id) {
-  if (!atomic_load_explicit(&environment_read, memory_order_acquire)) pthread_once(&environment_once, read_environment);
-  return &values[id];
+static void read_environment(void) {
+  if (!atomic_load_explicit(&environment_read, memory_order_acquire))
+    pthread_once(&environment_once, parse_environment);
 }
 
-int64_t tn_option(tn_option_id id) { return atomic_load_explicit(option(id), memory_order_relaxed); }
-
-static _Atomic int64_t *option_named(const char *op, const char *name) {
-  if (!name) return tn_fail(TIN_ERR_VALUE, "%s: the name is NULL", op);
-  for (int id = 0; id < TN_N_OPTIONS; id++)
-    if (strcmp(names[id], name) == 0) return option(id);
-  return tn_fail(TIN_ERR_VALUE, "%s: there is no option \"%s\"", op, name);
+static tin_status check_environment(int id) {
+  return is_malformed[id] ? reject("the environment", id, malformed_text[id]) : TIN_OK;
 }
+
+tin_status tn_check_options(void) {
+  read_environment();
+  for (int id = 0; id < TN_N_OPTIONS; id++) TN_TRY(check_environment(id));
+  return TIN_OK;
+}
+
+int64_t tn_option(tn_option_id id) {
+  if (thread_values[id].is_set) return thread_values[id].value;
+  read_environment();
+  return atomic_load_explicit(&process_values[id], memory_order_relaxed);
+}
+
+static tin_status find_option(const char *op, const char *name, int *id) {
+  read_environment();
+  for (*id = 0; name && *id < TN_N_OPTIONS; ++*id)
+    if (strcmp(options[*id].name, name) == 0) return TIN_OK;
+  *id = 0;
+  if (!name) return tin_fail(TIN_ERR_VALUE, "%s: the name is NULL", op);
+  return tin_fail(TIN_ERR_VALUE, "%s: there is no option \"%s\"", op, name);
+}
+
+static tin_status check_value(const char *op, int id, int64_t value) {
+  if (is_in_range(id, value)) return TIN_OK;
+  char text[24];
+  snprintf(text, sizeof text, "%" PRId64, value);
+  return reject(op, id, text);
+}
+
+const char *tin_option_name(int index) { return index >= 0 && index < TN_N_OPTIONS ? options[index].name : NULL; }
 
 tin_status tin_option_get(const char *name, int64_t *value) {
   if (!value) return tin_fail(TIN_ERR_VALUE, "option_get: the place for the value is NULL");
-  _Atomic int64_t *found = option_named("option_get", name);
-  if (!found) return TIN_ERR_VALUE;
-  *value = *found;
+  int id;
+  TN_TRY(find_option("option_get", name, &id));
+  TN_TRY(check_environment(id));
+  *value = tn_option(id);
   return TIN_OK;
 }
 
 tin_status tin_option_set(const char *name, int64_t value) {
-  _Atomic int64_t *found = option_named("option_set", name);
-  if (!found) return TIN_ERR_VALUE;
-  *found = value;
+  int id;
+  TN_TRY(find_option("option_set", name, &id));
+  TN_TRY(check_value("option_set", id, value));
+  process_values[id] = value;
+  is_malformed[id] = false;
+  return TIN_OK;
+}
+
+tin_status tin_option_set_for_thread(const char *name, int64_t value) {
+  int id;
+  TN_TRY(find_option("option_set_for_thread", name, &id));
+  TN_TRY(check_value("option_set_for_thread", id, value));
+  thread_values[id].is_set = true;
+  thread_values[id].value = value;
+  return TIN_OK;
+}
+
+tin_status tin_option_unset_for_thread(const char *name) {
+  int id;
+  TN_TRY(find_option("option_unset_for_thread", name, &id));
+  thread_values[id].is_set = false;
   return TIN_OK;
 }

@@ -26,6 +26,7 @@ static const struct {
 tn_device *tn_devices[MAX_DEVICES];
 int tn_n_devices;
 static int default_device = -1;
+static _Thread_local int thread_default_device = -1;
 
 /* Back ends. */
 
@@ -117,6 +118,7 @@ const char *tin_backend_name(int index) {
 static int open_device(const tin_backend *backend, int ordinal) {
   for (int i = 0; i < tn_n_devices; i++)
     if (tn_devices[i]->backend == backend && tn_devices[i]->ordinal == ordinal) return i;
+  if (tn_check_options() != TIN_OK) return -1;
   if (tn_n_devices == MAX_DEVICES) {
     tin_fail(TIN_ERR_DEVICE, "at most %d devices can be open", MAX_DEVICES);
     return -1;
@@ -178,6 +180,7 @@ static int first_choice(void) {
 
 int tn_device_find(const char *name) {
   if (!name) {
+    if (thread_default_device >= 0) return thread_default_device;
     if (default_device < 0) default_device = first_choice();
     return default_device;
   }
@@ -234,6 +237,15 @@ tin_status tin_device_set_default(const char *name) {
   if (number >= 0) default_device = number;
   tn_leave(entry);
   return number < 0 ? tn_failure("device_set_default") : TIN_OK;
+}
+
+tin_status tin_device_set_default_for_thread(const char *name) {
+  tn_entry entry = tn_enter();
+  int number = name ? tn_device_find(name) : -1;
+  tn_leave(entry);
+  if (name && number < 0) return tn_failure("device_set_default_for_thread");
+  thread_default_device = number;
+  return TIN_OK;
 }
 
 tin_status tin_device_synchronize(const char *name) {

@@ -54,15 +54,9 @@ bool tn_constant_of(const tin_tensor *x, tin_scalar *value) {
   return constant;
 }
 
-tin_dtype tn_default_float(void) {
-  int64_t dtype = tn_option(TN_OPTION_DEFAULT_FLOAT);
-  return dtype >= TIN_FP8E4M3 && dtype <= TIN_FLOAT64 ? (tin_dtype)dtype : TIN_FLOAT32;
-}
+tin_dtype tn_default_float(void) { return (tin_dtype)tn_option(TN_OPTION_DEFAULT_FLOAT); }
 
-tin_dtype tn_default_int(void) {
-  int64_t dtype = tn_option(TN_OPTION_DEFAULT_INT);
-  return dtype >= TIN_INT8 && dtype <= TIN_UINT64 ? (tin_dtype)dtype : TIN_INT32;
-}
+tin_dtype tn_default_int(void) { return (tin_dtype)tn_option(TN_OPTION_DEFAULT_INT); }
 
 tin_dtype tn_strong_dtype(tin_dtype dtype) {
   if (!tn_is_weak(dtype)) return dtype;

@@ -119,6 +119,26 @@ static void options_are_found_by_name(void **state) {
   assert_int_equal(tin_option_set(NULL, 0), TIN_ERR_VALUE);
 }
 
+static void *read_beam(void *value) {
+  tin_option_get("BEAM", value);
+  return NULL;
+}
+
+static void a_thread_has_options_of_its_own(void **state) {
+  (void)state;
+  assert_int_equal(tin_option_set("BEAM", 1), TIN_OK);
+  assert_int_equal(tin_option_set_for_thread("BEAM", 2), TIN_OK);
+  int64_t elsewhere = 0;
+  pthread_t thread;
+  assert_int_equal(pthread_create(&thread, NULL, read_beam, &elsewhere), 0);
+  pthread_join(thread, NULL);
+  assert_true(elsewhere == 1 && tn_option(TN_OPTION_BEAM) == 2);
+  assert_int_equal(tin_option_unset_for_thread("BEAM"), TIN_OK);
+  assert_int_equal(tn_option(TN_OPTION_BEAM), 1);
+  assert_int_equal(tin_option_set_for_thread("INTERPRET", 2), TIN_ERR_VALUE);
+  assert_int_equal(tin_option_set("DEFAULT_FLOAT", 0), TIN_ERR_VALUE);
+}
+
 static void allocations_fail_on_request_and_on_overflow(void **state) {
   (void)state;
   int64_t before = tn_alloc_balance();
@@ -185,6 +205,7 @@ int main(void) {
       cmocka_unit_test(a_thread_cleans_up_when_it_exits),
       cmocka_unit_test(a_child_gets_the_lock_that_another_thread_held),
       cmocka_unit_test(options_are_found_by_name),
+      cmocka_unit_test(a_thread_has_options_of_its_own),
       cmocka_unit_test(allocations_fail_on_request_and_on_overflow),
       cmocka_unit_test(a_map_agrees_with_an_array),
       cmocka_unit_test(lists_and_text_grow),

@@ -170,7 +170,7 @@ def compute(case, **options):
 
 @pytest.fixture(scope="module", params=CASES)
 def case(request):
-    return CASES[request.param], compute(CASES[request.param], INTERPRET=1)
+    return CASES[request.param], compute(CASES[request.param], INTERPRET=1), request.param.startswith("winograd")
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -178,8 +178,8 @@ def test_compiled_kernels_agree_with_the_interpreter(case, machine, monkeypatch)
     compiler, bits, threads = MACHINES[machine]
     if compiler:
         monkeypatch.setenv("CC", shutil.which(compiler) or pytest.skip(f"no {compiler}"))
-    function, expected = case
-    results = compute(function, INTERPRET=0, CPU_VECTOR_BITS=bits, NUM_CPU_THREADS=threads)
+    function, expected, winograd = case
+    results = compute(function, INTERPRET=0, CPU_VECTOR_BITS=bits, NUM_CPU_THREADS=threads, WINO=winograd)
     for number, (result, right) in enumerate(zip(results, expected, strict=True)):
         if right.dtype.kind != "f" or not np.isfinite(right).all():
             np.testing.assert_array_equal(result, right, err_msg=f"result {number}")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 
-from ..context import ContextVar
+from ..context import Switch
 
-CPU_FALLBACK = ContextVar("TINSMITH_CPU_FALLBACK", 0)
+CPU_FALLBACK = Switch("TINSMITH_CPU_FALLBACK", 0)
 # How often each op has fallen back, by name.
 fallback_counts: collections.Counter[str] = collections.Counter()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 
 from .. import _core
 from ..context import JIT, ContextVar, Option
@@ -104,9 +105,9 @@ def fill(form: Any, tensors: Iterator[Tensor]) -> Any:
     return map_leaves(form, lambda value: next(tensors) if value is TENSOR else value)
 
 
-@functools.lru_cache(maxsize=1)
-def python_settings(changes: int) -> Any:
-    """The settings that the library does not know. `changes` makes the cache look again."""
+@functools.lru_cache(maxsize=64)
+def python_settings(changes: int, thread: int) -> Any:
+    """The settings that the library does not know. The arguments make the cache look again."""
     settings = ContextVar._cache.values()
     return outline([(each.key, each.value) for each in settings if not isinstance(each, Option) and each.changed], [])
 
@@ -164,7 +165,7 @@ class TinyJit:
         tensors: list[Any] = []
         kwargs = dict(sorted(kwargs.items())) if kwargs else kwargs
         outlines = (outline(args, tensors), outline(kwargs, tensors) if kwargs else None)
-        key = self._number_of((outlines, python_settings(ContextVar.changes)))
+        key = self._number_of((outlines, python_settings(ContextVar.changes, threading.get_ident())))
         new_form = []
 
         def run(*given: Tensor) -> list[Tensor]:

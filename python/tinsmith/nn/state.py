@@ -74,18 +74,20 @@ def load_state_dict(
     model: Any,
     state_dict: dict[str, Tensor],
     strict: bool = True,
-    verbose: bool = True,
+    verbose: bool = False,
     consume: bool = False,
     realize: bool = True,
 ) -> list[Tensor]:
     """Gives the model's tensors the values and dtypes in `state_dict`, and returns those tensors.
 
     With `strict`, a missing name is a KeyError. After an error the model is as it was. `consume` removes what was
-    loaded from `state_dict`. Nothing is printed, whatever `verbose` says.
+    loaded from `state_dict`. `verbose` shows a progress bar.
     """
+    from ..progress import tqdm  # which is slow to import
+
     targets = {name: tensor for name, tensor in get_state_dict(model).items() if strict or name in state_dict}
     values = {name: _fit(name, state_dict[name], tensor) for name, tensor in targets.items()}
-    for name, tensor in targets.items():
+    for name, tensor in tqdm(targets.items(), disable=not verbose):
         value = values.pop(name).detach()
         is_split = _core.shard_axis(tensor) >= 0
         tensor.replace(_core.shard_like(value, tensor).clone() if is_split else value.clone(tensor.device))

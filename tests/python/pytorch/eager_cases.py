@@ -123,6 +123,15 @@ def test_an_uncovered_op_is_named_and_can_fall_back():
     assert sum(route.fallback_counts.values()) == 1
 
 
+def test_a_backward_pass_has_its_callers_settings():
+    x = torch.ones(2, device=DEVICE, requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda gradient: torch.linalg.cholesky_ex(torch.diag(gradient * 4)).L.diagonal())
+    with Context(TINSMITH_CPU_FALLBACK=1):
+        y.sum().backward()
+    assert x.grad.tolist() == [4, 4]
+
+
 def test_seeding():
     def draw(seed):
         torch.manual_seed(seed)

@@ -191,6 +191,8 @@ class OnnxRunner:
 
     def __call__(self, inputs: dict[str, Any], debug: int = 0) -> dict[str, Tensor]:
         """Inputs are tensors, arrays or lists. A dynamic axis takes any size, a symbolic one too."""
+        if debug:
+            raise NotImplementedError("ONNX: debug= is not supported; Context(DEBUG=2) prints each kernel")
         if missing := self.graph_inputs.keys() - inputs.keys():
             raise ValueError(f"ONNX: the inputs {sorted(missing)} are missing")
         sizes: dict[str, Any] = {}
