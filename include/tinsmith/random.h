@@ -9,7 +9,8 @@
 #include "tensor.h"
 
 /** Restarts the random numbers from `seed`. Devices get different streams, in the order in which they first draw.
- *  Without a seed, each process gets different numbers.
+ *  Without a seed, each process gets different numbers. A forked child gets a seed of its own, which follows from its
+ *  parent's and from how many children that has forked since it was seeded.
  *  @python manual_seed(seed=0) */
 TIN_API tin_status tin_manual_seed(int64_t seed);
 /** The seed in use, with which a later run can repeat this one.

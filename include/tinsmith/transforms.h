@@ -14,8 +14,8 @@ TIN_API tin_tuple *tin_value_and_grad(tin_function function, void *context, tin_
 TIN_API tin_tuple *tin_jvp(tin_function function, void *context, tin_tensor *const *arguments,
                            tin_tensor *const *tangents, int n_arguments);
 /** The function's results for each position along axis axes[i] of argument i, stacked along a new first axis. An
- *  argument whose axis is TIN_NONE is the same for all. Fails if the function writes something that varies to a tensor
- *  from outside, or passes it to a custom kernel. */
+ *  argument whose axis is TIN_NONE is the same for all. Each position draws random numbers of its own.
+ *  Fails if the function writes something that varies to a tensor from outside, or passes it to a custom kernel. */
 TIN_API tin_tuple *tin_vmap(tin_function function, void *context, tin_tensor *const *arguments, const int64_t *axes,
                             int n_arguments);
 

@@ -1,8 +1,12 @@
 /* Random tensors. Each device has a stream: a key and a counter, both tensors. A draw hashes the counter into a key of
  * its own, hashes its elements' positions under that key, and advances the counter by a write like any other. The bits
  * and the way they become numbers agree with tinygrad's, so a seeded program starts from the same weights. */
+#include "ops/random.h"
+
+#include "base/containers.h"
 #include "ops/ops.h"
 
+#include <pthread.h>
 #include <string.h>
 #include <sys/random.h>
 
@@ -22,7 +26,11 @@ static struct {
   bool seeded;
   uint64_t seed;
   int n_drawn;
+  uint64_t n_forks; /* since the last seed */
 } generator;
+
+static _Thread_local uint64_t child_seed;
+static _Thread_local const tn_example *current_example;
 
 static tin_tensor *word64(uint64_t value) { return tin_const((tin_scalar){.i = (int64_t)value}, TIN_UINT64); }
 
@@ -41,14 +49,35 @@ static bool restart(stream *source, int number) {
   return true;
 }
 
+/* A forked child would repeat its parent's draws. It gets a seed made of the parent's and of how many came before it.
+ */
+static void choose_child_seed(void) {
+  tn_entry entry = tn_enter();
+  tn_digest digest = {0};
+  tn_digest_int(&digest, generator.seed);
+  tn_digest_int(&digest, ++generator.n_forks);
+  child_seed = digest.word[0];
+  tn_leave(entry);
+}
+
+static void seed_child(void) { tin_manual_seed((int64_t)child_seed); }
+
+/* Call this under the lock. The lock's own handlers are then older, so these run outside them. */
+static bool watch_forks(void) {
+  static bool watches;
+  if (!watches) watches = pthread_atfork(choose_child_seed, NULL, seed_child) == 0;
+  return watches || tn_fail(TIN_ERR_MEMORY, "out of memory for the random generator");
+}
+
 tin_status tin_manual_seed(int64_t seed) {
   tin_scope scope = tin_scope_begin();
   tn_entry entry = tn_enter();
   generator.seeded = true;
   generator.seed = seed < 0 && seed >= INT32_MIN ? (uint32_t)seed : (uint64_t)seed;
   generator.n_drawn = 0;
+  generator.n_forks = 0;
   /* Streams restart now, not at their next draw, because a JIT replay draws without coming here. */
-  bool restarted = true;
+  bool restarted = watch_forks();
   for (int i = 0; i < generator.streams.count; i++) {
     generator.streams.at[i].drawn = false;
     restarted &= restart(&generator.streams.at[i], generator.streams.at[i].number);
@@ -61,7 +90,8 @@ tin_status tin_manual_seed(int64_t seed) {
 static bool ensure_seed(void) {
   if (!generator.seeded && getentropy(&generator.seed, sizeof generator.seed) != 0)
     return tn_fail(TIN_ERR_IO, "the system gives no random seed; call manual_seed");
-  return generator.seeded = true;
+  generator.seeded = true;
+  return watch_forks();
 }
 
 tin_status tin_current_seed(int64_t *seed) {
@@ -120,6 +150,25 @@ tin_tensor *tin_random_bits(tin_tensor *key, tin_tensor *counter, int64_t count)
   return tin_scope_return(scope, hashed_words(as_word64(key), as_word64(counter), count));
 }
 
+void tn_example_begin(tn_example *example) {
+  example->outer = current_example;
+  current_example = example;
+}
+
+void tn_example_end(const tn_example *example) { current_example = example->outer; }
+
+/* Under vmap the examples take `count` steps of the counter each, one after another, as a loop over them would. */
+static tin_tensor *draw_from(const stream *source, int64_t count, const char *devices) {
+  tin_tensor *start = tin_to(source->counter, devices);
+  uint64_t steps = (uint64_t)count;
+  for (const tn_example *example = current_example; example; example = example->outer) {
+    start = tin_add(start, tin_mul(example->position, word64(steps)));
+    steps *= (uint64_t)example->count;
+  }
+  tin_tensor *words = hashed_words(tin_to(source->key, devices), start, count);
+  return words && tin_assign(source->counter, tin_add(source->counter, word64(steps))) ? words : NULL;
+}
+
 /* A list of devices shares the stream of its first, and so gets the numbers that this device would get alone. Only
  * the key and the counter travel, and each device hashes what it needs. */
 static tin_tensor *draw_words(int64_t count, const char *devices) {
@@ -127,9 +176,7 @@ static tin_tensor *draw_words(int64_t count, const char *devices) {
   if (!device) return NULL;
   tn_entry entry = tn_enter();
   stream *source = stream_of(device);
-  tin_tensor *words =
-      source ? hashed_words(tin_to(source->key, devices), tin_to(source->counter, devices), count) : NULL;
-  if (words && !tin_assign(source->counter, tin_add(source->counter, word64((uint64_t)count)))) words = NULL;
+  tin_tensor *words = source ? draw_from(source, count, devices) : NULL;
   tn_leave(entry);
   return words;
 }

@@ -14,6 +14,7 @@
 enum {
   WORTH_A_COMPILE = 4000000, /* in the nanoseconds of tn_interpreter_cost */
   WORTH_JOINING = WORTH_A_COMPILE / 16,
+  LONGEST_BACKOFF = 500 * WORTH_A_COMPILE,
 };
 
 static tn_map programs_by_key; /* holds no references */
@@ -128,7 +129,7 @@ tn_program *tn_program_for(tn_schedule *schedule, const tn_step *step, const cha
 /* Compiling. */
 
 static bool is_due(const tn_program *program, int uses, int64_t threshold) {
-  if (program->compiled || !program->may_compile) return false;
+  if (program->compiled || !program->may_compile || program->work < program->retry_at) return false;
   return !program->may_interpret || (double)program->work + (double)program->cost * uses >= (double)threshold;
 }
 
@@ -161,14 +162,19 @@ static tin_status compile_batch(tn_device *device, tn_program *const *batch, int
 }
 
 /* A compiler that is there may still be of no use: without the C library's files, say, or a folder to work in. Whoever
- * asked for compiled code with INTERPRET=0 hears of that as an error. */
+ * asked for compiled code with INTERPRET=0 hears of that as an error. The cause may pass, as a full disk does, so the
+ * kernels are tried again once they have doubled their work. */
 static tin_status go_on_interpreting(tin_status failure, tn_program *const *batch, int count) {
   static bool warned;
   if (failure == TIN_ERR_MEMORY) return failure;
   for (int i = 0; i < count; i++)
     if (!batch[i]->job.kernel || (!batch[i]->may_interpret && failure != TIN_ERR_UNSUPPORTED)) return failure;
-  for (int i = 0; i < count; i++) batch[i]->may_compile = false;
-  if (!warned) tn_log("tinsmith: kernels will be interpreted, which is slow: %s", tin_error_message());
+  for (int i = 0; i < count; i++) {
+    int64_t work = batch[i]->work, backoff = TN_MIN(TN_MAX(work, WORTH_A_COMPILE), LONGEST_BACKOFF);
+    batch[i]->retry_at = TN_MIN(work, INT64_MAX - backoff) + backoff;
+  }
+  if (!warned)
+    tn_log("tinsmith: kernels will be interpreted, which is slow, until they compile: %s", tin_error_message());
   warned = true;
   tin_error_clear();
   return TIN_OK;

@@ -17,8 +17,9 @@ typedef struct tn_program {
   void *compiled;    /* the device's code, once there is any */
   void *interpreted; /* the interpreter's; kept after that, since another thread may be running it */
   bool may_interpret, may_compile;
-  int64_t cost; /* of one interpreted run, in the nanoseconds of tn_interpreter_cost */
-  int64_t work; /* the cost of all such runs so far */
+  int64_t cost;     /* of one interpreted run, in the nanoseconds of tn_interpreter_cost */
+  int64_t work;     /* the cost of all such runs so far */
+  int64_t retry_at; /* after a compile has failed: the work at which to try again */
 } tn_program;
 
 /* A digest as the key of a tn_map. Whoever looks it up compares the whole digest. */

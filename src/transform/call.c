@@ -147,7 +147,7 @@ static bool add_writes(call_maker *maker) {
   int64_t start = maker->enclosure.start;
   for (tn_storage *storage = tn_lazy_storages(); tn_is_listed_since(storage, start); storage = storage->older) {
     const tn_version *version = tn_version_of(storage->node);
-    if (version->lineage >= start || !is_own_write(maker, version)) continue;
+    if (version->lineage >= start || !is_own_write(maker, version) || tn_stays_outside(version)) continue;
     if (!tn_to_pool(tn_ref(storage))) return false;
     while (version && is_own_write(maker, version)) version = version->previous;
     bool added = version ? TN_PUSH(&maker->products, (product){storage->node, -1, storage, version->node})

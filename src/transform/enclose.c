@@ -4,8 +4,13 @@
 #include "realize/trace.h"
 #include "tensor/build.h"
 
+bool tn_stays_outside(const tn_version *version) { return version->kept && tn_is_transforming(); }
+
+/* What has no device is cheap, and is copied into the body, unless it is somebody else's placeholder. */
 bool tn_made_since(const tn_enclosure *enclosure, const tn_node *node) {
-  return !node->placement || tn_is_own_since(tn_version_of(node), enclosure->start);
+  const tn_version *version = tn_version_of(node);
+  if (!node->placement && version->expression->op != TIN_OP_PARAM) return true;
+  return tn_is_own_since(version, enclosure->start) && !tn_stays_outside(version);
 }
 
 bool tn_enclosure_add(tn_enclosure *enclosure, tn_node *argument, tn_node *boundary) {

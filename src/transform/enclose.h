@@ -30,4 +30,7 @@ static inline int tn_enclosure_slot(const tn_enclosure *enclosure, const tn_node
 bool tn_enclose(tn_enclosure *enclosure, tn_node **roots, int n_roots);
 void tn_enclosure_free(tn_enclosure *enclosure);
 
+/* Under a transform the random counter advances outside calls, since to vmap all that a call gives varies. */
+bool tn_stays_outside(const tn_version *version);
+
 #endif

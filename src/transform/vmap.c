@@ -1,4 +1,5 @@
 /* vmap: run the function on placeholders for one example, then give every node that depends on one a leading axis. */
+#include "ops/random.h"
 #include "tensor/build.h"
 #include "tensor/order.h"
 #include "tinsmith/call.h"
@@ -309,6 +310,18 @@ static bool check_writes(batching *b) {
   return true;
 }
 
+/* Runs the function. Its random draws depend on one more placeholder, the example's number. */
+static tin_tuple *run_for_one(batching *b, tin_function function, void *context, tin_tensor *const *examples,
+                              int count) {
+  tn_node *positions = tn_node_of(tin_iota(b->size, TIN_UINT64));
+  tn_example example = {positions ? tn_tensor_over(add_example(b, positions)) : NULL, tin_dim_hi(b->size)};
+  if (!example.position) return NULL;
+  tn_example_begin(&example);
+  tin_tuple *results = tn_run_transformed("vmap", function, context, examples, count);
+  tn_example_end(&example);
+  return results;
+}
+
 static tin_tuple *vmap(batching *b, tin_function function, void *context, tin_tensor *const *arguments,
                        const int64_t *axes, int count) {
   if (!function) return tn_fail(TIN_ERR_VALUE, "vmap: the function is NULL");
@@ -318,7 +331,7 @@ static tin_tuple *vmap(batching *b, tin_function function, void *context, tin_te
     if (!(examples[i] = axes[i] == TIN_NONE ? arguments[i] : example_of(b, arguments[i], axes[i], i))) return NULL;
   if (examples && b->size == TIN_NONE) return tn_fail(TIN_ERR_VALUE, "vmap: no argument has an axis to map over");
 
-  const tin_tuple *results = examples ? tn_run_transformed("vmap", function, context, examples, count) : NULL;
+  const tin_tuple *results = examples ? run_for_one(b, function, context, examples, count) : NULL;
   tin_tensor **stacked = results && check_writes(b) ? TN_SCRATCH(tin_tensor *, results->count) : NULL;
   if (!stacked) return NULL;
   for (int i = 0; i < results->count; i++) {

@@ -19,9 +19,10 @@ ANSWER = str(48 * 24)
 
 @pytest.fixture
 def run(tmp_path):
-    def run_program(**settings):
+    def run_program(program=PROGRAM, **settings):
         environment = os.environ | {"DEV": "CPU", "INTERPRET": "0", "XDG_CACHE_HOME": str(tmp_path)} | settings
-        return subprocess.run([sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True)
+        environment = {name: value for name, value in environment.items() if value is not None}
+        return subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
 
     return run_program
 
@@ -77,3 +78,38 @@ def test_the_source_compiles_for_neon(run, tmp_path):
     compiler = wrapper(tmp_path, "clang --target=aarch64-linux-gnu -O1 -w -c $f -o /dev/null")
     result = run(CC=compiler, CPU_VECTOR_BITS="128")
     assert result.stdout.strip() == ANSWER, result.stderr
+
+
+def test_the_compiler_is_found_with_no_path(run):
+    for result in run(PATH=""), run(PATH=None, CACHELEVEL="0"):
+        assert (result.stdout.strip(), result.stderr) == (ANSWER, "")
+
+
+def test_a_compiler_that_a_signal_ended_runs_again(run, tmp_path):
+    mark = tmp_path / "interrupted"
+    result = run(CC=wrapper(tmp_path, f"! mkdir {mark} 2> /dev/null || kill -TERM $$"))
+    assert (result.stdout.strip(), result.stderr) == (ANSWER, "") and mark.exists()
+
+
+RECOVERY = """
+import os, resource
+from tinsmith import GlobalCounters, Tensor, TinyJit
+x = Tensor.ones(200, 200).contiguous().realize()
+square = TinyJit(lambda x: x @ x)
+path, files = os.environ["PATH"], resource.getrlimit(resource.RLIMIT_NOFILE)
+compiles = GlobalCounters.compile_count
+%s
+assert all(square(x).numpy().min() == 200 for _ in range(3)) and GlobalCounters.compile_count == compiles
+os.environ["PATH"] = path
+resource.setrlimit(resource.RLIMIT_NOFILE, files)
+assert all(square(x).numpy().min() == 200 for _ in range(40))
+print(GlobalCounters.compile_count - compiles)
+"""
+
+
+@pytest.mark.parametrize(
+    "trouble", ["os.environ['PATH'] = '/nowhere'", "resource.setrlimit(resource.RLIMIT_NOFILE, (3, files[1]))"]
+)
+def test_a_compile_is_tried_again_when_the_trouble_has_passed(run, trouble):
+    result = run(RECOVERY % f"x.numpy(); {trouble}", INTERPRET="-1", CC=None)
+    assert result.stdout.strip() == "1" and result.stderr.count("interpreted") == 1, result.stderr

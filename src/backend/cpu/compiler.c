@@ -19,6 +19,14 @@ static const char common_flags[] = "-std=gnu11 -O2 -fPIC -shared -pipe -w -ffp-c
                                    "-fno-strict-aliasing -fno-tree-vectorize -fno-stack-protector "
                                    "-fno-asynchronous-unwind-tables";
 
+/* For a process that has no PATH. The compiler gets it too, since it looks for its assembler and linker there. */
+#define USUAL_PATH "/usr/local/bin:/usr/bin:/bin"
+
+static const char *given_path(void) {
+  const char *folders = secure_getenv("PATH");
+  return folders && *folders ? folders : NULL;
+}
+
 static bool is_program(const char *path) {
   struct stat about;
   return stat(path, &about) == 0 && S_ISREG(about.st_mode) && access(path, X_OK) == 0;
@@ -26,8 +34,8 @@ static bool is_program(const char *path) {
 
 static bool find_program(const char *name, tn_path *found) {
   if (strchr(name, '/')) return snprintf(found->text, sizeof found->text, "%s", name) < PATH_MAX && is_program(name);
-  const char *folders = secure_getenv("PATH");
-  for (const char *at = folders ? folders : "/usr/bin:/bin"; *at; at += *at == ':') {
+  const char *folders = given_path();
+  for (const char *at = folders ? folders : USUAL_PATH; *at; at += *at == ':') {
     int length = (int)strcspn(at, ":");
     if (length > 0 && snprintf(found->text, sizeof found->text, "%.*s/%s", length, at, name) < PATH_MAX &&
         is_program(found->text))
@@ -102,14 +110,29 @@ static tin_status write_source(const char *path, const tn_text *source) {
   return ok ? TIN_OK : tin_fail(TIN_ERR_IO, "cannot write %s: %s", path, strerror(errno));
 }
 
+/* The process's environment, with a PATH. Free it with tn_free. */
+static char **child_environment(void) {
+  int count = 0, kept = 0;
+  while (environ && environ[count]) count++;
+  char **variables = TN_NEW(char *, count + 2);
+  if (!variables) return NULL;
+  bool has_path = given_path();
+  for (int i = 0; i < count; i++)
+    if (has_path || strncmp(environ[i], "PATH=", strlen("PATH=")) != 0) variables[kept++] = environ[i];
+  if (!has_path) variables[kept] = "PATH=" USUAL_PATH;
+  return variables;
+}
+
 static int spawn(const char *program, char *const *arguments, const char *log, pid_t *child) {
   posix_spawn_file_actions_t files;
   int error = posix_spawn_file_actions_init(&files);
   if (error) return error;
   error = posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  if (!error) error = posix_spawn_file_actions_addopen(&files, STDERR_FILENO, log, O_WRONLY | O_CREAT, 0600);
+  if (!error) error = posix_spawn_file_actions_addopen(&files, STDERR_FILENO, log, O_WRONLY | O_CREAT | O_TRUNC, 0600);
   if (!error) error = posix_spawn_file_actions_adddup2(&files, STDERR_FILENO, STDOUT_FILENO);
-  if (!error) error = posix_spawn(child, program, &files, NULL, arguments, environ);
+  char **variables = error ? NULL : child_environment();
+  if (!error) error = variables ? posix_spawn(child, program, &files, NULL, arguments, variables) : ENOMEM;
+  tn_free(variables);
   posix_spawn_file_actions_destroy(&files);
   return error;
 }
@@ -126,11 +149,11 @@ static tin_status start(tn_compiler *compiler, const tn_path *folder, int index,
 }
 
 /* A program that ignores SIGCHLD, or reaps children itself, leaves no status. Then the output is the only sign. */
-static bool has_succeeded(pid_t child, const char *output) {
+static int wait_for(pid_t child) {
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
-  return status == 0 && access(output, R_OK) == 0;
+  return status;
 }
 
 static tin_status report_failure(const tn_compiler *compiler, const char *log) {
@@ -143,6 +166,17 @@ static tin_status report_failure(const tn_compiler *compiler, const char *log) {
   return tin_fail(TIN_ERR_COMPILE, "%s could not compile a kernel:\n%s", compiler->program.text, message);
 }
 
+/* Ctrl-C goes to the compiler too. That says nothing about the source, so one that a signal ended runs once more. */
+static tin_status finish(tn_compiler *compiler, const tn_path *folder, int index, const tn_text *source, pid_t child) {
+  int outcome = wait_for(child);
+  if (WIFSIGNALED(outcome)) {
+    TN_TRY(start(compiler, folder, index, source, &child));
+    outcome = wait_for(child);
+  }
+  if (outcome == 0 && access(tn_compiler_output(folder, index).text, R_OK) == 0) return TIN_OK;
+  return report_failure(compiler, file_of(folder, index, "log").text);
+}
+
 tin_status tn_compiler_run(tn_compiler *compiler, const tn_path *folder, const tn_text *sources, int count, int width) {
   pid_t *children = TN_NEW(pid_t, count);
   if (!children) return TIN_ERR_MEMORY;
@@ -153,8 +187,10 @@ tin_status tn_compiler_run(tn_compiler *compiler, const tn_path *folder, const t
       started += status == TIN_OK;
     }
     if (ended == started) break;
-    if (!has_succeeded(children[ended], tn_compiler_output(folder, ended).text) && status == TIN_OK)
-      status = report_failure(compiler, file_of(folder, ended, "log").text);
+    if (status == TIN_OK)
+      status = finish(compiler, folder, ended, &sources[ended], children[ended]);
+    else
+      wait_for(children[ended]);
   }
   tn_free(children);
   return status;

@@ -1,0 +1,18 @@
+/* What vmap tells the random streams. */
+#ifndef TN_RANDOM_H
+#define TN_RANDOM_H
+
+#include "tinsmith/tensor.h"
+
+/* A function is being built for one of `count` examples, whose number is the uint64 scalar `position`. */
+typedef struct tn_example {
+  tin_tensor *position;
+  int64_t count;
+  const struct tn_example *outer; /* of the vmap around this one */
+} tn_example;
+
+/* Between these two, each draw of this thread gives every example numbers of its own. They nest. */
+void tn_example_begin(tn_example *example);
+void tn_example_end(const tn_example *example);
+
+#endif
