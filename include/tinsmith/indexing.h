@@ -1,9 +1,10 @@
 /* Choosing elements by position, by mask or by order. A position held in a tensor never reaches other memory: out of
- * range, it reads 0 and writes nothing. Positions that these functions give are int32. */
+ * range, it is a fault (see tin_require), unless `out_of_range` says to ignore it. Positions that these functions give
+ * are int32. */
 #ifndef TINSMITH_INDEXING_H
 #define TINSMITH_INDEXING_H
 
-#include "tensor.h"
+#include "primitives.h"
 
 typedef enum tin_index_kind {
   TIN_INDEX_INT,      /* position `start`, from the end if negative; drops the axis */
@@ -43,12 +44,16 @@ TIN_API tin_status tin_setitem(tin_tensor *x, const tin_index *items, int n_item
 /** Adds `value` to x[items], once for each time that a position occurs. */
 TIN_API tin_status tin_additem(tin_tensor *x, const tin_index *items, int n_items, tin_tensor *value);
 
-/** The rows of `table` at `ids`: the shape of `ids`, then that of one row. A negative id is out of range.
- *  @python embedding(self, ids) */
+/** The rows of `table` at `ids`: the shape of `ids`, then that of one row. A negative id is out of range. */
 TIN_API tin_tensor *tin_embedding(tin_tensor *table, tin_tensor *ids);
-/** Adds a last axis of `n_classes` integers, with 1 at the position that `x` holds and 0 elsewhere.
- *  @python one_hot(self, num_classes) */
+/** The rows of `table` at `ids`. If `out_of_range` is to ignore them, other ids, negative ones too, give zeros.
+ *  @python embedding(self, ids, out_of_range="raise") */
+TIN_API tin_tensor *tin_embedding_ex(tin_tensor *table, tin_tensor *ids, tin_out_of_range out_of_range);
+/** Adds a last axis of `n_classes` integers, with 1 at the position that `x` holds and 0 elsewhere. */
 TIN_API tin_tensor *tin_one_hot(tin_tensor *x, tin_dim n_classes);
+/** Adds a last axis with 1 at the position that `x` holds. If `out_of_range` is to ignore it, no class gives zeros.
+ *  @python one_hot(self, num_classes, out_of_range="raise") */
+TIN_API tin_tensor *tin_one_hot_ex(tin_tensor *x, tin_dim n_classes, tin_out_of_range out_of_range);
 
 typedef enum tin_combine {
   TIN_COMBINE_SUM,
@@ -59,13 +64,20 @@ typedef enum tin_combine {
 } tin_combine;
 
 /** A copy of `x` with result[i][index[i][j]] = values[i][j], for axis 1. `index` has the rank of `x`, and is no larger
- *  than `x` on the other axes or than `values` on any. `values` has the dtype of `x`, or is a number.
- *  @python _core.scatter(x, dim, index, src) */
+ *  than `x` on the other axes or than `values` on any. `values` has the dtype of `x`, or is a number. */
 TIN_API tin_tensor *tin_scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values);
-/** Like scatter, but combines all the values that land on one element, and that element too if `include_self`.
- *  @python scatter_reduce(self, dim, index, src, reduce, include_self=True) */
+/** Like scatter, but can leave out the values whose positions are out of range.
+ *  @python _core.scatter(x, dim, index, src, out_of_range) */
+TIN_API tin_tensor *tin_scatter_ex(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values,
+                                   tin_out_of_range out_of_range);
+/** Like scatter, but combines all the values that land on one element, and that element too if `include_self`. */
 TIN_API tin_tensor *tin_scatter_reduce(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values,
                                        tin_combine combine, bool include_self);
+/** Like scatter, but combines all the values that land on one element, and that element too if `include_self`. It can
+ *  leave out the values whose positions are out of range.
+ *  @python scatter_reduce(self, dim, index, src, reduce, include_self=True, out_of_range="raise") */
+TIN_API tin_tensor *tin_scatter_reduce_ex(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values,
+                                          tin_combine combine, bool include_self, tin_out_of_range out_of_range);
 
 /** `value` where the bool `mask` is set, and `x` elsewhere.
  *  @python masked_fill(self, mask, value) */

@@ -1,5 +1,5 @@
 /* Losses. Narrow floats are computed in float32. Label smoothing moves that share of each target evenly over all
- * classes. A label that is not a class, and not ignored, has a loss of NaN. */
+ * classes. A label that is not a class, and not ignored, is a fault (see tin_require). */
 #ifndef TINSMITH_LOSSES_H
 #define TINSMITH_LOSSES_H
 

@@ -99,6 +99,8 @@ typedef enum tin_op {
   TIN_OP_END,
   TIN_OP_SINK,
 
+  TIN_OP_CHECK, /* the identity, if a condition on data holds; never in a kernel */
+
   TIN_OP_COUNT
 } tin_op;
 

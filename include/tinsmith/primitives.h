@@ -189,13 +189,34 @@ TIN_API tin_tensor *tin_max(tin_tensor *x, const int64_t *axes, int n_axes, bool
 /** The least element over `axes`, or NaN if there is one. Ties share the gradient.
  *  @python min(self, axis=None, keepdim=False) */
 TIN_API tin_tensor *tin_min(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims);
+
+/** The values of `x`, on the condition that all of the bool `condition` is true. Otherwise computing them is a fault:
+ *  a TIN_ERR_VALUE with `message` and an offending element of `shown`, which is broadcast to `condition`. On the CPU a
+ *  fault fails the call that computes, and on a GPU the thread's next read or wait. Whatever followed from the bad
+ *  data fails again when it is used, but a write in place that did is left out.
+ *  @python _core.require(x, condition, shown, message) */
+TIN_API tin_tensor *tin_require(tin_tensor *x, tin_tensor *condition, tin_tensor *shown, const char *message);
+/** The same for integers that must be from 0 to `size` - 1, or with `from_either_end` from -`size`. The fault is a
+ *  TIN_ERR_INDEX that names `op`.
+ *  @python _core.require_positions(positions, size, from_either_end, op) */
+TIN_API tin_tensor *tin_require_positions(tin_tensor *positions, tin_dim size, bool from_either_end, const char *op);
+
+/* What becomes of a position that is out of range. */
+typedef enum tin_out_of_range {
+  TIN_OUT_OF_RANGE_RAISE,  /* it is a fault: see tin_require */
+  TIN_OUT_OF_RANGE_IGNORE, /* it reads 0 and writes nothing */
+} tin_out_of_range;
+
 /** result[i][j] = x[i][index[i][j]], for axis 1. `index` has the rank of `x` and is no larger on the other axes. An
- *  index out of range, a negative one too, gives 0.
- *  @python gather(self, dim, index) */
+ *  index out of range, a negative one too, is a fault. */
 TIN_API tin_tensor *tin_gather(tin_tensor *x, int axis, tin_tensor *index);
+/** result[i][j] = x[i][index[i][j]], for axis 1. `index` has the rank of `x` and is no larger on the other axes. An
+ *  index out of range, a negative one too, is a fault, or gives 0 if `out_of_range` is to ignore it.
+ *  @python gather(self, dim, index, out_of_range="raise") */
+TIN_API tin_tensor *tin_gather_ex(tin_tensor *x, int axis, tin_tensor *index, tin_out_of_range out_of_range);
 /** A copy of `x` with result[i][index[i][j]] = values[i][j], for axis 1, in the order of j. `index` matches `x` on the
  *  other axes, and `values` is broadcast to it. `combine` is TIN_OP_NONE to overwrite, or ADD, MUL, MAX or MIN. An
- *  index out of range, a negative one too, is skipped. */
+ *  index out of range, a negative one too, is a fault. */
 TIN_API tin_tensor *tin_scatter_with(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_op combine);
 /** The running ADD, MUL, MAX or MIN along `axis`, each element included, in the dtype of `x`. */
 TIN_API tin_tensor *tin_scan(tin_tensor *x, int axis, tin_op combine);

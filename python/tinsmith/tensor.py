@@ -436,13 +436,15 @@ class Tensor(_core.Handle, metaclass=TensorType):
         """Splits, reorders and merges axes by name, as in "b (h d) -> b h d"."""
         return _core.rearrange(self, formula, tuple(sizes), tuple(sizes.values()))
 
-    def scatter(self, dim: int, index: Tensor, src: Any, reduce: str | None = None) -> Tensor:
+    def scatter(
+        self, dim: int, index: Tensor, src: Any, reduce: str | None = None, out_of_range: str = "raise"
+    ) -> Tensor:
         """A copy with result[i][index[i][j]] = src[i][j], for `dim` 1. `reduce` is "add" or "multiply"."""
         if reduce is None:
-            return _core.scatter(self, dim, index, src)
+            return _core.scatter(self, dim, index, src, out_of_range)
         if reduce not in ("add", "multiply") or isinstance(src, Tensor):
             raise _core.BadTypeError("scatter: reduce is 'add' or 'multiply', with a number; see scatter_reduce")
-        return self.scatter_reduce(dim, index, src, "sum" if reduce == "add" else "prod")
+        return self.scatter_reduce(dim, index, src, "sum" if reduce == "add" else "prod", out_of_range=out_of_range)
 
     def topk(self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True) -> tuple[Tensor, Tensor]:
         """The `k` largest or smallest elements along an axis, in order, and their positions."""

@@ -12,6 +12,9 @@ extern const tin_backend tn_cuda_backend;   /* "CUDA" */
 extern const tin_backend tn_opencl_backend; /* "CL" */
 extern const tin_backend tn_cherry_backend; /* "CHERRY" */
 
+/* Pinned host memory that a CUDA device reaches as `*base`. It is never freed. */
+tin_status tn_cuda_allocate_mapped(void *device, size_t bytes, void **address, void **base);
+
 /* Entries for the table of any back end whose memory is the host's. */
 tin_status tn_host_allocate(void *device, size_t bytes, void **base);
 void tn_host_free(void *device, void *base, size_t bytes);

@@ -61,9 +61,9 @@ static void write_header(const tn_model *model, tn_text *text) {
               "%d threads. */\n"
               "#ifndef %s_H_INCLUDED\n#define %s_H_INCLUDED\n\n#include <stddef.h>\n#include <stdint.h>\n\n"
               "#define %s_weights_bytes ((size_t)%zu)\n#define %s_workspace_bytes ((size_t)%zu)\n\n"
-              "enum { %s_ok, %s_bad_memory, %s_bad_weights, %s_bad_size };\n\n",
+              "enum { %s_ok, %s_bad_memory, %s_bad_weights, %s_bad_size, %s_bad_index, %s_bad_value };\n\n",
               name, model->cpu.threads, name, name, name, model->weights_bytes, name, model->workspace_bytes, name,
-              name, name, name);
+              name, name, name, name, name);
   tn_text_add(text,
               "/* `weights` holds the whole of %s.weights%s. It and the workspace are aligned to %d bytes.\n"
               " * Tensors do not overlap. They are row-major, with room for the most that each axis can have.\n *\n",

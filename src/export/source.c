@@ -5,7 +5,7 @@
 #include "codegen/vector/library.h"
 #include "export/model.h"
 #include "ir/index.h"
-#include "runtime/plan.h"
+#include "runtime/fault.h"
 
 /* Precedes the kernels. Only static functions pass vectors, so a CPU with narrower ones does no harm to any ABI. */
 static const char quiet[] = "#pragma GCC diagnostic ignored \"-Wpsabi\"\n"
@@ -50,6 +50,7 @@ typedef struct source_writer {
   tn_text kernels, programs, body;
   tn_map written;                   /* the programs that are in the text, each to its number plus one */
   size_t plan_bytes, scratch_bytes; /* the most that one plan and one kernel need */
+  bool has_checks;
 } source_writer;
 
 /* `step` gives the meaning of the SCALARs; without one they are the function's variables. */
@@ -123,6 +124,10 @@ static tin_status write_launch(source_writer *w, const tn_step_record *step, con
   for (int i = 0; i < action->step->n_buffers; i++) {
     tn_location location = step->plan->locations.at[action->first_location + i];
     if (i > 0) tn_text_add(&w->body, ", ");
+    if (location.slot >= step->plan->n_slots) {
+      tn_text_add(&w->body, "fault + %d", location.slot - step->plan->n_slots);
+      continue;
+    }
     if (location.slot >= 0 && location.offset > 0) tn_text_add(&w->body, "%zu + (char *)", location.offset);
     if (location.slot >= 0) write_address(w, step->slots[location.slot]);
     if (location.slot < 0) tn_text_add(&w->body, "between + %zu", location.offset);
@@ -161,6 +166,10 @@ static tin_status write_body(source_writer *w) {
     if (plan->workspaces.count > 1) return tin_fail(TIN_ERR_UNSUPPORTED, "export: the function uses several devices");
     if (plan->workspaces.count) w->plan_bytes = TN_MAX(w->plan_bytes, tn_export_aligned(plan->workspaces.at[0].bytes));
     for (int j = 0; j < plan->actions.count; j++) TN_TRY(write_launch(w, step, &plan->actions.at[j]));
+    if (plan->record_device >= 0)
+      tn_text_add(&w->body, "  if (fault[0]) return fault[0] %% %d == %d ? %s_bad_index : %s_bad_value;\n",
+                  TN_CHECK_KINDS, TN_CHECK_POSITION, model->name, model->name);
+    w->has_checks |= plan->record_device >= 0;
   }
   for (int i = 0; i < model->carries.count; i++) {
     tn_text_add(&w->body, "  __builtin_memcpy(");
@@ -201,9 +210,9 @@ static void assemble(source_writer *w, tn_text *source) {
       "      __builtin_memcmp((const char *)weights + 8, header, sizeof header))\n"
       "    return %s_bad_weights;\n"
       "  char *between = (char *)workspace + %zu, *scratch = (char *)workspace + %zu;\n"
-      "%s  return %s_ok;\n}\n",
+      "%s%s  return %s_ok;\n}\n",
       TN_EXPORT_ALIGNMENT, model->name, TN_WEIGHTS_VERSION, model->identity, model->name, model->name, between, scratch,
-      text_of(&w->body), model->name);
+      w->has_checks ? "  i64 fault[3] = {0};\n" : "", text_of(&w->body), model->name);
 }
 
 tin_status tn_model_source(tn_model *model, tn_text *source) {

@@ -79,6 +79,7 @@ const tn_op_info tn_op_table[TIN_OP_COUNT] = {
     [TIN_OP_CALL] = {"CALL"},
     [TIN_OP_END] = {"END"},
     [TIN_OP_SINK] = {"SINK"},
+    [TIN_OP_CHECK] = {"CHECK", TN_HAS_DIMS, .first_dim = 1},
 };
 
 const char *tin_op_name(tin_op op) { return (unsigned)op < TIN_OP_COUNT ? tn_op_table[op].name : "INVALID"; }

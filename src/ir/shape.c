@@ -101,6 +101,7 @@ bool tn_infer_shape(const tn_node_spec *spec, tn_shape *shape) {
   case TIN_OP_CONTIGUOUS:
   case TIN_OP_CONTIGUOUS_BACKWARD:
   case TIN_OP_DETACH:
+  case TIN_OP_CHECK:
   case TIN_OP_COPY:
   case TIN_OP_AFTER: return borrow(shape, spec->src[0]);
   default: return true;

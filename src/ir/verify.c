@@ -99,7 +99,8 @@ static const char *check_one_operand(const tn_node *node) {
 
 static const char *check_indexing(const tn_node *node) {
   bool scatter = node->op == TIN_OP_SCATTER;
-  if (node->n_src != 2 + scatter || node->n_args != 1 + scatter) return "it has the wrong number of operands or args";
+  if (node->n_src != 2 + scatter || node->n_args < 1 + scatter || node->n_args > 2)
+    return "it has the wrong number of operands or args";
   const tn_node *x = node->src[0], *index = node->src[1];
   if (!is_axis(x, node->args[0])) return "it has no such axis";
   if (!tin_dtype_is_int(index->dtype)) return "its index is no integer";
@@ -138,6 +139,8 @@ static const char *check_op(const tn_node *node) {
   case TIN_OP_SCALAR: return unless(node->n_src == 0, "a leaf has no operands");
   case TIN_OP_GATHER:
   case TIN_OP_SCATTER: return check_indexing(node);
+  case TIN_OP_CHECK:
+    return unless(node->n_src == 2 && node->n_args == 2 && node->src[1]->dtype == TIN_INT64, "it needs evidence");
   case TIN_OP_STORE: return check_store(node);
   case TIN_OP_AFTER: return check_after(node);
   case TIN_OP_CALL: return unless(node->n_src > 0 && node->payload, "it needs a body and a payload");

@@ -69,7 +69,7 @@ static tin_tensor *partners(int64_t n, int64_t n_rounds, int64_t round) {
 
 /* Rotates each row with its partner, so that their first `n` elements become orthogonal. */
 static tin_tensor *rotate_pairs(tin_tensor *rows, int64_t n, tin_tensor *partner) {
-  tin_tensor *others = tin_gather(rows, -2, tn_expand_like(partner, rows));
+  tin_tensor *others = tn_gather(rows, -2, tn_expand_like(partner, rows));
   tin_tensor *own = tin_narrow(rows, -1, 0, n), *other = tin_narrow(others, -1, 0, n);
   tin_tensor *overlap = tn_times(sum_along(tin_mul(own, other), -1), 2);
   tin_tensor *gap = sum_along(tin_mul(tin_sub(other, own), tin_add(other, own)), -1);
@@ -93,7 +93,7 @@ static tin_tensor *right_singular_vectors(tin_tensor *square, int64_t n) {
 
   tin_tensor *order = tin_argsort(sum_along(tin_square(tin_narrow(rows, -1, 0, n)), -1), -2, true);
   tin_tensor *vt = tin_narrow(rows, -1, n, n);
-  vt = tin_gather(vt, -2, tn_expand_like(order, vt));
+  vt = tn_gather(vt, -2, tn_expand_like(order, vt));
   /* Rounding lets the lengths drift over many rotations. */
   return tin_normalize(vt, 2, -1, 0);
 }

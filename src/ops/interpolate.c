@@ -6,7 +6,7 @@ static tin_tensor *sample(tin_tensor *x, int axis, tin_tensor *positions) {
   tn_dims shape = tn_dims_of(x);
   shape.at[axis] = tin_size(positions, 0);
   tin_tensor *inside = tin_minimum(positions, tin_int(tin_size(x, axis) - 1));
-  return tin_gather(x, axis, tin_expand(inside, TN_DIMS(shape)));
+  return tn_gather(x, axis, tin_expand(inside, TN_DIMS(shape)));
 }
 
 static tin_tensor *resize_nearest(tin_tensor *x, int axis, int64_t size, bool from_centers) {

@@ -39,7 +39,7 @@ static tin_tensor *label_losses(tin_tensor *logits, int class_axis, tin_tensor *
   return tin_sub(tin_log(tn_reduce(tin_exp(shifted), TIN_OP_ADD, classes, TIN_DROP_DIMS)), target);
 }
 
-/* A label that is no class has no loss to speak of; NaN says so, where a plausible number would hide the mistake. */
+/* A label that is no class is a fault. A library that shares our memory may read the loss before that is raised. */
 static tin_tensor *nan_unless_class(tin_tensor *losses, tin_tensor *labels, tin_dim n_classes) {
   tin_tensor *wide = tin_cast(labels, tin_dtype_promote(tin_dtype_of(labels), TIN_INT32));
   return tin_where(tn_is_within(wide, tin_from_dim(n_classes)), losses, tin_float(NAN));
@@ -49,11 +49,18 @@ static tin_tensor *is_counted(tin_tensor *labels, int64_t ignore_index) {
   return tin_ne(tin_cast(labels, TIN_INT64), tin_int(ignore_index));
 }
 
+/* Each label that counts must be a class. The others become class 0. */
+static tin_tensor *required_classes(const char *op, tin_tensor *labels, tin_tensor *counted, tin_dim n_classes) {
+  return tin_require_positions(tin_where(counted, labels, tin_int(0)), tin_dim_max(n_classes, 1), false, op);
+}
+
 static tin_tensor *labelled_cross_entropy(const char *op, tin_tensor *logits, int class_axis, tin_tensor *labels,
                                           int64_t ignore_index, double smoothing, tin_reduction reduction) {
   if (!check_smoothing(op, smoothing) || !check_labels(op, logits, class_axis, labels)) return NULL;
   tin_scope scope = tin_scope_begin();
-  tin_tensor *losses = label_losses(logits, class_axis, labels, smoothing), *counted = is_counted(labels, ignore_index);
+  tin_tensor *counted = is_counted(labels, ignore_index);
+  labels = required_classes(op, labels, counted, tin_size(logits, class_axis));
+  tin_tensor *losses = label_losses(logits, class_axis, labels, smoothing);
   losses = tin_where(counted, nan_unless_class(losses, labels, tin_size(logits, class_axis)), tin_int(0));
   return return_reduced(scope, losses, counted, reduction, tin_dtype_of(logits));
 }
@@ -103,11 +110,12 @@ tin_tensor *tin_nll_loss(tin_tensor *log_probabilities, tin_tensor *labels, tin_
                    tn_shape_of(weight).text, tn_shape_of(log_probabilities).text);
 
   tin_scope scope = tin_scope_begin();
-  tin_tensor *picked = tin_gather(log_probabilities, class_axis, tin_unsqueeze(labels, class_axis));
-  tin_tensor *losses = tin_neg(tn_widen(tin_squeeze(picked, class_axis)));
   tin_tensor *counted = is_counted(labels, ignore_index == TIN_NONE ? -100 : ignore_index), *weights = counted;
+  labels = required_classes("nll_loss", labels, counted, n_classes);
+  tin_tensor *picked = tn_gather(log_probabilities, class_axis, tin_unsqueeze(labels, class_axis));
+  tin_tensor *losses = tin_neg(tn_widen(tin_squeeze(picked, class_axis)));
   if (weight) {
-    weights = tin_where(counted, tn_widen(tin_embedding(weight, labels)), tin_int(0));
+    weights = tin_where(counted, tn_widen(tin_embedding_ex(weight, labels, TIN_OUT_OF_RANGE_IGNORE)), tin_int(0));
     losses = tin_mul(tin_where(counted, losses, tin_int(0)), weights);
   }
   losses = tin_where(counted, nan_unless_class(losses, labels, n_classes), tin_int(0));

@@ -320,6 +320,13 @@ static tin_tensor *sample_without_replacement(tin_tensor *weights, int64_t n_sam
   return tin_narrow(tin_argsort(arrival, -1, false), -1, 0, n_samples);
 }
 
+static tin_tensor *required_weights(tin_tensor *weights) {
+  tin_tensor *usable = tin_bitwise_and(tin_ge(weights, tin_int(0)), tin_lt(weights, tin_float(INFINITY)));
+  tin_tensor *peak = tin_max(weights, TIN_INTS(-1), TIN_DROP_DIMS);
+  weights = tin_require(weights, usable, weights, "multinomial: a weight must be finite and at least 0");
+  return tin_require(weights, tin_ne(peak, tin_int(0)), peak, "multinomial: the weights of a row cannot all be 0");
+}
+
 tin_tensor *tin_multinomial(tin_tensor *weights, int64_t n_samples, bool replacement) {
   if (!tn_check_tensor("multinomial", weights)) return NULL;
   if (tin_rank(weights) < 1 || tin_rank(weights) > 2)
@@ -332,7 +339,7 @@ tin_tensor *tin_multinomial(tin_tensor *weights, int64_t n_samples, bool replace
     return tn_fail(TIN_ERR_UNSUPPORTED, "multinomial: shape %s is too long for int32 positions",
                    tn_shape_of(weights).text);
   tin_scope scope = tin_scope_begin();
-  tin_tensor *wide = tn_widen(tin_detach(weights));
+  tin_tensor *wide = required_weights(tn_widen(tin_detach(weights)));
   bool independent = replacement || n_samples == 1;
   return return_drawn(scope, (independent ? sample_with_replacement : sample_without_replacement)(wide, n_samples),
                       TIN_INT32);

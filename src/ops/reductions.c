@@ -195,7 +195,7 @@ static tin_status running_extreme(const char *op, tin_op combine, tin_tensor *x,
     tin_tensor *here = tn_positions(tin_rank(x) == 0 ? 1 : tin_size(x, axis), tin_rank(line) - 1 - axis);
     tin_tensor *is_record = reaches(line, tin_scan(tin_detach(line), axis, combine));
     tin_tensor *latest = tin_scan(tin_where(is_record, here, tin_int(0)), axis, TIN_OP_MAX);
-    *values = tn_reshape_like(tin_gather(line, axis, latest), x);
+    *values = tn_reshape_like(tn_gather(line, axis, latest), x);
     *positions = tn_reshape_like(latest, x);
   }
   return TN_RETURN_ALL(scope, values, positions);

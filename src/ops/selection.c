@@ -2,10 +2,15 @@
 #include "ops/ops.h"
 
 tin_tensor *tin_one_hot(tin_tensor *x, tin_dim n_classes) {
+  return tin_one_hot_ex(x, n_classes, TIN_OUT_OF_RANGE_RAISE);
+}
+
+tin_tensor *tin_one_hot_ex(tin_tensor *x, tin_dim n_classes, tin_out_of_range out_of_range) {
   if (!tn_check_integers("one_hot", "the input", x)) return NULL;
   if (tin_dim_lo(n_classes) < 0)
     return tn_fail(TIN_ERR_VALUE, "one_hot: the number of classes is %lld", (long long)tin_dim_lo(n_classes));
   tin_scope scope = tin_scope_begin();
+  x = tn_positions_in("one_hot", x, n_classes, out_of_range);
   tin_tensor *hot = tin_eq(tin_unsqueeze(x, -1), tn_positions(n_classes, 0));
   return tin_scope_return(scope, tin_where(hot, tin_int(1), tin_int(0)));
 }
@@ -46,18 +51,30 @@ static tin_tensor *scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tenso
     index = nowhere ? tin_pad_to(tin_cast(index, TIN_INT64), TN_DIMS(shape), nowhere) : NULL;
   }
   tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
-  return tin_scatter_with(tin_cast(x, dtype), axis, tin_reshape(index, TN_DIMS(shape)), tin_cast(values, dtype),
-                          combine);
+  return tn_scatter(tin_cast(x, dtype), axis, tin_reshape(index, TN_DIMS(shape)), tin_cast(values, dtype), combine);
 }
 
+static tin_dim length_of(const tin_tensor *x, int axis) { return tin_rank(x) > 0 ? tin_size(x, axis) : 1; }
+
 tin_tensor *tin_scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values) {
+  return tin_scatter_ex(x, axis, index, values, TIN_OUT_OF_RANGE_RAISE);
+}
+
+tin_tensor *tin_scatter_ex(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values,
+                           tin_out_of_range out_of_range) {
   if (!check_scatter("scatter", x, axis, index, values)) return NULL;
   tin_scope scope = tin_scope_begin();
+  index = tn_positions_in("scatter", index, length_of(x, axis), out_of_range);
   return tin_scope_return(scope, scatter(x, axis, index, values, TIN_OP_NONE));
 }
 
 tin_tensor *tin_scatter_reduce(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_combine combine,
                                bool include_self) {
+  return tin_scatter_reduce_ex(x, axis, index, values, combine, include_self, TIN_OUT_OF_RANGE_RAISE);
+}
+
+tin_tensor *tin_scatter_reduce_ex(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_combine combine,
+                                  bool include_self, tin_out_of_range out_of_range) {
   static const tin_op ops[] = {[TIN_COMBINE_SUM] = TIN_OP_ADD,
                                [TIN_COMBINE_PROD] = TIN_OP_MUL,
                                [TIN_COMBINE_MEAN] = TIN_OP_ADD,
@@ -66,6 +83,7 @@ tin_tensor *tin_scatter_reduce(tin_tensor *x, int axis, tin_tensor *index, tin_t
   if (!check_scatter("scatter_reduce", x, axis, index, values)) return NULL;
   if ((unsigned)combine >= TN_COUNT(ops)) return tn_fail(TIN_ERR_VALUE, "scatter_reduce: no reduction is %d", combine);
   tin_scope scope = tin_scope_begin();
+  index = tn_positions_in("scatter_reduce", index, length_of(x, axis), out_of_range);
 
   tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
   if (combine == TIN_COMBINE_MEAN) dtype = tn_float_dtype(dtype);
@@ -101,7 +119,7 @@ static tin_tensor *true_positions(tin_tensor *mask, tin_dim size) {
   }
   tin_tensor *slots = tin_sub(tin_where(flat, tin_cumsum(ones, 0), tin_int(0)), tin_int(1));
   tin_tensor *unfilled = tin_full(&size, 1, tin_int(-1), tin_dtype_of(positions), tin_device_of(mask));
-  return tin_scatter_with(unfilled, 0, slots, positions, TIN_OP_NONE);
+  return tn_scatter(unfilled, 0, slots, positions, TIN_OP_NONE);
 }
 
 tin_tensor *tin_masked_select(tin_tensor *x, tin_tensor *mask, tin_dim size, tin_tensor *fill) {
@@ -112,7 +130,7 @@ tin_tensor *tin_masked_select(tin_tensor *x, tin_tensor *mask, tin_dim size, tin
   tin_scope scope = tin_scope_begin();
   if (!tin_device_of(mask)) mask = tin_clone(mask, tin_device_of(x));
   tin_tensor *positions = true_positions(tin_expand(mask, TN_DIMS(shape)), size);
-  tin_tensor *selected = tin_gather(tin_flatten(tin_expand(x, TN_DIMS(shape)), 0, -1), 0, positions);
+  tin_tensor *selected = tn_gather(tin_flatten(tin_expand(x, TN_DIMS(shape)), 0, -1), 0, positions);
   if (size != TIN_NONE && fill)
     selected = tin_where(tin_lt(positions, tin_int(0)), tin_cast(fill, tin_dtype_of(selected)), selected);
   return tin_scope_return(scope, selected);
@@ -137,7 +155,7 @@ tin_status tin_sort(tin_tensor *x, int axis, bool descending, tin_tensor **value
   TN_TRY(TN_CLEAR_RESULTS("sort", values, positions));
   tin_scope scope = tin_scope_begin();
   *positions = tn_check_axis("sort", x, axis) ? tin_argsort(x, axis, descending) : NULL;
-  *values = *positions ? tin_gather(x, axis, *positions) : NULL;
+  *values = *positions ? tn_gather(x, axis, *positions) : NULL;
   return TN_RETURN_ALL(scope, values, positions);
 }
 
@@ -166,10 +184,10 @@ static tin_tensor *positions_in_best_chunks(tin_tensor *x, int64_t k, int64_t ch
   x = tin_pad(x, TIN_DIMS(0, n_chunks * chunk - size), false, TIN_PAD_CONSTANT, lowest);
   tin_tensor *peaks = tin_max(tin_unflatten(x, -1, TIN_DIMS(n_chunks, chunk)), TIN_INTS(-1), TIN_DROP_DIMS);
   tin_tensor *best = tin_narrow(tin_argsort(peaks, -1, true), -1, 0, k);
-  best = tin_gather(best, -1, tin_argsort(best, -1, false)); /* in order, so that the first of equals wins */
+  best = tn_gather(best, -1, tin_argsort(best, -1, false)); /* in order, so that the first of equals wins */
   tin_tensor *starts = tin_unsqueeze(tin_mul(best, tin_int(chunk)), -1);
   tin_tensor *candidates = tin_flatten(tin_add(starts, tin_cast(tn_positions(chunk, 0), tin_dtype_of(best))), -2, -1);
-  return tin_gather(candidates, -1, tin_narrow(tin_argsort(tin_gather(x, -1, candidates), -1, true), -1, 0, k));
+  return tn_gather(candidates, -1, tin_narrow(tin_argsort(tn_gather(x, -1, candidates), -1, true), -1, 0, k));
 }
 
 /* About sqrt(size / k) in whole vectors, which makes the two sorts equal. 0 if chunks would save little. */
@@ -197,6 +215,6 @@ tin_status tin_topk(tin_tensor *x, tin_dim k, int axis, bool largest, tin_tensor
   TN_TRY(TN_CLEAR_RESULTS("topk", values, positions));
   tin_scope scope = tin_scope_begin();
   *positions = tn_widen_positions(top_positions(x, k, axis, largest));
-  *values = *positions ? tin_gather(x, axis, *positions) : NULL;
+  *values = *positions ? tn_gather(x, axis, *positions) : NULL;
   return TN_RETURN_ALL(scope, values, positions);
 }

@@ -5,6 +5,7 @@
 #include "ops/ops.h"
 
 typedef struct selection {
+  const char *op;
   tin_tensor *view;
   int n_picks;
   int axes[TIN_MAX_RANK]; /* of the view, rising */
@@ -88,13 +89,16 @@ static tin_tensor *take_slice(tin_tensor *x, int axis, const tin_index *slice) {
 }
 
 static bool add_pick(selection *chosen, int axis, tin_tensor *positions) {
-  if (!positions) return false;
+  chosen->axes[chosen->n_picks] = axis;
+  chosen->picks[chosen->n_picks++] = positions;
+  return positions != NULL;
+}
+
+static bool add_positions(selection *chosen, int axis, tin_tensor *positions) {
   if (!tin_dtype_is_int(tin_dtype_of(positions)))
     return tn_fail(TIN_ERR_INDEX, "index: a tensor of %s is not supported as an index",
                    tin_dtype_name(tin_dtype_of(positions)));
-  chosen->axes[chosen->n_picks] = axis;
-  chosen->picks[chosen->n_picks++] = positions;
-  return true;
+  return add_pick(chosen, axis, tin_require_positions(positions, tin_size(chosen->view, axis), true, chosen->op));
 }
 
 static bool check_mask(tin_tensor *x, int axis, tin_tensor *mask) {
@@ -122,7 +126,7 @@ static bool select_items(const char *op, tin_tensor *x, const tin_index *items, 
   if (!tn_check_tensor(op, x) || !tn_check_list(op, items, n_items)) return false;
   int free_axes = count_free_axes(x, items, n_items), axis = 0;
   if (free_axes < 0) return false;
-  *chosen = (selection){.view = tn_reshape_like(x, x)};
+  *chosen = (selection){.op = op, .view = tn_reshape_like(x, x)};
   for (const tin_index *item = items; item < items + n_items && chosen->view; item++) {
     switch (item->kind) {
     case TIN_INDEX_INT: chosen->view = take_position(chosen->view, axis, item->start); break;
@@ -130,7 +134,7 @@ static bool select_items(const char *op, tin_tensor *x, const tin_index *items, 
     case TIN_INDEX_NEW_AXIS: chosen->view = tin_unsqueeze(chosen->view, axis++); break;
     case TIN_INDEX_ELLIPSIS: axis += free_axes; break;
     case TIN_INDEX_TENSOR:
-      if (!(is_mask(item) ? add_mask : add_pick)(chosen, axis, item->tensor)) return false;
+      if (!(is_mask(item) ? add_mask : add_positions)(chosen, axis, item->tensor)) return false;
       axis += TN_MAX(axes_taken(item), 1);
       break;
     default: return tn_fail(TIN_ERR_VALUE, "%s: an item has the unknown kind %d", op, item->kind);
@@ -141,7 +145,6 @@ static bool select_items(const char *op, tin_tensor *x, const tin_index *items, 
 
 /* A selection in the form that GATHER and SCATTER take. */
 typedef struct merged_picks {
-
   tin_tensor *source; /* the view, with the picked axes merged into `axis` */
   int axis;
   tin_tensor *index; /* has the shape of `source`, but for `axis` */
@@ -204,7 +207,7 @@ static tin_tensor *read_items(tin_tensor *x, const tin_index *items, int n_items
   if (chosen.n_picks == 0) return chosen.view;
   merged_picks merged;
   if (!merge_picks(&chosen, &merged)) return NULL;
-  return tin_reshape(tin_gather(merged.source, merged.axis, merged.index), TN_DIMS(merged.shape));
+  return tin_reshape(tn_gather_checked(merged.source, merged.axis, merged.index), TN_DIMS(merged.shape));
 }
 
 tin_tensor *tin_getitem(tin_tensor *x, const tin_index *items, int n_items) {
@@ -252,7 +255,7 @@ static tin_tensor *write_items(tin_tensor *x, const tin_index *items, int n_item
   merged_picks merged;
   if (!merge_picks(&chosen, &merged)) return NULL;
   value = tn_reshape_like(broadcast_value(value, &merged.shape), merged.index);
-  return tin_assign(merged.source, tin_scatter_with(merged.source, merged.axis, merged.index, value, combine));
+  return tin_assign(merged.source, tn_scatter(merged.source, merged.axis, merged.index, value, combine));
 }
 
 tin_status tin_setitem(tin_tensor *x, const tin_index *items, int n_items, tin_tensor *value) {
@@ -270,8 +273,13 @@ tin_status tin_additem(tin_tensor *x, const tin_index *items, int n_items, tin_t
 }
 
 tin_tensor *tin_embedding(tin_tensor *table, tin_tensor *ids) {
+  return tin_embedding_ex(table, ids, TIN_OUT_OF_RANGE_RAISE);
+}
+
+tin_tensor *tin_embedding_ex(tin_tensor *table, tin_tensor *ids, tin_out_of_range out_of_range) {
   if (!tn_check_rank("embedding", table, 1) || !tn_check_integers("embedding", "the ids", ids)) return NULL;
   tin_scope scope = tin_scope_begin();
-  tin_tensor *rows = tin_gather(table, 0, spread_positions(ids, table, 0));
+  tin_tensor *index = spread_positions(tn_positions_in("embedding", ids, tin_size(table, 0), out_of_range), table, 0);
+  tin_tensor *rows = (out_of_range == TIN_OUT_OF_RANGE_RAISE ? tn_gather_checked : tn_gather)(table, 0, index);
   return tin_scope_return(scope, tin_unflatten(rows, 0, tin_shape(ids), tin_rank(ids)));
 }

@@ -6,6 +6,7 @@
 #include "ir/evaluate.h"
 #include "realize/realize.h"
 #include "tensor/build.h"
+#include "transform/checks.h"
 #include "transform/lower.h"
 #include "transform/shard.h"
 
@@ -145,7 +146,7 @@ static tn_plan *make_plan(const tn_job *job, tn_digest key, const constant_recor
                     .effects = roots + n_results,
                     .target_of = tn_device_target};
   tn_arena arena = {0};
-  tn_plan *plan = tn_shard_graph(&graph, &arena) ? tn_plan_make(key, &graph) : NULL;
+  tn_plan *plan = tn_lower_checks(&graph, &arena) && tn_shard_graph(&graph, &arena) ? tn_plan_make(key, &graph) : NULL;
   tn_arena_free(&arena);
   return plan;
 }

@@ -119,7 +119,8 @@ static tin_status expose(tin_tensor *x, tin_layout *layout) {
   layout->offset += (int64_t)buffer->memory.offset / tin_dtype_size(version->stored);
   layout->writable = !version->read_only;
   layout->keeper = buffer;
-  return tn_device_synchronize(buffer->device);
+  TN_TRY(tn_device_synchronize(buffer->device));
+  return tn_buffer_verify(buffer);
 }
 
 tin_status tin_expose(tin_tensor *x, tin_layout *layout) {

@@ -216,11 +216,15 @@ static tin_status run(tn_job *job) {
   if (!plan || !allocate_results(job) || !tn_capture_record(job, plan, first_result_slot)) return tn_failure(job->op);
   bool may_stop = job->effects.count == 0; /* everything is then as lazy as it was */
   tin_status status = tn_plan_prepare(plan, tn_capture_serial() != 0);
+  if (status == TIN_OK) status = tn_plan_admit(plan, job->slots.at);
   if (status == TIN_OK && (status = tn_run_unwatched(plan, job->slots.at, job->scalars.at, may_stop)) != TIN_OK) {
     invalidate(&job->targets);
     invalidate(&job->effects);
   }
-  if (status == TIN_OK) commit(job, first_result_slot);
+  if (status == TIN_OK) {
+    commit(job, first_result_slot);
+    status = tn_plan_verdict();
+  }
   tn_capture_conclude(job, status == TIN_OK);
   return status;
 }

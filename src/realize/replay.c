@@ -142,9 +142,13 @@ static tin_status run_step(replay *r, int number, bool *launched) {
     scalars[i] = step->scalars[i].variable < 0 ? step->scalars[i].value : r->values[step->scalars[i].variable];
 
   TN_TRY(tn_plan_prepare(step->plan, true));
+  TN_TRY(tn_plan_admit(step->plan, slots));
   if (!*launched) commit_storages(r, true);
   *launched = true;
-  TN_TRY(tn_plan_run(step->plan, slots, scalars, false));
+  tin_status status = tn_plan_run(step->plan, slots, scalars, false);
+  if (status != TIN_OK) invalidate_storages(r);
+  TN_TRY(status);
+  TN_TRY(tn_plan_verdict()); /* a fault ends the function here, as it does a plain call */
   for (int i = 0; i < step->n_slots; i++) {
     if (r->recording->places.at[step->slots[i]].last_step != number) continue;
     tn_unref(r->places.at[step->slots[i]]);
@@ -188,10 +192,7 @@ static tin_status run_steps(replay *r, tin_tuple **results) {
     if (r->recording->inputs.at[i].gradient_becomes != TN_UNCHANGED) tn_store_grad(r->inputs[i], NULL);
   bool launched = false;
   for (int i = 0; status == TIN_OK && i < r->recording->steps.count; i++) status = run_step(r, i, &launched);
-  if (status != TIN_OK) {
-    if (launched) invalidate_storages(r);
-    return status;
-  }
+  TN_TRY(status);
   if (!launched) commit_storages(r, true);
   commit_storages(r, false);
   tin_scope scope = tin_scope_begin();

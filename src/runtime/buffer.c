@@ -1,6 +1,6 @@
 /* Counted blocks of device memory, and copies to, from and between them. */
 #include "backend/builtin.h"
-#include "runtime/device.h"
+#include "runtime/fault.h"
 #include "runtime/report.h"
 
 #include <string.h>
@@ -13,6 +13,7 @@ enum {
 static void destroy_buffer(tn_object *object) {
   tn_buffer *buffer = (tn_buffer *)object;
   tn_device *device = tn_devices[buffer->device];
+  tn_faults_forget(buffer);
   if (buffer->block) tn_block_give_back(device, buffer->block, buffer->bytes);
   if (buffer->release) {
     /* The owner may reuse the memory at once, outside the device's order of work. */
@@ -74,7 +75,8 @@ tin_status tn_buffer_upload(tn_buffer *to, size_t offset, const void *from, size
 }
 
 tin_status tn_buffer_download(tn_buffer *from, size_t offset, void *to, size_t bytes) {
-  return transfer(from, offset, NULL, to, bytes);
+  TN_TRY(transfer(from, offset, NULL, to, bytes));
+  return tn_buffer_verify(from);
 }
 
 static tin_status copy_through_host(const tn_device *to_device, tin_memory to, const tn_device *from_device,

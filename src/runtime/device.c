@@ -193,15 +193,6 @@ const char *tn_device_name(int device) { return tn_devices[device]->name; }
 
 const tin_target *tn_device_target(int device) { return &tn_devices[device]->target; }
 
-tin_status tn_device_synchronize(int number) {
-  const tn_device *device = tn_devices[number];
-  if (!device->backend->synchronize) return TIN_OK;
-  int depth = tn_unlock();
-  tin_status status = device->backend->synchronize(device->handle);
-  tn_relock(depth);
-  return status;
-}
-
 bool tn_device_claims(int number, const tin_call_site *call) {
   const tn_device *device = tn_devices[number];
   if (device->can_interpret && tn_option(TN_OPTION_INTERPRET) == 1) return false;

@@ -15,6 +15,8 @@ typedef struct tn_device {
   bool can_interpret; /* kernels may run on the interpreter until they are worth compiling */
   tin_counters counters;
   tn_allocator allocator;
+  void *records;                     /* the base of its fault records, once a plan needs them, */
+  volatile tn_fault *mapped_records; /* and their address, if the host can read them in place */
 } tn_device;
 
 /* Devices are numbered in the order in which they opened, and never close. */

@@ -96,6 +96,7 @@ static void destroy_plan(tn_object *object) {
   tn_free(plan->programs.at);
   tn_free(plan->uses.at);
   tn_free(plan->held.at);
+  tn_free(plan->outputs.at);
   tn_free(plan);
 }
 
@@ -321,9 +322,12 @@ static tn_plan *make_plan(tn_digest key, const tn_graph *graph, tn_node *body, i
   tn_plan *plan = tn_object_new(&plan_class, sizeof(tn_plan));
   if (!plan) return NULL;
   plan->key = with_options(key);
+  plan->n_slots = graph->n_params;
+  plan->record_device = graph->has_record ? graph->record_device : -1;
 
   builder build = {plan, schedule_and_report(graph), depth};
   bool ok = hold(plan, build.schedule) && (!body || hold(plan, tn_ref(body)));
+  for (int i = 0; ok && i < graph->n_outputs; i++) ok = TN_PUSH(&plan->outputs, graph->outputs[i]);
   for (int i = 0; ok && i < build.schedule->n_steps; i++) ok = add_step(&build, &build.schedule->steps[i]);
   if (ok && list_programs(plan) && add_to_cache(plan)) {
     plan->brief = is_brief(plan);

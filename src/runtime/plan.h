@@ -6,7 +6,7 @@
 
 /* Where one buffer of an action lies. */
 typedef struct tn_location {
-  int slot;      /* or -1 for a workspace */
+  int slot;      /* or -1 for a workspace; from the plan's `n_slots` on, a word of its fault record */
   int workspace; /* a position in the plan's list */
   size_t offset;
 } tn_location;
@@ -36,12 +36,20 @@ struct tn_plan {
   TN_LIST(int) uses;              /* how many actions launch each */
   TN_LIST(void *) held;           /* the objects that all of these point into */
 
+  int n_slots;
+  int record_device; /* of its fault record, or -1 if it has no checks */
+  TN_LIST(tn_graph_output) outputs;
+
   bool brief; /* so quick that letting go of the lock would cost more than it gains */
   bool calls_host;
   bool all_compiled; /* no program will change again */
   int64_t runs;
   struct tn_frame *idle_frame;
 };
+
+/* tn_plan_run without its care for faults: if a check fails, it sets `record`, which is on `plan->record_device`. */
+tin_status tn_plan_launch(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, tin_memory record,
+                          bool may_stop);
 
 /* The working state of one run. */
 void tn_frame_free(const tn_plan *plan, struct tn_frame *frame);

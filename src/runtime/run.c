@@ -6,7 +6,7 @@
 #include "ir/index.h"
 #include "runtime/call.h"
 #include "runtime/custom.h"
-#include "runtime/plan.h"
+#include "runtime/fault.h"
 #include "runtime/report.h"
 
 #include <stdatomic.h>
@@ -64,6 +64,7 @@ tin_status tn_plan_prepare(tn_plan *plan, bool compile_all) {
     for (int i = 0; i < plan->programs.count; i++) plan->all_compiled &= plan->programs.at[i]->compiled != NULL;
   }
   TN_TRY(reserve_frame(plan));
+  if (plan->record_device >= 0) TN_TRY(tn_faults_prepare(plan->record_device));
   for (int i = 0; i < plan->workspaces.count; i++)
     TN_TRY(tn_workspace_reserve(tn_devices[plan->workspaces.at[i].device], plan->workspaces.at[i].bytes));
   return TIN_OK;
@@ -71,15 +72,20 @@ tin_status tn_plan_prepare(tn_plan *plan, bool compile_all) {
 
 /* Filling the frame. */
 
-static tin_status bind_memory(const tn_plan *plan, tn_frame *frame, tn_buffer *const *slots) {
+static tin_status bind_memory(const tn_plan *plan, tn_frame *frame, tn_buffer *const *slots, tin_memory record) {
   for (int i = 0; i < plan->workspaces.count; i++) {
     frame->workspaces[i] = tn_workspace_take(tn_devices[plan->workspaces.at[i].device], plan->workspaces.at[i].bytes);
     if (!frame->workspaces[i]) return tn_failure("run");
   }
   for (int i = 0; i < plan->locations.count; i++) {
     tn_location location = plan->locations.at[i];
-    frame->memories[i] =
-        location.slot >= 0 ? slots[location.slot]->memory : (tin_memory){frame->workspaces[location.workspace]->base};
+    if (location.slot < 0)
+      frame->memories[i] = (tin_memory){frame->workspaces[location.workspace]->base};
+    else if (location.slot < plan->n_slots)
+      frame->memories[i] = slots[location.slot]->memory;
+    else
+      frame->memories[i] =
+          (tin_memory){record.base, record.offset + (size_t)(location.slot - plan->n_slots) * sizeof(int64_t)};
     frame->memories[i].offset += location.offset;
   }
   return TIN_OK;
@@ -233,16 +239,25 @@ static tin_status run_frame(tn_plan *plan, tn_frame *frame, bool may_stop) {
   return status;
 }
 
-tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop) {
+tin_status tn_plan_launch(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, tin_memory record,
+                          bool may_stop) {
   TN_TRY(reserve_frame(plan));
   tn_frame *frame = plan->idle_frame;
   plan->idle_frame = NULL;
   tn_ref(plan);
 
-  tin_status status = bind_memory(plan, frame, slots);
+  tin_status status = bind_memory(plan, frame, slots, record);
   if (status == TIN_OK) status = bind_scalars(plan, frame, scalars);
   if (status == TIN_OK && (status = run_frame(plan, frame, may_stop)) != TIN_OK) outlast_background(plan, frame);
   return_frame(plan, frame);
   tn_unref(plan);
+  return status;
+}
+
+tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop) {
+  tn_checked_run run;
+  TN_TRY(tn_faults_begin_run(plan, &run));
+  tin_status status = tn_plan_launch(plan, slots, scalars, run.record, may_stop);
+  tn_faults_end_run(plan, slots, &run);
   return status;
 }

@@ -9,6 +9,7 @@
 int tn_device_find(const char *name);
 const char *tn_device_name(int device); /* canonical: "CPU", never "CPU:0" */
 const tin_target *tn_device_target(int device);
+/* Waits, and raises a fault that this thread's work has met there. */
 tin_status tn_device_synchronize(int device);
 
 /* A block of one device's memory. Functions that make one give the caller one reference. */
@@ -20,6 +21,11 @@ typedef struct tn_buffer {
   struct tn_block *block;       /* NULL for memory that somebody else allocated */
   void (*release)(void *owner); /* gives such memory back */
   void *owner;
+
+  /* See fault.h. */
+  tn_fault fault;    /* that its values follow from */
+  uint64_t suspects; /* the unsettled runs that they follow from */
+  struct tn_buffer *next_suspect, *previous_suspect;
 } tn_buffer;
 
 tn_buffer *tn_buffer_new(int device, size_t bytes);
@@ -27,6 +33,8 @@ tn_buffer *tn_buffer_new(int device, size_t bytes);
 tn_buffer *tn_buffer_wrap(int device, void *base, size_t bytes, void (*release)(void *owner), void *owner);
 tin_status tn_buffer_upload(tn_buffer *to, size_t offset, const void *from, size_t bytes);
 tin_status tn_buffer_download(tn_buffer *from, size_t offset, void *to, size_t bytes);
+/* Raises a fault that this thread's work has met, or that the buffer's values follow from. A download does too. */
+tin_status tn_buffer_verify(const tn_buffer *buffer);
 
 /* A schedule with its programs. */
 typedef struct tn_plan tn_plan;
@@ -41,8 +49,13 @@ void tn_plans_forget(void);
 /* Does all that can fail before a launch: compiles what is due and reserves the workspace. With `compile_all`, leaves
  * nothing to the interpreter that a compiler could take. */
 tin_status tn_plan_prepare(tn_plan *plan, bool compile_all);
+/* Raises the fault that one of the plan's inputs follows from, if any is known. */
+tin_status tn_plan_admit(const tn_plan *plan, tn_buffer *const *slots);
 /* Runs a prepared plan, with the lock released unless the work is tiny. After a failure the slots that it writes hold
  * no valid values. With `may_stop` it heeds tin_set_interrupt_check, unless it calls a host function. */
 tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop);
+/* Raises the fault that this thread's latest run met on the host. That run did not fail: the slots that it could not
+ * give good values are marked. */
+tin_status tn_plan_verdict(void);
 
 #endif

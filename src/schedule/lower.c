@@ -4,6 +4,7 @@
  * a pad can be built without knowing about the pad. The recursion is as deep as roots.c lets an expression grow. */
 #include "schedule/scheduler.h"
 
+#include <math.h>
 #include <string.h>
 
 tn_node *tn_new_axis(tn_loops *loops, tin_dim extent, bool inner) {
@@ -136,7 +137,10 @@ static tn_node *gathered(tn_lowering *l, tn_value *v, const tn_point *point) {
   tn_node *index = tn_cast(tn_element(l, v->src[1], point), TIN_INDEX);
   tn_point source = *point;
   source.at[axis] = tn_min(tn_max(index, tn_index(0)), tn_index(TN_MAX(tn_dim_hi(size) - 1, 0)));
-  return tn_masked(tn_element(l, v->src[0], &source), tn_within(index, size));
+  tn_node *element = tn_element(l, v->src[0], &source), *inside = tn_within(index, size);
+  if (v->node->n_args == 1) return tn_masked(element, inside);
+  tn_node *choices[] = {inside, element, tn_const_float(v->node->dtype, NAN)};
+  return tn_scalar_op(TIN_OP_WHERE, v->node->dtype, choices, 3);
 }
 
 static tn_node *elementwise(tn_lowering *l, tn_value *v, const tn_point *point) {

@@ -5,12 +5,27 @@
 #include "ir/node.h"
 #include "tinsmith/backend.h"
 
+/* What a failed check leaves behind: see src/runtime/fault.h. */
+typedef struct tn_fault {
+  int64_t check; /* its number, or 0 for no fault */
+  int64_t value, bound;
+} tn_fault;
+enum { TN_FAULT_WORDS = sizeof(tn_fault) / sizeof(int64_t) };
+
+/* A slot that a graph writes, and what its new values follow from. */
+typedef struct tn_graph_output {
+  int slot;
+  bool checked;    /* they are bad if a check fails */
+  bool whole;      /* it is written in place, all of it */
+  uint64_t inputs; /* has bit i % 64 for each other slot i that they come from */
+} tn_graph_output;
+
 /* A graph that names no memory and no value of a variable, so that one schedule serves every run.
  *
- * Its leaves are CONST, IOTA, EMPTY, PARAM and SCALAR. It has no weak dtype, no DETACH or CONTIGUOUS_BACKWARD, and no
- * placement with several devices. A PARAM is dense and row-major, with each symbolic dim laid out at its upper bound,
- * and means the values that its slot holds when the run starts. Slots do not overlap in memory. CALLs that are left
- * become steps. */
+ * Its leaves are CONST, IOTA, EMPTY, PARAM and SCALAR. It has no weak dtype, no DETACH, CONTIGUOUS_BACKWARD or CHECK,
+ * and no placement with several devices. A PARAM is dense and row-major, with each symbolic dim laid out at its upper
+ * bound, and means the values that its slot holds when the run starts. Slots do not overlap in memory. CALLs that are
+ * left become steps. */
 typedef struct tn_graph {
   int n_params; /* slots for PARAMs and results together */
   /* Values to compute, each into a slot of its own that no PARAM names, laid out as a PARAM is. */
@@ -23,6 +38,10 @@ typedef struct tn_graph {
   int n_effects;
   tn_node *const *effects;
   const tin_target *(*target_of)(int device);
+  /* For the runtime. The words of the fault record are the slots from `n_params` on. */
+  bool has_record;
+  int record_device, n_outputs;
+  const tn_graph_output *outputs;
 } tn_graph;
 
 /* A slot of the graph, or a part of its device's workspace, which other buffers use at other times. */

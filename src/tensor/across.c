@@ -92,17 +92,35 @@ static bool check_index(const char *name, tin_tensor *x, int axis, tin_tensor *i
                          tn_shape_of(index).text, tn_shape_of(x).text, axis);
 }
 
-tin_tensor *tin_gather(tin_tensor *x, int axis, tin_tensor *index) {
+static tin_dim length_of(const tin_tensor *x, int axis) { return x->rank > 0 ? x->shape[tn_axis_of(x, axis)] : 1; }
+
+static tin_tensor *gather(tin_tensor *x, int axis, tin_tensor *index, bool is_checked) {
   if (!check_index("gather", x, axis, index, true)) return NULL;
   axis = tn_axis_of(x, axis);
   tn_entry entry = tn_enter();
   tn_node *source = with_an_axis(x);
   for (int other = 0; other < x->rank; other++)
     if (other != axis) source = tn_narrowed(source, other, 0, index->shape[other]);
-  return tn_leave_with(entry, tensor_shaped_like(index, tn_gathered(source, with_an_axis(index), axis)));
+  tn_node *src[] = {source, with_an_axis(index)};
+  tn_node_spec spec = {TIN_OP_GATHER, .n_src = 2, .src = src, .args = (int64_t[]){axis, 1}};
+  spec.n_args = 1 + (is_checked && tin_dtype_is_float(x->dtype));
+  return tn_leave_with(entry, tensor_shaped_like(index, tn_node_make(&spec)));
 }
 
-tin_tensor *tin_scatter_with(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_op combine) {
+tin_tensor *tn_gather_checked(tin_tensor *x, int axis, tin_tensor *index) { return gather(x, axis, index, true); }
+
+tin_tensor *tin_gather_ex(tin_tensor *x, int axis, tin_tensor *index, tin_out_of_range out_of_range) {
+  if (!check_index("gather", x, axis, index, true)) return NULL;
+  tin_scope scope = tin_scope_begin();
+  index = tn_positions_in("gather", index, length_of(x, axis), out_of_range);
+  return tin_scope_return(scope, gather(x, axis, index, out_of_range == TIN_OUT_OF_RANGE_RAISE));
+}
+
+tin_tensor *tin_gather(tin_tensor *x, int axis, tin_tensor *index) {
+  return tin_gather_ex(x, axis, index, TIN_OUT_OF_RANGE_RAISE);
+}
+
+tin_tensor *tn_scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_op combine) {
   if (!check_index("scatter", x, axis, index, false) || (combine != TIN_OP_NONE && !check_combine("scatter", combine)))
     return NULL;
   tin_dtype dtype = tn_strong_dtype(x->dtype);
@@ -112,4 +130,11 @@ tin_tensor *tin_scatter_with(tin_tensor *x, int axis, tin_tensor *index, tin_ten
   tn_node *base = tn_cast(with_an_axis(x), dtype);
   tn_node *node = tn_scattered(base, with_an_axis(index), with_an_axis(values), tn_axis_of(x, axis), combine);
   return tn_leave_with(entry, tensor_shaped_like(x, node));
+}
+
+tin_tensor *tin_scatter_with(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_op combine) {
+  if (!check_index("scatter", x, axis, index, false)) return NULL;
+  tin_scope scope = tin_scope_begin();
+  index = tin_require_positions(index, length_of(x, axis), false, "scatter");
+  return tin_scope_return(scope, tn_scatter(x, axis, index, values, combine));
 }

@@ -35,6 +35,8 @@ tn_node *tn_scalar_slot(tin_dtype dtype, int slot, int64_t lo, int64_t hi);
 /* 0, 1, 2, ... along `axis` of `shape`. */
 tn_node *tn_iota_along(const tin_dim *shape, int rank, int axis, tin_dtype dtype);
 tn_node *tn_gathered(tn_node *x, tn_node *index, int axis);
+/* The node of tin_require_positions. */
+tn_node *tn_required_positions(const char *op, tn_node *positions, tin_dim size, bool from_either_end);
 tn_node *tn_scattered(tn_node *base, tn_node *index, tn_node *values, int axis, tin_op combine);
 /* `base` once `value` is stored to `view`, which is movement ops over it. */
 tn_node *tn_stored(tn_node *base, tn_node *view, tn_node *value);

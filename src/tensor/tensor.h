@@ -59,6 +59,16 @@ bool tn_constant_of(const tin_tensor *x, tin_scalar *value);
 /* From now on every lazy tensor that reads an old version of `x` stays readable, retained or not, at the cost of a
  * copy. For small state that ops advance on their own, such as the random counter. */
 void tn_keep_versions(tin_tensor *x);
+/* tin_gather for positions that have been checked. If one is out of range after all, a float is NaN: a library that
+ * shares our memory may read the result before the fault is raised. */
+tin_tensor *tn_gather_checked(tin_tensor *x, int axis, tin_tensor *index);
+/* tin_gather and tin_scatter_with for positions that are known to be good, or that mean "nowhere" if they are not. */
+static inline tin_tensor *tn_gather(tin_tensor *x, int axis, tin_tensor *index) {
+  return tin_gather_ex(x, axis, index, TIN_OUT_OF_RANGE_IGNORE);
+}
+tin_tensor *tn_scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_op combine);
+/* `positions`, required to lie in an axis of `size` unless `mode` says otherwise. */
+tin_tensor *tn_positions_in(const char *op, tin_tensor *positions, tin_dim size, tin_out_of_range mode);
 /* The POW primitive: C's pow, after promotion to a float type. */
 tin_tensor *tn_float_pow(tin_tensor *base, tin_tensor *exponent);
 /* The REDUCE primitive over a mask of axes, in the dtype of `x`. `combine` is ADD, MUL, MAX or MIN. */

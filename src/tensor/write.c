@@ -68,7 +68,7 @@ static bool write_by_places(tn_storage *storage, tn_node *view, tn_node *value) 
   tin_tensor *numbers = flat ? tin_reshape(tin_iota(flat->shape[0], TIN_INT64), old->shape, old->rank) : NULL;
   tin_tensor *places = tin_reshape(tn_tensor_new(tn_view_over(view, tn_node_of(numbers), true)), TIN_DIMS(-1));
   tin_tensor *values = tin_reshape(tn_tensor_new(tn_view_as_stored(view, tn_cast(value, view->dtype))), TIN_DIMS(-1));
-  bool written = tn_write(storage, storage->node, tn_node_of(tin_scatter_with(flat, 0, places, values, TIN_OP_NONE)));
+  bool written = tn_write(storage, storage->node, tn_node_of(tn_scatter(flat, 0, places, values, TIN_OP_NONE)));
   tin_scope_end(scope);
   return written;
 }

@@ -102,6 +102,8 @@ static tn_node *as_scalar(const tn_order *order, tn_node *const *built, tn_node 
   if (node->op == TIN_OP_GATHER && src[0]->op == TIN_OP_PARAM && src[0]->rank == 1 && src[1]->rank == 0)
     return load(src[0], src[1]);
 
+  if (node->op == TIN_OP_CHECK) return src[0]; /* a user's kernel has no fault record */
+
   bool takes_scalars = tn_max_elements(node) == 1;
   for (int i = 0; i < TN_MIN(node->n_src, 3); i++) takes_scalars &= src[i]->rank == 0;
   if (takes_scalars && tn_is_elementwise(node->op)) return tn_scalar_op(node->op, node->dtype, src, node->n_src);

@@ -26,12 +26,14 @@ static bool has_shared_argument(const tn_node *call) {
   return false;
 }
 
-static bool body_is_shared(tn_node *call) {
+/* Checks belong to the whole plan, and sharding looks into a body only if an argument leads it there. */
+static bool must_be_inlined(tn_node *call) {
   tn_nodes order = {0};
-  bool shared = !tn_toposort(call->src, 1, true, &order);
-  for (int i = 0; !shared && i < order.count; i++) shared = tn_n_parts(order.at[i]->placement) > 1;
+  bool sharded = has_shared_argument(call), inlined = !tn_toposort(call->src, 1, true, &order);
+  for (int i = 0; !inlined && i < order.count; i++)
+    inlined = order.at[i]->op == TIN_OP_CHECK || (!sharded && tn_n_parts(order.at[i]->placement) > 1);
   tn_free(order.at);
-  return shared;
+  return inlined;
 }
 
 /* Whether each device can run the named call on its own parts of the arguments. */
@@ -54,8 +56,7 @@ static bool stays_a_call(tn_node *call) {
   if (tn_is_kernel(callee)) return true;
   if (!call->placement) return false;
   if (callee->named) return (!has_shared_argument(call) || is_separable(call)) && tn_is_claimed(call);
-  /* Sharding looks into a body only if an argument leads it there. */
-  return callee->precompile && (has_shared_argument(call) || !body_is_shared(call));
+  return callee->precompile && !must_be_inlined(call);
 }
 
 static bool is_constant_input(const tn_node *call, int slot) {

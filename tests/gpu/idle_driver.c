@@ -2,6 +2,7 @@
  * compile and record CUDA kernels. Build it with -DARCHITECTURE=90 or the like. */
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define ACCEPT(name)                                                                                                   \
@@ -63,6 +64,13 @@ int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
   *address = next;
   next += (bytes + 511) / 512 * 512;
   return bytes > UINT64_C(80) << 30 ? OUT_OF_MEMORY : 0;
+}
+
+int cuMemHostAlloc(void **address, size_t bytes) { return !(*address = malloc(bytes)); }
+
+int cuMemHostGetDevicePointer_v2(uint64_t *on_device, void *address) {
+  *on_device = (uintptr_t)address;
+  return 0;
 }
 
 int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t bytes) {

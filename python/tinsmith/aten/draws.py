@@ -15,7 +15,7 @@ import torch
 from .. import _core
 from ..dtype import DType, dtypes
 from ..tensor import Tensor
-from .table import Function, default_float, op, to_type, working_type
+from .table import Function, check, default_float, op, to_type, working_type
 
 DRAWING: set[Function] = set()
 
@@ -97,6 +97,11 @@ def randperm(draws: Draws, n: int, dtype: DType | None = None) -> Tensor:
 
 @draw("bernoulli.p", "bernoulli.Tensor", "bernoulli_.float", "bernoulli_.Tensor")
 def bernoulli(draws: Draws, x: Tensor, p: Any = 0.5) -> Tensor:
+    message = "bernoulli: a probability must be between 0 and 1"
+    if isinstance(p, Tensor):
+        p = _core.require(p, (p >= 0) & (p <= 1), p, message)
+    else:
+        check(0 <= p <= 1, f"{message} (got {p})")
     return (draws.uniform(x.shape, dtypes.float32) < p).cast(x.dtype)
 
 
@@ -113,6 +118,9 @@ def dropout(draws: Draws, x: Tensor, p: float, train: bool | None) -> tuple[Tens
 @draw("multinomial")
 def multinomial(draws: Draws, weights: Tensor, count: int, replacement: bool = False) -> Tensor:
     """The winners of a race in which each entry's time is exponential, at the rate of its weight."""
+    usable, peak = (weights >= 0) & (weights < math.inf), weights.max(-1)
+    weights = _core.require(weights, usable, weights, "multinomial: a weight must be finite and at least 0")
+    weights = _core.require(weights, peak != 0, peak, "multinomial: the weights of a row cannot all be 0")
     if replacement:
         weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], count, weights.shape[-1])
     speeds = (weights > 0).where(weights / draws.exponential(weights.shape, weights.dtype), -1)

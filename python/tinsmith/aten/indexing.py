@@ -1,4 +1,4 @@
-"""Ops that take positions or masks. A position out of range reads 0 and writes nothing, where the CPU would raise."""
+"""Ops that take positions or masks. A position out of range is a fault, which the next read raises."""
 
 from __future__ import annotations
 
@@ -32,7 +32,8 @@ op("nonzero_static")(lambda x, size, fill_value=-1: x.nonzero(size, fill_value).
 
 @op("index_select")
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return x[(*whole_axes(x, dim), index.flatten())] if x.ndim else x
+    index = _core.require_positions(index.flatten(), x.shape[dim] if x.ndim else 1, False, "index_select")
+    return x[(*whole_axes(x, dim), index)] if x.ndim else x.reshape(1)[index].reshape(())
 
 
 @op("gather")
@@ -44,15 +45,23 @@ def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Ten
 
 @op("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
 def scatter(
-    x: Tensor, dim: int, index: Tensor, values: Any, reduce: str | None = None, include_self: bool = True
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    values: Any,
+    reduce: str | None = None,
+    include_self: bool = True,
+    out_of_range: str = "raise",
 ) -> Tensor:
     if index.numel() == 0:
         return x
     index = at_least_vector(index)
     values = at_least_vector(values) if isinstance(values, Tensor) else filled(index.shape, values, x.dtype)
     if reduce is None:
-        return at_least_vector(x).scatter(dim, index, values).reshape(x.shape)
-    combined = at_least_vector(x).scatter_reduce(dim, index, values, COMBINE.get(reduce, reduce), include_self)
+        return at_least_vector(x).scatter(dim, index, values, None, out_of_range).reshape(x.shape)
+    combined = at_least_vector(x).scatter_reduce(
+        dim, index, values, COMBINE.get(reduce, reduce), include_self, out_of_range
+    )
     return to_type(combined if x.is_floating_point() else combined.floor(), x.dtype).reshape(x.shape)
 
 
@@ -60,10 +69,18 @@ op("scatter_add")(lambda x, dim, index, values: scatter(x, dim, index, values, "
 
 
 @op("index_reduce")
-def index_reduce(x: Tensor, dim: int, index: Tensor, values: Tensor, reduce: Any, include_self: bool = True) -> Tensor:
+def index_reduce(
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    values: Tensor,
+    reduce: Any,
+    include_self: bool = True,
+    out_of_range: str = "raise",
+) -> Tensor:
     values = at_least_vector(values)
     index = index.reshape([index.numel() if axis == dim % values.ndim else 1 for axis in range(values.ndim)])
-    return scatter(x, dim, index.expand(values.shape), values, reduce, include_self)
+    return scatter(x, dim, index.expand(values.shape), values, reduce, include_self, out_of_range)
 
 
 op("index_add")(
@@ -99,25 +116,31 @@ op("masked_select")(lambda x, mask: Tensor.masked_select(*broadcast_pair(x, mask
 def masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     x, mask = broadcast_pair(x, mask)
     turn = mask.flatten().cumsum(0).reshape(x.shape) - 1
-    return mask.where(values.flatten()[turn], x) if values.numel() else x
+    enough = turn < values.numel()
+    x = _core.require(x, enough, turn + 1, f"masked_scatter: the mask selects more than the {values.numel()} values")
+    return mask.where(values.flatten().embedding(turn, "ignore"), x) if values.numel() else x
 
 
 @op("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Tensor, output_size: int | None = None) -> Tensor:
     size = repeats.sum().item() if output_size is None else output_size
-    starts = filled((size,), 0, repeats.dtype).scatter_reduce(0, repeats.cumsum(0), 1, "sum")
+    repeats = _core.require(repeats, repeats >= 0, repeats, "repeat_interleave: repeats cannot be negative")
+    if output_size is not None:
+        total = repeats.sum()
+        repeats = _core.require(repeats, total == size, total, f"repeat_interleave: the repeats must add up to {size}")
+    starts = filled((size,), 0, repeats.dtype).scatter_reduce(0, repeats.cumsum(0), 1, "sum", out_of_range="ignore")
     return starts.cumsum(0)
 
 
 @op("embedding_dense_backward")
 def embedding_backward(gradient: Tensor, ids: Tensor, rows: int, padding_idx: int, by_frequency: bool) -> Tensor:
-    # A negative id selects no row.
+    # The forward op has checked the ids.
     ids = ids if padding_idx < 0 else (ids == padding_idx).where(-1, ids)
     table = zeros_like(gradient, (rows, gradient.shape[-1]))
-    (total,) = adjoint(lambda table: table.embedding(ids), gradient, table)
+    (total,) = adjoint(lambda table: table.embedding(ids, "ignore"), gradient, table)
     if not by_frequency:
         return total
-    (counts,) = adjoint(lambda table: table.embedding(ids), gradient.const_like(1), table)
+    (counts,) = adjoint(lambda table: table.embedding(ids, "ignore"), gradient.const_like(1), table)
     return total / counts.maximum(1)
 
 
@@ -132,7 +155,7 @@ def searchsorted(
     found = filled(wanted.shape, 0, dtypes.int64)
     for bit in reversed(range(length.bit_length())):
         tried = found + (1 << bit)
-        last = sequence.gather(-1, tried - 1)
+        last = sequence.gather(-1, tried - 1, "ignore")
         too_far = last > wanted if right or side == "right" else last >= wanted
         found = (too_far | (tried > length)).where(found, tried)
     return found.reshape(x.shape).cast(dtypes.int32 if out_int32 else dtypes.int64)
@@ -166,10 +189,12 @@ def embedding_bag(
     target = (ids == padding_idx).where(-1, bag_of)
     rows = table.embedding(ids) if weights is None else table.embedding(ids) * weights.unsqueeze(1)
     zeros = filled((bags, width), 0, table.dtype)
-    result = index_reduce(zeros, 0, target, rows, ("sum", "mean", "amax")[mode], include_self=False)
-    sizes = scatter(filled((bags,), 0, ids.dtype), 0, target, 1, "sum")
-    candidates = (rows == result.embedding(target)).where(ids.unsqueeze(1), -1)
-    winners = index_reduce(zeros.cast(ids.dtype) - 1, 0, target, candidates, "amax") if mode == 2 else sizes
+    result = index_reduce(zeros, 0, target, rows, ("sum", "mean", "amax")[mode], False, "ignore")
+    sizes = scatter(filled((bags,), 0, ids.dtype), 0, target, 1, "sum", out_of_range="ignore")
+    candidates = (rows == result.embedding(target, "ignore")).where(ids.unsqueeze(1), -1)
+    winners = (
+        index_reduce(zeros.cast(ids.dtype) - 1, 0, target, candidates, "amax", True, "ignore") if mode == 2 else sizes
+    )
     return result, bag_of.cast(ids.dtype), sizes, winners
 
 
@@ -179,8 +204,10 @@ def embedding_bag_backward(gradient: Tensor, ids: Tensor, offsets: Tensor, *save
     if sparse:
         raise NotImplementedError("Tinsmith has no sparse gradients")
     if mode == 2:
-        return scatter(filled((rows, gradient.shape[1]), 0, gradient.dtype), 0, winners, gradient, "sum")
-    shares = (gradient / sizes.maximum(1).unsqueeze(1) if mode == 1 else gradient).embedding(bag_of)
+        return scatter(
+            filled((rows, gradient.shape[1]), 0, gradient.dtype), 0, winners, gradient, "sum", True, "ignore"
+        )
+    shares = (gradient / sizes.maximum(1).unsqueeze(1) if mode == 1 else gradient).embedding(bag_of, "ignore")
     shares = shares if weights is None else shares * weights.unsqueeze(1)
     return embedding_backward(shares, ids, rows, padding_idx[0] if padding_idx else -1, by_frequency)
 

@@ -65,7 +65,7 @@ def max_pool_backward(rank: int) -> Function:
     def spread(gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
         planes = filled(x.shape, 0, gradient.dtype).flatten(-rank)
         positions = options[-1].flatten(-rank)
-        return planes.scatter_reduce(-1, positions, gradient.flatten(-rank), "sum").reshape(x.shape)
+        return planes.scatter_reduce(-1, positions, gradient.flatten(-rank), "sum", True, "ignore").reshape(x.shape)
 
     return spread
 
@@ -201,7 +201,9 @@ REDUCTIONS = ("none", "mean", "sum")
 @op("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(x: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
     labels = labels.reshape(()) if x.ndim == 1 else labels
-    counted = (labels != ignored).where(to_type(1, x.dtype) if weight is None else weight[labels], 0)
+    counted = (labels != ignored).where(
+        to_type(1, x.dtype) if weight is None else weight.embedding(labels, "ignore"), 0
+    )
     return x.nll_loss(labels, weight, ignored, REDUCTIONS[reduction]), counted.sum()
 
 

@@ -6,6 +6,7 @@ import math
 import operator
 from typing import Any
 
+from .. import _core
 from ..dtype import dtypes
 from ..tensor import Tensor
 from .table import Function, adjoint, as_float, op, result_type, to_type, widened, working_type
@@ -24,6 +25,18 @@ def promoted(function: Function, operands: int, to_float: bool = False) -> Funct
         return to_type(function(to_type(first, working), *others, *args[operands:], **kwargs), dtype)
 
     return promoting
+
+
+def dividing(name: str, function: Function) -> Function:
+    """`function`, for which an integer divisor of 0 is a fault."""
+
+    def divide(a: Tensor, b: Any, **options: Any) -> Tensor:
+        if not a.is_floating_point() and a.numel() != 0 and not (isinstance(b, int) and b != 0):
+            b = to_type(b, a.dtype)
+            b = _core.require(b, b != 0, b, f"ZeroDivisionError: {name}: an integer divisor cannot be 0")
+        return function(a, b, **options)
+
+    return divide
 
 
 def comparison(function: Function) -> Function:
@@ -53,7 +66,7 @@ for name in ["sqrt", "rsqrt", "reciprocal", "exp", "exp2", "expm1", "log", "log2
     op(name)(promoted(getattr(Tensor, name), 1, to_float=True))
 for name in ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]:
     op(name)(promoted(getattr(Tensor, name), 1, to_float=True))
-for name in ["mul", "pow", "fmod", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"]:
+for name in ["mul", "pow", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"]:
     op(name)(promoted(getattr(Tensor, name), 2))
 for name in ["div", "atan2", "copysign", "logaddexp"]:
     op(name)(promoted(getattr(Tensor, name), 2, to_float=True))
@@ -63,8 +76,9 @@ for name in ["eq", "ne", "lt", "le", "gt", "ge"]:
 op("add")(promoted(lambda a, b, alpha=1: a + scaled(b, alpha), 2))
 op("sub")(promoted(lambda a, b, alpha=1: a - scaled(b, alpha), 2))
 op("rsub")(promoted(lambda a, b, alpha=1: b - scaled(a, alpha), 2))
-op("floor_divide")(promoted(operator.floordiv, 2))
-op("remainder")(promoted(operator.mod, 2))
+op("floor_divide")(promoted(dividing("floor_divide", operator.floordiv), 2))
+op("remainder")(promoted(dividing("remainder", operator.mod), 2))
+op("fmod")(promoted(dividing("fmod", Tensor.fmod), 2))
 op("bitwise_left_shift", "__lshift__")(promoted(operator.lshift, 2))
 op("bitwise_right_shift", "__rshift__")(promoted(operator.rshift, 2))
 op("logical_and")(logical(operator.and_))
@@ -80,7 +94,7 @@ op("log_sigmoid_forward")(lambda x: (x.logsigmoid(), x.flatten()[:0]))
 
 @op("div.Tensor_mode", "div.Scalar_mode")
 def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
-    return promoted(Tensor.div, 2, to_float=rounding_mode is None)(a, b, rounding_mode=rounding_mode)
+    return promoted(dividing("div", Tensor.div), 2, to_float=rounding_mode is None)(a, b, rounding_mode=rounding_mode)
 
 
 @op("where.self")

@@ -218,14 +218,16 @@ class RMSNorm:
 
 
 class Embedding:
-    """A table of vectors, looked up by integer. An index out of range gives zeros."""
+    """A table of vectors, looked up by integer. An index out of range is an IndexError, or zeros if ignored."""
 
-    def __init__(self, vocab_size: int, embed_size: int) -> None:
-        self.vocab_sz, self.embed_sz = vocab_size, embed_size
+    out_of_range = "raise"
+
+    def __init__(self, vocab_size: int, embed_size: int, out_of_range: str = "raise") -> None:
+        self.vocab_sz, self.embed_sz, self.out_of_range = vocab_size, embed_size, out_of_range
         self.weight = Tensor.glorot_uniform(vocab_size, embed_size)
 
     def __call__(self, idx: Tensor) -> Tensor:
-        return self.weight.embedding(idx)
+        return self.weight.embedding(idx, self.out_of_range)
 
 
 class LSTMCell:

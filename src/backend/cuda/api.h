@@ -16,6 +16,7 @@
   X(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                                                         \
   X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                                                                \
   X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                                                                               \
+  X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                                                                                      \
   X(CU_STREAM_NON_BLOCKING, 1)                                                                                         \
   X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                                                 \
   X(CU_STREAM_SET_CAPTURE_DEPENDENCIES, 1)                                                                             \
@@ -84,6 +85,8 @@ typedef struct tn_cublas_choice {
   X(int, cuEventElapsedTime, float *, void *, void *)                                                                  \
   X(int, cuMemAlloc_v2, tn_cuda_address *, size_t)                                                                     \
   X(int, cuMemFree_v2, tn_cuda_address)                                                                                \
+  X(int, cuMemHostAlloc, void **, size_t, unsigned)                                                                    \
+  X(int, cuMemHostGetDevicePointer_v2, tn_cuda_address *, void *, unsigned)                                            \
   X(int, cuMemGetInfo_v2, size_t *, size_t *)                                                                          \
   X(int, cuPointerGetAttributes, unsigned, int *, void **, tn_cuda_address)                                            \
   X(int, cuMemcpyHtoDAsync_v2, tn_cuda_address, const void *, size_t, void *)                                          \

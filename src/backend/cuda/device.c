@@ -150,6 +150,15 @@ static tin_status allocate(void *device, size_t bytes, void **base) {
   return status;
 }
 
+tin_status tn_cuda_allocate_mapped(void *device, size_t bytes, void **address, void **base) {
+  tn_cuda_address on_device = 0;
+  push_context(device);
+  int result = tn_cuda.cuMemHostAlloc(address, bytes, TN_CU_MEMHOSTALLOC_DEVICEMAP);
+  if (!result) result = tn_cuda.cuMemHostGetDevicePointer_v2(&on_device, *address, 0);
+  *base = (void *)(uintptr_t)on_device; /* NOLINT(performance-no-int-to-ptr): as in allocate */
+  return pop_context(tn_cuda_check(result, "map host memory"));
+}
+
 static void free_memory(void *device, void *base, size_t bytes) {
   (void)bytes;
   push_context(device);

@@ -195,7 +195,7 @@ def ScatterND(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "non
 def OneHot(indices: Tensor, depth: int, values: Tensor, axis: int = -1) -> Tensor:
     order = list(range(indices.ndim))
     order.insert(axis % (indices.ndim + 1), indices.ndim)
-    hot = from_front(indices.long(), int(depth)).one_hot(int(depth)).permute(order)
+    hot = from_front(indices.long(), int(depth)).one_hot(int(depth), "ignore").permute(order)
     return hot.bool().where(values[1], values[0])
 
 

@@ -1,0 +1,48 @@
+/* Faults: bad data that a kernel meets, such as a position out of range, and how they reach the host.
+ *
+ * A plan with checks (src/transform/checks.c) has a fault record: a few words, which its kernels set if a check fails
+ * and otherwise leave as they are. The plan runs to its end either way. A buffer that it computed from the bad data is
+ * then faulted, and each use of it raises the error again. On a device that works in the background the host learns
+ * this only at the next read or wait; until then the run is unsettled, and whatever follows from it is suspect.
+ *
+ * Call all of this under the library's lock. */
+#ifndef TN_FAULT_H
+#define TN_FAULT_H
+
+#include "runtime/plan.h"
+
+/* What a check says when it fails. */
+typedef enum tn_check_kind {
+  TN_CHECK_POSITION = 1, /* the text is an op's name */
+  TN_CHECK_INTEGER,      /* the text is a message, which the value follows */
+  TN_CHECK_FLOAT,        /* likewise; the value is the bits of a float32 */
+  TN_CHECK_KINDS,
+} tn_check_kind;
+
+/* The number that stands for a check in nodes and records: the same in every process, and 0 only after a failure.
+ * Modulo TN_CHECK_KINDS it is the kind. */
+int64_t tn_check_number(tn_check_kind kind, const char *text);
+
+/* Running a plan. */
+
+typedef struct tn_checked_run {
+  tin_memory record;
+  tn_fault on_host; /* the record, where the device's memory is the host's */
+  int ticket;       /* else its number among the unsettled runs, or -1 */
+} tn_checked_run;
+
+/* Sets up the fault records of a device, once. */
+tin_status tn_faults_prepare(int device);
+/* These bracket the launches. The first may let go of the lock. */
+tin_status tn_faults_begin_run(const tn_plan *plan, tn_checked_run *run);
+void tn_faults_end_run(const tn_plan *plan, tn_buffer *const *slots, const tn_checked_run *run);
+/* For a buffer that is dying. */
+void tn_faults_forget(tn_buffer *buffer);
+
+/* Work that the host never waits for, such as launches in another library's stream or graph, shares one record on each
+ * device. The device must have been prepared, as it is once a plan with checks on it has been. */
+tin_memory tn_polled_record(int device);
+/* Raises and clears the fault in that record, if there is one. On the CPU and CUDA it neither waits nor copies. */
+tin_status tn_poll_faults(int device);
+
+#endif

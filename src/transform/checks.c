@@ -1,0 +1,211 @@
+/* Lowering checks. A CHECK is the identity, so no kernel that uses the data changes. Its evidence is reduced on the
+ * side, all of it, however little of the result is wanted, and the plan gains writes to its fault record.
+ *
+ * A write in place that follows from a failed check stores the old values again. So one bad batch costs a model
+ * nothing, on a device that cannot stop half way too. */
+#include "transform/checks.h"
+
+#include "tensor/build.h"
+#include "tensor/order.h"
+
+enum { N_BITS = 64, NO_SLOT = -1, SEVERAL_SLOTS = -2 };
+
+/* What a value follows from. Checks and slots are bits, by their numbers modulo 64. */
+typedef struct lineage {
+  uint64_t checks, slots;
+  int only_slot;
+} lineage;
+
+typedef struct verdict {
+  tn_node *check, *evidence, *failed;
+} verdict;
+
+typedef struct checker {
+  tn_graph *graph;
+  tn_arena *arena;
+  tn_order order;
+  tn_node **built; /* for each node, */
+  lineage *from;   /* likewise, */
+  bool *in_place;  /* and whether it is the AFTER of an effect */
+  TN_LIST(verdict) verdicts;
+  TN_LIST(tn_graph_output) outputs;
+} checker;
+
+static uint64_t bit(int64_t number) { return (uint64_t)1 << number % N_BITS; }
+static int position_of(const checker *c, const tn_node *node) { return tn_order_find(&c->order, node); }
+static int count_parts(const tn_node *node) { return node->placement ? node->placement->n_devices : 1; }
+static bool is_on_ranks(const tn_node *node) { return node->placement && node->placement->n_ranks; }
+
+static tn_node *plain_edge(void *unused, tn_node *node, int i) {
+  (void)unused;
+  return tn_plain_edge(node, i);
+}
+
+static lineage lineage_of(const checker *c, tn_node *node) {
+  lineage own = {.only_slot = node->op == TIN_OP_PARAM ? (int)node->args[0] : NO_SLOT};
+  for (int i = 0; node->op == TIN_OP_PARAM && i < count_parts(node); i++) own.slots |= bit(node->args[0] + i);
+  const tn_node *edge;
+  for (int i = 0; (edge = tn_plain_edge(node, i)); i++) {
+    const lineage *other = &c->from[position_of(c, edge)];
+    own.checks |= other->checks;
+    own.slots |= other->slots;
+    if (other->only_slot != NO_SLOT && other->only_slot != own.only_slot)
+      own.only_slot = own.only_slot == NO_SLOT ? other->only_slot : SEVERAL_SLOTS;
+  }
+  return own;
+}
+
+static tn_node *remove_check(checker *c, tn_node *check, lineage *from) {
+  tn_node *evidence = check->src[1];
+  evidence = tn_reshaped(tn_reduced(evidence, TIN_OP_MAX, (1u << evidence->rank) - 1), NULL, 0);
+  tn_node *failed = tn_binary(TIN_OP_NE, evidence, tn_const_int(TIN_INT64, TN_NO_EVIDENCE));
+  from->checks |= bit(c->verdicts.count);
+  if (!failed || !TN_ARENA_PUSH(c->arena, &c->verdicts, (verdict){check, evidence, failed})) return NULL;
+  return check->src[0]->placement ? check->src[0] : tn_placed(check->src[0], check->placement);
+}
+
+/* Skipping writes. */
+
+/* What only one rank knows cannot steer a write that all of them make. */
+static bool can_skip(const checker *c, const tn_node *after, uint64_t checks) {
+  for (int i = 0; is_on_ranks(after) && i < c->verdicts.count; i++)
+    if (checks & bit(i) && c->verdicts.at[i].failed->placement && !is_on_ranks(c->verdicts.at[i].failed)) return false;
+  return after->src[1]->op == TIN_OP_STORE;
+}
+
+static tn_node *any_failed(const checker *c, uint64_t checks, const tn_placement *where) {
+  tn_node *any = NULL;
+  if (!(where = tn_with_axis(where, -1))) return NULL;
+  for (int i = 0; i < c->verdicts.count; i++) {
+    if (!(checks & bit(i))) continue;
+    tn_node *failed = tn_placed(c->verdicts.at[i].failed, where);
+    if (!(any = any ? tn_binary(TIN_OP_OR, any, failed) : failed)) return NULL;
+  }
+  return any;
+}
+
+static tn_node *skippable(const checker *c, tn_node *after, uint64_t checks) {
+  tn_node *base = after->src[0], *view = after->src[1]->src[0], *value = after->src[1]->src[1];
+  tn_node *failed = any_failed(c, checks, after->placement);
+  if (view != base || value->op != TIN_OP_SCATTER || value->src[0] != base)
+    return tn_stored(base, view, tn_where(failed, view, value));
+  /* A scatter stays one, since it then touches only its own elements. */
+  tn_node *index = tn_where(failed, tn_const_int(TIN_INT64, -1), tn_cast(value->src[1], TIN_INT64));
+  return tn_stored(base, view, tn_scattered(base, index, value->src[2], (int)value->args[0], (tin_op)value->args[1]));
+}
+
+static bool rebuild(checker *c) {
+  for (int i = 0; i < c->order.nodes.count; i++) {
+    tn_node *node = c->order.nodes.at[i];
+    c->from[i] = lineage_of(c, node);
+    if (c->verdicts.count > 0) node = tn_order_rebuild(&c->order, c->built, node);
+    if (node && node->op == TIN_OP_CHECK)
+      node = remove_check(c, node, &c->from[i]);
+    else if (node && c->in_place[i] && c->from[i].checks && can_skip(c, node, c->from[i].checks))
+      node = skippable(c, node, c->from[i].checks);
+    if (!(c->built[i] = node)) return false;
+  }
+  return true;
+}
+
+/* Outputs. */
+
+static bool add_output(checker *c, const tn_node *root, tn_graph_output output) {
+  const lineage *from = &c->from[position_of(c, root)];
+  output.inputs = from->only_slot == output.slot ? 0 : from->slots;
+  for (int i = 0; i < count_parts(root); i++, output.slot++)
+    if (!TN_ARENA_PUSH(c->arena, &c->outputs, output)) return false;
+  return true;
+}
+
+static bool add_effect(checker *c, tn_node *effect) {
+  tn_graph_output output = {0};
+  const tn_node *version = effect;
+  for (; version->op == TIN_OP_AFTER; version = version->src[0]) {
+    uint64_t checks = c->from[position_of(c, version)].checks;
+    output.checked |= checks && !can_skip(c, version, checks);
+    output.whole |= version->src[1]->op == TIN_OP_STORE && tn_view_is_whole(version->src[1]->src[0]);
+  }
+  output.slot = (int)version->args[0];
+  return version->op != TIN_OP_PARAM || add_output(c, effect, output);
+}
+
+static bool list_outputs(checker *c) {
+  tn_graph *graph = c->graph;
+  for (int i = 0; i < graph->n_results; i++) {
+    bool checked = c->from[position_of(c, graph->results[i])].checks != 0;
+    if (!add_output(c, graph->results[i], (tn_graph_output){graph->result_slots[i], checked})) return false;
+  }
+  for (int i = 0; i < graph->n_effects; i++)
+    if (!add_effect(c, graph->effects[i])) return false;
+  graph->n_outputs = c->outputs.count;
+  graph->outputs = c->outputs.at;
+  return true;
+}
+
+/* The fault record. */
+
+/* One that works in the background, if any check is there: a copy from it would make the host wait. */
+static int device_for_record(const checker *c, const tn_node *root) {
+  int chosen = -1;
+  for (int i = 0; i < c->verdicts.count; i++) {
+    const tn_placement *placement = c->verdicts.at[i].failed->placement;
+    if (placement && (chosen < 0 || c->graph->target_of(chosen)->host_memory)) chosen = placement->devices[0];
+  }
+  return chosen >= 0 ? chosen : root->placement->devices[0];
+}
+
+/* Each word keeps its value unless a check fails. Of several that do, the first is the cause. */
+static tn_node *write_word(const checker *c, int word, const tn_placement *home) {
+  tn_node *old = tn_leaf(TIN_OP_PARAM, c->graph->n_params + word, NULL, 0, TIN_INT64, home), *value = old;
+  for (int i = c->verdicts.count - 1; i >= 0; i--) {
+    const verdict *v = &c->verdicts.at[i];
+    tn_node *words[TN_FAULT_WORDS] = {tn_const_int(TIN_INT64, v->check->args[0]), tn_placed(v->evidence, home),
+                                      tn_cast(tn_index(v->check->args[1]), TIN_INT64)};
+    value = tn_where(tn_binary(TIN_OP_NE, words[1], tn_const_int(TIN_INT64, TN_NO_EVIDENCE)), words[word], value);
+  }
+  return tn_stored(old, old, value);
+}
+
+static bool replace_roots(checker *c) {
+  tn_graph *graph = c->graph;
+  int n_roots = graph->n_results + graph->n_effects;
+  tn_node **roots = TN_ARENA_NEW(c->arena, tn_node *, n_roots + TN_FAULT_WORDS);
+  if (!roots) return false;
+  for (int i = 0; i < n_roots; i++)
+    roots[i] =
+        c->built[position_of(c, i < graph->n_results ? graph->results[i] : graph->effects[i - graph->n_results])];
+
+  graph->record_device = device_for_record(c, roots[0]);
+  const tn_placement *home = tn_place(&graph->record_device, 1, -1);
+  for (int word = 0; word < TN_FAULT_WORDS; word++)
+    if (!home || !(roots[n_roots + word] = write_word(c, word, home))) return false;
+  graph->has_record = true;
+  graph->results = roots;
+  graph->effects = roots + graph->n_results;
+  graph->n_effects += TN_FAULT_WORDS;
+  return true;
+}
+
+static bool start(checker *c) {
+  const tn_graph *graph = c->graph;
+  for (int i = 0; i < graph->n_results; i++)
+    if (!tn_order_add(&c->order, graph->results[i], plain_edge, NULL)) return false;
+  for (int i = 0; i < graph->n_effects; i++)
+    if (!tn_order_add(&c->order, graph->effects[i], plain_edge, NULL)) return false;
+  c->built = TN_ARENA_NEW(c->arena, tn_node *, c->order.nodes.count);
+  c->from = TN_ARENA_NEW(c->arena, lineage, c->order.nodes.count);
+  c->in_place = TN_ARENA_NEW(c->arena, bool, c->order.nodes.count);
+  if (!c->built || !c->from || !c->in_place) return false;
+  for (int i = 0; i < graph->n_effects; i++)
+    for (const tn_node *after = graph->effects[i]; after->op == TIN_OP_AFTER; after = after->src[0])
+      c->in_place[position_of(c, after)] = true;
+  return true;
+}
+
+bool tn_lower_checks(tn_graph *graph, tn_arena *arena) {
+  checker c = {graph, arena};
+  bool ok = start(&c) && rebuild(&c) && list_outputs(&c) && (c.verdicts.count == 0 || replace_roots(&c));
+  tn_order_free(&c.order);
+  return ok;
+}
