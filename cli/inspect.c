@@ -54,6 +54,7 @@ static bool print_tensors(tin_archive *archive) {
     tin_scope scope = tin_scope_begin();
     const char *name = tin_archive_name(archive, i);
     tin_tensor *x = tin_archive_get(archive, name), *stored = tin_archive_get_stored(archive, name);
+    if (!x && tin_error_kind() == TIN_ERR_UNSUPPORTED) x = stored;
     if (!x || !stored) return false;
     print_name(name);
     printf("%-8s (", tin_archive_type(archive, name));
@@ -69,7 +70,7 @@ static bool print_tensors(tin_archive *archive) {
 
 int inspect_file(const char *path) {
   tin_scope scope = tin_scope_begin();
-  tin_archive *archive = tin_archive_load(path);
+  tin_archive *archive = tin_archive_map(path);
   const char *metadata = tin_archive_metadata(archive);
   if (metadata) print_metadata(metadata);
   bool done = metadata && print_tensors(archive);

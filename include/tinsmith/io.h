@@ -14,10 +14,16 @@ TIN_API tin_tensor *tin_idx_load(const char *path);
 /** The named tensors and the metadata of a file. Text that it gives out is valid for as long as it lives. */
 typedef struct tin_archive tin_archive;
 
-/** Maps and checks a safetensors file, the JSON index of a sharded one, or a GGUF file, whichever `path` holds. No
- *  values are read until they are used, and writing to a tensor never changes the file.
+/** Opens and checks a safetensors file, the JSON index of a sharded one, or a GGUF file with all its parts, whichever
+ *  `path` holds. Getting a tensor reads its values into memory of its own, and fails with TIN_ERR_IO if the file has
+ *  been overwritten since it was opened.
  *  @python _core.archive_load(path) waits */
 TIN_API tin_archive *tin_archive_load(const char *path);
+/** The same, but the tensors lie in a mapping of the file, which the system reads as they are used and shares between
+ *  processes. Writing to one moves it to a copy. While they live, the file must not be overwritten, which would change
+ *  them, or shortened, which would end the process with SIGBUS.
+ *  @python _core.archive_map(path) waits */
+TIN_API tin_archive *tin_archive_map(const char *path);
 /** The same for a safetensors or GGUF file whose bytes are the uint8 tensor `bytes`, which is copied.
  *  @python _core.archive_parse(bytes) waits */
 TIN_API tin_archive *tin_archive_parse(tin_tensor *bytes);
@@ -31,13 +37,16 @@ TIN_API const char *tin_archive_name(const tin_archive *archive, int position);
 /** The file's name for the type of the tensor `name`, such as "F32" or "Q8_0"; NULL if there is no such tensor.
  *  @python _core.archive_type(archive, name) */
 TIN_API const char *tin_archive_type(const tin_archive *archive, const char *name);
-/** The tensor `name`, in a storage of its own. A quantized one comes as tin_dequantize of its blocks.
+/** The tensor `name`, in a storage of its own. A quantized one comes as tin_dequantize of its blocks. Fails with
+ *  TIN_ERR_UNSUPPORTED for a type that has no dtype here, such as C64.
  *  @python _core.archive_get(archive, name) */
 TIN_API tin_tensor *tin_archive_get(tin_archive *archive, const char *name);
-/** The same, but a quantized tensor comes as it is stored: uint8, with the blocks of a row along the last axis.
+/** The same, but a quantized tensor comes as it is stored: uint8, with the blocks of a row along the last axis. A
+ *  tensor of an unsupported type comes as a vector of its bytes.
  *  @python _core.archive_get_stored(archive, name) */
 TIN_API tin_tensor *tin_archive_get_stored(tin_archive *archive, const char *name);
-/** The metadata's string under `key`; NULL, with no failure recorded, if there is no such string. */
+/** The metadata's string under `key`; NULL, with no failure recorded, if there is no such string. One that holds a
+ *  zero byte is whole only in tin_archive_metadata. */
 TIN_API const char *tin_archive_text(const tin_archive *archive, const char *key);
 /** All the metadata, as a JSON object.
  *  @python _core.archive_metadata(archive) */

@@ -41,7 +41,7 @@ TIN_API tin_tensor *tin_empty(const tin_dim *shape, int rank, tin_dtype dtype, c
  *  @python full(shape, fill_value, dtype=None, device=None) */
 TIN_API tin_tensor *tin_full(const tin_dim *shape, int rank, tin_tensor *value, tin_dtype dtype, const char *device);
 
-/* Queries. For NULL they give 0, NULL, false or TIN_AUTO, and record nothing. */
+/* Queries. For NULL they give 0, -1, NULL, false or TIN_AUTO, and record nothing. */
 
 TIN_API int tin_rank(const tin_tensor *x);
 /** The sizes of the axes, valid until `x` is freed or replaced. */
@@ -54,6 +54,9 @@ TIN_API tin_dtype tin_dtype_of(const tin_tensor *x);
 TIN_API const char *tin_device_of(const tin_tensor *x);
 /** Whether the storage of `x` holds its values, with nothing left to compute. */
 TIN_API bool tin_is_realized(const tin_tensor *x);
+/** The element of its storage at which `x` starts, if it is a dense, row-major part of that; else -1.
+ *  @python _core.dense_offset(x) */
+TIN_API int64_t tin_dense_offset(tin_tensor *x);
 /** Whether `a` and `b` are views of one storage. */
 TIN_API bool tin_same_storage(const tin_tensor *a, const tin_tensor *b);
 
@@ -72,10 +75,12 @@ typedef struct tin_layout {
   void *base; /* memory of the tensor's device */
   int64_t offset, strides[TIN_MAX_RANK];
   bool writable;
+  bool copied;  /* this is not the tensor's own memory */
   void *keeper; /* an object in the current scope; the memory is valid while it lives */
 } tin_layout;
 /** Computes `x`, waits for its device and exposes its memory, which later writes to `x` change. A view that strides
- *  cannot express, such as a reshaped transpose, is exposed as a copy. */
+ *  cannot express, such as a reshaped transpose, is exposed as a copy. Lazy tensors that read `x` are computed first,
+ * and so do not see the caller's writes. */
 TIN_API tin_status tin_expose(tin_tensor *x, tin_layout *layout);
 
 /* Writing. The first three change `x` and return it. */
@@ -91,7 +96,8 @@ TIN_API tin_tensor *tin_replace(tin_tensor *x, tin_tensor *other);
  *  @python to_(self, device) */
 TIN_API tin_tensor *tin_move_to(tin_tensor *x, const char *device);
 
-/** The values of `x` in a new storage on `device`; NULL is the device of `x`, if it has one.
+/** The values of `x` in a new storage on `device`; NULL is the device of `x`, if it has one. Values that come
+ *  from memory shared by tin_from_memory or tin_expose are taken at once, as they are by tin_to and tin_assign.
  *  @python clone(self, device=None) */
 TIN_API tin_tensor *tin_clone(tin_tensor *x, const char *device);
 /** A copy of `x` on `device`, or `x` itself if it is there already.

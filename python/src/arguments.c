@@ -28,6 +28,10 @@ tin_tensor *py_to_tensor(py_call *call, PyObject *object) {
   if (call->failed) return NULL;
   if (py_is_handle(object)) {
     *(is_node(object) ? &call->saw_node : &call->saw_tensor) = true;
+    /* A tensor that stands for part of a file gets its handle when its values are first needed. */
+    if (!((py_handle *)object)->tensor && PyObject_HasAttrString(object, "_load") &&
+        !py_keep(call, PyObject_CallMethod(object, "_load", NULL)))
+      return NULL;
     tin_tensor *tensor = ((py_handle *)object)->tensor;
     return tensor ? tensor : py_reject(call, TIN_ERR_STATE, "this tensor's __init__ has not run");
   }

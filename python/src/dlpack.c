@@ -87,17 +87,19 @@ static bool runs_backwards(tin_tensor *x, const tin_layout *layout) {
   return false;
 }
 
-PyObject *py_to_dlpack(py_call *call, tin_tensor *x, int device_type, int device_id, bool versioned, bool copied) {
+PyObject *py_to_dlpack(py_call *call, tin_tensor *x, int device_type, int device_id, bool versioned, bool copied,
+                       bool may_copy) {
   tin_layout layout;
   PyThreadState *thread = PyEval_SaveThread();
   tin_status status = tin_expose(x, &layout);
   /* PyTorch cannot take negative strides, and the older capsule cannot say that memory is read-only. */
-  if (status == TIN_OK && (runs_backwards(x, &layout) || !(layout.writable || versioned))) {
-    status = tin_expose(tin_clone(x, NULL), &layout);
-    copied = true;
-  }
+  bool must_copy = status == TIN_OK && (runs_backwards(x, &layout) || !(layout.writable || versioned));
+  if (must_copy && may_copy) status = tin_expose(tin_clone(x, NULL), &layout);
   PyEval_RestoreThread(thread);
   if (status != TIN_OK) return py_raise(call);
+  copied |= must_copy || layout.copied;
+  if (copied && !may_copy)
+    return PyErr_Format(PyExc_BufferError, "DLPack cannot share this tensor's memory as it lies, and copy is False");
 
   export *shared = malloc(sizeof *shared);
   if (!shared) return PyErr_NoMemory();
@@ -151,16 +153,6 @@ static span span_of(const dl_tensor *tensor) {
     dense_stride *= size;
   }
   return reach;
-}
-
-tin_status py_dense_address(tin_tensor *x, uint64_t *address) {
-  tin_layout layout;
-  tin_status status = tin_expose(x, &layout);
-  if (status != TIN_OK) return status;
-  export scratch;
-  dl_tensor tensor = describe(&scratch, x, &layout);
-  *address = span_of(&tensor).is_dense ? (uintptr_t)tensor.data : 0;
-  return TIN_OK;
 }
 
 /* Takes over `loan`, also when it fails. */

@@ -72,12 +72,10 @@ tin_status py_add_item(py_call *call, tin_tensor *x, PyObject *key, tin_tensor *
 
 /* dlpack.c */
 
-/** Computes `x` and gives the address of its first element, or 0 unless it is a dense, row-major part of its storage.
- *  @python _core.dense_address(x) waits */
-tin_status py_dense_address(tin_tensor *x, uint64_t *address);
 /** A DLPack capsule that shares the memory of `x`.
- *  @python _core.to_dlpack({call}, x, device_type, device_id, versioned, copied) */
-PyObject *py_to_dlpack(py_call *call, tin_tensor *x, int device_type, int device_id, bool versioned, bool copied);
+ *  @python _core.to_dlpack({call}, x, device_type, device_id, versioned, copied, may_copy) */
+PyObject *py_to_dlpack(py_call *call, tin_tensor *x, int device_type, int device_id, bool versioned, bool copied,
+                       bool may_copy);
 /** Consumes a DLPack capsule.
  *  @python _core.from_dlpack({call}, capsule) */
 tin_tensor *py_from_dlpack(py_call *call, PyObject *capsule);

@@ -1,10 +1,9 @@
-"""Values from Python, NumPy and files into tensors, and back out."""
+"""Values from Python, NumPy and DLPack into tensors, and back out."""
 
 from __future__ import annotations
 
 import functools
 import math
-import os
 import sys
 
 from . import _core
@@ -63,19 +62,6 @@ def from_bytes(data: bytes | bytearray, dtype: DType, device: str | None) -> Ten
     return _core.from_data(data, count, dtype, device)
 
 
-def from_file(path: str | os.PathLike[str], dtype: DType) -> Tensor:
-    """The bytes of a file, mapped and not read. Writing to the tensor never changes the file."""
-    import ctypes
-    import mmap
-
-    with open(path, "rb") as file:
-        count = os.fstat(file.fileno()).st_size // dtype.itemsize
-        if count == 0 or dtype is dtypes.bool:
-            return from_bytes(file.read(count), dtype, "CPU")
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    return _core.from_memory(ctypes.addressof(ctypes.c_char.from_buffer(mapping)), count, dtype, "CPU", True, mapping)
-
-
 def from_data(data: Any, dtype: DType | None, device: str | None) -> Tensor:
     """A new tensor from anything but a path or a UOp."""
     if data is None or isinstance(data, int | float):
@@ -130,12 +116,12 @@ def to_bytes(tensor: _core.Handle) -> bytearray:
 
 
 def to_memoryview(tensor: _core.Handle) -> memoryview:
-    """Floats that a memoryview cannot index come as float32."""
+    """A read-only copy. Floats that a memoryview cannot index come as float32."""
     tensor, dtype = readable(tensor)
     shape = plain_shape(tensor)
     if dtype is dtypes.float16 and sys.version_info < (3, 12):
         tensor, dtype = tensor.cast(dtypes.float32), dtypes.float32
-    view: Any = memoryview(to_bytes(tensor))
+    view: Any = memoryview(to_bytes(tensor)).toreadonly()
     return view.cast(dtype.fmt) if 0 in shape else view.cast(dtype.fmt, shape)
 
 
@@ -149,6 +135,7 @@ def to_lists(tensor: _core.Handle) -> Any:
 
 # DLPack's numbers for the kinds of memory that Tinsmith can share.
 DLPACK_CPU, DLPACK_CUDA = 1, 2
+CUDA_DEFAULT_STREAM = 1
 
 
 def dlpack_device(device: str | None) -> tuple[int, int]:
@@ -162,6 +149,8 @@ def dlpack_device(device: str | None) -> tuple[int, int]:
 
 def to_dlpack(tensor: Tensor, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
     if tensor.device is None:
+        if copy is False:
+            raise BufferError("a tensor with no device has no memory to share, and copy is False")
         tensor = tensor.cast(strong_dtype(tensor.dtype)).clone("CPU")
     own_place = dlpack_device(tensor.device)
     place = own_place if dl_device is None else tuple(dl_device)
@@ -171,14 +160,17 @@ def to_dlpack(tensor: Tensor, max_version: Any, dl_device: Any, copy: bool | Non
     if copied:
         tensor = tensor.clone("CPU" if place[0] == DLPACK_CPU else f"CUDA:{place[1]}")
     versioned = max_version is not None and max_version[0] >= 1
-    return _core.to_dlpack(tensor, place[0], place[1], versioned, copied)
+    return _core.to_dlpack(tensor, place[0], place[1], versioned, copied, copy is not False)
 
 
 def from_dlpack(source: Any) -> Tensor:
     if not hasattr(source, "__dlpack__"):
         return _core.from_dlpack(source)
+    # The producer orders its work before CUDA's default stream, and ours follows that. PyTorch does so only if asked.
+    on_cuda = hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] == DLPACK_CUDA
+    order = {"stream": CUDA_DEFAULT_STREAM} if on_cuda else {}
     try:
-        capsule = source.__dlpack__(max_version=(1, 1))
+        capsule = source.__dlpack__(max_version=(1, 1), **order)
     except TypeError:  # a producer from before DLPack 1.0
-        capsule = source.__dlpack__()
+        capsule = source.__dlpack__(**order)
     return _core.from_dlpack(capsule)

@@ -70,11 +70,12 @@ class Tensor(_core.Handle, metaclass=TensorType):
             made = conversion.from_data(data, dtype, device)
         else:
             made = conversion.from_data(data, dtype, "CPU").to(device)
-        if type(made) is not Tensor:  # it is on the disk
-            self._become(made)
         if requires_grad and made.device is None:
             made = made.clone(device)  # a gradient needs a device to live on
-        _core.adopt(self, made)
+        if type(made) is Tensor:
+            _core.adopt(self, made)
+        else:
+            _disk().take_place(self, made)
         if requires_grad is not None:
             self.requires_grad = requires_grad
 
@@ -198,11 +199,11 @@ class Tensor(_core.Handle, metaclass=TensorType):
         return conversion.to_lists(self)
 
     def data(self) -> memoryview:
-        """Computes this tensor and returns a view of a copy of its values."""
+        """Computes this tensor and returns a read-only view of a copy of its values."""
         return conversion.to_memoryview(self)
 
     def _data(self) -> memoryview:
-        return memoryview(conversion.to_bytes(self))
+        return memoryview(conversion.to_bytes(self)).toreadonly()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -292,13 +293,7 @@ class Tensor(_core.Handle, metaclass=TensorType):
 
     def to_(self, device: DeviceLike) -> Tensor:
         """Moves this tensor, and its gradient, to `device`."""
-        return self._become(self.to(device)) if disk_path(device) else super().to_(device)
-
-    def _become(self, other: Tensor) -> Tensor:
-        """Takes the place of a tensor on the disk, which is of another class."""
-        self.__class__ = type(other)
-        vars(self).update(vars(other))
-        return _core.adopt(self, other)
+        return _disk().take_place(self, self.to(device).realize()) if disk_path(device) else super().to_(device)
 
     def shard(self, devices: Sequence[str], axis: int | None = None) -> Tensor:
         """A copy on `devices`, with its gradient: split evenly along `axis`, or whole on each for None."""

@@ -1,90 +1,12 @@
-/* Archives: a file is mapped, its header is checked by the parser for its kind, and its tensors point into the map. */
+/* Archives: the parser for a file's kind checks its header and lists its tensors, which are read when asked for. */
 #include "io/archive.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "tensor/tensor.h"
 
 #define MAX_TENSORS (1 << 20)
-
-static void *new_in_scope(const tn_class *cls, size_t size) {
-  tn_entry entry = tn_enter();
-  void *object = tn_object_new(cls, size);
-  if (object) object = tn_to_scope(object);
-  tn_leave(entry);
-  return object;
-}
-
-/* Files. */
-
-static void destroy_file(tn_object *object) {
-  tn_file *file = (tn_file *)object;
-  if (file->mapped)
-    munmap(file->data, file->size);
-  else
-    tn_free(file->data);
-  tn_free(file->path);
-  tn_free(file);
-}
-
-static tn_file *new_file(const char *path) {
-  static const tn_class file_class = {"file", destroy_file};
-  tn_file *file = new_in_scope(&file_class, sizeof(tn_file));
-  return file && (file->path = tn_strdup(path)) ? file : NULL;
-}
-
-static tin_status map_descriptor(tn_file *file, int descriptor) {
-  struct stat facts;
-  if (fstat(descriptor, &facts) != 0) return tin_fail(TIN_ERR_IO, "cannot read %s: %m", file->path);
-  if (!S_ISREG(facts.st_mode)) return tin_fail(TIN_ERR_IO, "cannot read %s: it is not a regular file", file->path);
-  if (facts.st_size == 0) return tn_file_refuse(file, "the file is empty");
-
-  void *data = mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-  if (data == MAP_FAILED)
-    return tin_fail(errno == ENOMEM ? TIN_ERR_MEMORY : TIN_ERR_IO, "cannot map %s: %m", file->path);
-  file->data = data;
-  file->size = (size_t)facts.st_size;
-  file->mapped = true;
-  return TIN_OK;
-}
-
-tn_file *tn_file_map(const char *path) {
-  tn_file *file = new_file(path);
-  if (!file) return NULL;
-  int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not make this wait */
-  if (descriptor < 0) return tn_fail(TIN_ERR_IO, "cannot open %s: %m", path);
-  tin_status status = map_descriptor(file, descriptor);
-  close(descriptor);
-  return status == TIN_OK ? file : NULL;
-}
-
-static tn_file *copy_into_file(tin_tensor *bytes) {
-  int64_t size;
-  if (!tn_check_tensor("archive_parse", bytes) || tin_dim_value(tin_numel(bytes), &size) != TIN_OK) return NULL;
-  if (tin_dtype_of(bytes) != TIN_UINT8)
-    return tn_fail(TIN_ERR_TYPE, "archive_parse: the bytes must be uint8, not %s", tin_dtype_name(tin_dtype_of(bytes)));
-  tn_file *file = new_file("archive_parse");
-  if (!file || !(file->data = tn_alloc_aligned((size_t)size))) return NULL;
-  file->size = (size_t)size;
-  return tin_read(bytes, file->data, file->size) == TIN_OK ? file : NULL;
-}
-
-tin_status tn_file_refuse(const tn_file *file, const char *format, ...) {
-  char cause[512];
-  va_list arguments;
-  va_start(arguments, format);
-  vsnprintf(cause, sizeof cause, format, arguments);
-  va_end(arguments);
-  return tin_fail(TIN_ERR_FORMAT, "%s: %s", file->path, cause);
-}
 
 /* Filling an archive. */
 
@@ -140,6 +62,9 @@ tin_status tn_archive_add(tin_archive *archive, tn_archive_entry *entry) {
   tn_archive_entry copy = *entry;
   copy.name = keep(&archive->arena, entry->name, strlen(entry->name) + 1);
   copy.shape = keep(&archive->arena, entry->shape, (size_t)entry->rank * sizeof(tin_dim));
+  if (entry->foreign_type &&
+      !(copy.foreign_type = keep(&archive->arena, entry->foreign_type, strlen(entry->foreign_type) + 1)))
+    return TIN_ERR_MEMORY;
   if (!copy.name || !copy.shape || !TN_PUSH(&archive->entries, copy)) return TIN_ERR_MEMORY;
   tin_retain(copy.file);
   if (json_object_set_new(archive->positions, copy.name, json_integer(archive->entries.count - 1)) != 0)
@@ -180,6 +105,8 @@ static bool starts_with(const tn_file *file, const char *text) {
 }
 
 static tin_status parse_by_kind(tin_archive *archive, tn_file *file) {
+  enum { LONGEST_MARK = 32 };
+  TN_TRY(tn_file_fetch(file, TN_MIN(file->size, LONGEST_MARK)));
   if (starts_with(file, "GGUF")) return tn_gguf_parse(archive, file);
   /* Safetensors starts with a 64-bit length, whose upper half is zero. Text has no zeros. */
   if (file->size >= 8 && memcmp(file->data + 4, "\0\0\0\0", 4) == 0) return tn_safetensors_parse(archive, file);
@@ -187,13 +114,16 @@ static tin_status parse_by_kind(tin_archive *archive, tn_file *file) {
     return tn_file_refuse(file, "this is a Git LFS pointer, not the file itself; run `git lfs pull`");
   if (starts_with(file, "PK\3\4") || starts_with(file, "\x80\2"))
     return tn_file_refuse(file, "this is a zip or pickle file; in Python, torch_load reads PyTorch's checkpoints");
-  if (file->mapped && memchr(file->data, '{', TN_MIN(file->size, 8))) return tn_safetensors_parse_index(archive, file);
+  if (file->kind != TN_FILE_IN_MEMORY && memchr(file->data, '{', TN_MIN(file->size, 8)))
+    return tn_safetensors_parse_index(archive, file);
   return tn_file_refuse(file, "this is neither a safetensors nor a GGUF file");
 }
 
 static tin_archive *archive_of(tn_file *file) {
   static const tn_class archive_class = {"archive", destroy_archive};
-  tin_archive *archive = file ? new_in_scope(&archive_class, sizeof(tin_archive)) : NULL;
+  tn_entry entry = tn_enter();
+  tin_archive *archive = file ? tn_to_scope(tn_object_new(&archive_class, sizeof(tin_archive))) : NULL;
+  tn_leave(entry);
   if (!archive) return NULL;
   archive->positions = json_object();
   archive->metadata = json_object();
@@ -201,15 +131,19 @@ static tin_archive *archive_of(tn_file *file) {
   return status == TIN_OK ? archive : NULL;
 }
 
-tin_archive *tin_archive_load(const char *path) {
-  if (!path) return tn_fail(TIN_ERR_VALUE, "archive_load: the path is NULL");
+static tin_archive *open_archive(const char *op, const char *path, tn_file_kind kind) {
+  if (!path) return tn_fail(TIN_ERR_VALUE, "%s: the path is NULL", op);
   tin_scope scope = tin_scope_begin();
-  return tin_scope_return(scope, archive_of(tn_file_map(path)));
+  return tin_scope_return(scope, archive_of(tn_file_open(path, kind)));
 }
+
+tin_archive *tin_archive_load(const char *path) { return open_archive("archive_load", path, TN_FILE_READ); }
+
+tin_archive *tin_archive_map(const char *path) { return open_archive("archive_map", path, TN_FILE_MAPPED); }
 
 tin_archive *tin_archive_parse(tin_tensor *bytes) {
   tin_scope scope = tin_scope_begin();
-  return tin_scope_return(scope, archive_of(copy_into_file(bytes)));
+  return tin_scope_return(scope, archive_of(tn_file_of_bytes("archive_parse", bytes)));
 }
 
 /* Reading an archive. */
@@ -222,17 +156,11 @@ const char *tin_archive_name(const tin_archive *archive, int position) {
 
 const char *tin_archive_type(const tin_archive *archive, const char *name) {
   const tn_archive_entry *entry = tn_archive_find(archive, name);
-  return entry ? entry->type->name : NULL;
+  return !entry ? NULL : entry->foreign_type ? entry->foreign_type : entry->type->name;
 }
 
-/* A tensor over the entry's bytes, or over a copy where they are not aligned for `dtype`. */
-static tin_tensor *view_bytes(const tn_archive_entry *entry, const tin_dim *shape, tin_dtype dtype) {
-  uint8_t *data = entry->file->data + entry->offset;
-  if (entry->bytes == 0 || (uintptr_t)data % (uintptr_t)tin_dtype_size(dtype) != 0)
-    return tin_from_data(data, shape, entry->rank, dtype, "CPU");
-  tin_tensor *x = tin_from_memory(data, shape, entry->rank, dtype, "CPU", false, tin_release, entry->file);
-  if (x) tin_retain(entry->file);
-  return x;
+static tin_tensor *values_of(const tn_archive_entry *entry, const tin_dim *shape, tin_dtype dtype) {
+  return tn_file_tensor(entry->file, entry->offset, shape, entry->rank, dtype);
 }
 
 tin_tensor *tin_archive_get_stored(tin_archive *archive, const char *name) {
@@ -242,20 +170,22 @@ tin_tensor *tin_archive_get_stored(tin_archive *archive, const char *name) {
 
   const tn_stored_type *type = entry->type;
   /* Kernels count on a bool being 0 or 1, and a file may hold any byte. */
-  if (type->dtype == TIN_BOOL) return tin_cast(view_bytes(entry, entry->shape, TIN_UINT8), TIN_BOOL);
-  if (!type->unpack) return view_bytes(entry, entry->shape, type->dtype);
+  if (type->dtype == TIN_BOOL) return tin_cast(values_of(entry, entry->shape, TIN_UINT8), TIN_BOOL);
+  if (!type->unpack) return values_of(entry, entry->shape, type->dtype);
 
   tin_dim shape[TIN_MAX_RANK];
   memcpy(shape, entry->shape, (size_t)entry->rank * sizeof(tin_dim));
   shape[entry->rank - 1] = shape[entry->rank - 1] / type->block_length * type->block_bytes;
-  return view_bytes(entry, shape, TIN_UINT8);
+  return values_of(entry, shape, TIN_UINT8);
 }
 
 tin_tensor *tin_archive_get(tin_archive *archive, const char *name) {
+  const tn_archive_entry *entry = tn_archive_find(archive, name);
+  if (entry && entry->foreign_type)
+    return tn_fail(TIN_ERR_UNSUPPORTED, "%s: tensor '%s' has the unsupported dtype %s", entry->file->path, name,
+                   entry->foreign_type);
   tin_tensor *stored = tin_archive_get_stored(archive, name);
-  if (!stored) return NULL;
-  const tn_stored_type *type = tn_archive_find(archive, name)->type;
-  return type->unpack ? tin_dequantize(stored, type->name) : stored;
+  return stored && entry && entry->type->unpack ? tin_dequantize(stored, entry->type->name) : stored;
 }
 
 const char *tin_archive_text(const tin_archive *archive, const char *key) {

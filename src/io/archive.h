@@ -1,10 +1,11 @@
-/* What the file formats share: the types they store, a file's bytes, and the archive that a parser fills. */
+/* What the file formats share: the types they store, and the archive that a parser fills. */
 #ifndef TN_ARCHIVE_H
 #define TN_ARCHIVE_H
 
 #include <jansson.h>
 
 #include "base/containers.h"
+#include "io/file.h"
 #include "tinsmith/io.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "safetensors and GGUF are read in the host's byte order");
@@ -26,20 +27,6 @@ const tn_stored_type *tn_stored_type_named(const char *name);
 const tn_stored_type *tn_stored_type_in_gguf(uint32_t id);
 const tn_stored_type *tn_stored_type_of(tin_dtype dtype);
 
-/* The bytes of one file. Every tensor over them holds a reference. */
-typedef struct tn_file {
-  tn_object object;
-  char *path; /* for messages */
-  uint8_t *data;
-  size_t size;
-  bool mapped;
-} tn_file;
-
-/* Maps a file. The result belongs to the current scope. */
-tn_file *tn_file_map(const char *path);
-/* Fails with TIN_ERR_FORMAT, and puts the file's name before the message. */
-tin_status tn_file_refuse(const tn_file *file, const char *format, ...) __attribute__((format(printf, 2, 3)));
-
 typedef struct tn_archive_entry {
   const char *name;
   const tn_stored_type *type;
@@ -47,6 +34,7 @@ typedef struct tn_archive_entry {
   const tin_dim *shape; /* in elements */
   tn_file *file;
   uint64_t offset, bytes;
+  const char *foreign_type; /* the name of a type that has no dtype; the entry is then a vector of its bytes */
 } tn_archive_entry;
 
 struct tin_archive {

@@ -1,7 +1,9 @@
-/* The GGUF parser. A file is a header, typed metadata, a table of tensors, padding, and the tensors' data.
+/* The GGUF parser. A file is a header, typed metadata, a table of tensors, padding, and the tensors' data. A large
+ * model is split into several such files, of which the first has the metadata.
  *
  * Every count in the file is held against the bytes that are left before anything is allocated for it. */
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "io/archive.h"
@@ -24,6 +26,8 @@ static bool has_room(reader *r, uint64_t count, uint64_t size) {
         tn_file_refuse(r->file, "the header runs past the end of the file's %zu bytes; is it cut off?", r->file->size);
   else if (r->position + count * size > TN_MAX_HEADER_BYTES)
     r->status = tn_file_refuse(r->file, "the header is over %d bytes long", TN_MAX_HEADER_BYTES);
+  else
+    r->status = tn_file_fetch(r->file, r->position + count * size);
   return r->status == TIN_OK;
 }
 
@@ -144,15 +148,16 @@ static void read_tensors(reader *r, uint64_t count, tin_archive *archive) {
 }
 
 /* Checks that the tensors lie apart inside the file, and makes their offsets count from its start. */
-static tin_status place_tensors(tin_archive *archive, const tn_file *file, uint64_t header_end) {
-  const json_t *given = json_object_get(archive->metadata, "general.alignment");
+static tin_status place_tensors(tin_archive *archive, int first, const tn_file *file, const json_t *metadata,
+                                uint64_t header_end) {
+  const json_t *given = json_object_get(metadata, "general.alignment");
   uint64_t alignment = given ? (uint64_t)json_integer_value(given) : 32;
   if (alignment == 0 || alignment > UINT32_MAX || (alignment & (alignment - 1)) != 0)
     return tn_file_refuse(file, "general.alignment is not a power of two");
   uint64_t start = TN_MIN((header_end + alignment - 1) / alignment * alignment, file->size);
   uint64_t available = file->size - start;
 
-  for (int i = 0; i < archive->entries.count; i++) {
+  for (int i = first; i < archive->entries.count; i++) {
     tn_archive_entry *entry = &archive->entries.at[i];
     if (entry->offset % alignment != 0) return tn_file_refuse(file, "tensor '%s' is not aligned", entry->name);
     if (entry->offset > available || entry->bytes > available - entry->offset)
@@ -160,11 +165,13 @@ static tin_status place_tensors(tin_archive *archive, const tn_file *file, uint6
                             file->size);
     entry->offset += start;
   }
-  return tn_archive_check_places(archive, 0, file, start, true);
+  return tn_archive_check_places(archive, first, file, start, true);
 }
 
-tin_status tn_gguf_parse(tin_archive *archive, tn_file *file) {
-  reader r = {.file = file, .position = strlen("GGUF")};
+static tin_status parse_file(tin_archive *archive, tn_file *file, json_t *metadata) {
+  reader r = {.file = file};
+  uint32_t magic = (uint32_t)read_unsigned(&r, 4);
+  if (r.status == TIN_OK && memcmp(&magic, "GGUF", 4) != 0) return tn_file_refuse(file, "this is not a GGUF file");
   uint32_t version = (uint32_t)read_unsigned(&r, 4);
   TN_TRY(r.status);
   if (version != 0 && (version & 0xffff) == 0) return tn_file_refuse(file, "big-endian GGUF is not supported");
@@ -173,8 +180,55 @@ tin_status tn_gguf_parse(tin_archive *archive, tn_file *file) {
 
   uint64_t n_tensors = read_unsigned(&r, 8);
   uint64_t n_keys = read_unsigned(&r, 8);
-  read_metadata(&r, n_keys, archive->metadata);
+  int first = archive->entries.count;
+  read_metadata(&r, n_keys, metadata);
   read_tensors(&r, n_tensors, archive);
   TN_TRY(r.status);
-  return place_tensors(archive, file, r.position);
+  TN_TRY(place_tensors(archive, first, file, metadata, r.position));
+  tn_file_settle(file);
+  return TIN_OK;
+}
+
+/* Split models. Part 2 of 3 is called NAME-00002-of-00003.gguf, and has split.no = 1 and split.count = 3. */
+
+#define PART_SUFFIX "-%05lld-of-%05lld.gguf"
+
+static long long integer_under(const json_t *metadata, const char *key) {
+  return json_integer_value(json_object_get(metadata, key));
+}
+
+static tin_status add_part(tin_archive *archive, tn_file *file, long long number, long long count) {
+  if (!file) return tin_error_kind();
+  json_t *metadata = json_object();
+  tin_status status = metadata ? parse_file(archive, file, metadata) : tn_json_no_memory();
+  if (status == TIN_OK &&
+      (integer_under(metadata, "split.no") != number || integer_under(metadata, "split.count") != count))
+    status = tn_file_refuse(file, "this is not part %lld of %lld", number + 1, count);
+  if (status == TIN_OK && (number == 0 ? json_object_update : json_object_update_missing)(archive->metadata, metadata))
+    status = tn_json_no_memory();
+  json_decref(metadata);
+  return status;
+}
+
+static tin_status add_other_parts(tin_archive *archive, const tn_file *file, long long count) {
+  long long own = integer_under(archive->metadata, "split.no");
+  const char *slash = strrchr(file->path, '/'), *name = slash ? slash + 1 : file->path;
+  char suffix[64], other[FILENAME_MAX];
+  int stem = (int)strlen(name) - snprintf(suffix, sizeof suffix, PART_SUFFIX, TN_MIN(own, count - 1) + 1, count);
+  if (stem < 0 || strcmp(name + stem, suffix) != 0)
+    return tn_file_refuse(file, "this is one of %lld parts; to find the others, load it by a path that ends in %s",
+                          count, suffix);
+  for (long long number = 0; number < count; number++) {
+    snprintf(other, sizeof other, "%.*s" PART_SUFFIX, stem, name, number + 1, count);
+    if (number != own) TN_TRY(add_part(archive, tn_file_open_beside(file, other), number, count));
+  }
+  long long due = integer_under(archive->metadata, "split.tensors.count");
+  if (due == 0 || due == archive->entries.count) return TIN_OK;
+  return tn_file_refuse(file, "the parts have %d tensors, where %lld are due", archive->entries.count, due);
+}
+
+tin_status tn_gguf_parse(tin_archive *archive, tn_file *file) {
+  TN_TRY(parse_file(archive, file, archive->metadata));
+  long long count = integer_under(archive->metadata, "split.count");
+  return count > 1 ? add_other_parts(archive, file, count) : TIN_OK;
 }

@@ -109,8 +109,8 @@ tin_tensor *tin_idx_load(const char *path) {
   tin_tensor *x = NULL;
   if (status == TIN_OK) {
     reverse_bytes_of_each(data, header.bytes, (size_t)tin_dtype_size(header.dtype));
-    x = tin_from_memory(data, header.shape, header.rank, header.dtype, "CPU", true, tn_free, data);
+    x = tin_from_data(data, header.shape, header.rank, header.dtype, "CPU");
   }
-  if (!x) tn_free(data);
+  tn_free(data);
   return x;
 }

@@ -20,7 +20,7 @@ uint64_t tn_json_count_values(const uint8_t *text, uint64_t length) {
 }
 
 /* The JSON object in `length` bytes from `start`. The caller drops it. */
-static json_t *parse_object(const tn_file *file, size_t start, uint64_t length) {
+static json_t *parse_object(tn_file *file, size_t start, uint64_t length) {
   if (length > TN_MAX_HEADER_BYTES) {
     tn_file_refuse(file, "the header is %llu bytes long; the limit is %d", (unsigned long long)length,
                    TN_MAX_HEADER_BYTES);
@@ -30,6 +30,7 @@ static json_t *parse_object(const tn_file *file, size_t start, uint64_t length) 
     tn_file_refuse(file, "the header runs past the end of the file's %zu bytes; is it cut off?", file->size);
     return NULL;
   }
+  if (tn_file_fetch(file, start + length) != TIN_OK) return NULL;
   /* Jansson takes up to 100 times the text's size, so the values are counted first. */
   if (tn_json_count_values(file->data + start, length) > TN_MAX_HEADER_VALUES) {
     tn_file_refuse(file, "the header has over %d values", TN_MAX_HEADER_VALUES);
@@ -37,7 +38,8 @@ static json_t *parse_object(const tn_file *file, size_t start, uint64_t length) 
   }
   json_error_t error;
   errno = 0;
-  json_t *object = json_loadb((const char *)file->data + start, length, JSON_REJECT_DUPLICATES, &error);
+  json_t *object =
+      json_loadb((const char *)file->data + start, length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &error);
   if (json_is_object(object)) return object;
   if (!object && errno == ENOMEM) return tn_json_no_memory(), NULL;
   tn_file_refuse(file, "the header is not a JSON object: %s", object ? "it is an array" : error.text);
@@ -60,8 +62,7 @@ static tin_status add_tensor(tin_archive *archive, tn_file *file, uint64_t start
                              const json_t *fields) {
   const char *type_name = json_string_value(json_object_get(fields, "dtype"));
   const tn_stored_type *type = tn_stored_type_named(type_name);
-  if (!type || type->unpack)
-    return tn_file_refuse(file, "tensor '%s' has the unsupported dtype %s", name, type_name ? type_name : "(none)");
+  if (!type_name) return tn_file_refuse(file, "tensor '%s' needs a dtype", name);
   int64_t shape[TIN_MAX_RANK], range[2];
   int rank = read_sizes(json_object_get(fields, "shape"), shape, TIN_MAX_RANK);
   if (rank < 0) return tn_file_refuse(file, "tensor '%s' needs a shape of at most %d sizes", name, TIN_MAX_RANK);
@@ -69,6 +70,12 @@ static tin_status add_tensor(tin_archive *archive, tn_file *file, uint64_t start
     return tn_file_refuse(file, "tensor '%s' needs two data_offsets", name);
 
   tn_archive_entry entry = {name, type, rank, shape, file, start + (uint64_t)range[0]};
+  if (!type || type->unpack) {
+    entry.foreign_type = type_name;
+    entry.type = tn_stored_type_of(TIN_UINT8);
+    entry.rank = 1;
+    shape[0] = range[1] - range[0];
+  }
   TN_TRY(tn_archive_add(archive, &entry));
   if (range[1] - range[0] != (int64_t)entry.bytes)
     return tn_file_refuse(file, "tensor '%s' has %lld bytes, but its shape and dtype need %llu", name,
@@ -88,6 +95,7 @@ static tin_status add_metadata(tin_archive *archive, const tn_file *file, json_t
 tin_status tn_safetensors_parse(tin_archive *archive, tn_file *file) {
   uint64_t length;
   if (file->size < sizeof length) return tn_file_refuse(file, "the file has only %zu bytes", file->size);
+  TN_TRY(tn_file_fetch(file, sizeof length));
   memcpy(&length, file->data, sizeof length);
   json_t *header = parse_object(file, sizeof length, length);
   if (!header) return tin_error_kind();
@@ -103,17 +111,10 @@ tin_status tn_safetensors_parse(tin_archive *archive, tn_file *file) {
     if (status != TIN_OK) break;
   }
   json_decref(header);
-  return status == TIN_OK ? tn_archive_check_places(archive, first, file, start, false) : status;
-}
-
-/* Parses the file called `shard` that lies beside `index`. */
-static tin_status add_shard(tin_archive *archive, const tn_file *index, const char *shard) {
-  const char *slash = strrchr(index->path, '/');
-  tn_text path = {0};
-  tn_text_add(&path, "%.*s%s", slash ? (int)(slash + 1 - index->path) : 0, index->path, shard);
-  tn_file *file = path.failed ? NULL : tn_file_map(path.at);
-  tn_text_free(&path);
-  return file ? tn_safetensors_parse(archive, file) : tin_error_kind();
+  TN_TRY(status);
+  TN_TRY(tn_archive_check_places(archive, first, file, start, false));
+  tn_file_settle(file);
+  return TIN_OK;
 }
 
 static tin_status add_shards(tin_archive *archive, const tn_file *index, json_t *shard_of, json_t *parsed) {
@@ -125,7 +126,8 @@ static tin_status add_shards(tin_archive *archive, const tn_file *index, json_t 
       return tn_file_refuse(index, "the shard of tensor '%s' must be a file beside the index", name);
     if (!json_object_get(parsed, shard)) {
       if (json_object_set_new(parsed, shard, json_true()) != 0) return tn_json_no_memory();
-      TN_TRY(add_shard(archive, index, shard));
+      tn_file *file = tn_file_open_beside(index, shard);
+      TN_TRY(file ? tn_safetensors_parse(archive, file) : tin_error_kind());
     }
     if (!tn_archive_find(archive, name)) return tn_file_refuse(index, "tensor '%s' is not in %s", name, shard);
   }

@@ -2,6 +2,7 @@
 #include "ir/evaluate.h"
 #include "realize/capture.h"
 #include "realize/realize.h"
+#include "realize/sharing.h"
 #include "tensor/build.h"
 
 /* Reading a view also computes its whole storage, for the next read, unless that is this much larger and not small. */
@@ -106,6 +107,7 @@ static tin_status expose(tin_tensor *x, tin_layout *layout) {
   tn_node *base = tn_view_base(view);
   bool in_place = base->placement && tn_n_parts(base->placement) == 1 && !tn_is_weak(base->dtype) &&
                   tn_view_strides(view, layout->strides, &layout->offset);
+  layout->copied = !in_place;
   if (in_place) {
     TN_TRY(tn_materialize_for_read("expose", &base, 1));
   } else {
@@ -113,12 +115,11 @@ static tin_status expose(tin_tensor *x, tin_layout *layout) {
     if (!tn_view_strides(base, layout->strides, &layout->offset)) return tn_failure("expose");
   }
   const tn_version *version = tn_version_of(base);
-  tn_buffer *buffer = tn_to_scope(tn_ref(version->buffers[0]));
-  if (!buffer) return tn_failure("expose");
+  const tn_buffer *buffer = version->buffers[0];
+  if (!(layout->keeper = tn_lend("expose", base))) return tn_failure("expose");
   layout->base = buffer->memory.base;
   layout->offset += (int64_t)buffer->memory.offset / tin_dtype_size(version->stored);
   layout->writable = !version->read_only;
-  layout->keeper = buffer;
   TN_TRY(tn_device_synchronize(buffer->device));
   return tn_buffer_verify(buffer);
 }
@@ -126,4 +127,13 @@ static tin_status expose(tin_tensor *x, tin_layout *layout) {
 tin_status tin_expose(tin_tensor *x, tin_layout *layout) {
   tn_entry entry = tn_enter();
   return tn_leave_status(entry, expose(x, layout));
+}
+
+int64_t tin_dense_offset(tin_tensor *x) {
+  int64_t strides[TIN_MAX_RANK], offset;
+  tn_entry entry = tn_enter();
+  tn_node *view = tn_peek(x);
+  bool is_dense = view && tn_view_strides(view, strides, &offset) && is_row_major(view, strides);
+  tn_leave(entry);
+  return is_dense ? offset : -1;
 }

@@ -1,5 +1,6 @@
 /* Tensors from nothing: numbers, host data, foreign memory, and tuples of tensors. */
 #include "realize/capture.h"
+#include "realize/sharing.h"
 #include "tensor/build.h"
 #include "tensor/storage.h"
 
@@ -60,6 +61,12 @@ static tn_node *describe_memory(const char *op, const void *data, const tin_dim 
   return node;
 }
 
+static tin_tensor *over_buffers(tn_node *node, tn_buffer *const *buffers) {
+  tn_version_fill(tn_version_of(node), buffers, node->dtype);
+  /* Each replay must start from these values again, so the recorded function gets a copy to write to or to return. */
+  return tn_capture_serial() ? tn_tensor_new(node) : tn_tensor_over(node);
+}
+
 static tin_tensor *from_data(tn_node *node, const void *data) {
   if (!node) return NULL;
   if (node->placement->n_ranks) { /* nothing says that the ranks give the same data, so all get rank 0's */
@@ -73,15 +80,25 @@ static tin_tensor *from_data(tn_node *node, const void *data) {
     buffers[i] = tn_to_pool(tn_buffer_new(node->placement->devices[i], bytes));
     if (!buffers[i] || (bytes > 0 && tn_buffer_upload(buffers[i], 0, data, bytes) != TIN_OK)) return NULL;
   }
-  tn_version_fill(tn_version_of(node), buffers, node->dtype);
-
-  /* Each replay must start from these values again, so the recorded function gets a copy to write to or to return. */
-  return tn_capture_serial() ? tn_tensor_new(node) : tn_tensor_over(node);
+  return over_buffers(node, buffers);
 }
 
 tin_tensor *tin_from_data(const void *data, const tin_dim *shape, int rank, tin_dtype dtype, const char *device) {
   tn_entry entry = tn_enter();
   return tn_leave_with(entry, from_data(describe_memory("from_data", data, shape, rank, dtype, device), data));
+}
+
+tin_tensor *tn_from_reader(tin_status (*read)(const void *context, void *to, size_t bytes), const void *context,
+                           const tin_dim *shape, int rank, tin_dtype dtype) {
+  tn_entry entry = tn_enter();
+  tn_node *node = describe_memory("read", context, shape, rank, dtype, "CPU");
+  tn_buffer *buffer =
+      node ? tn_to_pool(tn_buffer_new(node->placement->devices[0], tn_stored_bytes(node, dtype))) : NULL;
+  if (!buffer) return tn_leave_with(entry, NULL);
+  int depth = tn_unlock();
+  tin_status status = read(context, buffer->memory.base, buffer->bytes);
+  tn_relock(depth);
+  return tn_leave_with(entry, status == TIN_OK ? over_buffers(node, &buffer) : NULL);
 }
 
 /* The buffer comes last, since it calls `release` once it exists. */
@@ -98,6 +115,7 @@ static tin_tensor *from_memory(tn_node *node, void *data, bool writable, void (*
   if (!buffer) return NULL;
   tn_version_fill(tn_version_of(node), &buffer, node->dtype);
   tn_version_of(node)->read_only = !writable;
+  tn_note_sharing();
   tn_unref(buffer);
   return x;
 }

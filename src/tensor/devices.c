@@ -1,4 +1,5 @@
 /* Lists of devices by name, and moving tensors onto them. */
+#include "realize/sharing.h"
 #include "tensor/build.h"
 #include "tensor/storage.h"
 #include "tinsmith/distributed.h"
@@ -85,7 +86,8 @@ static tin_tensor *shard(tin_tensor *x, const tn_placement *devices, int axis) {
   const tn_placement *placement = tn_with_axis(devices, axis);
   tn_node *node = placement ? tn_node_of(x) : NULL;
   if (node && node->placement == placement) return tn_tensor_same(x);
-  return tn_tensor_new(tn_placed(node ? tn_cast(node, tn_strong_dtype(node->dtype)) : NULL, placement));
+  tin_tensor *copy = tn_tensor_new(tn_placed(node ? tn_cast(node, tn_strong_dtype(node->dtype)) : NULL, placement));
+  return tn_is_shared(x) ? tn_snapshot("shard", copy) : copy;
 }
 
 tin_tensor *tin_shard(tin_tensor *x, const char *device, int axis) {

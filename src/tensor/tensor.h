@@ -69,6 +69,9 @@ static inline tin_tensor *tn_gather(tin_tensor *x, int axis, tin_tensor *index) 
 tin_tensor *tn_scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_op combine);
 /* `positions`, required to lie in an axis of `size` unless `mode` says otherwise. */
 tin_tensor *tn_positions_in(const char *op, tin_tensor *positions, tin_dim size, tin_out_of_range mode);
+/* A tensor on the CPU whose memory `read` fills, with the lock released. */
+tin_tensor *tn_from_reader(tin_status (*read)(const void *context, void *to, size_t bytes), const void *context,
+                           const tin_dim *shape, int rank, tin_dtype dtype);
 /* The POW primitive: C's pow, after promotion to a float type. */
 tin_tensor *tn_float_pow(tin_tensor *base, tin_tensor *exponent);
 /* The REDUCE primitive over a mask of axes, in the dtype of `x`. `combine` is ADD, MUL, MAX or MIN. */

@@ -3,6 +3,7 @@
 #include "tensor/write.h"
 
 #include "realize/capture.h"
+#include "realize/sharing.h"
 #include "tensor/build.h"
 
 void tn_link_write(tn_version *version, tn_version *previous) {
@@ -102,7 +103,8 @@ tin_tensor *tin_assign(tin_tensor *x, tin_tensor *value) {
     return tn_fail(TIN_ERR_TYPE, "assign: dtype mismatch: the tensor is %s and the value %s; cast the value",
                    tin_dtype_name(x->dtype), tin_dtype_name(value->dtype));
   tn_entry entry = tn_enter();
-  tin_tensor *result = tn_tensor_same(x);
+  if (value->storage != x->storage && tn_is_shared(value)) value = tin_clone(value, NULL);
+  tin_tensor *result = value ? tn_tensor_same(x) : NULL;
   return tn_leave_with(entry, result && assign(x, value) ? result : NULL);
 }
 
@@ -131,7 +133,7 @@ tin_tensor *tin_clone(tin_tensor *x, const char *device) {
     const tn_placement *placement = tn_placement_named(device);
     node = placement ? tn_placed(node, placement) : NULL;
   }
-  return tn_leave_with(entry, tn_tensor_new(node));
+  return tn_leave_with(entry, tn_snapshot("clone", tn_tensor_new(node)));
 }
 
 tin_tensor *tin_to(tin_tensor *x, const char *device) {
@@ -140,7 +142,7 @@ tin_tensor *tin_to(tin_tensor *x, const char *device) {
   const tn_placement *placement = tn_placement_named(device);
   if (!placement) return tn_leave_with(entry, NULL);
   if (placement == x->placement) return tn_leave_with(entry, tn_tensor_same(x));
-  return tn_leave_with(entry, tn_tensor_new(tn_placed(tn_node_of(x), placement)));
+  return tn_leave_with(entry, tn_snapshot("to", tn_tensor_new(tn_placed(tn_node_of(x), placement))));
 }
 
 /* The serial keeps two detached views of one tensor apart, so that each has a gradient of its own. */
@@ -157,7 +159,7 @@ tin_tensor *tin_contiguous(tin_tensor *x) {
   tn_node *view = tn_node_of(x);
   tin_tensor *result = view && tn_view_is_whole(view) ? tn_tensor_same(x) : tn_tensor_new(view);
   if (result && result->placement) tn_version_of(result->storage->node)->dense = true;
-  return tn_leave_with(entry, result);
+  return tn_leave_with(entry, result != x && tn_is_shared(x) ? tn_snapshot("contiguous", result) : result);
 }
 
 tin_tensor *tin_contiguous_backward(tin_tensor *x) {

@@ -134,6 +134,26 @@ static void safetensors_round_trip(void **state) {
   expect_every_cut_refused(load_archive);
 }
 
+static void an_overwritten_file_changes_no_tensor(void **state) {
+  (void)state;
+  assert_non_null(save_pair());
+  tin_archive *archive = tin_archive_load(path);
+  tin_tensor *wide = tin_archive_get(archive, "wide");
+  expect_values(tin_archive_get(tin_archive_map(path), "wide"), (double[]){0.5, 1.5}, 16);
+
+  FILE *stream = fopen(path, "r+");
+  fseek(stream, -19, SEEK_END);
+  fwrite((char[19]){0}, 1, 19, stream);
+  fclose(stream);
+  for (int emptied = 0; emptied < 2; emptied++) {
+    expect_values(wide, (double[]){0.5, 1.5}, 16);
+    assert_null(tin_archive_get(archive, "narrow"));
+    assert_int_equal(tin_error_kind(), TIN_ERR_IO);
+    assert_int_equal(truncate(path, 0), 0);
+  }
+  expect_values(wide, (double[]){0.5, 1.5}, 16);
+}
+
 static void gguf_with_one_quantized_block(void **state) {
   (void)state;
   /* clang-format off */
@@ -157,7 +177,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(idx_plain_and_gzipped),         cmocka_unit_test(idx_that_promises_a_terabyte),
       cmocka_unit_test(idx_over_the_limits),           cmocka_unit_test(safetensors_round_trip),
-      cmocka_unit_test(gguf_with_one_quantized_block),
+      cmocka_unit_test(gguf_with_one_quantized_block), cmocka_unit_test(an_overwritten_file_changes_no_tensor),
   };
   return cmocka_run_group_tests(tests, make_folder, remove_folder);
 }

@@ -71,3 +71,25 @@ def test_older_capsule_is_consumed_once():
 def test_a_dtype_that_is_missing_is_an_error():
     with pytest.raises(TypeError, match="no dtype"):
         Tensor.from_dlpack(np.zeros(2, np.complex64))
+
+
+@pytest.mark.parametrize("view", [lambda x: x.flip(0), lambda x: x.T.reshape(-1)])
+def test_copy_false_never_copies(view):
+    x = Tensor.ones(2, 3, device="CPU")
+    assert np.shares_memory(np.from_dlpack(x.T, copy=False), np.from_dlpack(x))
+    with pytest.raises(BufferError, match="copy is False"):
+        view(x).__dlpack__(max_version=(1, 1), copy=False)
+
+
+@pytest.mark.parametrize("device, stream", [((1, 0), None), ((2, 0), 1)])
+def test_a_producer_on_cuda_is_asked_to_order_its_work_before_ours(device, stream):
+    class Producer:
+        def __dlpack_device__(self):
+            return device
+
+        def __dlpack__(self, stream=None):
+            self.stream = stream
+            return np.ones(1).__dlpack__()
+
+    producer = Producer()
+    assert Tensor.from_dlpack(producer).item() == 1 and producer.stream == stream

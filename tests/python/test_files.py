@@ -111,6 +111,17 @@ def test_misaligned_tensors_and_any_byte_as_a_bool(path):
     assert (loaded["wide"].tolist(), loaded["flags"].int().tolist()) == ([2.5], [0, 1, 1])
 
 
+@pytest.mark.parametrize("dtype, size", [("C64", 16), ("F8_E8M0", 2), ("F4", 1)])
+def test_a_type_with_no_dtype_fails_only_where_it_is_used(path, dtype, size):
+    header = {"x": entry([1], 0, 1), "odd": entry([2], 1, 1 + size, dtype), "__metadata__": {"note": "a\0b"}}
+    path.write_bytes(safetensors_bytes(header, b"\7" + bytes(size)))
+    loaded = safe_load(path)
+    assert loaded["x"].item() == 7
+    for use in Tensor.numpy, lambda x: 1 + x, lambda x: safe_save({"odd": x}, path):
+        with pytest.raises(NotImplementedError, match=f"'odd' has the unsupported dtype {dtype}"):
+            use(loaded["odd"])
+
+
 def gguf_bytes(tensors=0, keys=0, rest=b"", version=3):
     return b"GGUF" + struct.pack("<IQQ", version, tensors, keys) + rest
 
@@ -129,7 +140,7 @@ BAD_FILES = {
     "the limit is 100000000": struct.pack("<Q", 2**31) + b"{}",
     "not a JSON object": safetensors_bytes(b"{"),
     "duplicate": safetensors_bytes(b'{"x": 1, "x": 2}'),
-    "unsupported dtype C64": safetensors_bytes({"x": entry([], 0, 8, "C64")}, bytes(8)),
+    "needs a dtype": safetensors_bytes({"x": entry([], 0, 8, None)}, bytes(8)),
     "at most 24": safetensors_bytes({"x": entry([1] * 25, 0, 1)}, bytes(1)),
     "impossible size": safetensors_bytes({"x": entry([2**32, 2**32], 0, 0)}),
     "need 3": safetensors_bytes({"x": entry([3], 0, 2)}, bytes(2)),
@@ -237,6 +248,29 @@ def test_quantized_weights_are_unpacked_inside_the_product(path, kind, shape, de
             GlobalCounters.reset()
             assert_allclose((Tensor(x) @ weight.T).numpy(), x @ expected.T, atol=1e-4 * np.abs(expected).max())
             assert weight.device == device and GlobalCounters.global_mem < most_bytes
+
+
+def test_a_split_gguf_model_is_read_whole_or_not_at_all(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "test", split_max_tensors=2)
+    for number in range(5):
+        writer.add_tensor(f"w{number}", np.full(3, number, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    first, second, third = sorted(tmp_path.iterdir())
+    for metadata, tensors in gguf_load(first), gguf_load(third, mmap=True), gguf_load(Tensor(first)):
+        assert (metadata["general.architecture"], metadata["split.no"]) == ("test", 0)
+        assert {name: x.tolist() for name, x in tensors.items()} == {f"w{n}": [n] * 3 for n in range(5)}
+
+    with pytest.raises(ValueError, match="one of 3 parts"):
+        gguf_load(Tensor(first.read_bytes()))
+    third.rename(second)
+    with pytest.raises(ValueError, match="not part 2 of 3"):
+        gguf_load(first)
+    second.unlink()
+    with pytest.raises(OSError, match="00002-of-00003"):
+        gguf_load(first)
 
 
 def test_the_inspect_command(path, built):

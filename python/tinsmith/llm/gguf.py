@@ -14,12 +14,15 @@ def _on_default_device(archive: _core.Object, name: str) -> Tensor:
     return _core.dequantize(stored.realize(), kind) if kind[0] == "Q" else stored
 
 
-def gguf_load(tensor: "Tensor | str | os.PathLike[str]") -> tuple[dict[str, Any], dict[str, Tensor]]:
+def gguf_load(
+    tensor: "Tensor | str | os.PathLike[str]", mmap: bool = False
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The metadata and the tensors of a GGUF file, given as a path or as a tensor of its bytes.
 
     The tensors are on the default device. The blocks of quantized ones go there at once, and come as lazy float32
-    values, which take memory only once they are realized.
+    values, which take memory only once they are realized. A split model is read whole, from the path of any part.
+    With `mmap`, tensors on the CPU stay in the file, which must then not be overwritten while they live.
     """
-    archive = load_archive(tensor)
+    archive = load_archive(tensor, mmap)
     metadata = json.loads(_core.archive_metadata(archive))
     return metadata, {name: _on_default_device(archive, name) for name in names_in(archive)}

@@ -120,7 +120,7 @@ def from_folder(folder: Path) -> Transformer:
     index = folder / "model.safetensors.index.json"
     weights = {}
     for name, weight in read_weights(
-        _core.archive_load(index if index.exists() else folder / "model.safetensors")
+        _core.archive_map(index if index.exists() else folder / "model.safetensors")
     ).items():
         if re.search(r"\.c_\w+\.weight$", name):  # GPT-2 stores its matrices as (inputs, outputs)
             weight.stored = weight.stored.T
@@ -167,7 +167,7 @@ def load_model(path: Path) -> tuple[Transformer, dict[str, Any]]:
     try:
         if path.is_dir():
             return from_folder(path), {}
-        archive = _core.archive_load(path)
+        archive = _core.archive_map(path)
         metadata = json.loads(_core.archive_metadata(archive))
         if "general.architecture" not in metadata:
             raise ValueError(f"{path} is not a GGUF model; for safetensors, name the folder that has config.json")

@@ -8,7 +8,6 @@ import os
 import types
 
 from .. import _core, conversion
-from ..device import disk_path
 from ..dtype import dtypes
 from ..tensor import Tensor
 
@@ -98,43 +97,63 @@ def load_state_dict(
     return list(targets.values())
 
 
-def _as_tensor(file: File) -> Tensor:
-    return file if isinstance(file, Tensor) else conversion.from_file(file, dtypes.uint8)
+def _on_disk(file: File) -> Tensor:
+    from ..disk import whole_file
+
+    return file if isinstance(file, Tensor) else whole_file(file, dtypes.uint8)
 
 
 def accept_filename(func: Callable[[Tensor], Result]) -> Callable[[File], Result]:
-    """Lets a function of a tensor of bytes take a path too."""
-    return functools.wraps(func)(lambda file: func(_as_tensor(file)))
+    """Lets a function of a tensor of bytes take a path too, whose file is read whole."""
+    return functools.wraps(func)(lambda file: func(file if isinstance(file, Tensor) else _on_disk(file).to("CPU")))
 
 
-def load_archive(file: File) -> _core.Object:
-    if isinstance(file, Tensor):
-        path = disk_path(file.device)
-        if path and file.nbytes() == os.path.getsize(path):
-            return _core.archive_load(path)
+def load_archive(file: File, mmap: bool = False) -> _core.Object:
+    path: Any = file
+    if isinstance(file, Tensor) and not (path := hasattr(file, "whole_path") and file.whole_path()):
         return _core.archive_parse(file.bitcast(dtypes.uint8))
-    os.stat(file)  # for Python's own FileNotFoundError
-    return _core.archive_load(file)
+    os.stat(path)  # for Python's own FileNotFoundError
+    return _core.archive_map(path) if mmap else _core.archive_load(path)
 
 
 def names_in(archive: _core.Object) -> list[str]:
     return [_core.archive_name(archive, position) for position in range(_core.archive_count(archive))]
 
 
-def tensors_of(archive: _core.Object) -> dict[str, Tensor]:
-    return {name: _core.archive_get(archive, name) for name in names_in(archive)}
+class UnsupportedTensor(Tensor):
+    """Stands for a file's tensor of a type that has no dtype, so that the rest can be loaded. Any use is an error."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def _load(self) -> None:
+        raise NotImplementedError(self._reason)
+
+    def __repr__(self) -> str:
+        return f"<{self._reason}>"
 
 
-def safe_load(fn: File) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, on the CPU. A path is mapped, so values are read when they are used."""
-    return tensors_of(load_archive(fn))
+def _get(archive: _core.Object, name: str) -> Tensor:
+    try:
+        return _core.archive_get(archive, name)
+    except NotImplementedError as error:
+        return UnsupportedTensor(str(error))
 
 
-@accept_filename
-def safe_load_metadata(t: Tensor) -> tuple[Tensor, int, dict[str, Any]]:
+def safe_load(fn: File, mmap: bool = False) -> dict[str, Tensor]:
+    """The tensors of a safetensors file, on the CPU.
+
+    With `mmap` they stay in the file, and are read as they are used. It must then not be overwritten while they live.
+    """
+    archive = load_archive(fn, mmap)
+    return {name: _get(archive, name) for name in names_in(archive)}
+
+
+def safe_load_metadata(t: File) -> tuple[Tensor, int, dict[str, Any]]:
     """The bytes of a safetensors file, where its data starts, and its header."""
     import json
 
+    t = _on_disk(t)
     start = 8 + int.from_bytes(t[:8].data(), "little")
     if start > len(t):
         raise ValueError(f"the safetensors header ends at byte {start}, but the file has {len(t)}")
