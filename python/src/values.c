@@ -9,7 +9,8 @@ typedef struct nest {
   int rank;
   tin_dim shape[TIN_MAX_RANK];
   number_kind kind;
-  bool is_wide; /* some integer does not fit in int32 */
+  bool is_wide, is_huge; /* some integer does not fit in int32, or is above all of int64 */
+  bool is_negative;
   tin_dtype dtype;
   char *next; /* where the next element goes */
 } nest;
@@ -30,10 +31,12 @@ static bool guess_shape(nest *found, PyObject *data) {
   return true;
 }
 
-static bool is_wide(PyObject *integer) {
+static void note_range(nest *found, PyObject *integer) {
   int overflow;
   long long value = PyLong_AsLongLongAndOverflow(integer, &overflow);
-  return overflow || value != (int32_t)value;
+  found->is_wide |= overflow || value != (int32_t)value;
+  found->is_huge |= overflow > 0;
+  found->is_negative |= overflow <= 0 && value < 0;
 }
 
 static bool check_nest(nest *found, PyObject *data, int axis) {
@@ -44,7 +47,7 @@ static bool check_nest(nest *found, PyObject *data, int axis) {
   if (kind == KIND_NONE && !py_is_sequence(data))
     return py_reject(found->call, TIN_ERR_TYPE, "could not infer the dtype of %R", data);
   if (kind > found->kind) found->kind = kind;
-  found->is_wide |= kind == KIND_INT && is_wide(data);
+  if (kind == KIND_INT) note_range(found, data);
   if (kind != KIND_NONE && axis == found->rank) return true;
 
   if (kind != KIND_NONE || axis == found->rank || PySequence_Size(data) != found->shape[axis])
@@ -54,8 +57,24 @@ static bool check_nest(nest *found, PyObject *data, int axis) {
   return true;
 }
 
-/* As an integer a float is truncated, and anything too wide wraps. */
-static bool read_scalar(PyObject *number, tin_dtype dtype, tin_scalar *value) {
+/* One that fits in int32 may wrap, as -1 does in an unsigned type. */
+static bool read_integer(py_call *call, PyObject *integer, tin_dtype dtype, int64_t *value) {
+  int overflow;
+  *value = PyLong_AsLongLongAndOverflow(integer, &overflow);
+  bool is_64_bits = tin_dtype_size(dtype) == 8 || dtype == TIN_WEAKINT || dtype == TIN_INDEX;
+  if (!overflow && *value == (int32_t)*value) return true;
+  if (!overflow && (is_64_bits ? dtype != TIN_UINT64 || *value > 0 : dtype == TIN_UINT32 && *value == (uint32_t)*value))
+    return true;
+  if (overflow > 0 && dtype == TIN_UINT64) {
+    *value = (int64_t)PyLong_AsUnsignedLongLong(integer);
+    if (!PyErr_Occurred()) return true;
+    PyErr_Clear();
+  }
+  return py_reject(call, TIN_ERR_VALUE, "%R does not fit in %s", integer, tin_dtype_name(dtype));
+}
+
+/* As an integer a float is truncated. */
+static bool read_scalar(py_call *call, PyObject *number, tin_dtype dtype, tin_scalar *value) {
   if (tin_dtype_is_float(dtype)) {
     value->f = PyFloat_AsDouble(number);
     return value->f != -1 || !PyErr_Occurred();
@@ -65,9 +84,9 @@ static bool read_scalar(PyObject *number, tin_dtype dtype, tin_scalar *value) {
     return value->i >= 0;
   }
   PyObject *integer = PyNumber_Long(number);
-  if (integer) value->i = (int64_t)PyLong_AsUnsignedLongLongMask(integer);
+  bool ok = integer && read_integer(call, integer, dtype, &value->i);
   Py_XDECREF(integer);
-  return integer != NULL;
+  return ok;
 }
 
 static bool fill_nest(nest *found, PyObject *data, int axis) {
@@ -79,7 +98,7 @@ static bool fill_nest(nest *found, PyObject *data, int axis) {
   }
 
   tin_scalar value;
-  if (!read_scalar(data, found->dtype, &value)) return false;
+  if (!read_scalar(found->call, data, found->dtype, &value)) return false;
   int size = tin_dtype_size(found->dtype);
   if (found->dtype == TIN_FLOAT32)
     *(float *)found->next = (float)value.f;
@@ -93,7 +112,8 @@ static tin_dtype default_dtype(const nest *found) {
   if (found->kind == KIND_BOOL) return TIN_BOOL;
   int64_t dtype = TIN_AUTO;
   tin_option_get(found->kind == KIND_INT ? "DEFAULT_INT" : "DEFAULT_FLOAT", &dtype);
-  return dtype == TIN_INT32 && found->is_wide ? TIN_INT64 : (tin_dtype)dtype;
+  if (found->kind != KIND_INT || !found->is_wide) return (tin_dtype)dtype;
+  return found->is_huge && !found->is_negative ? TIN_UINT64 : TIN_INT64;
 }
 
 tin_tensor *py_from_nested(py_call *call, PyObject *data, tin_dtype dtype, const char *device) {
@@ -118,7 +138,7 @@ tin_tensor *py_from_nested(py_call *call, PyObject *data, tin_dtype dtype, const
 tin_tensor *py_from_number(py_call *call, PyObject *value, tin_dtype dtype) {
   if (dtype == TIN_AUTO) return py_to_tensor(call, value);
   tin_scalar scalar;
-  return read_scalar(value, dtype, &scalar) ? tin_const(scalar, dtype) : NULL;
+  return read_scalar(call, value, dtype, &scalar) ? tin_const(scalar, dtype) : NULL;
 }
 
 static void drop_owner(void *owner) { Py_DECREF((PyObject *)owner); }

@@ -96,7 +96,8 @@ static tin_tensor *finished(tin_tensor *total, tin_tensor *original, tin_collect
   tin_dtype dtype = tn_strong_dtype(tin_dtype_of(original));
   if (op == TIN_COLLECT_MEAN) return tin_cast(tin_div(total, tin_int(tin_world_size())), tn_float_dtype(dtype));
   if (op != TIN_COLLECT_SUM) return tn_fail(TIN_ERR_VALUE, "a collective takes a sum or a mean, not op %d", (int)op);
-  return tin_cast(total, tin_dtype_is_float(dtype) ? dtype : tn_sum_dtype(dtype));
+  if (tin_dtype_is_float(dtype) || tin_dtype_size(dtype) == 8) return tin_cast(total, dtype);
+  return tn_exact_total("a sum over ranks", total, tn_sum_dtype(dtype));
 }
 
 /* From the end of the list, since a backward pass reaches the last parameters first. */

@@ -35,14 +35,19 @@ tin_tensor *tin_conv(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, int64_
   tn_windows windows;
   if (!tn_check_list("conv", stride, n_stride) || !tn_read_windows("conv", &lists, &windows)) return NULL;
   tin_scope scope = tin_scope_begin();
-  if (dtype == TIN_AUTO) dtype = tn_total_dtype(tn_promoted_dtype(x, weight));
+  tin_dtype working = dtype;
+  if (dtype == TIN_AUTO) {
+    dtype = tn_total_dtype(tn_promoted_dtype(x, weight));
+    working = tn_exact_dtype(dtype, tn_contraction_bound(x, weight, tn_reduced_count(weight, ~1u)));
+  }
 
   /* The product is (batch, groups, outputs, inputs, positions..., kernel...). */
-  x = tin_cast(x, tin_dtype_promote(tn_promoted_dtype(x, weight), dtype));
+  x = tin_cast(x, tin_dtype_promote(tn_promoted_dtype(x, weight), working));
   tin_tensor *patches = tn_slide_windows("conv", tn_pad_for_windows(x, &windows, NULL), &windows);
   patches = tin_unflatten(patches, 1, TIN_DIMS(groups, 1, tin_size(weight, 1)));
-  tin_tensor *sums = tn_contract(patches, grouped_weight(weight, groups), 1u << 3 | tn_last_axes(patches, rank), dtype);
-  return tin_scope_return(scope, add_bias(tin_flatten(sums, 1, 2), bias));
+  tin_tensor *sums =
+      tn_contract(patches, grouped_weight(weight, groups), 1u << 3 | tn_last_axes(patches, rank), working);
+  return tin_scope_return(scope, add_bias(tn_exact_total("conv", tin_flatten(sums, 1, 2), dtype), bias));
 }
 
 tin_tensor *tin_conv_transpose(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, int64_t groups,
@@ -66,7 +71,8 @@ tin_tensor *tin_conv_transpose(tin_tensor *x, tin_tensor *weight, tin_tensor *bi
   tn_dims_of_axes(&shape, x, 2, tin_rank(x));
   tn_dims_repeat(&shape, 1, rank);
   tin_dtype dtype = tn_total_dtype(tn_promoted_dtype(x, weight));
-  tin_tensor *stamps = tn_contract(tin_reshape(x, TN_DIMS(shape)), grouped_weight(weight, groups), 1u << 2, dtype);
+  tin_dtype working = tn_exact_dtype(dtype, tn_contraction_bound(x, weight, tn_reduced_count(weight, ~2u)));
+  tin_tensor *stamps = tn_contract(tin_reshape(x, TN_DIMS(shape)), grouped_weight(weight, groups), 1u << 2, working);
 
   /* Each input position leaves a stamp the size of the kernel, and stamps add up where they overlap. */
   tn_dims trim = {0};
@@ -77,5 +83,5 @@ tin_tensor *tin_conv_transpose(tin_tensor *x, tin_tensor *weight, tin_tensor *bi
     tn_dims_extend(&trim, TIN_DIMS(-axis->before, tin_dim_sub(output_padding[i % n_output_padding], axis->after)));
   }
   tin_tensor *result = tin_pad(tin_flatten(stamps, 1, 2), TN_DIMS(trim), false, TIN_PAD_CONSTANT, NULL);
-  return tin_scope_return(scope, add_bias(result, bias));
+  return tin_scope_return(scope, add_bias(tn_exact_total("conv_transpose", result, dtype), bias));
 }

@@ -49,7 +49,7 @@ tin_tensor *tin_empty_like(tin_tensor *x, tin_dtype dtype, const char *device) {
 tin_tensor *tin_const_like(tin_tensor *x, tin_tensor *value, tin_dtype dtype) {
   if (!tn_check_tensor("const_like", x)) return NULL;
   tin_scope scope = tin_scope_begin();
-  tin_tensor *number = tin_cast(value, dtype == TIN_AUTO ? tin_dtype_of(x) : dtype);
+  tin_tensor *number = tn_stored_as("const_like", value, dtype == TIN_AUTO ? tin_dtype_of(x) : dtype);
   return tin_scope_return(scope, tn_fresh(tn_expand_like(number, x)));
 }
 

@@ -180,8 +180,14 @@ tin_tensor *tin_einsum(const char *formula, tin_tensor *const *operands, int n_o
   tin_tensor *result = NULL;
   if (sum.terms && read_equation(&sum, operands, n_operands)) {
     tin_dtype promoted = TIN_BOOL;
-    for (int i = 0; i < n_operands; i++) promoted = tin_dtype_promote(promoted, tin_dtype_of(operands[i]));
-    result = evaluate(&sum, n_operands, dtype == TIN_AUTO ? tn_total_dtype(promoted) : dtype);
+    double bound = 1;
+    for (int i = 0; i < n_operands; i++) {
+      promoted = tin_dtype_promote(promoted, tin_dtype_of(operands[i]));
+      bound *= tn_magnitude(tin_dtype_of(operands[i])) * (double)tin_dim_hi(tin_numel(operands[i]));
+    }
+    tin_dtype working = dtype;
+    if (dtype == TIN_AUTO) working = tn_exact_dtype(dtype = tn_total_dtype(promoted), bound);
+    result = tn_exact_total("einsum", evaluate(&sum, n_operands, working), dtype);
   }
   tn_free(sum.terms);
   return tin_scope_return(scope, result);

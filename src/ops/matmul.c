@@ -8,6 +8,10 @@ tin_tensor *tn_contract(tin_tensor *a, tin_tensor *b, uint32_t mask, tin_dtype d
   return tin_cast(tn_reduce(products, TIN_OP_ADD, mask, TIN_DROP_DIMS), dtype);
 }
 
+double tn_contraction_bound(const tin_tensor *a, const tin_tensor *b, tin_dim terms) {
+  return tn_magnitude(tin_dtype_of(a)) * tn_magnitude(tin_dtype_of(b)) * (double)tin_dim_hi(terms);
+}
+
 tin_tensor *tin_matmul(tin_tensor *a, tin_tensor *b) { return tin_matmul_as(a, b, TIN_AUTO); }
 
 tin_tensor *tin_matmul_as(tin_tensor *a, tin_tensor *b, tin_dtype dtype) {
@@ -15,7 +19,11 @@ tin_tensor *tin_matmul_as(tin_tensor *a, tin_tensor *b, tin_dtype dtype) {
   if (tin_rank(a) == 0 || tin_rank(b) == 0 || tin_size(a, -1) != tin_size(b, tin_rank(b) > 1 ? -2 : -1))
     return tn_fail(TIN_ERR_VALUE, "matmul: cannot multiply shapes %s and %s", tn_shape_of(a).text, tn_shape_of(b).text);
   tin_scope scope = tin_scope_begin();
-  if (dtype == TIN_AUTO) dtype = tn_promoted_dtype(a, b);
+  tin_dtype working = dtype;
+  if (dtype == TIN_AUTO) {
+    dtype = tn_promoted_dtype(a, b);
+    working = tn_exact_dtype(dtype, tn_contraction_bound(a, b, tin_size(a, -1)));
+  }
 
   bool both_matrices = tin_rank(a) > 1 && tin_rank(b) > 1;
   if (tin_rank(b) > 1) b = tin_transpose(b, -1, -2);
@@ -24,7 +32,7 @@ tin_tensor *tin_matmul_as(tin_tensor *a, tin_tensor *b, tin_dtype dtype) {
     b = tin_unsqueeze(b, -3); /* (..., 1, columns, inner) */
   }
   uint32_t inner = tn_last_axes(tin_rank(a) > tin_rank(b) ? a : b, 1);
-  return tin_scope_return(scope, tn_contract(a, b, inner, dtype));
+  return tin_scope_return(scope, tn_exact_total("matmul", tn_contract(a, b, inner, working), dtype));
 }
 
 tin_tensor *tin_linear(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, tin_dtype dtype) {

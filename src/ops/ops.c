@@ -78,10 +78,6 @@ tin_tensor *tn_return_float(tin_scope scope, tin_tensor *result, tin_dtype dtype
   return tin_scope_return(scope, tin_cast(result, tn_float_dtype(dtype)));
 }
 
-tin_dtype tn_promoted_dtype(const tin_tensor *a, const tin_tensor *b) {
-  return a && b ? tin_dtype_promote(tin_dtype_of(a), tin_dtype_of(b)) : TIN_FLOAT32;
-}
-
 tin_dtype tn_total_dtype(tin_dtype dtype) {
   return tn_strong_dtype(tin_dtype_is_float(dtype) ? dtype : tn_sum_dtype(dtype));
 }

@@ -48,7 +48,6 @@ tin_dtype tn_wide_dtype(tin_dtype dtype);
 static inline tin_tensor *tn_widen(tin_tensor *x) { return tin_cast(x, tn_wide_dtype(tin_dtype_of(x))); }
 /* Ends `scope` and returns `result`, rounded to the float type for operands of `dtype`. */
 tin_tensor *tn_return_float(tin_scope scope, tin_tensor *result, tin_dtype dtype);
-tin_dtype tn_promoted_dtype(const tin_tensor *a, const tin_tensor *b);
 /* The dtype of a sum of `dtype`: floats stay as they are, and integers have at least 32 bits. */
 tin_dtype tn_total_dtype(tin_dtype dtype);
 /* The number that `combine` leaves any value of `dtype` unchanged by. */
@@ -101,6 +100,8 @@ tin_tensor *tn_every_nth(tin_tensor *x, int axis, int64_t start, int64_t count, 
 /* The sum over `mask` of a * b, which broadcast, as `dtype`. This is the spelling that the scheduler
  * knows as a contraction. The summed axes are dropped. */
 tin_tensor *tn_contract(tin_tensor *a, tin_tensor *b, uint32_t mask, tin_dtype dtype);
+/* For tn_exact_dtype: the greatest magnitude of a sum of so many products of integers like those of `a` and `b`. */
+double tn_contraction_bound(const tin_tensor *a, const tin_tensor *b, tin_dim terms);
 /* The mean over `mask`, in the dtype of `x`, which is a float type. */
 tin_tensor *tn_mean(tin_tensor *x, uint32_t mask, bool keep_dims);
 /* x - max(x) over `mask`, which keeps exp finite. */

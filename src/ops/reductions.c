@@ -170,20 +170,17 @@ tin_tensor *tin_log_softmax(tin_tensor *x, const int64_t *axes, int n_axes, tin_
   return distribution("log_softmax", log_probabilities, x, axes, n_axes, dtype);
 }
 
-static tin_tensor *running(const char *op, tin_op combine, tin_tensor *x, int axis, tin_dtype dtype) {
+static tin_tensor *running(const char *op, tin_op combine, tin_tensor *x, int axis) {
   if (!tn_check_axis(op, x, axis)) return NULL;
   tin_scope scope = tin_scope_begin();
-  tin_dtype working = tin_dtype_is_float(dtype) ? tn_wide_dtype(dtype) : dtype;
-  return tin_scope_return(scope, tin_cast(tin_scan(tin_cast(x, working), axis, combine), dtype));
+  if (!tin_dtype_is_float(tin_dtype_of(x)))
+    return tin_scope_return(scope, tn_integer_total(op, x, combine, 1u << tn_axis_of(x, axis), true));
+  return tn_return_float(scope, tin_scan(widened(x), axis, combine), result_dtype(x));
 }
 
-tin_tensor *tin_cumsum(tin_tensor *x, int axis) {
-  return running("cumsum", TIN_OP_ADD, x, axis, tn_total_dtype(tin_dtype_of(x)));
-}
+tin_tensor *tin_cumsum(tin_tensor *x, int axis) { return running("cumsum", TIN_OP_ADD, x, axis); }
 
-tin_tensor *tin_cumprod(tin_tensor *x, int axis) {
-  return running("cumprod", TIN_OP_MUL, x, axis, tn_strong_dtype(tin_dtype_of(x)));
-}
+tin_tensor *tin_cumprod(tin_tensor *x, int axis) { return running("cumprod", TIN_OP_MUL, x, axis); }
 
 static tin_status running_extreme(const char *op, tin_op combine, tin_tensor *x, int axis, tin_tensor **values,
                                   tin_tensor **positions) {

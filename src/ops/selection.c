@@ -51,7 +51,7 @@ static tin_tensor *scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tenso
     index = nowhere ? tin_pad_to(tin_cast(index, TIN_INT64), TN_DIMS(shape), nowhere) : NULL;
   }
   tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
-  return tn_scatter(tin_cast(x, dtype), axis, tin_reshape(index, TN_DIMS(shape)), tin_cast(values, dtype), combine);
+  return tn_scatter(tin_cast(x, dtype), axis, tin_reshape(index, TN_DIMS(shape)), values, combine);
 }
 
 static tin_dim length_of(const tin_tensor *x, int axis) { return tin_rank(x) > 0 ? tin_size(x, axis) : 1; }
@@ -114,10 +114,10 @@ static tin_tensor *true_positions(tin_tensor *mask, tin_dim size) {
   tin_tensor *positions = tn_positions(tin_size(flat, 0), 0), *ones = tin_cast(flat, tin_dtype_of(positions));
   int64_t counted;
   if (size == TIN_NONE) {
-    if (tin_item_int(tin_sum(ones, TIN_ALL_AXES, TIN_DROP_DIMS), &counted) != TIN_OK) return NULL;
+    if (tin_item_int(tn_reduce(ones, TIN_OP_ADD, 1, TIN_DROP_DIMS), &counted) != TIN_OK) return NULL;
     size = counted;
   }
-  tin_tensor *slots = tin_sub(tin_where(flat, tin_cumsum(ones, 0), tin_int(0)), tin_int(1));
+  tin_tensor *slots = tin_sub(tin_where(flat, tin_scan(ones, 0, TIN_OP_ADD), tin_int(0)), tin_int(1));
   tin_tensor *unfilled = tin_full(&size, 1, tin_int(-1), tin_dtype_of(positions), tin_device_of(mask));
   return tn_scatter(unfilled, 0, slots, positions, TIN_OP_NONE);
 }
@@ -132,7 +132,8 @@ tin_tensor *tin_masked_select(tin_tensor *x, tin_tensor *mask, tin_dim size, tin
   tin_tensor *positions = true_positions(tin_expand(mask, TN_DIMS(shape)), size);
   tin_tensor *selected = tn_gather(tin_flatten(tin_expand(x, TN_DIMS(shape)), 0, -1), 0, positions);
   if (size != TIN_NONE && fill)
-    selected = tin_where(tin_lt(positions, tin_int(0)), tin_cast(fill, tin_dtype_of(selected)), selected);
+    selected =
+        tin_where(tin_lt(positions, tin_int(0)), tn_stored_as("masked_select", fill, tin_dtype_of(selected)), selected);
   return tin_scope_return(scope, selected);
 }
 

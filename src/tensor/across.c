@@ -29,8 +29,12 @@ static tin_tensor *reduce(const char *name, tin_op combine, tin_tensor *x, const
                           bool keep_dims) {
   uint32_t mask;
   if (!tn_axes_mask(name, x, axes, n_axes, &mask)) return NULL;
-  bool widens = combine == TIN_OP_ADD && !tin_dtype_is_float(x->dtype);
-  return reduce_as(x, widens ? tn_sum_dtype(x->dtype) : tn_strong_dtype(x->dtype), combine, mask, keep_dims);
+  if (tin_dtype_is_float(x->dtype) || combine == TIN_OP_MAX || combine == TIN_OP_MIN)
+    return reduce_as(x, tn_strong_dtype(x->dtype), combine, mask, keep_dims);
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *total = tn_integer_total(name, x, combine, mask, false);
+  /* The reduced axes have one element each by now, so this only drops them. */
+  return tin_scope_return(scope, total && !keep_dims ? reduce_as(total, total->dtype, combine, mask, false) : total);
 }
 
 tin_tensor *tin_sum(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims) {
@@ -124,7 +128,7 @@ tin_tensor *tn_scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *v
   if (!check_index("scatter", x, axis, index, false) || (combine != TIN_OP_NONE && !check_combine("scatter", combine)))
     return NULL;
   tin_dtype dtype = tn_strong_dtype(x->dtype);
-  values = tin_expand(tin_cast(values, dtype), index->shape, index->rank);
+  values = tin_expand(tn_stored_as("scatter", values, dtype), index->shape, index->rank);
   if (!values || !tn_check_devices("scatter", TIN_TENSORS(x, index, values))) return NULL;
   tn_entry entry = tn_enter();
   tn_node *base = tn_cast(with_an_axis(x), dtype);

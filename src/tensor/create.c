@@ -8,8 +8,12 @@ tin_tensor *tin_const(tin_scalar value, tin_dtype dtype) {
   if (dtype == TIN_AUTO) dtype = tn_default_float();
   if (!tn_check_dtype("const", dtype)) return NULL;
   tn_entry entry = tn_enter();
-  tn_node *node = tin_dtype_is_float(dtype) ? tn_const_float(dtype, value.f) : tn_const_int(dtype, value.i);
-  return tn_leave_with(entry, tn_tensor_new(node));
+  bool is_wide = dtype == TIN_WEAKINT && value.i != (int32_t)value.i;
+  if (is_wide) dtype = TIN_INT64;
+  tn_node *node =
+      tn_version_pending(tin_dtype_is_float(dtype) ? tn_const_float(dtype, value.f) : tn_const_int(dtype, value.i));
+  if (node) tn_version_of(node)->wide_number = is_wide;
+  return tn_leave_with(entry, tn_tensor_over(node));
 }
 
 tin_tensor *tin_int(int64_t value) { return tin_const((tin_scalar){.i = value}, TIN_WEAKINT); }
@@ -45,7 +49,7 @@ tin_tensor *tin_full(const tin_dim *shape, int rank, tin_tensor *value, tin_dtyp
   tn_entry entry = tn_enter();
   const tn_placement *placement = check_storage("full", shape, rank, &dtype, device);
   tin_scope scope = tin_scope_begin();
-  tin_tensor *filled = placement ? tin_expand(tin_cast(value, dtype), shape, rank) : NULL;
+  tin_tensor *filled = placement ? tin_expand(tn_stored_as("full", value, dtype), shape, rank) : NULL;
   tin_tensor *result = tn_tensor_new(tn_placed(tn_node_of(filled), placement));
   return tn_leave_with(entry, tin_scope_return(scope, result));
 }

@@ -31,22 +31,26 @@ static tin_tensor *apply(const char *name, tin_op op, tin_dtype dtype, tin_tenso
   tn_entry entry = tn_enter();
   tn_node *src[3];
   tin_scalar values[3] = {0};
-  bool known = true;
+  bool known = true, plain = true;
   for (int i = 0; i < count; i++) {
     tin_dtype wanted = op == TIN_OP_WHERE && i == 0 ? TIN_BOOL : dtype;
     src[i] = tn_cast(tn_node_of(operands[i]), wanted);
     if (operands[i]->rank > 0) src[i] = tn_expanded(src[i], shape, rank);
     known = known && known_value(operands[i], wanted, &values[i]);
+    plain = plain && known && (wanted == TIN_BOOL || tn_is_plain_int(operands[i]));
   }
   tn_node *node = tn_node_make(&(tn_node_spec){.op = op, .n_src = count, .src = src});
   if (!node || !known) return tn_leave_with(entry, tn_tensor_new(node));
-  return tn_leave_with(entry, known_number(node, tn_evaluate(op, node->dtype, dtype, values[0], values[1], values[2])));
+  tin_scalar value = tn_evaluate(op, node->dtype, dtype, values[0], values[1], values[2]);
+  bool is_int = node->dtype == TIN_WEAKINT || (plain && node->dtype == TIN_INT64);
+  return tn_leave_with(entry, is_int ? tin_int(value.i) : known_number(node, value));
 }
 
 tin_tensor *tin_cast(tin_tensor *x, tin_dtype dtype) {
   if (!tn_check_tensor("cast", x) || (dtype != TIN_AUTO && !tn_check_dtype("cast", dtype))) return NULL;
   tn_entry entry = tn_enter();
-  if (dtype == TIN_AUTO || dtype == x->dtype) return tn_leave_with(entry, tn_tensor_same(x));
+  if (dtype == TIN_AUTO || (dtype == x->dtype && !latest(x)->wide_number))
+    return tn_leave_with(entry, tn_tensor_same(x));
   tin_scalar value;
   tn_node *node = tn_cast(tn_node_of(x), dtype);
   return tn_leave_with(entry, known_value(x, dtype, &value) ? known_number(node, value) : tn_tensor_new(node));
@@ -152,13 +156,9 @@ tin_tensor *tin_tanh(tin_tensor *x) { return float_unary("tanh", TIN_OP_TANH, x)
 tin_tensor *tin_erf(tin_tensor *x) { return float_unary("erf", TIN_OP_ERF, x); }
 tin_tensor *tin_sigmoid(tin_tensor *x) { return float_unary("sigmoid", TIN_OP_SIGMOID, x); }
 
-static tin_dtype promoted(const tin_tensor *a, const tin_tensor *b) {
-  return tin_dtype_promote(tin_dtype_of(a), tin_dtype_of(b));
-}
-
 /* Arithmetic on a symbolic dim gives another. Sets `*result` and returns true in that case. */
 static bool dim_arithmetic(tn_node *(*build)(tn_node *, tn_node *), tin_tensor *a, tin_tensor *b, tin_tensor **result) {
-  if (tin_dtype_of(a) != TIN_WEAKINT || tin_dtype_of(b) != TIN_WEAKINT) return false;
+  if (!tn_is_plain_int(a) || !tn_is_plain_int(b)) return false;
   tn_entry entry = tn_enter();
   tn_node *left = tn_index_of(a), *right = tn_index_of(b);
   bool symbolic = left && right && (left->op != TIN_OP_CONST || right->op != TIN_OP_CONST);
@@ -170,12 +170,17 @@ static bool dim_arithmetic(tn_node *(*build)(tn_node *, tn_node *), tin_tensor *
 static tin_tensor *arithmetic(const char *name, tin_op op, tn_node *(*on_dims)(tn_node *, tn_node *), tin_tensor *a,
                               tin_tensor *b) {
   tin_tensor *dim;
-  return dim_arithmetic(on_dims, a, b, &dim) ? dim : apply(name, op, promoted(a, b), TIN_TENSORS(a, b));
+  if (dim_arithmetic(on_dims, a, b, &dim)) return dim;
+  /* A sum is right modulo the width even if a number wraps first. */
+  bool modular = op == TIN_OP_ADD || op == TIN_OP_SUB;
+  return apply(name, op, modular ? tn_promoted_dtype(a, b) : tn_dtype_holding(a, b), TIN_TENSORS(a, b));
 }
+
+static bool is_plain(const tin_tensor *x) { return tin_dtype_of(x) == TIN_WEAKFLOAT || tn_is_plain_int(x); }
 
 /* A weak factor need not fit a narrow float for the result to: the op runs in float32 and rounds once. */
 static tin_tensor *scale(const char *name, tin_op op, tin_dtype dtype, tin_tensor *a, tin_tensor *b) {
-  bool widen = tn_is_narrow_float(dtype) && (tn_is_weak(tin_dtype_of(a)) || tn_is_weak(tin_dtype_of(b)));
+  bool widen = tn_is_narrow_float(dtype) && (is_plain(a) || is_plain(b));
   tin_tensor *result = apply(name, op, widen ? TIN_FLOAT32 : dtype, TIN_TENSORS(a, b));
   return widen ? tin_cast(result, dtype) : result;
 }
@@ -183,16 +188,16 @@ static tin_tensor *scale(const char *name, tin_op op, tin_dtype dtype, tin_tenso
 tin_tensor *tin_add(tin_tensor *a, tin_tensor *b) { return arithmetic("add", TIN_OP_ADD, tn_add, a, b); }
 
 tin_tensor *tin_sub(tin_tensor *a, tin_tensor *b) {
-  return promoted(a, b) == TIN_BOOL ? tin_add(a, tin_neg(b)) : arithmetic("sub", TIN_OP_SUB, tn_sub, a, b);
+  return tn_promoted_dtype(a, b) == TIN_BOOL ? tin_add(a, tin_neg(b)) : arithmetic("sub", TIN_OP_SUB, tn_sub, a, b);
 }
 
 tin_tensor *tin_mul(tin_tensor *a, tin_tensor *b) {
   tin_tensor *dim;
-  return dim_arithmetic(tn_mul, a, b, &dim) ? dim : scale("mul", TIN_OP_MUL, promoted(a, b), a, b);
+  return dim_arithmetic(tn_mul, a, b, &dim) ? dim : scale("mul", TIN_OP_MUL, tn_promoted_dtype(a, b), a, b);
 }
 
 tin_tensor *tin_div(tin_tensor *a, tin_tensor *b) {
-  tin_dtype dtype = promoted(a, b);
+  tin_dtype dtype = tn_promoted_dtype(a, b);
   return scale("div", TIN_OP_DIV, tn_is_float(dtype) ? dtype : tn_default_float(), a, b);
 }
 
@@ -207,21 +212,21 @@ static tin_tensor *signs_differ(tin_tensor *remainder, tin_tensor *b) {
 }
 
 tin_tensor *tin_fmod(tin_tensor *a, tin_tensor *b) {
-  tin_dtype dtype = promoted(a, b);
+  tin_dtype dtype = tn_dtype_holding(a, b);
   if (!tin_dtype_is_int(dtype)) return apply("fmod", TIN_OP_FMOD, tn_float_dtype(dtype), TIN_TENSORS(a, b));
   tin_tensor *floored = apply("fmod", TIN_OP_MOD, dtype, TIN_TENSORS(a, b));
   return tin_where(signs_differ(floored, a), tin_sub(floored, b), floored);
 }
 
 tin_tensor *tin_mod(tin_tensor *a, tin_tensor *b) {
-  tin_dtype dtype = promoted(a, b);
+  tin_dtype dtype = tn_promoted_dtype(a, b);
   if (tin_dtype_is_int(dtype)) return arithmetic("mod", TIN_OP_MOD, tn_mod, a, b);
   tin_tensor *truncated = apply("mod", TIN_OP_FMOD, tn_float_dtype(dtype), TIN_TENSORS(a, b));
   return tin_where(signs_differ(truncated, b), tin_add(truncated, b), truncated);
 }
 
 tin_tensor *tin_floordiv(tin_tensor *a, tin_tensor *b) {
-  tin_dtype dtype = promoted(a, b);
+  tin_dtype dtype = tn_promoted_dtype(a, b);
   if (tin_dtype_is_int(dtype)) return arithmetic("floordiv", TIN_OP_FLOORDIV, tn_floordiv, a, b);
 
   /* floor(a / b) is one too high where the quotient rounds up to an integer. Without the remainder it is exact. */
@@ -232,22 +237,16 @@ tin_tensor *tin_floordiv(tin_tensor *a, tin_tensor *b) {
 }
 
 tin_tensor *tin_atan2(tin_tensor *a, tin_tensor *b) {
-  return apply("atan2", TIN_OP_ATAN2, tn_float_dtype(promoted(a, b)), TIN_TENSORS(a, b));
+  return apply("atan2", TIN_OP_ATAN2, tn_float_dtype(tn_promoted_dtype(a, b)), TIN_TENSORS(a, b));
 }
 
 tin_tensor *tn_float_pow(tin_tensor *base, tin_tensor *exponent) {
-  return apply("pow", TIN_OP_POW, tn_float_dtype(promoted(base, exponent)), TIN_TENSORS(base, exponent));
-}
-
-static bool would_wrap(const tin_tensor *x, tin_dtype dtype) {
-  tin_scalar value;
-  if (tin_dtype_of(x) != TIN_WEAKINT || !tn_constant_of(x, &value)) return false;
-  return tn_wrap(dtype, value.i) != value.i || (dtype == TIN_UINT64 && value.i < 0);
+  return apply("pow", TIN_OP_POW, tn_float_dtype(tn_promoted_dtype(base, exponent)), TIN_TENSORS(base, exponent));
 }
 
 /* Whether the bounds of two dims settle `op`, and how. */
 static bool bounds_decide(tin_op op, const tin_tensor *a, const tin_tensor *b, bool *holds) {
-  if (tin_dtype_of(a) != TIN_WEAKINT || tin_dtype_of(b) != TIN_WEAKINT) return false;
+  if (!tn_is_plain_int(a) || !tn_is_plain_int(b)) return false;
   tn_entry entry = tn_enter();
   tn_node *left = tn_index_of(a), *right = tn_index_of(b);
   const tn_node *gap = left && right && (left->symbolic || right->symbolic) ? tn_sub(right, left) : NULL;
@@ -259,13 +258,16 @@ static bool bounds_decide(tin_op op, const tin_tensor *a, const tin_tensor *b, b
   return same_at_zero && *holds == tn_evaluate_comparison(op, TIN_INT64, zero, (tin_scalar){.i = hi});
 }
 
-/* Compares in a wider type where a weak integer does not fit the other side's: no uint8 is below -1. */
+static bool is_negative_number(const tin_tensor *x) {
+  tin_scalar value;
+  return tn_is_plain_int(x) && tn_constant_of(x, &value) && value.i < 0;
+}
+
 static tin_tensor *compare(const char *name, tin_op op, tin_tensor *a, tin_tensor *b) {
   bool holds;
   if (bounds_decide(op, a, b, &holds)) return tin_bool(holds);
-  tin_dtype dtype = promoted(a, b), strong = tn_strong_dtype(dtype);
-  if (tin_dtype_is_int(dtype) && (would_wrap(a, strong) || would_wrap(b, strong)))
-    dtype = dtype == TIN_UINT64 ? TIN_FLOAT32 : TIN_INT64;
+  tin_dtype dtype = tn_dtype_holding(a, b);
+  if (dtype == TIN_UINT64 && (is_negative_number(a) || is_negative_number(b))) dtype = TIN_FLOAT32;
   return apply(name, op, dtype, TIN_TENSORS(a, b));
 }
 
@@ -277,7 +279,7 @@ tin_tensor *tin_eq(tin_tensor *a, tin_tensor *b) { return compare("eq", TIN_OP_E
 tin_tensor *tin_ne(tin_tensor *a, tin_tensor *b) { return compare("ne", TIN_OP_NE, a, b); }
 
 static tin_tensor *bitwise(const char *name, tin_op op, tin_tensor *a, tin_tensor *b) {
-  tin_dtype dtype = promoted(a, b);
+  tin_dtype dtype = tn_promoted_dtype(a, b);
   if (a && b && tn_is_float(dtype))
     return tn_fail(TIN_ERR_TYPE, "%s: needs integers of a common type, but has %s and %s", name,
                    tin_dtype_name(a->dtype), tin_dtype_name(b->dtype));
@@ -297,5 +299,5 @@ tin_tensor *tin_threefry(tin_tensor *counter, tin_tensor *key) {
 }
 
 tin_tensor *tin_where(tin_tensor *condition, tin_tensor *yes, tin_tensor *no) {
-  return apply("where", TIN_OP_WHERE, promoted(yes, no), TIN_TENSORS(condition, yes, no));
+  return apply("where", TIN_OP_WHERE, tn_promoted_dtype(yes, no), TIN_TENSORS(condition, yes, no));
 }

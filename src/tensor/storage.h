@@ -29,6 +29,7 @@ struct tn_version {
 
   bool constant; /* of rank 0, with no device, and known to be `value` */
   tin_scalar value;
+  bool wide_number;    /* such a constant, made from a plain number past 32 bits: see integers.h */
   bool written;        /* a write made it */
   bool dense;          /* it ends fusion, and is stored */
   bool in_memory;      /* it has buffers, or is a write to a version that is in memory */

@@ -5,6 +5,7 @@
 #define TN_TENSOR_H
 
 #include "ir/index.h"
+#include "tensor/integers.h"
 #include "tinsmith/primitives.h"
 
 /* The dtypes of the options DEFAULT_FLOAT and DEFAULT_INT. */

@@ -99,6 +99,9 @@ static bool can_assign(const tin_tensor *x, const tin_tensor *value) {
 tin_tensor *tin_assign(tin_tensor *x, tin_tensor *value) {
   if (!tn_check_tensors("assign", TIN_TENSORS(x, value)) || !tn_check_devices("assign", TIN_TENSORS(x, value)))
     return NULL;
+  if (value->dtype == TIN_INT64 && tn_is_plain_int(value) &&
+      !(value = tn_stored_as("assign", value, tn_strong_dtype(x->dtype))))
+    return NULL;
   if (!can_assign(x, value))
     return tn_fail(TIN_ERR_TYPE, "assign: dtype mismatch: the tensor is %s and the value %s; cast the value",
                    tin_dtype_name(x->dtype), tin_dtype_name(value->dtype));

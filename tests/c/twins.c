@@ -287,7 +287,7 @@ twin *twin_scan(trial *run, twin *x, int axis, tin_op combine) {
 twin *twin_gather(trial *run, twin *x, int axis, twin *index) {
   begin(run, "gather", x);
   NOTE(run, ", axis %d, t%d", axis, index->number);
-  return finish(run, tin_gather(x->tensor, axis, index->tensor), reference_gather(x->expected, axis, index->expected),
+  return finish(run, tn_gather(x->tensor, axis, index->tensor), reference_gather(x->expected, axis, index->expected),
                 false);
 }
 
@@ -296,7 +296,7 @@ twin *twin_scatter(trial *run, twin *x, int axis, twin *index, twin *values, tin
   NOTE(run, ", axis %d, t%d, t%d, %s", axis, index->number, values->number, tin_op_name(combine));
   reference *expected =
       reference_scatter(x->expected, axis, index->expected, broadcast_to(run, values, index->tensor), combine);
-  return finish(run, tin_scatter_with(x->tensor, axis, index->tensor, values->tensor, combine), expected, false);
+  return finish(run, tn_scatter(x->tensor, axis, index->tensor, values->tensor, combine), expected, false);
 }
 
 twin *twin_argsort(trial *run, twin *x, int axis, bool descending) {

@@ -12,7 +12,7 @@ import pytest
 from tinsmith import Context, Tensor, Variable, function, nn
 from tinsmith.export import export
 
-OK, BAD_MEMORY, BAD_WEIGHTS, BAD_SIZE = range(4)
+OK, BAD_MEMORY, BAD_WEIGHTS, BAD_SIZE, BAD_INDEX, BAD_VALUE = range(6)
 
 
 def aligned(size):
@@ -88,6 +88,16 @@ def test_symbolic_sizes_are_checked_parameters(tmp_path):
         np.testing.assert_allclose(y[:rows], np.tanh(x[:rows] @ weight.numpy()), atol=1e-5)
         np.testing.assert_allclose(mean, x[:rows].mean(0), atol=1e-6)
     assert model(10, x, y, mean) == model(0, x, y, mean) == BAD_SIZE
+
+
+def test_bad_data_is_a_status(tmp_path):
+    table = Tensor(normal(5, 3))
+    export(lambda ids, n: (table[ids], n.sum()), Tensor([0, 0]), Tensor([0, 0]), folder=tmp_path)
+    model, rows, total = Built(tmp_path), np.zeros((2, 3), np.float32), np.zeros((), np.int32)
+    assert model(np.int32([1, 5]), np.int32([1, 2]), rows, total) == BAD_INDEX
+    assert model(np.int32([1, 4]), np.int32([1, 2**31 - 1]), rows, total) == BAD_VALUE
+    assert model(np.int32([1, -1]), np.int32([1, 2]), rows, total) == OK
+    np.testing.assert_array_equal(rows, normal(5, 3)[[1, -1]])
 
 
 def test_a_training_step_goes_on_from_the_saved_state(tmp_path):

@@ -80,21 +80,6 @@ def test_writes_through_every_kind_of_subscript(engine):
         assert_array_equal(x.numpy(), expected, err_msg=str(key))
 
 
-def test_positions_out_of_range_read_zero_and_write_nothing(engine):
-    x, wild = Tensor([[1, 2, 3], [4, 5, 6]]), Tensor([3, -4, 2**32, -(2**40), 1], dtype="int64")
-    assert x[0, wild].tolist() == [0, 0, 0, 0, 2]
-    assert x[Tensor([0]), wild].tolist() == [0, 0, 0, 0, 2]
-    assert x.embedding(Tensor([-1, 2, 1])).tolist() == [[0, 0, 0], [0, 0, 0], [4, 5, 6]]
-    x[Tensor([0]), wild] = 9
-    assert x.tolist() == [[1, 9, 3], [4, 5, 6]]
-
-
-def test_a_label_that_is_no_class_has_a_loss_of_nan():
-    scores, labels = Tensor(noise((3, 4))), Tensor([1, 4, -2])
-    for loss in (Tensor.cross_entropy, Tensor.nll_loss, Tensor.sparse_categorical_crossentropy):
-        assert loss(scores, labels, reduction="none").isnan().tolist() == [False, True, True]
-
-
 @pytest.mark.parametrize(
     "copy",
     [

@@ -297,7 +297,7 @@ def DequantizeLinear(
 @operator
 def MatMulInteger(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     left = a.int() if a_zero is None else a.int() - (a_zero[:, None] if a_zero.ndim == 1 else a_zero).int()
-    return left @ (b.int() if b_zero is None else b.int() - b_zero.int())
+    return left.matmul(b.int() if b_zero is None else b.int() - b_zero.int(), dtype="int32")
 
 
 @operator
