@@ -5,9 +5,10 @@
 
 #include "tensor.h"
 
-/** The matrix product. Batches broadcast. A vector counts as a row on the left and as a column on the right. */
+/** The matrix product. Batches broadcast. A vector counts as a row on the left and as a column on the right.
+ *  Below 64 bits, an integer result that does not fit is a fault (see tin_require). */
 TIN_API tin_tensor *tin_matmul(tin_tensor *a, tin_tensor *b);
-/** The matrix product, as `dtype`.
+/** The matrix product, as `dtype`, where integers wrap. For TIN_AUTO they fault instead.
  *  @python dot(self, w, dtype=None)
  *  @python matmul(self, x, reverse=False, dtype=None) */
 TIN_API tin_tensor *tin_matmul_as(tin_tensor *a, tin_tensor *b, tin_dtype dtype);

@@ -178,10 +178,11 @@ TIN_API tin_tensor *tin_as_strided(tin_tensor *x, const tin_dim *shape, int rank
 
 /* Across elements. TIN_ALL_AXES reduces every axis, and an empty list none. */
 
-/** The sum over `axes`. Bool and integers narrower than 32 bits give 32 bits; narrow floats add up in float32 and
+/** The sum over `axes`. Bool and integers narrower than 32 bits give 32 bits, or 64 if they are so many that those
+ *  could overflow. A sum of 32-bit integers that does is a fault (see tin_require). Narrow floats add up in float32 and
  *  round once. */
 TIN_API tin_tensor *tin_sum(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims);
-/** The product over `axes`, in the dtype of `x`. */
+/** The product over `axes`, in the dtype of `x`. Below 64 bits, an integer result that does not fit is a fault. */
 TIN_API tin_tensor *tin_prod(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims);
 /** The greatest element over `axes`, or NaN if there is one. Ties share the gradient.
  *  @python max(self, axis=None, keepdim=False) */

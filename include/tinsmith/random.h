@@ -48,6 +48,7 @@ TIN_API tin_tensor *tin_randint(const tin_dim *shape, int rank, int64_t low, int
  *  @python randperm(n, device=None, dtype=None) -> (n, dtype, device) */
 TIN_API tin_tensor *tin_randperm(tin_dim n, tin_dtype dtype, const char *device);
 /** Draws `n_samples` int32 positions from each row of `weights`, a vector or a matrix, in proportion to the weights.
+ *  A weight that is negative or not finite, and a row of zeros, is a fault (see tin_require).
  *  @python multinomial(self, num_samples=1, replacement=False) */
 TIN_API tin_tensor *tin_multinomial(tin_tensor *weights, int64_t n_samples, bool replacement);
 /** While the option TRAINING is set, zeroes each element with probability `p` and scales the rest by 1 / (1 - p).

@@ -5,10 +5,12 @@
 
 #include "tensor.h"
 
-/** The sum over `axes`, taken in `dtype`. For TIN_AUTO, bool and narrow integers add up in 32 bits.
+/** The sum over `axes`, taken in `dtype`, where integers wrap. For TIN_AUTO, bool and narrow integers give 32 bits,
+ *  or 64 if they are many, and a sum of 32-bit integers that does not fit is a fault.
  *  @python sum(self, axis=None, keepdim=False, dtype=None) */
 TIN_API tin_tensor *tin_sum_as(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims, tin_dtype dtype);
-/** The product over `axes`, taken in `dtype`, or in the type of `x` for TIN_AUTO.
+/** The product over `axes`, taken in `dtype`, where integers wrap. For TIN_AUTO it has the type of `x`, and below 64
+ * bits an integer result that does not fit is a fault.
  *  @python prod(self, axis=None, keepdim=False, dtype=None) */
 TIN_API tin_tensor *tin_prod_as(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims, tin_dtype dtype);
 /** Whether any element over `axes` is not zero.
@@ -61,10 +63,10 @@ TIN_API tin_tensor *tin_log_softmax(tin_tensor *x, const int64_t *axes, int n_ax
 
 /* Running totals, each element included. */
 
-/** The running sum along `axis`. Bool and narrow integers add up in 32 bits.
+/** The running sum along `axis`. Integers widen, or fault, as in a sum.
  *  @python cumsum(self, axis=0) */
 TIN_API tin_tensor *tin_cumsum(tin_tensor *x, int axis);
-/** The running product along `axis`.
+/** The running product along `axis`. Integers fault as in a product.
  *  @python cumprod(self, axis) */
 TIN_API tin_tensor *tin_cumprod(tin_tensor *x, int axis);
 /** The running maximum along `axis`, and the latest position that holds it.

@@ -13,7 +13,8 @@ typedef struct tin_tensor tin_tensor;
 
 /* Creation. TIN_AUTO is the default float type unless an entry says otherwise. */
 
-/** A number with no width and no device of its own: it takes those of the tensors it meets. */
+/** A number with no width and no device of its own: it takes those of the tensors it meets. An integer past 32
+ *  bits is an int64, except beside an unsigned tensor that can hold it. */
 TIN_API tin_tensor *tin_int(int64_t value);
 TIN_API tin_tensor *tin_float(double value);
 TIN_API tin_tensor *tin_bool(bool value);

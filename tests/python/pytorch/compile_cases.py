@@ -2,6 +2,7 @@
 
 import os
 
+import bad_data
 import models
 import pytest
 import torch
@@ -139,3 +140,14 @@ def test_training_gives_pytorchs_losses(name):
     model, batch, make_optimizer = models.make(name)
     got = models.losses(torch.compile(model, backend=backend), batch, make_optimizer)
     assert got == pytest.approx(expected, rel=2e-3) and got[-1] < got[0]
+
+
+@pytest.mark.parametrize("name", ["embedding", "cross_entropy", "remainder", "multinomial"])
+def test_bad_data_raises(name):
+    function, good, bad, message = bad_data.CASES[name]
+    compiled, good, bad = torch.compile(function, backend=backend), torch.tensor(good), torch.tensor(bad)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=message):
+            compiled(bad).cpu()
+            compiled(good)  # on a GPU, the next call finds the fault
+        torch.testing.assert_close(compiled(good), function(good))

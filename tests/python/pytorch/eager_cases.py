@@ -4,6 +4,7 @@ import copy
 import io
 import os
 
+import bad_data
 import models
 import pytest
 import torch
@@ -277,3 +278,16 @@ def test_training_gives_pytorchs_losses(name):
         torch.utils.swap_tensors(tensor, nn.Parameter(moved) if tensor.requires_grad else moved)
     got = models.losses(model, list(map(ours, batch)), make_optimizer)
     assert got == pytest.approx(expected, rel=2e-3) and got[-1] < got[0]
+
+
+@pytest.mark.parametrize("name", bad_data.CASES)
+def test_bad_data_raises(name):
+    function, good, bad, message = bad_data.CASES[name]
+    with natively():
+        good, bad = torch.tensor(good), torch.tensor(bad)
+        expected = function(good)
+    with pytest.raises(RuntimeError, match=message):
+        plain(function(ours(bad)))
+    got = plain(function(ours(good)))
+    with natively():
+        torch.testing.assert_close(got, expected)
