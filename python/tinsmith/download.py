@@ -7,6 +7,9 @@ import os
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pathlib import Path
+    from typing import Any
+
+PUBLIC_HEADERS = ("user-agent", "range", "accept", "accept-encoding", "accept-language")
 
 
 def cache_folder() -> Path:
@@ -27,6 +30,7 @@ def fetch(
     """Downloads `url`, unless that was done before, and returns the file's path. A local path is returned as it is.
 
     `name` is the file's name in the cache, or a path of its own. `sha256` is checked against the file as stored.
+    Credentials in `headers` do not follow a redirect to another origin.
     """
     import hashlib
     from pathlib import Path
@@ -53,17 +57,36 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
+def _open(url: str, headers: dict[str, str]) -> Any:
+    """Any header may hold a credential, so a redirect to another origin keeps only those that are known not to."""
+    import urllib.parse
+    import urllib.request
+
+    def origin(url: str) -> tuple[str, str | None, int | None]:
+        parts = urllib.parse.urlsplit(url)
+        return parts.scheme, parts.hostname, parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+
+    class Redirects(urllib.request.HTTPRedirectHandler):
+        def redirect_request(self, request: Any, *reply: Any) -> Any:  # type: ignore[override]
+            onward: Any = super().redirect_request(request, *reply)
+            old, new = origin(request.full_url), origin(onward.full_url)
+            if old != new and (old, new) != (("http", old[1], 80), ("https", old[1], 443)):
+                onward.headers = {name: text for name, text in onward.headers.items() if name.lower() in PUBLIC_HEADERS}
+            return onward
+
+    request = urllib.request.Request(url, headers={"User-Agent": "tinsmith", **headers})
+    return urllib.request.build_opener(Redirects).open(request, timeout=30)
+
+
 def _download(url: str, path: Path, gunzip: bool, headers: dict[str, str], sha256: str | None) -> None:
     """`path` appears only when it is whole."""
     import gzip
     import tempfile
-    import urllib.request
 
     from .progress import tqdm
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    request = urllib.request.Request(url, headers={"User-Agent": "tinsmith", **headers})
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder, urllib.request.urlopen(request, timeout=30) as reply:
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder, _open(url, headers) as reply:
         partial = path.parent / folder / "partial"
         expected = 0 if gunzip else int(reply.headers.get("Content-Length", 0))
         source = gzip.GzipFile(fileobj=reply) if gunzip else reply

@@ -10,7 +10,6 @@
 #include "tinsmith/distributed.h"
 
 #include <dlfcn.h>
-#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -33,6 +32,7 @@
   X(int, MPI_Iallreduce, const void *from, void *to, int count, void *type, void *op, void *group, void **request)     \
   X(int, MPI_Test, void **request, int *done, void *status)                                                            \
   X(int, MPI_Allreduce, const void *from, void *to, int count, void *type, void *op, void *group)                      \
+  X(int, MPI_Reduce, const void *from, void *to, int count, void *type, void *op, int root, void *group)               \
   X(int, MPI_Reduce_scatter_block, const void *from, void *to, int count, void *type, void *op, void *group)           \
   X(int, MPI_Allgather, const void *from, int count, void *type, void *to, int to_count, void *to_type, void *group)   \
   X(int, MPI_Bcast, void *data, int count, void *type, int root, void *group)
@@ -43,7 +43,12 @@ static const char *const handle_names[N_HANDLES] = {"ompi_mpi_comm_world", "ompi
                                                     "ompi_mpi_op_max",     "ompi_mpi_byte",          "ompi_mpi_int64_t",
                                                     "ompi_mpi_float",      "ompi_mpi_double"};
 enum { THREAD_SERIALIZED = 2, MAX_ERROR_STRING = 256 };
-enum { NAP_NANOSECONDS = 100000, PARCEL_BYTES = 256 << 10, SMALL_ARRAY_BYTES = PARCEL_BYTES / 4 };
+enum {
+  NAP_NANOSECONDS = 100000,
+  PARCEL_BYTES = 256 << 10,
+  SMALL_ARRAY_BYTES = PARCEL_BYTES / 4,
+  PIECE_BYTES = 1 << 30
+};
 
 static struct { MPI_FUNCTIONS(TN_FUNCTION_FIELD) } mpi;
 static void *handles[N_HANDLES];
@@ -135,27 +140,55 @@ tin_status tn_mpi_tell_all(const void *own, void *all, int bytes) {
   return TIN_OK;
 }
 
+/* One rank's share of an array. */
+typedef struct share {
+  const char *in;
+  char *out;
+  void *type;
+  int64_t count;
+} share;
+
+static int move_whole(const tn_exchange *exchange, share s) {
+  int count = (int)s.count;
+  switch (exchange->kind) {
+  case TN_EXCHANGE_ALL_REDUCE: return mpi.MPI_Allreduce(s.in, s.out, count, s.type, handles[SUM], job.group);
+  case TN_EXCHANGE_REDUCE_SCATTER:
+    return mpi.MPI_Reduce_scatter_block(s.in, s.out, count, s.type, handles[SUM], job.group);
+  case TN_EXCHANGE_ALL_GATHER: return mpi.MPI_Allgather(s.in, count, s.type, s.out, count, s.type, job.group);
+  default:
+    if (job.rank == exchange->root) memcpy(s.out, s.in, (size_t)count);
+    return mpi.MPI_Bcast(s.out, count, s.type, exchange->root, job.group);
+  }
+}
+
+/* A piece of each rank's share. The pieces of a gather or a scatter lie `stride` bytes apart, so each goes alone. */
+static int move_piece(const tn_exchange *exchange, share piece, int64_t stride) {
+  bool gathers = exchange->kind == TN_EXCHANGE_ALL_GATHER;
+  if (!gathers && exchange->kind != TN_EXCHANGE_REDUCE_SCATTER) return move_whole(exchange, piece);
+  int code = 0, count = (int)piece.count;
+  if (gathers) memcpy(piece.out + job.rank * stride, piece.in, (size_t)count);
+  for (int rank = 0; rank < job.size && code == 0; rank++)
+    code = gathers
+               ? mpi.MPI_Bcast(piece.out + rank * stride, count, piece.type, rank, job.group)
+               : mpi.MPI_Reduce(piece.in + rank * stride, piece.out, count, piece.type, handles[SUM], rank, job.group);
+  return code;
+}
+
+/* MPI counts in ints, so a large array goes in pieces. */
 static tin_status move_array(const tn_exchange *exchange, int position) {
   const char *name = tn_exchange_name(exchange->kind);
-  const tin_host_array *in = &exchange->inputs[position], *out = &exchange->outputs[position];
   tn_wire_format wire = tn_exchange_format(exchange, position);
+  int64_t size = wire.type == TN_WIRE_BYTE ? 1 : wire.type == TN_WIRE_FLOAT32 ? 4 : 8, most = PIECE_BYTES / size;
+  const char *in = exchange->inputs[position].data;
+  char *out = exchange->outputs[position].data;
   void *type = handles[BYTE + wire.type];
-  if (wire.count > INT_MAX)
-    return tin_fail(TIN_ERR_UNSUPPORTED, "%s: shape %s is more than MPI can send at once", name,
-                    tn_shape_text(in->shape, in->rank).text);
-  int count = (int)wire.count;
-  if (count == 0) return TIN_OK;
-  switch (exchange->kind) {
-  case TN_EXCHANGE_ALL_REDUCE:
-    return check(mpi.MPI_Allreduce(in->data, out->data, count, type, handles[SUM], job.group), name);
-  case TN_EXCHANGE_REDUCE_SCATTER:
-    return check(mpi.MPI_Reduce_scatter_block(in->data, out->data, count, type, handles[SUM], job.group), name);
-  case TN_EXCHANGE_ALL_GATHER:
-    return check(mpi.MPI_Allgather(in->data, count, type, out->data, count, type, job.group), name);
-  default:
-    if (job.rank == exchange->root) memcpy(out->data, in->data, (size_t)count);
-    return check(mpi.MPI_Bcast(out->data, count, type, exchange->root, job.group), name);
+  if (wire.count > 0 && wire.count <= most / job.size)
+    return check(move_whole(exchange, (share){in, out, type, wire.count}), name);
+  for (int64_t done = 0; done < wire.count; done += most) {
+    share piece = {in + done * size, out + done * size, type, TN_MIN(most, wire.count - done)};
+    TN_TRY(check(move_piece(exchange, piece, wire.count * size), name));
   }
+  return TIN_OK;
 }
 
 /* The bytes of an array that is summed as part of a parcel, which saves a round trip for each bias; else 0. */
@@ -246,13 +279,37 @@ static tin_status join_job(void) {
   return TIN_OK;
 }
 
+/* Open MPI's launchers set PMIX_RANK. Under any of these alone, each process would quietly train by itself. */
+static const struct {
+  const char *rank, *size;
+} other_launchers[] = {
+    {"PMI_RANK", "PMI_SIZE"},                         /* MPICH, Intel MPI, srun --mpi=pmi2 */
+    {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},   /* MVAPICH */
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}, /* Open MPI 1 */
+    {"RANK", "WORLD_SIZE"},                           /* torchrun, DeepSpeed */
+    {"SLURM_PROCID", "SLURM_NTASKS"},
+};
+
+static tin_status check_launcher(void) {
+  /* A batch script has Slurm's variables too, but runs once. */
+  bool is_batch_script = getenv("SLURM_JOB_ID") && !getenv("SLURM_STEP_ID");
+  for (int i = 0; i < TN_COUNT(other_launchers); i++) {
+    const char *name = other_launchers[i].rank, *rank = getenv(name), *size = getenv(other_launchers[i].size);
+    if (!rank || !rank[0]) continue;
+    bool is_alone = (size && strcmp(size, "1") == 0) || (is_batch_script && strcmp(name, "SLURM_PROCID") == 0);
+    if (!is_alone || strcmp(rank, "0") != 0)
+      return tin_fail(TIN_ERR_UNSUPPORTED,
+                      "distributed_init: %s is set, by a launcher that cannot join the ranks; start the job with Open "
+                      "MPI's mpirun, or with srun --mpi=pmix",
+                      name);
+  }
+  return TIN_OK;
+}
+
 tin_status tin_distributed_init(void) {
-  /* Open MPI's launchers set PMIX_RANK. Under another's, each process would quietly train alone. */
-  if (!getenv("PMIX_RANK") && getenv("PMI_RANK"))
-    return tin_fail(TIN_ERR_UNSUPPORTED,
-                    "distributed_init: start the job with Open MPI's mpirun, or with srun --mpi=pmix");
+  if (!getenv("PMIX_RANK")) return check_launcher();
   pthread_mutex_lock(&job.lock);
-  tin_status status = job.group || !getenv("PMIX_RANK") ? TIN_OK : join_job();
+  tin_status status = job.group ? TIN_OK : join_job();
   pthread_mutex_unlock(&job.lock);
   return status;
 }

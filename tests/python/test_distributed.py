@@ -1,5 +1,6 @@
 """Jobs of several processes, under mpirun."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -47,6 +48,44 @@ def test_a_rank_without_mpi_says_what_to_install(tmp_path):
     environment = {**os.environ, "PMIX_RANK": "0", "LD_LIBRARY_PATH": str(tmp_path)}
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert result.returncode == 1 and "openmpi-bin" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "variables, is_refused",
+    [
+        ("RANK=0 WORLD_SIZE=2", True),
+        ("SLURM_PROCID=1", True),
+        ("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_JOB_ID=7 SLURM_STEP_ID=0", True),
+        ("PMI_RANK=0", True),
+        ("RANK=0 WORLD_SIZE=1", False),
+        ("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_JOB_ID=7", False),  # a batch script
+    ],
+)
+def test_a_launcher_that_would_leave_each_rank_alone_is_refused(monkeypatch, variables, is_refused):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    with pytest.raises(NotImplementedError, match="mpirun") if is_refused else contextlib.nullcontext():
+        distributed.init()
+    assert distributed.world_size() == 1
+
+
+COUNT_CORES = """
+import os
+from tinsmith import Tensor
+x = Tensor.ones(300, 300, device="CPU").contiguous()
+(x @ x).realize()
+print(len(os.sched_getaffinity(0)))
+"""
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_a_rank_leaves_its_core_unless_it_was_bound_on_purpose():
+    def cores(*options):
+        wrapper = ["sh", "-c", '"$@"; exit $?', "sh"]
+        command = ["mpirun", "--allow-run-as-root", *options, "-n", "1", *wrapper, sys.executable, "-c", COUNT_CORES]
+        return int(subprocess.check_output(command, timeout=100))
+
+    assert (cores(), cores("--bind-to", "hwthread")) == (cores("--bind-to", "none"), 1)
 
 
 def finish(ranks, folder, *names):

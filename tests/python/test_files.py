@@ -1,6 +1,7 @@
 """Safetensors, GGUF and PyTorch's checkpoints, against the packages that define them."""
 
 import collections
+import io
 import json
 import os
 import pickle
@@ -8,6 +9,7 @@ import signal
 import struct
 import subprocess
 import sys
+import tarfile
 
 import gguf
 import numpy as np
@@ -299,6 +301,84 @@ def test_torch_load(path, zipped):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="torch_load"):
         torch_load(path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_torch_load_keeps_plain_values(path, zipped):
+    numbers = [np.float64(0.1), np.float32(1.5), np.float16(2), np.int64(-3), np.uint8(200), np.True_]
+    values = {"state": collections.defaultdict(list, a=[1]), "seen": {1, 2}, "raw": b"\xff", "numbers": numbers}
+    values |= {"milestones": collections.Counter([3, 3]), "recent": collections.deque([1], 2)}
+    torch.save(values | {"negated": torch._neg_view(torch.ones(2))}, path, _use_new_zipfile_serialization=zipped)
+    loaded = torch_load(path)
+    assert loaded.pop("negated").tolist() == [-1, -1] and loaded == values and loaded["state"]["new"] == []
+
+
+def test_torch_load_checks_checksums_only_where_there_are_some(path):
+    x = torch.full((64,), 65, dtype=torch.uint8)
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(x, path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert torch_load(path).tolist() == x.tolist()
+    torch.save(x, path)
+    path.write_bytes(path.read_bytes().replace(b"A" * 64, b"B" * 64))
+    with pytest.raises(ValueError, match="CRC"):
+        torch_load(path)
+
+
+class Reference:
+    """Stands in a pickle for something that is stored outside it."""
+
+    def __init__(self, identity):
+        self.identity = identity
+
+
+class Call:
+    def __init__(self, *recipe):
+        self.recipe = recipe
+
+    def __reduce__(self):
+        return self.recipe
+
+
+def pickles(*values):
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value):
+            return value.identity if isinstance(value, Reference) else None
+
+    stream = io.BytesIO()
+    for value in values:
+        Pickler(stream, 2).dump(value)
+    return stream.getvalue()
+
+
+SIX_FLOATS = struct.pack("<q6f", 6, *range(6))
+
+
+def test_torch_load_of_a_view_of_a_storage(path):
+    storage = Reference(("storage", torch.FloatStorage, "whole", "cpu", 6, ("part", 2, 4)))
+    tensor = Call(torch._utils._rebuild_tensor, (storage, 1, (2,), (1,)))
+    path.write_bytes(pickles(0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}, tensor, ["whole"]) + SIX_FLOATS)
+    assert torch_load(path).tolist() == [3, 4] == torch.load(path, weights_only=False).tolist()
+
+
+def test_torch_load_of_the_tar_format(path):
+    def write(contents):
+        matrix = pickles((20, 10, torch.FloatTensor)) + struct.pack("<6q", 2, 3, 2, 1, 3, 0)
+        part = pickles((21, 11, torch.FloatTensor)) + struct.pack("<4q", 1, 2, 1, 1)
+        storages = pickles(1, (10, "cpu", torch.FloatStorage)) + SIX_FLOATS + pickles([(11, 10, 2, 4)])
+        members = {"storages": storages, "tensors": pickles(2) + matrix + part, "pickle": pickles(contents)}
+        with tarfile.open(path, "w") as archive:
+            for name, data in members.items():
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+
+    write({"matrix": Reference("20"), "part": Reference("21")})
+    assert_same(torch_load(path), torch.load(path, weights_only=False))
+    write(Call(torch.nn.Parameter, (), (Reference("21"), None, None, True, False)))
+    assert type(torch_load(path)) is Tensor and torch_load(path).tolist() == [3, 4]
 
 
 def test_torch_load_calls_nothing_that_the_file_names(path):

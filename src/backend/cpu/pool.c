@@ -11,7 +11,6 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/base.h"
 
@@ -49,13 +48,6 @@ static struct {
   awaited_number unfinished; /* chunks */
   worker workers[TN_MAX_THREADS];
 } pool;
-
-int tn_count_cores(void) {
-  cpu_set_t allowed;
-  long count =
-      sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
-  return (int)TN_MAX(TN_MIN(count, TN_MAX_THREADS), 1);
-}
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -144,6 +136,7 @@ static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_threads); }
 static void start_threads(int wanted) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, watch_forks);
+  tn_count_cores(); /* which frees this thread from a launcher's default binding */
   if (pool.n_started == 0) {
     start_beacon(&pool.unfinished);
     pool.n_started = 1;

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define TN_MAX_THREADS 256
+#include "base/cores.h"
 
 /* Runs the tasks from `first` up to `end` on the thread numbered `thread`. The caller of tn_pool_run is number 0. */
 typedef void tn_pool_function(void *context, int thread, int64_t first, int64_t end);
@@ -12,8 +12,5 @@ typedef void tn_pool_function(void *context, int thread, int64_t first, int64_t 
 /* Runs every task once, on at most `threads` threads, and returns when all are done. It cannot fail: where threads
  * cannot be started, or are busy for another caller, the caller does the work itself. */
 void tn_pool_run(tn_pool_function *function, void *context, int64_t n_tasks, int threads);
-
-/* The cores that this process may use. */
-int tn_count_cores(void);
 
 #endif

@@ -1,0 +1,124 @@
+#include "base/cores.h"
+
+#include <limits.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/base.h"
+
+enum { LINE = 512, MAX_WRAPPERS = 8 };
+
+/* Leaves `line` empty if there is no such file. */
+static void read_line(const char *folder, const char *name, char line[LINE]) {
+  char path[PATH_MAX + LINE];
+  snprintf(path, sizeof path, "%s/%s", folder, name);
+  FILE *file = fopen(path, "re");
+  if (!file || !fgets(line, LINE, file)) line[0] = '\0';
+  if (file) fclose(file);
+}
+
+/* Control groups. */
+
+/* A group may run for `quota` in each `period`. Version 2 has both in one file; "max" or -1 means no limit. */
+static long long quota_in(const char *folder) {
+  char line[LINE], *rest;
+  read_line(folder, "cpu.max", line);
+  long long quota = strtoll(line, &rest, 10), period = strtoll(rest, NULL, 10);
+  if (!line[0]) {
+    read_line(folder, "cpu.cfs_quota_us", line);
+    quota = strtoll(line, NULL, 10);
+    read_line(folder, "cpu.cfs_period_us", line);
+    period = strtoll(line, NULL, 10);
+  }
+  return quota > 0 && period > 0 ? (quota - 1) / period + 1 : TN_MAX_THREADS;
+}
+
+/* The groups above this one limit it too. In a container only the top of the path exists. */
+static int least_quota(const char *root, const char *mount, const char *group) {
+  char folder[PATH_MAX];
+  size_t top = strlen(root) + strlen(mount);
+  snprintf(folder, sizeof folder, "%s%s%.*s/", root, mount, (int)strcspn(group, "\n"), group);
+  long long least = TN_MAX_THREADS;
+  for (char *slash; (slash = strrchr(folder, '/')) && slash >= folder + top;) {
+    *slash = '\0';
+    long long quota = quota_in(folder);
+    least = TN_MIN(least, quota);
+  }
+  return (int)least;
+}
+
+/* Each line of the list is "number:controllers:group", with no controllers in version 2. */
+int tn_quota_of_cores(const char *root) {
+  char line[PATH_MAX];
+  snprintf(line, sizeof line, "%s/proc/self/cgroup", root);
+  FILE *groups = fopen(line, "re");
+  int least = TN_MAX_THREADS;
+  while (groups && fgets(line, sizeof line, groups)) {
+    const char *controllers = strchr(line, ':'), *group = controllers ? strchr(controllers + 1, ':') : NULL;
+    bool is_unified = group && group == controllers + 1;
+    if (!is_unified && !(group && (strstr(line, ":cpu,") || strstr(line, ":cpu:") || strstr(line, ",cpu:")))) continue;
+    int quota = least_quota(root, is_unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu", group + 1);
+    least = TN_MIN(least, quota);
+  }
+  if (groups) fclose(groups);
+  return least;
+}
+
+/* Ranks. Unasked, mpirun binds each of one or two ranks to a single core, as suits programs with no threads. */
+
+static struct {
+  int share;
+  bool widens;
+  cpu_set_t bound, wide; /* the mask that mpirun gave, and its own */
+} limits;
+
+static bool binding_was_asked_for(void) {
+  const char *policy = getenv("OMPI_MCA_hwloc_base_binding_policy"),
+             *map = getenv("OMPI_MCA_rmaps_base_mapping_policy");
+  return (policy && strncmp(policy, "none", strlen("none")) != 0) || (map && strcasestr(map, "pe=")) ||
+         getenv("OMPI_MCA_hwloc_base_cpu_set") || getenv("OMPI_MCA_hwloc_base_cpu_list") ||
+         getenv("OMPI_MCA_orte_rankfile") || getenv("OMPI_MCA_rmaps_rank_file_path");
+}
+
+/* Scripts may stand between this process and mpirun, or its daemon on another machine. */
+static bool find_launchers_mask(cpu_set_t *mask) {
+  pid_t process = getppid();
+  for (int i = 0; i < MAX_WRAPPERS && process > 1; i++) {
+    char folder[32], line[LINE];
+    snprintf(folder, sizeof folder, "/proc/%d", (int)process);
+    read_line(folder, "stat", line); /* "pid (name) state parent ..." */
+    if (strstr(line, " (mpirun") || strstr(line, " (mpiexec") || strstr(line, " (orte"))
+      return sched_getaffinity(process, sizeof *mask, mask) == 0;
+    const char *name_end = strrchr(line, ')');
+    process = name_end ? (pid_t)strtol(name_end + strlen(") S"), NULL, 10) : 0;
+  }
+  return false;
+}
+
+static void find_limits(void) {
+  limits.share = tn_quota_of_cores("");
+  const char *text = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  long ranks = text ? strtol(text, NULL, 10) : 0;
+  if (ranks < 1 || binding_was_asked_for() || !find_launchers_mask(&limits.wide)) return;
+  limits.share = (int)(TN_MIN(CPU_COUNT(&limits.wide), limits.share) / ranks);
+  limits.widens = getenv("OMPI_MCA_orte_bound_at_launch") &&
+                  sched_getaffinity(0, sizeof limits.bound, &limits.bound) == 0 &&
+                  CPU_COUNT(&limits.bound) < limits.share;
+}
+
+/* Threads and compilers take their mask from the thread that starts them, which asks here first. */
+int tn_count_cores(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, find_limits);
+  cpu_set_t allowed;
+  bool is_known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
+  if (is_known && limits.widens && CPU_EQUAL(&allowed, &limits.bound) &&
+      sched_setaffinity(0, sizeof limits.wide, &limits.wide) == 0)
+    allowed = limits.wide;
+  long count = is_known ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
+  return (int)TN_MAX(TN_MIN(count, limits.share), 1);
+}
