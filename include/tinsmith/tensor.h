@@ -63,7 +63,8 @@ TIN_API bool tin_same_storage(const tin_tensor *a, const tin_tensor *b);
 
 /* Computing and reading. Weak numbers are read as the default integer or float type. */
 
-/** Computes the storages of `tensors` in one plan, and ends their gradient history. */
+/** Computes the storages of `tensors` in one plan. Frees their graphs, except those that lead to a parameter and
+ *  have not been differentiated yet: see autograd.h. */
 TIN_API tin_status tin_realize(tin_tensor *const *tensors, int n_tensors);
 /** Computes `x` and copies its elements to `data`, dense and row-major. Fails unless they take exactly `bytes`. */
 TIN_API tin_status tin_read(tin_tensor *x, void *data, size_t bytes);

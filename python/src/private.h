@@ -144,6 +144,12 @@ TIN_API tin_tensor *tin_scatter_with(tin_tensor *x, int axis, tin_tensor *index,
 TIN_API tin_status tin_backward(tin_tensor *y, tin_tensor *seed);
 /** @python _core.set_grad(x, gradient?) */
 TIN_API tin_status tin_set_grad(tin_tensor *x, tin_tensor *gradient);
+/** @python _core.has_grad(x) */
+TIN_API bool tin_has_grad(tin_tensor *x);
+/** @python _core.mark_optimized(x) */
+TIN_API tin_status tin_mark_optimized(tin_tensor *x);
+/** @python _core.mark_copy(copy, original) waits */
+TIN_API tin_status tin_mark_copy(tin_tensor *copy, tin_tensor *original);
 /** @python _core.requires_grad(x) */
 TIN_API int tin_requires_grad(const tin_tensor *x);
 /** @python _core.set_requires_grad(x, requires_grad) */

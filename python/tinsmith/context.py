@@ -8,12 +8,13 @@ import itertools
 import os
 import sys
 import threading
+import types
 
 from . import _core
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Generator
     from typing import Any, ClassVar, TypeVar
 
     Function = TypeVar("Function", bound=Callable[..., Any])
@@ -266,9 +267,25 @@ class Context:
         @functools.wraps(function)
         def in_context(*args: Any, **kwargs: Any) -> Any:
             with self:
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+            return self._resuming(result) if isinstance(result, types.GeneratorType) else result
 
         return in_context  # type: ignore[return-value]
+
+    def _resuming(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """A generator's body runs after the call. The settings hold while it does, and not between its items."""
+        resume: Callable[[Any], Any] = generator.send
+        sent = None
+        while True:
+            try:
+                with self:
+                    item = resume(sent)
+            except StopIteration as end:
+                return end.value
+            try:
+                resume, sent = generator.send, (yield item)
+            except BaseException as error:
+                resume, sent = generator.throw, error
 
 
 for name in itertools.takewhile(bool, map(_core.option_name, itertools.count())):
@@ -279,6 +296,7 @@ for name, (accepted, _) in PROMISES.items():
 DEBUG = setting("DEBUG")
 JIT = setting("JIT")
 TRAINING = Option("TRAINING", belongs_to_thread=True)
+NO_GRAD = Option("NO_GRAD", belongs_to_thread=True)
 PROFILE = ProfileOption("PROFILE")
 PROFILE.value = PROFILE.value
 NO_COLOR = ContextVar("NO_COLOR", "")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 
 from . import _core, conversion
-from .context import TRAINING, Context
+from .context import NO_GRAD, TRAINING, Context
 from .device import DEV, disk_path, library_name
 from .download import fetch
 from .dtype import BY_CODE, CODES, DType, _from_np_dtype, _to_np_dtype, dtypes, strong_dtype, to_dtype
@@ -26,10 +26,30 @@ if TYPE_CHECKING:
 __all__ = ["Tensor", "_from_np_dtype", "_to_np_dtype"]
 
 
+def no_grad(mode: Any = True) -> Any:
+    """`Context(NO_GRAD=mode)`: no gradient flows back from what this thread computes. A decorator needs no ()."""
+    return Context(NO_GRAD=True)(mode) if callable(mode) and not isinstance(mode, int) else Context(NO_GRAD=bool(mode))
+
+
+class NoGradSetting(int):
+    """`Tensor.no_grad` is a truth value to tinygrad's programs, and a context to those that call it as PyTorch's."""
+
+    __call__ = staticmethod(no_grad)
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
 class TensorType(type):
     """Gives the class the switches of tinygrad's older spelling."""
 
-    no_grad = False  # nothing is recorded for gradients in advance, so there is nothing to turn off
+    @property
+    def no_grad(cls) -> Any:
+        return NoGradSetting(NO_GRAD.value)
+
+    @no_grad.setter
+    def no_grad(cls, mode: bool) -> None:
+        NO_GRAD.value = bool(mode)
 
     @property
     def _seed(cls) -> int:
@@ -314,14 +334,14 @@ class Tensor(_core.Handle, metaclass=TensorType):
     def _pass_state_to(self, copy: Tensor) -> Tensor:
         if not self.is_param:
             copy.is_param = False
-        if (gradient := self.grad) is not None:
+        if (gradient := self._usable_grad()) is not None:
             copy.grad = gradient.clone(copy.device)
         return copy
 
     def __copy__(self) -> Tensor:
         """Another tensor on the same storage."""
         twin = Tensor(self.uop)
-        twin.grad, twin.requires_grad = self.grad, self.requires_grad
+        twin.grad, twin.requires_grad = self._usable_grad(), self.requires_grad
         twin.__class__ = type(self)
         vars(twin).update(vars(self))
         return twin
@@ -331,7 +351,17 @@ class Tensor(_core.Handle, metaclass=TensorType):
         is_number = self.dtype in dtypes.weaks and not self.ndim
         values = self.item() if is_number else conversion.to_bytes(self.pad_to(self.max_shape))
         layout = (self.shape, self.dtype, self.device, _core.shard_axis(self))
-        return _unpickle, (values, *layout, self.grad, self.requires_grad), state
+        return _unpickle, (values, *layout, self._usable_grad(), self.requires_grad), state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """An independent tensor. No gradient is lost unnoticed on its way to what this one was computed from."""
+        from copy import deepcopy
+
+        rebuild, arguments, state = self.__reduce__()
+        twin = memo[id(self)] = rebuild(*deepcopy(arguments, memo))
+        vars(twin).update(deepcopy(state, memo))
+        _core.mark_copy(twin, self)
+        return twin
 
     # Gradients.
 
@@ -339,7 +369,7 @@ class Tensor(_core.Handle, metaclass=TensorType):
 
     @property
     def grad(self) -> Tensor | None:
-        """What `backward` has added up for this tensor."""
+        """What `backward` has added up for this tensor. It raises if a path to it went through a freed graph."""
         gradient = _core.grad(self)
         if gradient is None:
             return None
@@ -357,6 +387,10 @@ class Tensor(_core.Handle, metaclass=TensorType):
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    def _usable_grad(self) -> Tensor | None:
+        """`grad` for a copy of this tensor, which goes without one that is incomplete or discarded."""
+        return self.grad if _core.has_grad(self) else None
 
     def backward(self, gradient: Tensor | None = None) -> Tensor:
         """Adds to `grad` of every float tensor that this depends on. Without `gradient`, this must be a scalar."""
@@ -519,12 +553,7 @@ class Tensor(_core.Handle, metaclass=TensorType):
         """`Context(TRAINING=mode)`."""
         return Context(TRAINING=mode)
 
-    @staticmethod
-    def test(mode: bool = True) -> Context:
-        """A context that changes nothing, as gradients cost nothing until they are asked for."""
-        return Context()
-
-    inference_mode = test
+    test = inference_mode = staticmethod(no_grad)
 
     def idiv(self, x: Any, reverse: bool = False) -> Tensor:
         return self.div(x, reverse, rounding_mode="trunc")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from . import _core
+from .context import NO_GRAD, Context
 from .engine.jit import TENSOR, fill, map_leaves
 from .tensor import Tensor
 
@@ -39,6 +40,11 @@ class FlatFunction:
         return results
 
 
+def with_gradients(fxn: Callable[..., Any]) -> Callable[..., Any]:
+    """The library lifts NO_GRAD for a function that it differentiates. A Context inside that must know."""
+    return Context(NO_GRAD=False)(fxn) if NO_GRAD else fxn
+
+
 def value_and_grad(fxn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
     """A function that returns the result of `fxn` and its gradient for the argument, or each argument, `argnums`.
 
@@ -54,7 +60,7 @@ def value_and_grad(fxn: Callable[..., Any], argnums: int | Sequence[int] = 0) ->
                 arguments[position] = argument
             return fxn(*arguments, **kwargs)
 
-        flat = FlatFunction(with_chosen, [args[position] for position in positions])
+        flat = FlatFunction(with_gradients(with_chosen), [args[position] for position in positions])
         results = iter(_core.value_and_grad(flat, flat.tensors))
         value, gradients = fill(flat.result_form, results), fill(flat.argument_form, results)
         return value, gradients[0] if isinstance(argnums, int) else gradients
@@ -72,7 +78,7 @@ def jvp(fxn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
     """`fxn(*primals)`, and how fast it changes as the primals move along `tangents`."""
     if isinstance(primals, Tensor):
         primals, tangents = (primals,), (tangents,)
-    flat = FlatFunction(fxn, primals)
+    flat = FlatFunction(with_gradients(fxn), primals)
     results = iter(_core.jvp(flat, flat.tensors, flatten(tangents)[0]))
     return fill(flat.result_form, results), fill(flat.result_form, results)
 

@@ -90,6 +90,8 @@ bool tn_start_thread(void *(*serve)(void *), void *context);
   X(NOOPT, 0, 0, INT32_MAX) /* no fusion: every op is a kernel */                                                      \
   X(BEAM, 0, 0, INT32_MAX)                                                                                             \
   X(TRAINING, 0, 0, INT32_MAX)                                                                                         \
+  X(NO_GRAD, 0, 0, 1)             /* results have no gradient history */                                               \
+  X(HISTORY_MB, 64, 0, INT32_MAX) /* what old graphs may hold */                                                       \
   X(ALLOW_TF32, 0, 0, INT32_MAX)                                                                                       \
   X(CUBLAS, 1, 0, INT32_MAX) /* 0: only generated kernels on CUDA */                                                   \
   X(NCCL, 1, 0, 2)           /* collectives on CUDA: 0 through the host, 1 on NCCL, 2 even in a job of one rank */     \
@@ -110,6 +112,13 @@ bool tn_start_thread(void *(*serve)(void *), void *context);
 typedef enum tn_option_id { TN_OPTIONS(TN_OPTION_ID) TN_N_OPTIONS } tn_option_id;
 /* The value for the calling thread. Work that is handed to another thread must take along those that it needs. */
 int64_t tn_option(tn_option_id id);
+/* A thread's own value for an option. */
+typedef struct tn_thread_option {
+  bool is_set;
+  int64_t value;
+} tn_thread_option;
+/* Sets it, and returns the earlier one to put back. */
+tn_thread_option tn_swap_option(tn_option_id id, tn_thread_option replacement);
 /* Fails if the environment holds a malformed option. No device opens until it passes. */
 tin_status tn_check_options(void);
 

@@ -19,10 +19,7 @@ static const struct {
 } options[TN_N_OPTIONS] = {TN_OPTIONS(OPTION_ROW)};
 
 static _Atomic int64_t process_values[TN_N_OPTIONS] = {TN_OPTIONS(OPTION_INITIAL)};
-static _Thread_local struct {
-  bool is_set;
-  int64_t value;
-} thread_values[TN_N_OPTIONS];
+static _Thread_local tn_thread_option thread_values[TN_N_OPTIONS];
 
 /* What the environment held in place of a value. That is an error until the program sets the option. */
 static atomic_bool is_malformed[TN_N_OPTIONS];
@@ -87,6 +84,12 @@ int64_t tn_option(tn_option_id id) {
   if (thread_values[id].is_set) return thread_values[id].value;
   read_environment();
   return atomic_load_explicit(&process_values[id], memory_order_relaxed);
+}
+
+tn_thread_option tn_swap_option(tn_option_id id, tn_thread_option replacement) {
+  tn_thread_option earlier = thread_values[id];
+  thread_values[id] = replacement;
+  return earlier;
 }
 
 static tin_status find_option(const char *op, const char *name, int *id) {

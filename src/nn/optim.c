@@ -51,6 +51,7 @@ static bool hold_parameters(tin_optim *optim, tin_tensor *const *listed) {
     if (repeated) continue;
     optim->listed_at[optim->n_parameters++] = i;
     hold(optim, listed[i]);
+    tin_mark_optimized(listed[i]);
   }
   return true;
 }

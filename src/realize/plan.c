@@ -135,7 +135,10 @@ static tn_plan *make_plan(const tn_job *job, tn_digest key, const constant_recor
     state.n_slots += tn_version_of(node)->n_buffers;
   }
   for (int i = 0; i < job->effects.count; i++) roots[n_results + i] = closed_form(&state, job->effects.at[i]);
-  if (!tn_lower(roots, n_roots)) return NULL;
+  tn_thread_option no_grad = tn_suspend_no_grad();
+  bool lowered = tn_lower(roots, n_roots);
+  tn_resume_no_grad(no_grad);
+  if (!lowered) return NULL;
 
   tn_graph graph = {.n_params = state.n_slots,
                     .n_results = n_results,

@@ -195,9 +195,6 @@ static void commit(tn_job *job, int first_result_slot) {
     slot += version->n_buffers;
   }
   for (int i = 0; i < job->trace.pending.count; i++) tn_version_of(job->trace.pending.at[i])->evaluated = true;
-  for (int i = 0; i < job->dropped.count; i++) tn_version_forget(tn_version_of(job->dropped.at[i]));
-  for (int i = 0; job->purpose == TN_TO_REALIZE && i < job->n_wanted; i++)
-    tn_end_history(tn_version_of(job->wanted[i]));
   tn_trim_histories(job, trained);
 }
 
@@ -314,9 +311,12 @@ static tin_status realize(tin_tensor *const *tensors, int n_tensors) {
     if (!(nodes[n_nodes++] = tn_to_pool(tn_ref(node)))) return tn_failure("realize");
   }
   if (tn_is_transforming()) return tn_materialize_for_read("realize", nodes, n_nodes);
+  size_t new_bytes = 0;
+  for (int i = 0; i < n_nodes; i++)
+    if (!tn_version_of(nodes[i])->in_memory) new_bytes += tn_stored_bytes(nodes[i], tn_strong_dtype(nodes[i]->dtype));
   TN_TRY(materialize("realize", TN_TO_REALIZE, nodes, n_nodes));
-  for (int i = 0; i < n_nodes; i++) tn_end_history(tn_version_of(nodes[i]));
-  return TIN_OK;
+  tn_trim_realized(nodes, n_nodes);
+  return tn_limit_backlog("realize", new_bytes);
 }
 
 tin_status tin_realize(tin_tensor *const *tensors, int n_tensors) {

@@ -3,10 +3,11 @@
  *   trace.c     walks what is wanted, and keys it
  *   realize.c   chooses what to store, runs the plan and fills the versions in
  *   readers.c   looks after lazy tensors that read what the plan overwrites
- *   history.c   decides how much gradient history computed versions keep
+ *   retention.c decides how much gradient history computed versions keep
+ *   backlog.c   computes the lazy tensors that hold on to too much data
  *   plan.c      finds the plan, or lowers the graph for a new one with the passes of src/transform
  *   flight.c    keeps threads from using memory that another is writing
- *   read.c      brings values to the host
+ *   read.c, upload.c   bring values to the host, and from it
  *   capture.c, replay.c, jit.c   record runs and repeat them */
 #ifndef TN_REALIZE_H
 #define TN_REALIZE_H
@@ -71,14 +72,19 @@ void tn_readers_free(tn_readers *readers);
  * A kept leaf that has readers moves to a copy instead. Sets `*computed` if it did either. */
 tin_status tn_run_readers(const char *op, const tn_nodes *leaves, int64_t before, bool *computed);
 
-/* history.c */
+/* retention.c */
 
-/* Makes a computed version a starting point for gradients. */
-void tn_end_history(tn_version *version);
 /* Gives TN_ROLE_STORED to the overwritten versions that the job's gradient history may need. */
 void tn_keep_for_history(const tn_job *job);
-/* Once the job's outputs are computed, drops the histories that are of no use or have grown too long. */
+/* Once the job's outputs are computed, cuts the histories that are of no use or hold too much. */
 void tn_trim_histories(const tn_job *job, bool overwrote_weights);
+/* What realize does to the histories of the BUFFER nodes `nodes`, once they are computed. */
+void tn_trim_realized(tn_node *const *nodes, int n_nodes);
+void tn_end_history(tn_version *version);
+static inline size_t tn_history_limit(void) { return (size_t)tn_option(TN_OPTION_HISTORY_MB) << 20; }
+
+/* backlog.c: call it when a tensor with `bytes` of new data is made, and no graph is half built. It may run a plan. */
+tin_status tn_limit_backlog(const char *op, size_t bytes);
 
 /* flight.c: work on buffers during which the lock may be released. */
 

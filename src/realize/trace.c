@@ -3,6 +3,7 @@
 
 #include "ir/evaluate.h"
 #include "tensor/build.h"
+#include "tensor/history.h"
 #include "transform/callee.h"
 
 tn_node *tn_value_edge(void *unused, tn_node *node, int i) {
@@ -46,6 +47,7 @@ tin_status tn_trace_explain(const char *op, const tn_node *obstacle) {
   if (tn_version_of(obstacle)->failed)
     return tin_fail(TIN_ERR_STATE, "%s: a tensor of shape %s is invalid, since a launch failed while writing it", op,
                     shape.text);
+  if (tn_version_of(obstacle)->incomplete) return tn_explain_cut(op, obstacle, tn_version_of(obstacle)->cut);
   if (!tn_version_of(obstacle)->overwritten)
     return tin_fail(TIN_ERR_STATE,
                     "%s: a gradient of shape %s was still unread when a weight that it needs was updated. Set "
@@ -75,6 +77,7 @@ static bool visit_version(tn_trace *trace, tn_node *node, const tn_version *vers
     if (!node->placement) tn_digest_int(&trace->structure, (uint64_t)version->buffers[0]->device);
     return TN_PUSH(&trace->leaves, node);
   }
+  if (version->incomplete) tn_digest_int(&trace->structure, UINT64_MAX);
   if (!version->expression) return true;
   uint64_t position = (uint64_t)tn_order_find(&trace->order, version->expression);
   tn_digest_int(&trace->structure, position << 2 | (uint64_t)(version->dense && !version->previous) << 1 | 1);

@@ -76,6 +76,11 @@ tn_node *tn_scalar_slot(tin_dtype dtype, int slot, int64_t lo, int64_t hi) {
       &(tn_node_spec){.op = TIN_OP_SCALAR, .dtype = dtype, .n_args = 3, .args = (int64_t[]){slot, lo, hi}});
 }
 
+tn_node *tn_detached(tn_node *x) {
+  static int64_t serial = 1;
+  return tn_apply(TIN_OP_DETACH, x, TIN_INTS(serial++));
+}
+
 tn_node *tn_fresh_empty(const tin_dim *shape, int rank, tin_dtype dtype, const tn_placement *placement) {
   static int64_t serial;
   return tn_leaf(TIN_OP_EMPTY, serial++, shape, rank, dtype, placement);

@@ -26,6 +26,8 @@ tn_node *tn_summed_to(tn_node *x, const tin_dim *shape, int rank);
 tn_node *tn_filled_like(const tn_node *like, double value);
 /* `x` on `placement`; NULL leaves it where it is. */
 tn_node *tn_placed(tn_node *x, const tn_placement *placement);
+/* A DETACH unlike any other, so that two detached views of one tensor each have a gradient of their own. */
+tn_node *tn_detached(tn_node *x);
 /* Fresh memory, unlike any other. */
 tn_node *tn_fresh_empty(const tin_dim *shape, int rank, tin_dtype dtype, const tn_placement *placement);
 /* A PARAM or an EMPTY with the given first arg. */

@@ -3,11 +3,13 @@
 
 #include "realize/capture.h"
 #include "tensor/build.h"
+#include "tensor/history.h"
 
 #include <string.h>
 
 static int64_t next_serial = 1;
 static tn_storage *lazy_storages;
+static tn_version *kept_histories;
 static _Thread_local char this_thread;
 
 int64_t tn_next_serial(void) { return next_serial; }
@@ -33,6 +35,21 @@ static void set_listed(tn_storage *storage, bool listed) {
   if (storage->older) storage->older->newer = storage->newer;
 }
 
+tn_version *tn_kept_histories(void) { return kept_histories; }
+
+static void set_history_listed(tn_version *version, bool listed) {
+  if (listed == (version->newer || version == kept_histories)) return;
+  if (listed) {
+    version->older = kept_histories;
+    if (kept_histories) kept_histories->newer = version;
+    kept_histories = version;
+    return;
+  }
+  *(version->newer ? &version->newer->older : &kept_histories) = version->older;
+  if (version->older) version->older->newer = version->newer;
+  version->newer = version->older = NULL;
+}
+
 void tn_version_leave_ring(tn_version *version) {
   if (!version->sibling) return;
   tn_version *before = version;
@@ -52,6 +69,7 @@ void tn_version_fill(tn_version *version, tn_buffer *const *buffers, tin_dtype s
   version->in_memory = true;
   version->previous = NULL;
   tn_version_leave_ring(version);
+  set_history_listed(version, version->expression != NULL);
 }
 
 void tn_version_vacate(tn_version *version) {
@@ -68,6 +86,7 @@ void tn_version_forget(tn_version *version) {
   version->previous = NULL;
   version->in_memory = tn_is_computed(version);
   tn_version_leave_ring(version);
+  set_history_listed(version, false);
   if (version->storage) set_listed(version->storage, false);
   tn_unref(expression);
 }
@@ -76,6 +95,8 @@ static void destroy_version(tn_object *object) {
   tn_version *version = (tn_version *)object;
   tn_version_vacate(version);
   tn_version_forget(version);
+  tn_unref(version->ancestors);
+  if (version->former) tn_storage_unref_weak(version->former);
   tn_free(version);
 }
 
@@ -123,12 +144,18 @@ size_t tn_stored_bytes(const tn_node *node, tin_dtype dtype) {
   return __builtin_mul_overflow(elements, (size_t)tin_dtype_size(dtype), &bytes) ? SIZE_MAX : bytes;
 }
 
+void tn_storage_unref_weak(tn_storage *storage) {
+  if (--storage->weak_references == 0 && !storage->node) tn_free(storage);
+}
+
 static void destroy_storage(tn_object *object) {
   tn_storage *storage = (tn_storage *)object;
   set_listed(storage, false);
   tn_version_of(storage->node)->storage = NULL;
+  tn_storage_ref_weak(storage);
   tn_unref(storage->node);
-  tn_free(storage);
+  storage->node = NULL;
+  tn_storage_unref_weak(storage);
 }
 
 static const tn_class storage_class = {"storage", destroy_storage};
@@ -143,6 +170,8 @@ void tn_storage_advance(tn_storage *storage, tn_node *node) {
   if (!old) return;
 
   tn_version_of(old)->storage = NULL;
+  tn_version_of(old)->former = storage;
+  tn_storage_ref_weak(storage);
   tn_version_of(old)->has_successor = true;
   version->lineage = tn_version_of(old)->lineage;
   version->kept = tn_version_of(old)->kept;
@@ -222,6 +251,7 @@ tin_tensor *tn_handle_new(tn_storage *storage, tn_node *view) {
 }
 
 tin_tensor *tn_tensor_over(tn_node *node) {
+  if (node) tn_version_of(node)->no_grad = tn_is_no_grad();
   tn_storage *storage = tn_storage_new(node);
   tin_tensor *x = tn_handle_new(storage, node);
   tn_unref(storage);
@@ -230,7 +260,11 @@ tin_tensor *tn_tensor_over(tn_node *node) {
 
 tin_tensor *tn_tensor_view(tin_tensor *x, tn_node *view) {
   if (!view) return NULL;
-  return view == tn_peek(x) ? tn_tensor_same(x) : tn_handle_new(x->storage, view);
+  if (view == tn_peek(x)) return tn_tensor_same(x);
+  const tn_version *base = tn_version_of(x->storage->node);
+  bool lets_gradients_in = tn_is_float(view->dtype) && !base->constant && (!base->no_grad || base->written);
+  if (lets_gradients_in && tn_is_no_grad() && tn_gradient_root(view)->op != TIN_OP_DETACH) view = tn_detached(view);
+  return tn_handle_new(x->storage, view);
 }
 
 tn_node *tn_peek(tin_tensor *x) {

@@ -13,6 +13,19 @@
 
 typedef struct tn_storage tn_storage;
 typedef struct tn_version tn_version;
+typedef struct tn_ancestors tn_ancestors; /* see history.h */
+
+/* Why a gradient cannot follow a path. */
+typedef enum tn_cut {
+  TN_NOT_CUT,
+  TN_CUT_BY_REALIZE,
+  TN_CUT_BY_JIT,
+  TN_CUT_AT_JIT_INPUT,
+  TN_CUT_BY_UPDATE, /* of weights */
+  TN_CUT_BY_WRITE,  /* to the tensor that the path leads to */
+  TN_CUT_BY_LIMIT,  /* on memory */
+  TN_CUT_BY_COPY,
+} tn_cut;
 
 /* The values of a storage between two writes. It is pending (an expression and no buffers), computed (buffers, and
  * perhaps the expression still, as gradient history), or lost (neither). */
@@ -23,6 +36,7 @@ struct tn_version {
   const void *thread;   /* stands for the thread that made it */
   tn_node *node;        /* the BUFFER node that owns this */
   tn_storage *storage;  /* while this is the latest version of a live storage */
+  tn_storage *former;   /* afterwards, a weak reference to that storage */
   tn_node *expression;  /* over the BUFFER nodes of other versions */
   tn_version *previous; /* for a pending write: the version whose memory it changes, which `expression` holds */
   tn_version *sibling;  /* a ring of the pending versions that one call produces, if it must run only once */
@@ -42,10 +56,15 @@ struct tn_version {
   bool is_alias;       /* it stands for its expression: see graph.c */
   bool is_proposal;    /* a store that has not landed yet: likewise */
   bool failed;         /* a launch failed while writing it */
-  bool history_cut;    /* its history grew too long, and was dropped */
+  bool incomplete;     /* it stands for a gradient that lacks a path, for the reason in `cut` */
+  bool counted;        /* its memory is in the estimate of what histories hold */
+  bool no_grad;        /* it was made under NO_GRAD */
+  bool uses_gradient;  /* it is a gradient, or is known to be computed from one */
 
-  int history_depth;    /* how many plans its history spans, */
-  size_t history_bytes; /* and about how much memory that holds */
+  tn_ancestors *ancestors;   /* NULL until its history is about to go, and for a leaf */
+  tn_cut cut;                /* why its history went; TN_CUT_BY_REALIZE too if it outlasted a realize */
+  int64_t plan;              /* counts the plans that left a history */
+  tn_version *newer, *older; /* among tn_kept_histories */
 
   uint8_t role;     /* scratch for the one realize that is being planned */
   tin_dtype stored; /* the dtype in the buffers, which is never weak */
@@ -59,6 +78,8 @@ struct tn_storage {
   tin_tensor *handles; /* every handle on it */
   bool is_gradient;    /* tin_backward made it */
   bool is_awaited;     /* it may be a weight's: its tensor's was cleared, or no tensor had requires_grad */
+  bool has_had_gradient;
+  int weak_references; /* they keep this struct, with a NULL `node`, but nothing that it held */
   bool listed;         /* it is among tn_lazy_storages */
   int64_t listed_at;   /* the next serial when it last advanced */
   tn_storage *newer, *older;
@@ -72,6 +93,7 @@ struct tin_tensor {
   tn_node *base;             /* the BUFFER node that was the latest when `view` was last used */
   tin_tensor *grad;
   int requires_grad; /* -1 until it is set */
+  bool is_optimized; /* see tin_mark_optimized */
   bool grad_cleared; /* which shows that somebody wants the next one */
   int64_t capture;   /* the recording that made it or has seen it */
 
@@ -100,6 +122,10 @@ static inline tn_version *tn_version_of(const tn_node *node) {
 static inline bool tn_is_computed(const tn_version *version) { return version->buffers[0] != NULL; }
 static inline bool tn_is_pending(const tn_version *version) { return !tn_is_computed(version) && version->expression; }
 static inline bool tn_is_lost(const tn_version *version) { return !tn_is_computed(version) && !version->expression; }
+/* The storage that it is or was a version of, which may be dead, or NULL. */
+static inline tn_storage *tn_owner_of(const tn_version *version) {
+  return version->storage ? version->storage : version->former;
+}
 /* If it has a device, this bit is in the `buffers` of every node that reads it, directly or through other versions. */
 static inline uint64_t tn_version_bit(const tn_version *version) {
   return (uint64_t)1 << tn_mix(0, (uint64_t)version->serial) % 64;
@@ -113,8 +139,10 @@ tn_node *tn_version_pending(tn_node *expression);
 void tn_version_fill(tn_version *version, tn_buffer *const *buffers, tin_dtype stored);
 /* Takes its buffers away. */
 void tn_version_vacate(tn_version *version);
-/* Drops its expression, and with it the gradient history. */
+/* Drops its expression. Unless its ancestors were found first, a gradient then takes it for a leaf: see history.h. */
 void tn_version_forget(tn_version *version);
+/* The last to be computed of the versions that kept their expression. Follow `older` for the rest. */
+tn_version *tn_kept_histories(void);
 /* Puts `version` into the ring of `sibling`, which may be itself. */
 void tn_version_join(tn_version *version, tn_version *sibling);
 void tn_version_leave_ring(tn_version *version);
@@ -127,10 +155,21 @@ bool tn_is_own_since(const tn_version *version, int64_t start);
 /* The bytes that `node` takes on each of its devices when it is stored as `dtype`. */
 size_t tn_stored_bytes(const tn_node *node, tin_dtype dtype);
 
+/* Whether NO_GRAD is set for this thread. */
+static inline bool tn_is_no_grad(void) { return tn_option(TN_OPTION_NO_GRAD) != 0; }
+
+/* These bracket the library's own graphs, which NO_GRAD must leave alone. */
+static inline tn_thread_option tn_suspend_no_grad(void) {
+  return tn_swap_option(TN_OPTION_NO_GRAD, (tn_thread_option){.is_set = true, .value = 0});
+}
+static inline void tn_resume_no_grad(tn_thread_option earlier) { tn_swap_option(TN_OPTION_NO_GRAD, earlier); }
+
 /* Storages. */
 
 /* A storage whose first version is the BUFFER node `node`. The caller gets one reference. */
 tn_storage *tn_storage_new(tn_node *node);
+static inline void tn_storage_ref_weak(tn_storage *storage) { storage->weak_references++; }
+void tn_storage_unref_weak(tn_storage *storage);
 /* The newest of the storages with a device whose latest version has an expression. Follow `older` for the rest. */
 tn_storage *tn_lazy_storages(void);
 /* Whether `storage`, or one after it in that list, may have a version with this serial or a later one. */
@@ -161,6 +200,9 @@ tn_node *tn_node_of(tin_tensor *x);
 tn_node *tn_peek(tin_tensor *x);
 /* The INDEX node that `x` equals, if it is made of integers and variables alone; else NULL, with no failure. */
 tn_node *tn_index_of(const tin_tensor *x);
+/* Checks what every new storage needs, settles its dtype, and gives its devices. */
+const tn_placement *tn_check_storage(const char *op, const tin_dim *shape, int rank, tin_dtype *dtype,
+                                     const char *device);
 /* Sets x->grad, unseen by any recording. */
 void tn_store_grad(tin_tensor *x, tin_tensor *gradient);
 
@@ -173,8 +215,10 @@ struct tin_tuple {
 /* Calls a user's function, with the lock released, and gives its results to the current scope. */
 tin_tuple *tn_run_function(const char *op, tin_function function, void *context, tin_tensor *const *arguments,
                            int n_arguments);
-/* The same for grad, jvp or vmap, which need all of the function's graph. Meanwhile tn_is_transforming holds on this
- * thread, so that neither a realize nor a JIT hides a part. */
+/* Whether this thread is inside such a function. */
+bool tn_is_in_function(void);
+/* tn_run_function for grad, jvp or vmap, which need all of the function's graph. Meanwhile tn_is_transforming holds on
+ * this thread, so that neither a realize nor a JIT hides a part. */
 tin_tuple *tn_run_transformed(const char *op, tin_function function, void *context, tin_tensor *const *arguments,
                               int n_arguments);
 bool tn_is_transforming(void);

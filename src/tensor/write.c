@@ -5,6 +5,7 @@
 #include "realize/capture.h"
 #include "realize/sharing.h"
 #include "tensor/build.h"
+#include "tensor/history.h"
 
 void tn_link_write(tn_version *version, tn_version *previous) {
   version->written = true;
@@ -15,7 +16,9 @@ void tn_link_write(tn_version *version, tn_version *previous) {
 
 tn_node *tn_version_written(tn_node *old, tn_node *after) {
   tn_node *node = tn_version_pending(after);
-  if (node) tn_link_write(tn_version_of(node), tn_version_of(old));
+  if (!node) return NULL;
+  tn_link_write(tn_version_of(node), tn_version_of(old));
+  tn_version_of(node)->no_grad = tn_is_no_grad();
   return node;
 }
 
@@ -35,16 +38,21 @@ bool tn_write(tn_storage *storage, tn_node *view, tn_node *value) {
   tn_node *old = storage->node, *node;
   const tn_version *previous = tn_version_of(old);
   value = tn_cast(tn_view_as_stored(view, value), old->dtype);
+  bool no_grad = tn_is_no_grad() && tn_is_float(old->dtype);
+  if (no_grad) value = tn_detached(value);
   if (!tn_view_is_whole(view)) {
     node = tn_version_written(old, tn_stored(old, tn_view_over(view, old, true), value));
   } else {
-    /* A storage that has no memory yet has no address to keep, so the new values simply take over. */
+    /* A storage that has no memory yet has no address to keep, so the new values simply take over, unless a
+     * gradient must pass them by: see tn_history_of. */
     value = tn_placed(tn_reshaped(value, old->shape, old->rank), old->placement);
-    bool in_place = previous->in_memory && !previous->read_only;
+    bool in_place =
+        (previous->in_memory && !previous->read_only) || (no_grad && (tn_history_of(previous) || previous->ancestors));
     node = in_place ? tn_version_written(old, tn_stored(old, old, value)) : tn_version_pending(value);
   }
   if (!node) return false;
   tn_version_of(node)->written = true;
+  tn_version_of(node)->no_grad = no_grad;
   tn_storage_advance(storage, node);
   return true;
 }
@@ -148,12 +156,10 @@ tin_tensor *tin_to(tin_tensor *x, const char *device) {
   return tn_leave_with(entry, tn_snapshot("to", tn_tensor_new(tn_placed(tn_node_of(x), placement))));
 }
 
-/* The serial keeps two detached views of one tensor apart, so that each has a gradient of its own. */
 tin_tensor *tin_detach(tin_tensor *x) {
-  static int64_t serial;
   if (!tn_check_tensor("detach", x)) return NULL;
   tn_entry entry = tn_enter();
-  return tn_leave_with(entry, tn_tensor_view(x, tn_apply(TIN_OP_DETACH, tn_node_of(x), TIN_INTS(serial++))));
+  return tn_leave_with(entry, tn_tensor_view(x, tn_detached(tn_node_of(x))));
 }
 
 tin_tensor *tin_contiguous(tin_tensor *x) {

@@ -31,8 +31,13 @@ static bool evaluate(const char *op, tin_function function, void *context, tin_t
   return out->answer != NULL;
 }
 
-static tin_tensor *or_zeros(tn_node *derivative, const tn_node *like) {
-  return tn_tensor_new(tn_placed(derivative ? derivative : tn_filled_like(like, 0), like->placement));
+/* As in torch.func, NO_GRAD around a transform does not reach into it, and only detaches what it gives. */
+static tin_tuple *resume_no_grad(tn_thread_option no_grad, tin_tuple *results) {
+  tn_resume_no_grad(no_grad);
+  if (!results || !tn_is_no_grad()) return results;
+  tin_tensor **detached = TN_SCRATCH(tin_tensor *, results->count);
+  for (int i = 0; detached && i < results->count; i++) detached[i] = tin_detach(results->at[i]);
+  return detached ? tin_tuple_of(detached, results->count) : NULL;
 }
 
 static tin_tuple *value_and_grad(tin_function function, void *context, tin_tensor *const *arguments, int count) {
@@ -44,14 +49,16 @@ static tin_tuple *value_and_grad(tin_function function, void *context, tin_tenso
                    tin_dtype_name(tin_dtype_of(y)), tn_shape_of(y).text);
   tn_node *output = tn_node_of(y), *seed = tn_const_float(y->dtype, 1), **gradients = TN_SCRATCH(tn_node *, count);
   if (!seed || !gradients || !tn_differentiate(&output, &seed, 1, run.inputs, count, true, gradients)) return NULL;
-  for (int i = 0; i < count; i++) run.answer[run.results->count + i] = or_zeros(gradients[i], run.inputs[i]);
+  for (int i = 0; i < count; i++) run.answer[run.results->count + i] = tn_gradient_tensor(run.inputs[i], gradients[i]);
   return tin_tuple_of(run.answer, run.results->count + count);
 }
 
 tin_tuple *tin_value_and_grad(tin_function function, void *context, tin_tensor *const *arguments, int n_arguments) {
   tn_entry entry = tn_enter();
   tin_scope scope = tin_scope_begin();
-  return tn_leave_with(entry, tin_scope_return(scope, value_and_grad(function, context, arguments, n_arguments)));
+  tn_thread_option no_grad = tn_suspend_no_grad();
+  tin_tuple *results = value_and_grad(function, context, arguments, n_arguments);
+  return tn_leave_with(entry, tin_scope_return(scope, resume_no_grad(no_grad, results)));
 }
 
 static tn_node *checked_tangent(tin_tensor *tangent, const tn_node *input, int position) {
@@ -97,7 +104,7 @@ static tin_tuple *jvp(tin_function function, void *context, tin_tensor *const *a
   }
   for (int i = 0; i < n_outputs; i++) outputs[i] = tn_to_pool(tn_ref(tn_node_of(run.results->at[i])));
   if (!push_forward(outputs, n_outputs, run.inputs, directions, n_moving, changes)) return NULL;
-  for (int i = 0; i < n_outputs; i++) run.answer[n_outputs + i] = or_zeros(changes[i], outputs[i]);
+  for (int i = 0; i < n_outputs; i++) run.answer[n_outputs + i] = tn_gradient_tensor(outputs[i], changes[i]);
   return tin_tuple_of(run.answer, 2 * n_outputs);
 }
 
@@ -105,5 +112,7 @@ tin_tuple *tin_jvp(tin_function function, void *context, tin_tensor *const *argu
                    int n_arguments) {
   tn_entry entry = tn_enter();
   tin_scope scope = tin_scope_begin();
-  return tn_leave_with(entry, tin_scope_return(scope, jvp(function, context, arguments, tangents, n_arguments)));
+  tn_thread_option no_grad = tn_suspend_no_grad();
+  tin_tuple *results = jvp(function, context, arguments, tangents, n_arguments);
+  return tn_leave_with(entry, tin_scope_return(scope, resume_no_grad(no_grad, results)));
 }

@@ -3,6 +3,7 @@
 
 #include "realize/trace.h"
 #include "tensor/build.h"
+#include "tensor/history.h"
 
 bool tn_stays_outside(const tn_version *version) { return version->kept && tn_is_transforming(); }
 
@@ -57,7 +58,8 @@ static tn_node *form_in_body(tn_enclosure *enclosure, tn_node *const *built, tn_
   if (tn_is_number(node)) return tn_const(node->dtype, tn_number_value(node));
   const tn_version *version = tn_version_of(node);
   if (!version) return tn_order_rebuild(&enclosure->order, built, node);
-  return tn_version_body(version, built[tn_order_find(&enclosure->order, version->expression)]);
+  tn_node *body = tn_version_body(version, built[tn_order_find(&enclosure->order, version->expression)]);
+  return tn_keeping_no_grad(version, body);
 }
 
 bool tn_enclose(tn_enclosure *enclosure, tn_node **roots, int n_roots) {

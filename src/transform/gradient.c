@@ -1,12 +1,12 @@
 /* The reverse pass: one walk forward to find what leads to a target, and one backward that applies the rules there. */
 #include "transform/gradient.h"
 
-#include "ir/evaluate.h"
 #include "realize/capture.h"
 #include "tensor/build.h"
+#include "tensor/history.h"
 #include "tensor/order.h"
-#include "tinsmith/autograd.h"
 #include "transform/callee.h"
+#include "transform/missing.h"
 #include "transform/spelled_attention.h"
 
 /* One of the gradients that add up to a node's. */
@@ -29,31 +29,28 @@ typedef struct tape {
   tn_arena arena;
   tn_map ends;           /* the targets, if nothing flows on from them */
   bool sees_all;         /* the walk also enters what no gradient flows through */
-  int64_t oldest_target; /* the serial of a version */
+  int64_t oldest_target; /* no version with a lower serial leads to a target, or to an earlier version of one */
   record *records;
 } tape;
 
-static bool carries_gradient(const tn_node *node) { return tn_is_float(node->dtype) || node->dtype == TIN_VOID; }
-
 static bool passes_gradient(const tape *t, const tn_node *node) {
-  return carries_gradient(node) && node->op != TIN_OP_DETACH && !tn_map_get(&t->ends, node);
+  return tn_carries_gradient(node) && node->op != TIN_OP_DETACH && !tn_map_get(&t->ends, node);
 }
 
-/* Under the JIT an input that is computed has no past, since a replay gets only its values. */
-static tn_node *history_of(const tn_version *version) {
-  return tn_is_computed(version) && version->serial < tn_capture_start() ? NULL : version->expression;
+static tn_node *history_of(const tape *t, const tn_version *version) {
+  return version->serial < t->oldest_target || tn_is_jit_input(version) ? NULL : tn_history_of(version);
 }
 
-static tn_node *operand(const tn_node *node, int i) {
+static tn_node *operand(const tape *t, const tn_node *node, int i) {
   const tn_version *version = tn_version_of(node);
-  if (version) return i == 0 ? history_of(version) : NULL;
+  if (version) return i == 0 ? history_of(t, version) : NULL;
   i += node->op == TIN_OP_CALL;
   return i < node->n_src ? node->src[i] : NULL;
 }
 
 static tn_node *tape_edge(void *context, tn_node *node, int i) {
   const tape *t = context;
-  return t->sees_all || passes_gradient(t, node) ? operand(node, i) : NULL;
+  return t->sees_all || passes_gradient(t, node) ? operand(t, node, i) : NULL;
 }
 
 static record *record_of(const tape *t, const tn_node *node) { return &t->records[tn_order_find(&t->order, node)]; }
@@ -62,21 +59,14 @@ static bool is_pass_through(const tn_node *node) {
   return node->op == TIN_OP_BUFFER || node->op == TIN_OP_CAST || tn_is_movement(node->op);
 }
 
-/* Whether the history that was cut from `node` may have led to a target. */
-static bool hides_targets(const tape *t, const tn_node *node) {
-  const tn_version *version = tn_version_of(node);
-  return version && version->history_cut && version->serial > TN_MAX(t->oldest_target, tn_capture_start());
-}
-
 static void mark_paths(tape *t) {
   for (int i = 0; i < t->order.nodes.count; i++) {
     const tn_node *node = t->order.nodes.at[i], *x;
     record *r = &t->records[i];
     r->leads_to_target = r->is_target;
     if (!passes_gradient(t, node)) continue;
-    r->leads_to_target |= hides_targets(t, node);
-    for (int e = 0; (x = operand(node, e)); e++) r->leads_to_target |= record_of(t, x)->leads_to_target;
-    x = is_pass_through(node) ? operand(node, 0) : NULL;
+    for (int e = 0; (x = operand(t, node, e)); e++) r->leads_to_target |= record_of(t, x)->leads_to_target;
+    x = is_pass_through(node) ? operand(t, node, 0) : NULL;
     r->is_broadcast = x && (node->op == TIN_OP_EXPAND || record_of(t, x)->is_broadcast);
   }
 }
@@ -120,12 +110,8 @@ static bool pass_to_call(tape *t, tn_node *after, tn_node *y, tn_node *g) {
 static bool pass_back(tape *t, tn_node *node, tn_node *y, tn_node *g) {
   tn_version *version = tn_version_of(node);
   if (version) {
-    if (hides_targets(t, node))
-      return tn_fail(TIN_ERR_STATE,
-                     "gradient: a tensor of shape %s comes from a long chain of values that were read one by one, and "
-                     "its history was too large to keep. Detach or realize it, or read the values after the gradient",
-                     tn_shape_text(node->shape, node->rank).text);
-    if (!history_of(version)) return true;
+    tn_node *history = history_of(t, version);
+    if (history != version->expression || !history) return !history || contribute(t, history, g);
     record *defining = record_of(t, version->expression);
     if (!defining->holder || tn_is_computed(version)) defining->holder = y;
     return contribute(t, version->expression, g);
@@ -162,16 +148,17 @@ static bool pass_through_call(tape *t, tn_node *call, const record *r) {
   return true;
 }
 
-static bool is_no_target(void *context, const tn_node *node, int n_readers) {
+static bool may_skip(void *context, const tn_node *node, int n_readers) {
   (void)n_readers;
   const tape *t = context;
+  if (tn_version_of(node) && tn_version_of(node)->no_grad) return false;
   return tn_order_find(&t->order, node) < 0 || !record_of(t, node)->is_target;
 }
 
 /* Sets `*passed` if `sum` ends an attention, and its gradient went straight to the operands by way of the named call.
  */
 static bool pass_around_attention(tape *t, tn_node *sum, tn_node *g, bool *passed) {
-  tn_spelled_attention found = {is_no_target, t};
+  tn_spelled_attention found = {may_skip, t};
   if (!tn_find_attention(sum, &found)) return true;
   tn_node *operands[TN_SPELLED_OPERANDS], *targets[TN_SPELLED_OPERANDS], *gradients[TN_SPELLED_OPERANDS], *fused;
   int count = 0;
@@ -240,10 +227,11 @@ static void free_tape(tape *t) {
 bool tn_differentiate(tn_node *const *outputs, tn_node *const *seeds, int n_outputs, tn_node *const *targets,
                       int n_targets, bool partial, tn_node **gradients) {
   tape t = {.oldest_target = INT64_MAX};
-  bool ok = true;
+  bool ok = true, are_tensors = false;
   for (int i = 0; i < n_targets; i++) {
     const tn_version *version = tn_version_of(tn_view_base(targets[i]));
-    t.oldest_target = TN_MIN(t.oldest_target, version ? version->serial : 0);
+    t.oldest_target = TN_MIN(t.oldest_target, version ? version->lineage : 0);
+    are_tensors |= version && tn_owner_of(version);
   }
   for (int i = 0; ok && partial && i < n_targets; i++) ok = tn_map_set(&t.ends, targets[i], targets[i]);
   ok = ok && record_tape(&t, outputs, n_outputs);
@@ -252,147 +240,31 @@ bool tn_differentiate(tn_node *const *outputs, tn_node *const *seeds, int n_outp
   ok = ok && run_backward(&t, outputs, seeds, n_outputs);
   for (int i = 0; ok && i < n_targets; i++)
     gradients[i] = tn_order_find(&t.order, targets[i]) < 0 ? NULL : record_of(&t, targets[i])->total;
+  ok = ok && (!are_tensors || tn_check_complete(outputs, n_outputs, targets, n_targets, &t.ends, t.oldest_target));
   free_tape(&t);
   return ok;
 }
 
-/* The public entries. */
-
-static bool check_float(const char *op, const tin_tensor *x) {
-  if (!tn_check_tensor(op, x)) return false;
-  return tn_is_float(x->dtype) || tn_fail(TIN_ERR_TYPE, "%s: only float tensors have a gradient, and this one is %s",
-                                          op, tin_dtype_name(x->dtype));
-}
-
-static tn_node *seed_for(const char *op, tin_tensor *y, tin_tensor *seed) {
-  if (!check_float(op, y)) return NULL;
-  if (seed && !tn_check_devices(op, TIN_TENSORS(y, seed))) return NULL;
-  if (seed) return tn_node_of(tin_expand(tin_cast(seed, y->dtype), y->shape, y->rank));
-  if (y->rank == 0) return tn_const_float(y->dtype, 1);
-  return tn_fail(TIN_ERR_VALUE, "%s: a tensor of shape %s is not a scalar, so it needs a gradient to start from", op,
-                 tn_shape_of(y).text);
-}
-
-static tn_node *gradient_of(const tn_node *target, tn_node *gradient) {
-  return tn_placed(gradient ? gradient : tn_filled_like(target, 0), target->placement);
-}
-
-static bool gradient(tin_tensor *y, tin_tensor *seed, tin_tensor *const *targets, int count, tin_tensor **gradients) {
-  tn_node *start = seed_for("gradient", y, seed), *output = tn_node_of(y);
-  tn_node **nodes = TN_SCRATCH(tn_node *, count), **found = TN_SCRATCH(tn_node *, count);
-  if (!start || !output || !nodes || !found) return false;
-  for (int i = 0; i < count; i++)
-    if (!check_float("gradient", targets[i]) || !(nodes[i] = tn_to_pool(tn_ref(tn_node_of(targets[i]))))) return false;
-  if (!tn_differentiate(&output, &start, 1, nodes, count, false, found)) return false;
-  for (int i = 0; i < count; i++)
-    if (!(gradients[i] = tn_tensor_new(gradient_of(nodes[i], found[i])))) return false;
-  return true;
-}
-
-tin_status tin_gradient(tin_tensor *y, tin_tensor *seed, tin_tensor *const *targets, int n_targets,
-                        tin_tensor **gradients) {
-  if (!tn_check_list("gradient", targets, n_targets) || !tn_check_list("gradient", gradients, n_targets))
-    return tn_failure("gradient");
-  tn_entry entry = tn_enter();
-  bool ok = gradient(y, seed, targets, n_targets, gradients);
-  tn_leave(entry);
-  for (int i = 0; !ok && i < n_targets; i++) gradients[i] = NULL;
-  return ok ? TIN_OK : tn_failure("gradient");
-}
-
-typedef struct recipient {
-  tin_tensor *x;
-  tn_node *node;
-} recipient;
-typedef TN_LIST(recipient) recipients;
-
-static bool wants_gradient(const tin_tensor *x) {
-  if (tn_capture_hides(x)) return false;
-  return x->requires_grad < 0 ? x->object.retains > 0 && x->placement : x->requires_grad == 1;
-}
-
-static bool find_recipients(tape *t, recipients *found) {
+static bool find_recipients(tape *t, tn_recipients *found) {
   for (int i = 0; i < t->order.nodes.count; i++) {
     const tn_version *version = tn_version_of(t->order.nodes.at[i]);
     if (!version || !version->storage) continue;
     for (tin_tensor *x = version->storage->handles; x; x = x->next) {
-      if (!tn_is_float(x->dtype) || !wants_gradient(x)) continue;
+      if (!tn_wants_gradient(x)) continue;
       tn_node *node = tn_peek(x);
       if (!node) return false;
       if (tn_order_find(&t->order, node) < 0) continue;
       record_of(t, node)->is_target = true;
-      if (!tn_to_pool(tn_ref(x)) || !TN_PUSH(found, (recipient){x, node})) return false;
+      if (!tn_to_pool(tn_ref(x)) || !tn_to_pool(tn_ref(node)) || !TN_PUSH(found, (tn_recipient){x, node})) return false;
     }
   }
   return true;
 }
 
-static bool names_weights(const recipients *found) {
-  for (int i = 0; i < found->count; i++)
-    if (found->at[i].x->requires_grad == 1) return true;
-  return false;
-}
-
-static bool can_hold(const tin_tensor *old, const tin_tensor *sum) {
-  return old->placement && old->dtype == sum->dtype && tn_has_shape(sum->storage->node, old->shape, old->rank) &&
-         !(old->view && tn_view_repeats(old->view));
-}
-
-static bool accumulate(recipient to, tn_node *gradient, bool is_awaited) {
-  if (!tn_capture_touch_grad(to.x, false)) return false;
-  tin_tensor *old = to.x->grad;
-  if (old && (!gradient || tn_is_lost(tn_version_of(old->storage->node)))) return true;
-  tin_tensor *sum = tn_tensor_new(gradient_of(to.node, gradient));
-  if (old) sum = tin_add(old, sum);
-  if (!sum) return false;
-  bool in_place = old && can_hold(old, sum);
-  if (in_place && (old->view || !old->storage->is_gradient)) return tin_assign(old, sum) != NULL; /* the caller's own */
-  tn_storage *storage = in_place ? old->storage : sum->storage;
-  storage->is_gradient = true;
-  storage->is_awaited = is_awaited || to.x->grad_cleared;
-  return in_place ? tin_assign(old, sum) != NULL : tin_set_grad(to.x, sum) == TIN_OK;
-}
-
-tin_status tin_backward(tin_tensor *y, tin_tensor *seed) {
-  tn_entry entry = tn_enter();
-  tin_scope scope = tin_scope_begin();
+bool tn_differentiate_all(tn_node *output, tn_node *seed, tn_recipients *found) {
   tape t = {.sees_all = true};
-  recipients found = {0};
-  tn_node *start = seed_for("backward", y, seed), *output = tn_node_of(y);
-  bool ok = start && record_tape(&t, &output, 1) && find_recipients(&t, &found) && run_backward(&t, &output, &start, 1);
-  bool are_awaited = !names_weights(&found);
-  for (int i = 0; ok && i < found.count; i++)
-    ok = accumulate(found.at[i], record_of(&t, found.at[i].node)->total, are_awaited);
-  tn_free(found.at);
+  bool ok = record_tape(&t, &output, 1) && find_recipients(&t, found) && run_backward(&t, &output, &seed, 1);
+  for (int i = 0; ok && i < found->count; i++) found->at[i].gradient = record_of(&t, found->at[i].node)->total;
   free_tape(&t);
-  tin_scope_end(scope);
-  return tn_leave_status(entry, ok ? TIN_OK : tn_failure("backward"));
+  return ok;
 }
-
-tin_tensor *tin_grad(tin_tensor *x) {
-  if (!tn_check_tensor("grad", x)) return NULL;
-  tn_entry entry = tn_enter();
-  return tn_leave_with(entry, tn_capture_touch_grad(x, false) && x->grad ? tn_tensor_same(x->grad) : NULL);
-}
-
-tin_status tin_set_grad(tin_tensor *x, tin_tensor *gradient) {
-  if (!tn_check_tensor("set_grad", x)) return tn_failure("set_grad");
-  for (const tin_tensor *held = gradient; held; held = held->grad)
-    if (held == x)
-      return tin_fail(TIN_ERR_VALUE, "set_grad: a tensor cannot be its own gradient; pass a detach() of it");
-  tn_entry entry = tn_enter();
-  bool ok = tn_capture_touch_grad(x, true);
-  if (ok) tn_store_grad(x, gradient);
-  x->grad_cleared |= ok && !gradient;
-  return tn_leave_status(entry, ok ? TIN_OK : tn_failure("set_grad"));
-}
-
-tin_status tin_set_requires_grad(tin_tensor *x, bool requires_grad) {
-  if (!tn_check_tensor("set_requires_grad", x)) return tn_failure("set_requires_grad");
-  tn_entry entry = tn_enter();
-  if (x->grad) x->grad->object.retains += requires_grad - (x->requires_grad == 1);
-  x->requires_grad = requires_grad;
-  return tn_leave_status(entry, TIN_OK);
-}
-
-int tin_requires_grad(const tin_tensor *x) { return x ? x->requires_grad : -1; }

@@ -2,12 +2,26 @@
 #ifndef TN_GRADIENT_H
 #define TN_GRADIENT_H
 
-#include "ir/node.h"
+#include "tensor/storage.h"
 
 /* Sets gradients[i] to the gradient with respect to targets[i], or to NULL if nothing flows there. `seeds` has the
- * gradient of each output, or NULL. With `partial`, nothing flows on from a target to what that depends on. */
+ * gradient of each output, or NULL. With `partial`, nothing flows on from a target to what that depends on. Fails
+ * if a path to a target has been cut. */
 bool tn_differentiate(tn_node *const *outputs, tn_node *const *seeds, int n_outputs, tn_node *const *targets,
                       int n_targets, bool partial, tn_node **gradients);
+
+/* A tensor that backward gives a gradient. */
+typedef struct tn_recipient {
+  tin_tensor *x;
+  tn_node *node;     /* what it held */
+  tn_node *gradient; /* NULL if nothing flows there */
+} tn_recipient;
+typedef TN_LIST(tn_recipient) tn_recipients;
+/* Lists every tensor that `output` depends on and that wants a gradient. It knows nothing of paths that were cut. */
+bool tn_differentiate_all(tn_node *output, tn_node *seed, tn_recipients *found);
+
+/* backward.c: a tensor for the gradient of `target`, which is zeros for NULL. */
+tin_tensor *tn_gradient_tensor(const tn_node *target, tn_node *gradient);
 
 /* gradient_rules.c: the gradient for operand `i` of `node`, whose own is `g`. `y` has the values of `node`; it may be a
  * version that holds them already. Gives TN_NO_FLOW for an operand that has none. */

@@ -61,7 +61,9 @@ static tn_node *find_template(const tn_named_op *op, const tn_named_operands *ca
   tn_enclosure enclosure = {.is_inside = tn_made_since, .start = tn_next_serial()};
   tin_scope scope = tin_scope_begin();
   const char *origin = tn_use_origin(NULL); /* each call gives the body its own */
+  tn_thread_option no_grad = tn_suspend_no_grad();
   template = make_template(&enclosure, op, *call, inputs);
+  tn_resume_no_grad(no_grad);
   tn_use_origin(origin);
   tin_scope_end(scope);
   tn_enclosure_free(&enclosure);

@@ -1,6 +1,7 @@
 /* vmap: run the function on placeholders for one example, then give every node that depends on one a leading axis. */
 #include "ops/random.h"
 #include "tensor/build.h"
+#include "tensor/history.h"
 #include "tensor/order.h"
 #include "tinsmith/call.h"
 #include "tinsmith/transforms.h"
@@ -240,7 +241,7 @@ static tn_node *batch_call_result(const batching *b, const tn_node *after) {
 static tn_node *batch_node(batching *b, tn_node *node) {
   const tn_version *version = tn_version_of(node);
   if (version) {
-    tn_node *batched = tn_version_pending(with_axis(b, version->expression));
+    tn_node *batched = tn_version_pending(tn_keeping_no_grad(version, with_axis(b, version->expression)));
     if (batched) tn_version_of(batched)->dense = version->dense;
     return batched;
   }

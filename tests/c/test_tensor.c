@@ -165,12 +165,27 @@ static void bad_arguments_name_the_op_and_the_values(void **state) {
   assert_failure(!tin_exp(NULL), TIN_ERR_VALUE, "exp");
 }
 
-static void reading_keeps_the_history_and_realize_ends_it(void **state) {
+static void realize_keeps_only_the_history_of_parameters(void **state) {
   tin_tensor *a = VECTOR(1, 2), *square = tin_mul(a, a);
   assert_values(square, 1, 4);
   assert_values(gradient_for(square, a), 2, 4);
   assert_ok(tin_realize(&square, 1));
-  assert_values(gradient_for(square, a), 0, 0);
+  assert_null(gradient_for(square, a));
+  assert_int_equal(tin_error_kind(), TIN_ERR_STATE);
+  tin_error_clear();
+
+  assert_ok(tin_set_requires_grad(a, true));
+  square = tin_mul(a, a);
+  assert_ok(tin_realize(&square, 1));
+  assert_values(gradient_for(square, a), 2, 4);
+}
+
+static void no_grad_stops_gradients(void **state) {
+  tin_tensor *a = VECTOR(1, 2);
+  assert_ok(tin_option_set_for_thread("NO_GRAD", 1));
+  tin_tensor *target = twice(a);
+  assert_ok(tin_option_unset_for_thread("NO_GRAD"));
+  assert_values(gradient_for(tin_mul(a, target), a), 2, 4);
 }
 
 static void gradients_flow_through_writes(void **state) {
@@ -205,7 +220,7 @@ static void backward_adds_up_for_those_who_want_it(void **state) {
 }
 
 static void products_that_share_an_operand_stay_contractions(void **state) {
-  tin_tensor *x = tin_ones(TIN_DIMS(64, 64), TIN_FLOAT32, NULL), *u = twice(x), *v = twice(x);
+  tin_tensor *x = tin_ones(TIN_DIMS(64, 64), TIN_FLOAT32, NULL), *u = twice(tin_detach(x)), *v = twice(tin_detach(x));
   assert_ok(tin_realize(TIN_TENSORS(x, u, v)));
   tin_tensor *gradient = gradient_for(tin_mul(tin_matmul(x, u), tin_matmul(x, v)), x);
   tin_counters_reset();
@@ -256,7 +271,8 @@ int main(void) {
       SCOPED_TEST(a_computed_tensor_without_a_device_still_meets_any),
       SCOPED_TEST(bitcast_splits_and_joins_bytes),
       SCOPED_TEST(bad_arguments_name_the_op_and_the_values),
-      SCOPED_TEST(reading_keeps_the_history_and_realize_ends_it),
+      SCOPED_TEST(realize_keeps_only_the_history_of_parameters),
+      SCOPED_TEST(no_grad_stops_gradients),
       SCOPED_TEST(gradients_flow_through_writes),
       SCOPED_TEST(products_with_zeros_have_exact_gradients),
       SCOPED_TEST(backward_adds_up_for_those_who_want_it),

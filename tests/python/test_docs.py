@@ -36,7 +36,15 @@ def test_c_examples(page, built, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/numerics.md", "docs/custom-kernels.md", "docs/parallel.md"]
+    "page",
+    [
+        "README.md",
+        "docs/python.md",
+        "docs/semantics.md",
+        "docs/numerics.md",
+        "docs/custom-kernels.md",
+        "docs/parallel.md",
+    ],
 )
 def test_python_examples(page, tmp_path):
     sources, outputs = zip(*examples(page, "python"))

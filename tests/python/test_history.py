@@ -51,7 +51,7 @@ def test_a_long_chain_of_reads_is_cut_and_says_so():
         assert x.numpy()[0] == step + 1
     assert _core.counters()["memory_used"] - before < 40 * start.nbytes()
     with pytest.raises(RuntimeError, match="too large to keep"):
-        x.sum().backward()
+        x.sum().gradient(start)
     assert x.sum().gradient(x)[0].numpy()[0] == 1
     x.realize().sum().backward()
 
@@ -137,7 +137,9 @@ def test_gradients_stop_at_the_arguments_of_a_jit():
     for k in range(5):
         step(outside * Tensor([k, 1.0]))
         assert inside.grad.tolist() == [k, 1]
-    assert outside.grad is None and step.replays == 3
+    assert step.replays == 3
+    with pytest.raises(RuntimeError, match="input of a jitted function"):
+        outside.grad.tolist()
 
 
 def test_a_replay_leaves_earlier_draws_lazy_and_unchanged():

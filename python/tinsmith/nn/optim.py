@@ -30,6 +30,7 @@ class Optimizer:
         if not self.params:
             raise _core.BadValueError("optimizer must have at least one param")
         for tensor in self.params:
+            _core.mark_optimized(tensor)
             if tensor.requires_grad is None:
                 _core.set_requires_grad(tensor, True)  # its gradient must outlast another optimizer's step
         self.device = device or self.params[0].device

@@ -1,0 +1,270 @@
+"""A gradient has every path, or is an error, whatever was realized, updated or copied; and no_grad stops it."""
+
+import copy
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+from tinsmith import Context, Tensor, TinyJit, function, grad, jvp, nn, vmap
+
+COMPUTE = {
+    "realize": lambda h: h.realize(),
+    "contiguous": lambda h: h.contiguous().realize(),
+    "view": lambda h: h.reshape(1, 1).realize()[0],
+    "to": lambda h: h.to("CPU:1").realize().to("CPU"),
+    "twice": lambda h: (h.realize() + 0).realize(),
+    "write": lambda h: Tensor([0.0]).realize().assign(h).realize(),
+    "beside a detach": lambda h: (h.detach().realize(), h)[1],
+}
+
+
+def parameter(value=2.0):
+    return Tensor([value], requires_grad=True)
+
+
+def step(optimizer):
+    with Context(TRAINING=1):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("compute", COMPUTE.values(), ids=COMPUTE)
+def test_realize_keeps_the_path_to_a_parameter(compute):
+    w = parameter()
+    loss = (compute(w * 3) * w).sum()
+    assert loss.gradient(w)[0].item() == 12
+    loss.backward()
+    assert w.grad.item() == 12
+
+
+@pytest.mark.parametrize("compute", COMPUTE.values(), ids=COMPUTE)
+def test_a_path_to_another_tensor_is_missed_aloud(compute):
+    w, v = Tensor([2.0]), Tensor([5.0])
+    loss = (compute(w * 3) * w * v).sum()
+    with pytest.raises(RuntimeError, match="set requires_grad"):
+        loss.gradient(w)
+    assert loss.gradient(v)[0].item() == 12
+    loss.backward()
+    (w * 1).sum().backward()
+    with pytest.raises(RuntimeError, match="incomplete"):
+        w.grad.item()
+    assert v.grad.item() == 12 and w.clone().grad is None and pickle.loads(pickle.dumps(w)).item() == 2
+    w.grad = None
+    (w * 1).sum().backward()
+    assert w.grad.item() == 1
+
+
+def test_a_detached_view_has_paths_of_its_own():
+    base = Tensor([2.0])
+    x = base.detach()
+    loss = ((x * 3).realize() * base).sum()
+    assert loss.gradient(base)[0].item() == 6
+    with pytest.raises(RuntimeError, match="incomplete"):
+        loss.gradient(x)
+
+
+def test_a_long_chain_remembers_its_start():
+    w, x, kept = Tensor([1.0]), Tensor([0.0]), []
+    x = x + w
+    for i in range(300):
+        x = (x + 1).realize()
+        kept += [x] * (i % 3 == 0)
+    for target in (w, kept[0], kept[50]):
+        with pytest.raises(RuntimeError, match="incomplete"):
+            x.sum().gradient(target)
+
+
+def test_many_tensors_that_are_realized_together_are_told_apart():
+    inputs = [Tensor([float(i)]) for i in range(70)]
+    outputs = [inputs[i // 2] * 2 for i in range(140)]
+    Tensor.realize(*outputs)
+    for i in (0, 1, 63, 64, 65, 139):
+        with pytest.raises(RuntimeError, match="incomplete"):
+            outputs[i].sum().gradient(inputs[i // 2])
+        assert outputs[i].sum().gradient(inputs[i // 2 - 1])[0].item() == 0
+
+
+def test_an_incomplete_gradient_leaves_the_weights_alone():
+    w = Tensor([2.0])
+    h = (w * 3).realize()
+    optimizer = nn.optim.SGD([w], lr=1.0)
+    (h * w).sum().backward()
+    with pytest.raises(RuntimeError, match="incomplete"):
+        step(optimizer)
+    assert w.item() == 2
+
+
+def test_a_gradient_that_the_user_holds_is_never_left_partial():
+    w = Tensor([2.0])
+    w.grad = own = Tensor([0.0])
+    with pytest.raises(RuntimeError, match="incomplete"):
+        ((w * 3).realize() * w).sum().backward()
+    assert own.item() == 0
+
+
+def test_an_update_frees_the_graph_aloud():
+    w, v = parameter(), parameter(3.0)
+    optimizer, h = nn.optim.SGD([w], lr=1.0), w * v
+    h.sum().backward()
+    step(optimizer)
+    v.grad = w.grad = None
+    (h + v).sum().backward()
+    with pytest.raises(RuntimeError, match="weights were updated"):
+        v.grad.item()
+    with pytest.raises(RuntimeError, match="before it was written"):
+        w.grad.item()
+    with pytest.raises(RuntimeError, match="before it was written"):
+        h.sum().gradient(w)
+
+
+@pytest.mark.parametrize("carry", [lambda h: h, Tensor.realize, Tensor.detach])
+def test_a_state_is_carried_past_an_update(carry):
+    w, h = parameter(1.0), Tensor([1.0])
+    optimizer, expected, state = nn.optim.SGD([w], lr=0.125), 1.0, 1.0
+    for _ in range(4):
+        optimizer.zero_grad()
+        h = h * w
+        h.sum().backward()
+        step(optimizer)
+        h = carry(h)
+        expected, state = expected - 0.125 * state, state * expected
+    assert w.item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("requires_grad", [None, True])
+def test_weights_that_take_turns_by_hand_are_leaves(requires_grad):
+    weights, values = [Tensor([each], requires_grad=requires_grad) for each in (1.0, 2.0)], [1.0, 2.0]
+    for turn in [0, 1] * 3:
+        weights[0].grad = weights[1].grad = None
+        (weights[0] * weights[1]).sum().backward()
+        weights[turn].assign(weights[turn] - 0.125 * weights[turn].grad).realize()
+        values[turn] -= 0.125 * values[1 - turn]
+    assert [each.item() for each in weights] == values
+
+
+def test_a_realized_parameter_of_an_optimizer_is_a_leaf():
+    a = parameter()
+    b, c = (a * 2).realize(), a * 3
+    nn.optim.SGD([a, b, c])
+    (a + b + c.realize()).sum().backward()
+    assert [each.grad.item() for each in (a, b, c)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("was_trained", [False, True])
+@pytest.mark.parametrize("wrap", [lambda f: lambda x: f(x).realize(), TinyJit])
+def test_a_head_trains_on_frozen_features(wrap, was_trained):
+    backbone, head, data = nn.Linear(4, 4), nn.Linear(4, 1), Tensor(np.ones((8, 4), "f"))
+    if was_trained:
+        nn.optim.SGD(nn.state.get_parameters(backbone))
+    optimizer, extract, losses = nn.optim.SGD(nn.state.get_parameters(head), lr=0.01), wrap(backbone), []
+    for _ in range(5):
+        optimizer.zero_grad()
+        loss = (head(extract((data / 2).realize())) - 3).square().mean().backward()
+        step(optimizer)
+        losses.append(loss.realize().item())
+    assert losses == sorted(losses, reverse=True)
+    assert copy.deepcopy(backbone).weight.tolist() == backbone.weight.tolist()
+
+
+def test_a_deep_copy_is_independent_and_hides_no_path():
+    w = parameter()
+    twin = copy.deepcopy(w)
+    assert (twin * w).sum().gradient(w)[0].item() == 2
+    with pytest.raises(RuntimeError, match="deep copy"):
+        (copy.deepcopy(w * 3) * w).sum().gradient(w)
+
+
+def by_attribute(compute):
+    earlier, Tensor.no_grad = Tensor.no_grad, True
+    try:
+        assert Tensor.no_grad
+        return compute()
+    finally:
+        Tensor.no_grad = earlier
+
+
+def by_block(context):
+    def run(compute):
+        with context():
+            return compute()
+
+    return run
+
+
+def by_generator(compute):
+    @Tensor.no_grad()
+    def results():
+        yield compute()
+
+    running = results()
+    result = next(running)
+    assert not Tensor.no_grad
+    return result
+
+
+SPELLINGS = [
+    by_attribute,
+    by_generator,
+    *map(by_block, (Tensor.no_grad, Tensor.test, Tensor.inference_mode, lambda: Context(NO_GRAD=1))),
+    lambda compute: Tensor.inference_mode()(compute)(),
+    lambda compute: Tensor.no_grad(compute)(),
+]
+
+
+@pytest.mark.parametrize("without_gradient", SPELLINGS)
+def test_no_grad_stops_gradients(without_gradient):
+    w = parameter(3.0)
+    target, view = without_gradient(lambda: (w * 2, w.reshape(1, 1)))
+    ((w - target).square() + view).sum().backward()
+    assert w.grad.item() == -6 and not Tensor.no_grad
+
+
+@pytest.mark.parametrize("wrap", [function, lambda f: function(f, checkpoint=True), vmap])
+def test_no_grad_holds_inside_a_call(wrap):
+    w = Tensor([[3.0]], requires_grad=True)
+    wrap(lambda x: x * Tensor.no_grad(lambda: x * 2)())(w).sum().backward()
+    assert w.grad.item() == 6
+
+
+def test_no_grad_leaves_nothing_in_the_caches():
+    q = Tensor(np.random.default_rng(0).random((1, 1, 3, 7), "f"))
+    with Tensor.no_grad():
+        q.scaled_dot_product_attention(q, q).realize()
+    by_name = q.scaled_dot_product_attention(q, q).square().sum().gradient(q)[0]
+    by_hand = ((q @ q.transpose(-1, -2) / 7**0.5).softmax() @ q).square().sum().gradient(q)[0]
+    np.testing.assert_allclose(by_name.numpy(), by_hand.numpy(), rtol=1e-4)
+
+
+def test_gradients_are_taken_under_no_grad_but_not_of_it():
+    w = parameter()
+    loss = w.square().sum()
+    with Tensor.no_grad():
+        loss.backward()
+        slope = grad(lambda x: (x * Tensor.no_grad(x.square)() * x).sum())(w)
+        assert (w.grad.item(), slope.item(), jvp(Tensor.square, (w,), (Tensor([1.0]),))[1].item()) == (4, 16, 4)
+        with Tensor.inference_mode(False):
+            assert (w * 3).sum().gradient(w)[0].item() == 3
+        with pytest.raises(RuntimeError, match="under no_grad"):
+            w.sum().backward()
+    assert slope.sum().gradient(w)[0].item() == 0
+
+
+@pytest.mark.parametrize("compute", [lambda h: h, Tensor.realize])
+def test_a_gradient_passes_by_a_write_under_no_grad(compute):
+    w, noise = Tensor([1.0, 2.0], requires_grad=True), parameter()
+    h = compute(w * 3)
+    with Tensor.no_grad():
+        h += noise
+        h[0] = 1.0
+    compute(h).square().sum().backward()
+    assert (w.grad.tolist(), noise.grad) == ([6, 48], None)
+
+
+def test_no_grad_belongs_to_the_thread():
+    w, found = parameter(), []
+    with Tensor.no_grad():
+        thread = threading.Thread(target=lambda: found.append((w * 3).sum().gradient(w)[0].item()))
+        thread.start()
+        thread.join()
+    assert found == [3]
