@@ -67,7 +67,7 @@ def _open(url: str, headers: dict[str, str]) -> Any:
         return parts.scheme, parts.hostname, parts.port or {"http": 80, "https": 443}.get(parts.scheme)
 
     class Redirects(urllib.request.HTTPRedirectHandler):
-        def redirect_request(self, request: Any, *reply: Any) -> Any:  # type: ignore[override]
+        def redirect_request(self, request: Any, *reply: Any) -> Any:
             onward: Any = super().redirect_request(request, *reply)
             old, new = origin(request.full_url), origin(onward.full_url)
             if old != new and (old, new) != (("http", old[1], 80), ("https", old[1], 443)):

@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose
 
 from tinsmith import Tensor
 from tinsmith.llm import generation, text
-from tinsmith.llm.loading import from_gguf, load_model, locate
+from tinsmith.llm.loading import config_from_json, from_gguf, load_model, locate
 from tinsmith.nn.state import load_archive
 
 ROOT = Path(__file__).parents[2]
@@ -197,3 +197,88 @@ def test_the_fine_tuning_example_matches_pytorch_and_resumes(tmp_path, built):
         optimizer.zero_grad()
         expected.backward()
         optimizer.step()
+
+
+def edit_json(path, **changes):
+    """None removes a key."""
+    settings = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: x for key, x in settings.items() if x is not None or key not in changes}))
+
+
+def test_rotary_scaling_added_to_a_new_style_config_counts(tmp_path):
+    small_model("llama", LLAMA).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", rope_scaling={"rope_type": "linear", "factor": 4.0})
+    theirs, prompt = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), list(range(3, 23))
+    assert our_tokens(tmp_path, prompt, 8) == their_tokens(theirs, prompt, 8)
+
+
+def test_mistrals_window_is_that_of_transformers_unless_it_is_given():
+    settings = transformers.MistralConfig().to_dict()
+    window = settings.pop("sliding_window")
+    assert config_from_json(settings).context == window < config_from_json(settings | {"sliding_window": None}).context
+
+
+def test_a_tensor_that_the_architecture_does_not_use_is_refused(tmp_path):
+    model = small_model("llama", LLAMA)
+    model.model.layers[1].mlp.ffn_layernorm = torch.nn.RMSNorm(96)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="ffn_layernorm"):
+        load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% if tools is not none or documents is not none %}Hello{% endif %}{{ messages[0].content }}",
+        "{{ messages | tojson }}{{ messages[0] | tojson(indent=1) }}",
+        "It{% generation %}{{ messages[0].content }}{% endgeneration %}{{ pad_token }}{{ eos_token }}",
+    ],
+)
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+def test_chat_templates_see_what_transformers_gives_them(tmp_path, template, file):
+    tokenizer, messages = small_tokenizer(), [{"role": "user", "content": "wörld <3 & two"}]
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "special_tokens_map.json").write_text("{}")
+    edit_json(tmp_path / "tokenizer_config.json", eos_token=None)
+    edit_json(tmp_path / file, pad_token="<s>", eos_token="<s>")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert text.from_folder(tmp_path).encode_chat(messages) == theirs.apply_chat_template(messages, return_dict=False)
+
+
+def test_a_token_that_only_the_tokenizers_settings_list_is_one_token(tmp_path):
+    tokenizer = small_tokenizer()
+    tokenizer.save_pretrained(tmp_path)
+    added = {0: {"content": "<s>", "special": True}, len(tokenizer): {"content": "<|turn|>", "special": True}}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=added)
+    assert text.from_folder(tmp_path).encode("<|turn|>") == [len(tokenizer)]
+
+
+def byte_level_vocabulary(kind, *extra_tokens, **settings):
+    tokens = [*extra_tokens, *tokenizers.pre_tokenizers.ByteLevel.alphabet()]
+    settings |= {"model": "gpt2", "pre": kind, "tokens": tokens, "merges": []}
+    return text.from_gguf({f"tokenizer.ggml.{key}": value for key, value in settings.items()})
+
+
+def test_a_gguf_model_stops_at_every_token_that_ends_a_turn():
+    tokens = ["</s>", "<|im_start|>", "<|im_end|>", "<|done|>", "<|eot_id|>"]
+    assert byte_level_vocabulary("gpt-2", *tokens, eos_token_id=0, eom_token_id=3).stop_tokens == {0, 2, 3, 4}
+
+
+@pytest.mark.parametrize(
+    "kind, words",
+    [
+        ("gpt-2", "It 's Ġ12345 Ġ(+ x )"),
+        ("default", "It ' s Ġ 123 45 Ġ (+ x )"),
+        ("smollm", "It 's Ġ 1 2 3 4 5 Ġ(+ x )"),
+        ("deepseek-r1-qwen", "It 's Ġ 1 2 3 4 5 Ġ(+ x )"),
+    ],
+)
+def test_each_kind_of_gguf_tokenizer_cuts_its_own_words(kind, words):
+    cut = byte_level_vocabulary(kind).tokenizer.pre_tokenizer.pre_tokenize_str("It's 12345 (+x)")
+    assert [word for word, _ in cut] == words.split()
+
+
+def test_qwens_gguf_tokenizer_composes_accents():
+    vocabulary = byte_level_vocabulary("qwen2")
+    assert vocabulary.encode("cafe\u0301") == vocabulary.encode("caf\u00e9")

@@ -41,7 +41,7 @@ def locate(model: str) -> Path:
         raise FileNotFoundError(f"there is no file or folder {model}")
     from huggingface_hub import snapshot_download  # an optional extra
 
-    wanted = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", "model*.safetensors*"]
+    wanted = ["config.json", "generation_config.json", "*token*.json", "chat_template.jinja", "model*.safetensors*"]
     return Path(snapshot_download(model, allow_patterns=wanted))
 
 
@@ -56,9 +56,8 @@ def read_weights(archive: Any) -> dict[str, Weight]:
     weights = {}
     for name in names_in(archive):
         kind = _core.archive_type(archive, name)
-        weights[name] = Weight(
-            _core.archive_get_stored(archive, name).to(None).realize(), kind if kind[0] == "Q" else None
-        )
+        get, quantization = (_core.archive_get_stored, kind) if kind[0] == "Q" else (_core.archive_get, None)
+        weights[name] = Weight(get(archive, name).to(None).realize(), quantization)
     return weights
 
 
@@ -99,10 +98,11 @@ def config_from_json(settings: dict[str, Any]) -> Config:
     require(settings, hidden_act=("silu",))
     heads = settings["num_attention_heads"]
     width = settings.get("head_dim") or settings["hidden_size"] // heads
-    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     base = rope.get("rope_theta", settings.get("rope_theta", 10000))
     # Within one sliding window, attention is the plain kind.
-    window = settings.get("use_sliding_window", True) and settings.get("sliding_window")
+    usual_window = 4096 if settings["model_type"] == "mistral" else None
+    window = settings.get("use_sliding_window", True) and settings.get("sliding_window", usual_window)
     return Config(
         layers=settings["num_hidden_layers"],
         heads=heads,
@@ -117,10 +117,10 @@ def config_from_json(settings: dict[str, Any]) -> Config:
 def from_folder(folder: Path) -> Transformer:
     settings = read_json(folder / "config.json")
     config = config_from_json(settings)
-    index = folder / "model.safetensors.index.json"
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     weights = {}
     for name, weight in read_weights(
-        _core.archive_map(index if index.exists() else folder / "model.safetensors")
+        _core.archive_map(index if index.exists() and not whole.exists() else whole)
     ).items():
         if re.search(r"\.c_\w+\.weight$", name):  # GPT-2 stores its matrices as (inputs, outputs)
             weight.stored = weight.stored.T
@@ -129,6 +129,8 @@ def from_folder(folder: Path) -> Transformer:
         weights[name] = weight
     if settings.get("tie_word_embeddings") is False and "output.weight" not in weights:
         raise ValueError(f"{folder}: the model has no lm_head, so it cannot score tokens")
+    if settings.get("tie_word_embeddings") is not False and "output.weight" in weights:
+        weights.setdefault("token_embd.weight", weights["output.weight"])
     return Transformer(config, weights)
 
 

@@ -1,9 +1,16 @@
 """A decoder-only transformer with a cache of keys and values. Its weights go by their GGUF names."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from .. import Tensor, _core
+
+# The layers that each family has. A model with any other is of another kind, whatever its settings say.
+SHARED_LAYERS = r"token_embd|output|output_norm|blk\.\d+\.(attn_norm|attn_output|ffn_norm|ffn_up|ffn_down)"
+GPT2_LAYERS = r"position_embd|blk\.\d+\.attn_qkv"
+LLAMA_LAYERS = r"blk\.\d+\.(attn_[qkv]|attn_[qk]_norm|ffn_gate)"
+TABLES = r"rope_freqs\.weight|.*rotary_emb\.inv_freq|.*\.attn\.(masked_)?bias"  # which the settings already cover
 
 
 @dataclass
@@ -37,6 +44,9 @@ class Transformer:
         self.config, self.weights = config, weights
         self.is_gpt2 = config.frequencies is None
         self.capacity = 0
+        known = rf"({SHARED_LAYERS}|{GPT2_LAYERS if self.is_gpt2 else LLAMA_LAYERS})\.(weight|bias)|{TABLES}"
+        if unused := [name for name in weights if not re.fullmatch(known, name)]:
+            raise ValueError(f"the model has {len(unused)} tensors that its architecture lacks, such as {unused[0]}")
 
     def reserve(self, capacity: int) -> None:
         """Make room for a sequence of `capacity` tokens."""

@@ -1,7 +1,8 @@
 """Between text and tokens: the tokenizer, the chat template and the tokens that end an answer."""
 
+import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,7 +13,55 @@ from .loading import read_json, require
 
 CONTROL, USER_DEFINED = 3, 4  # GGUF's kinds of token
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-WORD_PATTERNS = {"llama-bpe": WORDS % r"\p{N}{1,3}", "qwen2": WORDS % r"\p{N}"}
+GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+QWEN_KINDS = ("qwen2", "deepseek-r1-qwen")
+# For each kind of tokenizer that a GGUF file names, the patterns that cut text into words, one after another.
+WORD_PATTERNS = {
+    "gpt-2": [GPT2_WORDS],
+    "default": [r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}"],
+    "smollm": [r"\p{N}", GPT2_WORDS],
+    "llama-bpe": [WORDS % r"\p{N}{1,3}"],
+    **{kind: [WORDS % r"\p{N}"] for kind in QWEN_KINDS},
+}
+# Many GGUF files name only one of the tokens with which their model ends a turn.
+STOP_TEXTS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+# What templates call each special token, and what GGUF does, misspelling and all.
+NAMED_TOKENS = {f"{role}_token": f"{role}_token_id" for role in ("bos", "eos", "cls", "mask")} | {
+    "unk_token": "unknown_token_id",
+    "sep_token": "seperator_token_id",
+    "pad_token": "padding_token_id",
+}
+
+
+def render_chat(template: str, **variables: Any) -> str:
+    """Runs a chat template with what `transformers` gives one."""
+    from jinja2 import TemplateError
+    from jinja2.ext import Extension
+    from jinja2.sandbox import ImmutableSandboxedEnvironment  # the template comes from the model's file
+
+    class Generation(Extension):
+        """A block that marks the model's own words for training, and prints them as they are."""
+
+        tags = {"generation"}
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def refuse(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda x, ensure_ascii=False, **rest: json.dumps(
+        x, ensure_ascii=ensure_ascii, **rest
+    )
+    helpers = {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
+    try:
+        return environment.from_string(template).render(tools=None, documents=None, **helpers, **variables)
+    except TemplateError as error:
+        raise ValueError(f"the chat template failed: {error}") from None
 
 
 @dataclass
@@ -20,36 +69,16 @@ class Vocabulary:
     tokenizer: Tokenizer
     stop_tokens: set[int]
     template: str | None
-    start_text: str = ""
-    end_text: str = ""
+    named_tokens: dict[str, str] = field(default_factory=dict)  # under "bos_token" and the like
     add_start: bool = False  # for a tokenizer that does not do so itself
 
     def encode(self, text: str) -> list[int]:
         """The tokens of text that the model is to continue."""
-        return self.tokenizer.encode(self.start_text + text if self.add_start else text).ids
+        return self.tokenizer.encode(self.named_tokens.get("bos_token", "") + text if self.add_start else text).ids
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
         """The tokens of a conversation, ready for the model's turn."""
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment  # the template comes from the model's file
-
-        def refuse(message: str) -> NoReturn:
-            raise TemplateError(message)
-
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        try:
-            text = environment.from_string(self.template or "").render(
-                messages=messages,
-                add_generation_prompt=True,
-                bos_token=self.start_text,
-                eos_token=self.end_text,
-                raise_exception=refuse,
-                strftime_now=datetime.now().strftime,
-            )
-        except TemplateError as error:
-            raise ValueError(f"the chat template failed: {error}") from None
+        text = render_chat(self.template or "", messages=messages, add_generation_prompt=True, **self.named_tokens)
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
@@ -91,27 +120,32 @@ def from_folder(folder: Path) -> Vocabulary:
     elif isinstance(template, list):
         template = {each["name"]: each["template"] for each in template}.get("default")
 
-    def text_of(name: str) -> str:
-        token = settings.get(name) or ""
-        return token["content"] if isinstance(token, dict) else token
-
     stops = settings.get("eos_token_id")
     tokenizer = read_tokenizer(folder / "tokenizer.json")
+    for number, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if tokenizer.token_to_id(token["content"]) is None:
+            tokenizer.add_tokens([AddedToken(**token)])
+            if tokenizer.token_to_id(token["content"]) != int(number):
+                raise ValueError(f"{folder}: the added token {token['content']} does not follow those before it")
+    if "added_tokens_decoder" not in settings and (folder / "special_tokens_map.json").exists():
+        settings |= read_json(folder / "special_tokens_map.json")
+
     stop_tokens = set(stops if isinstance(stops, list) else [] if stops is None else [stops])
-    return Vocabulary(tokenizer, stop_tokens, template, text_of("bos_token"), text_of("eos_token"))
+    named = {name: settings[name] for name in NAMED_TOKENS if settings.get(name)}
+    texts = {name: token["content"] if isinstance(token, dict) else token for name, token in named.items()}
+    return Vocabulary(tokenizer, stop_tokens, template, texts)
 
 
 def byte_level_tokenizer(ids: dict[str, int], settings: dict[str, Any]) -> Tokenizer:
-    require(settings, pre=("gpt-2", "default", "smollm", *WORD_PATTERNS))
+    require(settings, pre=tuple(WORD_PATTERNS))
     kind = settings.get("pre", "gpt-2")
     merges = [tuple(merge.split(" ")) for merge in settings["merges"]]
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=kind == "llama-bpe"))
-    stages = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind not in WORD_PATTERNS)]
-    if kind in WORD_PATTERNS:
-        stages.insert(0, pre_tokenizers.Split(Regex(WORD_PATTERNS[kind]), "isolated"))
-    if kind == "smollm":
-        stages.insert(0, pre_tokenizers.Digits(individual_digits=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(stages)
+    if kind in QWEN_KINDS:
+        tokenizer.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in WORD_PATTERNS[kind]]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
@@ -139,10 +173,13 @@ def from_gguf(metadata: dict[str, Any]) -> Vocabulary:
     whole = [(token, kind) for token, kind in kinds if kind in (CONTROL, USER_DEFINED)]
     tokenizer.add_tokens([AddedToken(token, normalized=False, special=kind == CONTROL) for token, kind in whole])
 
-    stops = {settings[key] for key in ("eos_token_id", "eot_token_id") if key in settings}
-    start, end = (tokens[settings[key]] if key in settings else "" for key in ("bos_token_id", "eos_token_id"))
+    stops = {settings[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in settings}
+    stops |= {ids[text] for text in STOP_TEXTS if text in ids}
+    named = {
+        name: tokens[settings[key]] for name, key in NAMED_TOKENS.items() if settings.get(key, -1) in range(len(tokens))
+    }
     add_start = settings.get("add_bos_token", is_sentencepiece or settings.get("pre") == "llama-bpe")
-    return Vocabulary(tokenizer, stops, metadata.get("tokenizer.chat_template"), start, end, add_start)
+    return Vocabulary(tokenizer, stops, metadata.get("tokenizer.chat_template"), named, add_start)
 
 
 def load_vocabulary(path: Path, metadata: dict[str, Any]) -> Vocabulary:

@@ -170,9 +170,17 @@ def Gelu(x: Tensor, approximate: str = "none") -> Tensor:
 
 def reduction(formula: Callable[[Tensor, Any, bool], Tensor]) -> Operator:
     def apply(x: Tensor, axes: Ints | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-        return formula(x, axes or (() if noop_with_empty_axes else None), bool(keepdims)).cast(x.dtype)
+        wide = x.float() if x.is_floating_point() and x.dtype.itemsize < 4 else x  # squares and sums outgrow a half
+        return formula(wide, axes or (() if noop_with_empty_axes else None), bool(keepdims)).cast(x.dtype)
 
     return Operator(apply)
+
+
+def mean(x: Tensor, axes: Any, keep: bool) -> Tensor:
+    if x.is_floating_point():
+        return x.mean(axes, keep)
+    total = x.sum(axes, keep, "uint64" if x.dtype.tin_name == "uint64" else "int64")  # a float would lose the low bits
+    return total.div(max(x.numel() // max(total.numel(), 1), 1), rounding_mode="trunc")
 
 
 REDUCTIONS: dict[str, Callable[[Tensor, Any, bool], Tensor]] = {
@@ -180,10 +188,10 @@ REDUCTIONS: dict[str, Callable[[Tensor, Any, bool], Tensor]] = {
     "Prod": Tensor.prod,
     "Max": Tensor.max,
     "Min": Tensor.min,
-    "Mean": Tensor.mean,
+    "Mean": mean,
     "LogSumExp": Tensor.logsumexp,
     "L1": lambda x, axes, keep: x.abs().sum(axes, keep),
-    "L2": lambda x, axes, keep: x.square().sum(axes, keep).sqrt(),
+    "L2": lambda x, axes, keep: (x if x.is_floating_point() else x.double()).square().sum(axes, keep).sqrt(),
     "SumSquare": lambda x, axes, keep: x.square().sum(axes, keep),
     "LogSum": lambda x, axes, keep: x.sum(axes, keep).log(),
 }

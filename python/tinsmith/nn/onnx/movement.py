@@ -44,7 +44,7 @@ def Flatten(x: Tensor, axis: int = 1) -> Tensor:
 
 @operator
 def Squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
-    if axes is None:
+    if not axes:
         return x.squeeze()
     dropped = {axis % x.ndim for axis in axes}
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])

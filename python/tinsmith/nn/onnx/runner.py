@@ -44,7 +44,7 @@ class Node:
             unknown = self.attributes.keys() - self.operator.attribute_names
             runner.unsupported.update(f"{self.op} with {name}" for name in unknown)
             return
-        self.function = runner.functions.get((proto.domain, self.op))
+        self.function = runner.functions.get((proto.domain, self.op, proto.overload))
         known = onnx.defs.has(self.op, self.opset, domain)
         self.schema = onnx.defs.get_schema(self.op, self.opset, domain) if known else None
         if self.function is None and not (self.schema and self.schema.has_context_dependent_function):
@@ -119,6 +119,7 @@ class Node:
 
 def bind_attributes(template: onnx.NodeProto, given: dict[str, onnx.AttributeProto]) -> onnx.NodeProto:
     node = onnx.helper.make_node(template.op_type, template.input, template.output, domain=template.domain)
+    node.overload = template.overload
     for attribute in template.attribute:
         source = given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
         if source is None:
@@ -166,7 +167,7 @@ class OnnxRunner:
 
     def __init__(self, model_path: str | os.PathLike[str] | bytes | Tensor | onnx.ModelProto) -> None:
         self.model = load(model_path)
-        self.functions = {(function.domain, function.name): function for function in self.model.functions}
+        self.functions = {(each.domain, each.name, each.overload): each for each in self.model.functions}
         stored = {tensor.name for tensor in self.model.graph.initializer}
         self.graph_inputs = {value.name: value for value in self.model.graph.input if value.name not in stored}
         self.graph_outputs = tuple(value.name for value in self.model.graph.output)
