@@ -92,7 +92,7 @@ static tn_range index_range(const tn_node *node) {
 }
 
 static tn_range range_for(const tn_node *node) {
-  if (tn_is_float(node->dtype) || node->dtype <= TIN_VOID) return anything;
+  if (tn_is_float(node->dtype) || !tn_has_values(node->dtype)) return anything;
   if (node->op == TIN_OP_CONST) return tn_range_at(node->args[0]);
   if (node->dtype == TIN_BOOL) return condition_range(node);
   if (node->op == TIN_OP_CAST) return cast_range(node->src[0], node->dtype);

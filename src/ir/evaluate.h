@@ -7,20 +7,7 @@
 #define TN_EVALUATE_H
 
 #include "ir/floats.h"
-#include "tinsmith/op.h"
-
-TN_INLINE bool tn_is_float(tin_dtype dtype) {
-  return (dtype >= TIN_FP8E4M3 && dtype <= TIN_FLOAT64) || dtype == TIN_WEAKFLOAT;
-}
-TN_INLINE bool tn_is_narrow_float(tin_dtype dtype) { return dtype >= TIN_FP8E4M3 && dtype <= TIN_BFLOAT16; }
-TN_INLINE bool tn_is_comparison(tin_op op) { return op >= TIN_OP_LT && op <= TIN_OP_NE; }
-
-TN_INLINE int tn_size_of(tin_dtype dtype) {
-  if (dtype <= TIN_VOID) return 0;
-  if (dtype <= TIN_UINT8 || (dtype >= TIN_FP8E4M3 && dtype <= TIN_FP8E5M2FNUZ)) return 1;
-  if (dtype <= TIN_UINT16 || dtype == TIN_FLOAT16 || dtype == TIN_BFLOAT16) return 2;
-  return dtype <= TIN_UINT32 || dtype == TIN_FLOAT32 ? 4 : 8;
-}
+#include "ir/op_table.h"
 
 /* The low bits of `value` as the integer type `dtype`; for bool, whether it is nonzero. */
 TN_INLINE int64_t tn_wrap(tin_dtype dtype, int64_t value) {

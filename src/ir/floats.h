@@ -3,12 +3,10 @@
 #ifndef TN_FLOATS_H
 #define TN_FLOATS_H
 
-#include "tinsmith/dtype.h"
+#include "ir/dtype_table.h"
 
 #include <math.h>
 #include <string.h>
-
-#define TN_INLINE static inline __attribute__((always_inline))
 
 typedef enum tn_float_specials {
   TN_FLOAT_IEEE,          /* the top exponent holds infinities and NaNs */

@@ -1,27 +1,12 @@
-/* What the files of src/ir share: the op table, and the steps of making a node. */
+/* What the files of src/ir share: the steps of making a node. */
 #ifndef TN_IR_INTERNAL_H
 #define TN_IR_INTERNAL_H
 
 #include "ir/evaluate.h"
 #include "ir/index.h"
 
-enum {
-  TN_TAKES_BOOL = 1,
-  TN_TAKES_INT = 2,
-  TN_TAKES_FLOAT = 4,
-  TN_COMMUTES = 8,
-  TN_HAS_DIMS = 16, /* the args from `first_dim` on may be symbolic dims */
-};
-
-typedef struct tn_op_info {
-  const char *name;
-  int traits;
-  int first_dim;
-} tn_op_info;
-extern const tn_op_info tn_op_table[TIN_OP_COUNT];
-
 static inline bool tn_arg_is_symbolic(tin_op op, const int64_t *args, int i) {
-  return tn_dim_is_symbolic(args[i]) && (tn_op_table[op].traits & TN_HAS_DIMS) && i >= tn_op_table[op].first_dim;
+  return tn_dim_is_symbolic(args[i]) && tn_op_row(op)->first_dim >= 0 && i >= tn_op_row(op)->first_dim;
 }
 
 /* A shape on its way into a node. It lies in `dims`, or is borrowed from an operand. */

@@ -43,8 +43,7 @@
 #define TN_NODE_H
 
 #include "base/containers.h"
-#include "tinsmith/dtype.h"
-#include "tinsmith/op.h"
+#include "ir/op_table.h"
 
 #define TN_MAX_DEVICES 16 /* in one placement */
 
@@ -145,11 +144,6 @@ tn_node *tn_bitcast(tn_node *x, tin_dtype dtype);
 /* Any op with one operand and args: tn_apply(TIN_OP_PERMUTE, x, TIN_INTS(1, 0)). */
 tn_node *tn_apply(tin_op op, tn_node *x, const int64_t *args, int n_args);
 
-static inline bool tn_is_elementwise(tin_op op) { return op >= TIN_OP_CAST && op <= TIN_OP_WHERE; }
-static inline bool tn_is_movement(tin_op op) { return op >= TIN_OP_RESHAPE && op <= TIN_OP_STRIDED; }
-/* The operands of an elementwise op. */
-static inline int tn_arity(tin_op op) { return op == TIN_OP_WHERE ? 3 : op >= TIN_OP_ADD ? 2 : 1; }
-bool tn_is_commutative(tin_op op);
 /* Whether the elementwise `op` is defined on operands of `dtype`. */
 bool tn_op_takes(tin_op op, tin_dtype dtype);
 /* The node under all movement ops. */

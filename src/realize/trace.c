@@ -34,7 +34,7 @@ bool tn_is_costly(const tn_node *node) {
   const tn_version *version = tn_version_of(node);
   if (version) return tn_is_pending(version) && (version->dense || version->written);
   if (node->op == TIN_OP_COPY) return node->src[0]->placement != NULL;
-  return (node->op >= TIN_OP_REDUCE && node->op <= TIN_OP_CONTIGUOUS) || node->op == TIN_OP_THREEFRY ||
+  return tn_works_across(node->op) || node->op == TIN_OP_CONTIGUOUS || node->op == TIN_OP_THREEFRY ||
          node->op == TIN_OP_CALL;
 }
 

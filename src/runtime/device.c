@@ -219,7 +219,7 @@ const char *tin_device_description(const char *name) {
 
 bool tin_device_supports(const char *name, tin_dtype dtype) {
   const tn_device *device = open_by_name(name);
-  return device && dtype >= TIN_BOOL && dtype <= TIN_FLOAT64 && device->target.dtypes >> dtype & 1;
+  return device && tn_is_storable(dtype) && device->target.dtypes >> dtype & 1;
 }
 
 tin_status tin_device_set_default(const char *name) {

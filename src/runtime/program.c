@@ -99,7 +99,7 @@ static void take_call(tn_program *program, tin_call_site site) {
 }
 
 static tin_status check_dtype(const tn_device *device, tin_dtype dtype) {
-  if (dtype < TIN_BOOL || dtype > TIN_FLOAT64 || device->target.dtypes >> dtype & 1) return TIN_OK;
+  if (!tn_is_storable(dtype) || device->target.dtypes >> dtype & 1) return TIN_OK;
   return tin_fail(TIN_ERR_UNSUPPORTED, "%s (%s) cannot compute with %s", device->name, device->target.description,
                   tin_dtype_name(dtype));
 }

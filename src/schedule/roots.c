@@ -16,14 +16,6 @@ enum {
   MIN_PACKED = 1 << 16, /* elements of a quantized operand that is better unpacked tile by tile */
 };
 
-static int64_t op_cost(tin_op op) {
-  if (op == TIN_OP_THREEFRY) return 100;
-  if (op == TIN_OP_POW || op == TIN_OP_ATAN2 || op == TIN_OP_FMOD || op == TIN_OP_GATHER) return 40;
-  if ((op >= TIN_OP_EXP && op <= TIN_OP_ERF) || op == TIN_OP_SIGMOID) return 12;
-  if (op == TIN_OP_SQRT || op == TIN_OP_DIV || op == TIN_OP_FLOORDIV || op == TIN_OP_MOD) return 4;
-  return tn_is_movement(op) || op < TIN_OP_CAST ? 0 : 1;
-}
-
 /* Ops that are computed one element at a time from elements of their operands. */
 static bool can_inline(const tn_value *v) {
   if (v->array) return false;
@@ -94,7 +86,7 @@ void tn_collect_inputs(tn_scheduler *s, tn_value *v) {
     v->reach = TN_MAX(v->reach, operand->reach);
     v->index_copies = TN_MAX(v->index_copies, operand->index_copies);
   }
-  v->cost = cost + op_cost(v->op);
+  v->cost = cost + tn_op_row(v->op)->cost;
   if (v->op == v->node->op)
     v->index_copies = TN_MIN(v->index_copies * tn_index_copies(v->node), TN_MAX_INDEX_COPIES + 1);
 }

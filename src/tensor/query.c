@@ -138,7 +138,7 @@ bool tn_check_shape(const char *op, const tin_dim *shape, int rank) {
 }
 
 bool tn_check_dtype(const char *op, tin_dtype dtype) {
-  if (dtype >= TIN_BOOL && dtype <= TIN_WEAKFLOAT) return true;
+  if (tn_is_storable(dtype) || tn_is_weak(dtype)) return true;
   return tn_fail(TIN_ERR_TYPE, "%s: a tensor cannot have the dtype %s", op, tin_dtype_name(dtype));
 }
 

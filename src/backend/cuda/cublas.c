@@ -145,7 +145,8 @@ static bool match(const tn_gpu *gpu, const tin_kernel *kernel, tn_cublas_product
       !match_matrix(kernel, p, c->a, p->k_axis, p->m_axis, &p->b))
     return false;
   tin_dtype dtype = p->a.dtype, wide = kernel->exprs[c->sum].dtype;
-  if (p->b.dtype != dtype || dtype < TIN_FLOAT16 || wide != (dtype == TIN_FLOAT64 ? TIN_FLOAT64 : TIN_FLOAT32))
+  if (p->b.dtype != dtype || !tin_dtype_is_float(dtype) || tin_dtype_size(dtype) < 2 ||
+      wide != (dtype == TIN_FLOAT64 ? TIN_FLOAT64 : TIN_FLOAT32))
     return false;
   if (match_result(kernel, p)) return true;
 

@@ -102,10 +102,7 @@ static tn_lane_shape choose_lanes(const tin_kernel *kernel) {
 /* Addresses are left out, as they are mostly worked out once for a block. */
 static double weight_of(const tin_expr *expr) {
   if (expr->dtype == TIN_INDEX) return expr->op == TIN_OP_FLOORDIV || expr->op == TIN_OP_MOD ? 4 : 0;
-  if (expr->op == TIN_OP_CAST) return tn_is_narrow_float(expr->dtype) ? 40 : 3;
-  if (expr->op >= TIN_OP_SQRT && expr->op <= TIN_OP_ROUND) return 20;
-  if (expr->op >= TIN_OP_FLOORDIV && expr->op <= TIN_OP_ATAN2) return 30;
-  return expr->op == TIN_OP_CONST ? 0 : expr->op == TIN_OP_REDUCE || expr->op == TIN_OP_SCAN ? 3 : 1;
+  return expr->op == TIN_OP_CAST && tn_is_narrow_float(expr->dtype) ? 40 : tn_op_row(expr->op)->interpreted_cost;
 }
 
 int64_t tn_interpreter_cost(const tin_kernel *kernel) {

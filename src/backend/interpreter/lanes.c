@@ -29,7 +29,7 @@ TN_INLINE void set(tin_dtype dtype, void *lanes, int64_t lane, tin_scalar value)
 TN_INLINE void apply(tin_op op, tin_dtype dtype, tin_dtype from, void *restrict out, const void *a, const void *b,
                      int count) {
   for (int i = 0; i < count; i++) {
-    tin_scalar left = get(from, a, i), right = op >= TIN_OP_ADD ? get(from, b, i) : left;
+    tin_scalar left = get(from, a, i), right = tn_arity(op) > 1 ? get(from, b, i) : left;
     set(dtype, out, i, tn_evaluate(op, dtype, from, left, right, right));
   }
 }
