@@ -56,7 +56,7 @@ static void test_a_reshaped_scan_or_scatter_is_not_copied(void **state) {
   assert_int_equal(work_of(TIN_TENSORS(tin_contiguous(tin_flatten(tin_cumsum(table, 0), 0, -1)))).kernels, 1);
 
   tin_tensor *positions = tin_cast(input(TIN_INTS(5, 40)), TIN_INT32);
-  gradients_of(tin_gather(table, 0, positions), TIN_TENSORS(table), &gradient);
+  gradients_of(tin_gather_ex(table, 0, positions, TIN_OUT_OF_RANGE_IGNORE), TIN_TENSORS(table), &gradient);
   assert_int_equal(work_of(TIN_TENSORS(tin_contiguous(tin_flatten(gradient, 0, -1)))).kernels, 2);
 }
 
