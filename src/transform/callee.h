@@ -27,6 +27,7 @@ typedef struct tn_callee {
   bool precompile;           /* a function that is not inlined */
   bool separate_backward;    /* its gradient is a precompiled call, which computes again what it needs */
   bool widens;               /* its body uses a weak value in 64 bits */
+  bool gives_verdict;        /* its last arguments are outputs for the words of tn_lower_body_checks */
   const tn_named_op *named;
   tn_user_rule *rule;
   int n_explicit_slots; /* the user's inputs and outputs come first, then what the body reached in other ways */

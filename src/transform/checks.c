@@ -7,6 +7,7 @@
 
 #include "tensor/build.h"
 #include "tensor/order.h"
+#include "transform/callee.h"
 
 enum { N_BITS = 64, NO_SLOT = -1, SEVERAL_SLOTS = -2 };
 
@@ -16,8 +17,11 @@ typedef struct lineage {
   int only_slot;
 } lineage;
 
+/* The words of a tn_fault. */
+enum { CHECK_WORD, VALUE_WORD, BOUND_WORD };
+
 typedef struct verdict {
-  tn_node *check, *evidence, *failed;
+  tn_node *words[TN_FAULT_WORDS], *failed;
 } verdict;
 
 typedef struct checker {
@@ -55,12 +59,29 @@ static lineage lineage_of(const checker *c, tn_node *node) {
   return own;
 }
 
+static tn_node *shows_fault(tn_node *evidence) {
+  return tn_binary(TIN_OP_NE, evidence, tn_const_int(TIN_INT64, TN_NO_EVIDENCE));
+}
+
+static bool add_verdict(checker *c, verdict added, lineage *from) {
+  from->checks |= bit(c->verdicts.count);
+  added.failed = shows_fault(added.words[VALUE_WORD]);
+  return added.failed && added.words[CHECK_WORD] && added.words[BOUND_WORD] &&
+         TN_ARENA_PUSH(c->arena, &c->verdicts, added);
+}
+
+static bool add_verdict_of_call(checker *c, tn_node *call, lineage *from) {
+  verdict given;
+  for (int word = 0; word < TN_FAULT_WORDS; word++)
+    given.words[word] = tn_call_result(call, call->n_src - 1 - TN_FAULT_WORDS + word);
+  return add_verdict(c, given, from);
+}
+
 static tn_node *remove_check(checker *c, tn_node *check, lineage *from) {
   tn_node *evidence = check->src[1];
   evidence = tn_reshaped(tn_reduced(evidence, TIN_OP_MAX, (1u << evidence->rank) - 1), NULL, 0);
-  tn_node *failed = tn_binary(TIN_OP_NE, evidence, tn_const_int(TIN_INT64, TN_NO_EVIDENCE));
-  from->checks |= bit(c->verdicts.count);
-  if (!failed || !TN_ARENA_PUSH(c->arena, &c->verdicts, (verdict){check, evidence, failed})) return NULL;
+  verdict own = {{tn_const_int(TIN_INT64, check->args[0]), evidence, tn_cast(tn_index(check->args[1]), TIN_INT64)}};
+  if (!add_verdict(c, own, from)) return NULL;
   return check->src[0]->placement ? check->src[0] : tn_placed(check->src[0], check->placement);
 }
 
@@ -104,6 +125,8 @@ static bool rebuild(checker *c) {
     else if (node && c->in_place[i] && c->from[i].checks && can_skip(c, node, c->from[i].checks))
       node = skippable(c, node, c->from[i].checks);
     if (!(c->built[i] = node)) return false;
+    if (node->op == TIN_OP_CALL && tn_callee_of(node)->gives_verdict && !add_verdict_of_call(c, node, &c->from[i]))
+      return false;
   }
   return true;
 }
@@ -155,16 +178,19 @@ static int device_for_record(const checker *c, const tn_node *root) {
   return chosen >= 0 ? chosen : root->placement->devices[0];
 }
 
-/* Each word keeps its value unless a check fails. Of several that do, the first is the cause. */
-static tn_node *write_word(const checker *c, int word, const tn_placement *home) {
-  tn_node *old = tn_leaf(TIN_OP_PARAM, c->graph->n_params + word, NULL, 0, TIN_INT64, home), *value = old;
+/* A word of the first verdict that fails, which is the cause of any other; or else `otherwise`. */
+static tn_node *first_fault(const checker *c, int word, const tn_placement *home, tn_node *otherwise) {
   for (int i = c->verdicts.count - 1; i >= 0; i--) {
-    const verdict *v = &c->verdicts.at[i];
-    tn_node *words[TN_FAULT_WORDS] = {tn_const_int(TIN_INT64, v->check->args[0]), tn_placed(v->evidence, home),
-                                      tn_cast(tn_index(v->check->args[1]), TIN_INT64)};
-    value = tn_where(tn_binary(TIN_OP_NE, words[1], tn_const_int(TIN_INT64, TN_NO_EVIDENCE)), words[word], value);
+    tn_node *const *words = c->verdicts.at[i].words;
+    tn_node *wanted = words[word]->placement ? tn_placed(words[word], home) : words[word];
+    otherwise = tn_where(shows_fault(tn_placed(words[VALUE_WORD], home)), wanted, otherwise);
   }
-  return tn_stored(old, old, value);
+  return otherwise;
+}
+
+static tn_node *write_word(const checker *c, int word, const tn_placement *home) {
+  tn_node *old = tn_leaf(TIN_OP_PARAM, c->graph->n_params + word, NULL, 0, TIN_INT64, home);
+  return tn_stored(old, old, first_fault(c, word, home, old));
 }
 
 static bool replace_roots(checker *c) {
@@ -207,5 +233,21 @@ bool tn_lower_checks(tn_graph *graph, tn_arena *arena) {
   checker c = {graph, arena};
   bool ok = start(&c) && rebuild(&c) && list_outputs(&c) && (c.verdicts.count == 0 || replace_roots(&c));
   tn_order_free(&c.order);
+  return ok;
+}
+
+bool tn_lower_body_checks(tn_node **effects, int n_effects, const tn_placement *home, tn_node *words[TN_FAULT_WORDS]) {
+  /* Its writes count as results, since only the caller knows which of them have old values to keep. */
+  tn_arena arena = {0};
+  checker c = {&(tn_graph){.n_results = n_effects, .results = effects}, &arena};
+  bool ok = start(&c) && rebuild(&c);
+  for (int i = 0; ok && i < n_effects; i++) effects[i] = c.built[position_of(&c, effects[i])];
+  for (int word = 0; word < TN_FAULT_WORDS; word++) {
+    words[word] = NULL;
+    if (ok && c.verdicts.count > 0)
+      ok = (words[word] = first_fault(&c, word, home, tn_const_int(TIN_INT64, TN_NO_EVIDENCE)));
+  }
+  tn_order_free(&c.order);
+  tn_arena_free(&arena);
   return ok;
 }

@@ -5,6 +5,7 @@
 #include "tensor/build.h"
 #include "tensor/order.h"
 #include "transform/callee.h"
+#include "transform/checks.h"
 #include "transform/spelled_attention.h"
 
 enum { MAX_NESTING = 200 };
@@ -26,14 +27,12 @@ static bool has_shared_argument(const tn_node *call) {
   return false;
 }
 
-/* Checks belong to the whole plan, and sharding looks into a body only if an argument leads it there. */
-static bool must_be_inlined(tn_node *call) {
+static bool body_is_shared(tn_node *call) {
   tn_nodes order = {0};
-  bool sharded = has_shared_argument(call), inlined = !tn_toposort(call->src, 1, true, &order);
-  for (int i = 0; !inlined && i < order.count; i++)
-    inlined = order.at[i]->op == TIN_OP_CHECK || (!sharded && tn_n_parts(order.at[i]->placement) > 1);
+  bool shared = !tn_toposort(call->src, 1, true, &order);
+  for (int i = 0; !shared && i < order.count; i++) shared = tn_n_parts(order.at[i]->placement) > 1;
   tn_free(order.at);
-  return inlined;
+  return shared;
 }
 
 /* Whether each device can run the named call on its own parts of the arguments. */
@@ -56,7 +55,8 @@ static bool stays_a_call(tn_node *call) {
   if (tn_is_kernel(callee)) return true;
   if (!call->placement) return false;
   if (callee->named) return (!has_shared_argument(call) || is_separable(call)) && tn_is_claimed(call);
-  return callee->precompile && !must_be_inlined(call);
+  /* Sharding looks into a body only if an argument leads it there. */
+  return callee->precompile && (has_shared_argument(call) || !body_is_shared(call));
 }
 
 static bool is_constant_input(const tn_node *call, int slot) {
@@ -64,11 +64,23 @@ static bool is_constant_input(const tn_node *call, int slot) {
   return tn_callee_of(call)->precompile && argument->op == TIN_OP_CONST && is_tensor(argument);
 }
 
+/* Ends the `effects` of a call's body with writes to further outputs, for the verdict of its checks if it has any. */
+static tn_node *with_verdict(const tn_node *call, tn_node **effects, int count) {
+  tn_node *words[TN_FAULT_WORDS];
+  const tn_placement *home = tn_with_axis(call->placement, -1);
+  if (!home || !tn_lower_body_checks(effects, count, home, words)) return NULL;
+  for (int word = 0; words[0] && word < TN_FAULT_WORDS; word++) {
+    tn_node *output = tn_leaf(TIN_OP_PARAM, call->n_src - 1 + word, NULL, 0, TIN_INT64, home);
+    effects[count++] = tn_stored(output, output, words[word]);
+  }
+  return tn_sink(effects, count);
+}
+
 /* The body of a precompiled call as the runtime takes it: writes to parameters that all have a device. Arguments that
  * are constants become part of it. */
 static tn_node *lower_body(lowering *state, tn_node *call) {
   const tn_callee *callee = tn_callee_of(call);
-  tn_node *body = call->src[0], **effects = TN_SCRATCH(tn_node *, body->n_src);
+  tn_node *body = call->src[0], **effects = TN_SCRATCH(tn_node *, body->n_src + TN_FAULT_WORDS);
   tn_nodes order = {0};
   tn_map placed = {0};
   bool ok = effects && tn_toposort(&body, 1, false, &order);
@@ -92,7 +104,7 @@ static tn_node *lower_body(lowering *state, tn_node *call) {
     ok = (effects[position++] =
               callee->is_output[slot] ? tn_stored(output, output, tn_placed(value, placement)) : value);
   }
-  return ok && lower(state, effects, body->n_src) ? tn_sink(effects, body->n_src) : NULL;
+  return ok && lower(state, effects, body->n_src) ? with_verdict(call, effects, body->n_src) : NULL;
 }
 
 static bool find_unused_arguments(tn_callee *callee, tn_node *body) {
@@ -106,16 +118,20 @@ static bool find_unused_arguments(tn_callee *callee, tn_node *body) {
   return ok;
 }
 
-/* A call of the lowered body on nothing. The cache must not keep the user's gradient rule alive, so it has a callee of
- * its own. */
-static tn_node *make_template(lowering *state, tn_node *call, tn_node *nothing) {
+/* A call of the lowered body with `placeholder` for each argument. The cache must not keep the user's gradient rule
+ * alive, so it has a callee of its own. */
+static tn_node *make_template(lowering *state, tn_node *call, tn_node *placeholder) {
   const tn_callee *callee = tn_callee_of(call);
-  tn_node *body = lower_body(state, call), **arguments = TN_SCRATCH(tn_node *, callee->n_arguments);
-  tn_callee *lowered = tn_callee_new(TN_CALL_PRECOMPILED, callee->runtime.call.name, callee->n_arguments);
-  if (!body || !arguments || !lowered) return NULL;
-  for (int slot = 0; slot < callee->n_arguments; slot++) {
-    lowered->written[slot] = callee->written[slot];
-    arguments[slot] = nothing;
+  tn_node *body = lower_body(state, call);
+  if (!body) return NULL;
+  int count = callee->n_arguments + body->n_src - call->src[0]->n_src;
+  tn_node **arguments = TN_SCRATCH(tn_node *, count);
+  tn_callee *lowered = tn_callee_new(TN_CALL_PRECOMPILED, callee->runtime.call.name, count);
+  if (!arguments || !lowered) return NULL;
+  lowered->gives_verdict = count > callee->n_arguments;
+  for (int slot = 0; slot < count; slot++) {
+    lowered->written[slot] = slot >= callee->n_arguments || callee->written[slot];
+    arguments[slot] = placeholder;
   }
   return find_unused_arguments(lowered, body) && tn_callee_seal(lowered, body) ? tn_call_node(lowered, body, arguments)
                                                                                : NULL;
@@ -124,7 +140,7 @@ static tn_node *make_template(lowering *state, tn_node *call, tn_node *nothing) 
 /* Equal functions get the very same body, which the runtime therefore schedules once. */
 static tn_node *precompiled(lowering *state, tn_node *call) {
   int count = tn_callee_of(call)->n_arguments;
-  tn_node **arguments = TN_SCRATCH(tn_node *, count), *nothing = tn_index(0);
+  tn_node **arguments = TN_SCRATCH(tn_node *, count + TN_FAULT_WORDS), *nothing = tn_index(0);
   if (!arguments || !nothing) return NULL;
   tn_digest key = tn_callee_of(call)->key;
   for (int slot = 0; slot < count; slot++) {
@@ -142,6 +158,10 @@ static tn_node *precompiled(lowering *state, tn_node *call) {
     if (!tn_callee_of(template)->is_unused[slot] || !is_tensor(x)) continue;
     const tn_placement *devices = tn_with_axis(x->placement, -1);
     arguments[slot] = devices ? tn_fresh_empty(NULL, 0, x->dtype, devices) : NULL;
+  }
+  for (int slot = count; template && slot < tn_callee_of(template)->n_arguments; slot++) {
+    const tn_placement *home = tn_with_axis(call->placement, -1);
+    arguments[slot] = home ? tn_fresh_empty(NULL, 0, TIN_INT64, home) : NULL;
   }
   return template ? tn_call_node(tn_callee_of(template), template->src[0], arguments) : NULL;
 }

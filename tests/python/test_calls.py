@@ -68,6 +68,13 @@ def test_equal_blocks_are_scheduled_once():
     assert run(7) == 1
 
 
+def test_a_block_that_checks_positions_stays_precompiled():
+    look_up, x = function(lambda x, i: x[i] * 3, precompile=True), Tensor([1, 2])
+    order, before = Tensor([1, 0]), counter("schedules")
+    assert look_up(look_up(x, order), order).tolist() == [9, 18]
+    assert counter("schedules") - before == 2
+
+
 def test_checkpoint_lowers_the_peak():
     weight = Tensor(numbers(64, 64) / 8)
 

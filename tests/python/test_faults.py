@@ -176,16 +176,24 @@ def precompiled(x, i):
     return function(lambda x, i: x[i] + 1, precompile=True)(x, i)
 
 
+def nested(x, i):
+    return (
+        function(lambda x, i: precompiled(x, i) * x[i // 2], checkpoint=True, precompile=True)(x, i)
+        .sum()
+        .gradient(x)[0]
+    )
+
+
 def mapped(x, i):
     return vmap(lambda one: x[one])(i)
 
 
 def sharded(x, i):
     devices = ("CPU:1", "CPU:2")
-    return x.shard(devices)[i.shard(devices, 0)]
+    return precompiled(x.shard(devices), i.shard(devices, 0)) + x.shard(devices)[i.shard(devices, 0) // 2]
 
 
-@pytest.mark.parametrize("transformed", [gradient, precompiled, mapped, sharded])
+@pytest.mark.parametrize("transformed", [gradient, precompiled, nested, mapped, sharded])
 def test_transforms_keep_the_check(transformed):
     assert np.isfinite(transformed(table("CPU"), Tensor([1, 4], device="CPU")).numpy()).all()
     with pytest.raises(IndexError, match="index 6"):
