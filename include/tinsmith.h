@@ -16,6 +16,7 @@
 #include "tinsmith/distributed.h"
 #include "tinsmith/dtype.h"
 #include "tinsmith/elementwise.h"
+#include "tinsmith/executable.h"
 #include "tinsmith/export.h"
 #include "tinsmith/graph.h"
 #include "tinsmith/indexing.h"

@@ -91,6 +91,7 @@ typedef struct tin_kernel {
   const int *stores;
   tin_contraction contraction;
   int64_t flops, bytes; /* estimates of the work, at the upper bounds of the axes */
+  bool allows_tf32;     /* the contraction may round float32 operands to TF32, even without the option ALLOW_TF32 */
 } tin_kernel;
 
 /** An INDEX expression as offset + sum(stride[i] * axis i) + a remainder. */

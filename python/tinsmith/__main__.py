@@ -1,7 +1,9 @@
-"""Runs an unchanged tinygrad program on Tinsmith.
+"""Runs an unchanged tinygrad program on Tinsmith, or any other script.
 
-usage: python -m tinsmith script.py [arguments]
-       python -m tinsmith -m module [arguments]
+usage: python -m tinsmith [--fallbacks] script.py [arguments]
+       python -m tinsmith [--fallbacks] -m module [arguments]
+
+With --fallbacks, the ATen ops that ran in PyTorch and not in Tinsmith are listed at the end.
 """
 
 import os
@@ -11,8 +13,21 @@ import sys
 from . import compat  # noqa: F401
 
 
+def list_fallbacks() -> None:
+    from .aten.fallback import fallback_counts  # which imports PyTorch
+
+    print(f"tinsmith: {fallback_counts.total()} calls of {len(fallback_counts)} ops ran in PyTorch", file=sys.stderr)
+    for name, count in fallback_counts.most_common():
+        print(f"{count:10}  {name}", file=sys.stderr)
+
+
 def main(arguments: list[str]) -> None:
-    if arguments[:1] in (["-h"], ["--help"]):
+    if arguments[:1] == ["--fallbacks"]:
+        try:
+            main(arguments[1:])
+        finally:
+            list_fallbacks()
+    elif arguments[:1] in (["-h"], ["--help"]):
         print(__doc__, end="")
     elif len(arguments) > 1 and arguments[0] == "-m":
         sys.argv = arguments[1:]

@@ -95,7 +95,7 @@ static int start_transfer(const tn_exchange *exchange, int position, void *strea
 static tin_status start_transfers(const tn_exchange *exchange, const tn_cuda_device *device, const char *action) {
   TN_TRY(check(nccl.ncclGroupStart(), action));
   int result = 0;
-  for (int i = 0; i < exchange->count && result == 0; i++) result = start_transfer(exchange, i, device->stream);
+  for (int i = 0; i < exchange->count && result == 0; i++) result = start_transfer(exchange, i, device->stream.handle);
   int ended = nccl.ncclGroupEnd();
   return check(result ? result : ended, action);
 }

@@ -3,6 +3,7 @@
 
 #include "backend/builtin.h"
 #include "runtime/call.h"
+#include "runtime/fault.h"
 
 #include <ctype.h>
 #include <dlfcn.h>
@@ -130,6 +131,7 @@ static int open_device(const tin_backend *backend, int ordinal) {
   }
   snprintf(device->name, sizeof(device->name), ordinal ? "%s:%d" : "%s", backend->name, ordinal);
   device->backend = backend;
+  device->streams = backend == &tn_cuda_backend ? &tn_cuda_streams : NULL;
   device->ordinal = ordinal;
   device->can_interpret = strcmp(backend->name, "CPU") == 0;
   tn_devices[tn_n_devices] = device;
@@ -243,6 +245,7 @@ tin_status tin_device_synchronize(const char *name) {
   tn_entry entry = tn_enter();
   int number = tn_device_find(name);
   tin_status status = number < 0 ? tn_failure("device_synchronize") : tn_device_synchronize(number);
+  if (status == TIN_OK) status = tn_poll_faults(tn_devices[number]);
   tn_leave(entry);
   return status;
 }

@@ -9,7 +9,8 @@
 typedef struct tn_device {
   char name[48];
   const tin_backend *backend;
-  void *handle; /* what the back end's `open` gave */
+  const tn_stream_backend *streams; /* or NULL */
+  void *handle;                     /* what the back end's `open` gave */
   int ordinal;
   tin_target target;
   bool can_interpret; /* kernels may run on the interpreter until they are worth compiling */

@@ -44,7 +44,7 @@ int64_t tn_check_number(tn_check_kind kind, const char *text) {
   return number;
 }
 
-static tin_status raise_fault(tn_fault fault) {
+tin_status tn_raise_fault(tn_fault fault) {
   if (!fault.check) return TIN_OK;
   const check *failed = find_check(fault.check);
   if (!failed) return tin_fail(TIN_ERR_DEVICE, "a device has overwritten its fault record");
@@ -100,12 +100,12 @@ static tin_status take_fault(const tn_device *device, int number, tn_fault *faul
                       : TIN_OK;
 }
 
-tin_memory tn_polled_record(int device) { return record_at(tn_devices[device], POLLED); }
+tin_memory tn_polled_record(const tn_device *device) { return record_at(device, POLLED); }
 
-tin_status tn_poll_faults(int device) {
+tin_status tn_poll_faults(const tn_device *device) {
   tn_fault fault = {0};
-  if (tn_devices[device]->records) TN_TRY(take_fault(tn_devices[device], POLLED, &fault));
-  return raise_fault(fault);
+  if (device->mapped_records) TN_TRY(take_fault(device, POLLED, &fault));
+  return tn_raise_fault(fault);
 }
 
 /* Suspect buffers. */
@@ -198,7 +198,7 @@ static tin_status raise_unreported(void) {
   if (!own) return TIN_OK;
   tn_fault fault = own->fault;
   *own = unreported.at[--unreported.count];
-  return raise_fault(fault);
+  return tn_raise_fault(fault);
 }
 
 tin_status tn_device_synchronize(int device) {
@@ -210,7 +210,7 @@ tin_status tn_buffer_verify(const tn_buffer *buffer) {
   if (launched_on(buffer->device, ticks)) TN_TRY(settle_device(buffer->device));
   while (buffer->suspects) TN_TRY(settle_device(tickets[__builtin_ctzll(buffer->suspects)].device));
   TN_TRY(raise_unreported());
-  return raise_fault(buffer->fault);
+  return tn_raise_fault(buffer->fault);
 }
 
 /* Running a plan. */
@@ -235,7 +235,7 @@ static bool replaces_slot(const tn_plan *plan, int slot) {
 
 tin_status tn_plan_admit(const tn_plan *plan, tn_buffer *const *slots) {
   for (int slot = 0; slot < plan->n_slots; slot++)
-    if (slots[slot]->fault.check && !replaces_slot(plan, slot)) return raise_fault(slots[slot]->fault);
+    if (slots[slot]->fault.check && !replaces_slot(plan, slot)) return tn_raise_fault(slots[slot]->fault);
   return TIN_OK;
 }
 
@@ -292,4 +292,4 @@ void tn_faults_end_run(const tn_plan *plan, tn_buffer *const *slots, const tn_ch
   }
 }
 
-tin_status tn_plan_verdict(void) { return raise_fault(latest_fault); }
+tin_status tn_plan_verdict(void) { return tn_raise_fault(latest_fault); }

@@ -22,6 +22,8 @@ typedef enum tn_check_kind {
 /* The number that stands for a check in nodes and records: the same in every process, and 0 only after a failure.
  * Modulo TN_CHECK_KINDS it is the kind. */
 int64_t tn_check_number(tn_check_kind kind, const char *text);
+/* TIN_OK for no fault. */
+tin_status tn_raise_fault(tn_fault fault);
 
 /* Running a plan. */
 
@@ -41,8 +43,8 @@ void tn_faults_forget(tn_buffer *buffer);
 
 /* Work that the host never waits for, such as launches in another library's stream or graph, shares one record on each
  * device. The device must have been prepared, as it is once a plan with checks on it has been. */
-tin_memory tn_polled_record(int device);
-/* Raises and clears the fault in that record, if there is one. On the CPU and CUDA it neither waits nor copies. */
-tin_status tn_poll_faults(int device);
+tin_memory tn_polled_record(const tn_device *device);
+/* Raises and clears the fault in that record, if there is one. It neither waits nor copies. */
+tin_status tn_poll_faults(const tn_device *device);
 
 #endif

@@ -129,9 +129,8 @@ static int claim_workspace(tn_plan *plan, int device, size_t bytes) {
 
 static bool locate(builder *build, int number, tn_location *location) {
   const tn_schedule_buffer *buffer = &build->schedule->buffers[number];
-  *location = (tn_location){.slot = buffer->slot};
+  *location = (tn_location){.slot = buffer->slot, .offset = buffer->offset};
   if (buffer->slot >= 0) return true;
-  location->offset = buffer->offset;
   location->workspace = claim_workspace(build->plan, buffer->device, buffer->offset + buffer->bytes);
   return location->workspace >= 0;
 }
@@ -317,19 +316,18 @@ static tn_schedule *schedule_and_report(const tn_graph *graph) {
   return schedule;
 }
 
-/* Gives the caller a reference. */
-static tn_plan *make_plan(tn_digest key, const tn_graph *graph, tn_node *body, int depth) {
+/* The plan for the steps from `first` up to `end`. This and the next give the caller a reference. */
+static tn_plan *plan_steps(const tn_graph *graph, tn_schedule *schedule, int first, int end, int depth) {
   tn_plan *plan = tn_object_new(&plan_class, sizeof(tn_plan));
   if (!plan) return NULL;
-  plan->key = with_options(key);
   plan->n_slots = graph->n_params;
   plan->record_device = graph->has_record ? graph->record_device : -1;
 
-  builder build = {plan, schedule_and_report(graph), depth};
-  bool ok = hold(plan, build.schedule) && (!body || hold(plan, tn_ref(body)));
+  builder build = {plan, schedule, depth};
+  bool ok = hold(plan, tn_ref(schedule));
   for (int i = 0; ok && i < graph->n_outputs; i++) ok = TN_PUSH(&plan->outputs, graph->outputs[i]);
-  for (int i = 0; ok && i < build.schedule->n_steps; i++) ok = add_step(&build, &build.schedule->steps[i]);
-  if (ok && list_programs(plan) && add_to_cache(plan)) {
+  for (int i = first; ok && i < end; i++) ok = add_step(&build, &schedule->steps[i]);
+  if (ok && list_programs(plan)) {
     plan->brief = is_brief(plan);
     return plan;
   }
@@ -337,7 +335,38 @@ static tn_plan *make_plan(tn_digest key, const tn_graph *graph, tn_node *body, i
   return NULL;
 }
 
+static tn_plan *make_plan(tn_digest key, const tn_graph *graph, tn_node *body, int depth) {
+  tn_schedule *schedule = schedule_and_report(graph);
+  tn_plan *plan = schedule ? plan_steps(graph, schedule, 0, schedule->n_steps, depth) : NULL;
+  tn_unref(schedule);
+  if (!plan) return NULL;
+  plan->key = with_options(key);
+  if ((!body || hold(plan, tn_ref(body))) && add_to_cache(plan)) return plan;
+  tn_unref(plan);
+  return NULL;
+}
+
 tn_plan *tn_plan_make(tn_digest key, const tn_graph *graph) {
   tn_plan *plan = make_plan(key, graph, NULL, 0);
   return plan ? tn_to_pool(plan) : NULL;
+}
+
+bool tn_plan_make_passes(const tn_graph *graph, tn_plan **forward, tn_plan **backward, size_t *saved_bytes) {
+  tn_schedule *schedule = schedule_and_report(graph);
+  if (!schedule) return false;
+  *saved_bytes = schedule->saved_bytes;
+  *forward = plan_steps(graph, schedule, 0, schedule->n_forward_steps, 0);
+  *backward = *forward ? plan_steps(graph, schedule, schedule->n_forward_steps, schedule->n_steps, 0) : NULL;
+  tn_unref(schedule);
+  return *backward != NULL;
+}
+
+bool tn_plan_note_slots(const tn_plan *plan, const tn_device *device, bool *uses) {
+  for (const tn_action *action = plan->actions.at; action < plan->actions.at + plan->actions.count; action++)
+    if (!action->program || action->device != device) return false;
+  for (int i = 0; i < plan->locations.count; i++) {
+    int slot = plan->locations.at[i].slot;
+    if (slot >= 0 && slot < plan->n_slots) uses[slot] = true;
+  }
+  return true;
 }

@@ -42,14 +42,11 @@ struct tn_plan {
 
   bool brief; /* so quick that letting go of the lock would cost more than it gains */
   bool calls_host;
-  bool all_compiled; /* no program will change again */
+  bool all_compiled;    /* no program will change again */
+  size_t scratch_bytes; /* then, for the launches on a stream */
   int64_t runs;
   struct tn_frame *idle_frame;
 };
-
-/* tn_plan_run without its care for faults: if a check fails, it sets `record`, which is on `plan->record_device`. */
-tin_status tn_plan_launch(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, tin_memory record,
-                          bool may_stop);
 
 /* The working state of one run. */
 void tn_frame_free(const tn_plan *plan, struct tn_frame *frame);

@@ -11,7 +11,11 @@
 
 #include <stdatomic.h>
 
-enum { RUNS_BEFORE_BATCHING = 2 }; /* making a batch costs more than launching its parts once */
+enum {
+  RUNS_BEFORE_BATCHING = 1, /* a plan that runs once needs no batch */
+  SCRATCH_ALIGNMENT = 256,
+  SPARE_SCRATCH_BYTES = 16 << 20, /* so that the launches of a batch need not wait for each other's scratch memory */
+};
 
 typedef struct tn_frame {
   tn_arena arena;
@@ -57,14 +61,44 @@ static tin_status reserve_frame(tn_plan *plan) {
   return TIN_OK;
 }
 
-tin_status tn_plan_prepare(tn_plan *plan, bool compile_all) {
-  if (!plan->all_compiled) {
-    TN_TRY(tn_programs_prepare(plan->programs.at, plan->uses.at, plan->programs.count, compile_all));
-    plan->all_compiled = true;
-    for (int i = 0; i < plan->programs.count; i++) plan->all_compiled &= plan->programs.at[i]->compiled != NULL;
+static size_t aligned(size_t bytes) { return (bytes + SCRATCH_ALIGNMENT - 1) / SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT; }
+
+static size_t scratch_needed(const tn_plan *plan) {
+  size_t most = 0, total = 0;
+  for (int i = 0; i < plan->programs.count; i++) {
+    const tn_program *program = plan->programs.at[i];
+    size_t bytes = program->device->streams ? aligned(program->device->streams->scratch_bytes(program->compiled)) : 0;
+    most = TN_MAX(most, bytes);
+    total += bytes * (size_t)plan->uses.at[i];
   }
-  TN_TRY(reserve_frame(plan));
+  return TN_MIN(total, most + SPARE_SCRATCH_BYTES);
+}
+
+tin_status tn_plan_compile(tn_plan *plan, bool compile_all) {
+  if (plan->all_compiled) return TIN_OK;
+  TN_TRY(tn_programs_prepare(plan->programs.at, plan->uses.at, plan->programs.count, compile_all));
   if (plan->record_device >= 0) TN_TRY(tn_faults_prepare(plan->record_device));
+  plan->all_compiled = true;
+  for (int i = 0; i < plan->programs.count; i++) plan->all_compiled &= plan->programs.at[i]->compiled != NULL;
+  plan->scratch_bytes = scratch_needed(plan);
+  return TIN_OK;
+}
+
+static tin_status reserve_scratch(const tn_plan *plan) {
+  const tn_device *latest = NULL;
+  for (int i = 0; plan->scratch_bytes > 0 && i < plan->programs.count; i++) {
+    const tn_device *device = plan->programs.at[i]->device;
+    if (device->streams && device != latest)
+      TN_TRY(device->streams->reserve_scratch(device->handle, plan->scratch_bytes));
+    latest = device;
+  }
+  return TIN_OK;
+}
+
+tin_status tn_plan_prepare(tn_plan *plan, bool compile_all) {
+  TN_TRY(tn_plan_compile(plan, compile_all));
+  TN_TRY(reserve_frame(plan));
+  TN_TRY(reserve_scratch(plan));
   for (int i = 0; i < plan->workspaces.count; i++)
     TN_TRY(tn_workspace_reserve(tn_devices[plan->workspaces.at[i].device], plan->workspaces.at[i].bytes));
   return TIN_OK;
@@ -72,11 +106,21 @@ tin_status tn_plan_prepare(tn_plan *plan, bool compile_all) {
 
 /* Filling the frame. */
 
-static tin_status bind_memory(const tn_plan *plan, tn_frame *frame, tn_buffer *const *slots, tin_memory record) {
+static tin_status take_workspaces(const tn_plan *plan, tn_frame *frame) {
   for (int i = 0; i < plan->workspaces.count; i++) {
     frame->workspaces[i] = tn_workspace_take(tn_devices[plan->workspaces.at[i].device], plan->workspaces.at[i].bytes);
     if (!frame->workspaces[i]) return tn_failure("run");
   }
+  return TIN_OK;
+}
+
+/* The words of the fault record are the slots after the last. */
+static tin_memory record_word(const tn_plan *plan, tin_memory record, int slot) {
+  return (tin_memory){record.base, record.offset + (size_t)(slot - plan->n_slots) * sizeof(int64_t)};
+}
+
+static tin_status bind_memory(const tn_plan *plan, tn_frame *frame, tn_buffer *const *slots, tin_memory record) {
+  TN_TRY(take_workspaces(plan, frame));
   for (int i = 0; i < plan->locations.count; i++) {
     tn_location location = plan->locations.at[i];
     if (location.slot < 0)
@@ -84,8 +128,7 @@ static tin_status bind_memory(const tn_plan *plan, tn_frame *frame, tn_buffer *c
     else if (location.slot < plan->n_slots)
       frame->memories[i] = slots[location.slot]->memory;
     else
-      frame->memories[i] =
-          (tin_memory){record.base, record.offset + (size_t)(location.slot - plan->n_slots) * sizeof(int64_t)};
+      frame->memories[i] = record_word(plan, record, location.slot);
     frame->memories[i].offset += location.offset;
   }
   return TIN_OK;
@@ -122,6 +165,14 @@ static void bind_programs_and_count(const tn_plan *plan, tn_frame *frame) {
   }
 }
 
+static tn_frame *take_frame(tn_plan *plan) {
+  if (reserve_frame(plan) != TIN_OK) return NULL;
+  tn_frame *frame = plan->idle_frame;
+  plan->idle_frame = NULL;
+  tn_ref(plan);
+  return frame;
+}
+
 static void return_frame(tn_plan *plan, tn_frame *frame) {
   for (int i = 0; i < plan->workspaces.count && frame->workspaces[i]; i++) {
     tn_workspace_give_back(tn_devices[plan->workspaces.at[i].device], frame->workspaces[i],
@@ -130,6 +181,7 @@ static void return_frame(tn_plan *plan, tn_frame *frame) {
   }
   tn_frame_free(plan, plan->idle_frame);
   plan->idle_frame = frame;
+  tn_unref(plan);
 }
 
 /* Acting, which needs no lock. */
@@ -239,25 +291,81 @@ static tin_status run_frame(tn_plan *plan, tn_frame *frame, bool may_stop) {
   return status;
 }
 
-tin_status tn_plan_launch(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, tin_memory record,
-                          bool may_stop) {
-  TN_TRY(reserve_frame(plan));
-  tn_frame *frame = plan->idle_frame;
-  plan->idle_frame = NULL;
-  tn_ref(plan);
-
-  tin_status status = bind_memory(plan, frame, slots, record);
-  if (status == TIN_OK) status = bind_scalars(plan, frame, scalars);
-  if (status == TIN_OK && (status = run_frame(plan, frame, may_stop)) != TIN_OK) outlast_background(plan, frame);
+tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop) {
+  tn_checked_run run;
+  tn_frame *frame = take_frame(plan);
+  if (!frame) return TIN_ERR_MEMORY;
+  tin_status status = tn_faults_begin_run(plan, &run);
+  if (status == TIN_OK) {
+    status = bind_memory(plan, frame, slots, run.record);
+    if (status == TIN_OK) status = bind_scalars(plan, frame, scalars);
+    if (status == TIN_OK && (status = run_frame(plan, frame, may_stop)) != TIN_OK) outlast_background(plan, frame);
+    tn_faults_end_run(plan, slots, &run);
+  }
   return_frame(plan, frame);
-  tn_unref(plan);
   return status;
 }
 
-tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop) {
-  tn_checked_run run;
-  TN_TRY(tn_faults_begin_run(plan, &run));
-  tin_status status = tn_plan_launch(plan, slots, scalars, run.record, may_stop);
-  tn_faults_end_run(plan, slots, &run);
+/* A run on lent memory. The scratch memory follows the workspace. */
+
+static size_t scratch_offset(const tn_plan *plan) {
+  return plan->workspaces.count > 0 ? aligned(plan->workspaces.at[0].bytes) : 0;
+}
+
+size_t tn_plan_lent_bytes(const tn_plan *plan) { return scratch_offset(plan) + plan->scratch_bytes; }
+
+static tin_status run_on_stream(tn_plan *plan, tn_frame *frame, tn_loan *loan) {
+  const tn_device *device = plan->actions.at[0].device;
+  /* Timed launches go to the device's own stream, and are waited for. */
+  if (tn_report_wants_timings()) {
+    TN_TRY(device->streams->wait_for_all(device->handle));
+    return run_frame(plan, frame, false);
+  }
+  bind_programs_and_count(plan, frame);
+  plan->runs++;
+  loan->stream.scratch = (uintptr_t)loan->workspace + scratch_offset(plan);
+  loan->stream.scratch_bytes = plan->scratch_bytes;
+  int depth = tn_unlock();
+  tin_status status = device->streams->launch_batch(device->handle, &loan->stream, frame->batches, frame->launches,
+                                                    plan->actions.count);
+  tn_relock(depth);
   return status;
+}
+
+static tin_status run_lent(tn_plan *plan, tn_frame *frame, tn_loan *loan, tin_memory record) {
+  bool has_streams = plan->actions.at[0].device->streams;
+  void *workspace = loan->workspace;
+  if (!workspace && !has_streams && plan->workspaces.count > 0) {
+    TN_TRY(take_workspaces(plan, frame));
+    workspace = frame->workspaces[0]->base;
+  }
+  for (int i = 0; i < plan->locations.count; i++) {
+    tn_location location = plan->locations.at[i];
+    if (location.slot < 0)
+      frame->memories[i] = (tin_memory){workspace};
+    else
+      frame->memories[i] =
+          location.slot < plan->n_slots ? loan->slots[location.slot] : record_word(plan, record, location.slot);
+    frame->memories[i].offset += location.offset;
+  }
+  TN_TRY(bind_scalars(plan, frame, NULL));
+  return has_streams ? run_on_stream(plan, frame, loan) : run_frame(plan, frame, false);
+}
+
+tin_status tn_plan_run_lent(tn_plan *plan, tn_loan *loan) {
+  if (plan->actions.count == 0) return TIN_OK;
+  const tn_device *device = plan->actions.at[0].device;
+  TN_TRY(tn_poll_faults(device));
+  tn_fault fault = {0};
+  tn_frame *frame = take_frame(plan);
+  if (!frame) return TIN_ERR_MEMORY;
+  tin_status status = run_lent(plan, frame, loan, device->streams ? tn_polled_record(device) : (tin_memory){&fault});
+  return_frame(plan, frame);
+  TN_TRY(status);
+
+  /* A first run took a compile, so a wait costs it little, and a program that makes one call hears of bad data. */
+  if (!device->streams || plan->record_device < 0 || plan->runs > 1 || loan->stream.is_captured)
+    return tn_raise_fault(fault);
+  TN_TRY(device->streams->wait_for_all(device->handle));
+  return tn_poll_faults(device);
 }

@@ -2,6 +2,7 @@
 #ifndef TN_RUNTIME_H
 #define TN_RUNTIME_H
 
+#include "backend/streams.h"
 #include "schedule/schedule.h"
 
 /* The number of a device such as "CPU", "cuda:1" or, for NULL, the default one. Opens it on first use; -1 on failure.
@@ -36,6 +37,8 @@ tin_status tn_buffer_download(tn_buffer *from, size_t offset, void *to, size_t b
 /* Raises a fault that this thread's work has met, or that the buffer's values follow from. A download does too. */
 tin_status tn_buffer_verify(const tn_buffer *buffer);
 
+struct tn_device;
+
 /* A schedule with its programs. */
 typedef struct tn_plan tn_plan;
 
@@ -46,8 +49,9 @@ tn_plan *tn_plan_find(tn_digest key);
 tn_plan *tn_plan_make(tn_digest key, const tn_graph *graph);
 /* Empties the cache. */
 void tn_plans_forget(void);
-/* Does all that can fail before a launch: compiles what is due and reserves the workspace. With `compile_all`, leaves
- * nothing to the interpreter that a compiler could take. */
+/* Compiles what is due. With `compile_all`, leaves nothing to the interpreter that a compiler could take. */
+tin_status tn_plan_compile(tn_plan *plan, bool compile_all);
+/* Does all that can fail before a launch: tn_plan_compile, and reserving the workspace. */
 tin_status tn_plan_prepare(tn_plan *plan, bool compile_all);
 /* Raises the fault that one of the plan's inputs follows from, if any is known. */
 tin_status tn_plan_admit(const tn_plan *plan, tn_buffer *const *slots);
@@ -57,5 +61,23 @@ tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar 
 /* Raises the fault that this thread's latest run met on the host. That run did not fail: the slots that it could not
  * give good values are marked. */
 tin_status tn_plan_verdict(void);
+
+/* Plans that run on memory which their caller lends them. */
+
+/* Schedules a graph of one device into a plan for each pass, and caches neither. The caller gets a reference to each.
+ */
+bool tn_plan_make_passes(const tn_graph *graph, tn_plan **forward, tn_plan **backward, size_t *saved_bytes);
+/* Sets `uses[slot]` for each slot that the plan touches. False unless it only launches kernels, on `device`. */
+bool tn_plan_note_slots(const tn_plan *plan, const struct tn_device *device, bool *uses);
+/* The workspace to lend to a compiled plan, which includes the scratch memory of its kernels. */
+size_t tn_plan_lent_bytes(const tn_plan *plan);
+
+typedef struct tn_loan {
+  const tin_memory *slots;
+  void *workspace;  /* NULL for the device's own */
+  tn_stream stream; /* if the device has streams. The caller sets its handle */
+} tn_loan;
+/* Runs a compiled plan that has no scalars. */
+tin_status tn_plan_run_lent(tn_plan *plan, tn_loan *loan);
 
 #endif

@@ -189,7 +189,8 @@ static bool write_kernel(writer *w, tn_node *const *roots, int n_stores, const t
                     .n_exprs = order->count,
                     .exprs = w->exprs,
                     .n_stores = n_stores,
-                    .stores = stores};
+                    .stores = stores,
+                    .allows_tf32 = w->group->first && w->group->first->allows_tf32};
   k->n_kept = loops->count - __builtin_popcount(loops->inner);
 
   for (int i = 0; i < order->count; i++) {

@@ -51,7 +51,8 @@ int64_t tin_kernel_evaluate(const tin_kernel *kernel, int expr, const tin_scalar
 
 void tn_digest_kernel(tin_kernel *kernel) {
   tn_digest digest = {0};
-  int64_t header[] = {kernel->kind, kernel->n_axes, kernel->n_kept, kernel->n_buffers, kernel->n_exprs};
+  int64_t header[] = {kernel->kind,      kernel->n_axes,  kernel->n_kept,
+                      kernel->n_buffers, kernel->n_exprs, kernel->allows_tf32};
   tn_digest_bytes(&digest, header, sizeof header);
   for (int i = 0; i < kernel->n_axes; i++) {
     int64_t axis[] = {kernel->axes[i].size, kernel->axes[i].extent};

@@ -1,4 +1,8 @@
-/* One workspace for each device, in which a buffer has its place from its first step to its last. */
+/* One workspace for each device, in which a buffer has its place from its first step to its last.
+ *
+ * Buffers that both a forward and a backward pass use lie one after another in the saved slot. The passes are planned
+ * outwards from the point between them, the forward one against time. So each may put its temporaries in the place of
+ * a saved buffer that is not yet written, or no longer read. */
 #include "schedule/scheduler.h"
 
 #include <string.h>
@@ -49,39 +53,83 @@ static void give_back(tn_scheduler *s, allocator *space, gap freed) {
   }
 }
 
-static void plan_device(tn_scheduler *s, tn_schedule_buffer *buffers, int *uses_left, bool *placed, allocator *space) {
-  const tn_schedule *schedule = s->schedule;
-  for (int i = 0; i < schedule->n_steps; i++) {
-    const tn_step *step = &schedule->steps[i];
-    /* All of a step's buffers are taken before any is given back, so they never overlap. */
-    for (int j = 0; j < 2 * step->n_buffers; j++) {
-      int number = step->buffers[j % step->n_buffers];
-      tn_schedule_buffer *buffer = &buffers[number];
-      if (buffer->slot >= 0 || buffer->device != space->workspace.device || buffer->bytes == 0) continue;
-      if (!placed[number]) buffer->offset = take(space, padded(buffer->bytes));
-      placed[number] = true;
-      if (j >= step->n_buffers && --uses_left[number] == 0)
-        give_back(s, space, (gap){buffer->offset, buffer->offset + padded(buffer->bytes)});
-    }
+typedef struct lifetime {
+  int uses[2]; /* by steps of the forward and the backward pass that have not been planned */
+  bool placed;
+} lifetime;
+
+typedef struct planner {
+  tn_scheduler *s;
+  tn_schedule_buffer *buffers;
+  lifetime *lifetimes;
+} planner;
+
+static bool needs_place(const tn_schedule_buffer *buffer) { return buffer->slot < 0 && buffer->bytes > 0; }
+
+/* All of a step's buffers are taken before any is given back, so they never overlap. */
+static void plan_step(planner *p, allocator *space, const tn_step *step, bool is_backward) {
+  for (int j = 0; j < 2 * step->n_buffers; j++) {
+    int number = step->buffers[j % step->n_buffers];
+    tn_schedule_buffer *buffer = &p->buffers[number];
+    lifetime *life = &p->lifetimes[number];
+    if (!needs_place(buffer) || buffer->device != space->workspace.device) continue;
+    if (!life->placed) buffer->offset = take(space, padded(buffer->bytes));
+    life->placed = true;
+    if (j >= step->n_buffers && --life->uses[is_backward] == 0)
+      give_back(p->s, space, (gap){buffer->offset, buffer->offset + padded(buffer->bytes)});
   }
+}
+
+/* Gives the bytes of workspace that the device needs. */
+static size_t plan_one_pass(planner *p, int device) {
+  allocator space = {.workspace.device = device};
+  for (int i = 0; i < p->s->schedule->n_steps; i++) plan_step(p, &space, &p->s->schedule->steps[i], false);
+  return space.workspace.bytes;
+}
+
+/* Likewise, for the one device of two passes. While planning, the workspace follows the saved slot, after a few bytes
+ * that are never free, so that no buffer lies in both. */
+static size_t plan_two_passes(planner *p, int device) {
+  tn_schedule *schedule = p->s->schedule;
+  for (int i = 0; i < schedule->n_buffers; i++) {
+    lifetime *life = &p->lifetimes[i];
+    if (!needs_place(&p->buffers[i]) || !life->uses[0] || !life->uses[1]) continue;
+    life->placed = true;
+    p->buffers[i].offset = schedule->saved_bytes;
+    schedule->saved_bytes += padded(p->buffers[i].bytes);
+  }
+  size_t start = schedule->saved_bytes + ALIGNMENT;
+  allocator forward = {.workspace = {device, start}}, backward = forward;
+  for (int i = schedule->n_forward_steps - 1; i >= 0; i--) plan_step(p, &forward, &schedule->steps[i], false);
+  for (int i = schedule->n_forward_steps; i < schedule->n_steps; i++)
+    plan_step(p, &backward, &schedule->steps[i], true);
+
+  for (tn_schedule_buffer *buffer = p->buffers; buffer < p->buffers + schedule->n_buffers; buffer++) {
+    if (!needs_place(buffer)) continue;
+    if (buffer->offset < start)
+      buffer->slot = p->s->graph->saved_slot;
+    else
+      buffer->offset -= start;
+  }
+  return TN_MAX(forward.workspace.bytes, backward.workspace.bytes) - start;
 }
 
 bool tn_plan_memory(tn_scheduler *s, tn_schedule_buffer *buffers) {
   tn_schedule *schedule = s->schedule;
-  int *uses_left = TN_ARENA_NEW(&s->arena, int, schedule->n_buffers);
-  bool *placed = TN_ARENA_NEW(&s->arena, bool, schedule->n_buffers);
-  if (!uses_left || !placed) return false;
+  planner p = {s, buffers, TN_ARENA_NEW(&s->arena, lifetime, schedule->n_buffers)};
+  if (!p.lifetimes) return false;
   for (int i = 0; i < schedule->n_steps; i++)
-    for (int j = 0; j < schedule->steps[i].n_buffers; j++) uses_left[schedule->steps[i].buffers[j]]++;
+    for (int j = 0; j < schedule->steps[i].n_buffers; j++)
+      p.lifetimes[schedule->steps[i].buffers[j]].uses[i >= schedule->n_forward_steps]++;
 
   TN_LIST(tn_workspace) workspaces = {0};
   for (int i = 0; i < schedule->n_buffers; i++) {
     bool is_planned = buffers[i].slot >= 0;
     for (int j = 0; j < workspaces.count; j++) is_planned |= workspaces.at[j].device == buffers[i].device;
     if (is_planned) continue;
-    allocator space = {.workspace.device = buffers[i].device};
-    plan_device(s, buffers, uses_left, placed, &space);
-    if (!TN_ARENA_PUSH(&schedule->arena, &workspaces, space.workspace)) return false;
+    int device = buffers[i].device;
+    size_t bytes = s->graph->n_backward_results ? plan_two_passes(&p, device) : plan_one_pass(&p, device);
+    if (!TN_ARENA_PUSH(&schedule->arena, &workspaces, (tn_workspace){device, bytes})) return false;
   }
   schedule->workspaces = workspaces.at;
   schedule->n_workspaces = workspaces.count;

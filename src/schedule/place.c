@@ -185,10 +185,14 @@ static bool needs_snapshot(const tn_value *writer, const tn_value *target) {
   return false;
 }
 
-static bool is_ready(const tn_value *v) {
+static bool is_due(const tn_scheduler *s, const tn_value *v) {
+  return v->stored && !v->placed && v->is_forward == s->is_forward;
+}
+
+static bool is_ready(const tn_scheduler *s, const tn_value *v) {
   for (int i = 0; v->waiting == 0 && i < v->n_src; i++)
     if (tn_overwrites(v, i) && v->src[i]->unread > 0) return false;
-  return v->waiting == 0 && !v->placed;
+  return v->waiting == 0 && is_due(s, v);
 }
 
 /* Places `v`, and queues the values before `cursor` that were waiting for it. */
@@ -215,8 +219,20 @@ static bool visit_and_release(tn_scheduler *s, tn_value *v, int cursor, tn_value
   queue->count = 0;
   if (!visit(s, v, cursor, queue)) return false;
   for (int i = 0; i < queue->count; i++)
-    if (is_ready(queue->at[i]) && !visit(s, queue->at[i], cursor, queue)) return false;
+    if (is_ready(s, queue->at[i]) && !visit(s, queue->at[i], cursor, queue)) return false;
   return true;
+}
+
+/* Places those of the first `count` values that belong to one pass. */
+static bool place_pass(tn_scheduler *s, int count, bool is_forward) {
+  tn_values queue = {0};
+  s->is_forward = is_forward;
+  for (int i = 0; i < count && !s->failed; i++)
+    if (is_ready(s, s->values.at[i]) && !visit_and_release(s, s->values.at[i], i, &queue)) return false;
+  /* What is left starts with a write whose old values are still wanted. */
+  for (int i = 0; i < count && !s->failed; i++)
+    if (is_due(s, s->values.at[i]) && !visit_and_release(s, s->values.at[i], count, &queue)) return false;
+  return !s->failed;
 }
 
 bool tn_place_roots(tn_scheduler *s) {
@@ -230,16 +246,5 @@ bool tn_place_roots(tn_scheduler *s) {
       TN_APPEND(s, &input->dependents, v);
     }
   }
-
-  tn_values queue = {0};
-  for (int i = 0; i < count && !s->failed; i++) {
-    tn_value *v = s->values.at[i];
-    if (v->stored && is_ready(v) && !visit_and_release(s, v, i, &queue)) return false;
-  }
-  /* What is left starts with a write whose old values are still wanted. */
-  for (int i = 0; i < count && !s->failed; i++) {
-    tn_value *v = s->values.at[i];
-    if (v->stored && !v->placed && !visit_and_release(s, v, count, &queue)) return false;
-  }
-  return !s->failed;
+  return place_pass(s, count, true) && (s->graph->n_backward_results == 0 || place_pass(s, count, false));
 }

@@ -180,8 +180,19 @@ static void decide(tn_scheduler *s, tn_value *v) {
   }
 }
 
+/* Finds the sum behind the result of a product or convolution: past views, casts, folds and a bias. */
+static void allow_tf32(tn_value *v) {
+  while (!v->contracts && v->n_src > 0) {
+    bool has_bias = v->op == TIN_OP_ADD;
+    if (!has_bias && !tn_is_movement(v->op) && v->op != TIN_OP_CAST && v->op != TIN_OP_FOLD) return;
+    v = v->src[has_bias && __builtin_popcount(v->src[1]->varies) > __builtin_popcount(v->src[0]->varies)];
+  }
+  v->allows_tf32 = true;
+}
+
 bool tn_choose_roots(tn_scheduler *s) {
   note_uses(s);
+  for (int i = 0; i < s->rounded.count; i++) allow_tf32(s->rounded.at[i]);
   for (int i = 0; i < s->values.count && !s->failed; i++)
     if (is_live(s->values.at[i])) decide(s, s->values.at[i]);
   return !s->failed;

@@ -19,11 +19,12 @@ static bool keeps_memory_order(const tn_node *node) {
 
 static bool run_stages(tn_scheduler *s) {
   const tn_graph *graph = s->graph;
-  int n_roots = graph->n_results + graph->n_effects;
+  int n_roots = tn_n_roots(graph);
   tn_node **roots = TN_ARENA_NEW(&s->arena, tn_node *, n_roots);
   if (!roots) return false;
   for (int i = 0; i < graph->n_results; i++) roots[i] = graph->results[i];
   for (int i = 0; i < graph->n_effects; i++) roots[graph->n_results + i] = graph->effects[i];
+  for (int i = 0; i < graph->n_rounded; i++) roots[n_roots - graph->n_rounded + i] = graph->rounded[i];
 
   if (!tn_normalize(roots, n_roots)) return false;
   for (int i = 0; i < graph->n_results; i++)

@@ -38,17 +38,23 @@ typedef struct tn_graph {
   int n_effects;
   tn_node *const *effects;
   const tin_target *(*target_of)(int device);
+  /* The last so many results make up a backward pass: steps that run at a later time than the forward pass, which has
+   * the other results and the effects. What the one leaves for the other lies in the slot `saved_slot`. */
+  int n_backward_results, saved_slot;
+  /* Results of products and convolutions that may round their float32 operands to TF32. */
+  int n_rounded;
+  tn_node *const *rounded;
   /* For the runtime. The words of the fault record are the slots from `n_params` on. */
   bool has_record;
   int record_device, n_outputs;
   const tn_graph_output *outputs;
 } tn_graph;
 
-/* A slot of the graph, or a part of its device's workspace, which other buffers use at other times. */
+/* A slot of the graph, or a part of its saved slot or of a workspace, which other buffers use at other times. */
 typedef struct tn_schedule_buffer {
   int device;
   int slot;      /* or -1 */
-  size_t offset; /* in the workspace, a multiple of 256 */
+  size_t offset; /* in either, a multiple of 256 */
   size_t bytes;
 } tn_schedule_buffer;
 
@@ -79,6 +85,8 @@ typedef struct tn_workspace {
 typedef struct tn_schedule {
   tn_object object;
   int n_steps, n_buffers, n_workspaces;
+  int n_forward_steps; /* the rest are the backward pass */
+  size_t saved_bytes;
   const tn_step *steps;
   const tn_schedule_buffer *buffers;
   const tn_workspace *workspaces;

@@ -8,7 +8,10 @@
  *   fuse.c          and adds each to a group, a new one or one whose loops already fit
  *   lower.c         as a scalar expression of that group's axes (with views.c, scalar.c and layout.c)
  *   steps.c       orders the groups and makes a kernel of each (with axes.c and kernel.c)
- *   memory.c      gives each intermediate array a part of the workspace */
+ *   memory.c      gives each intermediate array a part of the workspace
+ *
+ * A graph with a backward pass is scheduled as a whole, so what to store, and in which layout, is chosen for both
+ * passes together. Only placing and ordering take them in turn. */
 #ifndef TN_SCHEDULER_H
 #define TN_SCHEDULER_H
 
@@ -54,6 +57,8 @@ struct tn_value {
   tn_value *user;  /* the last one */
   tn_value *owner; /* the one kernel-to-be that needs it, unless `shared` */
   bool is_sink, shared;
+  bool is_forward;   /* the forward pass needs it */
+  bool allows_tf32;  /* it is one of the graph's `rounded` contractions */
   bool repeated;     /* some element is read more than once by one user */
   bool is_operand;   /* of a contraction */
   bool is_product;   /* the MUL that a sum adds up */
@@ -110,7 +115,8 @@ struct tn_group {
   tn_groups dependents;
   int waiting;
   bool done;
-  bool urgent; /* it starts work in the background, or only such a group needs it */
+  bool urgent;     /* it starts work in the background, or only such a group needs it */
+  bool is_forward; /* all such groups come before the others */
   tn_step step;
 
   /* For a kernel. */
@@ -136,7 +142,9 @@ typedef struct tn_scheduler {
   tn_arena arena;
   bool failed; /* an allocation or a node failed somewhere */
   bool fuses;
-  tn_values values; /* operands before users */
+  bool is_forward;   /* which pass is being placed */
+  tn_values rounded; /* of the graph */
+  tn_values values;  /* operands before users */
   tn_groups groups;
   tn_group *scalars; /* the latest kernel with no loops, which any other single number may join */
   TN_LIST(tn_array *) arrays;
@@ -151,7 +159,8 @@ static inline const tin_target *tn_target(const tn_scheduler *s, int device) { r
 /* normalize.c */
 bool tn_normalize(tn_node **roots, int n_roots);
 
-/* values.c. `roots` holds the results, then the effects. */
+/* values.c. `roots` holds the results, the effects, and then the nodes that are `rounded`. */
+static inline int tn_n_roots(const tn_graph *graph) { return graph->n_results + graph->n_effects + graph->n_rounded; }
 bool tn_build_values(tn_scheduler *s, tn_node *const *roots);
 tn_value *tn_new_copy(tn_scheduler *s, tn_value *from);
 tn_array *tn_new_array(tn_scheduler *s, const tn_value *origin);

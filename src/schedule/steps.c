@@ -11,6 +11,7 @@ typedef struct emitter {
   tn_scheduler *s;
   tn_step *steps;
   tn_schedule_buffer *buffers;
+  int first, end;  /* the groups of the pass that is being emitted */
   tn_groups waits; /* those that could run, in the order in which they could */
 } emitter;
 
@@ -84,7 +85,7 @@ static bool emit_and_release(emitter *e, tn_group *first, int cursor, tn_groups 
     if (!emitted) return false;
     for (int j = 0; j < g->dependents.count; j++) {
       tn_group *next = g->dependents.at[j];
-      if (--next->waiting > 0) continue;
+      if (--next->waiting > 0 || next->id >= e->end) continue;
       if (timing_of(next) == TN_CALL_WAITS)
         TN_APPEND(e->s, &e->waits, next);
       else if (next->id < cursor || runs_early(next))
@@ -95,10 +96,26 @@ static bool emit_and_release(emitter *e, tn_group *first, int cursor, tn_groups 
 }
 
 static bool emit_all_but_waits(emitter *e, tn_groups *queue) {
-  for (int i = 0; i < e->s->groups.count; i++) {
+  for (int i = e->first; i < e->end; i++) {
     tn_group *g = e->s->groups.at[i];
     if (!g->done && g->waiting == 0 && timing_of(g) != TN_CALL_WAITS && !emit_and_release(e, g, i, queue)) return false;
   }
+  return true;
+}
+
+/* Emits the next groups, as long as they belong to this pass. */
+static bool emit_pass(emitter *e, bool is_forward) {
+  const tn_groups *groups = &e->s->groups;
+  for (e->first = e->end; e->end < groups->count && groups->at[e->end]->is_forward == is_forward;) e->end++;
+  tn_groups queue = {0};
+  e->waits.count = 0;
+  for (int i = e->first; i < e->end; i++) {
+    tn_group *g = groups->at[i];
+    if (!g->done && g->waiting == 0 && !takes_workspace(g) && !emit_and_release(e, g, 0, &queue)) return false;
+  }
+  if (!emit_all_but_waits(e, &queue)) return false;
+  for (int i = 0; i < e->waits.count; i++)
+    if (!emit_and_release(e, e->waits.at[i], 0, &queue) || !emit_all_but_waits(e, &queue)) return false;
   return true;
 }
 
@@ -110,14 +127,8 @@ bool tn_emit_steps(tn_scheduler *s) {
   schedule->steps = e.steps;
   schedule->buffers = e.buffers;
 
-  tn_groups queue = {0};
   mark_urgent(&s->groups);
-  for (int i = 0; i < s->groups.count; i++) {
-    tn_group *g = s->groups.at[i];
-    if (!g->done && g->waiting == 0 && !takes_workspace(g) && !emit_and_release(&e, g, 0, &queue)) return false;
-  }
-  if (!emit_all_but_waits(&e, &queue)) return false;
-  for (int i = 0; i < e.waits.count; i++)
-    if (!emit_and_release(&e, e.waits.at[i], 0, &queue) || !emit_all_but_waits(&e, &queue)) return false;
-  return tn_plan_memory(s, e.buffers);
+  if (!emit_pass(&e, true)) return false;
+  schedule->n_forward_steps = schedule->n_steps;
+  return emit_pass(&e, false) && tn_plan_memory(s, e.buffers);
 }

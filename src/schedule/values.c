@@ -159,13 +159,17 @@ static tn_value *skip_copies(tn_value *result) {
   return has_own_loop && is_free && !tn_has_symbolic_size(v->node) ? v : result;
 }
 
-static bool bind_result(builder *b, tn_node *node, int slot, int device) {
+static bool bind_result(builder *b, tn_node *node, int number, bool is_forward) {
+  int slot = b->s->graph->result_slots[number], device = b->s->graph->result_devices[number];
   tn_value *v = skip_copies(value_of(b, node));
   bool computed_here = v->array ? v->array->slot < 0 && !v->overwriter : v->n_src > 0 && !tn_is_movement(v->op);
+  /* The memory of a backward result does not exist yet in the forward pass. */
+  if (!is_forward && (v->array ? v->array->origin : v)->is_forward) computed_here = false;
   if (!computed_here || (v->device >= 0 && v->device != device)) v = tn_new_copy(b->s, v);
   if (!v || (!v->array && !(v->array = tn_new_array(b->s, v)))) return false;
   v->device = device;
   v->is_sink = true;
+  v->is_forward = is_forward;
   v->array->slot = slot;
   v->array->dense = true;
   return true;
@@ -181,22 +185,38 @@ static bool note_sinks(builder *b, tn_node *const *roots) {
   return true;
 }
 
+static void mark_forward_pass(const tn_values *values) {
+  for (int i = values->count - 1; i >= 0; i--) {
+    const tn_value *v = values->at[i];
+    for (int j = 0; v->is_forward && j < v->n_src; j++) v->src[j]->is_forward = true;
+  }
+}
+
 static bool build_all(builder *b, tn_node *const *roots, const tn_nodes *order) {
   const tn_graph *graph = b->s->graph;
   for (int i = 0; i < order->count; i++) {
     tn_node *node = order->at[i];
     if (node->op != TIN_OP_STORE && !(b->values[i] = enlist(b->s, build_value(b, node)))) return false;
   }
-  for (int i = 0; i < graph->n_results; i++)
-    if (!bind_result(b, roots[i], graph->result_slots[i], graph->result_devices[i])) return false;
-  for (int i = 0; i < graph->n_effects; i++) value_of(b, roots[graph->n_results + i])->is_sink = true;
+  int n_forward_results = graph->n_results - graph->n_backward_results;
+  for (int i = 0; i < n_forward_results; i++)
+    if (!bind_result(b, roots[i], i, true)) return false;
+  for (int i = 0; i < graph->n_effects; i++) {
+    tn_value *effect = value_of(b, roots[graph->n_results + i]);
+    effect->is_sink = effect->is_forward = true;
+  }
+  mark_forward_pass(&b->s->values);
+  for (int i = n_forward_results; i < graph->n_results; i++)
+    if (!bind_result(b, roots[i], i, false)) return false;
+  for (int i = graph->n_results + graph->n_effects; i < tn_n_roots(graph); i++)
+    if (TN_APPEND(b->s, &b->s->rounded, value_of(b, roots[i]))) return false;
   return true;
 }
 
 bool tn_build_values(tn_scheduler *s, tn_node *const *roots) {
   builder b = {.s = s};
   tn_nodes order = {0};
-  bool ok = note_sinks(&b, roots) && tn_toposort(roots, s->graph->n_results + s->graph->n_effects, false, &order) &&
+  bool ok = note_sinks(&b, roots) && tn_toposort(roots, tn_n_roots(s->graph), false, &order) &&
             (b.values = TN_NEW(tn_value *, order.count)) && build_all(&b, roots, &order);
   tn_free(order.at);
   tn_free(b.values);

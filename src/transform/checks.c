@@ -196,7 +196,7 @@ static tn_node *write_word(const checker *c, int word, const tn_placement *home)
 static bool replace_roots(checker *c) {
   tn_graph *graph = c->graph;
   int n_roots = graph->n_results + graph->n_effects;
-  tn_node **roots = TN_ARENA_NEW(c->arena, tn_node *, n_roots + TN_FAULT_WORDS);
+  tn_node **roots = TN_ARENA_NEW(c->arena, tn_node *, n_roots + TN_FAULT_WORDS + graph->n_rounded);
   if (!roots) return false;
   for (int i = 0; i < n_roots; i++)
     roots[i] =
@@ -206,6 +206,9 @@ static bool replace_roots(checker *c) {
   const tn_placement *home = tn_place(&graph->record_device, 1, -1);
   for (int word = 0; word < TN_FAULT_WORDS; word++)
     if (!home || !(roots[n_roots + word] = write_word(c, word, home))) return false;
+  tn_node **rounded = roots + n_roots + TN_FAULT_WORDS;
+  for (int i = 0; i < graph->n_rounded; i++) rounded[i] = c->built[position_of(c, graph->rounded[i])];
+  graph->rounded = rounded;
   graph->has_record = true;
   graph->results = roots;
   graph->effects = roots + graph->n_results;
@@ -219,6 +222,8 @@ static bool start(checker *c) {
     if (!tn_order_add(&c->order, graph->results[i], plain_edge, NULL)) return false;
   for (int i = 0; i < graph->n_effects; i++)
     if (!tn_order_add(&c->order, graph->effects[i], plain_edge, NULL)) return false;
+  for (int i = 0; i < graph->n_rounded; i++)
+    if (!tn_order_add(&c->order, graph->rounded[i], plain_edge, NULL)) return false;
   c->built = TN_ARENA_NEW(c->arena, tn_node *, c->order.nodes.count);
   c->from = TN_ARENA_NEW(c->arena, lineage, c->order.nodes.count);
   c->in_place = TN_ARENA_NEW(c->arena, bool, c->order.nodes.count);

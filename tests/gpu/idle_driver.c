@@ -22,7 +22,7 @@ ACCEPT(cuStreamWaitEvent) ACCEPT(cuEventDestroy_v2) ACCEPT(cuEventRecord) ACCEPT
 ACCEPT(cuMemFree_v2) ACCEPT(cuMemGetInfo_v2) ACCEPT(cuPointerGetAttributes) ACCEPT(cuMemcpyHtoDAsync_v2)
 ACCEPT(cuMemcpyPeerAsync) ACCEPT(cuModuleUnload) ACCEPT(cuLaunchKernel) ACCEPT(cuStreamBeginCapture_v2)
 ACCEPT(cuStreamEndCapture) ACCEPT(cuGraphExecKernelNodeSetParams_v2) ACCEPT(cuGraphLaunch) ACCEPT(cuGraphExecDestroy)
-ACCEPT(cuGraphDestroy) ACCEPT(cuDeviceGetUuid_v2) ACCEPT(cuStreamUpdateCaptureDependencies)
+ACCEPT(cuGraphDestroy) ACCEPT(cuDeviceGetUuid_v2) ACCEPT(cuStreamUpdateCaptureDependencies) ACCEPT(cuCtxSynchronize)
 GIVE_HANDLE(cuDevicePrimaryCtxRetain) GIVE_HANDLE(cuStreamCreate) GIVE_HANDLE(cuEventCreate)
 GIVE_HANDLE(cuModuleLoadData) GIVE_HANDLE(cuModuleGetFunction) GIVE_HANDLE(cuGraphInstantiateWithFlags)
     /* clang-format on */
@@ -80,7 +80,9 @@ int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t bytes) {
 }
 
 int cuStreamGetCaptureInfo_v2(void *stream, int *state, uint64_t *id, void **graph, void ***nodes, size_t *count) {
-  (void)stream, (void)state, (void)id, (void)graph;
+  (void)stream, (void)id, (void)graph;
+  *state = 0;
+  if (!nodes) return 0;
   *nodes = &handles;
   *count = 1;
   return 0;

@@ -24,8 +24,9 @@ def test_eager(route):
     run(*PYTEST, HERE / "pytorch/eager_cases.py", ROUTE=route)
 
 
-def test_compile():
-    run(*PYTEST, HERE / "pytorch/compile_cases.py")
+@pytest.mark.parametrize("cases", ["compile", "backend"])
+def test_compile(cases):
+    run(*PYTEST, HERE / f"pytorch/{cases}_cases.py")
 
 
 def test_a_slice_of_opinfo():

@@ -1,4 +1,4 @@
-"""Running an op that Tinsmith does not cover in PyTorch on the CPU. It is off unless asked for, and counted."""
+"""Ops that Tinsmith does not cover can run in PyTorch: under torch.compile always, and on the device if asked for."""
 
 from __future__ import annotations
 

@@ -75,6 +75,7 @@ typedef struct tn_cublas_choice {
   X(int, cuDevicePrimaryCtxRelease_v2, int)                                                                            \
   X(int, cuCtxPushCurrent_v2, void *)                                                                                  \
   X(int, cuCtxPopCurrent_v2, void **)                                                                                  \
+  X(int, cuCtxSynchronize, void)                                                                                       \
   X(int, cuStreamCreate, void **, unsigned)                                                                            \
   X(int, cuStreamDestroy_v2, void *)                                                                                   \
   X(int, cuStreamSynchronize, void *)                                                                                  \

@@ -6,6 +6,7 @@
 #include <pthread.h>
 
 #include "backend/cuda/api.h"
+#include "backend/streams.h"
 #include "codegen/gpu/gpu.h"
 
 extern struct tn_cuda_driver {
@@ -17,13 +18,11 @@ typedef struct tn_cuda_device {
   int id, driver_major;
   tn_gpu gpu;
   void *context;
-  void *stream;         /* takes all work; it is ordered with CUDA's default stream */
+  tn_stream stream;     /* takes all work but that of executables; it is ordered with CUDA's default stream */
   void *capture_stream; /* only records graphs */
   void *events[2];
 
   pthread_mutex_t lock; /* held from tn_cuda_enter to tn_cuda_leave */
-  tn_cuda_address scratch;
-  size_t scratch_bytes;
   void *cublas;
   bool lacks_cublas;
 } tn_cuda_device;
@@ -33,6 +32,7 @@ tin_status tn_cuda_check(int result, const char *action);
 /* Bracket all use of a device: they take its lock and make its context current. tn_cuda_leave returns `status`. */
 void tn_cuda_enter(tn_cuda_device *device);
 tin_status tn_cuda_leave(tn_cuda_device *device, tin_status status);
+/* For the device's own stream. */
 tin_status tn_cuda_reserve_scratch(tn_cuda_device *device, size_t bytes);
 
 static inline tn_cuda_address tn_cuda_address_of(tin_memory memory) { return (uintptr_t)memory.base + memory.offset; }
@@ -61,15 +61,18 @@ typedef struct tn_cuda_arguments {
 
 /* Picks the routine that suits a launch's buffers, building it if need be, and lays out its parameters. Its scratch
  * memory starts at `*cursor` if it fits there, else at 0, and the cursor moves past it. */
-tin_status tn_cuda_bind(tn_cuda_device *device, const tin_launch *launch, size_t *cursor, tn_cuda_arguments *arguments);
+tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch, size_t *cursor,
+                        tn_cuda_arguments *arguments);
 tin_status tn_cuda_launch_kernel(const tn_cuda_kernel_call *kernel, tn_cuda_arguments *arguments, void *stream);
-/* Binds and launches on the device's stream. */
-tin_status tn_cuda_start(tn_cuda_device *device, const tin_launch *launch);
+/* Binds and launches. */
+tin_status tn_cuda_start(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch);
+size_t tn_cuda_scratch_bytes(const void *program);
 
-/* Entries of the back end's table, which enter the device themselves. */
+/* Entries of the back end's tables, which enter the device themselves. */
 tin_status tn_cuda_compile(void *handle, const tin_job *jobs, int n_jobs, void **programs);
 void tn_cuda_discard(void *handle, void *program);
-tin_status tn_cuda_launch_batch(void *handle, void **batch, const tin_launch *launches, int n_launches);
+tin_status tn_cuda_launch_batch(void *handle, tn_stream *stream, void **batch, const tin_launch *launches,
+                                int n_launches);
 void tn_cuda_discard_batch(void *handle, void *batch);
 
 /* Sets `routine->product` if cuBLASLt is to take the kernel, and then `routine->code` to whatever must follow it. */

@@ -1,7 +1,7 @@
 /* The device "CUDA", through NVIDIA's driver API.
  *
  * It works in the primary context, which PyTorch and the CUDA runtime use too, and leaves each thread's current context
- * as it found it. All work goes to one stream, and only downloads wait for it. */
+ * as it found it. Work goes to one stream, unless the caller brings its own, and only downloads wait for it. */
 #include <dlfcn.h>
 #include <stdio.h>
 
@@ -87,12 +87,12 @@ static tin_status describe(tn_cuda_device *device, int ordinal, tin_target *targ
 }
 
 static tin_status make_streams(tn_cuda_device *device) {
-  int result = tn_cuda.cuStreamCreate(&device->stream, 0);
+  int result = tn_cuda.cuStreamCreate(&device->stream.handle, 0);
   if (!result) result = tn_cuda.cuStreamCreate(&device->capture_stream, TN_CU_STREAM_NON_BLOCKING);
   for (int i = 0; !result && i < TN_COUNT(device->events); i++) result = tn_cuda.cuEventCreate(&device->events[i], 0);
   if (result && device->events[0]) tn_cuda.cuEventDestroy_v2(device->events[0]);
   if (result && device->capture_stream) tn_cuda.cuStreamDestroy_v2(device->capture_stream);
-  if (result && device->stream) tn_cuda.cuStreamDestroy_v2(device->stream);
+  if (result && device->stream.handle) tn_cuda.cuStreamDestroy_v2(device->stream.handle);
   return tn_cuda_check(result, "make a stream");
 }
 
@@ -120,12 +120,17 @@ static tin_status open_device(int ordinal, void **handle, tin_target *target) {
 /* Memory. Waiting needs no lock, so one thread's download does not hold up another's launches. */
 
 static tin_status wait_for(const tn_cuda_device *device) {
-  return tn_cuda_check(tn_cuda.cuStreamSynchronize(device->stream), "finish its work");
+  return tn_cuda_check(tn_cuda.cuStreamSynchronize(device->stream.handle), "finish its work");
 }
 
 static tin_status synchronize(void *device) {
   push_context(device);
   return pop_context(wait_for(device));
+}
+
+static tin_status wait_for_all(void *device) {
+  push_context(device);
+  return pop_context(tn_cuda_check(tn_cuda.cuCtxSynchronize(), "finish its work"));
 }
 
 static tin_status take_memory(size_t bytes, tn_cuda_address *address) {
@@ -138,7 +143,7 @@ static tin_status take_memory(size_t bytes, tn_cuda_address *address) {
 }
 
 static void give_back(const tn_cuda_device *device, tn_cuda_address address) {
-  tn_cuda.cuStreamSynchronize(device->stream);
+  tn_cuda.cuStreamSynchronize(device->stream.handle);
   tn_cuda.cuMemFree_v2(address);
 }
 
@@ -167,20 +172,25 @@ static void free_memory(void *device, void *base, size_t bytes) {
 }
 
 tin_status tn_cuda_reserve_scratch(tn_cuda_device *device, size_t bytes) {
-  if (bytes <= device->scratch_bytes) return TIN_OK;
+  if (bytes <= device->stream.scratch_bytes) return TIN_OK;
   tn_cuda_address larger;
   TN_TRY(take_memory(bytes, &larger));
-  if (device->scratch) give_back(device, device->scratch);
-  device->scratch = larger;
-  device->scratch_bytes = bytes;
+  if (device->stream.scratch) give_back(device, device->stream.scratch);
+  device->stream.scratch = larger;
+  device->stream.scratch_bytes = bytes;
   return TIN_OK;
+}
+
+static tin_status reserve_scratch(void *device, size_t bytes) {
+  tn_cuda_enter(device);
+  return tn_cuda_leave(device, tn_cuda_reserve_scratch(device, bytes));
 }
 
 static tin_status upload(void *handle, tin_memory to, const void *from, size_t bytes) {
   const tn_cuda_device *device = handle;
   push_context(device);
   tin_status status =
-      tn_cuda_check(tn_cuda.cuMemcpyHtoDAsync_v2(tn_cuda_address_of(to), from, bytes, device->stream), "upload");
+      tn_cuda_check(tn_cuda.cuMemcpyHtoDAsync_v2(tn_cuda_address_of(to), from, bytes, device->stream.handle), "upload");
   /* The driver has taken its own copy of ordinary memory by now, but reads pinned memory later. */
   unsigned type = 0;
   int attribute = TN_CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
@@ -191,16 +201,16 @@ static tin_status upload(void *handle, tin_memory to, const void *from, size_t b
 static tin_status download(void *handle, void *to, tin_memory from, size_t bytes) {
   const tn_cuda_device *device = handle;
   push_context(device);
-  tin_status status =
-      tn_cuda_check(tn_cuda.cuMemcpyDtoHAsync_v2(to, tn_cuda_address_of(from), bytes, device->stream), "download");
+  tin_status status = tn_cuda_check(
+      tn_cuda.cuMemcpyDtoHAsync_v2(to, tn_cuda_address_of(from), bytes, device->stream.handle), "download");
   return pop_context(status == TIN_OK ? wait_for(device) : status);
 }
 
 /* Makes the later work of `waiter` wait for the work that `device` has been given. */
 static tin_status order_after(const tn_cuda_device *waiter, tn_cuda_device *device) {
   tn_cuda_enter(device);
-  int result = tn_cuda.cuEventRecord(device->events[0], device->stream);
-  if (!result) result = tn_cuda.cuStreamWaitEvent(waiter->stream, device->events[0], 0);
+  int result = tn_cuda.cuEventRecord(device->events[0], device->stream.handle);
+  if (!result) result = tn_cuda.cuStreamWaitEvent(waiter->stream.handle, device->events[0], 0);
   return tn_cuda_leave(device, tn_cuda_check(result, "order two devices"));
 }
 
@@ -209,23 +219,28 @@ static tin_status copy(void *handle, tin_memory to, void *from_handle, tin_memor
   TN_TRY(order_after(device, source));
   push_context(device);
   int result = tn_cuda.cuMemcpyPeerAsync(tn_cuda_address_of(to), device->context, tn_cuda_address_of(from),
-                                         source->context, bytes, device->stream);
+                                         source->context, bytes, device->stream.handle);
   TN_TRY(pop_context(tn_cuda_check(result, "copy between devices")));
   return order_after(source, device);
 }
 
 /* Launching. */
 
-static tin_status launch_program(void *device, const tin_launch *launch) {
+static tin_status launch_program(void *handle, const tin_launch *launch) {
+  tn_cuda_device *device = handle;
   tn_cuda_enter(device);
-  return tn_cuda_leave(device, tn_cuda_start(device, launch));
+  return tn_cuda_leave(device, tn_cuda_start(device, &device->stream, launch));
+}
+
+static tin_status launch_batch(void *device, void **batch, const tin_launch *launches, int n_launches) {
+  return tn_cuda_launch_batch(device, &((tn_cuda_device *)device)->stream, batch, launches, n_launches);
 }
 
 static tin_status time_launch(tn_cuda_device *device, const tin_launch *launch, double *seconds) {
   float milliseconds = 0;
-  TN_TRY(tn_cuda_check(tn_cuda.cuEventRecord(device->events[0], device->stream), "start a timer"));
-  TN_TRY(tn_cuda_start(device, launch));
-  TN_TRY(tn_cuda_check(tn_cuda.cuEventRecord(device->events[1], device->stream), "stop a timer"));
+  TN_TRY(tn_cuda_check(tn_cuda.cuEventRecord(device->events[0], device->stream.handle), "start a timer"));
+  TN_TRY(tn_cuda_start(device, &device->stream, launch));
+  TN_TRY(tn_cuda_check(tn_cuda.cuEventRecord(device->events[1], device->stream.handle), "stop a timer"));
   TN_TRY(wait_for(device));
   TN_TRY(
       tn_cuda_check(tn_cuda.cuEventElapsedTime(&milliseconds, device->events[0], device->events[1]), "read a timer"));
@@ -265,8 +280,15 @@ const tin_backend tn_cuda_backend = {
     .synchronize = synchronize,
     .launch_timed = launch_timed,
     .claims = claims,
-    .launch_batch = tn_cuda_launch_batch,
+    .launch_batch = launch_batch,
     .discard_batch = tn_cuda_discard_batch,
     .copy = copy,
     .peaks = peaks,
+};
+
+const tn_stream_backend tn_cuda_streams = {
+    .scratch_bytes = tn_cuda_scratch_bytes,
+    .reserve_scratch = reserve_scratch,
+    .launch_batch = tn_cuda_launch_batch,
+    .wait_for_all = wait_for_all,
 };

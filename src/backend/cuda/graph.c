@@ -1,8 +1,9 @@
 /* A list of launches as one CUDA graph.
  *
  * The graph is recorded from a stream, which is the only way to get cuBLASLt's kernels into it. When a later run has
- * other buffers or scalars, the nodes of generated kernels are changed in place. The nodes of cuBLASLt cannot be, so a
- * change to one of those needs another recording. A few are kept, since pooled outputs take turns among few addresses.
+ * other buffers or scalars, the nodes of generated kernels are changed in place. The nodes of cuBLASLt cannot be, so
+ * their arguments are a recording's key. Allocators come back to the same addresses, so a key that is seen a second
+ * time is recorded. Until then the launches are made one by one.
  *
  * A launch waits only for those that touch the same memory, so small kernels run beside large ones. Which buffers of a
  * plan overlap is the same in every run, wherever they lie. */
@@ -10,27 +11,30 @@
 
 #include "backend/cuda/cuda.h"
 
-enum { RECORDINGS = 4, PATIENCE = 2 * RECORDINGS, LOOKBACK = 16 };
+enum {
+  RECORDINGS = 64,         /* enough for a model whose layers are one compiled function */
+  RUNS_FOR_RECORDING = 16, /* once there are that many: making one costs as much as several runs */
+  LOOKBACK = 16,
+};
 
-/* The launches as they are in a graph: a routine for each, and their words and nodes one after another. */
+/* The launches as they are in a graph: their words and nodes, one after another. */
 typedef struct recording {
   void *graph, *executable;
-  size_t scratch_bytes; /* of the device, which decides where launches share scratch memory */
-  TN_LIST(const tn_cuda_routine *) routines;
+  uint64_t key;
+  int64_t last_run;
   TN_LIST(uint64_t) words;
   TN_LIST(void *) nodes;
 } recording;
 
 typedef struct batch {
-  recording recordings[RECORDINGS];
-  int latest;
-  int misses; /* runs in a row that no recording suited */
+  TN_LIST(recording) recordings;
+  uint64_t missed[2 * RECORDINGS]; /* a ring of the latest keys that had none */
+  int64_t runs, misses, recorded;
 } batch;
 
 static void erase(recording *r) {
   if (r->executable) tn_cuda.cuGraphExecDestroy(r->executable);
   if (r->graph) tn_cuda.cuGraphDestroy(r->graph);
-  tn_free(r->routines.at);
   tn_free(r->words.at);
   tn_free(r->nodes.at);
   *r = (recording){0};
@@ -111,7 +115,6 @@ static tin_status find_latest_node(void *stream, void **node) {
 static tin_status record_launch(const tn_cuda_device *device, tn_cuda_arguments *arguments, history *h, recording *r) {
   const tn_cuda_routine *routine = arguments->routine;
   void *stream = device->capture_stream;
-  if (!TN_PUSH(&r->routines, routine)) return TIN_ERR_MEMORY;
   for (int i = 0; i < arguments->count; i++)
     if (!TN_PUSH(&r->words, arguments->words[i])) return TIN_ERR_MEMORY;
   if (!routine->product && routine->kernels.count == 0) return TIN_OK;
@@ -130,99 +133,138 @@ static tin_status record_launch(const tn_cuda_device *device, tn_cuda_arguments 
   return TIN_OK;
 }
 
-static tin_status record(tn_cuda_device *device, const tin_launch *launches, int n_launches, recording *r) {
-  /* Binding may build a routine and move the scratch memory, which must not happen half way through. */
-  tn_cuda_arguments arguments;
-  for (int i = 0; i < n_launches; i++) TN_TRY(tn_cuda_bind(device, &launches[i], &(size_t){0}, &arguments));
-  r->scratch_bytes = device->scratch_bytes;
+/* The launches of one run, and where they go. */
+typedef struct request {
+  tn_cuda_device *device;
+  tn_stream *stream;
+  const tin_launch *launches;
+  int count;
+} request;
 
-  int result = tn_cuda.cuStreamBeginCapture_v2(device->capture_stream, TN_CU_STREAM_CAPTURE_MODE_RELAXED);
-  TN_TRY(tn_cuda_check(result, "record a graph"));
+static tin_status bind(const request *run, int number, size_t *cursor, tn_cuda_arguments *arguments) {
+  return tn_cuda_bind(run->device, run->stream, &run->launches[number], cursor, arguments);
+}
+
+static tin_status record(const request *run, recording *r) {
+  void *stream = run->device->capture_stream;
+  TN_TRY(tn_cuda_check(tn_cuda.cuStreamBeginCapture_v2(stream, TN_CU_STREAM_CAPTURE_MODE_RELAXED), "record a graph"));
   tin_status status = TIN_OK;
+  tn_cuda_arguments arguments;
   history h = {0};
   size_t cursor = 0;
-  for (int i = 0; i < n_launches && status == TIN_OK; i++) {
-    status = tn_cuda_bind(device, &launches[i], &cursor, &arguments);
-    if (status == TIN_OK) status = record_launch(device, &arguments, &h, r);
+  for (int i = 0; i < run->count && status == TIN_OK; i++) {
+    status = bind(run, i, &cursor, &arguments);
+    if (status == TIN_OK) status = record_launch(run->device, &arguments, &h, r);
   }
   tn_free(h.steps.at);
   tn_free(h.spans.at);
-  result = tn_cuda.cuStreamEndCapture(device->capture_stream, &r->graph);
+  int result = tn_cuda.cuStreamEndCapture(stream, &r->graph);
   TN_TRY(status);
   TN_TRY(tn_cuda_check(result, "record a graph"));
   return tn_cuda_check(tn_cuda.cuGraphInstantiateWithFlags(&r->executable, r->graph, 0), "prepare a graph");
 }
 
-/* Counts the launches that differ from the recording, or gives -1 if it cannot be changed to suit. With `change`, does.
- */
-static tin_status compare(tn_cuda_device *device, const tin_launch *launches, recording *r, bool change,
-                          int *differences) {
+/* Gives the nodes of generated kernels the arguments of this run. */
+static tin_status update(const request *run, recording *r) {
   tn_cuda_arguments arguments;
   int word = 0, node = 0;
   size_t cursor = 0;
-  *differences = r->executable && r->scratch_bytes == device->scratch_bytes ? 0 : -1;
-  for (int i = 0; i < r->routines.count && *differences >= 0; i++) {
-    TN_TRY(tn_cuda_bind(device, &launches[i], &cursor, &arguments));
+  for (int i = 0; i < run->count; i++) {
+    TN_TRY(bind(run, i, &cursor, &arguments));
     const tn_cuda_routine *routine = arguments.routine;
     size_t bytes = (size_t)arguments.count * sizeof(uint64_t);
     bool differs = bytes && memcmp(r->words.at + word, arguments.words, bytes) != 0;
-    *differences = routine != r->routines.at[i] || (differs && routine->product) ? -1 : *differences + differs;
-    for (int k = 0; change && differs && k < routine->kernels.count; k++) {
+    for (int k = 0; differs && k < routine->kernels.count; k++) {
       tn_cuda_kernel_call kernel = routine->kernels.at[k];
       kernel.parameters = arguments.pointers;
       TN_TRY(tn_cuda_check(tn_cuda.cuGraphExecKernelNodeSetParams_v2(r->executable, r->nodes.at[node + k], &kernel),
                            "update a graph"));
     }
-    if (change && differs) memcpy(r->words.at + word, arguments.words, bytes);
+    if (differs) memcpy(r->words.at + word, arguments.words, bytes);
     word += arguments.count;
     node += routine->kernels.count;
   }
   return TIN_OK;
 }
 
-/* Leaves `b->latest` at a recording of exactly these launches, if one can be made so without recording again. */
-static tin_status reuse(tn_cuda_device *device, batch *b, const tin_launch *launches, bool *found) {
-  int differences = -1;
-  for (int i = 0; i < RECORDINGS && differences < 0; i++) {
-    int candidate = (b->latest + i) % RECORDINGS;
-    TN_TRY(compare(device, launches, &b->recordings[candidate], false, &differences));
-    if (differences >= 0) b->latest = candidate;
+/* What an update cannot change. The size of the scratch memory decides which launches share a part of it. Binding may
+ * build a routine and move that memory, which is therefore over once a key recurs. */
+static tin_status key_of(const request *run, uint64_t *key) {
+  tn_cuda_arguments arguments;
+  tn_digest digest = {0};
+  size_t cursor = 0;
+  tn_digest_int(&digest, run->stream->scratch_bytes);
+  for (int i = 0; i < run->count; i++) {
+    TN_TRY(bind(run, i, &cursor, &arguments));
+    tn_digest_int(&digest, (uintptr_t)arguments.routine);
+    for (int j = 0; arguments.routine->product && j < arguments.count; j++) tn_digest_int(&digest, arguments.words[j]);
   }
-  *found = differences >= 0;
-  return differences > 0 ? compare(device, launches, &b->recordings[b->latest], true, &differences) : TIN_OK;
+  *key = digest.word[0] | 1;
+  return TIN_OK;
 }
 
-static tin_status run(tn_cuda_device *device, batch *b, const tin_launch *launches, int n_launches) {
-  bool found;
-  TN_TRY(reuse(device, b, launches, &found));
-  b->misses = found ? 0 : b->misses % (1 << 20) + 1;
-  /* Recording costs more than launching, so where addresses never repeat, try it only now and then. */
-  if (b->misses > PATIENCE && (b->misses & (b->misses - 1))) {
-    for (int i = 0; i < n_launches; i++) TN_TRY(tn_cuda_start(device, &launches[i]));
-    return TIN_OK;
-  }
-  if (!found) {
-    b->latest = (b->latest + 1) % RECORDINGS;
-    erase(&b->recordings[b->latest]);
-    TN_TRY(record(device, launches, n_launches, &b->recordings[b->latest]));
-  }
-  return tn_cuda_check(tn_cuda.cuGraphLaunch(b->recordings[b->latest].executable, device->stream), "launch a graph");
+static bool is_worth_recording(batch *b, uint64_t key) {
+  bool recurs = false;
+  for (int i = 0; i < TN_COUNT(b->missed); i++) recurs |= b->missed[i] == key;
+  if (!recurs) b->missed[b->misses++ % TN_COUNT(b->missed)] = key;
+  return recurs && b->recorded < RECORDINGS + b->runs / RUNS_FOR_RECORDING;
 }
 
-tin_status tn_cuda_launch_batch(void *handle, void **kept, const tin_launch *launches, int n_launches) {
-  if (!*kept) *kept = TN_NEW(batch, 1);
-  batch *b = *kept;
-  if (!b) return TIN_ERR_MEMORY;
+/* An empty recording: a new one, or the one that was used least recently. */
+static recording *make_room(batch *b) {
+  if (b->recordings.count < RECORDINGS)
+    return TN_PUSH(&b->recordings, (recording){0}) ? &b->recordings.at[b->recordings.count - 1] : NULL;
+  recording *oldest = b->recordings.at;
+  for (recording *r = oldest; r < b->recordings.at + RECORDINGS; r++)
+    if (r->last_run < oldest->last_run) oldest = r;
+  erase(oldest);
+  return oldest;
+}
+
+static tin_status launch_each(const request *run) {
+  for (int i = 0; i < run->count; i++) TN_TRY(tn_cuda_start(run->device, run->stream, &run->launches[i]));
+  return TIN_OK;
+}
+
+static tin_status launch(const request *run, batch *b) {
+  int state = 0;
+  TN_TRY(tn_cuda_check(tn_cuda.cuStreamGetCaptureInfo_v2(run->stream->handle, &state, NULL, NULL, NULL, NULL),
+                       "use a stream"));
+  run->stream->is_captured = state != 0;
+  if (run->stream->is_captured || run->count == 1) return launch_each(run);
+
+  uint64_t key;
+  TN_TRY(key_of(run, &key));
+  b->runs++;
+  recording *r = NULL;
+  for (int i = 0; !r && i < b->recordings.count; i++)
+    if (b->recordings.at[i].key == key) r = &b->recordings.at[i];
+  if (!r && !is_worth_recording(b, key)) return launch_each(run);
+  if (!r && !(r = make_room(b))) return TIN_ERR_MEMORY;
+
+  b->recorded += !r->executable;
+  tin_status status = r->executable ? update(run, r) : record(run, r);
+  if (status != TIN_OK) {
+    erase(r);
+    return status;
+  }
+  r->key = key;
+  r->last_run = b->runs;
+  return tn_cuda_check(tn_cuda.cuGraphLaunch(r->executable, run->stream->handle), "launch a graph");
+}
+
+tin_status tn_cuda_launch_batch(void *handle, tn_stream *stream, void **kept, const tin_launch *launches,
+                                int n_launches) {
+  if (!*kept && !(*kept = TN_NEW(batch, 1))) return TIN_ERR_MEMORY;
   tn_cuda_enter(handle);
-  tin_status status = run(handle, b, launches, n_launches);
-  if (status != TIN_OK) erase(&b->recordings[b->latest]);
-  return tn_cuda_leave(handle, status);
+  return tn_cuda_leave(handle, launch(&(request){handle, stream, launches, n_launches}, *kept));
 }
 
 void tn_cuda_discard_batch(void *handle, void *kept) {
   batch *b = kept;
   tn_cuda_enter(handle);
-  for (int i = 0; i < RECORDINGS; i++) erase(&b->recordings[i]);
+  for (int i = 0; i < b->recordings.count; i++) erase(&b->recordings.at[i]);
   tn_cuda_leave(handle, TIN_OK);
+  tn_free(b->recordings.at);
   tn_free(b);
 }

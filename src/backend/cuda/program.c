@@ -5,8 +5,6 @@
 #include "backend/cuda/cuda.h"
 #include "backend/cuda/nvrtc.h"
 
-enum { SPARE_SCRATCH_BYTES = 64 << 20 };
-
 typedef struct program {
   tin_job job;
   tn_gpu gpu;
@@ -70,7 +68,7 @@ static tin_status add_custom_kernel(const program *p, tn_cuda_routine *routine) 
   return check_parameters(p->job.call, routine->kernels.at[0].function);
 }
 
-static tin_status load_routine(tn_cuda_device *device, const program *p, tn_cuda_routine *routine, const void *image) {
+static tin_status load_routine(const program *p, tn_cuda_routine *routine, const void *image) {
   if (image) TN_TRY(tn_cuda_check(tn_cuda.cuModuleLoadData(&routine->module, image), "load a kernel"));
   if (custom_kernel(p)) TN_TRY(add_custom_kernel(p, routine));
   for (int i = 0; i < routine->code.passes.count; i++) {
@@ -80,17 +78,14 @@ static tin_status load_routine(tn_cuda_device *device, const program *p, tn_cuda
                                   .shared_bytes = (unsigned)pass->shared_bytes};
     TN_TRY(add_kernel(routine, pass->entry, kernel));
   }
-  /* With room to spare, the branches of a graph need not wait for each other's scratch memory. */
-  size_t needed = routine->code.scratch_bytes;
-  TN_TRY(tn_cuda_reserve_scratch(device, needed + TN_MIN(3 * needed, SPARE_SCRATCH_BYTES)));
   tn_text_free(&routine->code.source);
   routine->is_ready = true;
   return TIN_OK;
 }
 
-static void free_routine(const tn_cuda_device *device, tn_cuda_routine *routine) {
+static void free_routine(tn_cuda_routine *routine) {
   if (routine->module) {
-    tn_cuda.cuStreamSynchronize(device->stream);
+    tn_cuda.cuCtxSynchronize();
     tn_cuda.cuModuleUnload(routine->module);
   }
   tn_cublas_free(routine->product);
@@ -103,8 +98,8 @@ void tn_cuda_discard(void *handle, void *compiled) {
   program *p = compiled;
   if (!p) return;
   tn_cuda_enter(handle);
-  free_routine(handle, &p->aligned);
-  free_routine(handle, &p->unaligned);
+  free_routine(&p->aligned);
+  free_routine(&p->unaligned);
   tn_cuda_leave(handle, TIN_OK);
   tn_free(p);
 }
@@ -115,14 +110,14 @@ static tin_status compile_all(tn_cuda_device *device, const tin_job *jobs, int n
     program *p = programs[i] = TN_NEW(program, 1);
     if (!p) return TIN_ERR_MEMORY;
     *p = (program){.job = jobs[i], .gpu = device->gpu};
-    p->gpu.allow_tf32 = tn_option(TN_OPTION_ALLOW_TF32) != 0;
+    p->gpu.allow_tf32 = tn_option(TN_OPTION_ALLOW_TF32) || (p->job.kernel && p->job.kernel->allows_tf32);
     tn_cuda_enter(device);
     TN_TRY(tn_cuda_leave(device, write_routine(device, p, &p->aligned, &cubins[i])));
   }
   TN_TRY(tn_nvrtc_compile(device->gpu.architecture, cubins, n_jobs));
   for (int i = 0; i < n_jobs; i++) {
     tn_cuda_enter(device);
-    TN_TRY(tn_cuda_leave(device, load_routine(device, programs[i], &programs[i]->aligned, cubins[i].image)));
+    TN_TRY(tn_cuda_leave(device, load_routine(programs[i], &programs[i]->aligned, cubins[i].image)));
   }
   return TIN_OK;
 }
@@ -147,13 +142,15 @@ static tin_status build_unaligned(tn_cuda_device *device, program *p) {
   tn_cubin cubin = {0};
   tin_status status = write_routine(device, p, &p->unaligned, &cubin);
   if (status == TIN_OK) status = tn_nvrtc_compile(p->gpu.architecture, &cubin, 1);
-  if (status == TIN_OK) status = load_routine(device, p, &p->unaligned, cubin.image);
-  if (status != TIN_OK) free_routine(device, &p->unaligned);
+  if (status == TIN_OK) status = load_routine(p, &p->unaligned, cubin.image);
+  if (status != TIN_OK) free_routine(&p->unaligned);
   tn_free(cubin.image);
   return status;
 }
 
-tin_status tn_cuda_bind(tn_cuda_device *device, const tin_launch *launch, size_t *cursor,
+size_t tn_cuda_scratch_bytes(const void *compiled) { return ((const program *)compiled)->aligned.code.scratch_bytes; }
+
+tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch, size_t *cursor,
                         tn_cuda_arguments *arguments) {
   program *p = launch->program;
   const tin_call_site *custom = custom_kernel(p);
@@ -167,9 +164,10 @@ tin_status tn_cuda_bind(tn_cuda_device *device, const tin_launch *launch, size_t
   }
   if (!arguments->routine->is_ready) TN_TRY(build_unaligned(device, p));
   size_t bytes = (arguments->routine->code.scratch_bytes + 255) / 256 * 256;
-  if (*cursor + bytes > device->scratch_bytes) *cursor = 0;
+  if (stream == &device->stream) TN_TRY(tn_cuda_reserve_scratch(device, bytes));
+  if (*cursor + bytes > stream->scratch_bytes) *cursor = 0;
   arguments->job = &p->job;
-  arguments->scratch = bytes ? device->scratch + *cursor : 0;
+  arguments->scratch = bytes ? stream->scratch + *cursor : 0;
   *cursor += bytes;
   if (!custom) arguments->words[count++] = arguments->scratch;
   for (int i = 0; i < p->aligned.code.n_scalars; i++) arguments->words[count++] = (uint64_t)launch->scalars[i].i;
@@ -185,12 +183,12 @@ tin_status tn_cuda_launch_kernel(const tn_cuda_kernel_call *kernel, tn_cuda_argu
   return tn_cuda_check(result, "launch a kernel");
 }
 
-tin_status tn_cuda_start(tn_cuda_device *device, const tin_launch *launch) {
+tin_status tn_cuda_start(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch) {
   tn_cuda_arguments arguments;
-  TN_TRY(tn_cuda_bind(device, launch, &(size_t){0}, &arguments));
+  TN_TRY(tn_cuda_bind(device, stream, launch, &(size_t){0}, &arguments));
   const tn_cuda_routine *routine = arguments.routine;
-  if (routine->product) TN_TRY(tn_cublas_launch(device, &arguments, device->stream));
+  if (routine->product) TN_TRY(tn_cublas_launch(device, &arguments, stream->handle));
   for (int i = 0; i < routine->kernels.count; i++)
-    TN_TRY(tn_cuda_launch_kernel(&routine->kernels.at[i], &arguments, device->stream));
+    TN_TRY(tn_cuda_launch_kernel(&routine->kernels.at[i], &arguments, stream->handle));
   return TIN_OK;
 }

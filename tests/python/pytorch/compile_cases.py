@@ -7,9 +7,8 @@ import models
 import pytest
 import torch
 
-from tinsmith import Context, GlobalCounters
+from tinsmith import GlobalCounters
 from tinsmith.aten.compiler import backend
-from tinsmith.aten.fallback import fallback_counts
 
 torch.set_default_device(os.environ.get("DEVICE"))
 torch.backends.cudnn.allow_tf32 = False
@@ -120,18 +119,6 @@ def test_random_ops_draw_anew_and_follow_the_seed():
         return [tuple(compiled(torch.ones(8)).tolist()) for _ in range(4)]
 
     assert draws() == draws() and len(set(draws())) == 4
-
-
-def test_an_uncovered_op_is_named_and_can_fall_back():
-    def function(x):
-        return torch.linalg.cholesky_ex(x * 4).L + 1
-
-    with pytest.raises(Exception, match="linalg_cholesky_ex"):
-        torch.compile(function, backend=backend)(torch.eye(2))
-    torch.compiler.reset()
-    with Context(TINSMITH_CPU_FALLBACK=1):
-        assert torch.compile(function, backend=backend)(torch.eye(2)).tolist() == [[3, 1], [1, 3]]
-    assert sum(fallback_counts.values()) == 1
 
 
 @pytest.mark.parametrize("name", ["resnet", "gpt2"])

@@ -1,0 +1,208 @@
+"""The nodes of an ATen graph as lazy tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from ... import _core
+from ...dtype import dtypes
+from ...tensor import Tensor
+from ..draws import DRAWING, Draws
+from ..storage import Window, dense_strides, stride_order, view_of
+from ..table import PLACEMENT, TABLE, check, from_torch_dtype, to_type
+from .traced import (
+    SYMBOLIC,
+    Layout,
+    aten,
+    base_of,
+    has_strides,
+    is_dense,
+    is_static,
+    is_tensor,
+    is_view,
+    traced_order,
+    value_of,
+)
+
+# The ops of a graph that make no tensor.
+QUESTIONS: dict[Any, Callable[..., Any]] = {
+    aten.sym_size.int: Tensor.size,
+    aten.sym_numel.default: Tensor.numel,
+    aten._assert_scalar.default: check,
+    aten._assert_tensor_metadata.default: lambda *args, **kwargs: None,  # tracing has checked it
+    aten.sym_constrain_range_for_size.default: lambda *args, **kwargs: None,
+}
+# These count in a storage, so they need to know how their first argument lies in it.
+STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default)
+
+
+class Refusal(Exception):
+    """Tinsmith does not take these nodes with the arguments that they have."""
+
+    def __init__(self, nodes: Collection[Node]) -> None:
+        super().__init__(f"Tinsmith cannot compile {', '.join(sorted({str(node.target) for node in nodes}))}")
+        self.nodes = nodes
+
+
+def draw_with_key(op: Any, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """In a graph, a random op that gives the same numbers whenever it has the same key."""
+    raise NotImplementedError(f"Tinsmith cannot repeat the random numbers of {op} in a checkpoint")
+
+
+def is_draw(node: Node) -> bool:
+    return TABLE.get(node.target) in DRAWING
+
+
+def is_arithmetic(node: Node) -> bool:
+    """Whether `node` works on sizes, and not on the elements of tensors."""
+    is_number = isinstance(value_of(node), SYMBOLIC | int | float)
+    return node.target in QUESTIONS or (is_number and not isinstance(node.target, torch._ops.OperatorBase))
+
+
+class Translation:
+    """The values of nodes on one device, in terms of placeholders for the memory of their inputs."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.values: dict[Node, Any] = {}
+        self.parameters: list[Tensor] = []
+        self.targets: dict[Node, Tensor] = {}  # the views through which inputs are written
+        self.writes: dict[Node, Tensor] = {}
+        self.draws: Draws | None = None
+        self.slots: dict[tuple[bool, Node], int] = {}  # of each result, by whether it is the backward pass's
+
+    @property
+    def n_slots(self) -> int:
+        return len(self.parameters) + len(self.slots)
+
+    def add_parameter(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
+        self.parameters.append(_core.param(len(self.parameters), shape, dtype, self.device))
+        return self.parameters[-1]
+
+    def add_input(self, node: Node, layout: Layout) -> int:
+        """Gives its slot."""
+        shape, strides, dtype = tuple(layout.shape), layout.strides, from_torch_dtype(value_of(node).dtype)
+        order = stride_order(strides)
+        if 0 in shape or has_strides(shape, strides, dense_strides(shape)):
+            view = self.add_parameter(shape, dtype)
+        elif has_strides(shape, strides, dense_strides(shape, order)):
+            view = from_order(self.add_parameter(tuple(shape[axis] for axis in order), dtype), order)
+        else:
+            count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+            view = view_of(self.add_parameter((count,), dtype), Window(shape, strides, 0))
+        self.targets[node] = view
+        self.values[node] = -view if layout.negated else view
+        return len(self.parameters) - 1
+
+    def add_key(self) -> int:
+        self.draws = Draws(self.add_parameter((), dtypes.uint64))
+        return len(self.parameters) - 1
+
+    def add(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            try:
+                self.values[node] = self.evaluate(node)
+            except Exception as error:  # if the arguments are wrong, PyTorch will say so in its own words
+                raise Refusal({node}) from error
+
+    def shape_like(self, node: Node) -> tuple[int, ...]:
+        """The shape of a tensor that has no value yet, from one that was traced with the same sizes."""
+        if is_static(node):
+            return tuple(value_of(node).shape)
+        sizes = str(value_of(node).shape)
+        for other, value in reversed(self.values.items()):
+            if isinstance(value, Tensor) and is_tensor(other) and str(value_of(other).shape) == sizes:
+                return value.shape
+        raise Refusal({node})
+
+    def compile(self, forward: Sequence[Node], backward: Sequence[Node], rounded: Sequence[Node]) -> Any:
+        """The executable with these results. The products and convolutions of `rounded` may use TF32."""
+        results = [(False, node) for node in forward] + [(True, node) for node in backward]
+        self.slots = {result: slot for slot, result in enumerate(results, len(self.parameters))}
+        # Of a convolution's gradients, the third is the bias's.
+        values = (self.values[node] for node in rounded)
+        sums = [x for each in values for x in (each[:2] if isinstance(each, tuple) else [each]) if x is not None]
+        try:
+            stored = [self.stored(node) for _, node in results]
+            self.write_inputs()
+            return _core.executable(self.device, self.parameters, stored, len(backward), sums)
+        except (NotImplementedError, ValueError) as error:  # such as a kernel of too many loops
+            raise Refusal(self.values) from error
+
+    def stored(self, node: Node) -> Tensor:
+        """The value of `node` as PyTorch has it in memory. Later writes to inputs leave it alone."""
+        return to_type(self.values[node], from_torch_dtype(value_of(node).dtype)).permute(traced_order(node)).clone()
+
+    def write_inputs(self) -> None:
+        """Carries out the graph's writes. These come last, as each op reads the inputs as they were."""
+        for node, values in self.writes.items():
+            target = self.targets[node]
+            target.assign(to_type(values if self.values[node] is target else -values, target.dtype))
+
+    def resolve(self, arguments: Any) -> Any:
+        return torch.fx.map_arg(arguments, self.values.__getitem__)
+
+    def evaluate(self, node: Node) -> Any:
+        op = node.target
+        if node.op == "get_attr":
+            return constant(value_of(node))
+        args, kwargs = self.resolve((node.args, node.kwargs))
+        if op is operator.getitem or is_arithmetic(node):
+            return QUESTIONS.get(op, op)(*args, **kwargs)
+        if op is aten.copy_.default:
+            self.writes[node.args[0]] = written = args[1].expand(args[0].shape).clone()
+            return to_type(written, args[0].dtype)
+        if op is aten.as_strided.default:
+            base = base_of(node)
+            return strided_part(self.stored(base), node.args[0], *args[1:], **kwargs)
+        if op is aten.as_strided_scatter.default:
+            return self.as_strided_scatter(node.args[0], *args[1:], **kwargs)
+        if op is draw_with_key:
+            return self.call(args[0], args[2:], kwargs, Draws(args[1].bitcast(dtypes.uint64)))
+        return self.call(op, args, kwargs, self.draws)
+
+    def call(self, op: Any, args: Any, kwargs: dict[str, Any], draws: Draws | None) -> Any:
+        args = torch.fx.node.map_aggregate(args, to_table_argument)
+        ignored = (*PLACEMENT, "generator")
+        options = {name: to_table_argument(value) for name, value in kwargs.items() if name not in ignored}
+        function = TABLE[op]
+        return function(draws, *args, **options) if function in DRAWING else function(*args, **options)
+
+    def as_strided_scatter(self, x: Node, new_values: Tensor, *window: Any, **named: Any) -> Tensor:
+        """A copy with other values in a part. Writes to inputs that overlap one another arrive as this."""
+        if is_view(x):
+            raise NotImplementedError("as_strided_scatter is covered only into a whole tensor")
+        result = self.stored(x).clone(self.device)
+        strided_part(result, x, *window, **named).assign(new_values)
+        return from_order(result, traced_order(x))
+
+
+def constant(tensor: torch.Tensor) -> Tensor:
+    if tensor.ndim == 0:
+        return to_type(tensor.item(), from_torch_dtype(tensor.dtype))
+    return Tensor.from_dlpack(tensor.detach().resolve_neg().contiguous())
+
+
+def from_order(stored: Tensor, order: tuple[int, ...]) -> Tensor:
+    """Undoes `permute(order)`."""
+    return stored.permute(tuple(map(order.index, range(len(order)))))
+
+
+def strided_part(stored: Tensor, x: Node, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor:
+    """`x.as_strided(...)`, given the base of `x` as it is stored."""
+    base = base_of(x)
+    start = value_of(x).storage_offset() if storage_offset is None else storage_offset
+    start -= value_of(base).storage_offset()
+    if not (is_dense(base) and is_concrete_int(start) and int(start) >= 0):
+        raise NotImplementedError("as_strided is covered only within a dense tensor, and at a known offset")
+    return view_of(stored, Window(tuple(size), tuple(stride), int(start)))
+
+
+def to_table_argument(value: Any) -> Any:
+    return from_torch_dtype(value) if isinstance(value, torch.dtype) else value

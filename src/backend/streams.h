@@ -1,0 +1,28 @@
+/* What a built-in back end adds to its table if it can also launch on other people's streams. */
+#ifndef TN_STREAMS_H
+#define TN_STREAMS_H
+
+#include "tinsmith/backend.h"
+
+/* A queue of a device's work, and the scratch memory that the launches on it share. */
+typedef struct tn_stream {
+  void *handle;
+  uint64_t scratch; /* an address */
+  size_t scratch_bytes;
+  bool is_captured; /* set by a launch that went into a graph of the stream's owner */
+} tn_stream;
+
+typedef struct tn_stream_backend {
+  /* The scratch memory that a program needs. */
+  size_t (*scratch_bytes)(const void *program);
+  /* Makes sure that the device's own stream has so much. */
+  tin_status (*reserve_scratch)(void *device, size_t bytes);
+  /* The table's launch_batch, on `stream`. */
+  tin_status (*launch_batch)(void *device, tn_stream *stream, void **batch, const tin_launch *launches, int n_launches);
+  /* Waits for the work on every stream of the device. */
+  tin_status (*wait_for_all)(void *device);
+} tn_stream_backend;
+
+extern const tn_stream_backend tn_cuda_streams;
+
+#endif

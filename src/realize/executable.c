@@ -1,0 +1,270 @@
+/* Executables. Their slots are the inputs, the results, the saved memory, and then the constants. */
+#include "tinsmith/executable.h"
+
+#include "realize/realize.h"
+#include "runtime/program.h"
+#include "tensor/build.h"
+#include "transform/checks.h"
+#include "transform/enclose.h"
+#include "transform/lower.h"
+
+enum { FORWARD, BACKWARD, N_PASSES };
+
+typedef struct pass {
+  tn_plan *plan;
+  bool *uses; /* for each slot */
+  size_t workspace_bytes;
+} pass;
+
+struct tin_executable {
+  tn_object object;
+  tn_device *device;
+  pass passes[N_PASSES];
+  int saved_slot;
+  size_t saved_bytes;
+  tn_buffers constants; /* each with a reference */
+  tn_digest options;
+  bool has_run, is_captured;
+};
+
+static void destroy_executable(tn_object *object) {
+  tin_executable *executable = (tin_executable *)object;
+  if (executable->constants.count > 0 && executable->device->streams)
+    executable->device->streams->wait_for_all(executable->device->handle);
+  for (int i = 0; i < executable->constants.count; i++) tn_unref(executable->constants.at[i]);
+  for (int i = 0; i < N_PASSES; i++) {
+    tn_unref(executable->passes[i].plan);
+    tn_free(executable->passes[i].uses);
+  }
+  tn_free(executable->constants.at);
+  tn_free(executable);
+}
+
+static tn_digest current_options(void) {
+  tn_digest options = {0};
+  tn_digest_options(&options);
+  return options;
+}
+
+/* Making one. */
+
+typedef struct builder {
+  tin_executable *executable;
+  const tn_placement *placement;
+  tn_enclosure enclosure;
+  tn_nodes roots; /* the results, the rounded nodes, then the latest values of the inputs */
+} builder;
+
+static bool is_pending(const tn_enclosure *enclosure, const tn_node *node) {
+  (void)enclosure, (void)node;
+  return true;
+}
+
+static bool add_roots(builder *build, tin_tensor *const *tensors, int count) {
+  for (int i = 0; i < count; i++) {
+    tn_node *node = tn_node_of(tensors[i]);
+    if (node && tn_has_symbolic_size(node))
+      return tn_fail(TIN_ERR_UNSUPPORTED, "executable: the shape %s is symbolic", tn_shape_of(tensors[i]).text);
+    if (!node || !TN_PUSH(&build->roots, node)) return false;
+  }
+  return true;
+}
+
+static tn_node *parameter(const builder *build, int slot, const tn_node *like) {
+  return tn_leaf(TIN_OP_PARAM, slot, like->shape, like->rank, like->dtype, build->placement);
+}
+
+/* Copies what the graph read from outside, and has `moved` take its parameter to the executable's device. */
+static bool add_constant(builder *build, int slot, tn_map *moved) {
+  tn_node *node = build->enclosure.arguments.at[slot];
+  if (node->op != TIN_OP_BUFFER)
+    return tn_fail(TIN_ERR_UNSUPPORTED, "executable: the results need a variable, or a parameter that is no input");
+  tin_tensor *copy = tin_clone(tn_tensor_new(node), build->executable->device->name);
+  if (tin_realize(&copy, 1) != TIN_OK) return false;
+  tn_buffer *buffer = tn_version_of(copy->storage->node)->buffers[0];
+  if (tn_buffer_verify(buffer) != TIN_OK || tn_device_synchronize(buffer->device) != TIN_OK) return false;
+  if (!TN_PUSH(&build->executable->constants, buffer)) return false;
+  tn_ref(buffer);
+  tn_node *before = tn_leaf(TIN_OP_PARAM, slot, node->shape, node->rank, node->dtype, node->placement);
+  tn_node *after = parameter(build, slot, node);
+  return before && after && tn_map_set(moved, before, after);
+}
+
+/* Leaves the roots in terms of slots alone. */
+static bool enclose(builder *build, int n_inputs) {
+  tn_node *const *inputs = build->roots.at + build->roots.count - n_inputs;
+  int saved_slot = build->executable->saved_slot;
+  for (int slot = 0; slot <= saved_slot; slot++) {
+    tn_node *input = slot < n_inputs ? parameter(build, slot, inputs[slot]) : NULL;
+    if ((slot < n_inputs && !input) || !tn_enclosure_add(&build->enclosure, input, input)) return false;
+  }
+  if (!tn_enclose(&build->enclosure, build->roots.at, build->roots.count)) return false;
+
+  tn_map moved = {0};
+  bool ok = true;
+  for (int slot = saved_slot + 1; ok && slot < build->enclosure.arguments.count; slot++)
+    ok = add_constant(build, slot, &moved);
+  ok = ok && tn_substitute(build->roots.at, build->roots.count, &moved);
+  tn_map_free(&moved);
+  return ok;
+}
+
+/* Replaces the inputs among the roots by the writes to those that have changed. */
+static bool keep_effects(builder *build, int n_inputs) {
+  int first = build->roots.count -= n_inputs;
+  for (int slot = 0; slot < n_inputs; slot++) {
+    tn_node *latest = build->roots.at[first + slot], *input = build->enclosure.arguments.at[slot];
+    if (latest != input && !(build->roots.at[build->roots.count++] = tn_stored(input, input, latest))) return false;
+  }
+  return true;
+}
+
+static bool make_plans(builder *build, tn_graph *graph, int n_inputs) {
+  tin_executable *executable = build->executable;
+  int *slots = TN_SCRATCH(int, graph->n_results), *devices = TN_SCRATCH(int, graph->n_results);
+  if (!slots || !devices || !enclose(build, n_inputs) || !keep_effects(build, n_inputs)) return false;
+  tn_node **roots = build->roots.at;
+  for (int i = 0; i < graph->n_results; i++) {
+    slots[i] = n_inputs + i;
+    devices[i] = build->placement->devices[0];
+    if (!(roots[i] = tn_placed(roots[i], build->placement))) return false;
+  }
+  if (!tn_lower(roots, build->roots.count)) return false;
+
+  graph->n_params = build->enclosure.arguments.count;
+  graph->results = roots;
+  graph->result_slots = slots;
+  graph->result_devices = devices;
+  graph->rounded = roots + graph->n_results;
+  graph->effects = graph->rounded + graph->n_rounded;
+  graph->n_effects = build->roots.count - graph->n_results - graph->n_rounded;
+  tn_arena arena = {0};
+  bool ok = tn_lower_checks(graph, &arena) &&
+            tn_plan_make_passes(graph, &executable->passes[FORWARD].plan, &executable->passes[BACKWARD].plan,
+                                &executable->saved_bytes);
+  tn_arena_free(&arena);
+  return ok;
+}
+
+static bool prepare_pass(const tin_executable *executable, pass *p, int n_slots) {
+  if (!(p->uses = TN_NEW(bool, n_slots))) return false;
+  if (!tn_plan_note_slots(p->plan, executable->device, p->uses))
+    return tn_fail(TIN_ERR_UNSUPPORTED, "executable: some of the work is no kernel on %s", executable->device->name);
+  if (tn_plan_compile(p->plan, false) != TIN_OK) return false;
+  p->workspace_bytes = tn_plan_lent_bytes(p->plan);
+  return true;
+}
+
+static tin_executable *make_executable(builder *build, tn_graph *graph, int n_inputs) {
+  static const tn_class executable_class = {"executable", destroy_executable};
+  tn_device *device = tn_devices[build->placement->devices[0]];
+  if (tn_n_parts(build->placement) > 1 || !(device->target.host_memory || device->streams))
+    return tn_fail(TIN_ERR_UNSUPPORTED, "executable: %s is not one CPU or CUDA device",
+                   tn_placement_name(build->placement));
+  tin_executable *executable = build->executable = tn_object_new(&executable_class, sizeof *executable);
+  if (!executable) return NULL;
+  executable->device = device;
+  executable->saved_slot = graph->saved_slot;
+  executable->options = current_options();
+
+  tin_scope scope = tin_scope_begin();
+  bool ok = make_plans(build, graph, n_inputs);
+  tin_scope_end(scope);
+  for (int i = 0; ok && i < N_PASSES; i++) ok = prepare_pass(executable, &executable->passes[i], graph->n_params);
+  if (ok) return tn_to_scope(executable);
+  tn_unref(executable);
+  return NULL;
+}
+
+tin_executable *tin_executable_new(const char *device, tin_tensor *const *inputs, int n_inputs,
+                                   tin_tensor *const *results, int n_results, int n_backward,
+                                   tin_tensor *const *rounded, int n_rounded) {
+  if (!tn_check_tensors("executable", inputs, n_inputs) || !tn_check_tensors("executable", results, n_results) ||
+      !tn_check_tensors("executable", rounded, n_rounded))
+    return NULL;
+  if (n_backward < 0 || n_backward > n_results)
+    return tn_fail(TIN_ERR_VALUE, "executable: %d of %d results cannot be the backward pass", n_backward, n_results);
+
+  tn_entry entry = tn_enter();
+  builder build = {.placement = tn_placement_named(device), .enclosure.is_inside = is_pending};
+  tn_graph graph = {.n_results = n_results,
+                    .target_of = tn_device_target,
+                    .n_backward_results = n_backward,
+                    .saved_slot = n_inputs + n_results,
+                    .n_rounded = n_rounded};
+  bool ok = build.placement && add_roots(&build, results, n_results) && add_roots(&build, rounded, n_rounded) &&
+            add_roots(&build, inputs, n_inputs);
+  tin_executable *executable = ok ? make_executable(&build, &graph, n_inputs) : NULL;
+  tn_enclosure_free(&build.enclosure);
+  tn_free(build.roots.at);
+  return tn_leave_with(entry, executable);
+}
+
+/* Asking. */
+
+int64_t tin_executable_saved_bytes(const tin_executable *executable) {
+  return executable ? (int64_t)executable->saved_bytes : 0;
+}
+
+int64_t tin_executable_workspace_bytes(const tin_executable *executable, bool backward) {
+  return executable ? (int64_t)executable->passes[backward].workspace_bytes : 0;
+}
+
+bool tin_executable_uses(const tin_executable *executable, bool backward, int slot) {
+  if (!executable || slot < 0 || slot > executable->saved_slot + 1) return false;
+  const pass *p = &executable->passes[backward];
+  return slot > executable->saved_slot ? p->workspace_bytes > 0 : p->uses[slot];
+}
+
+bool tin_executable_is_current(const tin_executable *executable) {
+  return executable && tn_digest_equal(executable->options, current_options());
+}
+
+/* Running. */
+
+static tin_status check_addresses(const tin_executable *executable, bool backward, const int64_t *addresses,
+                                  int count) {
+  int saved_slot = executable->saved_slot;
+  if (count != saved_slot + 2)
+    return tin_fail(TIN_ERR_VALUE, "executable: %d addresses are needed, not %d", saved_slot + 2, count);
+  bool on_host = executable->device->target.host_memory;
+  for (int slot = 0; slot < count; slot++) {
+    if (!tin_executable_uses(executable, backward, slot)) continue;
+    int alignment = slot < saved_slot ? (on_host ? 1 : 16) : (on_host ? 64 : 256);
+    if (addresses[slot] % alignment)
+      return tin_fail(TIN_ERR_VALUE, "executable: address %d is no multiple of %d", slot, alignment);
+    if (!addresses[slot] && !(on_host && slot > saved_slot))
+      return tin_fail(TIN_ERR_VALUE, "executable: address %d is 0, but the pass uses it", slot);
+  }
+  return TIN_OK;
+}
+
+/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+static void *as_pointer(uint64_t address) { return (void *)(uintptr_t)address; }
+
+static tin_status run(tin_executable *executable, bool backward, const int64_t *addresses, uint64_t stream) {
+  /* Small kernels are interpreted only in a first call. */
+  bool compiles = !backward && executable->has_run && tin_executable_is_current(executable);
+  for (int i = 0; compiles && i < N_PASSES; i++) TN_TRY(tn_plan_compile(executable->passes[i].plan, true));
+  executable->has_run = true;
+
+  int n_given = executable->saved_slot + 1;
+  tin_memory *slots = TN_SCRATCH(tin_memory, n_given + executable->constants.count);
+  if (!slots) return TIN_ERR_MEMORY;
+  for (int i = 0; i < n_given; i++) slots[i].base = as_pointer((uint64_t)addresses[i]);
+  for (int i = 0; i < executable->constants.count; i++) slots[n_given + i] = executable->constants.at[i]->memory;
+
+  tn_loan loan = {slots, as_pointer((uint64_t)addresses[n_given]), {.handle = as_pointer(stream)}};
+  TN_TRY(tn_plan_run_lent(executable->passes[backward].plan, &loan));
+  /* Nobody says when the caller's graph is gone, and until then it needs the kernels and the constants. */
+  if (loan.stream.is_captured && !executable->is_captured) executable->is_captured = tn_ref(executable);
+  return TIN_OK;
+}
+
+tin_status tin_executable_run(tin_executable *executable, bool backward, const int64_t *addresses, int n_addresses,
+                              uint64_t stream) {
+  if (!executable || !addresses) return tn_failure("executable_run");
+  TN_TRY(check_addresses(executable, backward, addresses, n_addresses));
+  tn_entry entry = tn_enter();
+  return tn_leave_status(entry, run(executable, backward, addresses, stream));
+}
