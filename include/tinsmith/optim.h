@@ -21,7 +21,7 @@ TIN_API tin_optim *tin_adamw(tin_tensor *const *parameters, int n_parameters, do
 /** AdamW scaled for each tensor by its norm over its update's. Settings: b1 0.9, b2 0.999, eps 1e-6, weight_decay 0. */
 TIN_API tin_optim *tin_lamb(tin_tensor *const *parameters, int n_parameters, double rate);
 
-/** Changes one of the settings named above. A step that was already captured keeps the old value. */
+/** Changes one of the settings named above. A JIT that takes this optimizer's steps then records again. */
 TIN_API tin_status tin_optim_set(tin_optim *optim, const char *setting, double value);
 /** The learning rate, of shape (1). Change it with tin_assign. */
 TIN_API tin_tensor *tin_optim_rate(tin_optim *optim);

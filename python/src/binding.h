@@ -145,6 +145,8 @@ PyObject *py_get_item(PyObject *self, PyObject *key);
 int py_set_item(PyObject *self, PyObject *key, PyObject *value);
 /* A tin_function whose context is a Python callable from tensors to a sequence of tensors. */
 tin_tuple *py_call_back(void *callable, tin_tensor *const *arguments, int n_arguments);
+/* The same for a callable that returns a pair of that sequence and an int, unless `tag` is NULL. */
+tin_tuple *py_call_back_tagged(PyObject *callable, tin_tensor *const *arguments, int n_arguments, int64_t *tag);
 
 /* Runs Python's signal handlers between kernels. True if one raised, as that of Ctrl-C does. */
 bool py_wants_to_stop(void);

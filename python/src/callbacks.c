@@ -2,12 +2,16 @@
  * py_raise lets it go on. */
 #include "private.h"
 
-tin_tuple *py_call_back(void *callable, tin_tensor *const *arguments, int n_arguments) {
+tin_tuple *py_call_back_tagged(PyObject *callable, tin_tensor *const *arguments, int n_arguments, int64_t *tag) {
   PyGILState_STATE gil = PyGILState_Ensure();
   py_call call;
   py_begin(&call, "callback", NULL);
   PyObject *given = py_keep(&call, n_arguments ? py_from_tensors(&call, arguments, n_arguments) : PyTuple_New(0));
   PyObject *returned = given ? py_keep(&call, PyObject_CallObject(callable, given)) : NULL;
+  if (returned && tag) {
+    *tag = py_to_int64(&call, PyTuple_GetItem(returned, 1));
+    returned = PyTuple_GetItem(returned, 0);
+  }
   tin_tuple *results = py_to_tuple(&call, returned);
 
   /* The results go to the scope around this one, which py_end then leaves open. */
@@ -17,6 +21,10 @@ tin_tuple *py_call_back(void *callable, tin_tensor *const *arguments, int n_argu
   PyGILState_Release(gil);
   if (call.failed) tin_fail(TIN_ERR_CALLBACK, "a Python function raised an exception");
   return results;
+}
+
+tin_tuple *py_call_back(void *callable, tin_tensor *const *arguments, int n_arguments) {
+  return py_call_back_tagged(callable, arguments, n_arguments, NULL);
 }
 
 /* Taking the GIL can mean waiting for another thread, so this asks only now and then. */
@@ -32,15 +40,4 @@ bool py_wants_to_stop(void) {
   bool raised = PyErr_CheckSignals() < 0;
   PyGILState_Release(gil);
   return raised;
-}
-
-PyObject *py_jit_call(py_call *call, tin_jit *jit, tin_tensor *const *arguments, int n_arguments, PyObject *function,
-                      int64_t key) {
-  int entry = 0;
-  PyThreadState *thread = PyEval_SaveThread();
-  tin_tuple *results = tin_jit_call_keyed(jit, arguments, n_arguments, function, key, &entry);
-  PyEval_RestoreThread(thread);
-  call->saw_tensor = true;
-  PyObject *tensors = py_from_tuple(call, results);
-  return tensors ? Py_BuildValue("(Ni)", tensors, entry) : NULL;
 }

@@ -80,16 +80,6 @@ PyObject *py_to_dlpack(py_call *call, tin_tensor *x, int device_type, int device
  *  @python _core.from_dlpack({call}, capsule) */
 tin_tensor *py_from_dlpack(py_call *call, PyObject *capsule);
 
-/* callbacks.c */
-
-/** A JIT whose function is given with each call.
- *  @python _core.jit_new({py_call_back}, {NULL}) */
-TIN_API tin_jit *tin_jit_new(tin_function function, void *context);
-/** Runs or replays `function(*arguments)`, and returns its results and the place of the key.
- *  @python _core.jit_call({call}, jit, arguments, function, key) */
-PyObject *py_jit_call(py_call *call, tin_jit *jit, tin_tensor *const *arguments, int n_arguments, PyObject *function,
-                      int64_t key);
-
 /* The library. */
 
 /** The number of axes.
@@ -154,11 +144,6 @@ TIN_API tin_status tin_mark_copy(tin_tensor *copy, tin_tensor *original);
 TIN_API int tin_requires_grad(const tin_tensor *x);
 /** @python _core.set_requires_grad(x, requires_grad) */
 TIN_API tin_status tin_set_requires_grad(tin_tensor *x, bool requires_grad);
-
-/** @python _core.jit_reset(jit) */
-TIN_API void tin_jit_reset(tin_jit *jit);
-/** @python _core.jit_replays(jit) */
-TIN_API int64_t tin_jit_replays(const tin_jit *jit);
 
 /** @python _core.variable(name, lo, hi) */
 TIN_API tin_dim tin_variable(const char *name, int64_t lo, int64_t hi);

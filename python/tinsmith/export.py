@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -10,7 +11,9 @@ from typing import Any
 
 from . import _core
 from .context import Context
-from .engine.jit import map_leaves, result_form, with_stand_ins
+from .engine.arguments import StandIns, map_leaves, result_form
+from .engine.guards import Variant
+from .engine.reach import Experience, Walk
 from .tensor import Tensor
 from .uop import Variable
 
@@ -37,10 +40,17 @@ def export(
             raise TypeError(f"export: an example must be a tensor or a bound variable, not {type(example).__name__}")
         inputs.append(example)
 
+    runs = itertools.count()
+
     def run(*given: Tensor) -> list[Tensor]:
-        stand_ins = iter(given)
+        walk, stand_ins = Walk([function], {}, Experience()), StandIns(iter(given))
         outputs: list[Tensor] = []
-        result_form(function(*[with_stand_ins(example, stand_ins) for example in examples]), outputs, (type(None),))
+        result_form(function(*stand_ins.make(0, examples)), outputs, (type(None),))
+        rebound = Variant(walk.guards, walk.inputs, walk.stores, 0).rebound_state(walk.values)
+        if next(runs) and rebound:
+            raise _core.StateError(
+                f"export: the function carries state by rebinding {rebound[0]}; update it with assign"
+            )
         return outputs
 
     map_leaves(examples, add_input)

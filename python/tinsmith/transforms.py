@@ -6,7 +6,7 @@ import functools
 
 from . import _core
 from .context import NO_GRAD, Context
-from .engine.jit import TENSOR, fill, map_leaves
+from .engine.arguments import TENSOR, fill, map_leaves
 from .tensor import Tensor
 
 TYPE_CHECKING = False

@@ -22,6 +22,7 @@ struct tin_optim {
   bool started;
   bool distributed; /* steps use the mean of all ranks' gradients */
   double settings[N_SETTINGS];
+  tin_tensor *signature; /* a number that follows those two. Each step uses it, so a JIT sees when they change */
   int n_listed, n_parameters, n_tensors;
   int *listed_at; /* for each parameter, its first place in the caller's list */
   tin_tensor **tensors;
@@ -30,6 +31,7 @@ struct tin_optim {
 static void destroy_optim(tn_object *object) {
   tin_optim *optim = (tin_optim *)object;
   for (int i = 0; i < optim->n_tensors; i++) tin_release(optim->tensors[i]);
+  tin_release(optim->signature);
   tn_free(optim->tensors);
   tn_free(optim->listed_at);
   tn_free(optim);
@@ -77,6 +79,18 @@ static bool hold_state(tin_optim *optim, double rate) {
   return held;
 }
 
+static tin_status update_signature(tin_optim *optim) {
+  tn_digest digest = {0};
+  tn_digest_bytes(&digest, optim->settings, sizeof optim->settings);
+  tn_digest_int(&digest, optim->distributed);
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *number = tin_const((tin_scalar){.i = (int64_t)digest.word[0]}, TIN_INT64);
+  if (!optim->signature) optim->signature = tin_retain(number);
+  tin_status status = tin_replace(optim->signature, number) ? TIN_OK : tn_failure(optim->name);
+  tin_scope_end(scope);
+  return status;
+}
+
 static tin_optim *new_optim(const char *name, update_rule rule, const double settings[N_SETTINGS],
                             tin_tensor *const *parameters, int n_parameters, double rate) {
   static const tn_class optim_class = {"optimizer", destroy_optim};
@@ -96,8 +110,9 @@ static tin_optim *new_optim(const char *name, update_rule rule, const double set
   optim->n_listed = n_parameters;
   optim->listed_at = TN_NEW(int, n_parameters);
   optim->tensors = TN_NEW(tin_tensor *, 3 * ((size_t)n_parameters + 1));
-  bool made = optim->listed_at && optim->tensors && hold_parameters(optim, parameters) && hold_state(optim, rate);
-  return tin_scope_return(scope, made ? optim : NULL);
+  if (!optim->listed_at || !optim->tensors) return tin_scope_return(scope, NULL);
+  bool holds_all = hold_parameters(optim, parameters) && hold_state(optim, rate);
+  return tin_scope_return(scope, holds_all && update_signature(optim) == TIN_OK ? optim : NULL);
 }
 
 tin_optim *tin_sgd(tin_tensor *const *parameters, int n_parameters, double rate) {
@@ -141,7 +156,7 @@ tin_status tin_optim_set(tin_optim *optim, const char *setting, double value) {
   if (!(value >= 0 && value < limit))
     return tin_fail(TIN_ERR_VALUE, "optim_set: %s must be at least 0 and below %g, not %g", setting, limit, value);
   optim->settings[id] = value;
-  return TIN_OK;
+  return update_signature(optim);
 }
 
 /* The count of the parameters and of the state that is in use. */
@@ -163,6 +178,7 @@ tin_tensor *tin_optim_rate(tin_optim *optim) {
 tin_status tin_optim_distribute(tin_optim *optim, bool split_state) {
   if (!optim) return tn_failure("optim_distribute");
   optim->distributed = tin_world_size() > 1;
+  TN_TRY(update_signature(optim));
   /* One at a time, so that the whole state is never in memory. */
   for (int i = 0; i < tensors_in_use(optim); i++) {
     TN_TRY(tin_copy_from_first_rank(&optim->tensors[i], 1));
@@ -177,6 +193,7 @@ static void average_over_ranks(tin_tensor **gradients, int count) {
 }
 
 static tin_status update(tin_optim *optim, tin_tensor *const *gradients) {
+  if (!tin_detach(optim->signature)) return tn_failure(optim->name);
   int n = optim->n_parameters;
   const double *s = optim->settings;
   tin_tensor **parameters = optim->tensors, *rate = parameters[n], **state = parameters + n + 1;

@@ -17,6 +17,7 @@ typedef struct first_use {
 } first_use;
 
 typedef struct watch {
+  tn_captured_run *run;
   int64_t serial, start;
   bool records, broken;
   /* This run must not be replayed: another thread wrote or computed something that it uses, such as the random
@@ -181,13 +182,32 @@ bool tn_capture_require(tn_node *room) {
 
 bool tn_capture_bind(tn_node *variable) {
   watch *w = current;
-  return !w || !w->records || (hold(w, variable) && TN_PUSH(&w->bound, variable));
+  return !w || (hold(w, variable) && TN_PUSH(&w->bound, variable));
+}
+
+bool tn_capture_literal(const void *data, size_t bytes) {
+  if (!current) return true;
+  tn_digest digest = {0};
+  tn_digest_bytes(&digest, data, bytes);
+  return TN_PUSH(&current->run->literals, digest.word[0]);
+}
+
+static int position_among(const tn_nodes *nodes, const tn_node *node) {
+  for (int i = 0; i < nodes->count; i++)
+    if (nodes->at[i] == node) return i;
+  return -1;
 }
 
 static int variable_number(const watch *w, const tn_node *variable) {
-  for (int i = 0; i < w->inputs.variables.count; i++)
-    if (w->inputs.variables.at[i] == variable) return i;
-  return -1;
+  return position_among(&w->inputs.variables, variable);
+}
+
+static void note_variables(watch *w, const tn_trace *trace) {
+  for (int i = 0; i < trace->variables.count; i++) {
+    const tn_node *variable = trace->variables.at[i];
+    bool is_known = variable_number(w, variable) >= 0 || position_among(&w->bound, variable) >= 0;
+    w->run->uses_outer_variable |= tn_is_bound(variable) && !is_known;
+  }
 }
 
 static bool record_slots(watch *w, const tn_job *job, int first_result_slot, int *slots) {
@@ -235,6 +255,7 @@ static bool record_job(watch *w, const tn_job *job, tn_plan *plan, int first_res
 
 bool tn_capture_record(const tn_job *job, tn_plan *plan, int first_result_slot) {
   watch *w = current;
+  if (w) note_variables(w, &job->trace);
   if (!w || !w->records || record_job(w, job, plan, first_result_slot)) return true;
   w->broken = true;
   return false;
@@ -313,7 +334,11 @@ static bool flush(watch *w, const tin_tuple *results) {
 
 /* `node` in terms of the input variables' places, held for replay. */
 static tn_node *generalized(watch *w, tn_node *node) {
-  return node && tn_substitute(&node, 1, &w->placeholders) ? hold_for_replay(w->recording, node) : NULL;
+  tn_trace trace = {0};
+  bool traced = node && tn_trace_add(&trace, node);
+  note_variables(w, &trace);
+  tn_trace_free(&trace);
+  return traced && tn_substitute(&node, 1, &w->placeholders) ? hold_for_replay(w->recording, node) : NULL;
 }
 
 /* The position of the record for `storage`, or -1 after a failure. */
@@ -400,15 +425,26 @@ static bool update_arguments(const watch *w, tin_tensor *const *arguments) {
   return true;
 }
 
-static tin_tuple *run_watched(watch *w, tin_function function, void *context, tin_tensor *const *arguments, int count) {
+/* The function finds these arguments for itself, so it uses their own handles. */
+static bool add_reached(watch *w, int number) {
+  tin_tensor *x = w->run->arguments[number];
+  if (position_in(&w->input_of_handle, x) >= 0) return true;
+  return add_input(w, (tn_input){.kind = TN_INPUT_ARGUMENT, .number = number}, x);
+}
+
+static tin_tuple *run_watched(watch *w) {
+  tin_tensor *const *arguments = w->run->arguments;
+  int count = w->run->n_arguments - w->run->n_reached;
   tin_tensor **stand_ins = TN_SCRATCH(tin_tensor *, count);
   bool *retained = TN_SCRATCH(bool, count);
   if (!stand_ins || !retained) return NULL;
   for (int i = 0; i < count; i++)
     if (!(stand_ins[i] = make_stand_in(w, arguments, stand_ins, i))) return NULL;
+  for (int i = count; i < w->run->n_arguments; i++)
+    if (!add_reached(w, i)) return NULL;
   for (int i = 0; i < count; i++)
     if ((retained[i] = arguments[i]->object.retains > 0)) tin_retain(stand_ins[i]);
-  tin_tuple *results = tn_run_function("jit", function, context, stand_ins, count);
+  tin_tuple *results = tn_run_function("jit", w->run->function, w->run->context, stand_ins, count);
   for (int i = 0; i < count; i++)
     if (retained[i]) tin_release(stand_ins[i]);
 
@@ -437,18 +473,26 @@ static void free_watch(watch *w) {
   for (int i = 0; i < TN_COUNT(maps); i++) tn_map_free(maps[i]);
 }
 
-tin_tuple *tn_capture_call(tin_function function, void *context, tin_tensor *const *arguments, int n_arguments,
-                           tn_recording **recording) {
+tin_tuple *tn_run_captured(tn_captured_run *run) {
   static const tn_class recording_class = {"recording", destroy_recording};
   static int64_t serial;
-  watch w = {.serial = ++serial, .start = tn_next_serial(), .records = recording != NULL};
+  watch w = {.run = run, .serial = ++serial, .start = tn_next_serial(), .records = run->records};
   if (!(w.recording = tn_to_pool(tn_object_new(&recording_class, sizeof(tn_recording))))) return NULL;
 
   current = &w;
   tin_scope scope = tin_scope_begin();
-  tin_tuple *results = tin_scope_return(scope, run_watched(&w, function, context, arguments, n_arguments));
+  tin_tuple *results = tin_scope_return(scope, run_watched(&w));
   current = NULL;
-  if (recording) *recording = w.disturbed ? NULL : w.recording;
+  run->recording = w.records && !w.disturbed ? w.recording : NULL;
   free_watch(&w);
+  return results;
+}
+
+tin_tuple *tn_capture_call(tin_function function, void *context, tin_tensor *const *arguments, int n_arguments,
+                           tn_recording **recording) {
+  tn_captured_run run = {function, context, arguments, n_arguments, .records = recording != NULL};
+  tin_tuple *results = tn_run_captured(&run);
+  if (recording) *recording = run.recording;
+  tn_free(run.literals.at);
   return results;
 }

@@ -23,6 +23,8 @@ bool tn_capture_hides(const tin_tensor *x);
 bool tn_capture_require(tn_node *room);
 /* Notes a variable that the function bound itself, and that a replay must not mistake for an input's. */
 bool tn_capture_bind(tn_node *variable);
+/* Notes a number or an array that the function makes a tensor of, and that a replay would keep. */
+bool tn_capture_literal(const void *data, size_t bytes);
 /* Fails while recording: a replay could not repeat what the function does with the value. */
 tin_status tn_capture_refuse_read(const char *op);
 

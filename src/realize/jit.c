@@ -6,10 +6,17 @@
 #include "realize/capture.h"
 #include "realize/recording.h"
 
+#include <stdlib.h>
+
+enum { DISCARDS_BEFORE_WARNING = 8 };
+
 typedef struct jit_entry {
-  tn_digest key;
+  tn_digest key, variant;
   int64_t last_used;       /* 0 for a free entry */
   tn_recording *recording; /* NULL after the first call */
+  int64_t tag;             /* that goes with the recording */
+  tn_literals literals;    /* of the last run, while there is no recording */
+  bool is_first_run;
 } jit_entry;
 
 struct tin_jit {
@@ -17,19 +24,22 @@ struct tin_jit {
   tin_function function;
   void *context;
   int64_t clock, replays;
-  int evictions; /* since the last replay */
+  int evictions, discards; /* since the last replay */
   bool has_warned;
   jit_entry entries[TIN_JIT_CAPACITY];
 };
 
+static void clear_entry(jit_entry *entry) {
+  tn_unref(entry->recording);
+  tn_free(entry->literals.at);
+  *entry = (jit_entry){0};
+}
+
 void tin_jit_reset(tin_jit *jit) {
   if (!jit) return;
   tn_entry entry = tn_enter();
-  for (int i = 0; i < TIN_JIT_CAPACITY; i++) {
-    tn_unref(jit->entries[i].recording);
-    jit->entries[i] = (jit_entry){0};
-  }
-  jit->replays = jit->evictions = 0;
+  for (int i = 0; i < TIN_JIT_CAPACITY; i++) clear_entry(&jit->entries[i]);
+  jit->replays = jit->evictions = jit->discards = 0;
   tn_leave(entry);
 }
 
@@ -87,12 +97,7 @@ static tin_status make_key(tin_tensor *const *arguments, int count, int64_t extr
   int device = tn_device_find(NULL);
   tn_trace trace = {0};
   bool ok = device >= 0;
-  for (int i = 0; ok && i < count; i++) {
-    int first = 0;
-    while (arguments[first] != arguments[i]) first++;
-    tn_digest_int(&trace.structure, (uint64_t)first);
-    ok = tn_trace_input(&trace, arguments[i], tn_peek(arguments[i]));
-  }
+  for (int i = 0; ok && i < count; i++) ok = tn_trace_input(&trace, arguments[i], tn_peek(arguments[i]));
   *key = tn_trace_key(&trace);
   tn_trace_free(&trace);
   tn_digest_int(key, (uint64_t)extra);
@@ -100,6 +105,15 @@ static tin_status make_key(tin_tensor *const *arguments, int count, int64_t extr
   for (int id = 0; id < TN_N_OPTIONS; id++)
     if (id != TN_OPTION_DEBUG) tn_digest_int(key, (uint64_t)tn_option(id));
   return ok ? TIN_OK : tn_failure("jit");
+}
+
+/* Adds which of the arguments from `first` on are the same handle as an earlier one. */
+static void digest_aliases(tn_digest *digest, tin_tensor *const *arguments, int first, int count) {
+  for (int i = first; i < count; i++) {
+    int earliest = 0;
+    while (arguments[earliest] != arguments[i]) earliest++;
+    tn_digest_int(digest, (uint64_t)earliest);
+  }
 }
 
 static bool has_key(const jit_entry *entry, tn_digest key) {
@@ -115,6 +129,11 @@ static jit_entry *latest_before(tin_jit *jit, tn_digest key, int64_t time) {
   return latest;
 }
 
+static void warn_once(tin_jit *jit, const char *message) {
+  if (!jit->has_warned) tn_log("tinsmith: a JIT function never replays, because %s.", message);
+  jit->has_warned = true;
+}
+
 /* Where to note a call of the function: the key's entry from its first call, or else the least recently used. */
 static jit_entry *entry_to_fill(tin_jit *jit, tn_digest key) {
   jit_entry *oldest = jit->entries;
@@ -122,63 +141,139 @@ static jit_entry *entry_to_fill(tin_jit *jit, tn_digest key) {
     if (has_key(entry, key) && !entry->recording) return entry;
     if (entry->last_used < oldest->last_used) oldest = entry;
   }
-  if (oldest->last_used > 0 && ++jit->evictions >= TIN_JIT_CAPACITY && !jit->has_warned) {
-    jit->has_warned = true;
-    tn_log("tinsmith: a JIT function keeps being called with new shapes, slices or numbers, so it never replays. "
-           "Pass what changes as a tensor or a bound variable.");
-  }
+  if (oldest->last_used > 0 && ++jit->evictions >= TIN_JIT_CAPACITY)
+    warn_once(jit, "it keeps meeting new shapes, slices or numbers. Pass what changes as a tensor or a bound variable");
+  clear_entry(oldest);
   return oldest;
 }
 
-static tin_tuple *call_cached(tin_jit *jit, tin_tensor *const *arguments, int count, void *context, int64_t extra,
-                              int *position) {
-  tn_digest key;
-  if (settle_arguments(arguments, count) != TIN_OK || make_key(arguments, count, extra, &key) != TIN_OK) return NULL;
+static int compare_literals(const void *a, const void *b) {
+  uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
+  return (x > y) - (x < y);
+}
+
+/* Sorts `all`. */
+static bool is_subset(const tn_literals *some, tn_literals *all) {
+  if (all->count == 0) return some->count == 0;
+  qsort(all->at, (size_t)all->count, sizeof *all->at, compare_literals);
+  for (int i = 0; i < some->count; i++)
+    if (!bsearch(&some->at[i], all->at, (size_t)all->count, sizeof *all->at, compare_literals)) return false;
+  return true;
+}
+
+/* One call. */
+typedef struct jit_call {
+  tin_tensor *const *arguments;
+  int count;
+  tin_jit_request *request;
+  tn_digest key, variant;
+  int position; /* of the entry that served it */
+} jit_call;
+
+/* Why a replay of `run` would go stale, or NULL. `earlier` has the run before it, if there was one. That one may well
+ * have more literals, since a first run creates state, and another variant may well have others. */
+static const char *why_stale(const jit_call *call, const tn_captured_run *run, jit_entry *earlier) {
+  if (run->uses_outer_variable) return "it uses a variable that was bound outside it. Pass that as an argument";
+  bool is_comparable = earlier->is_first_run || tn_digest_equal(earlier->variant, call->variant);
+  if (earlier->last_used > 0 && is_comparable && !is_subset(&run->literals, &earlier->literals))
+    return "the numbers or data that it makes tensors from change in every call. Pass them as tensors";
+  return NULL;
+}
+
+static void note_run(tin_jit *jit, jit_call *call, tn_captured_run *run) {
+  jit_entry *entry = entry_to_fill(jit, call->key);
+  const char *reason = why_stale(call, run, entry);
+  if (reason && ++jit->discards >= DISCARDS_BEFORE_WARNING) warn_once(jit, reason);
+  clear_entry(entry);
+  call->position = (int)(entry - jit->entries);
+  /* The next run starts afresh. Its variable might equal an argument by chance, and a recording would mix them up. */
+  if (run->uses_outer_variable) return;
+
+  *entry =
+      (jit_entry){call->key, call->variant, ++jit->clock, .tag = call->request->tag, .is_first_run = !run->records};
+  if (run->recording && !reason && entry->tag >= 0) {
+    entry->recording = tn_ref(run->recording);
+  } else {
+    entry->literals = run->literals;
+    run->literals = (tn_literals){0};
+  }
+}
+
+static tin_tuple *run_function(tin_jit *jit, jit_call *call, bool records) {
+  tn_captured_run run = {jit->function, call->request->context,   call->arguments,
+                         call->count,   call->request->n_reached, records};
+  tin_tuple *results = tn_run_captured(&run);
+  if (results) note_run(jit, call, &run);
+  tn_free(run.literals.at);
+  return results;
+}
+
+/* Leaves `*results` NULL if the entry does not fit the call. */
+static tin_status replay_entry(tin_jit *jit, jit_call *call, jit_entry *entry, tin_tuple **results) {
+  if (!entry->recording || !tn_digest_equal(entry->variant, call->variant)) return TIN_OK;
+  int64_t tag = entry->tag; /* another thread may take the entry while the plans run */
+  TN_TRY(tn_replay(entry->recording, call->arguments, results));
+  if (!*results) return TIN_OK;
+  if (has_key(entry, call->key)) entry->last_used = ++jit->clock;
+  jit->replays++;
+  jit->evictions = jit->discards = 0;
+  call->request->tag = tag;
+  call->position = (int)(entry - jit->entries);
+  return TIN_OK;
+}
+
+static tin_tuple *call_cached(tin_jit *jit, jit_call *call) {
+  int n_given = call->count - call->request->n_reached;
+  if (settle_arguments(call->arguments, call->count) != TIN_OK) return NULL;
+  if (make_key(call->arguments, n_given, call->request->key, &call->key) != TIN_OK) return NULL;
+  digest_aliases(&call->key, call->arguments, 0, n_given);
+  tn_digest_int(&call->variant, (uint64_t)call->request->variant);
+  digest_aliases(&call->variant, call->arguments, n_given, call->count);
 
   tin_tuple *results = NULL;
   bool is_known = false;
   jit_entry *entry;
-  for (int64_t time = INT64_MAX; !results && (entry = latest_before(jit, key, time));) {
+  for (int64_t time = INT64_MAX; !results && (entry = latest_before(jit, call->key, time));) {
     is_known = true;
     time = entry->last_used;
-    if (entry->recording && tn_replay(entry->recording, arguments, &results) != TIN_OK) return NULL;
+    if (replay_entry(jit, call, entry, &results) != TIN_OK) return NULL;
   }
-  if (results) {
-    jit->replays++;
-    jit->evictions = 0;
-  } else {
-    tn_recording *recording = NULL;
-    if (!(results = tn_capture_call(jit->function, context, arguments, count, is_known ? &recording : NULL)))
-      return NULL;
-    entry = entry_to_fill(jit, key);
-    tn_unref(entry->recording);
-    *entry = (jit_entry){.key = key, .recording = tn_ref(recording)};
-  }
-  entry->last_used = ++jit->clock;
-  *position = (int)(entry - jit->entries);
-  return results;
+  return results ? results : run_function(jit, call, is_known);
 }
 
+bool tin_jit_is_bypassed(void) { return tn_capture_serial() || tn_is_transforming() || tn_option(TN_OPTION_JIT) == 0; }
+
 /* With the JIT off, inside another, whose recording takes in this function's work, or inside a transform. */
-static tin_tuple *call_plainly(tin_jit *jit, tin_tensor *const *arguments, int count, void *context) {
-  tin_tuple *results = tn_run_function("jit", jit->function, context, arguments, count);
+static tin_tuple *call_plainly(tin_jit *jit, const jit_call *call) {
+  int n_given = call->count - call->request->n_reached;
+  tin_tuple *results = tn_run_function("jit", jit->function, call->request->context, call->arguments, n_given);
   return results && (tn_is_transforming() || tin_realize(results->at, results->count) == TIN_OK) ? results : NULL;
+}
+
+static tin_tuple *serve(tin_jit *jit, jit_call *call) {
+  if (!jit || !call->request) return tn_failure("jit"), NULL;
+  if (!tn_check_tensors("jit", call->arguments, call->count)) return NULL;
+  if (call->request->n_reached < 0 || call->request->n_reached > call->count)
+    return tn_fail(TIN_ERR_VALUE, "jit: n_reached is %d, for %d arguments", call->request->n_reached, call->count);
+  tn_entry library = tn_enter();
+  tin_scope scope = tin_scope_begin();
+  tin_tuple *results = tin_jit_is_bypassed() ? call_plainly(jit, call) : call_cached(jit, call);
+  return tn_leave_with(library, tin_scope_return(scope, results));
+}
+
+tin_tuple *tin_jit_call_with(tin_jit *jit, tin_tensor *const *arguments, int n_arguments, tin_jit_request *request) {
+  return serve(jit, &(jit_call){arguments, n_arguments, request});
 }
 
 tin_tuple *tin_jit_call_keyed(tin_jit *jit, tin_tensor *const *arguments, int n_arguments, void *context, int64_t key,
                               int *entry) {
-  if (!jit || !entry) tn_failure("jit");
-  if (!jit || !entry || !tn_check_tensors("jit", arguments, n_arguments)) return NULL;
-  tn_entry library = tn_enter();
-  tin_scope scope = tin_scope_begin();
-  *entry = -1;
-  tin_tuple *results = tn_capture_serial() || tn_is_transforming() || tn_option(TN_OPTION_JIT) == 0
-                           ? call_plainly(jit, arguments, n_arguments, context)
-                           : call_cached(jit, arguments, n_arguments, context, key, entry);
-  return tn_leave_with(library, tin_scope_return(scope, results));
+  if (!entry) return tn_failure("jit"), NULL;
+  jit_call call = {arguments, n_arguments, &(tin_jit_request){.context = context, .key = key}, .position = -1};
+  tin_tuple *results = serve(jit, &call);
+  *entry = call.position;
+  return results;
 }
 
 tin_tuple *tin_jit_call(tin_jit *jit, tin_tensor *const *arguments, int n_arguments) {
-  int entry;
-  return tin_jit_call_keyed(jit, arguments, n_arguments, jit ? jit->context : NULL, 0, &entry);
+  return tin_jit_call_with(jit, arguments, n_arguments, &(tin_jit_request){.context = jit ? jit->context : NULL});
 }

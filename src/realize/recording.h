@@ -68,8 +68,25 @@ typedef struct tn_recording {
 
 /* capture.c */
 
-/* Runs the function under watch and realizes its results and writes. If `recording` is not NULL, sets it to a
- * temporary of the pool, or to NULL if this run cannot be replayed. The arguments must be settled. */
+typedef TN_LIST(uint64_t) tn_literals;
+
+/* One run of a function under capture. The arguments must be settled. */
+typedef struct tn_captured_run {
+  tin_function function;
+  void *context;
+  tin_tensor *const *arguments;
+  int n_arguments, n_reached; /* as in tin_jit_request */
+  bool records;
+
+  /* What the run showed. */
+  tn_recording *recording;  /* a temporary of the pool; NULL unless it was asked for and can be replayed */
+  tn_literals literals;     /* a hash of each number and array that became a tensor. The caller frees the list */
+  bool uses_outer_variable; /* one that was bound outside the function, and that no input has */
+} tn_captured_run;
+
+/* Runs the function, and realizes its results and writes. */
+tin_tuple *tn_run_captured(tn_captured_run *run);
+/* The same for a caller that wants only the recording, or with NULL not even that. */
 tin_tuple *tn_capture_call(tin_function function, void *context, tin_tensor *const *arguments, int n_arguments,
                            tn_recording **recording);
 /* Computes an input, which may be NULL, unless it is cheap enough to be part of the function's plans. */

@@ -29,6 +29,7 @@ static tin_tensor *from_data(tn_node *node, const void *data) {
     return tin_scope_return(scope, tn_tensor_new(tn_placed(tn_node_of(from_data(own, data)), node->placement)));
   }
   size_t bytes = tn_stored_bytes(node, node->dtype);
+  if (!tn_capture_literal(data, bytes)) return NULL;
   tn_buffer *buffers[TN_MAX_DEVICES];
   for (int i = 0; i < node->placement->n_devices; i++) {
     buffers[i] = tn_to_pool(tn_buffer_new(node->placement->devices[i], bytes));

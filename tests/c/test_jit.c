@@ -177,6 +177,60 @@ static void replays_continue_the_random_stream(void **state) {
   assert_true(tin_jit_replays(jit) >= 2);
 }
 
+typedef struct learner {
+  tin_tensor *weight;
+  tin_optim *optim;
+} learner;
+
+static tin_tuple *descend(void *context, tin_tensor *const *arguments, int count) {
+  const learner *l = context;
+  return tin_minimize(l->optim, total_of(l->weight)) == TIN_OK ? tin_tuple_of(NULL, 0) : NULL;
+}
+
+static void an_optimizers_settings_are_seen(void **state) {
+  learner l = {VECTOR(8)};
+  l.optim = tin_sgd(&l.weight, 1, 1);
+  tin_jit *jit = tin_jit_new(descend, &l);
+  for (int i = 0; i < 4; i++) assert_non_null(tin_jit_call(jit, NULL, 0));
+  assert_ok(tin_optim_set(l.optim, "weight_decay", 0.5));
+  for (int i = 0; i < 2; i++) assert_non_null(tin_jit_call(jit, NULL, 0));
+  assert_values(l.weight, -0.5F);
+  assert_int_equal(tin_jit_replays(jit), 3);
+}
+
+static tin_tuple *first_few(void *context, tin_tensor *const *arguments, int count) {
+  return tin_tuple_of(TIN_TENSORS(total_of(tin_narrow(arguments[0], 0, 0, *(const tin_dim *)context))));
+}
+
+static tin_tuple *add_host_data(void *context, tin_tensor *const *arguments, int count) {
+  return tin_tuple_of(TIN_TENSORS(tin_add(arguments[0], VECTOR(*(const float *)context))));
+}
+
+static void outer_variables_and_changing_data_are_not_frozen(void **state) {
+  tin_dim length;
+  float shift;
+  tin_jit *sliced = tin_jit_new(first_few, &length), *shifted = tin_jit_new(add_host_data, &shift);
+  for (int i = 1; i <= 4; i++) {
+    length = tin_bind(tin_variable("length", 1, 4), i);
+    shift = (float)i;
+    assert_values(first_result(sliced, TIN_TENSORS(VECTOR(1, 1, 1, 1))), (float)i);
+    assert_values(first_result(shifted, TIN_TENSORS(VECTOR(0))), (float)i);
+  }
+}
+
+static void a_reached_handle_may_be_another_in_each_call(void **state) {
+  world w = {0};
+  tin_jit *jit = tin_jit_new(add_state, NULL);
+  for (int i = 0; i < 5; i++) {
+    w.state = VECTOR((float)i);
+    tin_jit_request request = {.context = &w, .n_reached = 1, .tag = i};
+    assert_values(tin_tuple_get(tin_jit_call_with(jit, TIN_TENSORS(VECTOR(10), w.state), &request), 0),
+                  (float)(10 + i));
+    assert_int_equal(request.tag, i < 1 ? i : 1);
+  }
+  assert_int_equal(w.calls, 2);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       SCOPED_TEST(the_third_call_replays_and_results_survive),
@@ -190,6 +244,9 @@ int main(void) {
       SCOPED_TEST(variables_are_arguments_and_are_checked_at_each_replay),
       SCOPED_TEST(reading_while_capturing_is_refused),
       SCOPED_TEST(replays_continue_the_random_stream),
+      SCOPED_TEST(an_optimizers_settings_are_seen),
+      SCOPED_TEST(outer_variables_and_changing_data_are_not_frozen),
+      SCOPED_TEST(a_reached_handle_may_be_another_in_each_call),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,121 +1,43 @@
-"""TinyJit. The C library captures and replays; this takes Python's arguments apart and puts its results together."""
+"""TinyJit. The C library captures and replays; this tells it what the function depends on in Python."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import threading
+import warnings
 
 from .. import _core
 from ..context import JIT, ContextVar, Option
-from ..conversion import is_numpy
-from ..tensor import Tensor
+from .arguments import TENSOR, Reference, StandIns, fill, outline, result_form
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
     from typing import Any
+
+    from ..tensor import Tensor
+    from .guards import Variant
 
 JitError = _core.StateError
 
 MAX_KEYS = 256  # well above what the library keeps plans for
-TENSOR = object()  # stands for a tensor in an outline
-
-
-class Identity:
-    """An unhashable argument in a key."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and other.value is self.value
-
-
-def outline(value: Any, tensors: list[Any]) -> Any:
-    """A hashable picture of `value`, without the tensors, which it appends to `tensors`."""
-    if isinstance(value, _core.Handle):
-        tensors.append(value)
-        return TENSOR
-    if isinstance(value, tuple | list):
-        return (type(value), *[outline(item, tensors) for item in value])
-    if isinstance(value, dict):
-        return (dict, *[(name, outline(item, tensors)) for name, item in value.items()])
-    if isinstance(value, float):
-        return value.hex()  # tells -0.0 from 0.0, and makes NaN equal itself
-    if is_numpy(value):
-        return value.dtype, value.shape, value.tobytes()
-    if isinstance(value, set | bytearray):
-        return type(value), tuple(value)
-    return (type(value), value) if type(value).__hash__ is not None else Identity(value)
-
-
-def map_leaves(value: Any, replacement: Callable[[Any], Any]) -> Any:
-    """`value` with whatever is in its lists, tuples and dicts passed through `replacement`."""
-    if isinstance(value, dict):
-        items = {name: map_leaves(item, replacement) for name, item in value.items()}
-        return items if type(value) is dict else copy_with(value, items)
-    if not isinstance(value, tuple | list):
-        return replacement(value)
-    listed = [map_leaves(item, replacement) for item in value]
-    return type(value)(*listed) if hasattr(value, "_fields") else type(value)(listed)
-
-
-def copy_with(mapping: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
-    copied = mapping.copy()
-    copied.update(items)
-    return copied
-
-
-def with_stand_ins(argument: Any, stand_ins: Iterator[Tensor]) -> Any:
-    """The library tells arguments from other tensors by having the function use handles of its own."""
-    tensors: list[Any] = []
-    outline(argument, tensors)
-    if not tensors:
-        return argument
-
-    def swap(value: Any) -> Any:
-        if not isinstance(value, _core.Handle):
-            return value
-        stand_in = _core.adopt(type(value).__new__(type(value)), next(stand_ins))
-        vars(stand_in).update(vars(value))
-        return stand_in
-
-    return map_leaves(argument, swap)
-
-
-def result_form(result: Any, tensors: list[Tensor], constants: tuple[type, ...]) -> Any:
-    """`result` with TENSOR for each tensor, which it appends to `tensors`."""
-
-    def take(value: Any) -> Any:
-        if isinstance(value, constants):
-            return value
-        if not isinstance(value, Tensor):
-            raise JitError(f"JIT return contains non-Tensor value of type {type(value).__name__}, which cannot replay")
-        tensors.append(value)
-        return TENSOR
-
-    return map_leaves(result, take)
-
-
-def fill(form: Any, tensors: Iterator[Tensor]) -> Any:
-    return map_leaves(form, lambda value: next(tensors) if value is TENSOR else value)
+MAX_VARIANTS = 32  # for one key
+MISSES_BEFORE_WARNING = 16
+NOT_REPLAYABLE = -1  # as a tag
 
 
 @functools.lru_cache(maxsize=64)
 def python_settings(changes: int, thread: int) -> Any:
-    """The settings that the library does not know. The arguments make the cache look again."""
-    settings = ContextVar._cache.values()
-    return outline([(each.key, each.value) for each in settings if not isinstance(each, Option) and each.changed], [])
+    """The settings that the library does not know, and the objects in them. The arguments make the cache look again."""
+    settings = [each for each in list(ContextVar._cache.values()) if not isinstance(each, Option) and each.changed]
+    objects: list[Any] = []
+    return outline([(each.key, each.value) for each in settings], objects, objects), objects
 
 
 class TinyJit:
     """Wraps a function of tensors so that, from the third call with like arguments, its kernels replay without Python.
 
-    Results are realized. Python state that the function reads, other than its arguments, is frozen at the second call.
+    Results are realized. If Python state that the function reads has changed, it is recorded again.
     """
 
     constant_results: tuple[type, ...] = (type(None),)  # what may be returned besides tensors
@@ -129,15 +51,19 @@ class TinyJit:
         self.fxn = fxn
         self.prune = prune
         self._jit = _core.jit_new()
-        self._key_numbers = itertools.count()
+        self._lock = threading.Lock()
         self.reset()
 
     def reset(self) -> None:
         """Forgets all that was captured."""
+        from .reach import Experience  # which is slow to import
+
         _core.jit_reset(self._jit)
         self.cnt = 0
-        self._keys: dict[Any, int] = {}
-        self._forms: dict[int, Any] = {}
+        self._variants: dict[Any, tuple[Variant, ...]] = {}  # by key, the newest first
+        self._experience = Experience()
+        self._changed_arguments: set[int | str] = set()  # lists and dicts, by position or name
+        self._misses = 0  # in a row
 
     @property
     def captured(self) -> TinyJit | None:
@@ -153,35 +79,109 @@ class TinyJit:
         """How many calls did not run the function."""
         return _core.jit_replays(self._jit)
 
-    def _number_of(self, key: Any) -> int:
-        number = self._keys.get(key)
-        if number is None:
-            if len(self._keys) >= MAX_KEYS:
-                del self._keys[next(iter(self._keys))]
-            number = self._keys[key] = next(self._key_numbers)
-        return number
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors: list[Any] = []
+        if _core.jit_is_bypassed():
+            return self._call_plainly(args, kwargs)
         kwargs = dict(sorted(kwargs.items())) if kwargs else kwargs
-        outlines = (outline(args, tensors), outline(kwargs, tensors) if kwargs else None)
-        key = self._number_of((outlines, python_settings(ContextVar.changes, threading.get_ident())))
-        new_form = []
+        if self._changed_arguments:
+            args = tuple(self._by_reference(*each) for each in enumerate(args))
+            kwargs = {name: self._by_reference(name, value) for name, value in kwargs.items()}
+        tensors: list[Any] = []
+        roots = [self.fxn]
+        outlines = outline(args, tensors, roots), outline(kwargs, tensors, roots) if kwargs else None
+        settings, objects = python_settings(ContextVar.changes, threading.get_ident())
+        key = outlines, settings
+        roots += objects
 
-        def run(*given: Tensor) -> list[Tensor]:
-            stand_ins = iter(given)
-            positional = [with_stand_ins(argument, stand_ins) for argument in args]
-            named = {name: with_stand_ins(argument, stand_ins) for name, argument in kwargs.items()}
-            results: list[Tensor] = []
-            new_form.append(result_form(self.fxn(*positional, **named), results, self.constant_results))
-            return results
+        for variant in self._variants.get(key, ()):
+            if (values := _core.check_guards(variant.packed, roots)) is not None:
+                self._misses = 0
+                break
+        else:
+            variant, values = self._add_variant(key, roots, args, kwargs)
+        for number in variant.inputs:
+            tensors.append(values[number])
 
-        results, entry = _core.jit_call(self._jit, tensors, run, key)
+        forms: list[Any] = []
+        run = functools.partial(self._run, variant, values, args, kwargs, forms)
+        results, tag = _core.jit_call(self._jit, tensors, run, variant.key, variant.number, len(variant.inputs))
         self.cnt += 1
-        if new_form:
-            self._forms[entry] = new_form[0]
-        form = new_form[0] if new_form else self._forms[entry]
-        return results[0] if form is TENSOR else fill(form, iter(results))
+        form, writes = (forms[0], None) if forms else variant.outcomes[tag]
+        if form is TENSOR and not writes:
+            return results[0]
+        remaining = iter(results)
+        result = fill(form, remaining)
+        if writes:
+            variant.write(writes, values, remaining)
+        return result
+
+    def _by_reference(self, argument: int | str, value: Any) -> Any:
+        is_changed = argument in self._changed_arguments and isinstance(value, tuple | list | dict)
+        return Reference(value) if is_changed else value
+
+    def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forms = []
+
+        def run() -> tuple[list[Tensor], int]:
+            results: list[Tensor] = []
+            forms.append(result_form(self.fxn(*args, **kwargs), results, self.constant_results))
+            return results, NOT_REPLAYABLE
+
+        results, _ = _core.jit_call(self._jit, (), run, 0, 0, 0)
+        self.cnt += 1
+        return fill(forms[0], iter(results))
+
+    def _add_variant(
+        self, key: Any, roots: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Variant, list[Any]]:
+        from .guards import Variant
+        from .reach import Walk
+
+        others = self._variants.get(key, ())
+        self._misses += bool(others)
+        if others and self._misses == MISSES_BEFORE_WARNING:
+            place = others[0].first_failure(roots)
+            message = f"a JIT function never replays, because {place} changes in every call; keep it in a Tensor"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+        given = [*enumerate(args), *kwargs.items()]
+        arguments = {name: value.value if isinstance(value, Reference) else value for name, value in given}
+        walk = Walk(roots, arguments, self._experience)
+        # Other objects may have state to create, so they get a first call of their own.
+        variant = Variant(walk.guards, walk.inputs, walk.stores, hash((key, *map(id, roots))))
+        with self._lock:
+            self._variants[key] = (variant, *self._variants.get(key, ())[: MAX_VARIANTS - 1])
+            if len(self._variants) > MAX_KEYS:
+                del self._variants[next(iter(self._variants))]
+        return variant, walk.values
+
+    def _run(
+        self,
+        variant: Variant,
+        values: list[Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        forms: list[Any],
+        *handles: Tensor,
+    ) -> tuple[list[Tensor], int]:
+        """Runs the function. Returns the tensors that it gave or left behind, and the tag of their outcome."""
+        stand_ins = StandIns(iter(handles))
+        positional = [stand_ins.make(*each) for each in enumerate(args)]
+        named = {name: stand_ins.make(name, value) for name, value in kwargs.items()}
+        try:
+            result = self.fxn(*positional, **named)
+        finally:
+            changed = stand_ins.pass_changes_back()
+            self._changed_arguments |= changed
+        results: list[Tensor] = []
+        forms.append(result_form(result, results, self.constant_results))
+        writes = variant.find_writes(values, results)
+        if writes is None or changed:
+            return results, NOT_REPLAYABLE
+        self._experience.varying.update(variant.guards[number].place for number, _ in writes)
+        tag = abs(hash(repr((forms[0], writes)))) >> 1
+        variant.outcomes[tag] = forms[0], writes  # before any thread can replay with it
+        return results, tag
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)

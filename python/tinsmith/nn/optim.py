@@ -10,6 +10,7 @@ from ..tensor import Tensor
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
+    from typing import Any
 
     from ..tensor import DeviceLike
 
@@ -17,13 +18,13 @@ if TYPE_CHECKING:
 class Optimizer:
     """The base of all optimizers. A subclass gives `_step`, and may change `_apply_update`.
 
-    `lr` is a tensor, so that `lr.assign` reaches a step that a JIT has captured. `fused` has no effect: the updates of
-    a step always share kernels.
+    `lr` is a tensor, and a number that is assigned to it becomes one, so a JIT replays a step with any rate. `fused`
+    has no effect: the updates of a step always share kernels.
     """
 
+    _jit_inputs = ("lr",)  # a JIT expects these to be rebound
+
     def __init__(self, params: Iterable[Tensor], lr: float, device: DeviceLike = None, fused: object = False) -> None:
-        if lr < 0:
-            raise ValueError(f"Invalid learning rate: {lr}")
         distinct = list({id(tensor): tensor for tensor in params}.values())
         self.params = [tensor for tensor in distinct if tensor.is_param]
         self.buffers = [tensor for tensor in distinct if not tensor.is_param]
@@ -36,7 +37,17 @@ class Optimizer:
         self.device = device or self.params[0].device
         self.param_dtype = to_dtype(getenv("OPTIM_DTYPE", "float32"))
         self.fused = fused
-        self.lr = self._new_number(lr)
+        self.lr: Any = lr
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, self._as_rate(value) if name == "lr" else value)
+
+    def _as_rate(self, rate: Any) -> Any:
+        if isinstance(rate, Tensor):
+            return rate
+        if not rate >= 0:
+            raise ValueError(f"Invalid learning rate: {rate}")
+        return self._new_number(float(rate))
 
     def _new_number(self, value: float) -> Tensor:
         dtype = least_upper_dtype(dtypes.default_float, dtypes.float32)
@@ -90,6 +101,11 @@ class OptimizerGroup(Optimizer):
         self.optimizers = optimizers
         self.params = [tensor for optimizer in optimizers for tensor in optimizer.params]
         self.buffers = [tensor for optimizer in optimizers for tensor in optimizer.buffers]
+
+    def _as_rate(self, rate: Any) -> Any:
+        for optimizer in self.optimizers:
+            optimizer.lr = rate
+        return rate
 
     def __getitem__(self, i: int) -> Optimizer:
         return self.optimizers[i]
