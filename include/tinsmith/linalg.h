@@ -12,6 +12,12 @@ TIN_API tin_tensor *tin_matmul(tin_tensor *a, tin_tensor *b);
  *  @python dot(self, w, dtype=None)
  *  @python matmul(self, x, reverse=False, dtype=None) */
 TIN_API tin_tensor *tin_matmul_as(tin_tensor *a, tin_tensor *b, tin_dtype dtype);
+/** A product for each group of one axis, as in a mixture of experts. Group g runs from ends[g - 1], or 0, up to
+ *  ends[g]; the ends do not fall. For `b` of shape (groups, inner, columns), each group of the rows of `a` meets its
+ *  own matrix; for `a` of shape (groups, rows, inner), each group of the columns of `b` does. What is in no group gives
+ *  0. For two matrices, the groups split the inner axis, and the result is (groups, rows, columns).
+ *  @python grouped_matmul(self, x, ends, dtype=None) */
+TIN_API tin_tensor *tin_grouped_matmul(tin_tensor *a, tin_tensor *b, tin_tensor *ends, tin_dtype dtype);
 /** A sum of products in Einstein's notation, such as "...ij,jk->...ik". Without "->", the result has the letters that
  *  occur once, in alphabetical order. Operands are multiplied from left to right. Narrow integers give 32 bits.
  *  @python einsum(formula, *operands, dtype=None) */

@@ -9,6 +9,9 @@
 #include "tensor.h"
 
 typedef enum tin_resample { TIN_RESAMPLE_LINEAR, TIN_RESAMPLE_NEAREST, TIN_RESAMPLE_NEAREST_EXACT } tin_resample;
+typedef enum tin_sampling { TIN_SAMPLING_NEAREST, TIN_SAMPLING_LINEAR, TIN_SAMPLING_CUBIC } tin_sampling;
+/** What lies outside a sampled tensor: zeros, the nearest element of its border, or its mirror image. */
+typedef enum tin_border { TIN_BORDER_ZEROS, TIN_BORDER_BORDER, TIN_BORDER_REFLECTION } tin_border;
 
 /** x @ weight + bias, for a weight of shape (inputs, outputs); x * weight + bias if the weight is a vector. All three
  *  are first converted to `dtype`, unless that is TIN_AUTO.
@@ -56,6 +59,12 @@ TIN_API tin_tensor *tin_max_unpool(tin_tensor *x, tin_tensor *positions, const i
 /** Resizes the last axes to `size`. With `align_corners`, for the linear mode only, the end samples stay in place.
  *  @python interpolate(self, size, mode="linear", align_corners=False) */
 TIN_API tin_tensor *tin_interpolate(tin_tensor *x, const int64_t *size, int n_size, tin_resample mode,
+                                    bool align_corners);
+/** Samples `x` of shape (batch, channels, ...) at the points of `grid`, of shape (batch, ..., coordinates), which gives
+ *  (batch, channels) and then the grid's middle axes. A point's first coordinate runs along the last axis of `x`.
+ *  -1 and 1 are the outer edges of the end elements, or their centers with `align_corners`.
+ *  @python grid_sample(self, grid, mode="linear", padding_mode="zeros", align_corners=False) */
+TIN_API tin_tensor *tin_grid_sample(tin_tensor *x, tin_tensor *grid, tin_sampling mode, tin_border border,
                                     bool align_corners);
 
 /** (x - mean) * invstd * weight + bias, where those four run along `axes` of `x`. The weight is optional.

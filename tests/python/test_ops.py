@@ -1,5 +1,7 @@
 """Every op against PyTorch, through the interpreter and through compiled code, on the device that DEV names."""
 
+import itertools
+
 import numpy as np
 import pytest
 from op_checks import case, check, floats, integers, noise
@@ -308,6 +310,34 @@ def pools():
             yield case(f"x.interpolate({size}, '{mode}') ~ F.interpolate(x, {size}, mode='{mode}')", shape)
 
 
+def samplers():
+    for shape, grid in (((2, 3, 4, 5), (2, 3, 6, 2)), ((1, 2, 3, 1, 4), (1, 2, 3, 2, 3))):
+        modes = {"nearest": "nearest", "linear": "bilinear"} | ({"cubic": "bicubic"} if len(shape) == 4 else {})
+        for mode, border, align in itertools.product(modes, ("zeros", "border", "reflection"), (False, True)):
+            ours, theirs = (f"'{name}', '{border}', {align}" for name in (mode, modes[mode]))
+            yield case(f"x.grid_sample(y, {ours}) ~ F.grid_sample(x, y, {theirs})", shape, grid, order=1)
+    on_elements = floats(-1, -0.5, 0, 1, 0.5, 0, 1, -1, 5, 1e30).reshape(1, 1, 5, 2)
+    for options in ("padding_mode='zeros', align_corners=True", "padding_mode='border', align_corners=True"):
+        yield case(f"x.grid_sample(y, {options}) ~ F.grid_sample(x, y, {options})", (1, 2, 5, 5), on_elements, order=1)
+
+
+def groups():
+    for ends in ([3, 3, 20, 23], [0, 0, 0, 23], [5, 11, 17, 21], [1, 1, 2, 2, 2]):
+        spans, rows, n = list(enumerate(zip([0, *ends], ends))), 23 if ends[-1] > 2 else 2, len(ends)
+        by_rows = ", ".join([*(f"x[{a}:{b}] @ y[{g}]" for g, (a, b) in spans), f"torch.zeros({rows - ends[-1]}, 3)"])
+        yield case(f"x.grouped_matmul(y, z) ~ torch.cat([{by_rows}])", (rows, 5), (n, 5, 3), np.array(ends))
+        yield case(
+            f"y.transpose(1, 2).grouped_matmul(x.T, z).T ~ torch.cat([{by_rows}])", (rows, 5), (n, 5, 3), np.array(ends)
+        )
+        by_terms = ", ".join(f"x[:, {a}:{b}] @ y[{a}:{b}]" for _, (a, b) in spans)
+        yield case(f"x.grouped_matmul(y, z) ~ torch.stack([{by_terms}])", (5, rows), (rows, 3), np.array(ends))
+    for arguments in ("", "7", "4, -1, 1.5", "3, 0, 2"):
+        for values in ((6, 9), TIES, floats(2, 2), (0,)):
+            yield case(f"x.histc({arguments})", values, order=0)
+    yield case("x.histc(3, -1, 3)", WITH_NAN, order=0)
+    yield case("x.histc(7, 0, 6) ~ x.bincount(minlength=7)", integers(50, 0, 7))
+
+
 def norms():
     yield case("x.layernorm() ~ F.layer_norm(x, (37,))", (3, 37))
     yield case("x.layernorm((1, 2), 0.1) ~ F.layer_norm(x, (4, 5), eps=0.1)", (3, 4, 5))
@@ -386,7 +416,7 @@ def losses():
 
 
 TABLES = [unary, activations, binary, reductions, scans, creation, movement, indexing]
-TABLES += [products, convolutions, pools, norms, attention, losses]
+TABLES += [products, convolutions, pools, samplers, groups, norms, attention, losses]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch remarks on variances of too few elements

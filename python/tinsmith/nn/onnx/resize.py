@@ -127,36 +127,4 @@ def Upsample(x: Tensor, scales: Floats, mode: str = "nearest") -> Tensor:
 def GridSample(
     x: Tensor, grid: Tensor, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Tensor:
-    reach = choose("mode", mode.removeprefix("bi"), {"nearest": 0, "linear": 1, "cubic": 2})
-    rank = x.ndim - 2
-    positions, shares = [], Tensor(1.0)
-    for axis, length in enumerate(x.shape[2:]):
-        unit = (grid[..., rank - 1 - axis] + 1) / 2
-        place = unit * (length - 1) if align_corners else unit * length - 0.5
-        if reach < 2:
-            place = fold_inside(place, length, padding_mode, align_corners)
-        place = place.reshape(*place.shape, *[1] * rank)
-        offsets = Tensor.arange(1 - reach, reach + 1).reshape(-1, *[1] * (rank - 1 - axis))
-        taps = place.floor() + offsets if reach else place.round()
-        shares = shares * (tap_share((taps - place).abs(), reach) if reach else 1)
-        taps = fold_inside(taps, length, padding_mode, align_corners)
-        positions.append((taps < 0).where(length, taps).int())  # a position past the end reads 0
-    images = Tensor.arange(x.shape[0]).reshape(-1, *[1] * (2 * rank))
-    samples = x[(images, slice(None), *positions)] * shares.unsqueeze(-1)  # (images, outputs..., taps..., channels)
-    return samples.sum(tuple(range(-1 - rank, -1))).permute(0, rank + 1, *range(1, rank + 1)).cast(x.dtype)
-
-
-def tap_share(distance: Tensor, reach: int) -> Tensor:
-    if reach == 1:
-        return 1 - distance
-    near = (1.25 * distance - 2.25) * distance**2 + 1
-    return (distance <= 1).where(near, -0.75 * (((distance - 5) * distance + 8) * distance - 4))
-
-
-def fold_inside(place: Tensor, length: int, padding_mode: str, align_corners: int) -> Tensor:
-    if not choose("padding_mode", padding_mode, {"zeros": False, "border": True, "reflection": True}):
-        return place
-    low, span = (0, length - 1) if align_corners else (-0.5, length)
-    if padding_mode == "reflection" and span:
-        place = low + span - ((place - low) % (2 * span) - span).abs()
-    return place.clip(0, length - 1)
+    return x.grid_sample(grid, mode.removeprefix("bi"), padding_mode, align_corners).cast(x.dtype)
