@@ -20,8 +20,9 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from .aten import TABLE
 from .aten.autograd_thread import with_callers_settings
 from .aten.composites import composites
-from .aten.eager import Eager, functional_form, is_in_place, layout_order, upload
+from .aten.eager import Eager, functional_form, is_in_place, upload
 from .aten.fallback import fallback_counts
+from .aten.layouts import layout_order
 from .aten.storage import Cell, Shape, dense_strides, pending
 from .aten.table import overloads_of
 from .device import Device
@@ -112,7 +113,7 @@ def set_storage(tensor: torch.Tensor, storage: Any, offset: int, shape: Any, str
 def resize(tensor: torch.Tensor, shape: Any, memory_format: Any = None) -> torch.Tensor:
     if tensor.shape == tuple(shape) and memory_format is None:
         return tensor
-    strides = dense_strides(tuple(shape), layout_order(tuple(shape), (), memory_format))
+    strides = dense_strides(tuple(shape), layout_order(tuple(shape), memory_format))
     return set_storage(tensor, tensor.untyped_storage(), tensor.storage_offset(), shape, strides)
 
 
@@ -159,6 +160,7 @@ def served_directly() -> list[Any]:
             op for overload in (packet.overloads() if packet else ()) for op in overloads_of(f"{name}_.{overload}")
         ]
         ops += [op for op in in_place if is_in_place(op) and functional_form(op) in TABLE]
+    ops += [aten.pixel_shuffle.default, aten.pixel_unshuffle.default]  # PyTorch's generic kernels lose channels_last
     taken = {op for name in STORAGE_KERNELS for op in overloads_of(name if "." in name else f"{name}.default")}
     return [op for op in dict.fromkeys(ops) if op not in taken and op.overloadpacket not in LEFT_TO_PYTORCH]
 
@@ -179,8 +181,13 @@ def autocast(op: Any, to_lower: bool) -> Callable[..., Any]:
 
 AUTOCAST_LOWER = ["linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "convolution", "scaled_dot_product_attention"]
 AUTOCAST_LOWER += ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input"]
+AUTOCAST_LOWER += ["mv", "addmv", "addbmm", "einsum", "prelu"]
 AUTOCAST_FLOAT32 = ["softmax.int", "log_softmax.int", "layer_norm", "group_norm", "cross_entropy_loss", "nll_loss"]
 AUTOCAST_FLOAT32 += ["mse_loss", "binary_cross_entropy_with_logits", "exp", "log", "cumsum", "logsumexp"]
+AUTOCAST_FLOAT32 += ["expm1", "log1p", "log2", "log10", "reciprocal", "rsqrt", "softplus", "sinh", "cosh", "tan"]
+AUTOCAST_FLOAT32 += ["pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar", "sum", "sum.dim_IntList", "prod"]
+AUTOCAST_FLOAT32 += ["prod.dim_int", "cumprod", "linalg_vector_norm", "cosine_similarity", "cdist", "kl_div"]
+AUTOCAST_FLOAT32 += ["l1_loss", "smooth_l1_loss", "huber_loss", "grid_sampler"]
 
 
 def register() -> list[torch.library.Library]:

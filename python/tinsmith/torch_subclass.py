@@ -5,18 +5,22 @@ They are instances of TinyTensor, a dispatch subclass. Unlike `tinsmith.torch`, 
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .aten import TABLE
-from .aten.eager import Eager, Kernel, download, layout_order, upload
+from .aten.eager import Eager, Kernel, download, upload, window_of
 from .aten.fallback import fallback_counts
-from .aten.storage import Cell, Shape, pending
-from .aten.table import FROM_TORCH, has_kernel
+from .aten.layouts import layout_order, like_first
+from .aten.storage import Cell, Shape, Window, pending
+from .aten.table import FROM_TORCH, check, has_kernel
+from .dtype import dtypes
 from .tensor import Tensor
 
 __all__ = ["TinyTensor", "fallback_counts", "mode"]
@@ -38,9 +42,27 @@ class TinyTensor(torch.Tensor):
         return download(eager.read(self))
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A copy of the values: unlike that of an ordinary tensor, it shares no memory."""
         with torch._C._DisableTorchDispatch():
-            return self.plain().requires_grad_(self.requires_grad).numpy(force=force)
+            return eager.lend(self).requires_grad_(self.requires_grad).numpy(force=force)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        with torch._C._DisableTorchDispatch():
+            return eager.lend(self).requires_grad_(self.requires_grad).__dlpack__(**options)
+
+    # torch.tensor converts the tensors in a list by these, with dispatch turned off.
+    def __float__(self) -> float:
+        return float(eager.item(self))
+
+    def __index__(self) -> int:
+        if self.is_floating_point() or self.numel() != 1:
+            raise TypeError("only an integer tensor of one element is an index")
+        return int(eager.item(self))
+
+    def apply_(self, function: Any) -> torch.Tensor:
+        return self.copy_(self.plain().apply_(function))
+
+    def share_memory_(self) -> torch.Tensor:
+        raise NotImplementedError("a lazy tensor cannot move to shared memory; share the copy that plain() gives")
 
     def tolist(self) -> Any:
         with torch._C._DisableTorchDispatch():
@@ -55,9 +77,63 @@ class TinyTensor(torch.Tensor):
             return self.plain().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
 
+class Loan(NamedTuple):
+    """A storage whose memory another library shares. While that lasts, ops read and write the memory at once."""
+
+    memory: torch.Tensor  # an ordinary vector of all the elements
+    borrowed: StorageWeakRef  # the storage over that memory which was handed out
+
+
+def over(storage: torch.UntypedStorage, tensor: torch.Tensor) -> torch.Tensor:
+    """An ordinary tensor that lies in `storage` as `tensor` does in its own."""
+    with torch._C._DisableTorchDispatch():
+        shape, strides, offset = window_of(tensor)
+        view = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, offset, shape, strides)
+        return torch._neg_view(view) if tensor.is_neg() else view
+
+
 class TinySubclass(Eager):
+    def __init__(self) -> None:
+        super().__init__()
+        self.loans: weakref.WeakKeyDictionary[Cell, Loan] = weakref.WeakKeyDictionary()
+
+    def loan_of(self, tensor: torch.Tensor) -> Loan | None:
+        """Makes the storage lazy again if its borrowers are gone."""
+        if not self.loans or not self.owns(tensor):
+            return None
+        cell = tensor.untyped_storage().cell
+        loan = self.loans.get(cell)
+        if loan is None or not loan.borrowed.expired():
+            return loan
+        cell.hold(upload(self.loans.pop(cell).memory))
+        return None
+
+    def lend(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An ordinary tensor that shares its elements with `tensor`."""
+        if tensor.numel() == 0:
+            return tensor.plain()
+        if not self.owns(tensor):
+            return over(tensor.untyped_storage(), tensor)
+        if loan := self.loan_of(tensor):
+            return over(torch.UntypedStorage._new_with_weak_ptr(loan.borrowed.cdata), tensor)
+        cell = tensor.untyped_storage().cell
+        dtype = FROM_TORCH[tensor.dtype] if cell.nbytes % tensor.itemsize == 0 else dtypes.uint8
+        memory = download(cell.read(Window((cell.nbytes // dtype.itemsize,), (1,), 0), dtype))
+        storage = memory.untyped_storage()[:]  # a second storage, which keeps the first alive
+        self.loans[cell], cell.elements = Loan(memory, StorageWeakRef(storage)), None
+        return over(storage, tensor)
+
+    def read(self, tensor: torch.Tensor) -> Tensor:
+        loan = self.loan_of(tensor)
+        return super().read(over(loan.memory.untyped_storage(), tensor) if loan else tensor)
+
+    def write(self, tensor: torch.Tensor, values: Tensor) -> None:
+        loan = self.loan_of(tensor)
+        super().write(over(loan.memory.untyped_storage(), tensor) if loan else tensor, values)
+
     def owns(self, tensor: torch.Tensor) -> bool:
-        return isinstance(tensor, TinyTensor)
+        """Assigning to `data` can give a TinyTensor an ordinary storage."""
+        return isinstance(tensor, TinyTensor) and hasattr(tensor.untyped_storage(), "cell")
 
     def tensor_over(self, cell: Cell, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.Tensor._make_wrapper_subclass(TinyTensor, shape, strides, dtype=dtype, device="cpu")
@@ -71,9 +147,14 @@ class TinySubclass(Eager):
         """PyTorch's own kernel works out the strides. It reads no values, and its result shares the storage."""
         with torch._C._DisableTorchDispatch():
             results = op(*args, **kwargs)
-            return tree_map_only(torch.Tensor, lambda x: x if self.owns(x) else x.as_subclass(TinyTensor), results)
+            return tree_map_only(
+                torch.Tensor, lambda x: x if isinstance(x, TinyTensor) else x.as_subclass(TinyTensor), results
+            )
 
     def resize(self, tensor: torch.Tensor, shape: Any, memory_format: Any = None) -> torch.Tensor:
+        if not self.owns(tensor):
+            with torch._C._DisableTorchDispatch():
+                return tensor.resize_(shape, memory_format=memory_format)
         grown = self.empty(shape, tensor.dtype, memory_format)
         cell = tensor.untyped_storage().cell
         if tensor.shape == grown.shape and memory_format is None:
@@ -81,6 +162,7 @@ class TinySubclass(Eager):
         nbytes = tensor.storage_offset() * tensor.itemsize + grown.nbytes
         storage = tensor.untyped_storage()
         if nbytes > storage.nbytes():
+            check(not self.loan_of(tensor), "cannot resize a storage whose memory is shared with another library")
             cell.grow(max(nbytes, cell.nbytes))
             storage = self.tensor_over(cell, (cell.nbytes,), (1,), torch.uint8).untyped_storage()
         with torch._C._DisableTorchDispatch():
@@ -89,7 +171,8 @@ class TinySubclass(Eager):
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op in OWN_KERNELS:
             return OWN_KERNELS[op](*args, **kwargs)
-        if op.is_view or torch.Tag.inplace_view in op.tags or op is aten._unsafe_view.default:
+        is_view = op.is_view and not has_kernel(op, "CompositeImplicitAutograd")  # reshape, for one, may copy
+        if is_view or torch.Tag.inplace_view in op.tags or op is aten._unsafe_view.default:
             return self.view(op, args, kwargs)
         if op in TABLE:
             return self.kernel(op)(*args, **kwargs)
@@ -114,7 +197,7 @@ def to_copy(tensor: torch.Tensor, dtype: Any = None, device: Any = None, memory_
         with torch._C._DisableTorchDispatch():
             return tensor.plain().to(device, dtype)
     values = eager.read(tensor).cast(FROM_TORCH[dtype or tensor.dtype])
-    return eager.new(values, layout_order(values.shape, [tensor], memory_format))
+    return eager.new(values, layout_order(values.shape, memory_format, like_first, [tensor]))
 
 
 OWN_KERNELS: dict[Any, Kernel] = {

@@ -21,12 +21,16 @@ def run(*arguments, **environment):
 
 @pytest.mark.parametrize("route", ["device", "subclass"])
 def test_eager(route):
-    run(*PYTEST, HERE / "pytorch/eager_cases.py", ROUTE=route)
+    run(*PYTEST, HERE / "pytorch/eager_cases.py", HERE / "pytorch/training_cases.py", ROUTE=route)
 
 
 @pytest.mark.parametrize("cases", ["compile", "backend"])
 def test_compile(cases):
     run(*PYTEST, HERE / f"pytorch/{cases}_cases.py")
+
+
+def test_compiled_training():
+    run(*PYTEST, HERE / "pytorch/training_cases.py")
 
 
 def test_a_slice_of_opinfo():

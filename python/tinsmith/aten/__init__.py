@@ -3,7 +3,19 @@
 Importing this package registers nothing with PyTorch.
 """
 
-from . import attention, draws, indexing, network, pointwise, reductions, shapes, transformer
+from . import attention, draws, indexing, lists, network, optimizers, pointwise, reductions, shapes, transformer
 from .table import TABLE
 
-__all__ = ["TABLE", "attention", "draws", "indexing", "network", "pointwise", "reductions", "shapes", "transformer"]
+__all__ = [
+    "TABLE",
+    "attention",
+    "draws",
+    "indexing",
+    "lists",
+    "network",
+    "optimizers",
+    "pointwise",
+    "reductions",
+    "shapes",
+    "transformer",
+]

@@ -37,7 +37,7 @@ def gru_cell(from_input: Any, from_hidden: Any, hidden: Any, input_bias: Any = N
 def composites() -> dict[Any, Function]:
     attention = aten.scaled_dot_product_attention.default
     spelled_out = functools.partial(attention._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
-    resamplers = [getattr(aten, name).default for name in (*RESAMPLERS, "grid_sampler_2d")]
+    resamplers = [getattr(aten, name).default for name in RESAMPLERS]
     return {
         attention: functools.partial(attention_or, spelled_out),
         aten._thnn_fused_lstm_cell.default: lstm_cell,

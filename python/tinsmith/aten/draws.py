@@ -15,7 +15,7 @@ import torch
 from .. import _core
 from ..dtype import DType, dtypes
 from ..tensor import Tensor
-from .table import Function, check, default_float, op, to_type, working_type
+from .table import TABLE, Function, check, default_float, op, to_type, working_type
 
 DRAWING: set[Function] = set()
 
@@ -67,15 +67,30 @@ def draw(*names: str) -> Callable[[Function], Function]:
 
 draw("rand", "rand.generator")(lambda draws, shape, dtype=None: draws.uniform(shape, dtype or default_float()))
 draw("randn", "randn.generator")(lambda draws, shape, dtype=None: draws.normal(shape, dtype or default_float()))
-draw("rand_like")(lambda draws, x, dtype=None: draws.uniform(x.shape, dtype or x.dtype))
-draw("randn_like")(lambda draws, x, dtype=None: draws.normal(x.shape, dtype or x.dtype))
+draw("rand_like", "rand_like.generator")(lambda draws, x, dtype=None: draws.uniform(x.shape, dtype or x.dtype))
+draw("randn_like", "randn_like.generator")(lambda draws, x, dtype=None: draws.normal(x.shape, dtype or x.dtype))
 draw("uniform", "uniform_")(lambda draws, x, low=0.0, high=1.0: draws.uniform(x.shape, x.dtype) * (high - low) + low)
 draw("normal_functional", "normal_")(lambda draws, x, mean=0.0, std=1.0: draws.normal(x.shape, x.dtype) * std + mean)
 draw("exponential", "exponential_")(
     lambda draws, x, rate=1.0: to_type(draws.exponential(x.shape, x.dtype) / rate, x.dtype)
 )
 draw("randint", "randint.generator")(lambda draws, high, shape, dtype=None: randint(draws, 0, high, shape, dtype))
+draw("randint_like", "randint_like.generator")(
+    lambda draws, x, high, dtype=None: randint(draws, 0, high, x.shape, dtype or x.dtype)
+)
+draw("randint_like.low_dtype", "randint_like.low_generator_dtype")(
+    lambda draws, x, low, high, dtype=None: randint(draws, low, high, x.shape, dtype or x.dtype)
+)
 draw("random.to", "random_.to")(lambda draws, x, high: random(draws, x, 0, high))
+
+
+def normal(draws: Draws, shape: Sequence[int], mean: float, std: float, dtype: DType, requires_grad: bool) -> Tensor:
+    """What PyTorch decomposes `torch.normal` into."""
+    return draws.normal(shape, dtype) * std + mean
+
+
+DRAWING.add(normal)
+TABLE[torch.ops.prims.normal.default] = normal
 
 
 @draw("randint.low", "randint.low_generator")

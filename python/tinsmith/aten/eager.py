@@ -13,14 +13,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import _core
 from ..tensor import Tensor
 from . import network
 from .draws import DRAWING, Draws, new_key
 from .fallback import CPU_FALLBACK, fallback_counts
-from .storage import Cell, Shape, Window, dense_strides, pending, stride_order
+from .layouts import layout_order, like_images, rule_for
+from .storage import Cell, Shape, Window, dense_strides, pending
 from .table import (
     CATEGORY,
     FROM_TORCH,
@@ -32,23 +33,12 @@ from .table import (
     from_torch_dtype,
     to_type,
     uncovered,
+    written_arguments,
 )
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]
 
-# Besides the pointwise ops, these lay their result out like their first argument.
-KEEPS_LAYOUT = {
-    aten.clone,
-    aten.empty_like,
-    aten.zeros_like,
-    aten.ones_like,
-    aten.full_like,
-    aten.rand_like,
-    aten.randn_like,
-    aten.flip,
-    aten._scaled_dot_product_flash_attention_for_cpu,
-}
 # These take positions from a CPU tensor too.
 TAKES_CPU_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
@@ -83,10 +73,6 @@ def download(values: Tensor) -> torch.Tensor:
     return result
 
 
-def written_arguments(op: Any) -> list[Any]:
-    return [each for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
-
-
 def input_signature(op: Any) -> list[tuple[str, str]]:
     arguments = (each for each in op._schema.arguments if not each.is_out and each.name not in ("dtype", *PLACEMENT))
     return [(each.name, str(each.type)) for each in arguments]
@@ -106,20 +92,7 @@ def functional_form(op: Any) -> Any:
 
 
 def is_in_place(op: Any) -> bool:
-    return [each.name for each in written_arguments(op)] == ["self"]
-
-
-def layout_order(shape: Shape, args: Any, memory_format: Any) -> Shape | None:
-    """The order in memory of the axes of a result, as on the CPU. None is row-major."""
-    if memory_format in (torch.channels_last, torch.channels_last_3d):
-        return (0, *range(2, len(shape)), 1)
-    if memory_format is torch.contiguous_format:
-        return None
-    for operand in args:
-        if isinstance(operand, torch.Tensor) and operand.shape == shape:
-            strides = operand.stride()
-            return None if operand.is_contiguous() or 0 in strides else stride_order(strides)
-    return None
+    return [(each.name, str(each.type)) for each in written_arguments(op)] == [("self", "Tensor")]
 
 
 class Active(threading.local):
@@ -184,7 +157,7 @@ class Eager(abc.ABC):
 
     def empty(self, shape: Any, dtype: torch.dtype | None = None, memory_format: Any = None, **placement: Any) -> Any:
         shape = tuple(shape)
-        return self.empty_strided(shape, dense_strides(shape, layout_order(shape, (), memory_format)), dtype)
+        return self.empty_strided(shape, dense_strides(shape, layout_order(shape, memory_format)), dtype)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
         if target.is_complex() and not self.owns(target):
@@ -200,7 +173,7 @@ class Eager(abc.ABC):
         """Changes the running statistics, although the schema of native_batch_norm does not say so."""
         *results, new_mean, new_var = network.batch_norm(*self.convert((x, weight, bias, *options)))
         running_mean, running_var, training = options[:3]
-        order = layout_order(x.shape, [x], None)
+        order = like_images(x.shape, [x])
         results = [self.new(results[0], order), *map(self.new, results[1:])]
         if training and running_mean is not None:
             self.write(running_mean, new_mean)
@@ -231,17 +204,15 @@ class Eager(abc.ABC):
         return function(*map(self.convert, args), **options)
 
     def _from_table(self, op: Any) -> Kernel:
-        keeps_layout = torch.Tag.pointwise in op.tags or op.overloadpacket in KEEPS_LAYOUT
+        rule = rule_for(op)
 
-        def wrap(values: Tensor, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
-            order = layout_order(values.shape, args, kwargs.get("memory_format")) if keeps_layout else None
-            return self.new(values, order)
+        def wrap(values: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if not isinstance(values, Tensor):
+                return None if values is None else type(values)(wrap(each, args, kwargs) for each in values)
+            return self.new(values, layout_order(values.shape, kwargs.get("memory_format"), rule, args))
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            result = self.compute(op, args, kwargs)
-            if isinstance(result, Tensor):
-                return wrap(result, args, kwargs)
-            return type(result)(None if each is None else wrap(each, args, kwargs) for each in result)
+            return wrap(self.compute(op, args, kwargs), args, kwargs)
 
         return kernel
 
@@ -260,6 +231,18 @@ class Eager(abc.ABC):
             else:
                 self._store(op, target, self.read(self.kernel(functional)(target, *args, **kwargs)))
             return target
+
+        return kernel
+
+    def _into_arguments(self, op: Any, functional: Any) -> Kernel:
+        """For an op that writes to several of its arguments, or to a list. `functional` returns them in that order."""
+        places = [op._schema.arguments.index(each) for each in written_arguments(op)]
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            targets, results = [args[place] for place in places], self.compute(functional, args, kwargs)
+            for target, values in zip(tree_leaves(targets), tree_leaves(results), strict=True):
+                self._store(op, target, values)
+            return args[0] if op._schema.returns else None
 
         return kernel
 
@@ -295,15 +278,17 @@ class Eager(abc.ABC):
                 finally:
                     self._active.ops.remove(op)
                 if result is not NotImplemented:
-                    return self._unaliased(op, result, args)
+                    return self._as_promised(op, result, args)
             return self.last_resort(op, args, kwargs)
 
         return kernel
 
-    def _unaliased(self, op: Any, result: Any, args: Any) -> Any:
-        """A decomposition may return a view of its input where the op promises a new tensor."""
+    def _as_promised(self, op: Any, result: Any, args: Any) -> Any:
+        """A decomposition may return a view of its input where the op promises a new tensor, or lose its layout."""
         if not isinstance(result, torch.Tensor) or op._schema.returns[0].alias_info:
             return result
+        if rule_for(op) is like_images and (order := like_images(result.shape, args)):
+            return self.new(self.read(result), order)
         shared = any(isinstance(each, torch.Tensor) and torch._C._is_alias_of(each, result) for each in args)
         return result.clone() if shared else result
 
@@ -324,7 +309,7 @@ class Eager(abc.ABC):
 
         given = {**dict(zip((each.name for each in op._schema.arguments), args)), **kwargs}
         originals = {}
-        for target in torch.utils._pytree.tree_leaves([given.get(each.name) for each in written_arguments(op)]):
+        for target in tree_leaves([given.get(each.name) for each in written_arguments(op)]):
             if id(target) in copies:
                 copy = copies[id(target)]
                 originals[id(copy)] = self.copy(target.resize_(copy.shape), copy)
@@ -346,4 +331,8 @@ class Eager(abc.ABC):
             return self._decomposed(op)
         if is_in_place(op):
             return self._in_place(op, functional)
-        return self._from_table(op) if functional is op else self._into_outputs(op, functional)
+        if functional is op:
+            return self._from_table(op)
+        if any(each.is_out for each in op._schema.arguments):
+            return self._into_outputs(op, functional)
+        return self._into_arguments(op, functional) if functional in TABLE else self._decomposed(op)

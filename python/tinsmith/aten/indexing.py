@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -121,6 +122,11 @@ def masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     return mask.where(values.flatten().embedding(turn, "ignore"), x) if values.numel() else x
 
 
+@op("masked_scatter_backward")
+def masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
+    return gradient.masked_select(mask, math.prod(shape)).reshape(shape)
+
+
 @op("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Tensor, output_size: int | None = None) -> Tensor:
     size = repeats.sum().item() if output_size is None else output_size
@@ -210,6 +216,13 @@ def embedding_bag_backward(gradient: Tensor, ids: Tensor, offsets: Tensor, *save
     shares = (gradient / sizes.maximum(1).unsqueeze(1) if mode == 1 else gradient).embedding(bag_of, "ignore")
     shares = shares if weights is None else shares * weights.unsqueeze(1)
     return embedding_backward(shares, ids, rows, padding_idx[0] if padding_idx else -1, by_frequency)
+
+
+@op("_embedding_bag_per_sample_weights_backward")
+def bag_weights_backward(
+    gradient: Tensor, table: Tensor, ids: Tensor, offsets: Tensor, bag_of: Tensor, mode: int, padding_idx: int = -1
+) -> Tensor:
+    return (ids == padding_idx).where(0, (gradient.embedding(bag_of) * table.embedding(ids)).sum(1))
 
 
 @op("bincount")

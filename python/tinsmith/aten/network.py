@@ -6,10 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from .. import _core
 from ..tensor import Tensor
 from .shapes import zeros_like
-from .table import Function, adjoint, filled, op, to_type, widened
+from .table import Function, adjoint, filled, formula, op, to_type, widened
 
 Ints = Sequence[int]
 
@@ -146,6 +148,21 @@ for rank in (1, 2, 3):
     op(f"replication_pad{rank}d_backward")(backward_of(lambda x, widths: x.pad(widths, "replicate")))
 
 
+def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    return x.grid_sample(grid, modes[mode], paddings[padding], align_corners)
+
+
+@op("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+def grid_sample_backward(gradient: Tensor, x: Tensor, grid: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    return tuple(adjoint(lambda x, grid: grid_sample(x, grid, *options[:3]), gradient, x, grid))
+
+
+op("grid_sampler_2d", "grid_sampler_3d")(grid_sample)
+op("cudnn_grid_sampler")(lambda x, grid: grid_sample(x, grid, 0, 0, True))
+op("cudnn_grid_sampler_backward")(lambda x, grid, gradient: grid_sample_backward(gradient, x, grid, 0, 0, True))
+
+
 # Normalisations. Their statistics are results too, which the backward ops take.
 
 
@@ -191,6 +208,9 @@ def layer_norm_backward(
     results = [(scaled - through_statistics) * invstd, (gradient * normalised).sum(outer), gradient.sum(outer)]
     owners = (x, weight, bias)
     return wanted([None if owner is None else to_type(each, owner.dtype) for each, owner in zip(results, owners)], mask)
+
+
+formula("_weight_norm_interface_backward", torch.ops.aten._weight_norm_differentiable_backward.default.decompose)
 
 
 # Losses. The classes are axis 1, or the only one.

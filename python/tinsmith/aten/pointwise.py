@@ -9,7 +9,7 @@ from typing import Any
 from .. import _core
 from ..dtype import dtypes
 from ..tensor import Tensor
-from .table import Function, adjoint, as_float, op, result_type, to_type, widened, working_type
+from .table import TABLE, Function, adjoint, as_float, op, result_type, to_type, widened, working_type
 
 
 def promoted(function: Function, operands: int, to_float: bool = False) -> Function:
@@ -87,6 +87,9 @@ op("logical_xor")(logical(operator.xor))
 op("lerp")(promoted(Tensor.lerp, 3))
 op("addcmul")(promoted(lambda x, a, b, value=1: x + scaled(a, value) * b, 3))
 op("addcdiv")(promoted(lambda x, a, b, value=1: x + scaled(a, value) / b, 3))
+# Dynamo spells a write with a tensor for `alpha` or `value` as this op, which Inductor defines.
+TABLE.by_name["prims.fma.default"] = promoted(lambda a, b, c: a * b + c, 3)
+op("round.decimals")(promoted(lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals, 1))
 op("signbit")(lambda x: Tensor(1.0).copysign(x.float() if x.dtype is not dtypes.float64 else x) < 0)
 op("gelu")(lambda x, approximate="none": x.gelu(approximate))
 op("log_sigmoid_forward")(lambda x: (x.logsigmoid(), x.flatten()[:0]))

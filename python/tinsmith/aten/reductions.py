@@ -8,7 +8,7 @@ from typing import Any
 from ..dtype import DType, dtypes
 from ..helpers import make_tuple
 from ..tensor import Tensor
-from .table import CATEGORY, Function, op, to_type, widened
+from .table import CATEGORY, TABLE, Function, op, to_type, widened
 
 
 def axes_of(x: Tensor, dim: Any) -> Any:
@@ -92,6 +92,9 @@ op("prod", "prod.dim_int")(total(Tensor.prod))
 op("amax", "max")(extreme(Tensor.max))
 op("amin", "min")(extreme(Tensor.min))
 op("logsumexp")(lambda x, dim, keepdim=False: x.logsumexp(axes_of(x, dim), keepdim))
+op("histc")(Tensor.histc)
+op("_is_all_true")(Tensor.all)
+op("_is_any_true")(Tensor.any)
 op("argmax")(position(Tensor.argmax))
 op("argmin")(position(Tensor.argmin))
 op("max.dim")(lambda *args: (extreme(Tensor.max)(*args), position(Tensor.argmax)(*args)))
@@ -222,6 +225,8 @@ def plus_product(*ranks: int) -> Function:
 
 op("mm")(product(2, 2))
 op("bmm")(product(3, 3))
+op("mm.dtype", "bmm.dtype")(Tensor.dot)
+op("_int_mm")(lambda a, b: a.dot(b, dtypes.int32))
 op("mv")(product(2, 1))
 op("dot", "vdot")(product(1, 1))
 op("addmm")(plus_product(2, 2))
@@ -232,3 +237,21 @@ op("addmv")(plus_product(2, 1))
 @op("addbmm")
 def addbmm(x: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
     return plus_product(2, 2)(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
+
+
+@op("_grouped_mm")
+def grouped_mm(
+    a: Tensor, b: Tensor, ends: Tensor | None = None, bias: Any = None, dtype: DType | None = None
+) -> Tensor:
+    if bias is not None:
+        raise RuntimeError("grouped_mm takes no bias")
+    return a.matmul(b, dtype=dtype) if ends is None else a.grouped_matmul(b, ends, dtype)
+
+
+def grouped_mm_backward(x: Tensor, weights: Tensor, ends: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    return grouped_mm(gradient, weights.transpose(1, 2), ends), grouped_mm(x.T, gradient, ends)
+
+
+# transformers calls these in place of _grouped_mm, which PyTorch traces only in bfloat16.
+TABLE.by_name["transformers.grouped_mm_fallback.default"] = grouped_mm
+TABLE.by_name["transformers.grouped_mm_fallback_backward.default"] = grouped_mm_backward

@@ -22,7 +22,7 @@ def constant_like(value: float) -> Function:
     return lambda x, dtype=None: filled(x.shape, value, dtype or x.dtype)
 
 
-op("empty.memory_format", "empty_strided", "empty_permuted", "zeros")(constant(0))
+op("empty.memory_format", "empty_strided", "empty_permuted", "zeros", "_efficientzerotensor")(constant(0))
 op("ones")(constant(1))
 op("empty_like", "zeros_like", "zero")(constant_like(0))
 op("ones_like")(constant_like(1))

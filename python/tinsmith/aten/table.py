@@ -17,7 +17,27 @@ from ..dtype import DType, _to_torch_dtype, dtypes
 from ..tensor import Tensor
 
 Function = Callable[..., Any]
-TABLE: dict[Any, Function] = {}
+
+
+class Table(dict[Any, Function]):
+    """Also has ops of other libraries, by name: such an op exists only once its library is imported."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Function] = {}
+
+    def __missing__(self, overload: Any) -> Function:
+        return self.by_name[str(overload)]
+
+    def __contains__(self, overload: Any) -> bool:
+        return super().__contains__(overload) or str(overload) in self.by_name
+
+    def get(self, overload: Any, default: Any = None) -> Any:
+        return self[overload] if overload in self else default  # noqa: SIM401
+
+
+TABLE = Table()
+# Ops that are other PyTorch ops under another name, and that PyTorch has no decomposition for. These take its tensors.
+FORMULAS: dict[Any, Function] = {}
 
 PLACEMENT = ("layout", "device", "pin_memory", "memory_format", "non_blocking")
 USUAL_OVERLOADS = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
@@ -29,6 +49,7 @@ NARROW_FLOATS = frozenset((*dtypes.fp8s, dtypes.float16, dtypes.bfloat16))
 CATEGORY = {dtype: 2 if dtypes.is_float(dtype) else int(dtype is not dtypes.bool) for dtype in dtypes.all}
 
 
+@functools.cache
 def has_kernel(overload: Any, key: str) -> bool:
     name = overload.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
@@ -51,6 +72,14 @@ def op(*names: str) -> Callable[[Function], Function]:
         return function
 
     return enter
+
+
+def formula(name: str, function: Function) -> None:
+    FORMULAS.update((overload, function) for overload in overloads_of(name))
+
+
+def written_arguments(overload: Any) -> list[Any]:
+    return [each for each in overload._schema.arguments if each.alias_info and each.alias_info.is_write]
 
 
 def from_torch_dtype(dtype: torch.dtype) -> DType:
@@ -119,9 +148,9 @@ def adjoint(function: Function, gradient: Tensor, *inputs: Tensor) -> list[Tenso
 
 @functools.cache
 def decompositions() -> dict[Any, Function]:
-    """PyTorch's own formulas for the ops that the table lacks."""
-    known = {**torch._decomp.decomposition_table, **torch._decomp.core_aten_decompositions().materialize()}
-    return {overload: formula for overload, formula in known.items() if overload not in TABLE}
+    """Formulas in other PyTorch ops, most of them PyTorch's own, for the ops that the table lacks."""
+    known = {**FORMULAS, **torch._decomp.decomposition_table, **torch._decomp.core_aten_decompositions().materialize()}
+    return {overload: function for overload, function in known.items() if overload not in TABLE}
 
 
 def check(holds: object, message: str = "an assertion on a tensor failed") -> None:

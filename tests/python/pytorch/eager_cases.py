@@ -6,6 +6,7 @@ import os
 
 import bad_data
 import models
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -76,6 +77,8 @@ def test_a_write_shows_through_every_alias(view):
         lambda x: (x.view(torch.int32)[1].bitwise_and_(-65536), x),
         lambda x: torch.add(x, 1, out=x.new_empty(0)),
         lambda x: x[:1].resize_(2, 3),
+        lambda x: torch.inference_mode()(lambda: x.T.reshape(-1) + x.T.contiguous().to(torch.float64).flatten())(),
+        lambda x: (torch.tensor([x[0, 0], x.sum()]), torch.tensor([x.argmax(), x.argmin()])),
         lambda x: x.resize_(30)[:24],
         lambda x: (x[0].expand(2, 6).fill_(1) * 1, x),
         lambda x: (x.to(torch.uint8) + x.to(torch.int8), x.long().sum(), x.half() * x[0, 0].double(), x.int() / 2),
@@ -85,6 +88,69 @@ def test_a_write_shows_through_every_alias(view):
 )
 def test_programs(program):
     agrees(lambda x: program(x.abs() * x.sign().relu()), (4, 6))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: nn.functional.conv2d(x, x.contiguous()[:, :, :2, :2]),
+        lambda x: nn.functional.max_pool2d(nn.functional.pad(x, (1, 1, 1, 1), "reflect"), 2),
+        lambda x: nn.functional.pixel_shuffle(torch.cat([x, x], 1), 2),
+        lambda x: nn.functional.hardswish(x.mT) // 0.3,
+        lambda x: x[0, :, :1].permute(2, 1, 0) + x[0, 0].T.unsqueeze(2),
+        lambda x: x[torch.tensor([1, 0])].sort().values,
+        lambda x: x.masked_fill(x > 0, 1),
+    ],
+)
+def test_results_have_the_cpus_layout_so_that_writes_reach_the_same_tensors(program):
+    def write_through_flatten(x):
+        result = program(x.contiguous(memory_format=torch.channels_last))
+        result.flatten().add_(1)
+        return result, result.stride()
+
+    agrees(write_through_flatten, (2, 4, 3, 5))
+
+
+@pytest.mark.skipif(IS_DEVICE, reason="only CPU tensors share memory with NumPy")
+@pytest.mark.parametrize("share", [lambda x: x.numpy(), np.asarray, np.from_dlpack])
+def test_an_array_shares_its_tensors_memory(share):
+    def program(x):
+        array, before = share(x.T[1:]), x * 2
+        array[0, 1] = 7
+        between = x * 2
+        x[1].add_(1)
+        seen = array.tolist()
+        del array
+        share(x)[0, 0] = 5
+        return before, between, seen, x.apply_(abs) * 2
+
+    agrees(program, (2, 3))
+    assert not route.eager.loans
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_gradient_scaler_skips_steps_that_overflow(fused):
+    def program(x):
+        weight, scales = nn.Parameter(x), []
+        optimizer = torch.optim.Adam([weight], lr=0.1, fused=fused)
+        scaler = torch.amp.GradScaler(x.device.type, growth_interval=2)
+        for factor in (1, 1e38, 2, 3):
+            optimizer.zero_grad()
+            scaler.scale(weight.sin().sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+        return weight.detach(), scales
+
+    agrees(program, (4,))
+
+
+@device_only
+def test_forward_derivatives():
+    def function(x):
+        return nn.functional.layer_norm(torch.cat([x * 2 + 1, torch.ones_like(x)]) @ x.T, (3,)).softmax(0)
+
+    agrees(lambda x, direction: torch.func.jvp(function, (x,), (direction,)), (3, 4), (3, 4))
 
 
 def test_ops_fuse_until_a_value_is_read():
