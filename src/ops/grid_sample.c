@@ -96,7 +96,7 @@ tin_tensor *tin_grid_sample(tin_tensor *x, tin_tensor *grid, tin_sampling mode, 
   if (!all.positions) return tin_scope_return(scope, NULL);
 
   tin_tensor *positions = tin_expand(tin_unsqueeze(tin_flatten(all.positions, 1, 2), 1), TIN_DIMS(batch, channels, -1));
-  tin_tensor *values = tin_gather(tin_flatten(tn_widen(x), 2, -1), 2, positions);
+  tin_tensor *values = tn_gather(tin_flatten(tn_widen(x), 2, -1), 2, positions);
   values = tin_unflatten(values, 2, TIN_DIMS(tin_size(all.positions, 1), n_samples));
   tin_tensor *terms =
       tin_where(tin_unsqueeze(all.inside, 1), tin_mul(values, tin_unsqueeze(all.weights, 1)), tin_int(0));

@@ -24,8 +24,11 @@ static blocks plan_blocks(tin_tensor *ends, int64_t n_rows) {
   int64_t n_blocks = (n_rows + n_groups * (size - 1)) / size;
 
   blocks b = {.n_rows = n_rows, .size = size};
-  b.ends = tin_cast(tin_clamp(ends, tin_int(0), tin_int(n_rows)), tn_position_dtype(2 * n_rows));
-  b.starts = tin_narrow(tn_pad_axis(b.ends, 0, 1, 0), 0, 0, n_groups);
+  tin_tensor *starts = tin_narrow(tn_pad_axis(ends, 0, 1, 0), 0, 0, n_groups);
+  tin_tensor *in_order = tin_bitwise_and(tin_le(starts, ends), tin_le(ends, tin_int(n_rows)));
+  ends = tin_require(ends, in_order, ends, "grouped_matmul: the ends must not fall, nor lie beyond the axis");
+  b.ends = tin_cast(ends, tn_position_dtype(2 * n_rows));
+  b.starts = tin_cast(starts, tn_position_dtype(2 * n_rows));
   tin_tensor *counts = tin_floordiv(tin_add(tin_sub(b.ends, b.starts), tin_int(size - 1)), tin_int(size));
   tin_tensor *block_ends = tin_cumsum(counts, 0);
   b.first_blocks = tin_sub(block_ends, counts);
@@ -33,32 +36,35 @@ static blocks plan_blocks(tin_tensor *ends, int64_t n_rows) {
   return b;
 }
 
-/* The rows of the matrix `x` at `positions` where `wanted`, and zeros elsewhere. */
+static tin_tensor *take(tin_tensor *x, tin_tensor *positions) {
+  return tin_embedding_ex(x, positions, TIN_OUT_OF_RANGE_IGNORE);
+}
+
+/* The rows of `x` at `positions` where `wanted`, and zeros elsewhere. */
 static tin_tensor *rows_where(tin_tensor *x, tin_tensor *positions, tin_tensor *wanted) {
-  return tin_where(tin_unsqueeze(wanted, -1), tin_embedding(x, tin_where(wanted, positions, tin_int(0))), tin_int(0));
+  return take(x, tin_where(wanted, positions, tin_int(-1)));
 }
 
 /* (rows, columns) to (blocks, size, columns). */
 static tin_tensor *into_blocks(const blocks *b, tin_tensor *x) {
   if (!b->groups) return NULL;
-  tin_tensor *earlier = tin_sub(tn_positions(tin_size(b->groups, 0), 0), tin_embedding(b->first_blocks, b->groups));
-  tin_tensor *first_rows = tin_add(tin_embedding(b->starts, b->groups), tin_mul(earlier, tin_int(b->size)));
+  tin_tensor *earlier = tin_sub(tn_positions(tin_size(b->groups, 0), 0), take(b->first_blocks, b->groups));
+  tin_tensor *first_rows = tin_add(take(b->starts, b->groups), tin_mul(earlier, tin_int(b->size)));
   tin_tensor *rows = tin_add(tin_unsqueeze(first_rows, 1), tn_positions(b->size, 0));
-  return rows_where(x, rows, tin_lt(rows, tin_unsqueeze(tin_embedding(b->ends, b->groups), 1)));
+  return rows_where(x, rows, tin_lt(rows, tin_unsqueeze(take(b->ends, b->groups), 1)));
 }
 
 static tin_tensor *out_of_blocks(const blocks *b, tin_tensor *x) {
   if (!b->ends) return NULL;
   tin_tensor *rows = tn_positions(b->n_rows, 0), *groups = group_at(b->ends, tin_size(b->ends, 0), b->n_rows);
   tin_tensor *shifts = tin_sub(tin_mul(b->first_blocks, tin_int(b->size)), b->starts);
-  return rows_where(tin_flatten(x, 0, 1), tin_add(rows, tin_embedding(shifts, groups)),
-                    tin_lt(rows, tin_embedding(b->ends, groups)));
+  return rows_where(tin_flatten(x, 0, 1), tin_add(rows, take(shifts, groups)), tin_lt(rows, take(b->ends, groups)));
 }
 
 static tin_tensor *grouped_rows(tin_tensor *a, tin_tensor *matrices, tin_tensor *ends, tin_dtype dtype) {
   if (!a) return NULL;
   blocks b = plan_blocks(ends, tin_size(a, 0));
-  return out_of_blocks(&b, tin_matmul_as(into_blocks(&b, a), tin_embedding(matrices, b.groups), dtype));
+  return out_of_blocks(&b, tin_matmul_as(into_blocks(&b, a), take(matrices, b.groups), dtype));
 }
 
 static tin_tensor *grouped_terms(tin_tensor *left, tin_tensor *right, tin_tensor *ends, tin_dtype dtype) {
@@ -69,7 +75,7 @@ static tin_tensor *grouped_terms(tin_tensor *left, tin_tensor *right, tin_tensor
   tin_tensor *zeros =
       tin_zeros(TIN_DIMS(tin_size(ends, 0), tin_size(left, 0), tin_size(right, 1)), sum_dtype, tin_device_of(parts));
   tin_tensor *groups = tn_expand_like(tin_reshape(b.groups, TIN_DIMS(-1, 1, 1)), parts);
-  return tin_cast(tin_scatter_with(zeros, 0, groups, parts, TIN_OP_ADD), dtype);
+  return tin_cast(tn_scatter(zeros, 0, groups, parts, TIN_OP_ADD), dtype);
 }
 
 static bool check_groups(tin_tensor *a, tin_tensor *b, tin_tensor *ends) {

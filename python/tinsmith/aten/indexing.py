@@ -222,7 +222,7 @@ def embedding_bag_backward(gradient: Tensor, ids: Tensor, offsets: Tensor, *save
 def bag_weights_backward(
     gradient: Tensor, table: Tensor, ids: Tensor, offsets: Tensor, bag_of: Tensor, mode: int, padding_idx: int = -1
 ) -> Tensor:
-    return (ids == padding_idx).where(0, (gradient.embedding(bag_of) * table.embedding(ids)).sum(1))
+    return (ids == padding_idx).where(0, (gradient.embedding(bag_of, "ignore") * table.embedding(ids)).sum(1))
 
 
 @op("bincount")
