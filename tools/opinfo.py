@@ -1,7 +1,7 @@
 """Runs PyTorch's OpInfo database on the device "tiny" in float32, forward, and counts the entries that match the CPU.
 
 An entry passes if every one of its samples does, with no fallback. The exit status is 1 if any gave a wrong value or
-crashed. Entries run in child processes.
+crashed, or if those that raised an error are not the ones in opinfo_refusals.txt. Entries run in child processes.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import collections
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import tinsmith.torch
+from tinsmith.aten.table import decompositions
 
 # Their values are unset or random, so only shapes and dtypes can agree.
 UNSET = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -103,17 +105,23 @@ def main() -> int:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    decompositions()  # once, and not in each child
 
     entries = [entry for entry in op_db if torch.float32 in entry.supported_dtypes("cpu")]
     entries = [entry for entry in entries if not options.names or entry.full_name in options.names][:: options.every]
     counts: collections.Counter[str] = collections.Counter()
+    listed, surprises = set(Path(__file__).with_name("opinfo_refusals.txt").read_text().split()), []
     for entry in entries:
         verdict, reason = check_in_child(entry)
         counts[verdict] += 1
+        if verdict not in (("uncovered", "error") if entry.full_name in listed else ("pass",)):
+            surprises.append(f"{entry.full_name} ({verdict})")
         if verdict != "pass":
             print(f"{verdict:9} {entry.full_name}: {reason[:200]}", flush=True)
     print(f"PyTorch {torch.__version__}: {counts['pass']} of {len(entries)} entries pass; {dict(counts)}")
-    return 1 if counts["wrong"] or counts["crash"] else 0
+    if surprises:
+        print(f"not as opinfo_refusals.txt expects: {', '.join(surprises)}")
+    return 1 if surprises else 0
 
 
 if __name__ == "__main__":

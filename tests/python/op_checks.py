@@ -1,18 +1,11 @@
-"""Checks tables of op cases against PyTorch: values, gradients and second derivatives.
-
-Without PyTorch, the reference is the interpreter, which a machine that has PyTorch holds against it.
-"""
+"""Checks tables of op cases against PyTorch: values, gradients and second derivatives."""
 
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from tinsmith import Tensor
-
-try:
-    import torch
-except ImportError:
-    torch = None
 
 CASES_PER_PLAN = 40  # a plan's kernels compile together, which is far quicker than one by one
 
@@ -54,7 +47,7 @@ def floats(*values):
 
 
 def evaluate(expression, tensors, library):
-    names = {"Tensor": Tensor, "torch": torch, "F": torch and torch.nn.functional, "T": library, "inf": np.inf}
+    names = {"Tensor": Tensor, "torch": torch, "F": torch.nn.functional, "T": library, "inf": np.inf}
     result = eval(expression, names | dict(zip("xyzw", tensors, strict=False)))
     return list(result) if isinstance(result, tuple | list) else [result]
 
@@ -74,20 +67,20 @@ def derivatives(outputs, targets, order, constant, gradient):
     return levels
 
 
-def scattered(array, device):
+def scattered(array):
     """The values of `array` as a view that is offset, stepped, reversed and transposed."""
     spaced = np.zeros([2 * size + 1 for size in array.shape], array.dtype)
     window = (slice(-2, None, -2),) * array.ndim
     spaced[window] = array
     reverse = tuple(reversed(range(array.ndim)))
-    return Tensor(spaced.T.copy(), device).permute(reverse)[window]
+    return Tensor(spaced.T.copy()).permute(reverse)[window]
 
 
-def run_ours(case, order, device=None, dense=True):
-    inputs = [Tensor(a, device) if dense else scattered(a, device) for a in case.arrays()]
+def run_ours(case, order, dense=True):
+    inputs = [Tensor(a) if dense else scattered(a) for a in case.arrays()]
     targets = [t for t in inputs if t.is_floating_point()]
     outputs = evaluate(case.ours, inputs, Tensor)
-    return derivatives(outputs, targets, order, lambda a: Tensor(a, device), lambda y, xs: y.gradient(*xs))
+    return derivatives(outputs, targets, order, Tensor, lambda y, xs: y.gradient(*xs))
 
 
 def torch_gradient(y, targets):
@@ -97,8 +90,6 @@ def torch_gradient(y, targets):
 
 
 def run_reference(case, order):
-    if torch is None:
-        return [[t.numpy() for t in level] for level in run_ours(case, order, "INTERP")]
     inputs = [torch.tensor(a, requires_grad=a.dtype.kind == "f") for a in case.arrays()]
     targets = [t for t in inputs if t.requires_grad]
     outputs = evaluate(case.theirs or case.ours, inputs, torch)

@@ -1,6 +1,6 @@
-"""tinygrad's function.py runs unchanged, and each of its classes matches the built-in op in value and gradient.
+"""Functions written over UOps, as tinygrad's function.py has them, match the built-in ops in value and gradient.
 
-The file is not part of this project: TINYGRAD_FUNCTION_PY names a copy, and the test needs `-p tinsmith.compat`.
+That file is not part of this project: TINYGRAD_FUNCTION_PY names a copy, and its test needs `-p tinsmith.compat`.
 """
 
 import functools
@@ -13,9 +13,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tinsmith import Function, Tensor, dtypes
+from tinsmith.uop.ops import Ops, UOp
 
 PATH = os.environ.get("TINYGRAD_FUNCTION_PY")
-pytestmark = pytest.mark.skipif(not PATH, reason="TINYGRAD_FUNCTION_PY is not set")
 
 X, Y = np.float32([[0.5, 2, 2], [1.5, 0.25, 3]]), np.float32([[1, 2, -1], [0, 4, 3]])
 A, B = np.int32([[5, -7, 3], [1, 2, 9]]), np.int32([[2, 2, -4], [3, 7, 9]])
@@ -64,6 +64,25 @@ def value_and_gradients(op, arrays):
     return [each.numpy() for each in [result, *gradients]]
 
 
+class MirroredEnergy(Function):
+    """The sums of the squares of the positive elements of each row, last row first."""
+
+    def forward(self, x: UOp):
+        self.kept, self.dtype = x.ne(x.abs()).where(x.const_like(0), x), x.dtype
+        return (self.kept * self.kept).r(Ops.ADD, (1,)).stride((-1, 1)).pad(((0, 0), (1, 0))).cast(dtypes.double)
+
+    def backward(self, gradient: UOp):
+        rows = gradient.cast(self.dtype).shrink(((0, 2), (1, 2))).stride((-1, 1))
+        return rows.expand(self.kept.shape) * self.kept * 2 if self.needs_input_grad[0] else None
+
+
+def test_a_class_over_uops_matches_its_formula():
+    expected = value_and_gradients(lambda x: x.relu().square().sum(1, True).flip(0).pad((1, 0)).double(), [Y])
+    for ours, theirs in zip(value_and_gradients(MirroredEnergy.apply, [Y]), expected, strict=True):
+        assert_allclose(ours, theirs, strict=True)
+
+
+@pytest.mark.skipif(not PATH, reason="TINYGRAD_FUNCTION_PY is not set")
 def test_each_class_matches_the_built_in_op():
     defined = runpy.run_path(PATH)
     classes = {name: each for name, each in defined.items() if Function in getattr(each, "__bases__", ())}

@@ -1,12 +1,12 @@
 """The GPU schedules against the interpreter, on OpenCL and CUDA where they are present.
 
-Where there is NVRTC, the CUDA code is also compiled for each family of GPUs, under a driver that runs nothing.
+The CUDA code is also compiled for each family of GPUs, under a driver that runs nothing.
 """
 
-import ctypes.util
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -90,12 +90,12 @@ HOPPER_SAMPLE = SAMPLE + "transpose sum_columns scan_in_parts sort_merged embedd
 HOPPER_SAMPLE += ["attention_widest", "attention_lopsided"]
 
 
-@pytest.mark.skipif(not ctypes.util.find_library("nvrtc"), reason="NVRTC is not installed")
 @pytest.mark.parametrize("architecture, names", [(75, SAMPLE), (86, SAMPLE), (90, HOPPER_SAMPLE)])
 def test_cuda_compiles(tmp_path, architecture, names):
     source, driver = ROOT / "tests/gpu/idle_driver.c", tmp_path / "libcuda.so.1"
     subprocess.run([CC, "-shared", "-fPIC", f"-DARCHITECTURE={architecture}", source, "-o", driver], check=True)
-    folders = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
+    from_pip = [str(each.parent) for each in Path(sysconfig.get_path("platlib")).glob("nvidia/*/lib/libnvrtc.so*")]
+    folders = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH"), *from_pip]))
     variables = os.environ | {"LD_LIBRARY_PATH": folders, "DEV": "CUDA", "CUBLAS": "0"}
     script = Path(__file__).with_name("gpu_cases.py")
     done = subprocess.run([sys.executable, script, *names], env=variables, capture_output=True, text=True)

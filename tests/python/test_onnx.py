@@ -1,6 +1,7 @@
 """The ONNX runner, against the node tests of the onnx package and on small generated models."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,17 +51,17 @@ def run_node_test(case):
             assert_allclose(got.astype(np.float64), expected.astype(np.float64), rtol=rtol, atol=max(case.atol, 1e-6))
 
 
-def test_most_node_tests_pass_and_the_rest_are_refused():
-    cases, refused, wrong = numeric_node_tests(), 0, []
-    for case in cases:
+def test_node_tests_pass_but_for_those_that_are_listed_as_refused():
+    refused, wrong = set(), []
+    for case in numeric_node_tests():
         try:
             run_node_test(case)
         except NotImplementedError:
-            refused += 1
+            refused.add(case.name)
         except AssertionError as error:
             wrong.append(f"{case.name}: {error}")
     assert not wrong, "\n".join(wrong)
-    assert refused < 0.15 * len(cases)
+    assert refused == set(Path(__file__).with_name("onnx_refusals.txt").read_text().split())
 
 
 def model(text, opset=17):
