@@ -61,8 +61,10 @@ def megabytes(count: float) -> str:
 class Table:
     """Prints one figure of each row, for each library, as the rows arrive."""
 
-    def __init__(self, title: str, libraries: list[str], key: str, show: Callable[[float], str] = milliseconds) -> None:
-        self.libraries, self.key, self.show = libraries, key, show
+    def __init__(
+        self, title: str, libraries: list[str], key: str, show: Callable[[float], str] = milliseconds, ours: str = OURS
+    ) -> None:
+        self.libraries, self.key, self.show, self.ours = libraries, key, show, ours
         print()
         self.print_cells(title, [TITLES.get(name, name) for name in libraries] + ["best peer / us", "of the limit"])
 
@@ -70,7 +72,7 @@ class Table:
         print(label.ljust(LABEL_WIDTH), *(cell.rjust(COLUMN_WIDTH) for cell in cells), flush=True)
 
     def add(self, row: Row) -> None:
-        values, ratio = row.values(self.key), row.ratio(self.key)
+        values, ratio = row.values(self.key), row.ratio(self.key, self.ours)
         cells = [self.show(values[name]) if name in values else "-" for name in self.libraries]
         cells.append(f"{ratio:.2f}x" if ratio else "")
         if self.key == "seconds" and row.limit_seconds and OURS in values:

@@ -18,9 +18,11 @@ from typing import Any
 
 import processes
 import report
+import zoo
 from libraries import LIBRARIES
 from report import GENERATED, OURS, OWN, ROUTES, Row, Table
 from workloads import SIZES, WORKLOADS
+from zoo_models import MODELS
 
 PEERS = [name for name in LIBRARIES if name not in OWN]
 H100_LIMITS = {"bfloat16": (800e12, 3.0e12), "float32": (400e12, 3.0e12)}  # float32 products use TF32
@@ -141,6 +143,14 @@ class Session:
                 table.add(row)
         yield from rows
 
+    def zoo(self) -> Iterator[Row]:
+        ways = [way for way in ("torch", "compile") if way in self.options.peers]
+        if not find_spec("transformers") or "torch" not in ways:
+            print("\nthe zoo is left out: it needs transformers, and PyTorch among the peers")
+            return
+        ways += ["graphs"] * (self.options.graphs and self.device == "CUDA")
+        yield from zoo.measure(self.options, [*ways, "backend"], self.scratch)
+
     def memory_growth(self) -> Iterator[Row]:
         table = Table(f"MB gained over {MEMORY_STEPS} steps", [OURS], "growth", report.megabytes)
         request = self.request(OURS, "convnet", (8,), seconds=0, steps=MEMORY_STEPS)
@@ -233,6 +243,7 @@ class Session:
 SUITES = {
     "import": Session.first_result,
     "startup": Session.first_steps,
+    "zoo": Session.zoo,
     "pytorch": Session.pytorch_routes,
     "memory": Session.memory_growth,
     "scaling": Session.scaling,
@@ -264,6 +275,9 @@ def parse_options() -> argparse.Namespace:
         "--sizes", type=list_of(list(SIZES)), default=["base"], help=f"some of {','.join(SIZES)}, or all"
     )
     parser.add_argument("--shape", type=shape, action="append", help="sizes of your own, such as 64x4096x512")
+    parser.add_argument("--models", type=list_of(list(MODELS)), default=list(MODELS), help="of the zoo")
+    parser.add_argument("--modes", type=list_of(zoo.MODES), default=zoo.MODES, help="of the zoo: train, infer")
+    parser.add_argument("--graphs", action="store_true", help="in the zoo on CUDA, time the reduce-overhead mode too")
     parser.add_argument("--device", type=str.upper, default="CPU", help="with CUDA, sizes and dtypes suit an H100")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--avx2", action="store_true", help="hold Tinsmith, PyTorch and JAX to AVX2")

@@ -37,8 +37,7 @@ def time_batch(step: Step, wait: Callable[[Array], None], count: int) -> float:
     return (perf_counter() - start) / count
 
 
-def median_seconds(step: Step, wait: Callable[[Array], None], budget: float) -> float:
-    count = 1
+def median_seconds(step: Step, wait: Callable[[Array], None], budget: float, count: int = 1) -> float:
     while time_batch(step, wait, count) * count < BATCH_SECONDS:
         count *= 2
     timings: list[float] = []
