@@ -23,14 +23,17 @@
  *   STRIDED    x of rank 1               offset, (size, stride) for each axis
  *   REDUCE     x                         combine op, mask of axes      reduced axes stay, with size 1
  *   FOLD       x                         axis, length, step, dilation  the adjoint of WINDOW: drops the last axis
- *   GATHER     x, index                  axis[, 1]                     shapes agree off `axis`; out of range gives 0,
- * or with the second arg NaN SCATTER    base, index, values       axis, combine op or NONE      in order along `axis`;
- * out of range is skipped SCAN       x                         axis, combine op              inclusive ARGSORT    x
- * axis, descending CHECK      x, evidence               number, bound                 x; the int64 evidence, of any
- * shape, is the bad value or TN_NO_EVIDENCE: see src/transform/checks.c COPY       x to the node's placement STORE view
- * of a base, value                                   VOID; the value has the view's shape or rank 0 AFTER      base,
- * STORE or CALL       for a CALL, which argument    the base once the write is done CALL       body, arguments VOID;
- * payload: a tn_call SINK       anything                                                VOID
+ *   GATHER     x, index                  axis[, 1]                     shapes agree off `axis`; out of range is 0 [NaN]
+ *   SCATTER    base, index, values       axis, combine op or NONE      in order along `axis`; out of range is skipped
+ *   SCAN       x                         axis, combine op              inclusive
+ *   ARGSORT    x                         axis, descending
+ *   CHECK      x, evidence               number, bound                 x; see src/transform/checks.h
+ *   CHECK      x, any tensor                                           x, which shares the other's faults
+ *   COPY       x                                                       to the node's placement
+ *   STORE      view of a base, value                                   VOID; the value has the view's shape or rank 0
+ *   AFTER      base, STORE or CALL       for a CALL, which argument    the base once the write is done
+ *   CALL       body, arguments                                         VOID; payload: a tn_call
+ *   SINK       anything                                                VOID
  *
  * A REDUCE adds up narrow floats in float32. A base is any node but a movement op. Shapes in a kernel body have rank 0,
  * and there:

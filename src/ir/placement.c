@@ -131,7 +131,8 @@ bool tn_infer_placement(const tn_node_spec *spec, const tn_placement **placement
   *placement = NULL;
   if (spec->op == TIN_OP_SINK) return true;
   if (spec->op == TIN_OP_CALL) return infer_call_placement(spec, placement);
-  if (spec->op == TIN_OP_AFTER && (*placement = spec->src[0]->placement)) return true;
+  bool only_follows = spec->op == TIN_OP_AFTER || (spec->op == TIN_OP_CHECK && spec->n_args == 0);
+  if (only_follows && (*placement = spec->src[0]->placement)) return true;
 
   for (int i = 0; i < spec->n_src; i++) {
     const tn_placement *operand = spec->src[i]->placement;

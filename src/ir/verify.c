@@ -140,7 +140,7 @@ static const char *check_op(const tn_node *node) {
   case TIN_OP_GATHER:
   case TIN_OP_SCATTER: return check_indexing(node);
   case TIN_OP_CHECK:
-    return unless(node->n_src == 2 && node->n_args == 2 && node->src[1]->dtype == TIN_INT64, "it needs evidence");
+    return unless(node->n_src == 2 && (node->n_args == 0 || node->src[1]->dtype == TIN_INT64), "it needs evidence");
   case TIN_OP_STORE: return check_store(node);
   case TIN_OP_AFTER: return check_after(node);
   case TIN_OP_CALL: return unless(node->n_src > 0 && node->payload, "it needs a body and a payload");

@@ -208,8 +208,8 @@ static tin_status update(tin_optim *optim, tin_tensor *const *gradients) {
 /* Steps along the gradients of `loss` or, without one, along `given`. */
 static tin_status step(tin_optim *optim, tin_tensor *loss, tin_tensor *const *given) {
   int n = optim->n_parameters, n_results = tensors_in_use(optim);
-  /* State that is still lazy zeros would give the first step kernels of its own. */
-  if (!optim->started) TN_TRY(tin_realize(optim->tensors + n, n_results - n));
+  /* What is still lazy would give the first step kernels of its own, and have no old values to keep after a fault. */
+  if (!optim->started) TN_TRY(tin_realize(optim->tensors, n_results));
   optim->started = true;
 
   tin_tensor **gradients = TN_NEW(tin_tensor *, n + n_results + 1);

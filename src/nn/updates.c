@@ -143,8 +143,11 @@ typedef struct adam_rule {
 } adam_rule;
 
 /* Plans the next power of `decay`, and returns the factor that makes up for an average having started at zero. */
-static tin_tensor *plan_correction(writes *w, tin_tensor *power, double decay) {
-  return tin_reciprocal(tin_sub(tin_int(1), as_number(plan_write(w, power, times(decay, power)))));
+static tin_tensor *plan_correction(writes *w, tin_tensor *power, double decay, tin_tensor *const *gradients,
+                                   int n_gradients) {
+  /* A step that a fault cancels must not count. */
+  tin_tensor *next = tn_subject_to_checks(times(decay, power), gradients, n_gradients);
+  return tin_reciprocal(tin_sub(tin_int(1), as_number(plan_write(w, power, next))));
 }
 
 static tin_tensor *plan_average(writes *w, tin_tensor *average, tin_tensor *sample, double decay) {
@@ -181,8 +184,8 @@ tin_status tin_adam_update(tin_tensor *const *parameters, int n_parameters, tin_
 
   tin_scope scope = tin_scope_begin();
   adam_rule rule = {as_number(rate), NULL, NULL, b1, b2, epsilon, weight_decay, layerwise};
-  rule.mean_correction = plan_correction(&w, b1_power, b1);
-  rule.square_correction = plan_correction(&w, b2_power, b2);
+  rule.mean_correction = plan_correction(&w, b1_power, b1, gradients, n_gradients);
+  rule.square_correction = plan_correction(&w, b2_power, b2, gradients, n_gradients);
   for (int i = 0; i < n_parameters; i++) plan_adam_step(&w, &rule, parameters[i], gradients[i], means[i], squares[i]);
   tin_status status = commit_writes(op, &w);
   tin_scope_end(scope);

@@ -41,6 +41,17 @@ tin_tensor *tn_positions_in(const char *op, tin_tensor *positions, tin_dim size,
                                          : tn_fail(TIN_ERR_VALUE, "%s: out_of_range cannot be %d", op, mode);
 }
 
+tin_tensor *tn_subject_to_checks(tin_tensor *x, tin_tensor *const *others, int n_others) {
+  if (!x || !x->placement) return x;
+  tn_entry entry = tn_enter();
+  tn_node *node = tn_node_of(x);
+  for (int i = 0; node && i < n_others; i++) {
+    tn_node *src[] = {node, tn_node_of(others[i])};
+    node = tn_node_make(&(tn_node_spec){TIN_OP_CHECK, .n_src = 2, .src = src});
+  }
+  return tn_leave_with(entry, tn_tensor_new(node));
+}
+
 static tin_tensor *require(tin_tensor *x, tin_tensor *condition, tin_tensor *shown, const char *message) {
   bool is_float = tin_dtype_is_float(shown->dtype);
   shown = tin_expand(is_float ? tin_cast(tin_detach(shown), TIN_FLOAT32) : shown, condition->shape, condition->rank);

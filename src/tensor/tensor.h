@@ -68,6 +68,8 @@ static inline tin_tensor *tn_gather(tin_tensor *x, int axis, tin_tensor *index) 
   return tin_gather_ex(x, axis, index, TIN_OUT_OF_RANGE_IGNORE);
 }
 tin_tensor *tn_scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_op combine);
+/* The values of `x`, which count as bad if a check that `others` follow from fails. It costs nothing at run time. */
+tin_tensor *tn_subject_to_checks(tin_tensor *x, tin_tensor *const *others, int n_others);
 /* `positions`, required to lie in an axis of `size` unless `mode` says otherwise. */
 tin_tensor *tn_positions_in(const char *op, tin_tensor *positions, tin_dim size, tin_out_of_range mode);
 /* A tensor on the CPU whose memory `read` fills, with the lock released. */

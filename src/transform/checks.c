@@ -31,6 +31,7 @@ typedef struct checker {
   tn_node **built; /* for each node, */
   lineage *from;   /* likewise, */
   bool *in_place;  /* and whether it is the AFTER of an effect */
+  bool changed;    /* some node is not its own counterpart */
   TN_LIST(verdict) verdicts;
   TN_LIST(tn_graph_output) outputs;
 } checker;
@@ -78,6 +79,7 @@ static bool add_verdict_of_call(checker *c, tn_node *call, lineage *from) {
 }
 
 static tn_node *remove_check(checker *c, tn_node *check, lineage *from) {
+  if (check->n_args == 0) return check->src[0];
   tn_node *evidence = check->src[1];
   evidence = tn_reshaped(tn_reduced(evidence, TIN_OP_MAX, (1u << evidence->rank) - 1), NULL, 0);
   verdict own = {{tn_const_int(TIN_INT64, check->args[0]), evidence, tn_cast(tn_index(check->args[1]), TIN_INT64)}};
@@ -119,12 +121,13 @@ static bool rebuild(checker *c) {
   for (int i = 0; i < c->order.nodes.count; i++) {
     tn_node *node = c->order.nodes.at[i];
     c->from[i] = lineage_of(c, node);
-    if (c->verdicts.count > 0) node = tn_order_rebuild(&c->order, c->built, node);
+    if (c->changed) node = tn_order_rebuild(&c->order, c->built, node);
     if (node && node->op == TIN_OP_CHECK)
       node = remove_check(c, node, &c->from[i]);
     else if (node && c->in_place[i] && c->from[i].checks && can_skip(c, node, c->from[i].checks))
       node = skippable(c, node, c->from[i].checks);
     if (!(c->built[i] = node)) return false;
+    c->changed |= node != c->order.nodes.at[i];
     if (node->op == TIN_OP_CALL && tn_callee_of(node)->gives_verdict && !add_verdict_of_call(c, node, &c->from[i]))
       return false;
   }
@@ -202,16 +205,18 @@ static bool replace_roots(checker *c) {
     roots[i] =
         c->built[position_of(c, i < graph->n_results ? graph->results[i] : graph->effects[i - graph->n_results])];
 
+  tn_node **rounded = roots + n_roots + TN_FAULT_WORDS;
+  for (int i = 0; i < graph->n_rounded; i++) rounded[i] = c->built[position_of(c, graph->rounded[i])];
+  graph->rounded = rounded;
+  graph->results = roots;
+  graph->effects = roots + graph->n_results;
+  if (c->verdicts.count == 0) return true;
+
   graph->record_device = device_for_record(c, roots[0]);
   const tn_placement *home = tn_place(&graph->record_device, 1, -1);
   for (int word = 0; word < TN_FAULT_WORDS; word++)
     if (!home || !(roots[n_roots + word] = write_word(c, word, home))) return false;
-  tn_node **rounded = roots + n_roots + TN_FAULT_WORDS;
-  for (int i = 0; i < graph->n_rounded; i++) rounded[i] = c->built[position_of(c, graph->rounded[i])];
-  graph->rounded = rounded;
   graph->has_record = true;
-  graph->results = roots;
-  graph->effects = roots + graph->n_results;
   graph->n_effects += TN_FAULT_WORDS;
   return true;
 }
@@ -236,7 +241,7 @@ static bool start(checker *c) {
 
 bool tn_lower_checks(tn_graph *graph, tn_arena *arena) {
   checker c = {graph, arena};
-  bool ok = start(&c) && rebuild(&c) && list_outputs(&c) && (c.verdicts.count == 0 || replace_roots(&c));
+  bool ok = start(&c) && rebuild(&c) && list_outputs(&c) && replace_roots(&c);
   tn_order_free(&c.order);
   return ok;
 }

@@ -255,7 +255,7 @@ tn_node *tn_operand_gradient(tn_node *node, int i, tn_node *y, tn_node *g) {
   case TIN_OP_SCATTER: return scatter_gradient(node, i, y, g);
   case TIN_OP_GATHER: return tn_scattered(tn_filled_like(x, 0), node->src[1], g, (int)args[0], TIN_OP_ADD);
   case TIN_OP_FOLD: return tn_apply(TIN_OP_WINDOW, g, TIN_INTS(args[0], x->shape[x->rank - 1], args[2], args[3]));
-  case TIN_OP_CHECK:
+  case TIN_OP_CHECK: return i == 0 ? g : TN_NO_FLOW;
   case TIN_OP_CONTIGUOUS: return g;
   case TIN_OP_CONTIGUOUS_BACKWARD: return x->placement ? tn_unary(TIN_OP_CONTIGUOUS, tn_placed(g, x->placement)) : g;
   case TIN_OP_COPY: return tn_placed(g, x->placement);

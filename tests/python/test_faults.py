@@ -112,8 +112,8 @@ def test_a_write_with_a_bad_position_is_left_out(device):
 
 def test_a_bad_batch_costs_a_jitted_model_nothing(device):
     def train(batches):
-        w, errors = table(device), 0
-        optimizer = nn.optim.SGD([w], lr=0.1, momentum=0.9)
+        w, errors = table(device) / 8, 0
+        optimizer = nn.optim.Adam([w], lr=0.1)
 
         @TinyJit
         @Context(TRAINING=1)
@@ -130,7 +130,7 @@ def test_a_bad_batch_costs_a_jitted_model_nothing(device):
         return w.tolist(), errors
 
     good, bad_id, bad_label = ([0, 1], [2, 0]), ([5, 1], [2, 0]), ([0, 1], [3, 0])
-    assert train([good, bad_id, good, good, bad_label, bad_id, good]) == (train([good] * 4)[0], 3)
+    assert train([bad_id, good, good, good, bad_label, bad_id, good]) == (train([good] * 4)[0], 3)
 
 
 def test_a_fault_outlasts_many_runs_without_a_wait(device):

@@ -34,6 +34,7 @@ class Optimizer:
             _core.mark_optimized(tensor)
             if tensor.requires_grad is None:
                 _core.set_requires_grad(tensor, True)  # its gradient must outlast another optimizer's step
+        _core.realize(distinct)  # only what is in memory has old values to keep if a step meets a fault
         self.device = device or self.params[0].device
         self.param_dtype = to_dtype(getenv("OPTIM_DTYPE", "float32"))
         self.fused = fused
