@@ -98,5 +98,43 @@ TIN_API tin_status tin_sort(tin_tensor *x, int axis, bool descending, tin_tensor
  *  @python _core.topk(x, k, dim, largest) */
 TIN_API tin_status tin_topk(tin_tensor *x, tin_dim k, int axis, bool largest, tin_tensor **values,
                             tin_tensor **positions);
+/** The element that sorting puts at place `k` along `axis`, counted from 1, and its position.
+ *  @python kthvalue(self, k, dim=-1, keepdim=False) */
+TIN_API tin_status tin_kthvalue(tin_tensor *x, int64_t k, int axis, bool keep_dims, tin_tensor **values,
+                                tin_tensor **positions);
+/** The middle element along `axis`, or of all for TIN_NONE; of two, the lower. NaN wins, unless `skip_nan`.
+ *  @python median(self, axis=None, keepdim=False, {false})
+ *  @python nanmedian(self, axis=None, keepdim=False, {true}) */
+TIN_API tin_tensor *tin_median(tin_tensor *x, int axis, bool keep_dims, bool skip_nan);
+/** The position of the median along `axis`, or in the flattened tensor for TIN_NONE.
+ *  @python argmedian(self, axis=None, keepdim=False, skip_nan=False) */
+TIN_API tin_tensor *tin_argmedian(tin_tensor *x, int axis, bool keep_dims, bool skip_nan);
+/** Where each element of `x` would go in `sorted` to keep it in order: before its equals, or after them with `right`.
+ *  `sorted` is a vector, or has a row for each row of `x`.
+ *  @python searchsorted(self, values, right=False) */
+TIN_API tin_tensor *tin_searchsorted(tin_tensor *sorted, tin_tensor *x, bool right);
+
+/** How often each of 0, 1, ... occurs in the vector `x`, or the sum of the optional `weights` at those places. There
+ *  are `size` bins. For TIN_NONE `x` is computed at once, and there are as many as it needs, and `least_size` or more.
+ *  @python bincount(self, weights=None, minlength=0, size=None) */
+TIN_API tin_tensor *tin_bincount(tin_tensor *x, tin_tensor *weights, int64_t least_size, tin_dim size);
+/** The distinct elements in rising order, or with `consecutive` one of each run of equal ones. Every NaN is distinct.
+ *  `x` is computed at once, to count them.
+ *  @python unique(self, consecutive=False) */
+TIN_API tin_tensor *tin_unique(tin_tensor *x, bool consecutive);
+/** The values of unique; the position among them of each element; and how many elements each stands for.
+ *  @python unique_groups(self, consecutive=False) */
+TIN_API tin_status tin_unique_groups(tin_tensor *x, bool consecutive, tin_tensor **values, tin_tensor **inverse,
+                                     tin_tensor **counts);
+
+typedef enum tin_bag_mode { TIN_BAG_SUM, TIN_BAG_MEAN, TIN_BAG_MAX } tin_bag_mode;
+
+/** One row for each bag of the rows of `table` at `ids`, or zeros for an empty one. Bag i starts at ids[offsets[i]].
+ *  With `last_offset_ends`, the last offset only ends a bag. The optional `weights` scale the rows, and the id
+ *  `skipped_id`, which may count from the end or be TIN_NONE, is left out.
+ *  @python embedding_bag(self, ids, offsets, mode="mean", per_sample_weights=None, include_last_offset=False,
+ *          padding_idx=None) */
+TIN_API tin_tensor *tin_embedding_bag(tin_tensor *table, tin_tensor *ids, tin_tensor *offsets, tin_bag_mode mode,
+                                      tin_tensor *weights, bool last_offset_ends, int64_t skipped_id);
 
 #endif

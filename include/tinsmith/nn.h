@@ -36,9 +36,34 @@ TIN_API tin_status tin_nn_lstm_cell(tin_tensor *x, tin_tensor *input_weight, tin
                                     tin_tensor *input_bias, tin_tensor *hidden_bias, tin_tensor *hidden,
                                     tin_tensor *cell, tin_tensor **next_hidden, tin_tensor **next_cell);
 
+/** The next hidden state and cell of an LSTM, from its `cell` and from `scores`: the sum of its two products and their
+ *  biases, with the parts input, forget, candidate and output along the last axis. The optional `peepholes` hold the
+ *  weights by which the input, forget and output gates see the cell.
+ *  @python lstm_step(self, cell, peepholes=None) */
+TIN_API tin_status tin_lstm_step(tin_tensor *scores, tin_tensor *cell, tin_tensor *peepholes, tin_tensor **next_hidden,
+                                 tin_tensor **next_cell);
+/** The next `hidden` state of a GRU, from its two products with their biases, each with the parts reset, update and
+ *  candidate along the last axis. With the optional `candidate_weight`, the reset gate scales the state before its
+ *  product with that weight, as in the original paper, and `from_hidden` holds only the gates' parts.
+ *  @python gru_step(self, from_hidden, hidden, candidate_weight=None) */
+TIN_API tin_tensor *tin_gru_step(tin_tensor *from_input, tin_tensor *from_hidden, tin_tensor *hidden,
+                                 tin_tensor *candidate_weight);
+
+/** Rotary positions: turns pairs of the features of `x`, its last axis, by the angles whose `cos` and `sin` are given.
+ *  With n angles along their last axis, feature i pairs with n + i, or if `interleaved`, 2i with 2i + 1. Features from
+ *  2n on stay as they are.
+ *  @python rotary(self, cos, sin, interleaved=False) */
+TIN_API tin_tensor *tin_rotary(tin_tensor *x, tin_tensor *cos, tin_tensor *sin, bool interleaved);
+
 /** The mean and the biased variance of each channel of `x` (batch, channels, ...), in float32 or wider.
  *  @python _core.nn_batch_stats(x) */
 TIN_API tin_status tin_nn_batch_stats(tin_tensor *x, tin_tensor **mean, tin_tensor **variance);
+/** The running statistics, moved by `momentum` towards the `mean` and the biased `variance` of a batch. That variance
+ *  is first corrected for having been taken over `count` values, unless that is TIN_NONE. Nothing is written.
+ *  @python _core.nn_running_stats(running_mean, running_var, mean, var, momentum, count=None) */
+TIN_API tin_status tin_nn_running_stats(tin_tensor *running_mean, tin_tensor *running_variance, tin_tensor *mean,
+                                        tin_tensor *variance, double momentum, tin_dim count, tin_tensor **next_mean,
+                                        tin_tensor **next_variance);
 /** Normalises each channel of `x` (batch, channels, ...). In `training`, uses the batch's statistics and moves the
  *  running ones towards them by `momentum`; otherwise uses the running ones. If those are NULL, always uses the
  *  batch's.

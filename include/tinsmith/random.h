@@ -51,10 +51,39 @@ TIN_API tin_tensor *tin_randperm(tin_dim n, tin_dtype dtype, const char *device)
  *  A weight that is negative or not finite, and a row of zeros, is a fault (see tin_require).
  *  @python multinomial(self, num_samples=1, replacement=False) */
 TIN_API tin_tensor *tin_multinomial(tin_tensor *weights, int64_t n_samples, bool replacement);
+/** Draws one position from each row of `chances`, which sums to 1, from among the likeliest that together reach `p`.
+ *  @python sample_top_p(self, p) */
+TIN_API tin_tensor *tin_sample_top_p(tin_tensor *chances, double p);
 /** While the option TRAINING is set, zeroes each element with probability `p` and scales the rest by 1 / (1 - p).
  *  Otherwise gives `x` itself.
  *  @python dropout(self, p=0.5) */
 TIN_API tin_tensor *tin_dropout(tin_tensor *x, double p);
+
+/* Draws from a key, which is one uint64, on its device. They use no stream, so the same arguments give the same values.
+ * Each element takes the next of the key's numbers from `start` on, or two of them if it is normal. */
+
+/** Random uint64 values from this key.
+ *  @python keyed_bits(self, shape, start=0) -> (self, start, shape) */
+TIN_API tin_tensor *tin_keyed_bits(tin_tensor *key, tin_dim start, const tin_dim *shape, int rank);
+/** Uniform in [0, 1), from this key.
+ *  @python keyed_rand(self, shape, dtype=None, start=0) -> (self, start, shape, dtype) */
+TIN_API tin_tensor *tin_keyed_rand(tin_tensor *key, tin_dim start, const tin_dim *shape, int rank, tin_dtype dtype);
+/** Standard normal, from this key.
+ *  @python keyed_randn(self, shape, dtype=None, start=0) -> (self, start, shape, dtype) */
+TIN_API tin_tensor *tin_keyed_randn(tin_tensor *key, tin_dim start, const tin_dim *shape, int rank, tin_dtype dtype);
+/** Exponential with the mean 1 / `rate`, from this key.
+ *  @python keyed_exponential(self, shape, rate=1.0, dtype=None, start=0) -> (self, start, shape, rate, dtype) */
+TIN_API tin_tensor *tin_keyed_exponential(tin_tensor *key, tin_dim start, const tin_dim *shape, int rank, double rate,
+                                          tin_dtype dtype);
+/** Integers from `least` to `most`, both included, from this key. TIN_AUTO is the default integer type.
+ *  @python keyed_randint(self, shape, least, most, dtype=None, start=0) -> (self, start, shape, least, most, dtype) */
+TIN_API tin_tensor *tin_keyed_randint(tin_tensor *key, tin_dim start, const tin_dim *shape, int rank, int64_t least,
+                                      int64_t most, tin_dtype dtype);
+/** multinomial from this key. It takes no more numbers than there are weights and results together.
+ *  @python keyed_multinomial(self, weights, num_samples=1, replacement=False,
+ *          start=0) -> (self, start, weights, num_samples, replacement) */
+TIN_API tin_tensor *tin_keyed_multinomial(tin_tensor *key, tin_dim start, tin_tensor *weights, int64_t n_samples,
+                                          bool replacement);
 
 /* Initial weights. The fan-out is the first size, and the fan-in the product of the others. */
 

@@ -48,36 +48,10 @@ tin_status tin_nn_init_conv(int64_t inputs, int64_t outputs, const int64_t *kern
   return *weight ? TIN_OK : tn_failure("init_conv");
 }
 
-enum { INPUT_GATE, FORGET_GATE, CELL_GATE, OUTPUT_GATE, N_GATES };
-
 tin_status tin_nn_init_lstm(int64_t inputs, int64_t hidden, tin_tensor **input_weight, tin_tensor **hidden_weight) {
   if (!input_weight || !hidden_weight) return tn_failure("init_lstm");
-  tin_dim rows = tin_dim_mul(N_GATES, hidden);
+  tin_dim rows = tin_dim_mul(4, hidden); /* three gates and the candidate */
   *input_weight = draw(TIN_DIMS(rows, inputs), (double)hidden);
   *hidden_weight = draw(TIN_DIMS(rows, hidden), (double)hidden);
   return *input_weight && *hidden_weight ? TIN_OK : tn_failure("init_lstm");
-}
-
-tin_status tin_nn_lstm_cell(tin_tensor *x, tin_tensor *input_weight, tin_tensor *hidden_weight, tin_tensor *input_bias,
-                            tin_tensor *hidden_bias, tin_tensor *hidden, tin_tensor *cell, tin_tensor **next_hidden,
-                            tin_tensor **next_cell) {
-  if (!next_hidden || !next_cell) return tn_failure("lstm_cell");
-  *next_hidden = *next_cell = NULL;
-  tin_tensor *from_input = tin_nn_linear(x, input_weight, input_bias); /* (batch, 4 * width) */
-  if (!from_input || !hidden_weight) return tn_failure("lstm_cell");
-  tin_dim width = tin_size(hidden_weight, -1);
-  if (tin_size(from_input, -1) != tin_dim_mul(N_GATES, width))
-    return tin_fail(TIN_ERR_VALUE, "lstm_cell: weights of shapes %s and %s do not make four gates",
-                    tn_shape_of(input_weight).text, tn_shape_of(hidden_weight).text);
-
-  tin_tensor *zeros = tin_const_like(tin_narrow(from_input, -1, 0, width), tin_int(0), TIN_AUTO);
-  tin_tensor *gates = tin_add(from_input, tin_nn_linear(hidden ? hidden : zeros, hidden_weight, hidden_bias));
-  tin_tensor *gate[N_GATES];
-  for (int i = 0; i < N_GATES; i++) {
-    tin_tensor *score = tin_narrow(gates, -1, tin_dim_mul(i, width), width);
-    gate[i] = i == CELL_GATE ? tin_tanh(score) : tin_sigmoid(score);
-  }
-  *next_cell = tin_add(tin_mul(gate[FORGET_GATE], cell ? cell : zeros), tin_mul(gate[INPUT_GATE], gate[CELL_GATE]));
-  *next_hidden = tin_mul(gate[OUTPUT_GATE], tin_tanh(*next_cell));
-  return *next_hidden ? TIN_OK : tn_failure("lstm_cell");
 }

@@ -1,8 +1,7 @@
 /* The normalisation layers. Statistics of narrow floats are taken in float32. */
 #include <string.h>
 
-#include "tensor/tensor.h"
-#include "tinsmith.h"
+#include "ops/ops.h"
 
 static tin_tensor *widen(tin_tensor *x) { return tin_cast(x, tin_dtype_promote(tin_dtype_of(x), TIN_FLOAT32)); }
 
@@ -36,18 +35,34 @@ tin_status tin_nn_batch_stats(tin_tensor *x, tin_tensor **mean, tin_tensor **var
   return tin_var_mean(widen(x), axes, tin_rank(x) - 1, TIN_DROP_DIMS, 0, variance, mean);
 }
 
-static tin_tensor *move_towards(tin_tensor *running, tin_tensor *target, double momentum) {
-  tin_tensor *kept = tin_mul(tin_detach(running), tin_float(1 - momentum));
-  tin_tensor *moved = tin_add(kept, tin_mul(tin_detach(target), tin_float(momentum)));
-  return tin_assign(running, tin_cast(moved, tin_dtype_of(running)));
+static tin_tensor *moved_towards(tin_tensor *running, tin_tensor *target, double momentum) {
+  tin_tensor *kept = tin_mul(widen(running), tin_float(1 - momentum));
+  return tin_cast(tin_add(kept, tin_mul(target, tin_float(momentum))), tin_dtype_of(running));
 }
 
 /* The variance of the population that the batch was drawn from. A batch of one value says nothing of it, and gives 0.
  */
-static tin_tensor *unbiased(tin_tensor *variance, tin_tensor *x) {
-  tin_dim count = tin_size(x, 0);
-  for (int axis = 2; axis < tin_rank(x); axis++) count = tin_dim_mul(count, tin_size(x, axis));
+static tin_tensor *unbiased(tin_tensor *variance, tin_dim count) {
   return tin_mul(variance, tin_div(tin_from_dim(count), tin_from_dim(tin_dim_max(tin_dim_sub(count, 1), 1))));
+}
+
+tin_status tin_nn_running_stats(tin_tensor *running_mean, tin_tensor *running_variance, tin_tensor *mean,
+                                tin_tensor *variance, double momentum, tin_dim count, tin_tensor **next_mean,
+                                tin_tensor **next_variance) {
+  TN_TRY(TN_CLEAR_RESULTS("running_stats", next_mean, next_variance));
+  tin_scope scope = tin_scope_begin();
+  *next_mean = moved_towards(running_mean, mean, momentum);
+  *next_variance = moved_towards(running_variance, count == TIN_NONE ? variance : unbiased(variance, count), momentum);
+  return TN_RETURN_ALL(scope, next_mean, next_variance);
+}
+
+static bool track(tin_tensor *x, tin_tensor *mean, tin_tensor *variance, tin_tensor *running_mean,
+                  tin_tensor *running_variance, double momentum) {
+  tin_dim count = tn_reduced_count(x, tn_axes_between(0, tin_rank(x)) & ~2u);
+  tin_tensor *next_mean, *next_variance;
+  return tin_nn_running_stats(tin_detach(running_mean), tin_detach(running_variance), tin_detach(mean),
+                              tin_detach(variance), momentum, count, &next_mean, &next_variance) == TIN_OK &&
+         tin_assign(running_mean, next_mean) && tin_assign(running_variance, next_variance);
 }
 
 tin_tensor *tin_nn_batch_norm_by(tin_tensor *x, tin_tensor *mean, tin_tensor *variance, tin_tensor *weight,
@@ -59,9 +74,7 @@ tin_tensor *tin_nn_batch_norm_by(tin_tensor *x, tin_tensor *mean, tin_tensor *va
   /* Narrow floats are too coarse for epsilon. */
   tin_tensor *inverse_deviation = tin_rsqrt(tin_add(widen(variance), tin_float(epsilon)));
   tin_tensor *y = tin_batchnorm(x, weight, bias, mean, inverse_deviation, TIN_INTS(1));
-  if (y && running_mean &&
-      !(move_towards(running_mean, mean, momentum) && move_towards(running_variance, unbiased(variance, x), momentum)))
-    return NULL;
+  if (y && running_mean && !track(x, mean, variance, running_mean, running_variance, momentum)) return NULL;
   tin_dtype dtype = tn_float_dtype(tin_dtype_of(x));
   return tin_cast(y, tn_strong_dtype(weight ? tin_dtype_promote(dtype, tin_dtype_of(weight)) : dtype));
 }

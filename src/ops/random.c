@@ -192,7 +192,7 @@ static tin_tensor *draw_bits(const tin_dim *shape, int rank, tin_dtype dtype, co
   return tin_shrink_to(tin_reshape(bits, TN_DIMS(largest)), shape, rank);
 }
 
-static int mantissa_bits(tin_dtype dtype) {
+int tn_mantissa_bits(tin_dtype dtype) {
   switch (dtype) {
   case TIN_FLOAT64: return 52;
   case TIN_FLOAT32: return 23;
@@ -206,21 +206,23 @@ static int mantissa_bits(tin_dtype dtype) {
 
 /* Multiples of the spacing that `dtype` has between 1 and 2, so that none rounds up to 1. In the wide type. */
 static tin_tensor *draw_uniform(const tin_dim *shape, int rank, tin_dtype dtype, const char *device) {
-  int size = tin_dtype_size(dtype), kept = mantissa_bits(dtype);
+  int size = tin_dtype_size(dtype), kept = tn_mantissa_bits(dtype);
   tin_dtype word = size == 8 ? TIN_UINT64 : size == 4 ? TIN_UINT32 : size == 2 ? TIN_UINT16 : TIN_UINT8;
   tin_tensor *top = tin_rshift(draw_bits(shape, rank, word, device), tin_int(8 * size - kept));
   return tn_times(tin_cast(tin_cast(top, size == 8 ? TIN_INT64 : TIN_INT32), tn_wide_dtype(dtype)), ldexp(1, -kept));
 }
 
-/* The Box-Muller transform. */
+tin_tensor *tn_box_muller(tin_tensor *turn, tin_tensor *tail) {
+  tin_tensor *radius = tin_sqrt(tn_times(tin_log(tin_sub(tin_int(1), tail)), -2));
+  return tin_mul(tin_cos(tn_times(turn, 2 * M_PI)), radius);
+}
+
 static tin_tensor *draw_normal(const tin_dim *shape, int rank, const char *device) {
   if (!tn_check_shape("randn", shape, rank)) return NULL;
   tn_dims two_draws = {1, {2}};
   tn_dims_extend(&two_draws, shape, rank);
   tin_tensor *both = draw_uniform(TN_DIMS(two_draws), TIN_FLOAT32, device);
-  tin_tensor *turn = tin_getitem(both, TIN_ITEMS(TIN_AT(0))), *tail = tin_getitem(both, TIN_ITEMS(TIN_AT(1)));
-  tin_tensor *radius = tin_sqrt(tn_times(tin_log(tin_sub(tin_int(1), tail)), -2));
-  return tin_mul(tin_cos(tn_times(turn, 2 * M_PI)), radius);
+  return tn_box_muller(tin_getitem(both, TIN_ITEMS(TIN_AT(0))), tin_getitem(both, TIN_ITEMS(TIN_AT(1))));
 }
 
 /* Ends `scope` with the values in memory: hashing is too dear to repeat in each kernel that reads them. */
@@ -300,49 +302,6 @@ tin_tensor *tin_randperm(tin_dim n, tin_dtype dtype, const char *device) {
       tin_dim_hi(n) <= FEW_OUTCOMES ? draw_uniform(&n, 1, TIN_FLOAT32, device) : draw_bits(&n, 1, TIN_UINT32, device);
   tin_tensor *order = tin_argsort(tin_contiguous(keys), 0, false);
   return return_drawn(scope, order, dtype == TIN_AUTO ? tn_default_int() : dtype);
-}
-
-/* Each sample is the number of running totals that a uniform point has passed. */
-static tin_tensor *sample_with_replacement(tin_tensor *weights, int64_t n_samples) {
-  tin_tensor *totals = tin_cumsum(weights, -1);
-  tin_tensor *shares = tin_div(totals, tin_max(totals, TIN_INTS(-1), TIN_KEEP_DIMS));
-  tn_dims shape = {1, {n_samples}};
-  tn_dims_of_axes(&shape, weights, 0, tin_rank(weights) - 1);
-  tn_dims_push(&shape, 1);
-  tin_tensor *points = tin_rand(TN_DIMS(shape), TIN_FLOAT32, tin_device_of(weights));
-  return tin_transpose(tin_sum(tin_ge(points, shares), TIN_INTS(-1), TIN_DROP_DIMS), 0, -1);
-}
-
-/* Each element waits for an exponential time at the rate of its weight, and the samples are the first to arrive. */
-static tin_tensor *sample_without_replacement(tin_tensor *weights, int64_t n_samples) {
-  tin_tensor *unit = tn_plus(tin_rand_like(weights, TIN_FLOAT32, NULL), 0x1p-24); /* never 0 or 1 */
-  tin_tensor *arrival = tin_div(tin_neg(tin_log(unit)), weights);
-  return tin_narrow(tin_argsort(arrival, -1, false), -1, 0, n_samples);
-}
-
-static tin_tensor *required_weights(tin_tensor *weights) {
-  tin_tensor *usable = tin_bitwise_and(tin_ge(weights, tin_int(0)), tin_lt(weights, tin_float(INFINITY)));
-  tin_tensor *peak = tin_max(weights, TIN_INTS(-1), TIN_DROP_DIMS);
-  weights = tin_require(weights, usable, weights, "multinomial: a weight must be finite and at least 0");
-  return tin_require(weights, tin_ne(peak, tin_int(0)), peak, "multinomial: the weights of a row cannot all be 0");
-}
-
-tin_tensor *tin_multinomial(tin_tensor *weights, int64_t n_samples, bool replacement) {
-  if (!tn_check_tensor("multinomial", weights)) return NULL;
-  if (tin_rank(weights) < 1 || tin_rank(weights) > 2)
-    return tn_fail(TIN_ERR_VALUE, "multinomial: shape %s is no vector or matrix", tn_shape_of(weights).text);
-  int64_t population = tin_dim_lo(tin_size(weights, -1));
-  if (n_samples < 1 || population < (replacement ? 1 : n_samples))
-    return tn_fail(TIN_ERR_VALUE, "multinomial: cannot draw %lld samples from %lld weights %s replacement",
-                   (long long)n_samples, (long long)population, replacement ? "with" : "without");
-  if (tin_dim_hi(tin_size(weights, -1)) > INT32_MAX)
-    return tn_fail(TIN_ERR_UNSUPPORTED, "multinomial: shape %s is too long for int32 positions",
-                   tn_shape_of(weights).text);
-  tin_scope scope = tin_scope_begin();
-  tin_tensor *wide = required_weights(tn_widen(tin_detach(weights)));
-  bool independent = replacement || n_samples == 1;
-  return return_drawn(scope, (independent ? sample_with_replacement : sample_without_replacement)(wide, n_samples),
-                      TIN_INT32);
 }
 
 tin_tensor *tin_dropout(tin_tensor *x, double p) {

@@ -1,8 +1,13 @@
-/* What vmap tells the random streams. */
+/* What the files that draw random numbers share, and what vmap tells them. */
 #ifndef TN_RANDOM_H
 #define TN_RANDOM_H
 
 #include "tinsmith/tensor.h"
+
+/* The bits that a float type stores of its mantissa. */
+int tn_mantissa_bits(tin_dtype dtype);
+/* A standard normal number from two that are uniform in [0, 1). */
+tin_tensor *tn_box_muller(tin_tensor *turn, tin_tensor *tail);
 
 /* A function is being built for one of `count` examples, whose number is the uint64 scalar `position`. */
 typedef struct tn_example {

@@ -13,12 +13,14 @@ FLOAT32 = 17
 TAKE_NULL = {"tin_grad", "tin_retain", "tin_scope_return"}
 OPTIONAL = {
     "bias": {"tin_linear", "tin_nn_linear"},
+    "candidate_weight": {"tin_gru_step"},
     "gradient": {"tin_set_grad"},
     "high": {"tin_clamp"},
     "low": {"tin_clamp"},
     "mask": {"tin_attention"},
     "options": {"tin_call_graph"},
     "path": {"tin_profile_save"},
+    "peepholes": {"tin_lstm_step"},
     "positions": {"tin_call_graph"},
     "positive_weight": {"tin_binary_crossentropy_logits"},
     "stride": {"tin_avg_pool", "tin_max_pool", "tin_argmax_pool"},

@@ -13,11 +13,7 @@ def sample(scores: Tensor, temperature: float, top_p: float) -> Tensor:
     """Draw one token, from among the likeliest ones that together reach the probability `top_p`."""
     if temperature == 0:
         return scores.argmax().reshape(1)
-    chances = (scores / temperature).softmax()
-    if top_p == 1:
-        return chances.multinomial()
-    chances, tokens = chances.sort(descending=True)
-    return tokens[(chances * (chances.cumsum() - chances < top_p)).multinomial()]
+    return (scores / temperature).softmax().sample_top_p(top_p)
 
 
 class Generator:

@@ -58,9 +58,7 @@ class Transformer:
         self.capacity = capacity
         if config.frequencies is not None:
             angles = Tensor.arange(capacity).reshape(-1, 1, 1) * Tensor(config.frequencies, dtype="float32")
-            axis = 3 if config.adjacent_pairs else 2
-            self.cosines = Tensor.stack(angles.cos(), angles.cos(), dim=axis).contiguous().realize()
-            self.sines = Tensor.stack(-angles.sin(), angles.sin(), dim=axis).contiguous().realize()
+            self.cosines, self.sines = angles.cos().contiguous().realize(), angles.sin().contiguous().realize()
 
     def weight(self, name: str, rows: Tensor | None = None) -> Tensor:
         if name not in self.weights:
@@ -82,10 +80,8 @@ class Transformer:
         """Turn each pair of features of x (length, heads, width) by an angle that grows with the position."""
         if self.is_gpt2:
             return x
-        length = x.shape[0]
-        pairs = x.reshape(length, x.shape[1], *self.sines.shape[2:])
-        partners = pairs.flip(3 if self.config.adjacent_pairs else 2)
-        return (pairs * self.cosines[start : start + length] + partners * self.sines[start : start + length]).flatten(2)
+        positions = slice(start, start + x.shape[0])
+        return x.rotary(self.cosines[positions], self.sines[positions], self.config.adjacent_pairs)
 
     def attend(self, x: Tensor, layer: int, start: Any) -> Tensor:
         config, name, length = self.config, f"blk.{layer}.attn", x.shape[0]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ... import _core
 from ...context import Context
 from ...dtype import dtypes, least_upper_dtype
 from ...tensor import Tensor
@@ -181,9 +182,9 @@ def BatchNormalization(
 ) -> Any:
     if not training_mode:
         return x.batchnorm(scale, bias, mean, (var + epsilon).rsqrt()).cast(x.dtype)
-    batch_var, batch_mean = x.float().var_mean((0, *spatial_axes(x)), correction=0)
+    batch_mean, batch_var = _core.nn_batch_stats(x)
     result = BatchNormalization(x, scale, bias, batch_mean, batch_var, epsilon)
-    return result, batch_mean.lerp(mean, momentum).cast(mean.dtype), batch_var.lerp(var, momentum).cast(var.dtype)
+    return result, *_core.nn_running_stats(mean, var, batch_mean, batch_var, 1 - momentum)
 
 
 @operator
@@ -277,18 +278,22 @@ def rnn_cell(fed: Tensor, r: Tensor, bias: Tensor, _: Any, h: Tensor) -> list[Te
     return [(fed + h @ r.T + bias).tanh()]
 
 
+def reordered(parts: Tensor, *order: int) -> Tensor:
+    """ONNX has the gates in another order than PyTorch and Tinsmith."""
+    each = parts.chunk(len(order), -1)
+    return Tensor.cat(*[each[number] for number in order], dim=-1)
+
+
 def gru_cell(fed: Tensor, r: Tensor, bias: Tensor, linear_before_reset: int, h: Tensor) -> list[Tensor]:
-    (fed_z, fed_r, fed_h), (own_z, own_r, own_h) = fed.chunk(3, -1), (h @ r.T + bias).chunk(3, -1)
-    update, reset = (fed_z + own_z).sigmoid(), (fed_r + own_r).sigmoid()
-    recalled = reset * own_h if linear_before_reset else (reset * h) @ r.chunk(3)[2].T + bias.chunk(3)[2]
-    return [(fed_h + recalled).tanh().lerp(h, update)]
+    if linear_before_reset:
+        return [reordered(fed, 1, 0, 2).gru_step(reordered(h @ r.T + bias, 1, 0, 2), h)]
+    gates, candidate = r.split(2 * h.shape[-1])
+    return [reordered(fed + bias, 1, 0, 2).gru_step(reordered(h @ gates.T, 1, 0), h, candidate)]
 
 
 def lstm_cell(fed: Tensor, r: Tensor, bias: Tensor, peepholes: Any, h: Tensor, c: Tensor) -> list[Tensor]:
-    enter, output, forget, candidate = (fed + h @ r.T + bias).chunk(4, -1)
-    see_enter, see_output, see_forget = peepholes.chunk(3) if isinstance(peepholes, Tensor) else (0, 0, 0)
-    c = (forget + see_forget * c).sigmoid() * c + (enter + see_enter * c).sigmoid() * candidate.tanh()
-    return [(output + see_output * c).sigmoid() * c.tanh(), c]
+    peepholes = reordered(peepholes, 0, 2, 1) if isinstance(peepholes, Tensor) else None
+    return list(reordered(fed + h @ r.T + bias, 0, 2, 3, 1).lstm_step(c, peepholes))
 
 
 OPERATORS.update(RNN=recurrent(rnn_cell, 1, 1), GRU=recurrent(gru_cell, 3, 1), LSTM=recurrent(lstm_cell, 4, 2))

@@ -1,0 +1,146 @@
+"""The ops that the front ends share, from medians to recurrent steps, against PyTorch's values and derivatives."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from op_checks import case, check, floats, integers, noise
+
+from tinsmith import Tensor, TinyJit, Variable, _core
+
+NAN = float("nan")
+WITH_NAN = floats(3, NAN, 1, 2, 5, 4, 0, 7, NAN, NAN, NAN, NAN).reshape(3, 4)
+ROWS, BINS = np.sort(noise((3, 7))), integers(30, 0, 6)
+IDS, OFFSETS = np.array([1, 4, 2, 2, 0, 3, 4]), np.array([0, 2, 2, 6])
+
+
+def bag(options, *weights, offsets=OFFSETS):
+    ours = f"x.embedding_bag(y, z, {options})"
+    return case(f"{ours} ~ F.embedding_bag(y, x, z, {options})", (5, 3), IDS, offsets, *weights, order=1)
+
+
+TABLES = {
+    "order": [
+        case("x.kthvalue(2, 0)", (4, 3)),
+        case("x.kthvalue(3, -1, True)", (4, 3)),
+        case("x.kthvalue(1)", ()),
+        case("x.median()", (3, 4)),
+        case("x.median(1), x.argmedian(1) ~ x.median(1)", (3, 4, 2)),
+        case("x.median(0, True) ~ x.median(0, True)[0]", integers((5, 2), -9, 9)),
+        case("x.median(1), x.argmedian(1) ~ x.median(1)", WITH_NAN, order=0),
+        case("x.nanmedian(1), x.nanmedian() ~ x.nanmedian(1)[0], x.nanmedian()", WITH_NAN, order=0),
+        case("x.searchsorted(y) ~ torch.searchsorted(x, y)", ROWS, (3, 5)),
+        case("x.searchsorted(y) ~ torch.searchsorted(x, y)", ROWS[0], WITH_NAN),
+        case("x.searchsorted(y) ~ torch.searchsorted(x, y)", floats(), (2,)),
+        case("x.searchsorted(y, True) ~ torch.searchsorted(x, y, right=True)", np.sort(BINS)[:16], BINS - 1),
+    ],
+    "groups": [
+        case("x.bincount()", BINS),
+        case("x.bincount(minlength=3)", BINS[:0]),
+        case("x.bincount(y, 9) ~ torch.zeros(9).index_add(0, x, y)", BINS, (30,)),
+        case("x.unique()", BINS),
+        case("x.unique_groups() ~ x.unique(return_inverse=True, return_counts=True)", BINS.reshape(5, 6)),
+        case("x.unique_groups() ~ x.unique(return_inverse=True, return_counts=True)", BINS[:0]),
+        case("x.unique_groups(True) ~ x.unique_consecutive(True, True)", BINS > 2),
+        *[bag(f"mode='{mode}'") for mode in ("sum", "mean", "max")],
+        bag("mode='mean', padding_idx=-1"),
+        bag("mode='sum', per_sample_weights=w", (7,)),
+        bag("include_last_offset=True", offsets=np.array([0, 3, 7])),
+    ],
+    "steps": [
+        case("x.lstm_step(y) ~ torch.lstm_cell(x, (y, y), torch.eye(12), torch.zeros(12, 3))", (2, 12), (2, 3)),
+        case("x.gru_step(y @ z.T, y) ~ torch.gru_cell(x, y, torch.eye(9), z)", (2, 9), (2, 3), (9, 3)),
+        case(
+            "x.rotary(y.cos(), y.sin(), True) ~ "
+            "torch.view_as_real(torch.complex(x[..., ::2], x[..., 1::2]) * (1j * y).exp()).flatten(-2)",
+            (4, 2, 6),
+            (4, 1, 3),
+        ),
+        case(
+            "x.rotary(y.cos(), y.sin()) ~ "
+            "torch.cat([(c := torch.complex(x[:, :2], x[:, 2:4]) * (1j * y).exp()).real, c.imag, x[:, 4:]], 1)",
+            (3, 7),
+            (3, 2),
+        ),
+    ],
+}
+
+
+@pytest.mark.parametrize("topic", TABLES)
+def test_values_and_derivatives(topic):
+    check(TABLES[topic], compiled=False)
+
+
+@pytest.mark.parametrize(
+    "compute, cause",
+    [
+        (lambda: Tensor([1.0]).kthvalue(2), "out of range"),
+        (lambda: Tensor.ones(0, 2).median(0), "no elements"),
+        (lambda: Tensor.ones(2, 3).searchsorted(Tensor.ones(3, 3)), "differ"),
+        (lambda: Tensor([1, -1]).bincount(), "no bin -1"),
+        (lambda: Tensor([1, 5]).bincount(size=3).tolist(), "5"),
+        (lambda: Tensor.ones(5, 2).embedding_bag(IDS, [0, 3, 2]).tolist(), "offsets must rise"),
+        (lambda: Tensor.ones(5, 2).embedding_bag(IDS, [1, 3]).tolist(), "offsets must rise"),
+        (lambda: Tensor.ones(4, 2).embedding_bag(IDS, OFFSETS).tolist(), "4"),
+        (lambda: Tensor.ones(2, 9).lstm_step(Tensor.ones(2, 3)), "4 parts"),
+        (lambda: Tensor.ones(4).rotary(Tensor.ones(3), Tensor.ones(3)), "do not fit"),
+        (lambda: Tensor([0.5, 0.5]).sample_top_p(0), "above 0"),
+        (lambda: Tensor([0.5, NAN]).sample_top_p(0.5).tolist(), "finite"),
+        (lambda: Tensor([1.0]).keyed_rand(3), "one uint64"),
+    ],
+)
+def test_bad_input_is_an_error(compute, cause):
+    with pytest.raises(RuntimeError, match=cause):
+        compute()
+
+
+def test_symbolic_lengths_in_a_replay():
+    line = Tensor(ROWS[0]).realize()
+    summary = TinyJit(lambda x: (x.median(), x.searchsorted(Tensor([9.0])), (x > 0).int().bincount(size=2)))
+    for n in (7, 1, 4, 6):
+        middle, place, counts = (each.tolist() for each in summary(line[: Variable("n", 1, 7).bind(n)]))
+        assert (middle, place, sum(counts)) == (ROWS[0, (n - 1) // 2], [n], n)
+
+
+def test_running_statistics_are_pytorchs():
+    x, mean, variance = noise((6, 3)), torch.ones(3), torch.full((3,), 2.0)
+    ours = _core.nn_running_stats(mean.numpy(), variance.numpy(), *_core.nn_batch_stats(x), 0.3, 6)
+    torch.nn.functional.batch_norm(torch.tensor(x), mean, variance, training=True, momentum=0.3)
+    assert_allclose([each.numpy() for each in ours], [mean, variance], rtol=1e-5)
+
+
+def test_top_p_keeps_to_each_rows_nucleus():
+    Tensor.manual_seed(0)
+    drawn = Tensor([[0.1, 0.5, 0.05, 0.35], [0.9, 0.05, 0.05, 0]]).repeat(2000, 1).sample_top_p(0.8).numpy()
+    assert_allclose(np.bincount(drawn[::2, 0]) / 2000, [0, 0.5 / 0.85, 0, 0.35 / 0.85], atol=0.04)
+    assert set(drawn[::2, 0]) == {1, 3} and not drawn[1::2].any()
+
+
+def key(number=7):
+    return Tensor([number], dtype="uint64")
+
+
+@pytest.mark.parametrize(
+    "draw, distribution",
+    [
+        (lambda n: key().keyed_rand(n), torch.distributions.Uniform(0, 1)),
+        (lambda n: key().keyed_randn(n), torch.distributions.Normal(0, 1)),
+        (lambda n: key().keyed_exponential(n, 3), torch.distributions.Exponential(3)),
+        (
+            lambda n: key().keyed_randint(n, -(2**63), 2**63 - 1, "int64"),
+            torch.distributions.Uniform(-(2.0**63), 2.0**63),
+        ),
+    ],
+)
+def test_keyed_draws_have_their_distribution(draw, distribution):
+    shares = distribution.cdf(torch.tensor(draw(20_000).numpy()).float().sort()[0])
+    assert (shares - torch.linspace(0, 1, 20_000)).abs().max() < 0.015  # Kolmogorov's test, at about 1 in 4,000
+
+
+def test_keyed_draws_depend_on_the_key_and_the_start_alone():
+    line = key().keyed_bits(30).numpy()
+    assert_array_equal(key().keyed_bits((2, 3, 4), start=6).numpy().ravel(), line[6:])
+    assert len({*line, *key(8).keyed_bits(30).numpy()}) == 60
+    assert set(key().keyed_randint(200, -1, 1).tolist()) == {-1, 0, 1}
+    assert key().keyed_rand(5000, "bfloat16").max().item() == 1 - 2**-8
+    assert sorted(key().keyed_multinomial([1.0, 0, 2, 3], 3).tolist()) == [0, 2, 3]
