@@ -13,6 +13,9 @@ TIN_API const char *tin_backend_name(int index);
 
 /** The usual spelling of a device's name, such as "CUDA" for "cuda:0". */
 TIN_API const char *tin_device_name(const char *device);
+/** The same without opening the device, which need not exist. The text lasts until this thread's next such call.
+ *  @python _core.device_spelling(device) */
+TIN_API const char *tin_device_spelling(const char *device);
 /** What the device is, for people: "NVIDIA H100, sm_90". */
 TIN_API const char *tin_device_description(const char *device);
 /** Whether the device opens and computes with `dtype`. */

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import os
 
 from . import _core
 from .context import UNSET, ContextVar
@@ -15,23 +13,9 @@ if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
     from typing import Any
 
-# tinygrad's other names for what is one back end here.
-ALIASES = {"CLANG": "CPU", "LLVM": "CPU", "NPY": "CPU", "NULL": "CPU", "GPU": "CL", "NV": "CUDA", "PYTHON": "INTERP"}
-
 
 def backend_names() -> list[str]:
     return list(itertools.takewhile(bool, map(_core.backend_name, itertools.count())))
-
-
-@functools.cache
-def canonical_name(device: str) -> str:
-    """The usual spelling: "cuda:0" is "CUDA". tinygrad's interface and renderer, as in "CPU:LLVM", are dropped."""
-    backend, _, rest = device.partition(":")
-    backend = backend.rpartition("+")[2].upper()
-    if backend == "DISK":
-        return f"DISK:{rest}"
-    backend = ALIASES.get(backend, backend)
-    return backend if rest == "0" or rest[:1].isalpha() or not rest else f"{backend}:{rest}"
 
 
 def disk_path(device: object) -> str | None:
@@ -43,7 +27,7 @@ def library_name(device: str | Sequence[str]) -> str:
     """What the C library calls a device, or a list of them."""
     if disk_path(device):
         return "CPU"  # what is made for a file's tensor lies beside its mapping
-    return canonical_name(device) if isinstance(device, str) else ",".join(map(Device.canonicalize, device))
+    return device if isinstance(device, str) else ",".join(map(Device.canonicalize, device))
 
 
 def is_dtype_supported(dtype: DType, device: str | None = None) -> bool:
@@ -98,7 +82,10 @@ class Devices:
         return self[self.DEFAULT]
 
     def canonicalize(self, device: str | None) -> str:
-        return self.DEFAULT if device is None else canonical_name(device)
+        """The usual spelling: "cuda:0" is "CUDA"."""
+        if device is None:
+            return self.DEFAULT
+        return _core.device_spelling(device) if (path := disk_path(device)) is None else f"DISK:{path}"
 
     def get_available_devices(self) -> Iterator[str]:
         """The names of the back ends that work on this machine."""
@@ -125,13 +112,6 @@ class DefaultDevice(ContextVar):
 
     def __init__(self) -> None:
         super().__init__("DEV", "")
-        older = (name for name in (*backend_names(), *ALIASES) if os.environ.get(name) == "1")
-        self._first_choice = self._value or next(older, "")
-
-    def apply_environment(self) -> None:
-        """The library reads DEV itself, but knows neither tinygrad's other names nor the older form CUDA=1."""
-        if canonical_name(self._first_choice) != self._value.upper():
-            _core.device_set_default(self._first_choice)
 
     def _parse(self, value: object) -> str:
         if value is not None and not isinstance(value, str):
@@ -139,15 +119,15 @@ class DefaultDevice(ContextVar):
         return value or ""
 
     def _set(self, value: str) -> None:
-        _core.device_set_default(value or self._first_choice or None)
+        _core.device_set_default(value or None)
         self._value = value
 
     def _set_for_thread(self, value: str) -> None:
-        _core.device_set_default_for_thread(None if value is UNSET else value or self._first_choice or None)
+        _core.device_set_default_for_thread(None if value is UNSET or not value else value)
 
     @property
     def device(self) -> str:
-        return canonical_name(self.value)
+        return Device.canonicalize(self.value)
 
     def __repr__(self) -> str:
         return str(self.value)

@@ -6,7 +6,7 @@ import weakref
 
 from . import _core, conversion
 from .context import NO_GRAD, TRAINING, Context
-from .device import DEV, disk_path, library_name
+from .device import disk_path, library_name
 from .download import fetch
 from .dtype import BY_CODE, CODES, DType, _from_np_dtype, _to_np_dtype, dtypes, strong_dtype, to_dtype
 from .uop.ops import UOp, as_node, node_rule
@@ -609,4 +609,3 @@ def _unpickle(
 
 
 _core.configure(Tensor, UOp, BY_CODE, CODES, to_dtype, conversion.to_operand, library_name)
-DEV.apply_environment()

@@ -19,11 +19,6 @@ static const tin_backend *backends[MAX_BACKENDS + 1] = {
     &tn_cuda_backend, &tn_opencl_backend, &tn_cpu_backend, &tn_interpreter_backend, &tn_cherry_backend,
 };
 
-/* Names that tinygrad has had for the same devices. */
-static const struct {
-  const char *alias, *name;
-} aliases[] = {{"PYTHON", "INTERP"}, {"CLANG", "CPU"}, {"LLVM", "CPU"}, {"GPU", "CL"}, {"NV", "CUDA"}};
-
 tn_device *tn_devices[MAX_DEVICES];
 int tn_n_devices;
 static int default_device = -1;
@@ -38,8 +33,6 @@ static size_t name_length(const char *name) {
 static const tin_backend *registered_backend(const char *name) {
   for (int i = 0; backends[i]; i++)
     if (strcasecmp(backends[i]->name, name) == 0) return backends[i];
-  for (int i = 0; i < TN_COUNT(aliases); i++)
-    if (strcasecmp(aliases[i].alias, name) == 0) return registered_backend(aliases[i].name);
   return NULL;
 }
 
@@ -54,7 +47,8 @@ static tin_status add_backend(const tin_backend *backend) {
   if (!backend->open || !backend->allocate || !backend->free || !backend->upload || !backend->download ||
       !backend->compile || !backend->discard || !backend->launch || !backend->launch_batch != !backend->discard_batch)
     return tin_fail(TIN_ERR_VALUE, "back end %s lacks a function that it must have", name);
-  if (registered_backend(name)) return tin_fail(TIN_ERR_VALUE, "there is already a back end named %s", name);
+  if (registered_backend(tn_spell_device(name).text))
+    return tin_fail(TIN_ERR_VALUE, "there is already a back end named %s", name);
 
   int count = 0;
   while (backends[count]) count++;
@@ -138,13 +132,15 @@ static int open_device(const tin_backend *backend, int ordinal) {
   return tn_n_devices++;
 }
 
-static int find_named(const char *name) {
+static int find_named(const char *given) {
+  tn_device_spelling spelling = tn_spell_device(given);
+  const char *name = spelling.text;
   size_t length = name_length(name);
   const char *number = name[length] == ':' ? name + length + 1 : "0";
   size_t digits = strspn(number, "0123456789");
   bool name_fits = length > 0 && length <= MAX_NAME_LENGTH && (name[length] == ':' || !name[length]);
   if (!name_fits || digits == 0 || digits > MAX_ORDINAL_DIGITS || number[digits]) {
-    tin_fail(TIN_ERR_DEVICE, "\"%s\" does not name a device, as \"CPU\" and \"CUDA:1\" do", name);
+    tin_fail(TIN_ERR_DEVICE, "\"%s\" does not name a device, as \"CPU\" and \"CUDA:1\" do", given);
     return -1;
   }
   char backend_name[MAX_NAME_LENGTH + 1] = {0};
@@ -154,24 +150,8 @@ static int find_named(const char *name) {
   return backend ? open_device(backend, (int)strtol(number, NULL, 10)) : -1;
 }
 
-static bool is_switched_on(const char *variable) {
-  const char *value = getenv(variable);
-  return value && strcmp(value, "1") == 0;
-}
-
-/* DEV=CUDA, or the older spelling CUDA=1. */
-static const char *name_in_environment(void) {
-  const char *name = getenv("DEV");
-  if (name && name[0]) return name;
-  for (int i = 0; backends[i]; i++)
-    if (is_switched_on(backends[i]->name)) return backends[i]->name;
-  for (int i = 0; i < TN_COUNT(aliases); i++)
-    if (is_switched_on(aliases[i].alias)) return aliases[i].name;
-  return NULL;
-}
-
 static int first_choice(void) {
-  const char *name = name_in_environment();
+  const char *name = tn_device_in_environment();
   if (name) return find_named(name);
   const tin_backend *cuda = registered_backend("CUDA");
   bool muted = tn_mute_errors(true);

@@ -26,6 +26,14 @@ extern int tn_n_devices;
 /* The `schedules` of tin_counters. */
 extern int64_t tn_n_schedules;
 
+typedef struct tn_device_spelling {
+  char text[64]; /* longer than any device's name */
+} tn_device_spelling;
+/* As tin_device_spelling. */
+tn_device_spelling tn_spell_device(const char *name);
+/* What DEV=CUDA, or the older CUDA=1, asks for; or NULL. */
+const char *tn_device_in_environment(void);
+
 /* Copies between any two devices. Needs no lock. */
 tin_status tn_device_copy(const tn_device *to_device, tin_memory to, const tn_device *from_device, tin_memory from,
                           size_t bytes);

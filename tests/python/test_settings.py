@@ -93,6 +93,16 @@ def test_a_bad_variable_names_its_setting(key, value):
     assert done.returncode and key in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.parametrize(
+    ("name", "usual"),
+    [("cuda:0", "CUDA"), ("PCI+NV:1", "CUDA:1"), ("CPU:LLVM", "CPU"), ("npy", "CPU"), ("disk:/a/B", "DISK:/a/B")],
+)
+def test_a_devices_name_has_one_spelling(name, usual):
+    assert Device.canonicalize(name) == usual
+    if usual == "CPU":
+        assert Tensor([1], name).device == "CPU"
+
+
 def test_hints_are_accepted_and_promises_are_refused():
     with Context(TC=0, FUSE_OPTIM=1, VALIDATE_WITH_CPU=0):
         assert helpers.TC == 0
