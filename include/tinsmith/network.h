@@ -80,8 +80,8 @@ TIN_API tin_tensor *tin_normalize(tin_tensor *x, double p, int axis, double eps)
 
 /** dropout(softmax(scale * query @ key.T + mask)) @ value, for shapes (..., heads, length, features). The optional
  *  `mask` is added, or if it is bool, says which keys each query sees; a query that sees none gives 0. With `causal`,
- *  query i sees keys 0 to i. With `grouped`, each head of the keys and values serves a run of heads of the query. A
- *  `scale` of NAN is 1 / sqrt(features).
+ *  query i sees at most keys 0 to i. With `grouped`, each head of the keys and values serves a run of heads of the
+ * query. A `scale` of NAN is 1 / sqrt(features).
  *  @python scaled_dot_product_attention(self, key, value, attn_mask=None, dropout_p=0.0, is_causal=False,
  *                                       enable_gqa=False, scale=None) */
 TIN_API tin_tensor *tin_attention(tin_tensor *query, tin_tensor *key, tin_tensor *value, tin_tensor *mask,

@@ -109,7 +109,4 @@ tin_tensor *tn_below_peak(tin_tensor *x, uint32_t mask);
 /* The least of `positions`, which broadcasts against `x`, at which `x` holds its MAX or MIN over `mask`. */
 tin_tensor *tn_first_extreme(tin_tensor *x, tin_op combine, tin_tensor *positions, uint32_t mask, bool keep_dims);
 
-/* The named call "attention" on a query, a key, a value and perhaps a mask, with a scale of 1. */
-tn_node *tn_unscaled_attention_call(tn_node *const *inputs, int n_inputs);
-
 #endif

@@ -29,6 +29,14 @@ static tn_node *unit_fold(const tn_match *m) {
 
 static tn_node *skip_inner_reshape(const tn_match *m) { return reshape_like(tn_capture(m, "x"), tn_matched(m)); }
 
+static tn_node *merge_permutes(const tn_match *m) {
+  const tn_node *outer = tn_matched(m), *inner = outer->src[0];
+  int64_t order[TIN_MAX_RANK];
+  bool moves = false;
+  for (int i = 0; i < outer->rank; i++) moves |= (order[i] = inner->args[outer->args[i]]) != i;
+  return moves ? tn_apply(TIN_OP_PERMUTE, inner->src[0], order, outer->rank) : inner->src[0];
+}
+
 /* These views change nothing if they keep the shape. */
 static tn_node *same_shape(const tn_match *m) {
   tn_node *x = tn_capture(m, "x");
@@ -50,6 +58,7 @@ static const tn_rule rules[] = {
     {"unit fold", "FOLD(x)", .action = unit_fold},
     {"view of the same shape", "RESHAPE|EXPAND|PAD(x)", .action = same_shape},
     {"reshape of a reshape", "RESHAPE(RESHAPE(x))", .action = skip_inner_reshape},
+    {"permute of a permute", "PERMUTE(PERMUTE(x))", .action = merge_permutes},
     {"scatter adds up in float32", "SCATTER", .action = widen_scatter},
 };
 

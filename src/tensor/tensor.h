@@ -82,7 +82,7 @@ tin_tensor *tn_reduce(tin_tensor *x, tin_op combine, uint32_t mask, bool keep_di
 
 /* Named calls: composed ops that a back end may take whole (docs/backends.md). */
 
-#define TN_MAX_NAMED_OPERANDS 12 /* inputs and outputs together */
+#define TN_MAX_NAMED_OPERANDS 20 /* inputs and outputs together */
 
 typedef struct tn_named_operands {
   const tin_scalar *attributes;

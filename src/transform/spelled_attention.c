@@ -6,14 +6,12 @@
 #include <limits.h>
 #include <math.h>
 
-#include "ops/ops.h"
+#include "ir/evaluate.h"
+#include "ops/attention/attention.h"
 #include "tensor/build.h"
 #include "transform/callee.h"
 
-enum { MIN_LENGTH = 192, MAX_WIDTH = 128, SHARED = INT_MAX };
-
-/* A score this low has no weight beside any that float32 can tell from its neighbours. */
-#define HIDING_FILL (-1e8)
+enum { MIN_LENGTH = 192, MAX_WIDTH = 128, MAX_CHAIN = 12, SHARED = INT_MAX };
 
 static tin_dim from_end(const tn_node *x, int place) { return x->rank >= place ? x->shape[x->rank - place] : 1; }
 
@@ -84,8 +82,8 @@ static bool is_row_statistic(const tn_spelled_attention *a, tn_node *statistic, 
          step_of(a, reduce->src[0], 2) == step && tn_max_elements(statistic) == tn_max_elements(reduce);
 }
 
-/* The step whose softmax `weights` is. */
-static tn_node *find_softmax(const tn_spelled_attention *a, tn_node *weights) {
+/* The node whose softmax `weights` is. Sets `*scores` to its step. */
+static tn_node *find_softmax(const tn_spelled_attention *a, tn_node *weights, tn_node **scores) {
   const tn_node *quotient = step_of(a, weights, 1);
   if (!is_step(a, quotient, TIN_OP_MUL) && !is_step(a, quotient, TIN_OP_DIV)) return NULL;
   tn_node *power = step_of(a, quotient->src[0], 2), *total = before_broadcast(a, quotient->src[1], 1);
@@ -97,42 +95,71 @@ static tn_node *find_softmax(const tn_spelled_attention *a, tn_node *weights) {
   if (!is_step(a, power, TIN_OP_EXP) || !is_row_statistic(a, total, TIN_OP_ADD, power)) return NULL;
   const tn_node *shifted = step_of(a, power->src[0], 1);
   if (!is_step(a, shifted, TIN_OP_SUB)) return NULL;
-  tn_node *scores = step_of(a, shifted->src[0], 2);
-  return is_row_statistic(a, before_broadcast(a, shifted->src[1], 1), TIN_OP_MAX, scores) ? scores : NULL;
+  *scores = step_of(a, shifted->src[0], 2);
+  return is_row_statistic(a, before_broadcast(a, shifted->src[1], 1), TIN_OP_MAX, *scores) ? shifted->src[0] : NULL;
 }
 
 static bool find_query_and_key(tn_spelled_attention *a, const tn_node *sum) {
-  const tn_node *first = a->first_products = find_products(a, sum, &a->operands[TN_QUERY], &a->operands[TN_KEY]);
+  const tn_node *first = a->first_products = find_products(a, sum, &a->operands[TN_Q], &a->operands[TN_K]);
   const tn_node *second = a->second_products;
   return first && first->dtype == second->dtype && from_end(first, 3) == from_end(second, 3) &&
          from_end(first, 2) == from_end(second, 1);
 }
 
-static bool find_scaled_products(tn_spelled_attention *a, const tn_node *scores) {
-  a->operands[TN_FACTOR] = NULL;
-  if (!is_step(a, scores, TIN_OP_MUL) && !is_step(a, scores, TIN_OP_DIV)) return find_query_and_key(a, scores);
-  a->scaling = scores->op;
-  for (int i = 0; i <= (scores->op == TIN_OP_MUL); i++) {
-    a->operands[TN_FACTOR] = before_broadcast(a, scores->src[!i], SHARED);
-    if (tn_max_elements(a->operands[TN_FACTOR]) == 1 && find_query_and_key(a, step_of(a, scores->src[i], 1)))
-      return true;
-  }
-  return false;
+/* What stands in the expression for an operand of `user` that is not on the chain. NULL if there is no room for it. */
+static tn_node *side_operand(tn_spelled_attention *a, const tn_node *user, tn_node *x) {
+  bool is_fill = user->op == TIN_OP_WHERE && tn_is_float(x->dtype) && !isnan(number_in(a, x));
+  if (is_fill) return tn_const_float(x->dtype, number_in(a, x));
+  if (a->n_terms == TN_MAX_TERMS || tn_is_weak(x->dtype)) return NULL;
+  a->users[a->n_terms] = user;
+  a->operands[TN_SPELLED_TERM + a->n_terms] = before_broadcast(a, x, SHARED);
+  return tn_score_leaf(TN_LEAF_TERM + a->n_terms++, x->dtype);
 }
 
-static bool find_scores(tn_spelled_attention *a, tn_node *scores) {
-  bool adds = is_step(a, scores, TIN_OP_ADD);
-  if (!adds && !is_step(a, scores, TIN_OP_WHERE)) return find_scaled_products(a, scores);
-  a->masked = scores;
-  tn_node *const *pair = scores->src + !adds;
-  for (int i = 0; i < 2; i++) {
-    double fill = adds ? -INFINITY : number_in(a, pair[!i]);
-    a->operands[TN_MASK] = before_broadcast(a, adds ? pair[!i] : scores->src[0], SHARED);
-    a->mask_hides = i == 1;
-    a->fill_finite = isfinite(fill);
-    if (fill <= HIDING_FILL && find_scaled_products(a, step_of(a, pair[i], 1))) return true;
+/* The expression for `node`, if a chain leads from it to the first product. The softmax reads what lies above `scores`
+ * twice, and that is NULL below it. */
+static tn_node *find_chain(tn_spelled_attention *a, tn_node *node, const tn_node *scores, int length) {
+  node = opened(a, node, scores ? 2 : 1);
+  if (!node || !tn_is_float(node->dtype) || node->dtype == TIN_FLOAT64 || length > MAX_CHAIN) return NULL;
+  if (node == scores) scores = NULL;
+  if (node->op == TIN_OP_RESHAPE) return find_chain(a, node->src[0], scores, length);
+  if (node->op == TIN_OP_REDUCE)
+    return find_query_and_key(a, node) ? tn_cast(tn_score_leaf(TN_LEAF_PRODUCT, TIN_FLOAT32), node->dtype) : NULL;
+  if (node->op == TIN_OP_CAST) return tn_cast(find_chain(a, node->src[0], scores, length), node->dtype);
+  if (!tn_is_elementwise(node->op) || node->op == TIN_OP_BITCAST || !is_step(a, node, node->op)) return NULL;
+
+  for (int main = 0; main < node->n_src; main++) {
+    tn_node *src[3] = {0};
+    a->n_terms = 0;
+    if (!(src[main] = find_chain(a, node->src[main], scores, length + 1))) continue;
+    for (int i = 0; i < node->n_src; i++)
+      if (i != main && !(src[i] = side_operand(a, node, node->src[i]))) return NULL;
+    return tn_node_make(&(tn_node_spec){node->op, node->dtype, .n_src = node->n_src, .src = src});
   }
-  return false;
+  return NULL;
+}
+
+static const tn_node *before_casts(const tn_node *x) {
+  while (x->op == TIN_OP_CAST) x = x->src[0];
+  return x;
+}
+
+static bool is_product(const tn_node *x) {
+  x = before_casts(x);
+  return x->op == TIN_OP_PARAM && x->args[0] == TN_LEAF_PRODUCT;
+}
+
+/* A chain that only scales the products is done to the query, and its roundings are left out. */
+static bool find_scores(tn_spelled_attention *a, tn_node *weights) {
+  tn_node *scores = NULL, *rounded = find_softmax(a, weights, &scores);
+  if (!rounded || !(a->score = tn_cast(find_chain(a, rounded, scores, 0), TIN_FLOAT32))) return false;
+  for (int i = a->n_terms; i < TN_MAX_TERMS; i++) a->operands[TN_SPELLED_TERM + i] = NULL;
+  const tn_node *last = before_casts(a->score);
+  bool scales = last->op == TIN_OP_MUL ? is_product(last->src[0]) || is_product(last->src[1])
+                                       : last->op == TIN_OP_DIV && is_product(last->src[0]);
+  if (scales && tn_max_elements(a->operands[TN_SPELLED_TERM]) == 1) a->scaling = last->op;
+  if (a->scaling || is_product(last)) a->score = tn_score_leaf(TN_LEAF_PRODUCT, TIN_FLOAT32);
+  return a->score != NULL;
 }
 
 /* The call pays where the scores are much larger than the operands. Its gradient computes them a second time. */
@@ -149,20 +176,26 @@ bool tn_find_attention(tn_node *sum, tn_spelled_attention *found) {
       !tin_dtype_is_float(sum->dtype) || tn_is_weak(sum->dtype) || tn_option(TN_OPTION_NOOPT))
     return false;
   tn_node *weights;
-  found->second_products = find_products(found, sum, &weights, &found->operands[TN_VALUE]);
+  found->second_products = find_products(found, sum, &weights, &found->operands[TN_V]);
   /* Weights that are broadcast over a batch of values are worth keeping. */
   return found->second_products && tn_max_elements(weights) * from_end(sum, 2) == tn_max_elements(sum->src[0]) &&
-         find_scores(found, find_softmax(found, weights)) && is_worth_fusing(found);
+         find_scores(found, weights) && is_worth_fusing(found);
 }
 
-/* The batch and the heads of the call, which are those that the mask is broadcast to. */
+/* The batch and the heads of the call, which are those that its largest term is broadcast to. */
 typedef struct stack {
   tin_dim batch, heads;
 } stack;
 
 static stack stack_of(const tn_spelled_attention *a) {
-  const tn_node *like = a->masked ? a->masked : a->first_products;
-  int n_axes = like->rank - (a->masked ? 2 : 3);
+  const tn_node *like = a->first_products;
+  int n_axes = like->rank - 3;
+  for (int64_t i = 0, most = 1; i < a->n_terms; i++) {
+    if (tn_max_elements(a->operands[TN_SPELLED_TERM + i]) <= most) continue;
+    most = tn_max_elements(a->operands[TN_SPELLED_TERM + i]);
+    like = a->users[i];
+    n_axes = like->rank - 2;
+  }
   stack size = {1, n_axes > 0 ? like->shape[n_axes - 1] : 1};
   for (int i = 0; i < n_axes - 1; i++) size.batch *= like->shape[i];
   return size;
@@ -178,59 +211,44 @@ static tn_node *as_matrices(tn_node *x, const tn_node *products, int absent, sta
 }
 
 static tn_node *scaled_query(const tn_spelled_attention *a) {
-  tn_node *query = a->operands[TN_QUERY], *factor = a->operands[TN_FACTOR];
-  if (!factor) return query;
+  tn_node *query = a->operands[TN_Q], *factor = a->operands[TN_SPELLED_TERM];
+  if (!a->scaling) return query;
   return tn_cast(tn_binary(a->scaling, tn_cast(query, factor->dtype), tn_reshaped(factor, NULL, 0)), query->dtype);
 }
 
-/* As the call takes it: of rank 4, and either true where a key is visible or float32. */
-static tn_node *call_mask(const tn_spelled_attention *a, stack size) {
-  tn_node *mask = a->operands[TN_MASK];
-  tin_dim own[] = {1, from_end(mask, 3), from_end(mask, 2), from_end(mask, 1)}, shape[TIN_MAX_RANK];
-  bool has_batch = tn_max_elements(mask) > own[1] * own[2] * own[3];
-  if (mask->dtype != TIN_BOOL)
-    mask = tn_cast(mask, TIN_FLOAT32);
-  else if (a->mask_hides)
-    mask = tn_binary(TIN_OP_XOR, mask, tn_const_int(TIN_BOOL, 1));
-  if (has_batch) {
-    int rank = a->masked->rank;
-    for (int i = 0; i < rank; i++) shape[i] = i < rank - 3 ? a->masked->shape[i] : own[4 - rank + i];
-    mask = tn_expanded(mask, shape, rank);
-    own[0] = size.batch;
+/* A term of `user` with the four axes of the call, and broadcast along as many of them as it can stay. */
+static tn_node *as_term(tn_node *term, const tn_node *user, stack size) {
+  tin_dim own[] = {1, from_end(term, 3), from_end(term, 2), from_end(term, 1)}, shape[TIN_MAX_RANK];
+  int n_kept = from_end(user, 3) == size.heads ? 3 : 2, rank = user->rank;
+  if (tn_max_elements(term) > (n_kept == 3 ? own[TN_HEAD] : 1) * own[TN_ROW] * own[TN_COLUMN]) {
+    for (int i = 0; i < rank; i++) shape[i] = i < rank - n_kept ? user->shape[i] : own[4 - rank + i];
+    term = tn_expanded(term, shape, rank);
+    own[TN_BATCH] = size.batch;
+    if (n_kept == 2) own[TN_HEAD] = size.heads;
   }
-  return tn_reshaped(mask, own, TN_COUNT(own));
-}
-
-/* The call gives 0 for a query that sees no key. A softmax of equal scores gives the mean value, or NaN if they are
- * -inf. */
-static tn_node *with_blind_queries(const tn_spelled_attention *a, tn_node *out, tn_node *value, tn_node *mask) {
-  tn_node *sees = tn_reduced(mask, TIN_OP_MAX, 1 << 3), *blind = tn_const_float(value->dtype, NAN);
-  if (mask->dtype != TIN_BOOL) sees = tn_binary(TIN_OP_NE, sees, tn_const_float(mask->dtype, -INFINITY));
-  if (a->fill_finite) {
-    tn_node *total = tn_reduced(tn_cast(value, TIN_FLOAT32), TIN_OP_ADD, 1 << 2);
-    blind = tn_cast(tn_binary(TIN_OP_DIV, total, tn_const_int(TIN_FLOAT32, value->shape[2])), value->dtype);
-  }
-  return out ? tn_where(tn_expanded(sees, out->shape, 4), out, tn_expanded(blind, out->shape, 4)) : NULL;
+  return tn_reshaped(term, own, TN_COUNT(own));
 }
 
 bool tn_fuse_attention(const tn_spelled_attention *found, tn_node **fused) {
   const tn_node *first = found->first_products, *second = found->second_products;
   stack size = stack_of(found);
-  tn_node *inputs[TN_MASK + 1] = {0};
-  inputs[TN_QUERY] = as_matrices(scaled_query(found), first, 2, size);
-  inputs[TN_KEY] = as_matrices(found->operands[TN_KEY], first, 3, size);
-  inputs[TN_VALUE] =
-      tn_apply(TIN_OP_PERMUTE, as_matrices(found->operands[TN_VALUE], second, 3, size), TIN_INTS(0, 1, 3, 2));
-  if (found->masked) inputs[TN_MASK] = call_mask(found, size);
-  int n_inputs = TN_MASK + (found->masked != NULL);
-  tn_node *call = tn_unscaled_attention_call(inputs, n_inputs);
+  tn_node *inputs[TN_N_ROLES] = {0};
+  inputs[TN_Q] = as_matrices(scaled_query(found), first, 2, size);
+  inputs[TN_K] = as_matrices(found->operands[TN_K], first, 3, size);
+  inputs[TN_V] = tn_apply(TIN_OP_PERMUTE, as_matrices(found->operands[TN_V], second, 3, size), TIN_INTS(0, 1, 3, 2));
+  int n_terms = found->scaling ? 0 : found->n_terms;
+  for (int i = 0; i < n_terms; i++)
+    inputs[TN_TERM + i] = as_term(found->operands[TN_SPELLED_TERM + i], found->users[i], size);
+
+  tn_attention form;
   *fused = NULL;
+  if (!tn_describe_attention(&form, found->score, 1, n_terms, 0)) return false;
+  form.blind_is_nan = true;
+  tn_node *call = tn_attention_call(&form, inputs);
   if (!call) return false;
   if (!call->placement || !tn_is_claimed(call)) return true;
 
-  tn_node *out = tn_call_result(call, n_inputs);
-  if (found->masked) out = with_blind_queries(found, out, inputs[TN_VALUE], inputs[TN_MASK]);
   tin_dim shape[TIN_MAX_RANK];
   for (int i = 0; i < second->rank; i++) shape[i] = i == second->rank - 1 ? 1 : second->shape[i];
-  return (*fused = tn_reshaped(out, shape, second->rank)) != NULL;
+  return (*fused = tn_reshaped(tn_call_result(call, tn_roles_of(&form).n_inputs), shape, second->rank)) != NULL;
 }

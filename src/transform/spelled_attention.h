@@ -1,25 +1,27 @@
-/* Attention that a program spells out, as softmax(query @ key.T * factor + mask) @ value.
+/* Attention that a program spells out, as softmax(f(query @ key.T)) @ value, where f is a chain of elementwise ops such
+ * as a factor, a cap and a mask.
  *
  * Lowering puts the named call in its place, and the reverse pass takes that call's gradient. Both build the very same
  * node, so a training step runs it once. */
 #ifndef TN_SPELLED_ATTENTION_H
 #define TN_SPELLED_ATTENTION_H
 
+#include "ir/attention.h"
 #include "ir/node.h"
 
-enum { TN_QUERY, TN_KEY, TN_VALUE, TN_MASK, TN_FACTOR, TN_SPELLED_OPERANDS };
+enum { TN_SPELLED_TERM = TN_V + 1, TN_SPELLED_OPERANDS = TN_SPELLED_TERM + TN_MAX_TERMS };
 
 typedef struct tn_spelled_attention {
   /* The caller sets these. May the call go around `node`, which attention itself reads up to `n_readers` times? */
   bool (*may_skip)(void *context, const tn_node *node, int n_readers);
   void *context;
 
-  tn_node *operands[TN_SPELLED_OPERANDS]; /* before they are broadcast; the mask and the factor may be NULL */
+  tn_node *operands[TN_SPELLED_OPERANDS]; /* q, k, v and the terms, before they are broadcast; then NULL */
+  const tn_node *users[TN_MAX_TERMS];     /* the step of the chain that takes each term */
+  int n_terms;
   tn_node *first_products, *second_products;
-  tn_node *masked;  /* the ADD or WHERE that takes the mask */
-  bool mask_hides;  /* for a WHERE: the key is hidden, not visible, where the mask is true */
-  bool fill_finite; /* and what it puts there is not -inf */
-  tin_op scaling;   /* MUL or DIV */
+  tn_node *score; /* the chain, as an expression of the leaves */
+  tin_op scaling; /* MUL or DIV, if the chain is only that with its one term, which is a single number */
 } tn_spelled_attention;
 
 /* Whether `sum` is the REDUCE that ends an attention. Looks through pending versions. */

@@ -64,6 +64,23 @@ def attention(batch, heads, key_heads, queries, keys, width, value_width, dtype=
     )
 
 
+def learned_bias(batch, heads, key_heads, queries, keys, width, bias_batch=1, dtype="bfloat16", dropout=0.0):
+    def attend(q, k, v, bias):
+        Tensor.manual_seed(0)
+        with Context(TRAINING=1):
+            return q.scaled_dot_product_attention(k, v, bias, dropout, is_causal=dropout > 0, enable_gqa=True)
+
+    query, key = (batch, heads, queries, width), (batch, key_heads, keys, width)
+    shapes = query, key, key, (bias_batch, heads if bias_batch == 1 else 1, queries, keys), query
+    return Case(with_gradients(attend), shapes, dtype, tensor_cores=True)
+
+
+def padded_and_causal(q, k, v):
+    positions = Tensor.arange(q.shape[2]).to(q.device)
+    real = positions >= Tensor([0, 150], device=q.device).reshape(2, 1, 1, 1)
+    return q.scaled_dot_product_attention(k, v, real & (positions <= positions.unsqueeze(1)))
+
+
 def packed_heads(qkv):
     q, k, v = (part.reshape(2, 192, 3, 64).transpose(1, 2) for part in qkv.chunk(3, -1))
     return q.scaled_dot_product_attention(k, v, is_causal=True).transpose(1, 2).reshape(2, 192, 192)
@@ -151,6 +168,12 @@ CASES = {
     "attention_unaligned": attention(1, 2, 2, 100, 50, 21, 13, is_causal=True),
     "attention_hidden": attention(2, 2, 2, 70, 150, 32, 32, mask="bool"),
     "attention_biased": attention(2, 2, 2, 128, 128, 64, 64, "float16", mask="bias"),
+    "attention_learned": learned_bias(6, 4, 2, 200, 328, 64),
+    "attention_learned_short": learned_bias(512, 3, 3, 49, 49, 32, dtype="float16"),
+    "attention_dropped": learned_bias(2, 2, 2, 256, 256, 128, bias_batch=2, dropout=0.2),
+    "attention_skipping": Case(
+        with_gradients(padded_and_causal), ((2, 2, 336, 64),) * 4, "bfloat16", tensor_cores=True
+    ),
     "attention_strided": Case(
         with_gradients(packed_heads), ((2, 192, 576), (2, 192, 192)), "bfloat16", tensor_cores=True
     ),

@@ -80,7 +80,7 @@ def test_attention_stays_fused_where_it_is_split_by_batch_or_heads(axis, key_hea
     expected = run(lambda x, axis: x)
     with Context(DEBUG=2):
         actual = run(lambda x, axis: x.shard(TWO, axis))
-    assert bool(re.search(r"^CPU:1 .* attention\b", capfd.readouterr().err, re.MULTILINE)) == fused
+    assert bool(re.search(r"^CPU:1 .* scored_attention\b", capfd.readouterr().err, re.MULTILINE)) == fused
     for got, wanted in zip(actual, expected):
         np.testing.assert_allclose(got, wanted, atol=1e-4)
 

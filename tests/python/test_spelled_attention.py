@@ -61,6 +61,12 @@ FUSED = {
     "computed mask": lambda q, k, v: (products(q, k) + k.sum(-1).unsqueeze(-2)).softmax(-1) @ v,
     "blind and filled": lambda q, k, v: hides_a_query().where(products(q, k), LOWEST).softmax(-1) @ v,
     "key as value": lambda q, k, v: products(q, k).softmax(-1) @ k + v.sum(),
+    "mild fill": lambda q, k, v: causal().where(products(q, k), -2).softmax(-1) @ v,
+    "factor for each key": lambda q, k, v: (products(q, k) * draw(KEYS)).softmax(-1) @ v,
+    "scores as the divisor": lambda q, k, v: (1 / products(q.abs(), k.abs())).softmax(-1) @ v,
+    "cap and two masks": lambda q, k, v: (
+        causal().where((products(q, k) / 5).tanh() * 5 + draw(3, 1, KEYS), -np.inf).softmax(-1) @ v
+    ),
     "merged heads": through_merged_heads,
     "own softmax": own_softmax,
     "einsum": with_einsum,
@@ -70,9 +76,6 @@ FUSED = {
 LOOK_ALIKES = {
     "softmax over queries": lambda q, k, v: products(q, k).softmax(-2) @ v,
     "softmax over both": lambda q, k, v: products(q, k).softmax((-2, -1)) @ v,
-    "mild fill": lambda q, k, v: causal().where(products(q, k), -2).softmax(-1) @ v,
-    "factor for each key": lambda q, k, v: (products(q, k) * draw(KEYS)).softmax(-1) @ v,
-    "scores as the divisor": lambda q, k, v: (1 / products(q.abs(), k.abs())).softmax(-1) @ v,
     "rounded scores": lambda q, k, v: products(q.round(), k.round()).half().float().softmax(-1) @ v,
     "reshaped rows": lambda q, k, v: products(k, q).reshape(2, 3, QUERIES, KEYS).softmax(-1) @ v,
     "sum of other powers": lambda q, k, v: (products(q, k).exp() / products(q, k * 2).exp().sum(-1, keepdim=True)) @ v,
@@ -95,8 +98,8 @@ def run(build, capfd):
     log = capfd.readouterr().err
     for result, values in zip(results, expected, strict=True):
         tolerance = 1e-4 if result.dtype == dtypes.float32 else 5e-2
-        np.testing.assert_allclose(result.float().numpy(), values, atol=tolerance * np.nanmax(np.abs(values)))
-    return tuple(len(re.findall(rf"\b{name}\b", log)) for name in ("attention", "attention_backward"))
+        np.testing.assert_allclose(result.float().numpy(), values, atol=tolerance * np.abs(np.nan_to_num(values)).max())
+    return tuple(len(re.findall(rf"\b{name}\b", log)) for name in ("scored_attention", "scored_attention_backward"))
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -114,27 +117,31 @@ def test_batches_broadcast(batch, key_batch, capfd):
     assert run(lambda: with_gradients(FUSED["causal"], operands(batch, key_batch)), capfd) == (1, 1)
 
 
-@pytest.mark.parametrize(("hidden", "heads"), [(-np.inf, 4), (LOWEST, 5)])
-def test_a_query_that_sees_no_key_keeps_its_nan_or_mean(hidden, heads, capfd):
-    q, k, v = operands((2, heads))  # in one graph, a fill that changes would stop being a constant
-    visible = hides_a_query()
-    for mask in (lambda scores: visible.where(scores, hidden), lambda scores: scores + visible.where(0, hidden)):
-        assert run(lambda mask=mask: [mask(products(q, k)).softmax(-1) @ v], capfd) == (1, 0)
+MASKINGS = {
+    "where": lambda scores, visible, hidden: visible.where(scores, hidden),
+    "added": lambda scores, visible, hidden: scores + visible.where(0, hidden),
+}
 
 
-@pytest.mark.parametrize(("hidden", "keys"), [(LOWEST, KEYS), (-1e9, KEYS), (-1e9, 1)])
-def test_an_added_mask_that_swallows_a_whole_row_keeps_its_gradients(hidden, keys, capfd):
-    mask = hides_a_query()[..., :keys].where(0, hidden).realize()
+@pytest.mark.parametrize("masking", MASKINGS)
+@pytest.mark.parametrize("hidden", [-1e4, -1e6, -1e8, -1e9, LOWEST, -np.inf])
+def test_any_mask_value_may_hide_a_whole_row(masking, hidden, capfd):
+    def attend(q, k, v):
+        return MASKINGS[masking](products(q, k) / 2, hides_a_query(), hidden).softmax(-1) @ v
 
-    def spelled(q, k, v, mask):
-        return (products(q, k) / WIDTH**0.5 + mask).softmax(-1) @ v
+    # Products of whole numbers are exact, so that both ways round them alike beside the mask.
+    inputs = [(x * 3).round().realize() for x in operands()]
+    forward, backward = run(lambda: with_gradients(attend, inputs), capfd)
+    assert forward >= 1 and backward == 1
 
-    def gradients(attend):
-        return with_gradients(lambda *qkv: attend(*qkv, mask), operands())
 
-    assert run(lambda: gradients(spelled), capfd) == (1, 1)
-    for called, expected in zip(gradients(Tensor.scaled_dot_product_attention), gradients(spelled), strict=True):
-        np.testing.assert_allclose(called.numpy(), expected.numpy(), atol=1e-4)
+@pytest.mark.parametrize(
+    ("dtype", "hidden"), [(dtypes.bfloat16, -1e4), (dtypes.float16, -1e4), (dtypes.float16, -65504)]
+)
+def test_a_narrow_mask_swallows_what_it_would_in_the_separate_ops(dtype, hidden, capfd):
+    mask = hides_a_query().where(0, hidden).cast(dtype).realize()
+    inputs = [x.round().cast(dtype).realize() for x in operands()]
+    assert run(lambda: with_gradients(lambda q, k, v: (products(q, k) + mask).softmax(-1) @ v, inputs), capfd) == (1, 1)
 
 
 def test_narrow_floats_with_a_wide_softmax(capfd):

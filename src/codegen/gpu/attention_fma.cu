@@ -3,15 +3,12 @@
  * The threads form a SIDE by SIDE square. Of a TILE by TILE block of scores, each holds HELD rows and HELD columns that
  * lie SIDE apart; of a TILE by SPAN block of results, the same rows and some groups of four columns.
  *
- * The text before this defines those, the sizes (HEADS, KEY_HEADS, QUERIES, KEYS, KEY_WIDTH, VALUE_WIDTH), CAUSAL,
- * MASKED, SCALE, the type `element`, and `widen`, `narrow` and `with_mask`. */
+ * The text before this has attention_common.cu, and defines those, the type `element`, and `widen` and `narrow`. */
 
 #define HELD (TILE / SIDE)
 #define SHARE (SPAN / SIDE)
 #define PITCH (SPAN + 4)
 #define SCORE_PITCH (TILE + 4)
-#define SHARING (HEADS / KEY_HEADS)
-#define HIDDEN (-f32_from_bits(0x7f800000u))
 #define EACH(i, count) _Pragma("unroll") for (i32 i = 0; i < (count); i++)
 #define MY_ROW(i) (thread / SIDE + (i)*SIDE)
 #define MY_COLUMN(j) (thread % SIDE + (j)*SIDE)
@@ -96,45 +93,52 @@ HELPER void combine_rows(i32 thread, f32 values[HELD], LOCAL f32 *exchange, bool
 #endif
 }
 
-HELPER f32 score_of(f32 product, Operand mask, i32 batch, i32 head, i32 query, i32 key) {
-  if (query >= QUERIES || key >= KEYS || (CAUSAL && key > query)) return HIDDEN;
-  return with_mask(product * SCALE, mask.data, place_in(mask, batch, head, query, key));
+HELPER Place at_score(Place at, i32 query, i32 key) {
+  at.query = min(query, QUERIES - 1), at.key = min(key, KEYS - 1);
+  return at;
 }
 
-HELPER void write_rows(i32 thread, GLOBAL element *to, f32 sums[HELD][SHARE], f32 factor, i32 first, i32 rows,
-                       i32 width) {
+HELPER void write_rows(i32 thread, Operand to, i32 batch, i32 head, f32 sums[HELD][SHARE], f32 factor, i32 first,
+                       i32 rows, i32 width) {
   EACH (i, HELD)
     EACH (j, SHARE) {
       const i32 row = first + MY_ROW(i), column = 4 * MY_COLUMN(j / 4) + j % 4;
-      if (row < rows && column < width) to[(i64)row * width + column] = narrow(sums[i][j] * factor);
+      if (row < rows && column < width)
+        ((GLOBAL element *)to.data)[place_in(to, batch, head, row, column)] = narrow(sums[i][j] * factor);
     }
 }
 
-#define QUERY_TILES ((QUERIES + TILE - 1) / TILE)
-#define KEY_TILES ((KEYS + TILE - 1) / TILE)
+HELPER GLOBAL f32 *statistic(Operand x, Place at, i32 query) {
+  return (GLOBAL f32 *)x.data + place_in(x, at.batch, at.head, min(query, QUERIES - 1), 0);
+}
 
-HELPER void attend(i32 thread, i32 task, LOCAL f32 *shared, Operand q, Operand k, Operand v, Operand mask,
-                   GLOBAL element *out, GLOBAL f32 *lse) {
+#define QUERY_TILES TILES_OF(QUERIES, TILE)
+#define KEY_TILES TILES_OF(KEYS, TILE)
+
+HELPER void attend(i32 thread, i32 task, LOCAL f32 *shared, Place at, Operand q, Operand k, Operand v, Operand out,
+                   Operand peak, Operand log_total) {
   /* The keys are done with by the time of the exchange. Reusing their memory leaves room for a second block. */
   LOCAL f32 *queries = shared, *values = queries + TILE * PITCH, *keys = values + TILE * PITCH, *exchange = keys;
-  const i32 first = (QUERY_TILES - 1 - task % QUERY_TILES) * TILE, batch = task / QUERY_TILES / HEADS,
-            head = task / QUERY_TILES % HEADS;
-  const i64 rows_before = (i64)(task / QUERY_TILES) * QUERIES;
+  const i32 first = (QUERY_TILES - 1 - task % QUERY_TILES) * TILE;
+  at.batch = task / QUERY_TILES / HEADS, at.head = task / QUERY_TILES % HEADS;
   f32 outputs[HELD][SHARE] = {{0}}, totals[HELD] = {0}, peaks[HELD];
   EACH (i, HELD) peaks[i] = HIDDEN;
-  fetch(thread, queries, q, batch, head, first, QUERIES, KEY_WIDTH);
+  fetch(thread, queries, q, at.batch, at.head, first, QUERIES, KEY_WIDTH);
 
-  for (i32 key = 0; key < (CAUSAL ? min(KEYS, first + TILE) : KEYS); key += TILE) {
+  const Range sight = keys_in_sight(at, first, TILE, TILE);
+  for (i32 first_key = sight.first; first_key < sight.end; first_key += TILE) {
     f32 scores[HELD][HELD], higher[HELD];
     BARRIER();
-    fetch(thread, keys, k, batch, head / SHARING, key, KEYS, KEY_WIDTH);
-    fetch(thread, values, v, batch, head / SHARING, key, KEYS, VALUE_WIDTH);
+    fetch(thread, keys, k, at.batch, at.head / SHARING, first_key, KEYS, KEY_WIDTH);
+    fetch(thread, values, v, at.batch, at.head / SHARING, first_key, KEYS, VALUE_WIDTH);
     BARRIER();
     compare_rows(thread, scores, queries, keys, KEY_WIDTH);
     EACH (i, HELD) {
       higher[i] = peaks[i];
       EACH (j, HELD) {
-        scores[i][j] = score_of(scores[i][j], mask, batch, head, first + MY_ROW(i), key + MY_COLUMN(j));
+        const i32 query = first + MY_ROW(i), key = first_key + MY_COLUMN(j);
+        const f32 score = score_of(at_score(at, query, key), scores[i][j] * SCALE, 0);
+        scores[i][j] = is_hidden(query, key) ? HIDDEN : score;
         higher[i] = fmax(higher[i], scores[i][j]);
       }
     }
@@ -144,7 +148,10 @@ HELPER void attend(i32 thread, i32 task, LOCAL f32 *shared, Operand q, Operand k
       peaks[i] = higher[i];
       totals[i] *= shrink;
       EACH (j, SHARE) outputs[i][j] *= shrink;
-      EACH (j, HELD) totals[i] += scores[i][j] = exp(scores[i][j] - reference);
+      EACH (j, HELD) {
+        totals[i] += scores[i][j] = exp(scores[i][j] - reference);
+        scores[i][j] *= factor_of(at_score(at, first + MY_ROW(i), first_key + MY_COLUMN(j)), 0, 0);
+      }
     }
     mix_rows(thread, outputs, scores, exchange, values);
   }
@@ -152,91 +159,139 @@ HELPER void attend(i32 thread, i32 task, LOCAL f32 *shared, Operand q, Operand k
   combine_rows(thread, totals, exchange, false);
   EACH (i, HELD) {
     const i32 row = first + MY_ROW(i);
-    if (thread % SIDE == 0 && row < QUERIES) lse[rows_before + row] = totals[i] == 0 ? 0 : peaks[i] + log(totals[i]);
-    EACH (j, SHARE) outputs[i][j] = totals[i] == 0 ? 0 : outputs[i][j] / totals[i];
+    if (thread % SIDE == 0 && row < QUERIES) {
+      *statistic(peak, at, row) = totals[i] == 0 ? 0 : peaks[i];
+      *statistic(log_total, at, row) = totals[i] == 0 ? BLIND_LOG_TOTAL : log(totals[i]);
+    }
+    EACH (j, SHARE) outputs[i][j] = totals[i] == 0 ? BLIND_FACTOR : outputs[i][j] / totals[i];
   }
-  write_rows(thread, out + rows_before * VALUE_WIDTH, outputs, 1, first, QUERIES, VALUE_WIDTH);
+  write_rows(thread, out, at.batch, at.head, outputs, 1, first, QUERIES, VALUE_WIDTH);
 }
 
-HELPER f32 read_lse(Operand lse, i32 batch, i32 head, i32 query) {
-  return ((GLOBAL const f32 *)lse.data)[place_in(lse, batch, head, min(query, QUERIES - 1), 0)];
+/* What the backward passes know of a query. */
+typedef struct Note {
+  f32 peak, log_total, dot;
+} Note;
+
+HELPER Note read_note(Operand peak, Operand log_total, Place at, i32 query, f32 dot_product) {
+  const Note note = {*statistic(peak, at, query), *statistic(log_total, at, query), dot_product};
+  return note;
 }
 
-/* Also leaves each query's sum(d_out * out) in `dots`, for the next pass. */
-HELPER void differentiate_queries(i32 thread, i32 task, LOCAL f32 *shared, Operand q, Operand k, Operand v,
-                                  Operand mask, Operand out, Operand lse, Operand d_out, GLOBAL element *d_q,
-                                  GLOBAL f32 *dots) {
+/* Turns q . k into the weight times its factor, and d_out . v into the expression `gradient`. */
+HELPER void differentiate_score(Place at, i32 query, i32 key, Note note, f32 *product, f32 *d_weight) {
+  at = at_score(at, query, key);
+  const f32 scaled = *product * SCALE, factor = factor_of(at, 0, 0);
+  const f32 weight = exp(score_of(at, scaled, 0) - note.peak - note.log_total);
+  const f32 gradient = gradient_of(at, scaled, weight * (factor * *d_weight - note.dot));
+  *product = is_hidden(query, key) ? 0 : weight * factor;
+  *d_weight = is_hidden(query, key) ? 0 : gradient;
+}
+
+/* Also writes `dots`, for the later passes. */
+HELPER void differentiate_queries(i32 thread, i32 task, LOCAL f32 *shared, Place at, Operand q, Operand k, Operand v,
+                                  Operand out, Operand peak, Operand log_total, Operand dots, Operand d_out,
+                                  Operand d_q) {
   LOCAL f32 *queries = shared, *gradients = queries + TILE * PITCH, *keys = gradients + TILE * PITCH;
   LOCAL f32 *values = keys + TILE * PITCH, *exchange = values + TILE * PITCH;
-  const i32 first = (QUERY_TILES - 1 - task % QUERY_TILES) * TILE, batch = task / QUERY_TILES / HEADS,
-            head = task / QUERY_TILES % HEADS;
-  const i64 rows_before = (i64)(task / QUERY_TILES) * QUERIES;
-  f32 sums[HELD][SHARE] = {{0}}, my_dots[HELD] = {0}, references[HELD];
-  fetch(thread, queries, q, batch, head, first, QUERIES, KEY_WIDTH);
-  fetch(thread, gradients, d_out, batch, head, first, QUERIES, VALUE_WIDTH);
-  fetch(thread, values, out, batch, head, first, QUERIES, VALUE_WIDTH);
+  const i32 first = (QUERY_TILES - 1 - task % QUERY_TILES) * TILE;
+  at.batch = task / QUERY_TILES / HEADS, at.head = task / QUERY_TILES % HEADS;
+  f32 sums[HELD][SHARE] = {{0}}, my_dots[HELD] = {0};
+  fetch(thread, queries, q, at.batch, at.head, first, QUERIES, KEY_WIDTH);
+  fetch(thread, gradients, d_out, at.batch, at.head, first, QUERIES, VALUE_WIDTH);
+  fetch(thread, values, out, at.batch, at.head, first, QUERIES, VALUE_WIDTH);
   BARRIER();
-  EACH (i, HELD) {
-    references[i] = read_lse(lse, batch, head, first + MY_ROW(i));
+  EACH (i, HELD)
     EACH (j, SHARE)
       my_dots[i] += gradients[MY_ROW(i) * PITCH + MY_COLUMN(j)] * values[MY_ROW(i) * PITCH + MY_COLUMN(j)];
-  }
   combine_rows(thread, my_dots, exchange, false);
-  EACH (i, HELD)
-    if (thread % SIDE == 0 && first + MY_ROW(i) < QUERIES) dots[rows_before + first + MY_ROW(i)] = my_dots[i];
-
-  for (i32 key = 0; key < (CAUSAL ? min(KEYS, first + TILE) : KEYS); key += TILE) {
-    f32 scores[HELD][HELD], d_weights[HELD][HELD];
-    BARRIER();
-    fetch(thread, keys, k, batch, head / SHARING, key, KEYS, KEY_WIDTH);
-    fetch(thread, values, v, batch, head / SHARING, key, KEYS, VALUE_WIDTH);
-    BARRIER();
-    compare_rows(thread, scores, queries, keys, KEY_WIDTH);
-    compare_rows(thread, d_weights, gradients, values, VALUE_WIDTH);
-    EACH (i, HELD)
-      EACH (j, HELD) {
-        const f32 score = score_of(scores[i][j], mask, batch, head, first + MY_ROW(i), key + MY_COLUMN(j));
-        scores[i][j] = exp(score - references[i]) * (d_weights[i][j] - my_dots[i]);
-      }
-    mix_rows(thread, sums, scores, exchange, keys);
+  Note notes[HELD];
+  EACH (i, HELD) {
+    notes[i] = read_note(peak, log_total, at, first + MY_ROW(i), my_dots[i]);
+    if (thread % SIDE == 0 && first + MY_ROW(i) < QUERIES) *statistic(dots, at, first + MY_ROW(i)) = my_dots[i];
   }
-  write_rows(thread, d_q + rows_before * KEY_WIDTH, sums, SCALE, first, QUERIES, KEY_WIDTH);
+
+  const Range sight = keys_in_sight(at, first, TILE, TILE);
+  for (i32 key = sight.first; key < sight.end; key += TILE) {
+    f32 weights[HELD][HELD], d_products[HELD][HELD];
+    BARRIER();
+    fetch(thread, keys, k, at.batch, at.head / SHARING, key, KEYS, KEY_WIDTH);
+    fetch(thread, values, v, at.batch, at.head / SHARING, key, KEYS, VALUE_WIDTH);
+    BARRIER();
+    compare_rows(thread, weights, queries, keys, KEY_WIDTH);
+    compare_rows(thread, d_products, gradients, values, VALUE_WIDTH);
+    EACH (i, HELD)
+      EACH (j, HELD)
+        differentiate_score(at, first + MY_ROW(i), key + MY_COLUMN(j), notes[i], &weights[i][j], &d_products[i][j]);
+    mix_rows(thread, sums, d_products, exchange, keys);
+  }
+  write_rows(thread, d_q, at.batch, at.head, sums, SCALE, first, QUERIES, KEY_WIDTH);
 }
 
-HELPER void differentiate_keys(i32 thread, i32 task, LOCAL f32 *shared, Operand q, Operand k, Operand v, Operand mask,
-                               Operand lse, Operand d_out, GLOBAL element *d_k, GLOBAL element *d_v,
-                               GLOBAL const f32 *dots) {
+HELPER void differentiate_keys(i32 thread, i32 task, LOCAL f32 *shared, Place at, Operand q, Operand k, Operand v,
+                               Operand peak, Operand log_total, Operand dots, Operand d_out, Operand d_k, Operand d_v) {
   LOCAL f32 *queries = shared, *gradients = queries + TILE * PITCH, *keys = gradients + TILE * PITCH;
   LOCAL f32 *values = keys + TILE * PITCH, *exchange = values + TILE * PITCH;
-  const i32 first = task % KEY_TILES * TILE, batch = task / KEY_TILES / KEY_HEADS,
-            key_head = task / KEY_TILES % KEY_HEADS;
-  const i32 first_tile = CAUSAL ? first / TILE : 0;
-  const i64 rows_before = (i64)(task / KEY_TILES) * KEYS;
+  const i32 first = task % KEY_TILES * TILE, key_head = task / KEY_TILES % KEY_HEADS;
+  at.batch = task / KEY_TILES / KEY_HEADS, at.head = key_head * SHARING;
   f32 key_sums[HELD][SHARE] = {{0}}, value_sums[HELD][SHARE] = {{0}};
-  fetch(thread, keys, k, batch, key_head, first, KEYS, KEY_WIDTH);
-  fetch(thread, values, v, batch, key_head, first, KEYS, VALUE_WIDTH);
+  fetch(thread, keys, k, at.batch, key_head, first, KEYS, KEY_WIDTH);
+  fetch(thread, values, v, at.batch, key_head, first, KEYS, VALUE_WIDTH);
 
-  for (i32 turn = first_tile * SHARING; turn < QUERY_TILES * SHARING; turn++) {
-    const i32 head = key_head * SHARING + turn % SHARING, first_query = turn / SHARING * TILE;
-    f32 weights[HELD][HELD], d_scores[HELD][HELD];
+  const Range sight = queries_in_sight(at, first, TILE, TILE);
+  for (i32 turn = sight.first / TILE * SHARING; turn < TILES_OF(sight.end, TILE) * SHARING; turn++) {
+    const i32 first_query = turn / SHARING * TILE;
+    at.head = key_head * SHARING + turn % SHARING;
+    f32 weights[HELD][HELD], d_products[HELD][HELD];
     BARRIER();
-    fetch(thread, queries, q, batch, head, first_query, QUERIES, KEY_WIDTH);
-    fetch(thread, gradients, d_out, batch, head, first_query, QUERIES, VALUE_WIDTH);
+    fetch(thread, queries, q, at.batch, at.head, first_query, QUERIES, KEY_WIDTH);
+    fetch(thread, gradients, d_out, at.batch, at.head, first_query, QUERIES, VALUE_WIDTH);
     BARRIER();
     compare_rows(thread, weights, keys, queries, KEY_WIDTH);
-    compare_rows(thread, d_scores, values, gradients, VALUE_WIDTH);
+    compare_rows(thread, d_products, values, gradients, VALUE_WIDTH);
     EACH (j, HELD) {
       const i32 query = first_query + MY_COLUMN(j);
-      const f32 reference = read_lse(lse, batch, head, query);
-      const f32 dot_product = dots[(i64)(batch * HEADS + head) * QUERIES + min(query, QUERIES - 1)];
-      EACH (i, HELD) {
-        weights[i][j] = exp(score_of(weights[i][j], mask, batch, head, query, first + MY_ROW(i)) - reference);
-        d_scores[i][j] = weights[i][j] * (d_scores[i][j] - dot_product);
-      }
+      const Note note = read_note(peak, log_total, at, query, *statistic(dots, at, query));
+      EACH (i, HELD) differentiate_score(at, query, first + MY_ROW(i), note, &weights[i][j], &d_products[i][j]);
     }
     mix_rows(thread, value_sums, weights, exchange, gradients);
-    mix_rows(thread, key_sums, d_scores, exchange, queries);
+    mix_rows(thread, key_sums, d_products, exchange, queries);
   }
-  write_rows(thread, d_k + rows_before * KEY_WIDTH, key_sums, SCALE, first, KEYS, KEY_WIDTH);
-  write_rows(thread, d_v + rows_before * VALUE_WIDTH, value_sums, 1, first, KEYS, VALUE_WIDTH);
+  write_rows(thread, d_k, at.batch, key_head, key_sums, SCALE, first, KEYS, KEY_WIDTH);
+  write_rows(thread, d_v, at.batch, key_head, value_sums, 1, first, KEYS, VALUE_WIDTH);
+}
+
+HELPER void differentiate_term(i32 thread, i32 task, LOCAL f32 *shared, Place at, Operand q, Operand k, Operand v,
+                               Operand peak, Operand log_total, Operand dots, Operand d_out, Operand d_term) {
+  LOCAL f32 *queries = shared, *gradients = queries + TILE * PITCH, *keys = gradients + TILE * PITCH;
+  LOCAL f32 *values = keys + TILE * PITCH;
+  const i32 first_key = task % KEY_TILES * TILE, first = task / KEY_TILES % QUERY_TILES * TILE;
+  const i32 matrix = task / KEY_TILES / QUERY_TILES;
+  f32 sums[HELD][HELD] = {{0}};
+  for (i32 turn = 0; turn < TERM_TURNS; turn++) {
+    at = at_term_turn(at, matrix, turn);
+    f32 weights[HELD][HELD], d_terms[HELD][HELD];
+    BARRIER();
+    fetch(thread, queries, q, at.batch, at.head, first, QUERIES, KEY_WIDTH);
+    fetch(thread, gradients, d_out, at.batch, at.head, first, QUERIES, VALUE_WIDTH);
+    fetch(thread, keys, k, at.batch, at.head / SHARING, first_key, KEYS, KEY_WIDTH);
+    fetch(thread, values, v, at.batch, at.head / SHARING, first_key, KEYS, VALUE_WIDTH);
+    BARRIER();
+    compare_rows(thread, weights, queries, keys, KEY_WIDTH);
+    compare_rows(thread, d_terms, gradients, values, VALUE_WIDTH);
+    EACH (i, HELD) {
+      const i32 query = first + MY_ROW(i);
+      const Note note = read_note(peak, log_total, at, query, *statistic(dots, at, query));
+      EACH (j, HELD) {
+        differentiate_score(at, query, first_key + MY_COLUMN(j), note, &weights[i][j], &d_terms[i][j]);
+        sums[i][j] += d_terms[i][j];
+      }
+    }
+  }
+  EACH (i, HELD)
+    EACH (j, HELD) {
+      const i32 query = first + MY_ROW(i), key = first_key + MY_COLUMN(j);
+      if (query < QUERIES && key < KEYS)
+        ((GLOBAL f32 *)d_term.data)[place_in(d_term, matrix / TERM_HEADS, matrix % TERM_HEADS, query, key)] = sums[i][j];
+    }
 }

@@ -1,23 +1,13 @@
-/* Attention on tensor cores, forward and backward, as docs/backends.md defines it. Scores live only in registers.
+/* Attention on tensor cores, forward and backward. Scores live only in registers.
  *
  * A block keeps OWN queries (or keys) and streams tiles of OTHER keys (or queries) past them, fetching the next tile
  * while it works on one. The backward pass does that twice, once for d_q and once for d_k and d_v: computing the scores
- * again is the price of needing no atomics.
+ * again is the price of needing no atomics. In the second, which goes BY_KEY, the rows of a group's sums are keys.
  *
- * The text before this has tiles.cu, and defines the sizes (HEADS, KEY_HEADS, QUERIES, KEYS, KEY_WIDTH,
- * VALUE_WIDTH), the widths as tiles pad them (KEY_SPAN, VALUE_SPAN), CAUSAL, MASKED, SCALE, ALIGNED and `widen`. */
+ * The text before this has tiles.cu, attention_common.cu and attention_terms.cu. It defines the widths as tiles pad them
+ * (KEY_SPAN, VALUE_SPAN), ALIGNED, `widen`, and PLAIN, which says that the score is the product. */
 
-constexpr i32 SHARING = HEADS / KEY_HEADS;
 constexpr f32 LOG2_E = 1.4426950408889634f;
-#define HIDDEN (-f32_from_bits(0x7f800000u))
-
-/* An operand of shape (batch, head, row, column). IN_CHUNKS says that its rows can be read 16 bytes at a time. */
-template <class T, i64 BY_BATCH, i64 BY_HEAD, i64 BY_ROW, i64 BY_COLUMN, bool IN_CHUNKS> struct Operand {
-  static constexpr bool in_chunks = IN_CHUNKS;
-  const T *data;
-  __device__ Operand of(i32 batch, i32 head) const { return {data + batch * BY_BATCH + head * BY_HEAD}; }
-  __device__ const T *at(i32 row, i32 column) const { return data + row * BY_ROW + column * BY_COLUMN; }
-};
 
 /* Starts to fill a tile with the rows from `first` on, and with zeros beyond the ROWS by WIDTH that there are. */
 template <i32 THREADS, i32 ROWS, i32 WIDTH, i32 LINES, class From>
@@ -51,15 +41,15 @@ template <i32 N> HELPER void narrow(u32 (&parts)[N / 8][4], const f32 (&sums)[N]
   for (i32 i = 0; i < N; i += 2) parts[i / 8][i / 2 % 4] = narrow_pair(sums[i], sums[i + 1]);
 }
 
-/* Writes a group's sums, times a factor for each of the thread's two rows, to a dense ROWS by WIDTH matrix. */
-template <i32 ROWS, i32 WIDTH, i32 N>
-HELPER void write(u16 *to, i32 first, const f32 (&sums)[N], f32 upper, f32 lower) {
+/* Writes a group's sums, times a factor for each of the thread's two rows, to a ROWS by WIDTH matrix. */
+template <i32 ROWS, i32 WIDTH, i32 N, class To>
+HELPER void write(To to, i32 first, const f32 (&sums)[N], f32 upper, f32 lower) {
 #pragma unroll
   for (i32 i = 0; i < N; i += 2) {
     const i32 row = first + sum_row(i), column = sum_column(i);
     const f32 factor = i / 2 % 2 ? lower : upper;
     const u32 pair = narrow_pair(sums[i] * factor, sums[i + 1] * factor);
-    u16 *place = to + (i64)row * WIDTH + column;
+    u16 *place = to.at(row, column);
     if (row >= ROWS || column >= WIDTH) continue;
     if (WIDTH % 2 == 0 && ALIGNED) {
       *(u32 *)place = pair;
@@ -71,33 +61,49 @@ HELPER void write(u16 *to, i32 first, const f32 (&sums)[N], f32 upper, f32 lower
 }
 
 /* Where it can, the scale waits to be folded into the exponential: a score is then a `level` times UNIT. */
-constexpr bool SCALES_LATE = !MASKED && SCALE > 0;
+constexpr bool SCALES_LATE = PLAIN && SCALE > 0;
 constexpr f32 UNIT = SCALES_LATE ? SCALE : 1;
 
-HELPER f32 weight(f32 level, f32 reference) {
-  f32 power = SCALES_LATE ? level * (UNIT * LOG2_E) - reference * LOG2_E : (level - reference) * LOG2_E;
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
-  return power;
+template <bool BY_KEY> HELPER f32 level_of(Place at, f32 sum) {
+  return SCALES_LATE ? sum : score_of<BY_KEY>(at, sum * SCALE, 0);
 }
 
-HELPER f32 with_mask(f32 score, u8 visible) { return visible ? score : HIDDEN; }
-HELPER f32 with_mask(f32 score, f32 bias) { return score + bias; }
+HELPER f32 power_of_two(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
-/* Turns a group's products into levels. Its rows are queries, or if BY_KEY keys. */
-template <bool BY_KEY, i32 N, class Mask>
-HELPER void to_levels(f32 (&sums)[N], Mask mask, i32 first_query, i32 first_key) {
-  const i32 last_query = first_query + (BY_KEY ? 2 * N : 64) - 1, last_key = first_key + (BY_KEY ? 64 : 2 * N) - 1;
-#pragma unroll
-  for (i32 i = 0; i < N; i++) sums[i] *= SCALES_LATE ? 1 : SCALE;
-  if (!MASKED && last_query < QUERIES && last_key < KEYS && !(CAUSAL && last_key > first_query)) return;
-#pragma unroll
-  for (i32 i = 0; i < N; i++) {
-    const i32 query = first_query + (BY_KEY ? sum_column(i) : sum_row(i));
-    const i32 key = first_key + (BY_KEY ? sum_row(i) : sum_column(i));
-    if ((QUERIES % 128 && query >= QUERIES) || (KEYS % 128 && key >= KEYS) || (CAUSAL && key > query))
-      sums[i] = HIDDEN;
-    else if (MASKED)
-      sums[i] = with_mask(sums[i], *mask.at(query, key));
+HELPER f32 weight(f32 level, f32 reference) {
+  return power_of_two(SCALES_LATE ? level * (UNIT * LOG2_E) - reference * LOG2_E : (level - reference) * LOG2_E);
+}
+
+/* The tile of a group's sums, whose first query and key are those of `at`. */
+template <bool BY_KEY> struct Scores {
+  Place at;
+
+  __device__ i32 query(i32 i) const { return at.query + (BY_KEY ? sum_column(i) : sum_row(i)); }
+  __device__ i32 key(i32 i) const { return at.key + (BY_KEY ? sum_row(i) : sum_column(i)); }
+  __device__ bool hides(i32 i) const { return is_hidden(query(i), key(i)); }
+  __device__ bool hides_any() const {
+    return is_hidden(at.query + 63, at.key) || is_hidden(at.query, at.key + 63);
+  }
+
+  __device__ Place place(i32 i) const {
+    Place one = at;
+    one.query = QUERIES % 128 ? min(query(i), QUERIES - 1) : query(i);
+    one.key = KEYS % 64 ? min(key(i), KEYS - 1) : key(i);
+    one.row = BY_KEY ? sum_column(i) : sum_row(i) - warp_row();
+    one.column = BY_KEY ? sum_row(i) - warp_row() : sum_column(i);
+    return one;
+  }
+};
+
+/* Starts to copy a tile's terms, once the warp is done with those of the tile before. */
+template <bool BY_KEY> HELPER void fetch_terms_if(bool wanted, Place at) {
+  if constexpr (STAGED_TERMS > 0) {
+    __syncwarp();
+    if (wanted) fetch_terms<BY_KEY>(at);
+    end_copies();
   }
 }
 
@@ -114,23 +120,40 @@ HELPER f32 row_max(f32 x) {
 
 /* The queries of a block, and the two stages in which keys and values pass them. */
 template <i32 OWN, i32 OTHER> struct QueryBlock {
-  static constexpr i32 TILES = (QUERIES + OWN - 1) / OWN, STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * 2;
-  u32 task, stages;
-  /* Causal blocks further down have more to do, so they go first. */
-  i32 first = (TILES - 1 - task % TILES) * OWN, batch = task / TILES / HEADS,
-      head = task / TILES % HEADS;
-  i32 mine = first + group() * 64, end = CAUSAL ? min(KEYS, first + OWN) : KEYS;
-  i64 rows_before = (i64)(task / TILES) * QUERIES;
+  static constexpr i32 TILES = TILES_OF(QUERIES, OWN), STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * 2;
+  Place at; /* of the group's first query */
+  u32 stages;
+  i32 first;
+  Range sight;
+
+  __device__ QueryBlock(u32 task, Place memory, u32 stages) : at(memory), stages(stages) {
+    first = (TILES - 1 - task % TILES) * OWN; /* causal blocks further down have more to do, so they go first */
+    at.batch = task / TILES / HEADS, at.head = task / TILES % HEADS, at.query = first + group() * 64;
+  }
 
   __device__ Tile<OTHER, true> keys(i32 key) const { return {stages + key / OTHER % 2 * STAGE_BYTES}; }
   __device__ Tile<OTHER, true> values(i32 key) const { return {keys(key).base + OTHER * KEY_SPAN * 2}; }
 
+  __device__ Scores<false> scores(i32 key) const {
+    Scores<false> tile{at};
+    tile.at.key = key;
+    return tile;
+  }
+
   template <class K, class V> __device__ void fetch_stage(K k, V v, i32 key) const {
-    if (key < end) {
-      fetch<2 * OWN, KEYS, KEY_WIDTH>(keys(key), k.of(batch, head / SHARING), key);
-      fetch<2 * OWN, KEYS, VALUE_WIDTH>(values(key), v.of(batch, head / SHARING), key);
+    if (key < sight.end) {
+      fetch<2 * OWN, KEYS, KEY_WIDTH>(keys(key), k.of(at.batch, at.head / SHARING), key);
+      fetch<2 * OWN, KEYS, VALUE_WIDTH>(values(key), v.of(at.batch, at.head / SHARING), key);
     }
     end_copies();
+  }
+
+  __device__ void fetch_terms(i32 key) const { fetch_terms_if<false>(key < sight.end, scores(key).at); }
+
+  template <class K, class V> __device__ void start(K k, V v) {
+    sight = keys_in_sight(at, first, OWN, OTHER);
+    fetch_stage(k, v, sight.first);
+    fetch_terms(sight.first);
   }
 };
 
@@ -158,39 +181,51 @@ template <i32 N, i32 M> HELPER void soften(f32 (&levels)[N], f32 (&peaks)[2], f3
   }
 }
 
-template <i32 OWN, i32 OTHER, class Q, class K, class V, class Mask>
-HELPER void attend(u32 task, u8 *shared, Q q, K k, V v, Mask mask, u16 *out, f32 *lse) {
+template <i32 OWN, i32 OTHER, class Q, class K, class V, class Out, class Peak, class LogTotal>
+HELPER void attend(u32 task, u8 *shared, Place memory, Q q, K k, V v, Out out, Peak peak, LogTotal log_total) {
   const Tile<OWN, true> queries{shared_address(shared)};
-  const QueryBlock<OWN, OTHER> block{task, queries.base + OWN * KEY_SPAN * 2};
-  fetch<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(block.batch, block.head), block.first);
-  block.fetch_stage(k, v, 0);
+  QueryBlock<OWN, OTHER> block(task, memory, queries.base + OWN * KEY_SPAN * 2);
+  const i32 batch = block.at.batch, head = block.at.head;
+  fetch<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(batch, head), block.first);
+  block.start(k, v);
 
   f32 outputs[VALUE_SPAN / 2] = {}, peaks[2] = {HIDDEN, HIDDEN}, totals[2] = {};
 #pragma unroll 1
-  for (i32 key = 0; key < block.end; key += OTHER) {
+  for (i32 key = block.sight.first; key < block.sight.end; key += OTHER) {
+    const Scores<false> tile = block.scores(key);
     f32 levels[OTHER / 2];
     u32 weights[OTHER / 16][4];
     await_copies<0>();
     multiply<KEY_SPAN>(levels, queries, group() * 64, block.keys(key), false);
     block.fetch_stage(k, v, key + OTHER);
     await_products<0>(), pin(levels);
-    to_levels<false>(levels, mask.of(block.batch, block.head), block.mine, key);
+#pragma unroll
+    for (i32 i = 0; i < OTHER / 2; i++) levels[i] = level_of<false>(tile.place(i), levels[i]);
+    block.fetch_terms(key + OTHER);
+    if (tile.hides_any()) {
+#pragma unroll
+      for (i32 i = 0; i < OTHER / 2; i++) levels[i] = tile.hides(i) ? HIDDEN : levels[i];
+    }
     soften(levels, peaks, totals, outputs);
+#pragma unroll
+    for (i32 i = 0; i < OTHER / 2; i++) levels[i] *= factor_of<false>(tile.place(i), 0, 0);
     narrow(weights, levels);
     multiply(outputs, weights, block.values(key).transposed(), true);
     await_products<0>(), pin(outputs);
   }
+  if (block.sight.end == 0) await_copies<0>();
 
   f32 factors[2];
 #pragma unroll
   for (i32 half = 0; half < 2; half++) {
     const f32 total = row_sum(totals[half]);
-    const i32 row = block.mine + sum_row(2 * half);
-    factors[half] = total == 0 ? 0 : 1 / total;
-    if (lane() % 4 == 0 && row < QUERIES)
-      lse[block.rows_before + row] = total == 0 ? 0 : peaks[half] * UNIT + logf(total);
+    const i32 row = block.at.query + sum_row(2 * half);
+    factors[half] = total == 0 ? BLIND_FACTOR : 1 / total;
+    if (lane() % 4 != 0 || row >= QUERIES) continue;
+    *peak.of(batch, head).at(row, 0) = total == 0 ? 0 : peaks[half] * UNIT;
+    *log_total.of(batch, head).at(row, 0) = total == 0 ? BLIND_LOG_TOTAL : logf(total);
   }
-  write<QUERIES, VALUE_WIDTH>(out + block.rows_before * VALUE_WIDTH, block.mine, outputs, factors[0], factors[1]);
+  write<QUERIES, VALUE_WIDTH>(out.of(batch, head), block.at.query, outputs, factors[0], factors[1]);
 }
 
 /* sum(d_out * out) along one row, shared among the four threads that have it. */
@@ -212,111 +247,220 @@ template <class Out, class Gradient> HELPER f32 row_dot(Out out, Gradient d_out,
   return row_sum(sum);
 }
 
-/* Each query's lse and sum(d_out * out), which the pass for d_q leaves for the next. A head has NOTED of them. */
-struct __align__(8) Note {
-  f32 lse, dot;
-};
-constexpr i32 NOTED = (QUERIES + 127) / 128 * 128;
+/* What the backward passes know of a query. The pass for d_q leaves NOTED of them for each head to the next. Where the
+ * scale is late no mask has made the peak large, so it goes into the shift. */
+template <bool LATE> struct NoteOf;
 
-template <i32 OWN, i32 OTHER, class Q, class K, class V, class Mask, class Out, class Lse, class Gradient>
-HELPER void differentiate_queries(u32 task, u8 *shared, Q q, K k, V v, Mask mask, Out out, Lse lse, Gradient d_out,
-                                  u16 *d_q, Note *notes) {
+template <> struct __align__(8) NoteOf<true> {
+  f32 shift, dot;
+  __device__ static NoteOf of(f32 peak, f32 shift, f32 dot) { return {peak * LOG2_E + shift, dot}; }
+  __device__ f32 weight(f32 level) const { return power_of_two(level * (UNIT * LOG2_E) - shift); }
+};
+
+template <> struct __align__(16) NoteOf<false> {
+  f32 peak, shift, dot;
+  __device__ static NoteOf of(f32 peak, f32 shift, f32 dot) { return {peak, shift, dot}; }
+  __device__ f32 weight(f32 level) const { return power_of_two((level - peak) * LOG2_E - shift); }
+};
+
+typedef NoteOf<SCALES_LATE> Note;
+constexpr i32 NOTED = TILES_OF(QUERIES, 128) * 128;
+
+template <class Peak, class LogTotal> HELPER Note note_of(Peak peak, LogTotal log_total, Place at, i32 query, f32 dot) {
+  return Note::of(*peak.of(at.batch, at.head).at(query, 0), *log_total.of(at.batch, at.head).at(query, 0) * LOG2_E, dot);
+}
+
+/* Turns the sums of q . k into weights times their factors, and those of d_out . v into the expression `gradient`.
+ * `notes` are those of the tile's queries if BY_KEY, and else those of the thread's two. */
+template <bool BY_KEY, i32 N>
+HELPER void differentiate_scores(Scores<BY_KEY> tile, const Note *notes, f32 (&weights)[N], f32 (&gradients)[N]) {
+#pragma unroll
+  for (i32 i = 0; i < N; i++) {
+    const Place at = tile.place(i);
+    const Note note = notes[BY_KEY ? sum_column(i) : i / 2 % 2];
+    const f32 whole = note.weight(level_of<BY_KEY>(at, weights[i])), factor = factor_of<BY_KEY>(at, 0, 0);
+    gradients[i] = gradient_of<BY_KEY>(at, weights[i] * SCALE, whole * (factor * gradients[i] - note.dot));
+    weights[i] = whole * factor;
+  }
+  if (!tile.hides_any()) return;
+#pragma unroll
+  for (i32 i = 0; i < N; i++) weights[i] = tile.hides(i) ? 0 : weights[i], gradients[i] = tile.hides(i) ? 0 : gradients[i];
+}
+
+template <i32 OWN, i32 OTHER, class Q, class K, class V, class Out, class Peak, class LogTotal, class Dots,
+          class Gradient, class DQ>
+HELPER void differentiate_queries(u32 task, u8 *shared, Place memory, Q q, K k, V v, Out out, Peak peak,
+                                  LogTotal log_total, Dots dots, Gradient d_out, DQ d_q, void *notes) {
   const Tile<OWN, true> queries{shared_address(shared)}, gradients{queries.base + OWN * KEY_SPAN * 2};
-  const QueryBlock<OWN, OTHER> block{task, gradients.base + OWN * VALUE_SPAN * 2};
-  const i32 batch = block.batch, head = block.head;
+  QueryBlock<OWN, OTHER> block(task, memory, gradients.base + OWN * VALUE_SPAN * 2);
+  const i32 batch = block.at.batch, head = block.at.head;
   fetch<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(batch, head), block.first);
   fetch<2 * OWN, QUERIES, VALUE_WIDTH>(gradients, d_out.of(batch, head), block.first);
-  block.fetch_stage(k, v, 0);
+  block.start(k, v);
   Note mine[2];
 #pragma unroll
   for (i32 half = 0; half < 2; half++) {
-    const i32 row = block.mine + sum_row(2 * half), safe_row = min(row, QUERIES - 1);
-    mine[half] = {*lse.of(batch, head).at(safe_row, 0), row_dot(out.of(batch, head), d_out.of(batch, head), safe_row)};
-    if (lane() % 4 == 0) notes[(i64)(batch * HEADS + head) * NOTED + row] = mine[half];
+    const i32 row = block.at.query + sum_row(2 * half), safe_row = min(row, QUERIES - 1);
+    mine[half] = note_of(peak, log_total, block.at, safe_row, row_dot(out.of(batch, head), d_out.of(batch, head), safe_row));
+    if (lane() % 4 == 0) ((Note *)notes)[(i64)(batch * HEADS + head) * NOTED + row] = mine[half];
+    if (lane() % 4 == 0 && row < QUERIES) *dots.of(batch, head).at(row, 0) = mine[half].dot;
   }
 
   f32 sums[KEY_SPAN / 2] = {};
 #pragma unroll 1
-  for (i32 key = 0; key < block.end; key += OTHER) {
-    f32 levels[OTHER / 2], d_weights[OTHER / 2];
-    u32 d_scores[OTHER / 16][4];
+  for (i32 key = block.sight.first; key < block.sight.end; key += OTHER) {
+    f32 weights[OTHER / 2], d_products[OTHER / 2];
+    u32 parts[OTHER / 16][4];
     await_copies<0>();
-    multiply<KEY_SPAN>(levels, queries, group() * 64, block.keys(key), false);
-    multiply<VALUE_SPAN>(d_weights, gradients, group() * 64, block.values(key), false);
+    multiply<KEY_SPAN>(weights, queries, group() * 64, block.keys(key), false);
+    multiply<VALUE_SPAN>(d_products, gradients, group() * 64, block.values(key), false);
     block.fetch_stage(k, v, key + OTHER);
-    await_products<0>(), pin(levels), pin(d_weights);
-    to_levels<false>(levels, mask.of(batch, head), block.mine, key);
-#pragma unroll
-    for (i32 i = 0; i < OTHER / 2; i++)
-      levels[i] = weight(levels[i], mine[i / 2 % 2].lse) * (d_weights[i] - mine[i / 2 % 2].dot);
-    narrow(d_scores, levels);
-    multiply(sums, d_scores, block.keys(key).transposed(), true);
+    await_products<0>(), pin(weights), pin(d_products);
+    differentiate_scores(block.scores(key), mine, weights, d_products);
+    block.fetch_terms(key + OTHER);
+    narrow(parts, d_products);
+    multiply(sums, parts, block.keys(key).transposed(), true);
     await_products<0>(), pin(sums);
   }
-  write<QUERIES, KEY_WIDTH>(d_q + block.rows_before * KEY_WIDTH, block.mine, sums, SCALE, SCALE);
+  if (block.sight.end == 0) await_copies<0>();
+  write<QUERIES, KEY_WIDTH>(d_q.of(batch, head), block.at.query, sums, SCALE, SCALE);
 }
 
 /* The keys of a block, and the two stages in which the queries of all heads that share them pass, a tile each turn. */
 template <i32 OWN, i32 OTHER> struct KeyBlock {
-  static constexpr i32 TILES = (KEYS + OWN - 1) / OWN, STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * 2 + 1024;
-  u32 task, stages;
-  i32 first = task % TILES * OWN, batch = task / TILES / KEY_HEADS,
-      key_head = task / TILES % KEY_HEADS;
-  i32 mine = first + group() * 64, first_tile = CAUSAL ? first / OTHER : 0;
-  i32 turns = max((QUERIES + OTHER - 1) / OTHER - first_tile, 0) * SHARING;
-  i64 rows_before = (i64)(task / TILES) * KEYS;
+  static constexpr i32 TILES = TILES_OF(KEYS, OWN), STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * 2 + 1024;
+  Place at; /* of the group's first key, in the first of the heads */
+  u32 stages;
+  i32 first, key_head, first_query, turns;
 
-  __device__ i32 head(i32 turn) const { return key_head * SHARING + turn % SHARING; }
-  __device__ i32 query(i32 turn) const { return (first_tile + turn / SHARING) * OTHER; }
+  __device__ KeyBlock(u32 task, Place memory, u32 stages) : at(memory), stages(stages) {
+    first = task % TILES * OWN, key_head = task / TILES % KEY_HEADS;
+    at.batch = task / TILES / KEY_HEADS, at.head = key_head * SHARING, at.key = first + group() * 64;
+  }
+
   __device__ Tile<OTHER, true> queries(i32 turn) const { return {stages + turn % 2 * STAGE_BYTES}; }
   __device__ Tile<OTHER, true> gradients(i32 turn) const { return {queries(turn).base + OTHER * KEY_SPAN * 2}; }
   __device__ u32 notes(i32 turn) const { return gradients(turn).base + OTHER * VALUE_SPAN * 2; }
 
+  __device__ Scores<true> scores(i32 turn) const {
+    Scores<true> tile{at};
+    tile.at.head += turn % SHARING, tile.at.query = first_query + turn / SHARING * OTHER;
+    return tile;
+  }
+
   template <class Q, class Gradient>
-  __device__ void fetch_stage(Q q, Gradient d_out, const Note *all_notes, i32 turn) const {
+  __device__ void fetch_stage(Q q, Gradient d_out, const void *all_notes, i32 turn) const {
+    const i32 head = scores(turn).at.head, query = scores(turn).at.query;
     if (turn < turns) {
-      fetch<2 * OWN, QUERIES, KEY_WIDTH>(queries(turn), q.of(batch, head(turn)), query(turn));
-      fetch<2 * OWN, QUERIES, VALUE_WIDTH>(gradients(turn), d_out.of(batch, head(turn)), query(turn));
-      const Note *from = all_notes + (i64)(batch * HEADS + head(turn)) * NOTED + query(turn);
-      if (threadIdx.x < OTHER / 2) copy_chunk(notes(turn) + 16 * threadIdx.x, from + 2 * threadIdx.x, true);
+      fetch<2 * OWN, QUERIES, KEY_WIDTH>(queries(turn), q.of(at.batch, head), query);
+      fetch<2 * OWN, QUERIES, VALUE_WIDTH>(gradients(turn), d_out.of(at.batch, head), query);
+      const u8 *from = (const u8 *)((const Note *)all_notes + (i64)(at.batch * HEADS + head) * NOTED + query);
+      if (16 * threadIdx.x < OTHER * sizeof(Note))
+        copy_chunk(notes(turn) + 16 * threadIdx.x, from + 16 * threadIdx.x, true);
+    }
+    end_copies();
+  }
+
+  __device__ void fetch_terms(i32 turn) const { fetch_terms_if<true>(turn < turns, scores(turn).at); }
+
+  template <class Q, class Gradient> __device__ void start(Q q, Gradient d_out, const void *all_notes) {
+    const Range sight = queries_in_sight(at, first, OWN, OTHER);
+    first_query = sight.first, turns = TILES_OF(sight.end - sight.first, OTHER) * SHARING;
+    fetch_stage(q, d_out, all_notes, 0);
+    fetch_terms(0);
+  }
+};
+
+template <i32 OWN, i32 OTHER, class Q, class K, class V, class Gradient, class DK, class DV>
+HELPER void differentiate_keys(u32 task, u8 *shared, Place memory, Q q, K k, V v, Gradient d_out, DK d_k, DV d_v,
+                               const void *notes) {
+  const Tile<OWN, true> keys{shared_address(shared)}, values{keys.base + OWN * KEY_SPAN * 2};
+  KeyBlock<OWN, OTHER> block(task, memory, values.base + OWN * VALUE_SPAN * 2);
+  const i32 batch = block.at.batch;
+  fetch<2 * OWN, KEYS, KEY_WIDTH>(keys, k.of(batch, block.key_head), block.first);
+  fetch<2 * OWN, KEYS, VALUE_WIDTH>(values, v.of(batch, block.key_head), block.first);
+  block.start(q, d_out, notes);
+
+  f32 key_sums[KEY_SPAN / 2] = {}, value_sums[VALUE_SPAN / 2] = {};
+#pragma unroll 1
+  for (i32 turn = 0; turn < block.turns; turn++) {
+    f32 weights[OTHER / 2], d_products[OTHER / 2];
+    u32 weight_parts[OTHER / 16][4], gradient_parts[OTHER / 16][4];
+    await_copies<0>();
+    multiply<KEY_SPAN>(weights, keys, group() * 64, block.queries(turn), false);
+    multiply<VALUE_SPAN>(d_products, values, group() * 64, block.gradients(turn), false);
+    block.fetch_stage(q, d_out, notes, turn + 1);
+    await_products<0>(), pin(weights), pin(d_products);
+    differentiate_scores(block.scores(turn), (const Note *)(shared + (block.notes(turn) - keys.base)), weights, d_products);
+    block.fetch_terms(turn + 1);
+    narrow(weight_parts, weights), narrow(gradient_parts, d_products);
+    multiply(value_sums, weight_parts, block.gradients(turn).transposed(), true);
+    multiply(key_sums, gradient_parts, block.queries(turn).transposed(), true);
+    await_products<0>(), pin(value_sums), pin(key_sums);
+  }
+  await_copies<0>();
+  write<KEYS, KEY_WIDTH>(d_k.of(batch, block.key_head), block.at.key, key_sums, SCALE, SCALE);
+  write<KEYS, VALUE_WIDTH>(d_v.of(batch, block.key_head), block.at.key, value_sums, 1, 1);
+}
+
+/* The four tiles of one turn of a term's gradient, in one of two stages. */
+struct TermStage {
+  Tile<64, true> queries, keys, gradients, values;
+
+  __device__ TermStage(u8 *shared, i32 turn) {
+    queries.base = shared_address(shared) + turn % 2 * 128 * (KEY_SPAN + VALUE_SPAN) * 2;
+    keys.base = queries.base + 64 * KEY_SPAN * 2;
+    gradients.base = keys.base + 64 * KEY_SPAN * 2;
+    values.base = gradients.base + 64 * VALUE_SPAN * 2;
+  }
+
+  template <class Q, class K, class V, class Gradient>
+  __device__ void fetch_if(bool wanted, Place at, Q q, K k, V v, Gradient d_out) const {
+    if (wanted) {
+      fetch<128, QUERIES, KEY_WIDTH>(queries, q.of(at.batch, at.head), at.query);
+      fetch<128, KEYS, KEY_WIDTH>(keys, k.of(at.batch, at.head / SHARING), at.key);
+      fetch<128, QUERIES, VALUE_WIDTH>(gradients, d_out.of(at.batch, at.head), at.query);
+      fetch<128, KEYS, VALUE_WIDTH>(values, v.of(at.batch, at.head / SHARING), at.key);
     }
     end_copies();
   }
 };
 
-template <i32 OWN, i32 OTHER, class Q, class K, class V, class Mask, class Gradient>
-HELPER void differentiate_keys(u32 task, u8 *shared, Q q, K k, V v, Mask mask, Gradient d_out, u16 *d_k, u16 *d_v,
-                               const Note *notes) {
-  const Tile<OWN, true> keys{shared_address(shared)}, values{keys.base + OWN * KEY_SPAN * 2};
-  const KeyBlock<OWN, OTHER> block{task, values.base + OWN * VALUE_SPAN * 2};
-  fetch<2 * OWN, KEYS, KEY_WIDTH>(keys, k.of(block.batch, block.key_head), block.first);
-  fetch<2 * OWN, KEYS, VALUE_WIDTH>(values, v.of(block.batch, block.key_head), block.first);
-  block.fetch_stage(q, d_out, notes, 0);
+/* One group keeps a tile of 64 queries and keys. */
+template <class Q, class K, class V, class Peak, class LogTotal, class Dots, class Gradient, class DTerm>
+HELPER void differentiate_term(u32 task, u8 *shared, Place at, Q q, K k, V v, Peak peak, LogTotal log_total, Dots dots,
+                               Gradient d_out, DTerm d_term) {
+  constexpr i32 QUERY_TILES = TILES_OF(QUERIES, 64), KEY_TILES = TILES_OF(KEYS, 64);
+  const i32 matrix = task / KEY_TILES / QUERY_TILES;
+  at.key = task % KEY_TILES * 64, at.query = task / KEY_TILES % QUERY_TILES * 64;
+  TermStage(shared, 0).fetch_if(true, at_term_turn(at, matrix, 0), q, k, v, d_out);
+  fetch_terms_if<false>(true, at_term_turn(at, matrix, 0));
 
-  f32 key_sums[KEY_SPAN / 2] = {}, value_sums[VALUE_SPAN / 2] = {};
+  f32 sums[32] = {};
 #pragma unroll 1
-  for (i32 turn = 0; turn < block.turns; turn++) {
-    f32 levels[OTHER / 2], d_weights[OTHER / 2];
-    u32 weights[OTHER / 16][4], d_scores[OTHER / 16][4];
-    await_copies<0>();
-    multiply<KEY_SPAN>(levels, keys, group() * 64, block.queries(turn), false);
-    multiply<VALUE_SPAN>(d_weights, values, group() * 64, block.gradients(turn), false);
-    block.fetch_stage(q, d_out, notes, turn + 1);
-    await_products<0>(), pin(levels), pin(d_weights);
-    to_levels<true>(levels, mask.of(block.batch, block.head(turn)), block.query(turn), block.mine);
-    const Note *staged = (const Note *)(shared + (block.notes(turn) - keys.base));
+  for (i32 turn = 0; turn < TERM_TURNS; turn++) {
+    const Place now = at_term_turn(at, matrix, turn), next = at_term_turn(at, matrix, turn + 1);
+    const TermStage stage(shared, turn);
+    f32 weights[32], d_terms[32];
+    Note mine[2];
 #pragma unroll
-    for (i32 i = 0; i < OTHER / 2; i++) {
-      const Note note = staged[sum_column(i)];
-      levels[i] = weight(levels[i], note.lse);
-      d_weights[i] = levels[i] * (d_weights[i] - note.dot);
+    for (i32 half = 0; half < 2; half++) {
+      const i32 row = min(at.query + sum_row(2 * half), QUERIES - 1);
+      mine[half] = note_of(peak, log_total, now, row, *dots.of(now.batch, now.head).at(row, 0));
     }
-    narrow(weights, levels), narrow(d_scores, d_weights);
-    multiply(value_sums, weights, block.gradients(turn).transposed(), true);
-    multiply(key_sums, d_scores, block.queries(turn).transposed(), true);
-    await_products<0>(), pin(value_sums), pin(key_sums);
+    await_copies<0>();
+    multiply<KEY_SPAN>(weights, stage.queries, 0, stage.keys, false);
+    multiply<VALUE_SPAN>(d_terms, stage.gradients, 0, stage.values, false);
+    TermStage(shared, turn + 1).fetch_if(turn + 1 < TERM_TURNS, next, q, k, v, d_out);
+    await_products<0>(), pin(weights), pin(d_terms);
+    differentiate_scores(Scores<false>{now}, mine, weights, d_terms);
+    fetch_terms_if<false>(turn + 1 < TERM_TURNS, next);
+#pragma unroll
+    for (i32 i = 0; i < 32; i++) sums[i] += d_terms[i];
   }
-  await_copies<0>();
-  write<KEYS, KEY_WIDTH>(d_k + block.rows_before * KEY_WIDTH, block.mine, key_sums, SCALE, SCALE);
-  write<KEYS, VALUE_WIDTH>(d_v + block.rows_before * VALUE_WIDTH, block.mine, value_sums, 1, 1);
+#pragma unroll
+  for (i32 i = 0; i < 32; i++) {
+    const i32 query = at.query + sum_row(i), key = at.key + sum_column(i);
+    if (query < QUERIES && key < KEYS) *d_term.of(matrix / TERM_HEADS, matrix % TERM_HEADS).at(query, key) = sums[i];
+  }
 }

@@ -2,14 +2,16 @@
  *
  * The lanes are queries: a block of scores is held as (key, query). So the softmax runs down whole vectors, and keys
  * and values are the broadcast side of every product, which is read where it lies. The register tile is $1 rows by $2
- * vectors, which makes a block $2 * $N queries wide. A block has KEYS keys, the most whole tiles that 64 holds. */
+ * vectors, which makes a block $2 * $N queries wide. A block has KEYS keys, the most whole tiles that 64 holds.
+ *
+ * A term that varies along both queries and keys is staged: each block of it is transposed to lie as the scores do. */
 
 HELPER matrix matrix_at_$V(void *const *buffers, const operand *of, i64 batch, i64 head, i64 row) {
   const i64 offset = of->offset + batch * of->strides[0] + head * of->strides[1] + row * of->strides[2];
   return (matrix){buffers[of->buffer], of->stored, offset, of->strides[2], of->strides[3]};
 }
 
-/* Up to a vector of `count` elements of a row, and then zeros. A false bool is -inf and a true one 0. */
+/* Up to a vector of `count` elements of a row, and then zeros. A bool is 0 or 1. */
 SHARED $V read_any_$V(const matrix *from, i64 at, i64 count) {
   const $M mask = first_$M(count);
   const int size = from->stored == STORED_F32 ? 4 : from->stored == STORED_BOOL ? 1 : 2;
@@ -23,7 +25,7 @@ SHARED $V read_any_$V(const matrix *from, i64 at, i64 count) {
     for (i64 lane = 0; lane < least(count, $N); lane++, start += from->column_step * size)
       bits[lane] = size == 4 ? *(const i32 *)start : size == 2 ? *(const u16 *)start : *start;
   }
-  if (size == 1) return select_$V(eq_i32x$N(bits, (i32x$N){0}), splat_$V(-__builtin_inff()), ($V){0});
+  if (size == 1) return __builtin_convertvector(bits, $V);
   return size == 4 ? ($V)bits : from->stored == STORED_BF16 ? from_bf16_$V(bits) : from_f16_$V(bits);
 }
 
@@ -94,27 +96,57 @@ HELPER matrix as_floats_$V(matrix from, i64 n_rows, i64 n_columns, f32 *room) {
 
 HELPER matrix turned_$V(matrix m) { return (matrix){m.base, m.stored, m.offset, m.column_step, m.row_step}; }
 
-/* Reads a block of the mask as terms to add to the scores. Returns whether it leaves any key in sight. */
-static __attribute__((noinline)) int read_mask_$V($V *terms, int vectors, matrix mask, i64 first_key, i64 n_queries,
-                                                  i64 n_keys) {
-  mask.offset += first_key * mask.column_step;
-  read_turned_$V(terms, vectors, mask, n_queries, n_keys, 1);
-  for (i64 key = 0; key < n_keys; key++)
-    for (int j = 0; j < vectors; j++)
-      if (any_$M(ne_$V(terms[key * vectors + j], splat_$V(-__builtin_inff())) & first_$M(n_queries - j * $N))) return 1;
+/* The statistics of a block's queries, as one row. */
+HELPER matrix statistics_$V(void *const *buffers, const operand *of, const score_block *at) {
+  return turned_$V(matrix_at_$V(buffers, of, at->batch, at->head, at->query));
+}
+
+/* Moves on to the next block of at most `count` keys in which something may be visible; false if there is none. A new
+ * `at` has no keys. */
+SHARED int next_keys_$V(const attention *a, void *const *buffers, score_block *at, i64 count) {
+  const i64 last_query = at->query + at->n_queries - 1, end = least(a->keys, last_query + a->last_diagonal + 1);
+  const matrix seen = matrix_at_$V(buffers, &a->seen, at->batch, at->head, 0);
+  at->key += at->n_keys;
+  if (at->key < at->query + a->first_diagonal) at->key = at->query + a->first_diagonal;
+  for (; at->key < end; at->key += count) {
+    at->n_keys = least(count, end - at->key);
+    if (!a->has_seen) return 1;
+    for (i64 row = at->query / 64; row <= last_query / 64; row++)
+      for (i64 column = at->key / 64; column <= (at->key + at->n_keys - 1) / 64; column++)
+        if (((const u8 *)seen.base)[seen.offset + row * seen.row_step + column * seen.column_step]) return 1;
+  }
   return 0;
 }
 
-/* Applies the mask's `terms`, or the causal rule to keys that start `lead` places after the queries do. */
-static __attribute__((noinline)) void hide_keys_$V(const attention *a, $V *scores, int vectors, const $V *terms,
-                                                   i64 n_keys, i64 lead) {
-  const $V hidden = splat_$V(-__builtin_inff());
-  for (i64 i = 0; a->masked && i < n_keys * vectors; i++)
-    scores[i] =
-        a->mask.stored == STORED_BOOL ? select_$V(eq_$V(terms[i], hidden), hidden, scores[i]) : scores[i] + terms[i];
-  for (i64 key = 0; a->causal && lead + n_keys > 1 && key < n_keys; key++)
-    for (int j = 0; j < vectors; j++)
-      scores[key * vectors + j] = select_$V(first_$M(lead + key - j * $N), hidden, scores[key * vectors + j]);
+/* Sets the values outside the band to `fill`. */
+SHARED void hide_keys_$V(const attention *a, const score_block *at, $V *values, int vectors, f32 fill) {
+  const i64 lead = at->key - at->query;
+  if (lead + at->n_keys - 1 <= a->last_diagonal && lead - (at->n_queries - 1) >= a->first_diagonal) return;
+  for (i64 key = 0; key < at->n_keys; key++)
+    for (int j = 0; j < vectors; j++) {
+      const i64 diagonal = lead + key - j * $N; /* of the first lane */
+      const $M shown = first_$M(diagonal - a->first_diagonal + 1) & ~first_$M(diagonal - a->last_diagonal);
+      values[key * vectors + j] = select_$V(shown, values[key * vectors + j], splat_$V(fill));
+    }
+}
+
+/* Sets `scores`, which are `products` themselves if there is no expression. */
+SHARED void find_scores_$V(const attention *a, void *const *buffers, const score_block *at, $V *scores,
+                           const $V *products, int vectors) {
+  for (int i = 0; i < a->n_staged; i++) {
+    matrix term = matrix_at_$V(buffers, &a->staged[i], at->batch, at->head, at->query);
+    term.offset += at->key * term.column_step;
+    read_turned_$V(($V *)at->terms + i * 64 * vectors, vectors, term, at->n_queries, at->n_keys, 1);
+  }
+  if (a->score) a->score(buffers, at, (f32 *)scores, (const f32 *)products, 0);
+  hide_keys_$V(a, at, scores, vectors, -__builtin_inff());
+}
+
+/* Whether any query has a weight, given their sums. A mask such as -1e9 often leaves a block with none. */
+HELPER int has_weight_$V(const score_block *at, const $V *sums, int vectors) {
+  for (int j = 0; j < vectors; j++)
+    if (any_$M(ne_$V(sums[j], ($V){0}) & first_$M(at->n_queries - j * $N))) return 1;
+  return 0;
 }
 
 /* e^x, but zero where that would be so small as to make slow subnormals of its products. */
@@ -126,27 +158,23 @@ HELPER $V weight_$V($V x) {
 /* A task is one block of the queries of one head. */
 SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *local, i64 task) {
   enum { WIDE = $2 * $N, KEYS = 64 / $1 * $1 };
-  const i64 blocks = (a->queries + WIDE - 1) / WIDE, first = task % blocks * WIDE,
-            n_queries = least(WIDE, a->queries - first);
+  const i64 blocks = (a->queries + WIDE - 1) / WIDE, first = task % blocks * WIDE;
   const i64 batch = task / blocks / a->heads, head = task / blocks % a->heads, group = head / (a->heads / a->groups);
+  score_block at = {batch, head, first, 0, least(WIDE, a->queries - first), 0, take_$V(&local, a->n_staged * 64, WIDE)};
   $V *queries = take_$V(&local, a->width, WIDE), *out = take_$V(&local, a->value_width, WIDE);
-  $V *scores = take_$V(&local, KEYS, WIDE), *terms = take_$V(&local, KEYS, WIDE);
+  $V *scores = take_$V(&local, KEYS, WIDE), *factors = take_$V(&local, KEYS, WIDE);
   f32 *room = (f32 *)local;
-  read_turned_$V(queries, $2, matrix_at_$V(buffers, &a->q, batch, head, first), n_queries, a->width, a->scale);
+  read_turned_$V(queries, $2, matrix_at_$V(buffers, &a->q, batch, head, first), at.n_queries, a->width, a->scale);
 
   const $V lowest = splat_$V(-__builtin_inff()), zero = {0};
   $V peak[$2], total[$2];
   for (int j = 0; j < $2; j++) peak[j] = lowest, total[j] = zero;
   __builtin_memset(out, 0, (a->value_width + $1) * WIDE * 4);
-  const i64 end = a->causal ? least(a->keys, first + n_queries) : a->keys;
-  for (i64 key = 0; key < end; key += KEYS) {
-    const i64 n_keys = least(KEYS, end - key);
-    if (a->masked &&
-        !read_mask_$V(terms, $2, matrix_at_$V(buffers, &a->mask, batch, head, first), key, n_queries, n_keys))
-      continue;
+  while (next_keys_$V(a, buffers, &at, KEYS)) {
+    const i64 key = at.key, n_keys = at.n_keys;
     const matrix keys = as_floats_$V(matrix_at_$V(buffers, &a->k, batch, group, key), n_keys, a->width, room);
     product_$1_$2_$V(scores, keys, queries, n_keys, a->width, WIDE, 0);
-    hide_keys_$V(a, scores, $2, terms, n_keys, key - first);
+    find_scores_$V(a, buffers, &at, scores, scores, $2);
 
     $V highest[$2], shift[$2], fade[$2], sum[$2];
     UNROLL for (int j = 0; j < $2; j++) highest[j] = peak[j];
@@ -163,6 +191,9 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
       UNROLL for (int j = 0; j < $2; j++) sum[j] += scores[i * $2 + j] = weight_$V(scores[i * $2 + j] - shift[j]);
     }
     UNROLL for (int j = 0; j < $2; j++) total[j] = total[j] * fade[j] + sum[j];
+    if (!has_weight_$V(&at, sum, $2)) continue;
+    if (a->factor) a->factor(buffers, &at, (f32 *)factors, 0, 0);
+    for (i64 i = 0; a->factor && i < n_keys * $2; i++) scores[i] *= factors[i];
     for (i64 i = 0; key > 0 && i < a->value_width; i++) {
       UNROLL for (int j = 0; j < $2; j++) out[i * $2 + j] *= fade[j];
     }
@@ -170,13 +201,59 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
     product_$1_$2_$V(out, turned_$V(values), scores, a->value_width, n_keys, WIDE, 1);
   }
 
-  const matrix lse = matrix_at_$V(buffers, &a->lse, batch, head, first);
+  const matrix peaks = statistics_$V(buffers, &a->peak, &at), log_totals = statistics_$V(buffers, &a->log_total, &at);
+  const $V blind_factor = splat_$V(a->blind_is_nan ? __builtin_nanf("") : 0);
   for (int j = 0; j < $2; j++) {
-    const $M sees_none = eq_$V(total[j], zero);
-    write_vector_$V(&lse, 0, j * $N, n_queries, select_$V(sees_none, zero, peak[j] + log_$V(total[j])));
-    total[j] = select_$V(sees_none, zero, 1 / total[j]);
+    const $M is_blind = eq_$V(total[j], zero);
+    write_vector_$V(&peaks, 0, j * $N, at.n_queries, select_$V(is_blind, zero, peak[j]));
+    write_vector_$V(&log_totals, 0, j * $N, at.n_queries, select_$V(is_blind, blind_factor - lowest, log_$V(total[j])));
+    total[j] = select_$V(is_blind, blind_factor, 1 / total[j]);
   }
-  write_turned_$V(matrix_at_$V(buffers, &a->out, batch, head, first), n_queries, a->value_width, out, $2, total);
+  write_turned_$V(matrix_at_$V(buffers, &a->out, batch, head, first), at.n_queries, a->value_width, out, $2, total);
+}
+
+/* Sets a block of `weights`, times their factors, and of the expression `gradient`. Gives false in their place if all
+ * are zero. `notes` are the queries' peaks, log totals and dots. */
+SHARED int differentiate_scores_$1_$2_$V(const attention *a, void *const *buffers, char *local, const score_block *at,
+                                         matrix keys, const $V *queries, const $V *d_out, const $V *notes, $V *weights,
+                                         $V *gradients) {
+  enum { WIDE = $2 * $N };
+  const i64 n_keys = at->n_keys, group = at->head / (a->heads / a->groups);
+  $V *products = a->score ? take_$V(&local, 64, WIDE) : weights, *factors = take_$V(&local, 64, WIDE);
+  product_$1_$2_$V(products, keys, queries, n_keys, a->width, WIDE, 0);
+  find_scores_$V(a, buffers, at, weights, products, $2);
+  $V peak[$2], log_total[$2], dot[$2], sum[$2];
+  UNROLL for (int j = 0; j < $2; j++)
+    peak[j] = notes[j], log_total[j] = notes[$2 + j], dot[j] = notes[2 * $2 + j], sum[j] = ($V){0};
+  for (i64 i = 0; i < n_keys; i++) {
+    UNROLL for (int j = 0; j < $2; j++)
+      sum[j] += weights[i * $2 + j] = weight_$V(weights[i * $2 + j] - peak[j] - log_total[j]);
+  }
+  if (!has_weight_$V(at, sum, $2)) return 0;
+
+  const matrix values = matrix_at_$V(buffers, &a->v, at->batch, group, at->key);
+  product_$1_$2_$V(gradients, as_floats_$V(values, n_keys, a->value_width, (f32 *)local), d_out, n_keys, a->value_width,
+                   WIDE, 0);
+  if (a->factor) a->factor(buffers, at, (f32 *)factors, 0, 0);
+  for (i64 i = 0; a->factor && i < n_keys * $2; i++) gradients[i] *= factors[i];
+  for (i64 i = 0; i < n_keys; i++) {
+    UNROLL for (int j = 0; j < $2; j++) gradients[i * $2 + j] = weights[i * $2 + j] * (gradients[i * $2 + j] - dot[j]);
+  }
+  for (i64 i = 0; a->factor && i < n_keys * $2; i++) weights[i] *= factors[i];
+  if (!a->gradient) return 1;
+  a->gradient(buffers, at, (f32 *)gradients, (const f32 *)products, (const f32 *)gradients);
+  hide_keys_$V(a, at, gradients, $2, 0);
+  return 1;
+}
+
+/* Reads the first `count` of the peaks, log totals and dots of a block's queries. */
+SHARED void read_notes_$V(const attention *a, void *const *buffers, const score_block *at, $V *notes, int vectors,
+                          int count) {
+  const operand *sources[] = {&a->peak, &a->log_total, &a->dot};
+  for (int i = 0; i < count; i++) {
+    const matrix row = statistics_$V(buffers, sources[i], at);
+    for (int j = 0; j < vectors; j++) notes[i * vectors + j] = read_vector_$V(&row, 0, j * $N, at->n_queries);
+  }
 }
 
 /* Writes d_q for one block of a head's queries, and adds its share to `d_keys` and `d_values`. Those two have rows of
@@ -186,11 +263,12 @@ static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffe
   enum { WIDE = $2 * $N, KEYS = 64 / $1 * $1 };
   const i64 n_queries = least(WIDE, a->queries - first), group = head / (a->heads / a->groups);
   const i64 key_stride = padded_$V(a->width, $3 * $N), value_stride = padded_$V(a->value_width, $3 * $N);
+  score_block at = {batch, head, first, 0, n_queries, 0, take_$V(&local, a->n_staged * 64, WIDE)};
   $V *queries = take_$V(&local, a->width, WIDE), *d_queries = take_$V(&local, a->width, WIDE);
   $V *d_out = take_$V(&local, a->value_width, WIDE), *out = take_$V(&local, a->value_width, WIDE);
-  $V *scores = take_$V(&local, KEYS, WIDE), *d_scores = take_$V(&local, KEYS, WIDE);
+  $V *weights = take_$V(&local, KEYS, WIDE), *d_products = take_$V(&local, KEYS, WIDE);
   f32 *query_rows = take_$V(&local, WIDE, key_stride), *d_out_rows = take_$V(&local, WIDE, value_stride);
-  f32 *key_room = take_$V(&local, KEYS, key_stride), *value_room = (f32 *)local;
+  f32 *key_room = take_$V(&local, KEYS, key_stride);
   read_rows_$V(query_rows, key_stride, matrix_at_$V(buffers, &a->q, batch, head, first), n_queries, a->width, a->scale);
   read_rows_$V(d_out_rows, value_stride, matrix_at_$V(buffers, &a->d_out, batch, head, first), n_queries,
                a->value_width, 1);
@@ -198,38 +276,56 @@ static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffe
   read_turned_$V(d_out, $2, (matrix){d_out_rows, STORED_F32, 0, value_stride, 1}, n_queries, a->value_width, 1);
   read_turned_$V(out, $2, matrix_at_$V(buffers, &a->out, batch, head, first), n_queries, a->value_width, 1);
 
-  const matrix lse_row = turned_$V(matrix_at_$V(buffers, &a->lse, batch, head, first));
-  $V lse[$2], mean[$2], scales[$2];
+  const matrix dots = statistics_$V(buffers, &a->dot, &at);
+  $V notes[3 * $2], scales[$2];
+  read_notes_$V(a, buffers, &at, notes, $2, 2);
   for (int j = 0; j < $2; j++) {
-    lse[j] = read_vector_$V(&lse_row, 0, j * $N, n_queries);
+    $V dot = {0};
+    for (i64 i = 0; i < a->value_width; i++) dot += d_out[i * $2 + j] * out[i * $2 + j];
+    write_vector_$V(&dots, 0, j * $N, n_queries, notes[2 * $2 + j] = dot);
     scales[j] = splat_$V(a->scale);
-    mean[j] = ($V){0};
-    for (i64 i = 0; i < a->value_width; i++) mean[j] += d_out[i * $2 + j] * out[i * $2 + j];
   }
   __builtin_memset(d_queries, 0, (a->width + $1) * WIDE * 4);
-  const i64 end = a->causal ? least(a->keys, padded_$V(first + n_queries, $1)) : a->keys;
-  for (i64 key = 0; key < end; key += KEYS) {
-    const i64 n_keys = least(KEYS, end - key);
-    if (a->masked &&
-        !read_mask_$V(d_scores, $2, matrix_at_$V(buffers, &a->mask, batch, head, first), key, n_queries, n_keys))
-      continue;
+  while (next_keys_$V(a, buffers, &at, KEYS)) {
+    /* The products below add to whole tiles of rows, so the keys of the last must all be real or past the end. */
+    const i64 key = at.key, n_keys = at.n_keys = least(padded_$V(at.n_keys, $1), a->keys - key);
     const matrix keys = as_floats_$V(matrix_at_$V(buffers, &a->k, batch, group, key), n_keys, a->width, key_room);
-    const matrix values =
-        as_floats_$V(matrix_at_$V(buffers, &a->v, batch, group, key), n_keys, a->value_width, value_room);
-    product_$1_$2_$V(scores, keys, queries, n_keys, a->width, WIDE, 0);
-    hide_keys_$V(a, scores, $2, d_scores, n_keys, key - first);
-    product_$1_$2_$V(d_scores, values, d_out, n_keys, a->value_width, WIDE, 0);
-    for (i64 i = 0; i < n_keys; i++) UNROLL for (int j = 0; j < $2; j++) {
-        scores[i * $2 + j] = weight_$V(scores[i * $2 + j] - lse[j]);
-        d_scores[i * $2 + j] = scores[i * $2 + j] * (d_scores[i * $2 + j] - mean[j]);
-      }
-    product_$1_$2_$V(d_queries, turned_$V(keys), d_scores, a->width, n_keys, WIDE, 1);
-    product_$1_$3_$V(d_keys + key * key_stride, (matrix){d_scores, STORED_F32, 0, WIDE, 1}, query_rows, n_keys,
+    if (!differentiate_scores_$1_$2_$V(a, buffers, local, &at, keys, queries, d_out, notes, weights, d_products))
+      continue;
+    product_$1_$2_$V(d_queries, turned_$V(keys), d_products, a->width, n_keys, WIDE, 1);
+    product_$1_$3_$V(d_keys + key * key_stride, (matrix){d_products, STORED_F32, 0, WIDE, 1}, query_rows, n_keys,
                      n_queries, key_stride, 1);
-    product_$1_$3_$V(d_values + key * value_stride, (matrix){scores, STORED_F32, 0, WIDE, 1}, d_out_rows, n_keys,
+    product_$1_$3_$V(d_values + key * value_stride, (matrix){weights, STORED_F32, 0, WIDE, 1}, d_out_rows, n_keys,
                      n_queries, value_stride, 1);
   }
   write_turned_$V(matrix_at_$V(buffers, &a->d_q, batch, head, first), n_queries, a->width, d_queries, $2, scales);
+}
+
+/* A task is one block of the queries of one matrix of a term's gradient. */
+SHARED void attend_back_to_term_$1_$2_$V(const attention *a, void *const *buffers, char *local, i64 task) {
+  enum { WIDE = $2 * $N, KEYS = 64 / $1 * $1 };
+  const i64 blocks = (a->queries + WIDE - 1) / WIDE, first = task % blocks * WIDE;
+  const i64 n_queries = least(WIDE, a->queries - first), summed = a->sums_heads ? a->heads : 1;
+  const i64 part = task / blocks / (a->heads / summed), first_head = task / blocks % (a->heads / summed);
+  $V *sums = take_$V(&local, a->keys, WIDE), notes[3 * $2], ones[$2];
+  $V *queries = take_$V(&local, a->width, WIDE), *d_out = take_$V(&local, a->value_width, WIDE);
+  $V *weights = take_$V(&local, KEYS, WIDE), *d_terms = take_$V(&local, KEYS, WIDE);
+  f32 *terms = take_$V(&local, a->n_staged * 64, WIDE), *key_room = take_$V(&local, KEYS, padded_$V(a->width, $N));
+  __builtin_memset(sums, 0, a->keys * WIDE * 4);
+  for (i64 turn = 0; turn < a->batch / a->parts * summed; turn++) {
+    score_block at = {part + turn / summed * a->parts, first_head + turn % summed, first, 0, n_queries, 0, terms};
+    read_turned_$V(queries, $2, matrix_at_$V(buffers, &a->q, at.batch, at.head, first), n_queries, a->width, a->scale);
+    read_turned_$V(d_out, $2, matrix_at_$V(buffers, &a->d_out, at.batch, at.head, first), n_queries, a->value_width, 1);
+    read_notes_$V(a, buffers, &at, notes, $2, 3);
+    while (next_keys_$V(a, buffers, &at, KEYS)) {
+      const matrix stored = matrix_at_$V(buffers, &a->k, at.batch, at.head / (a->heads / a->groups), at.key);
+      const matrix keys = as_floats_$V(stored, at.n_keys, a->width, key_room);
+      if (!differentiate_scores_$1_$2_$V(a, buffers, local, &at, keys, queries, d_out, notes, weights, d_terms)) continue;
+      for (i64 i = 0; i < at.n_keys * $2; i++) sums[at.key * $2 + i] += d_terms[i];
+    }
+  }
+  for (int j = 0; j < $2; j++) ones[j] = splat_$V(1);
+  write_turned_$V(matrix_at_$V(buffers, &a->d_term, part, first_head, first), n_queries, a->keys, sums, $2, ones);
 }
 
 /* The elements that one task's sums for d_k and d_v take. */

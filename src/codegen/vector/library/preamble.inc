@@ -73,11 +73,23 @@ typedef struct {
   i64 offset, strides[4];
 } operand;
 
+/* A block of attention's scores, which are held as (key, query). */
 typedef struct {
-  i64 heads, groups, queries, keys, width, value_width;
-  int causal, masked, n_splits;
+  i64 batch, head, query, key, n_queries, n_keys;
+  f32 *terms; /* a block for each staged term */
+} score_block;
+
+/* Sets a block to the values of an expression. */
+typedef void score_function(void *const *buffers, const score_block *at, f32 *to, const f32 *products,
+                            const f32 *d_scores);
+
+/* See ir/attention.h. A function is NULL where the score is the product, or there is no factor. */
+typedef struct {
+  i64 batch, heads, groups, queries, keys, width, value_width, first_diagonal, last_diagonal;
+  int blind_is_nan, has_seen, parts, sums_heads, n_splits, n_staged;
   f32 scale;
-  operand q, k, v, mask, out, lse, d_out, d_q, d_k, d_v;
+  score_function *score, *factor, *gradient;
+  operand q, k, v, seen, out, peak, log_total, dot, d_out, d_q, d_k, d_v, d_term, staged[8];
 } attention;
 
 typedef struct {
