@@ -347,6 +347,34 @@ def weights_that_are_rebound(jit):
     return lambda i: (f(number(2)), weights[0])[1]
 
 
+@program(replays=7)
+def sliding_windows(jit):
+    listed, queue = [number(0), number(0)], collections.deque([number(0), number(0)], maxlen=2)
+
+    @jit
+    def f(x):
+        listed.pop(0)
+        listed.append(x + 1)
+        queue.append(x * 2)
+        return listed[0] * 100 + queue[0]
+
+    return lambda i: f(number(i))
+
+
+@program(replays=8)
+def a_cache_that_the_first_call_makes(jit):
+    layer = Scale()
+
+    @jit
+    def f(x, position):
+        if not hasattr(layer, "cache"):
+            layer.cache = Tensor.zeros(12).contiguous().realize()
+        layer.cache[position : position + 1].assign(x)
+        return layer.cache[: position + 1].sum()
+
+    return lambda i: f(number(i), Variable("position", 0, 11).bind(i))
+
+
 @program(replays=8)
 def counters_and_logs(jit):
     calls, log, counts, layer = 0, [], collections.Counter(a=0), Scale()
@@ -355,6 +383,7 @@ def counters_and_logs(jit):
     def note(layer, y):
         layer.calls += 1
         layer.outputs.append(y)
+        layer.outputs += [None]
         layer.stats["calls"] = layer.stats["calls"] + 1
 
     @jit

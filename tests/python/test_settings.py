@@ -112,6 +112,11 @@ def test_hints_are_accepted_and_promises_are_refused():
         Tensor([1]).realize(do_update_stats=False)
 
 
+def test_check_oob_keeps_its_promise():
+    with pytest.raises(IndexError), Context(CHECK_OOB=1):
+        Tensor([5, 6])[Tensor([9])].item()
+
+
 def test_a_convolution_mixes_neighbours_only_when_asked():
     rng = np.random.default_rng(0)
     x, w = np.zeros((4, 64, 56, 56), "f"), rng.standard_normal((64, 64, 3, 3), "f")

@@ -19,8 +19,8 @@ class Use(enum.IntEnum):
     """What becomes of the value at the end of a path."""
 
     STORED = 0  # it is replaced
-    APPENDED = 1  # as by `.append`, which does not read a list
-    COUNTED = 2  # it only updates itself, as in `n += 1`, or is logged
+    APPENDED = 1  # by `.append` or `+=`, which do not read a list
+    COUNTED = 2  # it only updates itself, as in `n = n + 1`, or is logged
     READ = 3
 
 
@@ -139,7 +139,7 @@ class Summary:
             return Link(False, argument), Use.STORED
         if op in COPIES and self._peek(1).op == "LOAD_ATTR":  # x.n += 1
             self._position += 2
-            return Link(False, self._peek(-1).argument), Use.COUNTED
+            return Link(False, self._peek(-1).argument), Use.APPENDED
 
         is_constant = op == "LOAD_CONST" and isinstance(argument, int | str)
         if not is_constant and op not in VARIABLE_LOADS:
@@ -155,7 +155,7 @@ class Summary:
         if not is_constant:
             self._statement.append(Access(argument, op in GLOBAL_LOADS, (), Use.READ))
         self._position += 2 + copies
-        return link, Use.COUNTED if copies else Use.READ
+        return link, Use.APPENDED if copies else Use.READ
 
     def _constant_argument(self) -> str | None:
         """The string that comes next, if the call's arguments end with it, or with a constant after it."""

@@ -39,7 +39,7 @@ LIFE_CYCLE |= {"__repr__", "__getstate__", "__setstate__", "__reduce__", "__repl
 def array_contents(values: Any) -> tuple[Any, ...]:
     if values.nbytes <= SMALL_ARRAY:
         return values.dtype, values.shape, values.tobytes()
-    return values.dtype, values.shape, zlib.crc32(values.reshape(-1).view("u1"))
+    return values.dtype, values.shape, zlib.crc32(values.ravel().view("u1"))
 
 
 def dict_contents(items: dict[Any, Any]) -> tuple[Any, ...]:
@@ -125,8 +125,8 @@ class GuardList:
     def add(self, load: Load, parent: int, key: Any, use: Use = Use.READ, *, place: str, name: Any = None) -> int:
         """A guard on a value. For an object that has one already, that is the number to go on from."""
         value = self.load(load, parent, key)
-        if use is Use.APPENDED or (use is Use.COUNTED and not is_plain(value)):
-            use = Use.READ
+        if use in (Use.APPENDED, Use.COUNTED):
+            use = Use.COUNTED if is_plain(value) else Use.READ
         identity = (load, parent, id(key) if load is Load.CONSTANT else key, use)
         if identity not in self.number_of_load:
             number = self.append(Guard(load, parent, key, Test.NOTHING, None, use, name, place), value)

@@ -23,6 +23,7 @@ class Optimizer:
     """
 
     _jit_inputs = ("lr",)  # a JIT expects these to be rebound
+    device: DeviceLike = None
 
     def __init__(self, params: Iterable[Tensor], lr: float, device: DeviceLike = None, fused: object = False) -> None:
         distinct = list({id(tensor): tensor for tensor in params}.values())
@@ -44,7 +45,7 @@ class Optimizer:
         super().__setattr__(name, self._as_rate(value) if name == "lr" else value)
 
     def _as_rate(self, rate: Any) -> Any:
-        if isinstance(rate, Tensor):
+        if isinstance(rate, Tensor) or callable(rate):  # a subclass may keep a schedule
             return rate
         if not rate >= 0:
             raise ValueError(f"Invalid learning rate: {rate}")
