@@ -46,7 +46,7 @@ static const char common_types[] = "typedef unsigned char u8; typedef short i16;
     "  const u32 size = narrow_size(x, " mantissa ", " bias ");\n" \
     "  return x - x != 0 ? 0x80 : size == 0 ? 0 : (size > 0x7f ? 0x7f : size) | (bits_from_f32(x) >> 24 & 0x80);\n}")
 
-static const tn_helper portable_helpers[] = {
+static const tn_text_helper portable_helpers[] = {
   {"f64", "typedef double f64;\n"},
   BIT_CASTS("f32", "u32"), BIT_CASTS("f64", "u64"),
   EXTREMES("f32"), EXTREMES("f64"),
@@ -95,7 +95,7 @@ static const tn_helper portable_helpers[] = {
 
 /* These take the place of portable helpers, on the GPUs that have the instruction. */
 #define SINCE_SM_80(definition) "#if __CUDA_ARCH__ >= 800\nHELPER " definition "\n#else\n"
-static const tn_helper cuda_helpers[] = {
+static const tn_text_helper cuda_helpers[] = {
   {"max_f32", SINCE_SM_80("f32 max_f32(f32 a, f32 b) {\n"
     "  asm(\"max.NaN.f32 %0, %0, %1;\" : \"+f\"(a) : \"f\"(b));\n  return a;\n}")},
   {"min_f32", SINCE_SM_80("f32 min_f32(f32 a, f32 b) {\n"
@@ -115,7 +115,7 @@ static bool mentions(const char *text, const char *name) {
   return false;
 }
 
-static void print_helper(tn_text *out, tn_dialect dialect, const tn_helper *helper) {
+static void print_helper(tn_text *out, tn_dialect dialect, const tn_text_helper *helper) {
   for (int i = 0; dialect == TN_DIALECT_CUDA && i < TN_COUNT(cuda_helpers); i++)
     if (strcmp(cuda_helpers[i].name, helper->name) == 0) {
       tn_text_add(out, "%s%s#endif\n", cuda_helpers[i].text, helper->text);
@@ -124,11 +124,11 @@ static void print_helper(tn_text *out, tn_dialect dialect, const tn_helper *help
   tn_text_add(out, "%s", helper->text);
 }
 
-static const tn_helper *helper_at(const tn_helper *extra, int i) {
+static const tn_text_helper *helper_at(const tn_text_helper *extra, int i) {
   return i < TN_COUNT(portable_helpers) ? &portable_helpers[i] : &extra[i - TN_COUNT(portable_helpers)];
 }
 
-void tn_print_prelude(tn_text *out, tn_dialect dialect, const tn_helper *extra, int n_extra, const char *body) {
+void tn_print_prelude(tn_text *out, tn_dialect dialect, const tn_text_helper *extra, int n_extra, const char *body) {
   int count = TN_COUNT(portable_helpers) + n_extra;
   bool *used = TN_NEW(bool, count);
   if (!used) {

@@ -10,10 +10,14 @@
 #ifndef TN_PRINTER_H
 #define TN_PRINTER_H
 
-#include "base/containers.h"
+#include "codegen/unit.h"
 #include "tinsmith/kernel.h"
 
-typedef enum tn_dialect { TN_DIALECT_C, TN_DIALECT_CUDA, TN_DIALECT_OPENCL } tn_dialect;
+/* tree.h has functions of these names. No file includes both. */
+#define tn_format tn_text_format
+#define tn_let tn_text_let
+#define tn_literal tn_text_literal
+#define tn_combine_stored tn_text_combine_stored
 
 /* Starts as {.kernel = ..., .dialect = ...}. Strings and frames live until tn_printer_free. */
 typedef struct tn_printer {
@@ -78,14 +82,14 @@ const char *tn_print_extent(tn_printer *printer, tn_frame *frame, int axis);
 void tn_print_loops(tn_printer *printer);
 
 /* A definition that is printed only if its name is used. It may use those before it in its table. */
-typedef struct tn_helper {
+typedef struct tn_text_helper {
   const char *name;
   const char *text;
-} tn_helper;
+} tn_text_helper;
 
 /* Appends to `out` the types and helpers that `body` needs, from `extra` (which may be NULL) and the printer's own.
  * A helper's text starts a function with the macro HELPER. */
-void tn_print_prelude(tn_text *out, tn_dialect dialect, const tn_helper *extra, int n_extra, const char *body);
+void tn_print_prelude(tn_text *out, tn_dialect dialect, const tn_text_helper *extra, int n_extra, const char *body);
 /* Adds the printer's own helpers to `digest`, for a cache that is keyed by bodies alone. */
 void tn_digest_prelude(tn_digest *digest);
 

@@ -151,7 +151,7 @@ static tin_status choose_cpu(tn_model *model, const char *name, int threads) {
   if (i == TN_COUNT(known))
     return tin_fail(TIN_ERR_VALUE, "export: the CPU \"%s\" is none of avx512, avx2, neon and portable", name);
   model->cpu = name ? known[i].cpu : host;
-  model->cpu.multiplies_bf16 = false; /* no flag tells the source that it may */
+  model->cpu.features = 0; /* no flag tells the source that it may use them */
   model->cpu.threads = threads ? threads : host.threads;
   return TIN_OK;
 }

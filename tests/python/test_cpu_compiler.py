@@ -42,7 +42,7 @@ def test_a_warm_cache_needs_no_compile_and_other_flags_do(run, tmp_path):
     log.unlink()
     warm = run(CC=compiler, DEBUG="4")
     assert warm.stdout.strip() == ANSWER
-    assert "PHASE(contraction" in warm.stderr
+    assert "void contraction" in warm.stderr
     assert not log.exists()
     assert run(CC=f"{compiler} -DOTHER").stdout.strip() == ANSWER
     assert log.exists()

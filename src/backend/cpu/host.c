@@ -12,9 +12,10 @@ enum { USUAL_CACHE = 512 << 10, LARGEST_CACHE = 2 << 20 };
 #define AVX512_FLAGS AVX2_FLAGS " -mavx512f -mavx512vl -mavx512bw -mavx512dq"
 
 const tn_instruction_set *tn_host_instruction_set(void) {
-  static const tn_instruction_set sse2 = {"SSE2", 16, 16, false, ""}, avx2 = {"AVX2", 32, 16, false, AVX2_FLAGS};
-  static const tn_instruction_set avx512 = {"AVX-512", 64, 32, false, AVX512_FLAGS};
-  static const tn_instruction_set avx512_bf16 = {"AVX-512 with BF16", 64, 32, true, AVX512_FLAGS " -DBF16_DOT"};
+  static const tn_instruction_set sse2 = {"SSE2", 16, 16, 0, ""}, avx2 = {"AVX2", 32, 16, 0, AVX2_FLAGS};
+  static const tn_instruction_set avx512 = {"AVX-512", 64, 32, 0, AVX512_FLAGS};
+  static const tn_instruction_set avx512_bf16 = {"AVX-512 with BF16", 64, 32, TN_CPU_BF16_DOT,
+                                                 AVX512_FLAGS " -DBF16_DOT"};
   int64_t limit = tn_option(TN_OPTION_CPU_VECTOR_BITS) > 0 ? tn_option(TN_OPTION_CPU_VECTOR_BITS) : 512;
   bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
   bool has_avx512 =
@@ -28,9 +29,9 @@ static bool follows_long_rows(void) { return __builtin_cpu_is("amd"); }
 #else
 const tn_instruction_set *tn_host_instruction_set(void) {
 #if defined(__aarch64__)
-  static const tn_instruction_set only = {"NEON", 16, 32, false, ""};
+  static const tn_instruction_set only = {"NEON", 16, 32, 0, ""};
 #else
-  static const tn_instruction_set only = {"portable vectors", 16, 16, false, ""};
+  static const tn_instruction_set only = {"portable vectors", 16, 16, 0, ""};
 #endif
   return &only;
 }
@@ -50,5 +51,5 @@ tn_cpu tn_host_cpu(const tn_instruction_set *set) {
   int64_t threads = TN_MIN(tn_option(TN_OPTION_NUM_CPU_THREADS), TN_MAX_THREADS);
   return (tn_cpu){set->vector_bytes,     set->vector_registers,
                   private_cache_bytes(), threads > 0 ? (int)threads : tn_count_cores(),
-                  set->multiplies_bf16,  follows_long_rows()};
+                  set->features,         follows_long_rows()};
 }

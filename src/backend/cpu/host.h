@@ -7,7 +7,7 @@
 typedef struct tn_instruction_set {
   const char *name;
   int vector_bytes, vector_registers;
-  bool multiplies_bf16;
+  uint32_t features;
   const char *flags; /* that let a C compiler use it */
 } tn_instruction_set;
 

@@ -15,7 +15,6 @@
 #include "backend/cpu/compiler.h"
 #include "backend/cpu/host.h"
 #include "backend/cpu/pool.h"
-#include "codegen/vector/library.h"
 #include "runtime/call.h"
 
 enum {
@@ -29,14 +28,13 @@ typedef enum unit_kind { KERNEL, USERS_SOURCE, SHARED_HELPER } unit_kind;
 typedef struct build_unit {
   unit_kind kind;
   tn_cpu_program *program;
-  char name[96];
+  char name[128];
   tn_digest key;
-  tn_helper_names calls;
   int file; /* that it is compiled in, or -1 */
 } build_unit;
 
 typedef struct build_file {
-  tn_text body;
+  tn_unit body;
   size_t weight;
 } build_file;
 
@@ -46,7 +44,6 @@ typedef struct cached_library {
 } cached_library;
 
 typedef struct build_state {
-  tn_cpu cpu;
   tn_compiler compiler;
   tn_digest context; /* all that code depends on besides its own text */
   TN_LIST(build_unit) units;
@@ -65,7 +62,7 @@ static atomic_int n_known_helpers;
 void tn_cpu_program_free(tn_cpu_program *program) {
   if (!program) return;
   if (program->library) dlclose(program->library);
-  tn_text_free(&program->code.text);
+  tn_unit_free(&program->code.unit);
   tn_free(program);
 }
 
@@ -82,7 +79,7 @@ static build_unit *add_unit(build_state *build, unit_kind kind) {
 /* A user's function takes a pointer for each tensor and then a 64-bit integer for each scalar. */
 static tin_status wrap_source(const tin_call_site *call, const char *name, tn_cpu_code *code) {
   *code = (tn_cpu_code){.n_phases = 1, .n_tasks = {1}};
-  tn_text *text = &code->text;
+  tn_text *text = &code->unit.text;
   tn_text_add(text, "%s\n\nvoid %s_0(void *const *tin_buffers, const long long *tin_scalars) {\n  %s(", call->source,
               name, call->name);
   for (int i = 0; i < call->n_operands; i++) {
@@ -94,27 +91,22 @@ static tin_status wrap_source(const tin_call_site *call, const char *name, tn_cp
   return text->failed ? TIN_ERR_MEMORY : TIN_OK;
 }
 
-static tin_status add_job(build_state *build, const tin_job *job, int variant) {
+static tin_status add_job(build_state *build, const tin_job *job, const tn_cpu *cpu) {
   const tin_kernel *kernel = job->kernel;
   const tin_call_site *call = job->call;
   build_unit *unit = add_unit(build, !kernel && call->source ? USERS_SOURCE : KERNEL);
   if (!unit) return TIN_ERR_MEMORY;
   tn_cpu_program *program = unit->program;
-  program->threads = build->cpu.threads;
+  program->threads = cpu->threads;
   program->n_buffers = kernel ? kernel->n_buffers : call->n_operands;
-  if (kernel) {
-    snprintf(unit->name, sizeof unit->name, "%.60s_%016" PRIx64, kernel->name, kernel->digest[0] + variant);
-    tn_cpu cpu = build->cpu;
-    cpu.rank = variant / TN_BLOCK_VARIANTS;
-    cpu.cache_bytes >>= variant % TN_BLOCK_VARIANTS;
-    return tn_generate_kernel(kernel, &cpu, unit->name, &program->code);
-  }
   tn_digest digest = {0};
-  tn_digest_call_site(&digest, call);
-  snprintf(unit->name, sizeof unit->name, "%.60s_%016" PRIx64, call->source ? "tin_custom" : call->name,
-           digest.word[0]);
-  return call->source ? wrap_source(call, unit->name, &program->code)
-                      : tn_generate_call(call, &build->cpu, unit->name, &program->code);
+  if (kernel) digest.word[0] = kernel->digest[0];
+  if (!kernel) tn_digest_call_site(&digest, call);
+  tn_digest_int(&digest, (uint64_t)cpu->cache_bytes + (uint64_t)cpu->rank); /* variants may share a file */
+  const char *title = kernel ? kernel->name : call->source ? "tin_custom" : call->name;
+  snprintf(unit->name, sizeof unit->name, "%.60s_%016" PRIx64, title, digest.word[0]);
+  return unit->kind == USERS_SOURCE ? wrap_source(call, unit->name, &program->code)
+                                    : tn_cpu_generate(cpu, job, unit->name, &program->code);
 }
 
 static tn_digest key_of(const build_state *build, const char *text) {
@@ -136,14 +128,13 @@ static const build_unit *find_unit(const build_state *build, const char *name) {
   return NULL;
 }
 
-static tin_status add_helper(build_state *build, const char *name) {
-  if (find_known_helper(build, name) || find_unit(build, name)) return TIN_OK;
+static tin_status add_helper(build_state *build, const tn_helper *helper) {
+  if (!helper->is_shared || find_known_helper(build, helper->name) || find_unit(build, helper->name)) return TIN_OK;
   build_unit *unit = add_unit(build, SHARED_HELPER);
   if (!unit) return TIN_ERR_MEMORY;
-  snprintf(unit->name, sizeof unit->name, "%s", name);
+  snprintf(unit->name, sizeof unit->name, "%s", helper->name);
   unit->program->code.n_phases = 1;
-  tn_shared_helper(&unit->program->code.text, name);
-  return unit->program->code.text.failed ? TIN_ERR_MEMORY : TIN_OK;
+  return tn_write_shared_helper(&unit->program->code.unit, helper);
 }
 
 /* Loading. */
@@ -208,8 +199,10 @@ static tin_status load_file(build_state *build, const tn_path *folder, int file)
 }
 
 static void link_unit(const build_state *build, const build_unit *unit) {
-  for (int i = 0; i < unit->calls.count; i++) {
-    const char *name = unit->calls.at[i].text;
+  const tn_unit *code = &unit->program->code.unit;
+  for (int i = 0; i < code->helpers.count; i++) {
+    if (!code->helpers.at[i].is_shared) continue;
+    const char *name = code->helpers.at[i].name;
     const build_unit *helper = find_unit(build, name);
     tn_phase_function *_Atomic *pointer = dlsym(unit->program->library, name);
     if (pointer && !*pointer) *pointer = helper ? helper->program->phases[0] : find_known_helper(build, name);
@@ -228,7 +221,7 @@ static void keep_helper(const build_state *build, const build_unit *unit) {
 
 static size_t weight_left(const build_unit *unit) {
   if (unit->file >= 0 || unit->program->library || unit->kind == USERS_SOURCE) return 0;
-  return unit->program->code.text.length * (unit->kind == SHARED_HELPER ? HELPER_WEIGHT : 1);
+  return unit->program->code.unit.text.length * (unit->kind == SHARED_HELPER ? HELPER_WEIGHT : 1);
 }
 
 static build_unit *heaviest_left(const build_state *build) {
@@ -254,7 +247,7 @@ static void deal_to_files(build_state *build, build_file *files) {
     for (int i = 0; i < build->n_files; i++)
       if (files[i].weight < files[lightest].weight) lightest = i;
     files[lightest].weight += weight_left(unit);
-    tn_text_add(&files[lightest].body, "%s\n", unit->program->code.text.at);
+    tn_unit_append(&files[lightest].body, &unit->program->code.unit);
     unit->file = lightest;
   }
 }
@@ -262,22 +255,21 @@ static void deal_to_files(build_state *build, build_file *files) {
 static tin_status write_sources(build_state *build) {
   build->sources = TN_NEW(tn_text, build->units.count);
   build_file *files = TN_NEW(build_file, build->units.count);
-  bool failed = !files || !build->sources;
-  if (!failed) deal_to_files(build, files);
+  tin_status status = files && build->sources ? TIN_OK : TIN_ERR_MEMORY;
+  if (status == TIN_OK) deal_to_files(build, files);
   for (int i = 0; files && i < build->n_files; i++) {
-    if (!files[i].body.failed) tn_linked_source(&build->sources[i], files[i].body.at);
-    failed |= files[i].body.failed || build->sources[i].failed;
-    tn_text_free(&files[i].body);
+    if (status == TIN_OK) status = tn_write_file(&build->sources[i], TN_DIALECT_C, &files[i].body, true);
+    tn_unit_free(&files[i].body);
   }
   tn_free(files);
-  for (int i = 0; !failed && i < build->units.count; i++) {
+  for (int i = 0; status == TIN_OK && i < build->units.count; i++) {
     build_unit *unit = &build->units.at[i];
     if (unit->kind != USERS_SOURCE) continue;
     unit->file = build->n_files++;
-    build->sources[unit->file] = unit->program->code.text;
-    unit->program->code.text = (tn_text){0};
+    build->sources[unit->file] = unit->program->code.unit.text;
+    unit->program->code.unit.text = (tn_text){0};
   }
-  return failed ? TIN_ERR_MEMORY : TIN_OK;
+  return status;
 }
 
 static tin_status compile_sources(build_state *build) {
@@ -300,25 +292,24 @@ static void limit_threads(tn_cpu_program *program) {
  * files that change. */
 static tin_status prepare_unit(build_state *build, int number) {
   build_unit *unit = &build->units.at[number];
-  const char *text = unit->program->code.text.at;
+  const char *text = unit->program->code.unit.text.at;
   if (tn_option(TN_OPTION_DEBUG) >= 4 && unit->kind != SHARED_HELPER) tn_log("%s", text);
   limit_threads(unit->program);
   if (unit->kind == USERS_SOURCE) return TIN_OK;
   unit->key = key_of(build, text);
   TN_TRY(load_from_cache(build, unit));
-  if (!tn_list_shared_helpers(text, &unit->calls)) return TIN_ERR_MEMORY;
-  tn_helper_names calls = unit->calls; /* adding a unit may move this one */
-  for (int i = 0; i < calls.count; i++) TN_TRY(add_helper(build, calls.at[i].text));
+  const tn_unit *code = &unit->program->code.unit; /* adding a unit may move `unit`, but not its program */
+  for (int i = 0; i < code->helpers.count; i++) TN_TRY(add_helper(build, &code->helpers.at[i]));
   return TIN_OK;
 }
 
-static tin_status build_all(build_state *build, const tin_job *jobs, const int *variants, int n_jobs) {
+static tin_status build_all(build_state *build, const tin_job *jobs, const tn_cpu *cpus, int n_jobs) {
   const tn_instruction_set *set = tn_host_instruction_set();
-  build->cpu = tn_host_cpu(set);
+  tn_cpu host = tn_host_cpu(set);
   TN_TRY(tn_compiler_find(&build->compiler, set->flags));
   build->context = build->compiler.identity;
-  tn_digest_library(&build->context);
-  for (int i = 0; i < n_jobs; i++) TN_TRY(add_job(build, &jobs[i], variants ? variants[i] : 0));
+  tn_digest_library(&build->context, TN_DIALECT_C);
+  for (int i = 0; i < n_jobs; i++) TN_TRY(add_job(build, &jobs[i], cpus ? &cpus[i] : &host));
   for (int i = 0; i < build->units.count; i++) TN_TRY(prepare_unit(build, i));
   TN_TRY(write_sources(build));
   if (build->n_files > 0) TN_TRY(compile_sources(build));
@@ -328,13 +319,12 @@ static tin_status build_all(build_state *build, const tin_job *jobs, const int *
   return TIN_OK;
 }
 
-tin_status tn_cpu_build(const tin_job *jobs, const int *variants, int n_jobs, tn_cpu_program **programs) {
+tin_status tn_cpu_build(const tin_job *jobs, const tn_cpu *cpus, int n_jobs, tn_cpu_program **programs) {
   build_state build = {0};
-  tin_status status = build_all(&build, jobs, variants, n_jobs);
+  tin_status status = build_all(&build, jobs, cpus, n_jobs);
   for (int i = 0; i < build.units.count; i++) {
     build_unit *unit = &build.units.at[i];
-    tn_free(unit->calls.at);
-    tn_text_free(&unit->program->code.text);
+    tn_unit_free(&unit->program->code.unit);
     if (status == TIN_OK && i < n_jobs)
       programs[i] = unit->program;
     else

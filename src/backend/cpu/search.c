@@ -8,10 +8,20 @@
 #include "backend/cpu/host.h"
 #include "runtime/disk_cache.h"
 
-enum { MAX_BEAM = 5, MAX_VARIANTS = 2 * MAX_BEAM * TN_BLOCK_VARIANTS, MIN_FLOPS = 1 << 22, ROUNDS = 5 };
+/* Variant 0 of a kernel is the cost model's choice. A contraction has others: for each schedule in order of price, its
+ * blocks as cut for the whole cache, a half and a quarter. */
+enum { BLOCK_VARIANTS = 3 };
+enum { MAX_BEAM = 5, MAX_VARIANTS = 2 * MAX_BEAM * BLOCK_VARIANTS, MIN_FLOPS = 1 << 22, ROUNDS = 5 };
 
 static const double hopeless = 1.5; /* times the best, after which a variant is not run again */
 static const double margin = 0.97;  /* by which another must beat the model's choice, since timings are noisy */
+
+static tn_cpu cpu_for(int variant) {
+  tn_cpu cpu = tn_host_cpu(tn_host_instruction_set());
+  cpu.rank = variant / BLOCK_VARIANTS;
+  cpu.cache_bytes >>= variant % BLOCK_VARIANTS;
+  return cpu;
+}
 
 /* Launch scalars have no values that are known to be safe. */
 static bool is_worth_searching(const tin_kernel *kernel) {
@@ -59,13 +69,13 @@ static tin_status race_on_zeros(const tin_kernel *kernel, tn_cpu_program *const 
 
 static tin_status search(const tin_job *job, int count, int *winner) {
   tin_job jobs[MAX_VARIANTS];
-  int variants[MAX_VARIANTS];
+  tn_cpu cpus[MAX_VARIANTS];
   tn_cpu_program *programs[MAX_VARIANTS];
   for (int i = 0; i < count; i++) {
     jobs[i] = *job;
-    variants[i] = i;
+    cpus[i] = cpu_for(i);
   }
-  TN_TRY(tn_cpu_build(jobs, variants, count, programs));
+  TN_TRY(tn_cpu_build(jobs, cpus, count, programs));
   tin_status status = race_on_zeros(job->kernel, programs, count, winner);
   for (int i = 0; i < count; i++) tn_cpu_program_free(programs[i]);
   return status;
@@ -85,7 +95,7 @@ static tn_digest key_of(const tin_kernel *kernel, int count) {
 
 static tin_status choose_variant(const tin_job *job, int *winner) {
   if (!is_worth_searching(job->kernel)) return TIN_OK;
-  int count = 2 * (int)TN_MIN(tn_option(TN_OPTION_BEAM), MAX_BEAM) * TN_BLOCK_VARIANTS;
+  int count = 2 * (int)TN_MIN(tn_option(TN_OPTION_BEAM), MAX_BEAM) * BLOCK_VARIANTS;
   tn_digest key = key_of(job->kernel, count);
   size_t length;
   uint8_t *known = tn_cache_read(key, &length);
@@ -98,10 +108,14 @@ static tin_status choose_variant(const tin_job *job, int *winner) {
 }
 
 tin_status tn_cpu_build_searching(const tin_job *jobs, int n_jobs, tn_cpu_program **programs) {
-  int *variants = TN_NEW(int, n_jobs);
-  tin_status status = variants ? TIN_OK : TIN_ERR_MEMORY;
-  for (int i = 0; i < n_jobs && status == TIN_OK; i++) status = choose_variant(&jobs[i], &variants[i]);
-  if (status == TIN_OK) status = tn_cpu_build(jobs, variants, n_jobs, programs);
-  tn_free(variants);
+  tn_cpu *cpus = TN_NEW(tn_cpu, n_jobs);
+  tin_status status = cpus ? TIN_OK : TIN_ERR_MEMORY;
+  for (int i = 0; i < n_jobs && status == TIN_OK; i++) {
+    int variant = 0;
+    status = choose_variant(&jobs[i], &variant);
+    cpus[i] = cpu_for(variant);
+  }
+  if (status == TIN_OK) status = tn_cpu_build(jobs, cpus, n_jobs, programs);
+  tn_free(cpus);
   return status;
 }

@@ -108,17 +108,13 @@ void tn_gpu_end_pass(tn_writer *writer) {
   LINE("}");
 }
 
-static void write_loops(tn_writer *writer) {
-  tn_gpu_begin_pass(writer, 1, 1, 0);
-  tn_print_loops(writer->printer);
-  tn_gpu_end_pass(writer);
-}
-
 static void (*const schedules[])(tn_writer *writer) = {
-    [TIN_KERNEL_MAP] = tn_gpu_map,         [TIN_KERNEL_REDUCE] = tn_gpu_reduce,
-    [TIN_KERNEL_ROWS] = tn_gpu_reduce,     [TIN_KERNEL_CONTRACTION] = tn_gpu_contraction,
-    [TIN_KERNEL_SCAN] = tn_gpu_scan,       [TIN_KERNEL_SORT] = tn_gpu_sort,
-    [TIN_KERNEL_SCATTER] = tn_gpu_scatter, [TIN_KERNEL_LOOPS] = write_loops,
+    [TIN_KERNEL_REDUCE] = tn_gpu_reduce,
+    [TIN_KERNEL_ROWS] = tn_gpu_reduce,
+    [TIN_KERNEL_CONTRACTION] = tn_gpu_contraction,
+    [TIN_KERNEL_SCAN] = tn_gpu_scan,
+    [TIN_KERNEL_SORT] = tn_gpu_sort,
+    [TIN_KERNEL_SCATTER] = tn_gpu_scatter,
 };
 
 static tin_status generate(const tn_gpu *gpu, const tin_job *job, void (*schedule)(tn_writer *), tn_gpu_code *code) {
@@ -141,7 +137,7 @@ static tin_status generate(const tn_gpu *gpu, const tin_job *job, void (*schedul
   return TIN_OK;
 }
 
-tin_status tn_gpu_generate(const tn_gpu *gpu, const tin_job *job, tn_gpu_code *code) {
+tin_status tn_gpu_generate_text(const tn_gpu *gpu, const tin_job *job, tn_gpu_code *code) {
   return generate(gpu, job, job->kernel ? schedules[job->kernel->kind] : tn_gpu_attention, code);
 }
 

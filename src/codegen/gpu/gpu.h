@@ -5,7 +5,7 @@
 #ifndef TN_GPU_H
 #define TN_GPU_H
 
-#include "codegen/printer.h"
+#include "codegen/unit.h"
 #include "tinsmith/backend.h"
 
 /* What the schedules may count on. */
@@ -46,6 +46,8 @@ tin_status tn_gpu_generate(const tn_gpu *gpu, const tin_job *job, tn_gpu_code *c
 /* Only the stores of a contraction, whose sums somebody else has left at the start of the scratch memory, dense and
  * in the order batch, M, N. */
 tin_status tn_gpu_generate_epilogue(const tn_gpu *gpu, const tin_kernel *kernel, tn_gpu_code *code);
+/* For the schedules that still print text. */
+tin_status tn_gpu_generate_text(const tn_gpu *gpu, const tin_job *job, tn_gpu_code *code);
 void tn_gpu_code_free(tn_gpu_code *code);
 
 /* Whether tn_gpu_generate takes this named call. */

@@ -6,6 +6,7 @@
 #define TN_GPU_WRITER_H
 
 #include "codegen/gpu/gpu.h"
+#include "codegen/printer.h"
 
 typedef struct tn_writer {
   tn_printer *printer;
@@ -104,7 +105,6 @@ void tn_gpu_write_vector(tn_writer *writer, const char *space, const char *point
 const char *tn_gpu_both(tn_writer *writer, const char *a, const char *b);
 
 /* The schedules. */
-void tn_gpu_map(tn_writer *writer);
 void tn_gpu_reduce(tn_writer *writer); /* REDUCE and ROWS */
 void tn_gpu_contraction(tn_writer *writer);
 void tn_gpu_scan(tn_writer *writer);

@@ -2,20 +2,18 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "codegen/vector/writer.h"
+#include "codegen/vector/phase.h"
+#include "ir/op_table.h"
 
-static bool is_access(const tin_expr *expr) { return expr->op == TIN_OP_LOAD || expr->op == TIN_OP_STORE; }
 static bool is_division(const tin_expr *expr) { return expr->op == TIN_OP_FLOORDIV || expr->op == TIN_OP_MOD; }
 
-static bool is_math(const tin_expr *expr) {
-  return (expr->op >= TIN_OP_EXP && expr->op <= TIN_OP_ERF) || (expr->op >= TIN_OP_FMOD && expr->op <= TIN_OP_ATAN2);
+bool tn_is_slow_op(const tin_expr *expr) {
+  return tn_is_math_function(expr->op) || expr->op == TIN_OP_DIV || expr->op == TIN_OP_SQRT;
 }
-
-bool tn_is_slow_op(const tin_expr *expr) { return is_math(expr) || expr->op == TIN_OP_DIV || expr->op == TIN_OP_SQRT; }
 
 static double scalar_cost(const tin_expr *expr) {
   if (expr->op == TIN_OP_CONST || expr->op == TIN_OP_SCALAR || expr->op == TIN_OP_AXIS) return 0;
-  if (is_math(expr)) return 25;
+  if (tn_is_math_function(expr->op)) return 25;
   if (tn_is_slow_op(expr) || is_division(expr)) return 3;
   if (expr->op == TIN_OP_REDUCE) return 2;
   return expr->dtype == TIN_INDEX ? 0.1 : 0.5;
@@ -38,38 +36,35 @@ static double access_cost(const tin_kernel *kernel, const tin_expr *expr, int ax
 }
 
 static double vector_cost(const tin_kernel *kernel, const tin_expr *expr, int axis, int lanes) {
-  if (is_access(expr)) return access_cost(kernel, expr, axis, lanes);
+  if (tn_is_access(expr)) return access_cost(kernel, expr, axis, lanes);
   if (is_division(expr) && expr->dtype == TIN_INDEX) return 6;
   /* An index that is read from a tensor is clamped in 64 bits, for which only AVX-512 has instructions. */
   bool clamps = expr->dtype == TIN_INDEX && (expr->op == TIN_OP_MIN || expr->op == TIN_OP_MAX);
-  if (clamps && lanes <= 4 && tn_lanes_dtype(&kernel->exprs[expr->src[0]]) == TIN_INT64) return 6;
-  if (tn_lanes_are_looped(expr->op, expr->dtype)) return scalar_cost(expr) * lanes;
-  if (tn_is_slow_op(expr)) return is_math(expr) ? 14 : 6;
+  if (clamps && lanes <= 4 && tn_held_dtype(&kernel->exprs[expr->src[0]]) == TIN_INT64) return 6;
+  if (tn_simd_is_looped(expr->op, expr->dtype)) return scalar_cost(expr) * lanes;
+  if (tn_is_slow_op(expr)) return tn_is_math_function(expr->op) ? 14 : 6;
   return expr->dtype == TIN_INDEX ? scalar_cost(expr) : 0.7;
 }
 
 /* Vectors have as many lanes as fit of the widest value in them. */
-static int count_lanes(const tn_writer *writer, const bool *reached, int axis) {
-  const tin_kernel *kernel = writer->printer->kernel;
+static int count_lanes(const tn_cpu *cpu, const tin_kernel *kernel, const bool *reached, int axis) {
   int widest = 4;
   for (int i = 0; i < kernel->n_exprs; i++) {
     const tin_expr *expr = &kernel->exprs[i];
     if (!reached[i] || !((expr->axes >> axis & 1) || expr->op == TIN_OP_REDUCE)) continue;
-    widest = TN_MAX(widest, tin_dtype_size(tn_lanes_dtype(expr)));
+    widest = TN_MAX(widest, tin_dtype_size(tn_held_dtype(expr)));
     for (int s = 0; s < 3; s++)
-      if (expr->src[s] >= 0) widest = TN_MAX(widest, tin_dtype_size(tn_lanes_dtype(&kernel->exprs[expr->src[s]])));
+      if (expr->src[s] >= 0) widest = TN_MAX(widest, tin_dtype_size(tn_held_dtype(&kernel->exprs[expr->src[s]])));
   }
-  return writer->cpu->vector_bytes / widest;
+  return cpu->vector_bytes / widest;
 }
 
-tn_vector_choice tn_price(tn_writer *writer, const bool *reached, uint32_t axes, int axis) {
-  const tin_kernel *kernel = writer->printer->kernel;
+tn_vector_choice tn_price(const tn_cpu *cpu, const tin_kernel *kernel, const bool *reached, uint32_t axes, int axis) {
   tn_vector_choice choice = {axis, 1, 0};
-  if (!reached) return choice;
   double share = 1; /* trips for each point */
   if (axis >= 0) {
     int64_t size = TN_MAX(kernel->axes[axis].size, 1);
-    choice.lanes = count_lanes(writer, reached, axis);
+    choice.lanes = count_lanes(cpu, kernel, reached, axis);
     share = (double)tn_ceil_div(size, choice.lanes) / (double)size;
   }
   uint32_t inner = tn_inner_axes(kernel), along = axis < 0 ? 0 : 1u << axis;
@@ -85,15 +80,14 @@ tn_vector_choice tn_price(tn_writer *writer, const bool *reached, uint32_t axes,
   return choice;
 }
 
-tn_vector_choice tn_choose_vectors(tn_writer *writer, uint32_t candidates) {
-  const tin_kernel *kernel = writer->printer->kernel;
-  const bool *reached = tn_reach(writer->printer, kernel->stores, kernel->n_stores, true);
+tn_vector_choice tn_choose_vectors(tn_writer *w, const tin_kernel *kernel, uint32_t candidates) {
+  const bool *reached = tn_reach(w, kernel, tn_stores_of(kernel), NULL);
   uint32_t axes = tn_first_axes(kernel->n_axes);
-  tn_vector_choice best = tn_price(writer, reached, axes, -1);
+  tn_vector_choice best = tn_price(w->cpu, kernel, reached, axes, -1);
   best.cost *= 1.5; /* scalar loops also pay for their counters */
   for (int axis = kernel->n_axes - 1; axis >= 0; axis--) {
     if (!(candidates >> axis & 1) || kernel->axes[axis].size < 2) continue;
-    tn_vector_choice choice = tn_price(writer, reached, axes, axis);
+    tn_vector_choice choice = tn_price(w->cpu, kernel, reached, axes, axis);
     if (choice.cost < best.cost) best = choice;
   }
   return best;

@@ -1,21 +1,7 @@
 /* Kernels made from kernels: with fewer axes, or to finish the sums that an earlier phase began. */
 #include <string.h>
 
-#include "codegen/vector/writer.h"
-
-bool *tn_reach(tn_printer *printer, const int *roots, int n_roots, bool whole) {
-  const tin_kernel *kernel = printer->kernel;
-  bool *reached = tn_printer_alloc(printer, kernel->n_exprs, sizeof(bool));
-  if (!reached) return NULL;
-  for (int i = 0; i < n_roots; i++) reached[roots[i]] = true;
-  for (int i = kernel->n_exprs - 1; i >= 0; i--) {
-    const tin_expr *expr = &kernel->exprs[i];
-    if (!whole && (expr->op == TIN_OP_REDUCE || expr->op == TIN_OP_SCAN || expr->op == TIN_OP_ARGSORT)) continue;
-    for (int s = 0; reached[i] && s < 3; s++)
-      if (expr->src[s] >= 0) reached[expr->src[s]] = true;
-  }
-  return reached;
-}
+#include "codegen/vector/phase.h"
 
 /* Whether `inner` may run on past its end in place of `outer`: every index in use must step evenly across both. */
 static bool can_merge(const tin_kernel *kernel, const bool *reached, int outer, int inner) {
@@ -28,7 +14,7 @@ static bool can_merge(const tin_kernel *kernel, const bool *reached, int outer, 
       const tin_expr *index = user->src[s] < 0 ? NULL : &kernel->exprs[user->src[s]];
       if (!index || index->dtype != TIN_INDEX || !(index->axes & both)) continue;
       tin_affine form = tin_kernel_affine(kernel, user->src[s]);
-      if ((form.irregular & both) || tn_lanes_dtype(index) != TIN_INT32) return false;
+      if ((form.irregular & both) || tn_held_dtype(index) != TIN_INT32) return false;
       if (form.stride[outer] != form.stride[inner] * kernel->axes[inner].size) return false;
     }
   }
@@ -42,13 +28,20 @@ bool tn_merge_pair(tin_kernel *kernel, const bool *reached, int outer, int inner
   return true;
 }
 
-const tin_kernel *tn_merge_axes(tn_printer *printer, const bool *reached, const tn_nest *nest) {
-  tin_kernel *merged = tn_printer_alloc(printer, 1, sizeof(tin_kernel));
-  if (!merged) return printer->kernel;
-  *merged = *printer->kernel;
+const tin_kernel *tn_merge_axes(tn_writer *w, const tin_kernel *kernel, const bool *reached, const tn_nest *nest) {
+  tin_kernel *merged = NEW(tin_kernel, 1);
+  *merged = *kernel;
   for (int i = nest->count - 2, next = i + 1; i >= 0; i--)
     if (!tn_merge_pair(merged, reached, nest->loops[i].axis, nest->loops[next].axis)) next = i;
   return merged;
+}
+
+int64_t tn_lay_out(const tin_kernel *kernel, tn_partials *partials, const tn_nest *nest, int64_t stride) {
+  for (int i = nest->count - 1; i >= 0; i--) {
+    partials->strides[nest->loops[i].axis] = stride;
+    stride *= kernel->axes[nest->loops[i].axis].size;
+  }
+  return stride;
 }
 
 /* A kernel being built, with room for all that it will get. */
@@ -102,16 +95,11 @@ static int add_total(draft *new, const tin_expr *reduce, const tn_partials *part
 }
 
 /* The kernel's stores and what they need, with each REDUCE read from the partial results. */
-static tin_kernel *make_finish(tn_writer *writer, const tn_partials *partials) {
-  tn_printer *printer = writer->printer;
-  const tin_kernel *old = printer->kernel;
-  const bool *reached = tn_reach(printer, old->stores, old->n_stores, false);
-  draft new = {tn_printer_alloc(printer, 1, sizeof(tin_kernel))};
-  new.exprs = tn_printer_alloc(printer, old->n_exprs + partials->count * (4 * old->n_axes + 3), sizeof(tin_expr));
-  tin_kernel_buffer *buffers = tn_printer_alloc(printer, old->n_buffers + partials->count, sizeof *buffers);
-  int *stores = tn_printer_alloc(printer, old->n_stores, sizeof(int));
-  int *moved = tn_printer_alloc(printer, old->n_exprs, sizeof(int));
-  if (!moved) return NULL;
+static tin_kernel *make_finish(tn_writer *w, const tin_kernel *old, const tn_partials *partials) {
+  const bool *reached = tn_reach_epilogue(w, old);
+  draft new = {NEW(tin_kernel, 1), NEW(tin_expr, old->n_exprs + partials->count * (4 * old->n_axes + 3))};
+  tin_kernel_buffer *buffers = NEW(tin_kernel_buffer, old->n_buffers + partials->count);
+  int *stores = NEW(int, old->n_stores), *moved = NEW(int, old->n_exprs);
 
   tin_kernel *kernel = new.kernel;
   *kernel = *old;
@@ -126,7 +114,7 @@ static tin_kernel *make_finish(tn_writer *writer, const tn_partials *partials) {
     tin_expr expr = old->exprs[i];
     if (next < partials->count && partials->reduces[next] == i) {
       buffers[kernel->n_buffers] = (tin_kernel_buffer){expr.dtype, partials->n_splits * partials->split_stride, true};
-      writer->places[kernel->n_buffers - writer->n_given] = partials->places[next++];
+      w->phase->temporaries[kernel->n_buffers - w->phase->n_given] = partials->arrays[next++];
       moved[i] = add_total(&new, &expr, partials, kernel->n_buffers++);
     } else if (reached[i] || (expr.axes == 0 && expr.dtype == TIN_INDEX)) { /* extents are among the latter */
       for (int s = 0; s < 3; s++) expr.src[s] = expr.src[s] < 0 ? -1 : moved[expr.src[s]];
@@ -139,16 +127,9 @@ static tin_kernel *make_finish(tn_writer *writer, const tn_partials *partials) {
   return kernel;
 }
 
-void tn_write_finish(tn_writer *writer, const tn_partials *partials) {
-  tn_printer *printer = writer->printer;
-  const tin_kernel *given = printer->kernel, *finish = make_finish(writer, partials);
-  if (!finish) return;
-  printer->kernel = finish;
+void tn_write_finish(tn_writer *w, const tin_kernel *kernel, const tn_partials *partials) {
+  const tin_kernel *finish = make_finish(w, kernel, partials);
   tn_nest kept = tn_nest_over(finish, tn_kept_axes(finish), -1);
-  printer->kernel = tn_merge_axes(printer, tn_reach(printer, finish->stores, finish->n_stores, true), &kept);
-  if (finish->kind == TIN_KERNEL_MAP)
-    tn_write_map(writer);
-  else
-    tn_write_reduce(writer);
-  printer->kernel = given;
+  finish = tn_merge_axes(w, finish, tn_reach(w, finish, tn_stores_of(finish), NULL), &kept);
+  (finish->kind == TIN_KERNEL_MAP ? tn_write_map : tn_write_reduce)(w, finish);
 }

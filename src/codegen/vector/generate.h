@@ -6,8 +6,10 @@
 #ifndef TN_VECTOR_GENERATE_H
 #define TN_VECTOR_GENERATE_H
 
-#include "base/containers.h"
+#include "codegen/unit.h"
 #include "tinsmith/backend.h"
+
+enum { TN_CPU_BF16_DOT = 1 }; /* features, which the rows of instructions.c ask for */
 
 /* What the schedules need to know of a CPU. */
 typedef struct tn_cpu {
@@ -15,13 +17,10 @@ typedef struct tn_cpu {
   int vector_registers;
   int64_t cache_bytes; /* of the largest cache that a core has to itself */
   int threads;
-  bool multiplies_bf16;   /* in pairs, with one instruction */
+  uint32_t features;
   bool follows_long_rows; /* its own prefetcher does, when several are read side by side, and ours would hinder it */
   int rank;               /* of the schedule that a contraction takes, from 0 for the one that is priced lowest */
 } tn_cpu;
-
-/* Whether register tiles prefetch as they go, or have to pause for it: FETCHES_EACH_STEP in the generated code. */
-static inline bool tn_fetches_each_step(const tn_cpu *cpu) { return cpu->vector_registers > 16; }
 
 /* Scratch memory is aligned to 64 bytes. The first 8 bytes of `local` must be zero when a thread starts on a phase. */
 typedef void tn_phase_function(void *const *buffers, const tin_scalar *scalars, char *shared, char *local,
@@ -30,17 +29,15 @@ typedef void tn_phase_function(void *const *buffers, const tin_scalar *scalars, 
 #define TN_MAX_PHASES 6
 
 typedef struct tn_cpu_code {
-  tn_text text; /* defines NAME_0, NAME_1 and so on; tn_vector_source makes it a whole file */
+  tn_unit unit; /* defines NAME_0, NAME_1 and so on */
   int n_phases;
   int64_t n_tasks[TN_MAX_PHASES];
   size_t shared_bytes, local_bytes;
 } tn_cpu_code;
 
-/* Fills `code`, whose text the caller frees. Fails only for lack of memory. */
-tin_status tn_generate_kernel(const tin_kernel *kernel, const tn_cpu *cpu, const char *name, tn_cpu_code *code);
-
-/* Likewise for the named calls that have code of their own. */
+/* Whether a named call has code of its own. */
 bool tn_can_generate_call(const tin_call_site *call);
-tin_status tn_generate_call(const tin_call_site *call, const tn_cpu *cpu, const char *name, tn_cpu_code *code);
+/* Fills `code`, whose unit the caller frees. */
+tin_status tn_cpu_generate(const tn_cpu *cpu, const tin_job *job, const char *name, tn_cpu_code *code);
 
 #endif

@@ -1,19 +1,17 @@
-/* Packing, by vectors along the places or, where the operand lies the other way, by transposed squares. */
+/* Packing, by vectors along the side or, where the operand lies the other way, by transposed squares. */
 #include "codegen/vector/pack.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 enum {
-  FETCH_AHEAD = 4,      /* steps, or vectors along the depth */
-  FETCH_FAR_AHEAD = 16, /* steps, where tiles fetch little */
+  PREFETCH_AHEAD = 4,      /* steps, or vectors along the depth */
+  PREFETCH_FAR_AHEAD = 16, /* steps, where microkernels prefetch little */
 };
 
-tin_affine tn_main_address(tn_writer *writer, int operand) {
-  const tin_kernel *kernel = writer->printer->kernel;
-  const bool *reached = tn_reach(writer->printer, &operand, 1, true);
+tin_affine tn_main_address(tn_writer *w, const tin_kernel *kernel, int operand) {
+  const bool *reached = tn_reach(w, kernel, TN_ROOT(operand), NULL);
   const tin_expr *best = NULL;
-  for (int i = 0; reached && i <= operand; i++) {
+  for (int i = 0; i <= operand; i++) {
     const tin_expr *load = &kernel->exprs[i];
     if (reached[i] && load->op == TIN_OP_LOAD &&
         (!best || tn_count_points(kernel, load->axes) > tn_count_points(kernel, best->axes)))
@@ -35,182 +33,162 @@ void tn_sort_by_stride(tn_nest *nest, const tin_affine *address) {
     }
 }
 
-double tn_plan_packing(tn_writer *writer, tn_side *side, const tn_nest *steps, tin_dtype dtype) {
-  tn_printer *printer = writer->printer;
-  const tin_kernel *kernel = printer->kernel;
-  const bool *reached = tn_reach(printer, &side->operand, 1, true);
-  uint32_t axes = tn_axes_of(&side->nest) | tn_axes_of(steps) | kernel->exprs[side->operand].axes;
+double tn_plan_packing(tn_writer *w, const tin_kernel *kernel, tn_gemm_side *side, const tn_nest *steps,
+                       tin_dtype dtype) {
+  const bool *reached = tn_reach(w, kernel, TN_ROOT(side->operand), NULL);
+  uint32_t axes = side->nest.axes | steps->axes | kernel->exprs[side->operand].axes;
   double points = (double)tn_count_points(kernel, axes);
 
-  printer->kernel = tn_merge_axes(printer, reached, &side->nest);
-  tn_vector_choice straight = tn_price(writer, reached, axes, tn_last_axis(&side->nest));
-  int64_t run = printer->kernel->axes[straight.axis].size;
-  bool is_ragged = run < side->size && run % straight.lanes != 0; /* its stores are masked and straddle lines */
+  tin_kernel merged = *tn_merge_axes(w, kernel, reached, &side->nest);
+  tn_vector_choice straight = tn_price(w->cpu, &merged, reached, axes, tn_last_axis(&side->nest));
+  int64_t run = merged.axes[straight.axis].size;
+  bool is_ragged = run < side->nest.size && run % straight.lanes != 0; /* its stores are masked and straddle lines */
   straight.cost += (is_ragged ? 8 : 1.5) * points / (double)TN_MIN(straight.lanes, run);
-  printer->kernel = kernel;
 
   tn_nest depth = *steps;
-  tin_affine address = tn_main_address(writer, side->operand);
+  tin_affine address = tn_main_address(w, kernel, side->operand);
   tn_sort_by_stride(&depth, &address);
   int first = depth.count - 1;
-  tin_kernel merged = *kernel;
-  while (reached && first > 0 && tn_is_whole(kernel, &depth.loops[first]) &&
+  merged = *kernel;
+  while (first > 0 && tn_is_whole(kernel, &depth.loops[first]) &&
          tn_merge_pair(&merged, reached, depth.loops[first - 1].axis, tn_last_axis(&depth)))
     first--;
-  printer->kernel = &merged;
-  tn_vector_choice turned = tn_price(writer, reached, axes, tn_last_axis(&depth));
-  turned.cost += 6 * points / (double)TN_MAX(TN_MIN(turned.lanes, merged.axes[turned.axis].size), 1);
-  printer->kernel = kernel;
+  tn_vector_choice across = tn_price(w->cpu, &merged, reached, axes, tn_last_axis(&depth));
+  across.cost += 6 * points / (double)TN_MAX(TN_MIN(across.lanes, merged.axes[across.axis].size), 1);
 
-  bool turns = turned.cost < straight.cost;
-  side->lanes = TN_MIN(turns ? turned.lanes : straight.lanes, writer->cpu->vector_bytes / tin_dtype_size(dtype));
-  side->turned.count = 0;
-  for (int i = first; turns && i < depth.count; i++) side->turned.loops[side->turned.count++] = depth.loops[i];
-  return TN_MIN(turned.cost, straight.cost) / points;
-}
-
-const char *tn_move_to_place(tn_point *point, const tn_nest *nest, const char *index) {
-  tn_printer *printer = point->printer;
-  int64_t bound = 1;
-  for (int i = 0; i < nest->count; i++) bound *= printer->kernel->axes[nest->loops[i].axis].size;
-  const char *type = tn_counter_type(bound), *word = type[1] == '3' ? "u32" : "u64", *along_lanes = NULL;
-  for (int i = nest->count - 1; i >= 0; i--) {
-    int axis = nest->loops[i].axis;
-    const char *extent = tn_print_extent(point->printer, &point->scalars, axis);
-    const char *counter = i == 0 ? index : tn_let(printer, type, "(%s)%s %% (%s)%s", word, index, word, extent);
-    if (i > 0) index = tn_let(printer, type, "(%s)%s / (%s)%s", word, index, word, extent);
-    if (axis == point->axis)
-      along_lanes = counter;
-    else
-      tn_point_move(point, axis, counter);
+  bool transposes = across.cost < straight.cost;
+  side->lanes = TN_MIN(transposes ? across.lanes : straight.lanes, w->cpu->vector_bytes / tin_dtype_size(dtype));
+  side->transposed = (tn_nest){0};
+  for (int i = first; transposes && i < depth.count; i++) {
+    tn_add_loop(kernel, &side->transposed, depth.loops[i].axis);
+    side->transposed.loops[i - first] = depth.loops[i];
   }
-  return along_lanes;
+  return TN_MIN(across.cost, straight.cost) / points;
 }
 
-tn_nest tn_merge_side(tn_point *point, const tn_side *side, const int *roots, int n_roots) {
-  tn_printer *printer = point->printer;
-  printer->kernel = tn_merge_axes(printer, tn_reach(printer, roots, n_roots, false), &side->nest);
-  tn_nest left = {0};
+tn_simd tn_along_side(tn_writer *w, const tn_simd *outer, const tn_gemm_side *side, const bool *reached, int lanes,
+                      tn_nest *left) {
+  const tin_kernel *merged = tn_merge_axes(w, outer->first.kernel, reached, &side->nest);
+  tn_simd within = tn_simd_within(w, outer, merged), at = tn_simd_along(w, &within, tn_last_axis(&side->nest), lanes);
+  *left = (tn_nest){0};
   for (int i = 0; i < side->nest.count; i++) {
-    const tin_axis *axis = &printer->kernel->axes[side->nest.loops[i].axis];
-    if (axis->size > 1 || axis->extent >= 0 || i == side->nest.count - 1)
-      left.loops[left.count++] = side->nest.loops[i];
+    int axis = side->nest.loops[i].axis;
+    if (merged->axes[axis].size > 1 || merged->axes[axis].extent >= 0 || axis == at.axis)
+      tn_add_loop(merged, left, axis);
     else
-      tn_point_move(point, side->nest.loops[i].axis, "0");
+      tn_move(&at.first, axis, F("0"));
   }
-  return left;
+  return at;
 }
 
-void tn_open_places(tn_point *point, const tn_nest *nest, const char *first, const char *end, int64_t panel) {
-  tn_printer *printer = point->printer;
-  const tin_axis *inner = &printer->kernel->axes[point->axis];
-  bool is_even = inner->extent < 0 && inner->size % point->lanes == 0;
-  if (is_even || nest->count == 1) {
-    tn_line(printer, "for (i64 place = %s; place < %s; place += %d) {", first, end, point->lanes);
-    tn_point_move_lanes(point, tn_move_to_place(point, nest, "place"),
-                        is_even ? NULL : tn_format(printer, "%s - place", end));
-    return;
+tn_formula *tn_open_positions(tn_writer *w, tn_simd *at, const tn_nest *nest, tn_interval range, int64_t panel) {
+  const tin_axis *inner = &at->first.kernel->axes[at->axis];
+  bool is_even = inner->extent < 0 && inner->size % at->lanes == 0, wraps = !is_even && nest->count > 1;
+  tn_formula *count = wraps ? tn_mutable(w, "count", I64, NULL) : tn_number(w, at->lanes);
+  OPEN_FOR(position, I64, range.start, range.end, count);
+  tn_simd_locate(w, at, nest, position);
+  tn_formula *left = F("$ - $", range.end, position);
+  if (wraps) {
+    tn_formula *extent = tn_extent(w, &at->first, at->axis);
+    DO("$ = min(min($, $), $ - $)", count, at->lanes, left, extent, at->first.counters[at->axis]);
+    if (panel) DO("$ = min($, $ - (u64)($ - $) % $)", count, count, panel, position, range.start, panel);
   }
-  tn_line(printer, "for (i64 place = %s, count; place < %s; place += count) {", first, end);
-  const char *counter = tn_move_to_place(point, nest, "place");
-  tn_line(printer, "count = least(least(%d, %s - place), %s - %s);", point->lanes, end,
-          tn_print_extent(point->printer, &point->scalars, point->axis), counter);
-  if (panel)
-    tn_line(printer, "count = least(count, %" PRId64 " - (u64)(place - %s) %% %" PRId64 ");", panel, first, panel);
-  tn_point_move_lanes(point, counter, "count");
+  tn_simd_mask(w, at, wraps ? count : is_even ? NULL : left);
+  return position;
 }
 
-const char *tn_depth_position(const tn_depth_block *depth, const tn_point *point, int n_loops) {
-  const char *position = "0";
+tn_formula *tn_depth_position(tn_writer *w, const tn_depth_block *depth, const tn_simd *at, int n_loops,
+                              tn_formula *position) {
   for (int i = 0; i < n_loops; i++) {
     int axis = depth->nest.loops[i].axis;
-    position = tn_format(point->printer, "%s + (%s - %s) * %s", position, point->scalars.axes[axis],
-                         depth->box.start[axis], depth->pitches[axis]);
+    position =
+        F("$ + ($ - $) * $", position, at->first.counters[axis], depth->box.along[axis].start, depth->strides[axis]);
   }
   return position;
 }
 
-/* Where the element of `place` at the point's depth goes. */
-static const char *packed_address(const tn_depth_block *depth, const tn_point *point, const tn_side *side,
-                                  const char *array, const char *first) {
-  const char *offset = tn_format(point->printer, "(u64)(place - %s)", first);
-  return tn_format(point->printer, "%s + (%s / %" PRId64 " * %" PRId64 " + %s) * %" PRId64 " + %s %% %" PRId64, array,
-                   offset, side->panel, depth->steps, tn_depth_position(depth, point, depth->nest.count), side->panel,
-                   offset, side->panel);
-}
-
-static const char *widened_operand(const tn_depth_block *depth, tn_point *point, const tn_side *side) {
-  return tn_lanes_cast(point, depth->dtype, point->printer->kernel->exprs[side->operand].dtype,
-                       tn_point_value(point, side->operand));
-}
-
-static void open_depth_loops(const tn_depth_block *depth, tn_point *point, const tn_nest *except) {
+void tn_open_depth(tn_writer *w, tn_simd *at, const tn_depth_block *depth, uint32_t except) {
   for (int i = 0; i < depth->nest.count; i++)
-    if (!tn_loop_of((tn_nest *)except, depth->nest.loops[i].axis))
-      tn_open_loop(point, &depth->nest.loops[i], &depth->box);
+    if (!(except >> depth->nest.loops[i].axis & 1)) tn_open_loop(w, at, &depth->nest.loops[i], &depth->box);
 }
 
-void tn_open_steps(tn_point *point, const tn_depth_block *depth, const tn_nest *turned, int stride) {
-  int outer = turned->loops[0].axis;
-  int64_t inside = tn_block_points(turned, turned->count) / turned->loops[0].block;
-  open_depth_loops(depth, point, turned);
-  tn_line(point->printer, "for (i64 step = %s * %" PRId64 ", steps = %s * %" PRId64 "; step < steps; step += %d) {",
-          depth->box.start[outer], inside, depth->box.end[outer], inside, stride);
+static int64_t inner_points(const tn_nest *nest) { return tn_block_points(nest, nest->count) / nest->loops[0].block; }
+
+tn_interval tn_open_steps(tn_writer *w, tn_simd *at, const tn_depth_block *depth, const tn_nest *transposed,
+                          int stride) {
+  tn_interval outer = depth->box.along[transposed->loops[0].axis];
+  tn_open_depth(w, at, depth, transposed->axes);
+  LET(end_step, I64, "$ * $", outer.end, inner_points(transposed));
+  OPEN_FOR(step, I64, F("$ * $", outer.start, inner_points(transposed)), end_step, stride);
+  return (tn_interval){step, end_step};
 }
 
-static void pack_straight(const tn_depth_block *depth, const tn_point *task, const tn_side *side, const char *array,
-                          const char *first, const char *end, int steps_ahead) {
-  tn_point point = tn_point_along(task, tn_last_axis(&side->nest), side->lanes);
-  tn_nest nest = tn_merge_side(&point, side, &side->operand, 1), none = {0};
-  /* One axis is read a row at a time, in the order of memory. With several, finding a place is worth doing once. */
-  if (nest.count == 1) open_depth_loops(depth, &point, &none);
-  tn_open_places(&point, &nest, first, end, side->panel);
-  if (nest.count > 1) open_depth_loops(depth, &point, &none);
-  tn_fetch_ahead(&point, &side->operand, 1, tn_last_axis(&depth->nest), steps_ahead);
-  const char *value = widened_operand(depth, &point, side);
-  tn_point_write(&point, depth->dtype, packed_address(depth, &point, side, array, first), value);
+/* The arguments of tn_pack. */
+typedef struct packing {
+  const tn_gemm_side *side;
+  const tn_depth_block *depth;
+  tn_formula *array;
+  tn_interval range;
+} packing;
+
+/* Where the element of `position` at the current depth goes. */
+static tn_formula *packed_address(tn_writer *w, const packing *p, const tn_simd *at, tn_formula *position) {
+  tn_formula *offset = F("(u64)($ - $)", position, p->range.start);
+  int64_t panel = p->side->panel;
+  tn_formula *step =
+      tn_depth_position(w, p->depth, at, p->depth->nest.count, F("$ / $ * $", offset, panel, p->depth->steps));
+  return F("$ + $ * $ + $ % $", p->array, step, panel, offset, panel);
 }
 
-/* Reads squares by vectors along the depth, whose `turned` axes are contiguous together, and transposes them. */
-static void pack_turned(const tn_depth_block *depth, const tn_point *task, const tn_side *side, const char *array,
-                        const char *first, const char *end) {
-  tn_printer *printer = task->printer;
-  const tn_nest *turned = &side->turned;
-  int lanes = side->lanes, outer = turned->loops[0].axis;
-  int64_t inside = tn_block_points(turned, turned->count) / turned->loops[0].block;
-  const tin_axis *axis = &printer->kernel->axes[outer];
-  bool is_even = axis->extent < 0 && axis->size * inside % lanes == 0 && turned->loops[0].block * inside % lanes == 0;
-
-  tn_point point = tn_point_copy(task);
-  tn_line(printer, "for (i64 place = %s; place < %s; place += %d) {", first, end, lanes);
-  tn_open_steps(&point, depth, turned, lanes);
-  tn_point across = tn_point_along(&point, turned->loops[turned->count - 1].axis, lanes);
-  const char *type = tn_lanes_type(&across, depth->dtype);
-  for (int i = 0; i < turned->count - 1; i++) tn_point_move(&across, turned->loops[i].axis, "0");
-  tn_point_move_lanes(&across, "step", is_even ? NULL : "steps - step");
-  tn_line(printer, "%s square[%d];", type, lanes);
-  tn_line(printer, "for (i32 side = 0; side < %d; side++) {", lanes);
-  tn_move_to_place(&across, &side->nest, tn_let(printer, "i64", "least(place + side, %s - 1)", end));
-  tn_fetch_ahead(&across, &side->operand, 1, across.axis, (int64_t)FETCH_AHEAD * lanes);
-  tn_line(printer, "square[side] = %s;", widened_operand(depth, &across, side));
-  tn_line(printer, "}");
-  tn_line(printer, "transpose_%s(square);", type);
-  tn_line(printer, "for (i32 side = 0; side < %s; side++) {",
-          is_even ? tn_format(printer, "%d", lanes) : tn_format(printer, "least(%d, steps - step)", lanes));
-  tn_move_to_place(&point, turned, "(step + side)");
-  tn_line(printer, "store_%s(%s, square[side]);", type, packed_address(depth, &point, side, array, first));
+static tn_formula *widened_operand(tn_writer *w, const packing *p, tn_simd *at) {
+  int operand = p->side->operand;
+  return tn_simd_convert(w, at, p->depth->dtype, at->first.kernel->exprs[operand].dtype, tn_simd_value(w, at, operand));
 }
 
-void tn_pack(tn_writer *writer, const tn_point *task, const tn_side *side, const tn_depth_block *depth,
-             const char *array, const char *first, const char *end) {
-  const tin_kernel *kernel = writer->printer->kernel;
-  int outside = writer->printer->depth;
-  tn_line(writer->printer, "{");
-  if (side->turned.count)
-    pack_turned(depth, task, side, array, first, end);
-  else
-    pack_straight(depth, task, side, array, first, end,
-                  tn_fetches_each_step(writer->cpu) ? FETCH_AHEAD : FETCH_FAR_AHEAD);
-  tn_close_to(writer, outside);
-  writer->printer->kernel = kernel;
+static void pack_straight(tn_writer *w, const packing *p, const tn_simd *task) {
+  tn_roots operand = {&p->side->operand, 1};
+  tn_nest nest;
+  tn_simd at = tn_along_side(w, task, p->side, tn_reach(w, task->first.kernel, operand, NULL), p->side->lanes, &nest);
+  /* One axis is read a row at a time, in the order of memory. With several, finding a position is worth doing once. */
+  if (nest.count == 1) tn_open_depth(w, &at, p->depth, 0);
+  tn_formula *position = tn_open_positions(w, &at, &nest, p->range, p->side->panel);
+  if (nest.count > 1) tn_open_depth(w, &at, p->depth, 0);
+  tn_prefetch_ahead(w, &at, operand, tn_last_axis(&p->depth->nest),
+                    tn_prefetches_each_step(w->cpu) ? PREFETCH_AHEAD : PREFETCH_FAR_AHEAD);
+  tn_simd_write(w, &at, p->depth->dtype, packed_address(w, p, &at, position), widened_operand(w, p, &at));
+}
+
+/* Reads squares by vectors along the depth, whose `transposed` axes are contiguous together, and transposes them. */
+static void pack_transposed(tn_writer *w, const packing *p, const tn_simd *task) {
+  const tn_nest *transposed = &p->side->transposed;
+  int lanes = p->side->lanes;
+  bool is_even = !transposed->is_symbolic && transposed->size % lanes == 0 &&
+                 tn_block_points(transposed, transposed->count) % lanes == 0;
+
+  tn_simd at = tn_simd_copy(w, task);
+  OPEN_FOR(position, I64, p->range.start, p->range.end, lanes);
+  tn_interval steps = tn_open_steps(w, &at, p->depth, transposed, lanes);
+  tn_formula *left = F("$ - $", steps.end, steps.start);
+  tn_simd across = tn_simd_along(w, &at, tn_last_axis(transposed), lanes);
+  for (int i = 0; i < transposed->count; i++) tn_move(&across.first, transposed->loops[i].axis, F("0"));
+  tn_move(&across.first, across.axis, steps.start);
+  tn_simd_mask(w, &across, is_even ? NULL : left);
+  tn_type type = tn_simd_type(&across, p->depth->dtype);
+  tn_formula *square = tn_declare_array(w, "square", type, lanes, NULL);
+  FOR (row, I32, 0, lanes, 1) {
+    tn_simd_locate(w, &across, &p->side->nest, tn_let(w, I64, F("min($ + $, $ - 1)", position, row, p->range.end)));
+    tn_prefetch_ahead(w, &across, TN_ROOT(p->side->operand), across.axis, (int64_t)PREFETCH_AHEAD * lanes);
+    DO("$[$] = $", square, row, widened_operand(w, p, &across));
+  }
+  DO("transpose<$>($)", type, square);
+  FOR (row, I32, 0, is_even ? tn_number(w, lanes) : F("min($, $)", lanes, left), 1) {
+    tn_simd_locate(w, &at, transposed, F("$ + $", steps.start, row));
+    DO("store<$>($, $[$])", type, packed_address(w, p, &at, position), square, row);
+  }
+}
+
+void tn_pack(tn_writer *w, const tn_simd *task, const tn_gemm_side *side, const tn_depth_block *depth,
+             tn_formula *array, tn_interval range) {
+  NOTE("pack %s", side->transposed.count ? "by transposed squares" : "by rows");
+  SCOPE (side->transposed.count ? pack_transposed : pack_straight) (w, &(packing){side, depth, array, range}, task);
 }

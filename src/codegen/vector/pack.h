@@ -1,54 +1,82 @@
 /* Copies an operand of a contraction into dense panels, through the operand's own expression.
  *
- * A side is a few kept axes, whose points are numbered as one row of places. A panel holds some neighbouring places at
- * each step of a block of other axes, the depth: it is laid out as (step, place). */
+ * A side is an operand's own kept axes (M or N), whose points are numbered as one row of positions. A panel holds some
+ * neighbouring positions at each step of a block of other axes, the depth (K): it is laid out as (step, position). */
 #ifndef TN_VECTOR_PACK_H
 #define TN_VECTOR_PACK_H
 
-#include "codegen/vector/writer.h"
+#include "codegen/vector/phase.h"
 
-typedef struct tn_side {
+typedef struct tn_gemm_side {
   int operand;
-  tn_nest nest; /* its axes, in the order in which they are numbered */
-  int64_t size;
+  tn_nest nest;  /* its axes, in the order in which they are numbered */
   int64_t block; /* that one task takes */
   int64_t panel; /* the width of a packed panel, or 0 if it is not packed */
   /* Packing reads vectors along the last of the side's axes or, if this has any, along these of the depth together. */
-  tn_nest turned;
+  tn_nest transposed;
   int lanes;
-} tn_side;
+} tn_gemm_side;
 
 typedef struct tn_depth_block {
   tin_dtype dtype; /* of the panels */
   tn_nest nest;
   tn_box box;
-  const char *pitches[TIN_MAX_AXES]; /* the steps between neighbours along each axis */
+  tn_formula *strides[TIN_MAX_AXES]; /* the steps between neighbours along each axis */
   int64_t steps;                     /* that a panel has room for */
 } tn_depth_block;
 
 /* The address of the operand's largest load, which decides what order suits it. */
-tin_affine tn_main_address(tn_writer *writer, int operand);
+tin_affine tn_main_address(tn_writer *w, const tin_kernel *kernel, int operand);
 /* Puts the axes with the shortest strides last, and otherwise keeps their order. */
 void tn_sort_by_stride(tn_nest *nest, const tin_affine *address);
-/* Chooses the side's `turned` and `lanes`, and returns the cost of packing one element. */
-double tn_plan_packing(tn_writer *writer, tn_side *side, const tn_nest *steps, tin_dtype dtype);
+/* Chooses the side's `transposed` and `lanes`, and returns the cost of packing one element. */
+double tn_plan_packing(tn_writer *w, const tin_kernel *kernel, tn_gemm_side *side, const tn_nest *steps,
+                       tin_dtype dtype);
 
-/* Packs the places from `first` to `end` into `array`. */
-void tn_pack(tn_writer *writer, const tn_point *task, const tn_side *side, const tn_depth_block *depth,
-             const char *array, const char *first, const char *end);
-/* The number of the point's step within the block, by the first `n_loops` of its axes. */
-const char *tn_depth_position(const tn_depth_block *depth, const tn_point *point, int n_loops);
+/* Packs a `range` of positions into `array`. */
+void tn_pack(tn_writer *w, const tn_simd *task, const tn_gemm_side *side, const tn_depth_block *depth,
+             tn_formula *array, tn_interval range);
+/* Adds to `position` the number of the current step within the block, by the first `n_loops` of its axes. */
+tn_formula *tn_depth_position(tn_writer *w, const tn_depth_block *depth, const tn_simd *at, int n_loops,
+                              tn_formula *position);
+/* Opens the loops over a block of depth, but for the axes in `except`. */
+void tn_open_depth(tn_writer *w, tn_simd *at, const tn_depth_block *depth, uint32_t except);
+/* Likewise, with one innermost loop through all the `transposed` axes. Returns its counter and its end. */
+tn_interval tn_open_steps(tn_writer *w, tn_simd *at, const tn_depth_block *depth, const tn_nest *transposed,
+                          int stride);
 
-/* Opens the loops over a block of depth. In the innermost, `step` runs to `steps` through all the `turned` axes. */
-void tn_open_steps(tn_point *point, const tn_depth_block *depth, const tn_nest *turned, int stride);
+/* Vectors along a side, in a kernel that has merged those of its axes that the `reached` expressions cannot tell apart.
+ * Sets the axes that are `left`. */
+tn_simd tn_along_side(tn_writer *w, const tn_simd *outer, const tn_gemm_side *side, const bool *reached, int lanes,
+                      tn_nest *left);
+/* Opens a loop over a `range` of their positions, a vector at a time, and returns its counter. A vector stops short at
+ * the end of the innermost axis, and at the end of a `panel` if that is not 0. */
+tn_formula *tn_open_positions(tn_writer *w, tn_simd *at, const tn_nest *nest, tn_interval range, int64_t panel);
 
-/* Sets the axes of `nest` to the place numbered `index`. For the lanes' own axis it returns the counter instead. */
-const char *tn_move_to_place(tn_point *point, const tn_nest *nest, const char *index);
-/* The axes of a side that are left once those that `roots` cannot tell apart are merged. The printer gets the kernel
- * with those axes, and the point's other axes of the side are set to zero. */
-tn_nest tn_merge_side(tn_point *point, const tn_side *side, const int *roots, int n_roots);
-/* Opens a loop in which `place` runs from `first` to `end` a vector at a time. A vector stops short at the end of the
- * innermost axis, and at the end of a `panel` if that is not 0. */
-void tn_open_places(tn_point *point, const tn_nest *nest, const char *first, const char *end, int64_t panel);
+/* prefetch.c: a queue of cache lines that the microkernel prefetches while it multiplies. */
+
+typedef struct tn_prefetch_queue {
+  tn_formula *lines, *end; /* the list, and how far it is filled */
+  tn_formula *next, *rate; /* the microkernel's place in it, and the bytes that each step moves that on */
+} tn_prefetch_queue;
+
+/* With 16 registers, a step of the microkernel is too short to hide a look at the queue, so it pauses for that. */
+static inline bool tn_prefetches_each_step(const tn_cpu *cpu) { return cpu->vector_registers > 16; }
+/* Whether a buffer is unlikely to be in the core's cache. */
+bool tn_is_large(const tn_cpu *cpu, const tin_kernel_buffer *buffer);
+tn_prefetch_queue tn_declare_queue(tn_writer *w);
+void tn_empty_queue(tn_writer *w, tn_prefetch_queue *queue);
+/* Queues the lines of large buffers that tn_pack would read for these arguments. */
+void tn_queue_block(tn_writer *w, const tn_prefetch_queue *queue, const tn_simd *task, const tn_gemm_side *side,
+                    const tn_depth_block *depth, tn_interval range);
+/* Queues those that the stores touch in a range of each side, if `condition` holds. */
+void tn_queue_stores(tn_writer *w, const tn_prefetch_queue *queue, const tn_simd *task,
+                     const tn_gemm_side *const *sides, const tn_interval *ranges, tin_dtype dtype,
+                     tn_formula *condition);
+/* Queues `length` elements from the pointer `start`. */
+void tn_queue_segment(tn_writer *w, const tn_prefetch_queue *queue, tn_formula *start, tn_formula *length,
+                      tin_dtype dtype);
+/* Sets a rate at which `steps` steps of microkernels get through the queue with a little time to spare. */
+void tn_start_prefetching(tn_writer *w, tn_prefetch_queue *queue, int64_t steps);
 
 #endif

@@ -1,21 +1,19 @@
 /* A map that joins tensors along its innermost loop, as `cat`, `roll` and the padding from edges do, would load every
  * part for every vector. Instead the loop is cut where its choices change, and each piece loads only its own part. */
-#include <inttypes.h>
-
-#include "codegen/vector/writer.h"
+#include "codegen/vector/phase.h"
 
 enum {
   MAX_PIECES = 64,
   MAX_LENGTH = 8192, /* of a loop that one task takes whole */
-  MAX_TEXT = 256,    /* the values that all pieces may print together */
+  MAX_VALUES = 256,  /* that all pieces compute together */
 };
 
-/* The first place along `axis` past which `test` has its other answer, or 0 if it is no such comparison. */
+/* The first point along `axis` past which `test` has its other answer, or 0 if it is no such comparison. */
 static int64_t find_cut(const tin_kernel *kernel, const tin_expr *test, int axis) {
   if (test->op != TIN_OP_LT) return 0;
   bool is_above = kernel->exprs[test->src[0]].op == TIN_OP_CONST;
-  const tin_expr *place = &kernel->exprs[test->src[is_above]], *bound = &kernel->exprs[test->src[!is_above]];
-  if (place->op != TIN_OP_AXIS || place->slot != axis || bound->op != TIN_OP_CONST) return 0;
+  const tin_expr *counter = &kernel->exprs[test->src[is_above]], *bound = &kernel->exprs[test->src[!is_above]];
+  if (counter->op != TIN_OP_AXIS || counter->slot != axis || bound->op != TIN_OP_CONST) return 0;
   int64_t cut = bound->value.i + is_above;
   return cut > 0 && cut < kernel->axes[axis].size ? cut : 0;
 }
@@ -49,13 +47,11 @@ static int fold(tin_expr *exprs, int number) {
   return number;
 }
 
-/* The printer's kernel as it is in the piece from `start`. Its expressions keep their numbers. */
-static const tin_kernel *within_piece(tn_printer *printer, int axis, int64_t start) {
-  const tin_kernel *kernel = printer->kernel;
-  tin_kernel *piece = tn_printer_alloc(printer, 1, sizeof *piece);
-  tin_expr *exprs = tn_printer_alloc(printer, kernel->n_exprs, sizeof *exprs);
-  int *stands_for = tn_printer_alloc(printer, kernel->n_exprs, sizeof(int));
-  if (!stands_for) return kernel;
+/* The kernel as it is in the piece from `start`. Its expressions keep their numbers. */
+static const tin_kernel *within_piece(tn_writer *w, const tin_kernel *kernel, int axis, int64_t start) {
+  tin_kernel *piece = NEW(tin_kernel, 1);
+  tin_expr *exprs = NEW(tin_expr, kernel->n_exprs);
+  int *stands_for = NEW(int, kernel->n_exprs);
   for (int i = 0; i < kernel->n_exprs; i++) {
     tin_expr *expr = &exprs[i];
     *expr = kernel->exprs[i];
@@ -73,18 +69,15 @@ static const tin_kernel *within_piece(tn_printer *printer, int axis, int64_t sta
   return piece;
 }
 
-/* The values that the stores need at each place along `axis`, and the loads among them. */
+/* The values that the stores need at each point along `axis`, and the loads among them. */
 typedef struct tally {
   int values, loads;
 } tally;
 
-static tally count_work(tn_printer *printer, const tin_kernel *kernel, int axis) {
-  const tin_kernel *whole = printer->kernel;
-  printer->kernel = kernel;
-  const bool *reached = tn_reach(printer, kernel->stores, kernel->n_stores, true);
-  printer->kernel = whole;
+static tally count_work(tn_writer *w, const tin_kernel *kernel, int axis) {
+  const bool *reached = tn_reach(w, kernel, tn_stores_of(kernel), NULL);
   tally work = {0};
-  for (int i = 0; reached && i < kernel->n_exprs; i++) {
+  for (int i = 0; i < kernel->n_exprs; i++) {
     const tin_expr *expr = &kernel->exprs[i];
     if (!reached[i] || !(expr->axes >> axis & 1) || expr->dtype == TIN_INDEX) continue;
     work.values += tn_is_slow_op(expr) ? 8 : 1;
@@ -93,45 +86,41 @@ static tally count_work(tn_printer *printer, const tin_kernel *kernel, int axis)
   return work;
 }
 
-bool tn_is_better_in_pieces(tn_writer *writer, tn_vector_choice vectors) {
-  tn_printer *printer = writer->printer;
-  const tin_kernel *kernel = printer->kernel;
+bool tn_is_better_in_pieces(tn_writer *w, const tin_kernel *kernel, tn_vector_choice vectors) {
   const tin_axis *axis = &kernel->axes[vectors.axis];
   int64_t rows = tn_count_points(kernel, ~(1u << vectors.axis));
-  if (axis->extent >= 0 || axis->size > MAX_LENGTH || rows < writer->cpu->threads) return false;
+  if (axis->extent >= 0 || axis->size > MAX_LENGTH || rows < w->cpu->threads) return false;
   int64_t loads = 0, values = 0, pieces = 0;
   for (int64_t start = 0, end; start < axis->size; start = end) {
     end = end_of_piece(kernel, vectors.axis, start);
     if (end - start == axis->size || ++pieces > MAX_PIECES) return false;
-    tally work = count_work(printer, within_piece(printer, vectors.axis, start), vectors.axis);
+    tally work = count_work(w, within_piece(w, kernel, vectors.axis, start), vectors.axis);
     values += work.values;
     loads += work.loads * tn_ceil_div(end - start, vectors.lanes);
   }
-  int64_t joined_loads = count_work(printer, kernel, vectors.axis).loads * tn_ceil_div(axis->size, vectors.lanes);
-  return values <= MAX_TEXT && 3 * loads <= 2 * joined_loads;
+  int64_t joined_loads = count_work(w, kernel, vectors.axis).loads * tn_ceil_div(axis->size, vectors.lanes);
+  return values <= MAX_VALUES && 3 * loads <= 2 * joined_loads;
 }
 
-static void store_vectors(const tn_point *row, int64_t start, int64_t end) {
-  tn_printer *printer = row->printer;
+static void store_vectors(tn_writer *w, const tn_simd *row, int64_t start, int64_t end) {
   if (start == end) return;
-  tn_point point = tn_point_copy(row);
-  tn_line(printer, "for (i32 place = %" PRId64 "; place < %" PRId64 "; place += %d) {", start, end, row->lanes);
-  tn_point_move_lanes(&point, "place", end - start < row->lanes ? tn_format(printer, "%" PRId64, end - start) : NULL);
-  tn_point_store(&point, printer->kernel->stores, printer->kernel->n_stores);
-  tn_line(printer, "}");
+  FOR (counter, I32, start, end, row->lanes) {
+    tn_simd at = tn_simd_copy(w, row);
+    tn_move(&at.first, at.axis, counter);
+    tn_simd_mask(w, &at, end - start < at.lanes ? tn_number(w, end - start) : NULL);
+    tn_simd_store(w, &at, tn_stores_of(at.first.kernel));
+  }
 }
 
-void tn_store_in_pieces(const tn_point *row) {
-  tn_printer *printer = row->printer;
-  const tin_kernel *kernel = printer->kernel;
+void tn_store_in_pieces(tn_writer *w, const tn_simd *row) {
+  const tin_kernel *kernel = row->first.kernel;
+  NOTE("map in pieces");
   for (int64_t start = 0, end; start < kernel->axes[row->axis].size; start = end) {
     end = end_of_piece(kernel, row->axis, start);
-    printer->kernel = within_piece(printer, row->axis, start);
-    tn_point point = tn_point_copy(row);
-    for (int i = 0; i < kernel->n_stores; i++) tn_point_hoist(&point, kernel->stores[i], 1u << row->axis);
-    int64_t last = end - (end - start) % row->lanes;
-    store_vectors(&point, start, last);
-    store_vectors(&point, last, end);
-    printer->kernel = kernel;
+    tn_simd at = tn_simd_within(w, row, within_piece(w, kernel, row->axis, start));
+    tn_simd_hoist(w, &at, tn_stores_of(kernel), 1u << row->axis);
+    int64_t tail = end - (end - start) % row->lanes;
+    store_vectors(w, &at, start, tail);
+    store_vectors(w, &at, tail, end);
   }
 }

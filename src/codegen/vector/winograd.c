@@ -2,356 +2,317 @@
  * squares are taken to the 36 points. There a chunk of strips makes 36 matrix products, which are taken back. */
 #include "codegen/vector/winograd.h"
 
-#include <inttypes.h>
-
-#include "codegen/vector/fetch.h"
-
 /* An array of values at the points, laid out as (point, square, channel). */
 typedef struct point_array {
-  const char *name;
+  tn_formula *start;
   int64_t channels, stride;
 } point_array;
 
 /* The stride is kept off the multiples of a page, at which the points would share a cache set. */
 static int64_t point_stride(int64_t squares, int64_t channels) { return tn_round_up(squares * channels, 32) + 16; }
 
-static point_array declare_points(tn_writer *writer, const char *name, int64_t squares, int64_t channels) {
+static point_array declare_points(tn_writer *w, const char *name, int64_t squares, int64_t channels) {
   int64_t stride = point_stride(squares, channels);
-  return (point_array){tn_local_array(writer, "f32", name, TN_POINTS * stride * 4), channels, stride};
+  return (point_array){tn_take_local(w, name, F32, TN_POINTS * stride * 4), channels, stride};
 }
 
 /* Where the squares of a transform lie, in elements. */
 typedef struct square_array {
-  const char *start;
+  tn_formula *start;
+  int side;
   int64_t down, across, next;
 } square_array;
 
-static void transform(tn_writer *writer, const tn_winograd *plan, const char *direction, int side,
-                      const point_array *points, const char *first, square_array squares, const char *count) {
-  tn_line(writer->printer,
-          "%s_points_%d_f32x%d(%s + %s * %" PRId64 ", %" PRId64 ", %s, %" PRId64 ", %" PRId64 ", %" PRId64
-          ", %s, %" PRId64 ");",
-          direction, side, plan->lanes, points->name, first, points->channels, points->stride, squares.start,
-          squares.down, squares.across, squares.next, count, points->channels);
+/* Calls to_points or from_points on `count` squares, which in `points` are those from `first` on. */
+static void transform(tn_writer *w, const tn_winograd *plan, const char *helper, point_array points, tn_formula *first,
+                      square_array squares, tn_formula *count) {
+  DO("$<$, $>($, $, $, $, $, $, $, $)", helper, squares.side, ((tn_type){TIN_FLOAT32, plan->lanes}),
+     F("$ + $ * $", points.start, first, points.channels), points.stride, squares.start, squares.down, squares.across,
+     squares.next, count, points.channels);
 }
 
 /* Windows of weights laid out as (channel, tap, tap, output), walked backward along the taps that are flipped. */
-static square_array window_squares(tn_printer *printer, const tn_winograd *plan, const char *start, int64_t outputs) {
-  int64_t last = plan->window - 1, down = plan->window * outputs,
-          offset = last * (plan->flipped[0] * down + plan->flipped[1] * outputs);
-  return (square_array){tn_format(printer, "%s + %" PRId64, start, offset), plan->flipped[0] ? -down : down,
+static square_array window_squares(tn_writer *w, const tn_winograd *plan, tn_formula *start, int64_t outputs) {
+  int64_t down = plan->window * outputs;
+  int64_t offset = (plan->window - 1) * (plan->flipped[0] * down + plan->flipped[1] * outputs);
+  return (square_array){F("$ + $", start, offset), plan->window, plan->flipped[0] ? -down : down,
                         plan->flipped[1] ? -outputs : outputs, plan->window * down};
 }
 
-/* Opens the loop over the strips of the chunk numbered `chunk`. `top` is a strip's first row, and `square` its first.
- */
-static tn_point open_strips(const tn_point *task, const tn_winograd *plan) {
-  tn_printer *printer = task->printer;
-  tn_point point = tn_point_copy(task);
-  tn_line(printer, "for (i64 strip = first_strip, square = 0; strip < end_strip; strip++, square += %" PRId64 ") {",
-          plan->squares_across);
-  tn_line(printer, "const i32 top = (u64)strip %% %" PRId64 " * %d;", plan->squares_down, plan->results);
-  tn_move_to_place(&point, &plan->images, tn_let(printer, "i64", "(u64)strip / %" PRId64, plan->squares_down));
-  return point;
+/* The squares of `side` along a strip that has rows of `width` pixels. */
+static square_array strip_squares(const tn_winograd *plan, tn_formula *start, int side, int64_t width,
+                                  int64_t channels) {
+  return (square_array){start, side, width * channels, channels, plan->results * channels};
 }
 
-static void print_chunk(tn_printer *printer, const tn_winograd *plan) {
-  tn_line(printer,
-          "const i64 first_strip = chunk * %" PRId64 ", end_strip = least(first_strip + %" PRId64 ", %" PRId64 ");",
-          plan->chunk, plan->chunk, plan->n_strips);
-  tn_line(printer, "const i64 squares = (end_strip - first_strip) * %" PRId64 ";", plan->squares_across);
+typedef struct strip {
+  tn_simd at;
+  tn_formula *top, *square; /* its first row in the image, and its first square in the chunk */
+} strip;
+
+static strip open_strips(tn_writer *w, const tn_winograd *plan, const tn_simd *task, tn_interval chunk) {
+  OPEN_FOR(number, I64, chunk.start, chunk.end, 1);
+  LET(square, I64, "($ - $) * $", number, chunk.start, plan->squares_across);
+  LET(top, I32, "(u64)$ % $ * $", number, plan->squares_down, plan->results);
+  strip s = {tn_simd_copy(w, task), top, square};
+  tn_simd_locate(w, &s.at, &plan->images, tn_constant(w, "image", I64, F("(u64)$ / $", number, plan->squares_down)));
+  return s;
 }
 
-static void print_channels(tn_printer *printer, char name, const tn_side *side, const char *block) {
-  tn_line(printer, "const i64 %c0 = %s * %" PRId64 ", %c1 = least(%c0 + %" PRId64 ", %" PRId64 ");", name, block,
-          side->block, name, name, side->block, side->size);
+/* The strips of a chunk. Declares the count of their `squares`. */
+static tn_interval find_chunk(tn_writer *w, const tn_winograd *plan, tn_formula *number, tn_formula **squares) {
+  tn_interval chunk =
+      tn_declare_interval(w, "strip", F("$ * $", number, plan->chunk), plan->chunk, tn_number(w, plan->n_strips));
+  *squares = tn_constant(w, "squares", I64, F("($ - $) * $", chunk.end, chunk.start, plan->squares_across));
+  return chunk;
 }
 
-/* Strips of `side` rows, packed with zeros wherever the operand has ended. */
-typedef struct stage {
-  const char *name;
-  int side;
-  int64_t width, bytes;
-} stage;
-
-static stage declare_stage(tn_writer *writer, const tn_winograd *plan, const char *name, int side, int64_t channels) {
-  stage array = {name, side, (plan->squares_across - 1) * plan->results + side};
-  array.bytes = side * array.width * channels * 4;
-  tn_local_array(writer, "f32", name, array.bytes);
-  tn_line(writer->printer, "__builtin_memset(%s, 0, %" PRId64 ");", name, array.bytes);
-  return array;
+static tn_interval find_channels(tn_writer *w, const char *name, const tn_gemm_side *side, tn_formula *block) {
+  return tn_declare_interval(w, name, F("$ * $", block, side->block), side->block, tn_number(w, side->nest.size));
 }
 
-/* Packs the channels from `first` to `end` of the current strip, and takes its squares to the points. */
-static void take_strip(tn_writer *writer, const tn_winograd *plan, const tn_point *strip, const tn_side *side,
-                       const tn_nest *pixels, const stage *array, const point_array *points, const char *first,
-                       const char *end) {
-  tn_printer *printer = writer->printer;
+/* Room for one strip of squares of `side`, which is packed with zeros wherever the operand has ended. */
+static square_array declare_stage(tn_writer *w, const tn_winograd *plan, const char *name, int side, int64_t channels) {
+  int64_t width = (plan->squares_across - 1) * plan->results + side, bytes = side * width * channels * 4;
+  square_array stage = strip_squares(plan, tn_take_local(w, name, F32, bytes), side, width, channels);
+  DO("memset($, 0, $)", stage.start, bytes);
+  return stage;
+}
+
+/* Packs some `channels` of a strip, and takes its squares to the points. */
+static void take_strip(tn_writer *w, const tn_winograd *plan, const strip *s, const tn_gemm_side *side,
+                       const tn_nest *pixels, square_array stage, point_array points, tn_interval channels) {
+  const tin_axis *axes = s->at.first.kernel->axes;
   int down = plan->positions[0], across = plan->positions[1];
-  int64_t height = printer->kernel->axes[down].size, row = array->width * side->panel;
+  LET(bottom, I32, "min($ + $, $)", s->top, stage.side, axes[down].size);
   tn_depth_block depth = {TIN_FLOAT32, *pixels};
-  depth.box.start[down] = "top";
-  depth.box.end[down] = tn_let(printer, "i32", "least(top + %d, %" PRId64 ")", array->side, height);
-  depth.box.start[across] = "0";
-  depth.box.end[across] = tn_format(printer, "%" PRId64, printer->kernel->axes[across].size);
-  depth.pitches[down] = tn_format(printer, "%" PRId64, array->width);
-  depth.pitches[across] = "1";
-  tn_pack(writer, strip, side, &depth, array->name, first, end);
-  if ((height - array->side) % plan->results != 0)
-    tn_line(printer,
-            "for (i64 row = %s - top; row < %d; row++) __builtin_memset(%s + row * %" PRId64 ", 0, %" PRId64 ");",
-            depth.box.end[down], array->side, array->name, row, row * 4);
-  transform(writer, plan, "to", array->side, points, "square",
-            (square_array){array->name, row, side->panel, plan->results * side->panel},
-            tn_format(printer, "%" PRId64, plan->squares_across));
+  depth.box.along[down] = (tn_interval){s->top, bottom};
+  depth.box.along[across] = (tn_interval){F("0"), tn_number(w, axes[across].size)};
+  depth.strides[down] = tn_number(w, stage.down / stage.across);
+  depth.strides[across] = F("1");
+  tn_pack(w, &s->at, side, &depth, stage.start, channels);
+  if ((axes[down].size - stage.side) % plan->results != 0)
+    FOR (row, I64, F("$ - $", bottom, s->top), stage.side, 1) {
+      DO("memset($ + $ * $, 0, $)", stage.start, row, stage.down, stage.down * 4);
+    }
+  transform(w, plan, "to_points", points, s->square, stage, tn_number(w, plan->squares_across));
 }
 
-static void take_image_strip(tn_writer *writer, const tn_winograd *plan, const tn_point *strip, const stage *array,
-                             const point_array *points) {
-  const tin_kernel *kernel = writer->printer->kernel;
-  tn_point point = tn_point_copy(strip);
+static void take_image_strip(tn_writer *w, const tn_winograd *plan, const strip *s, square_array stage,
+                             point_array points, tn_interval channels) {
+  strip widened = {tn_simd_within(w, &s->at, plan->widened), s->top, s->square};
   for (int i = 0; i < 2; i++)
-    tn_point_move(&point, plan->taps[i], tn_format(writer->printer, "%d", plan->flipped[i] ? plan->window - 1 : 0));
-  writer->printer->kernel = plan->widened;
-  take_strip(writer, plan, &point, &plan->image, &plan->pixels, array, points, "c0", "c1");
-  writer->printer->kernel = kernel;
+    tn_move(&widened.at.first, plan->taps[i], tn_number(w, plan->flipped[i] ? plan->window - 1 : 0));
+  take_strip(w, plan, &widened, &plan->image, &plan->pixels, stage, points, channels);
 }
 
 /* At each point, `sums` (rows, panel) becomes or, if `adds`, gains `left` (rows, depth) times `right` (depth, panel).
  */
 typedef struct point_product {
-  const point_array *sums, *left, *right;
-  bool turns_left;
-  const char *rows, *depth, *adds;
-  const char *fetching; /* the tile's last three arguments, or NULL */
+  point_array sums, left, right;
+  tn_formula *rows, *depth, *adds;
+  bool transposes_left;
+  const tn_prefetch_queue *queue; /* or NULL */
 } point_product;
 
-static void multiply_points(tn_writer *writer, const tn_winograd *plan, point_product product) {
-  tn_printer *printer = writer->printer;
-  const point_array *sums = product.sums, *left = product.left, *right = product.right;
-  int rows = plan->tile_rows, outside = printer->depth;
-  tn_line(printer, "for (i64 point = 0; point < %d; point++) {", TN_POINTS);
-  tn_line(printer, "for (i64 m = 0; m < %s; m += %d) {", product.rows, rows);
-  tn_line(printer, "const f32 *run[%d];", rows + 1);
-  tn_line(printer,
-          "for (i32 row = 0; row < %d; row++) run[row] = %s + point * %" PRId64 " + least(m + row, %s - 1) * %" PRId64
-          ";",
-          rows, left->name, left->stride, product.rows, product.turns_left ? 1 : left->channels);
-  tn_line(printer, "run[%d] = %s + point * %" PRId64 ";", rows, right->name, right->stride);
-  tn_line(printer,
-          "%smultiply_%d_%d_0_f32x%d(run, run + %d, %s, %" PRId64 ", 0, %s + point * %" PRId64 " + m * %" PRId64
-          ", %" PRId64 ", %s, %s);",
-          product.fetching ? "ahead = " : "", rows, plan->tile_vectors, plan->lanes, rows + 1, product.depth,
-          product.turns_left ? left->channels : 1, sums->name, sums->stride, sums->channels, sums->channels,
-          product.adds, product.fetching ? product.fetching : "0, 0, 0");
-  tn_close_to(writer, outside);
-}
-
-/* The weights at the points, for the panel of outputs that starts at `n`. */
-static point_array weights_at(tn_printer *printer, const tn_winograd *plan, size_t place) {
-  int64_t stride = point_stride(plan->image.size, plan->other.panel);
-  return (point_array){tn_format(printer, "((f32 *)(shared + %zu) + (u64)n / %" PRId64 " * %" PRId64 ")", place,
-                                 plan->other.panel, TN_POINTS * stride),
-                       plan->other.panel, stride};
-}
-
-static int64_t weight_channels(const tn_winograd *plan) { return plan->other_axes.loops[0].block; }
-
-static void declare_windows(tn_writer *writer, const tn_winograd *plan) {
-  int64_t bytes = weight_channels(plan) * plan->window * plan->window * plan->other.panel * 4;
-  tn_local_array(writer, "f32", "windows", bytes);
-  if (plan->other.size % plan->other.panel != 0)
-    tn_line(writer->printer, "__builtin_memset(windows, 0, %" PRId64 ");", bytes);
-}
-
-/* Takes the weights of the channels in `box` and of the outputs from `n` to `n1` to the points, from row `first` on. */
-static void take_weights(tn_writer *writer, const tn_winograd *plan, const tn_point *task, const tn_box *box,
-                         const point_array *points, const char *first) {
-  tn_printer *printer = writer->printer;
-  int channel = plan->other_axes.loops[0].axis;
-  tn_depth_block depth = {TIN_FLOAT32, plan->other_axes, *box};
-  depth.pitches[channel] = tn_format(printer, "%d", plan->window * plan->window);
-  depth.pitches[plan->taps[0]] = tn_format(printer, "%d", plan->window);
-  depth.pitches[plan->taps[1]] = "1";
-  tn_pack(writer, task, &plan->other, &depth, "windows", "n", "n1");
-  transform(writer, plan, "to", plan->window, points, first,
-            window_squares(printer, plan, "windows", plan->other.panel),
-            tn_format(printer, "%s - %s", box->end[channel], box->start[channel]));
-}
-
-static size_t write_weights_phase(tn_writer *writer, const tn_winograd *plan) {
-  tn_printer *printer = writer->printer;
-  const tn_side *weights = &plan->other;
-  int64_t panels = tn_ceil_div(weights->size, weights->panel),
-          blocks = tn_count_blocks(printer->kernel, &plan->other_axes);
-  size_t place = tn_take_shared(writer, panels * TN_POINTS * point_stride(plan->image.size, weights->panel) * 4);
-
-  tn_point task = tn_open_phase(writer, panels * blocks);
-  declare_windows(writer, plan);
-  tn_line(printer, "const i64 n = (u64)task / %" PRId64 " * %" PRId64 ", n1 = least(n + %" PRId64 ", %" PRId64 ");",
-          blocks, weights->panel, weights->panel, weights->size);
-  tn_box box = tn_find_block(&task, &plan->other_axes, "task");
-  point_array points = weights_at(printer, plan, place);
-  take_weights(writer, plan, &task, &box, &points, box.start[plan->other_axes.loops[0].axis]);
-  tn_close_to(writer, 0);
-  return place;
-}
-
-/* Multiplies the image by the panel of outputs from `n` to `n1`, a block of channels at a time. Each block's weights
- * are taken to the points just before, and the next block's are fetched meanwhile. */
-static void multiply_streamed(tn_writer *writer, const tn_winograd *plan, tn_point *task, const point_array *sums,
-                              const point_array *image, const point_array *weights) {
-  tn_printer *printer = writer->printer;
-  const tn_side *other = &plan->other;
-  int channel = plan->other_axes.loops[0].axis;
-  int64_t blocks = tn_count_blocks(printer->kernel, &plan->other_axes);
-  tn_line(printer, "for (i64 block = 0; block < %" PRId64 "; block++) {", blocks);
-  tn_box box = tn_find_block(task, &plan->other_axes, "block");
-  take_weights(writer, plan, task, &box, weights, "0");
-
-  tn_depth_block next = {TIN_FLOAT32, plan->other_axes, tn_find_block(task, &plan->other_axes, "(block + 1)")};
-  const char *first = tn_let(printer, "i64", "block + 1 < %" PRId64 " ? n : n1", blocks);
-  tn_line(printer, "const void **queued = queue;");
-  tn_queue_block(writer, task, other, &next, first,
-                 tn_let(printer, "i64", "least(%s + %" PRId64 ", o1)", first, other->panel));
-  tn_start_fetching(writer, TN_POINTS * tn_ceil_div(plan->chunk * plan->squares_across, plan->tile_rows) *
-                                weight_channels(plan));
-  point_array channels = *image;
-  channels.name = tn_format(printer, "%s + %s", image->name, box.start[channel]);
-  const char *depth = tn_format(printer, "%s - %s", box.end[channel], box.start[channel]);
-  multiply_points(writer, plan,
-                  (point_product){sums, &channels, weights, false, "squares", depth, "block > 0", TN_FETCHING});
-  tn_line(printer, "}");
-}
-
-/* Runs the stores on one strip of `results`, for the outputs from `n` to `n1`. */
-static void write_stores(tn_writer *writer, const tn_winograd *plan, const tn_point *strip) {
-  tn_printer *printer = writer->printer;
-  const tin_kernel *kernel = printer->kernel;
-  const bool *reached = tn_reach(printer, kernel->stores, kernel->n_stores, false);
-  int down = plan->positions[0], across = plan->positions[1], output = plan->other.nest.loops[0].axis;
-  tn_vector_choice by_outputs = tn_price(writer, reached, tn_kept_axes(kernel), output);
-  tn_vector_choice by_pixels = tn_price(writer, reached, tn_kept_axes(kernel), across);
-  bool turns = 2 * by_pixels.cost < by_outputs.cost;
-  int lanes = turns ? by_pixels.lanes : by_outputs.lanes;
-  int64_t panel = plan->other.panel, width = kernel->axes[across].size;
-
-  tn_point point = tn_point_along(strip, turns ? across : output, lanes);
-  const char *type = tn_lanes_type(&point, TIN_FLOAT32);
-  if (turns) tn_line(printer, "for (i32 first_output = n; first_output < n1; first_output += %d) {", lanes);
-  tn_line(printer, "for (i32 y = top; y < least(top + %d, %" PRId64 "); y++) {", plan->results,
-          kernel->axes[down].size);
-  tn_line(printer, "for (i32 x = 0; x < %" PRId64 "; x += %d) {", width, turns ? lanes : 1);
-  tn_point_move(&point, down, "y");
-  tn_point_move(&point, across, "x");
-  tn_line(printer, "const f32 *pixel = results + ((y - top) * %" PRId64 " + x) * %" PRId64 " - n;",
-          plan->squares_across * plan->results, panel);
-  if (turns) {
-    tn_line(printer, "%s turned[%d];", type, lanes);
-    tn_line(printer, "for (i32 i = 0; i < %d; i++) turned[i] = load_%s(pixel + i * %" PRId64 " + first_output);", lanes,
-            type, panel);
-    tn_line(printer, "transpose_%s(turned);", type);
-    tn_line(printer, "for (i32 output = first_output; output < least(first_output + %d, n1); output++) {", lanes);
-  } else {
-    tn_line(printer, "for (i32 output = n; output < n1; output += %d) {", lanes);
+static void multiply_points(tn_writer *w, const tn_winograd *plan, point_product p) {
+  const tn_matrix_instruction *instruction =
+      tn_choose_instruction(w->cpu, TIN_FLOAT32, TIN_FLOAT32, TIN_FLOAT32, false);
+  int rows = plan->tile_rows;
+  FOR (point, I64, 0, TN_POINTS, 1) {
+    OPEN_FOR(m, I64, 0, p.rows, rows);
+    tn_formula *segment = tn_declare_array(w, "segment", tn_pointer_to_const(F32), rows + 1, NULL);
+    FOR (row, I32, 0, rows, 1) {
+      DO("$[$] = $ + $ * $ + min($ + $, $ - 1) * $", segment, row, p.left.start, point, p.left.stride, m, row, p.rows,
+         p.transposes_left ? 1 : p.left.channels);
+    }
+    DO("$[$] = $ + $ * $", segment, rows, p.right.start, point, p.right.stride);
+    tn_formula *tile = F("$ + $ * $ + $ * $", p.sums.start, point, p.sums.stride, m, p.sums.channels);
+    tn_call_microkernel(w, instruction, rows, plan->tile_vectors, (tn_type){TIN_FLOAT32, plan->lanes},
+                        SERIES(segment, F("$ + $", segment, rows + 1), p.depth, p.transposes_left ? p.left.channels : 1,
+                               0, tile, p.sums.channels, p.adds),
+                        p.queue);
   }
-  tn_point_move(&point, output, "output");
-  const char *sum = turns ? "turned[output - first_output]" : tn_format(printer, "load_%s(pixel + output)", type);
-  tn_point_name(&point, kernel->contraction.sum, tn_let(printer, type, "%s", sum));
-  tn_point_store(&point, kernel->stores, kernel->n_stores);
+}
+
+/* The transformed weights, for the panel of outputs that starts at `n`. */
+static point_array weights_at(tn_writer *w, const tn_winograd *plan, tn_formula *all, tn_formula *n) {
+  int64_t stride = point_stride(plan->image.nest.size, plan->other.panel);
+  return (point_array){F("$ + (u64)$ / $ * $", all, n, plan->other.panel, TN_POINTS * stride), plan->other.panel,
+                       stride};
+}
+
+static const tn_loop *weight_channels(const tn_winograd *plan) { return &plan->other_axes.loops[0]; }
+
+static tn_formula *declare_windows(tn_writer *w, const tn_winograd *plan) {
+  int64_t bytes = weight_channels(plan)->block * plan->window * plan->window * plan->other.panel * 4;
+  tn_formula *windows = tn_take_local(w, "windows", F32, bytes);
+  if (plan->other.nest.size % plan->other.panel != 0) DO("memset($, 0, $)", windows, bytes);
+  return windows;
+}
+
+/* Takes the weights of a `block` of channels and some `outputs` to the points: to the channels' own rows, or if they
+ * are streamed to the first ones. Returns the channels. */
+static tn_interval take_weights(tn_writer *w, const tn_winograd *plan, tn_simd *task, tn_formula *block,
+                                tn_interval outputs, tn_formula *windows, point_array points) {
+  tn_depth_block depth = {TIN_FLOAT32, plan->other_axes, tn_find_block(w, task, &plan->other_axes, block)};
+  tn_interval channels = depth.box.along[weight_channels(plan)->axis];
+  depth.strides[weight_channels(plan)->axis] = tn_number(w, plan->window * plan->window);
+  depth.strides[plan->taps[0]] = tn_number(w, plan->window);
+  depth.strides[plan->taps[1]] = F("1");
+  tn_pack(w, task, &plan->other, &depth, windows, outputs);
+  transform(w, plan, "to_points", points, plan->streams_weights ? F("0") : channels.start,
+            window_squares(w, plan, windows, plan->other.panel), F("$ - $", channels.end, channels.start));
+  return channels;
+}
+
+static tn_formula *write_weights_phase(tn_writer *w, const tin_kernel *kernel, const tn_winograd *plan) {
+  int64_t panel = plan->other.panel, panels = tn_ceil_div(plan->other.nest.size, panel);
+  int64_t blocks = tn_count_blocks(kernel, &plan->other_axes);
+  tn_formula *all = tn_take_shared(w, F32, panels * TN_POINTS * point_stride(plan->image.nest.size, panel));
+  tn_simd task = tn_open_phase(w, kernel, panels * blocks);
+  tn_formula *windows = declare_windows(w, plan), *first = F("(u64)$ / $ * $", w->phase->task, blocks, panel);
+  tn_interval outputs = tn_declare_interval(w, "output", first, panel, tn_number(w, plan->other.nest.size));
+  take_weights(w, plan, &task, w->phase->task, outputs, windows, weights_at(w, plan, all, outputs.start));
+  return all;
+}
+
+/* Multiplies the image by a `panel` of the task's outputs, which stop at `end`, a block of channels at a time. Each
+ * block's weights are taken to the points just before, and the next block's are prefetched meanwhile. */
+static void multiply_streamed(tn_writer *w, const tn_winograd *plan, tn_simd *task, point_product product,
+                              tn_formula *windows, tn_prefetch_queue *queue, tn_interval panel, tn_formula *end) {
+  int64_t blocks = tn_count_blocks(task->first.kernel, &plan->other_axes);
+  int64_t tiles = TN_POINTS * tn_ceil_div(plan->chunk * plan->squares_across, plan->tile_rows);
+  FOR (block, I64, 0, blocks, 1) {
+    tn_interval channels = take_weights(w, plan, task, block, panel, windows, product.right);
+    tn_depth_block next = {TIN_FLOAT32, plan->other_axes, tn_find_block(w, task, &plan->other_axes, F("$ + 1", block))};
+    LET(first_next, I64, "$ + 1 < $ ? $ : $", block, blocks, panel.start, panel.end);
+    tn_empty_queue(w, queue);
+    tn_queue_block(w, queue, task, &plan->other, &next,
+                   tn_declare_interval(w, "next", first_next, plan->other.panel, end));
+    tn_start_prefetching(w, queue, tiles * weight_channels(plan)->block);
+    product.left.start = F("$ + $", product.left.start, channels.start);
+    product.depth = F("$ - $", channels.end, channels.start);
+    product.adds = F("$ > 0", block);
+    product.queue = queue;
+    multiply_points(w, plan, product);
+  }
+}
+
+/* Runs the epilogue on the `results` of one strip, for a panel of `outputs`. */
+static void store_strip(tn_writer *w, const tn_winograd *plan, const strip *s, tn_formula *results,
+                        tn_interval outputs) {
+  const tin_kernel *kernel = s->at.first.kernel;
+  const bool *reached = tn_reach_epilogue(w, kernel);
+  int down = plan->positions[0], across = plan->positions[1], output_axis = plan->other.nest.loops[0].axis;
+  tn_vector_choice by_outputs = tn_price(w->cpu, kernel, reached, tn_kept_axes(kernel), output_axis);
+  tn_vector_choice by_pixels = tn_price(w->cpu, kernel, reached, tn_kept_axes(kernel), across);
+  bool transposes = 2 * by_pixels.cost < by_outputs.cost;
+  int lanes = transposes ? by_pixels.lanes : by_outputs.lanes;
+  tn_simd at = tn_simd_along(w, &s->at, transposes ? across : output_axis, lanes);
+  tn_type type = tn_simd_type(&at, TIN_FLOAT32);
+
+  tn_formula *first =
+      transposes ? tn_open_for(w, "first", I32, outputs.start, outputs.end, tn_number(w, lanes)) : outputs.start;
+  OPEN_FOR(y, I32, s->top, F("min($ + $, $)", s->top, plan->results, kernel->axes[down].size), 1);
+  OPEN_FOR(x, I32, 0, kernel->axes[across].size, transposes ? lanes : 1);
+  tn_simd_move(w, &at, down, y);
+  tn_simd_move(w, &at, across, x);
+  LET(pixel, tn_pointer_to_const(F32), "$ + (($ - $) * $ + $) * $ - $", results, y, s->top,
+      plan->squares_across * plan->results, x, plan->other.panel, outputs.start);
+  tn_formula *square =
+      transposes ? tn_simd_load_transposed(w, type, F("$ + $", pixel, first), plan->other.panel) : NULL;
+  OPEN_FOR(output, I32, first, transposes ? F("min($ + $, $)", first, lanes, outputs.end) : outputs.end,
+           transposes ? 1 : lanes);
+  tn_simd_move(w, &at, output_axis, output);
+  LET(sum, type, "$", transposes ? F("$[$ - $]", square, output, first) : F("load<$>($ + $)", type, pixel, output));
+  tn_simd_set(&at, kernel->contraction.sum, sum);
+  tn_simd_store(w, &at, tn_stores_of(kernel));
 }
 
 /* A task is a chunk of strips and a block of outputs. */
-static void write_convolution(tn_writer *writer, const tn_winograd *plan) {
-  tn_printer *printer = writer->printer;
-  size_t weights_place = plan->streams_weights ? 0 : write_weights_phase(writer, plan);
+static void write_convolution(tn_writer *w, const tin_kernel *kernel, const tn_winograd *plan) {
+  tn_formula *all_weights = plan->streams_weights ? NULL : write_weights_phase(w, kernel, plan), *windows = NULL;
   int64_t chunks = tn_ceil_div(plan->n_strips, plan->chunk), squares = plan->chunk * plan->squares_across;
-  int64_t panel = plan->other.panel, row = plan->squares_across * plan->results * panel;
-  tn_point task = tn_open_phase(writer, chunks * tn_ceil_div(plan->other.size, plan->other.block));
-  stage pixels = declare_stage(writer, plan, "pixels", TN_SQUARE, plan->image.panel);
-  point_array image = declare_points(writer, "image", squares, plan->image.panel);
-  point_array sums = declare_points(writer, "sums", tn_round_up(squares, plan->tile_rows), panel);
-  tn_local_array(writer, "f32", "results", (plan->results * row + plan->lanes * panel) * 4);
-  point_array weights = weights_at(printer, plan, weights_place);
+  int64_t panel = plan->other.panel, width = plan->squares_across * plan->results;
+  tn_simd task = tn_open_phase(w, kernel, chunks * tn_ceil_div(plan->other.nest.size, plan->other.block));
+  NOTE("Winograd convolution, weights %s", plan->streams_weights ? "streamed" : "transformed first");
+  square_array pixels = declare_stage(w, plan, "pixels", TN_SQUARE, plan->image.panel);
+  point_product product = {.left = declare_points(w, "image", squares, plan->image.panel), .adds = F("0")};
+  product.sums = declare_points(w, "sums", tn_round_up(squares, plan->tile_rows), panel);
+  tn_formula *results = tn_take_local(w, "results", F32, (plan->results * width + plan->lanes) * panel * 4);
+  tn_prefetch_queue queue;
   if (plan->streams_weights) {
-    weights = declare_points(writer, "weights", weight_channels(plan), panel);
-    declare_windows(writer, plan);
-    tn_declare_queue(writer);
+    product.right = declare_points(w, "weights", weight_channels(plan)->block, panel);
+    windows = declare_windows(w, plan);
+    queue = tn_declare_queue(w);
   }
-  tn_line(printer, "const i64 chunk = (u64)task %% %" PRId64 ";", chunks);
-  print_chunk(printer, plan);
-  print_channels(printer, 'c', &plan->image, "0");
-  print_channels(printer, 'o', &plan->other, tn_format(printer, "task / %" PRId64, chunks));
-  tn_point strip = open_strips(&task, plan);
-  take_image_strip(writer, plan, &strip, &pixels, &image);
-  tn_line(printer, "}");
+  LET(number, I64, "(u64)$ % $", w->phase->task, chunks);
+  tn_interval chunk = find_chunk(w, plan, number, &product.rows),
+              channels = find_channels(w, "channel", &plan->image, F("0"));
+  tn_interval outputs = find_channels(w, "output", &plan->other, F("$ / $", w->phase->task, chunks));
+  SCOPE {
+    strip s = open_strips(w, plan, &task, chunk);
+    take_image_strip(w, plan, &s, pixels, product.left, channels);
+  }
 
-  tn_line(printer, "for (i64 n = o0; n < o1; n += %" PRId64 ") {", panel);
-  tn_line(printer, "const i64 n1 = least(n + %" PRId64 ", o1);", panel);
-  if (plan->streams_weights)
-    multiply_streamed(writer, plan, &task, &sums, &image, &weights);
-  else
-    multiply_points(writer, plan, (point_product){&sums, &image, &weights, false, "squares", "c1", "0"});
-  strip = open_strips(&task, plan);
-  transform(writer, plan, "from", plan->results, &sums, "square",
-            (square_array){"results", row, panel, plan->results * panel},
-            tn_format(printer, "%" PRId64, plan->squares_across));
-  write_stores(writer, plan, &strip);
-  tn_close_to(writer, 0);
+  OPEN_FOR(n, I64, outputs.start, outputs.end, panel);
+  tn_interval in_panel = tn_declare_interval(w, "n", n, panel, outputs.end);
+  if (plan->streams_weights) {
+    multiply_streamed(w, plan, &task, product, windows, &queue, in_panel, outputs.end);
+  } else {
+    product.right = weights_at(w, plan, all_weights, n);
+    product.depth = channels.end;
+    multiply_points(w, plan, product);
+  }
+  strip s = open_strips(w, plan, &task, chunk);
+  transform(w, plan, "from_points", product.sums, s.square, strip_squares(plan, results, plan->results, width, panel),
+            tn_number(w, plan->squares_across));
+  store_strip(w, plan, &s, results, in_panel);
 }
 
-/* The windows that tasks leave for the stores are laid out as (split, channel, tap, tap, output). */
-static tn_partials place_windows(tn_writer *writer, const tn_winograd *plan, int64_t outputs) {
-  tn_partials partials = {1, {writer->printer->kernel->contraction.sum}, .n_splits = plan->n_splits};
-  partials.strides[plan->other.nest.loops[0].axis] = 1;
-  partials.strides[plan->taps[1]] = outputs;
-  partials.strides[plan->taps[0]] = plan->window * outputs;
-  partials.strides[plan->image.nest.loops[0].axis] = (int64_t)plan->window * plan->window * outputs;
-  partials.split_stride = plan->image.size * plan->window * plan->window * outputs;
-  partials.places[0] = tn_take_shared(writer, plan->n_splits * partials.split_stride * 4);
-  return partials;
+/* A task is a block of channels, a panel of outputs and a share of the strips. The windows that it leaves for the
+ * epilogue are laid out as (split, channel, tap, tap, output). */
+static void write_gradient(tn_writer *w, const tin_kernel *kernel, const tn_winograd *plan) {
+  int64_t panel = plan->other.panel, panels = tn_ceil_div(plan->other.nest.size, panel);
+  int64_t blocks = tn_ceil_div(plan->image.nest.size, plan->image.block),
+          chunks = tn_ceil_div(plan->n_strips, plan->chunk);
+  int64_t squares = plan->chunk * plan->squares_across, row = panels * panel + plan->lanes;
+  tn_partials partials = {1, {kernel->contraction.sum}, .n_splits = plan->n_splits};
+  tn_nest window = plan->image.nest;
+  for (int i = 0; i < 2; i++) tn_add_loop(kernel, &window, plan->taps[i]);
+  tn_lay_out(kernel, &partials, &plan->other.nest, 1);
+  partials.split_stride = tn_lay_out(kernel, &partials, &window, row);
+  partials.arrays[0] = tn_take_shared(w, F32, plan->n_splits * partials.split_stride);
+
+  tn_simd task = tn_open_phase(w, kernel, plan->n_splits * blocks * panels);
+  NOTE("Winograd gradient of the weights");
+  square_array pixels = declare_stage(w, plan, "pixels", TN_SQUARE, plan->image.panel);
+  square_array others = declare_stage(w, plan, "others", plan->results, panel);
+  point_product product = {.left = declare_points(w, "image", squares, plan->image.panel), .transposes_left = true};
+  product.right = declare_points(w, "other", squares, panel);
+  product.sums = declare_points(w, "sums", tn_round_up(plan->image.block, plan->tile_rows) + plan->tile_rows, panel);
+  tn_interval outputs = find_channels(w, "output", &plan->other, F("$ % $", w->phase->task, panels));
+  tn_interval channels = find_channels(w, "channel", &plan->image, F("$ / $ % $", w->phase->task, panels, blocks));
+  product.rows = F("$ - $", channels.end, channels.start);
+  LET(split, I64, "$ / $", w->phase->task, blocks * panels);
+  LET(first_chunk, I64, "$ * $ / $", split, chunks, plan->n_splits);
+  FOR (number, I64, first_chunk, F("($ + 1) * $ / $", split, chunks, plan->n_splits), 1) {
+    tn_interval chunk = find_chunk(w, plan, number, &product.depth);
+    SCOPE {
+      strip s = open_strips(w, plan, &task, chunk);
+      take_image_strip(w, plan, &s, pixels, product.left, channels);
+      take_strip(w, plan, &s, &plan->other, &plan->other_axes, others, product.right, outputs);
+    }
+    product.adds = F("$ > $", number, first_chunk);
+    multiply_points(w, plan, product);
+  }
+  tn_formula *start = F("$ + $ * $ + $ * $ + $", partials.arrays[0], split, partials.split_stride, channels.start,
+                        partials.strides[window.loops[0].axis], outputs.start);
+  transform(w, plan, "from_points", product.sums, F("0"), window_squares(w, plan, start, row), product.rows);
+  tn_write_finish(w, kernel, &partials);
 }
 
-/* A task is a block of channels, a panel of outputs and a share of the strips. */
-static void write_gradient(tn_writer *writer, const tn_winograd *plan) {
-  tn_printer *printer = writer->printer;
-  int64_t panel = plan->other.panel, panels = tn_ceil_div(plan->other.size, panel),
-          squares = plan->chunk * plan->squares_across;
-  int64_t blocks = tn_ceil_div(plan->image.size, plan->image.block), chunks = tn_ceil_div(plan->n_strips, plan->chunk);
-  int64_t outputs = panels * panel + plan->lanes;
-  tn_partials partials = place_windows(writer, plan, outputs);
-  tn_point task = tn_open_phase(writer, plan->n_splits * blocks * panels);
-  stage pixels = declare_stage(writer, plan, "pixels", TN_SQUARE, plan->image.panel);
-  stage others = declare_stage(writer, plan, "others", plan->results, panel);
-  point_array image = declare_points(writer, "image", squares, plan->image.panel),
-              other = declare_points(writer, "other", squares, panel);
-  point_array sums =
-      declare_points(writer, "sums", tn_round_up(plan->image.block, plan->tile_rows) + plan->tile_rows, panel);
-  print_channels(printer, 'o', &plan->other, tn_format(printer, "task %% %" PRId64, panels));
-  print_channels(printer, 'c', &plan->image, tn_format(printer, "task / %" PRId64 " %% %" PRId64, panels, blocks));
-  tn_line(printer, "const i64 split = task / %" PRId64 ", first_chunk = split * %" PRId64 " / %" PRId64 ";",
-          blocks * panels, chunks, plan->n_splits);
-  tn_line(printer, "for (i64 chunk = first_chunk; chunk < (split + 1) * %" PRId64 " / %" PRId64 "; chunk++) {", chunks,
-          plan->n_splits);
-  print_chunk(printer, plan);
-  tn_point strip = open_strips(&task, plan);
-  take_image_strip(writer, plan, &strip, &pixels, &image);
-  take_strip(writer, plan, &strip, &plan->other, &plan->other_axes, &others, &other, "o0", "o1");
-  tn_line(printer, "}");
-  multiply_points(writer, plan,
-                  (point_product){&sums, &image, &other, true, "c1 - c0", "squares", "chunk > first_chunk"});
-  tn_line(printer, "}");
-  const char *start =
-      tn_format(printer, "(f32 *)(shared + %zu) + split * %" PRId64 " + c0 * %" PRId64 " + o0", partials.places[0],
-                partials.split_stride, partials.strides[plan->image.nest.loops[0].axis]);
-  transform(writer, plan, "from", plan->window, &sums, "0", window_squares(printer, plan, start, outputs), "c1 - c0");
-  tn_close_to(writer, 0);
-  tn_write_finish(writer, &partials);
-}
-
-void tn_write_winograd(tn_writer *writer, const tn_winograd *plan) {
-  if (plan->sums_positions)
-    write_gradient(writer, plan);
-  else
-    write_convolution(writer, plan);
+void tn_write_winograd(tn_writer *w, const tin_kernel *kernel, const tn_winograd *plan) {
+  (plan->sums_positions ? write_gradient : write_convolution)(w, kernel, plan);
 }

@@ -7,7 +7,7 @@
 #ifndef TN_VECTOR_WINOGRAD_H
 #define TN_VECTOR_WINOGRAD_H
 
-#include "codegen/vector/pack.h"
+#include "codegen/vector/gemm.h"
 
 enum { TN_SQUARE = 6, TN_POINTS = TN_SQUARE * TN_SQUARE };
 
@@ -18,7 +18,7 @@ typedef struct tn_winograd {
   bool flipped[2];            /* the image depends on position - tap */
   int window, results;        /* along one side of a square */
   tn_nest images;             /* the image's other axes, but for its channels */
-  tn_side image, other;       /* each over its own channels; the other operand's are the results' */
+  tn_gemm_side image, other;  /* each over its own channels; the other operand's are the results' */
   tn_nest pixels, other_axes; /* the depth over which each is packed */
   const tin_kernel *widened;  /* in which a position runs over the whole image, with its tap held still */
   int64_t squares_down, squares_across, n_strips, chunk;
@@ -28,8 +28,8 @@ typedef struct tn_winograd {
   double cost;
 } tn_winograd;
 
-/* The cost is infinite if the printer's kernel is not of this form. */
-tn_winograd tn_plan_winograd(tn_writer *writer);
-void tn_write_winograd(tn_writer *writer, const tn_winograd *plan);
+/* The cost is infinite if the kernel is not of this form. */
+tn_winograd tn_plan_winograd(tn_writer *w, const tin_kernel *kernel);
+void tn_write_winograd(tn_writer *w, const tin_kernel *kernel, const tn_winograd *plan);
 
 #endif

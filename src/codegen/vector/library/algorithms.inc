@@ -1,10 +1,11 @@
 /* The inner loops that many kernels share. */
 
-/* sum + a * b. If $1 is 1, each lane of a and b is a pair of bfloat16s, and both products are added. */
-HELPER $V add_product_$1_$V($V sum, $V a, $V b) {
-#if !$1
-  return sum + a * b;
-#elif BF16_DOT
+/* The helpers of the rows in instructions.c. */
+HELPER $V fma_$V($V sum, $V a, $V b) { return sum + a * b; }
+
+/* Each lane of a and b is a pair of bfloat16s, and both products are added. */
+HELPER $V vdpbf16ps_$V($V sum, $V a, $V b) {
+#if BF16_DOT
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
@@ -13,7 +14,7 @@ HELPER $V add_product_$1_$V($V sum, $V a, $V b) {
 }
 
 /* Turns `count` panels of bfloat16 values held as float32 into pairs, of each even step and the next. */
-SHARED void pair_steps_$V($V *panel, i64 count, i64 panel_steps, i64 steps, i64 vectors) {
+SHARED void pair_bf16_$V($V *panel, i64 count, i64 panel_steps, i64 steps, i64 vectors) {
   for (; count > 0; count--, panel += panel_steps * vectors)
     for (i64 step = 0; step < steps; step += 2)
       for (i64 j = 0; j < vectors; j++) {
@@ -22,39 +23,39 @@ SHARED void pair_steps_$V($V *panel, i64 count, i64 panel_steps, i64 steps, i64 
       }
 }
 
-/* The heart of every contraction: a tile of $1 rows by $2 vectors, summed in registers. $3 is for add_product.
+/* The heart of every contraction: a tile of $1 rows by $2 vectors, summed in registers by the instruction $3.
  *
- * The summed axes come as runs of `length` steps. A run is $1 pointers to the rows' values, which are
+ * The summed axes come as segments of `length` steps. A segment is $1 pointers to the rows' values, which are
  * `row_step` apart, and then one to the vectors, which start `offset` further on and are `step` apart. So a convolution
  * reads its windows where they lie. The tile is written to `sums`, or added to it.
  *
- * Meanwhile it fetches the addresses that are listed from `ahead` to `queued`. Each step moves `pace` bytes along that
- * list, since many fetches at once would stall the tile's own loads. Where it does not fetch in each step, it
- * pauses every 16 steps to catch up. Returns the place that it reached. */
-HELPER const char *tile_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
-                                    i64 offset, i64 step, $E *sums, i64 stride, int add, const char *ahead,
-                                    const char *queued, i64 pace) {
+ * Meanwhile it prefetches the addresses that are listed from `ahead` to `queued`. Each step moves `rate` bytes along
+ * that list, since many prefetches at once would stall the tile's own loads. If $4 is 0 it does not look in each step,
+ * but pauses every 16 to catch up. Returns the place that it reached. */
+HELPER const char *tile_$1_$2_$3_$4_$V(const $E *const *segments, const $E *const *segments_end, i64 length,
+                                       i64 row_step, i64 offset, i64 step, $E *sums, i64 stride, int add,
+                                       const char *ahead, const char *queued, i64 rate) {
   $V tile[$1][$2];
   UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) tile[i][j] = ($V){0};
-  for (; runs != runs_end; runs += $1 + 1) {
-    const $E *rows[$1], *vectors = runs[$1] + offset, *end = vectors + length * step;
-    UNROLL for (int i = 0; i < $1; i++) rows[i] = runs[i];
+  for (; segments != segments_end; segments += $1 + 1) {
+    const $E *rows[$1], *vectors = segments[$1] + offset, *end = vectors + length * step;
+    UNROLL for (int i = 0; i < $1; i++) rows[i] = segments[i];
     for (i64 k = 0; vectors != end;) {
       const $E *pause = end;
-      if (!FETCHES_EACH_STEP && ahead < queued) {
-        for (i64 left = least(16 * pace, queued - ahead); left > 0; left -= 8, ahead += 8)
+      if (!$4 && ahead < queued) {
+        for (i64 left = least(16 * rate, queued - ahead); left > 0; left -= 8, ahead += 8)
           __builtin_prefetch(*(const void **)ahead, 0, 2);
         pause = vectors + least(16 * step, end - vectors);
       }
       for (; vectors != pause; k += row_step, vectors += step) {
         $V columns[$2];
-        if (FETCHES_EACH_STEP && __builtin_expect(ahead < queued, 0)) {
+        if ($4 && __builtin_expect(ahead < queued, 0)) {
           __builtin_prefetch(*(const void **)((u64)ahead & -8), 0, 2);
-          ahead += pace;
+          ahead += rate;
         }
         UNROLL for (int j = 0; j < $2; j++) columns[j] = ((const loose_$V *)vectors)[j];
         UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) {
-          tile[i][j] = add_product_$3_$V(tile[i][j], splat_$V(rows[i][k]), columns[j]);
+          tile[i][j] = $3_$V(tile[i][j], splat_$V(rows[i][k]), columns[j]);
         }
       }
     }
@@ -69,36 +70,36 @@ HELPER const char *tile_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs
 }
 
 /* A tile over a packed panel. */
-SHARED const char *multiply_$1_$2_$3_$V(const $E *const *runs, const $E *const *runs_end, i64 length, i64 row_step,
-                                        i64 offset, $E *sums, i64 stride, int add, const char *ahead,
-                                        const char *queued, i64 pace) {
-  /* Pauses take registers, so a tile with nothing to fetch is a copy without them. */
-  if (!FETCHES_EACH_STEP && ahead >= queued)
-    return tile_$1_$2_$3_$V(runs, runs_end, length, row_step, offset, $2 * $N, sums, stride, add, ahead, ahead, 0);
-  return tile_$1_$2_$3_$V(runs, runs_end, length, row_step, offset, $2 * $N, sums, stride, add, ahead, queued, pace);
+SHARED const char *microkernel_$1_$2_$3_$4_$V(const $E *const *segments, const $E *const *end, i64 length, i64 row_step,
+                                              i64 offset, $E *sums, i64 stride, int add, const char *ahead,
+                                              const char *queued, i64 rate) {
+  /* Pauses take registers, so a tile with nothing to prefetch is a copy without them. */
+  if (!$4 && ahead >= queued)
+    return tile_$1_$2_$3_$4_$V(segments, end, length, row_step, offset, $2 * $N, sums, stride, add, ahead, ahead, 0);
+  return tile_$1_$2_$3_$4_$V(segments, end, length, row_step, offset, $2 * $N, sums, stride, add, ahead, queued, rate);
 }
 
 /* sums (n_rows, stride) = left (n_rows, depth) times right (depth, stride), or += if `add`. */
 SHARED void product_$1_$2_$V(void *sums, matrix left, const void *right, i64 n_rows, i64 depth, i64 stride, int add) {
   for (i64 first = 0; first < n_rows; first += $1) {
-    const f32 *run[$1 + 1];
-    UNROLL for (int i = 0; i < $1; i++) run[i] =
+    const f32 *segment[$1 + 1];
+    UNROLL for (int i = 0; i < $1; i++) segment[i] =
         (const f32 *)left.base + left.offset + least(first + i, n_rows - 1) * left.row_step;
-    run[$1] = right;
+    segment[$1] = right;
     for (i64 column = 0; column < stride; column += $2 * $N)
-      tile_$1_$2_0_$V(run, run + $1 + 1, depth, left.column_step, column, stride, (f32 *)sums + first * stride + column,
-                      stride, add, 0, 0, 0);
+      tile_$1_$2_fma_1_$V(segment, segment + $1 + 1, depth, left.column_step, column, stride,
+                          (f32 *)sums + first * stride + column, stride, add, 0, 0, 0);
   }
 }
 
-/* Removes the runs whose $1 rows all point to `zeros`, and returns the new end. */
-HELPER const $E **drop_empty_runs_$1_$V(const $E **runs, const $E **end, const $E *zeros) {
-  const $E **kept = runs;
-  for (; runs != end; runs += $1 + 1) {
+/* Removes the segments whose $1 rows all point to `zeros`, and returns the new end. */
+HELPER const $E **drop_masked_segments_$1_$E(const $E **segments, const $E **end, const $E *zeros) {
+  const $E **kept = segments;
+  for (; segments != end; segments += $1 + 1) {
     int is_empty = 1;
     UNROLL for (int i = 0; i <= $1; i++) {
-      kept[i] = runs[i];
-      is_empty &= i == $1 || runs[i] == zeros;
+      kept[i] = segments[i];
+      is_empty &= i == $1 || segments[i] == zeros;
     }
     kept += is_empty ? 0 : $1 + 1;
   }
@@ -107,7 +108,7 @@ HELPER const $E **drop_empty_runs_$1_$V(const $E **runs, const $E **end, const $
 
 /* Stably sorts `count` keys of type $E. `keys` and `order` each have room for twice as many. Returns the place in
  * `order` that holds the keys' first positions. Short rows are sorted by insertion, long ones a byte at a time. */
-SHARED const i32 *sort_$V($E *keys, i32 *order, i64 count) {
+SHARED const i32 *sort_$E($E *keys, i32 *order, i64 count) {
   if (count <= 48) {
     for (i64 i = 0, j; i < count; i++) {
       for (j = i; j > 0 && keys[order[j - 1]] > keys[i]; j--) order[j] = order[j - 1];

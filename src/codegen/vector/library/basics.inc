@@ -1,7 +1,13 @@
-/* Masks, comparisons, loads, stores and conversions for generated vector code. library.h explains the `$` marks.
+/* Masks, comparisons, loads, stores and conversions for generated vector code. library.c explains the `$` marks.
  *
  * Each helper has a portable form in the compiler's vector extensions. Where compilers make poor code of that, an
  * instruction is named in assembly, which gcc and clang both take and which needs no header. */
+
+typedef $E __attribute__((vector_size($B))) $V;
+
+typedef $E __attribute__((vector_size($B), aligned(1), may_alias)) loose_$V;
+
+typedef MASK_OF($N) $M;
 
 HELPER $V splat_$V($E x) { return x - ($V){0}; }
 
@@ -234,8 +240,8 @@ HELPER void store_alternate_$V(void *to, $R x, $M mask) {
 HELPER $R load_backward_$V(const void *from, $M mask) {
 #define LANE(i) $N - 1 - i
   const i32x$N wanted = select_i32x$N(mask, splat_i32x$N(-1), (i32x$N){0});
-  const $M turned = ne_i32x$N(SHUFFLE(i32x$N, wanted, wanted, $L), (i32x$N){0});
-  const $R x = load_where_$V((const $E *)from - ($N - 1), turned);
+  const $M reversed = ne_i32x$N(SHUFFLE(i32x$N, wanted, wanted, $L), (i32x$N){0});
+  const $R x = load_where_$V((const $E *)from - ($N - 1), reversed);
 #if $W == 64
   return SHUFFLE(i64x$N, x, x, $L);
 #else
@@ -337,7 +343,7 @@ HELPER i32x$N to_f16_f32x$N(f32x$N x) {
   return wide;
 #else
   i32x$N bits;
-  for (int lane = 0; lane < $N; lane++) bits[lane] = f16_from_f32(x[lane]);
+  for (int lane = 0; lane < $N; lane++) bits[lane] = $f16_from_f32(x[lane]);
   return bits;
 #endif
 }

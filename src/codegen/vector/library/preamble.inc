@@ -12,8 +12,6 @@
 #define NEON 1
 #endif
 
-#undef HELPER
-#define HELPER static inline __attribute__((always_inline))
 #define SHARED static __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
@@ -23,22 +21,8 @@
 #define SHUFFLE(indices, a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
 #endif
 
-/* Where masks are costly, a loop is compiled twice: for whole vectors, and for its masked end. */
 #if AVX512
-#define WHOLE_THEN_LAST(is_last) for (int is_last = 1; is_last < 2; is_last++)
-#else
-#define WHOLE_THEN_LAST(is_last) UNROLL for (int is_last = 0; is_last < 2; is_last++)
-#endif
-
-/* With 16 registers, a step of the register tile is too short to hide a look at what it should fetch. */
-#if AVX512 || NEON
-#define FETCHES_EACH_STEP 1
-#else
-#define FETCHES_EACH_STEP 0
-#endif
-
-#if AVX512
-#define MASK_TYPE(name, lanes) typedef u16 name
+#define MASK_OF(lanes) u16
 #define COMPARE_PREFIX_0 "vpcmp"
 #define COMPARE_PREFIX_1 "vcmp"
 #define COMPARE(mask, is_float, relation, suffix, portable)                                                            \
@@ -46,7 +30,7 @@
   __asm__(COMPARE_PREFIX_##is_float relation suffix " %2, %1, %0" : "=k"(result) : "v"(a), "v"(b));                    \
   return result
 #else
-#define MASK_TYPE(name, lanes) typedef i32 name __attribute__((vector_size(4 * lanes)))
+#define MASK_OF(lanes) i32 __attribute__((vector_size(4 * lanes)))
 #define COMPARE(mask, is_float, relation, suffix, portable) return __builtin_convertvector(portable, mask)
 #endif
 
@@ -61,8 +45,6 @@ typedef union {
 #else
 #define QUICKLY __attribute__((optimize("O1", "expensive-optimizations")))
 #endif
-#define PHASE(name)                                                                                                    \
-  void name(void *const *buffers, const scalar *scalars, char *shared, char *local, i64 first, i64 last)
 
 HELPER i64 least(i64 a, i64 b) { return a < b ? a : b; }
 
@@ -97,13 +79,3 @@ typedef struct {
   int stored;
   i64 offset, row_step, column_step;
 } matrix;
-
-#if AVX2
-/* This takes the place of the scalar printer's portable conversion. */
-#define f32_from_f16(x) widen_half(x)
-HELPER f32 widen_half(u32 bits) {
-  f32 wide;
-  __asm__("vcvtph2ps %x1, %x0" : "=x"(wide) : "x"(f32_from_bits(bits)));
-  return wide;
-}
-#endif

@@ -1,0 +1,78 @@
+/* What the GPU's schedules are written with: passes, and runs of points that share vector accesses. */
+#ifndef TN_GPU_PASS_H
+#define TN_GPU_PASS_H
+
+#include "codegen/gpu/gpu.h"
+#include "codegen/iteration.h"
+
+/* The writer's `grid`: the code that it is making, and the variables of the open pass. */
+typedef struct tn_grid {
+  const tin_job *job;
+  tn_gpu_code *code;
+  tn_formula *thread, *block;      /* i32 */
+  tn_formula *shared, *scratch;    /* pointers to bytes: the block's memory, if it has any, and the whole job's */
+  int8_t *zero_bits[TIN_MAX_AXES]; /* see tn_is_contiguous */
+} tn_grid;
+
+/* The least power of two that is at least `wanted`, kept between the powers of two `least` and `most`. */
+int tn_power_of_two(int64_t wanted, int least, int most);
+/* The usual size of a block, and the number of threads that fills the device. */
+static inline int tn_block_size(const tn_writer *w) { return TN_MIN(256, w->gpu->max_threads); }
+static inline int64_t tn_full_load(const tn_writer *w) { return (int64_t)w->gpu->multiprocessors * 1024; }
+static inline tn_type tn_pointer_in(tn_address_space space, tin_dtype dtype) {
+  return (tn_type){dtype, .pointers = 1, .space = space};
+}
+
+/* From a pass with shared memory only whole blocks may return early. Ending one closes all its blocks. */
+void tn_begin_pass(tn_writer *w, int64_t blocks, int threads, int shared_bytes);
+void tn_end_pass(tn_writer *w);
+/* Sets scratch memory aside, and gives a pointer to it that any pass may use. */
+tn_formula *tn_take_scratch(tn_writer *w, tin_dtype dtype, int64_t count);
+
+/* runs.c */
+
+/* Sets the nest's `points`. With `leave_if_empty`, the thread returns if there are none. */
+void tn_measure(tn_writer *w, tn_iteration *at, tn_nest *nest, bool leave_if_empty);
+/* Moves to `position` in the nest, and the reverse. */
+void tn_locate(tn_writer *w, tn_iteration *at, const tn_nest *nest, tn_formula *position);
+tn_formula *tn_position_in(tn_writer *w, tn_iteration *at, const tn_nest *nest);
+
+/* The axis in `candidates` along which the loads that `roots` need, and any stores among them, move the most bytes in
+ * the shortest steps; -1 if none moves along any. */
+int tn_densest_axis(tn_writer *w, const tin_kernel *kernel, tn_roots roots, uint32_t candidates);
+/* Whether `width` steps of a LOAD or STORE along `axis`, from a multiple of `width`, are one aligned access. */
+bool tn_is_contiguous(tn_writer *w, const tin_kernel *kernel, int access, int axis, int width);
+/* How many points along `axis` a thread should take together when it computes `roots`. */
+int tn_vector_width(tn_writer *w, const tin_kernel *kernel, tn_roots roots, int axis);
+
+enum { TN_MAX_LANES = 8 };
+
+/* Neighbouring points along one axis that one thread computes together. */
+typedef struct tn_run {
+  int axis, width;
+  tn_iteration lanes[TN_MAX_LANES];
+  tn_formula *valid; /* NULL if always; where it is false the lanes stand on other points, which are safe to read */
+} tn_run;
+
+/* The `width` points of `nest` from `position` on. With `may_overrun`, those may lie past the end. */
+tn_run tn_run_at(tn_writer *w, const tn_iteration *outer, const tn_nest *nest, tn_formula *position, int width,
+                 bool may_overrun);
+/* A copy of `run` with every lane at `position` in another nest. */
+tn_run tn_run_moved(tn_writer *w, const tn_run *run, const tn_nest *nest, tn_formula *position);
+/* Makes the loads that `roots` need and that can be vectors, and once for all lanes what does not vary among them. */
+void tn_run_load(tn_writer *w, tn_run *run, tn_roots roots);
+/* Computes all that `stores` need but does not write, so that the loads of several runs can be in flight together. */
+void tn_run_compute(tn_writer *w, tn_run *run, tn_roots stores);
+/* Computes and writes `stores` where the run is valid. */
+void tn_run_store(tn_writer *w, tn_run *run, tn_roots stores);
+
+/* Read or write `width` elements at an aligned `pointer`. A read gives zeros where `predicate` is false. */
+void tn_read_vector(tn_writer *w, tn_address_space space, tn_formula *pointer, tin_dtype dtype, int width,
+                    tn_formula *predicate, tn_formula **values);
+void tn_write_vector(tn_writer *w, tn_address_space space, tn_formula *pointer, tin_dtype dtype, int width,
+                     tn_formula *const *values);
+
+/* The schedules. */
+void tn_gpu_map(tn_writer *w, const tin_kernel *kernel);
+
+#endif

@@ -1,0 +1,367 @@
+/* Writes a contraction as a GEMM. A task is one point of the batch, a block of columns, a share of the depth and a
+ * block of rows, and it runs:
+ *
+ *   for each block of its depth
+ *     pack the columns, unless this thread has them from its last task
+ *     for each tile of rows
+ *       list the segments of the row operand
+ *       call the microkernel on each panel of columns
+ *       after the last block of depth, run the epilogue on these rows */
+#include <math.h>
+#include <stdlib.h>
+
+#include "codegen/vector/winograd.h"
+
+enum {
+  WINOGRAD_SAVING = 300000, /* cycles */
+  MIN_PAUSED_SEGMENT = 64,  /* the steps of a segment that is worth pausing to prefetch for the stores */
+};
+
+/* The variables of a task. */
+typedef struct gemm_task {
+  const tn_gemm *gemm;
+  tn_simd at;
+  tn_type element; /* that is multiplied; unsigned for integers, which wrap */
+  tn_interval rows, columns, blocks;
+  tn_formula *segments, *panels, *strip, *sums; /* arrays */
+  int64_t sums_stride;
+  tn_prefetch_queue queue;
+  tn_formula *block, *segment_length; /* of the current depth */
+  tn_depth_block depth;
+} gemm_task;
+
+static tn_formula *side_extent(tn_writer *w, gemm_task *t, const tn_gemm_side *side) {
+  return tn_nest_extent(w, &t->at.first, &side->nest, I64);
+}
+
+static void pack_side(tn_writer *w, const gemm_task *t, const tn_gemm_side *side, tn_formula *array,
+                      tn_interval range) {
+  const tn_gemm *gemm = t->gemm;
+  tn_pack(w, &t->at, side, &t->depth, array, range);
+  if (!gemm->instruction->layout) return;
+  tn_type vector = {t->element.dtype, gemm->lanes};
+  DO("$<$>(($ *)$, ($ - $ - 1) / $ + 1, $, $, $)", gemm->instruction->layout, vector, vector, array, range.end,
+     range.start, side->panel, t->depth.steps, t->segment_length, side->panel / gemm->lanes);
+}
+
+/* The first word of the thread's scratch tells which panels it holds. */
+static void pack_columns(tn_writer *w, const gemm_task *t, int64_t row_blocks, int64_t depth_blocks) {
+  const tn_gemm_side *columns = &t->gemm->columns;
+  tn_formula *held = F("*(i64 *)$", w->phase->local), *width = F("$ - $", t->columns.end, t->columns.start);
+  LET(wanted, I64, "$ / $ * $ + $ + 1", w->phase->task, row_blocks, depth_blocks, t->block);
+  IF ("$ != $", held, wanted) {
+    DO("$ = $", held, wanted);
+    /* Columns past the end are multiplied and dropped. Left as they were, they might be slow subnormals. */
+    int64_t size = columns->panel * t->depth.steps;
+    if (columns->nest.size % columns->panel != 0 || columns->nest.is_symbolic)
+      IF ("$ % $", width, columns->panel) {
+        DO("memset($ + $ / $ * $, 0, $)", t->panels, width, columns->panel, size,
+           size * tin_dtype_size(t->gemm->dtype));
+      }
+    pack_side(w, t, columns, t->panels, t->columns);
+  }
+}
+
+/* Declares the bounds of the current block of depth, and the strides and length that follow from them. */
+static void find_depth_block(tn_writer *w, gemm_task *t) {
+  const tn_nest *depth = &t->gemm->depth;
+  t->depth.box = tn_find_block(w, &t->at, depth, t->block);
+  tn_formula *stride = F("1");
+  for (int i = depth->count - 1; i >= 0; i--) {
+    int axis = depth->loops[i].axis;
+    tn_interval *along = &t->depth.box.along[axis];
+    t->depth.strides[axis] = stride;
+    if (t->at.first.kernel->axes[axis].extent >= 0)
+      along->end = tn_constant(w, "end", I64, F("$ < $ ? $ : $", along->end, along->start, along->start, along->end));
+    stride = tn_constant(w, "steps", I32, F("$ * ($ - $)", stride, along->end, along->start));
+    if (i == depth->count - t->gemm->n_segment_axes) t->segment_length = stride;
+  }
+}
+
+/* In a whole block of depth. */
+static int64_t count_segments(const tn_gemm *gemm) {
+  return tn_block_points(&gemm->depth, gemm->depth.count - gemm->n_segment_axes);
+}
+
+/* Lists the segments of a row operand that is read in place, for the tile from row `m`, and moves `segment` past them.
+ * A masked row reads zeros, and a segment in which all rows are masked is left out. */
+static void list_segments(tn_writer *w, const gemm_task *t, tn_formula *m, tn_formula *segment) {
+  const tn_gemm *gemm = t->gemm;
+  const tin_kernel *kernel = t->at.first.kernel;
+  const tin_expr *load = &kernel->exprs[gemm->rows.operand];
+  int n_outer = gemm->depth.count - gemm->n_segment_axes;
+  tn_formula *zeros = NULL;
+  if (tn_predicate_of(load) >= 0) {
+    int64_t reach = llabs(gemm->row_step) * (t->depth.steps / count_segments(gemm)) + 1;
+    zeros = F("$ + $", tn_declare_array(w, "zeros", t->element, reach, NULL), gemm->row_step < 0 ? reach - 1 : 0);
+    w->block->last->is_static = true;
+  }
+
+  tn_simd at = tn_simd_copy(w, &t->at);
+  for (int i = n_outer; i < gemm->depth.count; i++)
+    tn_move(&at.first, gemm->depth.loops[i].axis, t->depth.box.along[gemm->depth.loops[i].axis].start);
+  FOR (row, I32, 0, gemm->tile_rows, 1) {
+    tn_simd_locate(w, &at, &gemm->rows.nest, tn_let(w, I64, F("min($ + $, $ - 1)", m, row, t->rows.end)));
+    DO("$ = $", segment, t->segments);
+    for (int i = 0; i < n_outer; i++) tn_open_loop(w, &at, &gemm->depth.loops[i], &t->depth.box);
+    tn_formula *from = F("($ *)$ + $", t->element, w->buffers[load->slot], tn_value_at(w, &at.first, load->src[0]));
+    int64_t next_tile =
+        gemm->tile_rows * tin_kernel_affine(kernel, load->src[0]).stride[tn_last_axis(&gemm->rows.nest)];
+    if (gemm->prefetches_rows)
+      tn_queue_segment(w, &t->queue, F("$ + $", from, next_tile), t->segment_length, gemm->dtype);
+    DO("$[$] = $ ? $ : $", segment, row, tn_value_at(w, &at.first, tn_predicate_of(load)), from, zeros);
+    DO("$[$] = $ + $ * $", segment, gemm->tile_rows, t->panels, tn_depth_position(w, &t->depth, &at, n_outer, F("0")),
+       gemm->columns.panel);
+    DO("$ += $", segment, gemm->tile_rows + 1);
+  }
+  if (zeros)
+    DO("$ = drop_masked_segments<$, $>($, $, $)", segment, gemm->tile_rows, t->element, t->segments, segment, zeros);
+}
+
+/* Whether the epilogue takes two rows at a time, so that the core overlaps their slow ops. An odd row is then stored
+ * twice, which a store that combines cannot bear. */
+static bool pairs_rows(const tin_kernel *kernel, const bool *reached) {
+  bool is_slow = false;
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    if (kernel->exprs[i].op == TIN_OP_STORE && kernel->exprs[i].combine) return false;
+    is_slow |= reached[i] && tn_is_slow_op(&kernel->exprs[i]);
+  }
+  return is_slow;
+}
+
+/* Runs the epilogue on the `tile` of sums that starts at row `m`. */
+static void store_tile(tn_writer *w, const gemm_task *t, tn_formula *tile, tn_formula *m) {
+  const tn_gemm *gemm = t->gemm;
+  const tin_kernel *kernel = t->at.first.kernel;
+  const bool *reached = tn_reach_epilogue(w, kernel);
+  int n_rows = 1 + pairs_rows(kernel, reached);
+  int lanes = tn_price(w->cpu, kernel, reached, tn_kept_axes(kernel), tn_last_axis(&gemm->columns.nest)).lanes;
+  tn_nest nest;
+  tn_simd at[2] = {tn_along_side(w, &t->at, &gemm->columns, reached, lanes, &nest)};
+  tn_type type = tn_simd_type(at, gemm->dtype);
+  NOTE("epilogue");
+  tn_interval rows = tn_declare_interval(w, "row", m, gemm->tile_rows, t->rows.end);
+  OPEN_FOR(row, I64, rows.start, rows.end, n_rows);
+  tn_simd_locate(w, at, &gemm->rows.nest, row);
+  tn_formula *column = tn_open_positions(w, at, &nest, t->columns, 0);
+  for (int i = 0; i < n_rows; i++) {
+    if (i > 0) {
+      at[i] = tn_simd_copy(w, at);
+      row = tn_constant(w, "row", I64, F("min($ + 1, $ - 1)", row, rows.end));
+      tn_simd_locate(w, &at[i], &gemm->rows.nest, row);
+    }
+    LET(sum, type, "load<$>($ + ($ - $) * $ + $ - $)", type, tile, row, m, t->sums_stride, column, t->columns.start);
+    tn_simd_set(&at[i], kernel->contraction.sum, sum);
+  }
+  /* The values of two rows are computed in turn, and all of them before any write. */
+  for (int e = 0; n_rows > 1 && e < kernel->n_exprs; e++)
+    if (reached[e] && (tin_dtype_is_float(kernel->exprs[e].dtype) || kernel->exprs[e].op == TIN_OP_STORE))
+      for (int i = 0; i < n_rows; i++) tn_simd_hoist(w, &at[i], TN_ROOT(e), 0);
+  for (int i = n_rows - 1; i >= 0; i--) tn_simd_store(w, &at[i], tn_stores_of(kernel));
+}
+
+/* Runs the epilogue on all the task's rows, a transposed square of sums at a time. */
+static void store_transposed(tn_writer *w, const gemm_task *t) {
+  const tn_gemm *gemm = t->gemm;
+  const tin_kernel *kernel = t->at.first.kernel;
+  const bool *reached = tn_reach_epilogue(w, kernel);
+  int lanes = tn_price(w->cpu, kernel, reached, tn_kept_axes(kernel), tn_last_axis(&gemm->rows.nest)).lanes;
+  tn_nest nest;
+  tn_simd at = tn_along_side(w, &t->at, &gemm->rows, reached, lanes, &nest);
+  OPEN_FOR(n, I64, t->columns.start, t->columns.end, lanes);
+  tn_formula *row = tn_open_positions(w, &at, &nest, t->rows, 0);
+  tn_formula *corner = F("$ + ($ - $) * $ + $ - $", t->sums, row, t->rows.start, t->sums_stride, n, t->columns.start);
+  tn_formula *square = tn_simd_load_transposed(w, tn_simd_type(&at, gemm->dtype), corner, t->sums_stride);
+  OPEN_FOR(column, I64, n, F("min($ + $, $)", n, lanes, t->columns.end), 1);
+  tn_simd_locate(w, &at, &gemm->columns.nest, column);
+  tn_simd_set(&at, kernel->contraction.sum, F("$[$ - $]", square, column, n));
+  tn_simd_store(w, &at, tn_stores_of(kernel));
+}
+
+/* Starts the queue with what the epilogue will need for some `rows`. */
+static void queue_stores(tn_writer *w, gemm_task *t, tn_interval rows) {
+  const tn_gemm *gemm = t->gemm;
+  tn_empty_queue(w, &t->queue);
+  bool has_time = tn_prefetches_each_step(w->cpu) || t->depth.steps >= MIN_PAUSED_SEGMENT * count_segments(gemm);
+  if (gemm->storing == TN_STORE_TILES && has_time)
+    tn_queue_stores(w, &t->queue, &t->at, (const tn_gemm_side *[]){&gemm->rows, &gemm->columns},
+                    (tn_interval[]){rows, t->columns}, gemm->dtype, F("$ + 1 == $", t->block, t->blocks.end));
+}
+
+/* Queues the next block of depth or, if there is just one, the next task's columns. */
+static void queue_next_columns(tn_writer *w, gemm_task *t) {
+  const tn_gemm_side *columns = &t->gemm->columns;
+  tn_depth_block depth = t->depth;
+  tn_interval range = t->columns;
+  if (tn_count_blocks(t->at.first.kernel, &depth.nest) > 1)
+    depth.box = tn_find_block(w, &t->at, &depth.nest, F("$ + 1", t->block));
+  else
+    range = tn_declare_interval(w, "next", range.end, columns->block, side_extent(w, t, columns));
+  tn_queue_block(w, &t->queue, &t->at, columns, &depth, range);
+}
+
+/* Spreads the queue over the tiles of `rows` rows. */
+static void start_prefetching(tn_writer *w, gemm_task *t, int64_t rows) {
+  const tn_gemm *gemm = t->gemm;
+  int64_t tiles = tn_ceil_div(rows, gemm->tile_rows) * (gemm->columns.block / gemm->columns.panel);
+  tn_start_prefetching(w, &t->queue, tiles * TN_MAX(t->depth.steps / gemm->instruction->k, 1));
+}
+
+/* Opens the loop over strips of rows if they are packed, and fills the queue if it serves many tiles. Returns the rows
+ * that the tiles are to cover. */
+static tn_interval open_rows(tn_writer *w, gemm_task *t) {
+  const tn_gemm *gemm = t->gemm;
+  int64_t panel = gemm->rows.panel;
+  if (!panel && gemm->streams_columns) {
+    queue_stores(w, t, t->rows);
+    if (tn_prefetches_each_step(w->cpu)) queue_next_columns(w, t);
+    start_prefetching(w, t, gemm->rows.nest.size);
+  }
+  if (!panel) return t->rows;
+  OPEN_FOR(first_in_strip, I64, t->rows.start, t->rows.end, panel);
+  tn_interval strip = tn_declare_interval(w, "in_strip", first_in_strip, panel, t->rows.end);
+  pack_side(w, t, &gemm->rows, t->strip, strip);
+  queue_stores(w, t, strip);
+  tn_interval next = tn_declare_interval(w, "next", strip.end, panel, side_extent(w, t, &gemm->rows));
+  tn_queue_block(w, &t->queue, &t->at, &gemm->rows, &t->depth, next);
+  start_prefetching(w, t, panel);
+  return strip;
+}
+
+/* Multiplies the tile from row `m` of `rows` by all the panels. */
+static void multiply_tile(tn_writer *w, gemm_task *t, tn_interval rows, tn_formula *m, tn_formula *tile) {
+  const tn_gemm *gemm = t->gemm;
+  bool has_own_queue = !gemm->rows.panel && !gemm->streams_columns;
+  if (has_own_queue) queue_stores(w, t, (tn_interval){m, F("min($ + $, $)", m, gemm->tile_rows, rows.end)});
+  VAR(segment, t->segments->type, "$", t->segments);
+  if (gemm->rows.panel) {
+    FOR (row, I32, 0, gemm->tile_rows, 1) {
+      DO("$[$] = $ + min($ + $, $ - 1) - $", segment, row, t->strip, m, row, rows.end, rows.start);
+    }
+    DO("$[$] = $", segment, gemm->tile_rows, t->panels);
+    DO("$ += $", segment, gemm->tile_rows + 1);
+  } else {
+    list_segments(w, t, m, segment);
+  }
+  if (has_own_queue) start_prefetching(w, t, gemm->tile_rows); /* it is complete only once the segments are listed */
+  int k = gemm->instruction->k;
+  FOR (n, I64, 0, F("$ - $", t->columns.end, t->columns.start), gemm->columns.panel) {
+    tn_call_microkernel(w, gemm->instruction, gemm->tile_rows, gemm->tile_vectors,
+                        (tn_type){t->element.dtype, gemm->lanes},
+                        SERIES(t->segments, segment, F("($ + $) / $", t->segment_length, k - 1, k), gemm->row_step,
+                               F("$ * $", n, t->depth.steps), F("$ + $", tile, n), t->sums_stride,
+                               F("$ > $", t->block, t->blocks.start)),
+                        &t->queue);
+  }
+}
+
+/* Sums that wait for a later phase are laid out as (split, batch, row, column), padded to whole tiles. */
+static tn_partials lay_out_sums(tn_writer *w, const tin_kernel *kernel, gemm_task *t, const tn_nest *batch) {
+  const tn_gemm *gemm = t->gemm;
+  tn_partials partials = {1, {kernel->contraction.sum}, .n_splits = gemm->n_splits};
+  t->sums_stride = tn_round_up(gemm->columns.nest.size, gemm->columns.panel);
+  tn_lay_out(kernel, &partials, &gemm->columns.nest, 1);
+  tn_lay_out(kernel, &partials, &gemm->rows.nest, t->sums_stride);
+  partials.split_stride =
+      tn_lay_out(kernel, &partials, batch, tn_round_up(gemm->rows.nest.size, gemm->tile_rows) * t->sums_stride);
+  partials.arrays[0] = tn_take_shared(w, t->element, partials.n_splits * partials.split_stride);
+  return partials;
+}
+
+/* With `keeps_block`, the task has sums for all its rows, and else for one tile. */
+static void declare_arrays(tn_writer *w, gemm_task *t, bool keeps_block) {
+  const tn_gemm *gemm = t->gemm;
+  int64_t size = tin_dtype_size(gemm->dtype), entries = count_segments(gemm) * (gemm->tile_rows + 1);
+  t->segments = tn_take_local(w, "segments", tn_pointer_to_const(t->element), entries * 8);
+  t->queue = tn_declare_queue(w);
+  t->panels = tn_take_local(w, "panels", t->element, gemm->columns.block * t->depth.steps * size);
+  if (gemm->rows.panel) t->strip = tn_take_local(w, "strip", t->element, gemm->rows.panel * t->depth.steps * size);
+  if (gemm->storing == TN_STORE_LATER) return;
+  t->sums_stride = gemm->columns.block + gemm->lanes; /* the spare vector also keeps rows in different cache sets */
+  int64_t rows = keeps_block ? gemm->rows.block + gemm->lanes : gemm->tile_rows;
+  t->sums = tn_take_local(w, "sums", t->element, rows * t->sums_stride * size);
+}
+
+/* The task's block of a side. A task that has none, at a symbolic size, is over. */
+static tn_interval find_range(tn_writer *w, gemm_task *t, const tn_gemm_side *side, const char *name, int64_t inside) {
+  tn_formula *start =
+      F("(u64)$ / $ % $ * $", w->phase->task, inside, tn_ceil_div(side->nest.size, side->block), side->block);
+  tn_interval range = tn_declare_interval(w, name, start, side->block, side_extent(w, t, side));
+  IF ("$ >= $", range.start, range.end) ADD(TN_CONTINUE);
+  return range;
+}
+
+static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
+  static const char *const stores[] = {"stores by tiles", "transposed stores", "stores in a later phase"};
+  tn_type word = tin_dtype_size(gemm->dtype) == 8 ? U64 : U32;
+  gemm_task t = {gemm, .element = tin_dtype_is_float(gemm->dtype) ? tn_type_of(gemm->dtype) : word,
+                 .depth = {gemm->dtype, gemm->depth, .steps = tn_block_points(&gemm->depth, gemm->depth.count)}};
+  tn_nest batches = tn_nest_over(kernel, kernel->contraction.batch, -1);
+  tn_cut_nest(kernel, &batches, 1);
+  int64_t row_blocks = tn_ceil_div(gemm->rows.nest.size, gemm->rows.block);
+  int64_t depth_blocks = tn_count_blocks(kernel, &gemm->depth), share = tn_ceil_div(depth_blocks, gemm->n_splits);
+  int64_t per_batch = row_blocks * gemm->n_splits * tn_ceil_div(gemm->columns.nest.size, gemm->columns.block);
+  bool keeps_block = depth_blocks > 1 || gemm->storing == TN_STORE_TRANSPOSED,
+       stores_later = gemm->storing == TN_STORE_LATER;
+  tn_partials partials = stores_later ? lay_out_sums(w, kernel, &t, &batches) : (tn_partials){0};
+
+  t.at = tn_open_phase(w, kernel, batches.size * per_batch);
+  NOTE("GEMM by %s on tiles of %d x %d, rows %s, %s%s%s", gemm->instruction->helper, gemm->tile_rows,
+       (int)gemm->columns.panel, gemm->rows.panel ? "packed" : "in place", gemm->streams_columns ? "streaming, " : "",
+       gemm->n_splits > 1 ? "split-K, " : "", stores[gemm->storing]);
+  declare_arrays(w, &t, keeps_block);
+  LET(batch, I64, "(u64)$ / $", w->phase->task, per_batch);
+  LET(split, I64, "(u64)$ / $ % $", w->phase->task, row_blocks, gemm->n_splits);
+  t.rows = find_range(w, &t, &gemm->rows, "row", 1);
+  t.columns = find_range(w, &t, &gemm->columns, "column", row_blocks * gemm->n_splits);
+  tn_open_block(w, &t.at, &batches, batch);
+  t.blocks = tn_declare_interval(w, "block", F("$ * $", split, share), share, tn_number(w, depth_blocks));
+  FOR (block, I64, t.blocks.start, t.blocks.end, 1) {
+    t.block = block;
+    find_depth_block(w, &t);
+    pack_columns(w, &t, row_blocks, depth_blocks);
+    tn_interval rows = open_rows(w, &t);
+    OPEN_FOR(m, I64, rows.start, rows.end, gemm->tile_rows);
+    tn_formula *sums = stores_later
+                           ? F("$ + $ * $ + $ * $ + $ * $ + $", partials.arrays[0], split, partials.split_stride, batch,
+                               partials.split_stride / batches.size, m, t.sums_stride, t.columns.start)
+                       : keeps_block ? F("$ + ($ - $) * $", t.sums, m, t.rows.start, t.sums_stride)
+                                     : t.sums;
+    LET(tile, tn_pointer_to(t.element), "$", sums);
+    multiply_tile(w, &t, rows, m, tile);
+    if (gemm->storing == TN_STORE_TILES) {
+      IF ("$ + 1 < $", block, t.blocks.end) ADD(TN_CONTINUE);
+      store_tile(w, &t, tile, m);
+    }
+  }
+  if (gemm->storing == TN_STORE_TRANSPOSED) store_transposed(w, &t);
+  if (stores_later) tn_write_finish(w, kernel, &partials);
+}
+
+/* The first of `costs` that has `rank` different ones below it, or the dearest finite one if there are too few. */
+static int pick(const double *costs, int count, int rank) {
+  int picked = 0;
+  for (int i = 1; i < count; i++)
+    if (costs[i] < costs[picked]) picked = i;
+  for (; rank > 0; rank--) {
+    int next = -1;
+    for (int i = 0; i < count; i++)
+      if (costs[i] > costs[picked] && costs[i] < (next < 0 ? INFINITY : costs[next])) next = i;
+    if (next >= 0) picked = next;
+  }
+  return picked;
+}
+
+void tn_write_contraction(tn_writer *w, const tin_kernel *kernel) {
+  enum { PLAIN_SUMS, WINOGRAD, GEMM };
+  tn_winograd winograd = tn_plan_winograd(w, kernel);
+  tn_gemm *gemms = NEW(tn_gemm, TN_GEMM_CHOICES);
+  /* Plain sums suit products too small or thin to fill a tile. Winograd's method rounds more than the others do, so it
+   * has to save a good deal. */
+  double costs[GEMM + TN_GEMM_CHOICES] = {tn_reduce_cost(w, kernel), 1.25 * winograd.cost + WINOGRAD_SAVING};
+  for (int i = 0; i < TN_GEMM_CHOICES; i++) costs[GEMM + i] = (gemms[i] = tn_plan_gemm(w, kernel, i)).cost;
+  int way = pick(costs, TN_COUNT(costs), w->cpu->rank);
+  if (way == PLAIN_SUMS) tn_write_reduce(w, kernel);
+  if (way == WINOGRAD) tn_write_winograd(w, kernel, &winograd);
+  if (way >= GEMM) write_gemm(w, kernel, &gemms[way - GEMM]);
+}

@@ -1,0 +1,65 @@
+/* How a contraction is cut up and fed to the microkernel, which sums a tile of the result in registers.
+ *
+ * One operand gives the tile's columns, as vectors, and the other its rows, as broadcast values. The kept axes of each
+ * side are numbered as one, so a tile may span several of them. A task packs a block of the column operand into panels
+ * that stay in the core's cache, and sweeps tiles of rows across them. The row operand is read where it lies if it is
+ * a plain load; otherwise it is packed too. Packing goes through the operand's own expression, so it also pads, casts
+ * and unfolds windows.
+ *
+ * The microkernel finds its operands through an indirection buffer. That lists segments of the depth along which the
+ * rows step evenly, such as the channels at one tap of a convolution: a pointer for each row, and one into a panel. */
+#ifndef TN_VECTOR_GEMM_H
+#define TN_VECTOR_GEMM_H
+
+#include "codegen/vector/pack.h"
+
+/* A row of the table in instructions.c. One instruction adds the products of `k` steps to `m` rows of `n` vectors. */
+typedef struct tn_matrix_instruction {
+  const char *helper;      /* sum + a . b, in library/algorithms.inc; one word */
+  uint32_t features;       /* that the CPU must have */
+  tin_dtype operands, sum; /* TIN_AUTO for any */
+  int m, n, k;
+  const char
+      *layout; /* the helper that rearranges panels for it; NULL if it reads (step, position) in the sum's dtype */
+  double cycles;
+} tn_matrix_instruction;
+
+/* The quickest for these dtypes. One that has a layout needs both operands packed. */
+const tn_matrix_instruction *tn_choose_instruction(const tn_cpu *cpu, tin_dtype a, tin_dtype b, tin_dtype sum,
+                                                   bool packs_both);
+/* Each row takes a pointer, and registers must be left for one step's vectors and a broadcast. */
+static inline int tn_most_tile_rows(const tn_cpu *cpu, int vectors) {
+  return TN_MIN(8, (cpu->vector_registers - 1 - vectors) / vectors);
+}
+/* Calls the microkernel for a tile of `rows` by `vectors` of `type`. `queue` is NULL if there is nothing to prefetch.
+ */
+void tn_call_microkernel(tn_writer *w, const tn_matrix_instruction *instruction, int rows, int vectors, tn_type type,
+                         tn_formula *arguments, const tn_prefetch_queue *queue);
+
+typedef enum tn_storing {
+  TN_STORE_TILES,      /* after each tile of rows, with vectors along the columns */
+  TN_STORE_TRANSPOSED, /* after a task's rows, with vectors along those */
+  TN_STORE_LATER,      /* in a phase of their own */
+} tn_storing;
+
+typedef struct tn_gemm {
+  tin_dtype dtype;
+  const tn_matrix_instruction *instruction;
+  int lanes, tile_rows, tile_vectors;
+  tn_gemm_side rows, columns;
+  tn_nest depth;      /* the summed axes, in the order of the packed panels, cut into blocks */
+  int n_segment_axes; /* the last of those, along which the row operand steps evenly */
+  int64_t row_step;   /* by this much */
+  int64_t n_splits;   /* of the depth blocks among tasks: split-K */
+  tn_storing storing;
+  bool streams_columns; /* a task takes all the few rows, and a small block of columns at a time */
+  bool prefetches_rows; /* the microkernel prefetches the segments of the next tile */
+  double cost;
+} tn_gemm;
+
+enum { TN_GEMM_CHOICES = 8 };
+
+/* One of the tilings of a contraction. Its cost is infinite if it cannot be used. */
+tn_gemm tn_plan_gemm(tn_writer *w, const tin_kernel *kernel, int choice);
+
+#endif

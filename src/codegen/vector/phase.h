@@ -1,0 +1,119 @@
+/* What the CPU's schedules share: phases, scratch memory, loops over blocks, and a model of cost. */
+#ifndef TN_VECTOR_PHASE_H
+#define TN_VECTOR_PHASE_H
+
+#include "codegen/vector/generate.h"
+#include "codegen/vector/simd.h"
+
+#define TN_MAX_TEMPORARIES 64
+
+/* The writer's `phase`: the code that it is making, and the variables of the open phase. */
+typedef struct tn_phase {
+  const char *name;
+  tn_cpu_code *code;
+  tn_formula *buffers, *scalars, *shared, *local, *first, *last; /* the parameters, which all phases have alike */
+  tn_formula *task;
+  size_t local_bytes; /* taken in this phase */
+  int n_given;        /* buffers of the launch; the slots after them are these, in shared scratch */
+  tn_formula *temporaries[TN_MAX_TEMPORARIES];
+} tn_phase;
+
+void tn_write_map(tn_writer *w, const tin_kernel *kernel);
+void tn_write_reduce(tn_writer *w, const tin_kernel *kernel);
+double tn_reduce_cost(tn_writer *w, const tin_kernel *kernel); /* of that schedule */
+void tn_write_rows(tn_writer *w, const tin_kernel *kernel);
+void tn_write_contraction(tn_writer *w, const tin_kernel *kernel);
+void tn_write_scan(tn_writer *w, const tin_kernel *kernel);
+void tn_write_sort(tn_writer *w, const tin_kernel *kernel);
+void tn_write_scatter(tn_writer *w, const tin_kernel *kernel);
+void tn_write_attention(tn_writer *w, const tin_call_site *call);
+
+/* Opens a phase and, in it, the loop over its tasks. The result has no vectors, and no counters but of axes of size 1.
+ * The phase lasts until the next one. `kernel` may be NULL. */
+tn_simd tn_open_phase(tn_writer *w, const tin_kernel *kernel, int64_t n_tasks);
+/* Declares a pointer to `bytes` of the thread's scratch. */
+tn_formula *tn_take_local(tn_writer *w, const char *name, tn_type element, int64_t bytes);
+/* A pointer to `count` elements of shared scratch, which any phase may use. */
+tn_formula *tn_take_shared(tn_writer *w, tn_type element, int64_t count);
+
+/* The size of the fewest equal blocks, of at most about `limit` and a multiple of `unit`, that cover `size`. */
+int64_t tn_even_block(int64_t size, int64_t limit, int64_t unit);
+tn_loop *tn_loop_of(tn_nest *nest, int axis);
+/* Chooses blocks of about `trips` iterations of the innermost loop, by taking inner loops whole. */
+void tn_cut_nest(const tin_kernel *kernel, tn_nest *nest, int64_t trips);
+/* Chooses blocks that make good tasks, given the `cost` of the whole nest. */
+void tn_cut_tasks(const tin_kernel *kernel, tn_nest *nest, double cost);
+int64_t tn_count_blocks(const tin_kernel *kernel, const tn_nest *nest);
+/* The points in a whole block of the first `count` loops. */
+int64_t tn_block_points(const tn_nest *nest, int count);
+/* Whether one block is all of the loop, at any launch. */
+static inline bool tn_is_whole(const tin_kernel *kernel, const tn_loop *loop) {
+  return kernel->axes[loop->axis].extent < 0 && loop->block >= kernel->axes[loop->axis].size;
+}
+
+typedef struct tn_interval {
+  tn_formula *start, *end;
+} tn_interval;
+/* Declares the interval of `length` from `start`, cut short at `limit`. */
+tn_interval tn_declare_interval(tn_writer *w, const char *name, tn_formula *start, int64_t length, tn_formula *limit);
+
+/* The bounds of one block along each axis. */
+typedef struct tn_box {
+  tn_interval along[TIN_MAX_AXES];
+} tn_box;
+tn_box tn_find_block(tn_writer *w, tn_simd *at, const tn_nest *nest, tn_formula *index);
+/* Opens one loop over its part of `box` and moves along. Returns the counter. */
+tn_formula *tn_open_loop(tn_writer *w, tn_simd *at, const tn_loop *loop, const tn_box *box);
+/* Finds a block and opens all its loops. */
+void tn_open_block(tn_writer *w, tn_simd *at, const tn_nest *nest, tn_formula *index);
+
+/* Prefetches for the large loads that `roots` make by whole vectors: what they read `distance` further along `axis`. */
+void tn_prefetch_ahead(tn_writer *w, tn_simd *at, tn_roots roots, int axis, int64_t distance);
+
+/* cost.c. Costs are rough counts of cycles. */
+
+/* About what a task should cost: enough to outweigh handing it to another thread. */
+#define TN_TASK_COST 6000
+
+/* How to run a set of expressions: with vectors of `lanes` along `axis`, or with none for an axis of -1. */
+typedef struct tn_vector_choice {
+  int axis, lanes;
+  double cost; /* of all the points */
+} tn_vector_choice;
+
+/* The cost of the `reached` expressions at every point of `axes`, with vectors along `axis`. It is infinite if that
+ * cannot be done. */
+tn_vector_choice tn_price(const tn_cpu *cpu, const tin_kernel *kernel, const bool *reached, uint32_t axes, int axis);
+/* The cheapest way to run the whole kernel with vectors along one of `candidates`, or with none. */
+tn_vector_choice tn_choose_vectors(tn_writer *w, const tin_kernel *kernel, uint32_t candidates);
+/* Whether a value is better kept than computed again. */
+bool tn_is_slow_op(const tin_expr *expr);
+
+/* pieces.c */
+
+/* Whether a map's loop along its vectors, of which there must be some, is better cut where it joins tensors. */
+bool tn_is_better_in_pieces(tn_writer *w, const tin_kernel *kernel, tn_vector_choice vectors);
+/* Runs the stores along all of the lanes' axis. */
+void tn_store_in_pieces(tn_writer *w, const tn_simd *row);
+
+/* derive.c */
+
+/* Folds the axis `outer` into `inner`, and leaves it a size of 1, if the `reached` expressions cannot tell. */
+bool tn_merge_pair(tin_kernel *kernel, const bool *reached, int outer, int inner);
+/* A copy of the kernel in which each axis of `nest` is folded into the next wherever it can be. */
+const tin_kernel *tn_merge_axes(tn_writer *w, const tin_kernel *kernel, const bool *reached, const tn_nest *nest);
+
+/* Results of REDUCEs in shared scratch, left there in `n_splits` parts for a later phase to combine and store. */
+typedef struct tn_partials {
+  int count;
+  int reduces[TN_MAX_TEMPORARIES];
+  tn_formula *arrays[TN_MAX_TEMPORARIES];
+  int64_t strides[TIN_MAX_AXES]; /* in elements, along the kept axes */
+  int64_t n_splits, split_stride;
+} tn_partials;
+/* Lays the axes of `nest` out densely, the last with `stride`. Returns the stride of the whole. */
+int64_t tn_lay_out(const tin_kernel *kernel, tn_partials *partials, const tn_nest *nest, int64_t stride);
+/* Writes that later phase. */
+void tn_write_finish(tn_writer *w, const tin_kernel *kernel, const tn_partials *partials);
+
+#endif
