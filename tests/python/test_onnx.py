@@ -172,3 +172,54 @@ def test_a_published_encoder_matches_onnx_runtime():
     feeds = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": np.zeros_like(tokens)}
     (expected,) = onnxruntime.InferenceSession(path).run(None, feeds)
     assert_allclose(OnnxRunner(path)(feeds)["last_hidden_state"].numpy(), expected, atol=1e-4, rtol=0)
+
+
+def run_node(op, opset, x, *operands, **attributes):
+    """One node. Its later operands are constants, and None leaves one out."""
+    helper, names = onnx.helper, ["" if value is None else f"c{i}" for i, value in enumerate(operands)]
+    stored = [onnx.numpy_helper.from_array(value, name) for name, value in zip(names, operands) if name]
+    ends = [[helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None)] for name in "xy"]
+    graph = helper.make_graph([helper.make_node(op, ["x", *names], ["y"], **attributes)], "one", *ends, stored)
+    return OnnxRunner(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]))({"x": x})["y"].numpy()
+
+
+FLOORED = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+
+
+@pytest.mark.parametrize("length, size", [(14, 18), (7, 9), (10, 8), (26, 22)])
+def test_nearest_resize_to_a_size_takes_the_pixels_of_exact_arithmetic(length, size):
+    got = run_node("Resize", 13, np.arange(length, dtype="f"), None, None, np.int64([size]), **FLOORED)
+    assert_array_equal(got, np.arange(size) * length // size)
+
+
+@pytest.mark.parametrize("length, percent", [(640, 90), (640, 65), (10, 70), (10, 80), (10, 120)])
+def test_resize_by_a_decimal_scale_has_its_full_size_and_lands_on_pixels(length, percent):
+    got = run_node("Resize", 13, np.arange(length, dtype="f"), None, np.float32([percent / 100]), **FLOORED)
+    assert len(got) == length * percent // 100
+    assert_array_equal(got[:10], (np.arange(len(got)) * 100 // percent)[:10])
+
+
+def test_opset_10_nearest_resize_rounds_up_when_it_shrinks():
+    assert run_node("Resize", 10, np.arange(8, dtype="f"), np.float32([0.75])).tolist() == [0, 2, 3, 4, 6, 7]
+
+
+def test_a_reduction_whose_result_fits_loses_nothing_inside():
+    assert run_node("ReduceL2", 13, np.float16([300, 400])).item() == 500
+    assert run_node("ReduceL2", 13, np.int32([300_000, 400_000])).item() == 500_000
+    assert run_node("ReduceLogSum", 13, np.float16([6e4, 6e4])).item() == np.float16(np.log(12e4))
+    assert run_node("ReduceMean", 13, np.int32([1_700_000_001, 1_700_000_005])).item() == 1_700_000_003
+
+
+def test_squeeze_of_no_axes_squeezes_all():
+    assert run_node("Squeeze", 13, np.ones((1, 2, 1), "f"), np.int64([])).shape == (2,)
+
+
+def test_each_overload_of_a_function_runs_its_own_body():
+    header = '<domain: "other", overload: "%s", opset_import: ["" : 17, "other" : 1]>'
+    overloaded = model(f"""
+        main (float[1] x) => (float[1] y) {{ y = other.f:outer(x) }}
+        {header % "negated"} f (a) => (b) {{ b = Neg(a) }}
+        {header % "outer"} f (a) => (b) {{ c = other.f:negated(a)  b = other.f:doubled(c) }}
+        {header % "doubled"} f (a) => (b) {{ b = Add(a, a) }}
+    """)
+    assert OnnxRunner(overloaded)({"x": [3.0]})["y"].item() == -6

@@ -3,7 +3,19 @@
 Importing this package registers nothing with PyTorch.
 """
 
-from . import attention, draws, indexing, lists, network, optimizers, pointwise, reductions, shapes, transformer
+from . import (
+    attention,
+    draws,
+    indexing,
+    lists,
+    network,
+    optimizers,
+    pointwise,
+    recurrent,
+    reductions,
+    shapes,
+    transformer,
+)
 from .table import TABLE
 
 __all__ = [
@@ -15,6 +27,7 @@ __all__ = [
     "network",
     "optimizers",
     "pointwise",
+    "recurrent",
     "reductions",
     "shapes",
     "transformer",

@@ -15,7 +15,7 @@ import torch
 from .. import _core
 from ..dtype import DType, dtypes
 from ..tensor import Tensor
-from .table import TABLE, Function, check, default_float, op, to_type, working_type
+from .table import TABLE, Function, check, default_float, op
 
 DRAWING: set[Function] = set()
 
@@ -33,28 +33,23 @@ class Draws:
         self.key = key.reshape(())
         self.used = 0
 
-    def bits(self, shape: Sequence[int]) -> Tensor:
-        count = math.prod(shape)
-        counters = (_core.iota(count, dtypes.uint64) + self.used).reshape(shape)
+    def take(self, count: int) -> int:
+        """Where the next `count` numbers start."""
         self.used += count
-        return counters.threefry(self.key)
+        return self.used - count
+
+    def bits(self, shape: Sequence[int]) -> Tensor:
+        return self.key.keyed_bits(shape, self.take(math.prod(shape)))
 
     def uniform(self, shape: Sequence[int], dtype: DType) -> Tensor:
-        """In [0, 1), on a grid that `dtype` holds exactly."""
-        digits = dtypes.finfo(dtype)[1] + 1
-        return to_type((self.bits(shape) >> (64 - digits)).cast(working_type(dtype)) * 2.0**-digits, dtype)
+        return self.key.keyed_rand(shape, dtype, self.take(math.prod(shape)))
 
     def normal(self, shape: Sequence[int], dtype: DType) -> Tensor:
-        radius = (-2 * (-self.uniform(shape, working_type(dtype))).log1p()).sqrt()
-        return to_type(radius * (2 * math.pi * self.uniform(shape, working_type(dtype))).cos(), dtype)
-
-    def exponential(self, shape: Sequence[int], dtype: DType) -> Tensor:
-        return -(-self.uniform(shape, working_type(dtype))).log1p()
+        return self.key.keyed_randn(shape, dtype, self.take(2 * math.prod(shape)))
 
     def integers(self, shape: Sequence[int], low: int, high: int, dtype: DType) -> Tensor:
-        if low >= high:
-            raise RuntimeError(f"random integers need low < high, but got {low} and {high}")
-        return ((self.bits(shape) % to_type(high - low, dtypes.uint64)).long() + low).cast(dtype)
+        check(low < high, f"random integers need low < high, but got {low} and {high}")
+        return self.key.keyed_randint(shape, low, min(high - 1, dtypes.int64.max), dtype, self.take(math.prod(shape)))
 
 
 def draw(*names: str) -> Callable[[Function], Function]:
@@ -72,7 +67,7 @@ draw("randn_like", "randn_like.generator")(lambda draws, x, dtype=None: draws.no
 draw("uniform", "uniform_")(lambda draws, x, low=0.0, high=1.0: draws.uniform(x.shape, x.dtype) * (high - low) + low)
 draw("normal_functional", "normal_")(lambda draws, x, mean=0.0, std=1.0: draws.normal(x.shape, x.dtype) * std + mean)
 draw("exponential", "exponential_")(
-    lambda draws, x, rate=1.0: to_type(draws.exponential(x.shape, x.dtype) / rate, x.dtype)
+    lambda draws, x, rate=1.0: draws.key.keyed_exponential(x.shape, rate, x.dtype, draws.take(x.numel()))
 )
 draw("randint", "randint.generator")(lambda draws, high, shape, dtype=None: randint(draws, 0, high, shape, dtype))
 draw("randint_like", "randint_like.generator")(
@@ -132,11 +127,5 @@ def dropout(draws: Draws, x: Tensor, p: float, train: bool | None) -> tuple[Tens
 
 @draw("multinomial")
 def multinomial(draws: Draws, weights: Tensor, count: int, replacement: bool = False) -> Tensor:
-    """The winners of a race in which each entry's time is exponential, at the rate of its weight."""
-    usable, peak = (weights >= 0) & (weights < math.inf), weights.max(-1)
-    weights = _core.require(weights, usable, weights, "multinomial: a weight must be finite and at least 0")
-    weights = _core.require(weights, peak != 0, peak, "multinomial: the weights of a row cannot all be 0")
-    if replacement:
-        weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], count, weights.shape[-1])
-    speeds = (weights > 0).where(weights / draws.exponential(weights.shape, weights.dtype), -1)
-    return (speeds.argmax(-1) if replacement else speeds.topk(count)[1]).long()
+    start = draws.take(weights.numel() + math.prod(weights.shape[:-1]) * count)
+    return draws.key.keyed_multinomial(weights, count, replacement, start).long()

@@ -154,17 +154,9 @@ def embedding_backward(gradient: Tensor, ids: Tensor, rows: int, padding_idx: in
 def searchsorted(
     sequence: Tensor, x: Any, out_int32: bool = False, right: bool = False, side: str | None = None, sorter: Any = None
 ) -> Tensor:
-    """A binary search, which finds the position one bit at a time."""
     dtype = result_type(sequence, x)
     sequence, x = to_type(sequence if sorter is None else sequence.gather(-1, sorter), dtype), to_type(x, dtype)
-    wanted, length = x.flatten() if sequence.ndim == 1 else x, sequence.shape[-1]
-    found = filled(wanted.shape, 0, dtypes.int64)
-    for bit in reversed(range(length.bit_length())):
-        tried = found + (1 << bit)
-        last = sequence.gather(-1, tried - 1, "ignore")
-        too_far = last > wanted if right or side == "right" else last >= wanted
-        found = (too_far | (tried > length)).where(found, tried)
-    return found.reshape(x.shape).cast(dtypes.int32 if out_int32 else dtypes.int64)
+    return sequence.searchsorted(x, right or side == "right").cast(dtypes.int32 if out_int32 else dtypes.int64)
 
 
 op("bucketize")(lambda x, boundaries, **options: searchsorted(boundaries, x, **options))
@@ -190,18 +182,16 @@ def embedding_bag(
     padding_idx: int = -1,
 ) -> tuple[Tensor, ...]:
     """The sum, mean or maximum of each bag of rows; then each id's bag, the bags' sizes and the ids of the maxima."""
-    bags, width = len(offsets) - last_offset_ends, table.shape[1]
-    bag_of = searchsorted(offsets, Tensor.arange(len(ids)), right=True) - 1
+    skipped = None if padding_idx < 0 else padding_idx
+    result = table.embedding_bag(ids, offsets, ("sum", "mean", "max")[mode], weights, last_offset_ends, skipped)
+    bag_of = offsets.searchsorted(Tensor.arange(len(ids)), right=True).cast(ids.dtype) - 1
     target = (ids == padding_idx).where(-1, bag_of)
-    rows = table.embedding(ids) if weights is None else table.embedding(ids) * weights.unsqueeze(1)
-    zeros = filled((bags, width), 0, table.dtype)
-    result = index_reduce(zeros, 0, target, rows, ("sum", "mean", "amax")[mode], False, "ignore")
-    sizes = scatter(filled((bags,), 0, ids.dtype), 0, target, 1, "sum", out_of_range="ignore")
-    candidates = (rows == result.embedding(target, "ignore")).where(ids.unsqueeze(1), -1)
-    winners = (
-        index_reduce(zeros.cast(ids.dtype) - 1, 0, target, candidates, "amax", True, "ignore") if mode == 2 else sizes
-    )
-    return result, bag_of.cast(ids.dtype), sizes, winners
+    sizes = scatter(filled(result.shape[:1], 0, ids.dtype), 0, target, 1, "sum", out_of_range="ignore")
+    if mode != 2:
+        return result, bag_of, sizes, sizes
+    candidates = (table.embedding(ids) == result.embedding(target, "ignore")).where(ids.unsqueeze(1), -1)
+    winners = index_reduce(filled(result.shape, -1, ids.dtype), 0, target, candidates, "amax", True, "ignore")
+    return result, bag_of, sizes, winners
 
 
 @op("_embedding_bag_backward")
@@ -227,13 +217,14 @@ def bag_weights_backward(
 
 @op("bincount")
 def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    if x.ndim != 1 or not dtypes.is_int(x.dtype) or (len(x) and x.min().item() < 0):
-        raise RuntimeError(f"bincount: {x} is not a vector of integers that are at least 0")
-    size = max(x.max().item() + 1 if len(x) else 0, minlength)
     if weights is None:
-        return scatter(filled((size,), 0, dtypes.int64), 0, x, 1, "sum")
-    weights = weights if weights.dtype is dtypes.float32 else weights.double()
-    return scatter(filled((size,), 0, weights.dtype), 0, x, weights, "sum")
+        return x.bincount(None, minlength).long()
+    return x.bincount(weights if weights.dtype is dtypes.float32 else weights.double(), minlength)
+
+
+def unique_groups(x: Tensor, consecutive: bool) -> tuple[Tensor, ...]:
+    values, inverse, counts = x.unique_groups(consecutive)
+    return values, inverse.long(), counts.long()
 
 
 @op("unique_consecutive")
@@ -241,15 +232,10 @@ def runs(x: Tensor, with_inverse: bool = False, with_counts: bool = False, dim: 
     """The value of each run of equal elements, the run that each element is in, and the lengths of the runs."""
     if dim is not None and x.ndim > 1:
         raise NotImplementedError("Tinsmith covers aten.unique_consecutive only without `dim`")
-    line = x.flatten()
-    starts = (line != line.roll(1)) | (Tensor.arange(len(line)) == 0) if len(line) else line.bool()
-    run_of = starts.cumsum(0).long() - 1
-    return line.masked_select(starts), run_of.reshape(x.shape), bincount(run_of)
+    return unique_groups(x, True)
 
 
 @op("_unique2")
 def unique(x: Tensor, *wanted: bool, **also_wanted: bool) -> tuple[Tensor, ...]:
     """Always sorted, and with the inverse and the counts."""
-    in_order, positions = x.flatten().sort()
-    values, run_of, counts = runs(in_order)
-    return values, scatter(run_of, 0, positions, run_of).reshape(x.shape), counts
+    return unique_groups(x, False)

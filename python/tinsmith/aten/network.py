@@ -179,9 +179,7 @@ def batch_norm(
     invstd = (variance + eps).rsqrt()
     if running_mean is not None:
         count = x.numel() // x.shape[1]
-        unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
-        running_mean = to_type(running_mean.lerp(mean, momentum), running_mean.dtype)
-        running_var = to_type(running_var.lerp(unbiased, momentum), running_var.dtype)
+        running_mean, running_var = _core.nn_running_stats(running_mean, running_var, mean, variance, momentum, count)
     return to_type(x.batchnorm(weight, bias, mean, invstd), x.dtype), mean, invstd, running_mean, running_var
 
 

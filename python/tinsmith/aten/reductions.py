@@ -134,43 +134,23 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, in_order: bool 
     return with_positions(x.topk(k, dim, largest))
 
 
-def ranked(x: Tensor, rank: int, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
-    """The element that sorting puts at `rank` along `dim`, and its position."""
-    if x.ndim == 0:
-        return sort(x)
-    chosen = (slice(None),) * (dim % x.ndim) + (slice(rank, rank + 1) if keepdim else rank,)
-    return tuple(each[chosen] for each in sort(x, dim))
-
-
 @op("kthvalue")
-def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
-    if not 1 <= k <= (x.shape[dim] if x.ndim else 1):
-        raise RuntimeError(f"kthvalue: k = {k} is out of range for axis {dim} of shape {x.shape}")
-    return ranked(x, k - 1, dim, keepdim)
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return with_positions(x.kthvalue(k, dim, keepdim))
 
 
 @op("median.dim")
-def median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
-    """The lower median, or the first NaN if there is one."""
-    values, positions = ranked(x, (x.shape[dim] - 1) // 2 if x.ndim else 0, dim, keepdim)
-    has_nan = extreme(Tensor.any)(x.isnan(), dim, keepdim)
-    first_nan = position(Tensor.argmax)(x, dim, keepdim)
-    return has_nan.where(extreme(Tensor.max)(x, dim, keepdim), values), has_nan.where(first_nan, positions)
-
-
-op("median")(lambda x: median(x.flatten(), 0)[0] if x.numel() else to_type(math.nan, x.dtype))
+def median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return x.median(dim, keepdim), x.argmedian(dim, keepdim).long()
 
 
 @op("nanmedian.dim")
-def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
-    if x.ndim == 0:
-        return sort(x)
-    rank = ((~x.isnan()).sum(dim, keepdim=True) - 1).maximum(0) // 2  # NaN sorts last
-    chosen = (each.gather(dim, rank) for each in sort(x, dim))
-    return tuple(each if keepdim else each.squeeze(dim) for each in chosen)
+def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return x.nanmedian(dim, keepdim), x.argmedian(dim, keepdim, skip_nan=True).long()
 
 
-op("nanmedian")(lambda x: nanmedian(x.flatten(), 0)[0] if x.numel() else to_type(math.nan, x.dtype))
+op("median")(lambda x: x.median() if x.numel() else to_type(math.nan, x.dtype))
+op("nanmedian")(lambda x: x.nanmedian() if x.numel() else to_type(math.nan, x.dtype))
 
 
 def norm(x: Tensor, p: float) -> Tensor:

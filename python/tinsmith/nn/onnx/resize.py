@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -19,20 +20,26 @@ ROUNDINGS = {
 }
 
 
-def places(mode: str, length: int, size: int, scale: float, region: tuple[float, float]) -> np.ndarray:
-    """Where along an input axis of `length` each of the `size` outputs lies."""
-    i, exact_size = np.arange(size, dtype=np.float64), scale * length
-    centered, last = (i + 0.5) / scale - 0.5, max(size - 1, 1)
-    share = i / last if size > 1 else i + 0.5
+def places(mode: str, length: int, size: int, scale: Any, region: tuple[float, float]) -> np.ndarray:
+    """Where along an input axis of `length` each of the `size` outputs lies.
+
+    A place that falls on a pixel must not be rounded below it. So a scale that follows from sizes is an exact Fraction,
+    and one that the model stores is divided by in its own float32, where 4 / 0.8 is 5.
+    """
+    is_exact = isinstance(scale, Fraction)
+    times, over = (scale.denominator, scale.numerator) if is_exact else (1, np.float32(scale))
+    i, exact_size = np.arange(size, dtype=np.float64 if is_exact else np.float32), float(scale) * length
+    centered, last = (i + 0.5) * times / over - 0.5, max(size - 1, 1)
+    share = np.arange(size) / last if size > 1 else i + 0.5
     choices = {
         "half_pixel": centered,
         "half_pixel_symmetric": centered + length / 2 * (1 - size / exact_size),
         "pytorch_half_pixel": centered if size > 1 else i,
-        "align_corners": i * (length - 1) / last,
-        "asymmetric": i / scale,
+        "align_corners": np.arange(size) * (length - 1) / last,
+        "asymmetric": i * times / over,
         "tf_crop_and_resize": (region[0] + share * (region[1] - region[0])) * (length - 1),
     }
-    return choose("coordinate_transformation_mode", mode, choices)
+    return choose("coordinate_transformation_mode", mode, choices).astype(np.float64)
 
 
 def kernel(mode: str, distance: np.ndarray, a: float) -> np.ndarray:
@@ -76,20 +83,24 @@ def Resize(
     opset: int = 19,
 ) -> Tensor:
     if opset < 11:
-        return Upsample(x, roi or [], mode)
+        roi, scales, coordinate_transformation_mode, nearest_mode = None, roi, "asymmetric", "floor"
     axes = [axis % x.ndim for axis in axes or range(x.ndim)]
     lengths = [x.shape[axis] for axis in axes]
     if not sizes:
         pairs = zip(lengths, scales or [], strict=True)
-        sizes = [length if scale == 1 else int(plain(length) * scale) for length, scale in pairs]
-    else:
-        scales = [
-            1 if size == length else plain(size) / plain(length) for size, length in zip(sizes, lengths, strict=True)
+        sizes = [
+            length if scale == 1 else int(np.float32(plain(length)) * np.float32(scale)) for length, scale in pairs
         ]
+    else:
+        ratios: Any = [
+            1 if size == length else Fraction(plain(size), plain(length))
+            for size, length in zip(sizes, lengths, strict=True)
+        ]
+        scales = ratios
         if keep_aspect_ratio_policy != "stretch":
             common = choose(
                 "keep_aspect_ratio_policy", keep_aspect_ratio_policy, {"not_larger": min, "not_smaller": max}
-            )(scales)
+            )(ratios)
             scales, sizes = [common] * len(axes), [int(common * plain(length) + 0.5) for length in lengths]
 
     result, outside = x, []
@@ -103,9 +114,10 @@ def Resize(
         if coordinate_transformation_mode == "tf_crop_and_resize":
             outside.append(along((place < 0) | (place > length - 1), x, axis))
         if mode == "nearest":
-            result = take(result, axis, choose("nearest_mode", nearest_mode, ROUNDINGS)(place))
+            rounding = "ceil" if opset < 11 and scale < 1 else nearest_mode  # as ONNX Runtime does
+            result = take(result, axis, choose("nearest_mode", rounding, ROUNDINGS)(place))
             continue
-        stretch = min(scale, 1) if antialias else 1
+        stretch = min(float(scale), 1) if antialias else 1
         reach = math.ceil(choose("mode", mode, {"linear": 1, "cubic": 2}) / stretch)
         taps = np.floor(place)[:, None] + np.arange(1 - reach, reach + 1)
         shares = kernel(mode, np.abs(taps - place[:, None]) * stretch, cubic_coeff_a)
@@ -120,7 +132,7 @@ def Resize(
 
 @operator
 def Upsample(x: Tensor, scales: Floats, mode: str = "nearest") -> Tensor:
-    return Resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    return Resize(x, scales, mode=mode, opset=10)
 
 
 @operator
