@@ -1,13 +1,13 @@
 /* A call of a JIT whose function is written in Python. */
 #include "private_jit.h"
 
-typedef struct jit_call {
+typedef struct python_callback {
   PyObject *function;
   tin_jit_request request;
-} jit_call;
+} python_callback;
 
 static tin_tuple *run_function(void *context, tin_tensor *const *arguments, int n_arguments) {
-  jit_call *call = context;
+  python_callback *call = context;
   return py_call_back_tagged(call->function, arguments, n_arguments, &call->request.tag);
 }
 
@@ -15,7 +15,7 @@ tin_jit *py_jit_new(void) { return tin_jit_new(run_function, NULL); }
 
 PyObject *py_jit_call(py_call *call, tin_jit *jit, tin_tensor *const *arguments, int n_arguments, PyObject *function,
                       int64_t key, int64_t variant, int n_reached) {
-  jit_call own = {function, {.context = &own, .key = key, .variant = variant, .n_reached = n_reached}};
+  python_callback own = {function, {.context = &own, .key = key, .variant = variant, .n_reached = n_reached}};
   PyThreadState *thread = PyEval_SaveThread();
   tin_tuple *results = tin_jit_call_with(jit, arguments, n_arguments, &own.request);
   PyEval_RestoreThread(thread);

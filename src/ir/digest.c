@@ -22,9 +22,10 @@ static void digest_node(tn_digest *digest, const tn_node *node) {
     tn_digest_int(digest, (uint64_t)(tn_arg_is_symbolic(node->op, node->args, i) ? TN_DIM_INVALID : node->args[i]));
   for (int i = 0; i < node->n_edges; i++) tn_digest_int(digest, (uint64_t)node->src[i]->position);
 
-  const tn_placement *place = node->placement;
-  tn_digest_bytes(digest, place ? place->devices : NULL, place ? (size_t)place->n_devices * sizeof(int) : 0);
-  if (place) tn_digest_int(digest, (uint64_t)place->n_ranks << 32 | (uint32_t)place->axis);
+  const tn_placement *placement = node->placement;
+  tn_digest_bytes(digest, placement ? placement->devices : NULL,
+                  placement ? (size_t)placement->n_devices * sizeof(int) : 0);
+  if (placement) tn_digest_int(digest, (uint64_t)placement->n_ranks << 32 | (uint32_t)placement->axis);
   if (node->op == TIN_OP_VARIABLE) digest_string(digest, tn_variable_name(node));
   if (node->op == TIN_OP_CALL && node->payload) digest_call(digest, node);
 }

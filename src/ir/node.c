@@ -1,12 +1,12 @@
 /* Making and freeing nodes. Every live node is in a bucket where its spec leads, so that equal nodes are one object.
  *
- * The first bucket to try is the short list of guests of its newest operand, its host, which is likely to be in cache.
- * Leaves, and nodes whose host is full, go to a hash table.
+ * The first bucket to try is the short list of users that its newest operand keeps, which is likely to be in cache.
+ * Leaves, and nodes that find that list full, go to a hash table.
  *
  * A node is a single allocation: the struct, its edges, its args and, unless it borrows an operand's, its shape. */
 #include "ir/internal.h"
 
-enum { FIRST_BUCKETS = 4096, MAX_GUESTS = 4, MAX_DIM_ARGS = 2 * TIN_MAX_RANK + 1 };
+enum { FIRST_BUCKETS = 4096, MAX_LISTED_USERS = 4, MAX_DIM_ARGS = 2 * TIN_MAX_RANK + 1 };
 
 static tn_node *first_buckets[FIRST_BUCKETS];
 static struct {
@@ -19,7 +19,7 @@ size_t tn_node_count(void) { return table.n_nodes; }
 
 static tn_node **bucket_of(uint64_t hash) { return &table.buckets[hash & (table.n_buckets - 1)]; }
 
-static tn_node *host_among(tn_node *const *operands, int count) {
+static tn_node *newest_of(tn_node *const *operands, int count) {
   tn_node *newest = NULL;
   for (int i = 0; i < count; i++)
     if (!newest || operands[i]->serial > newest->serial) newest = operands[i];
@@ -46,22 +46,22 @@ static bool grow_table(void) {
   return true;
 }
 
-static void add_to_bucket(tn_node *node, tn_node *host) {
-  node->is_guest = host && host->n_guests < MAX_GUESTS;
-  link_node(node, node->is_guest ? &host->guests : bucket_of(node->bucket_hash));
-  if (node->is_guest) host->n_guests++;
-  if (!node->is_guest && host) host->turned_away = true;
-  table.n_entries += !node->is_guest;
+static void add_to_bucket(tn_node *node, tn_node *operand) {
+  node->listed_as_user = operand && operand->n_users < MAX_LISTED_USERS;
+  link_node(node, node->listed_as_user ? &operand->users : bucket_of(node->bucket_hash));
+  if (node->listed_as_user) operand->n_users++;
+  if (!node->listed_as_user && operand) operand->users_overflowed = true;
+  table.n_entries += !node->listed_as_user;
   table.n_nodes++;
 }
 
 static void remove_from_bucket(tn_node *node) {
-  tn_node *host = node->is_guest ? host_among(node->src, node->n_src) : NULL;
-  tn_node **link = host ? &host->guests : bucket_of(node->bucket_hash);
+  tn_node *operand = node->listed_as_user ? newest_of(node->src, node->n_src) : NULL;
+  tn_node **link = operand ? &operand->users : bucket_of(node->bucket_hash);
   while (*link != node) link = &(*link)->next_in_bucket;
   *link = node->next_in_bucket;
-  if (host) host->n_guests--;
-  table.n_entries -= !host;
+  if (operand) operand->n_users--;
+  table.n_entries -= !operand;
   table.n_nodes--;
 }
 
@@ -165,7 +165,7 @@ const char *tn_use_origin(const char *origin) {
 }
 
 /* A new node for a spec whose dtype and placement are filled in. The caller gets its one reference. */
-static tn_node *create(const tn_node_spec *spec, uint64_t hash, tn_node *host) {
+static tn_node *create(const tn_node_spec *spec, uint64_t hash, tn_node *operand) {
   tn_node *dims[MAX_DIM_ARGS];
   tn_shape shape;
   int n_dims = symbolic_args(spec, dims);
@@ -191,7 +191,7 @@ static tn_node *create(const tn_node_spec *spec, uint64_t hash, tn_node *host) {
   node->hash = structural_hash(node);
   node->serial = table.next_serial++;
   node->bucket_hash = hash;
-  add_to_bucket(node, host);
+  add_to_bucket(node, operand);
   return node;
 }
 
@@ -203,7 +203,7 @@ tn_node *tn_node_make(const tn_node_spec *spec) {
   if (!whole.dtype) whole.dtype = tn_infer_dtype(spec);
   if (!whole.placement && !tn_infer_placement(spec, &whole.placement)) return NULL;
   uint64_t hash = bucket_hash(&whole);
-  tn_node *host = host_among(spec->src, spec->n_src), *node = host ? find(host->guests, &whole, hash) : NULL;
-  if (!node && (!host || host->turned_away)) node = find(*bucket_of(hash), &whole, hash);
-  return tn_to_pool(node ? tn_ref(node) : create(&whole, hash, host));
+  tn_node *operand = newest_of(spec->src, spec->n_src), *node = operand ? find(operand->users, &whole, hash) : NULL;
+  if (!node && (!operand || operand->users_overflowed)) node = find(*bucket_of(hash), &whole, hash);
+  return tn_to_pool(node ? tn_ref(node) : create(&whole, hash, operand));
 }

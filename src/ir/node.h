@@ -99,10 +99,10 @@ struct tn_node {
   /* For finding equal nodes: see node.c. */
   uint64_t bucket_hash;
   tn_node *next_in_bucket;
-  tn_node *guests;
-  uint8_t n_guests;
-  bool is_guest;
-  bool turned_away; /* a guest, at some time */
+  tn_node *users;
+  uint8_t n_users;
+  bool listed_as_user;
+  bool users_overflowed; /* into the table, at some time */
 };
 
 /* A SCALAR with a negative slot is the number -1 - slot. Processes that differ only in such numbers get one schedule.

@@ -18,8 +18,8 @@ typedef struct word {
 typedef struct pattern {
   __uint128_t ops; /* bit i is set if op i matches; none is set for any op */
   int kinds;
-  word name; /* of the capture, if any */
-  int twin;  /* the first pattern with that name, which may be this one */
+  word name;       /* of the capture, if any */
+  int first_named; /* the first pattern with that name, which may be this one */
   bool is_number;
   double number;
   int n_operands;
@@ -101,7 +101,7 @@ static void parse_number(const char **cursor, pattern *into) {
 static bool parse_pattern(const char **cursor, parsed_rule *rule) {
   if (rule->count == MAX_PATTERN_NODES) return false;
   pattern *into = &rule->patterns[rule->count++];
-  *into = (pattern){.kinds = ALL_KINDS, .twin = rule->count - 1, .n_operands = ANY_OPERANDS};
+  *into = (pattern){.kinds = ALL_KINDS, .first_named = rule->count - 1, .n_operands = ANY_OPERANDS};
   if (accept(cursor, '#')) into->ops = op_bit(TIN_OP_CONST);
   if (**cursor == '-' || isdigit((unsigned char)**cursor)) {
     parse_number(cursor, into);
@@ -109,7 +109,8 @@ static bool parse_pattern(const char **cursor, parsed_rule *rule) {
   }
   if (islower((unsigned char)**cursor)) {
     into->name = read_word(cursor);
-    for (into->twin = 0; !word_is(rule->patterns[into->twin].name, into->name.at, into->name.length);) into->twin++;
+    for (into->first_named = 0; !word_is(rule->patterns[into->first_named].name, into->name.at, into->name.length);)
+      into->first_named++;
     if (!parse_kind(cursor, into)) return false;
     if (!accept(cursor, '@')) return true;
   }
@@ -163,7 +164,7 @@ static bool fits(const tn_match *match, int index) {
   if (wanted->ops && !(wanted->ops & op_bit(node->op))) return false;
   if (wanted->kinds != ALL_KINDS && !(wanted->kinds & kind_of(node->dtype))) return false;
   if (wanted->n_operands != ANY_OPERANDS && wanted->n_operands != node->n_src) return false;
-  if (match->nodes[wanted->twin] != node) return false;
+  if (match->nodes[wanted->first_named] != node) return false;
   return !wanted->is_number || is_number(node, wanted->number);
 }
 

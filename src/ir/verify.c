@@ -155,11 +155,12 @@ static const char *check_op(const tn_node *node) {
 
 static const char *check_node(const tn_node *node) {
   if (node->dtype == TIN_AUTO) return "it has no dtype";
-  const tn_placement *place = node->placement;
-  if (node->dtype != TIN_VOID && place && place->axis >= 0) {
-    if (place->axis >= node->rank) return "it is split along an axis that it lacks";
-    tin_dim size = node->shape[place->axis];
-    if (tn_dim_is_symbolic(size) || size % tn_n_parts(place) != 0) return "it does not split evenly across its devices";
+  const tn_placement *placement = node->placement;
+  if (node->dtype != TIN_VOID && placement && placement->axis >= 0) {
+    if (placement->axis >= node->rank) return "it is split along an axis that it lacks";
+    tin_dim size = node->shape[placement->axis];
+    if (tn_dim_is_symbolic(size) || size % tn_n_parts(placement) != 0)
+      return "it does not split evenly across its devices";
   }
   return check_op(node);
 }

@@ -7,14 +7,14 @@
 #define N_LETTERS 52
 #define N_LABELS (TIN_MAX_RANK + N_LETTERS) /* first the ellipsis, ending at TIN_MAX_RANK, then A to Z and a to z */
 
-typedef struct term {
+typedef struct labelled {
   tin_tensor *tensor;
   tn_dims labels;
-} term;
+} labelled;
 
 typedef struct equation {
   const char *formula;
-  term *terms;
+  labelled *terms;
   tn_dims result;
   int ellipsis_rank;
   int uses[N_LABELS]; /* by the terms that are still to be multiplied, and by the result */
@@ -60,7 +60,7 @@ static tn_dims with_ellipsis(const tn_dims *letters, int ellipsis, int ellipsis_
   return labels;
 }
 
-static bool read_term(equation *sum, const char **cursor, term *operand) {
+static bool read_term(equation *sum, const char **cursor, labelled *operand) {
   tn_dims letters = {0};
   int ellipsis;
   if (!read_letters(sum, cursor, &letters, &ellipsis)) return false;
@@ -112,12 +112,12 @@ static bool read_equation(equation *sum, tin_tensor *const *operands, int n_oper
 }
 
 /* Takes the diagonal of the axes that share a label. */
-static term without_repeats(term operand) {
+static labelled without_repeats(labelled operand) {
   for (int axis = 0; axis < operand.labels.count; axis++) {
     tin_dim label = operand.labels.at[axis];
     int first = place_of(&operand.labels, label);
     if (first == axis) continue;
-    term diagonal = {tin_diagonal(operand.tensor, 0, first, axis)};
+    labelled diagonal = {tin_diagonal(operand.tensor, 0, first, axis)};
     for (int i = 0; i < operand.labels.count; i++)
       if (i != first && i != axis) tn_dims_push(&diagonal.labels, operand.labels.at[i]);
     tn_dims_push(&diagonal.labels, label);
@@ -128,7 +128,7 @@ static term without_repeats(term operand) {
 }
 
 /* A view with one axis for each of `labels`, of size 1 where the operand has none. */
-static tin_tensor *aligned(const term *operand, const tn_dims *labels) {
+static tin_tensor *aligned(const labelled *operand, const tn_dims *labels) {
   if (!operand->tensor) return NULL;
   tn_dims order = {0}, shape = {0};
   for (int i = 0; i < labels->count; i++) {
@@ -140,7 +140,7 @@ static tin_tensor *aligned(const term *operand, const tn_dims *labels) {
 }
 
 /* Sets `kept` to the labels of `a` or `b` that are needed later, and gives those followed by the ones to sum. */
-static tn_dims sort_labels(const equation *sum, const term *a, const term *b, tn_dims *kept) {
+static tn_dims sort_labels(const equation *sum, const labelled *a, const labelled *b, tn_dims *kept) {
   tn_dims summed = {0};
   for (int i = 0; i < sum->result.count + N_LABELS; i++) {
     tin_dim label = i < sum->result.count ? sum->result.at[i] : i - sum->result.count;
@@ -152,16 +152,16 @@ static tn_dims sort_labels(const equation *sum, const term *a, const term *b, tn
   return all;
 }
 
-static term take_term(equation *sum, int number) {
-  const term *operand = &sum->terms[number];
+static labelled take_term(equation *sum, int number) {
+  const labelled *operand = &sum->terms[number];
   for (int axis = 0; axis < operand->labels.count; axis++) sum->uses[operand->labels.at[axis]]--;
   return without_repeats(*operand);
 }
 
 static tin_tensor *evaluate(equation *sum, int n_terms, tin_dtype dtype) {
-  term total = take_term(sum, 0);
+  labelled total = take_term(sum, 0);
   for (int i = TN_MIN(1, n_terms - 1); i < n_terms; i++) {
-    term next = i > 0 ? take_term(sum, i) : (term){0}, product = {0};
+    labelled next = i > 0 ? take_term(sum, i) : (labelled){0}, product = {0};
     tn_dims labels = sort_labels(sum, &total, &next, &product.labels);
     tin_tensor *left = aligned(&total, &labels);
     uint32_t mask = tn_last_axes(left, labels.count - product.labels.count);
@@ -175,7 +175,7 @@ static tin_tensor *evaluate(equation *sum, int n_terms, tin_dtype dtype) {
 tin_tensor *tin_einsum(const char *formula, tin_tensor *const *operands, int n_operands, tin_dtype dtype) {
   if (!tn_check_tensors("einsum", operands, n_operands)) return NULL;
   if (!formula || n_operands < 1) return tn_fail(TIN_ERR_VALUE, "einsum: needs a formula and at least one operand");
-  equation sum = {.formula = formula, .terms = TN_NEW(term, n_operands)};
+  equation sum = {.formula = formula, .terms = TN_NEW(labelled, n_operands)};
   tin_scope scope = tin_scope_begin();
   tin_tensor *result = NULL;
   if (sum.terms && read_equation(&sum, operands, n_operands)) {

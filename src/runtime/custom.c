@@ -22,9 +22,9 @@ static tin_memory memory_of(const tn_step *step, const tin_launch *launch, int p
   return memory;
 }
 
-/* Written arrays are fetched too, since the function may leave parts of them as they are. */
-static tin_status fetch_arrays(tn_arena *arena, const tn_device *device, const tn_step *step, const tin_launch *launch,
-                               bool in_place, tin_host_array *arrays) {
+/* Written arrays are downloaded too, since the function may leave parts of them as they are. */
+static tin_status download_arrays(tn_arena *arena, const tn_device *device, const tn_step *step,
+                                  const tin_launch *launch, bool in_place, tin_host_array *arrays) {
   for (int i = 0; i < step->n_buffers; i++) {
     const tin_operand *operand = &step->operands[i];
     size_t bytes = tn_operand_bytes(operand);
@@ -44,7 +44,7 @@ static tin_status call_with_arena(tn_arena *arena, const tn_device *device, cons
   int64_t *integers = TN_ARENA_NEW(arena, int64_t, step->n_scalars);
   if (!arrays || !integers) return TIN_ERR_MEMORY;
   for (int i = 0; i < step->n_scalars; i++) integers[i] = launch->scalars[i].i;
-  TN_TRY(fetch_arrays(arena, device, step, launch, device->target.host_memory || custom->on_device, arrays));
+  TN_TRY(download_arrays(arena, device, step, launch, device->target.host_memory || custom->on_device, arrays));
   if (custom->on_device) return custom->on_device(custom->context, device->handle, arrays, step->n_buffers, integers);
 
   tin_scope scope = tin_scope_begin();

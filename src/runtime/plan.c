@@ -87,7 +87,7 @@ void tn_plans_forget(void) {
 
 static void destroy_plan(tn_object *object) {
   tn_plan *plan = (tn_plan *)object;
-  tn_frame_free(plan, plan->idle_frame);
+  tn_run_state_free(plan, plan->idle_state);
   for (int i = 0; i < plan->held.count; i++) tn_unref(plan->held.at[i]);
   tn_free(plan->actions.at);
   tn_free(plan->locations.at);
@@ -102,11 +102,11 @@ static void destroy_plan(tn_object *object) {
 
 static const tn_class plan_class = {"plan", destroy_plan};
 
-typedef struct builder {
+typedef struct plan_builder {
   tn_plan *plan;
   tn_schedule *schedule;
   int depth; /* of precompiled calls around this plan */
-} builder;
+} plan_builder;
 
 static tn_plan *make_plan(tn_digest key, const tn_graph *graph, tn_node *body, int depth);
 
@@ -127,7 +127,7 @@ static int claim_workspace(tn_plan *plan, int device, size_t bytes) {
   return TN_PUSH(&plan->workspaces, (tn_workspace){device, bytes}) ? plan->workspaces.count - 1 : -1;
 }
 
-static bool locate(builder *build, int number, tn_location *location) {
+static bool locate(plan_builder *build, int number, tn_location *location) {
   const tn_schedule_buffer *buffer = &build->schedule->buffers[number];
   *location = (tn_location){.slot = buffer->slot, .offset = buffer->offset};
   if (buffer->slot >= 0) return true;
@@ -142,7 +142,7 @@ static bool begin_action(tn_plan *plan, tn_action action) {
   return TN_PUSH(&plan->actions, action);
 }
 
-static bool add_action(builder *build, const tn_step *step, tn_action action) {
+static bool add_action(plan_builder *build, const tn_step *step, tn_action action) {
   tn_plan *plan = build->plan;
   action.step = step;
   action.device = tn_devices[step->device];
@@ -156,12 +156,12 @@ static bool add_action(builder *build, const tn_step *step, tn_action action) {
   return true;
 }
 
-static bool add_launch(builder *build, const tn_step *step, const char *source) {
+static bool add_launch(plan_builder *build, const tn_step *step, const char *source) {
   tn_program *program = tn_program_for(build->schedule, step, source);
   return hold(build->plan, program) && add_action(build, step, (tn_action){TN_ACTION_LAUNCH, .program = program});
 }
 
-static bool add_copy(builder *build, const tn_step *step) {
+static bool add_copy(plan_builder *build, const tn_step *step) {
   const tn_schedule_buffer *to = &build->schedule->buffers[step->buffers[0]];
   const tn_schedule_buffer *from = &build->schedule->buffers[step->buffers[1]];
   tn_action copy = {TN_ACTION_COPY, .source = tn_devices[from->device], .bytes = TN_MIN(from->bytes, to->bytes)};
@@ -170,7 +170,7 @@ static bool add_copy(builder *build, const tn_step *step) {
   return true;
 }
 
-static bool add_custom(builder *build, const tn_step *step, const struct tin_custom *custom) {
+static bool add_custom(plan_builder *build, const tn_step *step, const struct tin_custom *custom) {
   const char *source;
   if (tn_custom_choose(custom, tn_devices[step->device], &source) != TIN_OK) return false;
   return source ? add_launch(build, step, source) : add_action(build, step, (tn_action){TN_ACTION_HOST_CALL});
@@ -219,7 +219,7 @@ static size_t end_of_own_workspace(const tn_schedule *schedule, int device) {
   return 0;
 }
 
-static bool relocate(builder *build, const splice *call, tn_location inner, tn_location *outer) {
+static bool relocate(plan_builder *build, const splice *call, tn_location inner, tn_location *outer) {
   if (inner.slot >= 0) {
     int position = call->positions[inner.slot];
     const tin_operand *operand = &call->step->operands[position];
@@ -233,7 +233,7 @@ static bool relocate(builder *build, const splice *call, tn_location inner, tn_l
   return outer->workspace >= 0;
 }
 
-static bool splice_action(builder *build, splice *call, const tn_action *action) {
+static bool splice_action(plan_builder *build, splice *call, const tn_action *action) {
   tn_plan *plan = build->plan;
   if (!begin_action(plan, *action)) return false;
   for (int i = 0; i < action->step->n_buffers; i++) {
@@ -249,7 +249,7 @@ static bool splice_action(builder *build, splice *call, const tn_action *action)
   return true;
 }
 
-static bool add_precompiled(builder *build, const tn_step *step) {
+static bool add_precompiled(plan_builder *build, const tn_step *step) {
   tn_plan *body = plan_for_body(step->call, build->depth + 1);
   if (!hold(build->plan, body)) return false;
   int n_arguments = step->call->n_src - 1, n_buffers = 0, n_scalars = 0;
@@ -267,7 +267,7 @@ static bool add_precompiled(builder *build, const tn_step *step) {
 
 /* The whole. */
 
-static bool add_step(builder *build, const tn_step *step) {
+static bool add_step(plan_builder *build, const tn_step *step) {
   if (step->kind == TN_STEP_KERNEL) return add_launch(build, step, NULL);
   if (step->kind == TN_STEP_COPY) return add_copy(build, step);
   const tn_runtime_call *call = (const tn_runtime_call *)step->call->payload;
@@ -277,18 +277,18 @@ static bool add_step(builder *build, const tn_step *step) {
 }
 
 static bool list_programs(tn_plan *plan) {
-  tn_map places = {0}; /* from a program to one more than its position */
+  tn_map positions = {0}; /* from a program to one more than its position */
   bool ok = true;
   for (int i = 0; i < plan->actions.count && ok; i++) {
     tn_program *program = plan->actions.at[i].program;
-    intptr_t place = program ? (intptr_t)tn_map_get(&places, program) : 0;
-    if (place)
-      plan->uses.at[place - 1]++;
+    intptr_t position = program ? (intptr_t)tn_map_get(&positions, program) : 0;
+    if (position)
+      plan->uses.at[position - 1]++;
     else if (program)
       ok = TN_PUSH(&plan->programs, program) && TN_PUSH(&plan->uses, 1) &&
-           tn_map_set(&places, program, (void *)(intptr_t)plan->programs.count);
+           tn_map_set(&positions, program, (void *)(intptr_t)plan->programs.count);
   }
-  tn_map_free(&places);
+  tn_map_free(&positions);
   return ok;
 }
 
@@ -323,7 +323,7 @@ static tn_plan *plan_steps(const tn_graph *graph, tn_schedule *schedule, int fir
   plan->n_slots = graph->n_params;
   plan->record_device = graph->has_record ? graph->record_device : -1;
 
-  builder build = {plan, schedule, depth};
+  plan_builder build = {plan, schedule, depth};
   bool ok = hold(plan, tn_ref(schedule));
   for (int i = 0; ok && i < graph->n_outputs; i++) ok = TN_PUSH(&plan->outputs, graph->outputs[i]);
   for (int i = first; ok && i < end; i++) ok = add_step(&build, &schedule->steps[i]);

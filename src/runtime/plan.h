@@ -45,10 +45,10 @@ struct tn_plan {
   bool all_compiled;    /* no program will change again */
   size_t scratch_bytes; /* then, for the launches on a stream */
   int64_t runs;
-  struct tn_frame *idle_frame;
+  struct tn_run_state *idle_state;
 };
 
 /* The working state of one run. */
-void tn_frame_free(const tn_plan *plan, struct tn_frame *frame);
+void tn_run_state_free(const tn_plan *plan, struct tn_run_state *state);
 
 #endif

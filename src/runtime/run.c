@@ -1,6 +1,6 @@
 /* Running a plan.
  *
- * All that a run changes is in a frame, which it takes from the plan and fills under the lock. So several threads can
+ * All that a run changes is in its state, which it takes from the plan and fills under the lock. So several threads can
  * run one plan at once, and a program can be compiled by one while another interprets it. */
 #include "backend/builtin.h"
 #include "ir/index.h"
@@ -17,7 +17,7 @@ enum {
   SPARE_SCRATCH_BYTES = 16 << 20, /* so that the launches of a batch need not wait for each other's scratch memory */
 };
 
-typedef struct tn_frame {
+typedef struct tn_run_state {
   tn_arena arena;
   tn_block **workspaces;
   tin_memory *memories; /* for each location of the plan */
@@ -26,38 +26,38 @@ typedef struct tn_frame {
   tin_launch *launches;
   const tin_backend **runners; /* the device's back end, or the interpreter */
   void **batches;              /* the batch that starts there */
-} tn_frame;
+} tn_run_state;
 
-void tn_frame_free(const tn_plan *plan, tn_frame *frame) {
-  if (!frame) return;
-  for (int i = 0; frame->batches && i < plan->actions.count; i++) {
+void tn_run_state_free(const tn_plan *plan, tn_run_state *state) {
+  if (!state) return;
+  for (int i = 0; state->batches && i < plan->actions.count; i++) {
     const tn_device *device = plan->actions.at[i].device;
-    if (frame->batches[i]) device->backend->discard_batch(device->handle, frame->batches[i]);
+    if (state->batches[i]) device->backend->discard_batch(device->handle, state->batches[i]);
   }
-  tn_arena_free(&frame->arena);
-  tn_free(frame);
+  tn_arena_free(&state->arena);
+  tn_free(state);
 }
 
-static tin_status reserve_frame(tn_plan *plan) {
-  if (plan->idle_frame) return TIN_OK;
-  tn_frame *frame = TN_NEW(tn_frame, 1);
-  if (!frame) return TIN_ERR_MEMORY;
-  frame->workspaces = TN_ARENA_NEW(&frame->arena, tn_block *, plan->workspaces.count);
-  frame->memories = TN_ARENA_NEW(&frame->arena, tin_memory, plan->locations.count);
-  frame->scalars = TN_ARENA_NEW(&frame->arena, tin_scalar, plan->scalars.count);
-  frame->launches = TN_ARENA_NEW(&frame->arena, tin_launch, plan->actions.count);
-  frame->runners = TN_ARENA_NEW(&frame->arena, const tin_backend *, plan->actions.count);
-  frame->batches = TN_ARENA_NEW(&frame->arena, void *, plan->actions.count);
-  if (!frame->workspaces || !frame->memories || !frame->scalars || !frame->launches || !frame->runners ||
-      !frame->batches) {
-    tn_frame_free(plan, frame);
+static tin_status reserve_state(tn_plan *plan) {
+  if (plan->idle_state) return TIN_OK;
+  tn_run_state *state = TN_NEW(tn_run_state, 1);
+  if (!state) return TIN_ERR_MEMORY;
+  state->workspaces = TN_ARENA_NEW(&state->arena, tn_block *, plan->workspaces.count);
+  state->memories = TN_ARENA_NEW(&state->arena, tin_memory, plan->locations.count);
+  state->scalars = TN_ARENA_NEW(&state->arena, tin_scalar, plan->scalars.count);
+  state->launches = TN_ARENA_NEW(&state->arena, tin_launch, plan->actions.count);
+  state->runners = TN_ARENA_NEW(&state->arena, const tin_backend *, plan->actions.count);
+  state->batches = TN_ARENA_NEW(&state->arena, void *, plan->actions.count);
+  if (!state->workspaces || !state->memories || !state->scalars || !state->launches || !state->runners ||
+      !state->batches) {
+    tn_run_state_free(plan, state);
     return TIN_ERR_MEMORY;
   }
   for (int i = 0; i < plan->actions.count; i++) {
-    frame->launches[i].buffers = frame->memories + plan->actions.at[i].first_location;
-    frame->launches[i].scalars = frame->scalars + plan->actions.at[i].first_scalar;
+    state->launches[i].buffers = state->memories + plan->actions.at[i].first_location;
+    state->launches[i].scalars = state->scalars + plan->actions.at[i].first_scalar;
   }
-  plan->idle_frame = frame;
+  plan->idle_state = state;
   return TIN_OK;
 }
 
@@ -97,19 +97,19 @@ static tin_status reserve_scratch(const tn_plan *plan) {
 
 tin_status tn_plan_prepare(tn_plan *plan, bool compile_all) {
   TN_TRY(tn_plan_compile(plan, compile_all));
-  TN_TRY(reserve_frame(plan));
+  TN_TRY(reserve_state(plan));
   TN_TRY(reserve_scratch(plan));
   for (int i = 0; i < plan->workspaces.count; i++)
     TN_TRY(tn_workspace_reserve(tn_devices[plan->workspaces.at[i].device], plan->workspaces.at[i].bytes));
   return TIN_OK;
 }
 
-/* Filling the frame. */
+/* Filling the state. */
 
-static tin_status take_workspaces(const tn_plan *plan, tn_frame *frame) {
+static tin_status take_workspaces(const tn_plan *plan, tn_run_state *state) {
   for (int i = 0; i < plan->workspaces.count; i++) {
-    frame->workspaces[i] = tn_workspace_take(tn_devices[plan->workspaces.at[i].device], plan->workspaces.at[i].bytes);
-    if (!frame->workspaces[i]) return tn_failure("run");
+    state->workspaces[i] = tn_workspace_take(tn_devices[plan->workspaces.at[i].device], plan->workspaces.at[i].bytes);
+    if (!state->workspaces[i]) return tn_failure("run");
   }
   return TIN_OK;
 }
@@ -119,28 +119,28 @@ static tin_memory record_word(const tn_plan *plan, tin_memory record, int slot) 
   return (tin_memory){record.base, record.offset + (size_t)(slot - plan->n_slots) * sizeof(int64_t)};
 }
 
-static tin_status bind_memory(const tn_plan *plan, tn_frame *frame, tn_buffer *const *slots, tin_memory record) {
-  TN_TRY(take_workspaces(plan, frame));
+static tin_status bind_memory(const tn_plan *plan, tn_run_state *state, tn_buffer *const *slots, tin_memory record) {
+  TN_TRY(take_workspaces(plan, state));
   for (int i = 0; i < plan->locations.count; i++) {
     tn_location location = plan->locations.at[i];
     if (location.slot < 0)
-      frame->memories[i] = (tin_memory){frame->workspaces[location.workspace]->base};
+      state->memories[i] = (tin_memory){state->workspaces[location.workspace]->base};
     else if (location.slot < plan->n_slots)
-      frame->memories[i] = slots[location.slot]->memory;
+      state->memories[i] = slots[location.slot]->memory;
     else
-      frame->memories[i] = record_word(plan, record, location.slot);
-    frame->memories[i].offset += location.offset;
+      state->memories[i] = record_word(plan, record, location.slot);
+    state->memories[i].offset += location.offset;
   }
   return TIN_OK;
 }
 
-static tin_status bind_scalars(const tn_plan *plan, tn_frame *frame, const tin_scalar *scalars) {
+static tin_status bind_scalars(const tn_plan *plan, tn_run_state *state, const tin_scalar *scalars) {
   for (int i = 0; i < plan->scalars.count; i++) {
     const tn_node *node = plan->scalars.at[i];
     if (node->op == TIN_OP_SCALAR && !tn_is_fixed_scalar(node))
-      frame->scalars[i] = scalars[node->args[0]];
+      state->scalars[i] = scalars[node->args[0]];
     else
-      TN_TRY(tn_index_evaluate(node, scalars, &frame->scalars[i].i));
+      TN_TRY(tn_index_evaluate(node, scalars, &state->scalars[i].i));
   }
   return TIN_OK;
 }
@@ -150,7 +150,7 @@ static void add_saturating(int64_t *count, int64_t more) {
   if (__builtin_add_overflow(*count, more, count)) *count = INT64_MAX;
 }
 
-static void bind_programs_and_count(const tn_plan *plan, tn_frame *frame) {
+static void bind_programs_and_count(const tn_plan *plan, tn_run_state *state) {
   for (int i = 0; i < plan->actions.count; i++) {
     const tn_action *action = &plan->actions.at[i];
     tn_program *program = action->program;
@@ -160,36 +160,36 @@ static void bind_programs_and_count(const tn_plan *plan, tn_frame *frame) {
     if (!program) continue;
     add_saturating(&counters->ops, program->flops);
     if (!program->compiled) add_saturating(&program->work, program->cost);
-    frame->launches[i].program = program->compiled ? program->compiled : program->interpreted;
-    frame->runners[i] = program->compiled ? action->device->backend : &tn_interpreter_backend;
+    state->launches[i].program = program->compiled ? program->compiled : program->interpreted;
+    state->runners[i] = program->compiled ? action->device->backend : &tn_interpreter_backend;
   }
 }
 
-static tn_frame *take_frame(tn_plan *plan) {
-  if (reserve_frame(plan) != TIN_OK) return NULL;
-  tn_frame *frame = plan->idle_frame;
-  plan->idle_frame = NULL;
+static tn_run_state *take_frame(tn_plan *plan) {
+  if (reserve_state(plan) != TIN_OK) return NULL;
+  tn_run_state *state = plan->idle_state;
+  plan->idle_state = NULL;
   tn_ref(plan);
-  return frame;
+  return state;
 }
 
-static void return_frame(tn_plan *plan, tn_frame *frame) {
-  for (int i = 0; i < plan->workspaces.count && frame->workspaces[i]; i++) {
-    tn_workspace_give_back(tn_devices[plan->workspaces.at[i].device], frame->workspaces[i],
+static void return_state(tn_plan *plan, tn_run_state *state) {
+  for (int i = 0; i < plan->workspaces.count && state->workspaces[i]; i++) {
+    tn_workspace_give_back(tn_devices[plan->workspaces.at[i].device], state->workspaces[i],
                            plan->workspaces.at[i].bytes);
-    frame->workspaces[i] = NULL;
+    state->workspaces[i] = NULL;
   }
-  tn_frame_free(plan, plan->idle_frame);
-  plan->idle_frame = frame;
+  tn_run_state_free(plan, plan->idle_state);
+  plan->idle_state = state;
   tn_unref(plan);
 }
 
 /* Acting, which needs no lock. */
 
-static tin_status act(const tn_plan *plan, const tn_frame *frame, int index) {
+static tin_status act(const tn_plan *plan, const tn_run_state *state, int index) {
   const tn_action *action = &plan->actions.at[index];
-  const tin_launch *launch = &frame->launches[index];
-  if (action->kind == TN_ACTION_LAUNCH) return frame->runners[index]->launch(action->device->handle, launch);
+  const tin_launch *launch = &state->launches[index];
+  if (action->kind == TN_ACTION_LAUNCH) return state->runners[index]->launch(action->device->handle, launch);
   if (action->kind == TN_ACTION_COPY)
     return tn_device_copy(action->device, launch->buffers[0], action->source, launch->buffers[1], action->bytes);
   return tn_custom_call_host(action->device, action->step, launch);
@@ -210,13 +210,13 @@ static interrupt_check *_Atomic users_check;
 
 void tin_set_interrupt_check(bool (*wants_to_stop)(void)) { users_check = wants_to_stop; }
 
-static tin_status act_on_all(const tn_plan *plan, tn_frame *frame, bool batched, interrupt_check *wants_to_stop) {
+static tin_status act_on_all(const tn_plan *plan, tn_run_state *state, bool batched, interrupt_check *wants_to_stop) {
   for (int i = 0; i < plan->actions.count;) {
     if (i > 0 && wants_to_stop && wants_to_stop()) return tin_fail(TIN_ERR_CALLBACK, "the computation was interrupted");
     const tn_device *device = plan->actions.at[i].device;
     int length = batched ? batch_length(plan, i) : 0;
-    TN_TRY(length > 1 ? device->backend->launch_batch(device->handle, &frame->batches[i], &frame->launches[i], length)
-                      : act(plan, frame, i));
+    TN_TRY(length > 1 ? device->backend->launch_batch(device->handle, &state->batches[i], &state->launches[i], length)
+                      : act(plan, state, i));
     i += TN_MAX(length, 1);
   }
   return TIN_OK;
@@ -226,13 +226,13 @@ static tin_status wait_for(const tn_device *device) {
   return device->backend->synchronize ? device->backend->synchronize(device->handle) : TIN_OK;
 }
 
-static tin_status act_timed(const tn_plan *plan, const tn_frame *frame, int index, double *seconds) {
+static tin_status act_timed(const tn_plan *plan, const tn_run_state *state, int index, double *seconds) {
   const tn_action *action = &plan->actions.at[index];
   TN_TRY(wait_for(action->device));
-  if (action->program && frame->runners[index]->launch_timed)
-    return frame->runners[index]->launch_timed(action->device->handle, &frame->launches[index], seconds);
+  if (action->program && state->runners[index]->launch_timed)
+    return state->runners[index]->launch_timed(action->device->handle, &state->launches[index], seconds);
   double start = tn_seconds();
-  TN_TRY(act(plan, frame, index));
+  TN_TRY(act(plan, state, index));
   TN_TRY(wait_for(action->device));
   *seconds = tn_seconds() - start;
   return TIN_OK;
@@ -254,11 +254,11 @@ static tn_timing describe(const tn_action *action, const tin_backend *runner) {
   return timing;
 }
 
-static tin_status run_timed(const tn_plan *plan, const tn_frame *frame) {
+static tin_status run_timed(const tn_plan *plan, const tn_run_state *state) {
   for (int i = 0; i < plan->actions.count; i++) {
-    tn_timing timing = describe(&plan->actions.at[i], frame->runners[i]);
+    tn_timing timing = describe(&plan->actions.at[i], state->runners[i]);
     int depth = tn_unlock();
-    tin_status status = act_timed(plan, frame, i, &timing.seconds);
+    tin_status status = act_timed(plan, state, i, &timing.seconds);
     timing.end = tn_seconds();
     tn_relock(depth);
     if (status != TIN_OK) return status;
@@ -268,41 +268,41 @@ static tin_status run_timed(const tn_plan *plan, const tn_frame *frame) {
   return TIN_OK;
 }
 
-/* After a failure, work in the background may still be using the frame's memory. */
-static void outlast_background(const tn_plan *plan, const tn_frame *frame) {
+/* After a failure, work in the background may still be using the state's memory. */
+static void outlast_background(const tn_plan *plan, const tn_run_state *state) {
   bool was_muted = tn_mute_errors(true);
   int depth = tn_unlock();
   for (int i = 0; i < plan->actions.count; i++) {
     const tn_node *call = plan->actions.at[i].step->call;
-    if (call && ((const tn_call *)call->payload)->timing == TN_CALL_WAITS) act(plan, frame, i);
+    if (call && ((const tn_call *)call->payload)->timing == TN_CALL_WAITS) act(plan, state, i);
   }
   tn_relock(depth);
   tn_mute_errors(was_muted);
 }
 
-static tin_status run_frame(tn_plan *plan, tn_frame *frame, bool may_stop) {
-  bind_programs_and_count(plan, frame);
+static tin_status run_actions(tn_plan *plan, tn_run_state *state, bool may_stop) {
+  bind_programs_and_count(plan, state);
   bool batched = plan->runs++ >= RUNS_BEFORE_BATCHING && plan->all_compiled;
-  if (tn_report_wants_timings()) return run_timed(plan, frame);
-  if (plan->brief) return act_on_all(plan, frame, false, NULL);
+  if (tn_report_wants_timings()) return run_timed(plan, state);
+  if (plan->brief) return act_on_all(plan, state, false, NULL);
   int depth = tn_unlock();
-  tin_status status = act_on_all(plan, frame, batched, may_stop && !plan->calls_host ? users_check : NULL);
+  tin_status status = act_on_all(plan, state, batched, may_stop && !plan->calls_host ? users_check : NULL);
   tn_relock(depth);
   return status;
 }
 
 tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop) {
   tn_checked_run run;
-  tn_frame *frame = take_frame(plan);
-  if (!frame) return TIN_ERR_MEMORY;
+  tn_run_state *state = take_frame(plan);
+  if (!state) return TIN_ERR_MEMORY;
   tin_status status = tn_faults_begin_run(plan, &run);
   if (status == TIN_OK) {
-    status = bind_memory(plan, frame, slots, run.record);
-    if (status == TIN_OK) status = bind_scalars(plan, frame, scalars);
-    if (status == TIN_OK && (status = run_frame(plan, frame, may_stop)) != TIN_OK) outlast_background(plan, frame);
+    status = bind_memory(plan, state, slots, run.record);
+    if (status == TIN_OK) status = bind_scalars(plan, state, scalars);
+    if (status == TIN_OK && (status = run_actions(plan, state, may_stop)) != TIN_OK) outlast_background(plan, state);
     tn_faults_end_run(plan, slots, &run);
   }
-  return_frame(plan, frame);
+  return_state(plan, state);
   return status;
 }
 
@@ -314,42 +314,42 @@ static size_t scratch_offset(const tn_plan *plan) {
 
 size_t tn_plan_lent_bytes(const tn_plan *plan) { return scratch_offset(plan) + plan->scratch_bytes; }
 
-static tin_status run_on_stream(tn_plan *plan, tn_frame *frame, tn_loan *loan) {
+static tin_status run_on_stream(tn_plan *plan, tn_run_state *state, tn_loan *loan) {
   const tn_device *device = plan->actions.at[0].device;
   /* Timed launches go to the device's own stream, and are waited for. */
   if (tn_report_wants_timings()) {
     TN_TRY(device->streams->wait_for_all(device->handle));
-    return run_frame(plan, frame, false);
+    return run_actions(plan, state, false);
   }
-  bind_programs_and_count(plan, frame);
+  bind_programs_and_count(plan, state);
   plan->runs++;
   loan->stream.scratch = (uintptr_t)loan->workspace + scratch_offset(plan);
   loan->stream.scratch_bytes = plan->scratch_bytes;
   int depth = tn_unlock();
-  tin_status status = device->streams->launch_batch(device->handle, &loan->stream, frame->batches, frame->launches,
+  tin_status status = device->streams->launch_batch(device->handle, &loan->stream, state->batches, state->launches,
                                                     plan->actions.count);
   tn_relock(depth);
   return status;
 }
 
-static tin_status run_lent(tn_plan *plan, tn_frame *frame, tn_loan *loan, tin_memory record) {
+static tin_status run_lent(tn_plan *plan, tn_run_state *state, tn_loan *loan, tin_memory record) {
   bool has_streams = plan->actions.at[0].device->streams;
   void *workspace = loan->workspace;
   if (!workspace && !has_streams && plan->workspaces.count > 0) {
-    TN_TRY(take_workspaces(plan, frame));
-    workspace = frame->workspaces[0]->base;
+    TN_TRY(take_workspaces(plan, state));
+    workspace = state->workspaces[0]->base;
   }
   for (int i = 0; i < plan->locations.count; i++) {
     tn_location location = plan->locations.at[i];
     if (location.slot < 0)
-      frame->memories[i] = (tin_memory){workspace};
+      state->memories[i] = (tin_memory){workspace};
     else
-      frame->memories[i] =
+      state->memories[i] =
           location.slot < plan->n_slots ? loan->slots[location.slot] : record_word(plan, record, location.slot);
-    frame->memories[i].offset += location.offset;
+    state->memories[i].offset += location.offset;
   }
-  TN_TRY(bind_scalars(plan, frame, NULL));
-  return has_streams ? run_on_stream(plan, frame, loan) : run_frame(plan, frame, false);
+  TN_TRY(bind_scalars(plan, state, NULL));
+  return has_streams ? run_on_stream(plan, state, loan) : run_actions(plan, state, false);
 }
 
 tin_status tn_plan_run_lent(tn_plan *plan, tn_loan *loan) {
@@ -357,10 +357,10 @@ tin_status tn_plan_run_lent(tn_plan *plan, tn_loan *loan) {
   const tn_device *device = plan->actions.at[0].device;
   TN_TRY(tn_poll_faults(device));
   tn_fault fault = {0};
-  tn_frame *frame = take_frame(plan);
-  if (!frame) return TIN_ERR_MEMORY;
-  tin_status status = run_lent(plan, frame, loan, device->streams ? tn_polled_record(device) : (tin_memory){&fault});
-  return_frame(plan, frame);
+  tn_run_state *state = take_frame(plan);
+  if (!state) return TIN_ERR_MEMORY;
+  tin_status status = run_lent(plan, state, loan, device->streams ? tn_polled_record(device) : (tin_memory){&fault});
+  return_state(plan, state);
   TN_TRY(status);
 
   /* A first run took a compile, so a wait costs it little, and a program that makes one call hears of bad data. */

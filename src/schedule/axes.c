@@ -35,7 +35,7 @@ static bool change_loops(kernel_body *k, const tn_loops *to, tn_node *const *ind
 
 /* Scans, sorts and scatters have exactly one inner axis. */
 static bool is_fixed(const kernel_body *k, int axis) {
-  return k->kind >= TIN_KERNEL_SCAN && (k->loops->inner & TN_BIT(axis));
+  return tn_is_ordered(k->kind) && (k->loops->inner & TN_BIT(axis));
 }
 
 static bool is_scaled(const tn_node *node) { return node->op == TIN_OP_MUL && node->src[1]->op == TIN_OP_CONST; }
@@ -125,16 +125,16 @@ static bool order_axes(const kernel_body *k, int *order) {
   const tn_node *store = k->stores[0], *load = tn_lead_access(&loads, loops, loops->inner);
   tn_free(loads.at);
 
-  double pace[TIN_MAX_AXES];
+  double distance[TIN_MAX_AXES];
   for (int i = 0; i < loops->count; i++) {
     bool is_inner = loops->inner & TN_BIT(i);
     const tn_node *lead = load && (is_inner || k->kind == TIN_KERNEL_REDUCE) ? load : store;
-    pace[i] = tn_pace(lead->src[0], i);
-    if (pace[i] == 0) pace[i] = INFINITY;
+    distance[i] = tn_estimate_stride(lead->src[0], i);
+    if (distance[i] == 0) distance[i] = INFINITY;
     int j = i;
     for (; j > 0; j--) {
       bool other_is_inner = loops->inner & TN_BIT(order[j - 1]);
-      if (is_inner != other_is_inner ? is_inner : pace[order[j - 1]] >= pace[i]) break;
+      if (is_inner != other_is_inner ? is_inner : distance[order[j - 1]] >= distance[i]) break;
       order[j] = order[j - 1];
     }
     order[j] = i;

@@ -95,7 +95,7 @@ static bool row_fits(const tn_scheduler *s, const tn_group *g, uint32_t inner) {
   int fastest = 0;
   for (int i = 0; i < g->loops.count; i++) {
     *(inner & TN_BIT(i) ? &row : &rows) *= (double)tn_dim_hi(g->loops.extents[i]);
-    if (g->pace[i] < g->pace[fastest]) fastest = i;
+    if (g->loop_strides[i] < g->loop_strides[fastest]) fastest = i;
   }
   double longest = (double)target->max_row / (rows < (double)target->min_rows ? 4 : 1);
   return g->kind != TIN_KERNEL_CONTRACTION && (inner & TN_BIT(fastest)) && row <= longest;
@@ -172,7 +172,7 @@ static bool guess_point(tn_scheduler *s, const tn_group *g, tn_value *v, tn_poin
   bool found = v->reduces    ? follow(s, g, v->src[0], point)
                : is_write(v) ? v->src[1]->node->rank == node->rank && follow(s, g, v->src[1], point)
                              : follow_operands(s, g, v, point);
-  found = found || match_elements(g->frame, &g->frame_point, node, point) ||
+  found = found || match_elements(g->reduced, &g->reduced_point, node, point) ||
           match_elements(g->first, g->first->point, node, point);
   return found && is_complete(s, point, node->rank);
 }
@@ -191,14 +191,14 @@ static bool shares_load(const tn_nodes *a, const tn_nodes *b) {
 }
 
 /* What `v` stores when its domain is at `point`. */
-typedef struct work {
+typedef struct lowered_store {
   tn_point point; /* in its array */
   tn_node *expr, *gate;
   bool whole; /* the points cover the array */
-} work;
+} lowered_store;
 
-static work lower_write(tn_lowering *l, tn_value *v, const tn_point *point) {
-  work w = {.point = *point, .expr = tn_element(l, v->src[1], point), .gate = tn_always(), .whole = true};
+static lowered_store lower_write(tn_lowering *l, tn_value *v, const tn_point *point) {
+  lowered_store w = {.point = *point, .expr = tn_element(l, v->src[1], point), .gate = tn_always(), .whole = true};
   for (const tn_node *view = domain(v); tn_is_movement(view->op); view = view->src[0]) {
     w.point = tn_view_source(view, &w.point, &w.gate);
     w.whole &= view->op == TIN_OP_RESHAPE || view->op == TIN_OP_PERMUTE;
@@ -208,29 +208,30 @@ static work lower_write(tn_lowering *l, tn_value *v, const tn_point *point) {
   return w;
 }
 
-static work lower_scatter(tn_lowering *l, tn_value *v, const tn_point *point) {
+static lowered_store lower_scatter(tn_lowering *l, tn_value *v, const tn_point *point) {
   int64_t axis = v->node->args[0];
   tn_node *index = tn_cast(tn_element(l, v->src[1], point), TIN_INDEX);
-  work w = {.point = *point, .expr = tn_element(l, v->src[2], point), .gate = tn_within(index, v->node->shape[axis])};
+  lowered_store w = {
+      .point = *point, .expr = tn_element(l, v->src[2], point), .gate = tn_within(index, v->node->shape[axis])};
   w.point.at[axis] = tn_min(tn_max(index, tn_index(0)), tn_index(tn_dim_hi(v->node->shape[axis]) - 1));
   return w;
 }
 
-static work lower_work(tn_lowering *l, tn_value *v, const tn_point *point) {
+static lowered_store lower_store(tn_lowering *l, tn_value *v, const tn_point *point) {
   if (is_write(v)) return lower_write(l, v, point);
   if (v->op == TIN_OP_SCATTER) return lower_scatter(l, v, point);
-  return (work){*point, tn_compute(l, v, point), tn_always(), true};
+  return (lowered_store){*point, tn_compute(l, v, point), tn_always(), true};
 }
 
 /* Frees the lowering, and tells whether its result can be used. */
-static bool conclude(tn_lowering *l, const work *w, int rank) {
+static bool conclude(tn_lowering *l, const lowered_store *w, int rank) {
   tn_map_free(&l->memo);
   tn_arena_free(&l->arena);
   l->s->failed |= !w->expr || !w->gate;
   return is_complete(l->s, &w->point, rank) && !l->mismatch;
 }
 
-static void commit(tn_lowering *l, tn_value *v, const work *w) {
+static void commit(tn_lowering *l, tn_value *v, const lowered_store *w) {
   tn_scheduler *s = l->s;
   tn_group *g = l->group;
   tn_point *point = TN_ARENA_NEW(&s->arena, tn_point, 1);
@@ -277,7 +278,8 @@ static bool try_join(tn_scheduler *s, tn_group *g, tn_value *v) {
   if ((v->reduces && !inner) || (runs_over_row && !row_fits(s, g, inner))) return false;
 
   tn_lowering l = {.s = s, .group = g};
-  work w = v->reduces ? (work){point, tn_reduce_over(&l, v, &point), tn_always(), true} : lower_work(&l, v, &point);
+  lowered_store w = v->reduces ? (lowered_store){point, tn_reduce_over(&l, v, &point), tn_always(), true}
+                               : lower_store(&l, v, &point);
   for (int i = 0; v->reduces && i < v->node->rank; i++)
     if (v->node->args[1] >> i & 1) w.point.at[i] = tn_index(0);
   if (!conclude(&l, &w, v->node->rank)) return false;
@@ -334,7 +336,7 @@ static bool start_group(tn_scheduler *s, tn_value *v) {
   g->first = v;
 
   const tn_node *node = domain(v);
-  int64_t along = g->kind >= TIN_KERNEL_SCAN ? v->node->args[0] : -1;
+  int64_t along = tn_is_ordered(g->kind) ? v->node->args[0] : -1;
   tn_point point = {0};
   g->gate = tn_always();
   for (int i = 0; i < node->rank; i++) {
@@ -344,10 +346,10 @@ static bool start_group(tn_scheduler *s, tn_value *v) {
   }
 
   tn_lowering l = {.s = s, .group = g};
-  work w = lower_work(&l, v, &point);
+  lowered_store w = lower_store(&l, v, &point);
   if (!conclude(&l, &w, v->node->rank)) return false;
   commit(&l, v, &w);
-  tn_choose_pace(g, w.expr);
+  tn_estimate_loop_strides(g, w.expr);
   if (g->loops.count == 0) s->scalars = g;
   return true;
 }

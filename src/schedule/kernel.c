@@ -104,7 +104,7 @@ static bool find_contraction(tin_kernel *k, int sum) {
 
 /* Simplifying may have removed a reduction or a product, so the kind is read off the finished expressions. */
 static bool classify(tin_kernel *k, uint32_t inner) {
-  if (k->kind >= TIN_KERNEL_SCAN) return true;
+  if (tn_is_ordered(k->kind)) return true;
   bool *after_reduce = TN_NEW(bool, k->n_exprs), is_rows = false;
   if (!after_reduce) return false;
   int n_reduces = 0, last_reduce = -1;

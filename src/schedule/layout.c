@@ -7,27 +7,29 @@
 
 #include <math.h>
 
-/* A contraction's output is not turned for fewer elements than this. */
+/* A contraction's output is not transposed for fewer elements than this. */
 enum { MIN_INNERMOST = 8 };
 
-static double slower(double a, double b) { return a == 0 || (b != 0 && b < a) ? b : a; }
+static double least_nonzero(double a, double b) { return a == 0 || (b != 0 && b < a) ? b : a; }
 
 /* An estimate for ordering axes: the least step in `address` that a step along `axis` makes, or 0 for none. */
-double tn_pace(const tn_node *address, int axis) {
+double tn_estimate_stride(const tn_node *address, int axis) {
   if (address->op == TIN_OP_AXIS) return address->args[0] == axis;
   if (address->dtype != TIN_INDEX || address->n_src != 2) return 0;
   const tn_node *a = address->src[0], *b = address->src[1];
   switch (address->op) {
-  case TIN_OP_MUL: return slower(tn_pace(a, axis) * fabs((double)b->hi), tn_pace(b, axis) * fabs((double)a->hi));
-  case TIN_OP_FLOORDIV: return tn_pace(a, axis) / fmax(fabs((double)b->hi), 1);
-  default: return slower(tn_pace(a, axis), tn_pace(b, axis));
+  case TIN_OP_MUL:
+    return least_nonzero(tn_estimate_stride(a, axis) * fabs((double)b->hi),
+                         tn_estimate_stride(b, axis) * fabs((double)a->hi));
+  case TIN_OP_FLOORDIV: return tn_estimate_stride(a, axis) / fmax(fabs((double)b->hi), 1);
+  default: return least_nonzero(tn_estimate_stride(a, axis), tn_estimate_stride(b, axis));
   }
 }
 
 static uint32_t paced_axes(const tn_node *address, const tn_loops *loops) {
   uint32_t axes = 0;
   for (int i = 0; i < loops->count; i++)
-    if (tn_pace(address, i) > 0) axes |= TN_BIT(i);
+    if (tn_estimate_stride(address, i) > 0) axes |= TN_BIT(i);
   return axes;
 }
 
@@ -64,7 +66,7 @@ static uint32_t simpler_side(const tn_group *g, const tn_node *expr) {
   return only_a != only_b && points_in(&g->loops, side) >= MIN_INNERMOST ? side : 0;
 }
 
-void tn_choose_pace(tn_group *g, const tn_node *expr) {
+void tn_estimate_loop_strides(tn_group *g, const tn_node *expr) {
   const tn_loops *loops = &g->loops;
   bool contracts = g->kind == TIN_KERNEL_CONTRACTION;
   const tn_node *lead = contracts ? NULL : tn_lead_access(&g->loads, loops, ~(uint32_t)0);
@@ -72,15 +74,15 @@ void tn_choose_pace(tn_group *g, const tn_node *expr) {
   uint32_t innermost = contracts ? simpler_side(g, expr) : loops->inner;
   for (int i = 0; i < loops->count; i++) {
     double row_major = loops->count - i + (innermost & TN_BIT(i) ? 0 : TIN_MAX_AXES);
-    g->pace[i] = covers ? tn_pace(lead->src[0], i) : row_major;
+    g->loop_strides[i] = covers ? tn_estimate_stride(lead->src[0], i) : row_major;
   }
 }
 
-static double pace_of_index(const tn_group *g, const tn_node *index) {
-  double pace = 0;
+static double stride_of_index(const tn_group *g, const tn_node *index) {
+  double distance = 0;
   for (int i = 0; i < g->loops.count; i++)
-    if (tn_pace(index, i) > 0) pace = slower(pace, g->pace[i]);
-  return pace;
+    if (tn_estimate_stride(index, i) > 0) distance = least_nonzero(distance, g->loop_strides[i]);
+  return distance;
 }
 
 int tn_channel_axis(const tn_value *v) {
@@ -92,12 +94,12 @@ int tn_channel_axis(const tn_value *v) {
 static bool lay_out(tn_scheduler *s, tn_array *array) {
   const tn_value *origin = array->origin;
   int rank = array->like->rank, order[TIN_MAX_RANK];
-  double pace[TIN_MAX_RANK];
+  double distance[TIN_MAX_RANK];
   for (int i = 0; i < rank; i++) {
-    pace[i] = array->dense || !origin->point ? 0 : pace_of_index(origin->group, origin->point->at[i]);
-    if (!array->dense && i == tn_channel_axis(origin)) pace[i] = -1;
+    distance[i] = array->dense || !origin->point ? 0 : stride_of_index(origin->group, origin->point->at[i]);
+    if (!array->dense && i == tn_channel_axis(origin)) distance[i] = -1;
     int j = i;
-    for (; j > 0 && pace[order[j - 1]] < pace[i]; j--) order[j] = order[j - 1];
+    for (; j > 0 && distance[order[j - 1]] < distance[i]; j--) order[j] = order[j - 1];
     order[j] = i;
   }
 

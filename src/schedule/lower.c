@@ -108,8 +108,8 @@ static tn_node *looped(tn_lowering *l, tn_value *v, const tn_point *point) {
   } while (level->merged);
 
   if (v->op == TIN_OP_REDUCE && level == v->src[0]) {
-    g->frame = level;
-    g->frame_point = at;
+    g->reduced = level;
+    g->reduced_point = at;
   }
   return reduction(l, v, level, &at, gate);
 }

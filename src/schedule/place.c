@@ -123,26 +123,26 @@ static bool place_call(tn_scheduler *s, tn_value *v) {
 }
 
 /* A stored value that belongs to no device is computed on one and sent to the others that want it. */
-static bool fetch_inputs(tn_scheduler *s, const tn_value *v) {
+static bool replicate_inputs(tn_scheduler *s, const tn_value *v) {
   for (int i = 0; i < v->inputs.count; i++) {
     tn_value *input = tn_current(v->inputs.at[i], v->device);
     /* The arguments of a function may be on several devices, and stay there. */
     if (input->device == v->device || !input->array || (v->op == TIN_OP_CALL && input->node->placement)) continue;
-    tn_value *twin = tn_new_copy(s, input);
-    if (!twin) return false;
-    twin->op = TIN_OP_COPY;
-    twin->stored = twin->placed = twin->array->dense = true;
-    twin->device = twin->array->device = v->device;
-    if (!place_transfer(s, twin)) return false;
-    twin->twin = input->twin;
-    input->twin = twin;
+    tn_value *replica = tn_new_copy(s, input);
+    if (!replica) return false;
+    replica->op = TIN_OP_COPY;
+    replica->stored = replica->placed = replica->array->dense = true;
+    replica->device = replica->array->device = v->device;
+    if (!place_transfer(s, replica)) return false;
+    replica->replica = input->replica;
+    input->replica = replica;
   }
   return true;
 }
 
 /* The input of a convolution is read many times, so one that must be row-major is worth a channels-last copy.
  * A short sum, as over a narrow group of channels, does better with its vectors along the pixels. */
-static bool turn_inputs(tn_scheduler *s, const tn_value *v) {
+static bool transpose_inputs(tn_scheduler *s, const tn_value *v) {
   for (int i = 0; v->contracts && v->terms > SHORT_SUM && i < v->inputs.count; i++) {
     tn_value *input = v->inputs.at[i];
     if (tn_target(s, v->device)->any_strides) break;
@@ -159,7 +159,7 @@ static bool place(tn_scheduler *s, tn_value *v) {
     return true;
   }
   if (v->op == TIN_OP_COPY && v->src[0]->device != v->device) return place_transfer(s, v);
-  if (!turn_inputs(s, v) || !fetch_inputs(s, v)) return false;
+  if (!transpose_inputs(s, v) || !replicate_inputs(s, v)) return false;
   if (v->op == TIN_OP_CALL) return place_call(s, v);
   if (tn_fuse(s, v)) return true;
   if (s->failed) return false;

@@ -82,7 +82,7 @@ struct tn_value {
   tn_array *array;
   tn_value *overwriter;
   tn_value *snapshot; /* a copy to read from now on: the array is overwritten, or in a poor layout */
-  tn_value *twin;     /* the same values on another device */
+  tn_value *replica;  /* the same values on another device */
   tn_group *group;
   tn_groups readers;
   const tn_point *point; /* the element that the group computes at its axes; NULL if others cannot build on that */
@@ -122,11 +122,11 @@ struct tn_group {
   /* For a kernel. */
   tin_kernel_kind kind; /* MAP and REDUCE may still become ROWS */
   tn_loops loops;
-  tn_node *gate;             /* false at the points that only round the loops up */
-  double pace[TIN_MAX_AXES]; /* how far a step along each axis moves in memory; 0 if unknown */
+  tn_node *gate;                     /* false at the points that only round the loops up */
+  double loop_strides[TIN_MAX_AXES]; /* how far a step along each axis moves in memory; 0 if unknown */
   const tn_value *first;
-  const tn_value *frame; /* a value with one element for each point of all the loops, or NULL, */
-  tn_point frame_point;  /* and that element */
+  const tn_value *reduced; /* what its reduction takes in, one element at each point of the loops; or NULL */
+  tn_point reduced_point;  /* that element */
   TN_LIST(tn_output) outputs;
   tn_nodes loads;
   int64_t cost;
@@ -153,6 +153,11 @@ typedef struct tn_scheduler {
 
 #define TN_APPEND(s, list, ...) ((s)->failed |= !TN_ARENA_PUSH(&(s)->arena, list, __VA_ARGS__))
 #define TN_BIT(i) ((uint32_t)1 << (i))
+
+/* Whether a kernel of this kind walks its inner axes in order, so that they cannot be rearranged. */
+static inline bool tn_is_ordered(tin_kernel_kind kind) {
+  return kind == TIN_KERNEL_SCAN || kind == TIN_KERNEL_SORT || kind == TIN_KERNEL_SCATTER || kind == TIN_KERNEL_LOOPS;
+}
 
 static inline const tin_target *tn_target(const tn_scheduler *s, int device) { return s->graph->target_of(device); }
 
@@ -201,14 +206,14 @@ tn_node *tn_masked(tn_node *x, tn_node *gate);
 static inline tn_node *tn_always(void) { return tn_const_int(TIN_BOOL, 1); }
 
 /* layout.c */
-double tn_pace(const tn_node *address, int axis);
+double tn_estimate_stride(const tn_node *address, int axis);
 /* Narrows `gate` to where the address is inside the array. Settles the layout. */
 tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_node **gate);
 /* Of `accesses`, the LOAD or STORE that covers the most points among those that vary along `axes`, or NULL. */
 const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, uint32_t axes);
 /* The axis of a convolution's input that should be innermost in memory, or -1. */
 int tn_channel_axis(const tn_value *v);
-void tn_choose_pace(tn_group *g, const tn_node *expr);
+void tn_estimate_loop_strides(tn_group *g, const tn_node *expr);
 
 /* lower.c */
 typedef struct tn_lowering {

@@ -84,18 +84,18 @@ static bool is_sum(const tn_value *v) {
 static bool only_reorders(tin_op op) { return op == TIN_OP_RESHAPE || op == TIN_OP_PERMUTE; }
 
 /* The axes of `v` that move only one factor of the product under it. */
-typedef struct factors {
+typedef struct factor_axes {
   tn_value *product;
   uint32_t only[2];
-} factors;
+} factor_axes;
 
-static factors find_factors(tn_value *v, int views_left) {
+static factor_axes find_factors(tn_value *v, int views_left) {
   if (v->op == TIN_OP_MUL) {
     uint32_t a = v->src[0]->varies, b = v->src[1]->varies;
-    return (factors){v, {a & ~b, b & ~a}};
+    return (factor_axes){v, {a & ~b, b & ~a}};
   }
-  if (views_left == 0 || !(tn_widens(v) || only_reorders(v->op))) return (factors){0};
-  factors found = find_factors(v->src[0], views_left - 1);
+  if (views_left == 0 || !(tn_widens(v) || only_reorders(v->op))) return (factor_axes){0};
+  factor_axes found = find_factors(v->src[0], views_left - 1);
   for (int i = 0; i < 2; i++) found.only[i] = carry_axes(v->node, found.only[i]);
   return found;
 }
@@ -111,7 +111,7 @@ static tn_value *sole_user(tn_value *v, tn_value **slice) {
   return NULL;
 }
 
-static bool stays_contraction(const tn_value *inner, const tn_value *outer, factors found) {
+static bool stays_contraction(const tn_value *inner, const tn_value *outer, factor_axes found) {
   for (const tn_value *v = inner; v != outer;) {
     v = v->user;
     for (int i = 0; i < 2; i++) found.only[i] = carry_axes(v->node, found.only[i]);
@@ -138,7 +138,7 @@ void tn_classify_sum(tn_value *v) {
   for (int i = 0; i < n_extents; i++) v->terms *= tn_dim_hi(extents[i]);
   if (!is_sum(v) || v->terms == 0) return;
 
-  factors found = v->op == TIN_OP_REDUCE ? find_factors(v->src[0], MAX_VIEWS) : (factors){0};
+  factor_axes found = v->op == TIN_OP_REDUCE ? find_factors(v->src[0], MAX_VIEWS) : (factor_axes){0};
   for (int i = 0; i < 2; i++) found.only[i] &= long_axes(v->node);
   v->contracts = found.only[0] && found.only[1];
   v->sums_products = found.product != NULL;

@@ -5,14 +5,14 @@
  */
 #include "schedule/scheduler.h"
 
-typedef struct builder {
+typedef struct value_builder {
   tn_scheduler *s;
   tn_value **values; /* by the positions of their nodes */
   tn_map effect;     /* from a version of a PARAM to the STORE or CALL that overwrites it in place */
   tn_map result;     /* the set of result nodes */
-} builder;
+} value_builder;
 
-static tn_value *value_of(const builder *b, const tn_node *node) { return b->values[node->position]; }
+static tn_value *value_of(const value_builder *b, const tn_node *node) { return b->values[node->position]; }
 
 tn_array *tn_new_array(tn_scheduler *s, const tn_value *origin) {
   tn_array *array = TN_ARENA_NEW(&s->arena, tn_array, 1);
@@ -61,13 +61,13 @@ bool tn_overwrites(const tn_value *writer, int i) {
 
 tn_value *tn_current(tn_value *v, int device) {
   if (v->snapshot) v = v->snapshot;
-  for (tn_value *twin = v; twin; twin = twin->twin)
-    if (twin->device == device) return twin;
+  for (tn_value *replica = v; replica; replica = replica->replica)
+    if (replica->device == device) return replica;
   return v;
 }
 
 /* The value whose array `writer` updates, given that it starts from `base`. `write` is its STORE or CALL. */
-static tn_value *take_target(builder *b, tn_value *writer, tn_node *base, const tn_node *write) {
+static tn_value *take_target(value_builder *b, tn_value *writer, tn_node *base, const tn_node *write) {
   tn_value *target = value_of(b, base);
   bool is_effect = write && tn_map_get(&b->effect, base) == write;
   bool is_scratch = target->array && target->array->slot < 0 && !tn_map_get(&b->result, base);
@@ -78,7 +78,7 @@ static tn_value *take_target(builder *b, tn_value *writer, tn_node *base, const 
   return target;
 }
 
-static tn_value *build_scatter(builder *b, tn_node *scatter, const tn_node *write) {
+static tn_value *build_scatter(value_builder *b, tn_node *scatter, const tn_node *write) {
   tn_value *v = new_value(b->s, TIN_OP_SCATTER, scatter, 3);
   if (!v || !(v->src[0] = take_target(b, v, scatter->src[0], write))) return NULL;
   for (int i = 1; i < 3; i++) v->src[i] = value_of(b, scatter->src[i]);
@@ -86,7 +86,7 @@ static tn_value *build_scatter(builder *b, tn_node *scatter, const tn_node *writ
   return v;
 }
 
-static tn_value *build_store(builder *b, tn_node *after) {
+static tn_value *build_store(value_builder *b, tn_node *after) {
   tn_node *base = after->src[0], *store = after->src[1], *stored = store->src[1];
   if (tn_base(store->src[0]) != base) return tn_fail(TIN_ERR_VALUE, "after: the store writes to another tensor");
 
@@ -101,7 +101,7 @@ static tn_value *build_store(builder *b, tn_node *after) {
   return v;
 }
 
-static tn_value *build_call(builder *b, tn_node *call) {
+static tn_value *build_call(value_builder *b, tn_node *call) {
   tn_value *v = new_value(b->s, TIN_OP_CALL, call, call->n_src - 1);
   for (int i = 0; v && i < v->n_src; i++) {
     tn_node *argument = call->src[i + 1];
@@ -115,7 +115,7 @@ static tn_value *build_call(builder *b, tn_node *call) {
   return v;
 }
 
-static tn_value *build_call_output(builder *b, tn_node *after) {
+static tn_value *build_call_output(value_builder *b, tn_node *after) {
   tn_value *call = value_of(b, after->src[1]);
   int argument = (int)after->args[0];
   bool written = tn_overwrites(call, argument);
@@ -126,7 +126,7 @@ static tn_value *build_call_output(builder *b, tn_node *after) {
   return v;
 }
 
-static tn_value *build_plain(builder *b, tn_node *node) {
+static tn_value *build_plain(value_builder *b, tn_node *node) {
   /* What belongs to no device is computed where it is wanted, so its COPY is as free as a cast to its own dtype. */
   bool is_pinning = node->op == TIN_OP_COPY && !node->src[0]->placement;
   tn_value *v = new_value(b->s, is_pinning ? TIN_OP_CAST : node->op, node, node->n_src);
@@ -140,7 +140,7 @@ static tn_value *build_plain(builder *b, tn_node *node) {
   return v;
 }
 
-static tn_value *build_value(builder *b, tn_node *node) {
+static tn_value *build_value(value_builder *b, tn_node *node) {
   switch (node->op) {
   case TIN_OP_SCATTER: return build_scatter(b, node, NULL);
   case TIN_OP_CALL: return build_call(b, node);
@@ -159,7 +159,7 @@ static tn_value *skip_copies(tn_value *result) {
   return has_own_loop && is_free && !tn_has_symbolic_size(v->node) ? v : result;
 }
 
-static bool bind_result(builder *b, tn_node *node, int number, bool is_forward) {
+static bool bind_result(value_builder *b, tn_node *node, int number, bool is_forward) {
   int slot = b->s->graph->result_slots[number], device = b->s->graph->result_devices[number];
   tn_value *v = skip_copies(value_of(b, node));
   bool computed_here = v->array ? v->array->slot < 0 && !v->overwriter : v->n_src > 0 && !tn_is_movement(v->op);
@@ -175,7 +175,7 @@ static bool bind_result(builder *b, tn_node *node, int number, bool is_forward) 
   return true;
 }
 
-static bool note_sinks(builder *b, tn_node *const *roots) {
+static bool note_sinks(value_builder *b, tn_node *const *roots) {
   const tn_graph *graph = b->s->graph;
   for (int i = 0; i < graph->n_results; i++)
     if (!tn_map_set(&b->result, roots[i], roots[i])) return false;
@@ -192,7 +192,7 @@ static void mark_forward_pass(const tn_values *values) {
   }
 }
 
-static bool build_all(builder *b, tn_node *const *roots, const tn_nodes *order) {
+static bool build_all(value_builder *b, tn_node *const *roots, const tn_nodes *order) {
   const tn_graph *graph = b->s->graph;
   for (int i = 0; i < order->count; i++) {
     tn_node *node = order->at[i];
@@ -214,7 +214,7 @@ static bool build_all(builder *b, tn_node *const *roots, const tn_nodes *order) 
 }
 
 bool tn_build_values(tn_scheduler *s, tn_node *const *roots) {
-  builder b = {.s = s};
+  value_builder b = {.s = s};
   tn_nodes order = {0};
   bool ok = note_sinks(&b, roots) && tn_toposort(roots, tn_n_roots(s->graph), false, &order) &&
             (b.values = TN_NEW(tn_value *, order.count)) && build_all(&b, roots, &order);

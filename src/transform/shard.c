@@ -26,10 +26,10 @@ typedef struct sharder {
 } sharder;
 
 /* Part `index` of `count` along `axis`, on `device`. */
-typedef struct request {
+typedef struct part_spec {
   int device, axis, index, count;
   bool by_rank; /* the part is this rank's, and `index` is 0 */
-} request;
+} part_spec;
 
 static int count_of(const tn_node *node) { return node->placement ? node->placement->n_devices : 1; }
 static bool is_spread(const tn_node *node) { return tn_n_parts(node->placement) > 1; }
@@ -38,13 +38,13 @@ static int axis_of(const tn_node *node) { return node->placement ? node->placeme
 static tn_node **parts_of(const sharder *s, const tn_node *node) { return tn_map_get(&s->parts, node); }
 static const tn_placement *only(int device) { return tn_place(&device, 1, WHOLE); }
 
-static request whole_on(int device) { return (request){device, WHOLE, 0, 1}; }
+static part_spec whole_on(int device) { return (part_spec){device, WHOLE, 0, 1}; }
 
-static request part_request(const tn_placement *placement, int index) {
-  return (request){placement->devices[index], placement->axis, index, tn_n_parts(placement), placement->n_ranks > 0};
+static part_spec part_request(const tn_placement *placement, int index) {
+  return (part_spec){placement->devices[index], placement->axis, index, tn_n_parts(placement), placement->n_ranks > 0};
 }
 
-static request along(request wanted, int axis) {
+static part_spec along(part_spec wanted, int axis) {
   wanted.axis = axis;
   return wanted;
 }
@@ -54,7 +54,7 @@ static tn_node *moved(tn_node *x, int device) {
   return placement ? tn_placed(x, placement) : NULL;
 }
 
-static tn_node *cut(tn_node *whole, request wanted) {
+static tn_node *cut(tn_node *whole, part_spec wanted) {
   if (!whole || wanted.axis == WHOLE) return whole;
   tin_dim size = whole->shape[wanted.axis] / wanted.count;
   if (!wanted.by_rank) return tn_narrowed(whole, wanted.axis, wanted.index * size, size);
@@ -77,7 +77,7 @@ static tn_node *concatenated(tn_node *const *pieces, int count, int axis) {
 }
 
 /* Each device sends only what is wanted of its own part. */
-static tn_node *collected(tn_node *const *parts, int count, int axis, request wanted) {
+static tn_node *collected(tn_node *const *parts, int count, int axis, part_spec wanted) {
   tn_node *pieces[TN_MAX_DEVICES] = {0};
   for (int i = 0; i < count; i++)
     pieces[i] = moved(axis == wanted.axis ? parts[i] : cut(parts[i], wanted), wanted.device);
@@ -107,7 +107,7 @@ static int position_of(const tn_placement *placement, int device) {
   return -1;
 }
 
-static tn_node *fetch(const sharder *s, tn_node *node, request wanted) {
+static tn_node *fetch(const sharder *s, tn_node *node, part_spec wanted) {
   if (node->rank == 0) wanted.axis = WHOLE;
   /* A part of a whole copy can come straight from the original. */
   while (node->op == TIN_OP_COPY && axis_of(node) == WHOLE && wanted.axis != WHOLE && !is_broadcast(node))
@@ -130,7 +130,7 @@ static tn_node *fetch(const sharder *s, tn_node *node, request wanted) {
 
 /* All-reduce. Every device combines the partial results in one order, so that all get the same bits. */
 
-static tn_node *combined(tn_node *const *partials, int count, tin_op combine, request wanted) {
+static tn_node *combined(tn_node *const *partials, int count, tin_op combine, part_spec wanted) {
   tn_node *total = moved(cut(partials[0], wanted), wanted.device);
   for (int i = 1; i < count; i++) total = tn_binary(combine, total, moved(cut(partials[i], wanted), wanted.device));
   return total;
@@ -200,7 +200,7 @@ static int slot_of_part(const tn_node *call, int slot, int index) {
   return first + index - 1;
 }
 
-static tn_node *local_op(const sharder *s, tn_node *node, request wanted) {
+static tn_node *local_op(const sharder *s, tn_node *node, part_spec wanted) {
   tn_node *operands[3];
   int64_t args[2 * TIN_MAX_RANK + 1];
   for (int i = 0; i < node->n_src; i++) operands[i] = fetch(s, node->src[i], along(wanted, operand_axis(node, i)));
@@ -224,7 +224,7 @@ static bool is_call(const tn_node *node, tn_call_kind kind) {
 }
 
 /* A named call comes here only if each device can run it on its own parts. Nothing is known of a user's kernel. */
-static tn_node *local_argument(const sharder *s, const tn_node *call, int i, request wanted) {
+static tn_node *local_argument(const sharder *s, const tn_node *call, int i, part_spec wanted) {
   tn_node *argument = call->src[1 + i];
   if (is_call(call, TN_CALL_NAMED))
     return fetch(s, argument, argument->shape[wanted.axis] > 1 ? wanted : whole_on(wanted.device));
@@ -232,7 +232,7 @@ static tn_node *local_argument(const sharder *s, const tn_node *call, int i, req
   return written ? gathered_view(s, argument, wanted.device) : fetch(s, argument, whole_on(wanted.device));
 }
 
-static tn_node *local_call(const sharder *s, tn_node *call, request wanted) {
+static tn_node *local_call(const sharder *s, tn_node *call, part_spec wanted) {
   tn_node **operands = TN_ARENA_NEW(s->arena, tn_node *, call->n_src);
   if (!operands) return NULL;
   operands[0] = call->src[0];
@@ -242,7 +242,7 @@ static tn_node *local_call(const sharder *s, tn_node *call, request wanted) {
   return spec.placement ? tn_node_make(&spec) : NULL;
 }
 
-static tn_node *local_after(const sharder *s, tn_node *after, request wanted) {
+static tn_node *local_after(const sharder *s, tn_node *after, part_spec wanted) {
   tn_node *write = after->src[1];
   if (is_call(write, TN_CALL_PRECOMPILED))
     return tn_call_result(parts_of(s, write)[0], slot_of_part(write, (int)after->args[0], wanted.index));
@@ -251,7 +251,7 @@ static tn_node *local_after(const sharder *s, tn_node *after, request wanted) {
     done = tn_call_result(local_call(s, write, wanted), (int)after->args[0]);
     if (is_call(write, TN_CALL_NAMED)) return done;
   } else if (axis_of(write->src[0]) != WHOLE) {
-    request in_view = along(wanted, axis_of(write->src[0]));
+    part_spec in_view = along(wanted, axis_of(write->src[0]));
     return tn_stored(own, fetch(s, write->src[0], in_view), fetch(s, write->src[1], in_view));
   } else {
     tn_node *view = gathered_view(s, write->src[0], wanted.device);
@@ -314,7 +314,7 @@ static tn_node *local_part(const sharder *s, tn_node *node, int index) {
   if (is_shared_write(node)) return node; /* its AFTERs make it, for their own devices */
   bool after_shared_write = node->op == TIN_OP_AFTER && is_shared_write(node->src[1]);
   if (!is_spread(node) && !has_shared_operand(node) && !after_shared_write) return with_local_edges(s, node);
-  request wanted = part_request(node->placement, index);
+  part_spec wanted = part_request(node->placement, index);
   if (node->op == TIN_OP_COPY) {
     tn_node *own = moved(fetch(s, node->src[0], wanted), wanted.device);
     return is_broadcast(node) ? tn_exchanged(TN_EXCHANGE_BROADCAST, own) : own;

@@ -53,7 +53,7 @@ void tn_cherry_host_step(cherry_run *run, cherry_step *step) {
     for (int64_t column = 0; column < step->columns; column++) {
       tin_scalar in[3] = {0};
       for (int i = 0; i < 3 && operands[i]; i++) in[i] = cherry_lane(operands[i], row, column);
-      step->lanes[cherry_at(step->place, row, column)] = evaluate(run, step->expr, in, row, column);
+      step->lanes[cherry_at(step->layout, row, column)] = evaluate(run, step->expr, in, row, column);
     }
   }
   bool is_work = !step->is_address || tn_cherry_is_float_work(run->program->kernel, step->expr);
@@ -72,7 +72,7 @@ void tn_cherry_host_add_to_total(cherry_run *run, cherry_step *total, const cher
   const tin_expr *expr = total->expr;
   for (int64_t row = 0; row < rows; row++) {
     for (int64_t column = 0; column < columns; column++) {
-      tin_scalar *lane = &total->lanes[cherry_at(total->place, row, column)];
+      tin_scalar *lane = &total->lanes[cherry_at(total->layout, row, column)];
       *lane = tin_op_evaluate(expr->combine, expr->dtype, expr->dtype,
                               (tin_scalar[3]){*lane, cherry_lane(value, row, column)});
     }

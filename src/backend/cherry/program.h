@@ -54,7 +54,7 @@ typedef struct cherry_step {
   /* The value for the current tile. */
   int64_t computed_at;             /* on the launch's clock; 0 for never */
   int64_t rows, columns;           /* 1 where it does not vary */
-  cherry_pattern place;            /* in SRAM, or among the lanes */
+  cherry_pattern layout;           /* in SRAM, or among the lanes */
   int64_t open_rows, open_columns; /* in SRAM, the value is zero beyond these */
   tin_scalar *lanes;
 } cherry_step;

@@ -21,7 +21,7 @@ static inline cherry_step *cherry_operand(const cherry_run *run, const cherry_st
 }
 
 static inline tin_scalar cherry_lane(const cherry_step *step, int64_t row, int64_t column) {
-  return step->lanes[cherry_at(step->place, row, column)];
+  return step->lanes[cherry_at(step->layout, row, column)];
 }
 
 static inline void *cherry_buffer(const cherry_run *run, int slot) {
@@ -38,7 +38,7 @@ static inline cherry_pattern cherry_scratch(const cherry_step *step) {
 
 /* Notes that the value of `step` is in its own tile, and is broadcast along any side of length 1. */
 static inline void cherry_settle(cherry_step *step) {
-  step->place = (cherry_pattern){step->scratch, step->rows > 1 ? CHERRY_SIDE : 0, step->columns > 1};
+  step->layout = (cherry_pattern){step->scratch, step->rows > 1 ? CHERRY_SIDE : 0, step->columns > 1};
   step->open_rows = step->open_columns = CHERRY_SIDE;
 }
 

@@ -9,12 +9,12 @@
 /* Estimates, in cycles. */
 enum { PER_STEP = 3, PER_TILE = 2, PER_FOLD = 4, PER_IRREGULAR_ACCESS = CHERRY_SIDE };
 
-typedef struct search {
+typedef struct tile_search {
   const tin_kernel *kernel;
   int irregular[TIN_MAX_AXES]; /* how many accesses have no constant stride along each axis */
   cherry_tiling best;
   double best_cost;
-} search;
+} tile_search;
 
 /* A condition that involves two axes of a tile cuts it on the slant, and the tile then moves a row at a time. */
 static int count_slanted_edges(const tin_kernel *kernel, uint32_t tiled) {
@@ -25,7 +25,7 @@ static int count_slanted_edges(const tin_kernel *kernel, uint32_t tiled) {
   return count;
 }
 
-static void consider(search *s, cherry_tiling tiling) {
+static void consider(tile_search *s, cherry_tiling tiling) {
   const tin_kernel *kernel = s->kernel;
   uint32_t tiled = cherry_view_axes(tiling.view) | cherry_bit(tiling.depth);
   double tiles = 1, steps = 1, per_tile = PER_TILE;
@@ -66,7 +66,7 @@ static const tin_expr *only_sum(const tin_kernel *kernel) {
   return sum;
 }
 
-static void consider_matrix_unit(search *s) {
+static void consider_matrix_unit(tile_search *s) {
   const tin_kernel *kernel = s->kernel;
   const tin_expr *sum = only_sum(kernel);
   int left, right;
@@ -91,7 +91,7 @@ static bool can_fold(const tin_kernel *kernel) {
 }
 
 cherry_tiling tn_cherry_choose_tiling(const tin_kernel *kernel) {
-  search s = {kernel, .best = {{NO_AXIS, NO_AXIS}, NO_AXIS}, .best_cost = INFINITY};
+  tile_search s = {kernel, .best = {{NO_AXIS, NO_AXIS}, NO_AXIS}, .best_cost = INFINITY};
   for (const tin_expr *expr = kernel->exprs; expr < kernel->exprs + kernel->n_exprs; expr++) {
     bool accesses = expr->op == TIN_OP_LOAD || expr->op == TIN_OP_STORE;
     uint32_t irregular = accesses ? tin_kernel_affine(kernel, expr->src[0]).irregular : 0;

@@ -82,7 +82,7 @@ void tn_cherry_load(cherry_run *run, cherry_step *step, bool may_be_resident) {
   if (!is_rectangle || !step->regular) {
     move_runs(run, step, CHERRY_DMA_IN);
   } else if (at_corner && residence >= 0) {
-    step->place =
+    step->layout =
         (cherry_pattern){residence + address_at(run, step, 0, 0), step->rows > 1 ? step->strides.row_stride : 0,
                          step->columns > 1 ? step->strides.column_stride : 0};
   } else {

@@ -49,11 +49,12 @@ static void load_value(cherry_run *run, cherry_register reg, const cherry_step *
   if (rows == 0 || columns == 0)
     issue_move(run, reg, CHERRY_ZERO);
   else
-    issue_access(run, CHERRY_LOAD, reg, value->place, rows, columns);
+    issue_access(run, CHERRY_LOAD, reg, value->layout, rows, columns);
 }
 
 /* The same, but with anything at all beyond the lengths. */
-static void fetch(cherry_run *run, cherry_register reg, const cherry_step *value, int64_t rows, int64_t columns) {
+static void load_register(cherry_run *run, cherry_register reg, const cherry_step *value, int64_t rows,
+                          int64_t columns) {
   if (output_has(run, value, rows, columns))
     issue_move(run, reg, CHERRY_OUTPUT);
   else
@@ -70,13 +71,13 @@ static void compute(cherry_run *run, cherry_step *step) {
   for (cherry_register reg = CHERRY_INPUT; reg <= CHERRY_WEIGHTS; reg++) {
     const cherry_step *operand = cherry_operand(run, step, (int)reg);
     if (!operand) continue;
-    fetch(run, reg, operand, step->rows, step->columns);
+    load_register(run, reg, operand, step->rows, step->columns);
     used(run, operand, step);
   }
   const cherry_step *condition = cherry_operand(run, step, CHERRY_OUTPUT);
   if (condition) used(run, condition, step);
   save_output(run);
-  if (condition) fetch(run, CHERRY_OUTPUT, condition, step->rows, step->columns);
+  if (condition) load_register(run, CHERRY_OUTPUT, condition, step->rows, step->columns);
   issue(run, step->opcode);
   cherry_settle(step);
   hold(run, step);
@@ -85,7 +86,7 @@ static void compute(cherry_run *run, cherry_step *step) {
 /* Puts `value` in the tile at `scratch`, as `user` needs it. */
 static void copy_to(cherry_run *run, int64_t scratch, const cherry_step *value, const cherry_step *user) {
   cherry_register reg = output_has(run, value, user->rows, user->columns) ? CHERRY_OUTPUT : CHERRY_INPUT;
-  fetch(run, reg, value, user->rows, user->columns);
+  load_register(run, reg, value, user->rows, user->columns);
   used(run, value, user);
   issue_access(run, CHERRY_STORE, reg, (cherry_pattern){scratch, CHERRY_SIDE, 1}, user->rows, user->columns);
 }
@@ -97,7 +98,7 @@ static void store(cherry_run *run, cherry_step *step) {
   } else {
     tn_cherry_load(run, step, false);
     load_value(run, CHERRY_INPUT, step, step->rows, step->columns);
-    fetch(run, CHERRY_WEIGHTS, value, step->rows, step->columns);
+    load_register(run, CHERRY_WEIGHTS, value, step->rows, step->columns);
     save_output(run);
     issue(run, step->opcode);
     hold(run, step);
@@ -129,7 +130,7 @@ static void carry_to_host(cherry_run *run, cherry_step *step) {
     for (int64_t column = 0; column < step->columns; column++) {
       tin_scalar lane = tin_scalar_load(TIN_FLOAT32, values, row * CHERRY_SIDE + column);
       if (step->expr->dtype == TIN_BOOL) lane.i = lane.f != 0;
-      step->lanes[cherry_at(step->place, row, column)] = lane;
+      step->lanes[cherry_at(step->layout, row, column)] = lane;
     }
   }
 }
@@ -166,14 +167,14 @@ void tn_cherry_add_to_total(cherry_run *run, const cherry_reduction *reduction, 
     load_value(run, CHERRY_INPUT, &steps[reduction->factors[0]], shapes[0][0], shapes[0][1]);
     load_value(run, CHERRY_WEIGHTS, &steps[reduction->factors[1]], shapes[1][0], shapes[1][1]);
     if (run->in_output != total) save_output(run);
-    fetch(run, CHERRY_OUTPUT, total, CHERRY_SIDE, CHERRY_SIDE);
+    load_register(run, CHERRY_OUTPUT, total, CHERRY_SIDE, CHERRY_SIDE);
     issue(run, run->program->tiling.depth == NO_AXIS ? CHERRY_MULACC : CHERRY_MATMUL);
     hold(run, total);
     return;
   }
   /* Zero is no identity here, so only the lanes in use go back. */
-  fetch(run, CHERRY_WEIGHTS, &steps[reduction->factors[0]], shapes[0][0], shapes[0][1]);
-  fetch(run, CHERRY_INPUT, total, shapes[0][0], shapes[0][1]);
+  load_register(run, CHERRY_WEIGHTS, &steps[reduction->factors[0]], shapes[0][0], shapes[0][1]);
+  load_register(run, CHERRY_INPUT, total, shapes[0][0], shapes[0][1]);
   save_output(run);
   issue(run, total->opcode);
   issue_access(run, CHERRY_STORE, CHERRY_OUTPUT, cherry_scratch(total), shapes[0][0], shapes[0][1]);
@@ -181,9 +182,9 @@ void tn_cherry_add_to_total(cherry_run *run, const cherry_reduction *reduction, 
 }
 
 void tn_cherry_join_totals(cherry_run *run, cherry_step *result, const cherry_step *a, const cherry_step *b) {
-  fetch(run, CHERRY_INPUT, a, CHERRY_SIDE, CHERRY_SIDE);
+  load_register(run, CHERRY_INPUT, a, CHERRY_SIDE, CHERRY_SIDE);
   if (b)
-    fetch(run, CHERRY_WEIGHTS, b, CHERRY_SIDE, CHERRY_SIDE);
+    load_register(run, CHERRY_WEIGHTS, b, CHERRY_SIDE, CHERRY_SIDE);
   else
     issue_move(run, CHERRY_WEIGHTS, CHERRY_ZERO);
   save_output(run);
@@ -198,7 +199,7 @@ void tn_cherry_finish_total(cherry_run *run, cherry_step *total) {
   cherry_opcode fold = total->opcode == CHERRY_ADD ? CHERRY_SUM : CHERRY_MAX;
   if (view.rows < run->program->kernel->n_kept) return;
 
-  fetch(run, CHERRY_INPUT, total, CHERRY_SIDE, CHERRY_SIDE);
+  load_register(run, CHERRY_INPUT, total, CHERRY_SIDE, CHERRY_SIDE);
   if (run->in_output != total) save_output(run);
   issue(run, fold);
   total->rows = 1;

@@ -41,40 +41,40 @@ static void erase(recording *r) {
 }
 
 /* Memory that a launch touches. */
-typedef struct span {
+typedef struct address_range {
   tn_cuda_address start, end;
   bool written;
-} span;
+} address_range;
 
 /* A launch that has been recorded. */
 typedef struct step {
-  int first_span, end_span;
+  int first_range, end_range;
   void *last_node;
   uint32_t ancestors; /* bit d is set if it waits, directly or not, for the step d + 1 before it */
 } step;
 
 typedef struct history {
   TN_LIST(step) steps;
-  TN_LIST(span) spans;
+  TN_LIST(address_range) ranges;
 } history;
 
-static span span_of(const tn_cuda_arguments *arguments, int slot) {
+static address_range range_of(const tn_cuda_arguments *arguments, int slot) {
   tn_cuda_address start = arguments->words[slot];
   if (arguments->job->kernel) {
     const tin_kernel_buffer *buffer = &arguments->job->kernel->buffers[slot];
-    return (span){start, start + (uint64_t)(buffer->size * tin_dtype_size(buffer->dtype)), buffer->written};
+    return (address_range){start, start + (uint64_t)(buffer->size * tin_dtype_size(buffer->dtype)), buffer->written};
   }
-  if (arguments->job->call->source) return (span){0, UINT64_MAX, true}; /* a user's kernel may do anything */
+  if (arguments->job->call->source) return (address_range){0, UINT64_MAX, true}; /* a user's kernel may do anything */
   const tin_operand *operand = &arguments->job->call->operands[slot];
   int64_t last = operand->offset;
   for (int axis = 0; axis < operand->rank; axis++)
     last += (operand->shape[axis] - 1) * TN_MAX(operand->strides[axis], 0);
-  return (span){start, start + (uint64_t)((last + 1) * tin_dtype_size(operand->dtype)), operand->written};
+  return (address_range){start, start + (uint64_t)((last + 1) * tin_dtype_size(operand->dtype)), operand->written};
 }
 
 static bool conflict(const history *h, const step *a, const step *b) {
-  for (const span *x = h->spans.at + a->first_span; x < h->spans.at + a->end_span; x++)
-    for (const span *y = h->spans.at + b->first_span; y < h->spans.at + b->end_span; y++)
+  for (const address_range *x = h->ranges.at + a->first_range; x < h->ranges.at + a->end_range; x++)
+    for (const address_range *y = h->ranges.at + b->first_range; y < h->ranges.at + b->end_range; y++)
       if ((x->written || y->written) && x->start < y->end && y->start < x->end) return true;
   return false;
 }
@@ -82,11 +82,11 @@ static bool conflict(const history *h, const step *a, const step *b) {
 /* Adds a step, and tells the stream what it is to wait for. It waits for all steps that are LOOKBACK or more before it,
  * which keeps this linear: those in turn have waited for all that are out of sight. */
 static tin_status add_step(void *stream, history *h, const tn_cuda_arguments *arguments) {
-  step next = {.first_span = h->spans.count};
-  span scratch = {arguments->scratch, arguments->scratch + arguments->routine->code.scratch_bytes, true};
-  bool ok = TN_PUSH(&h->spans, scratch);
-  for (int i = 0; ok && i < arguments->routine->code.n_buffers; i++) ok = TN_PUSH(&h->spans, span_of(arguments, i));
-  next.end_span = h->spans.count;
+  step next = {.first_range = h->ranges.count};
+  address_range scratch = {arguments->scratch, arguments->scratch + arguments->routine->code.scratch_bytes, true};
+  bool ok = TN_PUSH(&h->ranges, scratch);
+  for (int i = 0; ok && i < arguments->routine->code.n_buffers; i++) ok = TN_PUSH(&h->ranges, range_of(arguments, i));
+  next.end_range = h->ranges.count;
 
   void *nodes[2 * LOOKBACK];
   size_t count = 0;
@@ -134,18 +134,18 @@ static tin_status record_launch(const tn_cuda_device *device, tn_cuda_arguments 
 }
 
 /* The launches of one run, and where they go. */
-typedef struct request {
+typedef struct launch_request {
   tn_cuda_device *device;
   tn_stream *stream;
   const tin_launch *launches;
   int count;
-} request;
+} launch_request;
 
-static tin_status bind(const request *run, int number, size_t *cursor, tn_cuda_arguments *arguments) {
+static tin_status bind(const launch_request *run, int number, size_t *cursor, tn_cuda_arguments *arguments) {
   return tn_cuda_bind(run->device, run->stream, &run->launches[number], cursor, arguments);
 }
 
-static tin_status record(const request *run, recording *r) {
+static tin_status record(const launch_request *run, recording *r) {
   void *stream = run->device->capture_stream;
   TN_TRY(tn_cuda_check(tn_cuda.cuStreamBeginCapture_v2(stream, TN_CU_STREAM_CAPTURE_MODE_RELAXED), "record a graph"));
   tin_status status = TIN_OK;
@@ -157,7 +157,7 @@ static tin_status record(const request *run, recording *r) {
     if (status == TIN_OK) status = record_launch(run->device, &arguments, &h, r);
   }
   tn_free(h.steps.at);
-  tn_free(h.spans.at);
+  tn_free(h.ranges.at);
   int result = tn_cuda.cuStreamEndCapture(stream, &r->graph);
   TN_TRY(status);
   TN_TRY(tn_cuda_check(result, "record a graph"));
@@ -165,7 +165,7 @@ static tin_status record(const request *run, recording *r) {
 }
 
 /* Gives the nodes of generated kernels the arguments of this run. */
-static tin_status update(const request *run, recording *r) {
+static tin_status update(const launch_request *run, recording *r) {
   tn_cuda_arguments arguments;
   int word = 0, node = 0;
   size_t cursor = 0;
@@ -189,7 +189,7 @@ static tin_status update(const request *run, recording *r) {
 
 /* What an update cannot change. The size of the scratch memory decides which launches share a part of it. Binding may
  * build a routine and move that memory, which is therefore over once a key recurs. */
-static tin_status key_of(const request *run, uint64_t *key) {
+static tin_status key_of(const launch_request *run, uint64_t *key) {
   tn_cuda_arguments arguments;
   tn_digest digest = {0};
   size_t cursor = 0;
@@ -221,12 +221,12 @@ static recording *make_room(batch *b) {
   return oldest;
 }
 
-static tin_status launch_each(const request *run) {
+static tin_status launch_each(const launch_request *run) {
   for (int i = 0; i < run->count; i++) TN_TRY(tn_cuda_start(run->device, run->stream, &run->launches[i]));
   return TIN_OK;
 }
 
-static tin_status launch(const request *run, batch *b) {
+static tin_status launch(const launch_request *run, batch *b) {
   int state = 0;
   TN_TRY(tn_cuda_check(tn_cuda.cuStreamGetCaptureInfo_v2(run->stream->handle, &state, NULL, NULL, NULL, NULL),
                        "use a stream"));
@@ -257,7 +257,7 @@ tin_status tn_cuda_launch_batch(void *handle, tn_stream *stream, void **kept, co
                                 int n_launches) {
   if (!*kept && !(*kept = TN_NEW(batch, 1))) return TIN_ERR_MEMORY;
   tn_cuda_enter(handle);
-  return tn_cuda_leave(handle, launch(&(request){handle, stream, launches, n_launches}, *kept));
+  return tn_cuda_leave(handle, launch(&(launch_request){handle, stream, launches, n_launches}, *kept));
 }
 
 void tn_cuda_discard_batch(void *handle, void *kept) {

@@ -48,22 +48,22 @@ typedef struct task {
   int result;
 } task;
 
-typedef struct work {
+typedef struct compile_queue {
   task *tasks;
   int count;
   atomic_int next;
   const char *options[4];
-} work;
+} compile_queue;
 
 static void *compile_tasks(void *argument) {
-  work *w = argument;
+  compile_queue *w = argument;
   for (int i; (i = atomic_fetch_add(&w->next, 1)) < w->count;)
     if (w->tasks[i].program)
       w->tasks[i].result = nvrtc.nvrtcCompileProgram(w->tasks[i].program, TN_COUNT(w->options), w->options);
   return NULL;
 }
 
-static void compile_together(work *w, int n_programs) {
+static void compile_together(compile_queue *w, int n_programs) {
   cpu_set_t allowed;
   int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
   int wanted = TN_MIN(TN_MIN(cores, n_programs), MAX_THREADS) - 1, started = 0;
@@ -73,7 +73,7 @@ static void compile_together(work *w, int n_programs) {
   while (started > 0) pthread_join(helpers[--started], NULL);
 }
 
-static tin_status start_task(const work *w, task *t, tn_cubin *cubin) {
+static tin_status start_task(const compile_queue *w, task *t, tn_cubin *cubin) {
   if (!cubin->source) return TIN_OK;
   if (tn_option(TN_OPTION_DEBUG) >= 4) tn_log("%s", cubin->source);
   tn_digest_bytes(&t->key, version, sizeof version);
@@ -114,7 +114,7 @@ tin_status tn_nvrtc_compile(int architecture, tn_cubin *cubins, int count) {
   snprintf(target, sizeof target, "-arch=sm_%d%s", architecture, architecture == 90 ? "a" : "");
   /* From 12.9 on, NVRTC would keep a second copy of each result in the driver's cache. */
   const char *uncached = version[0] * 100 + version[1] >= 1209 ? "-no-cache" : "-w";
-  work w = {.tasks = TN_NEW(task, count), .count = count, .options = {target, "-std=c++17", "-w", uncached}};
+  compile_queue w = {.tasks = TN_NEW(task, count), .count = count, .options = {target, "-std=c++17", "-w", uncached}};
   if (!w.tasks) return TIN_ERR_MEMORY;
   tin_status status = TIN_OK;
   int n_programs = 0;

@@ -5,18 +5,18 @@
 #include "backend/cuda/cuda.h"
 #include "backend/cuda/nvrtc.h"
 
-typedef struct program {
+typedef struct cuda_program {
   tin_job job;
   tn_gpu gpu;
   tn_cuda_routine aligned, unaligned;
-} program;
+} cuda_program;
 
-static const tin_call_site *custom_kernel(const program *p) {
+static const tin_call_site *custom_kernel(const cuda_program *p) {
   return p->job.call && p->job.call->source ? p->job.call : NULL;
 }
 
 /* Decides what a routine will run, and gives the source to compile for it; none if cuBLASLt does it all. */
-static tin_status write_routine(tn_cuda_device *device, program *p, tn_cuda_routine *routine, tn_cubin *cubin) {
+static tin_status write_routine(tn_cuda_device *device, cuda_program *p, tn_cuda_routine *routine, tn_cubin *cubin) {
   const tin_call_site *custom = custom_kernel(p);
   tn_gpu gpu = p->gpu;
   gpu.aligned = routine == &p->aligned;
@@ -55,7 +55,7 @@ static tin_status check_parameters(const tin_call_site *call, void *function) {
                   call->name, count, call->n_operands, call->n_scalars);
 }
 
-static tin_status add_custom_kernel(const program *p, tn_cuda_routine *routine) {
+static tin_status add_custom_kernel(const cuda_program *p, tn_cuda_routine *routine) {
   tn_grid grid;
   tn_cuda_kernel_call kernel = {0};
   TN_TRY(tn_grid_of(p->job.call, p->gpu.max_threads, &grid));
@@ -68,7 +68,7 @@ static tin_status add_custom_kernel(const program *p, tn_cuda_routine *routine) 
   return check_parameters(p->job.call, routine->kernels.at[0].function);
 }
 
-static tin_status load_routine(const program *p, tn_cuda_routine *routine, const void *image) {
+static tin_status load_routine(const cuda_program *p, tn_cuda_routine *routine, const void *image) {
   if (image) TN_TRY(tn_cuda_check(tn_cuda.cuModuleLoadData(&routine->module, image), "load a kernel"));
   if (custom_kernel(p)) TN_TRY(add_custom_kernel(p, routine));
   for (int i = 0; i < routine->code.passes.count; i++) {
@@ -95,7 +95,7 @@ static void free_routine(tn_cuda_routine *routine) {
 }
 
 void tn_cuda_discard(void *handle, void *compiled) {
-  program *p = compiled;
+  cuda_program *p = compiled;
   if (!p) return;
   tn_cuda_enter(handle);
   free_routine(&p->aligned);
@@ -104,12 +104,12 @@ void tn_cuda_discard(void *handle, void *compiled) {
   tn_free(p);
 }
 
-static tin_status compile_all(tn_cuda_device *device, const tin_job *jobs, int n_jobs, program **programs,
+static tin_status compile_all(tn_cuda_device *device, const tin_job *jobs, int n_jobs, cuda_program **programs,
                               tn_cubin *cubins) {
   for (int i = 0; i < n_jobs; i++) {
-    program *p = programs[i] = TN_NEW(program, 1);
+    cuda_program *p = programs[i] = TN_NEW(cuda_program, 1);
     if (!p) return TIN_ERR_MEMORY;
-    *p = (program){.job = jobs[i], .gpu = device->gpu};
+    *p = (cuda_program){.job = jobs[i], .gpu = device->gpu};
     p->gpu.allow_tf32 = tn_option(TN_OPTION_ALLOW_TF32) || (p->job.kernel && p->job.kernel->allows_tf32);
     tn_cuda_enter(device);
     TN_TRY(tn_cuda_leave(device, write_routine(device, p, &p->aligned, &cubins[i])));
@@ -124,7 +124,7 @@ static tin_status compile_all(tn_cuda_device *device, const tin_job *jobs, int n
 
 tin_status tn_cuda_compile(void *handle, const tin_job *jobs, int n_jobs, void **compiled) {
   tn_cubin *cubins = TN_NEW(tn_cubin, n_jobs);
-  program **programs = TN_NEW(program *, n_jobs);
+  cuda_program **programs = TN_NEW(cuda_program *, n_jobs);
   tin_status status = cubins && programs ? compile_all(handle, jobs, n_jobs, programs, cubins) : TIN_ERR_MEMORY;
   for (int i = 0; cubins && programs && i < n_jobs; i++) {
     tn_free(cubins[i].image);
@@ -138,7 +138,7 @@ tin_status tn_cuda_compile(void *handle, const tin_job *jobs, int n_jobs, void *
   return status;
 }
 
-static tin_status build_unaligned(tn_cuda_device *device, program *p) {
+static tin_status build_unaligned(tn_cuda_device *device, cuda_program *p) {
   tn_cubin cubin = {0};
   tin_status status = write_routine(device, p, &p->unaligned, &cubin);
   if (status == TIN_OK) status = tn_nvrtc_compile(p->gpu.architecture, &cubin, 1);
@@ -148,11 +148,13 @@ static tin_status build_unaligned(tn_cuda_device *device, program *p) {
   return status;
 }
 
-size_t tn_cuda_scratch_bytes(const void *compiled) { return ((const program *)compiled)->aligned.code.scratch_bytes; }
+size_t tn_cuda_scratch_bytes(const void *compiled) {
+  return ((const cuda_program *)compiled)->aligned.code.scratch_bytes;
+}
 
 tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch, size_t *cursor,
                         tn_cuda_arguments *arguments) {
-  program *p = launch->program;
+  cuda_program *p = launch->program;
   const tin_call_site *custom = custom_kernel(p);
   int count = 0;
   arguments->routine = &p->aligned;

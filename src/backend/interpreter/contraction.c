@@ -28,7 +28,7 @@ static tn_lane_shape lanes_along(const tin_kernel *kernel, uint32_t axes, int mo
   return (tn_lane_shape){axes, (int)(points + multiple - 1) / multiple * multiple};
 }
 
-bool tn_tiling_build(tn_arena *arena, const tin_kernel *kernel, tn_tiling *tiling) {
+bool tn_tiling_build(tn_arena *arena, const tin_kernel *kernel, tn_tile_routines *tiling) {
   tin_contraction product = kernel->contraction;
   tn_lane_shape rows = lanes_along(kernel, product.m, MOST_ROWS, PATCH_ROWS);
   tn_lane_shape columns = lanes_along(kernel, product.n, MOST_COLUMNS, PATCH_COLUMNS);
@@ -84,7 +84,7 @@ static void set_lanes(tn_machine *machine, int64_t first, int count) {
   machine->count = count;
 }
 
-static void add_slab(const tn_tiling *tiling, const tin_kernel *kernel, tn_machine *machine, const tile *part,
+static void add_slab(const tn_tile_routines *tiling, const tin_kernel *kernel, tn_machine *machine, const tile *part,
                      int64_t first, int depth) {
   set_lanes(machine, part->first_row, part->rows);
   pack(&tiling->a, kernel, kernel->contraction.a, machine, first, depth, part->a);
@@ -94,7 +94,8 @@ static void add_slab(const tn_tiling *tiling, const tin_kernel *kernel, tn_machi
     for (int column = 0; column < part->columns; column += PATCH_COLUMNS) multiply_patch(part, row, column, depth);
 }
 
-static void compute_tile(const tn_tiling *tiling, const tin_kernel *kernel, tn_machine *machine, const tile *part) {
+static void compute_tile(const tn_tile_routines *tiling, const tin_kernel *kernel, tn_machine *machine,
+                         const tile *part) {
   memset(part->sums, 0, sizeof(double) * part->height * part->width);
   int64_t length = tn_points(machine, tn_inner_axes(kernel));
   for (int64_t first = 0; first < length; first += tiling->depth)
@@ -108,7 +109,7 @@ static void compute_tile(const tn_tiling *tiling, const tin_kernel *kernel, tn_m
   }
 }
 
-void tn_tiling_run(const tn_tiling *tiling, const tin_kernel *kernel, tn_machine *machine, void *memory) {
+void tn_tiling_run(const tn_tile_routines *tiling, const tin_kernel *kernel, tn_machine *machine, void *memory) {
   tin_contraction product = kernel->contraction;
   tile part = {.height = tiling->a.lanes.width, .width = tiling->b.lanes.width, .sums = memory};
   part.a = (float *)(part.sums + (ptrdiff_t)part.height * part.width);

@@ -4,14 +4,14 @@
 
 #include "backend/interpreter/routine.h"
 
-typedef struct tn_tiling {
+typedef struct tn_tile_routines {
   tn_routine a, b, finish; /* their lanes run along M, N and N */
   int depth;               /* of a tile, along K */
   size_t bytes;            /* of the memory for tiles */
-} tn_tiling;
+} tn_tile_routines;
 
 bool tn_is_tiled(const tin_kernel *kernel);
-bool tn_tiling_build(tn_arena *arena, const tin_kernel *kernel, tn_tiling *tiling);
-void tn_tiling_run(const tn_tiling *tiling, const tin_kernel *kernel, tn_machine *machine, void *memory);
+bool tn_tiling_build(tn_arena *arena, const tin_kernel *kernel, tn_tile_routines *tiling);
+void tn_tiling_run(const tn_tile_routines *tiling, const tin_kernel *kernel, tn_machine *machine, void *memory);
 
 #endif

@@ -17,34 +17,36 @@ enum {
 };
 
 /* One sweep over the inner axes: it finishes some reductions, or collects a row to sort. */
-typedef struct pass {
+typedef struct row_pass {
   tn_routine routine;
   int n_targets;
   int *targets;
-} pass;
+} row_pass;
 
 /* A statement of a LOOPS kernel that is under way. */
 typedef struct open_statement {
   int expr, next_part;
 } open_statement;
 
-typedef struct program {
+typedef struct interpreted_program {
   const tin_kernel *kernel;
   tn_arena arena;
   tn_lane_shape lanes;
   int n_passes;
-  pass *passes;
+  row_pass *passes;
   tn_routine row_stores, point_stores; /* those that run at every point of a row, and once for each kept point */
   tn_routine *statements;              /* of a LOOPS kernel, by the number of the STORE */
   bool tiled;
-  tn_tiling tiling;
+  tn_tile_routines tiling;
 
   /* A launch's memory holds registers, totals, and whatever else the kind needs. */
   size_t register_bytes, total_bytes, extra_bytes;
   void *_Atomic spare_memory; /* reserved if that is too much for the stack */
-} program;
+} interpreted_program;
 
-static size_t memory_bytes(const program *code) { return code->register_bytes + code->total_bytes + code->extra_bytes; }
+static size_t memory_bytes(const interpreted_program *code) {
+  return code->register_bytes + code->total_bytes + code->extra_bytes;
+}
 
 /* Choosing the lanes. Costs are rough nanoseconds for one expression at one point. */
 
@@ -125,7 +127,7 @@ int64_t tn_interpreter_cost(const tin_kernel *kernel) {
 
 /* Building. */
 
-static bool build_routine(program *code, const int *targets, int n_targets, tn_routine *routine) {
+static bool build_routine(interpreted_program *code, const int *targets, int n_targets, tn_routine *routine) {
   if (n_targets == 0) return true;
   if (!tn_routine_build(&code->arena, code->kernel, code->lanes, targets, n_targets, routine)) return false;
   code->register_bytes = TN_MAX(code->register_bytes, routine->register_bytes);
@@ -135,7 +137,7 @@ static bool build_routine(program *code, const int *targets, int n_targets, tn_r
 static bool needs_a_pass(const tin_expr *expr) { return expr->op == TIN_OP_REDUCE || expr->op == TIN_OP_ARGSORT; }
 
 /* A reduction goes in the first pass after those of all the reductions that feed it. */
-static bool build_passes(program *code) {
+static bool build_passes(interpreted_program *code) {
   const tin_kernel *kernel = code->kernel;
   int *passes_needed = TN_ARENA_NEW(&code->arena, int, kernel->n_exprs), n_targets = 0;
   if (!passes_needed) return false;
@@ -148,11 +150,11 @@ static bool build_passes(program *code) {
     code->n_passes = TN_MAX(code->n_passes, passes_needed[i]);
   }
 
-  code->passes = TN_ARENA_NEW(&code->arena, pass, code->n_passes);
+  code->passes = TN_ARENA_NEW(&code->arena, row_pass, code->n_passes);
   int *targets = TN_ARENA_NEW(&code->arena, int, n_targets);
   if (!code->passes || !targets) return false;
   for (int number = 0; number < code->n_passes; number++) {
-    pass *sweep = &code->passes[number];
+    row_pass *sweep = &code->passes[number];
     sweep->targets = targets;
     for (int i = 0; i < kernel->n_exprs; i++)
       if (needs_a_pass(&kernel->exprs[i]) && passes_needed[i] == number + 1) targets[sweep->n_targets++] = i;
@@ -167,7 +169,7 @@ static bool runs_along_the_row(const tin_kernel *kernel, int store) {
   return kernel->kind != TIN_KERNEL_REDUCE && kernel->kind != TIN_KERNEL_CONTRACTION;
 }
 
-static bool build_stores(program *code, bool along_the_row, tn_routine *routine) {
+static bool build_stores(interpreted_program *code, bool along_the_row, tn_routine *routine) {
   const tin_kernel *kernel = code->kernel;
   int *stores = TN_ARENA_NEW(&code->arena, int, kernel->n_stores), count = 0;
   for (int i = 0; stores && i < kernel->n_stores; i++)
@@ -175,7 +177,7 @@ static bool build_stores(program *code, bool along_the_row, tn_routine *routine)
   return stores && build_routine(code, stores, count, routine);
 }
 
-static bool build_statements(program *code) {
+static bool build_statements(interpreted_program *code) {
   const tin_kernel *kernel = code->kernel;
   code->extra_bytes = sizeof(open_statement) * kernel->n_exprs;
   code->statements = TN_ARENA_NEW(&code->arena, tn_routine, kernel->n_exprs);
@@ -184,8 +186,8 @@ static bool build_statements(program *code) {
   return code->statements != NULL;
 }
 
-static bool build_tiles(program *code) {
-  const tn_tiling *tiling = &code->tiling;
+static bool build_tiles(interpreted_program *code) {
+  const tn_tile_routines *tiling = &code->tiling;
   if (!tn_tiling_build(&code->arena, code->kernel, &code->tiling)) return false;
   code->lanes = tiling->finish.lanes;
   code->register_bytes = TN_MAX(tiling->a.register_bytes, tiling->b.register_bytes);
@@ -194,7 +196,7 @@ static bool build_tiles(program *code) {
   return true;
 }
 
-static bool build_routines(program *code) {
+static bool build_routines(interpreted_program *code) {
   const tin_kernel *kernel = code->kernel;
   code->tiled = tn_is_tiled(kernel);
   if (code->tiled) return build_tiles(code);
@@ -208,16 +210,16 @@ static bool build_routines(program *code) {
 
 static void discard(void *device, void *built) {
   (void)device;
-  program *code = built;
+  interpreted_program *code = built;
   tn_arena_free(&code->arena);
   tn_free(code->spare_memory);
   tn_free(code);
 }
 
-static program *build(const tin_job *job) {
+static interpreted_program *build(const tin_job *job) {
   if (!job->kernel)
     return tn_fail(TIN_ERR_UNSUPPORTED, "the interpreter cannot run the source text of kernel %s", job->call->name);
-  program *code = TN_NEW(program, 1);
+  interpreted_program *code = TN_NEW(interpreted_program, 1);
   if (!code) return NULL;
   code->kernel = job->kernel;
   bool ok = build_routines(code);
@@ -250,7 +252,7 @@ static void sweep(const tn_routine *routine, tn_machine *machine, uint32_t axes)
     tn_routine_run(routine, machine, moved);
 }
 
-static void run_pass(const program *code, const pass *step, tn_machine *machine) {
+static void run_pass(const interpreted_program *code, const row_pass *step, tn_machine *machine) {
   const tin_kernel *kernel = code->kernel;
   int n_totals = code->lanes.axes & tn_kept_axes(kernel) ? machine->count : 1;
   for (int i = 0; kernel->kind != TIN_KERNEL_SORT && i < step->n_targets; i++) {
@@ -261,7 +263,7 @@ static void run_pass(const program *code, const pass *step, tn_machine *machine)
   if (kernel->kind == TIN_KERNEL_SORT) tn_sort_row(machine->row, tn_points(machine, tn_inner_axes(kernel)));
 }
 
-static void run_rows(const program *code, tn_machine *machine) {
+static void run_rows(const interpreted_program *code, tn_machine *machine) {
   uint32_t kept = tn_kept_axes(code->kernel), inner = tn_inner_axes(code->kernel);
   bool lanes_are_kept = code->lanes.axes & kept;
   for (uint64_t more = tn_sweep_start(machine, kept, code->lanes); more;
@@ -286,7 +288,7 @@ static int next_part(const tin_expr *end, open_statement *open, tn_machine *mach
   return end->src[open->next_part++];
 }
 
-static void run_statement(const program *code, tn_machine *machine, int statement, open_statement *stack) {
+static void run_statement(const interpreted_program *code, tn_machine *machine, int statement, open_statement *stack) {
   stack[0] = (open_statement){statement};
   for (int height = 1; height > 0;) {
     open_statement *open = &stack[height - 1];
@@ -300,7 +302,7 @@ static void run_statement(const program *code, tn_machine *machine, int statemen
   }
 }
 
-static void run(const program *code, const tin_launch *launch, char *memory) {
+static void run(const interpreted_program *code, const tin_launch *launch, char *memory) {
   const tin_kernel *kernel = code->kernel;
   void *extra = memory + code->register_bytes + code->total_bytes;
   tn_machine machine; /* not cleared, which would take as long as a tiny kernel */
@@ -329,7 +331,7 @@ static void run(const program *code, const tin_launch *launch, char *memory) {
 
 static tin_status launch_kernel(void *device, const tin_launch *launch) {
   (void)device;
-  program *code = launch->program;
+  interpreted_program *code = launch->program;
   if (memory_bytes(code) <= STACK_BYTES) {
     _Alignas(64) char memory[STACK_BYTES];
     run(code, launch, memory);

@@ -38,11 +38,11 @@ int tn_totals_before(const tin_kernel *kernel, int expr) {
 
 typedef enum need { NOT_NEEDED, FIRST_LANE, ALL_LANES } need;
 
-typedef struct draft {
+typedef struct pending_instruction {
   need needed;
   uint32_t axes;
   tn_instruction instruction;
-} draft;
+} pending_instruction;
 
 static bool is_finished(const tn_instruction *instruction) {
   tin_op op = instruction->expr->op;
@@ -50,7 +50,8 @@ static bool is_finished(const tn_instruction *instruction) {
 }
 
 /* Worked out afresh, not taken from the kernel, so that a wrong mask there shows as a difference from the back ends. */
-static uint32_t axes_of(const tin_kernel *kernel, const draft *drafts, const tin_expr *expr, bool is_target) {
+static uint32_t axes_of(const tin_kernel *kernel, const pending_instruction *drafts, const tin_expr *expr,
+                        bool is_target) {
   if (expr->op == TIN_OP_AXIS) return UINT32_C(1) << expr->slot;
   if (expr->op == TIN_OP_REDUCE && !is_target) return tn_kept_axes(kernel);
   if (expr->op == TIN_OP_REDUCE || expr->op == TIN_OP_SCAN || expr->op == TIN_OP_ARGSORT || expr->op == TIN_OP_STORE)
@@ -61,12 +62,13 @@ static uint32_t axes_of(const tin_kernel *kernel, const draft *drafts, const tin
   return axes;
 }
 
-static void require(draft *drafts, int expr, bool all_lanes) {
+static void require(pending_instruction *drafts, int expr, bool all_lanes) {
   if (expr >= 0) drafts[expr].needed = TN_MAX(drafts[expr].needed, all_lanes ? ALL_LANES : FIRST_LANE);
 }
 
 /* An address that steps evenly from lane to lane is evaluated for the first alone. */
-static void plan_access(const tin_kernel *kernel, tn_lane_shape lanes, draft *drafts, tn_instruction *access) {
+static void plan_access(const tin_kernel *kernel, tn_lane_shape lanes, pending_instruction *drafts,
+                        tn_instruction *access) {
   const tin_expr *expr = access->expr;
   int address = expr->src[0], gate = expr->src[expr->op == TIN_OP_LOAD ? 1 : 2];
   access->linear = !access->wide || !(drafts[address].axes & lanes.axes);
@@ -81,7 +83,7 @@ static void plan_access(const tin_kernel *kernel, tn_lane_shape lanes, draft *dr
   if (expr->op == TIN_OP_STORE) require(drafts, expr->src[1], true);
 }
 
-static void plan_instruction(const tin_kernel *kernel, tn_lane_shape lanes, draft *drafts, int number) {
+static void plan_instruction(const tin_kernel *kernel, tn_lane_shape lanes, pending_instruction *drafts, int number) {
   tn_instruction *instruction = &drafts[number].instruction;
   const tin_expr *expr = instruction->expr;
   bool varies = drafts[number].axes & lanes.axes;
@@ -103,7 +105,7 @@ static void plan_instruction(const tin_kernel *kernel, tn_lane_shape lanes, draf
     for (int i = 0; i < TN_COUNT(expr->src); i++) require(drafts, expr->src[i], instruction->wide);
 }
 
-static void emit(draft *drafts, int number, tn_instruction *instructions, tn_routine *routine) {
+static void emit(pending_instruction *drafts, int number, tn_instruction *instructions, tn_routine *routine) {
   tn_instruction *instruction = &drafts[number].instruction;
   size_t bytes = (size_t)instruction->size * (instruction->wide || instruction->spread ? routine->lanes.width : 1);
   instruction->out = routine->register_bytes;
@@ -115,7 +117,7 @@ static void emit(draft *drafts, int number, tn_instruction *instructions, tn_rou
 
 bool tn_routine_build(tn_arena *arena, const tin_kernel *kernel, tn_lane_shape lanes, const int *targets, int n_targets,
                       tn_routine *routine) {
-  draft *drafts = TN_NEW(draft, kernel->n_exprs);
+  pending_instruction *drafts = TN_NEW(pending_instruction, kernel->n_exprs);
   if (!drafts) return false;
   for (int i = 0; i < n_targets; i++) {
     drafts[targets[i]].needed = ALL_LANES;
@@ -225,7 +227,7 @@ static void count_along(const tn_machine *machine, uint32_t lane_axes, int axis,
   }
 }
 
-/* False if a gate that all lanes share is shut. */
+/* False if a gate that all lanes share is false. */
 static bool find_access(const tn_instruction *instruction, const tn_machine *machine, int gate, tn_access *access) {
   const int64_t *addresses = (const int64_t *)(machine->registers + instruction->in[0]);
   const uint8_t *gates = (const uint8_t *)machine->registers + instruction->in[gate];

@@ -30,11 +30,11 @@ typedef struct build {
   TN_LIST(void *) kernels;
 } build;
 
-typedef struct program {
+typedef struct cl_compiled {
   tin_job job;
   build aligned, unaligned; /* the second is built when a launch first needs it */
   tn_grid grid;             /* of a user's kernel */
-} program;
+} cl_compiled;
 
 static tin_status check(int error, const char *action) {
   if (error == 0) return TIN_OK;
@@ -233,7 +233,7 @@ static tin_status build_generated(const cl_device *device, const tin_job *job, b
   return TIN_OK;
 }
 
-static tin_status build_custom(const cl_device *device, program *p) {
+static tin_status build_custom(const cl_device *device, cl_compiled *p) {
   const tin_call_site *call = p->job.call;
   TN_TRY(tn_grid_of(call, device->gpu.max_threads, &p->grid));
   TN_TRY(build_source(device, &p->aligned, call->name, call->source));
@@ -247,7 +247,7 @@ static tin_status build_custom(const cl_device *device, program *p) {
 
 static void discard(void *handle, void *compiled) {
   (void)handle;
-  program *p = compiled;
+  cl_compiled *p = compiled;
   if (!p) return;
   free_build(&p->aligned);
   free_build(&p->unaligned);
@@ -255,7 +255,7 @@ static void discard(void *handle, void *compiled) {
 }
 
 static tin_status compile_one(cl_device *device, const tin_job *job, void **compiled) {
-  program *p = *compiled = TN_NEW(program, 1);
+  cl_compiled *p = *compiled = TN_NEW(cl_compiled, 1);
   if (!p) return TIN_ERR_MEMORY;
   p->job = *job;
   if (job->call && job->call->source) return build_custom(device, p);
@@ -282,7 +282,7 @@ static tin_status pass_argument(void *kernel, uint32_t *position, const void *va
   return check(cl.clSetKernelArg(kernel, (*position)++, size, value), "pass an argument");
 }
 
-static tin_status launch_pass(const cl_device *device, const program *p, const build *b, int pass,
+static tin_status launch_pass(const cl_device *device, const cl_compiled *p, const build *b, int pass,
                               const tin_launch *launch) {
   void *kernel = b->kernels.at[pass];
   uint32_t position = 0;
@@ -302,7 +302,7 @@ static tin_status launch_pass(const cl_device *device, const program *p, const b
   return check(cl.clEnqueueNDRangeKernel(device->queue, kernel, 1, NULL, &total, &block, NO_EVENTS), "launch a kernel");
 }
 
-static tin_status launch_generated(cl_device *device, program *p, const tin_launch *launch) {
+static tin_status launch_generated(cl_device *device, cl_compiled *p, const tin_launch *launch) {
   build *b = &p->aligned;
   for (int i = 0; i < p->aligned.code.n_buffers; i++)
     if (launch->buffers[i].offset % TN_GPU_VECTOR_BYTES) b = &p->unaligned;
@@ -330,7 +330,7 @@ static tin_status move_operand(cl_device *device, const tin_operand *operand, ti
 }
 
 /* A user's kernel takes plain pointers, which OpenCL gives only to the start of a buffer. */
-static tin_status launch_with_copies(cl_device *device, const program *p, const tin_launch *launch, void **copies) {
+static tin_status launch_with_copies(cl_device *device, const cl_compiled *p, const tin_launch *launch, void **copies) {
   const tin_call_site *call = p->job.call;
   void *kernel = p->aligned.kernels.at[0];
   uint32_t position = 0;
@@ -348,7 +348,7 @@ static tin_status launch_with_copies(cl_device *device, const program *p, const 
   return TIN_OK;
 }
 
-static tin_status launch_custom(cl_device *device, const program *p, const tin_launch *launch) {
+static tin_status launch_custom(cl_device *device, const cl_compiled *p, const tin_launch *launch) {
   if (tn_grid_is_empty(&p->grid)) return TIN_OK;
   void **copies = TN_NEW(void *, p->job.call->n_operands);
   if (!copies) return TIN_ERR_MEMORY;
@@ -361,7 +361,7 @@ static tin_status launch_custom(cl_device *device, const program *p, const tin_l
 
 static tin_status launch_program(void *handle, const tin_launch *launch) {
   cl_device *device = handle;
-  program *p = launch->program;
+  cl_compiled *p = launch->program;
   pthread_mutex_lock(&device->lock);
   tin_status status =
       p->job.call && p->job.call->source ? launch_custom(device, p, launch) : launch_generated(device, p, launch);
