@@ -26,7 +26,7 @@ static struct {
   atomic_int n_waiting;
 } line = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
-bool tn_exchange_is_awaited(void) { return line.n_waiting > 0; }
+bool tn_exchange_outlasts_update(void) { return line.n_waiting > 0; }
 
 /* Runs the next errand if it can, or else sleeps until something changes. The caller holds the lock. */
 static void work_or_sleep(void) {

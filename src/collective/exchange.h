@@ -42,7 +42,7 @@ tin_status tn_exchange_run(const tn_exchange *exchange);
 tin_status tn_exchange_start(const tn_exchange *exchange);
 tin_status tn_exchange_finish(const tn_exchange *exchange);
 /* Whether a thread has nothing to do until an exchange ends. */
-bool tn_exchange_is_awaited(void);
+bool tn_exchange_outlasts_update(void);
 
 /* mpi.c and nccl.c. */
 

@@ -95,7 +95,7 @@ static int find_maxima(const int64_t *own, int64_t *most, int count) {
   void *request;
   int done = false, code = mpi.MPI_Iallreduce(own, most, count, handles[INT64], handles[MAX], job.group, &request);
   while (code == 0 && (code = mpi.MPI_Test(&request, &done, NULL)) == 0 && !done)
-    if (!tn_exchange_is_awaited()) nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
+    if (!tn_exchange_outlasts_update()) nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
   return code;
 }
 

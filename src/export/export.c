@@ -60,29 +60,29 @@ static tin_status record(tn_model *model, wrapped *user, tin_tensor *const *argu
                                  "call; update them with assign");
 }
 
-static int place_of(const tn_model *model, const tin_tensor *x) {
+static int allocation_of(const tn_model *model, const tin_tensor *x) {
   const tn_recording *recording = model->recording;
-  for (int i = 0; i < recording->places.count; i++) {
-    int leaf = recording->places.at[i].leaf;
+  for (int i = 0; i < recording->allocations.count; i++) {
+    int leaf = recording->allocations.at[i].leaf;
     if (leaf >= 0 && model->trace.leaves.at[leaf] == x->storage->node) return i;
   }
   return -1;
 }
 
-static bool is_written(const tn_model *model, int place) {
+static bool is_written(const tn_model *model, int allocation) {
   const tn_recording *recording = model->recording;
-  for (int i = 0; place >= 0 && i < recording->written_leaves.count; i++)
-    if (recording->written_leaves.at[i] == recording->places.at[place].leaf) return true;
+  for (int i = 0; allocation >= 0 && i < recording->written_leaves.count; i++)
+    if (recording->written_leaves.at[i] == recording->allocations.at[allocation].leaf) return true;
   for (int i = 0; i < model->carries.count; i++)
-    if (model->carries.at[i].to == place) return true;
+    if (model->carries.at[i].to == allocation) return true;
   return false;
 }
 
 static tin_status add_carry(tn_model *model, const tn_storage_record *from, const tin_tensor *to) {
-  if (!from->form || from->place < 0)
+  if (!from->form || from->allocation < 0)
     return tin_fail(TIN_ERR_UNSUPPORTED,
                     "export: the function replaces a tensor with another of its inputs; use assign");
-  tn_carry carry = {from->place, place_of(model, to), tn_stored_bytes(from->form, from->stored)};
+  tn_carry carry = {from->allocation, allocation_of(model, to), tn_stored_bytes(from->form, from->stored)};
   return carry.to < 0 || carry.to == carry.from || TN_PUSH(&model->carries, carry) ? TIN_OK : TIN_ERR_MEMORY;
 }
 
@@ -98,7 +98,7 @@ static tin_status find_carries(tn_model *model, tin_tensor *const *inputs) {
   }
   for (int i = 0; i < recording->storages.count; i++) {
     const tn_storage_record *record = &recording->storages.at[i];
-    if (record->input >= 0 && record->form && record->place >= 0)
+    if (record->input >= 0 && record->form && record->allocation >= 0)
       TN_TRY(add_carry(model, record, inputs[record->input]));
   }
   return TIN_OK;
@@ -108,30 +108,31 @@ static tin_status find_ports(tn_model *model, tin_tensor *const *arguments, int 
   const tn_recording *recording = model->recording;
   for (int i = 0; i < count; i++) {
     if (tn_index_of(arguments[i])) continue;
-    tn_port port = {arguments[i]->storage->node, model->inputs.count, place_of(model, arguments[i])};
-    port.written = is_written(model, port.place);
+    tn_port port = {arguments[i]->storage->node, model->inputs.count, allocation_of(model, arguments[i])};
+    port.written = is_written(model, port.allocation);
     if (!TN_PUSH(&model->inputs, port)) return TIN_ERR_MEMORY;
-    if (port.place >= 0) model->sites[port.place] = (tn_site){TN_SITE_INPUT, (size_t)port.number};
+    if (port.allocation >= 0) model->sites[port.allocation] = (tn_site){TN_SITE_INPUT, (size_t)port.number};
   }
   for (int i = 0; i < recording->results.count; i++) {
     const tn_storage_record *result = &recording->storages.at[recording->handles.at[recording->results.at[i]].storage];
-    if (!TN_PUSH(&model->outputs, (tn_port){result->form, i, result->place, true})) return TIN_ERR_MEMORY;
-    model->sites[result->place] = (tn_site){TN_SITE_OUTPUT, (size_t)i};
+    if (!TN_PUSH(&model->outputs, (tn_port){result->form, i, result->allocation, true})) return TIN_ERR_MEMORY;
+    model->sites[result->allocation] = (tn_site){TN_SITE_OUTPUT, (size_t)i};
   }
   return TIN_OK;
 }
 
-static void place_the_rest(tn_model *model) {
+static void allocation_the_rest(tn_model *model) {
   model->weights_bytes = TN_EXPORT_ALIGNMENT; /* the file's header */
-  for (int i = 0; i < model->recording->places.count; i++) {
-    const tn_place_record *place = &model->recording->places.at[i];
-    tn_buffer *buffer =
-        place->leaf < 0 ? place->fixed : tn_version_of(model->trace.leaves.at[place->leaf])->buffers[place->part];
+  for (int i = 0; i < model->recording->allocations.count; i++) {
+    const tn_allocation_record *allocation = &model->recording->allocations.at[i];
+    tn_buffer *buffer = allocation->leaf < 0
+                            ? allocation->fixed
+                            : tn_version_of(model->trace.leaves.at[allocation->leaf])->buffers[allocation->part];
     if (model->sites[i].kind != TN_SITE_NONE) continue;
     size_t *used = buffer ? &model->weights_bytes : &model->workspace_bytes;
     model->sites[i] = (tn_site){buffer ? TN_SITE_WEIGHTS : TN_SITE_WORKSPACE, *used, buffer};
     model->writes_weights |= buffer && is_written(model, i);
-    *used += tn_export_aligned(buffer ? buffer->bytes : place->bytes);
+    *used += tn_export_aligned(buffer ? buffer->bytes : allocation->bytes);
   }
 }
 
@@ -167,17 +168,17 @@ static tin_status export_model(tn_model *model, wrapped *user, tin_tensor *const
   tin_tensor **arguments = own_copies(examples, count, true), **inputs = NULL;
   if (!arguments) return tn_failure("export");
   TN_TRY(record(model, user, arguments, count, &inputs));
-  if (!(model->sites = TN_NEW(tn_site, model->recording->places.count))) return TIN_ERR_MEMORY;
+  if (!(model->sites = TN_NEW(tn_site, model->recording->allocations.count))) return TIN_ERR_MEMORY;
   TN_TRY(find_carries(model, inputs));
   TN_TRY(find_ports(model, arguments, count));
-  place_the_rest(model);
+  allocation_the_rest(model);
   return tn_model_source(model, source);
 }
 
 tin_status tin_export(tin_function function, void *context, tin_tensor *const *arguments, int n_arguments,
                       const char *folder, const char *name, const char *cpu, int threads) {
   if (!function || !folder || !name || !tn_check_tensors("export", arguments, n_arguments)) return tn_failure("export");
-  if (tn_capture_serial()) return tin_fail(TIN_ERR_STATE, "export: cannot run inside a JIT function");
+  if (tn_current_observer) return tin_fail(TIN_ERR_STATE, "export: cannot run inside a JIT function");
   tn_model model = {.name = name};
   TN_TRY(check_name(name));
   TN_TRY(choose_cpu(&model, cpu, threads));

@@ -87,7 +87,7 @@ static tin_status write_weights(FILE *file, const void *context) {
   uint64_t header[3] = {0, TN_WEIGHTS_VERSION, model->identity};
   memcpy(header, TN_WEIGHTS_MAGIC, sizeof header[0]);
   write_padded(file, header, sizeof header);
-  for (int i = 0; i < model->recording->places.count; i++) {
+  for (int i = 0; i < model->recording->allocations.count; i++) {
     const tn_buffer *buffer = model->sites[i].buffer;
     if (buffer) write_padded(file, (const char *)buffer->memory.base + buffer->memory.offset, buffer->bytes);
   }
@@ -111,7 +111,7 @@ static tin_status save(const tn_model *model, const char *folder, const char *ex
 }
 
 tin_status tn_model_save(const tn_model *model, const tn_text *source, const char *folder) {
-  for (int i = 0; i < model->recording->places.count; i++) {
+  for (int i = 0; i < model->recording->allocations.count; i++) {
     const tn_buffer *buffer = model->sites[i].buffer;
     if (buffer && !tn_device_target(buffer->device)->host_memory)
       return tin_fail(TIN_ERR_UNSUPPORTED, "export: a tensor is on %s, not on the CPU", tn_device_name(buffer->device));

@@ -9,7 +9,7 @@
 #define TN_WEIGHTS_MAGIC "TINSMITH"
 enum { TN_WEIGHTS_VERSION = 1, TN_EXPORT_ALIGNMENT = 64 };
 
-/* Where one place of the recording lies when the exported function runs. */
+/* Where one allocation of the recording lies when the exported function runs. */
 typedef struct tn_site {
   enum { TN_SITE_NONE, TN_SITE_INPUT, TN_SITE_OUTPUT, TN_SITE_WEIGHTS, TN_SITE_WORKSPACE } kind;
   size_t at;         /* the number of the input or output, or else an offset */
@@ -19,7 +19,7 @@ typedef struct tn_site {
 /* A tensor parameter of the exported function. */
 typedef struct tn_port {
   const tn_node *form; /* its dtype and shape */
-  int number, place;
+  int number, allocation;
   bool written;
 } tn_port;
 

@@ -76,12 +76,12 @@ static tin_status write_index(tn_text *text, const tn_node *index, const tn_step
   return TIN_OK;
 }
 
-static void write_address(source_writer *w, int place) {
+static void write_address(source_writer *w, int allocation) {
   static const char *const bases[] = {[TN_SITE_INPUT] = "(void *)input",
                                       [TN_SITE_OUTPUT] = "output",
                                       [TN_SITE_WEIGHTS] = "(char *)weights + ",
                                       [TN_SITE_WORKSPACE] = "(char *)workspace + "};
-  tn_text_add(&w->body, "%s%zu", bases[w->model->sites[place].kind], w->model->sites[place].at);
+  tn_text_add(&w->body, "%s%zu", bases[w->model->sites[allocation].kind], w->model->sites[allocation].at);
 }
 
 static tin_status write_program(source_writer *w, const tn_program *program, int number) {

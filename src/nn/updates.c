@@ -35,7 +35,7 @@ static tin_tensor *plan_write(writes *w, tin_tensor *target, tin_tensor *value) 
 
 static tin_status commit_writes(const char *op, writes *w) {
   bool sound = true;
-  for (int i = 0; i < w->count; i++) sound = sound && w->values[i];
+  for (int i = 0; i < w->count; i++) sound = sound && w->values[i] && tn_check_values(op, w->values[i]);
   for (int i = 0; i < w->count; i++) sound = sound && tin_assign(w->targets[i], w->values[i]);
   tn_free(w->targets);
   return sound ? TIN_OK : tn_failure(op);

@@ -80,7 +80,7 @@ static bool measure(backlog *b) {
 static bool is_worth_computing(const backlog *b, const tn_node *node) {
   const node_facts *facts = facts_of(b, node);
   if (!facts->first || facts->is_blocked || !tn_is_own_since(tn_version_of(node), 0)) return false;
-  if (tn_option(TN_OPTION_TRAINING) && !tn_version_of(node)->no_grad) return false;
+  if (tn_option(TN_OPTION_TRAINING) && !tn_version_of(node)->history.no_grad) return false;
   size_t data = b->bytes_up_to[facts->last] - b->bytes_up_to[facts->first - 1];
   return tn_stored_bytes(node, tn_strong_dtype(node->dtype)) <= data / MIN_SAVING;
 }

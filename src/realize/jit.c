@@ -74,18 +74,17 @@ static tin_status upload_number(tn_version *number) {
   tn_buffer *buffer = device < 0 ? NULL : tn_to_pool(tn_buffer_new(device, bytes));
   if (!buffer) return tn_failure("jit");
   TN_TRY(tn_buffer_upload(buffer, 0, &bits, bytes));
-  if (number->constant) tn_version_fill(number, &buffer, stored);
-  number->constant = false;
+  if (tn_is_constant(number)) tn_version_fill(number, &buffer, stored);
   return TIN_OK;
 }
 
 /* Computes the arguments, all but the dims. */
-static tin_status settle_arguments(tin_tensor *const *arguments, int count) {
+static tin_status compute_arguments(tin_tensor *const *arguments, int count) {
   tn_node **nodes = TN_SCRATCH(tn_node *, count);
   if (!nodes) return tn_failure("jit");
   for (int i = 0; i < count; i++) {
     tn_version *version = tn_version_of(arguments[i]->storage->node);
-    if (version->constant) TN_TRY(upload_number(version));
+    if (tn_is_constant(version)) TN_TRY(upload_number(version));
   }
   int n_nodes = 0;
   for (int i = 0; i < count; i++)
@@ -224,7 +223,7 @@ static tin_status replay_entry(tin_jit *jit, jit_call *call, jit_entry *entry, t
 
 static tin_tuple *call_cached(tin_jit *jit, jit_call *call) {
   int n_given = call->count - call->request->n_reached;
-  if (settle_arguments(call->arguments, call->count) != TIN_OK) return NULL;
+  if (compute_arguments(call->arguments, call->count) != TIN_OK) return NULL;
   if (make_key(call->arguments, n_given, call->request->key, &call->key) != TIN_OK) return NULL;
   digest_aliases(&call->key, call->arguments, 0, n_given);
   tn_digest_int(&call->variant, (uint64_t)call->request->variant);
@@ -241,7 +240,7 @@ static tin_tuple *call_cached(tin_jit *jit, jit_call *call) {
   return results ? results : run_function(jit, call, is_known);
 }
 
-bool tin_jit_is_bypassed(void) { return tn_capture_serial() || tn_is_transforming() || tn_option(TN_OPTION_JIT) == 0; }
+bool tin_jit_is_bypassed(void) { return tn_current_observer || tn_is_transforming() || tn_option(TN_OPTION_JIT) == 0; }
 
 /* With the JIT off, inside another, whose recording takes in this function's work, or inside a transform. */
 static tin_tuple *call_plainly(tin_jit *jit, const jit_call *call) {

@@ -1,5 +1,6 @@
-/* From a job to its plan. A graph seen before finds the plan by its key. A new one is closed, with a PARAM for each
- * memory and a SCALAR for each variable, then lowered and scheduled.
+/* From a job to its plan. A graph seen before finds the plan by its key. A new one is *closed*: built again with a
+ * PARAM for each computed version and a SCALAR for each variable, so that it names nothing outside itself. Then it is
+ * lowered and scheduled.
  *
  * Constants are part of the code until the same graph comes with other values. Those that differ are SCALARs from then
  * on, so a number that changes at every step compiles twice, not forever. */
@@ -87,24 +88,24 @@ static tn_node *close_version(closing *state, const tn_node *node, const tn_vers
   return tn_cast(tn_leaf(TIN_OP_PARAM, slot, shape, node->rank, version->stored, placement), node->dtype);
 }
 
-/* A tensor with no device may meet any other, even after it was computed on one. It is then copied to where it is
- * needed. */
+/* A tensor with no device, such as an arange, may meet a tensor on any. If it has been computed, its values lie on the
+ * default device, and are copied to that of the other operands. */
 static tn_node *close_op(const closing *state, tn_node *node) {
-  const tn_placement *home = NULL;
-  bool roams = false;
+  const tn_placement *destination = NULL;
+  bool needs_copies = false;
   for (int i = node->op == TIN_OP_CALL; i < node->n_src; i++) {
     const tn_placement *placement = closed_form(state, node->src[i])->placement;
-    if (node->src[i]->placement || !home) home = placement;
-    roams |= placement && !node->src[i]->placement;
+    if (node->src[i]->placement || !destination) destination = placement;
+    needs_copies |= placement && !node->src[i]->placement;
   }
-  if (!roams) return tn_order_rebuild(&state->job->trace.order, state->closed, node);
+  if (!needs_copies) return tn_order_rebuild(&state->job->trace.order, state->closed, node);
 
   tn_node **edges = TN_SCRATCH(tn_node *, node->n_edges);
-  if (!edges || !(home = tn_with_axis(home, -1))) return NULL;
+  if (!edges || !(destination = tn_with_axis(destination, -1))) return NULL;
   for (int i = 0; i < node->n_edges; i++) {
     edges[i] = node->op == TIN_OP_CALL && i == 0 ? node->src[0] : closed_form(state, node->src[i]);
     if (edges[i] != node->src[i] && edges[i]->placement && !node->src[i]->placement)
-      edges[i] = tn_placed(edges[i], home);
+      edges[i] = tn_placed(edges[i], destination);
   }
   return tn_with_edges(node, edges);
 }

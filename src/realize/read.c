@@ -20,7 +20,7 @@ static bool is_row_major(const tn_node *view, const int64_t *strides) {
 static bool is_split(const tn_node *node) { return node->placement && node->placement->axis >= 0; }
 
 static bool worth_storing(const tn_node *base, const tn_node *view) {
-  if (tn_version_of(base)->constant) return false;
+  if (tn_is_constant(tn_version_of(base))) return false;
   int64_t elements = tn_max_elements(base);
   return elements <= SMALL_STORAGE_ELEMENTS || elements / MAX_STORAGE_TO_VIEW <= tn_max_elements(view);
 }
@@ -35,7 +35,7 @@ static tn_node *compute_copy(const char *op, tn_node *view, tn_node *base) {
 
 /* The view of `x`, with a reference in the pool, if its values can be read now. */
 static tn_node *readable_view(const char *op, tin_tensor *x) {
-  if (!tn_check_tensor(op, x) || tn_capture_refuse_read(op) != TIN_OK) return NULL;
+  if (!tn_check_tensor(op, x) || tn_report_read(op) != TIN_OK) return NULL;
   for (int axis = 0; axis < x->rank; axis++)
     if (tn_dim_is_symbolic(x->shape[axis]))
       return tn_fail(TIN_ERR_VALUE, "%s: shape %s is symbolic; slice it with plain integers first", op,
@@ -71,7 +71,7 @@ static tin_status read_values(const char *op, tin_tensor *x, void *data, size_t 
   if (!data) return tin_fail(TIN_ERR_VALUE, "%s: the place for the values is NULL", op);
 
   const tn_version *version = tn_version_of(tn_view_base(view));
-  if (version->constant) {
+  if (tn_is_constant(version)) {
     tin_scalar value = tn_evaluate_cast(dtype, view->dtype, version->value);
     for (int64_t i = 0; i < elements; i++) tn_scalar_store(dtype, data, i, value);
     return TIN_OK;
@@ -119,7 +119,7 @@ static tin_status expose(tin_tensor *x, tin_layout *layout) {
   if (!(layout->keeper = tn_lend("expose", base))) return tn_failure("expose");
   layout->base = buffer->memory.base;
   layout->offset += (int64_t)buffer->memory.offset / tin_dtype_size(version->stored);
-  layout->writable = !version->read_only;
+  layout->writable = !tn_is_read_only(version);
   TN_TRY(tn_device_synchronize(buffer->device));
   return tn_buffer_verify(buffer);
 }

@@ -8,11 +8,12 @@ typedef struct replay {
   tin_tensor **inputs;
   tn_trace trace;
   tn_nodes written;
-  tn_buffers places, written_buffers; /* `places` has a reference to each */
-  tin_scalar *values;                 /* of the variables */
-  tn_map variables;                   /* from their SCALARs */
-  tn_node **versions;                 /* for each storage record, its new BUFFER node or NULL */
+  tn_buffers allocations, written_buffers; /* `allocations` has a reference to each */
+  tin_scalar *values;                      /* of the variables */
+  tn_map variables;                        /* from their SCALARs */
+  tn_node **versions;                      /* for each storage record, its new BUFFER node or NULL */
   tn_storage **storages;
+  tn_replay_history history;
 } replay;
 
 tin_status tn_find_inputs(const tn_recording *recording, tin_tensor *const *arguments, tin_tensor **inputs,
@@ -25,7 +26,7 @@ tin_status tn_find_inputs(const tn_recording *recording, tin_tensor *const *argu
                                                       : NULL;
     if (x && input->kind == TN_INPUT_GRADIENT && !tn_to_pool(tn_ref(x))) return tn_failure("jit");
     inputs[i] = x;
-    TN_TRY(tn_settle_closure(x));
+    TN_TRY(tn_compute_if_costly(x));
   }
   for (int i = 0; i < recording->inputs.count; i++)
     if (!tn_trace_input(trace, inputs[i], tn_peek(inputs[i]))) return tn_failure("jit");
@@ -38,7 +39,7 @@ static tin_status bind_variables(replay *r) {
   if (!(r->values = TN_SCRATCH(tin_scalar, variables->count))) return tn_failure("jit");
   for (int i = 0; i < variables->count; i++) {
     tn_node *variable = variables->at[i];
-    if (!tn_is_bound(variable)) return tn_trace_explain("jit", variable);
+    if (!tn_is_bound(variable)) return tn_explain_obstacle("jit", variable);
     r->values[i].i = tn_bound_value(variable);
     tn_node *scalar = tn_scalar_slot(TIN_INDEX, i, variable->args[0], variable->args[1]);
     if (!scalar || !tn_map_set(&r->variables, scalar, variable)) return tn_failure("jit");
@@ -56,11 +57,11 @@ static tin_status bind_variables(replay *r) {
 
 static bool list_memory(replay *r) {
   const tn_recording *recording = r->recording;
-  for (int i = 0; i < recording->places.count; i++) {
-    const tn_place_record *place = &recording->places.at[i];
-    tn_buffer *buffer = place->fixed;
-    if (place->leaf >= 0) buffer = tn_version_of(r->trace.leaves.at[place->leaf])->buffers[place->part];
-    if (!TN_PUSH(&r->places, buffer)) return false;
+  for (int i = 0; i < recording->allocations.count; i++) {
+    const tn_allocation_record *allocation = &recording->allocations.at[i];
+    tn_buffer *buffer = allocation->fixed;
+    if (allocation->leaf >= 0) buffer = tn_version_of(r->trace.leaves.at[allocation->leaf])->buffers[allocation->part];
+    if (!TN_PUSH(&r->allocations, buffer)) return false;
     tn_ref(buffer);
   }
   for (int i = 0; i < recording->written_leaves.count; i++) {
@@ -97,7 +98,7 @@ static bool prepare_storages(replay *r) {
 }
 
 static bool is_in_place(const replay *r, const tn_storage_record *record) {
-  return record->place >= 0 && r->recording->places.at[record->place].leaf >= 0;
+  return record->allocation >= 0 && r->recording->allocations.at[record->allocation].leaf >= 0;
 }
 
 /* Storages that are written in place move on before the first launch, while the lock is still held. Another thread that
@@ -105,16 +106,16 @@ static bool is_in_place(const replay *r, const tn_storage_record *record) {
 static void commit_storages(const replay *r, bool in_place) {
   for (int i = 0; in_place && i < r->written.count; i++) {
     tn_version *version = tn_version_of(r->written.at[i]);
-    tn_version_vacate(version);
+    if (version->expression) version->history.cut = TN_CUT_BY_UPDATE;
     tn_version_forget(version);
-    version->overwritten = true;
+    tn_version_overwrite(version);
   }
   for (int i = 0; i < r->recording->storages.count; i++) {
     const tn_storage_record *record = &r->recording->storages.at[i];
     if (!record->form || is_in_place(r, record) != in_place) continue;
     tn_version *version = tn_version_of(r->versions[i]);
-    if (record->place >= 0) tn_version_fill(version, &r->places.at[record->place], record->stored);
-    version->read_only = record->read_only;
+    if (record->allocation >= 0) tn_version_fill(version, &r->allocations.at[record->allocation], record->stored);
+    tn_version_become(version, record->state);
     if (record->input >= 0) tn_storage_advance(r->storages[i], r->versions[i]);
   }
 }
@@ -122,8 +123,7 @@ static void commit_storages(const replay *r, bool in_place) {
 static void invalidate_storages(const replay *r) {
   for (int i = 0; i < r->recording->storages.count; i++) {
     if (!r->versions[i] || !is_in_place(r, &r->recording->storages.at[i])) continue;
-    tn_version_vacate(tn_version_of(r->versions[i]));
-    tn_version_of(r->versions[i])->failed = true;
+    tn_version_invalidate(tn_version_of(r->versions[i]));
   }
 }
 
@@ -133,9 +133,9 @@ static tin_status run_step(replay *r, int number, bool *launched) {
   tin_scalar *scalars = TN_SCRATCH(tin_scalar, step->n_scalars);
   if (!slots || !scalars) return tn_failure("jit");
   for (int i = 0; i < step->n_slots; i++) {
-    const tn_place_record *place = &r->recording->places.at[step->slots[i]];
-    tn_buffer **buffer = &r->places.at[step->slots[i]];
-    if (!*buffer && !(*buffer = tn_buffer_new(place->device, place->bytes))) return tn_failure("jit");
+    const tn_allocation_record *allocation = &r->recording->allocations.at[step->slots[i]];
+    tn_buffer **buffer = &r->allocations.at[step->slots[i]];
+    if (!*buffer && !(*buffer = tn_buffer_new(allocation->device, allocation->bytes))) return tn_failure("jit");
     slots[i] = *buffer;
   }
   for (int i = 0; i < step->n_scalars; i++)
@@ -150,9 +150,9 @@ static tin_status run_step(replay *r, int number, bool *launched) {
   TN_TRY(status);
   TN_TRY(tn_plan_verdict()); /* a fault ends the function here, as it does a plain call */
   for (int i = 0; i < step->n_slots; i++) {
-    if (r->recording->places.at[step->slots[i]].last_step != number) continue;
-    tn_unref(r->places.at[step->slots[i]]);
-    r->places.at[step->slots[i]] = NULL;
+    if (r->recording->allocations.at[step->slots[i]].last_step != number) continue;
+    tn_unref(r->allocations.at[step->slots[i]]);
+    r->allocations.at[step->slots[i]] = NULL;
   }
   return TIN_OK;
 }
@@ -196,7 +196,9 @@ static tin_status run_steps(replay *r, tin_tuple **results) {
   if (!launched) commit_storages(r, true);
   commit_storages(r, false);
   tin_scope scope = tin_scope_begin();
-  *results = tin_scope_return(scope, make_handles(r));
+  tin_tuple *made = make_handles(r);
+  if (made && !tn_replay_history_end(&r->history, r->recording, r->storages, r->versions)) made = NULL;
+  *results = tin_scope_return(scope, made);
   return *results ? TIN_OK : tn_failure("jit");
 }
 
@@ -210,14 +212,18 @@ static tin_status attempt(replay *r, tin_tensor *const *arguments, tin_tuple **r
   if (!list_memory(r)) return tn_failure("jit");
   TN_TRY(tn_run_readers("jit", &r->written, INT64_MAX, again));
   if (*again) return TIN_OK;
+  bool fits;
+  if (!tn_replay_history_begin(&r->history, r->recording, r->inputs, &r->trace.leaves, &fits)) return tn_failure("jit");
+  if (!fits) return TIN_OK;
+  if (!tn_find_ancestors(r->written.at, r->written.count)) return tn_failure("jit"); /* their histories will go */
 
-  bool cleared;
-  tn_flight flight = {.used = &r->places, .written = &r->written_buffers};
-  TN_TRY(tn_flight_begin("jit", &flight, &cleared));
-  *again = !cleared;
+  bool acquired;
+  tn_buffer_lock lock = {.used = &r->allocations, .written = &r->written_buffers};
+  TN_TRY(tn_try_lock_buffers("jit", &lock, &acquired));
+  *again = !acquired;
   if (*again) return TIN_OK;
   tin_status status = run_steps(r, results);
-  tn_flight_end(&flight);
+  tn_unlock_buffers(&lock);
   return status;
 }
 
@@ -227,8 +233,9 @@ tin_status tn_replay(tn_recording *recording, tin_tensor *const *arguments, tin_
   for (bool again = true; status == TIN_OK && again;) {
     replay r = {.recording = recording};
     status = attempt(&r, arguments, results, &again);
-    for (int i = 0; i < r.places.count; i++) tn_unref(r.places.at[i]);
-    tn_free(r.places.at);
+    for (int i = 0; i < r.allocations.count; i++) tn_unref(r.allocations.at[i]);
+    tn_free(r.allocations.at);
+    tn_free(r.history.missed.at);
     tn_free(r.written.at);
     tn_free(r.written_buffers.at);
     tn_map_free(&r.variables);

@@ -14,10 +14,6 @@
 enum { RECENT_PLANS = 8, RECENT_PLANS_IN_TRAINING = 32, RECENT_PLANS_OF_OTHER_THREADS = 256 };
 enum { BYTES_FOR_A_NODE = 320 };
 
-void tn_end_history(tn_version *version) {
-  if (tn_is_computed(version)) tn_cut_histories(&version->node, 1, TN_CUT_BY_JIT);
-}
-
 static bool replaces_everything(const tn_version *write) {
   const tn_node *store = write->expression->src[1];
   return store->op == TIN_OP_STORE && store->src[0] == write->previous->node;
@@ -29,21 +25,22 @@ static void keep_operands_of_writes(const tn_job *job) {
   for (int i = 0; i < trace->order.nodes.count; i++) {
     tn_node *node = trace->order.nodes.at[i], *operand;
     for (int e = node->op == TIN_OP_AFTER || node->op == TIN_OP_STORE; (operand = tn_value_edge(NULL, node, e)); e++)
-      if (tn_version_of(operand) && tn_version_of(operand)->role & TN_ROLE_OVERWRITTEN)
-        tn_version_of(operand)->role |= TN_ROLE_READ;
+      if (tn_role_of(&job->roles, operand) & TN_ROLE_OVERWRITTEN) *tn_role_at(&job->roles, operand) |= TN_ROLE_READ;
   }
   for (int i = 0; i < trace->pending.count; i++) {
     const tn_version *write = tn_version_of(trace->pending.at[i]);
     tn_version *old = write->previous;
-    if (!old || !(old->role & TN_ROLE_READ) || !tn_is_computed(old) || old->differentiated) continue;
-    if (tin_dtype_is_float(old->node->dtype) && replaces_everything(write)) old->role |= TN_ROLE_STORED;
+    if (!old || !tn_is_computed(old) || old->history.differentiated) continue;
+    uint8_t *role = tn_role_at(&job->roles, old->node);
+    if (*role & TN_ROLE_READ && tin_dtype_is_float(old->node->dtype) && replaces_everything(write))
+      *role |= TN_ROLE_STORED;
   }
 }
 
 void tn_keep_for_history(const tn_job *job) {
   /* The gradient of a dropout draws its mask again, from the counter as it was. */
   for (int i = 0; i < job->targets.count; i++)
-    if (tn_version_of(job->targets.at[i])->kept) tn_version_of(job->targets.at[i])->role |= TN_ROLE_STORED;
+    if (tn_is_kept(tn_version_of(job->targets.at[i]))) *tn_role_at(&job->roles, job->targets.at[i]) |= TN_ROLE_STORED;
   if (job->purpose == TN_TO_READ && job->targets.count > 0) keep_operands_of_writes(job);
 }
 
@@ -57,8 +54,8 @@ static bool is_optimized(const tn_version *version) {
 
 /* PyTorch frees a graph in backward. Realizing a loss or a `grad` afterwards says as much. */
 static bool outlasts_realize(const tn_version *version) {
-  if (version->differentiated || (version->storage && version->storage->is_gradient)) return false;
-  return version->ancestors && version->ancestors->reaches_parameter;
+  if (version->history.differentiated || (version->storage && version->storage->is_gradient)) return false;
+  return version->history.ancestors && version->history.ancestors->reaches_parameter;
 }
 
 static void make_parameters_leaves(tn_node *const *nodes, int n_nodes) {
@@ -72,17 +69,22 @@ void tn_trim_realized(tn_node *const *nodes, int n_nodes) {
   for (int i = 0; found && i < n_nodes; i++) {
     tn_version *version = tn_version_of(nodes[i]);
     if (!tn_is_computed(version) || !version->expression) continue;
-    version->cut = TN_CUT_BY_REALIZE;
+    version->history.cut = TN_CUT_BY_REALIZE;
     if (!outlasts_realize(version)) tn_version_forget(version);
   }
   tn_mute_errors(was_muted);
+}
+
+bool tn_cut_at_jit(tn_node *const *nodes, int n_nodes) {
+  make_parameters_leaves(nodes, n_nodes);
+  return tn_cut_histories(nodes, n_nodes, TN_CUT_BY_JIT);
 }
 
 /* Updates. */
 
 static bool is_replaced_weight(const tn_node *node) {
   const tn_version *version = tn_version_of(node);
-  return version && version->overwritten && version->differentiated;
+  return version && tn_is_overwritten(version) && version->history.differentiated;
 }
 
 static tn_node *edge_to_weights(void *unused, tn_node *node, int i) {
@@ -94,11 +96,11 @@ static tn_node *edge_to_weights(void *unused, tn_node *node, int i) {
 
 /* Features that were realized once, say, need not be differentiated again at every step. */
 static bool has_served(const tn_version *version) {
-  return version->cut == TN_CUT_BY_REALIZE && version->differentiated && tn_is_own_since(version, 0);
+  return version->history.cut == TN_CUT_BY_REALIZE && version->history.differentiated && tn_is_own_since(version, 0);
 }
 
 static bool list_outdated(tn_order *order, tn_nodes *outdated) {
-  for (const tn_version *version = tn_kept_histories(); version; version = version->older)
+  for (const tn_version *version = tn_kept_histories(); version; version = version->history.older)
     if (!tn_order_add(order, version->node, edge_to_weights, NULL)) return false;
   bool *reaches = TN_SCRATCH(bool, order->nodes.count);
   for (int i = 0; reaches && i < order->nodes.count; i++) {
@@ -124,7 +126,7 @@ static void cut_outdated_histories(void) {
 
 /* A version that was ever computed with a history has a `plan`, and is counted in its turn. */
 static tn_node *edge_within_plan(void *unused, tn_node *node, int i) {
-  return node->op == TIN_OP_BUFFER && tn_version_of(node)->plan ? NULL : tn_value_edge(unused, node, i);
+  return node->op == TIN_OP_BUFFER && tn_version_of(node)->history.plan ? NULL : tn_value_edge(unused, node, i);
 }
 
 /* The memory of a tensor that the user still has is not the history's. */
@@ -143,8 +145,8 @@ static int recent_plans(const tn_version *version) {
 static bool list_excess(tn_order *order, tn_nodes *excess) {
   size_t bytes = 0, limit = tn_history_limit();
   int age = 0;
-  for (const tn_version *version = tn_kept_histories(); version; version = version->older) {
-    age += !version->newer || version->newer->plan != version->plan;
+  for (const tn_version *version = tn_kept_histories(); version; version = version->history.older) {
+    age += !version->history.newer || version->history.newer->history.plan != version->history.plan;
     if (bytes > limit) {
       if (age > recent_plans(version) && !TN_PUSH(excess, version->node)) return false;
       continue;
@@ -176,9 +178,8 @@ static size_t estimate_growth(const tn_job *job) {
   for (int i = 0; i < job->results.count; i++)
     bytes += tn_stored_bytes(job->results.at[i], tn_strong_dtype(job->results.at[i]->dtype));
   for (int i = 0; i < job->trace.leaves.count; i++) {
-    tn_version *leaf = tn_version_of(job->trace.leaves.at[i]);
-    if (!leaf->counted) bytes += tn_stored_bytes(leaf->node, leaf->stored);
-    leaf->counted = true;
+    const tn_version *leaf = tn_version_of(job->trace.leaves.at[i]);
+    if (!leaf->was_used) bytes += tn_stored_bytes(leaf->node, leaf->stored);
   }
   return bytes;
 }
@@ -190,8 +191,8 @@ static void forget_without_gradient(const tn_nodes *outputs) {
 
 /* One search serves all the histories that a step of training is about to cut. */
 static void find_ancestors_of_step(const tn_job *job) {
-  const tn_nodes *lists[] = {&job->results, &job->dropped};
-  tn_node **nodes = TN_SCRATCH(tn_node *, job->results.count + job->dropped.count);
+  const tn_nodes *lists[] = {&job->results, &job->discarded};
+  tn_node **nodes = TN_SCRATCH(tn_node *, job->results.count + job->discarded.count);
   int count = 0;
   for (int list = 0; nodes && list < TN_COUNT(lists); list++)
     for (int i = 0; i < lists[list]->count; i++) nodes[count++] = lists[list]->at[i];
@@ -202,15 +203,15 @@ void tn_trim_histories(const tn_job *job, bool overwrote_weights) {
   static int64_t n_plans;
   static size_t growth; /* since the limit was last enforced */
   n_plans++;
-  for (tn_version *version = tn_kept_histories(); version && !version->plan; version = version->older)
-    version->plan = n_plans;
+  for (tn_version *version = tn_kept_histories(); version && !version->history.plan; version = version->history.older)
+    version->history.plan = n_plans;
   forget_without_gradient(&job->effects);
   forget_without_gradient(&job->results);
 
   bool was_muted = tn_mute_errors(true);
   if (job->purpose == TN_TO_REALIZE) make_parameters_leaves(job->wanted, job->n_wanted);
   if (overwrote_weights) find_ancestors_of_step(job);
-  tn_cut_histories(job->dropped.at, job->dropped.count, TN_CUT_BY_UPDATE);
+  tn_cut_histories(job->discarded.at, job->discarded.count, TN_CUT_BY_UPDATE);
   if (job->purpose == TN_TO_REALIZE) tn_trim_realized(job->wanted, job->n_wanted);
   if (overwrote_weights && tn_kept_histories()) cut_outdated_histories();
   if (tn_kept_histories()) growth += estimate_growth(job);

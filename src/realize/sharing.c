@@ -4,21 +4,18 @@
 #include "realize/realize.h"
 #include "tinsmith/distributed.h"
 
-static bool has_shared; /* ever; most programs never do, and their copies then need no walk */
-static tn_map n_loans;  /* of each buffer that has any */
-
-void tn_note_sharing(void) { has_shared = true; }
+static tn_map n_loans; /* of each buffer that has any */
 
 static bool lies_in_shared_memory(const tn_node *node) {
   const tn_buffer *buffer = tn_version_of(node)->buffers[0];
   return buffer && (!buffer->block || tn_map_get(&n_loans, buffer));
 }
 
-bool tn_is_shared(const tin_tensor *x) { return lies_in_shared_memory(x->storage->node); }
+static bool is_shared(const tin_tensor *x) { return lies_in_shared_memory(x->storage->node); }
 
 /* A jitted function's copies are all made before it returns, so they stay in its plan. */
-tin_tensor *tn_snapshot(const char *op, tin_tensor *copy) {
-  if (!copy || !has_shared || tn_capture_serial()) return copy;
+static tin_tensor *snapshot(const char *op, tin_tensor *copy) {
+  if (tn_current_observer) return copy;
   tn_node *node = tn_to_pool(tn_ref(copy->storage->node));
   tn_trace trace = {0};
   bool traced = node && tn_trace_add(&trace, node), is_due = false;
@@ -30,6 +27,11 @@ tin_tensor *tn_snapshot(const char *op, tin_tensor *copy) {
   }
   tn_trace_free(&trace);
   return traced && (!is_due || tn_materialize_for_read(op, &node, 1) == TIN_OK) ? copy : NULL;
+}
+
+void tn_note_sharing(void) {
+  static const tn_sharing_methods methods = {is_shared, snapshot};
+  tn_sharing = &methods;
 }
 
 typedef struct loan {
@@ -59,6 +61,6 @@ void *tn_lend(const char *op, tn_node *base) {
   lent->buffer = tn_ref(buffer);
   tn_note_sharing();
   bool computed;
-  tn_nodes leaves = {.at = &base, .count = !tn_version_of(base)->read_only && !tn_version_of(base)->kept};
+  tn_nodes leaves = {.at = &base, .count = !tn_is_read_only(tn_version_of(base)) && !tn_is_kept(tn_version_of(base))};
   return tn_run_readers(op, &leaves, INT64_MAX, &computed) == TIN_OK ? lent : NULL;
 }

@@ -7,10 +7,6 @@
 
 /* Call this on wrapping somebody else's memory. */
 void tn_note_sharing(void);
-/* Computes the new tensor `copy` now if it reads shared memory. Returns it, or NULL after a failure. */
-tin_tensor *tn_snapshot(const char *op, tin_tensor *copy);
-/* Whether the storage of `x` lies in shared memory. */
-bool tn_is_shared(const tin_tensor *x);
 /* Computes the lazy tensors that read the computed BUFFER node `base`, and then shares its memory for as long as the
  * result lives, which is in the current scope. */
 void *tn_lend(const char *op, tn_node *base);

@@ -18,7 +18,7 @@ static tn_node *describe_memory(const char *op, const void *data, const tin_dim 
 static tin_tensor *over_buffers(tn_node *node, tn_buffer *const *buffers) {
   tn_version_fill(tn_version_of(node), buffers, node->dtype);
   /* Each replay must start from these values again, so the recorded function gets a copy to write to or to return. */
-  return tn_capture_serial() ? tn_tensor_new(node) : tn_tensor_over(node);
+  return tn_current_observer ? tn_tensor_new(node) : tn_tensor_over(node);
 }
 
 static tin_tensor *from_data(tn_node *node, const void *data) {
@@ -29,7 +29,7 @@ static tin_tensor *from_data(tn_node *node, const void *data) {
     return tin_scope_return(scope, tn_tensor_new(tn_placed(tn_node_of(from_data(own, data)), node->placement)));
   }
   size_t bytes = tn_stored_bytes(node, node->dtype);
-  if (!tn_capture_literal(data, bytes)) return NULL;
+  if (!tn_report_literal(data, bytes)) return NULL;
   tn_buffer *buffers[TN_MAX_DEVICES];
   for (int i = 0; i < node->placement->n_devices; i++) {
     buffers[i] = tn_to_pool(tn_buffer_new(node->placement->devices[i], bytes));
@@ -69,7 +69,7 @@ static tin_tensor *from_memory(tn_node *node, void *data, bool writable, void (*
       tn_buffer_wrap(node->placement->devices[0], data, tn_stored_bytes(node, node->dtype), release, owner);
   if (!buffer) return NULL;
   tn_version_fill(tn_version_of(node), &buffer, node->dtype);
-  tn_version_of(node)->read_only = !writable;
+  if (!writable) tn_version_become(tn_version_of(node), TN_STATE_READ_ONLY);
   tn_note_sharing();
   tn_unref(buffer);
   return x;

@@ -11,17 +11,6 @@
 
 #include "runtime/plan.h"
 
-/* What a check says when it fails. */
-typedef enum tn_check_kind {
-  TN_CHECK_POSITION = 1, /* the text is an op's name */
-  TN_CHECK_INTEGER,      /* the text is a message, which the value follows */
-  TN_CHECK_FLOAT,        /* likewise; the value is the bits of a float32 */
-  TN_CHECK_KINDS,
-} tn_check_kind;
-
-/* The number that stands for a check in nodes and records: the same in every process, and 0 only after a failure.
- * Modulo TN_CHECK_KINDS it is the kind. */
-int64_t tn_check_number(tn_check_kind kind, const char *text);
 /* TIN_OK for no fault. */
 tin_status tn_raise_fault(tn_fault fault);
 

@@ -3,12 +3,9 @@
 #define TN_RUNTIME_H
 
 #include "backend/streams.h"
+#include "ir/registry.h"
 #include "schedule/schedule.h"
 
-/* The number of a device such as "CPU", "cuda:1" or, for NULL, the default one. Opens it on first use; -1 on failure.
- */
-int tn_device_find(const char *name);
-const char *tn_device_name(int device); /* canonical: "CPU", never "CPU:0" */
 const tin_target *tn_device_target(int device);
 /* Waits, and raises a fault that this thread's work has met there. */
 tin_status tn_device_synchronize(int device);

@@ -1,8 +1,6 @@
 /* Tensor-level nodes by shape. */
 #include "tensor/build.h"
 
-#include "runtime/runtime.h"
-
 #include <string.h>
 
 bool tn_has_shape(const tn_node *x, const tin_dim *shape, int rank) {

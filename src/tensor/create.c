@@ -1,11 +1,11 @@
 /* Tensors from nothing: numbers and filled storages; tuples of tensors, and functions over them. */
-#include "realize/capture.h"
 #include "tensor/build.h"
+#include "tensor/observer.h"
 #include "tensor/storage.h"
 
 tin_tensor *tin_const(tin_scalar value, tin_dtype dtype) {
   if (dtype == TIN_AUTO) dtype = tn_default_float();
-  if (!tn_check_dtype("const", dtype) || !tn_capture_literal(&value, sizeof value)) return NULL;
+  if (!tn_check_dtype("const", dtype) || !tn_report_literal(&value, sizeof value)) return NULL;
   tn_entry entry = tn_enter();
   bool is_wide = dtype == TIN_WEAKINT && value.i != (int32_t)value.i;
   if (is_wide) dtype = TIN_INT64;

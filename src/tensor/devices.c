@@ -1,6 +1,7 @@
 /* Lists of devices by name, and moving tensors onto them. */
-#include "realize/sharing.h"
+#include "ir/registry.h"
 #include "tensor/build.h"
+#include "tensor/observer.h"
 #include "tensor/storage.h"
 #include "tinsmith/distributed.h"
 #include "tinsmith/shard.h"

@@ -1,6 +1,6 @@
 /* Symbolic sizes as the public API has them: handles that belong to a scope. */
-#include "realize/capture.h"
 #include "tensor/build.h"
+#include "tensor/observer.h"
 #include "tensor/storage.h"
 
 #include <inttypes.h>
@@ -22,7 +22,7 @@ tin_dim tin_variable(const char *name, int64_t lo, int64_t hi) {
 tin_dim tin_bind(tin_dim variable, int64_t value) {
   tn_entry entry = tn_enter();
   tn_node *bound = tn_variable_bind(tn_index(variable), value);
-  return leave_with_dim("bind", entry, bound && tn_capture_bind(bound) ? bound : NULL);
+  return leave_with_dim("bind", entry, bound && tn_report_binding(bound) ? bound : NULL);
 }
 
 bool tin_dim_is_symbolic(tin_dim dim) { return tn_dim_is_symbolic(dim); }
@@ -41,7 +41,7 @@ int64_t tin_dim_hi(tin_dim dim) { return bound_of(tn_dim_hi, dim); }
 
 tin_status tin_dim_value(tin_dim dim, int64_t *value) {
   if (!value) return tn_failure("dim_value");
-  if (tn_dim_is_symbolic(dim)) TN_TRY(tn_capture_refuse_read("dim_value"));
+  if (tn_dim_is_symbolic(dim)) TN_TRY(tn_report_read("dim_value"));
   tn_entry entry = tn_enter();
   tn_node *index = tn_index(dim);
   return tn_leave_status(entry, index ? tn_index_evaluate(index, NULL, value) : tn_failure("dim_value"));
@@ -85,7 +85,7 @@ tin_tensor *tin_from_dim(tin_dim dim) {
 tn_node *tn_index_of(const tin_tensor *x) {
   const tn_version *version = tn_version_of(x->storage->node);
   if (x->rank > 0 || x->placement || !tin_dtype_is_int(x->dtype)) return NULL;
-  if (version->constant) return tn_dim_is_symbolic(version->value.i) ? NULL : tn_index(version->value.i);
+  if (tn_is_constant(version)) return tn_dim_is_symbolic(version->value.i) ? NULL : tn_index(version->value.i);
   const tn_node *cast = version->expression;
   return cast && cast->op == TIN_OP_CAST && cast->src[0]->dtype == TIN_INDEX ? cast->src[0] : NULL;
 }
@@ -112,7 +112,7 @@ static bool require_at_most(const char *op, tin_dim a, tin_dim b) {
   if (TN_MIN(value, room->hi) < 0)
     return tn_fail(TIN_ERR_VALUE, "%s: a size or a position is out of range by %" PRId64 ": %s must be in order", op,
                    -TN_MIN(value, room->hi), tn_shape_text(TIN_DIMS(a, b)).text);
-  return !is_bound || tn_capture_require(room);
+  return !is_bound || tn_report_requirement(room);
 }
 
 bool tn_require_at_most(const char *op, tin_dim a, tin_dim b) {

@@ -7,7 +7,7 @@ static const tn_version *latest(const tin_tensor *x) { return tn_version_of(x->s
 
 /* Finds the value of `x` as `dtype`, if `x` is one known number. */
 static bool known_value(const tin_tensor *x, tin_dtype dtype, tin_scalar *value) {
-  if (x->rank > 0 || !latest(x)->constant) return false;
+  if (x->rank > 0 || !tn_is_constant(latest(x))) return false;
   *value = tn_evaluate_cast(dtype, x->dtype, latest(x)->value);
   return true;
 }
@@ -15,11 +15,7 @@ static bool known_value(const tin_tensor *x, tin_dtype dtype, tin_scalar *value)
 /* A float keeps the expression that made it, for gradients. */
 static tin_tensor *known_number(tn_node *expression, tin_scalar value) {
   if (expression && !tn_is_float(expression->dtype)) expression = tn_const(expression->dtype, value);
-  tn_node *node = tn_version_pending(expression);
-  if (!node) return NULL;
-  tn_version_of(node)->constant = true;
-  tn_version_of(node)->value = value;
-  return tn_tensor_over(node);
+  return tn_tensor_over(tn_version_number(expression, value));
 }
 
 /* Converts the operands to `dtype` (the condition of WHERE to bool), broadcasts them and applies `op`. */

@@ -9,13 +9,14 @@
 /* As in PyTorch, a write under no_grad changes the values alone: a gradient passes it by, to the version before. */
 tn_node *tn_history_of(const tn_version *version) {
   tn_node *expression = version->expression;
-  if (!expression || !version->no_grad) return expression;
+  if (!expression || !version->history.no_grad) return expression;
   return expression->op == TIN_OP_AFTER ? expression->src[0] : NULL;
 }
 
 /* A write has detached what it stores, and a constant has no gradient to stop. */
 tn_node *tn_keeping_no_grad(const tn_version *version, tn_node *values) {
-  bool stops = values && version->no_grad && !version->written && !version->constant && tn_is_float(values->dtype);
+  bool stops = values && version->history.no_grad && !tn_is_write(version) && !tn_is_constant(version) &&
+               tn_is_float(values->dtype);
   return stops ? tn_apply(TIN_OP_DETACH, values, TIN_INTS(0)) : values;
 }
 
@@ -37,12 +38,13 @@ tn_node *tn_gradient_root(tn_node *view) {
   return view;
 }
 
-static int64_t detach_number(const tn_node *root) {
+int64_t tn_detach_number(tn_node *view) {
+  const tn_node *root = tn_gradient_root(view);
   return root && root->op == TIN_OP_DETACH ? root->args[0] : TN_NOT_DETACHED;
 }
 
 bool tn_is_view_of(const tin_tensor *x, tn_ancestor ancestor) {
-  return x->storage == ancestor.storage && detach_number(tn_gradient_root(x->view)) == ancestor.detach;
+  return x->storage == ancestor.storage && tn_detach_number(x->view) == ancestor.detach;
 }
 
 static bool is_alive(tn_ancestor ancestor) {
@@ -59,7 +61,7 @@ bool tn_is_current(tn_ancestor ancestor) {
 tn_ancestor tn_as_ancestor(tn_node *node) {
   const tn_version *version = tn_version_of(node->op == TIN_OP_DETACH ? tn_view_base(node) : node);
   if (!version || !tn_is_float(node->dtype)) return (tn_ancestor){0};
-  tn_ancestor ancestor = {tn_owner_of(version), version->serial, detach_number(node)};
+  tn_ancestor ancestor = {tn_owner_of(version), version->serial, tn_detach_number(node)};
   return is_alive(ancestor) ? ancestor : (tn_ancestor){0};
 }
 
@@ -156,7 +158,7 @@ typedef struct search {
 
 static tn_node *search_edge(void *unused, tn_node *node, int i) {
   const tn_version *version = tn_version_of(node);
-  return version && version->ancestors ? NULL : tn_gradient_edge(unused, node, i);
+  return version && version->history.ancestors ? NULL : tn_gradient_edge(unused, node, i);
 }
 
 static bool mark_uses_of_gradients(const tn_order *order) {
@@ -165,7 +167,7 @@ static bool mark_uses_of_gradients(const tn_order *order) {
     tn_node *node = order->nodes.at[i], *edge;
     for (int e = 0; (edge = search_edge(NULL, node, e)); e++) uses[i] |= uses[tn_order_find(order, edge)];
     tn_version *version = tn_version_of(node);
-    if (version) uses[i] = version->uses_gradient |= uses[i];
+    if (version) uses[i] = version->history.uses_gradient |= uses[i];
   }
   return uses != NULL;
 }
@@ -173,7 +175,7 @@ static bool mark_uses_of_gradients(const tn_order *order) {
 /* As in `w -= rate * w.grad`. Such a weight descends from its earlier self, and not from all that its gradient does. */
 static bool is_descent_step(const tn_version *version) {
   const tn_storage *owner = tn_owner_of(version);
-  return version->written && version->uses_gradient && owner && owner->has_had_gradient;
+  return tn_is_write(version) && version->history.uses_gradient && owner && owner->has_had_gradient;
 }
 
 /* The position of the last version of the same storage before `position`, or -1. */
@@ -195,7 +197,7 @@ static bool is_parameter(tn_ancestor ancestor) {
 
 static bool note_finding(search *s, tn_node *node, uint64_t roots) {
   const tn_version *version = tn_version_of(node);
-  finding found = {roots, tn_as_ancestor(node), version ? version->ancestors : NULL};
+  finding found = {roots, tn_as_ancestor(node), version ? version->history.ancestors : NULL};
   if (!found.ancestor.storage && !found.parent) return true;
   if (found.ancestor.storage && is_parameter(found.ancestor)) s->reach_parameter |= roots;
   if (found.parent && found.parent->reaches_parameter && version->expression) s->reach_parameter |= roots;
@@ -240,7 +242,7 @@ static bool make_sets(const search *s) {
       if (!(set = tn_ancestors_new(entries, n_entries, parents, n_parents))) return false;
       set->reaches_parameter = s->reach_parameter >> root & 1;
     }
-    if (!s->roots[root]->ancestors) s->roots[root]->ancestors = tn_ref(set);
+    if (!s->roots[root]->history.ancestors) s->roots[root]->history.ancestors = tn_ref(set);
   }
   return true;
 }
@@ -251,7 +253,7 @@ bool tn_find_ancestors(tn_node *const *nodes, int n_nodes) {
     search s = {0};
     for (; ok && next < n_nodes && s.n_roots < MAX_ROOTS; next++) {
       tn_version *version = tn_version_of(nodes[next]);
-      if (version->ancestors || !search_edge(NULL, nodes[next], 0)) continue;
+      if (version->history.ancestors || !search_edge(NULL, nodes[next], 0)) continue;
       s.roots[s.n_roots++] = version;
       ok = tn_order_add(&s.order, nodes[next], search_edge, NULL);
     }
@@ -268,7 +270,7 @@ bool tn_cut_histories(tn_node *const *nodes, int n_nodes, tn_cut why) {
   for (int i = 0; i < n_nodes; i++) tn_ref(nodes[i]);
   for (int i = 0; i < n_nodes; i++) {
     tn_version *version = tn_version_of(nodes[i]);
-    if (version->expression) version->cut = why;
+    if (version->expression) version->history.cut = why;
     tn_version_forget(version);
   }
   for (int i = 0; i < n_nodes; i++) tn_unref(nodes[i]);
@@ -278,13 +280,13 @@ bool tn_cut_histories(tn_node *const *nodes, int n_nodes, tn_cut why) {
 void tn_make_leaf(tn_version *version) {
   if (!tn_is_computed(version)) return;
   tn_version_forget(version);
-  tn_unref(version->ancestors);
-  version->ancestors = NULL;
-  version->uses_gradient = false;
+  tn_unref(version->history.ancestors);
+  version->history.ancestors = NULL;
+  version->history.uses_gradient = false;
 }
 
 bool tn_has_incomplete_grad(const tin_tensor *x) {
-  return x->grad && tn_version_of(x->grad->storage->node)->incomplete;
+  return x->grad && tn_version_of(x->grad->storage->node)->state == TN_STATE_INCOMPLETE;
 }
 
 tin_status tn_explain_cut(const char *op, const tn_node *node, tn_cut why) {

@@ -40,6 +40,8 @@ static inline bool tn_carries_gradient(const tn_node *node) {
 }
 /* The outermost DETACH of `view`, or else its base: the last node of a path that leads to this view. */
 tn_node *tn_gradient_root(tn_node *view);
+/* The number of that DETACH, or TN_NOT_DETACHED. */
+int64_t tn_detach_number(tn_node *view);
 /* What `node` would be as an ancestor, if it is such a root. Its `storage` is NULL if there is none. */
 tn_ancestor tn_as_ancestor(tn_node *node);
 /* Whether `x` is a view of the tensor that `ancestor` stands for, at any version. */

@@ -48,7 +48,7 @@ bool tn_constant_of(const tin_tensor *x, tin_scalar *value) {
   if (!x || x->placement) return false;
   tn_entry entry = tn_enter();
   const tn_version *version = tn_version_of(x->storage->node);
-  bool constant = version->constant;
+  bool constant = tn_is_constant(version);
   if (constant) *value = version->value;
   tn_leave(entry);
   return constant;

@@ -1,8 +1,7 @@
 /* Conditions on data, which become CHECK nodes. */
-#include "runtime/fault.h"
+#include "ir/registry.h"
 #include "tensor/build.h"
 #include "tensor/storage.h"
-#include "transform/checks.h"
 
 /* `x`, checked. `shown` is int64. */
 static tn_node *checked(tn_node *x, tn_node *holds, tn_node *shown, int64_t number, tin_dim bound) {

@@ -30,6 +30,8 @@ bool tn_check_tensors(const char *op, tin_tensor *const *tensors, int n_tensors)
 /* These also let through the nodes that have no value, such as a store. */
 bool tn_check_node(const char *op, const tin_tensor *x);
 bool tn_check_nodes(const char *op, tin_tensor *const *nodes, int n_nodes);
+/* A tensor whose values need nothing that has been overwritten or discarded. */
+bool tn_check_values(const char *op, tin_tensor *x);
 /* A pointer and a count that fit together. */
 bool tn_check_list(const char *op, const void *list, int count);
 /* Integers and live symbolic dims, of any sign. */

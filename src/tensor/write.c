@@ -2,23 +2,23 @@
  * pending version; realize carries it out. */
 #include "tensor/write.h"
 
-#include "realize/capture.h"
-#include "realize/sharing.h"
 #include "tensor/build.h"
 #include "tensor/history.h"
+#include "tensor/observer.h"
+#include "tensor/pending.h"
 
 void tn_link_write(tn_version *version, tn_version *previous) {
-  version->written = true;
+  version->maker = TN_MADE_BY_WRITE;
   version->previous = previous;
-  version->in_memory = previous->in_memory && !previous->read_only;
-  previous->dense = true;
+  if (tn_has_writable_memory(previous)) tn_version_become(version, TN_STATE_IN_PLACE);
+  previous->is_contiguous = true;
 }
 
 tn_node *tn_version_written(tn_node *old, tn_node *after) {
   tn_node *node = tn_version_pending(after);
   if (!node) return NULL;
   tn_link_write(tn_version_of(node), tn_version_of(old));
-  tn_version_of(node)->no_grad = tn_is_no_grad();
+  tn_version_of(node)->history.no_grad = tn_is_no_grad();
   return node;
 }
 
@@ -47,12 +47,12 @@ bool tn_write(tn_storage *storage, tn_node *view, tn_node *value) {
      * gradient must pass them by: see tn_history_of. */
     value = tn_placed(tn_reshaped(value, old->shape, old->rank), old->placement);
     bool in_place =
-        (previous->in_memory && !previous->read_only) || (no_grad && (tn_history_of(previous) || previous->ancestors));
+        tn_has_writable_memory(previous) || (no_grad && (tn_history_of(previous) || previous->history.ancestors));
     node = in_place ? tn_version_written(old, tn_stored(old, old, value)) : tn_version_pending(value);
   }
   if (!node) return false;
-  tn_version_of(node)->written = true;
-  tn_version_of(node)->no_grad = no_grad;
+  tn_version_of(node)->maker = TN_MADE_BY_WRITE;
+  tn_version_of(node)->history.no_grad = no_grad;
   tn_storage_advance(storage, node);
   return true;
 }
@@ -70,14 +70,14 @@ static bool is_too_shuffled(const tn_node *view) {
   return copies > TN_MAX_INDEX_COPIES;
 }
 
-/* Computes the places that `view` shows as a tensor, where one formula for them would be too large. */
-static bool write_by_places(tn_storage *storage, tn_node *view, tn_node *value) {
+/* Computes the positions that `view` shows as a tensor, where one formula for them would be too large. */
+static bool write_by_scatter(tn_storage *storage, tn_node *view, tn_node *value) {
   tin_scope scope = tin_scope_begin();
   tin_tensor *old = tn_tensor_new(storage->node), *flat = tin_reshape(old, TIN_DIMS(-1));
   tin_tensor *numbers = flat ? tin_reshape(tin_iota(flat->shape[0], TIN_INT64), old->shape, old->rank) : NULL;
-  tin_tensor *places = tin_reshape(tn_tensor_new(tn_view_over(view, tn_node_of(numbers), true)), TIN_DIMS(-1));
+  tin_tensor *positions = tin_reshape(tn_tensor_new(tn_view_over(view, tn_node_of(numbers), true)), TIN_DIMS(-1));
   tin_tensor *values = tin_reshape(tn_tensor_new(tn_view_as_stored(view, tn_cast(value, view->dtype))), TIN_DIMS(-1));
-  bool written = tn_write(storage, storage->node, tn_node_of(tn_scatter(flat, 0, places, values, TIN_OP_NONE)));
+  bool written = tn_write(storage, storage->node, tn_node_of(tn_scatter(flat, 0, positions, values, TIN_OP_NONE)));
   tin_scope_end(scope);
   return written;
 }
@@ -86,7 +86,9 @@ static bool assign(tin_tensor *x, tin_tensor *value) {
   tn_node *view = tn_node_of(x), *source = tn_node_of(tin_expand(value, x->shape, x->rank));
   if (!view || !source) return false;
   if (view == source) return true;
-  if (!tn_view_repeats(view)) return (is_too_shuffled(view) ? write_by_places : tn_write)(x->storage, view, source);
+  /* The write could never run, and `x` would have lost its values. A `grad` fails when it is used, if ever. */
+  if (!x->storage->is_gradient && tn_check_not_lost("assign", source) != TIN_OK) return false;
+  if (!tn_view_repeats(view)) return (is_too_shuffled(view) ? write_by_scatter : tn_write)(x->storage, view, source);
   if (x->placement)
     return tn_fail(TIN_ERR_VALUE, "assign: this view of shape %s repeats elements of its storage; clone it first",
                    tn_shape_of(x).text);
@@ -125,7 +127,7 @@ tin_tensor *tin_replace(tin_tensor *x, tin_tensor *other) {
   tn_node *view = tn_node_of(other);
   if (view && !tn_has_shape(view, x->shape, x->rank))
     view = tn_fail(TIN_ERR_VALUE, "replace: shapes %s and %s differ", tn_shape_of(x).text, tn_shape_of(other).text);
-  tin_tensor *result = view && tn_capture_touch(x) ? tn_tensor_same(x) : NULL;
+  tin_tensor *result = view && tn_report_use(x) ? tn_tensor_same(x) : NULL;
   if (result) tn_tensor_rebind(x, other->storage, view);
   return tn_leave_with(entry, result);
 }
@@ -167,7 +169,7 @@ tin_tensor *tin_contiguous(tin_tensor *x) {
   tn_entry entry = tn_enter();
   tn_node *view = tn_node_of(x);
   tin_tensor *result = view && tn_view_is_whole(view) ? tn_tensor_same(x) : tn_tensor_new(view);
-  if (result && result->placement) tn_version_of(result->storage->node)->dense = true;
+  if (result && result->placement) tn_version_of(result->storage->node)->is_contiguous = true;
   return tn_leave_with(entry, result != x && tn_is_shared(x) ? tn_snapshot("contiguous", result) : result);
 }
 
@@ -180,6 +182,6 @@ tin_tensor *tin_contiguous_backward(tin_tensor *x) {
 void tn_keep_versions(tin_tensor *x) {
   if (!x) return;
   tn_entry entry = tn_enter();
-  tn_version_of(x->storage->node)->kept = true;
+  x->storage->keeps_versions = true;
   tn_leave(entry);
 }

@@ -1,8 +1,8 @@
 /* The public entries for gradients, and what backward does with `grad`. */
 #include "tinsmith/autograd.h"
 
-#include "realize/capture.h"
 #include "tensor/build.h"
+#include "tensor/observer.h"
 #include "tensor/order.h"
 #include "transform/gradient.h"
 #include "transform/missing.h"
@@ -16,7 +16,7 @@ static bool check_float(const char *op, const tin_tensor *x) {
 static tn_node *seed_for(const char *op, tin_tensor *y, tin_tensor *seed) {
   if (!check_float(op, y)) return NULL;
   const tn_version *version = tn_version_of(y->storage->node);
-  if (version->no_grad && !version->written && y->requires_grad != 1)
+  if (version->history.no_grad && !tn_is_write(version) && y->requires_grad != 1)
     return tn_fail(TIN_ERR_STATE, "%s: this tensor was computed under no_grad, so it has no gradients", op);
   if (seed && !tn_check_devices(op, TIN_TENSORS(y, seed))) return NULL;
   if (seed) return tn_node_of(tin_expand(tin_cast(seed, y->dtype), y->shape, y->rank));
@@ -27,7 +27,7 @@ static tn_node *seed_for(const char *op, tin_tensor *y, tin_tensor *seed) {
 
 tin_tensor *tn_gradient_tensor(const tn_node *target, tn_node *gradient) {
   tin_tensor *x = tn_tensor_new(tn_placed(gradient ? gradient : tn_filled_like(target, 0), target->placement));
-  if (x) tn_version_of(x->storage->node)->uses_gradient = true;
+  if (x) tn_version_of(x->storage->node)->history.uses_gradient = true;
   return x;
 }
 
@@ -39,6 +39,7 @@ static bool gradient(tin_tensor *y, tin_tensor *seed, tin_tensor *const *targets
     if (!check_float("gradient", targets[i]) || !(nodes[i] = tn_to_pool(tn_ref(tn_node_of(targets[i]))))) return false;
   if (!tn_differentiate(&output, &start, 1, nodes, count, false, found)) return false;
   for (int i = 0; i < count; i++) {
+    tn_report_gradient_request(targets[i]);
     targets[i]->storage->has_had_gradient = true;
     if (!(gradients[i] = tn_gradient_tensor(nodes[i], found[i]))) return false;
   }
@@ -67,8 +68,8 @@ static bool can_hold(const tin_tensor *old, const tin_tensor *sum) {
          !(old->view && tn_view_repeats(old->view));
 }
 
-static bool accumulate(tn_recipient to, bool is_awaited) {
-  if (!tn_capture_touch_grad(to.x, false)) return false;
+static bool accumulate(tn_recipient to, bool outlasts_update) {
+  if (!tn_report_grad_access(to.x, false)) return false;
   tin_tensor *old = to.x->grad;
   if (old && (!to.gradient || tn_is_lost(tn_version_of(old->storage->node)))) return true;
   tin_tensor *sum = tn_gradient_tensor(to.node, to.gradient);
@@ -78,7 +79,7 @@ static bool accumulate(tn_recipient to, bool is_awaited) {
   if (in_place && (old->view || !old->storage->is_gradient)) return tin_assign(old, sum) != NULL; /* the caller's own */
   tn_storage *storage = in_place ? old->storage : sum->storage;
   storage->is_gradient = true;
-  storage->is_awaited = is_awaited || to.x->grad_cleared;
+  storage->outlasts_update = outlasts_update || to.x->grad_cleared;
   return in_place ? tin_assign(old, sum) != NULL : tin_set_grad(to.x, sum) == TIN_OK;
 }
 
@@ -88,11 +89,11 @@ tin_status tin_backward(tin_tensor *y, tin_tensor *seed) {
   tn_recipients found = {0};
   tn_node *start = seed_for("backward", y, seed), *output = tn_to_pool(tn_ref(tn_node_of(y)));
   bool ok = start && output && tn_differentiate_all(output, start, &found) && tn_mark_incomplete(output);
-  bool are_awaited = !names_weights(&found);
+  bool outlast_update = !names_weights(&found);
   for (int i = 0; ok && i < found.count; i++) {
     tn_storage *storage = found.at[i].x->storage;
     storage->has_had_gradient |= storage != y->storage;
-    ok = accumulate(found.at[i], are_awaited);
+    ok = accumulate(found.at[i], outlast_update);
   }
   tn_free(found.at);
   tin_scope_end(scope);
@@ -100,10 +101,11 @@ tin_status tin_backward(tin_tensor *y, tin_tensor *seed) {
 }
 
 static tin_tensor *grad(tin_tensor *x) {
-  if (!tn_capture_touch_grad(x, false) || !x->grad) return NULL;
+  if (!tn_report_grad_access(x, false) || !x->grad) return NULL;
+  tn_report_gradient_request(x);
   if (!tn_has_incomplete_grad(x)) return tn_tensor_same(x->grad);
   const tn_node *node = x->grad->storage->node;
-  tn_explain_cut("grad", node, tn_version_of(node)->cut);
+  tn_explain_cut("grad", node, tn_version_of(node)->history.cut);
   return NULL;
 }
 
@@ -116,7 +118,7 @@ tin_tensor *tin_grad(tin_tensor *x) {
 bool tin_has_grad(tin_tensor *x) {
   if (!x) return false;
   tn_entry entry = tn_enter();
-  bool has = tn_capture_touch_grad(x, false) && x->grad && !tn_is_lost(tn_version_of(x->grad->storage->node));
+  bool has = tn_report_grad_access(x, false) && x->grad && !tn_is_lost(tn_version_of(x->grad->storage->node));
   tn_leave(entry);
   return has;
 }
@@ -127,7 +129,7 @@ tin_status tin_set_grad(tin_tensor *x, tin_tensor *gradient) {
     if (held == x)
       return tin_fail(TIN_ERR_VALUE, "set_grad: a tensor cannot be its own gradient; pass a detach() of it");
   tn_entry entry = tn_enter();
-  bool ok = tn_capture_touch_grad(x, true);
+  bool ok = tn_report_grad_access(x, true);
   if (ok) tn_store_grad(x, gradient);
   x->grad_cleared |= ok && !gradient;
   return tn_leave_status(entry, ok ? TIN_OK : tn_failure("set_grad"));
@@ -148,7 +150,7 @@ tin_status tin_mark_optimized(tin_tensor *x) {
   tn_entry entry = tn_enter();
   x->is_optimized = true;
   tn_version *version = tn_version_of(x->storage->node);
-  if (version->cut != TN_NOT_CUT) tn_make_leaf(version);
+  if (version->history.cut != TN_NOT_CUT) tn_make_leaf(version);
   return tn_leave_status(entry, TIN_OK);
 }
 
@@ -160,8 +162,8 @@ static tin_status mark_copy(tin_tensor *copy, tin_tensor *original) {
   tn_version *version = tn_version_of(copy->storage->node);
   if (version == tn_version_of(root) || !tn_is_computed(version)) return TIN_OK;
   tn_make_leaf(version);
-  version->ancestors = tn_ref(tn_version_of(root)->ancestors);
-  version->cut = TN_CUT_BY_COPY;
+  version->history.ancestors = tn_ref(tn_version_of(root)->history.ancestors);
+  version->history.cut = TN_CUT_BY_COPY;
   return TIN_OK;
 }
 

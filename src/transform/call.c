@@ -2,26 +2,26 @@
  * meets something older. So closures, aliases and writes need no bookkeeping while it runs. */
 #include "transform/call.h"
 
-#include "realize/trace.h"
 #include "tensor/build.h"
+#include "tensor/pending.h"
 #include "tensor/write.h"
 #include "tinsmith/call.h"
 #include "transform/enclose.h"
 
-/* Something that the call produces. */
-typedef struct product {
+/* Something that the call produces: a result, or the new values of a storage that the function wrote. */
+typedef struct output_value {
   tn_node *value;      /* in the caller's graph, and then in the body */
   int slot;            /* -1 for a write in place, until its target has one */
   tn_storage *storage; /* from outside, which the function wrote; NULL for a result */
   tn_node *target;     /* the version whose memory that write changes, or NULL if it only replaces the values */
-} product;
+} output_value;
 
 typedef struct call_maker {
   const char *name;
   const tin_call_options *options;
   tn_user_rule *rule;
   tn_enclosure enclosure;
-  TN_LIST(product) products; /* the results come first */
+  TN_LIST(output_value) outputs; /* the results come first */
   int n_results, n_explicit_slots;
 } call_maker;
 
@@ -36,7 +36,7 @@ static bool begin(call_maker *maker, const tin_call_options *options) {
 
 static tin_tuple *finish(call_maker *maker, tn_entry entry, tin_scope scope, tin_tuple *results) {
   tn_enclosure_free(&maker->enclosure);
-  tn_free(maker->products.at);
+  tn_free(maker->outputs.at);
   return tn_leave_with(entry, tin_scope_return(scope, results));
 }
 
@@ -44,28 +44,28 @@ static bool add_output(call_maker *maker, tn_node *value, tn_storage *storage, i
   tn_node *output = value && tn_to_pool(tn_ref(value))
                         ? tn_output_placeholder(slot, value->shape, value->rank, value->dtype, value->placement)
                         : NULL;
-  if (!output || !TN_PUSH(&maker->products, (product){value, slot, storage})) return false;
+  if (!output || !TN_PUSH(&maker->outputs, (output_value){value, slot, storage})) return false;
   if (slot == maker->enclosure.arguments.count) return tn_enclosure_add(&maker->enclosure, output, NULL);
   maker->enclosure.arguments.at[slot] = output;
   return true;
 }
 
-static bool enclose_products(call_maker *maker) {
-  tn_node **values = TN_SCRATCH(tn_node *, maker->products.count);
+static bool enclose_outputs(call_maker *maker) {
+  tn_node **values = TN_SCRATCH(tn_node *, maker->outputs.count);
   if (!values) return false;
-  for (int i = 0; i < maker->products.count; i++) values[i] = maker->products.at[i].value;
-  if (!tn_enclose(&maker->enclosure, values, maker->products.count)) return false;
-  for (int i = 0; i < maker->products.count; i++) {
-    product *made = &maker->products.at[i];
-    made->value = values[i];
-    if (made->target) {
-      made->slot = tn_enclosure_slot(&maker->enclosure, made->target);
+  for (int i = 0; i < maker->outputs.count; i++) values[i] = maker->outputs.at[i].value;
+  if (!tn_enclose(&maker->enclosure, values, maker->outputs.count)) return false;
+  for (int i = 0; i < maker->outputs.count; i++) {
+    output_value *each = &maker->outputs.at[i];
+    each->value = values[i];
+    if (each->target) {
+      each->slot = tn_enclosure_slot(&maker->enclosure, each->target);
       continue;
     }
     /* Placeholders that had no device now have their argument's, and so may the result. */
-    tn_node **output = &maker->enclosure.arguments.at[made->slot];
+    tn_node **output = &maker->enclosure.arguments.at[each->slot];
     *output =
-        tn_output_placeholder(made->slot, (*output)->shape, (*output)->rank, (*output)->dtype, values[i]->placement);
+        tn_output_placeholder(each->slot, (*output)->shape, (*output)->rank, (*output)->dtype, values[i]->placement);
   }
   return true;
 }
@@ -73,7 +73,7 @@ static bool enclose_products(call_maker *maker) {
 static tn_node *make_call(call_maker *maker) {
   const tn_nodes *arguments = &maker->enclosure.arguments;
   tn_callee *callee = tn_callee_new(TN_CALL_PRECOMPILED, maker->name, arguments->count);
-  tn_node **values = TN_SCRATCH(tn_node *, maker->products.count);
+  tn_node **values = TN_SCRATCH(tn_node *, maker->outputs.count);
   if (!callee || !values) return NULL;
   callee->precompile = maker->options->precompile;
   callee->separate_backward = maker->options->checkpoint;
@@ -84,18 +84,18 @@ static tn_node *make_call(call_maker *maker) {
     callee->widens |=
         node->op == TIN_OP_CALL ? tn_callee_of(node)->widens : tn_widens_weak(node) && !tn_is_number(node);
   }
-  for (int i = 0; i < maker->products.count; i++) {
-    callee->written[maker->products.at[i].slot] = true;
-    callee->is_output[maker->products.at[i].slot] = !maker->products.at[i].target;
+  for (int i = 0; i < maker->outputs.count; i++) {
+    callee->written[maker->outputs.at[i].slot] = true;
+    callee->is_output[maker->outputs.at[i].slot] = !maker->outputs.at[i].target;
   }
-  for (int i = 0; i < maker->products.count; i++)
-    values[tn_body_position(callee, maker->products.at[i].slot)] = maker->products.at[i].value;
-  tn_node *body = tn_sink(values, maker->products.count);
+  for (int i = 0; i < maker->outputs.count; i++)
+    values[tn_body_position(callee, maker->outputs.at[i].slot)] = maker->outputs.at[i].value;
+  tn_node *body = tn_sink(values, maker->outputs.count);
   return tn_callee_seal(callee, body) ? tn_call_node(callee, body, arguments->at) : NULL;
 }
 
 static bool has_side_effects(const call_maker *maker) {
-  bool has = maker->products.count > maker->n_results;
+  bool has = maker->outputs.count > maker->n_results;
   for (int i = 0; !has && i < maker->enclosure.order.nodes.count; i++) {
     const tn_version *version = tn_version_of(maker->enclosure.order.nodes.at[i]);
     has = version && version->sibling && maker->enclosure.is_inside(&maker->enclosure, version->node);
@@ -104,35 +104,36 @@ static bool has_side_effects(const call_maker *maker) {
 }
 
 /* The call carries these writes out now. Whoever still holds one of their versions only has its values. */
-static void disown_writes(const product *made) {
-  for (tn_version *version = tn_version_of(made->storage->node), *next; version->node != made->target; version = next) {
+static void absorb_writes(const output_value *each) {
+  for (tn_version *version = tn_version_of(each->storage->node), *next; version->node != each->target; version = next) {
     next = version->previous;
     version->previous = NULL;
-    version->in_memory = version->written = false;
+    version->maker = TN_MADE_BY_OP;
+    tn_version_become(version, TN_STATE_LAZY);
     tn_version_leave_ring(version);
   }
 }
 
-/* Gives each product its version, and only then changes the storages, so that a failure changes none. */
+/* Gives each output its version, and only then changes the storages, so that a failure changes none. */
 static tin_tuple *hand_out(call_maker *maker, tn_node *call) {
-  tn_node **nodes = TN_SCRATCH(tn_node *, maker->products.count);
+  tn_node **nodes = TN_SCRATCH(tn_node *, maker->outputs.count);
   tin_tensor **tensors = TN_SCRATCH(tin_tensor *, maker->n_results);
   if (!call || !nodes || !tensors) return NULL;
-  for (int i = 0; i < maker->products.count; i++) {
-    const product *made = &maker->products.at[i];
-    tn_node *after = tn_call_result(call, made->slot);
-    if (!(nodes[i] = made->target ? tn_version_written(made->target, after) : tn_version_pending(after))) return NULL;
-    if (!made->storage && !(tensors[i] = tn_tensor_over(nodes[i]))) return NULL;
+  for (int i = 0; i < maker->outputs.count; i++) {
+    const output_value *each = &maker->outputs.at[i];
+    tn_node *after = tn_call_result(call, each->slot);
+    if (!(nodes[i] = each->target ? tn_version_written(each->target, after) : tn_version_pending(after))) return NULL;
+    if (!each->storage && !(tensors[i] = tn_tensor_over(nodes[i]))) return NULL;
   }
   tin_tuple *results = tin_tuple_of(tensors, maker->n_results);
   bool runs_once = has_side_effects(maker);
-  for (int i = 0; results && i < maker->products.count; i++) {
-    const product *made = &maker->products.at[i];
+  for (int i = 0; results && i < maker->outputs.count; i++) {
+    const output_value *each = &maker->outputs.at[i];
     if (runs_once) tn_version_join(tn_version_of(nodes[i]), tn_version_of(nodes[0]));
-    if (!made->storage) continue;
-    if (made->target) disown_writes(made);
-    tn_version_of(nodes[i])->written = true;
-    tn_storage_advance(made->storage, nodes[i]);
+    if (!each->storage) continue;
+    if (each->target) absorb_writes(each);
+    tn_version_of(nodes[i])->maker = TN_MADE_BY_WRITE;
+    tn_storage_advance(each->storage, nodes[i]);
   }
   return results;
 }
@@ -150,7 +151,7 @@ static bool add_writes(call_maker *maker) {
     if (version->lineage >= start || !is_own_write(maker, version) || tn_stays_outside(version)) continue;
     if (!tn_to_pool(tn_ref(storage))) return false;
     while (version && is_own_write(maker, version)) version = version->previous;
-    bool added = version ? TN_PUSH(&maker->products, (product){storage->node, -1, storage, version->node})
+    bool added = version ? TN_PUSH(&maker->outputs, (output_value){storage->node, -1, storage, version->node})
                          : add_output(maker, storage->node, storage, maker->enclosure.arguments.count);
     if (!added) return false;
   }
@@ -163,7 +164,7 @@ static bool add_boundaries(call_maker *maker, int n_arguments) {
   for (int slot = n_arguments - 1; slot >= 0; slot--) {
     tn_node *argument = enclosure->arguments.at[slot], *base = tn_view_base(argument);
     bool is_boundary = argument->dtype != TIN_INDEX || argument->op == TIN_OP_VARIABLE;
-    if (base != argument && tn_version_of(base)->has_successor) is_boundary = false;
+    if (base != argument && tn_version_of(base)->former) is_boundary = false;
     if (is_boundary && !tn_map_set(&enclosure->slots, argument, (void *)(intptr_t)(slot + 1))) return false;
   }
   return true;
@@ -175,7 +176,7 @@ static bool drop_overwritten_arguments(call_maker *maker, int n_arguments) {
   for (int slot = 0; !maker->options->gradient && slot < n_arguments; slot++) {
     tn_node **argument = &maker->enclosure.arguments.at[slot];
     const tn_version *version = tn_version_of(tn_view_base(*argument));
-    if (!version || !version->overwritten || tn_order_find(&maker->enclosure.order, *argument) >= 0) continue;
+    if (!version || !tn_is_overwritten(version) || tn_order_find(&maker->enclosure.order, *argument) >= 0) continue;
     if (!(*argument = tn_placed(tn_filled_like(*argument, 0), (*argument)->placement))) return false;
   }
   return true;
@@ -183,7 +184,8 @@ static bool drop_overwritten_arguments(call_maker *maker, int n_arguments) {
 
 static bool is_implicit(const call_maker *maker, const tn_node *node, int n_arguments) {
   const tn_version *version = tn_version_of(node);
-  if (!version || !node->placement || version->kept || tn_is_own_since(version, maker->enclosure.start)) return false;
+  if (!version || !node->placement || tn_is_kept(version) || tn_is_own_since(version, maker->enclosure.start))
+    return false;
   for (int slot = 0; slot < n_arguments; slot++)
     if (tn_view_base(maker->enclosure.arguments.at[slot]) == node) return false;
   return true;
@@ -220,7 +222,7 @@ static tin_tuple *call_function(call_maker *maker, tin_function function, void *
     if (!add_output(maker, tn_node_of(results->at[maker->n_results]), NULL, n_arguments + maker->n_results))
       return NULL;
   maker->n_explicit_slots = maker->enclosure.arguments.count;
-  bool ok = add_writes(maker) && add_boundaries(maker, n_arguments) && enclose_products(maker);
+  bool ok = add_writes(maker) && add_boundaries(maker, n_arguments) && enclose_outputs(maker);
   ok = ok && check_implicit(maker, n_arguments) && drop_overwritten_arguments(maker, n_arguments);
   return ok ? hand_out(maker, make_call(maker)) : NULL;
 }
@@ -281,7 +283,7 @@ static bool find_body(call_maker *maker) {
   tn_order order = {0};
   bool ok = true;
   for (int i = 0; ok && i < maker->n_results; i++)
-    ok = tn_order_add(&order, maker->products.at[i].value, tn_value_edge, NULL);
+    ok = tn_order_add(&order, maker->outputs.at[i].value, tn_value_edge, NULL);
   for (int i = 0; ok && i < order.nodes.count; i++) {
     tn_node *node = order.nodes.at[i], *edge;
     bool depends = node->op == TIN_OP_PARAM;
@@ -310,7 +312,7 @@ static tin_tuple *call_graph(call_maker *maker, tin_tensor *const *values, int n
   for (int slot = 0, input = 0; slot < arguments->count; slot++)
     if (!arguments->at[slot] && !(arguments->at[slot] = tn_to_pool(tn_ref(tn_node_of(inputs[input++]))))) return NULL;
   maker->n_explicit_slots = arguments->count;
-  return find_body(maker) && enclose_products(maker) ? hand_out(maker, make_call(maker)) : NULL;
+  return find_body(maker) && enclose_outputs(maker) ? hand_out(maker, make_call(maker)) : NULL;
 }
 
 tin_tuple *tin_call_graph(tin_tensor *const *values, int n_values, tin_tensor *const *inputs, int n_inputs,

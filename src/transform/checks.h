@@ -2,10 +2,8 @@
 #ifndef TN_CHECKS_H
 #define TN_CHECKS_H
 
+#include "ir/registry.h"
 #include "schedule/schedule.h"
-
-/* The evidence of a CHECK is int64, of any shape. It is the offending value, and this wherever the data is good. */
-#define TN_NO_EVIDENCE INT64_MIN
 
 /* Takes the CHECKs out of a graph that tn_lower has made, and fills in its outputs and its fault record. The graph's
  * new lists lie in `arena`. */

@@ -1,11 +1,11 @@
 /* Cutting part of a tensor graph out as the body of a call. */
 #include "transform/enclose.h"
 
-#include "realize/trace.h"
 #include "tensor/build.h"
 #include "tensor/history.h"
+#include "tensor/pending.h"
 
-bool tn_stays_outside(const tn_version *version) { return version->kept && tn_is_transforming(); }
+bool tn_stays_outside(const tn_version *version) { return tn_is_kept(version) && tn_is_transforming(); }
 
 /* What has no device is cheap, and is copied into the body, unless it is somebody else's placeholder. */
 bool tn_made_since(const tn_enclosure *enclosure, const tn_node *node) {

@@ -1,7 +1,6 @@
 /* The reverse pass: one walk forward to find what leads to a target, and one backward that applies the rules there. */
 #include "transform/gradient.h"
 
-#include "realize/capture.h"
 #include "tensor/build.h"
 #include "tensor/history.h"
 #include "tensor/order.h"
@@ -151,7 +150,7 @@ static bool pass_through_call(tape *t, tn_node *call, const record *r) {
 static bool may_skip(void *context, const tn_node *node, int n_readers) {
   (void)n_readers;
   const tape *t = context;
-  if (tn_version_of(node) && tn_version_of(node)->no_grad) return false;
+  if (tn_version_of(node) && tn_version_of(node)->history.no_grad) return false;
   return tn_order_find(&t->order, node) < 0 || !record_of(t, node)->is_target;
 }
 
@@ -182,7 +181,7 @@ static bool pass_around_attention(tape *t, tn_node *sum, tn_node *g, bool *passe
 static bool visit(tape *t, tn_node *node, record *r) {
   if (r->seeds) return pass_through_call(t, node, r);
   if (!r->first) return true;
-  if (node->op == TIN_OP_BUFFER) tn_version_of(node)->differentiated = true;
+  if (node->op == TIN_OP_BUFFER) tn_version_of(node)->history.differentiated = true;
   if ((r->is_target || !r->is_broadcast) && !(r->total = sum_of_terms(r->first))) return false;
   if (!passes_gradient(t, node)) return true;
   bool passed = false;

@@ -4,11 +4,11 @@
  * lets a store find the real storage. */
 #include "tinsmith/graph.h"
 
-#include "realize/trace.h"
 #include "tensor/build.h"
 #include "tensor/write.h"
 #include "transform/callee.h"
 #include "transform/enclose.h"
+#include "transform/trace.h"
 
 /* Spares the many programs that have no store nodes the search for them. */
 static bool any_store_was_made;
@@ -31,15 +31,11 @@ static tin_tensor *wrap(tn_node *node, bool is_alias) {
   tn_node *inner = shown(node);
   if (!inner) return NULL;
   if (inner->dtype == TIN_INDEX) return tn_tensor_new(tn_cast(inner, TIN_WEAKINT));
-  tn_node *wrapper = tn_version_pending(node);
-  if (!wrapper) return NULL;
   const tn_version *wrapped = tn_version_of(node);
-  tn_version *version = tn_version_of(wrapper);
-  version->is_alias = is_alias;
-  if (wrapped && wrapped->constant) {
-    version->constant = true;
-    version->value = wrapped->value;
-  }
+  tn_node *wrapper =
+      wrapped && tn_is_constant(wrapped) ? tn_version_number(node, wrapped->value) : tn_version_pending(node);
+  if (!wrapper) return NULL;
+  if (is_alias) tn_version_of(wrapper)->maker = TN_MADE_AS_ALIAS;
   return tn_tensor_over(wrapper);
 }
 
@@ -47,7 +43,7 @@ static tin_tensor *wrap(tn_node *node, bool is_alias) {
 static tn_node *unaliased(tn_node *view) {
   while (view) {
     const tn_version *version = tn_version_of(tn_view_base(view));
-    if (!version || !version->is_alias || !version->expression) break;
+    if (!version || version->maker != TN_MADE_AS_ALIAS || !version->expression) break;
     view = tn_view_over(view, version->expression, false);
   }
   return view;
@@ -59,31 +55,31 @@ tin_tensor *tin_node_of(tin_tensor *x) {
   return tn_leave_with(entry, wrap(tn_node_of(x), true));
 }
 
-static bool land_store(tn_version *version) {
+static bool commit_store(tn_version *version) {
   tn_version *target = tn_version_of(version->expression->src[0]);
-  if (target->has_successor)
+  if (target->former)
     return tn_fail(TIN_ERR_STATE, "from_node: a store goes to a tensor of shape %s that has been written since",
                    tn_shape_text(target->node->shape, target->node->rank).text);
-  version->is_proposal = false;
+  tn_version_become(version, TN_STATE_LAZY);
   if (!target->storage) return true;
   tn_link_write(version, target);
   tn_storage_advance(target->storage, version->node);
   return true;
 }
 
-static bool land_stores(tn_node *node) {
+static bool commit_stores(tn_node *node) {
   tn_order order = {0};
   bool ok = tn_order_add(&order, node, tn_value_edge, NULL);
   for (int i = 0; ok && i < order.nodes.count; i++) {
     tn_version *version = tn_version_of(order.nodes.at[i]);
-    if (version && version->is_proposal && tn_is_pending(version)) ok = land_store(version);
+    if (version && version->state == TN_STATE_PROPOSED) ok = commit_store(version);
   }
   tn_order_free(&order);
   return ok;
 }
 
 static tin_tensor *from_node(tn_node *node) {
-  if (!node || !tn_check_dtype("from_node", node->dtype) || (any_store_was_made && !land_stores(node))) return NULL;
+  if (!node || !tn_check_dtype("from_node", node->dtype) || (any_store_was_made && !commit_stores(node))) return NULL;
   tn_node *view = unaliased(node);
   const tn_version *version = view && view != node ? tn_version_of(tn_view_base(view)) : NULL;
   return version && version->storage && view->placement ? tn_handle_new(version->storage, view) : wrap(view, false);
@@ -224,7 +220,7 @@ tin_tensor *tin_node_store(tin_tensor *target, tin_tensor *value) {
   return tn_leave_with(entry, tn_tensor_new(store_node(target, value)));
 }
 
-/* The write is only a proposal, which changes no memory, until tin_from_node lands it. */
+/* The write is only proposed: it advances no storage, and so changes no memory, until tin_from_node commits it. */
 static tn_node *after_node(tn_node *view, const tn_node *store) {
   if (!view || !store) return NULL;
   tn_node *old = tn_view_base(view);
@@ -233,7 +229,8 @@ static tn_node *after_node(tn_node *view, const tn_node *store) {
     return tn_fail(TIN_ERR_VALUE, "after: needs a store to the storage of its first operand");
   tn_node *node = tn_version_pending(tn_stored(old, tn_view_over(store->src[0], old, true), store->src[1]));
   if (!node) return NULL;
-  previous->dense = any_store_was_made = tn_version_of(node)->is_proposal = true;
+  previous->is_contiguous = any_store_was_made = true;
+  tn_version_become(tn_version_of(node), TN_STATE_PROPOSED);
   tn_version_of(node)->lineage = previous->lineage;
   return tn_view_over(view, node, false);
 }

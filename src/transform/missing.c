@@ -5,7 +5,7 @@
  * would give a gradient of zero, which nobody means: that counts as a missing path too. */
 #include "transform/missing.h"
 
-#include "realize/capture.h"
+#include "tensor/observer.h"
 #include "tensor/order.h"
 
 typedef struct missing_path {
@@ -13,69 +13,74 @@ typedef struct missing_path {
   tn_cut why;
 } missing_path;
 
-typedef struct survey {
+typedef struct search {
   const tn_map *ends;
   int64_t oldest;
+  bool is_backward;
   tn_order order;
   TN_LIST(missing_path) paths;
-} survey;
+} search;
 
 bool tn_wants_gradient(const tin_tensor *x) {
-  if (!tn_is_float(x->dtype) || tn_capture_hides(x)) return false;
+  if (!tn_is_float(x->dtype) || tn_has_stand_in(x)) return false;
   return x->requires_grad < 0 ? x->object.retains > 0 && x->placement : x->requires_grad == 1;
 }
 
-bool tn_is_jit_input(const tn_version *version) {
-  return tn_is_computed(version) && version->serial < tn_capture_start();
-}
+bool tn_is_jit_input(const tn_version *version) { return tn_is_computed(version) && tn_predates_observer(version); }
 
-static bool is_end(const survey *s, const tn_node *node) {
+static bool is_end(const search *s, const tn_node *node) {
   const tn_version *version = tn_version_of(node);
   return !tn_carries_gradient(node) || (s->ends && tn_map_get(s->ends, node)) ||
          (version && version->serial < s->oldest);
 }
 
-static tn_node *survey_edge(void *context, tn_node *node, int i) {
+static tn_node *search_edge(void *context, tn_node *node, int i) {
   const tn_version *version = tn_version_of(node);
   return is_end(context, node) || (version && tn_is_jit_input(version)) ? NULL : tn_gradient_edge(NULL, node, i);
 }
 
-static bool add_ancestors(survey *s, tn_version *version) {
-  if (version->failed)
+static bool add_ancestors(search *s, tn_version *version) {
+  if (version->state == TN_STATE_FAILED)
     return tn_fail(TIN_ERR_STATE, "gradient: a tensor of shape %s is invalid, since a launch failed while writing it",
                    tn_shape_text(version->node->shape, version->node->rank).text);
   bool is_input = tn_is_jit_input(version);
   if (version->expression && !is_input) return true;
-  tn_cut why = version->expression ? TN_CUT_AT_JIT_INPUT : version->cut;
+  tn_cut why = version->expression ? TN_CUT_AT_JIT_INPUT : version->history.cut;
   tn_ancestor_list ancestors = {0};
-  bool ok = tn_find_ancestors(&version->node, 1) && tn_list_ancestors(version->ancestors, &ancestors);
+  bool ok = tn_find_ancestors(&version->node, 1) && tn_list_ancestors(version->history.ancestors, &ancestors);
   for (int i = 0; ok && i < ancestors.count; i++) {
-    if (is_input && !tn_is_current(ancestors.at[i])) continue;
-    ok = TN_PUSH(&s->paths, (missing_path){ancestors.at[i], why});
+    tn_ancestor ancestor = ancestors.at[i];
+    if (is_input && !tn_is_current(ancestor)) continue;
+    ok = TN_PUSH(&s->paths, (missing_path){ancestor, why});
+    /* In a replay, other tensors may stand behind an input that is the ancestor here. */
+    if (ok && !is_input) ok = tn_report_gradient_end(tn_version_of(ancestor.storage->node), s->is_backward);
   }
   tn_free(ancestors.at);
   return ok;
 }
 
-static bool find_missing_paths(survey *s, tn_node *const *outputs, int n_outputs) {
+static bool find_missing_paths(search *s, tn_node *const *outputs, int n_outputs) {
   for (int i = 0; i < n_outputs; i++)
-    if (!tn_order_add(&s->order, outputs[i], survey_edge, s)) return false;
+    if (!tn_order_add(&s->order, outputs[i], search_edge, s)) return false;
   for (int i = 0; i < s->order.nodes.count; i++) {
     tn_node *node = s->order.nodes.at[i];
     tn_ancestor self = tn_as_ancestor(node);
     if (self.storage && !tn_is_current(self) && !TN_PUSH(&s->paths, (missing_path){self, TN_CUT_BY_WRITE}))
       return false;
-    if (node->op == TIN_OP_BUFFER && !is_end(s, node) && !add_ancestors(s, tn_version_of(node))) return false;
+    tn_version *version = tn_version_of(node);
+    if (!version || !tn_carries_gradient(node)) continue;
+    if (tn_is_jit_input(version) && !tn_report_gradient_end(version, s->is_backward)) return false;
+    if (!is_end(s, node) && !add_ancestors(s, version)) return false;
   }
   return true;
 }
 
-static void free_survey(survey *s) {
+static void free_search(search *s) {
   tn_order_free(&s->order);
   tn_free(s->paths.at);
 }
 
-static bool check_target(const survey *s, tn_node *target) {
+static bool check_target(const search *s, tn_node *target) {
   tn_node *root = tn_gradient_root(target);
   tn_ancestor wanted = tn_as_ancestor(root);
   bool is_reached = tn_order_find(&s->order, root) >= 0;
@@ -92,10 +97,10 @@ static bool check_target(const survey *s, tn_node *target) {
 
 bool tn_check_complete(tn_node *const *outputs, int n_outputs, tn_node *const *targets, int n_targets,
                        const tn_map *ends, int64_t oldest) {
-  survey s = {.ends = ends, .oldest = oldest};
+  search s = {.ends = ends, .oldest = oldest};
   bool ok = find_missing_paths(&s, outputs, n_outputs);
   for (int i = 0; ok && i < n_targets; i++) ok = check_target(&s, targets[i]);
-  free_survey(&s);
+  free_search(&s);
   return ok;
 }
 
@@ -108,21 +113,22 @@ static bool has_users_grad(const tin_tensor *x) {
 
 /* The JIT records the change only for its function's own tensors. The others differ from call to call. */
 static bool mark_incomplete(tin_tensor *x, tn_cut why) {
-  bool is_recorded = tn_capture_serial() && x->capture == tn_capture_serial();
+  bool is_recorded = tn_is_observed(x);
   if (!is_recorded && tn_has_incomplete_grad(x)) return true;
   if (has_users_grad(x)) return tn_explain_cut("backward", x->grad->storage->node, why) == TIN_OK;
 
   tn_node *node = tn_version_blank(x->shape, x->rank, x->dtype, x->placement && !x->view ? x->placement : NULL);
   tin_tensor *gradient = tn_tensor_over(node);
-  if (!gradient || (is_recorded && !tn_capture_touch_grad(x, true))) return false;
-  tn_version_of(node)->incomplete = gradient->storage->is_gradient = true;
-  tn_version_of(node)->cut = why;
+  if (!gradient || (is_recorded && !tn_report_grad_access(x, true))) return false;
+  gradient->storage->is_gradient = true;
+  tn_version_become(tn_version_of(node), TN_STATE_INCOMPLETE);
+  tn_version_of(node)->history.cut = why;
   tn_store_grad(x, gradient);
   return true;
 }
 
-/* With a survey, the views that it reaches are spared. Dropping a gradient may free handles, so they are held first. */
-static bool mark_views(tn_ancestor ancestor, tn_cut why, const survey *spares) {
+/* With a search, the views that it reaches are spared. Dropping a gradient may free handles, so they are held first. */
+static bool mark_views(tn_ancestor ancestor, tn_cut why, const search *spares) {
   TN_LIST(tin_tensor *) views = {0};
   bool ok = true;
   for (tin_tensor *x = ancestor.storage->node ? ancestor.storage->handles : NULL; ok && x; x = x->next) {
@@ -139,12 +145,12 @@ static bool mark_views(tn_ancestor ancestor, tn_cut why, const survey *spares) {
 bool tn_mark_views_incomplete(tn_ancestor ancestor, tn_cut why) { return mark_views(ancestor, why, NULL); }
 
 bool tn_mark_incomplete(tn_node *output) {
-  survey s = {0};
+  search s = {.is_backward = true};
   bool ok = find_missing_paths(&s, &output, 1);
   for (int i = 0; ok && i < s.paths.count; i++) {
     const missing_path *path = &s.paths.at[i];
     ok = tn_is_current(path->to) ? mark_views(path->to, path->why, NULL) : mark_views(path->to, TN_CUT_BY_WRITE, &s);
   }
-  free_survey(&s);
+  free_search(&s);
   return ok;
 }

@@ -20,7 +20,7 @@ static tn_node *opened(const tn_spelled_attention *a, tn_node *node, int n_reade
   while (node && a->may_skip(a->context, node, n_readers)) {
     const tn_version *version = tn_version_of(node);
     if (!version) return node;
-    node = tn_is_pending(version) && !version->dense && !version->written ? version->expression : NULL;
+    node = tn_is_pending(version) && !version->is_contiguous && !tn_is_write(version) ? version->expression : NULL;
   }
   return NULL;
 }

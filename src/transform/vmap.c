@@ -242,7 +242,7 @@ static tn_node *batch_node(batching *b, tn_node *node) {
   const tn_version *version = tn_version_of(node);
   if (version) {
     tn_node *batched = tn_version_pending(tn_keeping_no_grad(version, with_axis(b, version->expression)));
-    if (batched) tn_version_of(batched)->dense = version->dense;
+    if (batched) tn_version_of(batched)->is_contiguous = version->is_contiguous;
     return batched;
   }
   switch (node->op) {

@@ -1,13 +1,16 @@
 """A gradient has every path, or is an error, whatever was realized, updated or copied; and no_grad stops it."""
 
 import copy
+import itertools
+import os
 import pickle
+import random
 import threading
 
 import numpy as np
 import pytest
 
-from tinsmith import Context, Tensor, TinyJit, function, grad, jvp, nn, vmap
+from tinsmith import Context, Tensor, TinyJit, _core, function, grad, jvp, nn, vmap
 
 COMPUTE = {
     "realize": lambda h: h.realize(),
@@ -93,6 +96,18 @@ def test_an_incomplete_gradient_leaves_the_weights_alone():
     with pytest.raises(RuntimeError, match="incomplete"):
         step(optimizer)
     assert w.item() == 2
+
+
+def test_a_gradient_that_cannot_be_computed_leaves_the_weights_alone():
+    a, b, x = parameter(), parameter(), Tensor([3.0])
+    optimizer, loss = nn.optim.SGD([a, b], lr=1.0), (a + b * x).sum()
+    loss.item()
+    x.assign(0.0).realize()
+    loss.backward()
+    for update in (lambda: step(optimizer), lambda: b.assign(b - b.grad)):
+        with pytest.raises(RuntimeError, match="old values"):
+            update()
+    assert (a.item(), b.item()) == (2, 2)
 
 
 def test_a_gradient_that_the_user_holds_is_never_left_partial():
@@ -268,3 +283,172 @@ def test_no_grad_belongs_to_the_thread():
         thread.start()
         thread.join()
     assert found == [3]
+
+
+def test_no_grad_is_part_of_a_jits_key():
+    w = parameter()
+    f = TinyJit(lambda x: x * w)
+    for _ in range(4):
+        with Tensor.no_grad():
+            constant = f(Tensor([3.0]))
+        assert (constant * w).sum().gradient(w)[0].item() == 6
+        with pytest.raises(RuntimeError, match="result of a jitted function"):
+            (f(Tensor([3.0])) * w).sum().gradient(w)
+    assert f.replays == 4
+
+
+def test_each_result_of_a_jit_has_its_own_ancestors():
+    a, b, state = parameter(), parameter(), Tensor([0.0]).realize()
+
+    @TinyJit
+    def f(x):
+        first = x * a
+        state.assign(state + x)
+        return first, first * b.detach(), (x * b).detach(), x.detach() + 1
+
+    for _ in range(4):
+        source = Tensor([1.0])
+        x = source * 2
+        results = [*f(x), state]
+        expected = [{0, 2, 3, 4}, {0, 2, 3, 4}, set(), set(), {2, 3}]
+        for i, (result, missed) in enumerate(zip(results, expected, strict=True)):
+            for j, target in enumerate([a, b, source, x, results[0]]):
+                if j in missed and target is not result:
+                    with pytest.raises(RuntimeError, match="incomplete"):
+                        result.sum().gradient(target)
+                else:
+                    assert result.sum().gradient(target)[0].item() == (target is result), (i, j)
+    assert f.replays == 2
+
+
+def test_a_backward_in_a_replay_misses_what_is_behind_its_arguments():
+    head = parameter()
+
+    @TinyJit
+    def train(x):
+        head.grad = None
+        return (x * head).sum().backward()
+
+    for _ in range(5):
+        w, unused = parameter(), parameter()
+        train(w * 3 + unused.detach())
+        assert head.grad.item() == 8 and unused.grad is None
+        with pytest.raises(RuntimeError, match="input of a jitted function"):
+            w.grad.item()
+    assert train.replays == 3
+
+
+@pytest.mark.parametrize("by_backward", [False, True])
+def test_a_replay_uses_no_gradient_that_its_arguments_make_incomplete(by_backward):
+    w = parameter().realize()
+
+    @TinyJit
+    def descend(x):
+        w.grad = None
+        loss = (x * w).sum()
+        w.assign(w - slope(loss))
+
+    def slope(loss):
+        if not by_backward:
+            return loss.gradient(w)[0]
+        loss.backward()
+        return w.grad
+
+    for _ in range(4):
+        descend(Tensor([1.0]) * 1)
+    with pytest.raises(RuntimeError, match="input of a jitted function"):
+        descend(w * 1)
+    assert (w.item(), descend.replays) == (-2, 2)
+
+
+def test_a_replay_repeats_a_cut_inside_its_function():
+    w = Tensor([2.0])
+
+    @TinyJit
+    def f(x):
+        w.grad = None
+        return ((w * x).realize() * w).sum().backward()
+
+    for _ in range(4):
+        f(Tensor([3.0]))
+        with pytest.raises(RuntimeError, match="set requires_grad"):
+            w.grad.item()
+    assert f.replays == 2
+
+
+def test_a_jit_carries_a_state_from_step_to_step():
+    def train(wrap):
+        w, h = parameter(1.0), Tensor([1.0])
+        optimizer = nn.optim.SGD([w], lr=0.125)
+
+        def advance(h):
+            optimizer.zero_grad()
+            h = h * w
+            h.sum().backward()
+            step(optimizer)
+            return h
+
+        advance = wrap(advance)
+        for _ in range(6):
+            h = advance(h)
+        return w.item(), getattr(advance, "replays", 1) > 0
+
+    assert train(TinyJit) == train(lambda f: f)
+
+
+def test_a_write_by_a_jit_hides_no_path_through_the_old_values():
+    bump = TinyJit(lambda x: x.assign(x.detach() + 1))
+    for _ in range(4):
+        w = parameter()
+        h = (w * 3).realize()
+        loss = (h + w).sum().realize()
+        bump(h)
+        try:
+            assert loss.gradient(w)[0].item() == 4
+        except RuntimeError as error:
+            assert "incomplete" in str(error)
+
+
+def random_gradients(seed, calls, disturb):
+    """The gradients of a random program in each of several rounds, or None for an error. `disturb` computes things."""
+    leaves = [Tensor([1.0 + i, 0.5], requires_grad=[None, True][(seed >> i) % 2]) for i in range(3)]
+    ops = [Tensor.add, Tensor.mul, lambda a, b: a.detach() * b, lambda a, b: a.flip(0), lambda a, b: (a * b).tanh()]
+    ops += [Tensor.no_grad(Tensor.mul), lambda a, b: (a + 0).__imul__(b), lambda a, b: a.clone().assign(b * 2)]
+    ops += [lambda a, b: (a + 0).__iadd__(b)[:1].cat(b[1:]), lambda a, b: (a > b).where(a, b)]
+    jitted = [TinyJit(op) for op in ops]
+    ways = [Tensor.realize, Tensor.tolist, lambda x: x.detach().realize(), *[lambda x: x] * 4]
+    for _ in range(calls):
+        program, noise, pool = random.Random(seed), random.Random(~seed), list(leaves)
+        for _ in range(8):
+            number, operands = program.randrange(len(ops)), program.choices(pool, k=2)
+            pool.append((jitted if disturb and noise.random() < 0.2 else ops)[number](*operands))
+            if disturb:
+                noise.choice(ways)(noise.choice(pool))
+        loss = sum(program.sample(pool[3:], 2)).sum()
+        targets = leaves + [
+            each for each in pool[3:] if each.device and program.random() < 0.3 and is_whole(each, pool)
+        ]
+        for target in targets:
+            target.grad = None
+        loss.backward()
+        for target in targets:
+            for read in (lambda x: loss.gradient(x)[0], lambda x: x.zeros_like() if x.grad is None else x.grad):  # noqa: B023
+                try:
+                    yield read(target).tolist()
+                except RuntimeError:
+                    yield None
+
+
+def is_whole(x, pool):
+    """Whether `x` is no view of an earlier tensor. Equal views are one to a gradient, however they were made."""
+    return not any(_core.same_storage(x, other) for other in itertools.takewhile(lambda each: each is not x, pool))
+
+
+def test_random_programs_give_the_right_gradient_or_an_error():
+    n_right = n_errors = 0
+    with Context(INTERPRET=1):
+        for seed in range(int(os.getenv("PROGRAMS", "30"))):
+            for got, want in zip(random_gradients(seed, 3, True), random_gradients(seed, 3, False), strict=True):
+                assert got is None or got == pytest.approx(want, rel=1e-4, abs=1e-6), seed
+                n_right, n_errors = n_right + (got is not None), n_errors + (got is None)
+    assert n_right > n_errors > 0

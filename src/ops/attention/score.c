@@ -33,7 +33,7 @@ typedef struct widening {
 static tn_node *source_of(tn_node *node) {
   while (node && (tn_version_of(node) || tn_is_movement(node->op) || node->op == TIN_OP_CONTIGUOUS)) {
     const tn_version *version = tn_version_of(node);
-    if (version && version->constant) return tn_const(node->dtype, version->value);
+    if (version && tn_is_constant(version)) return tn_const(node->dtype, version->value);
     node = version ? version->expression : node->src[0];
     if (!node) tn_fail(TIN_ERR_VALUE, "attention: the score reads a tensor that is not among its terms");
   }

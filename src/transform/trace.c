@@ -1,63 +1,9 @@
 /* The walk that keys a graph. Nodes are hashed by their positions in the walk, so the key covers sharing too. */
-#include "realize/trace.h"
+#include "transform/trace.h"
 
-#include "ir/evaluate.h"
+#include "runtime/runtime.h"
 #include "tensor/build.h"
-#include "tensor/history.h"
 #include "transform/callee.h"
-
-tn_node *tn_value_edge(void *unused, tn_node *node, int i) {
-  (void)unused;
-  if (tn_is_number(node)) return NULL;
-  const tn_version *version = tn_version_of(node);
-  if (version && i == node->n_edges && !tn_is_computed(version)) return version->expression;
-  return tn_plain_edge(node, i);
-}
-
-tin_scalar tn_number_value(const tn_node *number) {
-  if (number->op != TIN_OP_CAST) return tn_version_of(number)->value;
-  return tn_evaluate_cast(number->dtype, number->src[0]->dtype, tn_version_of(number->src[0])->value);
-}
-
-bool tn_is_obstacle(const tn_node *node) {
-  switch (node->op) {
-  case TIN_OP_BUFFER: return tn_is_lost(tn_version_of(node));
-  case TIN_OP_VARIABLE: return !tn_is_bound(node);
-  case TIN_OP_PARAM:
-  case TIN_OP_SCALAR:
-  case TIN_OP_AXIS: return true;
-  default: return false;
-  }
-}
-
-bool tn_is_costly(const tn_node *node) {
-  const tn_version *version = tn_version_of(node);
-  if (version) return tn_is_pending(version) && (version->dense || version->written);
-  if (node->op == TIN_OP_COPY) return node->src[0]->placement != NULL;
-  return tn_works_across(node->op) || node->op == TIN_OP_CONTIGUOUS || node->op == TIN_OP_THREEFRY ||
-         node->op == TIN_OP_CALL;
-}
-
-tin_status tn_trace_explain(const char *op, const tn_node *obstacle) {
-  tn_label shape = tn_shape_text(obstacle->shape, obstacle->rank);
-  if (obstacle->op == TIN_OP_VARIABLE)
-    return tin_fail(TIN_ERR_STATE, "%s: the variable %s has no value; bind it first", op, tn_variable_name(obstacle));
-  if (obstacle->op != TIN_OP_BUFFER)
-    return tin_fail(TIN_ERR_STATE, "%s: a parameter of shape %s has no values outside a call", op, shape.text);
-  if (tn_version_of(obstacle)->failed)
-    return tin_fail(TIN_ERR_STATE, "%s: a tensor of shape %s is invalid, since a launch failed while writing it", op,
-                    shape.text);
-  if (tn_version_of(obstacle)->incomplete) return tn_explain_cut(op, obstacle, tn_version_of(obstacle)->cut);
-  if (!tn_version_of(obstacle)->overwritten)
-    return tin_fail(TIN_ERR_STATE,
-                    "%s: a gradient of shape %s was still unread when a weight that it needs was updated. Set "
-                    "requires_grad on its tensor, or realize the gradient before the update or along with it",
-                    op, shape.text);
-  return tin_fail(TIN_ERR_STATE,
-                  "%s: this needs old values of a tensor of shape %s, which a write has since replaced. Realize it "
-                  "before the write, or clone what is written; in C, tin_retain keeps a lazy tensor readable",
-                  op, shape.text);
-}
 
 static void digest_args(tn_trace *trace, const tn_node *node) {
   /* An EMPTY's serial and a DETACH's only tell nodes apart, which their positions do as well. */
@@ -73,14 +19,16 @@ static void digest_args(tn_trace *trace, const tn_node *node) {
 
 static bool visit_version(tn_trace *trace, tn_node *node, const tn_version *version) {
   if (tn_is_computed(version)) {
-    tn_digest_int(&trace->structure, (uint64_t)version->stored << 2 | (uint64_t)version->read_only << 1);
+    tn_digest_int(&trace->structure, (uint64_t)version->stored << 2 | (uint64_t)tn_is_read_only(version) << 1);
     if (!node->placement) tn_digest_int(&trace->structure, (uint64_t)version->buffers[0]->device);
     return TN_PUSH(&trace->leaves, node);
   }
-  if (version->incomplete) tn_digest_int(&trace->structure, UINT64_MAX);
-  if (!version->expression) return true;
+  if (tn_is_lost(version)) {
+    tn_digest_int(&trace->structure, (uint64_t)version->state << 2);
+    return true;
+  }
   uint64_t position = (uint64_t)tn_order_find(&trace->order, version->expression);
-  tn_digest_int(&trace->structure, position << 2 | (uint64_t)(version->dense && !version->previous) << 1 | 1);
+  tn_digest_int(&trace->structure, position << 2 | (uint64_t)(version->is_contiguous && !version->previous) << 1 | 1);
   return TN_PUSH(&trace->pending, node);
 }
 
