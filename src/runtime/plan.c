@@ -355,8 +355,12 @@ bool tn_plan_make_passes(const tn_graph *graph, tn_plan **forward, tn_plan **bac
   tn_schedule *schedule = schedule_and_report(graph);
   if (!schedule) return false;
   *saved_bytes = schedule->saved_bytes;
-  *forward = plan_steps(graph, schedule, 0, schedule->n_forward_steps, 0);
+  /* Plans share programs, so this compiles those of both passes in one batch. */
+  tn_plan *whole = plan_steps(graph, schedule, 0, schedule->n_steps, 0);
+  bool ok = whole && tn_plan_compile(whole, false) == TIN_OK;
+  *forward = ok ? plan_steps(graph, schedule, 0, schedule->n_forward_steps, 0) : NULL;
   *backward = *forward ? plan_steps(graph, schedule, schedule->n_forward_steps, schedule->n_steps, 0) : NULL;
+  tn_unref(whole);
   tn_unref(schedule);
   return *backward != NULL;
 }

@@ -119,7 +119,7 @@ def test_modes_and_options_are_accepted():
 
 
 def test_the_option_for_eagers_random_numbers():
-    got = compiled(lambda: torch.rand(5) + 1, options={"fallback_random": True})()
+    got = compiled(lambda: torch.rand(5, device=DEVICE) + 1, options={"fallback_random": True})()
     torch.manual_seed(0)
     assert_close(got, torch.rand(5) + 1)
 
