@@ -37,13 +37,13 @@ typedef enum tin_kernel_kind {
  *
  *   CONST                 `value`
  *   AXIS, SCALAR          axis or launch scalar number `slot`
- *   LOAD                  element src[0] of buffer `slot`; zero, with no access, where the gate src[1] is false
- *   STORE                 sets element src[0] of buffer `slot` to src[1] where the gate src[2] is true; with a
+ *   LOAD                  element src[0] of buffer `slot`; zero, with no access, where the predicate src[1] is false
+ *   STORE                 sets element src[0] of buffer `slot` to src[1] where the predicate src[2] is true; with a
  *                         `combine`, to combine(old, src[1])
  *   REDUCE, SCAN          `combine` (ADD, MUL, MAX, MIN; AND, OR on bool) of src[0] over all the inner axes
  *   ARGSORT               the position of the element of src[0] that sorts here; descending if `value.i`
  *
- * An address is in range wherever its gate holds. A gate is an AND of comparisons, as a rule `LT` between INDEX values.
+ * An address is in range wherever its predicate holds. That is an AND of comparisons, as a rule `LT` of INDEX values.
  * Floats narrower than float32 meet only CONST, LOAD, STORE, CAST, BITCAST and WHERE, and are cast only to and from
  * float32 and float64. INDEX values have only ADD, MUL, FLOORDIV, MOD, MAX, MIN, WHERE, CAST and comparisons. */
 typedef struct tin_expr {

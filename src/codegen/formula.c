@@ -1,7 +1,5 @@
 /* Parses the notation of formulas by precedence climbing, and folds the arithmetic that is known as it goes. */
 #include <ctype.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -78,7 +76,7 @@ static bool take_type(parser *p, tn_type *type) {
   *type = is_next(p, TN_TYPE) ? take_operand(p)->type : (tn_type){TIN_AUTO};
   size_t length = tn_word_length(p->at);
   for (tin_dtype dtype = TIN_INT8; length > 0 && !type->dtype && dtype <= TIN_FLOAT64; dtype++) {
-    const char *name = tn_element_name(tn_type_of(dtype));
+    const char *name = tn_type_text(p->w, tn_type_of(dtype));
     if (strncmp(name, p->at, length) == 0 && !name[length]) *type = tn_type_of(dtype), p->at += length;
   }
   if (!type->dtype && !type->name) return false;
@@ -117,36 +115,26 @@ static tn_formula *parse_series(parser *p, char end) {
 }
 
 /* The parameters of a template are numbers and words, and then a type. */
-static void parse_parameters(parser *p, tn_instance *instance) {
+static const char *parse_parameters(parser *p, const char *name) {
+  tn_writer *w = p->w;
   tn_type type;
-  for (int i = 0; !take_type(p, &type); i++, expect(p, ",")) {
-    require(p, i < TN_COUNT(instance->arguments), "a type");
-    char *argument = instance->arguments[i];
-    if (is_next(p, TN_NUMBER))
-      snprintf(argument, sizeof instance->arguments[i], "%d", (int)take_operand(p)->number);
-    else
-      snprintf(argument, sizeof instance->arguments[i], "%s", take_name(p));
-  }
-  strncpy(instance->element, tn_element_name(type), sizeof instance->element - 1);
-  instance->lanes = type.lanes;
+  for (; !take_type(p, &type); expect(p, ","))
+    name = is_next(p, TN_NUMBER) ? tn_format(w, "%s_%d", name, (int)take_operand(p)->number)
+                                 : tn_format(w, "%s_%s", name, take_name(p));
   expect(p, ">");
+  return tn_format(w, "%s_%s", name, tn_type_text(w, type));
 }
 
 static tn_formula *parse_call(parser *p) {
-  const char *name = take_name(p), *spelling = NULL;
-  tn_instance instance = {0};
-  strncpy(instance.stem, name, sizeof instance.stem - 1);
-  if (skip(p, '<')) parse_parameters(p, &instance);
+  const char *name = take_name(p), *const(*intrinsic)[2] = p->w->syntax->intrinsics;
+  if (skip(p, '<')) name = parse_parameters(p, name);
   expect(p, "(");
   tn_formula *arguments = parse_series(p, ')');
-  for (const char *const(*intrinsic)[2] = p->w->syntax->intrinsics; !*instance.element && **intrinsic; intrinsic++)
-    if (strcmp(**intrinsic, name) == 0) spelling = (*intrinsic)[1];
-  if (!spelling) {
-    const tn_helper *helper = tn_request(p->w, &instance);
-    require(p, helper->n_parameters == arguments->count, "as many arguments as the helper has parameters");
-    spelling = memcpy(tn_writer_alloc(p->w, 1, strlen(helper->name) + 1), helper->name, strlen(helper->name));
-  }
-  return make(p->w, (tn_formula){TN_CALL, 2}, (tn_formula *[]){tn_word(p->w, spelling), arguments});
+  while (**intrinsic && strcmp(**intrinsic, name) != 0) intrinsic++;
+  require(p, **intrinsic || tn_request(p->w, name)->n_parameters == arguments->count,
+          "as many arguments as its helper has");
+  return make(p->w, (tn_formula){TN_CALL, 2},
+              (tn_formula *[]){tn_word(p->w, **intrinsic ? (*intrinsic)[1] : name), arguments});
 }
 
 static tn_formula *parse_operand(parser *p) {
@@ -215,6 +203,8 @@ static tn_formula *parse(parser *p, int precedence) {
 
 tn_formula *tn_parse(tn_writer *w, const char *text, tn_formula *const *operands) {
   parser p = {w, text, text, operands};
+  while (!*text && *p.operand != &tn_no_more) p.operand++;
+  if (!*text) return tn_series(w, operands, (int)(p.operand - operands));
   tn_formula *x = parse(&p, ASSIGNMENT);
   require(&p, !peek(&p) && *p.operand == &tn_no_more, "to end, with all its operands used,");
   return x;

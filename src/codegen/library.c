@@ -1,8 +1,8 @@
 /* The helpers that generated code calls, which are templates in the .inc files of each dialect's library.
  *
- * A template is a function or typedef that starts in the first column, and ends before the next blank line that is not
- * followed by an indented one. Its name is a stem, up to four arguments and a type: swap_$1_$V serves swap<4, f32x16>,
- * and exp_f32x$N is for float32 alone. These marks are filled in:
+ * A template is a function or typedef that starts in the first column, and ends with that line or else with a brace in
+ * that column. Its name is a stem, up to four arguments, of which the first is a number, and a type: swap_$1_$V serves
+ * swap<4, f32x16>, and exp_f32x$N is for float32 alone. These marks are filled in:
  *
  *   $V  the vector type, f32x16     $E  its element, f32           $N  its lanes
  *   $B  its bytes                   $W  the bits of an element     $F  1 for floats, else 0
@@ -20,7 +20,28 @@
 
 static const char shared[] = "SHARED ";
 
-static const char *fill_mark(tn_writer *w, char mark, const tn_instance *of) {
+/* The parameters that a helper's name gives its template. */
+typedef struct binding {
+  const char *stem; /* swap_$1_ */
+  const char *arguments[4], *element;
+  int lanes;
+} binding;
+
+static binding parse_name(tn_writer *w, const char *name) {
+  binding of = {""};
+  char *part = strcpy(NEW(char, strlen(name) + 1), name), *end;
+  for (int n = 0; (end = strchr(part, '_')); part = end + 1) {
+    *end = '\0';
+    bool is_argument = (n > 0 || isdigit((unsigned char)*part)) && n < TN_COUNT(of.arguments);
+    if (is_argument) of.arguments[n++] = part;
+    of.stem = is_argument ? tn_format(w, "%s$%d_", of.stem, n) : tn_format(w, "%s%s_", of.stem, part);
+  }
+  of.element = part;
+  if ((end = strchr(part, 'x')) && (of.lanes = (int)strtol(end + 1, NULL, 10))) *end = '\0';
+  return of;
+}
+
+static const char *fill_mark(tn_writer *w, char mark, const binding *of) {
   const char *element = of->element;
   int bits = (int)strtol(element + (*element != 0), NULL, 10), lanes = of->lanes;
   bool is_float = element[0] == 'f', is_unsigned = element[0] == 'u';
@@ -48,49 +69,13 @@ static const char *fill_mark(tn_writer *w, char mark, const tn_instance *of) {
   }
 }
 
-static void append(char *to, size_t size, const char *text, size_t length) {
-  strncat(to, text, TN_MIN(length, size - strlen(to) - 1));
-}
-
-/* Asks for what a word of the template of `user` names, if that is a helper or a type. */
-static void request_word(tn_writer *w, const char *word, const char *end, const tn_instance *user) {
-  tn_instance wanted = {0};
-  const char *type = end;
-  while (type > word && type[-1] != '_') type--;
-  if (word[0] == '$' && islower((unsigned char)word[1])) {
-    bool has_type = type > word && end - type == 3 && strchr("fiu", *type) && strchr("36", type[1]);
-    append(wanted.stem, sizeof wanted.stem, word + 1, (size_t)((has_type ? type - 1 : end) - word - 1));
-    append(wanted.element, sizeof wanted.element, type, has_type ? 3 : 0);
-    tn_request(w, &wanted);
-    return;
+static void fill(tn_writer *w, const char *from, const char *end, const binding *of) {
+  for (const char *mark; (mark = memchr(from, '$', (size_t)(end - from))); from = mark + 2) {
+    const char *text = fill_mark(w, mark[1], of);
+    tn_text_add_bytes(&w->unit->text, from, (size_t)(mark - from));
+    tn_text_add_bytes(&w->unit->text, text, strlen(text));
   }
-  char mark = end[-2] == '$' ? end[-1] : '\0';
-  if (mark == 'N' && end - type > 3 && end[-3] == 'x')
-    append(wanted.element, sizeof wanted.element, type, (size_t)(end - 3 - type));
-  else if (end - type != 2 || !strchr(type > word ? "VMIRE" : "VMIR", mark))
-    return;
-  else if (mark == 'I')
-    snprintf(wanted.element, sizeof wanted.element, "i%.2s", user->element + 1);
-  else
-    append(wanted.element, sizeof wanted.element,
-           mark == 'M'                                               ? "mask"
-           : mark == 'R' && strtol(user->element + 1, NULL, 10) < 32 ? "i32"
-                                                                     : user->element,
-           4);
-  wanted.lanes = mark == 'E' ? 0 : user->lanes;
-  int n_arguments = 0;
-  for (const char *part = word, *next; part < type; part = next + 1) {
-    next = strchr(part, '_');
-    const char *text = *part == '$' ? fill_mark(w, part[1], user) : part;
-    size_t length = *part == '$' ? strlen(text) : (size_t)(next - part);
-    if (part > word && (n_arguments > 0 || *part == '$' || isdigit((unsigned char)*part))) {
-      append(wanted.arguments[n_arguments++ % TN_COUNT(wanted.arguments)], sizeof *wanted.arguments, text, length);
-      continue;
-    }
-    append(wanted.stem, sizeof wanted.stem, "_", part > word);
-    append(wanted.stem, sizeof wanted.stem, text, length);
-  }
-  tn_request(w, &wanted);
+  tn_text_add_bytes(&w->unit->text, from, (size_t)(end - from));
 }
 
 static bool is_in_word(char c) { return c == '$' || tn_is_word_character(c); }
@@ -100,26 +85,24 @@ static const char *end_of_word(const char *at) {
   return at;
 }
 
-/* Asks for what a stretch of a template needs. */
-static void request_marked(tn_writer *w, const char *from, const char *end, const tn_instance *user) {
-  for (const char *word; (word = memchr(from, '$', (size_t)(end - from))); from = end_of_word(word)) {
+/* Asks for the helpers and types that a stretch of a template marks. */
+static void request_marked(tn_writer *w, const char *from, const char *end, const binding *of) {
+  for (const char *word; (word = memchr(from, '$', (size_t)(end - from)));) {
     while (word > from && is_in_word(word[-1])) word--;
-    request_word(w, word, end_of_word(word), user);
+    from = end_of_word(word);
+    bool ends_in_type = from[-2] == '$' && (strchr("VMIR", from[-1]) || (from[-1] == 'N' && from[-3] == 'x') ||
+                                            (from[-1] == 'E' && from[-3] == '_'));
+    if (!ends_in_type && !(*word == '$' && islower((unsigned char)word[1]))) continue;
+    char name[2 * sizeof(tn_helper)] = "", *last = name;
+    for (; word < from && last < name + sizeof(tn_helper); word++)
+      last = stpcpy(last, *word == '$' ? fill_mark(w, *++word, of) : (char[]){*word, 0});
+    tn_request(w, name);
   }
 }
 
-static void fill(tn_writer *w, tn_text *out, const char *from, const char *end, const tn_instance *of) {
-  for (const char *mark; (mark = memchr(from, '$', (size_t)(end - from))); from = mark + 2) {
-    const char *text = fill_mark(w, mark[1], of);
-    tn_text_add_bytes(out, from, (size_t)(mark - from));
-    tn_text_add_bytes(out, text, strlen(text));
-  }
-  tn_text_add_bytes(out, from, (size_t)(end - from));
-}
-
-void tn_expand(tn_writer *w, tn_text *out, const char *text) {
-  request_marked(w, text, text + strlen(text), &(tn_instance){0});
-  fill(w, out, text, text + strlen(text), &(tn_instance){0});
+void tn_expand(tn_writer *w, const char *text) {
+  request_marked(w, text, text + strlen(text), &(binding){.element = ""});
+  fill(w, text, text + strlen(text), &(binding){.element = ""});
 }
 
 static bool starts_with_name(const char *text, const char *name) {
@@ -127,19 +110,21 @@ static bool starts_with_name(const char *text, const char *name) {
   return strncmp(text, name, length) == 0 && (text[length] == '(' || text[length] == ';');
 }
 
-/* Looks for the first template whose name is `exact` or `general`, which both start with `stem`. */
-static bool find_template(const tn_syntax *syntax, const char *stem, const char *exact, const char *general,
-                          tn_helper *helper) {
-  for (const char *const *file = syntax->library; *file; file++)
-    for (const char *at = *file; (at = strstr(at, *stem ? stem : general)); at++) {
+/* Looks for the first template of the stem that is for this very element type, or for any. */
+static bool find_template(tn_writer *w, const binding *of, tn_helper *helper) {
+  const char *exact = tn_format(w, "%s%s%s", of->stem, of->element, of->lanes ? "x$N" : "");
+  const char *general = tn_format(w, "%s%s", of->stem, !of->lanes ? "$E" : *of->element == 'm' ? "$M" : "$V");
+  for (const char *const *file = w->syntax->library; *file; file++)
+    for (const char *at = *file; (at = strstr(at, *of->stem ? of->stem : general)); at++) {
       if ((at[-1] != ' ' && at[-1] != '*') || (!starts_with_name(at, exact) && !starts_with_name(at, general)))
         continue;
       const char *line = at, *after = end_of_word(at);
       while (line > *file && line[-1] != '\n') line--;
       if (!isalpha((unsigned char)*line) || memchr(line, '{', (size_t)(at - line))) continue;
-      const char *end = strstr(line, "\n\n");
-      while (end && end[2] == ' ') end = strstr(end + 2, "\n\n");
-      helper->start = line, helper->title = at, helper->end = end ? end + 1 : line + strlen(line);
+      const char *end = strchr(line, '\n');
+      helper->start = line;
+      helper->title = at;
+      helper->end = end[-1] == '}' || end[-1] == ';' ? end + 1 : strstr(line, "\n}\n") + 3;
       helper->is_shared = strncmp(line, shared, strlen(shared)) == 0;
       helper->n_parameters = strncmp(after, "(void)", 6) != 0;
       for (; *after != ';' && *after != '{'; after++) helper->n_parameters += *after == ',';
@@ -148,53 +133,43 @@ static bool find_template(const tn_syntax *syntax, const char *stem, const char 
   return false;
 }
 
-/* The end of what a file has of a helper, which for a pointer to it is only its signature. */
 static bool is_linked(const tn_writer *w, const tn_helper *helper) { return helper->is_shared && !w->defines_shared; }
-static const char *end_of(const tn_writer *w, const tn_helper *helper) {
-  return is_linked(w, helper) ? strstr(helper->title, " {") : helper->end;
-}
 
-static const tn_helper *find_helper(const tn_unit *unit, const tn_instance *instance) {
+static const tn_helper *find_helper(const tn_unit *unit, const char *name) {
   for (int i = 0; i < unit->helpers.count; i++)
-    if (memcmp(&unit->helpers.at[i].instance, instance, sizeof *instance) == 0) return &unit->helpers.at[i];
+    if (strcmp(unit->helpers.at[i].name, name) == 0) return &unit->helpers.at[i];
   return NULL;
 }
 
-const tn_helper *tn_request(tn_writer *w, const tn_instance *instance) {
-  const tn_helper *known = find_helper(w->unit, instance);
+const tn_helper *tn_request(tn_writer *w, const char *name) {
+  const tn_helper *known = find_helper(w->unit, name);
   if (known) return known;
-  tn_helper helper = {*instance};
-  const char *element = instance->element, *stem = instance->stem;
-  for (int i = 0; i < TN_COUNT(instance->arguments) && *instance->arguments[i]; i++)
-    stem = tn_format(w, "%s_$%d", stem, i + 1);
-  if (*stem && *element) stem = tn_format(w, "%s_", stem);
-  const char *exact = tn_format(w, "%s%s%s", stem, element, instance->lanes ? "x$N" : "");
-  const char *general = tn_format(w, "%s%s", stem, !instance->lanes ? "$E" : *element == 'm' ? "$M" : "$V");
-  for (const char *at = exact; *at; at += 1 + (*at == '$'))
-    append(helper.name, sizeof helper.name, *at == '$' ? fill_mark(w, at[1], instance) : at, *at == '$' ? SIZE_MAX : 1);
-  if (!find_template(w->syntax, stem, exact, *element ? general : exact, &helper))
-    tn_give_up(w, tin_fail(TIN_ERR_COMPILE, "the library of kernels has no helper %s", helper.name));
-
-  request_marked(w, helper.start, helper.title, instance);
-  request_marked(w, end_of_word(helper.title), end_of(w, &helper), instance);
+  tn_helper helper = {0};
+  binding of = parse_name(w, name);
+  if (strlen(name) >= sizeof helper.name || !find_template(w, &of, &helper))
+    tn_give_up(w, tin_fail(TIN_ERR_COMPILE, "the library of kernels has no helper %s", name));
+  strcpy(helper.name, name);
+  request_marked(w, helper.start, helper.title, &of);
+  request_marked(w, end_of_word(helper.title), is_linked(w, &helper) ? strstr(helper.title, " {") : helper.end, &of);
   if (!TN_PUSH(&w->unit->helpers, helper)) tn_give_up(w, TIN_ERR_MEMORY);
   return &w->unit->helpers.at[w->unit->helpers.count - 1];
 }
 
-/* Prints a helper under the name that `format` makes of its own. */
-static void print_helper(tn_writer *w, const tn_helper *helper, const char *format, bool is_global) {
-  tn_text *out = &w->unit->text;
-  fill(w, out, helper->start + (is_global ? strlen(shared) : 0), helper->title, &helper->instance);
-  tn_text_add(out, format, helper->name);
-  fill(w, out, end_of_word(helper->title), end_of(w, helper), &helper->instance);
+/* Prints a template from `start` to `end`, under the name that `format` makes of the helper's. */
+static void print_helper(tn_writer *w, const tn_helper *helper, const char *start, const char *format,
+                         const char *end) {
+  binding of = parse_name(w, helper->name);
+  fill(w, start, helper->title, &of);
+  tn_text_add(&w->unit->text, format, helper->name);
+  fill(w, end_of_word(helper->title), end, &of);
 }
 
 static void build_shared_helper(tn_writer *w, const void *subject) {
   const tn_helper *helper = subject;
-  request_marked(w, helper->start, helper->title, &helper->instance);
-  request_marked(w, end_of_word(helper->title), helper->end, &helper->instance);
-  w->defines_shared = true;
-  print_helper(w, helper, "%s_0", true);
+  binding of = parse_name(w, helper->name);
+  request_marked(w, helper->start, helper->title, &of);
+  request_marked(w, end_of_word(helper->title), helper->end, &of);
+  print_helper(w, helper, helper->start + strlen(shared), "%s_0", helper->end);
 }
 
 tin_status tn_write_shared_helper(tn_unit *unit, const tn_helper *helper) {
@@ -207,12 +182,16 @@ static void build_prelude(tn_writer *w, const void *subject) {
   tn_text_add(&w->unit->text, "#define HELPER %s\n#define GLOBAL %s\n#define LOCAL %s\n#define BARRIER() %s\n%s%s\n",
               syntax->helper, syntax->spaces[TN_GLOBAL], syntax->spaces[TN_LOCAL], syntax->barrier, syntax->preamble[0],
               syntax->preamble[1]);
-  for (int i = 0; w->defines_shared && i < unit->helpers.count; i++) tn_request(w, &unit->helpers.at[i].instance);
+  for (int i = 0; w->defines_shared && i < unit->helpers.count; i++) tn_request(w, unit->helpers.at[i].name);
   if (w->defines_shared) unit = w->unit;
-  for (const tn_helper *helper = unit->helpers.at; helper && helper < unit->helpers.at + unit->helpers.count;
-       helper++) {
-    print_helper(w, helper, is_linked(w, helper) ? "(*%s)" : "%s", is_linked(w, helper));
-    if (is_linked(w, helper)) tn_text_add(&w->unit->text, ";\n");
+  for (int i = 0; i < unit->helpers.count; i++) {
+    const tn_helper *helper = &unit->helpers.at[i];
+    if (is_linked(w, helper)) {
+      print_helper(w, helper, helper->start + strlen(shared), "(*%s)", strstr(helper->title, " {"));
+      tn_text_add(&w->unit->text, ";\n");
+    } else {
+      print_helper(w, helper, helper->start, "%s", helper->end);
+    }
   }
 }
 
@@ -229,7 +208,7 @@ tin_status tn_write_file(tn_text *file, tn_dialect dialect, const tn_unit *unit,
 void tn_unit_append(tn_unit *unit, const tn_unit *more) {
   tn_text_add(&unit->text, "%s\n", more->text.at);
   for (int i = 0; i < more->helpers.count; i++)
-    if (!find_helper(unit, &more->helpers.at[i].instance) && !TN_PUSH(&unit->helpers, more->helpers.at[i]))
+    if (!find_helper(unit, more->helpers.at[i].name) && !TN_PUSH(&unit->helpers, more->helpers.at[i]))
       unit->text.failed = true;
 }
 

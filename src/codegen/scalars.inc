@@ -1,11 +1,8 @@
 /* The helpers of scalar ops, for every dialect. library.c explains the marks. */
 
 HELPER f32 f32_from_bits(u32 x) { union { u32 w; f32 f; } u; u.w = x; return u.f; }
-
 HELPER f64 f64_from_bits(u64 x) { union { u64 w; f64 f; } u; u.w = x; return u.f; }
-
 HELPER u32 bits_from_f32(f32 x) { union { u32 w; f32 f; } u; u.f = x; return u.w; }
-
 HELPER u64 bits_from_f64(f64 x) { union { u64 w; f64 f; } u; u.f = x; return u.w; }
 
 HELPER $E max_$E($E a, $E b) {
@@ -121,9 +118,6 @@ HELPER u8 fnuz_from_f32(f32 x, i32 mantissa, i32 bias) {
 }
 
 HELPER f32 f32_from_e4m3fnuz(u8 x) { return $f32_from_fnuz(x, 3, 8); }
-
 HELPER u8 e4m3fnuz_from_f32(f32 x) { return $fnuz_from_f32(x, 3, 8); }
-
 HELPER f32 f32_from_e5m2fnuz(u8 x) { return $f32_from_fnuz(x, 2, 16); }
-
 HELPER u8 e5m2fnuz_from_f32(f32 x) { return $fnuz_from_f32(x, 2, 16); }

@@ -141,7 +141,7 @@ const char *tn_format(tn_writer *w, const char *format, ...) __attribute__((form
 
 /* formula.c */
 
-#define F(...) tn_parse(w, TN_FIRST(__VA_ARGS__, ), (tn_formula *[]){TN_OPERANDS(__VA_ARGS__)})
+#define F(...) TN_PARSE(__VA_ARGS__, TN_PADDING)
 #define TN_OPERAND(x)                                                                                                  \
   _Generic((x), tn_formula *: tn_as_is, tn_type: tn_type_operand, char *: tn_symbol, const char *: tn_symbol,          \
       default: tn_number)(w, x)
@@ -149,7 +149,7 @@ tn_formula *tn_number(tn_writer *w, int64_t value);
 tn_formula *tn_word(tn_writer *w, const char *text);
 /* For the arguments of a call, or what is between braces. */
 tn_formula *tn_series(tn_writer *w, tn_formula *const *items, int count);
-#define SERIES(...) tn_series(w, (tn_formula *[]){TN_OPERANDS(, __VA_ARGS__)}, TN_N_OPERANDS(, __VA_ARGS__))
+#define SERIES(...) F("", __VA_ARGS__)
 /* Not yet declared. Its name is only a hint: a number makes it unique. */
 tn_formula *tn_new_variable(tn_writer *w, const char *name, tn_type type);
 
@@ -185,13 +185,14 @@ void tn_open_if(tn_writer *w, tn_formula *condition);
   SCOPE                                                                                                                \
     for (OPEN_FOR(name, __VA_ARGS__); name; name = NULL)
 
-/* library.c. Asks for a helper, and those that it calls. The result is good until the next request. */
-const tn_helper *tn_request(tn_writer *w, const tn_instance *instance);
-/* Copies hand-written code to `out`, if that is not NULL, and asks for the helpers that it marks. */
-void tn_expand(tn_writer *w, tn_text *out, const char *text);
+/* library.c. Asks for a helper or a vector type, and those that it needs. The result is good until the next request. */
+const tn_helper *tn_request(tn_writer *w, const char *name);
+/* Copies hand-written code to the unit, and asks for the helpers that it marks. */
+void tn_expand(tn_writer *w, const char *text);
 
 /* print.c */
-const char *tn_element_name(tn_type type);
+/* Without its pointers and qualifiers, such as f32x16. */
+const char *tn_type_text(tn_writer *w, tn_type type);
 void tn_print(tn_writer *w, const tn_statement *root);
 
 /* The workings of the macros. */
@@ -199,23 +200,12 @@ void tn_print(tn_writer *w, const tn_statement *root);
   for (tn_statement *outer = w->block; outer && (open, true); w->block = outer, outer = NULL)
 #define TN_JOIN(a, b) TN_PASTE(a, b)
 #define TN_PASTE(a, b) a##b
-#define TN_FIRST(first, ...) first
-#define TN_14TH(a, b, c, d, e, f, g, h, i, j, k, l, m, n, ...) n
-#define TN_N_OPERANDS(...) TN_14TH(__VA_ARGS__, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0, )
-#define TN_OPERANDS(...) TN_JOIN(TN_TAKE, TN_N_OPERANDS(__VA_ARGS__))(__VA_ARGS__)
-#define TN_TAKE0(text) &tn_no_more
-#define TN_TAKE1(text, x) TN_OPERAND(x), &tn_no_more
-#define TN_TAKE2(text, x, ...) TN_OPERAND(x), TN_TAKE1(, __VA_ARGS__)
-#define TN_TAKE3(text, x, ...) TN_OPERAND(x), TN_TAKE2(, __VA_ARGS__)
-#define TN_TAKE4(text, x, ...) TN_OPERAND(x), TN_TAKE3(, __VA_ARGS__)
-#define TN_TAKE5(text, x, ...) TN_OPERAND(x), TN_TAKE4(, __VA_ARGS__)
-#define TN_TAKE6(text, x, ...) TN_OPERAND(x), TN_TAKE5(, __VA_ARGS__)
-#define TN_TAKE7(text, x, ...) TN_OPERAND(x), TN_TAKE6(, __VA_ARGS__)
-#define TN_TAKE8(text, x, ...) TN_OPERAND(x), TN_TAKE7(, __VA_ARGS__)
-#define TN_TAKE9(text, x, ...) TN_OPERAND(x), TN_TAKE8(, __VA_ARGS__)
-#define TN_TAKE10(text, x, ...) TN_OPERAND(x), TN_TAKE9(, __VA_ARGS__)
-#define TN_TAKE11(text, x, ...) TN_OPERAND(x), TN_TAKE10(, __VA_ARGS__)
-#define TN_TAKE12(text, x, ...) TN_OPERAND(x), TN_TAKE11(, __VA_ARGS__)
+#define TN_PADDING TN_FOUR_ENDS, TN_FOUR_ENDS, TN_FOUR_ENDS, TN_FOUR_ENDS
+#define TN_FOUR_ENDS &tn_no_more, &tn_no_more, &tn_no_more, &tn_no_more
+#define TN_PARSE(...) TN_PARSE_12(__VA_ARGS__)
+#define TN_FOUR(a, b, c, d) TN_OPERAND(a), TN_OPERAND(b), TN_OPERAND(c), TN_OPERAND(d)
+#define TN_PARSE_12(text, a, b, c, d, e, f, g, h, i, j, k, l, ...)                                                     \
+  tn_parse(w, text, (tn_formula *[]){TN_FOUR(a, b, c, d), TN_FOUR(e, f, g, h), TN_FOUR(i, j, k, l), &tn_no_more})
 extern tn_formula tn_no_more;
 tn_formula *tn_parse(tn_writer *w, const char *text, tn_formula *const *operands);
 tn_formula *tn_symbol(tn_writer *w, const char *text);

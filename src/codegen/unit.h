@@ -7,15 +7,8 @@
 typedef enum tn_dialect { TN_DIALECT_C, TN_DIALECT_CUDA, TN_DIALECT_OPENCL } tn_dialect;
 
 /* A template of the library with its parameters, such as swap<4, f32x16>. library.c says how templates are written. */
-typedef struct tn_instance {
-  char stem[32], arguments[4][12];
-  char element[8]; /* of the type, or empty if the template has none */
-  int lanes;
-} tn_instance;
-
 typedef struct tn_helper {
-  tn_instance instance;
-  char name[112];                  /* swap_4_f32x16 */
+  char name[64];                   /* swap_4_f32x16 */
   const char *start, *title, *end; /* of the template, and the name in it */
   int n_parameters;
   bool is_shared; /* it takes long to compile, so a process may compile it once and link it to all that call it */

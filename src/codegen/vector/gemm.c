@@ -78,11 +78,6 @@ static void find_depth_block(tn_writer *w, gemm_task *t) {
   }
 }
 
-/* In a whole block of depth. */
-static int64_t count_segments(const tn_gemm *gemm) {
-  return tn_block_points(&gemm->depth, gemm->depth.count - gemm->n_segment_axes);
-}
-
 /* Lists the segments of a row operand that is read in place, for the tile from row `m`, and moves `segment` past them.
  * A masked row reads zeros, and a segment in which all rows are masked is left out. */
 static void list_segments(tn_writer *w, const gemm_task *t, tn_formula *m, tn_formula *segment) {
@@ -92,7 +87,7 @@ static void list_segments(tn_writer *w, const gemm_task *t, tn_formula *m, tn_fo
   int n_outer = gemm->depth.count - gemm->n_segment_axes;
   tn_formula *zeros = NULL;
   if (tn_predicate_of(load) >= 0) {
-    int64_t reach = llabs(gemm->row_step) * (t->depth.steps / count_segments(gemm)) + 1;
+    int64_t reach = llabs(gemm->row_step) * (t->depth.steps / tn_count_segments(gemm)) + 1;
     zeros = F("$ + $", tn_declare_array(w, "zeros", t->element, reach, NULL), gemm->row_step < 0 ? reach - 1 : 0);
     w->block->last->is_static = true;
   }
@@ -182,7 +177,7 @@ static void store_transposed(tn_writer *w, const gemm_task *t) {
 static void queue_stores(tn_writer *w, gemm_task *t, tn_interval rows) {
   const tn_gemm *gemm = t->gemm;
   tn_empty_queue(w, &t->queue);
-  bool has_time = tn_prefetches_each_step(w->cpu) || t->depth.steps >= MIN_PAUSED_SEGMENT * count_segments(gemm);
+  bool has_time = tn_prefetches_each_step(w->cpu) || t->depth.steps >= MIN_PAUSED_SEGMENT * tn_count_segments(gemm);
   if (gemm->storing == TN_STORE_TILES && has_time)
     tn_queue_stores(w, &t->queue, &t->at, (const tn_gemm_side *[]){&gemm->rows, &gemm->columns},
                     (tn_interval[]){rows, t->columns}, gemm->dtype, F("$ + 1 == $", t->block, t->blocks.end));
@@ -271,7 +266,7 @@ static tn_partials lay_out_sums(tn_writer *w, const tin_kernel *kernel, gemm_tas
 /* With `keeps_block`, the task has sums for all its rows, and else for one tile. */
 static void declare_arrays(tn_writer *w, gemm_task *t, bool keeps_block) {
   const tn_gemm *gemm = t->gemm;
-  int64_t size = tin_dtype_size(gemm->dtype), entries = count_segments(gemm) * (gemm->tile_rows + 1);
+  int64_t size = tin_dtype_size(gemm->dtype), entries = tn_count_segments(gemm) * (gemm->tile_rows + 1);
   t->segments = tn_take_local(w, "segments", tn_pointer_to_const(t->element), entries * 8);
   t->queue = tn_declare_queue(w);
   t->panels = tn_take_local(w, "panels", t->element, gemm->columns.block * t->depth.steps * size);

@@ -31,8 +31,8 @@ const tn_matrix_instruction *tn_choose_instruction(const tn_cpu *cpu, tin_dtype 
 static inline int tn_most_tile_rows(const tn_cpu *cpu, int vectors) {
   return TN_MIN(8, (cpu->vector_registers - 1 - vectors) / vectors);
 }
-/* Calls the microkernel for a tile of `rows` by `vectors` of `type`. `queue` is NULL if there is nothing to prefetch.
- */
+/* Calls the microkernel for a tile of `rows` by `vectors` of `type`. `arguments` is the series of those before the
+ * queue's: see library/algorithms.inc. `queue` is NULL if there is nothing to prefetch. */
 void tn_call_microkernel(tn_writer *w, const tn_matrix_instruction *instruction, int rows, int vectors, tn_type type,
                          tn_formula *arguments, const tn_prefetch_queue *queue);
 
@@ -56,6 +56,11 @@ typedef struct tn_gemm {
   bool prefetches_rows; /* the microkernel prefetches the segments of the next tile */
   double cost;
 } tn_gemm;
+
+/* In a whole block of depth. */
+static inline int64_t tn_count_segments(const tn_gemm *gemm) {
+  return tn_block_points(&gemm->depth, gemm->depth.count - gemm->n_segment_axes);
+}
 
 enum { TN_GEMM_CHOICES = 8 };
 

@@ -127,8 +127,9 @@ tn_box tn_find_block(tn_writer *w, tn_simd *at, const tn_nest *nest, tn_formula 
 static tn_formula *open_ragged_loop(tn_writer *w, tn_simd *at, const tn_loop *loop, tn_interval bounds) {
   LET(whole_end, I64, "min($, $ - $)", bounds.end, tn_extent(w, &at->first, loop->axis), loop->step - 1);
   VAR(counter, tn_counter_type(at->first.kernel->axes[loop->axis].size), "$", bounds.start);
-  at->is_tail = tn_open_for(w, "is_tail", I32, F("$", w->cpu->vector_bytes == 64), F("2"), F("1"));
-  w->block->unroll = w->cpu->vector_bytes == 64 ? 0 : TN_UNROLL_ALL;
+  bool has_mask_registers = w->cpu->vector_bytes == 64;
+  at->is_tail = tn_open_for(w, "is_tail", I32, tn_number(w, has_mask_registers), F("2"), F("1"));
+  w->block->unroll = has_mask_registers ? 0 : TN_UNROLL_ALL;
   w->block = ADD(TN_LOOP, counter, NULL, F("$ < ($ ? $ : $)", counter, at->is_tail, bounds.end, whole_end),
                  tn_number(w, loop->step));
   return counter;

@@ -45,13 +45,14 @@ static bool find_segment(const tin_kernel *kernel, tn_gemm *gemm) {
   const tin_expr *load = &kernel->exprs[gemm->rows.operand];
   if (load->op != TIN_OP_LOAD || load->dtype != gemm->dtype) return false;
   tin_affine address = tin_kernel_affine(kernel, load->src[0]);
-  if (load->src[1] >= 0) address.irregular |= kernel->exprs[load->src[1]].axes;
+  if (tn_predicate_of(load) >= 0) address.irregular |= kernel->exprs[tn_predicate_of(load)].axes;
   tn_nest *depth = &gemm->depth;
   tn_sort_by_stride(depth, &address);
   if (address.irregular >> tn_last_axis(depth) & 1) return false;
   gemm->row_step = address.stride[tn_last_axis(depth)];
   /* A masked segment needs as long a stretch of zeros to read. */
-  if (load->src[1] >= 0 && llabs(gemm->row_step) * tn_block_points(depth, depth->count) > MOST_ZEROS) return false;
+  if (tn_predicate_of(load) >= 0 && llabs(gemm->row_step) * tn_block_points(depth, depth->count) > MOST_ZEROS)
+    return false;
   int first = depth->count - 1;
   for (; first > 0 && tn_is_whole(kernel, &depth->loops[first]); first--) {
     int outer = depth->loops[first - 1].axis, inner = depth->loops[first].axis;
@@ -99,47 +100,39 @@ static void cut_side(tn_gemm_side *side, int64_t count, int64_t unit) {
   side->block = tn_round_up(tn_ceil_div(side->nest.size, TN_MAX(count, 1)), unit);
 }
 
-static void choose_blocks(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, double work) {
+static void choose_blocks(const tn_cpu *cpu, const tin_kernel *kernel, tn_gemm *gemm, double work) {
   tn_gemm_side *rows = &gemm->rows, *columns = &gemm->columns;
-  int64_t budget = w->cpu->cache_bytes / 2 / tin_dtype_size(gemm->dtype);
-  int64_t depth = tn_block_points(&gemm->depth, gemm->depth.count),
-          depth_blocks = tn_count_blocks(kernel, &gemm->depth);
-  int64_t batch = tn_count_points(kernel, kernel->contraction.batch),
-          unit = rows->panel ? rows->panel : gemm->tile_rows;
-  int64_t threads = (int64_t)TN_MAX(TN_MIN(work / (2 * TN_TASK_COST), w->cpu->threads), 1);
+  int64_t m = rows->nest.size, n = columns->nest.size, k = gemm->depth.size;
+  int64_t batch = tn_count_points(kernel, kernel->contraction.batch);
+  int64_t budget = cpu->cache_bytes / 2 / tin_dtype_size(gemm->dtype), unit = TN_MAX(rows->panel, gemm->tile_rows);
+  int64_t depth = tn_block_points(&gemm->depth, gemm->depth.count), k_blocks = tn_count_blocks(kernel, &gemm->depth);
+  int64_t threads = (int64_t)TN_MAX(TN_MIN(work / (2 * TN_TASK_COST), cpu->threads), 1);
+  gemm->n_splits = 1;
 
   /* Few rows make little use of a packed block, so it is kept small. That also leaves room to prefetch the next one. */
   if (gemm->streams_columns) {
-    columns->block = tn_even_block(
-        columns->nest.size, TN_MIN(budget / 4 / depth, TN_MIN(512, columns->nest.size / threads)), columns->panel);
+    columns->block = tn_even_block(n, TN_MIN(budget / 4 / depth, TN_MIN(512, n / threads)), columns->panel);
     cut_side(rows, 1, unit);
-    gemm->n_splits = 1;
     return;
   }
 
   /* Threads that share out the columns each pack their own. Those that share out the rows all pack the same. */
-  int64_t room = rows->nest.size <= FEW_ROWS && depth_blocks == 1 && !rows->panel ? budget / 4 : budget;
-  int64_t column_blocks =
-      tn_ceil_div(columns->nest.size, tn_even_block(columns->nest.size, TN_MIN(room / depth, 1024), columns->panel));
-  if (rows->nest.size < 2 * columns->nest.size && batch < 4 * threads)
-    column_blocks = tn_round_up(column_blocks, threads);
+  int64_t room = m <= FEW_ROWS && k_blocks == 1 && !rows->panel ? budget / 4 : budget;
+  int64_t column_blocks = tn_ceil_div(n, tn_even_block(n, TN_MIN(room / depth, 1024), columns->panel));
+  if (m < 2 * n && batch < 4 * threads) column_blocks = tn_round_up(column_blocks, threads);
   cut_side(columns, column_blocks, columns->panel);
   int64_t tasks = batch * count_blocks(columns);
-  gemm->n_splits = 1;
-  if (depth_blocks == 1) {
-    int64_t wanted = (int64_t)TN_MIN(work / TN_TASK_COST, 32.0 * (double)threads);
-    cut_side(rows, tn_ceil_div(wanted, tasks), unit);
+  if (k_blocks == 1) {
+    cut_side(rows, tn_ceil_div((int64_t)TN_MIN(work / TN_TASK_COST, 32.0 * (double)threads), tasks), unit);
     return;
   }
 
   /* With several depth blocks a task keeps its sums in cache and packs each block anew, so it wants many rows. */
-  rows->block = tn_even_block(rows->nest.size, 2 * budget / columns->block, unit);
+  rows->block = tn_even_block(m, 2 * budget / columns->block, unit);
   tasks *= count_blocks(rows);
-  int64_t whole_depth = tn_count_points(kernel, tn_inner_axes(kernel));
-  if (threads > 1 && tasks < 4 * threads && whole_depth > 4 * TN_MAX(rows->nest.size, columns->nest.size)) {
-    int64_t most = TN_MIN(depth_blocks, whole_depth / MIN_SPLIT_DEPTH);
-    gemm->n_splits = TN_MAX(TN_MIN(tn_ceil_div(8 * threads, tasks), most), 1);
-    gemm->n_splits = tn_ceil_div(depth_blocks, tn_ceil_div(depth_blocks, gemm->n_splits));
+  if (threads > 1 && tasks < 4 * threads && k > 4 * TN_MAX(m, n)) {
+    int64_t wanted = TN_MAX(TN_MIN(tn_ceil_div(8 * threads, tasks), TN_MIN(k_blocks, k / MIN_SPLIT_DEPTH)), 1);
+    gemm->n_splits = tn_ceil_div(k_blocks, tn_ceil_div(k_blocks, wanted));
   } else if (tasks < 4 * threads && tasks % threads != 0) {
     cut_side(rows, count_blocks(rows) * tn_ceil_div(threads, batch * count_blocks(columns)), unit);
   }
@@ -151,31 +144,30 @@ static bool has_constant_strides(const tin_kernel *kernel, const tn_gemm_side *s
   return true;
 }
 
-static double price_stores(tn_writer *w, const tin_kernel *kernel, const tn_nest *nest) {
-  const bool *reached = tn_reach_epilogue(w, kernel);
-  return tn_price(w->cpu, tn_merge_axes(w, kernel, reached, nest), reached, tn_kept_axes(kernel), tn_last_axis(nest))
-      .cost;
+static double price_stores(tn_writer *w, const tin_kernel *kernel, const bool *reached, const tn_nest *nest) {
+  const tin_kernel *merged = tn_merge_axes(w, kernel, reached, nest);
+  return tn_price(w->cpu, merged, reached, tn_kept_axes(kernel), tn_last_axis(nest)).cost;
 }
 
 /* The cycles that the stores wait for what they load, where no microkernel has prefetched it. */
-static double waiting_cost(tn_writer *w, const tin_kernel *kernel) {
-  const bool *reached = tn_reach_epilogue(w, kernel);
+static double waiting_cost(const tn_cpu *cpu, const tin_kernel *kernel, const bool *reached) {
   double cost = 0;
   for (int i = 0; i < kernel->n_exprs; i++)
-    if (reached[i] && kernel->exprs[i].op == TIN_OP_LOAD &&
-        tn_is_large(w->cpu, &kernel->buffers[kernel->exprs[i].slot]))
+    if (reached[i] && kernel->exprs[i].op == TIN_OP_LOAD && tn_is_large(cpu, &kernel->buffers[kernel->exprs[i].slot]))
       cost += MISS_COST * (double)tn_count_points(kernel, kernel->exprs[i].axes);
   return cost;
 }
 
 static double plan_stores(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm) {
+  const bool *reached = tn_reach_epilogue(w, kernel);
   tn_nest all = tn_nest_over(kernel, tn_kept_axes(kernel), -1);
-  double points = (double)tn_count_points(kernel, tn_kept_axes(kernel));
+  double points = (double)all.size;
   double costs[] = {
-      [TN_STORE_TILES] = price_stores(w, kernel, &gemm->columns.nest),
-      [TN_STORE_TRANSPOSED] =
-          price_stores(w, kernel, &gemm->rows.nest) + 6 * points / gemm->lanes + waiting_cost(w, kernel),
-      [TN_STORE_LATER] = price_stores(w, kernel, &all) + points * (0.8 + 0.1 * (double)gemm->n_splits) + PHASE_COST,
+      [TN_STORE_TILES] = price_stores(w, kernel, reached, &gemm->columns.nest),
+      [TN_STORE_TRANSPOSED] = price_stores(w, kernel, reached, &gemm->rows.nest) + 6 * points / gemm->lanes +
+                              waiting_cost(w->cpu, kernel, reached),
+      [TN_STORE_LATER] =
+          price_stores(w, kernel, reached, &all) + points * (0.8 + 0.1 * (double)gemm->n_splits) + PHASE_COST,
   };
   /* A later phase finds its sums by constant strides, which positions numbered by symbolic sizes lack. */
   if (!has_constant_strides(kernel, &gemm->rows) || !has_constant_strides(kernel, &gemm->columns))
@@ -205,38 +197,36 @@ static int64_t count_elements(const tin_kernel *kernel, const tn_gemm_side *side
 }
 
 /* Whether a side's operand is too large for the cores' own caches. */
-static bool is_far(const tn_writer *w, const tin_kernel *kernel, const tn_gemm_side *side) {
+static bool is_far(const tn_cpu *cpu, const tin_kernel *kernel, const tn_gemm_side *side) {
   int64_t bytes = count_elements(kernel, side) * tin_dtype_size(kernel->exprs[side->operand].dtype);
-  return bytes > w->cpu->threads * w->cpu->cache_bytes;
+  return bytes > cpu->threads * cpu->cache_bytes;
 }
 
 /* The cost of reading the row operand in place, once for each block of columns. */
 static double in_place_cost(const tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
-  int64_t segments =
-      tn_block_points(&gemm->depth, gemm->depth.count - gemm->n_segment_axes) * tn_count_blocks(kernel, &gemm->depth);
-  double batch = (double)tn_count_points(kernel, kernel->contraction.batch),
-         rows = batch * (double)gemm->rows.nest.size;
+  int64_t segments = tn_count_segments(gemm) * tn_count_blocks(kernel, &gemm->depth);
+  double rows = (double)tn_count_points(kernel, kernel->contraction.batch | gemm->rows.nest.axes);
   double panels = (double)tn_ceil_div(gemm->columns.nest.size, gemm->columns.panel);
   double each = kernel->exprs[gemm->rows.operand].src[1] >= 0 ? 4 : 1;
   double cost = rows * (double)segments * (each * (double)count_blocks(&gemm->columns) + panels);
   /* Long steps defeat the prefetchers, which an operand in far memory misses most. They crowd into few sets of the
    * cache, as do any that span it. */
   int64_t step = llabs(gemm->row_step) * tin_dtype_size(gemm->dtype);
-  if (step > (is_far(w, kernel, &gemm->rows) ? 128 : 1024) ||
+  if (step > (is_far(w->cpu, kernel, &gemm->rows) ? 128 : 1024) ||
       step * tn_block_points(&gemm->depth, gemm->depth.count) >= w->cpu->cache_bytes)
-    cost += rows * (double)tn_count_points(kernel, tn_inner_axes(kernel)) * panels / 2;
+    cost += rows * (double)gemm->depth.size * panels / 2;
   return cost;
 }
 
 static bool can_stream(tn_writer *w, const tin_kernel *kernel, const tn_gemm_side *side) {
-  return is_far(w, kernel, side) && count_points(kernel, side) < 2 * count_elements(kernel, side) &&
+  return is_far(w->cpu, kernel, side) && count_points(kernel, side) < 2 * count_elements(kernel, side) &&
          tn_main_address(w, kernel, side->operand).stride[tn_last_axis(&side->nest)] == 1;
 }
 
 /* Whether the row operand comes from memory in segments that no prefetcher follows and few other rows share, as the
  * input of a strided convolution does. */
 static bool has_scattered_segments(const tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
-  return gemm->row_step == 1 && gemm->n_segment_axes < gemm->depth.count && is_far(w, kernel, &gemm->rows) &&
+  return gemm->row_step == 1 && gemm->n_segment_axes < gemm->depth.count && is_far(w->cpu, kernel, &gemm->rows) &&
          count_points(kernel, &gemm->rows) < 3 * count_elements(kernel, &gemm->rows);
 }
 
@@ -244,8 +234,8 @@ static bool has_scattered_segments(const tn_writer *w, const tin_kernel *kernel,
 static void complete(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, bool packs_rows) {
   int64_t depth = tn_count_points(kernel, tn_inner_axes(kernel));
   double batch = (double)tn_count_points(kernel, kernel->contraction.batch);
-  gemm->instruction = tn_choose_instruction(w->cpu, kernel->exprs[gemm->rows.operand].dtype,
-                                            kernel->exprs[gemm->columns.operand].dtype, gemm->dtype, packs_rows);
+  const tin_expr *a = &kernel->exprs[gemm->rows.operand], *b = &kernel->exprs[gemm->columns.operand];
+  gemm->instruction = tn_choose_instruction(w->cpu, a->dtype, b->dtype, gemm->dtype, packs_rows);
   choose_tile(w->cpu, gemm);
   int64_t longest = TN_MIN(WHOLE_DEPTH, w->cpu->cache_bytes / 2 / tin_dtype_size(gemm->dtype) / gemm->columns.panel);
   int64_t depth_block = depth <= longest && !packs_rows ? depth : DEPTH_BLOCK;
@@ -265,11 +255,10 @@ static void complete(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, bool
   int64_t depth_blocks = tn_count_blocks(kernel, &gemm->depth);
   double work = batch * sweep_cost(gemm) * (double)(depth / gemm->instruction->k + depth_blocks * TILE_COST / 8);
   double column_packing = packing_cost(w, kernel, gemm, &gemm->columns);
-  /* Packing waits for memory with nothing else to do, unless it streams whole rows, which are prefetched ahead. */
-  if (kernel->exprs[gemm->columns.operand].op == TIN_OP_LOAD && !gemm->streams_columns &&
-      is_far(w, kernel, &gemm->columns))
+  /* Packing waits for memory with nothing else to do, unless it streams whole rows, which are prefetched. */
+  if (b->op == TIN_OP_LOAD && !gemm->streams_columns && is_far(w->cpu, kernel, &gemm->columns))
     column_packing += MISS_COST * (double)count_elements(kernel, &gemm->columns);
-  choose_blocks(w, kernel, gemm, work + column_packing);
+  choose_blocks(w->cpu, kernel, gemm, work + column_packing);
 
   int64_t sharers = tn_ceil_div(w->cpu->threads, (int64_t)batch * count_blocks(&gemm->columns));
   int64_t repeats = depth_blocks > 1 ? count_blocks(&gemm->rows) : TN_MIN(count_blocks(&gemm->rows), sharers);

@@ -4,11 +4,8 @@
  * instruction is named in assembly, which gcc and clang both take and which needs no header. */
 
 typedef $E __attribute__((vector_size($B))) $V;
-
 typedef $E __attribute__((vector_size($B), aligned(1), may_alias)) loose_$V;
-
 typedef MASK_OF($N) $M;
-
 HELPER $V splat_$V($E x) { return x - ($V){0}; }
 
 HELPER $V iota_$V(void) {
@@ -72,11 +69,8 @@ HELPER $V select_$V($M mask, $V yes, $V no) {
 }
 
 HELPER $M lt_$V($V a, $V b) { COMPARE($M, $F, "lt", "$S", a < b); }
-
 HELPER $M le_$V($V a, $V b) { COMPARE($M, $F, "le", "$S", a <= b); }
-
 HELPER $M eq_$V($V a, $V b) { COMPARE($M, $F, "eq", "$S", a == b); }
-
 HELPER $M ne_$V($V a, $V b) { COMPARE($M, $F, "neq", "$S", a != b); }
 
 /* a > b ? a : b, so b where either is NaN. */
@@ -100,7 +94,6 @@ HELPER $V lesser_$V($V a, $V b) {
 
 /* NaN where either is. The test is on `b`, off the path of an accumulator in `a`. */
 HELPER $V max_$V($V a, $V b) { return $F ? select_$V(ne_$V(b, b), b, greater_$V(b, a)) : greater_$V(a, b); }
-
 HELPER $V min_$V($V a, $V b) { return $F ? select_$V(ne_$V(b, b), b, lesser_$V(b, a)) : lesser_$V(a, b); }
 
 /* Keeps the compiler from fusing the product `x` into a later sum. */

@@ -24,7 +24,6 @@ HELPER $V floor_$V($V x) {
 }
 
 HELPER $V trunc_$V($V x) { return signed_like_$V(floor_$V(abs_$V(x)), x); }
-
 HELPER $V clamp_$V($V x, $E low, $E high) { return lesser_$V(splat_$V(high), greater_$V(splat_$V(low), x)); }
 
 /* Adding 1.5 * 2^23 to a small number rounds it to an integer and leaves that in the low bits: a `shifted` below. */
