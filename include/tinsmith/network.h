@@ -8,7 +8,12 @@
 
 #include "tensor.h"
 
-typedef enum tin_resample { TIN_RESAMPLE_LINEAR, TIN_RESAMPLE_NEAREST, TIN_RESAMPLE_NEAREST_EXACT } tin_resample;
+typedef enum tin_resample {
+  TIN_RESAMPLE_LINEAR,
+  TIN_RESAMPLE_NEAREST,
+  TIN_RESAMPLE_NEAREST_EXACT,
+  TIN_RESAMPLE_CUBIC
+} tin_resample;
 typedef enum tin_sampling { TIN_SAMPLING_NEAREST, TIN_SAMPLING_LINEAR, TIN_SAMPLING_CUBIC } tin_sampling;
 /** What lies outside a sampled tensor: zeros, the nearest element of its border, or its mirror image. */
 typedef enum tin_border { TIN_BORDER_ZEROS, TIN_BORDER_BORDER, TIN_BORDER_REFLECTION } tin_border;
@@ -56,10 +61,31 @@ TIN_API tin_tensor *tin_argmax_pool(tin_tensor *x, const int64_t *kernel, int n_
 TIN_API tin_tensor *tin_max_unpool(tin_tensor *x, tin_tensor *positions, const int64_t *kernel, int n_kernel,
                                    const int64_t *stride, int n_stride, const int64_t *dilation, int n_dilation,
                                    const int64_t *padding, int n_padding, const int64_t *size, int n_size);
-/** Resizes the last axes to `size`. With `align_corners`, for the linear mode only, the end samples stay in place.
- *  @python interpolate(self, size, mode="linear", align_corners=False) */
+/** The means of as many windows along each of the last axes as `size` says. They cover the axis, and may overlap.
+ *  @python adaptive_avg_pool(self, output_size) */
+TIN_API tin_tensor *tin_adaptive_avg_pool(tin_tensor *x, const int64_t *size, int n_size);
+/** The greatest element of each adaptive window, and its position in the pooled axes, flattened.
+ *  @python adaptive_max_pool(self, output_size) */
+TIN_API tin_status tin_adaptive_max_pool(tin_tensor *x, const int64_t *size, int n_size, tin_tensor **values,
+                                         tin_tensor **positions);
+
+/* Resizing. */
+
+/** Resizes the last axes to `size`. With `align_corners`, if linear or cubic, the end samples stay in place. */
 TIN_API tin_tensor *tin_interpolate(tin_tensor *x, const int64_t *size, int n_size, tin_resample mode,
                                     bool align_corners);
+/** Resizes the last axes to `size`, as PyTorch does. With `align_corners` the end samples stay in place, and with
+ *  `antialias` a smaller result is blurred as Pillow blurs it; both are for the linear and cubic modes. A `scale` for
+ *  each axis, unless it is 0, spaces the samples in place of the ratio of the sizes.
+ *  @python interpolate(self, size, mode="linear", align_corners=False, antialias=False, scale=()) */
+TIN_API tin_tensor *tin_interpolate_ex(tin_tensor *x, const int64_t *size, int n_size, tin_resample mode,
+                                       bool align_corners, bool antialias, const double *scale, int n_scale);
+/** The values between the elements of `axis`, at the vector `places`, for resizing by any convention. The filter is
+ *  linear, or the cubic whose slope at a distance of 1 is `cubic_slope`, and is stretched by `width`, which is at least
+ *  1. Past its ends the axis repeats them, or with `inside_only` is left out.
+ *  @python resample_axis(self, axis, places, cubic=False, cubic_slope=-0.75, width=1.0, inside_only=False) */
+TIN_API tin_tensor *tin_resample_axis(tin_tensor *x, int axis, tin_tensor *places, bool cubic, double cubic_slope,
+                                      double width, bool inside_only);
 /** Samples `x` of shape (batch, channels, ...) at the points of `grid`, of shape (batch, ..., coordinates), which gives
  *  (batch, channels) and then the grid's middle axes. A point's first coordinate runs along the last axis of `x`.
  *  -1 and 1 are the outer edges of the end elements, or their centers with `align_corners`.

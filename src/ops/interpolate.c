@@ -1,56 +1,144 @@
-/* Resizing, one axis at a time, by gathering the input samples next to each output position. */
+/* Resizing, one axis at a time. Each result mixes the elements around its place on the input's axis, its taps. */
 #include "ops/ops.h"
 
-/* The elements of `axis` at `positions`, which runs along that axis. */
+/* The elements of `axis` at the vector `positions`, each of which is first moved inside the axis. */
 static tin_tensor *sample(tin_tensor *x, int axis, tin_tensor *positions) {
-  tn_dims shape = tn_dims_of(x);
-  shape.at[axis] = tin_size(positions, 0);
-  tin_tensor *inside = tin_minimum(positions, tin_int(tin_size(x, axis) - 1));
-  return tn_gather(x, axis, tin_expand(inside, TN_DIMS(shape)));
+  if (!x || !positions) return NULL;
+  tn_dims along = {1, {tin_size(positions, 0)}}, shape = tn_dims_of(x);
+  tn_dims_repeat(&along, 1, tin_rank(x) - 1 - axis);
+  shape.at[axis] = along.at[0];
+  tin_tensor *inside = tin_minimum(tin_relu(positions), tin_int(tin_size(x, axis) - 1));
+  return tn_gather(x, axis, tin_expand(tin_reshape(inside, TN_DIMS(along)), TN_DIMS(shape)));
 }
 
-static tin_tensor *resize_nearest(tin_tensor *x, int axis, int64_t size, bool from_centers) {
+typedef struct filter {
+  bool cubic;
+  double cubic_slope; /* at a distance of 1 */
+  double width;       /* 1, or more to blur away what a smaller result cannot hold */
+  bool inside_only;   /* taps past the ends are left out, and do not repeat the end */
+} filter;
+
+/* `side` is -1 for a tap at or before the place and 1 for one after it, so that a place on a tap has a gradient. */
+static tin_tensor *tap_weight(filter f, tin_tensor *offset, tin_tensor *fraction) {
+  tin_tensor *side = tn_side_of(tin_sub(offset, tin_int(1)));
+  tin_tensor *distance = tn_times(tin_mul(tin_sub(offset, fraction), side), 1 / f.width),
+             *is_near = tin_le(distance, tin_int(1));
+  if (!f.cubic) return tin_where(is_near, tin_sub(tin_int(1), distance), tin_int(0));
+  tin_tensor *slope = tn_plus(tn_times(distance, f.cubic_slope + 2), -(f.cubic_slope + 3));
+  tin_tensor *near = tn_plus(tin_mul(slope, tin_square(distance)), 1);
+  tin_tensor *far = tin_mul(tn_plus(distance, -1), tin_square(tin_relu(tin_sub(tin_int(2), distance))));
+  return tin_where(is_near, near, tn_times(far, f.cubic_slope));
+}
+
+/* Result i lies at whole[i] + fraction[i]. The two are apart so that a long axis costs the fraction no digits. */
+static tin_tensor *mix(tin_tensor *x, int axis, tin_tensor *whole, tin_tensor *fraction, filter f) {
+  if (!x || !whole) return NULL;
+  int64_t reach = (int64_t)ceil((f.cubic ? 2 : 1) * f.width);
+  tin_tensor *offsets = tin_add(tn_positions(2 * reach, 0), tin_int(1 - reach));
+  tin_tensor *taps = tin_add(tin_unsqueeze(whole, 1), offsets); /* (results, taps) */
+  tin_tensor *weights = tap_weight(f, offsets, tin_unsqueeze(fraction, 1));
+  if (f.inside_only) weights = tin_mul(weights, tn_is_within(taps, tin_int(tin_size(x, axis))));
+  if (f.inside_only || f.width != 1) weights = tin_div(weights, tin_sum(weights, TIN_INTS(1), TIN_KEEP_DIMS));
+
+  tn_dims shape = {2, {tin_size(whole, 0), 2 * reach}};
+  tin_tensor *samples = tin_unflatten(sample(x, axis, tin_flatten(taps, 0, 1)), axis, TN_DIMS(shape));
+  tn_dims_repeat(&shape, 1, tin_rank(x) - 1 - axis);
+  return tin_sum(tin_mul(samples, tin_reshape(weights, TN_DIMS(shape))), TIN_INTS(axis + 1), TIN_DROP_DIMS);
+}
+
+static tin_tensor *mix_at(tin_tensor *x, int axis, tin_tensor *places, filter f) {
+  if (!x) return NULL;
+  tin_tensor *whole = tin_floor(places), *fraction = tin_cast(tin_sub(places, whole), tin_dtype_of(x));
+  /* Further out, all taps are past the end anyway, and the cast would overflow. */
+  double length = (double)tin_size(x, axis), margin = 2 * f.width + 2;
+  whole = tin_minimum(tin_maximum(whole, tin_float(-margin)), tin_float(length + margin));
+  return mix(x, axis, tin_cast(whole, tn_position_dtype((int64_t)(2 * (length + margin)))), fraction, f);
+}
+
+tin_tensor *tin_resample_axis(tin_tensor *x, int axis, tin_tensor *places, bool cubic, double cubic_slope, double width,
+                              bool inside_only) {
+  const char *op = "resample_axis";
+  if (!tn_check_rank(op, x, 1) || !tn_check_axis(op, x, axis) || !tn_check_tensor(op, places)) return NULL;
+  axis = tn_axis_of(x, axis);
+  if (!tn_check_concrete(op, x, 1u << axis)) return NULL;
+  if (tin_rank(places) != 1 || tin_size(x, axis) == 0 || !(width >= 1 && width <= INT32_MAX))
+    return tn_fail(TIN_ERR_VALUE, "%s: cannot sample axis %d of shape %s at places of shape %s with a width of %g", op,
+                   axis, tn_shape_of(x).text, tn_shape_of(places).text, width);
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *mixed = mix_at(tn_widen(x), axis, tn_widen(places), (filter){cubic, cubic_slope, width, inside_only});
+  return tn_return_float(scope, mixed, tin_dtype_of(x));
+}
+
+/* PyTorch's conventions for the places. */
+
+typedef struct resizing {
+  tin_resample mode;
+  bool align_corners, antialias;
+  int64_t size;
+  double scale; /* 0 to take it from the sizes */
+} resizing;
+
+static tin_tensor *resize_nearest(tin_tensor *x, int axis, resizing r) {
   int64_t length = tin_size(x, axis);
-  if (length > 0 && size % length == 0) return tin_repeat_interleave(x, size / length, axis);
+  if (r.size % length == 0 && (r.scale == 0 || r.scale * (double)length == (double)r.size))
+    return tin_repeat_interleave(x, r.size / length, axis);
   /* In float32, as PyTorch does it: exact arithmetic would now and then choose the other neighbour. */
-  tin_tensor *place =
-      tn_plus(tin_cast(tn_positions(size, tin_rank(x) - 1 - axis), TIN_FLOAT32), from_centers ? 0.5 : 0);
-  return sample(x, axis, tin_cast(tn_times(place, (float)length / (float)size), tn_position_dtype(length)));
+  float step = r.scale > 0 ? (float)(1 / r.scale) : (float)length / (float)r.size;
+  tin_tensor *i =
+      tn_plus(tin_cast(tn_positions(r.size, 0), TIN_FLOAT32), r.mode == TIN_RESAMPLE_NEAREST_EXACT ? 0.5 : 0);
+  return sample(x, axis, tin_cast(tn_times(i, step), tn_position_dtype(length)));
 }
 
-/* Output i lies at the exact fraction numerator / denominator of the way along the input. */
-static tin_tensor *resize_linear(tin_tensor *x, int axis, int64_t size, bool align_corners) {
-  int64_t length = tin_size(x, axis), denominator = align_corners ? TN_MAX(size - 1, 1) : 2 * size;
-  tin_dtype dtype = tn_position_dtype(tin_dim_mul(2 * size, length + 1));
-  tin_tensor *i = tin_cast(tn_positions(size, tin_rank(x) - 1 - axis), dtype);
-  tin_tensor *numerator = align_corners ? tin_mul(i, tin_int(length - 1))
-                                        : tin_relu(tin_add(tin_mul(i, tin_int(2 * length)), tin_int(length - size)));
-  tin_tensor *left = tin_floordiv(numerator, tin_int(denominator));
-  tin_tensor *weight =
-      tin_div(tin_cast(tin_mod(numerator, tin_int(denominator)), tin_dtype_of(x)), tin_int(denominator));
-  return tin_add(tin_mul(sample(x, axis, left), tin_sub(tin_int(1), weight)),
-                 tin_mul(sample(x, axis, tin_add(left, tin_int(1))), weight));
+static tin_tensor *resize_smoothly(tin_tensor *x, int axis, resizing r) {
+  int64_t length = tin_size(x, axis);
+  /* The results lie `rise / run` apart. */
+  int64_t rise = r.align_corners ? (r.size > 1 ? length - 1 : 0) : length, run = TN_MAX(r.size - r.align_corners, 1);
+  bool is_scaled = r.scale > 0 && !r.align_corners, is_centered = !r.align_corners || r.antialias;
+  double step = is_scaled ? 1 / r.scale : (double)rise / (double)run;
+  filter f = {r.mode == TIN_RESAMPLE_CUBIC, r.antialias ? -0.5 : -0.75, r.antialias ? fmax(step, 1) : 1, r.antialias};
+  if (is_scaled) {
+    tin_tensor *centers = tn_plus(tin_cast(tn_positions(r.size, 0), tin_dtype_of(x)), 0.5);
+    return mix_at(x, axis, tn_plus(tn_times(centers, step), -0.5), f);
+  }
+  tin_tensor *i = tin_cast(tn_positions(r.size, 0), tn_position_dtype(tin_dim_mul(2 * r.size, length + 1)));
+  tin_tensor *numerator = tin_add(tin_mul(i, tin_int(2 * rise)), tin_int(is_centered ? rise - run : 0));
+  tin_tensor *fraction = tin_div(tin_cast(tin_mod(numerator, tin_int(2 * run)), tin_dtype_of(x)), tin_int(2 * run));
+  return mix(x, axis, tin_floordiv(numerator, tin_int(2 * run)), fraction, f);
 }
 
-tin_tensor *tin_interpolate(tin_tensor *x, const int64_t *size, int n_size, tin_resample mode, bool align_corners) {
-  if (!tn_check_list("interpolate", size, n_size) || !tn_check_concrete("interpolate", x, tn_last_axes(x, n_size)))
-    return NULL;
+static bool check_sizes(tin_tensor *x, const int64_t *size, int n_size, const double *scale, int n_scale) {
+  if (!tn_check_list("interpolate", size, n_size) || !tn_check_list("interpolate", scale, n_scale) ||
+      !tn_check_concrete("interpolate", x, tn_last_axes(x, n_size)))
+    return false;
   bool fits = n_size >= 1 && n_size <= tin_rank(x);
   for (int i = 0; fits && i < n_size; i++) fits = size[i] > 0 && size[i] <= INT32_MAX && tin_size(x, i - n_size) > 0;
   if (!fits)
     return tn_fail(TIN_ERR_VALUE, "interpolate: cannot resize shape %s to %s", tn_shape_of(x).text,
                    tn_shape_text(size, n_size).text);
-  bool linear = mode == TIN_RESAMPLE_LINEAR;
-  if (align_corners && !linear) return tn_fail(TIN_ERR_VALUE, "interpolate: only the linear mode can align corners");
+  fits = n_scale == 0 || n_scale == n_size;
+  for (int i = 0; fits && i < n_scale; i++) fits = scale[i] == 0 || scale[i] * INT32_MAX >= 1;
+  return fits || tn_fail(TIN_ERR_VALUE, "interpolate: there must be no scales, or a positive one for each size");
+}
+
+tin_tensor *tin_interpolate_ex(tin_tensor *x, const int64_t *size, int n_size, tin_resample mode, bool align_corners,
+                               bool antialias, const double *scale, int n_scale) {
+  if (!check_sizes(x, size, n_size, scale, n_scale)) return NULL;
+  bool is_smooth = mode == TIN_RESAMPLE_LINEAR || mode == TIN_RESAMPLE_CUBIC;
+  if ((align_corners || antialias) && !is_smooth)
+    return tn_fail(TIN_ERR_VALUE, "interpolate: only the linear and cubic modes can align corners or antialias");
 
   tin_scope scope = tin_scope_begin();
-  tin_tensor *resized = linear ? tn_widen(x) : x;
+  tin_tensor *resized = is_smooth ? tn_widen(x) : x;
   for (int i = n_size - 1; i >= 0 && resized; i--) {
     int axis = tin_rank(x) - n_size + i;
-    if (size[i] == tin_size(x, axis)) continue;
-    resized = linear ? resize_linear(resized, axis, size[i], align_corners)
-                     : resize_nearest(resized, axis, size[i], mode == TIN_RESAMPLE_NEAREST_EXACT);
+    resizing r = {mode, align_corners, antialias, size[i], n_scale ? scale[i] : 0};
+    if (size[i] != tin_size(x, axis)) resized = (is_smooth ? resize_smoothly : resize_nearest)(resized, axis, r);
   }
-  if (linear && tin_dtype_of(x) == TIN_UINT8) resized = tin_round(resized); /* pixels */
+  if (is_smooth && tin_dtype_of(x) == TIN_UINT8) /* pixels */
+    resized = tin_minimum(tin_relu(tin_round(resized)), tin_int(UINT8_MAX));
   return tin_scope_return(scope, tn_fresh(tin_cast(resized, tin_dtype_of(x))));
+}
+
+tin_tensor *tin_interpolate(tin_tensor *x, const int64_t *size, int n_size, tin_resample mode, bool align_corners) {
+  return tin_interpolate_ex(x, size, n_size, mode, align_corners, false, NULL, 0);
 }

@@ -19,7 +19,42 @@ def bag(options, *weights, offsets=OFFSETS):
     return case(f"{ours} ~ F.embedding_bag(y, x, z, {options})", (5, 3), IDS, offsets, *weights, order=1)
 
 
+def resize(size, mode, shape, **options):
+    theirs = {"linear": ["linear", "bilinear", "trilinear"][len(size) - 1], "cubic": "bicubic"}.get(mode, mode)
+    given = "".join(f", {name}={value}" for name, value in options.items())
+    target = f"size={size}" if "scale" not in options else ""
+    reference = f"F.interpolate(x, mode='{theirs}', {target}{given.replace('scale', 'scale_factor')})".replace(
+        ", , ", ", "
+    )
+    return case(f"x.interpolate({size}, '{mode}'{given}) ~ {reference}", shape, order=1)
+
+
 TABLES = {
+    "pools": [
+        case("x.adaptive_avg_pool(4) ~ F.adaptive_avg_pool1d(x, 4)", (2, 11)),
+        case("x.adaptive_avg_pool((2, 1)) ~ F.adaptive_avg_pool2d(x, (2, 1))", (2, 6, 5)),
+        case("x.adaptive_avg_pool((3, 7, 2)) ~ F.adaptive_avg_pool3d(x, (3, 7, 2))", (2, 5, 3, 4)),
+        case("x.adaptive_max_pool((3, 2)) ~ F.adaptive_max_pool2d(x, (3, 2), True)", (2, 6, 4)),
+        case("x.adaptive_max_pool((3, 5)) ~ F.adaptive_max_pool2d(x, (3, 5), True)", noise((2, 8, 3)).round()),
+    ],
+    "resizing": [
+        *[
+            resize(size, mode, (1, 2, 7, 5), align_corners=align, antialias=antialias)
+            for size in [(3, 8), (10, 1)]
+            for mode in ("linear", "cubic")
+            for align, antialias in [(False, False), (True, False), (False, True)]
+        ],
+        *[
+            resize((11, 3), mode, (1, 2, 7, 5), scale=(1.7, 0.6))
+            for mode in ("nearest", "nearest-exact", "linear", "cubic")
+        ],
+        case(
+            "x.resample_axis(0, y) ~ torch.stack([x[0], x[0].lerp(x[1], 0.25), x[2]])",
+            (3, 2),
+            floats(-1, 0.25, 2),
+            order=0,
+        ),
+    ],
     "order": [
         case("x.kthvalue(2, 0)", (4, 3)),
         case("x.kthvalue(3, -1, True)", (4, 3)),
@@ -84,6 +119,8 @@ def test_values_and_derivatives(topic):
         (lambda: Tensor.ones(4, 2).embedding_bag(IDS, OFFSETS).tolist(), "4"),
         (lambda: Tensor.ones(2, 9).lstm_step(Tensor.ones(2, 3)), "4 parts"),
         (lambda: Tensor.ones(4).rotary(Tensor.ones(3), Tensor.ones(3)), "do not fit"),
+        (lambda: Tensor.ones(4).adaptive_avg_pool((2, 2)), "cannot pool"),
+        (lambda: Tensor.ones(4).interpolate(2, "nearest", antialias=True), "only the linear and cubic"),
         (lambda: Tensor([0.5, 0.5]).sample_top_p(0), "above 0"),
         (lambda: Tensor([0.5, NAN]).sample_top_p(0.5).tolist(), "finite"),
         (lambda: Tensor([1.0]).keyed_rand(3), "one uint64"),

@@ -102,29 +102,9 @@ def avg_pool(rank: int) -> Function:
     return pool
 
 
-def adaptive_windows(length: int, count: int) -> list[slice]:
-    return [slice(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
-
-
-def adaptive_avg_pool(x: Tensor, sizes: Ints) -> Tensor:
-    for axis, count in enumerate(sizes, x.ndim - len(sizes)):
-        if x.shape[axis] % count == 0:
-            x = x.unflatten(axis, (count, x.shape[axis] // count)).mean(axis + 1)
-        else:
-            windows = adaptive_windows(x.shape[axis], count)
-            x = Tensor.stack([x[(slice(None),) * axis + (window,)].mean(axis) for window in windows], dim=axis)
-    return x
-
-
 def adaptive_max_pool(x: Tensor, sizes: Ints) -> tuple[Tensor, Tensor]:
-    """Pools the innermost axis first, so that the first of equal elements wins."""
-    plane = x.shape[-len(sizes) :]
-    positions = Tensor.arange(math.prod(plane), dtype="int64").reshape(plane).expand(x.shape)
-    for axis, count in reversed(list(enumerate(sizes, x.ndim - len(sizes)))):
-        windows = [(slice(None),) * axis + (window,) for window in adaptive_windows(x.shape[axis], count)]
-        best = Tensor.cat(*(x[window].argmax(axis, keepdim=True) + window[-1].start for window in windows), dim=axis)
-        x, positions = x.gather(axis, best), positions.gather(axis, best)
-    return x, positions
+    values, positions = x.adaptive_max_pool(sizes)
+    return values, positions.long()
 
 
 def backward_of(function: Function) -> Function:
@@ -139,13 +119,36 @@ for rank in (2, 3):
     op(f"max_unpool{rank}d")(max_unpool)
     op(f"avg_pool{rank}d")(avg_pool(rank))
     op(f"avg_pool{rank}d_backward")(backward_of(avg_pool(rank)))
-    op(f"_adaptive_avg_pool{rank}d")(adaptive_avg_pool)
+    op(f"_adaptive_avg_pool{rank}d")(Tensor.adaptive_avg_pool)
     op(f"_adaptive_avg_pool{rank}d_backward")(
-        lambda gradient, x, rank=rank: backward_of(adaptive_avg_pool)(gradient, x, gradient.shape[-rank:])
+        lambda gradient, x, rank=rank: backward_of(Tensor.adaptive_avg_pool)(gradient, x, gradient.shape[-rank:])
     )
 for rank in (1, 2, 3):
     op(f"reflection_pad{rank}d_backward")(backward_of(lambda x, widths: x.pad(widths, "reflect")))
     op(f"replication_pad{rank}d_backward")(backward_of(lambda x, widths: x.pad(widths, "replicate")))
+
+
+def resizer(name: str, mode: str, antialias: bool = False) -> None:
+    def resize(x: Tensor, size: Ints, *options: Any) -> Tensor:
+        align_corners, *scales = (False, *options) if "nearest" in mode else options
+        scales = [max(scale or 0, 0) for scale in (*scales, *[0] * len(size))][: len(size)]
+        return x.interpolate(size, mode, align_corners, antialias, scales)
+
+    op(name)(resize)
+    op(f"{name}_backward")(
+        lambda gradient, size, shape, *options: backward_of(resize)(
+            gradient, zeros_like(gradient, shape), size, *options
+        )
+    )
+
+
+for rank, linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    resizer(f"upsample_nearest{rank}d", "nearest")
+    resizer(f"_upsample_nearest_exact{rank}d", "nearest-exact")
+    resizer(f"upsample_{linear}{rank}d", "linear")
+resizer("upsample_bicubic2d", "cubic")
+resizer("_upsample_bilinear2d_aa", "linear", antialias=True)
+resizer("_upsample_bicubic2d_aa", "cubic", antialias=True)
 
 
 def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:

@@ -270,6 +270,9 @@ def test_attention_and_its_gradients(options):
     [
         lambda: nn.LSTM(8, 4),
         lambda: nn.GRU(8, 4),
+        lambda: nn.LSTM(8, 4, bias=False),
+        lambda: nn.Sequential(nn.Unflatten(0, (1, 2)), nn.Upsample((7, 3), mode="bicubic"), nn.AdaptiveAvgPool2d(2)),
+        lambda: nn.Upsample(scale_factor=1.7, mode="nearest-exact"),
         lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0),
         lambda: nn.Sequential(nn.Upsample(scale_factor=1.5, mode="linear"), nn.LogSigmoid(), nn.GroupNorm(1, 5)),
         lambda: nn.Sequential(nn.ConvTranspose1d(5, 2, 3, 2), nn.AdaptiveMaxPool1d(4), nn.BatchNorm1d(2).eval()),

@@ -1,8 +1,7 @@
-"""Resampling. Which inputs each output mixes, and in what shares, depends only on the shapes, so the host plans it."""
+"""Resampling. Where each output lies on the input depends only on the shapes and on ONNX's conventions."""
 
 from __future__ import annotations
 
-import math
 from fractions import Fraction
 from typing import Any
 
@@ -28,7 +27,8 @@ def places(mode: str, length: int, size: int, scale: Any, region: tuple[float, f
     """
     is_exact = isinstance(scale, Fraction)
     times, over = (scale.denominator, scale.numerator) if is_exact else (1, np.float32(scale))
-    i, exact_size = np.arange(size, dtype=np.float64 if is_exact else np.float32), float(scale) * length
+    i: Any = np.arange(size, dtype=np.float64 if is_exact else np.float32)
+    exact_size = float(scale) * length
     centered, last = (i + 0.5) * times / over - 0.5, max(size - 1, 1)
     share = np.arange(size) / last if size > 1 else i + 0.5
     choices = {
@@ -40,14 +40,6 @@ def places(mode: str, length: int, size: int, scale: Any, region: tuple[float, f
         "tf_crop_and_resize": (region[0] + share * (region[1] - region[0])) * (length - 1),
     }
     return choose("coordinate_transformation_mode", mode, choices).astype(np.float64)
-
-
-def kernel(mode: str, distance: np.ndarray, a: float) -> np.ndarray:
-    if mode == "linear":
-        return np.maximum(1 - distance, 0)
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
 def plain(size: Any) -> int:
@@ -117,14 +109,10 @@ def Resize(
             rounding = "ceil" if opset < 11 and scale < 1 else nearest_mode  # as ONNX Runtime does
             result = take(result, axis, choose("nearest_mode", rounding, ROUNDINGS)(place))
             continue
-        stretch = min(float(scale), 1) if antialias else 1
-        reach = math.ceil(choose("mode", mode, {"linear": 1, "cubic": 2}) / stretch)
-        taps = np.floor(place)[:, None] + np.arange(1 - reach, reach + 1)
-        shares = kernel(mode, np.abs(taps - place[:, None]) * stretch, cubic_coeff_a)
-        if exclude_outside:
-            shares = shares * ((taps >= 0) & (taps < length))
-        shares = (shares / shares.sum(1, keepdims=True)).astype(np.float32)
-        result = (take(result, axis, taps) * along(shares, x, axis)).sum(axis + 1)
+        cubic, width = choose("mode", mode, {"linear": False, "cubic": True}), max(1 / scale, 1) if antialias else 1
+        where = Tensor(place if x.dtype.itemsize == 8 else place.astype(np.float32), x.device)
+        wide = result if x.dtype.itemsize == 8 and x.is_floating_point() else result.float()
+        result = wide.resample_axis(axis, where, cubic, cubic_coeff_a, float(width), exclude_outside)
     for mask in outside:
         result = mask.where(extrapolation_value, result)
     return (result if x.is_floating_point() else result.round()).cast(x.dtype)
