@@ -1,7 +1,7 @@
 """flex_attention by way of the op.
 
-Its score_mod and mask_mod are graphs over single numbers. Their pointwise nodes become the score. Anything else, such as
-`table[head, query - key]`, becomes a term, with an axis for each position that it depends on.
+Its score_mod and mask_mod are graphs over single numbers. Their pointwise nodes become the score. Anything else,
+such as `table[head, query - key]`, becomes a term, with an axis for each position that it depends on.
 """
 
 from __future__ import annotations
