@@ -11,7 +11,8 @@ from tinsmith import Context, Tensor, dtypes
 LOWEST = float(np.finfo(np.float32).min)
 
 
-@pytest.fixture(params=["CPU", "CL", "CUDA"])
+# OpenCL is slow to compile, so it takes only the case that has every feature.
+@pytest.fixture(params=["CPU", "CUDA"])
 def device(request):
     try:
         tinsmith.Device[request.param]
@@ -99,6 +100,17 @@ def test_the_gradient_drops_the_weights_that_the_result_did(device, capfd):
     Tensor.manual_seed(1)
     with Context(TRAINING=1):
         check(fused(arrays, device, capfd, dropout_p=0.25), by_formula(*arrays, np.float32(0), factors))
+
+
+@pytest.mark.parametrize("device", ["CPU", "CL", "CUDA"], indirect=True)
+def test_every_feature_at_once(device, capfd):
+    arrays, factors, bias = operands(queries=140), dropout_factors(2, 4, 140, 150, 0.25), draw(1, 1, 140, 150)
+    bias[..., :64], bias[..., 100, :] = -np.inf, -1e9
+    *expected, d_scores = by_formula(*arrays, np.where(np.tri(140, 150, dtype=bool), bias, -np.inf), factors)
+    Tensor.manual_seed(1)
+    with Context(TRAINING=1):
+        results = fused(arrays, device, capfd, bias, learns=True, dropout_p=0.25, is_causal=True)
+    check(results, [*expected, d_scores.sum((0, 1), keepdims=True)])
 
 
 def test_dropped_weights_are_independent():

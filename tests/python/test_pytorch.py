@@ -21,10 +21,11 @@ def run(*arguments, **environment):
 
 @pytest.mark.parametrize("route", ["device", "subclass"])
 def test_eager(route):
-    run(*PYTEST, HERE / "pytorch/eager_cases.py", HERE / "pytorch/training_cases.py", ROUTE=route)
+    files = ["eager", "training", *(["device_attention"] if route == "device" else [])]
+    run(*PYTEST, *(HERE / f"pytorch/{name}_cases.py" for name in files), ROUTE=route)
 
 
-@pytest.mark.parametrize("cases", ["compile", "backend"])
+@pytest.mark.parametrize("cases", ["compile", "backend", "attention"])
 def test_compile(cases):
     run(*PYTEST, HERE / f"pytorch/{cases}_cases.py")
 

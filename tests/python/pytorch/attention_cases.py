@@ -1,23 +1,19 @@
-"""Attention as PyTorch programs call it runs as the fused op, and agrees with eager mode."""
+"""Attention as PyTorch programs call it runs as the fused op, and agrees with eager mode.
+
+test_pytorch.py runs this.
+"""
 
 import math
 import re
 
 import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from tinsmith import Context
-
-torch = pytest.importorskip("torch")
-F = torch.nn.functional
-
-from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention  # noqa: E402
-from torch.testing import assert_close  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
-
-import tinsmith.torch  # noqa: E402, F401
-from tinsmith.aten.attention.ops import Attention, Options  # noqa: E402
-from tinsmith.aten.attention.score import Score  # noqa: E402
 
 BATCH, HEADS, QUERIES, KEYS, WIDTH = 4, 4, 20, 24, 16
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
@@ -211,48 +207,7 @@ def test_flex_attention(device, capfd, monkeypatch):
     assert_close(result, with_gradients(plainly, [q, k, v, table]), **CLOSE)
 
 
-def test_the_op_gives_the_same_where_pytorch_runs_it():
-    def attend(device):
-        q, k, v, bias, _ = operands()
-        seeds = torch.randint(2**62, (BATCH, HEADS, 1, 1))
-        score = Score()
-        score.add("add.Tensor", torch.float32, score.product(q.dtype), score.term(bias, bias.dtype))
-        options = Options(str(score), 0.2, dropout=0.3, heads_inner=True)
-        result, gradients = with_gradients(
-            lambda *x: Attention.apply(options, *x)[0], [x.to(device) for x in (q, k, v, bias, seeds)]
-        )
-        return [x.detach().cpu() for x in (result, *gradients)]
-
-    expected = attend("tiny")
-    torch.manual_seed(0)
-    assert_close(attend("cpu"), expected, **CLOSE)
-
-
 def test_functional_gradient():
     slope = torch.func.grad(lambda x: (attention(x, x, x) + (x @ x.transpose(2, 3)).softmax(-1) @ x).square().sum())
     x = torch.randn(1, 2, 5, 4)
     assert_close(torch.compile(slope, backend="tinsmith")(x), slope(x), **CLOSE)
-
-
-DERIVATIVES = {
-    "second": lambda f, x, direction: torch.autograd.functional.hvp(lambda x: f(x).square().sum(), x, direction)[1],
-    "forward": lambda f, x, direction: torch.func.jvp(f, (x,), (direction,))[1],
-}
-
-
-@pytest.mark.parametrize("name", DERIVATIVES)
-def test_other_derivatives_on_the_device(name):
-    def attend(x):
-        return attention(x, x, x, x[..., :1].transpose(2, 3))
-
-    x, direction = torch.randn(2, 1, 2, 6, 4)
-    with sdpa_kernel(SDPBackend.MATH):
-        expected = DERIVATIVES[name](attend, x, direction)
-    assert_close(DERIVATIVES[name](attend, x.to("tiny"), direction.to("tiny")).cpu(), expected, **CLOSE)
-
-
-def test_a_gradient_that_has_a_gradient_keeps_the_mask_of_dropout():
-    x = torch.randn(1, 2, 9, 4).to("tiny").requires_grad_()
-    loss = attention(x, x, x, dropout_p=0.5).square().sum()
-    first, second = (torch.autograd.grad(loss, x, retain_graph=True, create_graph=flag)[0] for flag in (False, True))
-    assert_close(first.cpu(), second.detach().cpu(), **CLOSE)
