@@ -11,9 +11,9 @@
  *
  * The library cannot see your own memory: which handle a pointer names, a C number or flag, an array that the function
  * gives to tin_from_data. Pass what changes as a tensor, update state with tin_assign or tin_replace, or put it in the
- * `key` of tin_jit_call_with. Two such mistakes show, and then the function runs in every call, with one warning: it
- * makes tensors from numbers or data that its last run did not, or it uses a variable that was bound outside it and
- * that no input has. */
+ * `key` of tin_jit_call_with. Once a function replays, no change there is seen. Before that, these mistakes show, and
+ * the function then runs in every call, with one warning: it has numbers, data or offsets of slices that its last run
+ * had not; it uses other handles in place of its last run's; it uses a variable that was bound outside it. */
 #ifndef TINSMITH_JIT_H
 #define TINSMITH_JIT_H
 

@@ -79,6 +79,7 @@ static bool add_input(tn_recorder *r, tn_input input, tin_tensor *x) {
 static bool on_use(tn_observer *observer, tin_tensor *x) {
   tn_recorder *r = (tn_recorder *)observer;
   if (tn_is_observed(x) || position_in(&r->input_of_handle, x) >= 0) return true;
+  if (!TN_PUSH(&r->run->footprint.closures, (uint64_t)(uintptr_t)x)) return false;
   tn_input input = {.kind = TN_INPUT_CLOSURE, .handle = hold_for_replay(r->recording, x)};
   return input.handle && add_input(r, input, x);
 }
@@ -126,11 +127,10 @@ static bool on_binding(tn_observer *observer, tn_node *variable) {
   return hold(r, variable) && TN_PUSH(&r->bound, variable);
 }
 
-/* A replay would keep these values, so the JIT compares them from run to run. */
 static bool on_literal(tn_observer *observer, const void *data, size_t bytes) {
   tn_digest digest = {0};
   tn_digest_bytes(&digest, data, bytes);
-  return TN_PUSH(&((tn_recorder *)observer)->run->literals, digest.word[0]);
+  return TN_PUSH(&((tn_recorder *)observer)->run->footprint.literals, digest.word[0]);
 }
 
 static tin_status on_read(tn_observer *observer, const char *op) {
@@ -243,6 +243,6 @@ tin_tuple *tn_capture_call(tin_function function, void *context, tin_tensor *con
   tn_captured_run run = {function, context, arguments, n_arguments, .records = recording != NULL};
   tin_tuple *results = tn_run_captured(&run);
   if (recording) *recording = run.recording;
-  tn_free(run.literals.at);
+  tn_footprint_free(&run.footprint);
   return results;
 }

@@ -15,7 +15,7 @@ typedef struct jit_entry {
   int64_t last_used;       /* 0 for a free entry */
   tn_recording *recording; /* NULL after the first call */
   int64_t tag;             /* that goes with the recording */
-  tn_literals literals;    /* of the last run, while there is no recording */
+  tn_footprint footprint;  /* of the last run, while there is no recording */
   bool is_first_run;
 } jit_entry;
 
@@ -31,7 +31,7 @@ struct tin_jit {
 
 static void clear_entry(jit_entry *entry) {
   tn_unref(entry->recording);
-  tn_free(entry->literals.at);
+  tn_footprint_free(&entry->footprint);
   *entry = (jit_entry){0};
 }
 
@@ -146,17 +146,17 @@ static jit_entry *entry_to_fill(tin_jit *jit, tn_digest key) {
   return oldest;
 }
 
-static int compare_literals(const void *a, const void *b) {
+static int compare_hashes(const void *a, const void *b) {
   uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
   return (x > y) - (x < y);
 }
 
 /* Sorts `all`. */
-static bool is_subset(const tn_literals *some, tn_literals *all) {
+static bool is_subset(const tn_hashes *some, tn_hashes *all) {
   if (all->count == 0) return some->count == 0;
-  qsort(all->at, (size_t)all->count, sizeof *all->at, compare_literals);
+  qsort(all->at, (size_t)all->count, sizeof *all->at, compare_hashes);
   for (int i = 0; i < some->count; i++)
-    if (!bsearch(&some->at[i], all->at, (size_t)all->count, sizeof *all->at, compare_literals)) return false;
+    if (!bsearch(&some->at[i], all->at, (size_t)all->count, sizeof *all->at, compare_hashes)) return false;
   return true;
 }
 
@@ -169,13 +169,18 @@ typedef struct jit_call {
   int position; /* of the entry that served it */
 } jit_call;
 
-/* Why a replay of `run` would go stale, or NULL. `earlier` has the run before it, if there was one. That one may well
- * have more literals, since a first run creates state, and another variant may well have others. */
-static const char *why_stale(const jit_call *call, const tn_captured_run *run, jit_entry *earlier) {
+/* Why a replay of `run` would go stale, or NULL. `earlier` has the run before it, if there was one. A first run creates
+ * state, so it may well have more literals than the next, and fewer closures. */
+static const char *why_stale(const jit_call *call, tn_captured_run *run, jit_entry *earlier) {
   if (run->uses_outer_variable) return "it uses a variable that was bound outside it. Pass that as an argument";
   bool is_comparable = earlier->is_first_run || tn_digest_equal(earlier->variant, call->variant);
-  if (earlier->last_used > 0 && is_comparable && !is_subset(&run->literals, &earlier->literals))
-    return "the numbers or data that it makes tensors from change in every call. Pass them as tensors";
+  if (earlier->last_used == 0 || !is_comparable) return NULL;
+
+  tn_footprint *now = &run->footprint, *before = &earlier->footprint;
+  if (!is_subset(&now->literals, &before->literals))
+    return "its own numbers, data or slices change in every call. Pass them as tensors or bound variables";
+  if (!is_subset(&now->closures, &before->closures) && !is_subset(&before->closures, &now->closures))
+    return "it finds other tensors in every call. Pass them as arguments, or update them with assign";
   return NULL;
 }
 
@@ -193,8 +198,8 @@ static void note_run(tin_jit *jit, jit_call *call, tn_captured_run *run) {
   if (run->recording && !reason && entry->tag >= 0) {
     entry->recording = tn_ref(run->recording);
   } else {
-    entry->literals = run->literals;
-    run->literals = (tn_literals){0};
+    entry->footprint = run->footprint;
+    run->footprint = (tn_footprint){0};
   }
 }
 
@@ -203,7 +208,7 @@ static tin_tuple *run_function(tin_jit *jit, jit_call *call, bool records) {
                          call->count,   call->request->n_reached, records};
   tin_tuple *results = tn_run_captured(&run);
   if (results) note_run(jit, call, &run);
-  tn_free(run.literals.at);
+  tn_footprint_free(&run.footprint);
   return results;
 }
 

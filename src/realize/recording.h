@@ -85,7 +85,18 @@ typedef struct tn_recording {
 
 /* capture.c */
 
-typedef TN_LIST(uint64_t) tn_literals;
+typedef TN_LIST(uint64_t) tn_hashes;
+
+/* What a run took from its caller's memory, and a replay would keep. The JIT compares it from run to run. */
+typedef struct tn_footprint {
+  tn_hashes literals; /* the numbers and arrays that became tensors, and the offsets of slices */
+  tn_hashes closures; /* the addresses of their handles */
+} tn_footprint;
+
+static inline void tn_footprint_free(tn_footprint *footprint) {
+  tn_free(footprint->literals.at);
+  tn_free(footprint->closures.at);
+}
 
 /* One run of a function under capture. The arguments must be computed. */
 typedef struct tn_captured_run {
@@ -97,7 +108,7 @@ typedef struct tn_captured_run {
 
   /* What the run showed. */
   tn_recording *recording;  /* a temporary of the pool; NULL unless it was asked for and can be replayed */
-  tn_literals literals;     /* a hash of each number and array that became a tensor. The caller frees the list */
+  tn_footprint footprint;   /* which the caller frees */
   bool uses_outer_variable; /* one that was bound outside the function, and that no input has */
 } tn_captured_run;
 

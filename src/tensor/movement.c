@@ -1,6 +1,6 @@
 /* The movement primitives: each checks its arguments and adds one op to a view. */
 #include "tensor/build.h"
-#include "tensor/storage.h"
+#include "tensor/observer.h"
 
 static tin_tensor *view_of(tin_tensor *x, bool changes, tin_op op, const int64_t *args, int n_args) {
   tn_entry entry = tn_enter();
@@ -112,6 +112,12 @@ static bool check_range(const char *op, const tin_tensor *x, int axis, tin_dim s
                  tn_shape_text(TIN_DIMS(start, end)).text, axis, tn_shape_of(x).text);
 }
 
+/* With its axis, an offset is not taken for a number of the same value. */
+static bool report_offset(int axis, tin_dim start) {
+  const int64_t offset[] = {axis, start};
+  return tn_dim_is_symbolic(start) || tn_report_literal(offset, sizeof offset);
+}
+
 tin_tensor *tin_shrink(tin_tensor *x, const tin_dim *bounds, int n_bounds) {
   if (!check_pairs("shrink", x, bounds, n_bounds)) return NULL;
   int64_t args[2 * TIN_MAX_RANK];
@@ -119,7 +125,7 @@ tin_tensor *tin_shrink(tin_tensor *x, const tin_dim *bounds, int n_bounds) {
   for (int axis = 0; axis < x->rank; axis++) {
     tin_dim start = bounds[2 * axis] == TIN_NONE ? 0 : bounds[2 * axis];
     tin_dim end = bounds[2 * axis + 1] == TIN_NONE ? x->shape[axis] : bounds[2 * axis + 1];
-    if (!check_range("shrink", x, axis, start, end)) return NULL;
+    if (!check_range("shrink", x, axis, start, end) || !report_offset(axis, start)) return NULL;
     args[2 * axis] = start;
     args[2 * axis + 1] = tin_dim_sub(end, start);
     changes = changes || start != 0 || end != x->shape[axis];
@@ -138,6 +144,7 @@ tin_tensor *tin_narrow(tin_tensor *x, int axis, tin_dim start, tin_dim size) {
   axis = tn_axis_of(x, axis);
   tin_dim end = tin_dim_add(start, size);
   if (end == TIN_DIM_INVALID || !check_range("narrow", x, axis, start, end)) return NULL;
+  if (!report_offset(axis, start)) return NULL;
   tn_entry entry = tn_enter();
   return tn_leave_with(entry, tn_tensor_view(x, tn_narrowed(tn_node_of(x), axis, start, size)));
 }

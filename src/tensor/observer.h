@@ -73,7 +73,7 @@ static inline bool tn_report_binding(tn_node *variable) {
   tn_observer *observer = tn_current_observer;
   return !observer || observer->methods->binding(observer, variable);
 }
-/* It makes a tensor of a number or an array. */
+/* It makes a tensor of a number or an array, or slices at a plain offset. */
 static inline bool tn_report_literal(const void *data, size_t bytes) {
   tn_observer *observer = tn_current_observer;
   return !observer || observer->methods->literal(observer, data, bytes);

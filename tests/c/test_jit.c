@@ -218,6 +218,21 @@ static void outer_variables_and_changing_data_are_not_frozen(void **state) {
   }
 }
 
+static tin_tuple *rebind_state(void *context, tin_tensor *const *arguments, int count) {
+  world *w = context;
+  tin_tensor *next = tin_retain(tin_add(w->state, arguments[0]));
+  tin_release(w->state);
+  w->state = next;
+  return tin_tuple_of(&next, 1);
+}
+
+static void a_pointer_that_the_function_rebinds_is_not_frozen(void **state) {
+  world w = {tin_retain(VECTOR(0))};
+  tin_jit *jit = tin_jit_new(rebind_state, &w);
+  for (int i = 1; i <= 5; i++) assert_values(first_result(jit, TIN_TENSORS(VECTOR(1))), (float)i);
+  tin_release(w.state);
+}
+
 static void a_reached_handle_may_be_another_in_each_call(void **state) {
   world w = {0};
   tin_jit *jit = tin_jit_new(add_state, NULL);
@@ -246,6 +261,7 @@ int main(void) {
       SCOPED_TEST(replays_continue_the_random_stream),
       SCOPED_TEST(an_optimizers_settings_are_seen),
       SCOPED_TEST(outer_variables_and_changing_data_are_not_frozen),
+      SCOPED_TEST(a_pointer_that_the_function_rebinds_is_not_frozen),
       SCOPED_TEST(a_reached_handle_may_be_another_in_each_call),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

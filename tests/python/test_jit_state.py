@@ -430,6 +430,13 @@ def data_from_opaque_code(jit):
     return lambda i: f(number(i)) + g(number(i))
 
 
+@program(replays=0)
+def slices_and_tensors_from_iterators(jit):
+    data, offsets, batches = Tensor.arange(CALLS).clone(), itertools.count(), iter([number(i) for i in range(CALLS)])
+    f, g = jit(lambda x: x + data[next(offsets)]), jit(lambda x: x * next(batches))
+    return lambda i: f(number(1)) + g(number(100))
+
+
 # Optimizers.
 
 
