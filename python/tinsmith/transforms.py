@@ -41,7 +41,7 @@ class FlatFunction:
 
 
 def with_gradients(fxn: Callable[..., Any]) -> Callable[..., Any]:
-    """The library lifts NO_GRAD for a function that it differentiates. A Context inside that must know."""
+    """`fxn` with NO_GRAD lifted, as a function that is to be differentiated needs it."""
     return Context(NO_GRAD=False)(fxn) if NO_GRAD else fxn
 
 

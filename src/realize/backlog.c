@@ -1,7 +1,7 @@
 /* A lazy tensor holds the data that it is computed from. A loop that says `total += loss` and never reads `total` would
  * so hold every batch. Once lazy tensors alone hold HISTORY_MB of data, those that are much smaller than that data are
- * computed, which lets it go. Under TRAINING a backward is to be expected, which needs the data, so only what was made
- * under NO_GRAD is computed.
+ * computed, which lets it go. Under TRAINING a backward is to be expected, which needs the data, so the limit is much
+ * higher for all that was not made under NO_GRAD.
  *
  * An *orphan* is a computed version that no tensor holds any more. */
 #include "realize/realize.h"
@@ -13,6 +13,7 @@
 enum {
   MIN_DATA_BYTES = 256, /* the library makes smaller tensors in the middle of other work */
   RECENT_ORPHANS = 8,   /* they may belong to a result that is still being built */
+  TRAINING_FACTOR = 16, /* on the limit, and on RECENT_ORPHANS */
   MIN_SAVING = 4,       /* how many times smaller than its data a tensor must be */
 };
 
@@ -24,6 +25,8 @@ typedef struct node_facts {
 } node_facts;
 
 typedef struct backlog {
+  int factor;
+  bool only_no_grad; /* within a step of training, whose own graph must stay */
   tn_order order;
   tn_nodes lazy, orphans, due;
   node_facts *facts;
@@ -80,7 +83,7 @@ static bool measure(backlog *b) {
 static bool is_worth_computing(const backlog *b, const tn_node *node) {
   const node_facts *facts = facts_of(b, node);
   if (!facts->first || facts->is_blocked || !tn_is_own_since(tn_version_of(node), 0)) return false;
-  if (tn_option(TN_OPTION_TRAINING) && !tn_version_of(node)->history.no_grad) return false;
+  if (b->only_no_grad && !tn_version_of(node)->history.no_grad) return false;
   size_t data = b->bytes_up_to[facts->last] - b->bytes_up_to[facts->first - 1];
   return tn_stored_bytes(node, tn_strong_dtype(node->dtype)) <= data / MIN_SAVING;
 }
@@ -94,7 +97,7 @@ static size_t mark_excess(backlog *b) {
       facts_of(b, edge)->is_pinned = true;
   }
   size_t bytes = 0;
-  for (int i = 0; i < b->orphans.count - RECENT_ORPHANS; i++) {
+  for (int i = 0; i < b->orphans.count - RECENT_ORPHANS * b->factor; i++) {
     node_facts *facts = facts_of(b, b->orphans.at[i]);
     if ((facts->reaches_excess = !facts->is_pinned)) bytes += b->bytes_up_to[i + 1] - b->bytes_up_to[i];
   }
@@ -103,9 +106,9 @@ static size_t mark_excess(backlog *b) {
 
 static bool list_due(backlog *b) {
   if (!find_orphans(b)) return false;
-  if (b->orphans.count <= RECENT_ORPHANS) return true;
+  if (b->orphans.count <= RECENT_ORPHANS * b->factor) return true;
   if (!measure(b)) return false;
-  if (mark_excess(b) <= tn_history_limit()) return true;
+  if (mark_excess(b) <= tn_history_limit() * (size_t)b->factor) return true;
   for (int i = 0; i < b->order.nodes.count; i++) {
     tn_node *edge;
     for (int e = 0; (edge = tn_value_edge(NULL, b->order.nodes.at[i], e)); e++)
@@ -118,12 +121,12 @@ static bool list_due(backlog *b) {
 
 tin_status tn_limit_backlog(const char *op, size_t bytes) {
   static _Thread_local size_t growth; /* since the last look */
-  if (bytes < MIN_DATA_BYTES || tn_is_in_function() || (tn_option(TN_OPTION_TRAINING) && !tn_is_no_grad()))
-    return TIN_OK;
-  if ((growth += bytes) <= tn_history_limit() / 4) return TIN_OK;
+  if (bytes < MIN_DATA_BYTES || tn_is_in_function()) return TIN_OK;
+  bool trains = tn_option(TN_OPTION_TRAINING), no_grad = tn_is_no_grad();
+  backlog b = {.factor = trains && !no_grad ? TRAINING_FACTOR : 1, .only_no_grad = trains && no_grad};
+  if ((growth += bytes) <= tn_history_limit() * (size_t)b.factor / 4) return TIN_OK;
   growth = 0;
 
-  backlog b = {0};
   tin_status status = list_due(&b) ? tn_materialize(op, b.due.at, b.due.count) : tn_failure(op);
   int n_computed = 0; /* another thread may have written to one meanwhile, which leaves it lazy */
   for (int i = 0; i < b.due.count; i++)

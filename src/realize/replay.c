@@ -160,7 +160,7 @@ static tin_status run_step(replay *r, int number, bool *launched) {
 static tin_tensor *make_handle(replay *r, int position) {
   const tn_handle_record *record = &r->recording->handles.at[position];
   tn_storage *storage = r->storages[record->storage];
-  return tn_handle_new(storage, tn_view_over(instance_of(r, record->view), storage->node, false));
+  return tn_note_view(tn_handle_new(storage, tn_view_over(instance_of(r, record->view), storage->node, false)));
 }
 
 static bool update_input(replay *r, const tn_input *input, tin_tensor *x) {

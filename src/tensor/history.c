@@ -299,8 +299,9 @@ tin_status tn_explain_cut(const char *op, const tn_node *node, tn_cut why) {
                               "inside the function",
       [TN_CUT_BY_UPDATE] = "a tensor whose graph was freed when weights were updated. Take all gradients before the "
                            "update, or compute that tensor again",
-      [TN_CUT_BY_WRITE] = "values that it had before it was written to. Take the gradient before the write, or compute "
-                          "the result again",
+      [TN_CUT_BY_WRITE] =
+          "values that it had before it was written to or replaced. Take the gradient before the write, or compute "
+          "the result again",
       [TN_CUT_BY_LIMIT] = "a tensor whose graph was old and too large to keep. Take the gradient sooner, or raise "
                           "HISTORY_MB",
       [TN_CUT_BY_COPY] = "a deep copy, which has no graph. Use clone instead",

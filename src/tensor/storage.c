@@ -91,6 +91,11 @@ void tn_tensor_rebind(tin_tensor *x, tn_storage *storage, tn_node *view) {
   if (view == storage->node) view = NULL;
   tn_ref(storage);
   tn_ref(view);
+  if (x->storage && x->storage != storage) {
+    x->replaced_lineage = tn_version_of(x->storage->node)->lineage;
+    x->replaced_at = tn_next_serial();
+  }
+  x->needs_detach &= x->storage == storage && view;
   unbind(x);
   x->storage = storage;
   x->view = view;
@@ -144,23 +149,28 @@ tin_tensor *tn_tensor_over(tn_node *node) {
 tin_tensor *tn_tensor_view(tin_tensor *x, tn_node *view) {
   if (!view) return NULL;
   if (view == tn_peek(x)) return tn_tensor_same(x);
-  const tn_version *base = tn_version_of(x->storage->node);
-  bool lets_gradients_in =
-      tn_is_float(view->dtype) && !tn_is_constant(base) && (!base->history.no_grad || tn_is_write(base));
-  if (lets_gradients_in && tn_is_no_grad() && tn_gradient_root(view)->op != TIN_OP_DETACH) view = tn_detached(view);
-  return tn_handle_new(x->storage, view);
+  return tn_note_view(tn_handle_new(x->storage, view));
+}
+
+tin_tensor *tn_note_view(tin_tensor *x) {
+  if (x && x->view && tn_is_float(x->dtype) && tn_is_no_grad())
+    x->needs_detach = tn_detach_number(x->view) == TN_NOT_DETACHED && !tn_is_constant(tn_version_of(x->base));
+  return x;
 }
 
 tn_node *tn_peek(tin_tensor *x) {
   if (!x) return NULL;
   if (!x->view) return x->storage->node;
-  if (x->base == x->storage->node) return x->view;
+  bool detaches = x->needs_detach && !tn_is_no_grad();
+  if (x->base == x->storage->node && !detaches) return x->view;
 
   tn_node *view = tn_view_over(x->view, x->storage->node, false);
+  if (detaches) view = tn_detached(view);
   if (!view) return NULL;
   tn_unref(x->view);
   x->view = tn_ref(view);
   x->base = x->storage->node;
+  x->needs_detach &= !detaches;
   return view;
 }
 

@@ -37,9 +37,13 @@ struct tin_tensor {
   tn_node *base;             /* the BUFFER node that was the latest when `view` was last used */
   tin_tensor *grad;
   int requires_grad; /* -1 until it is set */
-  bool is_optimized; /* see tin_mark_optimized */
-  bool grad_cleared; /* which shows that somebody wants the next one */
-  int64_t observer;  /* the number of the last one that saw it made or used; negated if it has a stand-in there */
+  /* A view that was made under NO_GRAD. It gets its DETACH only if it is used outside, so that inference has the very
+   * graphs that it has otherwise. */
+  bool needs_detach;
+  int64_t replaced_lineage, replaced_at; /* of the storage that it had before, and the next serial then; or 0 */
+  bool is_optimized;                     /* see tin_mark_optimized */
+  bool grad_cleared;                     /* which shows that somebody wants the next one */
+  int64_t observer; /* the number of the last one that saw it made or used; negated if it has a stand-in there */
 
   /* Copies of what the node says, for queries that take no lock. */
   tin_dtype dtype;
@@ -99,6 +103,8 @@ tin_tensor *tn_tensor_over(tn_node *node);
 static inline tin_tensor *tn_tensor_new(tn_node *expression) { return tn_tensor_over(tn_version_pending(expression)); }
 /* A handle on the storage of `x`. `view` is view ops over its latest version. */
 tin_tensor *tn_tensor_view(tin_tensor *x, tn_node *view);
+/* Returns the new handle `x`, after noting that it stops gradients if it is a view that NO_GRAD saw made. */
+tin_tensor *tn_note_view(tin_tensor *x);
 /* `x` itself. */
 static inline tin_tensor *tn_tensor_same(tin_tensor *x) { return tn_to_scope(tn_ref(x)); }
 /* Makes `x` a handle on `storage`, seen through `view`, which has the shape of `x`. */

@@ -39,6 +39,7 @@ static bool gradient(tin_tensor *y, tin_tensor *seed, tin_tensor *const *targets
     if (!check_float("gradient", targets[i]) || !(nodes[i] = tn_to_pool(tn_ref(tn_node_of(targets[i]))))) return false;
   if (!tn_differentiate(&output, &start, 1, nodes, count, false, found)) return false;
   for (int i = 0; i < count; i++) {
+    if (!found[i] && !tn_check_not_replaced(output, targets[i])) return false;
     tn_report_gradient_request(targets[i]);
     targets[i]->storage->has_had_gradient = true;
     if (!(gradients[i] = tn_gradient_tensor(nodes[i], found[i]))) return false;

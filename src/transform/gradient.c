@@ -208,13 +208,15 @@ static bool run_backward(tape *t, tn_node *const *outputs, tn_node *const *seeds
   mark_paths(t);
   for (int i = 0; i < n_outputs; i++)
     if (seeds[i] && !contribute(t, outputs[i], seeds[i])) return false;
-  for (int i = t->order.nodes.count - 1; i >= 0; i--) {
+  tn_thread_option no_grad = tn_suspend_no_grad(); /* a rule may take gradients of its own */
+  bool ok = true;
+  for (int i = t->order.nodes.count - 1; ok && i >= 0; i--) {
     const char *origin = tn_use_origin(t->order.nodes.at[i]->origin);
-    bool visited = visit(t, t->order.nodes.at[i], &t->records[i]);
+    ok = visit(t, t->order.nodes.at[i], &t->records[i]);
     tn_use_origin(origin);
-    if (!visited) return false;
   }
-  return true;
+  tn_resume_no_grad(no_grad);
+  return ok;
 }
 
 static void free_tape(tape *t) {

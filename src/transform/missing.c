@@ -104,6 +104,22 @@ bool tn_check_complete(tn_node *const *outputs, int n_outputs, tn_node *const *t
   return ok;
 }
 
+bool tn_check_not_replaced(tn_node *output, const tin_tensor *x) {
+  if (!x->replaced_at) return true;
+  search s = {.oldest = x->replaced_lineage};
+  bool ok = tn_order_add(&s.order, output, search_edge, &s);
+  for (int i = 0; ok && i < s.order.nodes.count; i++) {
+    const tn_version *version = tn_version_of(s.order.nodes.at[i]);
+    if (!version || version->serial < x->replaced_lineage || version->serial >= x->replaced_at) continue;
+    /* Ancestors forget a storage that has died. */
+    bool may_hide_it = !version->expression && version->history.ancestors && version->history.ancestors->size > 0;
+    if (version->lineage == x->replaced_lineage || may_hide_it)
+      ok = tn_explain_cut("gradient", x->storage->node, TN_CUT_BY_WRITE) == TIN_OK;
+  }
+  free_search(&s);
+  return ok;
+}
+
 /* Whether backward adds to a tensor that the user set aside and still holds, and so can read without asking `x`. */
 static bool has_users_grad(const tin_tensor *x) {
   const tin_tensor *gradient = x->grad;

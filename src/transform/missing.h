@@ -13,6 +13,9 @@ bool tn_is_jit_input(const tn_version *version);
  * from a version with a serial below `oldest`. */
 bool tn_check_complete(tn_node *const *outputs, int n_outputs, tn_node *const *targets, int n_targets,
                        const tn_map *ends, int64_t oldest);
+/* For a target that `output` does not reach: fails if `output` may come from the storage that `x` had before
+ * tin_replace or the like gave it another. */
+bool tn_check_not_replaced(tn_node *output, const tin_tensor *x);
 /* For backward, which cannot know whose gradient the user wants: gives each tensor with a cut path from `output` a
  * `grad` that is an error to ask for. */
 bool tn_mark_incomplete(tn_node *output);

@@ -81,6 +81,14 @@ def test_training_keeps_what_backward_will_need():
     assert total.gradient(w)[0].tolist() == [30 * 64] * 256
 
 
+def test_even_training_has_a_limit():
+    w, total, before = Tensor(BATCH[0], requires_grad=True), 0, GlobalCounters.mem_used
+    with Context(TRAINING=1, INTERPRET=1):
+        for _ in range(600):
+            total += (Tensor(BATCH) * w).max()
+    assert GlobalCounters.mem_used - before < 450 * BATCH.nbytes
+
+
 def test_data_that_is_held_anyway_counts_for_nothing():
     weights, batches = [Tensor(BATCH).half() for _ in range(40)], [Tensor(BATCH) for _ in range(40)]
     x = Tensor([1.0])

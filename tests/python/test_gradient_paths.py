@@ -133,6 +133,19 @@ def test_an_update_frees_the_graph_aloud():
         h.sum().gradient(w)
 
 
+@pytest.mark.parametrize("compute", [lambda h: h, Tensor.realize])
+@pytest.mark.parametrize(
+    "move", [lambda w: w.to_("CPU:1"), lambda w: nn.state.load_state_dict([w], {"0": Tensor([1.0])})]
+)
+def test_a_tensor_that_was_replaced_gets_no_zeros(compute, move):
+    w, other = Tensor([2.0]), Tensor([1.0])
+    h = compute(w * 3)
+    move(w)
+    with pytest.raises(RuntimeError, match="replaced"):
+        h.sum().gradient(w)
+    assert other.sum().gradient(w)[0].item() == 0 and (w * 3).sum().gradient(w)[0].item() == 3
+
+
 @pytest.mark.parametrize("carry", [lambda h: h, Tensor.realize, Tensor.detach])
 def test_a_state_is_carried_past_an_update(carry):
     w, h = parameter(1.0), Tensor([1.0])
@@ -242,11 +255,21 @@ def test_no_grad_holds_inside_a_call(wrap):
     assert w.grad.item() == 6
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, TinyJit])
+def test_a_view_under_no_grad_stops_gradients_whatever_its_base(wrap):
+    with Tensor.no_grad():
+        w = (Tensor([[1.0]]) * 2).requires_grad_()
+        view_of = wrap(lambda: w[0])
+        views = [view_of() for _ in range(4)]
+    assert (sum(views) * w).sum().gradient(w)[0].item() == 8
+
+
 def test_no_grad_leaves_nothing_in_the_caches():
     q = Tensor(np.random.default_rng(0).random((1, 1, 3, 7), "f"))
     with Tensor.no_grad():
         q.scaled_dot_product_attention(q, q).realize()
-    by_name = q.scaled_dot_product_attention(q, q).square().sum().gradient(q)[0]
+    loss = q.scaled_dot_product_attention(q, q).square().sum()
+    by_name = Tensor.no_grad(loss.gradient)(q)[0]
     by_hand = ((q @ q.transpose(-1, -2) / 7**0.5).softmax() @ q).square().sum().gradient(q)[0]
     np.testing.assert_allclose(by_name.numpy(), by_hand.numpy(), rtol=1e-4)
 

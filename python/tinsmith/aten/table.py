@@ -15,6 +15,7 @@ import torch
 from .. import _core
 from ..dtype import DType, _to_torch_dtype, dtypes
 from ..tensor import Tensor
+from ..transforms import with_gradients
 
 Function = Callable[..., Any]
 
@@ -143,7 +144,7 @@ def filled(shape: Sequence[int], value: Any, dtype: DType) -> Tensor:
 def adjoint(function: Function, gradient: Tensor, *inputs: Tensor) -> list[Tensor]:
     """What `gradient`, of the result of `function(*inputs)`, sends back to each input. Backward ops are made so."""
     leaves = [x.detach() for x in inputs]
-    return function(*leaves).gradient(*leaves, gradient=gradient)
+    return with_gradients(function)(*leaves).gradient(*leaves, gradient=gradient)
 
 
 @functools.cache
