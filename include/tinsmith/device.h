@@ -25,6 +25,9 @@ TIN_API bool tin_device_supports(const char *device, tin_dtype dtype);
 TIN_API tin_status tin_device_set_default(const char *device);
 /** Gives the calling thread a default device of its own, which hides the process's. NULL ends that. */
 TIN_API tin_status tin_device_set_default_for_thread(const char *device);
+/** Has NVRTC, cuBLASLt and NCCL looked for in the folder `path` too. Call it before CUDA is first used.
+ *  @python _core.add_library_folder(path) */
+TIN_API tin_status tin_add_library_folder(const char *path);
 /** Waits for all work given to the device. */
 TIN_API tin_status tin_device_synchronize(const char *device);
 /** Gives back the memory that every device keeps for reuse. */

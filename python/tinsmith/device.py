@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
+import sys
 
 from . import _core
 from .context import UNSET, ContextVar
@@ -12,6 +14,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
     from typing import Any
+
+
+def add_pip_libraries() -> None:
+    """pip puts NVIDIA's libraries in nvidia/PACKAGE/lib, where the system's loader does not look."""
+    for root in (os.path.abspath(os.path.join(entry, "nvidia")) for entry in sys.path if isinstance(entry, str)):
+        for package in sorted(os.listdir(root)) if os.path.isdir(root) and os.access(root, os.R_OK) else ():
+            _core.add_library_folder(os.path.join(root, package, "lib"))
+
+
+add_pip_libraries()
 
 
 def backend_names() -> list[str]:

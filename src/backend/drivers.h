@@ -17,7 +17,11 @@ const char *tn_find_functions(void *library, const char *const *names, int count
 typedef struct tn_grid {
   size_t total[3], block[3];
 } tn_grid;
-tin_status tn_grid_of(const tin_call_site *call, int max_threads, tn_grid *grid);
+/* `max_rows` is the most blocks that the second and the third axis may have. */
+tin_status tn_grid_within(const tin_call_site *call, int max_threads, int max_rows, tn_grid *grid);
+static inline tin_status tn_grid_of(const tin_call_site *call, int max_threads, tn_grid *grid) {
+  return tn_grid_within(call, max_threads, INT32_MAX, grid);
+}
 static inline bool tn_grid_is_empty(const tn_grid *grid) {
   return !grid->total[0] || !grid->total[1] || !grid->total[2];
 }

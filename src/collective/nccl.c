@@ -3,9 +3,9 @@
 
 #include "backend/builtin.h"
 #include "backend/cuda/cuda.h"
+#include "backend/cuda/libraries.h"
 #include "tinsmith/distributed.h"
 
-#include <dlfcn.h>
 #include <string.h>
 
 typedef struct nccl_id {
@@ -37,10 +37,10 @@ tin_status tn_nccl_load(void) {
   static const char *const names[] = {NCCL_FUNCTIONS(TN_FUNCTION_NAME)};
   static bool loaded;
   if (loaded) return TIN_OK;
-  void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+  void *library = tn_cuda_find_library("libnccl.so.2", NULL, NULL);
   if (!library)
     return tin_fail(TIN_ERR_UNSUPPORTED,
-                    "collectives on CUDA need NCCL; install it, or set NCCL=0 to go through the host: %s", dlerror());
+                    "collectives on CUDA need NCCL; install it, or set NCCL=0 to go through the host");
   const char *missing = tn_find_functions(library, names, TN_COUNT(names), &nccl);
   loaded = !missing;
   return missing ? tin_fail(TIN_ERR_UNSUPPORTED, "libnccl.so.2 lacks %s", missing) : TIN_OK;

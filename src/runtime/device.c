@@ -2,6 +2,7 @@
 #include "runtime/device.h"
 
 #include "backend/builtin.h"
+#include "backend/cuda/nvrtc.h"
 #include "runtime/call.h"
 #include "runtime/fault.h"
 
@@ -157,6 +158,7 @@ static int first_choice(void) {
   bool muted = tn_mute_errors(true);
   int device = cuda ? open_device(cuda, 0) : -1;
   tn_mute_errors(muted);
+  if (device < 0) tn_nvrtc_warn_of_unserved_gpu();
   return device >= 0 ? device : find_named("CPU");
 }
 

@@ -93,3 +93,13 @@ def test_a_producer_on_cuda_is_asked_to_order_its_work_before_ours(device, strea
 
     producer = Producer()
     assert Tensor.from_dlpack(producer).item() == 1 and producer.stream == stream
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no CUDA device")
+def test_an_import_waits_for_pytorchs_side_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        theirs = torch.zeros(1000, device="cuda")
+        for count in range(1, 5):  # only the first waits for a compile
+            torch.cuda._sleep(200_000_000)
+            theirs += 1
+            assert Tensor.from_dlpack(theirs).min().item() == count

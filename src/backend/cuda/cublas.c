@@ -6,7 +6,7 @@
  *
  * cuBLASLt is column-major, so it is asked for the transposed product, b^T a^T. */
 #include "backend/cuda/cuda.h"
-#include "backend/cuda/nvrtc.h"
+#include "backend/cuda/libraries.h"
 
 enum { WORKSPACE_BYTES = 32 << 20, IN_SCRATCH = -1, ABSENT = -2 };
 /* Loading the library takes longer than any number of small products would save. */
@@ -37,7 +37,7 @@ static bool load_library(int newest_major) {
   static bool loaded;
   pthread_mutex_lock(&lock);
   if (!loaded) {
-    void *library = tn_cuda_open_library("cublasLt", newest_major);
+    void *library = tn_cuda_find_release("cublasLt", newest_major, NULL, NULL);
     loaded = library && !tn_find_functions(library, names, TN_COUNT(names), &lt);
   }
   bool is_there = loaded;

@@ -83,7 +83,7 @@ static tin_status describe(tn_cuda_device *device, int ordinal, tin_target *targ
                          .has_float64 = true};
   *target = tn_gpu_target(&device->gpu, MAX_BUFFERS);
   snprintf(target->description, sizeof target->description, "%s, sm_%d", name, device->gpu.architecture);
-  return tn_nvrtc_load(device->driver_major);
+  return tn_nvrtc_load(device->driver_major, device->gpu.architecture, name);
 }
 
 static tin_status make_streams(tn_cuda_device *device) {

@@ -58,7 +58,7 @@ static tin_status check_parameters(const tin_call_site *call, void *function) {
 static tin_status add_custom_kernel(const cuda_program *p, tn_cuda_routine *routine) {
   tn_grid grid;
   tn_cuda_kernel_call kernel = {0};
-  TN_TRY(tn_grid_of(p->job.call, p->gpu.max_threads, &grid));
+  TN_TRY(tn_grid_within(p->job.call, p->gpu.max_threads, UINT16_MAX, &grid));
   for (int axis = 0; axis < 3; axis++) {
     kernel.grid[axis] = (unsigned)(grid.total[axis] / grid.block[axis]);
     kernel.block[axis] = (unsigned)grid.block[axis];
