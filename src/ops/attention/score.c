@@ -41,6 +41,8 @@ static tn_node *source_of(tn_node *node) {
 }
 
 static tn_node *wide_op(tin_op op, tin_dtype dtype, tn_node *const *src, int n_src) {
+  if (op == TIN_OP_WHERE && src[0]->op == TIN_OP_CONST) return src[0]->args[0] ? src[1] : src[2];
+  if (op == TIN_OP_ADD && tn_is_const(src[1], 0)) return src[0];
   if (op == TIN_OP_RELU) return with_int(TIN_OP_MAX, src[0], 0);
   if (op == TIN_OP_SIGMOID)
     return tn_binary(TIN_OP_DIV, tn_const_int(dtype, 1),

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from tinsmith import Context
+from tinsmith.aten.attention import fuse_attention
 
 BATCH, HEADS, QUERIES, KEYS, WIDTH = 4, 4, 20, 24, 16
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
@@ -90,6 +91,11 @@ def with_einsum(q, k, v, bias, visible):
     return torch.einsum("b h i j, b h j d -> b h i d", scores.softmax(dim=-1), v)
 
 
+def windowed(q, k, v, bias, visible):
+    distance = torch.arange(QUERIES, device=q.device)[:, None] - torch.arange(KEYS, device=q.device)
+    return attention(q, k, v, ((distance >= -1) & (distance < 6))[None, None].repeat(BATCH, 1, 1, 1))
+
+
 LEARNED, FIXED = ["backward", "forward", "term_gradient"], ["backward", "forward"]
 FUSED = {
     "causal": (
@@ -102,6 +108,7 @@ FUSED = {
         LEARNED,
     ),
     "three axes": (lambda q, k, v, bias, visible: attention(q[0], k[0], v[0], bias[0, 0], scale=0.1), LEARNED),
+    "window": (windowed, FIXED),
     "t5": (t5, LEARNED),
     "swin": (swin, LEARNED),
     "gemma": (gemma, FIXED),
@@ -128,6 +135,24 @@ def test_autocast(name, device, capfd):
         result, passes = passes_of(lambda: with_gradients(fast, inputs), capfd)
         assert_close(result, with_gradients(function, inputs), rtol=5e-2, atol=0.1)
     assert sorted(passes) == expected
+
+
+def test_masks_that_follow_from_the_sizes_become_expressions():
+    def attend(q, k, v, bias, visible):
+        ones = torch.ones(QUERIES, KEYS)
+        changed = ones.tril().bool()
+        changed[3, 1] = False
+        masks = [ones.bool(), ones.triu(2) * -1e9, ones.tril(3).triu(-2).bool(), changed, ones.tril().flip(1).bool()]
+        return [attention(q, k, v, mask) for mask in masks], attention(q, k, v, torch.rand(QUERIES, KEYS) < 2)
+
+    def backend(module, example_inputs):
+        fuse_attention(module)
+        terms.extend(len(x.kwargs["mask_expression"][1]) for x in module.graph.nodes if "mask_expression" in x.kwargs)
+        return module
+
+    terms, inputs = [], operands()
+    assert_close(torch.compile(attend, backend=backend)(*inputs), attend(*inputs), **CLOSE)
+    assert terms == [0, 0, 0, 1, 1, 1]
 
 
 def test_sizes_and_numbers_that_vary():

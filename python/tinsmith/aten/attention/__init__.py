@@ -7,8 +7,9 @@ a T x T buffer. The device and the compile backend call the op `tinsmith::attent
     ops.py          the op, its backward op, and their gradient
     dot_product.py  scaled_dot_product_attention by way of the op
     graph.py        what the nodes of Dynamo's graphs do
-    fusion.py       finds attention in such a graph, named or spelled out
-    flex.py         and flex_attention
+    fusion.py       finds attention in such a graph, with spelled.py and flex.py
+    terms.py        its masks and biases there
+    operands.py     its other operands, and its result
 """
 
 from .dot_product import attend, attention_or

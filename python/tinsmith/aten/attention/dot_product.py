@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ...tensor import Tensor
 from ..table import Function, adjoint, op, widened
 from .ops import FLOATS, Options, as_tensor, attend_heads, has_heads_inner, is_transformed, stacked
-from .score import Score, on_torch
+from .score import Score
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
@@ -27,16 +27,18 @@ def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.get_autocast_dtype(device.type) if is_lowered else dtype
 
 
-def fit_together(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, terms: Any, grouped: bool) -> bool:
+def fit_together(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, grouped: bool) -> bool:
     if not (query.ndim == key.ndim == value.ndim >= 3 and key.shape[:-1] == value.shape[:-1]):
         return False
     if any(statically_known_true(x.numel() == 0) for x in (query, value)) or query.shape[-1] != key.shape[-1]:
         return False
     heads, groups, scores = query.shape[-3], key.shape[-3], (*query.shape[:-1], key.shape[-2])
+    masked = () if mask is None else mask.shape
     return (
         query.shape[:-3] == key.shape[:-3]
         and (heads == groups or groups == 1 or (grouped and heads % groups == 0))
-        and all(x.ndim <= len(scores) and all(a in (1, b) for a, b in zip(x.shape[::-1], scores[::-1])) for x in terms)
+        and len(masked) <= len(scores)
+        and all(a in (1, b) for a, b in zip(masked[::-1], scores[::-1]))
     )
 
 
@@ -45,19 +47,21 @@ def attention_or(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attn_mask: torch.Tensor | tuple[str, list[Any]] | None = None,
+    attn_mask: torch.Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    mask_expression: tuple[str, list[Any]] | None = None,
     heads_inner: bool | None = None,
 ) -> torch.Tensor:
-    """What the op does not take, or is an error, goes to `spelled_out`. The mask may be an expression and its terms.
-    Unless told, the heads of the result lie side by side if those of the query do, as from PyTorch's kernels."""
-    score = (
-        Score(attn_mask[0], [as_tensor(x, query) for x in attn_mask[1]]) if isinstance(attn_mask, tuple) else Score()
-    )
-    if isinstance(attn_mask, torch.Tensor):
+    """What the op does not take, or is an error, goes to `spelled_out`. The op reads `mask_expression`, which is a
+    score's text and its terms, in place of the mask. Unless told, the heads of the result lie side by side if those of
+    the query do, as from PyTorch's kernels."""
+    score = Score()
+    if mask_expression:
+        score = Score(mask_expression[0], [as_tensor(x, query) for x in mask_expression[1]])
+    elif attn_mask is not None:
         score.term(attn_mask, attn_mask.dtype)
     dtype, *others = (autocast_dtype(x.dtype, query.device) for x in (query, key, value))
     mask_dtype = autocast_dtype(score.last.dtype, query.device) if score.steps else torch.bool
@@ -66,10 +70,9 @@ def attention_or(
         not is_taken
         or not 0 <= dropout_p <= 1
         or is_transformed()
-        or not fit_together(query, key, value, score.terms, enable_gqa)
+        or not fit_together(query, key, value, attn_mask, enable_gqa)
     ):
-        mask = on_torch(str(score), None, score.terms) if score.steps else None
-        return spelled_out(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return spelled_out(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
     shown = score.cast(score.last, mask_dtype) if score.steps else None
     result = score.product(dtype)

@@ -14,18 +14,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from .graph import NotPointwise, dtype_of, example, is_tensor, record
+from .graph import NotPointwise, dtype_of, example, is_tensor, needed_by, record
 from .ops import FLOATS, Options, as_tensor, attend_heads, has_heads_inner
 from .score import Score, Value
-
-
-def needed_by(node: Node) -> set[Node]:
-    found, waiting = {node}, [node]
-    while waiting:
-        fresh = set(waiting.pop().all_input_nodes) - found
-        found |= fresh
-        waiting += fresh
-    return found
 
 
 class UnderVmap(Interpreter):

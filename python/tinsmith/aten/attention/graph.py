@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -22,6 +23,8 @@ from .score import Score, Value
 
 aten = torch.ops.aten
 
+MAX_CHAIN = 16
+RESHAPES = ("view", "reshape", "flatten", "unflatten")
 # Each of these is a few elementwise primitives.
 POINTWISE = {
     "add",
@@ -72,6 +75,27 @@ def is_tensor(node: Any) -> bool:
     )
 
 
+def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b))
+
+
+def is_operand(node: Any) -> bool:
+    return is_tensor(node) and not free_unbacked_symbols(example(node))
+
+
+def needed_by(node: Node) -> set[Node]:
+    found, waiting = {node}, [node]
+    while waiting:
+        fresh = set(waiting.pop().all_input_nodes) - found
+        found |= fresh
+        waiting += fresh
+    return found
+
+
+def function_of(node: Node) -> Any:
+    return getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+
+
 def name_of(node: Any) -> str:
     """The name of the method, or of the function of PyTorch's or Python's, that a node calls."""
     if not isinstance(node, Node) or node.op not in ("call_method", "call_function"):
@@ -105,11 +129,11 @@ def may_write(node: Node) -> bool:
 def can_wait(operands: Iterable[Any], moved: Sequence[Node], end: Node) -> bool:
     """Whether the nodes `moved` may read their operands as late as `end`: nothing on the way writes to those."""
     storages = {example(x).untyped_storage()._cdata for x in operands if is_tensor(x)}
-    node = min(moved, default=end)
+    node, skipped = min(moved, default=end), set(moved)
     while node is not end:
         reads = (x for x in node.all_input_nodes if is_tensor(x))
         if (
-            node not in moved
+            node not in skipped
             and may_write(node)
             and any(example(x).untyped_storage()._cdata in storages for x in reads)
         ):
@@ -230,9 +254,8 @@ def record(node: Node, dtypes: Sequence[torch.dtype] | None = None) -> Recording
                 for x, dtype in zip(inputs, dtypes or map(dtype_of, inputs))
             }
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), samples.__getitem__)
-            call = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
             with Recorder(list(samples.values())) as recorder:
-                result = recorder.value_of(call(*args, **kwargs))
+                result = recorder.value_of(function_of(node)(*args, **kwargs))
     except (NotPointwise, TypeError, RuntimeError):  # the last two, if a tensor cannot stand for a number
         return None
     if dtypes or result.dtype == like.dtype:

@@ -178,7 +178,7 @@ class Attention(torch.autograd.Function):
 
         saved = [swapped(out, options.heads_inner), peak, log_total, *d_results]
         wanted_terms = [i for i, is_wanted in enumerate(wanted[3:]) if is_wanted]
-        options = options._replace(heads_inner=has_heads_inner(operands[0]))
+        options = options._replace(heads_inner=options.heads_inner or has_heads_inner(operands[0]))
         found = iter(torch.ops.tinsmith.attention_backward(operands, saved, wanted_terms, *options))
         gradients = [swapped(next(found), options.heads_inner) for _ in range(3)]
         return None, *gradients, *(next(found) if is_wanted else None for is_wanted in wanted[3:])

@@ -100,18 +100,15 @@ def overload_named(name: str) -> Any:
     return getattr(getattr(aten, packet), overload)
 
 
-def on_torch(text: str, products: torch.Tensor | None, terms: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The scores. An expression of the terms alone needs no products."""
-    like = terms[0] if products is None else products
-
+def on_torch(text: str, products: torch.Tensor, terms: Sequence[torch.Tensor]) -> torch.Tensor:
     def apply(name: str, dtype: torch.dtype, args: list[Any], kwargs: dict[str, Any]) -> torch.Tensor:
         if name in ("query", "key"):
-            positions = torch.arange(like.shape[-2 if name == "query" else -1], dtype=dtype, device=like.device)
+            positions = torch.arange(products.shape[-2 if name == "query" else -1], dtype=dtype, device=products.device)
             return positions[:, None] if name == "query" else positions
         if name == "number":
-            return like.new_full((), args[0], dtype=dtype)
+            return products.new_full((), args[0], dtype=dtype)
         if name in ("product", "term"):
-            return like if name == "product" else terms[args[0]]
+            return products if name == "product" else terms[args[0]]
         return (args[0] if name == "cast" else overload_named(name)(*args, **kwargs)).to(dtype)
 
     return evaluate(text, apply)
