@@ -200,6 +200,18 @@ def to_copy(tensor: torch.Tensor, dtype: Any = None, device: Any = None, memory_
     return eager.new(values, layout_order(values.shape, memory_format, like_first, [tensor]))
 
 
+def one_hot(labels: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """For a subclass, PyTorch's own formula does not check the labels."""
+    if not eager.owns(labels) or labels.dtype is not torch.int64 or labels.numel() == 0:
+        return aten.one_hot.default.decompose(labels, num_classes)
+    values = eager.read(labels)
+    return eager.new(values.one_hot(values.max().item() + 1 if num_classes == -1 else num_classes).long())
+
+
+# Autograd would spell the op out before a subclass sees it.
+library = torch.library.Library("aten", "IMPL")
+library.impl("one_hot", one_hot, "AutogradCPU")
+
 OWN_KERNELS: dict[Any, Kernel] = {
     aten.empty.memory_format: eager.empty,
     aten.empty_strided.default: eager.empty_strided,
@@ -207,6 +219,7 @@ OWN_KERNELS: dict[Any, Kernel] = {
     aten._to_copy.default: to_copy,
     aten._local_scalar_dense.default: eager.item,
     aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
+    aten.one_hot.default: one_hot,
     aten.resize_.default: eager.resize,
     aten.lift_fresh.default: lambda x: x if eager.owns(x) else eager.new(upload(x)),
 }
