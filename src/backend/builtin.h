@@ -14,6 +14,8 @@ extern const tin_backend tn_cherry_backend; /* "CHERRY" */
 
 /* Pinned host memory that a CUDA device reaches as `*base`. It is never freed. */
 tin_status tn_cuda_allocate_mapped(void *device, size_t bytes, void **address, void **base);
+/* Says once why no NVRTC could serve a GPU, if none could: it would otherwise go unused without a word. */
+void tn_nvrtc_warn_of_unserved_gpu(void);
 
 /* Entries for the table of any back end whose memory is the host's. */
 tin_status tn_host_allocate(void *device, size_t bytes, void **base);

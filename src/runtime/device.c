@@ -2,7 +2,6 @@
 #include "runtime/device.h"
 
 #include "backend/builtin.h"
-#include "backend/cuda/nvrtc.h"
 #include "runtime/call.h"
 #include "runtime/fault.h"
 

@@ -234,7 +234,8 @@ static bool make_sets(const search *s) {
   for (int root = 0; root < s->n_roots; root++) {
     if (!set || s->differ >> root & 1) {
       int n_entries = 0, n_parents = 0;
-      for (const finding *found = s->findings.at; found != s->findings.at + s->findings.count; found++) {
+      for (int i = 0; i < s->findings.count; i++) {
+        const finding *found = &s->findings.at[i];
         if (!(found->roots >> root & 1)) continue;
         if (found->ancestor.storage) entries[n_entries++] = found->ancestor;
         if (found->parent) parents[n_parents++] = found->parent;

@@ -1,8 +1,10 @@
 /* What a program means: storages, views, writes and their readers, numbers, and gradients. */
 #include "ir/node.h"
+#include "tensor/storage.h"
 #include "tensor_checks.h"
 
 #include <math.h>
+#include <string.h>
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -180,6 +182,23 @@ static void realize_keeps_only_the_history_of_parameters(void **state) {
   assert_values(gradient_for(square, a), 2, 4);
 }
 
+static void verify_checks_the_states_of_versions(void **state) {
+  assert_ok(tin_option_set_for_thread("VERIFY", 1));
+  tin_tensor *a = VECTOR(1, 2);
+  tn_version *version = tn_version_of(a->storage->node);
+  assert_values(twice(a), 2, 4);
+  tn_version_become(version, TN_STATE_LAZY);
+  assert_int_equal(tn_verify_version(version), TIN_ERR_STATE);
+  assert_non_null(strstr(tin_error_message(), "was computed became lazy"));
+  tin_error_clear();
+  assert_int_equal(tin_realize(TIN_TENSORS(twice(a))), TIN_ERR_STATE);
+  assert_non_null(strstr(tin_error_message(), "is lazy, but its fields"));
+  tin_error_clear();
+  tn_version_become(version, TN_STATE_COMPUTED);
+  assert_values(twice(a), 2, 4);
+  assert_ok(tin_option_unset_for_thread("VERIFY"));
+}
+
 static void no_grad_stops_gradients(void **state) {
   tin_tensor *a = VECTOR(1, 2);
   assert_ok(tin_option_set_for_thread("NO_GRAD", 1));
@@ -273,6 +292,7 @@ int main(void) {
       SCOPED_TEST(bad_arguments_name_the_op_and_the_values),
       SCOPED_TEST(realize_keeps_only_the_history_of_parameters),
       SCOPED_TEST(no_grad_stops_gradients),
+      SCOPED_TEST(verify_checks_the_states_of_versions),
       SCOPED_TEST(gradients_flow_through_writes),
       SCOPED_TEST(products_with_zeros_have_exact_gradients),
       SCOPED_TEST(backward_adds_up_for_those_who_want_it),

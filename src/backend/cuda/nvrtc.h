@@ -2,13 +2,12 @@
 #ifndef TN_NVRTC_H
 #define TN_NVRTC_H
 
+#include "backend/builtin.h"
 #include "base/base.h"
 
 /* Finds the newest NVRTC, not past `newest_major`, that compiles for the architecture of the GPU called `gpu`.
  * Must succeed before tn_nvrtc_compile. Call it under the library's lock. */
 tin_status tn_nvrtc_load(int newest_major, int architecture, const char *gpu);
-/* Says once why that failed, if it did: the GPU would otherwise go unused without a word. */
-void tn_nvrtc_warn_of_unserved_gpu(void);
 
 typedef struct tn_cubin {
   const char *name, *source; /* with no source there is no image */
