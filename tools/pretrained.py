@@ -131,10 +131,8 @@ def main() -> int:
         agrees, note = CHECKS[name](options.device)
         graphs, in_pytorch = torch._dynamo.utils.counters["stats"]["unique_graphs"], ", ".join(sorted(fallback_counts))
         failed |= not (agrees and graphs)
-        print(
-            f"{name:13} {'agrees' if agrees else 'WRONG '} {note}; {graphs} graphs; in PyTorch: {in_pytorch or 'nothing'}",
-            flush=True,
-        )
+        verdict = "agrees" if agrees else "WRONG "
+        print(f"{name:13} {verdict} {note}; {graphs} graphs; in PyTorch: {in_pytorch or 'nothing'}", flush=True)
     return int(failed)
 
 

@@ -100,6 +100,9 @@ TIN_API tin_tensor *tin_batchnorm(tin_tensor *x, tin_tensor *weight, tin_tensor 
 /** (x - mean) / sqrt(variance + eps), with both taken over `axes`.
  *  @python layernorm(self, axis=-1, eps=1e-05) */
 TIN_API tin_tensor *tin_layernorm(tin_tensor *x, const int64_t *axes, int n_axes, double eps);
+/** The p-norm along `axis`, which is dropped. For a `p` of 0, the count of the elements that are not 0.
+ *  @python vector_norm(self, p=2.0, dim=-1) */
+TIN_API tin_tensor *tin_vector_norm(tin_tensor *x, double p, int axis);
 /** Divides `x` by its p-norm along `axis`, or by `eps` if that is greater.
  *  @python normalize(self, p=2.0, dim=1, eps=1e-12) */
 TIN_API tin_tensor *tin_normalize(tin_tensor *x, double p, int axis, double eps);

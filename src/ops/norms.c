@@ -45,6 +45,13 @@ static tin_tensor *p_norm(tin_tensor *x, double p, int axis) {
   return tin_where(vanishes, tin_int(0), tin_pow(tn_avoiding(vanishes, total, 1), tin_float(1 / p)));
 }
 
+tin_tensor *tin_vector_norm(tin_tensor *x, double p, int axis) {
+  if (!tn_check_axis("vector_norm", x, axis)) return NULL;
+  tin_scope scope = tin_scope_begin();
+  bool is_empty = tin_rank(x) > 0 && tin_size(x, axis) == 0;
+  return tn_return_float(scope, tin_squeeze(p_norm(tn_widen(x), is_empty ? 0 : p, axis), axis), tin_dtype_of(x));
+}
+
 tin_tensor *tin_normalize(tin_tensor *x, double p, int axis, double eps) {
   if (!tn_check_axis("normalize", x, axis)) return NULL;
   tin_scope scope = tin_scope_begin();

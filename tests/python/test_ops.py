@@ -339,6 +339,9 @@ def groups():
 
 
 def norms():
+    for p in (0.5, 1, 2, 3, "inf"):
+        yield case(f"x.vector_norm({p}, 1) ~ torch.linalg.vector_norm(x, {p}, 1)", (2, 5, 3))
+    yield case("x.vector_norm(1.5) ~ torch.linalg.vector_norm(x, 1.5, -1)", floats([0, 0], [0, 2]), order=1)
     yield case("x.layernorm() ~ F.layer_norm(x, (37,))", (3, 37))
     yield case("x.layernorm((1, 2), 0.1) ~ F.layer_norm(x, (4, 5), eps=0.1)", (3, 4, 5))
     yield case("x.layernorm() ~ F.layer_norm(x, (4,))", WITH_NAN, order=0)

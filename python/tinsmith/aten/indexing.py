@@ -9,7 +9,6 @@ from typing import Any
 from .. import _core
 from ..dtype import dtypes
 from ..tensor import Tensor
-from .reductions import norm
 from .shapes import whole_axes, zeros_like
 from .table import adjoint, filled, op, result_type, to_type
 
@@ -165,7 +164,7 @@ op("bucketize")(lambda x, boundaries, **options: searchsorted(boundaries, x, **o
 @op("embedding_renorm")
 def embedding_renorm(table: Tensor, ids: Tensor, max_norm: float, p: float) -> Tensor:
     rows = table[ids.flatten()]
-    norms = norm(rows, p).unsqueeze(1)
+    norms = rows.vector_norm(p).unsqueeze(1)
     return index_put(table, [ids.flatten()], (norms > max_norm).where(rows * (max_norm / (norms + 1e-7)), rows))
 
 
@@ -239,3 +238,6 @@ def runs(x: Tensor, with_inverse: bool = False, with_counts: bool = False, dim: 
 def unique(x: Tensor, *wanted: bool, **also_wanted: bool) -> tuple[Tensor, ...]:
     """Always sorted, and with the inverse and the counts."""
     return unique_groups(x, False)
+
+
+op("_unique")(lambda x, *wanted, **also_wanted: unique(x)[:2])

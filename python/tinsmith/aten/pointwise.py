@@ -121,6 +121,13 @@ op("clamp_max")(lambda x, high: clamp(x, None, high))
 op("hardtanh")(lambda x, low=-1, high=1: to_type(clamp(x, low, high), x.dtype))
 
 
+@op("_assert_async", "_assert_async.msg")
+def assertion(condition: Tensor, message: str = "an assertion on a tensor failed") -> Tensor:
+    """The op has no result. This one is true, or a fault when it is computed."""
+    holds = condition.reshape(()).bool()
+    return _core.require(holds, holds, holds, message)
+
+
 @op("threshold_backward")
 def threshold_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
     return (x <= threshold).where(0, gradient)
@@ -132,6 +139,7 @@ def gelu_backward(gradient: Tensor, x: Tensor, approximate: str = "none") -> Ten
 
 
 op("silu_backward")(promoted(lambda gradient, x: adjoint(Tensor.silu, gradient, x)[0], 2))
+op("hardshrink_backward")(lambda gradient, x, limit: (x.abs() <= limit).where(0, gradient))
 op("log_sigmoid_backward")(promoted(lambda gradient, x, buffer: gradient * (-x).sigmoid(), 2))
 op("tanh_backward")(promoted(lambda gradient, y: gradient * (1 - y * y), 2))
 op("sigmoid_backward")(promoted(lambda gradient, y: gradient * y * (1 - y), 2))

@@ -8,7 +8,7 @@ from typing import Any
 from ..dtype import DType, dtypes
 from ..helpers import make_tuple
 from ..tensor import Tensor
-from .table import CATEGORY, TABLE, Function, op, to_type, widened
+from .table import CATEGORY, TABLE, Function, adjoint, op, to_type, widened
 
 
 def axes_of(x: Tensor, dim: Any) -> Any:
@@ -153,21 +153,24 @@ op("median")(lambda x: x.median() if x.numel() else to_type(math.nan, x.dtype))
 op("nanmedian")(lambda x: x.nanmedian() if x.numel() else to_type(math.nan, x.dtype))
 
 
-def norm(x: Tensor, p: float) -> Tensor:
-    """Over the last axis."""
-    if p == 0 or x.shape[-1] == 0:
-        return (x != 0).sum(-1).cast(x.dtype)
-    return x.abs().max(-1) if p == math.inf else x.abs().pow(p).sum(-1).pow(1 / p)
+@op("_cdist_forward")
+def cdist(a: Tensor, b: Tensor, p: float, mode: int | None = None) -> Tensor:
+    return (a.unsqueeze(-2) - b.unsqueeze(-3)).vector_norm(p)
 
 
-op("_cdist_forward")(lambda a, b, p, mode: norm(a.unsqueeze(-2) - b.unsqueeze(-3), p))
+@op("_cdist_backward")
+def cdist_backward(gradient: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
+    return adjoint(lambda a: cdist(a, b, p), gradient, a.expand(*gradient.shape[:-1], a.shape[-1]).clone())[0]
 
 
 @op("_pdist_forward")
 def pdist(x: Tensor, p: float = 2) -> Tensor:
     count = len(x)
     pairs = Tensor.ones(count, count, dtype=dtypes.bool, device=x.device).triu(1).nonzero(count * (count - 1) // 2)
-    return norm(x[pairs[:, 0]] - x[pairs[:, 1]], p)
+    return (x[pairs[:, 0]] - x[pairs[:, 1]]).vector_norm(p)
+
+
+op("_pdist_backward")(lambda gradient, x, p, distances: adjoint(lambda x: pdist(x, p), gradient, x)[0])
 
 
 @op("_softmax_backward_data")

@@ -108,6 +108,13 @@ def image_tokens(device, wrap):
     return with_gradients(wrap(insert), randn(device, 6, 3), randn(device, 7, 3))
 
 
+def distances(device, wrap):
+    def spread(points, centers):
+        return torch.cdist(points, points).sum(-1) + torch.cdist(points, centers, 1).amin(-1) + F.pdist(centers, 3)
+
+    return with_gradients(wrap(spread), randn(device, 2, 3, 4), randn(device, 3, 4).cos())
+
+
 def experts(device, wrap):
     def mixture(tokens, router, matrices):
         shares, chosen = (tokens @ router).softmax(-1).topk(2)
@@ -126,7 +133,16 @@ def steps(kind, **options):
 
 PROGRAMS = {
     each.__name__: each
-    for each in (clipping, foreach, fused_step_after_scaling, weight_norm, grid_sample, image_tokens, experts)
+    for each in (
+        clipping,
+        foreach,
+        fused_step_after_scaling,
+        weight_norm,
+        grid_sample,
+        image_tokens,
+        distances,
+        experts,
+    )
 }
 PROGRAMS |= {
     "adamw": steps(optim.AdamW),

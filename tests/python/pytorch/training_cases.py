@@ -37,3 +37,18 @@ def test_gives_pytorchs_results_with_no_fallback(name):
         expected = training.PROGRAMS[name]("cpu", as_it_is)
         torch.testing.assert_close(got, expected, rtol=2e-2 if name == "experts" else 1e-4, atol=1e-5)
     assert fallback_counts == before
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_an_assertion_on_a_tensor_raises_its_message(requires_grad):
+    def root(x):
+        torch._assert_async((x >= 0).all(), "no negative numbers")
+        return x.sqrt()
+
+    before, root = fallback_counts.copy(), wrap(root)
+    x = torch.tensor([4.0, 9.0], device=DEVICE, requires_grad=requires_grad)
+    assert root(x).tolist() == [2, 3]
+    with pytest.raises(RuntimeError, match="no negative numbers"):
+        root((-x).detach().requires_grad_(requires_grad)).tolist()
+        root(x)  # on a GPU, the next call raises
+    assert fallback_counts == before

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..table import TABLE, decompositions
+from ..table import TABLE, decompositions, has_kernel
 from .traced import aten, is_plain
 from .translate import QUESTIONS, STRIDED
 
@@ -26,6 +26,9 @@ class Trial(TorchDispatchMode):
     succeeds = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_kernel(op, "CompositeImplicitAutograd"):  # such as reshape, which tracing takes apart too
+            with self:
+                return op.decompose(*args, **(kwargs or {}))
         result = op(*args, **(kwargs or {}))
         is_known = (
             op in TABLE or op in formulas() or op in STRIDED or op in QUESTIONS or op is torch.ops.prim.device.default

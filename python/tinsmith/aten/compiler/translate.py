@@ -40,6 +40,7 @@ QUESTIONS: dict[Any, Callable[..., Any]] = {
 }
 # These count in a storage, so they need to know how their first argument lies in it.
 STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default)
+ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 
 
 class Refusal(Exception):
@@ -74,6 +75,7 @@ class Translation:
         self.parameters: list[Tensor] = []
         self.targets: dict[Node, Tensor] = {}  # the views through which inputs are written
         self.writes: dict[Node, Tensor] = {}
+        self.assertions: list[Tensor] = []
         self.draws: Draws | None = None
         self.slots: dict[tuple[bool, Node], int] = {}  # of each result, by whether it is the backward pass's
 
@@ -130,6 +132,7 @@ class Translation:
         sums = [x for each in values for x in (each[:2] if isinstance(each, tuple) else [each]) if x is not None]
         try:
             stored = [self.stored(node) for _, node in results]
+            self.attach_assertions(stored, len(forward))
             self.write_inputs()
             return _core.executable(self.device, self.parameters, stored, len(backward), sums)
         except (NotImplementedError, ValueError) as error:  # such as a kernel of too many loops
@@ -138,6 +141,15 @@ class Translation:
     def stored(self, node: Node) -> Tensor:
         """The value of `node` as PyTorch has it in memory. Later writes to inputs leave it alone."""
         return to_type(self.values[node], from_torch_dtype(value_of(node).dtype)).permute(traced_order(node)).clone()
+
+    def attach_assertions(self, stored: list[Tensor], n_forward: int) -> None:
+        """An assertion is computed only if a result depends on it, so the smallest of the forward pass is made to."""
+        carriers = sorted((x.numel(), i) for i, x in enumerate(stored[:n_forward]) if x.numel())
+        if self.assertions and not carriers:
+            raise Refusal({node for node in self.values if node.target in ASSERTIONS})
+        for holds in self.assertions:
+            i = carriers[0][1]
+            stored[i] = _core.require(stored[i], holds, holds, "an assertion failed").clone()
 
     def write_inputs(self) -> None:
         """Carries out the graph's writes. These come last, as each op reads the inputs as they were."""
@@ -163,6 +175,9 @@ class Translation:
             return strided_part(self.stored(base), node.args[0], *args[1:], **kwargs)
         if op is aten.as_strided_scatter.default:
             return self.as_strided_scatter(node.args[0], *args[1:], **kwargs)
+        if op in ASSERTIONS:
+            self.assertions.append(TABLE[op](*args, **kwargs))
+            return None
         if op is draw_with_key:
             return self.call(args[0], args[2:], kwargs, Draws(args[1].bitcast(dtypes.uint64)))
         return self.call(op, args, kwargs, self.draws)
