@@ -11,7 +11,7 @@
 #include "tensor/build.h"
 #include "transform/callee.h"
 
-enum { MIN_LENGTH = 192, MAX_WIDTH = 128, MAX_CHAIN = 12, SHARED = INT_MAX };
+enum { MIN_LENGTH = 192, MAX_WIDTH = 128, SHARED = INT_MAX };
 
 static tin_dim from_end(const tn_node *x, int place) { return x->rank >= place ? x->shape[x->rank - place] : 1; }
 
@@ -106,60 +106,51 @@ static bool find_query_and_key(tn_spelled_attention *a, const tn_node *sum) {
          from_end(first, 2) == from_end(second, 1);
 }
 
-/* What stands in the expression for an operand of `user` that is not on the chain. NULL if there is no room for it. */
-static tn_node *side_operand(tn_spelled_attention *a, const tn_node *user, tn_node *x) {
-  bool is_fill = user->op == TIN_OP_WHERE && tn_is_float(x->dtype) && !isnan(number_in(a, x));
-  if (is_fill) return tn_const_float(x->dtype, number_in(a, x));
-  if (a->n_terms == TN_MAX_TERMS || tn_is_weak(x->dtype)) return NULL;
-  a->users[a->n_terms] = user;
-  a->operands[TN_SPELLED_TERM + a->n_terms] = before_broadcast(a, x, SHARED);
-  return tn_score_leaf(TN_LEAF_TERM + a->n_terms++, x->dtype);
+/* Adds `node` to the chain. Its other operands become terms, but for the constant that a `where` fills in. */
+static bool add_link(tn_spelled_attention *a, const tn_node *node, int main) {
+  if (a->n_links == TN_MAX_LINKS) return false;
+  tn_chain_link *link = &a->links[a->n_links++];
+  *link = (tn_chain_link){node, main, node->op == TIN_OP_WHERE ? number_in(a, node->src[3 - main]) : NAN};
+  for (int i = 0; i < node->n_src; i++) {
+    if (i == main || (i > 0 && !isnan(link->fill))) continue;
+    if (a->n_terms == TN_MAX_TERMS || tn_is_weak(node->src[i]->dtype)) return false;
+    a->users[a->n_terms] = node;
+    a->operands[TN_SPELLED_TERM + a->n_terms++] = before_broadcast(a, node->src[i], SHARED);
+  }
+  return true;
 }
 
-/* The expression for `node`, if a chain leads from it to the first product. The softmax reads what lies above `scores`
- * twice, and that is NULL below it. */
-static tn_node *find_chain(tn_spelled_attention *a, tn_node *node, const tn_node *scores, int length) {
+/* Whether a chain leads from the first product to `node`. The softmax reads what lies above `scores` twice, and that is
+ * NULL below it. */
+static bool find_chain(tn_spelled_attention *a, tn_node *node, const tn_node *scores, int length) {
   node = opened(a, node, scores ? 2 : 1);
-  if (!node || !tn_is_float(node->dtype) || node->dtype == TIN_FLOAT64 || length > MAX_CHAIN) return NULL;
+  if (!node || !tn_is_float(node->dtype) || node->dtype == TIN_FLOAT64 || length > TN_MAX_LINKS) return false;
   if (node == scores) scores = NULL;
   if (node->op == TIN_OP_RESHAPE) return find_chain(a, node->src[0], scores, length);
-  if (node->op == TIN_OP_REDUCE)
-    return find_query_and_key(a, node) ? tn_cast(tn_score_leaf(TN_LEAF_PRODUCT, TIN_FLOAT32), node->dtype) : NULL;
-  if (node->op == TIN_OP_CAST) return tn_cast(find_chain(a, node->src[0], scores, length), node->dtype);
-  if (!tn_is_elementwise(node->op) || node->op == TIN_OP_BITCAST || !is_step(a, node, node->op)) return NULL;
-
-  for (int main = 0; main < node->n_src; main++) {
-    tn_node *src[3] = {0};
-    a->n_terms = 0;
-    if (!(src[main] = find_chain(a, node->src[main], scores, length + 1))) continue;
-    for (int i = 0; i < node->n_src; i++)
-      if (i != main && !(src[i] = side_operand(a, node, node->src[i]))) return NULL;
-    return tn_node_make(&(tn_node_spec){node->op, node->dtype, .n_src = node->n_src, .src = src});
+  if (node->op == TIN_OP_REDUCE) {
+    a->n_terms = a->n_links = 0;
+    return find_query_and_key(a, node);
   }
-  return NULL;
-}
-
-static const tn_node *before_casts(const tn_node *x) {
-  while (x->op == TIN_OP_CAST) x = x->src[0];
-  return x;
-}
-
-static bool is_product(const tn_node *x) {
-  x = before_casts(x);
-  return x->op == TIN_OP_PARAM && x->args[0] == TN_LEAF_PRODUCT;
+  if (!tn_is_elementwise(node->op) || node->op == TIN_OP_BITCAST) return false;
+  if (node->op != TIN_OP_CAST && !is_step(a, node, node->op)) return false;
+  for (int main = 0; main < node->n_src; main++)
+    if (find_chain(a, node->src[main], scores, length + 1)) return add_link(a, node, main);
+  return false;
 }
 
 /* A chain that only scales the products is done to the query, and its roundings are left out. */
 static bool find_scores(tn_spelled_attention *a, tn_node *weights) {
   tn_node *scores = NULL, *rounded = find_softmax(a, weights, &scores);
-  if (!rounded || !(a->score = tn_cast(find_chain(a, rounded, scores, 0), TIN_FLOAT32))) return false;
+  if (!rounded || !find_chain(a, rounded, scores, 0)) return false;
   for (int i = a->n_terms; i < TN_MAX_TERMS; i++) a->operands[TN_SPELLED_TERM + i] = NULL;
-  const tn_node *last = before_casts(a->score);
-  bool scales = last->op == TIN_OP_MUL ? is_product(last->src[0]) || is_product(last->src[1])
-                                       : last->op == TIN_OP_DIV && is_product(last->src[0]);
-  if (scales && tn_max_elements(a->operands[TN_SPELLED_TERM]) == 1) a->scaling = last->op;
-  if (a->scaling || is_product(last)) a->score = tn_score_leaf(TN_LEAF_PRODUCT, TIN_FLOAT32);
-  return a->score != NULL;
+  const tn_chain_link *last = NULL;
+  int n_ops = 0;
+  for (int i = 0; i < a->n_links; i++)
+    if (a->links[i].node->op != TIN_OP_CAST) last = &a->links[i], n_ops++;
+  bool scales = n_ops == 1 && (last->node->op == TIN_OP_MUL || (last->node->op == TIN_OP_DIV && last->main == 0));
+  if (scales && tn_max_elements(a->operands[TN_SPELLED_TERM]) == 1) a->scaling = last->node->op;
+  if (a->scaling || n_ops == 0) a->n_links = 0;
+  return true;
 }
 
 /* The call pays where the scores are much larger than the operands. Its gradient computes them a second time. */
@@ -229,6 +220,24 @@ static tn_node *as_term(tn_node *term, const tn_node *user, stack size) {
   return tn_reshaped(term, own, TN_COUNT(own));
 }
 
+static tn_node *score_of(const tn_spelled_attention *a) {
+  tn_node *score = tn_score_leaf(TN_LEAF_PRODUCT, TIN_FLOAT32);
+  for (int i = 0, term = 0; i < a->n_links; i++) {
+    const tn_chain_link *link = &a->links[i];
+    tn_node *src[3];
+    for (int s = 0; s < link->node->n_src; s++) {
+      tin_dtype dtype = link->node->src[s]->dtype;
+      if (s == link->main)
+        src[s] = tn_cast(score, dtype);
+      else
+        src[s] = s > 0 && !isnan(link->fill) ? tn_const_float(dtype, link->fill)
+                                             : tn_score_leaf(TN_LEAF_TERM + term++, dtype);
+    }
+    score = tn_node_make(&(tn_node_spec){link->node->op, link->node->dtype, .n_src = link->node->n_src, .src = src});
+  }
+  return tn_cast(score, TIN_FLOAT32);
+}
+
 bool tn_fuse_attention(const tn_spelled_attention *found, tn_node **fused) {
   const tn_node *first = found->first_products, *second = found->second_products;
   stack size = stack_of(found);
@@ -242,7 +251,7 @@ bool tn_fuse_attention(const tn_spelled_attention *found, tn_node **fused) {
 
   tn_attention form;
   *fused = NULL;
-  if (!tn_describe_attention(&form, found->score, 1, n_terms, 0)) return false;
+  if (!tn_describe_attention(&form, score_of(found), 1, n_terms, 0)) return false;
   form.blind_is_nan = true;
   tn_node *call = tn_attention_call(&form, inputs);
   if (!call) return false;

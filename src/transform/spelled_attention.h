@@ -11,6 +11,14 @@
 
 enum { TN_SPELLED_TERM = TN_V + 1, TN_SPELLED_OPERANDS = TN_SPELLED_TERM + TN_MAX_TERMS };
 
+enum { TN_MAX_LINKS = 16 };
+
+typedef struct tn_chain_link {
+  const tn_node *node;
+  int main;    /* the operand that comes from the product */
+  double fill; /* the other branch of a `where`, or NaN if that is a term */
+} tn_chain_link;
+
 typedef struct tn_spelled_attention {
   /* The caller sets these. May the call go around `node`, which attention itself reads up to `n_readers` times? */
   bool (*may_skip)(void *context, const tn_node *node, int n_readers);
@@ -20,7 +28,8 @@ typedef struct tn_spelled_attention {
   const tn_node *users[TN_MAX_TERMS];     /* the step of the chain that takes each term */
   int n_terms;
   tn_node *first_products, *second_products;
-  tn_node *score; /* the chain, as an expression of the leaves */
+  tn_chain_link links[TN_MAX_LINKS];
+  int n_links;
   tin_op scaling; /* MUL or DIV, if the chain is only that with its one term, which is a single number */
 } tn_spelled_attention;
 
