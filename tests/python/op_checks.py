@@ -106,7 +106,7 @@ def compare(got, expected, level, tolerance):
     assert got.dtype == expected.dtype, f"dtype {got.dtype}, not {expected.dtype}"
     if level > 0:  # where PyTorch's gradient is not finite, any answer will do
         got, expected = got[np.isfinite(expected)], expected[np.isfinite(expected)]
-    tolerance *= 10**level
+    tolerance *= 3**level
     typical = float(np.median(np.abs(expected[np.isfinite(expected)]))) if np.isfinite(expected).any() else 0
     np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance * min(max(typical, 0.1), 10))
 

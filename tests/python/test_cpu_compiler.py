@@ -7,14 +7,25 @@ import sys
 
 import pytest
 
-PROGRAM = """
+INPUTS = """
+import numpy as np
 from tinsmith import Tensor
-x = Tensor.ones(1, 40, 24, 24).contiguous().realize()
-y = x.conv2d(Tensor.ones(48, 40, 3, 3).contiguous(), padding=1).half().float().sqrt().sin().softmax()
-y = y.scaled_dot_product_attention(y, y, is_causal=True)
-print(round(y.sum().item()))
+from tinsmith.export import export
+image, weight = (np.random.default_rng(0).integers(2, size=n).astype("f") for n in [(1, 40, 24, 24), (48, 40, 3, 3)])
+def model(x):
+    y = x.conv2d(Tensor(weight)).half().float().sqrt().sin().softmax() * 20
+    return y.scaled_dot_product_attention(y, y, is_causal=True)
 """
-ANSWER = str(48 * 24)
+PROGRAM = f"""{INPUTS}
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+windows = np.lib.stride_tricks.sliding_window_view(image[0], (3, 3), (1, 2))
+y = softmax(np.sin(np.sqrt(np.tensordot(weight.astype("d"), windows, [(1, 2, 3), (0, 3, 4)])))) * 20
+scores = np.where(np.tri(22), y @ y.swapaxes(1, 2) / 22**0.5, -np.inf)
+np.testing.assert_allclose(model(Tensor(image)).numpy()[0], softmax(scores) @ y, rtol=1e-4)
+print("right")
+"""
+ANSWER = "right"
 
 
 @pytest.fixture
@@ -74,10 +85,21 @@ def test_without_a_compiler_kernels_are_interpreted(run):
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
-def test_the_source_compiles_for_neon(run, tmp_path):
-    compiler = wrapper(tmp_path, "clang --target=aarch64-linux-gnu -O1 -w -c $f -o /dev/null")
-    result = run(CC=compiler, CPU_VECTOR_BITS="128")
-    assert result.stdout.strip() == ANSWER, result.stderr
+def test_the_schedules_for_neon_compile_for_it(run, tmp_path):
+    result = run(f"{INPUTS}export(model, Tensor(image), folder={str(tmp_path)!r}, cpu='neon')")
+    assert result.returncode == 0, result.stderr
+    command = [
+        "clang",
+        "--target=aarch64-linux-gnu",
+        "-ffreestanding",
+        "-O1",
+        "-w",
+        "-S",
+        "-o",
+        "-",
+        tmp_path / "model.c",
+    ]
+    assert "fmla" in subprocess.check_output(command, text=True)
 
 
 def test_the_compiler_is_found_with_no_path(run):

@@ -1,4 +1,7 @@
-"""Compiled CPU kernels against the interpreter, at sizes that reach each schedule's tails, blocks and threads."""
+"""Compiled CPU kernels against the interpreter, at sizes that reach each schedule's tails, blocks and threads.
+
+The cost model chooses the schedules here. tests/c/test_cpu_schedules.c forces each in turn.
+"""
 
 import os
 import shutil
@@ -36,7 +39,13 @@ def attention(heads, groups, queries, keys, width, value_width, **options):
 def integer_ops(dtype):
     a, b = draw(7, 37, dtype=dtype), draw(37, dtype=dtype)
     mixed = (a * b - a).abs() ^ (a << (b % 11)) ^ (a >> (b % 70)) ^ (a // b) ^ (a % 8) ^ (a // 3) ^ (-a >> 2)
-    return [(a < b).where(mixed, a.maximum(b)), a.cast(dtypes.float32), a.min(1), (a > 0).any(0), a @ a.T]
+    return [
+        (a < b).where(mixed, a.maximum(b)),
+        a.cast(dtypes.float32),
+        a.min(1),
+        (a > 0).any(0),
+        a.dot(a.T, dtype=a.dtype),
+    ]
 
 
 def casts(dtype):
@@ -134,7 +143,7 @@ CASES = {
     "scans": lambda: [draw(5000).cumsum(0), draw(50, 37).cumsum(0), draw(9, 20, dtype="int16").cummax(0)[0]],
     "scans along vectors": lambda: [
         draw(2, 301).cumsum(1),
-        draw(2, 301, dtype="int8").cumprod(1),
+        (draw(2, 301, dtype="int8") % 2 * 2 - 1).cumprod(1),
         draw(301, dtype="int64").cummax(0)[0],
         draw(301, dtype="uint16").flip(0).cumsum(0),
     ],
@@ -157,6 +166,9 @@ CASES = {
     "casts": lambda: [y for name in ("float16", "bfloat16", "fp8e4m3", "uint8", "int32", "bool") for y in casts(name)],
 }
 
+# The results of these sum nothing, so each element is as exact as its own size allows.
+POINTWISE = {"maps", "flips and joins", "short axes", "joins in pieces", "transposes", "casts"}
+
 # The compiler, the widest vectors and the threads.
 MACHINES = {"host": (None, 0, 0), "avx2": (None, 256, 5), "clang": ("clang", 0, 1), "clang-sse2": ("clang", 128, 2)}
 
@@ -170,7 +182,7 @@ def compute(case, **options):
 
 @pytest.fixture(scope="module", params=CASES)
 def case(request):
-    return CASES[request.param], compute(CASES[request.param], INTERPRET=1), request.param.startswith("winograd")
+    return CASES[request.param], compute(CASES[request.param], INTERPRET=1), request.param
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -178,13 +190,16 @@ def test_compiled_kernels_agree_with_the_interpreter(case, machine, monkeypatch)
     compiler, bits, threads = MACHINES[machine]
     if compiler:
         monkeypatch.setenv("CC", shutil.which(compiler) or pytest.skip(f"no {compiler}"))
-    function, expected, winograd = case
+    function, expected, name = case
+    winograd = name.startswith("winograd")
     results = compute(function, INTERPRET=0, CPU_VECTOR_BITS=bits, NUM_CPU_THREADS=threads, WINO=winograd)
     for number, (result, right) in enumerate(zip(results, expected, strict=True)):
         if right.dtype.kind != "f" or not np.isfinite(right).all():
             np.testing.assert_array_equal(result, right, err_msg=f"result {number}")
         else:
-            np.testing.assert_allclose(result, right, atol=2e-5 * np.abs(right).max(), err_msg=f"result {number}")
+            # A sum's error follows the size of its terms. Winograd's method mixes in those of its neighbours.
+            terms = 0 if name in POINTWISE else np.abs(right).max() if winograd else np.abs(right).mean()
+            np.testing.assert_allclose(result, right, rtol=2e-6, atol=2e-5 * terms, err_msg=f"result {number}")
 
 
 def test_a_search_gives_the_same_results_and_is_remembered(tmp_path):

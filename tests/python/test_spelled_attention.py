@@ -97,7 +97,7 @@ def run(build, capfd):
         Tensor.realize(*results)
     log = capfd.readouterr().err
     for result, values in zip(results, expected, strict=True):
-        tolerance = 1e-4 if result.dtype == dtypes.float32 else 5e-2
+        tolerance = {dtypes.float32: 1e-4, dtypes.float16: 3e-3, dtypes.bfloat16: 2e-2}[result.dtype]
         np.testing.assert_allclose(result.float().numpy(), values, atol=tolerance * np.abs(np.nan_to_num(values)).max())
     return tuple(len(re.findall(rf"\b{name}\b", log)) for name in ("scored_attention", "scored_attention_backward"))
 
