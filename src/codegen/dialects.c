@@ -2,7 +2,7 @@
 #include "codegen/tree.h"
 
 extern const char tn_embedded_scalars[], tn_embedded_preamble[], tn_embedded_basics[], tn_embedded_math[],
-    tn_embedded_algorithms[], tn_embedded_attend[], tn_embedded_winograd[];
+    tn_embedded_algorithms[], tn_embedded_attend[], tn_embedded_winograd[], tn_embedded_merges[];
 
 #define COMMON_TYPES                                                                                                   \
   "typedef unsigned char u8; typedef short i16; typedef unsigned short u16;\n"                                         \
@@ -28,7 +28,7 @@ const tn_syntax tn_syntaxes[] = {
                       .has_pointers = true},
 
     [TN_DIALECT_CUDA] = {.preamble = {C_TYPES, ""},
-                         .library = {tn_embedded_scalars},
+                         .library = {tn_embedded_scalars, tn_embedded_merges},
                          .entry = "extern \"C\" __global__ void __launch_bounds__(%d%s)",
                          .helper = "static __device__ __forceinline__",
                          .spaces = {"", "", ""},
@@ -51,7 +51,7 @@ const tn_syntax tn_syntaxes[] = {
         {.preamble =
              {COMMON_TYPES "typedef char i8; typedef long i64; typedef ulong u64;\n",
               "#ifdef cl_khr_fp64\n#pragma OPENCL EXTENSION cl_khr_fp64 : enable\ntypedef double f64;\n#endif\n"},
-         .library = {tn_embedded_scalars},
+         .library = {tn_embedded_scalars, tn_embedded_merges},
          .entry = "__kernel __attribute__((reqd_work_group_size(%d, 1, 1))) void",
          /* A helper that is not inlined would keep its arrays out of registers, and hide its barriers from drivers. */
          .helper = "static inline __attribute__((always_inline))",

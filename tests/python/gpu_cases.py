@@ -179,6 +179,30 @@ CASES = {
     ),
 }
 
+# Each schedule starts its code with a note. The shapes of these cases force that schedule on small and large devices.
+SCHEDULES = {
+    "map_vectors": "map in order, by vectors of 4",
+    "transpose": "map by transposed squares",
+    "sum_all": "reduction in parts by adjacent teams",
+    "sum_rows": "reduction by adjacent teams",
+    "sum_columns": "reduction in parts by spread teams",
+    "sum_columns_of_halves": "reduction by spread teams",
+    "softmax_held": "rows in registers by adjacent teams",
+    "softmax_long": "rows in sweeps",
+    "scan_short": "scan by threads",
+    "scan_rows": "scan by blocks",
+    "scan_in_parts": "totals of a scan's parts",
+    "sort_short": "sort of runs",
+    "sort_merged": "merge of sorted runs",
+    "scatter_short": "scatter by threads",
+    "embedding": "scatter by sorted groups",
+    "product": "GEMM with fma",
+    "product_deep": "split-K",
+    "thin_groups": "thin product",
+    "thin_phases": "thin product",
+    "attention_float32": "attention with fma",
+}
+
 PRODUCTS = {
     "nn": (lambda a, b: a @ b, (264, 328), (328, 136)),
     "nt": (lambda a, b, c: (a @ b.T + c).gelu(), (72, 256), (520, 256), (520,)),

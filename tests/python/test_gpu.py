@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gpu_cases import CASES
+from gpu_cases import CASES, SCHEDULES
 
-from tinsmith import CustomKernel, Device, Tensor, TinyJit, Variable
+from tinsmith import Context, CustomKernel, Device, Tensor, TinyJit, Variable
 
 ROOT = Path(__file__).resolve().parents[2]
 CC = os.environ.get("CC", "cc")
@@ -29,13 +29,18 @@ def gpu(request):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_schedule_matches_the_interpreter(gpu, name):
+def test_schedule_matches_the_interpreter(gpu, name, capfd):
     case = CASES[name]
     if case.tensor_cores and gpu != "CUDA":
         pytest.skip("only CUDA has tensor cores")
     tolerance = {"bfloat16": 1e-2, "float16": 2e-3}.get(case.dtype, 3e-3 if case.tf32 else 1e-5)
     expected = case.run("INTERP", "float64" if case.dtype == "float64" else "float32")
-    for got, again, wanted in zip(case.run(gpu), case.run(gpu), expected, strict=True):
+    with Context(DEBUG=4):
+        results = case.run(gpu)
+    sources = capfd.readouterr().err
+    if gpu == "CL" and name in SCHEDULES:  # on CUDA, cuBLASLt takes some
+        assert f"/* {SCHEDULES[name]}" in sources
+    for got, again, wanted in zip(results, case.run(gpu), expected, strict=True):
         np.testing.assert_array_equal(got, again)
         assert np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)
         assert np.abs(got - wanted).max() <= 3 * tolerance * np.abs(wanted).max()
@@ -90,16 +95,20 @@ HOPPER_SAMPLE = SAMPLE + "transpose sum_columns scan_in_parts sort_merged embedd
 HOPPER_SAMPLE += ["attention_widest", "attention_lopsided", "attention_learned"]
 
 
-@pytest.mark.parametrize("architecture, names", [(75, SAMPLE), (86, SAMPLE), (90, HOPPER_SAMPLE)])
-def test_cuda_compiles(tmp_path, architecture, names):
+@pytest.mark.parametrize(
+    "architecture, instruction, names", [(75, "fma", SAMPLE), (86, "mma", SAMPLE), (90, "wgmma", HOPPER_SAMPLE)]
+)
+def test_cuda_compiles(tmp_path, architecture, instruction, names):
     source, driver = ROOT / "tests/gpu/idle_driver.c", tmp_path / "libcuda.so.1"
     subprocess.run([CC, "-shared", "-fPIC", f"-DARCHITECTURE={architecture}", source, "-o", driver], check=True)
     from_pip = [str(each.parent) for each in Path(sysconfig.get_path("platlib")).glob("nvidia/*/lib/libnvrtc.so*")]
     folders = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH"), *from_pip]))
-    variables = os.environ | {"LD_LIBRARY_PATH": folders, "DEV": "CUDA", "CUBLAS": "0"}
+    variables = os.environ | {"LD_LIBRARY_PATH": folders, "DEV": "CUDA", "CUBLAS": "0", "DEBUG": "4"}
     script = Path(__file__).with_name("gpu_cases.py")
     done = subprocess.run([sys.executable, script, *names], env=variables, capture_output=True, text=True)
-    assert done.stdout.split() == names, done.stderr
+    assert done.stdout.split() == names, done.stderr[-4000:]
+    notes = [f"GEMM with {instruction}", f"attention with {instruction}", *filter(None, map(SCHEDULES.get, names))]
+    assert [note for note in notes if f"/* {note}" not in done.stderr] == []
 
 
 def test_memory_is_shared_with_pytorch_on_cuda():

@@ -8,6 +8,7 @@
 #include "backend/builtin.h"
 #include "backend/opencl/api.h"
 #include "codegen/gpu/gpu.h"
+#include "codegen/nest.h"
 
 enum { MAX_LISTED = 64, MAX_SCALARS = 24 };
 #define NO_EVENTS 0, NULL, NULL
@@ -293,7 +294,7 @@ static tin_status launch_pass(const cl_device *device, const cl_compiled *p, con
   }
   TN_TRY(pass_argument(kernel, &position, &device->scratch, sizeof(void *)));
   for (int i = 0; i < b->code.n_scalars; i++) {
-    if (!device->gpu.has_float64 && tn_gpu_scalar_is_float(&p->job, i))
+    if (!device->gpu.has_float64 && tn_scalar_is_float(p->job.kernel, i))
       TN_TRY(pass_argument(kernel, &position, &(float){(float)launch->scalars[i].f}, sizeof(float)));
     else
       TN_TRY(pass_argument(kernel, &position, &launch->scalars[i], sizeof(tin_scalar)));

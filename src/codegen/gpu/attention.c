@@ -60,17 +60,19 @@ static tensor_shape choose_tensor_shape(const tn_attention_site *site) {
   return shape;
 }
 
-static bool uses_tensor_cores(const tn_gpu *gpu, const tn_attention_site *site) {
+/* NULL if the call is not for tensor cores. */
+static const tn_matrix_instruction *instruction_for(const tn_gpu *gpu, const tn_attention_site *site) {
   tin_dtype dtype = site->operands[TN_Q].dtype;
-  return gpu->architecture >= 80 && (dtype == TIN_FLOAT16 || dtype == TIN_BFLOAT16) &&
-         choose_tensor_shape(site).tile_bytes <= gpu->shared_bytes;
+  bool fits = tin_dtype_size(dtype) == 2 && choose_tensor_shape(site).tile_bytes <= gpu->shared_bytes;
+  return fits ? tn_gpu_instruction(gpu, dtype, dtype, TIN_FLOAT32) : NULL;
 }
 
 /* Wider heads fit only Hopper's shared memory, and their gradients do not fit its registers. */
 static bool has_room(const tn_gpu *gpu, const tn_attention_site *site) {
   int64_t width = widest(site);
   if (width <= WIDEST) return choose_fma_shape(gpu, site, false).tile;
-  return width <= WIDEST_ON_HOPPER && gpu->architecture == 90 && uses_tensor_cores(gpu, site) && is_forward(site);
+  const tn_matrix_instruction *instruction = instruction_for(gpu, site);
+  return instruction && width <= instruction->n && is_forward(site);
 }
 
 bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call) {
@@ -83,20 +85,12 @@ bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call) {
 
 /* One call that is being written. */
 typedef struct attention {
-  tn_writer *writer;
   tn_attention_site site;
   const tn_score_kernel *expressions;
-  bool on_tensor_cores;
+  const tn_matrix_instruction *instruction;
   const char *staged[TN_MAX_TERMS]; /* the type of a term's stage, or NULL */
   int stage_bytes;                  /* of each warp */
 } attention;
-
-static const char *strides_text(tn_writer *writer, const tin_operand *operand) {
-  const char *text = "";
-  for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++)
-    text = TEXT("%s, %s", text, tn_gpu_number(writer, operand->strides[axis]));
-  return text;
-}
 
 static bool is_in_chunks(const tn_gpu *gpu, const tin_operand *operand) {
   int chunk = 16 / tin_dtype_size(operand->dtype);
@@ -106,22 +100,33 @@ static bool is_in_chunks(const tn_gpu *gpu, const tin_operand *operand) {
   return in_chunks;
 }
 
-static const char *tensor_operand(tn_writer *writer, const tin_operand *operand, const char *buffer) {
-  const char *type = tn_type_name(operand->dtype);
-  return TEXT("Operand<%s%s, %d>{(%s *)%s + %s}", type, strides_text(writer, operand),
-              is_in_chunks(writer->gpu, operand), type, buffer, tn_gpu_number(writer, operand->offset));
+static tn_formula *tensor_operand(tn_writer *w, const tin_operand *operand, tn_formula *buffer) {
+  tn_type element = tn_type_of(operand->dtype);
+  const char *parameters = tn_type_text(w, element);
+  for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++)
+    parameters = tn_format(w, "%s, %lld", parameters, (long long)operand->strides[axis]);
+  return tn_let(w, NAMED_TYPE("Operand<%s, %d>", parameters, is_in_chunks(w->gpu, operand)),
+                F("{($ *)$ + $}", element, buffer, operand->offset));
 }
 
-static const char *operand_text(const attention *a, tn_attention_role role) {
-  tn_writer *writer = a->writer;
+static tn_formula *operand_of(tn_writer *w, const attention *a, tn_attention_role role) {
   const tin_operand *operand = &a->site.operands[role];
-  const char *buffer = TEXT("b%d", a->site.slots[role]);
-  if (a->on_tensor_cores) return tensor_operand(writer, operand, buffer);
-  return LET("Operand", "{%s, %s%s}", buffer, tn_gpu_number(writer, operand->offset), strides_text(writer, operand));
+  const int64_t *strides = operand->strides;
+  tn_formula *buffer = w->buffers[a->site.slots[role]];
+  if (a->instruction) return tensor_operand(w, operand, buffer);
+  return tn_let(w, NAMED_TYPE("Operand"),
+                F("{$, $, $, $, $, $}", buffer, operand->offset, strides[TN_BATCH], strides[TN_HEAD], strides[TN_ROW],
+                  strides[TN_COLUMN]));
 }
 
-static void print_sizes(const attention *a) {
-  tn_writer *writer = a->writer;
+static void define_conversion(tn_writer *w, const char *name, tin_dtype to, tin_dtype from) {
+  tn_formula *x = tn_new_variable(w, "x", tn_type_of(from));
+  tn_open_function(w, tn_format(w, "HELPER %s", tn_type_text(w, tn_type_of(to))), name, SERIES(x));
+  ADD(TN_RETURN, .value = tn_convert(w, to, from, x));
+  tn_close_function(w);
+}
+
+static void define_sizes(tn_writer *w, const attention *a) {
   const tn_attention_site *site = &a->site;
   const tn_attention *form = site->form;
   const int64_t *seen = site->operands[TN_SEEN].strides;
@@ -147,13 +152,11 @@ static void print_sizes(const attention *a) {
                {"SEEN_BY_QUERY", seen[TN_ROW]},
                {"SEEN_BY_KEY", seen[TN_COLUMN]},
                {"PLAIN", tn_is_leaf(form, form->score, TN_LEAF_PRODUCT)},
-               {"ALIGNED", writer->gpu->aligned}};
-  for (int i = 0; i < TN_COUNT(sizes); i++) LINE("#define %s %s", sizes[i].name, tn_gpu_number(writer, sizes[i].value));
-  tin_dtype dtype = site->operands[TN_Q].dtype;
-  LINE("#define SCALE %s", tn_literal(writer->printer, TIN_FLOAT32, (tin_scalar){.f = form->scale}));
-  LINE("typedef %s element;", tn_type_name(dtype));
-  LINE("HELPER f32 widen(element x) { return %s; }", tn_cast_text(writer->printer, TIN_FLOAT32, dtype, "x"));
-  tn_text_add(&writer->printer->text, "%s", tn_embedded_attention_common);
+               {"ALIGNED", w->gpu->aligned}};
+  for (int i = 0; i < TN_COUNT(sizes); i++) DEFINE(sizes[i].name, "$", sizes[i].value);
+  DEFINE("SCALE", "$", tn_literal(w, TIN_FLOAT32, (tin_scalar){.f = form->scale}));
+  define_conversion(w, "widen", TIN_FLOAT32, site->operands[TN_Q].dtype);
+  ADD(TN_INCLUDE, .text = tn_embedded_attention_common);
 }
 
 /* The LOAD of a term, or -1. */
@@ -163,162 +166,159 @@ static int load_of(const attention *a, int term) {
   return leaf >= 0 && exprs[leaf].op == TIN_OP_CAST ? exprs[leaf].src[0] : leaf;
 }
 
-/* Prints an expression as a function. One that the pass lacks is 1. */
-static void print_expression(const attention *a, const char *name, int root) {
-  static const char *const axes[TN_SCORE_AXES] = {"at.batch", "at.head", "at.key", "at.query"};
-  tn_writer *writer = a->writer;
+/* Defines an expression as a function. One that the pass lacks is 1. */
+static void define_expression(tn_writer *w, const attention *a, const char *name, int root) {
+  static const char *const axes[TN_SCORE_AXES] = {"batch", "head", "key", "query"};
   const int *leaves = a->expressions->leaves;
-  LINE("%sHELPER f32 %s(Place at, f32 product, f32 d_score) {", a->on_tensor_cores ? "template <bool BY_KEY> " : "",
-       name);
-  tn_frame frame = tn_frame_new(writer->printer);
-  for (int axis = 0; axis < TN_SCORE_AXES; axis++) frame.axes[axis] = axes[axis];
-  if (leaves[TN_LEAF_PRODUCT] >= 0) tn_frame_name(&frame, leaves[TN_LEAF_PRODUCT], "product");
-  if (leaves[TN_LEAF_D_SCORE] >= 0) tn_frame_name(&frame, leaves[TN_LEAF_D_SCORE], "d_score");
+  tn_formula *place = tn_new_variable(w, "at", NAMED_TYPE("Place")), *product = tn_new_variable(w, "product", F32);
+  tn_formula *d_score = tn_new_variable(w, "d_score", F32);
+  tn_open_function(w, a->instruction ? "template <bool BY_KEY> HELPER f32" : "HELPER f32", name,
+                   SERIES(place, product, d_score));
+  tn_iteration at = tn_iteration_new(w, &a->expressions->kernel);
+  for (int axis = 0; axis < TN_SCORE_AXES; axis++) at.counters[axis] = F("$.$", place, axes[axis]);
+  if (leaves[TN_LEAF_PRODUCT] >= 0) at.values[leaves[TN_LEAF_PRODUCT]] = product;
+  if (leaves[TN_LEAF_D_SCORE] >= 0) at.values[leaves[TN_LEAF_D_SCORE]] = d_score;
   for (int i = 0; i < a->site.form->n_terms; i++) {
-    const char *type = tn_type_name(a->site.operands[TN_TERM + i].dtype);
+    tn_formula *buffer = w->buffers[a->site.slots[TN_TERM + i]];
+    tn_type type = buffer->type;
+    type.is_restrict = false;
     if (a->staged[i])
-      tn_frame_name(&frame, load_of(a, i), TEXT("%s::read(at)", a->staged[i]));
+      at.values[load_of(a, i)] = F("$($)", NAME("%s::read", a->staged[i]), place);
     else
-      LINE("GLOBAL const %s *b%d = (GLOBAL const %s *)at.terms[%d];", type, a->site.slots[TN_TERM + i], type, i);
+      ADD(TN_DECLARE, buffer, F("($)$.terms[$]", type, place, i));
   }
-  LINE("return %s;", root < 0 ? "1" : tn_print_value(writer->printer, &frame, root));
-  LINE("}");
+  ADD(TN_RETURN, .value = root < 0 ? F("1") : tn_value_at(w, &at, root));
+  tn_close_function(w);
 }
 
-static void print_expressions(const attention *a) {
-  print_expression(a, "score_of", a->expressions->score);
-  print_expression(a, "factor_of", a->expressions->factor);
-  print_expression(a, "gradient_of", a->expressions->gradient);
+static void define_expressions(tn_writer *w, const attention *a) {
+  define_expression(w, a, "score_of", a->expressions->score);
+  define_expression(w, a, "factor_of", a->expressions->factor);
+  define_expression(w, a, "gradient_of", a->expressions->gradient);
 }
 
-/* Declares `task`, which counts through `heads` times `tiles`, with a head's longest tiles first.
+/* The block's task, which counts through `heads` times `tiles`, with a head's longest tiles first.
  *
  * Causal tiles differ in length, and a long one that starts late keeps the device waiting. So the tiles of a band of
  * heads, as many as the cache holds, go longest first together. Bands are counted from the end, to keep the last whole.
  */
-static void print_task(const attention *a, int64_t heads, int64_t tiles) {
-  tn_writer *writer = a->writer;
-  const tn_attention_site *site = &a->site;
+static tn_formula *find_task(tn_writer *w, const tn_attention_site *site, int64_t heads, int64_t tiles) {
   bool may_be_causal = site->last_diagonal < site->keys || site->operands[TN_SEEN].strides[TN_ROW] != 0;
-  if (!may_be_causal || site->form->pass == TN_ATTEND_TERM_GRADIENT) {
-    LINE("const i32 task = block;");
-    return;
-  }
+  if (!may_be_causal || site->form->pass == TN_ATTEND_TERM_GRADIENT) return w->grid->block;
   int64_t head_bytes = 2 * site->keys * widest(site) * tin_dtype_size(site->operands[TN_K].dtype);
-  int band = (int)TN_MIN(TN_MAX(BAND_BYTES / head_bytes, 1), heads), last = (int)(heads * tiles - 1);
-  LINE("const i32 band = (%d - block) / %d * %d, within = (%d - block) %% %d;", last, band * (int)tiles, band, last,
-       band * (int)tiles);
-  LINE("const i32 height = min(%d, %d - band);", band, (int)heads);
-  LINE("const i32 task = %d - (band + within %% height) * %d - within / height;", last, (int)tiles);
+  int64_t per_band = TN_MIN(TN_MAX(BAND_BYTES / head_bytes, 1), heads), last = heads * tiles - 1;
+  LET(band, I32, "($ - $) / $ * $", last, w->grid->block, per_band * tiles, per_band);
+  LET(within, I32, "($ - $) % $", last, w->grid->block, per_band * tiles);
+  LET(height, I32, "min($, $ - $)", per_band, heads, band);
+  return tn_constant(w, "task", I32,
+                     F("$ - ($ + $ % $) * $ - $ / $", last, band, within, height, tiles, within, height));
 }
 
-/* The shape of a launch, and the text around the arguments that all passes have. */
+/* The shape of a launch, the parameters of its function's template, and its last argument if it has one more. */
 typedef struct launch {
   int own, threads, tile_bytes;
-  const char *before, *after;
+  const char *parameters;
+  tn_formula *notes;
 } launch;
 
 /* A pass with a block for every `own` rows of each head of `output`, or for every tile of a term's gradient. */
-static void write_pass(const attention *a, const pass *which, tn_attention_role output, launch how) {
-  tn_writer *writer = a->writer;
+static void write_pass(tn_writer *w, const attention *a, const pass *which, tn_attention_role output, launch how) {
   const tn_attention_site *site = &a->site;
   const int64_t *shape = site->operands[output].shape;
   int64_t heads = shape[TN_BATCH] * shape[TN_HEAD], tiles = tn_ceil_div(shape[TN_ROW], how.own);
   if (output == TN_D_TERM) tiles *= tn_ceil_div(site->keys, how.own);
-  tn_gpu_begin_pass(writer, heads * tiles, how.threads, how.tile_bytes + how.threads / 32 * a->stage_bytes);
-  print_task(a, heads, tiles);
+  tn_begin_pass(w, heads * tiles, how.threads, how.tile_bytes + how.threads / 32 * a->stage_bytes);
+  NOTE("attention with %s", a->instruction ? a->instruction->helper : "fma");
+  tn_formula *task = find_task(w, site, heads, tiles), *terms[TN_MAX_TERMS], *seen = F("0"), *operands[11];
 
-  const char *terms = "", *seen = "0";
-  for (int i = 0; i < site->form->n_terms; i++) terms = TEXT("%sb%d, ", terms, site->slots[TN_TERM + i]);
-  if (site->form->has_seen)
-    seen = TEXT("b%d + %s", site->slots[TN_SEEN], tn_gpu_number(writer, site->operands[TN_SEEN].offset));
-  const char *arguments = LET("Place", "{{%s0}, %s, 0, 0, 0, 0, shared + %d + thread / 32 * %d, 0, 0}", terms, seen,
-                              a->stage_bytes ? how.tile_bytes : 0, a->stage_bytes);
-  for (int role = TN_Q; role <= TN_V; role++) arguments = TEXT("%s, %s", arguments, operand_text(a, role));
-  for (int i = 0; which->operands[i] != TN_Q; i++)
-    arguments = TEXT("%s, %s", arguments, operand_text(a, which->operands[i]));
-  LINE("%s%s, %s%s);", which->function, how.before, arguments, how.after);
-  tn_gpu_end_pass(writer);
+  for (int i = 0; i < site->form->n_terms; i++) terms[i] = w->buffers[site->slots[TN_TERM + i]];
+  if (site->form->has_seen) seen = F("$ + $", w->buffers[site->slots[TN_SEEN]], site->operands[TN_SEEN].offset);
+  LET(at, NAMED_TYPE("Place"), "{{$, 0}, $, 0, 0, 0, 0, $ + $ + $ / 32 * $, 0, 0}",
+      tn_series(w, terms, site->form->n_terms), seen, w->grid->shared, a->stage_bytes ? how.tile_bytes : 0,
+      w->grid->thread, a->stage_bytes);
+  int count = 0;
+  for (int role = TN_Q; role <= TN_V; role++) operands[count++] = operand_of(w, a, role);
+  for (int i = 0; which->operands[i] != TN_Q; i++) operands[count++] = operand_of(w, a, which->operands[i]);
+  tn_formula *first =
+      a->instruction ? SERIES(task, w->grid->shared) : SERIES(w->grid->thread, task, tn_shared_as(w, TIN_FLOAT32, 0));
+  DO("$($, $, $, $)", NAME("%s%s", which->function, how.parameters), first, at, tn_series(w, operands, count),
+     how.notes);
+  tn_end_pass(w);
 }
 
-/* Gives a stage to each term that gains by one, while there is room, and prints fetch_terms. */
-static void stage_terms(attention *a, tensor_shape shape) {
-  tn_writer *writer = a->writer;
-  int room = TN_MIN((writer->gpu->shared_bytes - shape.tile_bytes) / (shape.own / 16), MAX_STAGE_BYTES), count = 0;
-  LINE("template <bool BY_KEY> HELPER void fetch_terms(Place at) {");
+/* Gives a stage to each term that gains by one, while there is room, and defines fetch_terms. */
+static void stage_terms(tn_writer *w, attention *a, tensor_shape shape) {
+  int room = TN_MIN((w->gpu->shared_bytes - shape.tile_bytes) / (shape.own / 16), MAX_STAGE_BYTES), count = 0;
+  tn_formula *place = tn_new_variable(w, "at", NAMED_TYPE("Place"));
+  tn_open_function(w, "template <bool BY_KEY> HELPER void", "fetch_terms", SERIES(place));
   for (int i = 0; i < a->site.form->n_terms; i++) {
     const tin_operand *term = &a->site.operands[TN_TERM + i];
     int size = tin_dtype_size(term->dtype), bytes = 1024 * size + (size == 1 ? 256 : 1024);
-    bool gains = load_of(a, i) >= 0 && term->strides[TN_ROW] != 0 && size <= 4 && is_in_chunks(writer->gpu, term);
+    bool gains = load_of(a, i) >= 0 && term->strides[TN_ROW] != 0 && size <= 4 && is_in_chunks(w->gpu, term);
     if (!gains || a->stage_bytes + bytes > room) continue;
-    a->staged[i] = TEXT("Staged<%s, %d, BY_KEY>", tn_type_name(term->dtype), a->stage_bytes);
+    a->staged[i] = tn_format(w, "Staged<%s, %d, BY_KEY>", tn_type_text(w, tn_type_of(term->dtype)), a->stage_bytes);
     a->stage_bytes += bytes;
     count++;
-    LINE("%s::fetch(at, %s);", a->staged[i], tensor_operand(writer, term, TEXT("at.terms[%d]", i)));
+    DO("$($, $)", NAME("%s::fetch", a->staged[i]), place, tensor_operand(w, term, F("$.terms[$]", place, i)));
   }
-  LINE("}");
-  LINE("#define STAGED_TERMS %d", count);
+  tn_close_function(w);
+  DEFINE("STAGED_TERMS", "$", count);
 }
 
-static void attend_on_tensor_cores(attention *a) {
-  tn_writer *writer = a->writer;
+static void attend_on_tensor_cores(tn_writer *w, attention *a) {
   const tn_attention_site *site = &a->site;
   tensor_shape shape = choose_tensor_shape(site);
-  LINE("#define KEY_SPAN %d\n#define VALUE_SPAN %d", shape.key_span, shape.value_span);
-  tn_gpu_print_tile_library(writer, site->operands[TN_Q].dtype);
-  tn_text_add(&writer->printer->text, "%s", tn_embedded_attention_terms);
-  stage_terms(a, shape);
-  print_expressions(a);
-  tn_text_add(&writer->printer->text, "%s", tn_embedded_attention_tensor);
+  DEFINE("KEY_SPAN", "$", shape.key_span);
+  DEFINE("VALUE_SPAN", "$", shape.value_span);
+  tn_include_tiles(w, a->instruction);
+  ADD(TN_INCLUDE, .text = tn_embedded_attention_terms);
+  stage_terms(w, a, shape);
+  define_expressions(w, a);
+  ADD(TN_INCLUDE, .text = tn_embedded_attention_tensor);
 
-  launch how = {shape.own, 2 * shape.own, shape.tile_bytes, TEXT("<%d, 64>(task, shared", shape.own), ""};
+  launch how = {shape.own, 2 * shape.own, shape.tile_bytes, tn_format(w, "<%d, 64>", shape.own)};
   if (is_forward(site)) {
-    write_pass(a, &attend, TN_OUT, how);
+    write_pass(w, a, &attend, TN_OUT, how);
   } else if (site->form->pass == TN_ATTEND_TERM_GRADIENT) {
-    how.before = "(task, shared";
-    write_pass(a, &by_tile, TN_D_TERM, how);
+    how.parameters = "";
+    write_pass(w, a, &by_tile, TN_D_TERM, how);
   } else {
-    int64_t notes = site->batch * site->heads * tn_round_up(site->queries, 128);
-    how.after = TEXT(", %s", tn_gpu_scratch(writer, TIN_FLOAT32, 4 * notes));
-    write_pass(a, &by_query, TN_D_Q, how);
-    write_pass(a, &by_key_with_notes, TN_D_K, how);
+    how.notes = tn_take_scratch(w, TIN_FLOAT32, 4 * site->batch * site->heads * tn_round_up(site->queries, 128));
+    write_pass(w, a, &by_query, TN_D_Q, how);
+    write_pass(w, a, &by_key_with_notes, TN_D_K, how);
   }
 }
 
-static void attend_with_fma(const attention *a) {
-  tn_writer *writer = a->writer;
+static void attend_with_fma(tn_writer *w, const attention *a) {
   const tn_attention_site *site = &a->site;
-  fma_shape shape = choose_fma_shape(writer->gpu, site, is_forward(site));
-  LINE("#define SIDE %d\n#define TILE %d\n#define SPAN %d", shape.side, shape.tile, shape.span);
-  LINE("HELPER element narrow(f32 x) { return %s; }",
-       tn_cast_text(writer->printer, site->operands[TN_Q].dtype, TIN_FLOAT32, "x"));
-  print_expressions(a);
-  tn_text_add(&writer->printer->text, "%s", tn_embedded_attention_fma);
+  fma_shape shape = choose_fma_shape(w->gpu, site, is_forward(site));
+  DEFINE("SIDE", "$", shape.side);
+  DEFINE("TILE", "$", shape.tile);
+  DEFINE("SPAN", "$", shape.span);
+  DEFINE("element", "$", tn_type_of(site->operands[TN_Q].dtype));
+  define_conversion(w, "narrow", site->operands[TN_Q].dtype, TIN_FLOAT32);
+  define_expressions(w, a);
+  ADD(TN_INCLUDE, .text = tn_embedded_attention_fma);
 
-  launch how = {shape.tile, shape.side * shape.side, fma_shared_bytes(shape, is_forward(site)),
-                "(thread, task, (LOCAL f32 *)shared", ""};
+  launch how = {shape.tile, shape.side * shape.side, fma_shared_bytes(shape, is_forward(site)), ""};
   if (is_forward(site)) {
-    write_pass(a, &attend, TN_OUT, how);
+    write_pass(w, a, &attend, TN_OUT, how);
   } else if (site->form->pass == TN_ATTEND_TERM_GRADIENT) {
-    write_pass(a, &by_tile, TN_D_TERM, how);
+    write_pass(w, a, &by_tile, TN_D_TERM, how);
   } else {
-    write_pass(a, &by_query, TN_D_Q, how);
-    write_pass(a, &by_key, TN_D_K, how);
+    write_pass(w, a, &by_query, TN_D_Q, how);
+    write_pass(w, a, &by_key, TN_D_K, how);
   }
 }
 
-void tn_gpu_attention(tn_writer *writer) {
-  attention a = {writer};
-  tn_read_attention(writer->job->call, &a.site);
-  if (!(a.expressions = tn_score_kernel_of(&a.site, &writer->printer->arena))) {
-    writer->printer->text.failed = true;
-    return;
-  }
-  writer->printer->kernel = &a.expressions->kernel;
-  a.on_tensor_cores = uses_tensor_cores(writer->gpu, &a.site);
-  print_sizes(&a);
-  if (a.on_tensor_cores)
-    attend_on_tensor_cores(&a);
+void tn_gpu_attention(tn_writer *w, const tin_call_site *call) {
+  attention a = {0};
+  tn_read_attention(call, &a.site);
+  if (!(a.expressions = tn_score_kernel_of(&a.site, &w->arena))) tn_give_up(w, TIN_ERR_MEMORY);
+  a.instruction = instruction_for(w->gpu, &a.site);
+  define_sizes(w, &a);
+  if (a.instruction)
+    attend_on_tensor_cores(w, &a);
   else
-    attend_with_fma(&a);
+    attend_with_fma(w, &a);
 }

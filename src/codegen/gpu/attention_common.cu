@@ -6,9 +6,9 @@
  * as score_of, factor_of and gradient_of, which each take a Place, the product and d_score. */
 
 #define SHARING (HEADS / KEY_HEADS)
-#define HIDDEN (-f32_from_bits(0x7f800000u))
-#define BLIND_FACTOR (BLIND_IS_NAN ? f32_from_bits(0x7fc00000u) : 0.0f)
-#define BLIND_LOG_TOTAL (BLIND_IS_NAN ? f32_from_bits(0x7fc00000u) : -HIDDEN)
+#define HIDDEN (-$f32_from_bits(0x7f800000u))
+#define BLIND_FACTOR (BLIND_IS_NAN ? $f32_from_bits(0x7fc00000u) : 0.0f)
+#define BLIND_LOG_TOTAL (BLIND_IS_NAN ? $f32_from_bits(0x7fc00000u) : -HIDDEN)
 #define TILES_OF(size, tile) (((size) + (tile)-1) / (tile))
 
 /* One score, which is within the operands, and the memory that its expressions read. */

@@ -1,23 +1,18 @@
-/* What all contractions share: the order of their axes, the tile that a block takes, and the stores at the end. */
+/* What all contractions share: the order of their axes, the tile that a block takes, and the epilogue. */
 #include "codegen/gpu/contraction.h"
 
 enum { BAND = 8 };
 
-/* The axes of `a`, then those of `b`. */
-static tn_space join_spaces(tn_space a, const tn_space *b) {
-  for (int i = 0; i < b->n_axes; i++) a.axes[a.n_axes++] = b->axes[i];
-  a.mask |= b->mask;
-  a.size *= b->size;
-  a.symbolic |= b->symbolic;
-  return a;
-}
-
-static tn_space output_space(const tn_product *product) {
-  return join_spaces(join_spaces(product->batch, &product->m.rows), &product->n.rows);
+/* The axes of the batch, then M, then N. */
+static tn_nest output_nest(const tn_product *product) {
+  tn_nest nest = product->batch;
+  for (int i = 0; i < product->m.rows.count; i++) tn_add_loop(product->kernel, &nest, product->m.rows.loops[i].axis);
+  for (int i = 0; i < product->n.rows.count; i++) tn_add_loop(product->kernel, &nest, product->n.rows.loops[i].axis);
+  return nest;
 }
 
 bool tn_has_windows(const tin_kernel *kernel, const tin_expr *load) {
-  return tn_space_of(kernel, load->axes, -1).size > 2 * kernel->buffers[load->slot].size;
+  return tn_count_points(kernel, load->axes) > 2 * kernel->buffers[load->slot].size;
 }
 
 int64_t tn_product_tiles(const tn_product *product) {
@@ -26,164 +21,152 @@ int64_t tn_product_tiles(const tn_product *product) {
 }
 
 /* Blocks that run together go down a band of tiles before they go across, so they share both operands in the cache. */
-static void place_tile(tn_writer *writer, tn_product *product) {
-  int down = (int)tn_ceil_div(product->m.rows.size, product->m.tile);
-  int across = (int)tn_ceil_div(product->n.rows.size, product->n.tile);
-  LINE("const i32 tile = block %% %d, band = tile / %d * %d, height = min(%d, %d - band);", down * across,
-       BAND * across, BAND, BAND, down);
-  const char *within = LET("u32", "tile %% %d", BAND * across);
-  const char *m_type = tn_counter_type(product->m.rows.size), *n_type = tn_counter_type(product->n.rows.size);
-  product->m.first = LET(m_type, "(%s)(band + %s %% height) * %d", m_type, within, product->m.tile);
-  product->n.first = LET(n_type, "(%s)(%s / height) * %d", n_type, within, product->n.tile);
-  LINE("const i32 batch = block / %d %% %d, part = block / %d;", down * across, (int)product->batch.size,
-       (int)tn_product_tiles(product));
-  if (output_space(product).symbolic)
-    LINE("if (batch >= %s || %s >= %s || %s >= %s) return;", product->batch.count, product->m.first,
-         product->m.rows.count, product->n.first, product->n.rows.count);
-  tn_gpu_place(writer, &product->frame, &product->batch, "batch");
+static void locate_tile(tn_writer *w, tn_product *product) {
+  tn_side *m = &product->m, *n = &product->n;
+  int64_t down = tn_ceil_div(m->rows.size, m->tile), across = tn_ceil_div(n->rows.size, n->tile);
+  tn_type m_type = tn_counter_type(m->rows.size), n_type = tn_counter_type(n->rows.size);
+  LET(tile, I32, "$ % $", w->grid->block, down * across);
+  LET(band, I32, "$ / $ * $", tile, BAND * across, BAND);
+  LET(height, I32, "min($, $ - $)", BAND, down, band);
+  LET(within, U32, "$ % $", tile, BAND * across);
+  m->first = tn_constant(w, "first_m", m_type, F("($)($ + $ % $) * $", m_type, band, within, height, m->tile));
+  n->first = tn_constant(w, "first_n", n_type, F("($)($ / $) * $", n_type, within, height, n->tile));
+  LET(batch, I32, "$ / $ % $", w->grid->block, down * across, product->batch.size);
+  product->batch_position = batch;
+  product->part = tn_constant(w, "part", I32, F("$ / $", w->grid->block, tn_product_tiles(product)));
+  if (output_nest(product).is_symbolic)
+    IF ("$ >= $ || $ >= $ || $ >= $", batch, product->batch.points, m->first, m->rows.points, n->first, n->rows.points)
+      ADD(TN_RETURN);
+  tn_locate(w, &product->at, &product->batch, batch);
 }
 
-void tn_product_begin(tn_writer *writer, tn_product *product, int64_t parts) {
-  int64_t tiles = tn_product_tiles(product), turns = tn_ceil_div(product->k.size, product->depth);
-  int turns_per_part = (int)TN_MAX(tn_ceil_div(turns, parts), 1);
-  product->n_parts = (int)TN_MAX(tn_ceil_div(turns, turns_per_part), 1);
-  int sums_bytes = product->m.tile * product->pitch * tin_dtype_size(product->sum_dtype);
-  tn_gpu_begin_pass(writer, tiles * product->n_parts, product->threads, TN_MAX(product->shared_bytes, sums_bytes));
+void tn_product_begin(tn_writer *w, tn_product *product, int64_t parts) {
+  int64_t k_tiles = tn_ceil_div(product->k.size, product->depth), per_part = TN_MAX(tn_ceil_div(k_tiles, parts), 1);
+  product->n_parts = (int)TN_MAX(tn_ceil_div(k_tiles, per_part), 1);
+  int sums_bytes = product->m.tile * product->stride * tin_dtype_size(product->sum_type.dtype);
+  tn_begin_pass(w, tn_product_tiles(product) * product->n_parts, product->threads,
+                TN_MAX(product->shared_bytes, sums_bytes));
+  if (product->n_parts > 1) NOTE("split-K, %d parts", product->n_parts);
 
-  product->frame = tn_frame_new(writer->printer);
-  tn_space *spaces[] = {&product->batch, &product->m.rows, &product->n.rows, &product->k};
-  for (int i = 0; i < TN_COUNT(spaces); i++) tn_gpu_measure(writer, &product->frame, spaces[i], false);
-  place_tile(writer, product);
-  LINE("const i32 first_turn = %s * %d;", product->n_parts > 1 ? "part" : "0", turns_per_part);
-  LINE("const i32 end_turn = min(first_turn + %d, (i32)((%s + %d) / %d));", turns_per_part, product->k.count,
-       product->depth - 1, product->depth);
+  product->at = tn_iteration_new(w, product->kernel);
+  tn_nest *nests[] = {&product->batch, &product->m.rows, &product->n.rows, &product->k};
+  for (int i = 0; i < TN_COUNT(nests); i++) tn_measure(w, &product->at, nests[i], false);
+  locate_tile(w, product);
+  LET(first_tile, I32, "$ * $", product->n_parts > 1 ? product->part : F("0"), per_part);
+  LET(end_tile, I32, "min($ + $, (i32)(($ + $) / $))", first_tile, per_part, product->k.points, product->depth - 1,
+      product->depth);
+  product->first_tile = first_tile, product->end_tile = end_tile;
 }
 
-tn_run tn_product_run(tn_writer *writer, const tn_product *product, const tn_side *side, const char *row,
-                      const char *k) {
+tn_packet tn_product_packet(tn_writer *w, const tn_product *product, const tn_side *side, tn_formula *row,
+                            tn_formula *k) {
   bool rows_overrun = side->rows.size % side->tile != 0, k_overruns = product->k.size % product->depth != 0;
-  row = TEXT("%s + %s", side->first, row);
+  row = F("$ + $", side->first, row);
   if (side->along_k) {
-    tn_run at_row = tn_gpu_run(writer, &product->frame, &side->rows, row, 1, rows_overrun);
-    return tn_gpu_run(writer, &at_row.lanes[0], &product->k, k, side->width, k_overruns);
+    tn_packet at_row = tn_packet_at(w, &product->at, &side->rows, row, 1, rows_overrun);
+    return tn_packet_at(w, &at_row.lanes[0], &product->k, k, side->width, k_overruns);
   }
-  tn_run at_k = tn_gpu_run(writer, &product->frame, &product->k, k, 1, k_overruns);
-  tn_run run = tn_gpu_run(writer, &at_k.lanes[0], &side->rows, row, side->width, rows_overrun);
-  run.valid = at_k.valid;
-  return run;
+  tn_packet at_k = tn_packet_at(w, &product->at, &product->k, k, 1, k_overruns);
+  tn_packet packet = tn_packet_at(w, &at_k.lanes[0], &side->rows, row, side->width, rows_overrun);
+  packet.valid = at_k.valid;
+  return packet;
 }
 
-const char *tn_product_operand(tn_writer *writer, const tn_product *product, const tn_side *side, tn_frame *frame) {
-  const char *value = tn_print_value(writer->printer, frame, side->expr);
-  return tn_cast_text(writer->printer, product->sum_dtype, writer->kernel->exprs[side->expr].dtype, value);
+tn_formula *tn_product_operand(tn_writer *w, const tn_product *product, const tn_side *side, tn_iteration *at) {
+  return tn_convert(w, product->sum_type.dtype, at->kernel->exprs[side->expr].dtype, tn_value_at(w, at, side->expr));
+}
+
+void tn_multiply_add(tn_writer *w, const tn_product *product, tn_formula *sum, tn_formula *a, tn_formula *b) {
+  tin_dtype dtype = product->sum_type.dtype;
+  DO("$ = $", sum, tn_operate(w, TIN_OP_ADD, dtype, sum, tn_operate(w, TIN_OP_MUL, dtype, a, b)));
 }
 
 /* Whether the sums go through scratch memory to a second pass. That pays also where the stores would be scattered, if
  * the sums are deep and so few beside the work. */
-static bool finishes_later(const tn_writer *writer, const tn_product *product) {
-  const tin_kernel *kernel = writer->kernel;
+static bool finishes_later(const tn_product *product) {
+  const tin_kernel *kernel = product->kernel;
   tin_affine address = tin_kernel_affine(kernel, kernel->exprs[kernel->stores[0]].src[0]);
   return product->n_parts > 1 ||
-         (address.stride[tn_space_last(&product->n.rows)] > 1 && kernel->n_stores > 1 && product->k.size >= 512);
+         (address.stride[tn_last_axis(&product->n.rows)] > 1 && kernel->n_stores > 1 && product->k.size >= 512);
 }
 
-static int store_width(tn_writer *writer, const tn_product *product) {
-  const tin_kernel *kernel = writer->kernel;
-  if (finishes_later(writer, product)) return !product->n.rows.symbolic && product->n.rows.size % 4 == 0 ? 4 : 1;
-  int size = tin_dtype_size(kernel->buffers[kernel->exprs[kernel->stores[0]].slot].dtype);
-  int width = TN_MIN(TN_MAX_LANES, TN_GPU_VECTOR_BYTES / size);
-  while (width > 1 && !tn_gpu_is_contiguous(writer, kernel->stores[0], tn_space_last(&product->n.rows), width))
-    width /= 2;
-  return width;
+static int store_width(tn_writer *w, const tn_product *product) {
+  const tin_kernel *kernel = product->kernel;
+  if (finishes_later(product)) return !product->n.rows.is_symbolic && product->n.rows.size % 4 == 0 ? 4 : 1;
+  return tn_widest_access(w, kernel, kernel->stores[0], tn_last_axis(&product->n.rows));
 }
 
-static void store_sums(tn_writer *writer, const tn_product *product, const char *const *sums, int width) {
-  const tin_kernel *kernel = writer->kernel;
-  tn_frame frame = tn_frame_copy(writer->printer, &product->frame);
-  tn_gpu_place(writer, &frame, &product->m.rows, "m");
-  tn_run run = tn_gpu_run(writer, &frame, &product->n.rows, "n", width, false);
-  for (int lane = 0; lane < width; lane++) tn_frame_name(&run.lanes[lane], kernel->contraction.sum, sums[lane]);
-  tn_gpu_store(writer, &run, kernel->stores, kernel->n_stores);
+/* Sets scratch memory aside for the sums, in the form that tn_finish_partials takes. */
+static tn_formula **take_partials(tn_writer *w, const tn_product *product) {
+  tn_formula **partials = NEW(tn_formula *, product->kernel->n_exprs);
+  partials[product->kernel->contraction.sum] =
+      tn_take_scratch(w, product->sum_type.dtype, output_nest(product).size * product->n_parts);
+  return partials;
 }
 
-/* Opens two loops over the thread's vectors of the tile, which start at (`row`, `column`) in it and at (`m`, `n`) in
- * the whole. */
-static void open_tile_loops(tn_writer *writer, const tn_product *product, int width) {
+void tn_product_end(tn_writer *w, tn_product *product) {
   const tn_side *m = &product->m, *n = &product->n;
-  const char *m_type = tn_counter_type(m->rows.size);
+  tn_nest outputs = output_nest(product);
+  tn_type m_type = tn_counter_type(m->rows.size);
+  tin_dtype dtype = product->sum_type.dtype;
+  int sum = product->kernel->contraction.sum, width = store_width(w, product);
   int across = TN_MIN(n->tile / width, product->threads);
-  LINE("for (i32 column = thread %% %d * %d; column < %d; column += %d) {", across, width, n->tile, across * width);
-  LINE("const %s n = %s + column;", tn_counter_type(n->rows.size), n->first);
-  LINE("if (n >= %s) break;", n->rows.count);
-  LINE("#pragma unroll 2");
-  LINE("for (i32 row = thread / %d; row < min((%s)%d, %s - %s); row += %d) {", across, m_type, m->tile, m->rows.count,
-       m->first, product->threads / across);
-  LINE("const %s m = %s + row;", m_type, m->first);
-}
+  tn_formula *sums[TN_MAX_LANES], **partials = finishes_later(product) ? take_partials(w, product) : NULL;
 
-void tn_product_end(tn_writer *writer, tn_product *product) {
-  tn_space outputs = output_space(product);
-  tn_partial partial = {.reduce = writer->kernel->contraction.sum};
-  int width = store_width(writer, product);
-  LINE("BARRIER();");
-  open_tile_loops(writer, product, width);
-  const char *sums[TN_MAX_LANES];
-  const char *pointer =
-      TEXT("(LOCAL %s *)shared + row * %d + column", tn_type_name(product->sum_dtype), product->pitch);
-  tn_gpu_read_vector(writer, "LOCAL", pointer, product->sum_dtype, width, NULL, sums);
-  if (finishes_later(writer, product)) {
-    partial.memory = tn_gpu_scratch(writer, product->sum_dtype, outputs.size * product->n_parts);
-    pointer = TEXT("%s + (i64)part * %s + ((i64)batch * %s + m) * %s + n", partial.memory,
-                   tn_gpu_number(writer, outputs.size), product->m.rows.count, product->n.rows.count);
-    tn_gpu_write_vector(writer, "GLOBAL", pointer, product->sum_dtype, width, sums);
+  ADD(TN_BARRIER);
+  OPEN_FOR(column, I32, F("$ % $ * $", w->grid->thread, across, width), n->tile, across * width);
+  LET(n_position, tn_counter_type(n->rows.size), "$ + $", n->first, column);
+  IF ("$ >= $", n_position, n->rows.points) ADD(TN_BREAK);
+  OPEN_FOR(row, I32, F("$ / $", w->grid->thread, across),
+           F("min(($)$, $ - $)", m_type, m->tile, m->rows.points, m->first), product->threads / across);
+  w->block->unroll = 2;
+  LET(m_position, m_type, "$ + $", m->first, row);
+  tn_read_vector(w, TN_LOCAL, F("$ + $ * $ + $", tn_shared_as(w, dtype, 0), row, product->stride, column), dtype, width,
+                 NULL, sums);
+  if (partials) {
+    tn_formula *pointer = F("$ + (i64)$ * $ + ((i64)$ * $ + $) * $ + $", partials[sum], product->part, outputs.size,
+                            product->batch_position, m->rows.points, m_position, n->rows.points, n_position);
+    tn_write_vector(w, TN_GLOBAL, pointer, dtype, width, sums);
   } else {
-    store_sums(writer, product, sums, width);
+    tn_locate(w, &product->at, &m->rows, m_position);
+    tn_packet packet = tn_packet_at(w, &product->at, &n->rows, n_position, width, false);
+    for (int lane = 0; lane < width; lane++) packet.lanes[lane].values[sum] = sums[lane];
+    tn_packet_store(w, &packet, tn_stores_of(product->kernel));
   }
-  LINE("}");
-  LINE("}");
-  tn_gpu_end_pass(writer);
-  if (partial.memory) tn_gpu_finish(writer, &outputs, &partial, 1, product->n_parts);
+  tn_end_pass(w);
+  if (partials) tn_finish_partials(w, product->kernel, &outputs, partials, product->n_parts);
 }
 
 /* Puts last among an operand's rows the axis that it is dense along, if that is one of them. */
-static tn_side describe_side(tn_writer *writer, int expr, uint32_t rows, const tn_space *k, int densest) {
-  tn_side side = {.expr = expr, .rows = tn_space_of(writer->kernel, rows, densest)};
-  side.along_k = densest < 0 || !(rows >> densest & 1);
-  side.width = tn_gpu_vector_width(writer, &expr, 1, tn_space_last(side.along_k ? k : &side.rows));
+static tn_side describe_side(tn_writer *w, const tn_product *product, int expr, uint32_t rows, int densest) {
+  tn_side side = {expr, tn_nest_over(product->kernel, rows, densest), densest < 0 || !(rows >> densest & 1)};
+  side.width =
+      tn_vector_width(w, product->kernel, TN_ROOT(expr), tn_last_axis(side.along_k ? &product->k : &side.rows));
   return side;
 }
 
-void tn_gpu_contraction(tn_writer *writer) {
-  const tin_kernel *kernel = writer->kernel;
+static tn_product describe_product(tn_writer *w, const tin_kernel *kernel, int a_densest, int b_densest, int last_k) {
   const tin_contraction *c = &kernel->contraction;
-  uint32_t inner = tn_inner_axes(kernel);
-  int a_densest = tn_gpu_densest_axis(writer, &c->a, 1, c->m | inner);
-  int b_densest = tn_gpu_densest_axis(writer, &c->b, 1, c->n | inner);
-  /* K can end in only one axis, so the larger operand chooses. */
-  bool a_may_choose = a_densest >= kernel->n_kept, b_may_choose = b_densest >= kernel->n_kept;
-  bool a_is_larger = tn_space_of(kernel, c->m, -1).size >= tn_space_of(kernel, c->n, -1).size;
-  int last_k = a_may_choose && (a_is_larger || !b_may_choose) ? a_densest : b_densest;
-
-  tn_product product = {.batch = tn_space_of(kernel, c->batch, -1),
-                        .k = tn_space_of(kernel, inner, last_k),
-                        .sum_dtype = kernel->exprs[c->sum].dtype};
-  product.m = describe_side(writer, c->a, c->m, &product.k, a_densest);
-  product.n = describe_side(writer, c->b, c->n, &product.k, b_densest);
-  if (tn_gpu_is_thin(writer, &product))
-    tn_gpu_multiply_thin(writer, &product);
-  else if (tn_gpu_suits_tensor_cores(writer, &product))
-    tn_gpu_multiply_on_tensor_cores(writer, &product);
-  else
-    tn_gpu_multiply_with_fma(writer, &product);
+  tn_product product = {kernel, tn_nest_over(kernel, c->batch, -1), tn_nest_over(kernel, tn_inner_axes(kernel), last_k),
+                        .sum_type = tn_type_of(kernel->exprs[c->sum].dtype), .n_parts = 1};
+  product.m = describe_side(w, &product, c->a, c->m, a_densest);
+  product.n = describe_side(w, &product, c->b, c->n, b_densest);
+  return product;
 }
 
-void tn_gpu_contraction_epilogue(tn_writer *writer) {
-  const tin_kernel *kernel = writer->kernel;
+void tn_gpu_contraction(tn_writer *w, const tin_kernel *kernel) {
   const tin_contraction *c = &kernel->contraction;
-  tn_product product = {.batch = tn_space_of(kernel, c->batch, -1),
-                        .m.rows = tn_space_of(kernel, c->m, -1),
-                        .n.rows = tn_space_of(kernel, c->n, -1)};
-  tn_space outputs = output_space(&product);
-  tn_partial sums = {c->sum, tn_gpu_scratch(writer, kernel->exprs[c->sum].dtype, outputs.size)};
-  tn_gpu_finish(writer, &outputs, &sums, 1, 1);
+  int a_densest = tn_densest_axis(w, kernel, TN_ROOT(c->a), c->m | tn_inner_axes(kernel));
+  int b_densest = tn_densest_axis(w, kernel, TN_ROOT(c->b), c->n | tn_inner_axes(kernel));
+  /* K can end in only one axis, so the larger operand chooses. */
+  bool a_is_larger = tn_count_points(kernel, c->m) >= tn_count_points(kernel, c->n);
+  bool a_chooses = a_densest >= kernel->n_kept && (a_is_larger || b_densest < kernel->n_kept);
+  tn_product product = describe_product(w, kernel, a_densest, b_densest, a_chooses ? a_densest : b_densest);
+  if (!tn_multiply_thin(w, &product) && !tn_multiply_on_tensor_cores(w, &product)) tn_multiply_with_fma(w, &product);
+}
+
+void tn_gpu_contraction_epilogue(tn_writer *w, const tin_kernel *kernel) {
+  tn_product product = describe_product(w, kernel, -1, -1, -1);
+  tn_nest outputs = output_nest(&product);
+  tn_finish_partials(w, kernel, &outputs, take_partials(w, &product), 1);
 }

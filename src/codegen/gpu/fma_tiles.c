@@ -1,153 +1,145 @@
 /* The matrix product for any dtype and any GPU. Threads form a square, and each keeps a small block of sums in
- * registers. While they multiply one pair of tiles from shared memory, they fetch the next through the operands' own
+ * registers. While they multiply one pair of tiles from shared memory, they prefetch the next through the operands' own
  * expressions, so padding, casts and dequantizing cost no pass. */
 #include "codegen/gpu/contraction.h"
 
 enum { DEPTH = 16, PADDING = 4 };
 
-/* An operand's tile lies in shared memory as (stage, K, row). */
 typedef struct staged_side {
+  const tn_product *product;
   const tn_side *side;
-  char letter;
-  int vectors, per_thread; /* to fetch for one tile */
+  int vectors, per_thread; /* to prefetch for one tile */
   int held;                /* the rows of a thread's block, taken in groups of up to four */
+  tn_formula *tiles;       /* in shared memory, as (stage, K, row) */
+  tn_formula *next;        /* the thread's part of the next tile */
+  tn_formula *coordinate;  /* of the thread in the square */
 } staged_side;
 
 static int square_side(const tn_product *product) { return product->threads == 256 ? 16 : 8; }
 
-/* Declares `row` and `k`, where a thread's vector number `i` starts in the tile. */
-static void open_vector(tn_writer *writer, const tn_product *product, const staged_side *s, int i) {
+/* Opens a block for the thread's vector number `i`, and gives its row and its position along K in the tile. */
+static void open_vector(tn_writer *w, const staged_side *s, int i, tn_formula **row, tn_formula **k) {
   const tn_side *side = s->side;
-  const char *vector = TEXT("(thread + %d)", i * product->threads);
+  tn_formula *vector = F("$ + $", w->grid->thread, i * s->product->threads);
   int per_line = (side->along_k ? DEPTH : side->tile) / side->width;
-  if ((i + 1) * product->threads > s->vectors)
-    LINE("if (%s < %d) {", vector, s->vectors);
-  else
-    LINE("{");
-  LINE("const i32 %s = %s %% %d * %d, %s = %s / %d;", side->along_k ? "k" : "row", vector, per_line, side->width,
-       side->along_k ? "row" : "k", vector, per_line);
+  if ((i + 1) * s->product->threads > s->vectors) tn_open_if(w, F("$ < $", vector, s->vectors));
+  *(side->along_k ? k : row) = tn_constant(w, "element", I32, F("$ % $ * $", vector, per_line, side->width));
+  *(side->along_k ? row : k) = tn_constant(w, "line", I32, F("$ / $", vector, per_line));
 }
 
-static void fetch(tn_writer *writer, const tn_product *product, const staged_side *s) {
-  const tn_side *side = s->side;
-  for (int i = 0; i < s->per_thread; i++) {
-    open_vector(writer, product, s, i);
-    const char *k = TEXT("(%s)(turn + 1) * %d + k", tn_counter_type(product->k.size), DEPTH);
-    tn_run run = tn_product_run(writer, product, side, "row", k);
-    tn_gpu_load(writer, &run, &side->expr, 1);
-    for (int lane = 0; lane < run.width; lane++) {
-      const char *value = tn_product_operand(writer, product, side, &run.lanes[lane]);
-      LINE("next_%c[%d] = %s;", s->letter, i * side->width + lane,
-           run.valid ? TEXT("%s ? %s : 0", run.valid, value) : value);
-    }
-    LINE("}");
-  }
+static void prefetch(tn_writer *w, const staged_side *s, int i, tn_formula *tile) {
+  tn_formula *row, *k;
+  open_vector(w, s, i, &row, &k);
+  k = F("($)$ * $ + $", tn_counter_type(s->product->k.size), tile, DEPTH, k);
+  tn_packet packet = tn_product_packet(w, s->product, s->side, row, k);
+  tn_packet_load(w, &packet, TN_ROOT(s->side->expr));
+  for (int lane = 0; lane < packet.width; lane++)
+    DO("$[$] = $ ? $ : 0", s->next, i * packet.width + lane, packet.valid,
+       tn_product_operand(w, s->product, s->side, &packet.lanes[lane]));
 }
 
-static void stage(tn_writer *writer, const tn_product *product, const staged_side *s) {
-  const tn_side *side = s->side;
-  int pitch = side->tile + PADDING;
-  for (int i = 0; i < s->per_thread; i++) {
-    open_vector(writer, product, s, i);
-    for (int lane = 0; lane < side->width; lane++)
-      LINE("tile_%c[(((turn + 1) & 1) * %d + k) * %d + row + %d] = next_%c[%d];", s->letter, DEPTH, pitch,
-           side->along_k ? lane * pitch : lane, s->letter, i * side->width + lane);
-    LINE("}");
-  }
+static void stage(tn_writer *w, const staged_side *s, int i, tn_formula *tile) {
+  int stride = s->side->tile + PADDING;
+  tn_formula *row, *k;
+  open_vector(w, s, i, &row, &k);
+  for (int lane = 0; lane < s->side->width; lane++)
+    DO("$[(($ & 1) * $ + $) * $ + $ + $] = $[$]", s->tiles, tile, DEPTH, k, stride, row,
+       s->side->along_k ? lane * stride : lane, s->next, i * s->side->width + lane);
 }
 
 /* The row of the tile for row `i` of the thread's block. */
-static const char *held_row(tn_writer *writer, const tn_product *product, const staged_side *s, const char *i) {
+static tn_formula *held_row(tn_writer *w, const staged_side *s, tn_formula *i) {
   int group = TN_MIN(s->held, 4);
-  return TEXT("%s / %d * %d + place_%c * %d + %s %% %d", i, group, group * square_side(product), s->letter, group, i,
-              group);
+  return F("$ / $ * $ + $ * $ + $ % $", i, group, group * square_side(s->product), s->coordinate, group, i, group);
 }
 
-static void open_block_loops(tn_writer *writer, const staged_side *sides) {
-  LINE("#pragma unroll");
-  LINE("for (i32 i = 0; i < %d; i++) {", sides[0].held);
-  LINE("#pragma unroll");
-  LINE("for (i32 j = 0; j < %d; j++) {", sides[1].held);
+/* Opens loops over the thread's block, and gives the sum there. */
+static tn_formula *open_block(tn_writer *w, const staged_side *sides, tn_formula *sums, tn_formula **counters) {
+  for (int i = 0; i < 2; i++) {
+    counters[i] = tn_open_for(w, i ? "j" : "i", I32, F("0"), F("$", sides[i].held), F("1"));
+    w->block->unroll = TN_UNROLL_ALL;
+  }
+  return F("$[$ * $ + $]", sums, counters[0], sides[1].held, counters[1]);
 }
 
-static void close_block_loops(tn_writer *writer) {
-  LINE("}");
-  LINE("}");
-}
-
-static void multiply(tn_writer *writer, const tn_product *product, const staged_side *sides) {
-  LINE("#pragma unroll %d", writer->gpu->dialect == TN_DIALECT_CUDA ? DEPTH : 2);
-  LINE("for (i32 k = 0; k < %d; k++) {", DEPTH);
+static void multiply(tn_writer *w, const staged_side *sides, tn_formula *sums, tn_formula *tile) {
+  tn_type type = sides->product->sum_type;
+  tn_formula *factors[2], *counters[2], *values[4];
+  OPEN_FOR(k, I32, 0, DEPTH, 1);
+  w->block->unroll = w->gpu->dialect == TN_DIALECT_CUDA ? DEPTH : 2;
   for (const staged_side *s = sides; s < sides + 2; s++) {
-    LINE("%s %c[%d];", tn_type_name(product->sum_dtype), s->letter, s->held);
+    factors[s - sides] = tn_declare_array(w, "factors", type, s->held, NULL);
     for (int i = 0, group = TN_MIN(s->held, 4); i < s->held; i += group) {
-      const char *values[4];
-      const char *pointer = TEXT("tile_%c + ((turn & 1) * %d + k) * %d + %s", s->letter, DEPTH, s->side->tile + PADDING,
-                                 held_row(writer, product, s, TEXT("%d", i)));
-      tn_gpu_read_vector(writer, "LOCAL", pointer, product->sum_dtype, group, NULL, values);
-      for (int lane = 0; lane < group; lane++) LINE("%c[%d] = %s;", s->letter, i + lane, values[lane]);
+      tn_formula *line = F("$ + (($ & 1) * $ + $) * $", s->tiles, tile, DEPTH, k, s->side->tile + PADDING);
+      tn_read_vector(w, TN_LOCAL, F("$ + $", line, held_row(w, s, F("$", i))), type.dtype, group, NULL, values);
+      for (int lane = 0; lane < group; lane++) DO("$[$] = $", factors[s - sides], i + lane, values[lane]);
     }
   }
-  open_block_loops(writer, sides);
-  const char *term = tn_apply_text(writer->printer, TIN_OP_MUL, product->sum_dtype, "a[i]", "b[j]");
-  LINE("sums[i][j] = %s;", tn_apply_text(writer->printer, TIN_OP_ADD, product->sum_dtype, "sums[i][j]", term));
-  close_block_loops(writer);
-  LINE("}");
+  tn_formula *sum = open_block(w, sides, sums, counters);
+  tn_multiply_add(w, sides->product, sum, F("$[$]", factors[0], counters[0]), F("$[$]", factors[1], counters[1]));
+}
+
+static void write_main_loop(tn_writer *w, const tn_product *product, const staged_side *sides, tn_formula *sums) {
+  OPEN_FOR(tile, I32, F("$ - 1", product->first_tile), product->end_tile, 1);
+  tn_formula *next = F("$ + 1", tile);
+  IF ("$ < $", next, product->end_tile)
+    for (const staged_side *s = sides; s < sides + 2; s++)
+      for (int i = 0; i < s->per_thread; i++)
+        SCOPE
+          prefetch(w, s, i, next);
+  IF ("$ >= $", tile, product->first_tile) multiply(w, sides, sums, tile);
+  IF ("$ < $", next, product->end_tile)
+    for (const staged_side *s = sides; s < sides + 2; s++)
+      for (int i = 0; i < s->per_thread; i++)
+        SCOPE
+          stage(w, s, i, next);
+  ADD(TN_BARRIER);
 }
 
 /* Takes the largest tiles that fit in shared memory and still give every multiprocessor some. */
-static void choose_tiles(const tn_writer *writer, tn_product *product) {
-  int size = tin_dtype_size(product->sum_dtype), most = product->threads == 256 && size <= 4 ? 128 : 64;
+static void choose_tiles(const tn_writer *w, tn_product *product) {
+  int size = tin_dtype_size(product->sum_type.dtype), most = product->threads == 256 && size <= 4 ? 128 : 64;
   product->m.tile = tn_power_of_two(product->m.rows.size, 16, most);
   product->n.tile = tn_power_of_two(product->n.rows.size, 16, most);
   for (;;) {
-    product->pitch = product->n.tile + 2 * PADDING;
+    product->stride = product->n.tile + 2 * PADDING;
     product->shared_bytes = 2 * DEPTH * (product->m.tile + product->n.tile + 2 * PADDING) * size;
-    bool fits = TN_MAX(product->shared_bytes, product->m.tile * product->pitch * size) <= writer->gpu->shared_bytes;
+    bool fits = TN_MAX(product->shared_bytes, product->m.tile * product->stride * size) <= w->gpu->shared_bytes;
     tn_side *larger = product->m.tile >= product->n.tile ? &product->m : &product->n;
     int64_t blocks = tn_product_tiles(product) * TN_MAX(product->k.size / 1024, 1);
-    if (fits && (blocks >= writer->gpu->multiprocessors || larger->tile <= 32)) return;
+    if (fits && (blocks >= w->gpu->multiprocessors || larger->tile <= 32)) return;
     larger->tile /= 2;
   }
 }
 
-void tn_gpu_multiply_with_fma(tn_writer *writer, tn_product *product) {
-  const char *type = tn_type_name(product->sum_dtype);
+void tn_multiply_with_fma(tn_writer *w, tn_product *product) {
+  tn_type type = product->sum_type;
   product->depth = DEPTH;
-  product->threads = writer->gpu->max_threads >= 256 ? 256 : 64;
-  choose_tiles(writer, product);
-  staged_side sides[] = {{&product->m, 'a'}, {&product->n, 'b'}};
+  product->threads = w->gpu->max_threads >= 256 ? 256 : 64;
+  choose_tiles(w, product);
   int64_t parts =
-      TN_MIN(2 * (int64_t)writer->gpu->multiprocessors / tn_product_tiles(product), product->k.size / (4 * DEPTH));
-  tn_product_begin(writer, product, TN_MAX(parts, 1));
+      TN_MIN(2 * (int64_t)w->gpu->multiprocessors / tn_product_tiles(product), product->k.size / (4 * DEPTH));
+  tn_product_begin(w, product, TN_MAX(parts, 1));
+  NOTE("GEMM with fma, tiles of %d x %d", product->m.tile, product->n.tile);
+  staged_side sides[] = {{product, &product->m}, {product, &product->n}};
+  tn_formula *memory = tn_shared_as(w, type.dtype, 0), *counters[2];
   for (staged_side *s = sides; s < sides + 2; s++) {
     s->vectors = s->side->tile * DEPTH / s->side->width;
     s->per_thread = (int)tn_ceil_div(s->vectors, product->threads);
     s->held = s->side->tile / square_side(product);
-    LINE("%s next_%c[%d];", type, s->letter, s->per_thread * s->side->width);
+    s->next = tn_declare_array(w, "next", type, (int64_t)s->per_thread * s->side->width, NULL);
+    s->coordinate = tn_let(w, I32, F("$ $ $", w->grid->thread, s == sides ? "/" : "%", square_side(product)));
+    s->tiles = tn_constant(w, "tiles", tn_pointer_in(TN_LOCAL, type.dtype), memory);
+    memory = F("$ + $", s->tiles, 2 * DEPTH * (s->side->tile + PADDING));
   }
-  LINE("const i32 place_a = thread / %d, place_b = thread %% %d;", square_side(product), square_side(product));
-  LINE("LOCAL %s *tile_a = (LOCAL %s *)shared, *tile_b = tile_a + %d;", type, type,
-       2 * DEPTH * (product->m.tile + PADDING));
-  LINE("%s sums[%d][%d] = {{0}};", type, sides[0].held, sides[1].held);
-
-  if (product->k.size > 0) {
-    LINE("for (i32 turn = first_turn - 1; turn < end_turn; turn++) {");
-    LINE("if (turn + 1 < end_turn) {");
-    for (int i = 0; i < 2; i++) fetch(writer, product, &sides[i]);
-    LINE("}");
-    LINE("if (turn >= first_turn) {");
-    multiply(writer, product, sides);
-    LINE("}");
-    LINE("if (turn + 1 < end_turn) {");
-    for (int i = 0; i < 2; i++) stage(writer, product, &sides[i]);
-    LINE("}");
-    LINE("BARRIER();");
-    LINE("}");
+  tn_formula *sums = tn_declare_array(w, "sums", type, (int64_t)sides[0].held * sides[1].held, F("0"));
+  if (product->k.size > 0)
+    SCOPE
+      write_main_loop(w, product, sides, sums);
+  SCOPE {
+    tn_formula *sum = open_block(w, sides, sums, counters);
+    DO("$[$ * $ + $] = $", tn_shared_as(w, type.dtype, 0), held_row(w, &sides[0], counters[0]), product->stride,
+       held_row(w, &sides[1], counters[1]), sum);
   }
-  open_block_loops(writer, sides);
-  LINE("((LOCAL %s *)shared)[(%s) * %d + %s] = sums[i][j];", type, held_row(writer, product, &sides[0], "i"),
-       product->pitch, held_row(writer, product, &sides[1], "j"));
-  close_block_loops(writer);
-  tn_product_end(writer, product);
+  tn_product_end(w, product);
 }

@@ -46,13 +46,9 @@ tin_status tn_gpu_generate(const tn_gpu *gpu, const tin_job *job, tn_gpu_code *c
 /* Only the stores of a contraction, whose sums somebody else has left at the start of the scratch memory, dense and
  * in the order batch, M, N. */
 tin_status tn_gpu_generate_epilogue(const tn_gpu *gpu, const tin_kernel *kernel, tn_gpu_code *code);
-/* For the schedules that still print text. */
-tin_status tn_gpu_generate_text(const tn_gpu *gpu, const tin_job *job, tn_gpu_code *code);
 void tn_gpu_code_free(tn_gpu_code *code);
 
 /* Whether tn_gpu_generate takes this named call. */
 bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call);
-/* Whether launch scalar number `slot` is a float. */
-bool tn_gpu_scalar_is_float(const tin_job *job, int slot);
 
 #endif

@@ -1,17 +1,17 @@
-/* Elementwise kernels. Neighbouring threads take neighbouring vectors of the output. Where an input runs along another
- * axis, each thread takes a small square instead, reads its columns and writes its rows. */
+/* Elementwise kernels. Neighbouring threads take neighbouring vectors of the output. Where an input packets along
+ * another axis, each thread takes a small square instead, reads its columns and writes its rows. */
 #include "codegen/gpu/pass.h"
 
-enum { MAX_RUNS = 4, SQUARE_SIDE = 4 };
+enum { MAX_PACKETS = 4, SQUARE_SIDE = 4 };
 
 static void map_in_order(tn_writer *w, const tin_kernel *kernel, int axis) {
   tn_roots stores = tn_stores_of(kernel);
   tn_nest nest = tn_nest_over(kernel, tn_kept_axes(kernel), axis);
   int width = tn_vector_width(w, kernel, stores, axis);
   /* Narrow accesses need several in flight to fill the memory bus. */
-  int n_runs = nest.size / MAX_RUNS >= tn_full_load(w) ? TN_MAX(MAX_RUNS / width, 1) : 1;
+  int n_packets = nest.size / MAX_PACKETS >= tn_full_load(w) ? TN_MAX(MAX_PACKETS / width, 1) : 1;
   int threads = tn_power_of_two(nest.size / width, 32, tn_block_size(w));
-  int per_block = threads * width * n_runs;
+  int per_block = threads * width * n_packets;
 
   tn_begin_pass(w, tn_ceil_div(nest.size, per_block), threads, 0);
   NOTE("map in order, by vectors of %d", width);
@@ -21,18 +21,18 @@ static void map_in_order(tn_writer *w, const tin_kernel *kernel, int axis) {
   LET(first, type, "($)$ * $ + $ * $", type, w->grid->block, per_block, w->grid->thread, width);
   if (nest.is_symbolic)
     IF ("$ >= $", first, nest.points) ADD(TN_RETURN);
-  tn_run runs[MAX_RUNS];
-  for (int i = 0; i < n_runs; i++) {
-    runs[i] = tn_run_at(w, &at, &nest, F("$ + $", first, i * threads * width), width, nest.size % per_block != 0);
-    tn_run_compute(w, &runs[i], stores);
+  tn_packet packets[MAX_PACKETS];
+  for (int i = 0; i < n_packets; i++) {
+    packets[i] = tn_packet_at(w, &at, &nest, F("$ + $", first, i * threads * width), width, nest.size % per_block != 0);
+    tn_packet_compute(w, &packets[i], stores);
   }
-  for (int i = 0; i < n_runs; i++) tn_run_store(w, &runs[i], stores);
+  for (int i = 0; i < n_packets; i++) tn_packet_store(w, &packets[i], stores);
   tn_end_pass(w);
 }
 
 /* Column number `lane` of a square that is kept as rows. */
-static tn_run column_of(const tn_run *rows, int height, int axis, int lane) {
-  tn_run column = {.axis = axis, .width = height};
+static tn_packet column_of(const tn_packet *rows, int height, int axis, int lane) {
+  tn_packet column = {.axis = axis, .width = height};
   for (int row = 0; row < height; row++) column.lanes[row] = rows[row].lanes[lane];
   return column;
 }
@@ -57,14 +57,14 @@ static void map_in_squares(tn_writer *w, const tin_kernel *kernel, int along, in
   LET(y, type, "($ / $ * $ + $ / $) * $", block, blocks_along, tall, thread, wide, height);
   IF ("$ >= $ || $ >= $", x, columns.points, y, rows.points) ADD(TN_RETURN);
 
-  tn_run edge = tn_run_at(w, &at, &rows, y, height, false), square[SQUARE_SIDE];
-  for (int row = 0; row < height; row++) square[row] = tn_run_at(w, &edge.lanes[row], &columns, x, width, false);
+  tn_packet edge = tn_packet_at(w, &at, &rows, y, height, false), square[SQUARE_SIDE];
+  for (int row = 0; row < height; row++) square[row] = tn_packet_at(w, &edge.lanes[row], &columns, x, width, false);
   for (int lane = 0; lane < width; lane++) {
-    tn_run column = column_of(square, height, across, lane);
-    tn_run_load(w, &column, stores);
+    tn_packet column = column_of(square, height, across, lane);
+    tn_packet_load(w, &column, stores);
   }
-  for (int row = 0; row < height; row++) tn_run_compute(w, &square[row], stores);
-  for (int row = 0; row < height; row++) tn_run_store(w, &square[row], stores);
+  for (int row = 0; row < height; row++) tn_packet_compute(w, &square[row], stores);
+  for (int row = 0; row < height; row++) tn_packet_store(w, &square[row], stores);
   tn_end_pass(w);
 }
 

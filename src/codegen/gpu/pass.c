@@ -1,7 +1,21 @@
 /* Picks a job's schedule, and wraps the passes that it writes into one source text. */
-#include "codegen/gpu/pass.h"
-
 #include <stdio.h>
+
+#include "codegen/gpu/contraction.h"
+
+tin_target tn_gpu_target(const tn_gpu *gpu, int max_buffers) {
+  return (tin_target){.dtypes = gpu->has_float64 ? ~0u : ~(1u << TIN_FLOAT64),
+                      .plain_operands = tn_gpu_instruction(gpu, TIN_FLOAT16, TIN_FLOAT16, TIN_FLOAT32) != NULL,
+                      .max_buffers = max_buffers,
+                      .max_row = 65536,
+                      .min_rows = TN_MAX(gpu->multiprocessors / 4, 2)};
+}
+
+int tn_power_of_two(int64_t wanted, int least, int most) {
+  int power = least;
+  while (power < wanted && power < most) power *= 2;
+  return TN_MIN(power, most);
+}
 
 tn_formula *tn_take_scratch(tn_writer *w, tin_dtype dtype, int64_t count) {
   size_t offset = w->grid->code->scratch_bytes;
@@ -78,26 +92,42 @@ static void write_loops(tn_writer *w, const tin_kernel *kernel) {
 }
 
 static void (*const schedules[])(tn_writer *, const tin_kernel *) = {
-    [TIN_KERNEL_MAP] = tn_gpu_map,
-    [TIN_KERNEL_LOOPS] = write_loops,
+    [TIN_KERNEL_MAP] = tn_gpu_map,     [TIN_KERNEL_REDUCE] = tn_gpu_reduce,
+    [TIN_KERNEL_ROWS] = tn_gpu_reduce, [TIN_KERNEL_CONTRACTION] = tn_gpu_contraction,
+    [TIN_KERNEL_SCAN] = tn_gpu_scan,   [TIN_KERNEL_SCATTER] = tn_gpu_scatter,
+    [TIN_KERNEL_SORT] = tn_gpu_sort,   [TIN_KERNEL_LOOPS] = write_loops,
 };
 
-static void write_job(tn_writer *w, const void *subject) {
-  const tin_kernel *kernel = subject;
+static void write_job(tn_writer *w, const void *only_epilogue) {
+  const tin_kernel *kernel = w->grid->job->kernel;
   make_arguments(w);
-  bool has_work = kernel->kind == TIN_KERNEL_LOOPS || tn_count_points(kernel, tn_kept_axes(kernel)) > 0;
-  if (has_work) schedules[kernel->kind](w, kernel);
+  if (!kernel)
+    tn_gpu_attention(w, w->grid->job->call);
+  else if (kernel->kind == TIN_KERNEL_LOOPS || tn_count_points(kernel, tn_kept_axes(kernel)) > 0)
+    (*(const bool *)only_epilogue ? tn_gpu_contraction_epilogue : schedules[kernel->kind])(w, kernel);
 }
 
-tin_status tn_gpu_generate(const tn_gpu *gpu, const tin_job *job, tn_gpu_code *code) {
-  const tin_kernel *kernel = job->kernel;
-  if (!kernel || !schedules[kernel->kind]) return tn_gpu_generate_text(gpu, job, code);
-  code->n_buffers = kernel ? kernel->n_buffers : job->call->n_operands;
-  code->n_scalars = kernel ? kernel->n_scalars : job->call->n_scalars;
+static tin_status generate(const tn_gpu *gpu, const tin_job *job, bool only_epilogue, tn_gpu_code *code) {
+  code->n_buffers = job->kernel ? job->kernel->n_buffers : job->call->n_operands;
+  code->n_scalars = job->kernel ? job->kernel->n_scalars : job->call->n_scalars;
   tn_writer w = {&tn_syntaxes[gpu->dialect], .gpu = gpu, .grid = &(tn_grid){job, code}};
   tn_unit unit = {0};
-  TN_TRY(tn_write_unit(&w, write_job, kernel, &unit));
+  TN_TRY(tn_write_unit(&w, write_job, &only_epilogue, &unit));
   tin_status status = tn_write_file(&code->source, gpu->dialect, &unit, true);
   tn_unit_free(&unit);
   return status;
+}
+
+tin_status tn_gpu_generate(const tn_gpu *gpu, const tin_job *job, tn_gpu_code *code) {
+  return generate(gpu, job, false, code);
+}
+
+tin_status tn_gpu_generate_epilogue(const tn_gpu *gpu, const tin_kernel *kernel, tn_gpu_code *code) {
+  return generate(gpu, &(tin_job){.kernel = kernel}, true, code);
+}
+
+void tn_gpu_code_free(tn_gpu_code *code) {
+  tn_text_free(&code->source);
+  tn_free(code->passes.at);
+  *code = (tn_gpu_code){0};
 }

@@ -1,4 +1,4 @@
-/* What the GPU's schedules are written with: passes, and runs of points that share vector accesses. */
+/* What the GPU's schedules are written with: passes, and packets of points that share vector accesses. */
 #ifndef TN_GPU_PASS_H
 #define TN_GPU_PASS_H
 
@@ -23,16 +23,28 @@ static inline tn_type tn_pointer_in(tn_address_space space, tin_dtype dtype) {
   return (tn_type){dtype, .pointers = 1, .space = space};
 }
 
+#define DEFINE(name, ...) ADD(TN_DEFINE, .text = name, .value = F(__VA_ARGS__))
+/* A name from included C++, such as copy_chunk<16>, and a type from there. */
+#define NAME(...) tn_word(w, tn_format(w, __VA_ARGS__))
+#define NAMED_TYPE(...) ((tn_type){.name = tn_format(w, __VA_ARGS__)})
+
 /* From a pass with shared memory only whole blocks may return early. Ending one closes all its blocks. */
 void tn_begin_pass(tn_writer *w, int64_t blocks, int threads, int shared_bytes);
 void tn_end_pass(tn_writer *w);
+/* The block's shared memory from byte `offset` on. */
+static inline tn_formula *tn_shared_as(tn_writer *w, tin_dtype dtype, int offset) {
+  return F("($)($ + $)", tn_pointer_in(TN_LOCAL, dtype), w->grid->shared, offset);
+}
 /* Sets scratch memory aside, and gives a pointer to it that any pass may use. */
 tn_formula *tn_take_scratch(tn_writer *w, tin_dtype dtype, int64_t count);
 
-/* runs.c */
+/* packets.c */
 
 /* Sets the nest's `points`. With `leave_if_empty`, the thread returns if there are none. */
 void tn_measure(tn_writer *w, tn_iteration *at, tn_nest *nest, bool leave_if_empty);
+/* Begins a pass with a thread for each point of `kept`, and moves there. Measures both nests. */
+tn_iteration tn_begin_pass_by_points(tn_writer *w, const tin_kernel *kernel, tn_nest *kept, tn_nest *inner,
+                                     int threads);
 /* Moves to `position` in the nest, and the reverse. */
 void tn_locate(tn_writer *w, tn_iteration *at, const tn_nest *nest, tn_formula *position);
 tn_formula *tn_position_in(tn_writer *w, tn_iteration *at, const tn_nest *nest);
@@ -42,29 +54,32 @@ tn_formula *tn_position_in(tn_writer *w, tn_iteration *at, const tn_nest *nest);
 int tn_densest_axis(tn_writer *w, const tin_kernel *kernel, tn_roots roots, uint32_t candidates);
 /* Whether `width` steps of a LOAD or STORE along `axis`, from a multiple of `width`, are one aligned access. */
 bool tn_is_contiguous(tn_writer *w, const tin_kernel *kernel, int access, int axis, int width);
+/* The greatest such width, or 1. */
+int tn_widest_access(tn_writer *w, const tin_kernel *kernel, int access, int axis);
 /* How many points along `axis` a thread should take together when it computes `roots`. */
 int tn_vector_width(tn_writer *w, const tin_kernel *kernel, tn_roots roots, int axis);
 
 enum { TN_MAX_LANES = 8 };
 
 /* Neighbouring points along one axis that one thread computes together. */
-typedef struct tn_run {
+typedef struct tn_packet {
   int axis, width;
   tn_iteration lanes[TN_MAX_LANES];
   tn_formula *valid; /* NULL if always; where it is false the lanes stand on other points, which are safe to read */
-} tn_run;
+} tn_packet;
 
 /* The `width` points of `nest` from `position` on. With `may_overrun`, those may lie past the end. */
-tn_run tn_run_at(tn_writer *w, const tn_iteration *outer, const tn_nest *nest, tn_formula *position, int width,
-                 bool may_overrun);
-/* A copy of `run` with every lane at `position` in another nest. */
-tn_run tn_run_moved(tn_writer *w, const tn_run *run, const tn_nest *nest, tn_formula *position);
+tn_packet tn_packet_at(tn_writer *w, const tn_iteration *outer, const tn_nest *nest, tn_formula *position, int width,
+                       bool may_overrun);
+/* A copy of `packet` with every lane at `position` in another nest. */
+tn_packet tn_packet_moved(tn_writer *w, const tn_packet *packet, const tn_nest *nest, tn_formula *position);
 /* Makes the loads that `roots` need and that can be vectors, and once for all lanes what does not vary among them. */
-void tn_run_load(tn_writer *w, tn_run *run, tn_roots roots);
-/* Computes all that `stores` need but does not write, so that the loads of several runs can be in flight together. */
-void tn_run_compute(tn_writer *w, tn_run *run, tn_roots stores);
-/* Computes and writes `stores` where the run is valid. */
-void tn_run_store(tn_writer *w, tn_run *run, tn_roots stores);
+void tn_packet_load(tn_writer *w, tn_packet *packet, tn_roots roots);
+/* Computes all that `stores` need but does not write, so that the loads of several packets can be in flight together.
+ */
+void tn_packet_compute(tn_writer *w, tn_packet *packet, tn_roots stores);
+/* Computes and writes `stores` where the packet is valid. */
+void tn_packet_store(tn_writer *w, tn_packet *packet, tn_roots stores);
 
 /* Read or write `width` elements at an aligned `pointer`. A read gives zeros where `predicate` is false. */
 void tn_read_vector(tn_writer *w, tn_address_space space, tn_formula *pointer, tin_dtype dtype, int width,
@@ -74,5 +89,17 @@ void tn_write_vector(tn_writer *w, tn_address_space space, tn_formula *pointer, 
 
 /* The schedules. */
 void tn_gpu_map(tn_writer *w, const tin_kernel *kernel);
+void tn_gpu_reduce(tn_writer *w, const tin_kernel *kernel); /* REDUCE and ROWS */
+void tn_gpu_contraction(tn_writer *w, const tin_kernel *kernel);
+void tn_gpu_contraction_epilogue(tn_writer *w, const tin_kernel *kernel);
+void tn_gpu_scan(tn_writer *w, const tin_kernel *kernel);
+void tn_gpu_sort(tn_writer *w, const tin_kernel *kernel);
+void tn_gpu_scatter(tn_writer *w, const tin_kernel *kernel);
+void tn_gpu_attention(tn_writer *w, const tin_call_site *call);
+
+/* Writes a pass that combines the `n_parts` partial results of each REDUCE, and runs the stores. `partials` has for
+ * each such expression a pointer to (part, point), with the points in the order of `layout`. */
+void tn_finish_partials(tn_writer *w, const tin_kernel *kernel, const tn_nest *layout, tn_formula *const *partials,
+                        int n_parts);
 
 #endif

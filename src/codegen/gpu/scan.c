@@ -1,151 +1,144 @@
 /* Running totals.
  *
- * With many rows, or short ones, a thread walks a row. Otherwise a block does, a stretch at a time: each thread scans a
+ * With many rows, or short ones, a thread walks a row. Otherwise a block does, a tile at a time: each thread scans a
  * few neighbours, and the threads' totals are scanned in shared memory. Where even blocks are too few, rows are cut
  * into parts, and a first pass finds each part's total for the later parts to start from. */
-#include "codegen/gpu/writer.h"
+#include "codegen/gpu/pass.h"
 
 enum { PER_THREAD = 4 };
 
 typedef struct scan {
-  int expr;
-  const char *type, *identity;
-  tn_space kept, inner;
+  const tin_kernel *kernel;
+  int expr, source;
+  tn_type type;
+  tn_formula *identity;
+  tn_nest kept, inner;
   int threads, n_parts;
   int64_t part_size;
-  const char *part_totals;
+  tn_formula *part_totals;
+  tn_formula *part, *begin, *end, *totals, *carry; /* in the open pass */
 } scan;
 
-static const char *join(tn_writer *writer, const scan *s, const char *a, const char *b) {
-  const tin_expr *expr = &writer->kernel->exprs[s->expr];
-  return tn_apply_text(writer->printer, expr->combine, expr->dtype, a, b);
+static tn_formula *join(tn_writer *w, const scan *s, tn_formula *a, tn_formula *b) {
+  return tn_operate(w, s->kernel->exprs[s->expr].combine, s->type.dtype, a, b);
 }
 
-static const char *source_value(tn_writer *writer, const scan *s, tn_frame *frame) {
-  return tn_print_value(writer->printer, frame, writer->kernel->exprs[s->expr].src[0]);
+static void add_to_carry(tn_writer *w, const scan *s, tn_formula *value) {
+  DO("$ = $", s->carry, join(w, s, s->carry, value));
 }
 
-static void scan_by_threads(tn_writer *writer, scan *s) {
-  int threads = TN_MIN(64, s->threads);
-  tn_gpu_begin_pass(writer, tn_ceil_div(s->kept.size, threads), threads, 0);
-  tn_frame frame = tn_frame_new(writer->printer);
-  tn_gpu_measure(writer, &frame, &s->kept, true);
-  tn_gpu_measure(writer, &frame, &s->inner, true);
-  const char *row = LET("i64", "(i64)block * %d + thread", threads);
-  LINE("if (%s >= %s) return;", row, s->kept.count);
-  tn_gpu_place(writer, &frame, &s->kept, row);
-  LINE("%s total = %s;", s->type, s->identity);
-  LINE("#pragma unroll 4");
-  LINE("for (%s at = 0; at < %s; at++) {", tn_counter_type(s->inner.size), s->inner.count);
-  tn_gpu_place(writer, &frame, &s->inner, "at");
-  LINE("total = %s;", join(writer, s, "total", source_value(writer, s, &frame)));
-  tn_frame_name(&frame, s->expr, "total");
-  tn_print_stores(writer->printer, &frame, writer->kernel->stores, writer->kernel->n_stores);
-  LINE("}");
-  tn_gpu_end_pass(writer);
+/* Opens a loop that adds points of the row to the carry. */
+static void open_sweep(tn_writer *w, const scan *s, tn_iteration *at, tn_formula *start, tn_formula *end, int step) {
+  OPEN_FOR(position, tn_counter_type(s->inner.size), start, end, step);
+  w->block->unroll = 4;
+  tn_locate(w, at, &s->inner, position);
+  add_to_carry(w, s, tn_value_at(w, at, s->source));
 }
 
-/* Leaves in `totals[t]` the total of `mine` over threads 0 to t. */
-static void scan_block(tn_writer *writer, const scan *s, const char *mine) {
-  LINE("BARRIER();");
-  LINE("totals[thread] = %s;", mine);
-  LINE("BARRIER();");
-  LINE("for (i32 reach = 1; reach < %d; reach *= 2) {", s->threads);
-  const char *earlier = LET(s->type, "thread >= reach ? totals[thread - reach] : %s", s->identity);
-  LINE("BARRIER();");
-  LINE("totals[thread] = %s;", join(writer, s, earlier, "totals[thread]"));
-  LINE("BARRIER();");
-  LINE("}");
+static void scan_by_threads(tn_writer *w, scan *s) {
+  tn_iteration at = tn_begin_pass_by_points(w, s->kernel, &s->kept, &s->inner, TN_MIN(64, s->threads));
+  NOTE("scan by threads");
+  s->carry = tn_mutable(w, "carry", s->type, s->identity);
+  open_sweep(w, s, &at, F("0"), s->inner.points, 1);
+  at.values[s->expr] = s->carry;
+  tn_store_at(w, &at, tn_stores_of(s->kernel));
+  tn_end_pass(w);
 }
 
-/* Starts a pass with a block for each part, whose points run from `begin` to `end`. */
-static tn_frame begin_part(tn_writer *writer, scan *s) {
-  tn_gpu_begin_pass(writer, s->kept.size * s->n_parts, s->threads, s->threads * 8);
-  tn_frame frame = tn_frame_new(writer->printer);
-  tn_gpu_measure(writer, &frame, &s->kept, true);
-  tn_gpu_measure(writer, &frame, &s->inner, true);
-  const char *type = tn_counter_type(s->inner.size), *size = tn_gpu_number(writer, s->part_size);
-  if (s->kept.symbolic) LINE("if (block / %d >= %s) return;", s->n_parts, s->kept.count);
-  tn_gpu_place(writer, &frame, &s->kept, TEXT("block / %d", s->n_parts));
-  LINE("const i32 part = block %% %d;", s->n_parts);
-  LINE("const %s begin = (%s)part * %s, end = min(begin + %s, (%s)%s);", type, type, size, size, type, s->inner.count);
-  LINE("LOCAL %s *totals = (LOCAL %s *)shared;", s->type, s->type);
-  LINE("%s carried = %s;", s->type, s->identity);
-  return frame;
+/* Leaves in `totals[t]` the total of `mine` over threads 0 to t, and gives that over all. */
+static tn_formula *scan_block(tn_writer *w, const scan *s, tn_formula *mine) {
+  tn_formula *thread = w->grid->thread, *own = F("$[$]", s->totals, thread);
+  ADD(TN_BARRIER);
+  DO("$ = $", own, mine);
+  ADD(TN_BARRIER);
+  FOR (reach, I32, 1, s->threads, 1) {
+    w->block->step = reach;
+    LET(earlier, s->type, "$ >= $ ? $[$ - $] : $", thread, reach, s->totals, thread, reach, s->identity);
+    ADD(TN_BARRIER);
+    DO("$ = $", own, join(w, s, earlier, own));
+    ADD(TN_BARRIER);
+  }
+  return F("$[$]", s->totals, s->threads - 1);
 }
 
-static void total_each_part(tn_writer *writer, scan *s) {
-  s->part_totals = tn_gpu_scratch(writer, writer->kernel->exprs[s->expr].dtype, s->kept.size * s->n_parts);
-  tn_frame frame = begin_part(writer, s);
-  LINE("#pragma unroll 4");
-  LINE("for (%s at = begin + thread; at < end; at += %d) {", tn_counter_type(s->inner.size), s->threads);
-  tn_gpu_place(writer, &frame, &s->inner, "at");
-  LINE("carried = %s;", join(writer, s, "carried", source_value(writer, s, &frame)));
-  LINE("}");
-  scan_block(writer, s, "carried");
-  LINE("if (thread == 0) %s[block] = totals[%d];", s->part_totals, s->threads - 1);
-  tn_gpu_end_pass(writer);
+/* Starts a pass with a block for each part, whose points go from `begin` to `end`. */
+static tn_iteration begin_part(tn_writer *w, scan *s) {
+  tn_begin_pass(w, s->kept.size * s->n_parts, s->threads, s->threads * 8);
+  tn_iteration at = tn_iteration_new(w, s->kernel);
+  tn_measure(w, &at, &s->kept, true);
+  tn_measure(w, &at, &s->inner, true);
+  tn_type type = tn_counter_type(s->inner.size);
+  tn_formula *row = F("$ / $", w->grid->block, s->n_parts);
+  if (s->kept.is_symbolic)
+    IF ("$ >= $", row, s->kept.points) ADD(TN_RETURN);
+  tn_locate(w, &at, &s->kept, row);
+  s->part = tn_constant(w, "part", I32, F("$ % $", w->grid->block, s->n_parts));
+  s->begin = tn_constant(w, "begin", type, F("($)$ * $", type, s->part, s->part_size));
+  s->end = tn_constant(w, "end", type, F("min($ + $, ($)$)", s->begin, s->part_size, type, s->inner.points));
+  s->totals = tn_constant(w, "totals", tn_pointer_in(TN_LOCAL, s->type.dtype), tn_shared_as(w, s->type.dtype, 0));
+  s->carry = tn_mutable(w, "carry", s->type, s->identity);
+  return at;
 }
 
-static void scan_stretch(tn_writer *writer, const scan *s, const tn_frame *row) {
-  const tin_kernel *kernel = writer->kernel;
-  int width = TN_MIN(tn_gpu_vector_width(writer, kernel->stores, kernel->n_stores, kernel->n_kept), PER_THREAD);
-  tn_run runs[PER_THREAD];
-  const char *running[PER_THREAD], *mine = s->identity;
+static void total_each_part(tn_writer *w, scan *s) {
+  s->part_totals = tn_take_scratch(w, s->type.dtype, s->kept.size * s->n_parts);
+  tn_iteration at = begin_part(w, s);
+  NOTE("totals of a scan's parts");
+  SCOPE
+    open_sweep(w, s, &at, F("$ + $", s->begin, w->grid->thread), s->end, s->threads);
+  tn_formula *total = scan_block(w, s, s->carry);
+  IF ("$ == 0", w->grid->thread) DO("$[$] = $", s->part_totals, w->grid->block, total);
+  tn_end_pass(w);
+}
+
+static void scan_tile(tn_writer *w, const scan *s, const tn_iteration *row, tn_formula *first) {
+  int width = TN_MIN(tn_vector_width(w, s->kernel, tn_stores_of(s->kernel), s->kernel->n_kept), PER_THREAD);
+  tn_packet packets[PER_THREAD];
+  tn_formula *running[PER_THREAD], *mine = s->identity, *thread = w->grid->thread;
   for (int i = 0; i < PER_THREAD; i++) {
-    tn_run *run = &runs[i / width];
+    tn_packet *packet = &packets[i / width];
     if (i % width == 0) {
-      *run = tn_gpu_run(writer, row, &s->inner, TEXT("at + thread * %d + %d", PER_THREAD, i), width, true);
-      tn_gpu_load(writer, run, &kernel->exprs[s->expr].src[0], 1);
+      *packet = tn_packet_at(w, row, &s->inner, F("$ + $ * $ + $", first, thread, PER_THREAD, i), width, true);
+      tn_packet_load(w, packet, TN_ROOT(s->source));
     }
     /* Points past the end come last, so whatever they add reaches no point that is stored. */
-    running[i] = mine = LET(s->type, "%s", join(writer, s, mine, source_value(writer, s, &run->lanes[i % width])));
+    running[i] = mine = tn_let(w, s->type, join(w, s, mine, tn_value_at(w, &packet->lanes[i % width], s->source)));
   }
-  scan_block(writer, s, mine);
-  const char *before = LET(s->type, "thread ? %s : carried", join(writer, s, "carried", "totals[thread - 1]"));
-  LINE("carried = %s;", join(writer, s, "carried", TEXT("totals[%d]", s->threads - 1)));
+  tn_formula *total = scan_block(w, s, mine);
+  LET(before, s->type, "$ ? $ : $", thread, join(w, s, s->carry, F("$[$ - 1]", s->totals, thread)), s->carry);
+  add_to_carry(w, s, total);
   for (int i = 0; i < PER_THREAD; i++)
-    tn_frame_name(&runs[i / width].lanes[i % width], s->expr, LET(s->type, "%s", join(writer, s, before, running[i])));
-  for (int i = 0; i < PER_THREAD / width; i++) tn_gpu_store(writer, &runs[i], kernel->stores, kernel->n_stores);
+    packets[i / width].lanes[i % width].values[s->expr] = tn_let(w, s->type, join(w, s, before, running[i]));
+  for (int i = 0; i < PER_THREAD / width; i++) tn_packet_store(w, &packets[i], tn_stores_of(s->kernel));
 }
 
-static void scan_by_blocks(tn_writer *writer, scan *s) {
+static void scan_by_blocks(tn_writer *w, scan *s) {
   s->threads = tn_power_of_two(tn_ceil_div(s->inner.size, PER_THREAD), 32, s->threads);
-  int stretch = s->threads * PER_THREAD;
-  int64_t wanted = TN_MIN(tn_gpu_full_load(writer) / (s->kept.size * s->threads), s->inner.size / (4 * stretch));
-  s->part_size = tn_round_up(tn_ceil_div(s->inner.size, TN_MAX(wanted, 1)), stretch);
+  int tile = s->threads * PER_THREAD;
+  int64_t wanted = TN_MIN(tn_full_load(w) / (s->kept.size * s->threads), s->inner.size / (4 * tile));
+  s->part_size = tn_round_up(tn_ceil_div(s->inner.size, TN_MAX(wanted, 1)), tile);
   s->n_parts = (int)tn_ceil_div(s->inner.size, s->part_size);
-  if (s->n_parts > 1) total_each_part(writer, s);
+  if (s->n_parts > 1) total_each_part(w, s);
 
-  tn_frame frame = begin_part(writer, s);
+  tn_iteration at = begin_part(w, s);
+  NOTE("scan by blocks");
   if (s->n_parts > 1) {
-    LINE("for (i32 earlier = thread; earlier < part; earlier += %d) {", s->threads);
-    LINE("carried = %s;", join(writer, s, "carried", TEXT("%s[block - part + earlier]", s->part_totals)));
-    LINE("}");
-    scan_block(writer, s, "carried");
-    LINE("carried = totals[%d];", s->threads - 1);
+    FOR (earlier, I32, w->grid->thread, s->part, s->threads)
+      add_to_carry(w, s, F("$[$ - $ + $]", s->part_totals, w->grid->block, s->part, earlier));
+    DO("$ = $", s->carry, scan_block(w, s, s->carry));
   }
-  LINE("for (%s at = begin; at < end; at += %d) {", tn_counter_type(s->inner.size), stretch);
-  scan_stretch(writer, s, &frame);
-  LINE("}");
-  tn_gpu_end_pass(writer);
+  FOR (first, tn_counter_type(s->inner.size), s->begin, s->end, tile) scan_tile(w, s, &at, first);
+  tn_end_pass(w);
 }
 
-void tn_gpu_scan(tn_writer *writer) {
-  const tin_kernel *kernel = writer->kernel;
-  int axis = tn_gpu_densest_axis(writer, kernel->stores, kernel->n_stores, ~0u);
-  scan s = {.kept = tn_space_of(kernel, tn_kept_axes(kernel), axis),
-            .inner = tn_space_of(kernel, tn_inner_axes(kernel), -1),
-            .threads = tn_gpu_block_size(writer)};
-  while (kernel->exprs[s.expr].op != TIN_OP_SCAN) s.expr++;
-  const tin_expr *expr = &kernel->exprs[s.expr];
-  s.type = tn_type_name(expr->dtype);
-  s.identity = tn_identity_text(writer->printer, expr->combine, expr->dtype);
+void tn_gpu_scan(tn_writer *w, const tin_kernel *kernel) {
+  int axis = tn_densest_axis(w, kernel, tn_stores_of(kernel), ~0u), number = tn_find_op(kernel, TIN_OP_SCAN);
+  const tin_expr *expr = &kernel->exprs[number];
+  scan s = {kernel, number, expr->src[0], tn_type_of(expr->dtype), tn_identity_literal(w, expr->combine, expr->dtype)};
+  s.kept = tn_nest_over(kernel, tn_kept_axes(kernel), axis);
+  s.inner = tn_nest_over(kernel, tn_inner_axes(kernel), -1);
+  s.threads = tn_block_size(w);
   if (s.inner.size == 0) return;
-
-  bool rows_are_adjacent = axis < kernel->n_kept && s.kept.size * 16 >= tn_gpu_full_load(writer);
-  if (s.inner.size <= 32 || (rows_are_adjacent && s.inner.size <= 4096))
-    scan_by_threads(writer, &s);
-  else
-    scan_by_blocks(writer, &s);
+  bool rows_are_adjacent = axis < kernel->n_kept && s.kept.size * 16 >= tn_full_load(w);
+  (s.inner.size <= 32 || (rows_are_adjacent && s.inner.size <= 4096) ? scan_by_threads : scan_by_blocks)(w, &s);
 }

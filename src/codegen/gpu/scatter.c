@@ -2,124 +2,115 @@
  *
  * Sorting the addresses brings each one's writes together, and one thread then applies that group. */
 #include "codegen/gpu/sort.h"
-#include "codegen/scalar_ops.h"
 
 enum { SHORT_SCATTER = 32 };
 
 static const tin_expr *store_of(const tin_kernel *kernel) { return &kernel->exprs[kernel->stores[0]]; }
 
-static const char *address_key(tn_writer *writer, tn_frame *frame) {
-  return tn_print_value(writer->printer, frame, store_of(writer->kernel)->src[0]);
+static tn_formula *address_key(tn_writer *w, tn_iteration *at) {
+  return tn_value_at(w, at, store_of(at->kernel)->src[0]);
 }
 
-static void scatter_by_threads(tn_writer *writer, tn_space kept, tn_space inner) {
-  int threads = tn_power_of_two(kept.size, 32, tn_gpu_block_size(writer));
-  tn_gpu_begin_pass(writer, tn_ceil_div(kept.size, threads), threads, 0);
-  tn_frame frame = tn_frame_new(writer->printer);
-  tn_gpu_measure(writer, &frame, &kept, true);
-  tn_gpu_measure(writer, &frame, &inner, true);
-  const char *point = LET("i64", "(i64)block * %d + thread", threads);
-  LINE("if (%s >= %s) return;", point, kept.count);
-  tn_gpu_place(writer, &frame, &kept, point);
-  LINE("for (%s at = 0; at < %s; at++) {", tn_counter_type(inner.size), inner.count);
-  tn_gpu_place(writer, &frame, &inner, "at");
-  tn_print_stores(writer->printer, &frame, writer->kernel->stores, 1);
-  LINE("}");
-  tn_gpu_end_pass(writer);
+static void scatter_by_threads(tn_writer *w, const tin_kernel *kernel, tn_nest kept, tn_nest inner) {
+  tn_iteration at = tn_begin_pass_by_points(w, kernel, &kept, &inner, tn_power_of_two(kept.size, 32, tn_block_size(w)));
+  NOTE("scatter by threads");
+  OPEN_FOR(write, tn_counter_type(inner.size), 0, inner.points, 1);
+  tn_locate(w, &at, &inner, write);
+  tn_store_at(w, &at, tn_stores_of(kernel));
+  tn_end_pass(w);
 }
 
-/* Declares `stop`, the end of the group that starts at `first`, by doubling a step and then halving it. */
-static void find_group_end(tn_writer *writer, const tn_sorter *s, const char *type) {
-  const char *belongs = TEXT("step <= end - stop && %s[stop + step - 1] == %s[first]", s->keys, s->keys);
-  LINE("%s stop = first + 1, step = 1;", type);
-  LINE("for (; %s; step *= 2) stop += step;", belongs);
-  LINE("for (step /= 2; step > 0; step /= 2) stop += %s ? step : 0;", belongs);
-}
-
-/* The write at the sorted place `at`. Sets `gate` to its condition. */
-static tn_run write_at(tn_writer *writer, const tn_sorter *s, const tn_run *points, const char **gate) {
-  int condition = store_of(writer->kernel)->src[2];
-  tn_run run = tn_gpu_move_run(writer, points, &s->inner, TEXT("%s[at]", s->positions));
-  *gate = condition < 0 ? "true" : tn_print_value(writer->printer, &run.lanes[0], condition);
-  return run;
+/* The end of the group that starts at `first`, found by doubling a step and then halving it. */
+static tn_formula *find_group_end(tn_writer *w, const tn_sorter *s, tn_formula *first, tn_formula *end) {
+  VAR(stop, first->type, "$ + 1", first);
+  VAR(step, first->type, "1");
+  tn_formula *belongs = F("$ <= $ - $ && $[$ + $ - 1] == $[$]", step, end, stop, s->keys, stop, step, s->keys, first);
+  SCOPE {
+    w->block = ADD(TN_LOOP, step, NULL, belongs, step);
+    DO("$ += $", stop, step);
+  }
+  DO("$ = $ / 2", step, step);
+  SCOPE {
+    w->block = ADD(TN_LOOP, step, NULL, F("$ > 0", step), F("$ / 2 - $", step, step));
+    DO("$ += $ ? $ : 0", stop, belongs, step);
+  }
+  return stop;
 }
 
 /* The group's result stays in registers. With no store among them, the loads of several writes are in flight together,
  * which matters where thousands go to one address. */
-static void apply_group(tn_writer *writer, const tn_sorter *s, const tn_run *points, const char *type) {
-  const tin_expr *store = store_of(writer->kernel);
-  tin_dtype dtype = writer->kernel->buffers[store->slot].dtype;
-  const char *gate, *results[TN_MAX_LANES];
+static void apply_group(tn_writer *w, const tn_sorter *s, const tn_packet *points, tn_formula *first,
+                        tn_formula *stop) {
+  const tin_expr *store = store_of(s->kernel);
+  tin_dtype dtype = s->kernel->buffers[store->slot].dtype;
+  tn_formula *results[TN_MAX_LANES];
 
   /* Only a write that takes place is sure to have an address inside the buffer. */
-  LINE("GLOBAL %s *target = b%d;", tn_type_name(dtype), store->slot);
-  LINE("%s at = first;", type);
-  LINE("for (; at < stop; at++) {");
-  tn_run run = write_at(writer, s, points, &gate);
-  LINE("if (!%s) continue;", gate);
-  LINE("target += %s;", tn_print_value(writer->printer, &run.lanes[0], store->src[0]));
-  LINE("break;");
-  LINE("}");
-  LINE("if (at == stop) return;");
-  tn_gpu_read_vector(writer, "GLOBAL", "target", dtype, points->width, NULL, results);
-  for (int lane = 0; lane < points->width; lane++) {
-    LINE("%s result%d = %s;", tn_type_name(dtype), lane, results[lane]);
-    results[lane] = TEXT("result%d", lane);
+  VAR(target, tn_pointer_in(TN_GLOBAL, dtype), "$", w->buffers[store->slot]);
+  VAR(rank, first->type, "$", first);
+  SCOPE {
+    w->block = ADD(TN_LOOP, rank, NULL, F("$ < $", rank, stop), F("1"));
+    tn_packet write = tn_packet_moved(w, points, &s->inner, F("$[$]", s->positions, rank));
+    IF ("!$", store->src[2] < 0 ? F("1") : tn_value_at(w, &write.lanes[0], store->src[2])) ADD(TN_CONTINUE);
+    DO("$ += $", target, tn_value_at(w, &write.lanes[0], store->src[0]));
+    ADD(TN_BREAK);
   }
+  IF ("$ == $", rank, stop) ADD(TN_RETURN);
+  tn_read_vector(w, TN_GLOBAL, target, dtype, points->width, NULL, results);
+  for (int lane = 0; lane < points->width; lane++)
+    results[lane] = tn_mutable(w, "result", tn_type_of(dtype), results[lane]);
 
-  LINE("#pragma unroll %d", points->width > 1 ? 4 : 16);
-  LINE("for (; at < stop; at++) {");
-  run = write_at(writer, s, points, &gate);
-  tn_gpu_load(writer, &run, &store->src[1], 1);
-  for (int lane = 0; lane < run.width; lane++) {
-    const char *value = tn_print_value(writer->printer, &run.lanes[lane], store->src[1]);
-    if (store->combine != TIN_OP_NONE)
-      value = tn_combine_stored(writer->printer, store->combine, dtype, results[lane], value);
-    LINE("%s = %s ? %s : %s;", results[lane], gate, value, results[lane]);
+  SCOPE {
+    w->block = ADD(TN_LOOP, rank, NULL, F("$ < $", rank, stop), F("1"), .unroll = points->width > 1 ? 4 : 16);
+    tn_packet write = tn_packet_moved(w, points, &s->inner, F("$[$]", s->positions, rank));
+    tn_formula *predicate = store->src[2] < 0 ? F("1") : tn_value_at(w, &write.lanes[0], store->src[2]);
+    tn_packet_load(w, &write, TN_ROOT(store->src[1]));
+    for (int lane = 0; lane < write.width; lane++) {
+      tn_formula *value = tn_value_at(w, &write.lanes[lane], store->src[1]);
+      if (store->combine) value = tn_combine_stored(w, store->combine, dtype, results[lane], value);
+      DO("$ = $ ? $ : $", results[lane], predicate, value, results[lane]);
+    }
   }
-  LINE("}");
-  tn_gpu_write_vector(writer, "GLOBAL", "target", dtype, points->width, results);
+  tn_write_vector(w, TN_GLOBAL, target, dtype, points->width, results);
 }
 
 /* One thread for each sorted write and each point of `shifts`. The first of a group applies all of it. */
-static void scatter_groups(tn_writer *writer, tn_sorter *s, tn_space shifts) {
-  int threads = tn_gpu_block_size(writer);
-  int width = tn_gpu_vector_width(writer, writer->kernel->stores, 1, tn_space_last(&shifts));
-  if (!tn_gpu_is_contiguous(writer, writer->kernel->stores[0], tn_space_last(&shifts), width)) width = 1;
-  int64_t total = s->rows.size * s->inner.size * shifts.size / width;
-  const char *size = tn_gpu_number(writer, s->inner.size), *n_shifts = tn_gpu_number(writer, shifts.size / width);
-  const char *type = tn_counter_type(total * width);
-  tn_gpu_begin_pass(writer, tn_ceil_div(total, threads), threads, 0);
-  tn_frame frame = tn_frame_new(writer->printer);
-  tn_gpu_measure(writer, &frame, &s->rows, true);
-  tn_gpu_measure(writer, &frame, &s->inner, true);
-  tn_gpu_measure(writer, &frame, &shifts, true);
-  LINE("const %s number = (%s)block * %d + thread, shift = number %% %s * %d;", type, type, threads, n_shifts, width);
-  LINE("const %s first = number / %s, row = first / %s, end = row * %s + %s;", type, n_shifts, size, size,
-       s->inner.count);
-  LINE("if (row >= %s || first >= end || shift >= %s) return;", s->rows.count, shifts.count);
-  LINE("if (first %% %s != 0 && %s[first - 1] == %s[first]) return;", size, s->keys, s->keys);
-  tn_gpu_place(writer, &frame, &s->rows, "row");
-  tn_run points = tn_gpu_run(writer, &frame, &shifts, "shift", width, false);
-  find_group_end(writer, s, type);
-  apply_group(writer, s, &points, type);
-  tn_gpu_end_pass(writer);
+static void scatter_groups(tn_writer *w, tn_sorter *s, tn_nest shifts) {
+  const tin_kernel *kernel = s->kernel;
+  int threads = tn_block_size(w), width = tn_vector_width(w, kernel, tn_stores_of(kernel), tn_last_axis(&shifts));
+  if (!tn_is_contiguous(w, kernel, kernel->stores[0], tn_last_axis(&shifts), width)) width = 1;
+  int64_t size = s->inner.size, n_shifts = shifts.size / width, total = s->rows.size * size * n_shifts;
+  tn_type type = tn_counter_type(total * width);
+  tn_begin_pass(w, tn_ceil_div(total, threads), threads, 0);
+  NOTE("scatter by sorted groups");
+  tn_iteration at = tn_iteration_new(w, kernel);
+  tn_measure(w, &at, &s->rows, true);
+  tn_measure(w, &at, &s->inner, true);
+  tn_measure(w, &at, &shifts, true);
+  LET(number, type, "($)$ * $ + $", type, w->grid->block, threads, w->grid->thread);
+  LET(shift, type, "$ % $ * $", number, n_shifts, width);
+  LET(first, type, "$ / $", number, n_shifts);
+  LET(row, type, "$ / $", first, size);
+  LET(end, type, "$ * $ + $", row, size, s->inner.points);
+  IF ("$ >= $ || $ >= $ || $ >= $", row, s->rows.points, first, end, shift, shifts.points) ADD(TN_RETURN);
+  IF ("$ % $ != 0 && $[$ - 1] == $[$]", first, size, s->keys, first, s->keys, first) ADD(TN_RETURN);
+  tn_locate(w, &at, &s->rows, row);
+  tn_packet points = tn_packet_at(w, &at, &shifts, shift, width, false);
+  apply_group(w, s, &points, first, find_group_end(w, s, first, end));
+  tn_end_pass(w);
 }
 
-void tn_gpu_scatter(tn_writer *writer) {
-  const tin_kernel *kernel = writer->kernel;
+void tn_gpu_scatter(tn_writer *w, const tin_kernel *kernel) {
   const tin_expr *store = store_of(kernel);
   uint32_t kept = tn_kept_axes(kernel), rows = tin_kernel_affine(kernel, store->src[0]).irregular & kept;
-  tn_sorter s = {.rows = tn_space_of(kernel, rows, -1),
-                 .inner = tn_space_of(kernel, tn_inner_axes(kernel), -1),
-                 .key_dtype = kernel->buffers[store->slot].size <= UINT32_MAX ? TIN_UINT32 : TIN_UINT64,
-                 .key = address_key};
-  tn_space points = tn_space_of(kernel, kept, -1);
+  tn_sorter s = {kernel, tn_nest_over(kernel, rows, -1), tn_nest_over(kernel, tn_inner_axes(kernel), -1),
+                 kernel->buffers[store->slot].size <= UINT32_MAX ? U32 : U64, address_key};
+  tn_nest points = tn_nest_over(kernel, kept, -1);
   if (s.inner.size == 0) return;
-  if (s.inner.size <= SHORT_SCATTER || points.size >= tn_gpu_full_load(writer)) {
-    scatter_by_threads(writer, points, s.inner);
+  if (s.inner.size <= SHORT_SCATTER || points.size >= tn_full_load(w)) {
+    scatter_by_threads(w, kernel, points, s.inner);
     return;
   }
-  tn_gpu_sort_rows(writer, &s);
-  scatter_groups(writer, &s, tn_space_of(kernel, kept & ~rows, -1));
+  tn_sort_rows(w, &s);
+  scatter_groups(w, &s, tn_nest_over(kernel, kept & ~rows, -1));
 }

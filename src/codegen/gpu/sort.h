@@ -2,18 +2,19 @@
 #ifndef TN_GPU_SORT_H
 #define TN_GPU_SORT_H
 
-#include "codegen/gpu/writer.h"
+#include "codegen/gpu/pass.h"
 
 typedef struct tn_sorter {
-  tn_space rows, inner;
-  tin_dtype key_dtype;
+  const tin_kernel *kernel;
+  tn_nest rows, inner;
+  tn_type key_type;
   /* The key at a point, where the kept axes that are not among `rows` are zero. */
-  const char *(*key)(tn_writer *writer, tn_frame *frame);
-  bool stores_result;           /* the last pass runs the kernel's stores, and leaves nothing in scratch memory */
-  const char *keys, *positions; /* else the result, in scratch memory as (row, place) */
+  tn_formula *(*key)(tn_writer *w, tn_iteration *at);
+  /* The sorted keys and where they came from, in scratch memory as (row, rank). A SORT kernel stores them instead. */
+  tn_formula *keys, *positions;
 } tn_sorter;
 
 /* Writes the passes. The rows must not be empty. */
-void tn_gpu_sort_rows(tn_writer *writer, tn_sorter *s);
+void tn_sort_rows(tn_writer *w, tn_sorter *s);
 
 #endif

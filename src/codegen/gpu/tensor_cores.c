@@ -1,296 +1,236 @@
 /* The matrix product on NVIDIA's tensor cores, built from tiles.cu.
  *
- * Tiles come from memory in chunks of 16 bytes that bypass the registers, several turns ahead of the products. A
- * chunk's address and gate are the operand's own, so a convolution is a product like any other. An operand that cannot
- * be read in such chunks is first packed into scratch memory. */
+ * Tiles come from memory by async copies of 16-byte chunks, several stages ahead of the products. A chunk's address and
+ * predicate are the operand's own, so a convolution is a product like any other. An operand that cannot be read in such
+ * chunks is first packed into scratch memory. */
 #include "codegen/gpu/contraction.h"
 
-extern const char tn_embedded_tiles[];
-
-enum { LINE_BYTES = 128, SECTOR_BYTES = 32, GROUP_ROWS = 64, GROUP_THREADS = 128 };
-static const int64_t most_packed_bytes = INT64_C(1) << 30;
+enum { LINE_BYTES = 128, SECTOR_BYTES = 32, GROUP_ROWS = 64, GROUP_THREADS = 128, MOST_PACKED_BYTES = 1 << 30 };
 
 typedef struct pipeline {
-  tn_side *tall, *wide; /* the groups share out the rows of one operand, and each reads all of the other */
-  tin_dtype dtype;
-  int chunk;
+  tn_product *product;
+  const tn_matrix_instruction *instruction;
+  tn_side *tall, *wide; /* the warpgroups share out the rows of one operand, and each reads all of the other */
+  int size, chunk;      /* of an element in bytes, and of a chunk in elements */
   int stages;
   int overlap; /* the products that may still run when the next ones start */
 } pipeline;
 
-static bool has_wgmma(const tn_writer *writer) { return writer->gpu->architecture == 90; }
+static int64_t packed_depth(const pipeline *p) { return tn_round_up(p->product->k.size, LINE_BYTES / p->size); }
 
-static const char *element_name(tin_dtype dtype) {
-  return dtype == TIN_FLOAT32 ? "tf32" : dtype == TIN_FLOAT16 ? "f16" : "bf16";
+static bool can_pack(const pipeline *p, const tn_side *side) {
+  return p->product->batch.size * side->rows.size * packed_depth(p) * p->size <= MOST_PACKED_BYTES;
 }
 
-/* The instruction names each register of its sums, so there is one function for each number of columns. */
-static void print_wgmma(tn_writer *writer, tin_dtype dtype, int columns, bool a_in_registers) {
-  int n = columns / 2, b = n + (a_in_registers ? 4 : 1);
-  const char *registers = "%0", *outputs = "\"+f\"(d[0])";
-  for (int i = 1; i < n; i++) {
-    registers = TEXT("%s,%%%d", registers, i);
-    outputs = TEXT("%s,\"+f\"(d[%d])", outputs, i);
-  }
-  const char *a = a_in_registers ? TEXT("{%%%d, %%%d, %%%d, %%%d}", n, n + 1, n + 2, n + 3) : TEXT("%%%d", n);
-  const char *transposes = a_in_registers ? TEXT(", %%%d", b + 2) : TEXT(", %%%d, %%%d", b + 3, b + 2);
-  LINE("template <%si32 TB> HELPER void wgmma(f32 (&d)[%d], %s, u64 b, i32 add) {", a_in_registers ? "" : "i32 TA, ", n,
-       a_in_registers ? "const u32 (&a)[4]" : "u64 a");
-  LINE("asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %%%d, 0; wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s \"",
-       b + 1, columns, 32 / tin_dtype_size(dtype), element_name(dtype), element_name(dtype));
-  LINE("    \"{%s}, %s, %%%d, p, 1, 1%s; }\"", registers, a, b, dtype == TIN_FLOAT32 ? "" : transposes);
-  LINE("    : %s", outputs);
-  LINE("    : %s, \"l\"(b), \"r\"(add), \"n\"(TB)%s);",
-       a_in_registers ? "\"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3])" : "\"l\"(a)",
-       a_in_registers ? "" : ", \"n\"(TA)");
-  LINE("}");
+static bool needs_packing(tn_writer *w, const pipeline *p, const tn_side *side) {
+  const tin_kernel *kernel = p->product->kernel;
+  const tin_expr *load = &kernel->exprs[side->expr];
+  if (tn_is_contiguous(w, kernel, side->expr, tn_last_axis(side->along_k ? &p->product->k : &side->rows), p->chunk))
+    return false;
+  /* Copies of 4 or 8 bytes are slower, but packing would write out every window of a convolution. */
+  return load->op != TIN_OP_LOAD || side->width * p->size < 4 || (!tn_has_windows(kernel, load) && can_pack(p, side));
 }
 
-void tn_gpu_print_tile_library(tn_writer *writer, tin_dtype dtype) {
-  LINE("#define ELEMENT \"%s\"", element_name(dtype));
-  LINE("#define ELEMENT_BYTES %d", tin_dtype_size(dtype));
-  LINE("#define HAS_WGMMA %d", has_wgmma(writer));
-  if (!has_wgmma(writer)) LINE("template <i32...> __device__ void wgmma();");
-  for (int columns = 32; has_wgmma(writer) && columns <= 256; columns *= 2) {
-    print_wgmma(writer, dtype, columns, false);
-    print_wgmma(writer, dtype, columns, true);
-  }
-  tn_text_add(&writer->printer->text, "%s", tn_embedded_tiles);
-}
-
-static int64_t packed_depth(const tn_product *product, int size) {
-  return tn_round_up(product->k.size, LINE_BYTES / size);
-}
-
-static bool reads_in_chunks(tn_writer *writer, const tn_product *product, const tn_side *side) {
-  const tin_expr *operand = &writer->kernel->exprs[side->expr];
-  int axis = tn_space_last(side->along_k ? &product->k : &side->rows);
-  return tn_gpu_is_contiguous(writer, side->expr, axis, TN_GPU_VECTOR_BYTES / tin_dtype_size(operand->dtype));
-}
-
-static int64_t packed_bytes(const tn_writer *writer, const tn_product *product, const tn_side *side) {
-  int size = tin_dtype_size(writer->kernel->exprs[side->expr].dtype);
-  return product->batch.size * side->rows.size * packed_depth(product, size) * size;
-}
-
-/* Copies of 4 or 8 bytes are slower, but packing would write out every window of a convolution. */
-static bool reads_in_pieces(tn_writer *writer, const tn_product *product, const tn_side *side) {
-  const tin_expr *load = &writer->kernel->exprs[side->expr];
-  int size = tin_dtype_size(load->dtype);
-  if (load->op != TIN_OP_LOAD || side->width * size < 4) return false;
-  return tn_has_windows(writer->kernel, load) || packed_bytes(writer, product, side) > most_packed_bytes;
-}
-
-static bool needs_packing(tn_writer *writer, const tn_product *product, const tn_side *side) {
-  return !reads_in_chunks(writer, product, side) && !reads_in_pieces(writer, product, side);
-}
-
-static bool can_be_read(tn_writer *writer, const tn_product *product, const tn_side *side) {
-  return !needs_packing(writer, product, side) || packed_bytes(writer, product, side) <= most_packed_bytes;
-}
-
-bool tn_gpu_suits_tensor_cores(tn_writer *writer, const tn_product *product) {
-  tin_dtype dtype = writer->kernel->exprs[product->m.expr].dtype;
-  bool has_instruction =
-      dtype == TIN_FLOAT16 || dtype == TIN_BFLOAT16 || (dtype == TIN_FLOAT32 && writer->gpu->allow_tf32);
-  return writer->gpu->architecture >= 80 && has_instruction && product->sum_dtype == TIN_FLOAT32 &&
-         writer->kernel->exprs[product->n.expr].dtype == dtype && product->k.size >= 16 &&
-         can_be_read(writer, product, &product->m) && can_be_read(writer, product, &product->n);
-}
-
-/* Whether an operand that could be read where it lies is read often enough to repay a better layout. Lines that start
- * inside a memory sector take twice as long to copy, and wgmma takes 32-bit elements only along K. */
-static bool is_worth_packing(const tn_writer *writer, const tn_product *product, const pipeline *p,
-                             const tn_side *side) {
-  const tin_expr *load = &writer->kernel->exprs[side->expr];
+/* Whether an operand that could be read where it lies is read often enough to repay a better layout: the instruction's
+ * own, or one whose lines start at memory sectors, since others take twice as long to copy. */
+static bool is_worth_packing(const pipeline *p, const tn_side *side) {
+  const tin_kernel *kernel = p->product->kernel;
+  const tin_expr *load = &kernel->exprs[side->expr];
   int64_t readers = (side == p->tall ? p->wide : p->tall)->rows.size;
-  if (readers < 256 || packed_bytes(writer, product, side) > most_packed_bytes) return false;
-  if (side == p->wide && p->dtype == TIN_FLOAT32 && !side->along_k && has_wgmma(writer)) return true;
-  tin_affine address = tin_kernel_affine(writer->kernel, load->src[0]);
-  int64_t between_lines = address.stride[tn_space_last(side->along_k ? &side->rows : &product->k)];
-  return readers >= 1024 && !tn_has_windows(writer->kernel, load) &&
-         between_lines * tin_dtype_size(p->dtype) % SECTOR_BYTES != 0;
+  if (readers < 256 || !can_pack(p, side)) return false;
+  if (side == p->wide && p->instruction->layout && !side->along_k) return true;
+  tin_affine address = tin_kernel_affine(kernel, load->src[0]);
+  int64_t between_lines = address.stride[tn_last_axis(side->along_k ? &side->rows : &p->product->k)];
+  return readers >= 1024 && !tn_has_windows(kernel, load) && between_lines * p->size % SECTOR_BYTES != 0;
 }
 
 /* Copies an operand to scratch memory as (batch, row, K), with K padded by zeros to whole tiles. A thread fills one
  * chunk. Its neighbours take the chunks that lie next to it in the source. */
-static void pack(tn_writer *writer, tn_product *product, const pipeline *p, tn_side *side) {
-  int64_t depth = packed_depth(product, tin_dtype_size(p->dtype)), chunks = depth / p->chunk;
-  int64_t side_by_side = side->along_k ? chunks : 4, total = product->batch.size * side->rows.size * chunks;
-  int threads = tn_gpu_block_size(writer);
-  const char *type = tn_counter_type(total * p->chunk), *n_rows = tn_gpu_number(writer, side->rows.size);
-  const char *near = tn_gpu_number(writer, side_by_side), *far = tn_gpu_number(writer, chunks / side_by_side);
-  side->packed = tn_gpu_scratch(writer, p->dtype, total * p->chunk);
+static void pack(tn_writer *w, const pipeline *p, tn_side *side) {
+  tn_product *product = p->product;
+  tin_dtype dtype = p->instruction->operands;
+  int64_t chunks = packed_depth(p) / p->chunk, near = side->along_k ? chunks : 4, n_rows = side->rows.size;
+  int64_t total = product->batch.size * n_rows * chunks;
+  tn_type type = tn_counter_type(total * p->chunk);
+  side->packed = tn_take_scratch(w, dtype, total * p->chunk);
 
-  tn_gpu_begin_pass(writer, tn_ceil_div(total, threads), threads, 0);
-  tn_frame frame = tn_frame_new(writer->printer);
-  tn_gpu_measure(writer, &frame, &product->batch, true);
-  tn_gpu_measure(writer, &frame, &side->rows, true);
-  tn_gpu_measure(writer, &frame, &product->k, true);
-  LINE("const %s number = (%s)block * %d + thread, row = number / %s %% %s, rest = number / %s / %s;", type, type,
-       threads, near, n_rows, near, n_rows);
-  LINE("const %s k = (rest %% %s * %s + number %% %s) * %d, batch = rest / %s;", type, far, near, near, p->chunk, far);
-  LINE("if (batch >= %s || row >= %s) return;", product->batch.count, side->rows.count);
-  tn_gpu_place(writer, &frame, &product->batch, "batch");
-  tn_gpu_place(writer, &frame, &side->rows, "row");
-  const char *values[TN_MAX_LANES];
+  tn_begin_pass(w, tn_ceil_div(total, tn_block_size(w)), tn_block_size(w), 0);
+  NOTE("packing");
+  tn_iteration at = tn_iteration_new(w, product->kernel);
+  tn_measure(w, &at, &product->batch, true);
+  tn_measure(w, &at, &side->rows, true);
+  tn_measure(w, &at, &product->k, true);
+  LET(number, type, "($)$ * $ + $", type, w->grid->block, tn_block_size(w), w->grid->thread);
+  LET(row, type, "$ / $ % $", number, near, n_rows);
+  LET(rest, type, "$ / $ / $", number, near, n_rows);
+  LET(k, type, "($ % $ * $ + $ % $) * $", rest, chunks / near, near, number, near, p->chunk);
+  LET(batch, type, "$ / $", rest, chunks / near);
+  IF ("$ >= $ || $ >= $", batch, product->batch.points, row, side->rows.points) ADD(TN_RETURN);
+  tn_locate(w, &at, &product->batch, batch);
+  tn_locate(w, &at, &side->rows, row);
+  tn_formula *values[TN_MAX_LANES];
   for (int first = 0, width = side->along_k ? TN_MIN(side->width, p->chunk) : 1; first < p->chunk; first += width) {
-    tn_run run = tn_gpu_run(writer, &frame, &product->k, TEXT("k + %d", first), width, true);
-    tn_gpu_load(writer, &run, &side->expr, 1);
-    for (int lane = 0; lane < width; lane++) {
-      const char *value = tn_print_value(writer->printer, &run.lanes[lane], side->expr);
-      values[first + lane] = LET(tn_type_name(p->dtype), "%s ? %s : 0", run.valid, value);
-    }
+    tn_packet packet = tn_packet_at(w, &at, &product->k, F("$ + $", k, first), width, true);
+    tn_packet_load(w, &packet, TN_ROOT(side->expr));
+    for (int lane = 0; lane < width; lane++)
+      values[first + lane] =
+          tn_let(w, tn_type_of(dtype), F("$ ? $ : 0", packet.valid, tn_value_at(w, &packet.lanes[lane], side->expr)));
   }
-  const char *pointer = TEXT("%s + (batch * %s + row) * %s + k", side->packed, n_rows, tn_gpu_number(writer, depth));
-  tn_gpu_write_vector(writer, "GLOBAL", pointer, p->dtype, p->chunk, values);
-  tn_gpu_end_pass(writer);
+  tn_write_vector(w, TN_GLOBAL, F("$ + ($ * $ + $) * $ + $", side->packed, batch, n_rows, row, packed_depth(p), k),
+                  dtype, p->chunk, values);
+  tn_end_pass(w);
   side->along_k = true;
   side->width = p->chunk;
 }
 
-static void copy_chunk(tn_writer *writer, const tn_product *product, const tn_side *side, const char *to,
-                       const char *row, const char *k) {
-  const tin_kernel *kernel = writer->kernel;
-  const tin_expr *load = &kernel->exprs[side->expr];
+static void copy_chunk(tn_writer *w, const pipeline *p, const tn_side *side, tn_formula *tile, tn_formula *to,
+                       tn_formula *row, tn_formula *k) {
+  tn_formula *first_k = F("($)$ * $", tn_counter_type(p->product->k.size), tile, p->product->depth), *from,
+             *valid = NULL;
   if (side->packed) {
-    const char *type = tn_counter_type(side->rows.size);
-    LINE("copy_chunk(%s, %s + ((i64)batch * %s + min(%s + %s, (%s)%s - 1)) * %s + %s, true);", to, side->packed,
-         tn_gpu_number(writer, side->rows.size), side->first, row, type, side->rows.count,
-         tn_gpu_number(writer, packed_depth(product, tin_dtype_size(load->dtype))), k);
-    return;
+    row = F("min($ + $, ($)$ - 1)", side->first, row, tn_counter_type(side->rows.size), side->rows.points);
+    from = F("$ + ((i64)$ * $ + $) * $ + $ + $", side->packed, p->product->batch_position, side->rows.size, row,
+             packed_depth(p), first_k, k);
+  } else {
+    const tin_expr *load = &p->product->kernel->exprs[side->expr];
+    tn_packet packet = tn_product_packet(w, p->product, side, row, F("$ + $", first_k, k));
+    from = tn_address_at(w, &packet.lanes[0], load);
+    valid = F("$ && $", packet.valid, tn_value_at(w, &packet.lanes[0], load->src[1]));
   }
-  tn_run run = tn_product_run(writer, product, side, row, k);
-  const char *address = tn_print_value(writer->printer, &run.lanes[0], load->src[0]);
-  const char *gate = load->src[1] < 0 ? NULL : tn_print_value(writer->printer, &run.lanes[0], load->src[1]);
-  const char *valid = tn_gpu_both(writer, run.valid, gate);
-  LINE("copy_chunk<%d>(%s, b%d + %s, %s);", side->width * tin_dtype_size(load->dtype), to, load->slot, address,
-       valid ? valid : "true");
+  DO("$($, $, $)", NAME("copy_chunk<%d>", side->width * p->size), to, from, valid ? valid : F("1"));
 }
 
-/* The tile of `side` in the stage that starts at the address `stage`. */
-static const char *tile_of(tn_writer *writer, const tn_product *product, const pipeline *p, const tn_side *side) {
-  return TEXT("Tile<%d, %d>{stage + %d}", side->along_k ? side->tile : product->depth, side->along_k,
-              side == p->tall ? 0 : p->tall->tile * LINE_BYTES);
+/* Where `side` lies in the stage for tile number `tile` along K. */
+static tn_formula *staged_tile(tn_writer *w, const pipeline *p, const tn_side *side, tn_formula *tile) {
+  LET(stage, U32, "$($) + (u32)($ - $) % $ * $", NAME("shared_address"), w->grid->shared, tile, p->product->first_tile,
+      p->stages, p->product->shared_bytes / p->stages);
+  return tn_let(w, NAMED_TYPE("Tile<%d, %d>", side->along_k ? side->tile : p->product->depth, side->along_k),
+                F("{$ + $}", stage, side == p->tall ? 0 : p->tall->tile * LINE_BYTES));
 }
 
 /* Neighbouring threads copy one line of one panel, so that each has few positions along K to work out. */
-static void fetch_tile(tn_writer *writer, const tn_product *product, const pipeline *p, const tn_side *side) {
-  int panel = product->depth, per_line = panel / side->width;
-  int n_lines = side->along_k ? side->tile : product->depth, length = side->along_k ? product->depth : side->tile;
-  for (int first_line = 0; first_line < n_lines; first_line += product->threads / per_line)
-    for (int first = 0; first < length; first += panel) {
-      const char *line = LET("i32", "(u32)thread / %d + %d", per_line, first_line);
-      const char *element = LET("i32", "(u32)thread %% %d * %d + %d", per_line, side->width, first);
-      const char *k =
-          TEXT("(%s)turn * %d + %s", tn_counter_type(product->k.size), product->depth, side->along_k ? element : line);
-      const char *to = TEXT("%s.at(%s, %s)", tile_of(writer, product, p, side), line, element);
-      copy_chunk(writer, product, side, to, side->along_k ? line : element, k);
+static void copy_tile(tn_writer *w, const pipeline *p, const tn_side *side, tn_formula *tile) {
+  int depth = p->product->depth, per_line = depth / side->width;
+  int n_lines = side->along_k ? side->tile : depth, length = side->along_k ? depth : side->tile;
+  tn_formula *staged = staged_tile(w, p, side, tile);
+  for (int first_line = 0; first_line < n_lines; first_line += p->product->threads / per_line)
+    for (int first = 0; first < length; first += depth) {
+      LET(line, I32, "(u32)$ / $ + $", w->grid->thread, per_line, first_line);
+      LET(element, I32, "(u32)$ % $ * $ + $", w->grid->thread, per_line, side->width, first);
+      copy_chunk(w, p, side, tile, F("$.at($, $)", staged, line, element), side->along_k ? line : element,
+                 side->along_k ? element : line);
     }
 }
 
-static void print_main_loop(tn_writer *writer, const tn_product *product, const pipeline *p) {
-  int ahead = p->stages - 1 - p->overlap, stage_bytes = product->shared_bytes / p->stages;
-  LINE("const auto stage_of = [&](i32 turn) { return shared_address(shared) + (u32)(turn - first_turn) %% %d * %d; };",
-       p->stages, stage_bytes);
-  LINE("const auto fetch = [&](i32 turn) {");
-  LINE("if (turn < end_turn) {");
-  LINE("const u32 stage = stage_of(turn);");
-  fetch_tile(writer, product, p, p->tall);
-  fetch_tile(writer, product, p, p->wide);
-  LINE("}");
-  LINE("end_copies();");
-  LINE("};");
-
-  LINE("#pragma unroll 1");
-  LINE("for (i32 turn = first_turn; turn < first_turn + %d; turn++) fetch(turn);", ahead);
-  LINE("#pragma unroll 1");
-  LINE("for (i32 turn = first_turn; turn < end_turn; turn++) {");
-  LINE("await_copies<%d>();", ahead - 1);
-  LINE("const u32 stage = stage_of(turn);");
-  if (!has_wgmma(writer)) LINE("fetch(turn + %d);", ahead);
-  LINE("multiply<%d>(sums, %s, group() * %d, %s, true);", product->depth, tile_of(writer, product, p, p->tall),
-       GROUP_ROWS, tile_of(writer, product, p, p->wide));
-  if (has_wgmma(writer)) LINE("fetch(turn + %d);", ahead);
-  LINE("await_products<%d>();", p->overlap);
-  LINE("}");
-  LINE("await_products<0>();");
-  LINE("await_copies<0>();");
+static void start_copies(tn_writer *w, const pipeline *p, tn_formula *tile) {
+  IF ("$ < $", tile, p->product->end_tile) {
+    copy_tile(w, p, p->tall, tile);
+    copy_tile(w, p, p->wide, tile);
+  }
+  DO("$()", NAME("end_copies"));
 }
 
-static void lay_out_sums(tn_writer *writer, const tn_product *product, const pipeline *p) {
-  const char *row = TEXT("group() * %d + sum_row(i)", GROUP_ROWS), *column = "sum_column(i)";
-  bool is_upright = p->tall == &product->m;
-  LINE("pin(sums);");
-  LINE("#pragma unroll");
-  LINE("for (i32 i = 0; i < %d; i++) ((f32 *)shared)[(%s) * %d + %s] = sums[i];", p->wide->tile / 2,
-       is_upright ? row : column, product->pitch, is_upright ? column : row);
+static void write_main_loop(tn_writer *w, const pipeline *p, tn_formula *sums) {
+  const tn_product *product = p->product;
+  int ahead = p->stages - 1 - p->overlap;
+  FOR (tile, I32, product->first_tile, F("$ + $", product->first_tile, ahead), 1) {
+    w->block->unroll = 1;
+    start_copies(w, p, tile);
+  }
+  FOR (tile, I32, product->first_tile, product->end_tile, 1) {
+    w->block->unroll = 1;
+    DO("$()", NAME("await_copies<%d>", ahead - 1));
+    tn_formula *tall = staged_tile(w, p, p->tall, tile), *wide = staged_tile(w, p, p->wide, tile);
+    if (!tn_is_async(p->instruction)) start_copies(w, p, F("$ + $", tile, ahead));
+    DO("$($, $, $() * $, $, 1)", NAME("multiply<%d>", product->depth), sums, tall, NAME("group"), GROUP_ROWS, wide);
+    if (tn_is_async(p->instruction)) start_copies(w, p, F("$ + $", tile, ahead));
+    DO("$()", NAME("await_products<%d>", p->overlap));
+  }
+  DO("$()", NAME("await_products<0>"));
+  DO("$()", NAME("await_copies<0>"));
+}
+
+static void lay_out_sums(tn_writer *w, const pipeline *p, tn_formula *sums) {
+  bool is_upright = p->tall == &p->product->m;
+  DO("$($)", NAME("pin"), sums);
+  FOR (i, I32, 0, p->wide->tile / 2, 1) {
+    w->block->unroll = TN_UNROLL_ALL;
+    tn_formula *row = F("$() * $ + $($)", NAME("group"), GROUP_ROWS, NAME("sum_row"), i);
+    tn_formula *column = F("$($)", NAME("sum_column"), i);
+    DO("$[$ * $ + $] = $[$]", tn_shared_as(w, TIN_FLOAT32, 0), is_upright ? row : column, p->product->stride,
+       is_upright ? column : row, sums, i);
+  }
 }
 
 /* A way to cut up a product. */
-typedef struct tiling {
+typedef struct gemm_shape {
   int tall, wide, parts;
-} tiling;
+} gemm_shape;
 
-static int stages_for(const tn_writer *writer, tiling t) {
+static int stages_for(const tn_writer *w, gemm_shape t) {
   int bytes = (t.tall + t.wide) * LINE_BYTES;
-  return 4 * bytes <= writer->gpu->shared_bytes && t.tall + t.wide != 256 ? 4 : 3;
+  return 4 * bytes <= w->gpu->shared_bytes && t.tall + t.wide != 256 ? 4 : 3;
 }
 
 /* The cycles that the busiest multiprocessor takes, by a model fitted to an H100. Shared memory is what limits it: a
  * line costs two cycles to fill, and one for each group that reads it. */
-static double estimate_cycles(const tn_writer *writer, const tn_product *product, const pipeline *p, tiling t) {
-  int multiprocessors = writer->gpu->multiprocessors;
+static double estimate_cycles(const tn_writer *w, const pipeline *p, gemm_shape t) {
+  int multiprocessors = w->gpu->multiprocessors;
   int64_t tiles =
-      product->batch.size * tn_ceil_div(p->tall->rows.size, t.tall) * tn_ceil_div(p->wide->rows.size, t.wide);
+      p->product->batch.size * tn_ceil_div(p->tall->rows.size, t.tall) * tn_ceil_div(p->wide->rows.size, t.wide);
   double blocks = (double)tn_ceil_div(tiles * t.parts, multiprocessors);
-  double turns = (double)tn_ceil_div(tn_ceil_div(product->k.size, product->depth), t.parts);
+  double k_tiles = (double)tn_ceil_div(tn_ceil_div(p->product->k.size, p->product->depth), t.parts);
   double filling = 2.0 * p->chunk * ((double)t.tall / p->tall->width + (double)t.wide / p->wide->width);
-  double busy = turns * (filling + t.tall + (double)t.wide * t.tall / GROUP_ROWS);
-  /* A block waits at each turn, at its start and in its stores, and only other blocks can make use of that time. */
-  double waiting = 2500 + turns * (t.wide == 256 ? 0 : 300) + t.tall * t.wide * (t.parts > 1 ? 0.1 : 0.25);
-  int room = writer->gpu->shared_bytes / (stages_for(writer, t) * (t.tall + t.wide) * LINE_BYTES);
+  double busy = k_tiles * (filling + t.tall + (double)t.wide * t.tall / GROUP_ROWS);
+  /* A block waits at each tile along K, at its start and in its stores, and only other blocks can make use of that
+   * time. */
+  double waiting = 2500 + k_tiles * (t.wide == 256 ? 0 : 300) + t.tall * t.wide * (t.parts > 1 ? 0.1 : 0.25);
+  int room = w->gpu->shared_bytes / (stages_for(w, t) * (t.tall + t.wide) * LINE_BYTES);
   double cycles = blocks * busy + blocks * waiting / TN_MIN(blocks, room > 1 ? 4 : 1);
   double partial_sums = (double)tiles * t.tall * t.wide * t.parts;
   return t.parts > 1 ? cycles + 4000 + partial_sums * 0.4 / multiprocessors : cycles;
 }
 
-static tiling choose_tiling(const tn_writer *writer, const tn_product *product, const pipeline *p) {
-  int64_t most_parts = TN_MIN(product->k.size / (2 * product->depth), 2 * (int64_t)writer->gpu->multiprocessors);
-  int narrowest = p->wide->along_k ? 32 : product->depth;
-  int widest = has_wgmma(writer) && (p->dtype != TIN_FLOAT32 || (p->tall->along_k && p->wide->along_k)) ? 256 : 128;
-  tiling best = {GROUP_ROWS, narrowest, 1}, t;
+static gemm_shape choose_shape(const tn_writer *w, const pipeline *p) {
+  int64_t most_parts = TN_MIN(p->product->k.size / (2 * p->product->depth), 2 * (int64_t)w->gpu->multiprocessors);
+  int narrowest = p->wide->along_k ? 32 : p->product->depth;
+  int widest = !p->instruction->layout || (p->tall->along_k && p->wide->along_k) ? TN_MAX(p->instruction->n, 128) : 128;
+  gemm_shape best = {GROUP_ROWS, narrowest, 1}, t;
   for (t.tall = GROUP_ROWS; t.tall <= 2 * GROUP_ROWS; t.tall *= 2)
     for (t.wide = narrowest; t.wide <= TN_MIN(widest, 2 * t.tall); t.wide *= 2)
       for (t.parts = 1; t.parts <= TN_MAX(most_parts, 1); t.parts++)
-        if (estimate_cycles(writer, product, p, t) < estimate_cycles(writer, product, p, best)) best = t;
+        if (estimate_cycles(w, p, t) < estimate_cycles(w, p, best)) best = t;
   return best;
 }
 
-void tn_gpu_multiply_on_tensor_cores(tn_writer *writer, tn_product *product) {
+bool tn_multiply_on_tensor_cores(tn_writer *w, tn_product *product) {
   bool is_upright = product->m.rows.size >= product->n.rows.size;
-  pipeline p = {.tall = is_upright ? &product->m : &product->n,
-                .wide = is_upright ? &product->n : &product->m,
-                .dtype = writer->kernel->exprs[product->m.expr].dtype};
-  p.chunk = TN_GPU_VECTOR_BYTES / tin_dtype_size(p.dtype);
-  product->depth = LINE_BYTES / tin_dtype_size(p.dtype);
-  tn_gpu_print_tile_library(writer, p.dtype);
-  if (needs_packing(writer, product, p.tall) || is_worth_packing(writer, product, &p, p.tall))
-    pack(writer, product, &p, p.tall);
-  if (needs_packing(writer, product, p.wide) || is_worth_packing(writer, product, &p, p.wide))
-    pack(writer, product, &p, p.wide);
+  tn_side *sides[] = {is_upright ? &product->m : &product->n, is_upright ? &product->n : &product->m};
+  tin_dtype a = product->kernel->exprs[product->m.expr].dtype, b = product->kernel->exprs[product->n.expr].dtype;
+  pipeline p = {product, tn_gpu_instruction(w->gpu, a, b, product->sum_type.dtype), sides[0], sides[1],
+                tin_dtype_size(a)};
+  if (!p.instruction || product->k.size < 16) return false;
+  p.chunk = TN_GPU_VECTOR_BYTES / p.size;
+  for (int i = 0; i < 2; i++)
+    if (needs_packing(w, &p, sides[i]) && !can_pack(&p, sides[i])) return false;
 
-  tiling t = choose_tiling(writer, product, &p);
+  product->depth = LINE_BYTES / p.size;
+  tn_include_tiles(w, p.instruction);
+  for (int i = 0; i < 2; i++)
+    if (needs_packing(w, &p, sides[i]) || is_worth_packing(&p, sides[i])) pack(w, &p, sides[i]);
+  gemm_shape t = choose_shape(w, &p);
   p.tall->tile = t.tall;
   p.wide->tile = t.wide;
-  p.stages = stages_for(writer, t);
+  p.stages = stages_for(w, t);
   p.overlap = t.wide == 256;
   product->threads = t.tall / GROUP_ROWS * GROUP_THREADS;
   product->shared_bytes = p.stages * (t.tall + t.wide) * LINE_BYTES;
-  product->pitch = product->n.tile + (is_upright ? 8 : 4);
-  tn_product_begin(writer, product, t.parts);
-  LINE("f32 sums[%d] = {};", t.wide / 2);
-  print_main_loop(writer, product, &p);
-  lay_out_sums(writer, product, &p);
-  tn_product_end(writer, product);
+  product->stride = product->n.tile + (is_upright ? 8 : 4);
+  tn_product_begin(w, product, t.parts);
+  NOTE("GEMM with %s, tiles of %d x %d in %d stages", p.instruction->helper, t.tall, t.wide, p.stages);
+  tn_formula *sums = tn_declare_array(w, "sums", F32, t.wide / 2, F("0"));
+  write_main_loop(w, &p, sums);
+  lay_out_sums(w, &p, sums);
+  tn_product_end(w, product);
+  return true;
 }

@@ -1,14 +1,13 @@
 /* Tiles in shared memory and their products on NVIDIA's tensor cores, for generated contractions and attention.
  *
- * Four warps, a group, multiply 64 rows together. Hopper does that with wgmma, which reads shared memory itself and
+ * Four warps, a warpgroup, multiply 64 rows together. Hopper does that with wgmma, which reads shared memory itself and
  * runs in the background; earlier and later GPUs do it a warp at a time with mma. Both leave the sums in the same
  * registers: a thread's sum number i is that of row sum_row(i) and column sum_column(i).
  *
- * The text before this defines ELEMENT (the operands' type, as PTX spells it), ELEMENT_BYTES, HAS_WGMMA, and if that is
- * set the functions `wgmma`. */
+ * The text before this defines ELEMENT (the operands' type, as PTX spells it), ELEMENT_BYTES, STEP (along K, in one
+ * instruction) and HAS_WGMMA. */
 
 constexpr i32 CHUNK = 16 / ELEMENT_BYTES; /* the elements in one copy */
-constexpr i32 STEP = 32 / ELEMENT_BYTES;  /* along K, in one instruction */
 constexpr i32 PANEL = 128 / ELEMENT_BYTES;
 
 HELPER i32 lane() { return threadIdx.x % 32; }
@@ -89,17 +88,47 @@ template <i32 STEPS> HELPER void pin(u32 (&parts)[STEPS][4]) {
   for (i32 i = 0; i < 4 * STEPS; i++) asm volatile("" : "+r"(parts[i / 4][i % 4])::"memory");
 }
 
+#define QUOTE(x) #x
+#define SHAPE(m, n, k) "m" #m "n" #n "k" QUOTE(k)
+
 HELPER void mma(f32 *sums, const u32 (&a)[4], u32 b_low, u32 b_high) {
-#if ELEMENT_BYTES == 2
-#define MMA_SHAPE "m16n8k16"
-#else
-#define MMA_SHAPE "m16n8k8"
-#endif
-  asm("mma.sync.aligned." MMA_SHAPE ".row.col.f32." ELEMENT "." ELEMENT ".f32 "
+  asm("mma.sync.aligned." SHAPE(16, 8, STEP) ".row.col.f32." ELEMENT "." ELEMENT ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
+
+/* wgmma names each register of its sums, so there is one function for each number N of them, whose further operands are
+ * numbered from N on. `a` is a descriptor or four registers. Only 16-bit operands can be transposed (TA, TB). */
+#define TEN(X, t) X(t##0) X(t##1) X(t##2) X(t##3) X(t##4) X(t##5) X(t##6) X(t##7) X(t##8) X(t##9)
+#define UP_TO_16(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)
+#define UP_TO_32(X) UP_TO_16(X) X(16) X(17) X(18) X(19) TEN(X, 2) X(30) X(31)
+#define UP_TO_64(X) UP_TO_16(X) X(16) X(17) X(18) X(19) TEN(X, 2) TEN(X, 3) TEN(X, 4) TEN(X, 5) X(60) X(61) X(62) X(63)
+#define UP_TO_128(X) UP_TO_64(X) X(64) X(65) X(66) X(67) X(68) X(69) TEN(X, 7) TEN(X, 8) TEN(X, 9) TEN(X, 10) TEN(X, 11) \
+  X(120) X(121) X(122) X(123) X(124) X(125) X(126) X(127)
+#define IN_TEXT(i) ", %" #i
+#define AS_OUTPUT(i) , "+f"(d[i])
+#if ELEMENT_BYTES == 2
+#define TRANSPOSES(text) text
+#else
+#define TRANSPOSES(text)
+#endif
+#define WGMMA(COLUMNS, N, ADD, OPERANDS, FLAGS, ...)                                                                   \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0; wgmma.mma_async.sync.aligned." SHAPE(64, COLUMNS, STEP)   \
+               ".f32." ELEMENT "." ELEMENT " {%0" UP_TO_##N(IN_TEXT) "}" OPERANDS ", p, 1, 1" TRANSPOSES(FLAGS) "; }"  \
+               : "+f"(d[0]) UP_TO_##N(AS_OUTPUT) : "l"(b), "r"(add), "n"(TB), __VA_ARGS__)
+#define DEFINE_WGMMA(COLUMNS, N, ADD, TB_AT, A0, A1, A2, A3)                                                           \
+  template <i32 TA, i32 TB> HELPER void wgmma(f32 (&d)[N], u64 a, u64 b, i32 add) {                                    \
+    WGMMA(COLUMNS, N, ADD, IN_TEXT(A0) IN_TEXT(N), IN_TEXT(A1) IN_TEXT(TB_AT), "l"(a), "n"(TA));                       \
+  }                                                                                                                    \
+  template <i32 TB> HELPER void wgmma(f32 (&d)[N], const u32 (&a)[4], u64 b, i32 add) {                                \
+    WGMMA(COLUMNS, N, ADD, ", {%" #A0 IN_TEXT(A1) IN_TEXT(A2) IN_TEXT(A3) "}" IN_TEXT(N), IN_TEXT(TB_AT), "r"(a[0]),   \
+          "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                                            \
+  }
+DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
 /* wgmma reads 32-bit operands only from tiles that run along K. */
 template <class T> constexpr bool suits_wgmma = HAS_WGMMA && (T::along_k || ELEMENT_BYTES == 2);

@@ -11,18 +11,8 @@
 #ifndef TN_VECTOR_GEMM_H
 #define TN_VECTOR_GEMM_H
 
+#include "codegen/instruction.h"
 #include "codegen/vector/pack.h"
-
-/* A row of the table in instructions.c. One instruction adds the products of `k` steps to `m` rows of `n` vectors. */
-typedef struct tn_matrix_instruction {
-  const char *helper;      /* sum + a . b, in library/algorithms.inc; one word */
-  uint32_t features;       /* that the CPU must have */
-  tin_dtype operands, sum; /* TIN_AUTO for any */
-  int m, n, k;
-  const char
-      *layout; /* the helper that rearranges panels for it; NULL if it reads (step, position) in the sum's dtype */
-  double cycles;
-} tn_matrix_instruction;
 
 /* The quickest for these dtypes. One that has a layout needs both operands packed. */
 const tn_matrix_instruction *tn_choose_instruction(const tn_cpu *cpu, tin_dtype a, tin_dtype b, tin_dtype sum,

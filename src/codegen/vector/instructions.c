@@ -6,19 +6,12 @@ static const tn_matrix_instruction instructions[] = {
     {"fma", 0, TIN_AUTO, TIN_AUTO, .m = 1, .n = 1, .k = 1, .cycles = 1},
     {"vdpbf16ps", TN_CPU_BF16_DOT, TIN_BFLOAT16, TIN_FLOAT32, .m = 1, .n = 1, .k = 2, .layout = "pair_bf16",
      .cycles = 1},
+    {0},
 };
-
-static double cycles_per_product(const tn_matrix_instruction *row) { return row->cycles / (row->m * row->n * row->k); }
 
 const tn_matrix_instruction *tn_choose_instruction(const tn_cpu *cpu, tin_dtype a, tin_dtype b, tin_dtype sum,
                                                    bool packs_both) {
-  const tn_matrix_instruction *best = instructions;
-  for (const tn_matrix_instruction *row = best + 1; row < instructions + TN_COUNT(instructions); row++) {
-    bool fits = (!row->operands || (a == row->operands && b == row->operands)) && (!row->sum || sum == row->sum);
-    bool is_usable = fits && !(row->features & ~cpu->features) && (packs_both || !row->layout);
-    if (is_usable && cycles_per_product(row) < cycles_per_product(best)) best = row;
-  }
-  return best;
+  return tn_quickest_instruction(instructions, cpu->features, a, b, sum, packs_both);
 }
 
 void tn_call_microkernel(tn_writer *w, const tn_matrix_instruction *instruction, int rows, int vectors, tn_type type,

@@ -19,6 +19,18 @@ void tn_locate(tn_writer *w, tn_iteration *at, const tn_nest *nest, tn_formula *
   if (nest->count) tn_move_to_position(w, at, nest, tn_constant(w, "position", type, position), type);
 }
 
+tn_iteration tn_begin_pass_by_points(tn_writer *w, const tin_kernel *kernel, tn_nest *kept, tn_nest *inner,
+                                     int threads) {
+  tn_begin_pass(w, tn_ceil_div(kept->size, threads), threads, 0);
+  tn_iteration at = tn_iteration_new(w, kernel);
+  tn_measure(w, &at, kept, true);
+  tn_measure(w, &at, inner, true);
+  LET(point, I64, "(i64)$ * $ + $", w->grid->block, threads, w->grid->thread);
+  IF ("$ >= $", point, kept->points) ADD(TN_RETURN);
+  tn_locate(w, &at, kept, point);
+  return at;
+}
+
 tn_formula *tn_position_in(tn_writer *w, tn_iteration *at, const tn_nest *nest) {
   tn_formula *position = F("($)0", tn_counter_type(nest->size));
   for (int i = 0; i < nest->count; i++)
@@ -89,6 +101,12 @@ bool tn_is_contiguous(tn_writer *w, const tin_kernel *kernel, int access, int ax
   return 1 << find_zero_bits(w, kernel, axis)[expr->src[0]] >= width;
 }
 
+int tn_widest_access(tn_writer *w, const tin_kernel *kernel, int access, int axis) {
+  int width = TN_MIN(TN_MAX_LANES, TN_GPU_VECTOR_BYTES / element_size(kernel, &kernel->exprs[access]));
+  while (width > 1 && !tn_is_contiguous(w, kernel, access, axis, width)) width /= 2;
+  return width;
+}
+
 int tn_vector_width(tn_writer *w, const tin_kernel *kernel, tn_roots roots, int axis) {
   const bool *needed = tn_reach(w, kernel, roots, NULL);
   double heaviest = 0;
@@ -96,8 +114,7 @@ int tn_vector_width(tn_writer *w, const tin_kernel *kernel, tn_roots roots, int 
   for (int i = 0; i < kernel->n_exprs; i++) {
     const tin_expr *access = &kernel->exprs[i];
     if (!needed[i] || !tn_is_access(access) || bytes_touched(kernel, access) <= heaviest) continue;
-    int width = TN_MIN(TN_MAX_LANES, TN_GPU_VECTOR_BYTES / element_size(kernel, access));
-    while (width > 1 && !tn_is_contiguous(w, kernel, i, axis, width)) width /= 2;
+    int width = tn_widest_access(w, kernel, i, axis);
     if (width == 1) continue;
     best = width;
     heaviest = bytes_touched(kernel, access);
@@ -105,26 +122,26 @@ int tn_vector_width(tn_writer *w, const tin_kernel *kernel, tn_roots roots, int 
   return best;
 }
 
-tn_run tn_run_at(tn_writer *w, const tn_iteration *outer, const tn_nest *nest, tn_formula *position, int width,
-                 bool may_overrun) {
-  tn_run run = {tn_last_axis(nest), width, {tn_iteration_copy(w, outer)}};
+tn_packet tn_packet_at(tn_writer *w, const tn_iteration *outer, const tn_nest *nest, tn_formula *position, int width,
+                       bool may_overrun) {
+  tn_packet packet = {tn_last_axis(nest), width, {tn_iteration_copy(w, outer)}};
   if (may_overrun || nest->is_symbolic) {
     position = tn_let(w, tn_counter_type(nest->size), position);
-    run.valid = tn_constant(w, "valid", (tn_type){.name = "bool"}, F("$ < $", position, nest->points));
-    position = F("$ ? $ : $ - $", run.valid, position, nest->points, width);
+    packet.valid = tn_constant(w, "valid", (tn_type){.name = "bool"}, F("$ < $", position, nest->points));
+    position = F("$ ? $ : $ - $", packet.valid, position, nest->points, width);
   }
-  tn_locate(w, &run.lanes[0], nest, position);
+  tn_locate(w, &packet.lanes[0], nest, position);
   for (int lane = 1; lane < width; lane++) {
-    run.lanes[lane] = tn_iteration_copy(w, &run.lanes[0]);
-    tn_move(&run.lanes[lane], run.axis, F("$ + $", run.lanes[0].counters[run.axis], lane));
+    packet.lanes[lane] = tn_iteration_copy(w, &packet.lanes[0]);
+    tn_move(&packet.lanes[lane], packet.axis, F("$ + $", packet.lanes[0].counters[packet.axis], lane));
   }
-  return run;
+  return packet;
 }
 
-tn_run tn_run_moved(tn_writer *w, const tn_run *run, const tn_nest *nest, tn_formula *position) {
-  tn_run moved = *run;
-  for (int lane = 0; lane < run->width; lane++) {
-    moved.lanes[lane] = tn_iteration_copy(w, &run->lanes[lane]);
+tn_packet tn_packet_moved(tn_writer *w, const tn_packet *packet, const tn_nest *nest, tn_formula *position) {
+  tn_packet moved = *packet;
+  for (int lane = 0; lane < packet->width; lane++) {
+    moved.lanes[lane] = tn_iteration_copy(w, &packet->lanes[lane]);
     if (lane == 0) tn_locate(w, &moved.lanes[0], nest, position);
     for (int i = 0; lane > 0 && i < nest->count; i++)
       tn_move(&moved.lanes[lane], nest->loops[i].axis, moved.lanes[0].counters[nest->loops[i].axis]);
@@ -192,56 +209,56 @@ void tn_write_vector(tn_writer *w, tn_address_space space, tn_formula *pointer, 
   }
 }
 
-void tn_run_load(tn_writer *w, tn_run *run, tn_roots roots) {
-  if (run->width == 1) return;
-  tn_iteration *first = &run->lanes[0];
+void tn_packet_load(tn_writer *w, tn_packet *packet, tn_roots roots) {
+  if (packet->width == 1) return;
+  tn_iteration *first = &packet->lanes[0];
   const tin_kernel *kernel = first->kernel;
-  for (int i = 0; i < roots.count; i++) tn_hoist(w, first, roots.at[i], 1u << run->axis);
-  for (int lane = 1; lane < run->width; lane++)
-    tn_borrow(kernel, run->lanes[lane].values, first->values, 1u << run->axis);
+  for (int i = 0; i < roots.count; i++) tn_hoist(w, first, roots.at[i], 1u << packet->axis);
+  for (int lane = 1; lane < packet->width; lane++)
+    tn_borrow(kernel, packet->lanes[lane].values, first->values, 1u << packet->axis);
 
   const bool *needed = tn_reach(w, kernel, roots, first->values);
   for (int i = 0; i < kernel->n_exprs; i++) {
     const tin_expr *load = &kernel->exprs[i];
-    if (!needed[i] || load->op != TIN_OP_LOAD || !tn_is_contiguous(w, kernel, i, run->axis, run->width)) continue;
+    if (!needed[i] || load->op != TIN_OP_LOAD || !tn_is_contiguous(w, kernel, i, packet->axis, packet->width)) continue;
     tn_formula *values[TN_MAX_LANES], *pointer = tn_address_at(w, first, load);
-    tn_read_vector(w, TN_GLOBAL, pointer, load->dtype, run->width, tn_value_at(w, first, load->src[1]), values);
-    for (int lane = 0; lane < run->width; lane++) run->lanes[lane].values[i] = values[lane];
+    tn_read_vector(w, TN_GLOBAL, pointer, load->dtype, packet->width, tn_value_at(w, first, load->src[1]), values);
+    for (int lane = 0; lane < packet->width; lane++) packet->lanes[lane].values[i] = values[lane];
   }
 }
 
-void tn_run_compute(tn_writer *w, tn_run *run, tn_roots stores) {
-  const tin_kernel *kernel = run->lanes[0].kernel;
-  tn_run_load(w, run, stores);
+void tn_packet_compute(tn_writer *w, tn_packet *packet, tn_roots stores) {
+  const tin_kernel *kernel = packet->lanes[0].kernel;
+  tn_packet_load(w, packet, stores);
   for (int i = 0; i < stores.count; i++) {
-    bool is_vector = tn_is_contiguous(w, kernel, stores.at[i], run->axis, run->width);
-    for (int lane = 0; lane < run->width; lane++)
+    bool is_vector = tn_is_contiguous(w, kernel, stores.at[i], packet->axis, packet->width);
+    for (int lane = 0; lane < packet->width; lane++)
       for (int s = 0; s < 3; s++)
-        if (s == 1 || lane == 0 || !is_vector) tn_value_at(w, &run->lanes[lane], kernel->exprs[stores.at[i]].src[s]);
+        if (s == 1 || lane == 0 || !is_vector) tn_value_at(w, &packet->lanes[lane], kernel->exprs[stores.at[i]].src[s]);
   }
 }
 
-static void write_store(tn_writer *w, tn_run *run, int expr) {
-  const tin_kernel *kernel = run->lanes[0].kernel;
+static void write_store(tn_writer *w, tn_packet *packet, int expr) {
+  const tin_kernel *kernel = packet->lanes[0].kernel;
   const tin_expr *store = &kernel->exprs[expr];
-  if (!tn_is_contiguous(w, kernel, expr, run->axis, run->width)) {
-    for (int lane = 0; lane < run->width; lane++) tn_store_at(w, &run->lanes[lane], TN_ROOT(expr));
+  if (!tn_is_contiguous(w, kernel, expr, packet->axis, packet->width)) {
+    for (int lane = 0; lane < packet->width; lane++) tn_store_at(w, &packet->lanes[lane], TN_ROOT(expr));
     return;
   }
-  tn_formula *values[TN_MAX_LANES], *pointer = tn_address_at(w, &run->lanes[0], store);
+  tn_formula *values[TN_MAX_LANES], *pointer = tn_address_at(w, &packet->lanes[0], store);
   tin_dtype dtype = kernel->buffers[store->slot].dtype;
-  IF ("$", tn_value_at(w, &run->lanes[0], store->src[2])) {
-    if (store->combine) tn_read_vector(w, TN_GLOBAL, pointer, dtype, run->width, NULL, values);
-    for (int lane = 0; lane < run->width; lane++) {
-      tn_formula *value = run->lanes[lane].values[store->src[1]];
+  IF ("$", tn_value_at(w, &packet->lanes[0], store->src[2])) {
+    if (store->combine) tn_read_vector(w, TN_GLOBAL, pointer, dtype, packet->width, NULL, values);
+    for (int lane = 0; lane < packet->width; lane++) {
+      tn_formula *value = packet->lanes[lane].values[store->src[1]];
       values[lane] = store->combine ? tn_combine_stored(w, store->combine, dtype, values[lane], value) : value;
     }
-    tn_write_vector(w, TN_GLOBAL, pointer, dtype, run->width, values);
+    tn_write_vector(w, TN_GLOBAL, pointer, dtype, packet->width, values);
   }
 }
 
-void tn_run_store(tn_writer *w, tn_run *run, tn_roots stores) {
-  tn_run_compute(w, run, stores);
-  IF ("$", run->valid)
-    for (int i = 0; i < stores.count; i++) write_store(w, run, stores.at[i]);
+void tn_packet_store(tn_writer *w, tn_packet *packet, tn_roots stores) {
+  tn_packet_compute(w, packet, stores);
+  IF ("$", packet->valid)
+    for (int i = 0; i < stores.count; i++) write_store(w, packet, stores.at[i]);
 }

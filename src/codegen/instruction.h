@@ -1,0 +1,31 @@
+/* Matrix instructions. Each target has a table of them, in its instructions.c, from which tiling and packing follow. */
+#ifndef TN_INSTRUCTION_H
+#define TN_INSTRUCTION_H
+
+#include "tinsmith/dtype.h"
+
+/* One instruction adds the products of `k` steps to `m` rows of `n` sums, which on a CPU are vectors. */
+typedef struct tn_matrix_instruction {
+  const char *helper;      /* in vector/library/algorithms.inc or gpu/tiles.cu; one word */
+  uint32_t features;       /* that the target must have */
+  tin_dtype operands, sum; /* TIN_AUTO for any */
+  int m, n, k;
+  const char *layout; /* that its operands must be packed in, on a CPU by the helper of that name; NULL if none */
+  double cycles;
+} tn_matrix_instruction;
+
+/* The quickest row that a target with `features` has for these dtypes, or NULL. One that has a layout needs both
+ * operands packed. A table ends in a row of zeros. */
+static inline const tn_matrix_instruction *tn_quickest_instruction(const tn_matrix_instruction *row, uint32_t features,
+                                                                   tin_dtype a, tin_dtype b, tin_dtype sum,
+                                                                   bool packs_both) {
+  const tn_matrix_instruction *best = NULL;
+  for (; row->helper; row++) {
+    bool fits = (!row->operands || (a == row->operands && b == row->operands)) && (!row->sum || sum == row->sum);
+    if (!fits || row->features & ~features || (row->layout && !packs_both)) continue;
+    if (!best || row->cycles * best->m * best->n * best->k < best->cycles * row->m * row->n * row->k) best = row;
+  }
+  return best;
+}
+
+#endif
