@@ -4,11 +4,9 @@
 
 #include "tinsmith/backend.h"
 
-/* A queue of a device's work, and the scratch memory that the launches on it share. */
+/* A queue of a device's work. */
 typedef struct tn_stream {
   void *handle;
-  uint64_t scratch; /* an address */
-  size_t scratch_bytes;
   bool is_captured; /* set by a launch that went into a graph of the stream's owner */
 } tn_stream;
 
@@ -17,7 +15,7 @@ typedef struct tn_stream_backend {
   size_t (*scratch_bytes)(const void *program);
   /* Makes sure that the device's own stream has so much. */
   tin_status (*reserve_scratch)(void *device, size_t bytes);
-  /* The table's launch_batch, on `stream`. */
+  /* The table's launch_batch, on `stream`. A launch that needs scratch memory has it as one more buffer. */
   tin_status (*launch_batch)(void *device, tn_stream *stream, void **batch, const tin_launch *launches, int n_launches);
   /* Waits for the work on every stream of the device. */
   tin_status (*wait_for_all)(void *device);

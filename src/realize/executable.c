@@ -8,18 +8,14 @@
 #include "transform/enclose.h"
 #include "transform/lower.h"
 
-enum { FORWARD, BACKWARD, N_PASSES };
-
-typedef struct pass {
-  tn_plan *plan;
-  bool *uses; /* for each slot */
-  size_t workspace_bytes;
-} pass;
+enum { N_PASSES = 2 }; /* forward and backward */
 
 struct tin_executable {
   tn_object object;
   tn_device *device;
-  pass passes[N_PASSES];
+  tn_plan *plans[N_PASSES];
+  bool *uses[N_PASSES]; /* each slot */
+  size_t workspace_bytes[N_PASSES];
   int saved_slot;
   size_t saved_bytes;
   tn_buffers constants; /* each with a reference */
@@ -33,8 +29,8 @@ static void destroy_executable(tn_object *object) {
     executable->device->streams->wait_for_all(executable->device->handle);
   for (int i = 0; i < executable->constants.count; i++) tn_unref(executable->constants.at[i]);
   for (int i = 0; i < N_PASSES; i++) {
-    tn_unref(executable->passes[i].plan);
-    tn_free(executable->passes[i].uses);
+    tn_unref(executable->plans[i]);
+    tn_free(executable->uses[i]);
   }
   tn_free(executable->constants.at);
   tn_free(executable);
@@ -140,19 +136,9 @@ static bool make_plans(builder *build, tn_graph *graph, int n_inputs) {
   graph->n_effects = build->roots.count - graph->n_results - graph->n_rounded;
   tn_arena arena = {0};
   bool ok = tn_lower_checks(graph, &arena) &&
-            tn_plan_make_passes(graph, &executable->passes[FORWARD].plan, &executable->passes[BACKWARD].plan,
-                                &executable->saved_bytes);
+            tn_plan_make_passes(graph, executable->device, executable->plans, &executable->saved_bytes);
   tn_arena_free(&arena);
   return ok;
-}
-
-static bool prepare_pass(const tin_executable *executable, pass *p, int n_slots) {
-  if (!(p->uses = TN_NEW(bool, n_slots))) return false;
-  if (!tn_plan_note_slots(p->plan, executable->device, p->uses))
-    return tn_fail(TIN_ERR_UNSUPPORTED, "executable: some of the work is no kernel on %s", executable->device->name);
-  if (tn_plan_compile(p->plan, false) != TIN_OK) return false;
-  p->workspace_bytes = tn_plan_lent_bytes(p->plan);
-  return true;
 }
 
 static tin_executable *make_executable(builder *build, tn_graph *graph, int n_inputs) {
@@ -170,7 +156,11 @@ static tin_executable *make_executable(builder *build, tn_graph *graph, int n_in
   tin_scope scope = tin_scope_begin();
   bool ok = make_plans(build, graph, n_inputs);
   tin_scope_end(scope);
-  for (int i = 0; ok && i < N_PASSES; i++) ok = prepare_pass(executable, &executable->passes[i], graph->n_params);
+  for (int i = 0; ok && i < N_PASSES; i++) {
+    executable->uses[i] = TN_NEW(bool, graph->n_params);
+    ok = executable->uses[i] != NULL;
+    if (ok) executable->workspace_bytes[i] = tn_plan_needs(executable->plans[i], executable->uses[i]);
+  }
   if (ok) return tn_to_scope(executable);
   tn_unref(executable);
   return NULL;
@@ -207,13 +197,12 @@ int64_t tin_executable_saved_bytes(const tin_executable *executable) {
 }
 
 int64_t tin_executable_workspace_bytes(const tin_executable *executable, bool backward) {
-  return executable ? (int64_t)executable->passes[backward].workspace_bytes : 0;
+  return executable ? (int64_t)executable->workspace_bytes[backward] : 0;
 }
 
 bool tin_executable_uses(const tin_executable *executable, bool backward, int slot) {
   if (!executable || slot < 0 || slot > executable->saved_slot + 1) return false;
-  const pass *p = &executable->passes[backward];
-  return slot > executable->saved_slot ? p->workspace_bytes > 0 : p->uses[slot];
+  return slot > executable->saved_slot ? executable->workspace_bytes[backward] > 0 : executable->uses[backward][slot];
 }
 
 bool tin_executable_is_current(const tin_executable *executable) {
@@ -245,7 +234,7 @@ static void *as_pointer(uint64_t address) { return (void *)(uintptr_t)address; }
 static tin_status run(tin_executable *executable, bool backward, const int64_t *addresses, uint64_t stream) {
   /* Small kernels are interpreted only in a first call. */
   bool compiles = !backward && executable->has_run && tin_executable_is_current(executable);
-  for (int i = 0; compiles && i < N_PASSES; i++) TN_TRY(tn_plan_compile(executable->passes[i].plan, true));
+  for (int i = 0; compiles && i < N_PASSES; i++) TN_TRY(tn_plan_compile(executable->plans[i], true));
   executable->has_run = true;
 
   int n_given = executable->saved_slot + 1;
@@ -255,7 +244,7 @@ static tin_status run(tin_executable *executable, bool backward, const int64_t *
   for (int i = 0; i < executable->constants.count; i++) slots[n_given + i] = executable->constants.at[i]->memory;
 
   tn_loan loan = {slots, as_pointer((uint64_t)addresses[n_given]), {.handle = as_pointer(stream)}};
-  TN_TRY(tn_plan_run_lent(executable->passes[backward].plan, &loan));
+  TN_TRY(tn_plan_run_lent(executable->plans[backward], &loan));
   /* Nobody says when the caller's graph is gone, and until then it needs the kernels and the constants. */
   if (loan.stream.is_captured && !executable->is_captured) executable->is_captured = tn_ref(executable);
   return TIN_OK;

@@ -147,9 +147,10 @@ static bool add_action(plan_builder *build, const tn_step *step, tn_action actio
   action.step = step;
   action.device = tn_devices[step->device];
   if (!begin_action(plan, action)) return false;
-  for (int i = 0; i < step->n_buffers; i++) {
+  for (int i = 0; i < step->n_buffers + (step->scratch >= 0); i++) {
     tn_location location;
-    if (!locate(build, step->buffers[i], &location) || !TN_PUSH(&plan->locations, location)) return false;
+    int number = i < step->n_buffers ? step->buffers[i] : step->scratch;
+    if (!locate(build, number, &location) || !TN_PUSH(&plan->locations, location)) return false;
   }
   for (int i = 0; i < step->n_scalars; i++)
     if (!TN_PUSH(&plan->scalars, step->scalars[i])) return false;
@@ -351,26 +352,46 @@ tn_plan *tn_plan_make(tn_digest key, const tn_graph *graph) {
   return plan ? tn_to_pool(plan) : NULL;
 }
 
-bool tn_plan_make_passes(const tn_graph *graph, tn_plan **forward, tn_plan **backward, size_t *saved_bytes) {
-  tn_schedule *schedule = schedule_and_report(graph);
-  if (!schedule) return false;
-  *saved_bytes = schedule->saved_bytes;
-  /* Plans share programs, so this compiles those of both passes in one batch. */
-  tn_plan *whole = plan_steps(graph, schedule, 0, schedule->n_steps, 0);
-  bool ok = whole && tn_plan_compile(whole, false) == TIN_OK;
-  *forward = ok ? plan_steps(graph, schedule, 0, schedule->n_forward_steps, 0) : NULL;
-  *backward = *forward ? plan_steps(graph, schedule, schedule->n_forward_steps, schedule->n_steps, 0) : NULL;
-  tn_unref(whole);
-  tn_unref(schedule);
-  return *backward != NULL;
+static bool check_launches(const tn_plan *plan, const tn_schedule *schedule, const tn_device *device) {
+  for (int i = 0; i < plan->actions.count; i++) {
+    const tn_action *action = &plan->actions.at[i];
+    if (i >= schedule->n_steps || action->step != &schedule->steps[i] || !action->program || action->device != device)
+      return tn_fail(TIN_ERR_UNSUPPORTED, "executable: some of the work is no kernel on %s", device->name);
+  }
+  return true;
 }
 
-bool tn_plan_note_slots(const tn_plan *plan, const tn_device *device, bool *uses) {
-  for (const tn_action *action = plan->actions.at; action < plan->actions.at + plan->actions.count; action++)
-    if (!action->program || action->device != device) return false;
+/* Compiles all of a schedule in one batch, and gives each step its scratch memory. */
+static bool compile_whole(tn_plan *whole, tn_schedule *schedule, const tn_graph *graph, const tn_device *device) {
+  if (!check_launches(whole, schedule, device) || tn_plan_compile(whole, false) != TIN_OK) return false;
+  if (!device->streams) return true;
+  size_t *bytes = TN_NEW(size_t, schedule->n_steps);
+  for (int i = 0; bytes && i < whole->actions.count; i++)
+    bytes[i] = device->streams->scratch_bytes(whole->actions.at[i].program->compiled);
+  bool ok = bytes && tn_add_scratch(schedule, graph, bytes);
+  tn_free(bytes);
+  return ok;
+}
+
+bool tn_plan_make_passes(const tn_graph *graph, const tn_device *device, tn_plan *passes[2], size_t *saved_bytes) {
+  tn_schedule *schedule = schedule_and_report(graph);
+  if (!schedule) return false;
+  int bounds[] = {0, schedule->n_forward_steps, schedule->n_steps};
+  tn_plan *whole = plan_steps(graph, schedule, 0, schedule->n_steps, 0); /* the passes share its programs */
+  bool ok = whole && compile_whole(whole, schedule, graph, device);
+  for (int i = 0; ok && i < 2; i++)
+    ok = (passes[i] = plan_steps(graph, schedule, bounds[i], bounds[i + 1], 0)) &&
+         tn_plan_compile(passes[i], false) == TIN_OK;
+  *saved_bytes = schedule->saved_bytes;
+  tn_unref(whole);
+  tn_unref(schedule);
+  return ok;
+}
+
+size_t tn_plan_needs(const tn_plan *plan, bool *uses) {
   for (int i = 0; i < plan->locations.count; i++) {
     int slot = plan->locations.at[i].slot;
     if (slot >= 0 && slot < plan->n_slots) uses[slot] = true;
   }
-  return true;
+  return plan->workspaces.count > 0 ? plan->workspaces.at[0].bytes : 0;
 }

@@ -165,7 +165,7 @@ static void bind_programs_and_count(const tn_plan *plan, tn_run_state *state) {
   }
 }
 
-static tn_run_state *take_frame(tn_plan *plan) {
+static tn_run_state *take_state(tn_plan *plan) {
   if (reserve_state(plan) != TIN_OK) return NULL;
   tn_run_state *state = plan->idle_state;
   plan->idle_state = NULL;
@@ -293,7 +293,7 @@ static tin_status run_actions(tn_plan *plan, tn_run_state *state, bool may_stop)
 
 tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop) {
   tn_checked_run run;
-  tn_run_state *state = take_frame(plan);
+  tn_run_state *state = take_state(plan);
   if (!state) return TIN_ERR_MEMORY;
   tin_status status = tn_faults_begin_run(plan, &run);
   if (status == TIN_OK) {
@@ -306,13 +306,7 @@ tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar 
   return status;
 }
 
-/* A run on lent memory. The scratch memory follows the workspace. */
-
-static size_t scratch_offset(const tn_plan *plan) {
-  return plan->workspaces.count > 0 ? aligned(plan->workspaces.at[0].bytes) : 0;
-}
-
-size_t tn_plan_lent_bytes(const tn_plan *plan) { return scratch_offset(plan) + plan->scratch_bytes; }
+/* A run on lent memory. */
 
 static tin_status run_on_stream(tn_plan *plan, tn_run_state *state, tn_loan *loan) {
   const tn_device *device = plan->actions.at[0].device;
@@ -323,8 +317,6 @@ static tin_status run_on_stream(tn_plan *plan, tn_run_state *state, tn_loan *loa
   }
   bind_programs_and_count(plan, state);
   plan->runs++;
-  loan->stream.scratch = (uintptr_t)loan->workspace + scratch_offset(plan);
-  loan->stream.scratch_bytes = plan->scratch_bytes;
   int depth = tn_unlock();
   tin_status status = device->streams->launch_batch(device->handle, &loan->stream, state->batches, state->launches,
                                                     plan->actions.count);
@@ -357,7 +349,7 @@ tin_status tn_plan_run_lent(tn_plan *plan, tn_loan *loan) {
   const tn_device *device = plan->actions.at[0].device;
   TN_TRY(tn_poll_faults(device));
   tn_fault fault = {0};
-  tn_run_state *state = take_frame(plan);
+  tn_run_state *state = take_state(plan);
   if (!state) return TIN_ERR_MEMORY;
   tin_status status = run_lent(plan, state, loan, device->streams ? tn_polled_record(device) : (tin_memory){&fault});
   return_state(plan, state);

@@ -61,13 +61,13 @@ tin_status tn_plan_verdict(void);
 
 /* Plans that run on memory which their caller lends them. */
 
-/* Schedules a graph of one device into a plan for each pass, and caches neither. The caller gets a reference to each.
+/* Schedules and compiles a graph as a plan for each pass, which are not cached and have their scratch memory among
+ * their buffers. The caller gets a reference to each that is set. Fails unless they only launch kernels, on `device`.
  */
-bool tn_plan_make_passes(const tn_graph *graph, tn_plan **forward, tn_plan **backward, size_t *saved_bytes);
-/* Sets `uses[slot]` for each slot that the plan touches. False unless it only launches kernels, on `device`. */
-bool tn_plan_note_slots(const tn_plan *plan, const struct tn_device *device, bool *uses);
-/* The workspace to lend to a compiled plan, which includes the scratch memory of its kernels. */
-size_t tn_plan_lent_bytes(const tn_plan *plan);
+bool tn_plan_make_passes(const tn_graph *graph, const struct tn_device *device, tn_plan *passes[2],
+                         size_t *saved_bytes);
+/* Sets `uses[slot]` for each slot that such a plan touches, and gives the size of its workspace. */
+size_t tn_plan_needs(const tn_plan *plan, bool *uses);
 
 typedef struct tn_loan {
   const tin_memory *slots;

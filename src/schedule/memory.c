@@ -40,8 +40,8 @@ static size_t take(allocator *space, size_t bytes) {
   return start;
 }
 
-static void give_back(tn_scheduler *s, allocator *space, gap freed) {
-  if (TN_APPEND(s, &space->gaps, freed)) return;
+static bool give_back(tn_arena *arena, allocator *space, gap freed) {
+  if (!TN_ARENA_PUSH(arena, &space->gaps, freed)) return false;
   gap *gaps = space->gaps.at;
   int i = space->gaps.count - 1;
   for (; i > 0 && gaps[i - 1].start > freed.start; i--) gaps[i] = gaps[i - 1];
@@ -51,6 +51,7 @@ static void give_back(tn_scheduler *s, allocator *space, gap freed) {
     gaps[right - 1].end = gaps[right].end;
     remove_gap(space, right);
   }
+  return true;
 }
 
 typedef struct lifetime {
@@ -59,79 +60,106 @@ typedef struct lifetime {
 } lifetime;
 
 typedef struct planner {
-  tn_scheduler *s;
-  tn_schedule_buffer *buffers;
+  tn_schedule *schedule;
+  const tn_graph *graph;
+  tn_arena arena;
   lifetime *lifetimes;
+  bool failed;
 } planner;
 
 static bool needs_place(const tn_schedule_buffer *buffer) { return buffer->slot < 0 && buffer->bytes > 0; }
+static int count_buffers(const tn_step *step) { return step->n_buffers + (step->scratch >= 0); }
+static int buffer_of(const tn_step *step, int i) { return i < step->n_buffers ? step->buffers[i] : step->scratch; }
 
 /* All of a step's buffers are taken before any is given back, so they never overlap. */
-static void plan_step(planner *p, allocator *space, const tn_step *step, bool is_backward) {
-  for (int j = 0; j < 2 * step->n_buffers; j++) {
-    int number = step->buffers[j % step->n_buffers];
-    tn_schedule_buffer *buffer = &p->buffers[number];
-    lifetime *life = &p->lifetimes[number];
+static void plan_step(planner *p, allocator *space, int position) {
+  const tn_step *step = &p->schedule->steps[position];
+  for (int j = 0, count = count_buffers(step); j < 2 * count; j++) {
+    tn_schedule_buffer *buffer = &p->schedule->buffers[buffer_of(step, j % count)];
+    lifetime *life = &p->lifetimes[buffer_of(step, j % count)];
     if (!needs_place(buffer) || buffer->device != space->workspace.device) continue;
     if (!life->placed) buffer->offset = take(space, padded(buffer->bytes));
     life->placed = true;
-    if (j >= step->n_buffers && --life->uses[is_backward] == 0)
-      give_back(p->s, space, (gap){buffer->offset, buffer->offset + padded(buffer->bytes)});
+    if (j >= count && --life->uses[position >= p->schedule->n_forward_steps] == 0)
+      p->failed |= !give_back(&p->arena, space, (gap){buffer->offset, buffer->offset + padded(buffer->bytes)});
   }
 }
 
 /* Gives the bytes of workspace that the device needs. */
 static size_t plan_one_pass(planner *p, int device) {
   allocator space = {.workspace.device = device};
-  for (int i = 0; i < p->s->schedule->n_steps; i++) plan_step(p, &space, &p->s->schedule->steps[i], false);
+  for (int i = 0; i < p->schedule->n_steps; i++) plan_step(p, &space, i);
   return space.workspace.bytes;
 }
 
 /* Likewise, for the one device of two passes. While planning, the workspace follows the saved slot, after a few bytes
  * that are never free, so that no buffer lies in both. */
 static size_t plan_two_passes(planner *p, int device) {
-  tn_schedule *schedule = p->s->schedule;
+  tn_schedule *schedule = p->schedule;
   for (int i = 0; i < schedule->n_buffers; i++) {
     lifetime *life = &p->lifetimes[i];
-    if (!needs_place(&p->buffers[i]) || !life->uses[0] || !life->uses[1]) continue;
+    if (!needs_place(&schedule->buffers[i]) || !life->uses[0] || !life->uses[1]) continue;
     life->placed = true;
-    p->buffers[i].offset = schedule->saved_bytes;
-    schedule->saved_bytes += padded(p->buffers[i].bytes);
+    schedule->buffers[i].offset = schedule->saved_bytes;
+    schedule->saved_bytes += padded(schedule->buffers[i].bytes);
   }
   size_t start = schedule->saved_bytes + ALIGNMENT;
   allocator forward = {.workspace = {device, start}}, backward = forward;
-  for (int i = schedule->n_forward_steps - 1; i >= 0; i--) plan_step(p, &forward, &schedule->steps[i], false);
-  for (int i = schedule->n_forward_steps; i < schedule->n_steps; i++)
-    plan_step(p, &backward, &schedule->steps[i], true);
+  for (int i = schedule->n_forward_steps - 1; i >= 0; i--) plan_step(p, &forward, i);
+  for (int i = schedule->n_forward_steps; i < schedule->n_steps; i++) plan_step(p, &backward, i);
 
-  for (tn_schedule_buffer *buffer = p->buffers; buffer < p->buffers + schedule->n_buffers; buffer++) {
+  for (tn_schedule_buffer *buffer = schedule->buffers; buffer < schedule->buffers + schedule->n_buffers; buffer++) {
     if (!needs_place(buffer)) continue;
     if (buffer->offset < start)
-      buffer->slot = p->s->graph->saved_slot;
+      buffer->slot = p->graph->saved_slot;
     else
       buffer->offset -= start;
   }
   return TN_MAX(forward.workspace.bytes, backward.workspace.bytes) - start;
 }
 
-bool tn_plan_memory(tn_scheduler *s, tn_schedule_buffer *buffers) {
-  tn_schedule *schedule = s->schedule;
-  planner p = {s, buffers, TN_ARENA_NEW(&s->arena, lifetime, schedule->n_buffers)};
-  if (!p.lifetimes) return false;
+static bool plan_devices(planner *p) {
+  tn_schedule *schedule = p->schedule;
+  if (!(p->lifetimes = TN_ARENA_NEW(&p->arena, lifetime, schedule->n_buffers))) return false;
   for (int i = 0; i < schedule->n_steps; i++)
-    for (int j = 0; j < schedule->steps[i].n_buffers; j++)
-      p.lifetimes[schedule->steps[i].buffers[j]].uses[i >= schedule->n_forward_steps]++;
+    for (int j = 0; j < count_buffers(&schedule->steps[i]); j++)
+      p->lifetimes[buffer_of(&schedule->steps[i], j)].uses[i >= schedule->n_forward_steps]++;
 
   TN_LIST(tn_workspace) workspaces = {0};
   for (int i = 0; i < schedule->n_buffers; i++) {
-    bool is_planned = buffers[i].slot >= 0;
-    for (int j = 0; j < workspaces.count; j++) is_planned |= workspaces.at[j].device == buffers[i].device;
+    int device = schedule->buffers[i].device;
+    bool is_planned = schedule->buffers[i].slot >= 0;
+    for (int j = 0; j < workspaces.count; j++) is_planned |= workspaces.at[j].device == device;
     if (is_planned) continue;
-    int device = buffers[i].device;
-    size_t bytes = s->graph->n_backward_results ? plan_two_passes(&p, device) : plan_one_pass(&p, device);
+    size_t bytes = p->graph->n_backward_results ? plan_two_passes(p, device) : plan_one_pass(p, device);
     if (!TN_ARENA_PUSH(&schedule->arena, &workspaces, (tn_workspace){device, bytes})) return false;
   }
   schedule->workspaces = workspaces.at;
   schedule->n_workspaces = workspaces.count;
-  return !s->failed;
+  return !p->failed;
+}
+
+bool tn_plan_memory(tn_schedule *schedule, const tn_graph *graph) {
+  planner p = {schedule, graph};
+  bool planned = plan_devices(&p);
+  tn_arena_free(&p.arena);
+  return planned;
+}
+
+bool tn_add_scratch(tn_schedule *schedule, const tn_graph *graph, const size_t *bytes) {
+  tn_schedule_buffer *buffers =
+      TN_ARENA_NEW(&schedule->arena, tn_schedule_buffer, schedule->n_buffers + schedule->n_steps);
+  if (!buffers) return false;
+  for (int i = 0; i < schedule->n_buffers; i++) {
+    buffers[i] = schedule->buffers[i];
+    if (buffers[i].slot == graph->saved_slot) buffers[i].slot = -1;
+  }
+  for (int i = 0; i < schedule->n_steps; i++) {
+    if (bytes[i] == 0) continue;
+    schedule->steps[i].scratch = schedule->n_buffers++;
+    buffers[schedule->steps[i].scratch] = (tn_schedule_buffer){schedule->steps[i].device, -1, .bytes = bytes[i]};
+  }
+  schedule->buffers = buffers;
+  schedule->saved_bytes = 0;
+  return tn_plan_memory(schedule, graph);
 }

@@ -37,6 +37,12 @@ static tn_node *merge_permutes(const tn_match *m) {
   return moves ? tn_apply(TIN_OP_PERMUTE, inner->src[0], order, outer->rank) : inner->src[0];
 }
 
+static tn_node *undo_widening(const tn_match *m) {
+  tn_node *x = tn_capture(m, "x"), *cast = tn_matched(m);
+  bool is_exact = tn_is_narrow_float(x->dtype) && cast->src[0]->dtype == TIN_FLOAT32;
+  return is_exact && cast->dtype == x->dtype ? x : TN_NO_MATCH;
+}
+
 /* These views change nothing if they keep the shape. */
 static tn_node *same_shape(const tn_match *m) {
   tn_node *x = tn_capture(m, "x");
@@ -59,6 +65,7 @@ static const tn_rule rules[] = {
     {"view of the same shape", "RESHAPE|EXPAND|PAD(x)", .action = same_shape},
     {"reshape of a reshape", "RESHAPE(RESHAPE(x))", .action = skip_inner_reshape},
     {"permute of a permute", "PERMUTE(PERMUTE(x))", .action = merge_permutes},
+    {"narrowing what was widened", "CAST(CAST(x))", .action = undo_widening},
     {"scatter adds up in float32", "SCATTER", .action = widen_scatter},
 };
 

@@ -69,6 +69,7 @@ typedef struct tn_step {
   int device;
   int n_buffers;
   const int *buffers;
+  int scratch; /* a buffer that only this step uses, or -1: see tn_add_scratch */
   int n_scalars;
   tn_node *const *scalars; /* a SCALAR of the graph, or INDEX arithmetic on those */
   const char *origin;      /* of the first value that it computes */
@@ -87,8 +88,8 @@ typedef struct tn_schedule {
   int n_steps, n_buffers, n_workspaces;
   int n_forward_steps; /* the rest are the backward pass */
   size_t saved_bytes;
-  const tn_step *steps;
-  const tn_schedule_buffer *buffers;
+  tn_step *steps;
+  tn_schedule_buffer *buffers;
   const tn_workspace *workspaces;
   tn_arena arena;
   tn_nodes held; /* the nodes that steps point to */
@@ -96,6 +97,10 @@ typedef struct tn_schedule {
 
 /* The caller gets one reference. */
 tn_schedule *tn_schedule_graph(const tn_graph *graph);
+
+/* Gives step i a scratch buffer of `bytes[i]`, where that is not 0, and plans the memory again. So what a kernel needs
+ * for itself, which is known only once it is compiled, can lie where other buffers do at other times. */
+bool tn_add_scratch(tn_schedule *schedule, const tn_graph *graph, const size_t *bytes);
 
 /* Sets the digest of a kernel that is otherwise complete. */
 void tn_digest_kernel(tin_kernel *kernel);

@@ -253,6 +253,6 @@ bool tn_build_users_loops(tn_scheduler *s, tn_group *g);
 
 /* steps.c, memory.c */
 bool tn_emit_steps(tn_scheduler *s);
-bool tn_plan_memory(tn_scheduler *s, tn_schedule_buffer *buffers);
+bool tn_plan_memory(tn_schedule *schedule, const tn_graph *graph);
 
 #endif

@@ -45,6 +45,7 @@ static bool emit(emitter *e, tn_group *g) {
   for (int i = 0; i < g->arguments.count; i++) buffers[i] = buffer_of(e, g->arguments.at[i]);
   g->step.n_buffers = g->arguments.count;
   g->step.buffers = buffers;
+  g->step.scratch = -1;
   e->steps[schedule->n_steps++] = g->step;
   return true;
 }
@@ -130,5 +131,5 @@ bool tn_emit_steps(tn_scheduler *s) {
   mark_urgent(&s->groups);
   if (!emit_pass(&e, true)) return false;
   schedule->n_forward_steps = schedule->n_steps;
-  return emit_pass(&e, false) && tn_plan_memory(s, e.buffers);
+  return emit_pass(&e, false) && tn_plan_memory(schedule, s->graph);
 }

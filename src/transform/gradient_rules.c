@@ -208,6 +208,21 @@ static tn_node *overwrite_gradient(const tn_node *node, int i, tn_node *g) {
   return only_where(equal(last_turn, turns), tn_gathered(g, index, axis));
 }
 
+/* With one position in each row, as for a label, a comparison serves. That joins the kernels around it, where a scatter
+ * would fill a buffer first. */
+static tn_node *gather_gradient(const tn_node *node, tn_node *g) {
+  tn_node *x = node->src[0], *index = node->src[1];
+  int axis = (int)node->args[0];
+  bool picks_one = !tn_has_symbolic_size(x) && x->shape[axis] <= INT32_MAX;
+  for (int i = 0; i < x->rank; i++) picks_one &= index->shape[i] == (i == axis ? 1 : x->shape[i]);
+  if (!picks_one) return tn_scattered(tn_filled_like(x, 0), index, g, axis, TIN_OP_ADD);
+
+  tn_node *wide = tn_cast(index, TIN_INT64), *narrow = tn_cast(wide, TIN_INT32);
+  narrow = tn_where(equal(tn_cast(narrow, TIN_INT64), wide), narrow, tn_const_int(TIN_INT32, -1));
+  tn_node *is_picked = equal(tn_iota_along(x->shape, x->rank, axis, TIN_INT32), tn_expanded(narrow, x->shape, x->rank));
+  return only_where(is_picked, tn_expanded(g, x->shape, x->rank));
+}
+
 static tn_node *scatter_gradient(const tn_node *node, int i, tn_node *y, tn_node *g) {
   tn_node *base = node->src[0], *index = node->src[1], *values = node->src[2];
   int axis = (int)node->args[0];
@@ -253,7 +268,7 @@ tn_node *tn_operand_gradient(tn_node *node, int i, tn_node *y, tn_node *g) {
   case TIN_OP_REDUCE: return reduce_gradient(node, y, g);
   case TIN_OP_SCAN: return scan_gradient(node, y, g);
   case TIN_OP_SCATTER: return scatter_gradient(node, i, y, g);
-  case TIN_OP_GATHER: return tn_scattered(tn_filled_like(x, 0), node->src[1], g, (int)args[0], TIN_OP_ADD);
+  case TIN_OP_GATHER: return gather_gradient(node, g);
   case TIN_OP_FOLD: return tn_apply(TIN_OP_WINDOW, g, TIN_INTS(args[0], x->shape[x->rank - 1], args[2], args[3]));
   case TIN_OP_CHECK: return i == 0 ? g : TN_NO_FLOW;
   case TIN_OP_CONTIGUOUS: return g;

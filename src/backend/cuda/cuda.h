@@ -22,7 +22,9 @@ typedef struct tn_cuda_device {
   void *capture_stream; /* only records graphs */
   void *events[2];
 
-  pthread_mutex_t lock; /* held from tn_cuda_enter to tn_cuda_leave */
+  pthread_mutex_t lock;    /* held from tn_cuda_enter to tn_cuda_leave */
+  tn_cuda_address scratch; /* of its own stream */
+  size_t scratch_bytes;
   void *cublas;
   bool lacks_cublas;
 } tn_cuda_device;
@@ -59,8 +61,9 @@ typedef struct tn_cuda_arguments {
   void *pointers[TN_CUDA_MAX_PARAMETERS];
 } tn_cuda_arguments;
 
-/* Picks the routine that suits a launch's buffers, building it if need be, and lays out its parameters. Its scratch
- * memory starts at `*cursor` if it fits there, else at 0, and the cursor moves past it. */
+/* Picks the routine that suits a launch's buffers, building it if need be, and lays out its parameters. On the
+ * device's own stream, its scratch memory starts at `*cursor` if it fits there, else at 0, and the cursor moves past
+ * it. */
 tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch, size_t *cursor,
                         tn_cuda_arguments *arguments);
 tin_status tn_cuda_launch_kernel(const tn_cuda_kernel_call *kernel, tn_cuda_arguments *arguments, void *stream);

@@ -172,12 +172,12 @@ static void free_memory(void *device, void *base, size_t bytes) {
 }
 
 tin_status tn_cuda_reserve_scratch(tn_cuda_device *device, size_t bytes) {
-  if (bytes <= device->stream.scratch_bytes) return TIN_OK;
+  if (bytes <= device->scratch_bytes) return TIN_OK;
   tn_cuda_address larger;
   TN_TRY(take_memory(bytes, &larger));
-  if (device->stream.scratch) give_back(device, device->stream.scratch);
-  device->stream.scratch = larger;
-  device->stream.scratch_bytes = bytes;
+  if (device->scratch) give_back(device, device->scratch);
+  device->scratch = larger;
+  device->scratch_bytes = bytes;
   return TIN_OK;
 }
 

@@ -193,7 +193,7 @@ static tin_status key_of(const launch_request *run, uint64_t *key) {
   tn_cuda_arguments arguments;
   tn_digest digest = {0};
   size_t cursor = 0;
-  tn_digest_int(&digest, run->stream->scratch_bytes);
+  if (run->stream == &run->device->stream) tn_digest_int(&digest, run->device->scratch_bytes);
   for (int i = 0; i < run->count; i++) {
     TN_TRY(bind(run, i, &cursor, &arguments));
     tn_digest_int(&digest, (uintptr_t)arguments.routine);

@@ -166,11 +166,16 @@ tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const t
   }
   if (!arguments->routine->is_ready) TN_TRY(build_unaligned(device, p));
   size_t bytes = (arguments->routine->code.scratch_bytes + 255) / 256 * 256;
-  if (stream == &device->stream) TN_TRY(tn_cuda_reserve_scratch(device, bytes));
-  if (*cursor + bytes > stream->scratch_bytes) *cursor = 0;
   arguments->job = &p->job;
-  arguments->scratch = bytes ? stream->scratch + *cursor : 0;
-  *cursor += bytes;
+  arguments->scratch = 0;
+  if (bytes && stream != &device->stream) {
+    arguments->scratch = tn_cuda_address_of(launch->buffers[count]);
+  } else if (bytes) {
+    TN_TRY(tn_cuda_reserve_scratch(device, bytes));
+    if (*cursor + bytes > device->scratch_bytes) *cursor = 0;
+    arguments->scratch = device->scratch + *cursor;
+    *cursor += bytes;
+  }
   if (!custom) arguments->words[count++] = arguments->scratch;
   for (int i = 0; i < p->aligned.code.n_scalars; i++) arguments->words[count++] = (uint64_t)launch->scalars[i].i;
   for (int i = 0; i < count; i++) arguments->pointers[i] = &arguments->words[i];

@@ -29,13 +29,11 @@ from .translate import Refusal, Translation, draw_with_key, is_draw
 
 
 class TrainingVariant(Variant):
-    def __init__(self, executable: Any, forward: Pass, backward: Pass, n_tangents: int) -> None:
+    def __init__(self, executable: Any, forward: Pass, backward: Pass, kept: list[int]) -> None:
         super().__init__(executable, forward)
         self.backward = backward
         self.saved_bytes = _core.executable_saved_bytes(executable)
-        # Autograd always gets as many tensors, with an empty one in the place of each that is not needed.
-        needed = {i - n_tangents for i in backward.used}
-        self.pick_kept = picker([i if i in needed else -1 for i in range(len(backward.operands) - n_tangents)])
+        self.n_kept, self.pick_kept = len(kept), picker(kept)
         self.nothing = torch.empty(0, device="cpu")
 
 
@@ -53,7 +51,9 @@ class TrainingPart(Part):
         inputs = [node for node in placeholders if node.target.startswith("primals")]
         super().__init__(device, nodes, inputs, outputs[:n_outputs], set(inputs))
         self.gradients = Outputs(outputs[n_outputs:], set(self.tangents))
+        # Autograd always keeps so many tensors. Other sizes may need any, and what is not needed is an empty tensor.
         self.n_kept = sum(map(is_tensor, inputs)) + self.draws + len(self.outputs.results)
+        self.is_settled = bool(self.watched)
 
     def finish(self, translation: Translation, operands: list[Operand], rounded: list[Node]) -> TrainingVariant:
         later = set(self.tangents)
@@ -74,24 +74,30 @@ class TrainingPart(Part):
             Operand(node, translation.slots[False, node], dense_layout(node, translation.values[node].shape))
             for node in self.outputs.results
         ]
-        kept = list(map(as_kept, operands + results))
+        pool = operands + results
+        needed = [i for i, each in enumerate(pool) if _core.executable_uses(executable, True, each.slot)]
+        if not self.is_settled:
+            self.n_kept, self.is_settled = len(needed), True
+        if len(needed) > self.n_kept:
+            raise RuntimeError("a compiled graph saves other tensors under these settings; call torch.compiler.reset()")
+        kept = [as_kept(pool[i]) for i in needed]
         forward = Pass(executable, False, operands, self.outputs, translation, self.device)
         backward = Pass(executable, True, tangents + kept, self.gradients, translation, self.device)
-        return TrainingVariant(executable, forward, backward, len(tangents))
+        return TrainingVariant(executable, forward, backward, needed)
 
     def forward(self, *args: Any) -> tuple[Any, ...]:
         ticket = Ticket()
         ticket.variant = variant = self.variant_for([layout_of(args[i]) for i in self.watched])
         saved = new_memory(variant.saved_bytes, self.device)
         pool = variant.forward(self.tensors_among(args), saved)
-        pool.append(variant.nothing)
-        return *variant.forward.pick_outputs(pool), *variant.pick_kept(pool), saved, ticket
+        spare = [variant.nothing] * (self.n_kept - variant.n_kept)
+        return *variant.forward.pick_outputs(pool), *variant.pick_kept(pool), *spare, saved, ticket
 
     def backward(self, ticket: Ticket, *args: Any) -> Sequence[Any]:
         backward, saved = ticket.variant.backward, args[self.n_kept]
         if torch._C._autograd._get_current_graph_task_keep_graph():
             saved = new_memory(len(saved), self.device).copy_(saved)  # the pass overwrites it
-        return backward.pick_outputs(backward(args[self.n_kept + 1 :] + args[: self.n_kept], saved))
+        return backward.pick_outputs(backward(args[self.n_kept + 1 :] + args[: ticket.variant.n_kept], saved))
 
 
 def as_kept(operand: Operand) -> Operand:
