@@ -101,7 +101,6 @@ static tn_formula *join(parser *p, tn_formula *a, const struct infix *op, tn_for
 
 static tn_formula *parse(parser *p, int precedence);
 
-/* Items that are NULL are left out, and those that are series are spliced in. */
 static tn_formula *parse_series(parser *p, char end) {
   TN_LIST(tn_formula *) items = {0};
   for (bool is_first = true; !skip(p, end); is_first = false) {

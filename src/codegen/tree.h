@@ -20,8 +20,9 @@
 #include "codegen/unit.h"
 #include "tinsmith/dtype.h"
 
-/* The type of a variable. A bool is a u8, or in a vector a mask. A float narrower than f32 is its bits. */
 typedef enum tn_address_space { TN_PRIVATE, TN_GLOBAL, TN_LOCAL } tn_address_space;
+
+/* The type of a variable. A bool is a u8, or in a vector a mask. A float narrower than f32 is its bits. */
 typedef struct tn_type {
   tin_dtype dtype;
   int lanes, pointers;    /* 0 for a scalar, and for no pointer */
@@ -44,10 +45,10 @@ typedef enum tn_formula_kind {
   TN_NUMBER,   /* `number` */
   TN_VARIABLE, /* of `type`, printed as `text` and `number` */
   TN_WORD,     /* `text`: a literal, or a name that the dialect or the library has */
-  TN_SYMBOL,   /* `text`, and the next is `type`: only as operands of F */
-  TN_TYPE,
-  TN_PREFIX, /* the operator `text` */
-  TN_INFIX,  /* likewise, whose precedence is `number` */
+  TN_SYMBOL,   /* `text`: a string among the operands of F */
+  TN_TYPE,     /* `type` */
+  TN_PREFIX,   /* the operator `text` */
+  TN_INFIX,    /* likewise, whose precedence is `number` */
   TN_SELECT,
   TN_CONVERT, /* to `type` */
   TN_ELEMENT,
@@ -141,10 +142,8 @@ const char *tn_format(tn_writer *w, const char *format, ...) __attribute__((form
 
 /* formula.c */
 
-#define F(...) TN_PARSE(__VA_ARGS__, TN_PADDING)
-#define TN_OPERAND(x)                                                                                                  \
-  _Generic((x), tn_formula *: tn_as_is, tn_type: tn_type_operand, char *: tn_symbol, const char *: tn_symbol,          \
-      default: tn_number)(w, x)
+/* Takes up to 12 operands. Arguments of a call that are NULL are left out, and those that are series are spliced in. */
+#define F(...) TN_PARSE(__VA_ARGS__, TN_FOUR_ENDS, TN_FOUR_ENDS, TN_FOUR_ENDS, TN_FOUR_ENDS)
 tn_formula *tn_number(tn_writer *w, int64_t value);
 tn_formula *tn_word(tn_writer *w, const char *text);
 /* For the arguments of a call, or what is between braces. */
@@ -165,6 +164,7 @@ static inline tn_formula *tn_let(tn_writer *w, tn_type type, tn_formula *value) 
 }
 #define LET(name, type, ...) tn_formula *name = tn_constant(w, #name, type, F(__VA_ARGS__))
 #define VAR(name, type, ...) tn_formula *name = tn_mutable(w, #name, type, F(__VA_ARGS__))
+/* An assignment or a call; any statement, by its fields; and a comment, such as the name of a schedule. */
 #define DO(...) tn_add_statement(w, (tn_statement){TN_EFFECT, .value = F(__VA_ARGS__)})
 #define ADD(...) tn_add_statement(w, (tn_statement){__VA_ARGS__})
 #define NOTE(...) ADD(TN_COMMENT, .text = tn_format(w, __VA_ARGS__))
@@ -173,10 +173,10 @@ static inline tn_formula *tn_let(tn_writer *w, tn_type type, tn_formula *value) 
 void tn_open_function(tn_writer *w, const char *qualifiers, const char *name, tn_formula *parameters);
 tn_formula *tn_open_for(tn_writer *w, const char *name, tn_type type, tn_formula *start, tn_formula *end,
                         tn_formula *step);
-void tn_close_function(tn_writer *w);
 void tn_open_if(tn_writer *w, tn_formula *condition);
 #define OPEN_FOR(name, type, start, end, step)                                                                         \
   tn_formula *name = tn_open_for(w, #name, type, TN_OPERAND(start), TN_OPERAND(end), TN_OPERAND(step))
+void tn_close_function(tn_writer *w);
 
 /* Each of these takes a C statement, and closes all the blocks that were opened in it. Do not jump out of one. */
 #define SCOPE TN_SCOPE(TN_JOIN(outer, __COUNTER__), (void)0)
@@ -190,8 +190,7 @@ const tn_helper *tn_request(tn_writer *w, const char *name);
 /* Copies hand-written code to the unit, and asks for the helpers that it marks. */
 void tn_expand(tn_writer *w, const char *text);
 
-/* print.c */
-/* Without its pointers and qualifiers, such as f32x16. */
+/* print.c. A type without its pointers and qualifiers, such as f32x16. */
 const char *tn_type_text(tn_writer *w, tn_type type);
 void tn_print(tn_writer *w, const tn_statement *root);
 
@@ -200,12 +199,15 @@ void tn_print(tn_writer *w, const tn_statement *root);
   for (tn_statement *outer = w->block; outer && (open, true); w->block = outer, outer = NULL)
 #define TN_JOIN(a, b) TN_PASTE(a, b)
 #define TN_PASTE(a, b) a##b
-#define TN_PADDING TN_FOUR_ENDS, TN_FOUR_ENDS, TN_FOUR_ENDS, TN_FOUR_ENDS
-#define TN_FOUR_ENDS &tn_no_more, &tn_no_more, &tn_no_more, &tn_no_more
-#define TN_PARSE(...) TN_PARSE_12(__VA_ARGS__)
+#define TN_OPERAND(x)                                                                                                  \
+  _Generic((x), tn_formula *: tn_as_is, void *: tn_as_is, tn_type: tn_type_operand, char *: tn_symbol,                 \
+      const char *: tn_symbol, default: tn_number)(w, x)
 #define TN_FOUR(a, b, c, d) TN_OPERAND(a), TN_OPERAND(b), TN_OPERAND(c), TN_OPERAND(d)
-#define TN_PARSE_12(text, a, b, c, d, e, f, g, h, i, j, k, l, ...)                                                     \
-  tn_parse(w, text, (tn_formula *[]){TN_FOUR(a, b, c, d), TN_FOUR(e, f, g, h), TN_FOUR(i, j, k, l), &tn_no_more})
+#define TN_FOUR_ENDS (void *)&tn_no_more, (void *)&tn_no_more, (void *)&tn_no_more, (void *)&tn_no_more
+#define TN_PARSE(...) TN_PARSE_12(__VA_ARGS__)
+#define TN_PARSE_12(text, a, b, c, d, e, f, g, h, i, j, k, l, end, ...)                                                \
+  tn_parse(w, text,                                                                                                    \
+           (tn_formula *[]){TN_FOUR(a, b, c, d), TN_FOUR(e, f, g, h), TN_FOUR(i, j, k, l), _Generic(end, void *: end)})
 extern tn_formula tn_no_more;
 tn_formula *tn_parse(tn_writer *w, const char *text, tn_formula *const *operands);
 tn_formula *tn_symbol(tn_writer *w, const char *text);

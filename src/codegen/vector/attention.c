@@ -103,19 +103,21 @@ static tn_formula *describe_operand(tn_writer *w, const attention *a, tn_attenti
 
 /* Declares the library's struct attention, and gives its address. */
 static tn_formula *describe(tn_writer *w, const attention *a, int64_t n_splits) {
-  static const char *const fields[TN_TERM] = {[TN_Q] = "q",
-                                              [TN_K] = "k",
-                                              [TN_V] = "v",
-                                              [TN_SEEN] = "seen",
-                                              [TN_OUT] = "out",
-                                              [TN_PEAK] = "peak",
-                                              [TN_LOG_TOTAL] = "log_total",
-                                              [TN_DOT] = "dot",
-                                              [TN_D_OUT] = "d_out",
-                                              [TN_D_Q] = "d_q",
-                                              [TN_D_K] = "d_k",
-                                              [TN_D_V] = "d_v",
-                                              [TN_D_TERM] = "d_term"};
+  static const char *const fields[TN_TERM] = {
+      [TN_Q] = "q",
+      [TN_K] = "k",
+      [TN_V] = "v",
+      [TN_SEEN] = "seen",
+      [TN_OUT] = "out",
+      [TN_PEAK] = "peak",
+      [TN_LOG_TOTAL] = "log_total",
+      [TN_DOT] = "dot",
+      [TN_D_OUT] = "d_out",
+      [TN_D_Q] = "d_q",
+      [TN_D_K] = "d_k",
+      [TN_D_V] = "d_v",
+      [TN_D_TERM] = "d_term",
+  };
   const tn_attention_site *site = &a->site;
   const tn_attention *form = site->form;
   int64_t numbers[] = {site->batch,         site->heads,        site->key_heads,   site->queries,

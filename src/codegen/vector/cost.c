@@ -11,6 +11,15 @@ bool tn_is_slow_op(const tin_expr *expr) {
   return tn_is_math_function(expr->op) || expr->op == TIN_OP_DIV || expr->op == TIN_OP_SQRT;
 }
 
+int tn_count_work(const tin_kernel *kernel, const bool *reached, uint32_t axes) {
+  int count = 0;
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    const tin_expr *expr = &kernel->exprs[i];
+    if (reached[i] && (expr->axes & axes) && expr->dtype != TIN_INDEX) count += tn_is_slow_op(expr) ? 8 : 1;
+  }
+  return count;
+}
+
 static double scalar_cost(const tin_expr *expr) {
   if (expr->op == TIN_OP_CONST || expr->op == TIN_OP_SCALAR || expr->op == TIN_OP_AXIS) return 0;
   if (tn_is_math_function(expr->op)) return 25;

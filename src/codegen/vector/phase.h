@@ -88,6 +88,8 @@ tn_vector_choice tn_price(const tn_cpu *cpu, const tin_kernel *kernel, const boo
 tn_vector_choice tn_choose_vectors(tn_writer *w, const tin_kernel *kernel, uint32_t candidates);
 /* Whether a value is better kept than computed again. */
 bool tn_is_slow_op(const tin_expr *expr);
+/* A measure of the `reached` values that vary along any of `axes`, in which slow ones count for several. */
+int tn_count_work(const tin_kernel *kernel, const bool *reached, uint32_t axes);
 
 /* pieces.c */
 

@@ -69,21 +69,14 @@ static const tin_kernel *within_piece(tn_writer *w, const tin_kernel *kernel, in
   return piece;
 }
 
-/* The values that the stores need at each point along `axis`, and the loads among them. */
-typedef struct tally {
-  int values, loads;
-} tally;
-
-static tally count_work(tn_writer *w, const tin_kernel *kernel, int axis) {
+/* The loads that the stores need at each point along `axis`. Adds all their work there to `values`. */
+static int count_loads(tn_writer *w, const tin_kernel *kernel, int axis, int64_t *values) {
   const bool *reached = tn_reach(w, kernel, tn_stores_of(kernel), NULL);
-  tally work = {0};
-  for (int i = 0; i < kernel->n_exprs; i++) {
-    const tin_expr *expr = &kernel->exprs[i];
-    if (!reached[i] || !(expr->axes >> axis & 1) || expr->dtype == TIN_INDEX) continue;
-    work.values += tn_is_slow_op(expr) ? 8 : 1;
-    work.loads += expr->op == TIN_OP_LOAD;
-  }
-  return work;
+  int loads = 0;
+  for (int i = 0; i < kernel->n_exprs; i++)
+    loads += reached[i] && kernel->exprs[i].op == TIN_OP_LOAD && (kernel->exprs[i].axes >> axis & 1);
+  if (values) *values += tn_count_work(kernel, reached, 1u << axis);
+  return loads;
 }
 
 bool tn_is_better_in_pieces(tn_writer *w, const tin_kernel *kernel, tn_vector_choice vectors) {
@@ -94,11 +87,10 @@ bool tn_is_better_in_pieces(tn_writer *w, const tin_kernel *kernel, tn_vector_ch
   for (int64_t start = 0, end; start < axis->size; start = end) {
     end = end_of_piece(kernel, vectors.axis, start);
     if (end - start == axis->size || ++pieces > MAX_PIECES) return false;
-    tally work = count_work(w, within_piece(w, kernel, vectors.axis, start), vectors.axis);
-    values += work.values;
-    loads += work.loads * tn_ceil_div(end - start, vectors.lanes);
+    const tin_kernel *piece = within_piece(w, kernel, vectors.axis, start);
+    loads += count_loads(w, piece, vectors.axis, &values) * tn_ceil_div(end - start, vectors.lanes);
   }
-  int64_t joined_loads = count_work(w, kernel, vectors.axis).loads * tn_ceil_div(axis->size, vectors.lanes);
+  int64_t joined_loads = count_loads(w, kernel, vectors.axis, NULL) * tn_ceil_div(axis->size, vectors.lanes);
   return values <= MAX_VALUES && 3 * loads <= 2 * joined_loads;
 }
 

@@ -36,6 +36,7 @@ typedef tn_formula *accumulators[MAX_COPIES];
 
 typedef struct inner_pass {
   tn_roots reduces, stores;
+  tn_roots roots; /* what it computes at each point: the operands of the former, or the latter */
   tn_nest nest;
   unrolling unroll;
   const row_cache *cache; /* or NULL */
@@ -45,15 +46,6 @@ typedef struct inner_pass {
 } inner_pass;
 
 static bool is_inner(const tin_kernel *kernel, int axis) { return axis >= kernel->n_kept; }
-
-static int count_reached(const tin_kernel *kernel, const bool *reached, uint32_t along) {
-  int count = 0;
-  for (int i = 0; i < kernel->n_exprs; i++) {
-    const tin_expr *expr = &kernel->exprs[i];
-    if (reached[i] && (expr->axes & along) && expr->dtype != TIN_INDEX) count += tn_is_slow_op(expr) ? 8 : 1;
-  }
-  return count;
-}
 
 /* Copies along the vectors' own axis must divide it evenly. */
 static unrolling unroll_vectors(const tin_kernel *kernel, tn_vector_choice vectors, int limit) {
@@ -177,11 +169,6 @@ static void write_body(tn_writer *w, tn_simd *at, const inner_pass *pass, accumu
   tn_simd_store(w, at, pass->stores);
 }
 
-static void hoist_roots(tn_writer *w, tn_simd *at, const inner_pass *pass, uint32_t axes) {
-  for (int r = 0; r < pass->reduces.count; r++) tn_simd_hoist(w, at, TN_ROOT(reduce_of(at, pass, r)->src[0]), axes);
-  tn_simd_hoist(w, at, pass->stores, axes);
-}
-
 /* Each copy computes what it can before the innermost loop, and in it takes what it can from the first copy. */
 static void write_block(tn_writer *w, const tn_simd *row, const inner_pass *pass, tn_formula *block,
                         accumulators *sums) {
@@ -193,7 +180,8 @@ static void write_block(tn_writer *w, const tn_simd *row, const inner_pass *pass
   for (int i = 0; i < nest->count - hoists; i++) tn_open_loop(w, copies, &nest->loops[i], &box);
   for (int copy = 1; copy < unroll->copies; copy++) copies[copy] = move_to_copy(w, copies, unroll, copy);
   if (hoists) {
-    for (int copy = 0; copy < unroll->copies; copy++) hoist_roots(w, &copies[copy], pass, 1u << tn_last_axis(nest));
+    for (int copy = 0; copy < unroll->copies; copy++)
+      tn_simd_hoist(w, &copies[copy], pass->roots, 1u << tn_last_axis(nest));
     tn_formula *counter = tn_open_loop(w, copies, &nest->loops[nest->count - 1], &box);
     for (int copy = 1; copy < unroll->copies; copy++) tn_simd_move(w, &copies[copy], tn_last_axis(nest), counter);
   }
@@ -207,18 +195,15 @@ static void write_block(tn_writer *w, const tn_simd *row, const inner_pass *pass
 
 /* Runs the pass on some `blocks` of its nest, and sets its totals. */
 static void write_pass(tn_writer *w, tn_simd *row, inner_pass *pass, tn_interval blocks) {
-  if (pass->cache) hoist_roots(w, row, pass, pass->nest.axes);
+  if (pass->cache) tn_simd_hoist(w, row, pass->roots, pass->nest.axes);
   pass->totals = declare_accumulators(w, row, pass, "total");
-  if (tn_count_blocks(row->first.kernel, &pass->nest) == 1) {
-    SCOPE
-      write_block(w, row, pass, NULL, pass->totals);
-    return;
-  }
-  FOR (block, I64, blocks.start, blocks.end, 1) {
-    accumulators *sums = declare_accumulators(w, row, pass, "sum");
+  bool has_blocks = tn_count_blocks(row->first.kernel, &pass->nest) > 1;
+  SCOPE {
+    tn_formula *block = has_blocks ? tn_open_for(w, "block", I64, blocks.start, blocks.end, F("1")) : NULL;
+    accumulators *sums = has_blocks ? declare_accumulators(w, row, pass, "sum") : pass->totals;
     SCOPE
       write_block(w, row, pass, block, sums);
-    for (int r = 0; r < pass->reduces.count; r++)
+    for (int r = 0; has_blocks && r < pass->reduces.count; r++)
       for (int copy = 0; copy < pass->unroll.copies; copy++)
         accumulate(w, row, reduce_of(row, pass, r), pass->totals[r][copy], sums[r][copy]);
   }
@@ -295,7 +280,7 @@ static int find_invariant_axis(const tin_kernel *kernel, int vector_axis, int le
 
 static unrolling choose_unrolling(tn_writer *w, const tin_kernel *kernel, tn_vector_choice vectors, int n_reduces) {
   const bool *reached = tn_reach(w, kernel, tn_stores_of(kernel), NULL);
-  int size = TN_MAX(count_reached(kernel, reached, tn_inner_axes(kernel)), 1);
+  int size = TN_MAX(tn_count_work(kernel, reached, tn_inner_axes(kernel)), 1);
   int limit = TN_MIN(MAX_COPIES, TN_MIN(48 / size, w->cpu->vector_registers / 2 / TN_MAX(n_reduces, 1)));
   int shared = find_shared_axis(kernel, vectors.axis);
   if (shared >= 0 && limit > 1) {
@@ -376,17 +361,20 @@ static void put_masking_loop_outside(const tin_kernel *kernel, tn_nest *nest, in
   pair[1] = outer;
 }
 
-/* The REDUCEs whose depth is `number`, or all if `depths` is NULL. */
-static tn_roots list_reduces(tn_writer *w, const tin_kernel *kernel, const int *depths, int number) {
-  int *reduces = NEW(int, kernel->n_exprs), count = 0;
-  for (int i = 0; i < kernel->n_exprs; i++)
-    if (kernel->exprs[i].op == TIN_OP_REDUCE && (!depths || depths[i] == number)) reduces[count++] = i;
-  return (tn_roots){reduces, count};
+/* The pass for the REDUCEs whose depth is `number`, or for all if `depths` is NULL. */
+static inner_pass gather_pass(tn_writer *w, const tin_kernel *kernel, const int *depths, int number) {
+  int *reduces = NEW(int, kernel->n_exprs), *operands = NEW(int, kernel->n_exprs), count = 0;
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    if (kernel->exprs[i].op != TIN_OP_REDUCE || (depths && depths[i] != number)) continue;
+    operands[count] = kernel->exprs[i].src[0];
+    reduces[count++] = i;
+  }
+  return (inner_pass){{reduces, count}, .roots = {operands, count}, .number = number};
 }
 
 void tn_write_reduce(tn_writer *w, const tin_kernel *kernel) {
   tn_vector_choice vectors = tn_choose_vectors(w, kernel, UINT32_MAX);
-  inner_pass pass = {list_reduces(w, kernel, NULL, 0)};
+  inner_pass pass = gather_pass(w, kernel, NULL, 0);
   pass.unroll = choose_unrolling(w, kernel, vectors, pass.reduces.count);
   pass.nest = nest_with_steps(kernel, tn_inner_axes(kernel), vectors, pass.unroll);
   put_masking_loop_outside(kernel, &pass.nest, vectors.axis);
@@ -449,8 +437,7 @@ static bool *find_costly(tn_writer *w, const tin_kernel *kernel) {
 static int plan_cache(tn_writer *w, const tn_simd *row, const inner_pass *pass, const bool *costly, row_cache *cache) {
   const tin_kernel *kernel = row->first.kernel;
   bool *needed = NEW(bool, kernel->n_exprs);
-  for (int r = 0; r < pass->reduces.count; r++) needed[reduce_of(row, pass, r)->src[0]] = true;
-  for (int i = 0; i < pass->stores.count; i++) needed[pass->stores.at[i]] = true;
+  for (int i = 0; i < pass->roots.count; i++) needed[pass->roots.at[i]] = true;
   int64_t n_vectors = 1;
   for (int axis = kernel->n_kept; axis < kernel->n_axes; axis++)
     n_vectors *= tn_ceil_div(kernel->axes[axis].size, axis == row->axis ? row->lanes : 1);
@@ -468,14 +455,7 @@ static int plan_cache(tn_writer *w, const tn_simd *row, const inner_pass *pass, 
     for (int s = 0; s < 3; s++)
       if (expr->src[s] >= 0) needed[expr->src[s]] = true;
   }
-  return TN_MAX(count_reached(kernel, needed, tn_inner_axes(kernel)), 1);
-}
-
-static bool is_costly(const tn_simd *row, const inner_pass *pass, const bool *costly) {
-  bool found = false;
-  for (int r = 0; r < pass->reduces.count; r++) found |= costly[reduce_of(row, pass, r)->src[0]];
-  for (int i = 0; i < pass->stores.count; i++) found |= costly[pass->stores.at[i]];
-  return found;
+  return TN_MAX(tn_count_work(kernel, needed, tn_inner_axes(kernel)), 1);
 }
 
 void tn_write_rows(tn_writer *w, const tin_kernel *kernel) {
@@ -485,7 +465,6 @@ void tn_write_rows(tn_writer *w, const tin_kernel *kernel) {
   for (int i = 0; i < kernel->n_exprs; i++) n_passes = TN_MAX(n_passes, depths[i] + 1);
   row_cache cache = {NEW(int, kernel->n_exprs), NEW(tn_formula *, kernel->n_exprs)};
   inner_pass *passes = NEW(inner_pass, n_passes), *busiest = passes;
-  passes[n_passes - 1].stores = tn_select_stores(w, kernel, true);
 
   tn_vector_choice vectors = tn_choose_vectors(w, kernel, UINT32_MAX);
   tn_nest kept = nest_with_steps(kernel, tn_kept_axes(kernel), vectors, (unrolling){-1});
@@ -495,7 +474,9 @@ void tn_write_rows(tn_writer *w, const tin_kernel *kernel) {
   row.walks_in_order = true;
   for (int i = 0, most_work = 0; i < n_passes; i++) {
     inner_pass *pass = &passes[i];
-    *pass = (inner_pass){list_reduces(w, kernel, depths, i + 1), pass->stores, .cache = &cache, .number = i + 1};
+    *pass = gather_pass(w, kernel, depths, i + 1);
+    pass->cache = &cache;
+    if (i == n_passes - 1) pass->roots = pass->stores = tn_select_stores(w, kernel, true);
     int work = plan_cache(w, &row, pass, costly, &cache);
     if (work > most_work) busiest = pass, most_work = work;
     bool waits_on_sums = pass->reduces.count > 0 && is_inner(kernel, vectors.axis);
@@ -504,11 +485,12 @@ void tn_write_rows(tn_writer *w, const tin_kernel *kernel) {
     if (pass->reduces.count > 0) tn_cut_nest(kernel, &pass->nest, BLOCK_TRIPS);
   }
   /* The processor's own prefetcher keeps up with long rows, unless a pass dwells on them. */
-  busiest->prefetches_next_row = busiest->nest.size <= LONG_ROW || is_costly(&row, busiest, costly);
+  busiest->prefetches_next_row = busiest->nest.size <= LONG_ROW;
+  for (int i = 0; i < busiest->roots.count; i++) busiest->prefetches_next_row |= costly[busiest->roots.at[i]];
 
   tn_open_block(w, &row, &kept, w->phase->task);
   for (inner_pass *pass = passes; pass < passes + n_passes; pass++) {
-    if (pass->reduces.count + pass->stores.count == 0) continue;
+    if (pass->roots.count == 0) continue;
     write_pass(w, &row, pass, (tn_interval){F("0"), tn_number(w, tn_count_blocks(kernel, &pass->nest))});
     set_results(w, &row, pass);
   }

@@ -13,7 +13,7 @@ HELPER $V vdpbf16ps_$V($V sum, $V a, $V b) {
 #endif
 }
 
-/* Turns `count` panels of bfloat16 values held as float32 into pairs, of each even step and the next. */
+/* Rewrites `count` panels of bfloat16 values held as float32 as pairs, of each even step and the next. */
 SHARED void pair_bf16_$V($V *panel, i64 count, i64 panel_steps, i64 steps, i64 vectors) {
   for (; count > 0; count--, panel += panel_steps * vectors)
     for (i64 step = 0; step < steps; step += 2)

@@ -44,7 +44,7 @@ SHARED void read_rows_$V(f32 *to, i64 stride, matrix from, i64 n_rows, i64 n_col
 }
 
 /* Likewise, but each row becomes a lane of `to`, which is `vectors` wide. It fills whole squares. */
-SHARED void read_turned_$V($V *to, int vectors, matrix from, i64 n_rows, i64 n_columns, f32 scale) {
+SHARED void read_transposed_$V($V *to, int vectors, matrix from, i64 n_rows, i64 n_columns, f32 scale) {
   for (int j = 0; j < vectors; j++)
     for (i64 column = 0; column < n_columns; column += $N) {
       $V square[$N];
@@ -66,8 +66,8 @@ HELPER void write_vector_$V(const matrix *to, i64 row, i64 column, i64 n_columns
     store_where_u16x$N((u16 *)to->base + at, to->stored == STORED_BF16 ? to_bf16_$V(x) : to_f16_$V(x), mask);
 }
 
-/* The inverse of read_turned, with a scale for each row. */
-SHARED void write_turned_$V(matrix to, i64 n_rows, i64 n_columns, const $V *from, int vectors, const $V *scales) {
+/* The inverse of read_transposed, with a scale for each row. */
+SHARED void write_transposed_$V(matrix to, i64 n_rows, i64 n_columns, const $V *from, int vectors, const $V *scales) {
   for (int j = 0; j * $N < n_rows; j++)
     for (i64 column = 0; column < n_columns; column += $N) {
       $V square[$N];
@@ -94,11 +94,11 @@ HELPER matrix as_floats_$V(matrix from, i64 n_rows, i64 n_columns, f32 *room) {
   return (matrix){room, STORED_F32, 0, padded_$V(n_columns, $N), 1};
 }
 
-HELPER matrix turned_$V(matrix m) { return (matrix){m.base, m.stored, m.offset, m.column_step, m.row_step}; }
+HELPER matrix transposed_$V(matrix m) { return (matrix){m.base, m.stored, m.offset, m.column_step, m.row_step}; }
 
 /* The statistics of a block's queries, as one row. */
 HELPER matrix statistics_$V(void *const *buffers, const operand *of, const score_block *at) {
-  return turned_$V(matrix_at_$V(buffers, of, at->batch, at->head, at->query));
+  return transposed_$V(matrix_at_$V(buffers, of, at->batch, at->head, at->query));
 }
 
 /* Moves on to the next block of at most `count` keys in which something may be visible; false if there is none. A new
@@ -136,7 +136,7 @@ SHARED void find_scores_$V(const attention *a, void *const *buffers, const score
   for (int i = 0; i < a->n_staged; i++) {
     matrix term = matrix_at_$V(buffers, &a->staged[i], at->batch, at->head, at->query);
     term.offset += at->key * term.column_step;
-    read_turned_$V(($V *)at->terms + i * 64 * vectors, vectors, term, at->n_queries, at->n_keys, 1);
+    read_transposed_$V(($V *)at->terms + i * 64 * vectors, vectors, term, at->n_queries, at->n_keys, 1);
   }
   if (a->score) a->score(buffers, at, (f32 *)scores, (const f32 *)products, 0);
   hide_keys_$V(a, at, scores, vectors, -__builtin_inff());
@@ -164,7 +164,7 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
   $V *queries = take_$V(&local, a->width, WIDE), *out = take_$V(&local, a->value_width, WIDE);
   $V *scores = take_$V(&local, KEYS, WIDE), *factors = take_$V(&local, KEYS, WIDE);
   f32 *room = (f32 *)local;
-  read_turned_$V(queries, $2, matrix_at_$V(buffers, &a->q, batch, head, first), at.n_queries, a->width, a->scale);
+  read_transposed_$V(queries, $2, matrix_at_$V(buffers, &a->q, batch, head, first), at.n_queries, a->width, a->scale);
 
   const $V lowest = splat_$V(-__builtin_inff()), zero = {0};
   $V peak[$2], total[$2];
@@ -198,7 +198,7 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
       UNROLL for (int j = 0; j < $2; j++) out[i * $2 + j] *= fade[j];
     }
     const matrix values = as_floats_$V(matrix_at_$V(buffers, &a->v, batch, group, key), n_keys, a->value_width, room);
-    product_$1_$2_$V(out, turned_$V(values), scores, a->value_width, n_keys, WIDE, 1);
+    product_$1_$2_$V(out, transposed_$V(values), scores, a->value_width, n_keys, WIDE, 1);
   }
 
   const matrix peaks = statistics_$V(buffers, &a->peak, &at), log_totals = statistics_$V(buffers, &a->log_total, &at);
@@ -209,7 +209,7 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
     write_vector_$V(&log_totals, 0, j * $N, at.n_queries, select_$V(is_blind, blind_factor - lowest, log_$V(total[j])));
     total[j] = select_$V(is_blind, blind_factor, 1 / total[j]);
   }
-  write_turned_$V(matrix_at_$V(buffers, &a->out, batch, head, first), at.n_queries, a->value_width, out, $2, total);
+  write_transposed_$V(matrix_at_$V(buffers, &a->out, batch, head, first), at.n_queries, a->value_width, out, $2, total);
 }
 
 /* Sets a block of `weights`, times their factors, and of the expression `gradient`. Gives false in their place if all
@@ -272,9 +272,9 @@ static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffe
   read_rows_$V(query_rows, key_stride, matrix_at_$V(buffers, &a->q, batch, head, first), n_queries, a->width, a->scale);
   read_rows_$V(d_out_rows, value_stride, matrix_at_$V(buffers, &a->d_out, batch, head, first), n_queries,
                a->value_width, 1);
-  read_turned_$V(queries, $2, (matrix){query_rows, STORED_F32, 0, key_stride, 1}, n_queries, a->width, 1);
-  read_turned_$V(d_out, $2, (matrix){d_out_rows, STORED_F32, 0, value_stride, 1}, n_queries, a->value_width, 1);
-  read_turned_$V(out, $2, matrix_at_$V(buffers, &a->out, batch, head, first), n_queries, a->value_width, 1);
+  read_transposed_$V(queries, $2, (matrix){query_rows, STORED_F32, 0, key_stride, 1}, n_queries, a->width, 1);
+  read_transposed_$V(d_out, $2, (matrix){d_out_rows, STORED_F32, 0, value_stride, 1}, n_queries, a->value_width, 1);
+  read_transposed_$V(out, $2, matrix_at_$V(buffers, &a->out, batch, head, first), n_queries, a->value_width, 1);
 
   const matrix dots = statistics_$V(buffers, &a->dot, &at);
   $V notes[3 * $2], scales[$2];
@@ -292,13 +292,13 @@ static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffe
     const matrix keys = as_floats_$V(matrix_at_$V(buffers, &a->k, batch, group, key), n_keys, a->width, key_room);
     if (!differentiate_scores_$1_$2_$V(a, buffers, local, &at, keys, queries, d_out, notes, weights, d_products))
       continue;
-    product_$1_$2_$V(d_queries, turned_$V(keys), d_products, a->width, n_keys, WIDE, 1);
+    product_$1_$2_$V(d_queries, transposed_$V(keys), d_products, a->width, n_keys, WIDE, 1);
     product_$1_$3_$V(d_keys + key * key_stride, (matrix){d_products, STORED_F32, 0, WIDE, 1}, query_rows, n_keys,
                      n_queries, key_stride, 1);
     product_$1_$3_$V(d_values + key * value_stride, (matrix){weights, STORED_F32, 0, WIDE, 1}, d_out_rows, n_keys,
                      n_queries, value_stride, 1);
   }
-  write_turned_$V(matrix_at_$V(buffers, &a->d_q, batch, head, first), n_queries, a->width, d_queries, $2, scales);
+  write_transposed_$V(matrix_at_$V(buffers, &a->d_q, batch, head, first), n_queries, a->width, d_queries, $2, scales);
 }
 
 /* A task is one block of the queries of one matrix of a term's gradient. */
@@ -312,10 +312,12 @@ SHARED void attend_back_to_term_$1_$2_$V(const attention *a, void *const *buffer
   $V *weights = take_$V(&local, KEYS, WIDE), *d_terms = take_$V(&local, KEYS, WIDE);
   f32 *terms = take_$V(&local, a->n_staged * 64, WIDE), *key_room = take_$V(&local, KEYS, padded_$V(a->width, $N));
   __builtin_memset(sums, 0, a->keys * WIDE * 4);
-  for (i64 turn = 0; turn < a->batch / a->parts * summed; turn++) {
-    score_block at = {part + turn / summed * a->parts, first_head + turn % summed, first, 0, n_queries, 0, terms};
-    read_turned_$V(queries, $2, matrix_at_$V(buffers, &a->q, at.batch, at.head, first), n_queries, a->width, a->scale);
-    read_turned_$V(d_out, $2, matrix_at_$V(buffers, &a->d_out, at.batch, at.head, first), n_queries, a->value_width, 1);
+  for (i64 term = 0; term < a->batch / a->parts * summed; term++) {
+    score_block at = {part + term / summed * a->parts, first_head + term % summed, first, 0, n_queries, 0, terms};
+    const matrix q = matrix_at_$V(buffers, &a->q, at.batch, at.head, first);
+    const matrix d_out_rows = matrix_at_$V(buffers, &a->d_out, at.batch, at.head, first);
+    read_transposed_$V(queries, $2, q, n_queries, a->width, a->scale);
+    read_transposed_$V(d_out, $2, d_out_rows, n_queries, a->value_width, 1);
     read_notes_$V(a, buffers, &at, notes, $2, 3);
     while (next_keys_$V(a, buffers, &at, KEYS)) {
       const matrix stored = matrix_at_$V(buffers, &a->k, at.batch, at.head / (a->heads / a->groups), at.key);
@@ -325,7 +327,7 @@ SHARED void attend_back_to_term_$1_$2_$V(const attention *a, void *const *buffer
     }
   }
   for (int j = 0; j < $2; j++) ones[j] = splat_$V(1);
-  write_turned_$V(matrix_at_$V(buffers, &a->d_term, part, first_head, first), n_queries, a->keys, sums, $2, ones);
+  write_transposed_$V(matrix_at_$V(buffers, &a->d_term, part, first_head, first), n_queries, a->keys, sums, $2, ones);
 }
 
 /* The elements that one task's sums for d_k and d_v take. */
