@@ -108,6 +108,13 @@ def symbolic_sort(x):
     return (x[:, :size].sort(1)[0] * x[:, :size]).sum(1)
 
 
+def skewed_scatters(x, i, y):
+    """Segments of every length from thousands down to none, and thousands of writes that fall outside."""
+    index = (i * 3).square().cast("int32") - 1
+    index_of_first = index[:1].expand(3, -1)
+    return [x.scatter_reduce(1, at, y, how, True, "ignore") for at, how in ((index, "sum"), (index_of_first, "amax"))]
+
+
 CASES = {
     "map_vectors": Case(lambda x, y: (x * y + 1).tanh(), ((64, 1024), (1024,))),
     "map_odd": Case(lambda x, y: x.pad((1, 2)) - y, ((301, 1001), (301, 1))),
@@ -140,6 +147,7 @@ CASES = {
     "sort_symbolic": Case(symbolic_sort, ((3, 7000),)),
     "scatter_crowded": Case(lambda x, i, y: x.scatter_reduce(0, indices(i, 3), y, "sum"), ((5,), (9001,), (9001,))),
     "embedding": Case(lambda t, i, g: t[indices(i, 50)].gradient(t, gradient=g), ((50, 24), (5000,), (5000, 24))),
+    "scatter_skewed": Case(skewed_scatters, ((3, 40), (3, 9001), (3, 9001))),
     "scatter_last_wins": Case(lambda x, i, y: x.scatter(1, indices(i, 40), y), ((5, 40), (5, 300), (5, 300))),
     "scatter_short": Case(lambda x, i, y: x.scatter_reduce(0, indices(i, 9), y, "sum"), ((9, 70), (20, 70), (20, 70))),
     "product": Case(lambda a, b, c: (a @ b + c).relu(), ((130, 72), (72, 200), (200,))),
@@ -195,7 +203,8 @@ SCHEDULES = {
     "sort_short": "sort of runs",
     "sort_merged": "merge of sorted runs",
     "scatter_short": "scatter by threads",
-    "embedding": "scatter by sorted groups",
+    "embedding": "scatter by sorted segments",
+    "scatter_crowded": "totals of runs of 1024 writes",
     "product": "GEMM with fma",
     "product_deep": "split-K",
     "thin_groups": "thin product",

@@ -69,3 +69,11 @@ HELPER void sort_slots_$1_$E(i32 thread, LOCAL $E *keys, LOCAL i32 *positions, i
     merge_$1_$E(thread, keys, positions, start, start + length, start + 2 * length);
   }
 }
+
+/* Where the sorted keys stop being equal to the one at `first`, found by doubling a step and then halving it. */
+HELPER i32 segment_end_$E(GLOBAL const $E *keys, i32 first, i32 count) {
+  i32 end = first + 1, step = 1;
+  for (; step <= count - end && keys[end + step - 1] == keys[first]; step *= 2) end += step;
+  for (step /= 2; step > 0; step /= 2) end += step <= count - end && keys[end + step - 1] == keys[first] ? step : 0;
+  return end;
+}

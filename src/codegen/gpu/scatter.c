@@ -1,14 +1,32 @@
-/* Scatters, which must apply the writes to one address in order, and without atomics.
+/* Scatters, without atomics.
  *
- * Sorting the addresses brings each one's writes together, and one thread then applies that group. */
+ * Sorting the addresses brings each one's writes together, and one thread then applies that segment, in order. So that
+ * none walks a long one, passes before it combine each aligned run of 32 writes that lies within one segment, then each
+ * run of 32 such totals, and so on. A segment takes the longest runs that it covers. */
 #include "codegen/gpu/sort.h"
 
-enum { SHORT_SCATTER = 32 };
+enum { SHORT_SCATTER = 32, RUN = 32, MAX_LEVELS = 8 };
+
+/* An item of level 0 is a sorted write, and one of the next level is the total of a run of them. */
+typedef struct scatter {
+  tn_sorter sorted;
+  tn_nest shifts; /* the kept axes that only shift all addresses alike */
+  tin_dtype dtype;
+  int width, n_levels;
+  int64_t counts[MAX_LEVELS];     /* of the items in a row */
+  tn_formula *totals[MAX_LEVELS]; /* in scratch memory as (row, item, shift) */
+
+  /* Set while a pass is written. */
+  tn_formula *row, *item, *shift, *keys;
+  tn_packet points;
+} scatter;
 
 static const tin_expr *store_of(const tin_kernel *kernel) { return &kernel->exprs[kernel->stores[0]]; }
 
+/* A write that does not take place has the largest key. */
 static tn_formula *address_key(tn_writer *w, tn_iteration *at) {
-  return tn_value_at(w, at, store_of(at->kernel)->src[0]);
+  tn_formula *address = tn_value_at(w, at, store_of(at->kernel)->src[0]);
+  return F("$ ? (i64)$ : -1", tn_value_at(w, at, store_of(at->kernel)->src[2]), address);
 }
 
 static void scatter_by_threads(tn_writer *w, const tin_kernel *kernel, tn_nest kept, tn_nest inner) {
@@ -20,97 +38,133 @@ static void scatter_by_threads(tn_writer *w, const tin_kernel *kernel, tn_nest k
   tn_end_pass(w);
 }
 
-/* The end of the group that starts at `first`, found by doubling a step and then halving it. */
-static tn_formula *find_group_end(tn_writer *w, const tn_sorter *s, tn_formula *first, tn_formula *end) {
-  VAR(stop, first->type, "$ + 1", first);
-  VAR(step, first->type, "1");
-  tn_formula *belongs = F("$ <= $ - $ && $[$ + $ - 1] == $[$]", step, end, stop, s->keys, stop, step, s->keys, first);
-  SCOPE {
-    w->block = ADD(TN_LOOP, step, NULL, belongs, step);
-    DO("$ += $", stop, step);
-  }
-  DO("$ = $ / 2", step, step);
-  SCOPE {
-    w->block = ADD(TN_LOOP, step, NULL, F("$ > 0", step), F("$ / 2 - $", step, step));
-    DO("$ += $ ? $ : 0", stop, belongs, step);
-  }
-  return stop;
-}
-
-/* The group's result stays in registers. With no store among them, the loads of several writes are in flight together,
- * which matters where thousands go to one address. */
-static void apply_group(tn_writer *w, const tn_sorter *s, const tn_packet *points, tn_formula *first,
-                        tn_formula *stop) {
-  const tin_expr *store = store_of(s->kernel);
-  tin_dtype dtype = s->kernel->buffers[store->slot].dtype;
-  tn_formula *results[TN_MAX_LANES];
-
-  /* Only a write that takes place is sure to have an address inside the buffer. */
-  VAR(target, tn_pointer_in(TN_GLOBAL, dtype), "$", w->buffers[store->slot]);
-  VAR(rank, first->type, "$", first);
-  SCOPE {
-    w->block = ADD(TN_LOOP, rank, NULL, F("$ < $", rank, stop), F("1"));
-    tn_packet write = tn_packet_moved(w, points, &s->inner, F("$[$]", s->positions, rank));
-    IF ("!$", store->src[2] < 0 ? F("1") : tn_value_at(w, &write.lanes[0], store->src[2])) ADD(TN_CONTINUE);
-    DO("$ += $", target, tn_value_at(w, &write.lanes[0], store->src[0]));
-    ADD(TN_BREAK);
-  }
-  IF ("$ == $", rank, stop) ADD(TN_RETURN);
-  tn_read_vector(w, TN_GLOBAL, target, dtype, points->width, NULL, results);
-  for (int lane = 0; lane < points->width; lane++)
-    results[lane] = tn_mutable(w, "result", tn_type_of(dtype), results[lane]);
-
-  SCOPE {
-    w->block = ADD(TN_LOOP, rank, NULL, F("$ < $", rank, stop), F("1"), .unroll = points->width > 1 ? 4 : 16);
-    tn_packet write = tn_packet_moved(w, points, &s->inner, F("$[$]", s->positions, rank));
-    tn_formula *predicate = store->src[2] < 0 ? F("1") : tn_value_at(w, &write.lanes[0], store->src[2]);
-    tn_packet_load(w, &write, TN_ROOT(store->src[1]));
-    for (int lane = 0; lane < write.width; lane++) {
-      tn_formula *value = tn_value_at(w, &write.lanes[lane], store->src[1]);
-      if (store->combine) value = tn_combine_stored(w, store->combine, dtype, results[lane], value);
-      DO("$ = $ ? $ : $", results[lane], predicate, value, results[lane]);
-    }
-  }
-  tn_write_vector(w, TN_GLOBAL, target, dtype, points->width, results);
-}
-
-/* One thread for each sorted write and each point of `shifts`. The first of a group applies all of it. */
-static void scatter_groups(tn_writer *w, tn_sorter *s, tn_nest shifts) {
-  const tin_kernel *kernel = s->kernel;
-  int threads = tn_block_size(w), width = tn_vector_width(w, kernel, tn_stores_of(kernel), tn_last_axis(&shifts));
-  if (!tn_is_contiguous(w, kernel, kernel->stores[0], tn_last_axis(&shifts), width)) width = 1;
-  int64_t size = s->inner.size, n_shifts = shifts.size / width, total = s->rows.size * size * n_shifts;
-  tn_type type = tn_counter_type(total * width);
+/* Starts a pass with a thread for each packet of shifts and each item of `level`, whose `span` writes must all take
+ * place and have one address. */
+static void begin_pass(tn_writer *w, scatter *s, int level, int64_t span) {
+  tn_sorter *sorted = &s->sorted;
+  int64_t packets = s->shifts.size / s->width, total = sorted->rows.size * s->counts[level] * packets;
+  tn_type type = tn_counter_type(sorted->rows.size * sorted->inner.size * s->shifts.size);
+  int threads = tn_power_of_two(total / w->gpu->multiprocessors, 32, tn_block_size(w));
   tn_begin_pass(w, tn_ceil_div(total, threads), threads, 0);
-  NOTE("scatter by sorted groups");
-  tn_iteration at = tn_iteration_new(w, kernel);
-  tn_measure(w, &at, &s->rows, true);
-  tn_measure(w, &at, &s->inner, true);
-  tn_measure(w, &at, &shifts, true);
+  tn_iteration at = tn_iteration_new(w, sorted->kernel);
+  tn_measure(w, &at, &sorted->rows, true);
+  tn_measure(w, &at, &sorted->inner, true);
+  tn_measure(w, &at, &s->shifts, true);
   LET(number, type, "($)$ * $ + $", type, w->grid->block, threads, w->grid->thread);
-  LET(shift, type, "$ % $ * $", number, n_shifts, width);
-  LET(first, type, "$ / $", number, n_shifts);
-  LET(row, type, "$ / $", first, size);
-  LET(end, type, "$ * $ + $", row, size, s->inner.points);
-  IF ("$ >= $ || $ >= $ || $ >= $", row, s->rows.points, first, end, shift, shifts.points) ADD(TN_RETURN);
-  IF ("$ % $ != 0 && $[$ - 1] == $[$]", first, size, s->keys, first, s->keys, first) ADD(TN_RETURN);
-  tn_locate(w, &at, &s->rows, row);
-  tn_packet points = tn_packet_at(w, &at, &shifts, shift, width, false);
-  apply_group(w, s, &points, first, find_group_end(w, s, first, end));
+  s->shift = tn_constant(w, "shift", type, F("$ % $ * $", number, packets, s->width));
+  s->item = tn_constant(w, "item", type, F("$ / $ % $", number, packets, s->counts[level]));
+  s->row = tn_constant(w, "row", type, F("$ / $", number, packets * s->counts[level]));
+  s->keys = F("$ + $ * $", sorted->keys, s->row, sorted->inner.size);
+  LET(last, type, "$ * $ + $", s->item, span, span - 1);
+  IF ("$ >= $ || $ >= $ || $ >= $", s->row, sorted->rows.points, last, sorted->inner.points, s->shift, s->shifts.points)
+    ADD(TN_RETURN);
+  IF ("!~$[$] || $[$] != $[$ * $]", s->keys, last, s->keys, last, s->keys, s->item, span) ADD(TN_RETURN);
+  tn_locate(w, &at, &sorted->rows, s->row);
+  s->points = tn_packet_at(w, &at, &s->shifts, s->shift, s->width, false);
+}
+
+static tn_packet write_at(tn_writer *w, const scatter *s, tn_formula *rank) {
+  const tn_nest *inner = &s->sorted.inner;
+  return tn_packet_moved(w, &s->points, inner, F("$[$ * $ + $]", s->sorted.positions, s->row, inner->size, rank));
+}
+
+static tn_formula *total_at(tn_writer *w, const scatter *s, int level, tn_formula *item) {
+  return F("$ + ($ * $ + $) * $ + $", s->totals[level], s->row, s->counts[level], item, s->shifts.size, s->shift);
+}
+
+static void read_item(tn_writer *w, const scatter *s, int level, tn_formula *item, tn_formula **values) {
+  if (level > 0) {
+    tn_read_vector(w, TN_GLOBAL, total_at(w, s, level, item), s->dtype, s->width, NULL, values);
+    return;
+  }
+  int source = store_of(s->sorted.kernel)->src[1];
+  tn_packet write = write_at(w, s, item);
+  tn_packet_load(w, &write, TN_ROOT(source));
+  for (int lane = 0; lane < s->width; lane++) values[lane] = tn_value_at(w, &write.lanes[lane], source);
+}
+
+static void make_mutable(tn_writer *w, const scatter *s, tn_formula **results) {
+  for (int lane = 0; lane < s->width; lane++)
+    results[lane] = tn_mutable(w, "result", tn_type_of(s->dtype), results[lane]);
+}
+
+/* Combines `results` with the items from `first` to `end`, but for `gap` of them from `gap_start` on. With no store in
+ * the loop, the loads of several items are in flight together. */
+static void add_items(tn_writer *w, const scatter *s, int level, tn_formula *first, tn_formula *end,
+                      tn_formula *gap_start, tn_formula *gap, tn_formula **results) {
+  tn_formula *values[TN_MAX_LANES];
+  FOR (i, s->item->type, first, gap ? F("$ - $", end, gap) : end, 1) {
+    w->block->unroll = s->width > 1 ? 4 : 8;
+    read_item(w, s, level, gap ? F("$ < $ ? $ : $ + $", i, gap_start, i, i, gap) : i, values);
+    for (int lane = 0; lane < s->width; lane++)
+      DO("$ = $", results[lane],
+         tn_combine_stored(w, store_of(s->sorted.kernel)->combine, s->dtype, results[lane], values[lane]));
+  }
+}
+
+static void total_runs(tn_writer *w, scatter *s, int level, int64_t span) {
+  tn_formula *results[TN_MAX_LANES];
+  s->counts[level] = s->counts[level - 1] / RUN;
+  s->totals[level] = tn_take_scratch(w, s->dtype, s->sorted.rows.size * s->counts[level] * s->shifts.size);
+  begin_pass(w, s, level, span);
+  NOTE("totals of runs of %lld writes", (long long)span);
+  LET(first, s->item->type, "$ * $", s->item, RUN);
+  read_item(w, s, level - 1, first, results);
+  make_mutable(w, s, results);
+  add_items(w, s, level - 1, F("$ + 1", first), F("$ + $", first, RUN), NULL, NULL, results);
+  tn_write_vector(w, TN_GLOBAL, total_at(w, s, level, s->item), s->dtype, s->width, results);
+  tn_end_pass(w);
+}
+
+/* The thread of a segment's first write applies all of it. */
+static void apply_segments(tn_writer *w, scatter *s) {
+  const tin_expr *store = store_of(s->sorted.kernel);
+  begin_pass(w, s, 0, 1);
+  NOTE("scatter by sorted segments");
+  tn_type type = s->item->type;
+  tn_formula *results[TN_MAX_LANES], *first = s->item;
+  IF ("$ > 0 && $[$ - 1] == $[$]", first, s->keys, first, s->keys, first) ADD(TN_RETURN);
+  LET(end, type, "segment_end<$>($, $, $)", s->sorted.key_type, s->keys, first, s->sorted.inner.points);
+  tn_packet write = write_at(w, s, first);
+  tn_formula *target = tn_address_at(w, &write.lanes[0], store);
+  if (store->combine) {
+    tn_read_vector(w, TN_GLOBAL, target, s->dtype, s->width, NULL, results);
+    make_mutable(w, s, results);
+    for (int level = 0; level < s->n_levels - 1; level++) {
+      LET(first_run, type, "($ + $) / $", first, RUN - 1, RUN);
+      LET(end_run, type, "max($ / $, $)", end, RUN, first_run);
+      add_items(w, s, level, first, end, F("$ * $", first_run, RUN), F("($ - $) * $", end_run, first_run, RUN),
+                results);
+      first = first_run, end = end_run;
+    }
+    add_items(w, s, s->n_levels - 1, first, end, NULL, NULL, results);
+  } else {
+    read_item(w, s, 0, F("$ - 1", end), results);
+  }
+  tn_write_vector(w, TN_GLOBAL, target, s->dtype, s->width, results);
   tn_end_pass(w);
 }
 
 void tn_gpu_scatter(tn_writer *w, const tin_kernel *kernel) {
   const tin_expr *store = store_of(kernel);
-  uint32_t kept = tn_kept_axes(kernel), rows = tin_kernel_affine(kernel, store->src[0]).irregular & kept;
-  tn_sorter s = {kernel, tn_nest_over(kernel, rows, -1), tn_nest_over(kernel, tn_inner_axes(kernel), -1),
-                 kernel->buffers[store->slot].size <= UINT32_MAX ? U32 : U64, address_key};
-  tn_nest points = tn_nest_over(kernel, kept, -1);
-  if (s.inner.size == 0) return;
-  if (s.inner.size <= SHORT_SCATTER || points.size >= tn_full_load(w)) {
-    scatter_by_threads(w, kernel, points, s.inner);
+  const tin_kernel_buffer *buffer = &kernel->buffers[store->slot];
+  tn_nest kept = tn_nest_over(kernel, tn_kept_axes(kernel), -1),
+          inner = tn_nest_over(kernel, tn_inner_axes(kernel), -1);
+  if (inner.size == 0) return;
+  if (inner.size <= SHORT_SCATTER || kept.size >= tn_full_load(w)) {
+    scatter_by_threads(w, kernel, kept, inner);
     return;
   }
-  tn_sort_rows(w, &s);
-  scatter_groups(w, &s, tn_nest_over(kernel, kept & ~rows, -1));
+  uint32_t rows = tin_kernel_affine(kernel, store->src[0]).irregular;
+  if (store->src[2] >= 0) rows |= kernel->exprs[store->src[2]].axes;
+  scatter s = {
+      {kernel, tn_nest_over(kernel, kept.axes & rows, -1), inner, buffer->size <= UINT32_MAX ? U32 : U64, address_key},
+      tn_nest_over(kernel, kept.axes & ~rows, -1),
+      buffer->dtype,
+      .n_levels = 1,
+      .counts = {inner.size}};
+  s.width = tn_widest_access(w, kernel, kernel->stores[0], tn_last_axis(&s.shifts));
+  tn_sort_rows(w, &s.sorted);
+  for (int64_t span = RUN; store->combine && inner.size / span >= 8; span *= RUN) total_runs(w, &s, s.n_levels++, span);
+  apply_segments(w, &s);
 }
