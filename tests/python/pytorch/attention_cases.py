@@ -88,6 +88,7 @@ def bloom(q, k, v, bias, visible):
 
 def with_einsum(q, k, v, bias, visible):
     scores = torch.einsum("b h i d, b h j d -> b h i j", q, k) * bias.mean()
+    scores = scores - scores.max(dim=-1, keepdim=True).values.detach()
     return torch.einsum("b h i j, b h j d -> b h i d", scores.softmax(dim=-1), v)
 
 
@@ -135,6 +136,18 @@ def test_autocast(name, device, capfd):
         result, passes = passes_of(lambda: with_gradients(fast, inputs), capfd)
         assert_close(result, with_gradients(function, inputs), rtol=5e-2, atol=0.1)
     assert sorted(passes) == expected
+
+
+def test_multi_head_attention(device, capfd):
+    layer = torch.nn.MultiheadAttention(2 * WIDTH, 2, batch_first=True).to(device)
+    x, padding = torch.randn(BATCH, KEYS, 2 * WIDTH, device=device), ~operands(device)[4].flatten(1)
+
+    def attend(x):
+        return layer(x, x, x, padding)[0] + layer(x, x, x, need_weights=False)[0]
+
+    result, passes = passes_of(lambda: with_gradients(torch.compile(attend, backend="tinsmith"), [x]), capfd)
+    assert sorted(set(passes)) == FIXED and len(passes) == 4
+    assert_close(result, with_gradients(attend, [x]), **CLOSE)
 
 
 def test_masks_that_follow_from_the_sizes_become_expressions():

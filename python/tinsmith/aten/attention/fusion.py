@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import operator
+import types
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import multi_head_attention_forward, scaled_dot_product_attention
 
 from .dot_product import attention_or
 from .flex import fuse_flex_attention
@@ -35,6 +39,8 @@ def fuse_attention(module: GraphModule) -> None:
         for node in list(each.graph.nodes):
             if node.target is scaled_dot_product_attention:
                 fuse_dot_product(node)
+            elif node.target is multi_head_attention_forward:
+                fuse_multi_head(node)
             elif node.target is torch.ops.higher_order.flex_attention:
                 fuse_flex_attention(each, node)
             elif name_of(node) in ("softmax", "special_softmax"):
@@ -71,3 +77,26 @@ def fuse_dot_product(node: Node) -> None:
     if shared := share_heads(given["key"], given["value"], node):
         given |= {"key": shared[0], "value": shared[1], "enable_gqa": True}
     node.target, node.args, node.kwargs = dot_product_attention, (), {**given, "heads_inner": wants_heads_inner(node)}
+
+
+def multi_head_attention(blind_is_nan: bool, **arguments: Any) -> Any:
+    """PyTorch's function, which Dynamo does not look into, with the op for its scaled_dot_product_attention."""
+    theirs, names = multi_head_attention_forward, dict(multi_head_attention_forward.__globals__)
+    names["scaled_dot_product_attention"] = functools.partial(
+        attention_or, scaled_dot_product_attention, blind_is_nan=blind_is_nan
+    )
+    names[theirs.__name__] = types.FunctionType(theirs.__code__, names, argdefs=theirs.__defaults__)
+    return names[theirs.__name__](**arguments)
+
+
+def fuse_multi_head(node: Node) -> None:
+    """nn.MultiheadAttention spells attention out to give its weights, which few callers read."""
+    given = dict(inspect.signature(multi_head_attention_forward).bind(*node.args, **node.kwargs).arguments)
+    if not all(is_operand(x) for x in node.all_input_nodes if isinstance(example(x), torch.Tensor)):
+        return
+    is_spelled = given.get("need_weights", True)
+    if is_spelled:
+        if any(user.target is not operator.getitem or (user.args[1] != 0 and user.users) for user in node.users):
+            return
+        given |= {"need_weights": False, "is_causal": False}  # that is only a hint, which the spelled form ignores
+    node.target, node.args, node.kwargs = multi_head_attention, (bool(is_spelled),), given

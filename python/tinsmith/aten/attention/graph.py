@@ -102,6 +102,8 @@ def name_of(node: Any) -> str:
         return ""
     if isinstance(node.target, str):
         return node.target
+    if node.target is getattr:
+        return "getattr"
     module = getattr(node.target, "__module__", None) or "torch"
     is_known = module.split(".")[0] in ("torch", "_operator") and not module.startswith(("torch._ops", "torch.ops"))
     return getattr(node.target, "__name__", "") if is_known else ""
@@ -245,7 +247,7 @@ def record(node: Node, dtypes: Sequence[torch.dtype] | None = None) -> Recording
         or not all(is_tensor(x) or isinstance(example(x), numbers) for x in inputs)
     ):
         return None
-    if "out" in node.kwargs or node.target is operator.getitem:
+    if "out" in node.kwargs or node.target in (operator.getitem, getattr):
         return None
     try:
         with like.fake_mode, torch.no_grad(), torch._C._DisableAutocast():

@@ -169,11 +169,37 @@ def as_rows(x: Node, is_transposed: bool, end: Node) -> Node:
         return end.graph.call_method("transpose", (x, -2, -1))
 
 
+def without_shift(scores: Any) -> list[Node]:
+    """The nodes of `x - x.amax(-1, keepdim=True)`, which a softmax does not need, from x on; else just `scores`."""
+    if name_of(scores) != "sub" or scores.kwargs or len(readers(scores)) != 1:
+        return [scores]
+    (x, peak), nodes = scores.args, [scores]
+    while name_of(peak) == "detach" or (name_of(peak) in ("getitem", "getattr") and peak.args[1] in (0, "values")):
+        if name_of(peak) != "detach" and name_of(peak.args[0]) != "max":
+            return [scores]
+        nodes.append(peak)
+        peak = peak.args[0]
+    if name_of(peak) not in ("amax", "max") or peak.args[0] is not x or argument(peak, 2, "keepdim") is not True:
+        return [scores]
+    if argument(peak, 1, "dim") not in (-1, example(x).ndim - 1) or not keeps_gradients(scores):
+        return [scores]
+    return [x, peak, *nodes]
+
+
+def drop_shift(softmax: Node) -> None:
+    scores = argument(softmax, 0, "input")
+    x, *shift = without_shift(scores)
+    if shift and can_wait([x, scores], shift, softmax):
+        softmax.replace_input_with(scores, x)
+        erase_unused([*shift, *(user for user in shift[0].users if name_of(user) in ("getitem", "getattr"))])
+
+
 def fuse_spelled(softmax: Node) -> None:
-    scores, axis = argument(softmax, 0, "input"), argument(softmax, 1, "dim", softmax.kwargs.get("axis"))
+    axis = argument(softmax, 1, "dim", softmax.kwargs.get("axis"))
     if not is_operand(softmax) or axis not in (-1, example(softmax).ndim - 1) or not keeps_gradients(softmax):
         return
-    chain, found = find_chain(scores), find_tail(softmax)
+    drop_shift(softmax)
+    chain, found = find_chain(argument(softmax, 0, "input")), find_tail(softmax)
     if not chain or not found:
         return
     tail, dropout = found
