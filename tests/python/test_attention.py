@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tinsmith
-from tinsmith import Context, Tensor, dtypes
+from tinsmith import Context, Tensor, dtypes, jvp, vmap
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -130,6 +130,30 @@ def test_heads_that_lie_side_by_side_are_not_copied(capfd):
     assert "map_" not in capfd.readouterr().err
     expected = by_formula(*(x.numpy().swapaxes(1, 2) for x in (q, k, v, d_out)), np.float32(0))
     check([x.numpy().swapaxes(1, 2) for x in results], expected)
+
+
+def test_transforms_and_shards_agree_with_the_separate_ops():
+    q, k, v, direction = (Tensor(draw(2, 140, 2, 4, seed=seed)).realize() for seed in range(4))
+    bias, visible = Tensor(draw(2, 140, 140)).realize(), Tensor(np.tri(140, dtype=bool)).realize()
+
+    def named(q, bias):
+        heads = (x.to(q.device).transpose(1, 2) for x in (q, k, v))
+        return Tensor.scaled_dot_product_attention(*heads, bias, is_causal=True)
+
+    def separate(q, bias):
+        scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) / 2 + bias
+        return visible.where(scores, -np.inf).softmax(-1) @ v.transpose(1, 2)
+
+    def results(attend):
+        slopes = attend(q, bias).square().sum().gradient(q, bias)
+        curvatures = sum(x.square().sum() for x in slopes).gradient(q, bias)
+        tangent = jvp(lambda q: attend(q, bias), (q,), (direction,))[1]
+        return [x.numpy() for x in (*curvatures, tangent, vmap(lambda q: attend(q, bias))(q.stack(direction)))]
+
+    check(results(named), results(separate))
+    split, copied = q.shard(("CPU:0", "CPU:1"), 0), bias.shard(("CPU:0", "CPU:1"))
+    gradients = named(split, copied).square().sum().gradient(split, copied)
+    check([x.numpy() for x in gradients], [x.numpy() for x in separate(q, bias).square().sum().gradient(q, bias)])
 
 
 def test_a_narrow_mask_is_read_as_it_is(capfd):

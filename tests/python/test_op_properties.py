@@ -293,7 +293,7 @@ def test_a_symbolic_size_gives_what_its_value_gives(expression):
                 "x.cross_entropy(x, label_smoothing=2)",
                 "x.nll_loss(i[:2], x)",
                 "x.scaled_dot_product_attention(x.T, x)",
-                "x.scaled_dot_product_attention(x, x, x, 0, True)",
+                "x.scaled_dot_product_attention(x, x, None, 2.0)",
                 "x.dropout(2)",
                 "x.multinomial(4)",
                 "Tensor.rand(-1)",

@@ -283,6 +283,9 @@ static void attend_on_tensor_cores(tn_writer *w, attention *a) {
     how.parameters = "";
     write_pass(w, a, &by_tile, TN_D_TERM, how);
   } else {
+    /* The pass by keys takes just too many registers for a third block, unless it is held to them. */
+    bool is_plain = tn_is_leaf(site->form, site->form->score, TN_LEAF_PRODUCT);
+    if (w->gpu->architecture == 90 && widest(site) <= 64 && is_plain) w->grid->resident_blocks = 3;
     how.notes = tn_take_scratch(w, TIN_FLOAT32, 4 * site->batch * site->heads * tn_round_up(site->queries, 128));
     write_pass(w, a, &by_query, TN_D_Q, how);
     write_pass(w, a, &by_key_with_notes, TN_D_K, how);

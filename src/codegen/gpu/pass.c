@@ -67,7 +67,8 @@ void tn_begin_pass(tn_writer *w, int64_t blocks, int threads, int shared_bytes) 
   for (int i = 0; i < code->n_scalars; i++) parameters[count++] = w->scalars[i];
   /* Where shared memory has room for a second block, leave it registers too. */
   bool wants_two = shared_bytes > 48 * 1024 && 2 * shared_bytes < w->gpu->shared_bytes;
-  tn_open_function(w, tn_format(w, w->syntax->entry, threads, wants_two ? ", 2" : ""), entry,
+  int resident = TN_MAX(grid->resident_blocks, wants_two ? 2 : 0);
+  tn_open_function(w, tn_format(w, w->syntax->entry, threads, resident ? tn_format(w, ", %d", resident) : ""), entry,
                    tn_series(w, parameters, count));
 
   tn_type bytes = {TIN_UINT8, .space = TN_LOCAL};

@@ -12,6 +12,7 @@ typedef struct tn_grid {
   tn_formula *thread, *block;      /* i32 */
   tn_formula *shared, *scratch;    /* pointers to bytes: the block's memory, if it has any, and the whole job's */
   int8_t *zero_bits[TIN_MAX_AXES]; /* see tn_is_contiguous */
+  int resident_blocks;             /* that a multiprocessor should have registers for, if a schedule knows better */
 } tn_grid;
 
 /* The least power of two that is at least `wanted`, kept between the powers of two `least` and `most`. */
