@@ -99,6 +99,15 @@ def index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False,
     return result
 
 
+@op("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """PyTorch decomposes this into index_copy, which has no negative positions."""
+    whole = at_least_vector(x)
+    return index_put(whole, [*[None] * (dim % whole.ndim), index.long().flatten()], to_type(value, x.dtype)).reshape(
+        x.shape
+    )
+
+
 @op("put")
 def put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
     return index_put(x.flatten(), [index.flatten()], values.flatten(), accumulate).reshape(x.shape)

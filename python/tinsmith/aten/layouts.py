@@ -80,7 +80,7 @@ def like_pieces(shape: Shape, args: Any) -> Shape | None:
 IMAGE_OPS = ("convolution", "pool", "_pad", "batch_norm", "group_norm", "shuffle", "upsample")
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["floor_divide", "hardswish", "native_dropout", "rsub", "threshold_backward"], like_operands),
-    **dict.fromkeys(["clone", "flip", "sort", "put", "index_put", "_unsafe_index_put"], like_first),
+    **dict.fromkeys(["clone", "flip", "sort", "put", "index_fill", "index_put", "_unsafe_index_put"], like_first),
     **dict.fromkeys(["slice_scatter", "select_scatter", "diagonal_scatter"], like_first),
     "_scaled_dot_product_flash_attention_for_cpu": like_first,
     "cat": like_pieces,

@@ -236,6 +236,9 @@ def nll_loss_backward(gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
 @op("binary_cross_entropy")
 def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1) -> Tensor:
     p = _core.require(p, (p >= 0) & (p <= 1), p, "binary_cross_entropy: a probability must be between 0 and 1")
+    target = _core.require(
+        target, (target >= 0) & (target <= 1), target, "binary_cross_entropy: a target must be between 0 and 1"
+    )
     if weight is None:
         return p.binary_crossentropy(target, REDUCTIONS[reduction])
     losses = p.binary_crossentropy(target, "none") * weight

@@ -7,9 +7,16 @@ import operator
 from typing import Any
 
 from .. import _core
-from ..dtype import dtypes
+from ..dtype import DType, dtypes
 from ..tensor import Tensor
 from .table import TABLE, Function, adjoint, as_float, op, result_type, to_type, widened, working_type
+
+
+def later_operand(x: Any, dtype: DType) -> Any:
+    """A number stays one, so that ops can see a constant exponent. Past int64, as a hash's multiplier is, it wraps."""
+    if isinstance(x, int) and x > dtypes.int64.max:
+        x = Tensor(x)
+    return to_type(x, dtype) if isinstance(x, Tensor) else x
 
 
 def promoted(function: Function, operands: int, to_float: bool = False) -> Function:
@@ -20,8 +27,7 @@ def promoted(function: Function, operands: int, to_float: bool = False) -> Funct
         dtype = as_float(dtype) if to_float else dtype
         working = working_type(dtype)
         first, *others = args[:operands]
-        # A number after the first stays a number, so that ops can see a constant exponent.
-        others = [to_type(x, working) if isinstance(x, Tensor) else x for x in others]
+        others = [later_operand(x, working) for x in others]
         return to_type(function(to_type(first, working), *others, *args[operands:], **kwargs), dtype)
 
     return promoting

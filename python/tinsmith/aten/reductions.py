@@ -21,6 +21,19 @@ def accumulator(x: Tensor, dtype: DType | None) -> Tensor:
     return to_type(x, dtype or (x.dtype if CATEGORY[x.dtype] == 2 else dtypes.int64))
 
 
+def wrapping(x: Tensor) -> Tensor:
+    """Integers in 64 bits, where a total is no fault, so that it wraps when it is cast back, as PyTorch's does."""
+    return x.cast(dtypes.int64) if CATEGORY[x.dtype] == 1 else x
+
+
+def running(method: Function) -> Function:
+    def scan(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+        x = accumulator(x, dtype)
+        return method(wrapping(x), dim).cast(x.dtype)
+
+    return along_axis(scan)
+
+
 def along_axis(function: Function) -> Function:
     """Lets `function(x, axis, ...)`, which keeps the rank, take a scalar."""
 
@@ -40,7 +53,7 @@ def with_positions(pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
 def total(method: Function) -> Function:
     def reduce(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
         x = accumulator(x, dtype)
-        return to_type(method(x, axes_of(x, dim), keepdim), x.dtype)
+        return to_type(method(wrapping(x), axes_of(x, dim), keepdim), x.dtype)
 
     return reduce
 
@@ -113,8 +126,8 @@ def mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: DType | None 
     return x.mean(axes_of(x, dim), keepdim)
 
 
-op("cumsum")(along_axis(lambda x, dim, dtype=None: accumulator(x, dtype).cumsum(dim).cast(dtype)))
-op("cumprod")(along_axis(lambda x, dim, dtype=None: accumulator(x, dtype).cumprod(dim)))
+op("cumsum")(running(Tensor.cumsum))
+op("cumprod")(running(Tensor.cumprod))
 op("logcumsumexp")(along_axis(Tensor.logcumsumexp))
 op("cummax")(along_axis(lambda x, dim: with_positions(x.cummax(dim))))
 op("cummin")(along_axis(lambda x, dim: with_positions(x.cummin(dim))))

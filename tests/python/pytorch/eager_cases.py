@@ -349,6 +349,23 @@ def test_training_gives_pytorchs_losses(name):
     assert got == pytest.approx(expected, rel=2e-3) and got[-1] < got[0]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: n * 0x9E3779B97F4A7C15 ^ 0xBF58476D1CE4E5B9,
+        lambda n: (n.int() << 28).sum(dtype=torch.int32),
+        lambda n: n.cumsum(0, dtype=torch.int8) + (n * 20).cumprod(0, dtype=torch.int8),
+    ],
+)
+def test_hashes_wrap_as_on_the_cpu(function):
+    with natively():
+        keys = torch.tensor([5, 6, 127])
+        expected = function(keys)
+    got = plain(function(ours(keys)))
+    with natively():
+        torch.testing.assert_close(got, expected)
+
+
 @pytest.mark.parametrize("name", bad_data.CASES)
 def test_bad_data_raises(name):
     function, good, bad, message = bad_data.CASES[name]
