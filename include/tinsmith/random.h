@@ -40,7 +40,7 @@ TIN_API tin_tensor *tin_uniform(const tin_dim *shape, int rank, double low, doub
  *  @python normal(*shape, mean=0.0, std=1.0, dtype=None, device=None) */
 TIN_API tin_tensor *tin_normal(const tin_dim *shape, int rank, double mean, double std, tin_dtype dtype,
                                const char *device);
-/** Integers from `low` to `high` - 1. TIN_AUTO is the default integer type.
+/** Integers from `low` to `high` - 1. TIN_AUTO is the default integer type, or int64 for bounds past 32 bits.
  *  @python randint(*shape, low=0, high=10, dtype=None, device=None) */
 TIN_API tin_tensor *tin_randint(const tin_dim *shape, int rank, int64_t low, int64_t high, tin_dtype dtype,
                                 const char *device);
@@ -75,7 +75,7 @@ TIN_API tin_tensor *tin_keyed_randn(tin_tensor *key, tin_dim start, const tin_di
  *  @python keyed_exponential(self, shape, rate=1.0, dtype=None, start=0) -> (self, start, shape, rate, dtype) */
 TIN_API tin_tensor *tin_keyed_exponential(tin_tensor *key, tin_dim start, const tin_dim *shape, int rank, double rate,
                                           tin_dtype dtype);
-/** Integers from `least` to `most`, both included, from this key. TIN_AUTO is the default integer type.
+/** Integers from `least` to `most`, both included, from this key. TIN_AUTO is as for tin_randint.
  *  @python keyed_randint(self, shape, least, most, dtype=None, start=0) -> (self, start, shape, least, most, dtype) */
 TIN_API tin_tensor *tin_keyed_randint(tin_tensor *key, tin_dim start, const tin_dim *shape, int rank, int64_t least,
                                       int64_t most, tin_dtype dtype);

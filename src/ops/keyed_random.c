@@ -62,5 +62,5 @@ tin_tensor *tin_keyed_randint(tin_tensor *key, tin_dim start, const tin_dim *sha
   tin_tensor *offset = tin_keyed_bits(key, start, shape, rank);
   if (span != 0) offset = tin_mod(offset, word64(span));
   tin_tensor *value = tin_bitcast(tin_add(offset, word64((uint64_t)least)), TIN_INT64);
-  return tin_scope_return(scope, tin_cast(value, dtype == TIN_AUTO ? tn_default_int() : dtype));
+  return tin_scope_return(scope, tin_cast(value, dtype == TIN_AUTO ? tn_int_dtype_between(least, most) : dtype));
 }

@@ -282,12 +282,16 @@ tin_tensor *tin_normal(const tin_dim *shape, int rank, double mean, double std, 
   return return_drawn(scope, tn_plus(tn_times(standard, std), mean), dtype);
 }
 
+tin_dtype tn_int_dtype_between(int64_t least, int64_t most) {
+  return least < INT32_MIN || most > INT32_MAX ? TIN_INT64 : tn_default_int();
+}
+
 tin_tensor *tin_randint(const tin_dim *shape, int rank, int64_t low, int64_t high, tin_dtype dtype,
                         const char *device) {
-  if (dtype == TIN_AUTO) dtype = tn_default_int();
-  if (!tin_dtype_is_int(dtype)) return tn_fail(TIN_ERR_TYPE, "randint: %s is no integer type", tin_dtype_name(dtype));
   if (low >= high)
     return tn_fail(TIN_ERR_VALUE, "randint: low (%lld) must be below high (%lld)", (long long)low, (long long)high);
+  if (dtype == TIN_AUTO) dtype = tn_int_dtype_between(low, high - 1);
+  if (!tin_dtype_is_int(dtype)) return tn_fail(TIN_ERR_TYPE, "randint: %s is no integer type", tin_dtype_name(dtype));
   tin_scope scope = tin_scope_begin();
   uint64_t span = (uint64_t)high - (uint64_t)low;
   tin_tensor *offset = span <= FEW_OUTCOMES

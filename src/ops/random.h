@@ -6,6 +6,8 @@
 
 /* The bits that a float type stores of its mantissa. */
 int tn_mantissa_bits(tin_dtype dtype);
+/* The default integer type, or int64 for bounds past 32 bits. */
+tin_dtype tn_int_dtype_between(int64_t least, int64_t most);
 /* A standard normal number from two that are uniform in [0, 1). */
 tin_tensor *tn_box_muller(tin_tensor *turn, tin_tensor *tail);
 

@@ -67,6 +67,12 @@ def test_numbers_past_32_bits_are_int64():
     check(Tensor([2**63, 1]), dtypes.uint64, [2**63, 1])
 
 
+def test_random_integers_have_room_for_their_bounds():
+    check(Tensor.randint(2, low=BIG, high=BIG + 1), dtypes.int64, [BIG, BIG])
+    check(Tensor.randint(1, low=2**31 - 1, high=2**31), dtypes.int32, [2**31 - 1])
+    check(Tensor(7, dtype="uint64").keyed_randint((1,), -BIG, -BIG), dtypes.int64, [-BIG])
+
+
 def test_a_number_yields_to_a_type_that_holds_it():
     x = Tensor([1, 2], dtype="uint32")
     check(x ^ 0xFFFFFFFF, dtypes.uint32, [2**32 - 2, 2**32 - 3])
