@@ -79,7 +79,7 @@ static bool add_input(tn_recorder *r, tn_input input, tin_tensor *x) {
 static bool on_use(tn_observer *observer, tin_tensor *x) {
   tn_recorder *r = (tn_recorder *)observer;
   if (tn_is_observed(x) || position_in(&r->input_of_handle, x) >= 0) return true;
-  if (!TN_PUSH(&r->run->footprint.closures, (uint64_t)(uintptr_t)x)) return false;
+  if (!TN_PUSH(&r->run->footprint.closures, (uint64_t)x->number)) return false;
   tn_input input = {.kind = TN_INPUT_CLOSURE, .handle = hold_for_replay(r->recording, x)};
   return input.handle && add_input(r, input, x);
 }

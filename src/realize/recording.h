@@ -90,7 +90,7 @@ typedef TN_LIST(uint64_t) tn_hashes;
 /* What a run took from its caller's memory, and a replay would keep. The JIT compares it from run to run. */
 typedef struct tn_footprint {
   tn_hashes literals; /* the numbers and arrays that became tensors, and the offsets of slices */
-  tn_hashes closures; /* the addresses of their handles */
+  tn_hashes closures; /* the numbers of their handles */
 } tn_footprint;
 
 static inline void tn_footprint_free(tn_footprint *footprint) {

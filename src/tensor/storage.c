@@ -130,6 +130,8 @@ tin_tensor *tn_handle_new(tn_storage *storage, tn_node *view) {
   if (!storage || !view) return NULL;
   tin_tensor *x = tn_object_new(&tensor_class, sizeof *x + (size_t)view->rank * sizeof(tin_dim));
   if (!x) return NULL;
+  static int64_t n_handles;
+  x->number = ++n_handles;
   x->requires_grad = -1;
   x->observer = tn_current_observer ? tn_current_observer->number : 0;
   x->rank = view->rank;

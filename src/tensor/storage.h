@@ -31,6 +31,7 @@ struct tn_storage {
 
 struct tin_tensor {
   tn_object object;
+  int64_t number; /* unlike its address, never another handle's */
   tn_storage *storage;
   tin_tensor *next, *before; /* the storage's other handles */
   tn_node *view;             /* view ops over `base`, or NULL for the storage as it is */

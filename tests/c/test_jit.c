@@ -233,6 +233,17 @@ static void a_pointer_that_the_function_rebinds_is_not_frozen(void **state) {
   tin_release(w.state);
 }
 
+static void a_new_handle_at_an_old_address_is_another(void **state) {
+  world w = {0};
+  tin_jit *jit = tin_jit_new(add_state, &w);
+  for (int i = 0; i < 7; i++) {
+    tin_scope step = tin_scope_begin();
+    w.state = VECTOR((float)i);
+    assert_values(first_result(jit, TIN_TENSORS(VECTOR(10))), (float)(10 + i));
+    tin_scope_end(step);
+  }
+}
+
 static void a_reached_handle_may_be_another_in_each_call(void **state) {
   world w = {0};
   tin_jit *jit = tin_jit_new(add_state, NULL);
@@ -262,6 +273,7 @@ int main(void) {
       SCOPED_TEST(an_optimizers_settings_are_seen),
       SCOPED_TEST(outer_variables_and_changing_data_are_not_frozen),
       SCOPED_TEST(a_pointer_that_the_function_rebinds_is_not_frozen),
+      SCOPED_TEST(a_new_handle_at_an_old_address_is_another),
       SCOPED_TEST(a_reached_handle_may_be_another_in_each_call),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,11 +1,17 @@
 """A JIT and the Python state that its function reaches. Each program must give what it gives with no JIT."""
 
 import collections
+import contextvars
 import dataclasses
 import functools
+import io
 import itertools
+import os
+import queue
+import random
 import sys
 import threading
+import time
 import types
 import warnings
 
@@ -212,7 +218,29 @@ def state_that_the_function_does_not_read(jit):
     return step
 
 
+@program(replays=5)
+def values_inside_the_standard_library(jit):
+    config, variable, event = {"a": 1, "b": 1}, contextvars.ContextVar("shift", default=0), threading.Event()
+    view, get = types.MappingProxyType({"inner": config}), {"inner": config}.get
+    f = jit(lambda x: x * view["inner"]["a"] + variable.get() + event.is_set())
+    g = jit(lambda x: x * get("inner")["b"])
+    changes = {3: lambda: config.update(a=2, b=3), 5: lambda: variable.set(10), 7: event.set}
+    return lambda i: (changes.get(i, int)(), f(number(i)) + g(number(100)))[1]
+
+
 # Arguments.
+
+
+@program(replays=5)
+def attributes_of_a_tensor(jit):
+    f = jit(lambda x: x * x.factor + x.mask)
+
+    def step(i):
+        x = number(i)
+        x.factor, x.mask, x.index = i // 5, number(i * 100), i
+        return f(x)
+
+    return step
 
 
 @dataclasses.dataclass
@@ -412,6 +440,30 @@ def a_counter_that_decides(jit):
 
 
 @program(replays=0)
+def counters_that_are_used_as_they_are_updated(jit):
+    first, second = 0, 0
+
+    def advance(count, flip):
+        flip.append(count % 4 == 3)
+        return count + 1
+
+    @jit
+    def f(x):
+        nonlocal first
+        first = count = first + 1
+        return x * 2 if count % 4 == 0 else x + x + x
+
+    @jit
+    def g(x):
+        nonlocal second
+        flip = []
+        second = advance(second, flip)
+        return -x if flip[0] else x + x
+
+    return lambda i: f(number(i)) + g(number(100))
+
+
+@program(replays=0)
 def a_cache_that_grows(jit):
     cache = [number(0)]
 
@@ -435,6 +487,16 @@ def slices_and_tensors_from_iterators(jit):
     data, offsets, batches = Tensor.arange(CALLS).clone(), itertools.count(), iter([number(i) for i in range(CALLS)])
     f, g = jit(lambda x: x + data[next(offsets)]), jit(lambda x: x * next(batches))
     return lambda i: f(number(1)) + g(number(100))
+
+
+@program(replays=8)
+def draws_outside_the_function_or_from_a_fixed_seed(jit):
+    def f(x, augments=False):
+        noise = np.random.rand() + random.random() + time.time() if augments else 0
+        return x + noise + np.random.default_rng(0).random()
+
+    f = jit(f)
+    return lambda i: (random.random(), np.random.rand(), f(number(i)))[2]
 
 
 # Optimizers.
@@ -484,6 +546,58 @@ def test_a_program_gives_the_same_with_a_jit(name):
     jitted = make(jit)
     assert [jitted(i).item() for i in range(CALLS)] == pytest.approx(expected)
     assert jits[-1].replays >= replays
+
+
+def seeded(generator):
+    generator.seed(3)
+    return generator
+
+
+def queue_of(items):
+    made = queue.Queue()
+    for item in items:
+        made.put(item)
+    return made
+
+
+FLIPS = [0, 0, 0, 1] * 5
+COINS = {  # for each source, how to make it and how to toss it
+    "random": (lambda: seeded(random), lambda _: random.random() < 0.5),
+    "a Random": (lambda: random.Random(3), lambda source: source.choice((0, 1))),
+    "numpy": (lambda: seeded(np.random), lambda _: np.random.rand() < 0.5),
+    "a function of numpy's": (lambda: seeded(np.random).randint, lambda draw: draw(2)),
+    "a Generator": (lambda: np.random.default_rng(3), lambda source: source.random() < 0.5),
+    "an iterator": (lambda: iter(FLIPS), lambda source: next(source)),
+    "a queue": (lambda: queue_of(FLIPS), lambda source: source.get()),
+    "a file": (lambda: io.BytesIO(bytes(FLIPS)), lambda source: source.read(1)[0]),
+}
+
+
+@pytest.mark.parametrize("name", COINS)
+def test_a_branch_on_a_source_is_taken_anew(name):
+    make, toss = COINS[name]
+
+    def results(jit):
+        source = make()
+        f = jit(lambda x: -x if toss(source) else x + x)
+        return [f(number(1)).item() for _ in range(CALLS)]
+
+    assert results(TinyJit) == results(lambda function: function)
+
+
+def test_a_clock_is_read_in_every_call_and_named():
+    f = TinyJit(lambda x: -x if time.monotonic() < 0 else x + x)
+    with pytest.warns(RuntimeWarning, match="reads monotonic"):
+        [f(number(1)) for _ in range(20)]
+    assert f.replays == 0
+
+
+def test_the_environment_is_seen(monkeypatch):
+    f = TinyJit(lambda x: x * int(os.getenv("A_FACTOR")))
+    for factor in (2, 2, 2, 3, 3):
+        monkeypatch.setenv("A_FACTOR", str(factor))
+        assert f(number(1)).item() == factor
+    assert f.replays == 2
 
 
 def test_export_refuses_state_that_is_rebound(tmp_path):

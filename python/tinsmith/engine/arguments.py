@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import types
 
 from .. import _core
 from ..conversion import is_numpy
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 TENSOR = object()  # stands for a tensor in an outline or a form
 OBJECT = object()  # stands for an object that guards look into
+OWN_FIELDS = {"is_param", "multiple_of"}  # a tensor's other attributes are the program's
 
 
 class Reference:
@@ -28,6 +30,9 @@ def outline(value: Any, tensors: list[Any], objects: list[Any]) -> Any:
     """A hashable picture of `value`, without its tensors and other objects, which it appends to those lists."""
     if isinstance(value, _core.Handle):
         tensors.append(value)
+        if (fields := value.__dict__) and not fields.keys() <= OWN_FIELDS:
+            objects.append(types.SimpleNamespace(**fields))
+            return TENSOR, OBJECT
         return TENSOR
     if isinstance(value, (tuple, list)):
         return (type(value), *[outline(item, tensors, objects) for item in value])

@@ -127,6 +127,8 @@ class Summary:
             self.imports.append(argument)
         elif op.startswith(CALLS):
             self._log = None
+        elif op in COPIES:  # the value goes to a second place too
+            self._end_statement()
         if op.startswith(("STORE", "POP_", "RETURN", "YIELD")) or "JUMP" in op:
             self._end_statement()
 
@@ -153,7 +155,7 @@ class Summary:
         if self._peek(1 + copies).op != "BINARY_SUBSCR":
             return None
         if not is_constant:
-            self._statement.append(Access(argument, op in GLOBAL_LOADS, (), Use.READ))
+            self.accesses[Access(argument, op in GLOBAL_LOADS, (), Use.READ)] = None
         self._position += 2 + copies
         return link, Use.APPENDED if copies else Use.READ
 
@@ -199,8 +201,9 @@ class Summary:
 
     def _end_statement(self) -> None:
         targets = [access[:3] for access in self._statement if access.use is Use.STORED]
-        for access in self._statement:
-            updates_itself = access.use is Use.READ and access[:3] in targets  # x.n = x.n + 1
+        for position, access in enumerate(self._statement):
+            # x.n = x.n + 1, but not x.n = advance(x.n), which may act on it.
+            updates_itself = position == 0 and access.use is Use.READ and access[:3] in targets
             self.accesses[access._replace(use=Use.COUNTED) if updates_itself else access] = None
         self._statement, self._log = [], None
 

@@ -12,12 +12,15 @@ import enum
 import itertools
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _core
 from ..tensor import Tensor
 from .bytecode import ANY_NAME, Use
 from .opaque import fields_of, is_opaque_class, is_transparent_class
+
+if TYPE_CHECKING:
+    from .reach import Walk
 
 MISSING = _core.missing()  # the value of an attribute or an item that is not there
 MAX_DEPTH = 16  # of a value that the function leaves behind
@@ -119,10 +122,11 @@ class Variant:
 
     numbers = itertools.count()
 
-    def __init__(self, guards: list[Guard], inputs: list[int], stores: set[Any], key: int) -> None:
-        self.guards, self.packed = guards, pack(guards)
-        self.inputs = inputs  # the guards whose tensors may be others in each call
-        self.stores = stores  # as in a Summary, for all the code that was reached
+    def __init__(self, walk: Walk, key: int) -> None:
+        self.guards, self.packed = walk.guards, pack(walk.guards)
+        self.inputs = walk.inputs  # the guards whose tensors may be others in each call
+        self.stores = walk.stores  # as in a Summary, for all the code that was reached
+        self.sources = walk.sources
         self.key, self.number = key, next(self.numbers)
         self.outcomes: dict[int, tuple[Any, Writes]] = {}  # the form of the result and the writes, by a recording's tag
 

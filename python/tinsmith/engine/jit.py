@@ -64,6 +64,7 @@ class TinyJit:
         self._experience = Experience()
         self._changed_arguments: set[int | str] = set()  # lists and dicts, by position or name
         self._misses = 0  # in a row
+        self._runs_with_sources = 0
 
     @property
     def captured(self) -> TinyJit | None:
@@ -148,7 +149,7 @@ class TinyJit:
         arguments = {name: value.value if isinstance(value, Reference) else value for name, value in given}
         walk = Walk(roots, arguments, self._experience)
         # Other objects may have state to create, so they get a first call of their own.
-        variant = Variant(walk.guards, walk.inputs, walk.stores, hash((key, *map(id, roots))))
+        variant = Variant(walk, hash((key, *map(id, roots))))
         with self._lock:
             self._variants[key] = (variant, *self._variants.get(key, ())[: MAX_VARIANTS - 1])
             if len(self._variants) > MAX_KEYS:
@@ -169,14 +170,18 @@ class TinyJit:
         positional = [stand_ins.make(*each) for each in enumerate(args)]
         named = {name: stand_ins.make(name, value) for name, value in kwargs.items()}
         try:
-            result = self.fxn(*positional, **named)
+            result, source = variant.sources.watch(functools.partial(self.fxn, *positional, **named))
         finally:
             changed = stand_ins.pass_changes_back()
             self._changed_arguments |= changed
         results: list[Tensor] = []
         forms.append(result_form(result, results, self.constant_results))
         writes = variant.find_writes(values, results)
-        if writes is None or changed:
+        self._runs_with_sources += bool(source)
+        if source and self._runs_with_sources == MISSES_BEFORE_WARNING:
+            message = f"a JIT function never replays, because it reads {source}; do that outside it"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        if writes is None or changed or source:
             return results, NOT_REPLAYABLE
         self._experience.varying.update(variant.guards[number].place for number, _ in writes)
         tag = abs(hash(repr((forms[0], writes)))) >> 1

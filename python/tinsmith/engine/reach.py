@@ -10,8 +10,12 @@ from __future__ import annotations
 import array
 import builtins
 import collections
+import contextvars
 import functools
+import gc
+import os
 import sys
+import threading
 import types
 import weakref
 import zlib
@@ -23,11 +27,19 @@ from ..conversion import is_numpy
 from ..dtype import dtypes
 from ..tensor import Tensor
 from ..uop.ops import UOp
-from .bytecode import ANY_KEY, Access, Link, Summary, Use, summarize
+from .bytecode import ANY_KEY, APPENDS, Access, Link, Summary, Use, summarize
 from .guards import Guard, Load, Test, is_plain
 from .opaque import fields_of, is_opaque_class, is_opaque_function, is_opaque_module, is_transparent_class
+from .sources import Sources, global_generator
 
 CONTAINERS = (dict, list, tuple, collections.deque)
+DICT_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+# Opaque objects that hold one value, and the method that gives it.
+GETTERS: dict[type, Callable[[Any], Any]] = {
+    weakref.ref: weakref.ref.__call__,
+    contextvars.ContextVar: contextvars.ContextVar.get,
+    threading.Event: threading.Event.is_set,
+}
 FEW_ITEMS = 16  # more plain ones than this share a guard
 SMALL_ARRAY = 1 << 20  # bytes; of a larger one a guard keeps only a checksum
 ARRAY_METADATA = ("shape", "dtype", "ndim", "size")
@@ -172,6 +184,7 @@ class Walk(GuardList):
     def __init__(self, roots: list[Any], arguments: dict[Any, Any], experience: Experience) -> None:
         super().__init__(roots, experience)
         self.stores: set[Any] = set()
+        self.sources = Sources()
         self.reflects = False
         self.paths_by_attribute: dict[str, dict[tuple[tuple[Link, ...], Use], None]] = {}
         self.summaries: set[Summary] = set()
@@ -266,7 +279,10 @@ class Walk(GuardList):
         if is_plain(owner):
             return []
         if isinstance(owner, types.ModuleType):
-            return [] if is_opaque_module(owner.__name__) else [self.field(number, name, use)]
+            if not is_opaque_module(owner.__name__):
+                return [self.field(number, name, use)]
+            self.sources.add(global_generator(owner.__name__, name))
+            return [self.constant(os.environ)] if owner is os and name in ("environ", "getenv") else []
         if isinstance(owner, type):
             return [] if is_opaque_class(owner) else [self.member(number, name, use)]
         if is_numpy(owner) and name in ARRAY_METADATA:
@@ -411,6 +427,7 @@ class Walk(GuardList):
             self.later(self.call, number, ())
         if isinstance(value, types.MethodType):
             return
+        self.sources.add_object(value, self.guards[number].place)
         if isinstance(value, CONTAINERS):
             self.escape_all(self.all_items(number, Use.READ), number in self.whole)
         elif isinstance(value, set | frozenset):
@@ -422,8 +439,14 @@ class Walk(GuardList):
             self.snapshot(number, bytes)
         elif isinstance(value, functools.partial):
             self.escape_all(self.member(number, name) for name in ("func", "args", "keywords"))
-        elif isinstance(value, weakref.ref):
-            self.escape(self.add(Load.CALL, number, weakref.ref.__call__, place=f"{self.guards[number].place}()"))
+        elif isinstance(value, DICT_VIEWS):
+            self.escape_all(map(self.constant, gc.get_referents(value)))
+        elif isinstance(value, types.BuiltinMethodType) and value.__name__ not in APPENDS:
+            self.escape(self.constant(value.__self__))
+        elif value is os.getenv:
+            self.escape(self.constant(os.environ))
+        elif getter := next((getter for kind, getter in GETTERS.items() if isinstance(value, kind)), None):
+            self.escape(self.add(Load.CALL, number, getter, place=f"{self.guards[number].place}()"))
 
         if isinstance(value, types.ModuleType):
             if is_opaque_module(value.__name__):
