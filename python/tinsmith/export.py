@@ -46,7 +46,7 @@ def export(
         walk, stand_ins = Walk([function], {}, Experience()), StandIns(iter(given))
         outputs: list[Tensor] = []
         result_form(function(*stand_ins.make(0, examples)), outputs, (type(None),))
-        rebound = Variant(walk, 0).rebound_state(walk.values)
+        rebound = Variant(walk).rebound_state(walk.values)
         if next(runs) and rebound:
             raise _core.StateError(
                 f"export: the function carries state by rebinding {rebound[0]}; update it with assign"

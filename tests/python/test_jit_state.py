@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 
 from tinsmith import Context, Tensor, TinyJit, Variable, function, nn
+from tinsmith.engine import reach
 from tinsmith.export import export
 from tinsmith.transforms import grad
 
@@ -592,6 +593,13 @@ def test_a_clock_is_read_in_every_call_and_named():
     assert f.replays == 0
 
 
+def test_a_global_that_is_looked_up_by_name_is_seen(monkeypatch):
+    f = TinyJit(lambda x: x * globals()["SCALE"])
+    for factor in (2, 2, 2, 3):
+        monkeypatch.setitem(globals(), "SCALE", factor)
+        assert f(number(1)).item() == factor
+
+
 def test_the_environment_is_seen(monkeypatch):
     f = TinyJit(lambda x: x * int(os.getenv("A_FACTOR")))
     for factor in (2, 2, 2, 3, 3):
@@ -609,6 +617,17 @@ def test_export_refuses_state_that_is_rebound(tmp_path):
 
     with pytest.raises(RuntimeError, match=r"rebinding .*\.total"):
         export(add, number(1), folder=tmp_path)
+
+
+def test_a_new_number_among_the_arguments_needs_no_new_walk(monkeypatch):
+    walks, walk = [], reach.Walk
+    monkeypatch.setattr(reach, "Walk", lambda *arguments: walks.append(1) or walk(*arguments))
+    first, second = Scale(), Scale(3.0)
+    f = TinyJit(lambda shift, a=first, b=first: a(number(1)) - b(number(10)) + shift)
+    assert [f(i, a=second).item() for i in range(5)] == [-14, -13, -12, -11, -10] and len(walks) == 1
+    assert [f(0, b=second).item() for _ in range(3)] == [-58] * 3
+    second.factor = 4.0
+    assert f(1, b=second).item() == -77
 
 
 def test_a_dropout_rate_is_seen():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array
 import bisect
+import copy
 import enum
 import itertools
 import types
@@ -122,13 +123,19 @@ class Variant:
 
     numbers = itertools.count()
 
-    def __init__(self, walk: Walk, key: int) -> None:
+    def __init__(self, walk: Walk) -> None:
         self.guards, self.packed = walk.guards, pack(walk.guards)
         self.inputs = walk.inputs  # the guards whose tensors may be others in each call
         self.stores = walk.stores  # as in a Summary, for all the code that was reached
         self.sources = walk.sources
-        self.key, self.number = key, next(self.numbers)
+        self.key, self.number = 0, next(self.numbers)
         self.outcomes: dict[int, tuple[Any, Writes]] = {}  # the form of the result and the writes, by a recording's tag
+
+    def copy(self) -> Variant:
+        """The same guards, with no recordings."""
+        made = copy.copy(self)
+        made.guards, made.number, made.outcomes = list(self.guards), next(self.numbers), {}
+        return made
 
     def first_failure(self, roots: list[Any]) -> str:
         def fails(number: int) -> bool:
@@ -161,10 +168,11 @@ class Variant:
             if guard.load is Load.CALL or now is MISSING or self.stores.isdisjoint((guard.name, ANY_NAME)):
                 can_replay = False  # a container has grown, say, or another thread made the change
             elif guard.use is not Use.READ and not may_hold_tensors(values[number]) and not may_hold_tensors(now):
-                self.guards[number] = guard._replace(test=Test.NOTHING)  # a side effect, such as a count of the calls
+                if guard.test is not Test.NOTHING:  # a side effect, such as a count of the calls
+                    self.guards[number] = guard._replace(test=Test.NOTHING)
+                    self.packed = pack(self.guards)
             else:
                 writes[id(values[guard.parent]), guard.key] = number, now
-        self.packed = pack(self.guards)
         try:
             recipes = [(number, describe(now, known, results)) for number, now in writes.values()]
         except CannotReplayError:

@@ -61,6 +61,7 @@ class TinyJit:
         _core.jit_reset(self._jit)
         self.cnt = 0
         self._variants: dict[Any, tuple[Variant, ...]] = {}  # by key, the newest first
+        self._latest: tuple[Any, Variant | None] = None, None  # of any key, after the places of its roots
         self._experience = Experience()
         self._changed_arguments: set[int | str] = set()  # lists and dicts, by position or name
         self._misses = 0  # in a row
@@ -94,7 +95,8 @@ class TinyJit:
         key = outlines, settings
         roots += objects
 
-        for variant in self._variants.get(key, ()):
+        known = self._variants.get(key, ())
+        for variant in known:
             if (values := _core.check_guards(variant.packed, roots)) is not None:
                 self._misses = 0
                 break
@@ -104,7 +106,7 @@ class TinyJit:
             tensors.append(values[number])
 
         forms: list[Any] = []
-        run = functools.partial(self._run, variant, values, args, kwargs, forms)
+        run = functools.partial(self._run, variant, not known, values, args, kwargs, forms)
         results, tag = _core.jit_call(self._jit, tensors, run, variant.key, variant.number, len(variant.inputs))
         self.cnt += 1
         form, writes = (forms[0], None) if forms else variant.outcomes[tag]
@@ -147,18 +149,30 @@ class TinyJit:
 
         given = [*enumerate(args), *kwargs.items()]
         arguments = {name: value.value if isinstance(value, Reference) else value for name, value in given}
-        walk = Walk(roots, arguments, self._experience)
+        # A walk is slow, and a number or a shape in the key has no part in it.
+        binding = (
+            len(roots),
+            [(name, i) for name, value in arguments.items() for i, root in enumerate(roots) if value is root],
+        )
+        latest_binding, variant = self._latest
+        if variant and binding == latest_binding and (values := _core.check_guards(variant.packed, roots)):
+            variant = variant.copy()
+        else:
+            walk = Walk(roots, arguments, self._experience)
+            variant, values = Variant(walk), walk.values
         # Other objects may have state to create, so they get a first call of their own.
-        variant = Variant(walk, hash((key, *map(id, roots))))
+        variant.key = hash((key, *map(id, roots)))
         with self._lock:
+            self._latest = binding, variant
             self._variants[key] = (variant, *self._variants.get(key, ())[: MAX_VARIANTS - 1])
             if len(self._variants) > MAX_KEYS:
                 del self._variants[next(iter(self._variants))]
-        return variant, walk.values
+        return variant, values
 
     def _run(
         self,
         variant: Variant,
+        is_first: bool,
         values: list[Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -169,8 +183,9 @@ class TinyJit:
         stand_ins = StandIns(iter(handles))
         positional = [stand_ins.make(*each) for each in enumerate(args)]
         named = {name: stand_ins.make(name, value) for name, value in kwargs.items()}
+        call = functools.partial(self.fxn, *positional, **named)
         try:
-            result, source = variant.sources.watch(functools.partial(self.fxn, *positional, **named))
+            result, source = (call(), None) if is_first else variant.sources.watch(call)
         finally:
             changed = stand_ins.pass_changes_back()
             self._changed_arguments |= changed
@@ -184,6 +199,8 @@ class TinyJit:
         if writes is None or changed or source:
             return results, NOT_REPLAYABLE
         self._experience.varying.update(variant.guards[number].place for number, _ in writes)
+        if is_first:  # unwatched, though another thread may have made it the library's second
+            return results, NOT_REPLAYABLE
         tag = abs(hash(repr((forms[0], writes)))) >> 1
         variant.outcomes[tag] = forms[0], writes  # before any thread can replay with it
         return results, tag

@@ -18,7 +18,7 @@ CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
 DRAWS = {"random", "getrandbits", "urandom"}
 # and these only if the program does: a logger may read the clock, and an import reads files.
 READS = {*CLOCKS, *(f"{clock}_ns" for clock in CLOCKS), "localtime", "now", "today"}
-READS |= {"input", "read", "readline", "readlines", "readinto", "next", "get"}
+READS |= {"input", "read", "readline", "readlines", "readinto", "next", "get", "globals", "eval"}
 QUEUES = {"queue", "multiprocessing.queues"}
 TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial"}
 
