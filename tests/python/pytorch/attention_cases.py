@@ -156,7 +156,7 @@ def test_masks_that_follow_from_the_sizes_become_expressions():
         changed = ones.tril().bool()
         changed[3, 1] = False
         masks = [ones.bool(), ones.triu(2) * -1e9, ones.tril(3).triu(-2).bool(), changed, ones.tril().flip(1).bool()]
-        return [attention(q, k, v, mask) for mask in masks], attention(q, k, v, torch.rand(QUERIES, KEYS) < 2)
+        return [attention(q, k, v, mask) for mask in masks * 2], attention(q, k, v, torch.rand(QUERIES, KEYS) < 2)
 
     def backend(module, example_inputs):
         fuse_attention(module)
@@ -165,7 +165,7 @@ def test_masks_that_follow_from_the_sizes_become_expressions():
 
     terms, inputs = [], operands()
     assert_close(torch.compile(attend, backend=backend)(*inputs), attend(*inputs), **CLOSE)
-    assert terms == [0, 0, 0, 1, 1, 1]
+    assert terms == [0, 0, 0, 1, 1] * 2 + [1]
 
 
 def test_sizes_and_numbers_that_vary():

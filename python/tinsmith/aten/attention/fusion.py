@@ -74,7 +74,7 @@ def fuse_dot_product(node: Node) -> None:
         builder.score.cast(builder.term(mask), dtype_of(mask))
         if builder.score.fits and can_wait([*builder.score.terms, *builder.moved], builder.moved, node):
             given["mask_expression"] = str(builder.score), builder.score.terms
-    if shared := share_heads(given["key"], given["value"], node):
+    if shared := share_heads(given["query"], given["key"], given["value"], node):
         given |= {"key": shared[0], "value": shared[1], "enable_gqa": True}
     node.target, node.args, node.kwargs = dot_product_attention, (), {**given, "heads_inner": wants_heads_inner(node)}
 

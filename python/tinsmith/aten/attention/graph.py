@@ -123,6 +123,10 @@ def is_in_place(node: Node) -> bool:
 
 
 def may_write(node: Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.target._schema.is_mutable)
+    if str(getattr(node.target, "__module__", "")).startswith(__name__.rpartition(".")[0]):
+        return False  # an attention that is fused already
     is_unknown = node.op in ("call_function", "call_module") and not name_of(node)
     asks = "out" in node.kwargs or node.kwargs.get("inplace") or (len(node.args) > 1 and node.args[-1] is True)
     return is_unknown or is_in_place(node) or bool(asks)

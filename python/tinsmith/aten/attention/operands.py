@@ -36,10 +36,12 @@ def ungrouped(node: Node) -> tuple[Node, int] | None:
     return None
 
 
-def share_heads(key: Node, value: Node, end: Node) -> tuple[Node, Node] | None:
+def share_heads(query: Node, key: Node, value: Node, end: Node) -> tuple[Node, Node] | None:
     """The keys and values before both were repeated for the heads of a group."""
     keys, values = ungrouped(key), ungrouped(value)
     if not keys or not values or not statically_known_true(keys[1] == values[1]):
+        return None
+    if not same_sizes(example(query).shape[:2], example(key).shape[:2]):
         return None
     if not can_wait([keys[0], values[0], key, value], [key, value], end) or not all(map(keeps_gradients, (key, value))):
         return None

@@ -40,10 +40,7 @@ def swapped(x: Any, heads_inner: bool) -> Any:
 
 
 def core_arguments(operands: Sequence[Tensor], options: Options) -> tuple[Any, Tensor, float, float, bool, bool]:
-    """Numbers that PyTorch keeps on the CPU go to the device of the query."""
-    device = operands[0].device or next((x.device for x in operands if x.device), None)
-    placed = [x.to(device) if x.device else x for x in operands]
-    return placed, on_leaves(options.score, operands[0], operands[3:]), *options[1:]
+    return operands, on_leaves(options.score, operands[0], operands[3:]), *options[1:]
 
 
 def attention(operands: Sequence[Tensor], *arguments: Any) -> tuple[Tensor, ...]:
@@ -216,9 +213,9 @@ def stacked(x: torch.Tensor, leading: Sequence[int], heads: int) -> torch.Tensor
 
 
 def as_tensor(term: Any, like: torch.Tensor) -> torch.Tensor:
-    """A term may be a number that is known only at run time."""
+    """A term may be a number that is known only at run time, or one that PyTorch keeps on the CPU."""
     if isinstance(term, torch.Tensor):
-        return term
+        return term.to(like.device)
     is_float = isinstance(term, float | torch.SymFloat)
     return like.new_full((), term, dtype=torch.promote_types(like.dtype, torch.float32) if is_float else torch.int64)
 

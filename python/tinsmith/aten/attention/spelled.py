@@ -231,7 +231,7 @@ def fuse_spelled(softmax: Node) -> None:
         largest = max(zip(builder.score.terms, users), key=lambda pair: count_axes(pair[0]), default=(None, first))[1]
         all_leading = [leading[0], leading[0], leading[1], *(tuple(example(x).shape[:-2]) for x in users)]
         stacking = all_leading, (1, *example(largest).shape[:-2])[-1]
-    elif all(map(is_tensor, operands[1:3])) and (shared := share_heads(operands[1], operands[2], end)):
+    elif all(map(is_tensor, operands[1:3])) and (shared := share_heads(query, operands[1], operands[2], end)):
         operands[1:3] = shared
     options = str(builder.score), scale, dropout, wants_heads_inner(end)
     end.op, end.target = "call_function", spelled_attention
