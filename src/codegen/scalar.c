@@ -145,9 +145,13 @@ static tn_formula *operate_on_indices(tn_writer *w, const tin_expr *exprs, const
 tn_formula *tn_elementwise_at(tn_writer *w, const tn_iteration *at, const tin_expr *expr) {
   tn_formula *a = at->values[expr->src[0]], *b = expr->src[1] < 0 ? NULL : at->values[expr->src[1]];
   tin_dtype operand = at->kernel->exprs[expr->src[0]].dtype;
+  const tin_expr *exprs = at->kernel->exprs, *narrow = &exprs[expr->src[0]];
+  if (expr->op == TIN_OP_CAST && expr->dtype == TIN_FLOAT32 && operand == TIN_BFLOAT16 && narrow->op == TIN_OP_CAST &&
+      exprs[narrow->src[0]].dtype == TIN_FLOAT32 && at->values[narrow->src[0]])
+    return F("round_to_bf16<f32>($)", at->values[narrow->src[0]]);
   if (expr->op == TIN_OP_CAST) return tn_convert(w, expr->dtype, operand, a);
   if (expr->op == TIN_OP_BITCAST) return tn_reinterpret(w, expr->dtype, operand, a);
   if (expr->op == TIN_OP_WHERE) return F("$ ? $ : $", a, b, at->values[expr->src[2]]);
-  if (expr->dtype == TIN_INDEX && b) return operate_on_indices(w, at->kernel->exprs, expr, a, b);
+  if (expr->dtype == TIN_INDEX && b) return operate_on_indices(w, exprs, expr, a, b);
   return tn_operate(w, expr->op, operand, a, b);
 }

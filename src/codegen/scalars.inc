@@ -67,6 +67,17 @@ HELPER u16 bf16_from_f32(f32 x) {
 #endif
 }
 
+/* Converting a pair leaves the first as an f32 at once, and is several times quicker than converting one. */
+HELPER f32 round_to_bf16_f32(f32 x) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+  return $f32_from_bits(pair);
+#else
+  return $f32_from_bf16($bf16_from_f32(x));
+#endif
+}
+
 HELPER f32 f32_from_f16(u16 x) {
   f32 y;
 #if __CUDA_ARCH__ >= 800

@@ -138,8 +138,8 @@ void tn_classify_sum(tn_value *v) {
   for (int i = 0; i < n_extents; i++) v->terms *= tn_dim_hi(extents[i]);
   if (!is_sum(v) || v->terms == 0) return;
 
-  factor_axes found = v->op == TIN_OP_REDUCE ? find_factors(v->src[0], MAX_VIEWS) : (factor_axes){0};
-  for (int i = 0; i < 2; i++) found.only[i] &= long_axes(v->node);
+  factor_axes found = find_factors(v->src[0], MAX_VIEWS);
+  for (int i = 0; i < 2; i++) found.only[i] &= v->op == TIN_OP_REDUCE ? long_axes(v->node) : 0;
   v->contracts = found.only[0] && found.only[1];
   v->sums_products = found.product != NULL;
   if (found.product) found.product->is_product = true;

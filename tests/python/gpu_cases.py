@@ -90,6 +90,22 @@ def two_convolutions(x, first, second):
     return x.conv2d(first, padding=1).gelu().conv2d(second, stride=2, padding=1)
 
 
+def stored_and_summed(x):
+    stored = x.exp().contiguous()
+    return stored, stored.sum(1)
+
+
+def depthwise(batch, height, width, channels, window, stride, dtype="float32"):
+    def convolve(x, weight):
+        y = x.permute(0, 3, 1, 2).conv2d(weight, stride=stride, padding=window // 2, groups=channels)
+        return y.permute(0, 2, 3, 1)
+
+    result = (batch, -(-height // stride), -(-width // stride), channels)
+    return Case(
+        with_gradients(convolve), ((batch, height, width, channels), (channels, 1, window, window), result), dtype
+    )
+
+
 def symbolic_products(a, b):
     """One product each with a symbolic M, N and K."""
     size = Variable("size", 1, 264).bind(141)
@@ -132,6 +148,9 @@ CASES = {
     "softmax_short": Case(lambda x: x.softmax(), ((301, 10),)),
     "softmax_held": Case(with_gradients(lambda x: x.softmax()), ((65, 1000), (65, 1000))),
     "softmax_long": Case(lambda x: x.log_softmax(), ((40, 50001),)),
+    "softmax_long_aligned": Case(lambda x: x.log_softmax(), ((40, 40000),), "bfloat16"),
+    "sum_peeled": Case(lambda x, y: (x[:, 1:] * y).sum(1), ((3, 100_004), (100_003,)), "bfloat16"),
+    "sum_and_store": Case(lambda x, y: [*stored_and_summed(x), *stored_and_summed(y)], ((2, 65_001), (34, 40_000))),
     "softmax_down": Case(lambda x: x.softmax(0), ((100, 333),)),
     "layernorm": Case(with_gradients(lambda x, w: x.layernorm() * w), ((70, 768), (768,), (70, 768)), "bfloat16"),
     "scan_short": Case(lambda x: x.cumsum(1), ((500, 20),)),
@@ -159,6 +178,12 @@ CASES = {
     "product_of_doubles": Case(lambda a, b: a @ b, ((70, 40), (40, 90)), "float64"),
     "convolutions": Case(
         with_gradients(two_convolutions), ((2, 3, 13, 13), (8, 3, 3, 3), (12, 8, 3, 3), (2, 12, 7, 7))
+    ),
+    "depthwise": depthwise(2, 14, 14, 64, 7, 1, "bfloat16"),
+    "depthwise_ragged": depthwise(3, 45, 37, 100, 3, 2),
+    "depthwise_row_major": Case(
+        with_gradients(lambda x, w: x.conv2d(w, padding=(5, 2), dilation=(1, 2), groups=12)),
+        ((3, 12, 29, 33), (12, 1, 11, 3), (3, 12, 29, 33)),
     ),
     "thin_groups": Case(lambda x, w: x.conv2d(w, padding=1, groups=2).relu(), ((7, 4, 51, 53), (10, 2, 3, 3))),
     "thin_phases": Case(
@@ -196,7 +221,12 @@ SCHEDULES = {
     "sum_columns": "reduction in parts by spread teams",
     "sum_columns_of_halves": "reduction by spread teams",
     "softmax_held": "rows in registers by adjacent teams",
-    "softmax_long": "rows in sweeps",
+    "softmax_long": "peeled rows",
+    "softmax_long_aligned": "rows in sweeps",
+    "sum_and_store": "reduction in parts",
+    "depthwise": "windows in tiles of 7 results by 7 terms",
+    "depthwise_ragged": "windows in tiles",
+    "depthwise_row_major": "windows in tiles",
     "scan_short": "scan by threads",
     "scan_rows": "scan by blocks",
     "scan_in_parts": "totals of a scan's parts",

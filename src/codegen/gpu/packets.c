@@ -78,7 +78,7 @@ static const int8_t *find_zero_bits(tn_writer *w, const tin_kernel *kernel, int 
     int known = 0;
     switch (expr->dtype == TIN_INDEX ? expr->op : TIN_OP_NONE) {
     case TIN_OP_CONST: known = __builtin_ctzll((uint64_t)expr->value.i | 1u << ENOUGH); break;
-    case TIN_OP_AXIS: known = expr->slot == axis ? ENOUGH : 0; break;
+    case TIN_OP_AXIS: known = expr->slot == axis && !w->grid->peeled[axis] ? ENOUGH : 0; break;
     case TIN_OP_MUL: known = TN_MIN(bits[src[0]] + bits[src[1]], ENOUGH); break;
     case TIN_OP_ADD:
     case TIN_OP_MAX:
@@ -86,7 +86,7 @@ static const int8_t *find_zero_bits(tn_writer *w, const tin_kernel *kernel, int 
     case TIN_OP_WHERE: known = TN_MIN(bits[src[1]], bits[src[2]]); break;
     default: break;
     }
-    bits[i] = (int8_t)known;
+    bits[i] = (int8_t)(expr == w->grid->peeled[axis] ? ENOUGH : known);
   }
   return bits;
 }
@@ -94,7 +94,7 @@ static const int8_t *find_zero_bits(tn_writer *w, const tin_kernel *kernel, int 
 bool tn_is_contiguous(tn_writer *w, const tin_kernel *kernel, int access, int axis, int width) {
   const tin_expr *expr = &kernel->exprs[access];
   if (!w->gpu->aligned || axis < 0 || width < 2 || !tn_is_access(expr)) return false;
-  if (kernel->axes[axis].extent >= 0 || kernel->axes[axis].size % width) return false;
+  if (kernel->axes[axis].extent >= 0 || (kernel->axes[axis].size % width && !w->grid->peeled[axis])) return false;
   if (tn_predicate_of(expr) >= 0 && kernel->exprs[tn_predicate_of(expr)].axes >> axis & 1) return false;
   tin_affine address = tin_kernel_affine(kernel, expr->src[0]);
   if (address.stride[axis] != 1 || address.irregular >> axis & 1) return false;

@@ -6,6 +6,7 @@
 tin_target tn_gpu_target(const tn_gpu *gpu, int max_buffers) {
   return (tin_target){.dtypes = gpu->has_float64 ? ~0u : ~(1u << TIN_FLOAT64),
                       .plain_operands = tn_gpu_instruction(gpu, TIN_FLOAT16, TIN_FLOAT16, TIN_FLOAT32) != NULL,
+                      .loops_products = true,
                       .max_buffers = max_buffers,
                       .max_row = 65536,
                       .min_rows = TN_MAX(gpu->multiprocessors / 4, 2)};

@@ -9,10 +9,11 @@
 typedef struct tn_grid {
   const tin_job *job;
   tn_gpu_code *code;
-  tn_formula *thread, *block;      /* i32 */
-  tn_formula *shared, *scratch;    /* pointers to bytes: the block's memory, if it has any, and the whole job's */
-  int8_t *zero_bits[TIN_MAX_AXES]; /* see tn_is_contiguous */
-  int resident_blocks;             /* that a multiprocessor should have registers for, if a schedule knows better */
+  tn_formula *thread, *block;           /* i32 */
+  tn_formula *shared, *scratch;         /* pointers to bytes: the block's memory, if it has any, and the whole job's */
+  int8_t *zero_bits[TIN_MAX_AXES];      /* see tn_is_contiguous */
+  const tin_expr *peeled[TIN_MAX_AXES]; /* see tn_peel */
+  int resident_blocks; /* that a multiprocessor should have registers for, if a schedule knows better */
 } tn_grid;
 
 /* The least power of two that is at least `wanted`, kept between the powers of two `least` and `most`. */
@@ -60,6 +61,13 @@ int tn_widest_access(tn_writer *w, const tin_kernel *kernel, int access, int axi
 /* How many points along `axis` a thread should take together when it computes `roots`. */
 int tn_vector_width(tn_writer *w, const tin_kernel *kernel, tn_roots roots, int axis);
 
+/* Promises that packets along `axis` will start where the address of the LOAD `load` is aligned, and not at multiples
+ * of their width: the schedule takes the points before and after them one by one. */
+static inline void tn_peel(tn_writer *w, const tin_kernel *kernel, const tin_expr *load, int axis) {
+  w->grid->peeled[axis] = &kernel->exprs[load->src[0]];
+  w->grid->zero_bits[axis] = NULL;
+}
+
 enum { TN_MAX_LANES = 8 };
 
 /* Neighbouring points along one axis that one thread computes together. */
@@ -97,6 +105,10 @@ void tn_gpu_scan(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_sort(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_scatter(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_attention(tn_writer *w, const tin_call_site *call);
+
+/* stencil.c. A REDUCE kernel that does the same with fewer loads, or `kernel` itself. May write a pass. Call it before
+ * any question about vectors, whose answers the grid keeps. */
+const tin_kernel *tn_tile_windows(tn_writer *w, const tin_kernel *kernel, int dense);
 
 /* Writes a pass that combines the `n_parts` partial results of each REDUCE, and runs the stores. `partials` has for
  * each such expression a pointer to (part, point), with the points in the order of `layout`. */

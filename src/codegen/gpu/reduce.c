@@ -2,11 +2,11 @@
  *
  * A team of threads shares each kept point: its members stride through the inner axes and then combine what they have.
  * Threads lie side by side along whichever axis memory is dense in. A row short enough stays in registers from one
- * reduction to the next, so it is read once. Where kept points are too few to fill the device, several teams take a
- * part each and a second pass finishes. */
+ * reduction to the next, so it is read once. Where one sweep does and kept points are too few to fill the device,
+ * several teams take a part each and a second pass finishes. */
 #include "codegen/gpu/pass.h"
 
-enum { MAX_HELD = 32, EXCHANGE_BYTES = 16384, LONGEST_CHAIN = 2048 };
+enum { MAX_HELD = 32, MAX_TOTALS = 36, SHORTEST_PEELED = 8192, EXCHANGE_BYTES = 16384, LONGEST_CHAIN = 2048 };
 
 /* The accumulator of one REDUCE for one lane of the kept packet. */
 typedef struct total {
@@ -20,10 +20,13 @@ typedef struct team {
   int kept_width, inner_width; /* one of them is 1 */
   int size, threads, n_parts;
   bool is_adjacent; /* the members are neighbouring threads; else neighbours belong to different teams */
+  bool one_sweep;   /* nothing that varies along the row waits for a REDUCE */
+  bool broadcasts;  /* every member needs the totals, and not only the first */
 
   /* Set while a pass is written. */
   int shared_bytes;
   tn_formula *member, *part, *position;
+  tn_formula *head; /* the points of a peeled row before its first aligned vector */
   tn_packet point;
   tn_packet *held; /* the member's share of the row, if it stays in registers */
   total *totals;   /* that are being accumulated */
@@ -32,10 +35,16 @@ typedef struct team {
 
 static tin_dtype dtype_of(const team *t, const total *sum) { return t->kernel->exprs[sum->reduce].dtype; }
 
+static int count_reduces(const tin_kernel *kernel) {
+  int count = 0;
+  for (int i = 0; i < kernel->n_exprs; i++) count += kernel->exprs[i].op == TIN_OP_REDUCE;
+  return count;
+}
+
 static void begin_pass(tn_writer *w, team *t) {
-  int n_teams = t->threads / t->size, stride = t->is_adjacent ? 1 : n_teams, most_totals = 0;
+  int n_teams = t->threads / t->size, stride = t->is_adjacent ? 1 : n_teams;
+  int most_totals = count_reduces(t->kernel) * t->kept_width;
   int64_t groups = tn_ceil_div(t->kept.size / t->kept_width, n_teams);
-  for (int i = 0; i < t->kernel->n_exprs; i++) most_totals += (t->kernel->exprs[i].op == TIN_OP_REDUCE) * t->kept_width;
   t->totals = NEW(total, most_totals);
   bool shuffles_suffice = t->size == 1 || t->size * stride <= w->syntax->warp;
   t->shared_bytes = shuffles_suffice ? 0 : TN_MIN(t->threads * 8 * most_totals, EXCHANGE_BYTES);
@@ -54,6 +63,12 @@ static void begin_pass(tn_writer *w, team *t) {
   t->position =
       tn_let(w, type, F("$ + $ / $ % $ * $", first, thread, t->is_adjacent ? t->size : 1, n_teams, t->kept_width));
   t->point = tn_packet_at(w, &at, &t->kept, t->position, t->kept_width, t->kept.size / t->kept_width % n_teams != 0);
+  const tin_expr *address = t->inner.count ? w->grid->peeled[tn_last_axis(&t->inner)] : NULL;
+  if (!address) return;
+  at = tn_iteration_copy(w, &t->point.lanes[0]);
+  tn_move(&at, tn_last_axis(&t->inner), F("0"));
+  t->head = tn_constant(w, "head", I32,
+                        F("-$ & $", tn_value_at(w, &at, (int)(address - t->kernel->exprs)), t->inner_width - 1));
 }
 
 /* Declares the totals of each REDUCE that has no value yet and waits for no other. False if there is none. */
@@ -91,15 +106,16 @@ static void exchange(tn_writer *w, const team *t, int stride, int count) {
     for (int i = 0; i < n_sums; i++)
       DO("$[$] = $", tn_shared_as(w, dtype_of(t, &sums[i]), i * slot_bytes), w->grid->thread, sums[i].variable);
     ADD(TN_BARRIER);
-    for (int i = 0; i < n_sums; i++) {
-      tn_formula *slot = tn_shared_as(w, dtype_of(t, &sums[i]), i * slot_bytes);
-      DO("$ = $[$]", sums[i].variable, slot, leader);
-      FOR (other, I32, 1, count, 1) add_to(w, t, &sums[i], F("$[$ + $ * $]", slot, leader, other, stride));
-    }
+    IF ("$", t->broadcasts ? NULL : F("$ == $", w->grid->thread, leader))
+      for (int i = 0; i < n_sums; i++) {
+        tn_formula *slot = tn_shared_as(w, dtype_of(t, &sums[i]), i * slot_bytes);
+        DO("$ = $[$]", sums[i].variable, slot, leader);
+        FOR (other, I32, 1, count, 1) add_to(w, t, &sums[i], F("$[$ + $ * $]", slot, leader, other, stride));
+      }
   }
 }
 
-/* Leaves every member with the whole team's totals, as the values of their REDUCEs. */
+/* Makes the whole team's totals the values of their REDUCEs. */
 static void combine(tn_writer *w, team *t) {
   int stride = t->is_adjacent ? 1 : t->threads / t->size, end = stride * t->size;
   for (; stride < TN_MIN(end, w->syntax->warp); stride *= 2)
@@ -112,15 +128,23 @@ static void combine(tn_writer *w, team *t) {
     t->point.lanes[sum->lane].values[sum->reduce] = sum->variable;
 }
 
-/* Opens a loop over the member's share of the inner axes, and gives the points of one iteration. */
-static tn_packet open_sweep(tn_writer *w, const team *t) {
-  int step = t->size * t->inner_width;
-  OPEN_FOR(at, tn_counter_type(t->inner.size), F("$ * $ + $ * $", t->part, step, t->member, t->inner_width),
-           t->inner.points, step * t->n_parts);
-  w->block->unroll = t->kernel->n_exprs > 100 ? 2 : 4;
-  if (t->kept_width > 1) return tn_packet_moved(w, &t->point, &t->inner, at);
-  return tn_packet_at(w, &t->point.lanes[0], &t->inner, at, t->inner_width, false);
+/* Opens a loop over the member's share of the inner axes, and gives the points of one iteration. A peeled row takes two
+ * loops: over its aligned vectors, and with `at_edges` over the points before and after them. */
+static tn_packet open_sweep(tn_writer *w, const team *t, bool at_edges) {
+  tn_type type = tn_counter_type(t->inner.size);
+  int width = at_edges ? 1 : t->inner_width, step = t->size * width;
+  tn_formula *start = F("$ * $ + $ * $", t->part, step, t->member, width), *end = t->inner.points;
+  tn_formula *body = t->head ? F("($ - $) / $ * $", end, t->head, t->inner_width, t->inner_width) : NULL;
+  OPEN_FOR(i, type, start, !body ? end : at_edges ? F("$ - $", end, body) : body, step * t->n_parts);
+  w->block->unroll = at_edges || t->n_totals > MAX_TOTALS / 2 || t->kernel->n_exprs > 300 ? 1
+                     : t->kernel->n_exprs > 100                                           ? 2
+                                                                                          : 4;
+  if (body) i = at_edges ? F("$ < $ ? $ : $ + $", i, t->head, i, i, body) : F("$ + $", t->head, i);
+  if (t->kept_width > 1) return tn_packet_moved(w, &t->point, &t->inner, i);
+  return tn_packet_at(w, &t->point.lanes[0], &t->inner, i, width, false);
 }
+
+static int count_sweeps(const team *t) { return t->n_held || t->inner.size == 0 ? 0 : t->head ? 2 : 1; }
 
 static void hold_row(tn_writer *w, team *t) {
   int step = t->size * t->inner_width;
@@ -153,30 +177,33 @@ static void accumulate(tn_writer *w, const team *t, tn_packet *packet, tn_formul
   }
 }
 
-static void reduce_row(tn_writer *w, team *t) {
+/* The sweeps also run `stores`, which must need no REDUCE. */
+static void reduce_row(tn_writer *w, team *t, tn_roots stores) {
   for (int i = 0; i < t->n_held; i++) accumulate(w, t, &t->held[i], t->held[i].valid);
-  if (!t->n_held && t->inner.size > 0)
+  for (int sweep = 0; sweep < count_sweeps(t); sweep++)
     SCOPE {
-      tn_packet packet = open_sweep(w, t);
+      tn_packet packet = open_sweep(w, t, sweep);
       accumulate(w, t, &packet, NULL);
+      packet.valid = t->point.valid;
+      if (stores.count) tn_packet_store(w, &packet, stores);
     }
   combine(w, t);
 }
 
-static void store_and_end_pass(tn_writer *w, team *t) {
-  tn_roots along_row = tn_select_stores(w, t->kernel, true), once = tn_select_stores(w, t->kernel, false);
-  if (along_row.count) {
-    tn_open_if(w, t->point.valid);
-    for (int i = 0; i < t->n_held; i++) tn_packet_compute(w, &t->held[i], along_row);
-    for (int i = 0; i < t->n_held; i++) tn_packet_store(w, &t->held[i], along_row);
-    if (!t->n_held && t->inner.size > 0)
-      SCOPE {
-        tn_packet packet = open_sweep(w, t);
-        tn_packet_store(w, &packet, along_row);
-      }
-  }
-  if (once.count)
-    IF ("$ == 0", t->member) tn_packet_store(w, &t->point, once);
+static void store_row(tn_writer *w, team *t, tn_roots stores) {
+  for (int i = 0; i < t->n_held; i++) tn_packet_compute(w, &t->held[i], stores);
+  for (int i = 0; i < t->n_held; i++) tn_packet_store(w, &t->held[i], stores);
+  for (int sweep = 0; sweep < count_sweeps(t); sweep++)
+    SCOPE {
+      tn_packet packet = open_sweep(w, t, sweep);
+      tn_packet_store(w, &packet, stores);
+    }
+}
+
+static void store_point_and_end_pass(tn_writer *w, team *t) {
+  tn_roots stores = tn_select_stores(w, t->kernel, false);
+  if (stores.count)
+    IF ("$ == 0", t->member) tn_packet_store(w, &t->point, stores);
   tn_end_pass(w);
 }
 
@@ -208,7 +235,7 @@ void tn_finish_partials(tn_writer *w, const tin_kernel *kernel, const tn_nest *l
     add_partials(w, &t, layout, partials, part);
   }
   combine(w, &t);
-  store_and_end_pass(w, &t);
+  store_point_and_end_pass(w, &t);
 }
 
 static void reduce_in_parts(tn_writer *w, team *t) {
@@ -216,7 +243,7 @@ static void reduce_in_parts(tn_writer *w, team *t) {
   begin_pass(w, t);
   NOTE("reduction in parts by %s teams of %d", t->is_adjacent ? "adjacent" : "spread", t->size);
   declare_ready_totals(w, t);
-  reduce_row(w, t);
+  reduce_row(w, t, tn_select_stores(w, t->kernel, true));
   tn_open_if(w, F("$ == 0 && $", t->member, t->point.valid));
   for (const total *sum = t->totals; sum < t->totals + t->n_totals; sum += t->kept_width) {
     partials[sum->reduce] = tn_take_scratch(w, dtype_of(t, sum), t->kept.size * t->n_parts);
@@ -229,27 +256,32 @@ static void reduce_in_parts(tn_writer *w, team *t) {
 }
 
 static void reduce_whole(tn_writer *w, team *t) {
-  bool is_rows = t->kernel->kind == TIN_KERNEL_ROWS;
+  bool is_rows = t->broadcasts = t->kernel->kind == TIN_KERNEL_ROWS;
   begin_pass(w, t);
-  if (is_rows && !t->inner.is_symbolic && t->inner.size <= (int64_t)t->size * MAX_HELD) hold_row(w, t);
+  if (is_rows && !t->head && !t->inner.is_symbolic && t->inner.size <= (int64_t)t->size * MAX_HELD) hold_row(w, t);
   NOTE("%s by %s teams of %d",
-       t->n_held ? "rows in registers"
-       : is_rows ? "rows in sweeps"
-                 : "reduction",
+       t->head     ? "peeled rows"
+       : t->n_held ? "rows in registers"
+       : is_rows   ? "rows in sweeps"
+                   : "reduction",
        t->is_adjacent ? "adjacent" : "spread", t->size);
+  tn_roots early = {0}, late = {0};
+  *(t->one_sweep && count_sweeps(t) ? &early : &late) = tn_select_stores(w, t->kernel, true);
   for (;;) {
     if (is_rows) hoist_row_constants(w, t);
     if (!declare_ready_totals(w, t)) break;
-    reduce_row(w, t);
+    reduce_row(w, t, early);
   }
-  store_and_end_pass(w, t);
+  if (late.count)
+    IF ("$", t->point.valid) store_row(w, t, late);
+  store_point_and_end_pass(w, t);
 }
 
 /* Sizes a team whose members read neighbouring vectors of the row. */
 static void size_adjacent_team(const tn_writer *w, team *t) {
   bool is_rows = t->kernel->kind == TIN_KERNEL_ROWS;
   int64_t vectors = t->inner.size / t->inner_width;
-  int most = TN_MIN(is_rows ? 1024 : 256, w->gpu->max_threads);
+  int most = TN_MIN(t->one_sweep ? 256 : 1024, w->gpu->max_threads);
   int per_member = is_rows && t->inner_width > 1 ? 4 : 8;
   t->size = tn_power_of_two(tn_ceil_div(vectors, per_member), tn_power_of_two(vectors / 2, 1, 8), most);
   while (t->size < most && t->size < vectors && t->kept.size * t->size < tn_full_load(w) / 2) t->size *= 2;
@@ -266,19 +298,49 @@ static void size_spread_team(const tn_writer *w, team *t) {
   t->size = tn_power_of_two(TN_MIN(wanted, t->inner.size / 4), 1, t->threads / side_by_side);
 }
 
+static bool takes_one_sweep(tn_writer *w, const tin_kernel *kernel) {
+  bool *waits = NEW(bool, kernel->n_exprs);
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    const tin_expr *expr = &kernel->exprs[i];
+    for (int s = 0; s < 3; s++) waits[i] |= expr->src[s] >= 0 && waits[expr->src[s]];
+    if (waits[i] && (expr->op == TIN_OP_REDUCE || expr->axes & tn_inner_axes(kernel))) return false;
+    waits[i] |= expr->op == TIN_OP_REDUCE;
+  }
+  return count_reduces(kernel) > 0;
+}
+
 static int count_parts(const tn_writer *w, const team *t) {
   int64_t iterations = t->inner.size / ((int64_t)t->size * t->inner_width);
-  int64_t busy = t->kept.size / t->kept_width * t->size;
-  if (t->kernel->kind == TIN_KERNEL_ROWS || iterations < 32) return 1;
-  int64_t wanted = TN_MAX(TN_MIN(tn_full_load(w) / busy, iterations / 8), iterations / LONGEST_CHAIN);
+  int64_t busy = t->kept.size / t->kept_width * t->size, work = iterations * TN_MIN(1 + t->kernel->n_exprs / 100, 4);
+  if (work < 32 || !t->one_sweep) return 1;
+  int64_t wanted = TN_MAX(TN_MIN(tn_full_load(w) / busy, work / 8), iterations / LONGEST_CHAIN);
   return (int)TN_MAX(TN_MIN(wanted, 4096), 1);
+}
+
+/* Peels a long row whose length or start would allow only narrow vectors of its largest operand. */
+static void peel_odd_row(tn_writer *w, const tin_kernel *kernel, int axis) {
+  const tin_expr *largest = NULL;
+  if (tn_inner_axes(kernel) != 1u << axis || kernel->axes[axis].size < SHORTEST_PEELED) return;
+  for (const tin_expr *load = kernel->exprs; load < kernel->exprs + kernel->n_exprs; load++)
+    if (load->op == TIN_OP_LOAD && (!largest || kernel->buffers[load->slot].size > kernel->buffers[largest->slot].size))
+      largest = load;
+  if (!largest || largest->src[1] >= 0 || kernel->axes[axis].extent >= 0 || !w->gpu->aligned) return;
+  tin_affine address = tin_kernel_affine(kernel, largest->src[0]);
+  int widest = TN_MIN(TN_MAX_LANES, TN_GPU_VECTOR_BYTES / tin_dtype_size(largest->dtype));
+  if (address.exact && address.stride[axis] == 1 &&
+      tn_widest_access(w, kernel, (int)(largest - kernel->exprs), axis) < widest)
+    tn_peel(w, kernel, largest, axis);
 }
 
 void tn_gpu_reduce(tn_writer *w, const tin_kernel *kernel) {
   int axis = tn_densest_axis(w, kernel, tn_stores_of(kernel), ~0u);
+  if (kernel->kind == TIN_KERNEL_REDUCE) kernel = tn_tile_windows(w, kernel, axis);
+  if (axis >= 0) peel_odd_row(w, kernel, axis);
   int width = tn_vector_width(w, kernel, tn_stores_of(kernel), axis);
+  while (width > 1 && width * count_reduces(kernel) > MAX_TOTALS) width /= 2;
   team t = {kernel, tn_nest_over(kernel, tn_kept_axes(kernel), axis),
             tn_nest_over(kernel, tn_inner_axes(kernel), axis)};
+  t.one_sweep = takes_one_sweep(w, kernel);
   t.is_adjacent = axis < 0 || axis >= kernel->n_kept;
   t.inner_width = t.is_adjacent ? width : 1;
   t.kept_width = t.is_adjacent || kernel->kind == TIN_KERNEL_ROWS ? 1 : width;
