@@ -39,7 +39,7 @@ TIN_API bool tin_executable_is_current(const tin_executable *executable);
  * backward pass overwrites the saved memory, and needs the inputs and results that it uses as the forward pass left
  * them.
  *
- *  On a CPU, inputs and results may be at any address, the rest at multiples of 64, and a workspace of 0 is one of the
+ *  On a CPU, inputs may be at any address, the rest at multiples of 64, and a workspace of 0 is one of the
  *  library's. On CUDA those multiples are 16 and 256, and the pass is queued on the CUstream `stream` with no wait: as
  * one graph once its addresses recur, or kernel by kernel. The caller may be capturing that stream.
  *

@@ -16,7 +16,7 @@ struct tin_executable {
   tn_plan *plans[N_PASSES];
   bool *uses[N_PASSES]; /* each slot */
   size_t workspace_bytes[N_PASSES];
-  int saved_slot;
+  int n_inputs, saved_slot;
   size_t saved_bytes;
   tn_buffers constants; /* each with a reference */
   tn_digest options;
@@ -150,6 +150,7 @@ static tin_executable *make_executable(builder *build, tn_graph *graph, int n_in
   tin_executable *executable = build->executable = tn_object_new(&executable_class, sizeof *executable);
   if (!executable) return NULL;
   executable->device = device;
+  executable->n_inputs = n_inputs;
   executable->saved_slot = graph->saved_slot;
   executable->options = current_options();
 
@@ -179,6 +180,7 @@ tin_executable *tin_executable_new(const char *device, tin_tensor *const *inputs
   builder build = {.placement = tn_placement_named(device), .enclosure.is_inside = is_pending};
   tn_graph graph = {.n_results = n_results,
                     .target_of = tn_device_target,
+                    .has_passes = true,
                     .n_backward_results = n_backward,
                     .saved_slot = n_inputs + n_results,
                     .n_rounded = n_rounded};
@@ -219,7 +221,7 @@ static tin_status check_addresses(const tin_executable *executable, bool backwar
   bool on_host = executable->device->target.host_memory;
   for (int slot = 0; slot < count; slot++) {
     if (!tin_executable_uses(executable, backward, slot)) continue;
-    int alignment = slot < saved_slot ? (on_host ? 1 : 16) : (on_host ? 64 : 256);
+    int alignment = slot < executable->n_inputs ? (on_host ? 1 : 16) : (on_host ? 64 : 256);
     if (addresses[slot] % alignment)
       return tin_fail(TIN_ERR_VALUE, "executable: address %d is no multiple of %d", slot, alignment);
     if (!addresses[slot] && !(on_host && slot > saved_slot))

@@ -2,12 +2,15 @@
  *
  * Buffers that both a forward and a backward pass use lie one after another in the saved slot. The passes are planned
  * outwards from the point between them, the forward one against time. So each may put its temporaries in the place of
- * a saved buffer that is not yet written, or no longer read. */
+ * a saved buffer that is not yet written, or no longer read, and the forward pass in that of a result too. */
 #include "schedule/scheduler.h"
 
 #include <string.h>
 
-enum { ALIGNMENT = 256 };
+enum {
+  ALIGNMENT = 256,
+  LARGE_RESULT = 16 << 20, /* bytes. The addresses of smaller ones are less likely to recur, as CUDA graphs want */
+};
 
 typedef struct gap {
   size_t start, end;
@@ -56,7 +59,7 @@ static bool give_back(tn_arena *arena, allocator *space, gap freed) {
 
 typedef struct lifetime {
   int uses[2]; /* by steps of the forward and the backward pass that have not been planned */
-  bool placed;
+  bool has_place, placed;
 } lifetime;
 
 typedef struct planner {
@@ -67,7 +70,12 @@ typedef struct planner {
   bool failed;
 } planner;
 
-static bool needs_place(const tn_schedule_buffer *buffer) { return buffer->slot < 0 && buffer->bytes > 0; }
+static bool is_forward_result(const tn_graph *graph, int slot) {
+  for (int i = 0; i < graph->n_results - graph->n_backward_results; i++)
+    if (graph->result_slots[i] == slot) return true;
+  return false;
+}
+
 static int count_buffers(const tn_step *step) { return step->n_buffers + (step->scratch >= 0); }
 static int buffer_of(const tn_step *step, int i) { return i < step->n_buffers ? step->buffers[i] : step->scratch; }
 
@@ -77,11 +85,12 @@ static void plan_step(planner *p, allocator *space, int position) {
   for (int j = 0, count = count_buffers(step); j < 2 * count; j++) {
     tn_schedule_buffer *buffer = &p->schedule->buffers[buffer_of(step, j % count)];
     lifetime *life = &p->lifetimes[buffer_of(step, j % count)];
-    if (!needs_place(buffer) || buffer->device != space->workspace.device) continue;
+    if (!life->has_place || buffer->device != space->workspace.device) continue;
     if (!life->placed) buffer->offset = take(space, padded(buffer->bytes));
     life->placed = true;
-    if (j >= count && --life->uses[position >= p->schedule->n_forward_steps] == 0)
-      p->failed |= !give_back(&p->arena, space, (gap){buffer->offset, buffer->offset + padded(buffer->bytes)});
+    if (j < count || --life->uses[position >= p->schedule->n_forward_steps] > 0) continue;
+    size_t bytes = buffer->is_temporary ? padded(buffer->bytes) : buffer->bytes / ALIGNMENT * ALIGNMENT;
+    p->failed |= !give_back(&p->arena, space, (gap){buffer->offset, buffer->offset + bytes});
   }
 }
 
@@ -92,28 +101,53 @@ static size_t plan_one_pass(planner *p, int device) {
   return space.workspace.bytes;
 }
 
-/* Likewise, for the one device of two passes. While planning, the workspace follows the saved slot, after a few bytes
- * that are never free, so that no buffer lies in both. */
-static size_t plan_two_passes(planner *p, int device) {
+/* Two passes are planned in one range of offsets: the saved slot, the large results of the forward pass, and then the
+ * workspace. A few bytes after each are never free, so that no buffer lies in two. */
+typedef struct region {
+  int slot;
+  size_t start;
+} region;
+typedef TN_LIST(region) regions;
+
+static size_t lay_out_regions(planner *p, regions *list) {
   tn_schedule *schedule = p->schedule;
   for (int i = 0; i < schedule->n_buffers; i++) {
     lifetime *life = &p->lifetimes[i];
-    if (!needs_place(&schedule->buffers[i]) || !life->uses[0] || !life->uses[1]) continue;
+    if (!life->has_place || !life->uses[0] || !life->uses[1]) continue;
     life->placed = true;
     schedule->buffers[i].offset = schedule->saved_bytes;
     schedule->saved_bytes += padded(schedule->buffers[i].bytes);
   }
+  p->failed |= !TN_ARENA_PUSH(&p->arena, list, (region){p->graph->saved_slot, 0});
+
   size_t start = schedule->saved_bytes + ALIGNMENT;
+  for (int i = 0; i < schedule->n_buffers; i++) {
+    tn_schedule_buffer *buffer = &schedule->buffers[i];
+    if (buffer->bytes < LARGE_RESULT || !is_forward_result(p->graph, buffer->slot)) continue;
+    p->failed |= !TN_ARENA_PUSH(&p->arena, list, (region){buffer->slot, buffer->offset = start});
+    p->lifetimes[i].has_place = p->lifetimes[i].placed = true;
+    p->lifetimes[i].uses[1]++; /* the caller's */
+    start += padded(buffer->bytes) + ALIGNMENT;
+  }
+  p->failed |= !TN_ARENA_PUSH(&p->arena, list, (region){-1, start});
+  return start;
+}
+
+static size_t plan_two_passes(planner *p, int device) {
+  tn_schedule *schedule = p->schedule;
+  regions list = {0};
+  size_t start = lay_out_regions(p, &list);
   allocator forward = {.workspace = {device, start}}, backward = forward;
   for (int i = schedule->n_forward_steps - 1; i >= 0; i--) plan_step(p, &forward, i);
   for (int i = schedule->n_forward_steps; i < schedule->n_steps; i++) plan_step(p, &backward, i);
 
-  for (tn_schedule_buffer *buffer = schedule->buffers; buffer < schedule->buffers + schedule->n_buffers; buffer++) {
-    if (!needs_place(buffer)) continue;
-    if (buffer->offset < start)
-      buffer->slot = p->graph->saved_slot;
-    else
-      buffer->offset -= start;
+  for (int i = 0; !p->failed && i < schedule->n_buffers; i++) {
+    tn_schedule_buffer *buffer = &schedule->buffers[i];
+    if (!p->lifetimes[i].has_place) continue;
+    const region *home = &list.at[list.count - 1];
+    while (home->start > buffer->offset) home--;
+    buffer->slot = home->slot;
+    buffer->offset -= home->start;
   }
   return TN_MAX(forward.workspace.bytes, backward.workspace.bytes) - start;
 }
@@ -121,6 +155,11 @@ static size_t plan_two_passes(planner *p, int device) {
 static bool plan_devices(planner *p) {
   tn_schedule *schedule = p->schedule;
   if (!(p->lifetimes = TN_ARENA_NEW(&p->arena, lifetime, schedule->n_buffers))) return false;
+  for (int i = 0; i < schedule->n_buffers; i++) {
+    tn_schedule_buffer *buffer = &schedule->buffers[i];
+    if ((buffer->is_temporary |= buffer->slot < 0)) buffer->slot = -1;
+    p->lifetimes[i].has_place = buffer->is_temporary && buffer->bytes > 0;
+  }
   for (int i = 0; i < schedule->n_steps; i++)
     for (int j = 0; j < count_buffers(&schedule->steps[i]); j++)
       p->lifetimes[buffer_of(&schedule->steps[i], j)].uses[i >= schedule->n_forward_steps]++;
@@ -131,7 +170,7 @@ static bool plan_devices(planner *p) {
     bool is_planned = schedule->buffers[i].slot >= 0;
     for (int j = 0; j < workspaces.count; j++) is_planned |= workspaces.at[j].device == device;
     if (is_planned) continue;
-    size_t bytes = p->graph->n_backward_results ? plan_two_passes(p, device) : plan_one_pass(p, device);
+    size_t bytes = p->graph->has_passes ? plan_two_passes(p, device) : plan_one_pass(p, device);
     if (!TN_ARENA_PUSH(&schedule->arena, &workspaces, (tn_workspace){device, bytes})) return false;
   }
   schedule->workspaces = workspaces.at;
@@ -150,10 +189,7 @@ bool tn_add_scratch(tn_schedule *schedule, const tn_graph *graph, const size_t *
   tn_schedule_buffer *buffers =
       TN_ARENA_NEW(&schedule->arena, tn_schedule_buffer, schedule->n_buffers + schedule->n_steps);
   if (!buffers) return false;
-  for (int i = 0; i < schedule->n_buffers; i++) {
-    buffers[i] = schedule->buffers[i];
-    if (buffers[i].slot == graph->saved_slot) buffers[i].slot = -1;
-  }
+  memcpy(buffers, schedule->buffers, (size_t)schedule->n_buffers * sizeof *buffers);
   for (int i = 0; i < schedule->n_steps; i++) {
     if (bytes[i] == 0) continue;
     schedule->steps[i].scratch = schedule->n_buffers++;

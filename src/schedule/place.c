@@ -2,7 +2,7 @@
  *
  * A write waits until all readers of the old values have had their turn. Where that is impossible, because a reader
  * needs the write too, the old values are copied first and the late readers use the copy. */
-#include "schedule/scheduler.h"
+#include "schedule/recompute.h"
 
 #include <string.h>
 
@@ -152,7 +152,19 @@ static bool transpose_inputs(tn_scheduler *s, const tn_value *v) {
   return true;
 }
 
+/* A value that is computed again waits for its first reader. */
+static bool place_recomputed_inputs(tn_scheduler *s, const tn_value *v) {
+  for (int i = 0; i < v->inputs.count; i++) {
+    tn_value *again = v->inputs.at[i]->snapshot;
+    if (!again || again->placed) continue;
+    again->placed = true;
+    if (!place(s, again)) return false;
+  }
+  return true;
+}
+
 static bool place(tn_scheduler *s, tn_value *v) {
+  if (!place_recomputed_inputs(s, v)) return false;
   if (v->op == TIN_OP_PARAM || v->op == TIN_OP_EMPTY) return true;
   if (v->op == TIN_OP_AFTER && v->n_src == 1) {
     v->group = v->src[0]->group;
@@ -246,5 +258,6 @@ bool tn_place_roots(tn_scheduler *s) {
       TN_APPEND(s, &input->dependents, v);
     }
   }
-  return place_pass(s, count, true) && (s->graph->n_backward_results == 0 || place_pass(s, count, false));
+  if (!place_pass(s, count, true)) return false;
+  return s->graph->n_backward_results == 0 || (tn_choose_recomputed(s) && place_pass(s, count, false));
 }

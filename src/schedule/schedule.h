@@ -38,8 +38,10 @@ typedef struct tn_graph {
   int n_effects;
   tn_node *const *effects;
   const tin_target *(*target_of)(int device);
-  /* The last so many results make up a backward pass: steps that run at a later time than the forward pass, which has
-   * the other results and the effects. What the one leaves for the other lies in the slot `saved_slot`. */
+  /* Of a graph on one device that runs on its caller's memory. The last so many results make up a backward pass: steps
+   * that run at a later time than the forward pass, which has the other results and the effects. What the one leaves
+   * for the other lies in the slot `saved_slot`. */
+  bool has_passes;
   int n_backward_results, saved_slot;
   /* Results of products and convolutions that may round their float32 operands to TF32. */
   int n_rounded;
@@ -50,12 +52,13 @@ typedef struct tn_graph {
   const tn_graph_output *outputs;
 } tn_graph;
 
-/* A slot of the graph, or a part of its saved slot or of a workspace, which other buffers use at other times. */
+/* A slot of the graph, or a temporary: a part of a workspace or a slot that other buffers use at other times. */
 typedef struct tn_schedule_buffer {
   int device;
   int slot;      /* or -1 */
   size_t offset; /* in either, a multiple of 256 */
   size_t bytes;
+  bool is_temporary; /* the memory plan chose its place */
 } tn_schedule_buffer;
 
 typedef enum tn_step_kind {

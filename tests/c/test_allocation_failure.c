@@ -222,11 +222,33 @@ static void through_the_gpu_schedules(void **state) {
   fail_each_allocation(multiply_and_normalize);
 }
 
+static tin_status run_an_executable(double *result) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *x = tin_param(0, TIN_DIMS(2), TIN_FLOAT32, "INTERP");
+  tin_tensor *y = tin_softmax(tin_add(x, tin_from_data((const float[]){1, 2}, TIN_DIMS(2), TIN_FLOAT32, "INTERP")),
+                              TIN_INTS(0), TIN_AUTO);
+  tin_executable *executable = tin_executable_new("INTERP", &x, 1, TIN_TENSORS(y, tin_mul(y, x)), 1, NULL, 0);
+  _Alignas(64) float memory[4][256] = {{3, 5}};
+  int64_t addresses[5] = {0};
+  for (int i = 0; i < 4; i++) addresses[i] = (int64_t)(intptr_t)memory[i];
+  tin_status status = tin_executable_run(executable, false, addresses, 5, 0);
+  if (status == TIN_OK) status = tin_executable_run(executable, true, addresses, 5, 0);
+  *result = memory[2][1];
+  tin_scope_end(scope);
+  return status;
+}
+
+static void through_an_executable(void **state) {
+  (void)state;
+  fail_each_allocation(run_an_executable);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(through_sorts_writes_and_copies),
                                      cmocka_unit_test(through_sharding),
                                      cmocka_unit_test(through_calls_and_custom_kernels),
                                      cmocka_unit_test(through_training),
+                                     cmocka_unit_test(through_an_executable),
                                      cmocka_unit_test(through_the_compiler),
                                      cmocka_unit_test(through_fused_attention),
                                      cmocka_unit_test(through_the_gpu_schedules)};

@@ -40,7 +40,7 @@ TABLES = {
     "resizing": [
         *[
             resize(size, mode, (1, 2, 7, 5), align_corners=align, antialias=antialias)
-            for size in [(3, 8), (10, 1)]
+            for size in [(3, 8), (10, 2)]
             for mode in ("linear", "cubic")
             for align, antialias in [(False, False), (True, False), (False, True)]
         ],

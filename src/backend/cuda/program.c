@@ -152,6 +152,11 @@ size_t tn_cuda_scratch_bytes(const void *compiled) {
   return ((const cuda_program *)compiled)->aligned.code.scratch_bytes;
 }
 
+/* Such as a word of a fault record. */
+static bool is_one_element(const tin_job *job, int buffer) {
+  return job->kernel && job->kernel->buffers[buffer].size == 1;
+}
+
 tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch, size_t *cursor,
                         tn_cuda_arguments *arguments) {
   cuda_program *p = launch->program;
@@ -161,7 +166,7 @@ tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const t
   for (; count < p->aligned.code.n_buffers; count++) {
     tn_cuda_address address = tn_cuda_address_of(launch->buffers[count]);
     if (custom) address += (uint64_t)(custom->operands[count].offset * tin_dtype_size(custom->operands[count].dtype));
-    if (!custom && address % TN_GPU_VECTOR_BYTES) arguments->routine = &p->unaligned;
+    if (!custom && address % TN_GPU_VECTOR_BYTES && !is_one_element(&p->job, count)) arguments->routine = &p->unaligned;
     arguments->words[count] = address;
   }
   if (!arguments->routine->is_ready) TN_TRY(build_unaligned(device, p));

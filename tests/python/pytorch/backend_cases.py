@@ -193,6 +193,23 @@ def test_cheap_values_are_computed_again_and_the_rest_saved_in_one_block():
     assert [size for size in sizes if size] == [x.nbytes, x.nbytes]
 
 
+def test_large_activations_are_computed_again_and_results_serve_as_workspace():
+    def function(x, first, second):
+        return (F.gelu(x @ first) @ second).repeat(1, 8)
+
+    sizes, args = [], (torch.randn(1024, 8), torch.randn(8, 512), torch.randn(512, 512) / 64)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
+        got = with_gradients(compiled(function), *args)
+    assert sizes[3] == 1024 * 512 * 4  # after the three inputs: the GELU's argument, and not its result
+    for ours, theirs in zip(*((each[0], *each[1]) for each in (got, with_gradients(function, *args)))):
+        assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def test_a_loss_over_many_labels():
+    labels = torch.randint(-1, 50, (8192,))
+    check_gradients(lambda x: F.cross_entropy(x, labels, ignore_index=-1), torch.randn(8192, 50))
+
+
 def test_the_old_values_of_an_input_that_the_forward_pass_writes():
     def function(w, state):
         result = (w * state.clone()).sin()
