@@ -494,7 +494,7 @@ def slices_and_tensors_from_iterators(jit):
 def draws_outside_the_function_or_from_a_fixed_seed(jit):
     def f(x, augments=False):
         noise = np.random.rand() + random.random() + time.time() if augments else 0
-        return x + noise + np.random.default_rng(0).random()
+        return x + noise + np.random.default_rng(0).random() + random.Random(0).random()
 
     f = jit(f)
     return lambda i: (random.random(), np.random.rand(), f(number(i)))[2]

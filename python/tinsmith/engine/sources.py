@@ -6,6 +6,7 @@ No guard can tell what a source would say next. So each run is watched, and one 
 from __future__ import annotations
 
 import pickle
+import random
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -50,6 +51,10 @@ def global_generator(module: str, name: str) -> Generator | None:
     return None
 
 
+def is_fixed_seed(frame: types.FrameType) -> bool:
+    return frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is not None
+
+
 class Sources:
     """Those that a function can reach."""
 
@@ -76,10 +81,17 @@ class Sources:
     def watch(self, run: Callable[[], Any]) -> tuple[Any, str | None]:
         """Returns what `run` does, and the name of a source that it read."""
         read: list[str] = []
+        seeded: dict[int, Any] = {}  # by this run, so they give the same numbers in the next
 
         def on_event(frame: types.FrameType, event: str, function: Any) -> None:
             if event == "c_call":
-                if function.__name__ in names and self.is_read_by(function, frame):
+                if function.__name__ == "seed" and is_fixed_seed(frame):
+                    seeded[id(function.__self__)] = function.__self__
+                elif (
+                    function.__name__ in names
+                    and id(function.__self__) not in seeded
+                    and self.is_read_by(function, frame)
+                ):
                     read.append(f"{function.__qualname__}()")
             elif event == "call" and frame.f_code.co_name == "get" and frame.f_globals.get("__name__") in QUEUES:
                 read.append("a queue")
