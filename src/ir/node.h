@@ -38,8 +38,8 @@
  * A REDUCE adds up narrow floats in float32. A base is any node but a movement op. Shapes in a kernel body have rank 0,
  * and there:
  *
- *   LOAD       address[, gate]           buffer
- *   STORE      address, value[, gate]    buffer, combine op or NONE
+ *   LOAD       address[, predicate]           buffer
+ *   STORE      address, value[, predicate]    buffer, combine op or NONE
  *   REDUCE     value, axes...            combine op                    likewise SCAN; ARGSORT has `descending`
  *   END        statement[, statement], AXIS or nothing */
 #ifndef TN_NODE_H

@@ -102,9 +102,9 @@ static bool is_multiply_add(const compiler *c, const tin_expr *expr, int operand
 /* For a LOAD or STORE, which one side does, or for a load perhaps both. */
 static void need_for_access(compiler *c, const tin_expr *access, bool by_unit, int host_needs) {
   bool is_store = access->op == TIN_OP_STORE;
-  int address = access->src[0], gate = access->src[1 + is_store];
+  int address = access->src[0], predicate = access->src[1 + is_store];
   need(c, address, host_needs > AT_FIRST_LANE ? AS_ADDRESS : host_needs);
-  need(c, gate, host_needs > AT_FIRST_LANE || by_unit ? AS_ADDRESS : host_needs);
+  need(c, predicate, host_needs > AT_FIRST_LANE || by_unit ? AS_ADDRESS : host_needs);
   if (by_unit) need(c, address, is_regular(c, access) ? AT_FIRST_LANE : AS_ADDRESS);
   if (is_store) need(c, access->src[1], by_unit ? ON_UNIT : ON_HOST);
 }
@@ -172,7 +172,7 @@ static int add_computation(compiler *c, const tin_expr *expr) {
   return add_step(c, step, a, b, NO_STEP);
 }
 
-/* The operands are the address, the gate and, for a store, the value. */
+/* The operands are the address, the predicate and, for a store, the value. */
 static int add_access(compiler *c, const tin_expr *expr) {
   bool is_store = expr->op == TIN_OP_STORE;
   cherry_step step = {is_store ? STEP_STORE : STEP_LOAD, expr, float_opcodes[expr->combine],

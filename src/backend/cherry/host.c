@@ -1,4 +1,4 @@
-/* The host's share of a tile: addresses, gates, integers, and whatever else the unit has no instruction for. */
+/* The host's share of a tile: addresses, predicates, integers, and whatever else the unit has no instruction for. */
 #include "run.h"
 
 static void count_work(cherry_run *run, const tin_expr *expr, int64_t lanes) {

@@ -1,26 +1,27 @@
 /* DMA between buffers and tiles.
  *
- * A tile with a regular address and no gate, or a gate that leaves a rectangle open as padding does, is one transfer,
- * or none if its buffer is resident. Any other, such as a gather, is one transfer for each evenly spaced run. */
+ * A tile with a regular address and no predicate, or a predicate that leaves a rectangle open as padding does, is one
+ * transfer, or none if its buffer is resident. Any other, such as a gather, is one transfer for each evenly spaced run.
+ */
 #include "run.h"
 
 typedef struct rectangle {
   int64_t top, left, rows, columns;
 } rectangle;
 
-static bool is_open(const cherry_step *gate, int64_t row, int64_t column) {
-  return !gate || cherry_lane(gate, row, column).i;
+static bool is_open(const cherry_step *predicate, int64_t row, int64_t column) {
+  return !predicate || cherry_lane(predicate, row, column).i;
 }
 
 /* Sets the least rectangle that holds all open lanes, and tells whether they fill it. */
 static bool open_rectangle(const cherry_run *run, const cherry_step *step, rectangle *open) {
-  const cherry_step *gate = cherry_operand(run, step, 1);
+  const cherry_step *predicate = cherry_operand(run, step, 1);
   *open = (rectangle){0, 0, step->rows, step->columns};
-  if (!gate) return true;
+  if (!predicate) return true;
   int64_t top = step->rows, left = step->columns, bottom = 0, right = 0, count = 0;
   for (int64_t row = 0; row < step->rows; row++) {
     for (int64_t column = 0; column < step->columns; column++) {
-      if (!is_open(gate, row, column)) continue;
+      if (!is_open(predicate, row, column)) continue;
       if (count++ == 0) top = row;
       bottom = row + 1;
       if (column < left) left = column;
@@ -48,12 +49,12 @@ static void move(cherry_run *run, const cherry_step *step, cherry_opcode directi
 }
 
 static void move_runs(cherry_run *run, const cherry_step *step, cherry_opcode direction) {
-  const cherry_step *gate = cherry_operand(run, step, 1);
+  const cherry_step *predicate = cherry_operand(run, step, 1);
   for (int64_t row = 0; row < step->rows; row++) {
     for (int64_t start = 0, end = 1; start < step->columns; start = end++) {
-      if (!is_open(gate, row, start)) continue;
+      if (!is_open(predicate, row, start)) continue;
       int64_t stride = 0;
-      for (; end < step->columns && is_open(gate, row, end); end++) {
+      for (; end < step->columns && is_open(predicate, row, end); end++) {
         int64_t gap = address_at(run, step, row, end) - address_at(run, step, row, end - 1);
         if (end > start + 1 && gap != stride) break;
         stride = gap;

@@ -158,11 +158,13 @@ TN_INLINE int64_t address_of(const tn_access *access, int lane) {
   return access->addresses ? access->addresses[lane] : access->first + lane * access->stride;
 }
 
-static bool is_dense(const tn_access *access) { return !access->addresses && !access->gates && access->stride == 1; }
+static bool is_dense(const tn_access *access) {
+  return !access->addresses && !access->predicates && access->stride == 1;
+}
 
 TN_INLINE void load_sized(int64_t size, tn_access access, char *restrict out, int count) {
   for (int i = 0; i < count; i++) {
-    if (access.gates && !access.gates[i])
+    if (access.predicates && !access.predicates[i])
       memset(out + i * size, 0, (size_t)size);
     else
       memcpy(out + i * size, access.buffer + address_of(&access, i) * size, (size_t)size);
@@ -184,13 +186,13 @@ void tn_lanes_load(const tn_access *access, int size, void *out, int count) {
 
 TN_INLINE void store_sized(int64_t size, tn_access access, const char *values, int count) {
   for (int i = 0; i < count; i++)
-    if (!access.gates || access.gates[i])
+    if (!access.predicates || access.predicates[i])
       memcpy(access.buffer + address_of(&access, i) * size, values + i * size, (size_t)size);
 }
 
 TN_INLINE void store_combined(tin_op combine, tin_dtype dtype, tn_access access, const void *values, int count) {
   for (int i = 0; i < count; i++) {
-    if (access.gates && !access.gates[i]) continue;
+    if (access.predicates && !access.predicates[i]) continue;
     tin_scalar old = get(dtype, access.buffer, address_of(&access, i)), value = get(dtype, values, i);
     set(dtype, access.buffer, address_of(&access, i), tn_evaluate(combine, dtype, dtype, old, value, value));
   }

@@ -15,7 +15,7 @@ typedef struct tn_access {
   char *buffer;
   const int64_t *addresses; /* one for each lane; or NULL, and they are first, first + stride, ... */
   int64_t first, stride;
-  const uint8_t *gates; /* NULL if every lane is open */
+  const uint8_t *predicates; /* NULL if every lane is open */
 } tn_access;
 
 void tn_lanes_load(const tn_access *access, int size, void *out, int count);

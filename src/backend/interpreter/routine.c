@@ -70,16 +70,16 @@ static void require(pending_instruction *drafts, int expr, bool all_lanes) {
 static void plan_access(const tin_kernel *kernel, tn_lane_shape lanes, pending_instruction *drafts,
                         tn_instruction *access) {
   const tin_expr *expr = access->expr;
-  int address = expr->src[0], gate = expr->src[expr->op == TIN_OP_LOAD ? 1 : 2];
+  int address = expr->src[0], predicate = expr->src[expr->op == TIN_OP_LOAD ? 1 : 2];
   access->linear = !access->wide || !(drafts[address].axes & lanes.axes);
   if (!access->linear && is_single_axis(lanes.axes)) {
     tin_affine affine = tin_kernel_affine(kernel, address);
     access->linear = !(affine.irregular & lanes.axes);
     access->stride = affine.stride[last_axis(lanes.axes)];
   }
-  access->wide_gate = access->wide && gate >= 0 && drafts[gate].axes & lanes.axes;
+  access->wide_gate = access->wide && predicate >= 0 && drafts[predicate].axes & lanes.axes;
   require(drafts, address, !access->linear);
-  require(drafts, gate, access->wide_gate);
+  require(drafts, predicate, access->wide_gate);
   if (expr->op == TIN_OP_STORE) require(drafts, expr->src[1], true);
 }
 
@@ -227,16 +227,17 @@ static void count_along(const tn_machine *machine, uint32_t lane_axes, int axis,
   }
 }
 
-/* False if a gate that all lanes share is false. */
-static bool find_access(const tn_instruction *instruction, const tn_machine *machine, int gate, tn_access *access) {
+/* False if a predicate that all lanes share is false. */
+static bool find_access(const tn_instruction *instruction, const tn_machine *machine, int predicate,
+                        tn_access *access) {
   const int64_t *addresses = (const int64_t *)(machine->registers + instruction->in[0]);
-  const uint8_t *gates = (const uint8_t *)machine->registers + instruction->in[gate];
+  const uint8_t *predicates = (const uint8_t *)machine->registers + instruction->in[predicate];
   *access = (tn_access){.buffer = tn_host_address(machine->launch->buffers[instruction->expr->slot]),
                         .addresses = instruction->linear ? NULL : addresses,
                         .first = addresses[0],
                         .stride = instruction->stride,
-                        .gates = instruction->wide_gate ? gates : NULL};
-  return instruction->expr->src[gate] < 0 || instruction->wide_gate || gates[0];
+                        .predicates = instruction->wide_gate ? predicates : NULL};
+  return instruction->expr->src[predicate] < 0 || instruction->wide_gate || predicates[0];
 }
 
 static void load(const tn_instruction *instruction, const tn_machine *machine, void *out, int count) {
