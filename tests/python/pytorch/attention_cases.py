@@ -51,7 +51,7 @@ def with_gradients(function, inputs):
 def passes_of(run, capfd):
     """What `run` gives, and the passes of attention that it launched."""
     capfd.readouterr()
-    with Context(DEBUG=2):
+    with Context(DEBUG=2), torch.autograd.set_multithreading_enabled(False):  # a Context holds for one thread
         result = run()
     return result, [name or "forward" for name in re.findall(r"\bscored_attention_?(\w*)", capfd.readouterr().err)]
 
