@@ -8,6 +8,7 @@
 #include "tinsmith/autograd.h"
 #include "tinsmith/call.h"
 #include "tinsmith/cherry.h"
+#include "tinsmith/complex_numbers.h"
 #include "tinsmith/core.h"
 #include "tinsmith/creation.h"
 #include "tinsmith/custom.h"
@@ -18,6 +19,7 @@
 #include "tinsmith/elementwise.h"
 #include "tinsmith/executable.h"
 #include "tinsmith/export.h"
+#include "tinsmith/fft.h"
 #include "tinsmith/graph.h"
 #include "tinsmith/indexing.h"
 #include "tinsmith/io.h"
@@ -33,6 +35,7 @@
 #include "tinsmith/random.h"
 #include "tinsmith/reductions.h"
 #include "tinsmith/shard.h"
+#include "tinsmith/special.h"
 #include "tinsmith/tensor.h"
 #include "tinsmith/transforms.h"
 

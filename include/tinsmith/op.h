@@ -101,6 +101,11 @@ typedef enum tin_op {
 
   TIN_OP_CHECK, /* the identity, if a condition on data holds; never in a kernel */
 
+  /* A complex number from its parts, and those parts; never in a kernel. */
+  TIN_OP_COMPLEX,
+  TIN_OP_REAL,
+  TIN_OP_IMAG,
+
   TIN_OP_COUNT
 } tin_op;
 

@@ -43,6 +43,8 @@ tin_tensor *py_to_tensor(py_call *call, PyObject *object) {
     number = integer_tensor(object);
   } else if (PyFloat_Check(object)) {
     number = tin_float(PyFloat_AsDouble(object));
+  } else if (PyComplex_Check(object)) {
+    number = tin_complex(tin_float(PyComplex_RealAsDouble(object)), tin_float(PyComplex_ImagAsDouble(object)));
   } else {
     PyObject *operand = ask_python(call, py.to_operand, object);
     if (operand == Py_NotImplemented)

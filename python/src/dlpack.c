@@ -33,6 +33,8 @@ static int type_code(tin_dtype dtype) {
   switch (dtype) {
   case TIN_BOOL: return 6;
   case TIN_BFLOAT16: return 4;
+  case TIN_COMPLEX64:
+  case TIN_COMPLEX128: return 5;
   case TIN_FP8E4M3: return 10;
   case TIN_FP8E4M3FNUZ: return 11;
   case TIN_FP8E5M2: return 12;
@@ -130,6 +132,8 @@ static void delete_versioned_import(void *owner) {
 }
 
 static tin_dtype dtype_of(const dl_tensor *tensor) {
+  if (tensor->code == type_code(TIN_COMPLEX64) && tensor->lanes == 1)
+    return tensor->bits == 64 ? TIN_COMPLEX64 : tensor->bits == 128 ? TIN_COMPLEX128 : TIN_AUTO;
   for (tin_dtype dtype = TIN_BOOL; dtype <= TIN_FLOAT64 && tensor->lanes == 1; dtype++)
     if (type_code(dtype) == tensor->code && 8 * tin_dtype_size(dtype) == tensor->bits) return dtype;
   return TIN_AUTO;

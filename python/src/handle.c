@@ -13,7 +13,7 @@ static PyObject *unary(const char *name, unary_op op, PyObject *operand) {
 
 /* `object` if py_to_tensor takes it as it is; else its conversion, NotImplemented, or NULL after a failure. */
 static PyObject *as_operand(py_call *call, PyObject *object) {
-  if (py_is_handle(object) || PyFloat_Check(object) || PyLong_Check(object)) return object;
+  if (py_is_handle(object) || PyFloat_Check(object) || PyLong_Check(object) || PyComplex_Check(object)) return object;
   return call->failed ? NULL : py_keep(call, PyObject_CallFunctionObjArgs(py.to_operand, object, NULL));
 }
 

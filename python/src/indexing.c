@@ -84,7 +84,8 @@ PyObject *py_get_item(PyObject *self, PyObject *key) {
 
 /* Lists and arrays have no dtype of their own to insist on. */
 static tin_tensor *value_for(py_call *call, tin_tensor *x, PyObject *value) {
-  if (py_is_handle(value) || PyFloat_Check(value) || PyLong_Check(value)) return py_to_tensor(call, value);
+  if (py_is_handle(value) || PyFloat_Check(value) || PyLong_Check(value) || PyComplex_Check(value))
+    return py_to_tensor(call, value);
   PyObject *dtype = py_keep(call, py_from_dtype(tin_dtype_of(x)));
   PyObject *device = py_keep(call, py_from_string(call, tin_device_of(x)));
   if (call->failed) return NULL;

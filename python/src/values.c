@@ -2,7 +2,7 @@
 #include "private.h"
 
 /* In the order of promotion. */
-typedef enum number_kind { KIND_NONE, KIND_BOOL, KIND_INT, KIND_FLOAT } number_kind;
+typedef enum number_kind { KIND_NONE, KIND_BOOL, KIND_INT, KIND_FLOAT, KIND_COMPLEX } number_kind;
 
 typedef struct nest {
   py_call *call;
@@ -40,10 +40,11 @@ static void note_range(nest *found, PyObject *integer) {
 }
 
 static bool check_nest(nest *found, PyObject *data, int axis) {
-  number_kind kind = PyFloat_Check(data)  ? KIND_FLOAT
-                     : PyBool_Check(data) ? KIND_BOOL
-                     : PyLong_Check(data) ? KIND_INT
-                                          : KIND_NONE;
+  number_kind kind = PyFloat_Check(data)     ? KIND_FLOAT
+                     : PyBool_Check(data)    ? KIND_BOOL
+                     : PyLong_Check(data)    ? KIND_INT
+                     : PyComplex_Check(data) ? KIND_COMPLEX
+                                             : KIND_NONE;
   if (kind == KIND_NONE && !py_is_sequence(data))
     return py_reject(found->call, TIN_ERR_TYPE, "could not infer the dtype of %R", data);
   if (kind > found->kind) found->kind = kind;
@@ -89,6 +90,23 @@ static bool read_scalar(py_call *call, PyObject *number, tin_dtype dtype, tin_sc
   return ok;
 }
 
+static bool read_complex(PyObject *number, double parts[2]) {
+  parts[0] = PyComplex_RealAsDouble(number);
+  if (parts[0] == -1 && PyErr_Occurred()) return false;
+  parts[1] = PyComplex_ImagAsDouble(number);
+  return true;
+}
+
+static bool fill_complex(nest *found, PyObject *number) {
+  double parts[2];
+  if (!read_complex(number, parts)) return false;
+  for (int i = 0; i < 2; i++)
+    tin_scalar_store(found->dtype == TIN_COMPLEX64 ? TIN_FLOAT32 : TIN_FLOAT64, found->next, i,
+                     (tin_scalar){.f = parts[i]});
+  found->next += tin_dtype_size(found->dtype);
+  return true;
+}
+
 static bool fill_nest(nest *found, PyObject *data, int axis) {
   if (!data) return false;
   if (axis < found->rank) {
@@ -97,6 +115,7 @@ static bool fill_nest(nest *found, PyObject *data, int axis) {
     return true;
   }
 
+  if (tin_dtype_is_complex(found->dtype)) return fill_complex(found, data);
   tin_scalar value;
   if (!read_scalar(found->call, data, found->dtype, &value)) return false;
   int size = tin_dtype_size(found->dtype);
@@ -112,6 +131,7 @@ static tin_dtype default_dtype(const nest *found) {
   if (found->kind == KIND_BOOL) return TIN_BOOL;
   int64_t dtype = TIN_AUTO;
   tin_option_get(found->kind == KIND_INT ? "DEFAULT_INT" : "DEFAULT_FLOAT", &dtype);
+  if (found->kind == KIND_COMPLEX) return dtype == TIN_FLOAT64 ? TIN_COMPLEX128 : TIN_COMPLEX64;
   if (found->kind != KIND_INT || !found->is_wide) return (tin_dtype)dtype;
   return found->is_huge && !found->is_negative ? TIN_UINT64 : TIN_INT64;
 }
@@ -126,7 +146,7 @@ tin_tensor *py_from_nested(py_call *call, PyObject *data, tin_dtype dtype, const
   found.dtype = is_narrow ? TIN_FLOAT64 : dtype;
   size_t count = 1;
   for (int axis = 0; axis < found.rank; axis++) count *= (size_t)found.shape[axis];
-  void *elements = found.next = py_scratch(call, count);
+  void *elements = found.next = py_scratch(call, dtype == TIN_COMPLEX128 ? 2 * count : count);
   if (!elements || !fill_nest(&found, data, 0)) return NULL;
   if (!is_narrow) return tin_from_data(elements, found.shape, found.rank, dtype, device);
 
@@ -137,6 +157,7 @@ tin_tensor *py_from_nested(py_call *call, PyObject *data, tin_dtype dtype, const
 
 tin_tensor *py_from_number(py_call *call, PyObject *value, tin_dtype dtype) {
   if (dtype == TIN_AUTO) return py_to_tensor(call, value);
+  if (tin_dtype_is_complex(dtype)) return tin_cast(py_to_tensor(call, value), dtype);
   tin_scalar scalar;
   return read_scalar(call, value, dtype, &scalar) ? tin_const(scalar, dtype) : NULL;
 }
@@ -153,8 +174,17 @@ tin_tensor *py_from_memory(py_call *call, void *address, const tin_dim *shape, i
   return tensor;
 }
 
+static PyObject *complex_item(tin_tensor *x, py_call *call) {
+  double parts[2];
+  PyThreadState *thread = PyEval_SaveThread();
+  tin_status status = tin_read(tin_cast(x, TIN_COMPLEX128), parts, sizeof parts);
+  PyEval_RestoreThread(thread);
+  return status == TIN_OK ? PyComplex_FromDoubles(parts[0], parts[1]) : py_raise(call);
+}
+
 PyObject *py_item(tin_tensor *x, py_call *call) {
   tin_dtype dtype = tin_dtype_of(x);
+  if (tin_dtype_is_complex(dtype) && tin_numel(x) == 1) return complex_item(x, call);
   bool is_float = tin_dtype_is_float(dtype);
   tin_scalar value;
   PyThreadState *thread = PyEval_SaveThread();

@@ -66,6 +66,8 @@ def from_data(data: Any, dtype: DType | None, device: str | None) -> Tensor:
     """A new tensor from anything but a path or a UOp."""
     if data is None or isinstance(data, int | float):
         return _core.from_number(0.0 if data is None else data, dtype)
+    if isinstance(data, complex) and not is_numpy(data):
+        return _core.from_number(data, dtype or _core.promote(dtypes.complex64, dtypes.default_float))
     if dtype in dtypes.weaks:
         raise _core.BadTypeError(f"Tensor: cannot create storage for the weak type {dtype}")
     if isinstance(data, list | tuple):
@@ -81,7 +83,7 @@ def to_operand(data: Any) -> Any:
     """What stands for `data` in an op: a Python number, a tensor, or NotImplemented."""
     if is_numpy(data):
         if data.ndim == 0:
-            return data.item() if data.dtype.kind in "biuf" else NotImplemented
+            return data.item() if data.dtype.kind in "biufc" else NotImplemented
         return from_numpy(data, None, None)
     return from_lists(data, None, None) if isinstance(data, list | tuple) else NotImplemented
 
@@ -96,7 +98,7 @@ def plain_shape(tensor: _core.Handle) -> tuple[int, ...]:
 def readable(tensor: _core.Handle) -> tuple[_core.Handle, DType]:
     """`tensor` in a dtype that Python and NumPy know, and that dtype."""
     dtype = strong_dtype(tensor.dtype)
-    return (tensor, dtype) if dtype.fmt else (tensor.cast(dtypes.float32), dtypes.float32)
+    return (tensor, dtype) if dtype.fmt or dtype in dtypes.complexes else (tensor.cast(dtypes.float32), dtypes.float32)
 
 
 def to_numpy(tensor: _core.Handle) -> np.ndarray:
@@ -116,8 +118,10 @@ def to_bytes(tensor: _core.Handle) -> bytearray:
 
 
 def to_memoryview(tensor: _core.Handle) -> memoryview:
-    """A read-only copy. Floats that a memoryview cannot index come as float32."""
+    """A read-only copy. Floats that a memoryview cannot index come as float32, and complex numbers as pairs."""
     tensor, dtype = readable(tensor)
+    if dtype in dtypes.complexes:
+        return to_memoryview(tensor.as_real())
     shape = plain_shape(tensor)
     if dtype is dtypes.float16 and sys.version_info < (3, 12):
         tensor, dtype = tensor.cast(dtypes.float32), dtypes.float32
@@ -129,8 +133,15 @@ def empty_lists(shape: tuple[int, ...]) -> list[Any]:
     return [empty_lists(shape[1:]) for _ in range(shape[0])]
 
 
+def joined_pairs(lists: Any, depth: int) -> Any:
+    return [joined_pairs(each, depth - 1) for each in lists] if depth else complex(*lists)
+
+
 def to_lists(tensor: _core.Handle) -> Any:
-    return empty_lists(tensor.shape) if 0 in plain_shape(tensor) else to_memoryview(tensor).tolist()
+    if 0 in plain_shape(tensor):
+        return empty_lists(tensor.shape)
+    lists = to_memoryview(tensor).tolist()
+    return joined_pairs(lists, tensor.ndim) if tensor.dtype in dtypes.complexes else lists
 
 
 # DLPack's numbers for the kinds of memory that Tinsmith can share.

@@ -88,6 +88,8 @@ class DTypes:
     bfloat16 = DType("bfloat16", "bfloat16", "__bf16", 13, 16, None)
     float32 = float = DType("float32", "float", "float", 14, 32, "f")
     float64 = double = DType("float64", "double", "double", 15, 64, "d")
+    complex64 = cfloat = DType("complex64", "complex64", "complex64", 16, 64, None)
+    complex128 = cdouble = DType("complex128", "complex128", "complex128", 17, 128, None)
     weakint = DType("weakint", "weakint", "weakint", 0, 800, None)
     weakfloat = DType("weakfloat", "weakfloat", "weakfloat", 9, 800, None)
 
@@ -103,7 +105,8 @@ class DTypes:
     sints = (int8, int16, int32, int64)
     ints = uints + sints
     weaks = (weakint, weakfloat)
-    all = (*floats, *ints, bool)
+    complexes = (complex64, complex128)
+    all = (*floats, *ints, bool)  # of the real types, as in tinygrad
 
     @property
     def default_float(self) -> DType:
@@ -124,6 +127,10 @@ class DTypes:
     @staticmethod
     def is_float(x: DType) -> builtins.bool:
         return x in DTypes.floats or x is DTypes.weakfloat
+
+    @staticmethod
+    def is_complex(x: DType) -> builtins.bool:
+        return x in DTypes.complexes
 
     @staticmethod
     def is_int(x: DType) -> builtins.bool:
@@ -158,7 +165,12 @@ class DTypes:
         """The dtype that a tensor made from the number or list `x` has."""
         if isinstance(x, list | tuple):
             return strong_dtype(max(map(DTypes.from_py, x), default=dtypes.weakfloat))
-        for kind, dtype in ((bool, dtypes.bool), (int, dtypes.weakint), (float, dtypes.weakfloat)):
+        for kind, dtype in (
+            (bool, dtypes.bool),
+            (int, dtypes.weakint),
+            (float, dtypes.weakfloat),
+            (complex, dtypes.complex64),
+        ):
             if isinstance(x, kind):
                 return dtype
         raise _core.BadTypeError(f"could not infer the dtype of {x!r}")
@@ -278,7 +290,7 @@ def _to_np_dtype(dtype: DType) -> Any:
     """NumPy's scalar type for `dtype`: float32 for the floats that it lacks."""
     import numpy as np
 
-    if dtype.fmt is None:
+    if dtype.fmt is None and dtype not in dtypes.complexes:
         return np.float32 if dtype in dtypes.floats else None
     return np.dtype(dtype.tin_name).type
 
@@ -302,4 +314,4 @@ def _to_torch_dtype(dtype: DType) -> Any:
 
 
 def _from_torch_dtype(torchdtype: Any) -> DType:
-    return {f"torch.{_torch_name(dtype)}": dtype for dtype in dtypes.all}[str(torchdtype)]
+    return {f"torch.{_torch_name(dtype)}": dtype for dtype in dtypes.all + dtypes.complexes}[str(torchdtype)]

@@ -7,16 +7,19 @@ static tn_node *placed_const(tin_dtype dtype, tin_scalar value, const tn_placeme
 }
 
 tn_node *tn_const(tin_dtype dtype, tin_scalar value) {
+  if (tn_is_complex(dtype)) return tn_const_float(dtype, value.f);
   /* Rounding would quieten a signalling NaN, whose bits a BITCAST can see. */
   bool is_nan = tn_is_float(dtype) && isnan(value.f);
   return placed_const(dtype, is_nan ? value : tn_evaluate_cast(dtype, dtype, value), NULL);
 }
 
 tn_node *tn_const_int(tin_dtype dtype, int64_t value) {
+  if (tn_is_complex(dtype)) return tn_const_float(dtype, (double)value);
   return placed_const(dtype, tn_evaluate_cast(dtype, TIN_INT64, (tin_scalar){.i = value}), NULL);
 }
 
 tn_node *tn_const_float(tin_dtype dtype, double value) {
+  if (tn_is_complex(dtype)) return tn_cast(tn_const_float(tn_part_dtype(dtype), value), dtype);
   return placed_const(dtype, tn_evaluate_cast(dtype, TIN_FLOAT64, (tin_scalar){.f = value}), NULL);
 }
 
@@ -63,8 +66,19 @@ tn_node *tn_where(tn_node *condition, tn_node *yes, tn_node *no) {
   return tn_node_make(&(tn_node_spec){.op = TIN_OP_WHERE, .n_src = 3, .src = (tn_node *[]){condition, yes, no}});
 }
 
+/* No CONST or CAST is complex. */
+static tn_node *complex_cast(tn_node *x, tin_dtype dtype) {
+  tin_dtype part = tn_part_dtype(dtype);
+  if (!tn_is_complex(x->dtype)) return tn_binary(TIN_OP_COMPLEX, tn_cast(x, part), tn_const_float(part, 0));
+  tn_node *real = tn_cast(tn_unary(TIN_OP_REAL, x), part), *imag = tn_cast(tn_unary(TIN_OP_IMAG, x), part);
+  return dtype == TIN_BOOL ? tn_binary(TIN_OP_OR, real, imag)
+         : dtype == part   ? real
+                           : tn_binary(TIN_OP_COMPLEX, real, imag);
+}
+
 tn_node *tn_cast(tn_node *x, tin_dtype dtype) {
   if (!x || x->dtype == dtype) return x;
+  if (tn_is_complex(x->dtype) || tn_is_complex(dtype)) return complex_cast(x, dtype);
   if (x->op == TIN_OP_CONST)
     return placed_const(dtype, tn_evaluate_cast(dtype, x->dtype, tn_const_value(x)), x->placement);
   return tn_node_make(&(tn_node_spec){.op = TIN_OP_CAST, .dtype = dtype, .n_src = 1, .src = &x});

@@ -13,6 +13,8 @@ int tin_dtype_size(tin_dtype dtype) { return tn_size_of(dtype); }
 
 bool tin_dtype_is_float(tin_dtype dtype) { return tn_is_float(dtype); }
 
+bool tin_dtype_is_complex(tin_dtype dtype) { return tn_is_complex(dtype); }
+
 bool tin_dtype_is_int(tin_dtype dtype) {
   return tn_dtype_row(dtype)->kind == TN_KIND_SIGNED || tin_dtype_is_unsigned(dtype);
 }
@@ -43,6 +45,7 @@ static tin_dtype promote_ints(tin_dtype a, tin_dtype b) {
 tin_dtype tin_dtype_promote(tin_dtype a, tin_dtype b) {
   if (!is_valid(a) || !is_valid(b) || a == TIN_VOID || b == TIN_VOID) return TIN_VOID;
   if (a == b) return a;
+  if ((a == TIN_COMPLEX64 && b == TIN_FLOAT64) || (a == TIN_FLOAT64 && b == TIN_COMPLEX64)) return TIN_COMPLEX128;
   int gap = tn_dtype_row(a)->tier - tn_dtype_row(b)->tier;
   if (gap != 0) return gap > 0 ? a : b;
   if (tin_dtype_is_int(a)) return promote_ints(a, b);

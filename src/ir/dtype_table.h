@@ -12,7 +12,8 @@ typedef enum tn_dtype_kind {
   TN_KIND_BOOL,
   TN_KIND_SIGNED,
   TN_KIND_UNSIGNED,
-  TN_KIND_FLOAT
+  TN_KIND_FLOAT,
+  TN_KIND_COMPLEX
 } tn_dtype_kind;
 
 /* The columns, after the name. */
@@ -45,6 +46,8 @@ typedef struct tn_dtype_info {
   X(BFLOAT16,    "bfloat16",    FLOAT,    2, true,  7, AUTO)                                                           \
   X(FLOAT32,     "float32",     FLOAT,    4, true,  8, AUTO)                                                           \
   X(FLOAT64,     "float64",     FLOAT,    8, true,  9, AUTO)                                                           \
+  X(COMPLEX64,   "complex64",   COMPLEX,  8, true, 10, AUTO)                                                           \
+  X(COMPLEX128,  "complex128",  COMPLEX, 16, true, 11, AUTO)                                                           \
   X(WEAKINT,     "weakint",     SIGNED,   8, false, 2, AUTO)                                                           \
   X(WEAKFLOAT,   "weakfloat",   FLOAT,    8, false, 5, AUTO)                                                           \
   X(INDEX,       "index",       SIGNED,   8, false, 3, AUTO)
@@ -63,6 +66,13 @@ TN_INLINE int tn_size_of(tin_dtype dtype) { return tn_dtype_row(dtype)->size; }
 TN_INLINE bool tn_is_storable(tin_dtype dtype) { return tn_dtype_row(dtype)->storable; }
 TN_INLINE bool tn_has_values(tin_dtype dtype) { return tn_dtype_row(dtype)->kind != TN_KIND_NONE; }
 TN_INLINE bool tn_is_float(tin_dtype dtype) { return tn_dtype_row(dtype)->kind == TN_KIND_FLOAT; }
+TN_INLINE bool tn_is_complex(tin_dtype dtype) { return tn_dtype_row(dtype)->kind == TN_KIND_COMPLEX; }
+/* Float or complex: what can have a gradient. */
+TN_INLINE bool tn_is_inexact(tin_dtype dtype) { return tn_is_float(dtype) || tn_is_complex(dtype); }
+/* The dtype of the real part. */
+TN_INLINE tin_dtype tn_part_dtype(tin_dtype dtype) {
+  return dtype == TIN_COMPLEX64 ? TIN_FLOAT32 : dtype == TIN_COMPLEX128 ? TIN_FLOAT64 : dtype;
+}
 TN_INLINE bool tn_is_narrow_float(tin_dtype dtype) { return tn_is_float(dtype) && tn_size_of(dtype) < 4; }
 
 #endif

@@ -19,6 +19,7 @@ tin_scalar tin_op_identity(tin_op combine, tin_dtype dtype) { return tn_identity
 
 bool tn_op_takes(tin_op op, tin_dtype dtype) {
   if (op == TIN_OP_THREEFRY) return dtype == TIN_UINT64;
+  if (tn_is_complex(dtype)) return op == TIN_OP_ADD || op == TIN_OP_WHERE;
   if (dtype == TIN_BOOL) return tn_op_row(op)->takes & TN_TAKES_BOOL;
   if (tn_is_float(dtype)) return tn_op_row(op)->takes & TN_TAKES_FLOATS;
   return tin_dtype_is_int(dtype) && (tn_op_row(op)->takes & TN_TAKES_INTS);

@@ -85,6 +85,9 @@ typedef struct tn_op_info {
   X(SHR,                 ELEMENTWISE, 2, INTS,    -1,   1,  1, 0)                                                      \
   X(THREEFRY,            ELEMENTWISE, 2, INTS,    -1, 100,  1, 0)                                                      \
   X(WHERE,               ELEMENTWISE, 3, ANY,     -1,   1,  1, 0)                                                      \
+  X(COMPLEX,             ELEMENTWISE, 2, NOTHING, -1,   0,  1, 0)                                                      \
+  X(REAL,                ELEMENTWISE, 1, NOTHING, -1,   0,  1, 0)                                                      \
+  X(IMAG,                ELEMENTWISE, 1, NOTHING, -1,   0,  1, 0)                                                      \
   X(RESHAPE,             MOVEMENT,    0, NOTHING,  0,   0,  1, 0)                                                      \
   X(EXPAND,              MOVEMENT,    0, NOTHING,  0,   0,  1, 0)                                                      \
   X(PERMUTE,             MOVEMENT,    0, NOTHING, -1,   0,  1, 0)                                                      \

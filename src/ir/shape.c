@@ -117,6 +117,9 @@ tin_dtype tn_infer_dtype(const tn_node_spec *spec) {
   case TIN_OP_BITCAST:
   case TIN_OP_LOAD: return TIN_AUTO;
   case TIN_OP_WHERE: return spec->src[1]->dtype;
+  case TIN_OP_COMPLEX: return spec->src[0]->dtype == TIN_FLOAT64 ? TIN_COMPLEX128 : TIN_COMPLEX64;
+  case TIN_OP_REAL:
+  case TIN_OP_IMAG: return tn_part_dtype(spec->src[0]->dtype);
   case TIN_OP_ARGSORT: return TIN_INT32;
   case TIN_OP_STORE:
   case TIN_OP_CALL:

@@ -32,6 +32,8 @@ static const char *check_elementwise(const tn_node *node) {
     if (operand->dtype != expected) return "its operands' dtypes do not fit together";
     if (operand->rank > 0 && !same_shape(operand, node)) return "its operands' shapes differ";
   }
+  if (node->op == TIN_OP_COMPLEX) return unless(last->dtype == tn_part_dtype(node->dtype), "its parts do not fit it");
+  if (node->op == TIN_OP_REAL || node->op == TIN_OP_IMAG) return unless(tn_is_complex(last->dtype), "it has no parts");
   if (!tn_op_takes(node->op, last->dtype)) return "the op is not defined for this dtype";
   if (node->op == TIN_OP_CAST) return NULL;
   if (node->op == TIN_OP_BITCAST) return unless(tn_size_of(node->dtype) == tn_size_of(last->dtype), "it changes size");

@@ -24,7 +24,7 @@ tin_tensor *tin_reciprocal(tin_tensor *x) {
 
 tin_tensor *tin_rsqrt(tin_tensor *x) {
   tin_scope scope = tin_scope_begin();
-  return tn_return_float(scope, tin_reciprocal(tin_sqrt(tn_widen(x))), tin_dtype_of(x));
+  return tn_return_float(scope, tin_reciprocal(tin_sqrt(tn_widen_any(x))), tin_dtype_of(x));
 }
 
 tin_tensor *tin_div_rounded(tin_tensor *a, tin_tensor *b, tin_rounding rounding) {
@@ -73,7 +73,7 @@ static tin_tensor *float_pow(tin_tensor *base, tin_tensor *exponent, tin_dtype d
 
   /* The common powers are far cheaper spelled out, and as accurate. */
   double power = tin_dtype_is_float(tin_dtype_of(exponent)) ? constant.f : (double)constant.i;
-  tin_tensor *x = tin_cast(base, tn_wide_dtype(dtype));
+  tin_tensor *x = tin_cast(base, tn_is_complex(dtype) ? dtype : tn_wide_dtype(dtype));
   if (power == 1) return tn_times(x, 1);
   if (power == 2 || power == 3 || power == 4) return multiply_out(x, (uint64_t)power);
   if (power == -1 || power == -2) return multiply_out(tin_reciprocal(x), (uint64_t)-power);
@@ -86,7 +86,7 @@ tin_tensor *tin_pow(tin_tensor *base, tin_tensor *exponent) {
   if (!tn_check_tensor("pow", base) || !tn_check_tensor("pow", exponent)) return NULL;
   tin_scope scope = tin_scope_begin();
   tin_dtype dtype = tn_promoted_dtype(base, exponent);
-  tin_tensor *power = tin_dtype_is_float(dtype) ? float_pow(base, exponent, dtype) : integer_pow(base, exponent, dtype);
+  tin_tensor *power = tn_is_inexact(dtype) ? float_pow(base, exponent, dtype) : integer_pow(base, exponent, dtype);
   return tin_scope_return(scope, tin_cast(power, dtype));
 }
 
@@ -154,11 +154,12 @@ tin_tensor *tin_logaddexp(tin_tensor *a, tin_tensor *b) {
 
 tin_tensor *tin_log10(tin_tensor *x) {
   tin_scope scope = tin_scope_begin();
-  return tn_return_float(scope, tin_div(tin_log(tn_widen(x)), tin_float(M_LN10)), tin_dtype_of(x));
+  return tn_return_float(scope, tin_div(tin_log(tn_widen_any(x)), tin_float(M_LN10)), tin_dtype_of(x));
 }
 
 tin_tensor *tin_tan(tin_tensor *x) {
   tin_scope scope = tin_scope_begin();
+  if (tn_is_complex(tin_dtype_of(x))) return tin_scope_return(scope, tn_complex_tan(x));
   tin_tensor *angle = tn_widen(x);
   return tn_return_float(scope, tin_div(tin_sin(angle), tin_cos(angle)), tin_dtype_of(x));
 }
@@ -192,6 +193,7 @@ static tin_tensor *half_exp(tin_tensor *x, tin_tensor *far) {
 
 tin_tensor *tin_sinh(tin_tensor *x) {
   tin_scope scope = tin_scope_begin();
+  if (tn_is_complex(tin_dtype_of(x))) return tin_scope_return(scope, tn_complex_sinh(x));
   tin_tensor *wide = tn_widen(x), *far = tin_gt(tin_abs(wide), tin_int(NEGLIGIBLE_EXPONENT));
   tin_tensor *near = tn_avoiding(far, wide, 0);
   tin_tensor *sinh_near = tn_times(tin_sub(tin_expm1(near), tin_expm1(tin_neg(near))), 0.5);
@@ -201,6 +203,7 @@ tin_tensor *tin_sinh(tin_tensor *x) {
 
 tin_tensor *tin_cosh(tin_tensor *x) {
   tin_scope scope = tin_scope_begin();
+  if (tn_is_complex(tin_dtype_of(x))) return tin_scope_return(scope, tn_complex_cosh(x));
   tin_tensor *wide = tn_widen(x), *far = tin_gt(tin_abs(wide), tin_int(NEGLIGIBLE_EXPONENT));
   tin_tensor *near = tn_avoiding(far, wide, 0);
   tin_tensor *cosh_near = tn_times(tin_add(tin_exp(near), tin_exp(tin_neg(near))), 0.5);
@@ -255,12 +258,12 @@ tin_tensor *tin_isnan(tin_tensor *x) { return tin_ne(x, x); }
 
 tin_tensor *tin_isfinite(tin_tensor *x) {
   tin_scope scope = tin_scope_begin();
-  return tin_scope_return(scope, tin_lt(tin_abs(tn_widen(x)), tin_float(INFINITY)));
+  return tin_scope_return(scope, tin_lt(tin_abs(tn_widen_any(x)), tin_float(INFINITY)));
 }
 
 tin_tensor *tin_isinf(tin_tensor *x, bool positive, bool negative) {
   tin_scope scope = tin_scope_begin();
-  tin_tensor *wide = tn_widen(x);
+  tin_tensor *wide = positive && negative ? tn_widen_any(x) : tn_widen(x);
   if (positive && negative) wide = tin_abs(wide);
   double sought = positive ? INFINITY : negative ? -INFINITY : NAN; /* nothing equals NaN */
   return tin_scope_return(scope, tin_eq(wide, tin_float(sought)));
@@ -268,7 +271,8 @@ tin_tensor *tin_isinf(tin_tensor *x, bool positive, bool negative) {
 
 tin_tensor *tin_isclose(tin_tensor *a, tin_tensor *b, double rtol, double atol, bool equal_nan) {
   tin_scope scope = tin_scope_begin();
-  tin_dtype wide = tn_wide_dtype(tn_promoted_dtype(a, b));
+  tin_dtype wide = tn_promoted_dtype(a, b);
+  if (!tn_is_complex(wide)) wide = tn_wide_dtype(wide);
   tin_tensor *reference = tin_cast(b, wide), *error = tin_abs(tin_sub(tin_cast(a, wide), reference));
   tin_tensor *within = tin_le(error, tn_plus(tn_times(tin_abs(reference), rtol), atol));
   tin_tensor *close = tin_bitwise_or(tin_eq(a, b), tin_bitwise_and(tin_isfinite(error), within));

@@ -2,6 +2,8 @@
 #include "ops/ops.h"
 
 tin_tensor *tn_contract(tin_tensor *a, tin_tensor *b, uint32_t mask, tin_dtype dtype) {
+  if (tn_is_complex(tn_promoted_dtype(a, b)))
+    return tin_cast(tn_complex_contract(a, b, mask, tin_dtype_promote(tn_promoted_dtype(a, b), dtype)), dtype);
   /* Operands are widened before they are broadcast, so that the sum sits directly on the product. */
   tin_dtype working = tn_strong_dtype(tin_dtype_promote(tn_promoted_dtype(a, b), dtype));
   tin_tensor *products = tin_mul(tin_cast(a, working), tin_cast(b, working));

@@ -46,6 +46,8 @@ bool tn_check_integers(const char *op, const char *name, const tin_tensor *x);
 /* The float type to compute in for operands of `dtype`: float32 for the narrow ones. */
 tin_dtype tn_wide_dtype(tin_dtype dtype);
 static inline tin_tensor *tn_widen(tin_tensor *x) { return tin_cast(x, tn_wide_dtype(tin_dtype_of(x))); }
+/* For a formula that holds for complex numbers too, which tn_widen refuses. */
+static inline tin_tensor *tn_widen_any(tin_tensor *x) { return tn_is_complex(tin_dtype_of(x)) ? x : tn_widen(x); }
 /* Ends `scope` and returns `result`, rounded to the float type for operands of `dtype`. */
 tin_tensor *tn_return_float(tin_scope scope, tin_tensor *result, tin_dtype dtype);
 /* The dtype of a sum of `dtype`: floats stay as they are, and integers have at least 32 bits. */
@@ -100,6 +102,11 @@ tin_tensor *tn_every_nth(tin_tensor *x, int axis, int64_t start, int64_t count, 
 /* The sum over `mask` of a * b, which broadcast, as `dtype`. This is the spelling that the scheduler
  * knows as a contraction. The summed axes are dropped. */
 tin_tensor *tn_contract(tin_tensor *a, tin_tensor *b, uint32_t mask, tin_dtype dtype);
+/* Likewise where an operand is complex. */
+tin_tensor *tn_complex_contract(tin_tensor *a, tin_tensor *b, uint32_t mask, tin_dtype dtype);
+tin_tensor *tn_complex_tan(tin_tensor *z);
+tin_tensor *tn_complex_sinh(tin_tensor *z);
+tin_tensor *tn_complex_cosh(tin_tensor *z);
 /* For tn_exact_dtype: the greatest magnitude of a sum of so many products of integers like those of `a` and `b`. */
 double tn_contraction_bound(const tin_tensor *a, const tin_tensor *b, tin_dim terms);
 /* The mean over `mask`, in the dtype of `x`, which is a float type. */

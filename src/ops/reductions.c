@@ -75,7 +75,8 @@ tin_tensor *tin_mean(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_d
   uint32_t mask;
   if (!tn_axes_mask("mean", x, axes, n_axes, &mask)) return NULL;
   tin_scope scope = tin_scope_begin();
-  return tn_return_float(scope, tn_mean(widened(x), mask, keep_dims), result_dtype(x));
+  return tn_return_float(scope, tn_mean(tn_is_complex(tin_dtype_of(x)) ? x : widened(x), mask, keep_dims),
+                         result_dtype(x));
 }
 
 /* In two passes: the mean of squares less the squared mean cancels when the mean is large. */
@@ -173,6 +174,7 @@ tin_tensor *tin_log_softmax(tin_tensor *x, const int64_t *axes, int n_axes, tin_
 static tin_tensor *running(const char *op, tin_op combine, tin_tensor *x, int axis) {
   if (!tn_check_axis(op, x, axis)) return NULL;
   tin_scope scope = tin_scope_begin();
+  if (tn_is_complex(tin_dtype_of(x))) return tin_scope_return(scope, tin_scan(x, axis, combine));
   if (!tin_dtype_is_float(tin_dtype_of(x)))
     return tin_scope_return(scope, tn_integer_total(op, x, combine, 1u << tn_axis_of(x, axis), true));
   return tn_return_float(scope, tin_scan(widened(x), axis, combine), result_dtype(x));

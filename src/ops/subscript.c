@@ -220,7 +220,7 @@ static tin_tensor *value_for(tin_tensor *x, tin_tensor *value) {
   if (!tn_check_tensor("setitem", x) || !tn_check_tensor("setitem", value)) return NULL;
   tin_dtype given = tin_dtype_of(value), wanted = tin_dtype_of(x);
   tin_scalar constant;
-  if (given != wanted && !tn_is_plain_int(value) && given == tn_strong_dtype(given) &&
+  if (given != wanted && !tn_is_plain_int(value) && !tn_is_plain_complex(value) && given == tn_strong_dtype(given) &&
       !(given == TIN_BOOL && tn_constant_of(value, &constant)))
     return tn_fail(TIN_ERR_TYPE, "setitem: dtype mismatch: cannot write %s into %s; cast it first",
                    tin_dtype_name(given), tin_dtype_name(wanted));

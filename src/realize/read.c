@@ -90,6 +90,7 @@ static tin_status read_item(tin_tensor *x, tin_dtype wanted, void *value) {
   if (!x || !value) return tn_failure("item");
   if (tin_numel(x) != 1) return tin_fail(TIN_ERR_VALUE, "item: shape %s is not one element", tn_shape_of(x).text);
   tin_dtype dtype = tn_strong_dtype(x->dtype);
+  if (tn_is_complex(dtype)) return tin_fail(TIN_ERR_TYPE, "item: %s is not one real number", tin_dtype_name(dtype));
   uint64_t bits = 0;
   tn_entry entry = tn_enter();
   TN_TRY(tn_leave_status(entry, read_values("item", x, &bits, (size_t)tin_dtype_size(dtype))));

@@ -32,8 +32,7 @@ static void keep_operands_of_writes(const tn_job *job) {
     tn_version *old = write->previous;
     if (!old || !tn_is_computed(old) || old->history.differentiated) continue;
     uint8_t *role = tn_role_at(&job->roles, old->node);
-    if (*role & TN_ROLE_READ && tin_dtype_is_float(old->node->dtype) && replaces_everything(write))
-      *role |= TN_ROLE_STORED;
+    if (*role & TN_ROLE_READ && tn_is_inexact(old->node->dtype) && replaces_everything(write)) *role |= TN_ROLE_STORED;
   }
 }
 

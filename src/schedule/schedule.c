@@ -26,7 +26,7 @@ static bool run_stages(tn_scheduler *s) {
   for (int i = 0; i < graph->n_effects; i++) roots[graph->n_results + i] = graph->effects[i];
   for (int i = 0; i < graph->n_rounded; i++) roots[n_roots - graph->n_rounded + i] = graph->rounded[i];
 
-  if (!tn_normalize(roots, n_roots)) return false;
+  if (!tn_lower_complex(&s->arena, roots, n_roots) || !tn_normalize(roots, n_roots)) return false;
   for (int i = 0; i < graph->n_results; i++)
     if (keeps_memory_order(roots[i])) roots[i] = roots[i]->src[0];
   return tn_build_values(s, roots) && tn_choose_roots(s) && tn_place_roots(s) && tn_emit_steps(s);

@@ -1,5 +1,6 @@
 /* What the stages of the scheduler share. In order:
  *
+ *   complex.c     lowers complex values to pairs of reals
  *   normalize.c   drops what has no meaning at run time
  *   values.c      makes a value for each node, and decides which writes may happen in place
  *   sums.c        finds contractions, and sums that share a loop
@@ -160,6 +161,9 @@ static inline bool tn_is_ordered(tin_kernel_kind kind) {
 }
 
 static inline const tin_target *tn_target(const tn_scheduler *s, int device) { return s->graph->target_of(device); }
+
+/* complex.c */
+bool tn_lower_complex(tn_arena *arena, tn_node **roots, int n_roots);
 
 /* normalize.c */
 bool tn_normalize(tn_node **roots, int n_roots);

@@ -2,7 +2,8 @@
 #include "tensor/build.h"
 #include "tensor/storage.h"
 
-static bool check_combine(const char *name, tin_op combine) {
+static bool check_combine(const char *name, const tin_tensor *x, tin_op combine) {
+  if (tn_is_complex(x->dtype) && combine != TIN_OP_ADD) return tn_refuse_complex(name, x->dtype);
   if (combine == TIN_OP_ADD || combine == TIN_OP_MUL || combine == TIN_OP_MAX || combine == TIN_OP_MIN) return true;
   return tn_fail(TIN_ERR_VALUE, "%s: cannot combine elements with %s; use ADD, MUL, MAX or MIN", name,
                  tin_op_name(combine));
@@ -21,15 +22,15 @@ static tin_tensor *reduce_as(tin_tensor *x, tin_dtype dtype, tin_op combine, uin
 }
 
 tin_tensor *tn_reduce(tin_tensor *x, tin_op combine, uint32_t mask, bool keep_dims) {
-  if (!tn_check_tensor("reduce", x) || !check_combine("reduce", combine)) return NULL;
+  if (!tn_check_tensor("reduce", x) || !check_combine("reduce", x, combine)) return NULL;
   return reduce_as(x, tn_strong_dtype(x->dtype), combine, mask & ((1u << x->rank) - 1), keep_dims);
 }
 
 static tin_tensor *reduce(const char *name, tin_op combine, tin_tensor *x, const int64_t *axes, int n_axes,
                           bool keep_dims) {
   uint32_t mask;
-  if (!tn_axes_mask(name, x, axes, n_axes, &mask)) return NULL;
-  if (tin_dtype_is_float(x->dtype) || combine == TIN_OP_MAX || combine == TIN_OP_MIN)
+  if (!tn_axes_mask(name, x, axes, n_axes, &mask) || !check_combine(name, x, combine)) return NULL;
+  if (tn_is_inexact(x->dtype) || combine == TIN_OP_MAX || combine == TIN_OP_MIN)
     return reduce_as(x, tn_strong_dtype(x->dtype), combine, mask, keep_dims);
   tin_scope scope = tin_scope_begin();
   tin_tensor *total = tn_integer_total(name, x, combine, mask, false);
@@ -69,12 +70,13 @@ static tin_tensor *along_axis(tin_op op, tin_tensor *x, int axis, int64_t how) {
 }
 
 tin_tensor *tin_scan(tin_tensor *x, int axis, tin_op combine) {
-  if (!tn_check_axis("scan", x, axis) || !check_combine("scan", combine)) return NULL;
+  if (!tn_check_axis("scan", x, axis) || !check_combine("scan", x, combine)) return NULL;
   return along_axis(TIN_OP_SCAN, x, axis, combine);
 }
 
 tin_tensor *tin_argsort(tin_tensor *x, int axis, bool descending) {
   if (!tn_check_axis("argsort", x, axis)) return NULL;
+  if (tn_is_complex(x->dtype)) return tn_refuse_complex("argsort", x->dtype);
   if (x->rank > 0 && tin_dim_hi(tin_size(x, axis)) > INT32_MAX)
     return tn_fail(TIN_ERR_UNSUPPORTED, "argsort: axis %d of shape %s is too long for int32 positions", axis,
                    tn_shape_of(x).text);
@@ -125,7 +127,8 @@ tin_tensor *tin_gather(tin_tensor *x, int axis, tin_tensor *index) {
 }
 
 tin_tensor *tn_scatter(tin_tensor *x, int axis, tin_tensor *index, tin_tensor *values, tin_op combine) {
-  if (!check_index("scatter", x, axis, index, false) || (combine != TIN_OP_NONE && !check_combine("scatter", combine)))
+  if (!check_index("scatter", x, axis, index, false) ||
+      (combine != TIN_OP_NONE && !check_combine("scatter", x, combine)))
     return NULL;
   tin_dtype dtype = tn_strong_dtype(x->dtype);
   values = tin_expand(tn_stored_as("scatter", values, dtype), index->shape, index->rank);

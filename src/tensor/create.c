@@ -10,7 +10,7 @@ tin_tensor *tin_const(tin_scalar value, tin_dtype dtype) {
   bool is_wide = dtype == TIN_WEAKINT && value.i != (int32_t)value.i;
   if (is_wide) dtype = TIN_INT64;
   tn_node *node =
-      tn_version_pending(tin_dtype_is_float(dtype) ? tn_const_float(dtype, value.f) : tn_const_int(dtype, value.i));
+      tn_version_pending(tn_is_inexact(dtype) ? tn_const_float(dtype, value.f) : tn_const_int(dtype, value.i));
   if (node) tn_version_of(node)->wide_number = is_wide;
   return tn_leave_with(entry, tn_tensor_over(node));
 }

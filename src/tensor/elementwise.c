@@ -2,12 +2,14 @@
 #include "ir/evaluate.h"
 #include "tensor/build.h"
 #include "tensor/storage.h"
+#include "tinsmith/complex_numbers.h"
+#include "tinsmith/movement.h"
 
 static const tn_version *latest(const tin_tensor *x) { return tn_version_of(x->storage->node); }
 
 /* Finds the value of `x` as `dtype`, if `x` is one known number. */
 static bool known_value(const tin_tensor *x, tin_dtype dtype, tin_scalar *value) {
-  if (x->rank > 0 || !tn_is_constant(latest(x))) return false;
+  if (x->rank > 0 || tn_is_complex(dtype) || !tn_is_constant(latest(x))) return false;
   *value = tn_evaluate_cast(dtype, x->dtype, latest(x)->value);
   return true;
 }
@@ -23,6 +25,8 @@ static tin_tensor *apply(const char *name, tin_op op, tin_dtype dtype, tin_tenso
   tin_dim shape[TIN_MAX_RANK];
   int rank;
   if (!tn_broadcast_shape(name, operands, count, shape, &rank) || !tn_check_devices(name, operands, count)) return NULL;
+  if (tn_is_complex(dtype) && op != TIN_OP_WHERE)
+    return tn_complex_formula(name, op, dtype, operands[0], count > 1 ? operands[1] : NULL);
 
   tn_entry entry = tn_enter();
   tn_node *src[3];
@@ -44,6 +48,10 @@ static tin_tensor *apply(const char *name, tin_op op, tin_dtype dtype, tin_tenso
 
 tin_tensor *tin_cast(tin_tensor *x, tin_dtype dtype) {
   if (!tn_check_tensor("cast", x) || (dtype != TIN_AUTO && !tn_check_dtype("cast", dtype))) return NULL;
+  if (tn_is_complex(x->dtype) && !tn_is_complex(dtype) && dtype != TIN_AUTO && dtype != TIN_BOOL)
+    return tn_fail(TIN_ERR_TYPE,
+                   "this op needs %s, and would drop the imaginary part of %s; take real, imag or abs first",
+                   tin_dtype_name(dtype), tin_dtype_name(x->dtype));
   tn_entry entry = tn_enter();
   if (dtype == TIN_AUTO || (dtype == x->dtype && !latest(x)->wide_number))
     return tn_leave_with(entry, tn_tensor_same(x));
@@ -95,6 +103,17 @@ static bool can_view_as(const tin_tensor *x, tin_dtype dtype) {
   return tn_size_of(x->dtype) == tn_size_of(dtype) && x->dtype != TIN_BOOL && dtype != TIN_BOOL && !is_number;
 }
 
+/* By way of the parts, so it is never a view. */
+static tin_tensor *complex_bitcast(tin_tensor *x, tin_dtype dtype) {
+  bool drops_axis = x->rank == 0 && tn_size_of(x->dtype) == tn_size_of(dtype);
+  tin_scope scope = tin_scope_begin();
+  if (x->rank == 0) x = tin_unsqueeze(x, 0);
+  if (tn_is_complex(tin_dtype_of(x))) x = tin_flatten(tin_as_real(tin_detach(x)), -2, -1);
+  x = tin_bitcast(x, tn_part_dtype(dtype));
+  if (tn_is_complex(dtype)) x = tin_as_complex(tin_unflatten(x, -1, TIN_DIMS(tin_size(x, -1) / 2, 2)));
+  return tin_scope_return(scope, drops_axis ? tin_squeeze(x, 0) : x);
+}
+
 tin_tensor *tin_bitcast(tin_tensor *x, tin_dtype dtype) {
   if (!tn_check_tensor("bitcast", x) || !tn_check_dtype("bitcast", dtype)) return NULL;
   if (tn_is_weak(x->dtype) || tn_is_weak(dtype))
@@ -106,6 +125,7 @@ tin_tensor *tin_bitcast(tin_tensor *x, tin_dtype dtype) {
       (x->rank == 0 || tn_dim_is_symbolic(tin_size(x, -1)) || tin_size(x, -1) * old_size % new_size != 0))
     return tn_fail(TIN_ERR_VALUE, "bitcast: the last axis of shape %s in %s does not hold a whole number of %s",
                    tn_shape_of(x).text, tin_dtype_name(x->dtype), tin_dtype_name(dtype));
+  if (tn_is_complex(x->dtype) || tn_is_complex(dtype)) return complex_bitcast(x, dtype);
 
   tn_entry entry = tn_enter();
   tn_node *node = tn_node_of(x);
@@ -126,7 +146,7 @@ static tin_tensor *unary_if(bool changes, const char *name, tin_op op, tin_tenso
   return tn_leave_with(entry, tn_tensor_new(tn_node_of(x)));
 }
 
-static bool is_float(const tin_tensor *x) { return x && tn_is_float(x->dtype); }
+static bool is_float(const tin_tensor *x) { return x && tn_is_inexact(x->dtype); }
 
 static bool has_sign(const tin_tensor *x) { return x && x->dtype != TIN_BOOL && !tin_dtype_is_unsigned(x->dtype); }
 
@@ -194,7 +214,7 @@ tin_tensor *tin_mul(tin_tensor *a, tin_tensor *b) {
 
 tin_tensor *tin_div(tin_tensor *a, tin_tensor *b) {
   tin_dtype dtype = tn_promoted_dtype(a, b);
-  return scale("div", TIN_OP_DIV, tn_is_float(dtype) ? dtype : tn_default_float(), a, b);
+  return scale("div", TIN_OP_DIV, tn_is_inexact(dtype) ? dtype : tn_default_float(), a, b);
 }
 
 tin_tensor *tin_maximum(tin_tensor *a, tin_tensor *b) { return arithmetic("maximum", TIN_OP_MAX, tn_max, a, b); }

@@ -16,7 +16,7 @@ tn_node *tn_history_of(const tn_version *version) {
 /* A write has detached what it stores, and a constant has no gradient to stop. */
 tn_node *tn_keeping_no_grad(const tn_version *version, tn_node *values) {
   bool stops = values && version->history.no_grad && !tn_is_write(version) && !tn_is_constant(version) &&
-               tn_is_float(values->dtype);
+               tn_is_inexact(values->dtype);
   return stops ? tn_apply(TIN_OP_DETACH, values, TIN_INTS(0)) : values;
 }
 
@@ -60,7 +60,7 @@ bool tn_is_current(tn_ancestor ancestor) {
 
 tn_ancestor tn_as_ancestor(tn_node *node) {
   const tn_version *version = tn_version_of(node->op == TIN_OP_DETACH ? tn_view_base(node) : node);
-  if (!version || !tn_is_float(node->dtype)) return (tn_ancestor){0};
+  if (!version || !tn_is_inexact(node->dtype)) return (tn_ancestor){0};
   tn_ancestor ancestor = {tn_owner_of(version), version->serial, tn_detach_number(node)};
   return is_alive(ancestor) ? ancestor : (tn_ancestor){0};
 }

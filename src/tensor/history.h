@@ -36,7 +36,7 @@ tn_node *tn_keeping_no_grad(const tn_version *version, tn_node *values);
 /* The tn_edge_function of all that a gradient flows to, and of the operands without one that stand beside those. */
 tn_node *tn_gradient_edge(void *unused, tn_node *node, int i);
 static inline bool tn_carries_gradient(const tn_node *node) {
-  return tn_is_float(node->dtype) || node->dtype == TIN_VOID;
+  return tn_is_inexact(node->dtype) || node->dtype == TIN_VOID;
 }
 /* The outermost DETACH of `view`, or else its base: the last node of a path that leads to this view. */
 tn_node *tn_gradient_root(tn_node *view);

@@ -30,7 +30,8 @@ static bool yields_to(const tin_tensor *x, tin_dtype dtype) {
 }
 
 tin_dtype tn_promoted_dtype(const tin_tensor *a, const tin_tensor *b) {
-  tin_dtype left = tin_dtype_of(a), right = tin_dtype_of(b);
+  tin_dtype left = tn_is_plain_complex(a) ? TIN_COMPLEX64 : tin_dtype_of(a);
+  tin_dtype right = tn_is_plain_complex(b) ? TIN_COMPLEX64 : tin_dtype_of(b);
   return yields_to(a, right) ? right : yields_to(b, left) ? left : tin_dtype_promote(left, right);
 }
 

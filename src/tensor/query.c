@@ -64,7 +64,7 @@ tin_dtype tn_strong_dtype(tin_dtype dtype) {
 }
 
 tin_dtype tn_float_dtype(tin_dtype dtype) {
-  if (tin_dtype_is_float(dtype)) return dtype;
+  if (tn_is_inexact(dtype)) return dtype;
   return dtype == TIN_WEAKINT ? TIN_WEAKFLOAT : tn_default_float();
 }
 

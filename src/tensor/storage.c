@@ -155,7 +155,7 @@ tin_tensor *tn_tensor_view(tin_tensor *x, tn_node *view) {
 }
 
 tin_tensor *tn_note_view(tin_tensor *x) {
-  if (x && x->view && tn_is_float(x->dtype) && tn_is_no_grad())
+  if (x && x->view && tn_is_inexact(x->dtype) && tn_is_no_grad())
     x->needs_detach = tn_detach_number(x->view) == TN_NOT_DETACHED && !tn_is_constant(tn_version_of(x->base));
   return x;
 }

@@ -79,6 +79,12 @@ tin_tensor *tn_from_reader(tin_status (*read)(const void *context, void *to, siz
                            const tin_dim *shape, int rank, tin_dtype dtype);
 /* The POW primitive: C's pow, after promotion to a float type. */
 tin_tensor *tn_float_pow(tin_tensor *base, tin_tensor *exponent);
+/* The elementwise `op` on complex numbers, of which `b` is NULL if it takes one. src/ops/complex.c has the formulas. */
+tin_tensor *tn_complex_formula(const char *name, tin_op op, tin_dtype dtype, tin_tensor *a, tin_tensor *b);
+/* Records that `op` does not take the complex `dtype`, and gives NULL. */
+void *tn_refuse_complex(const char *op, tin_dtype dtype);
+/* Whether `x` is a complex number written in the program, which has the precision of what it meets. */
+bool tn_is_plain_complex(const tin_tensor *x);
 /* The REDUCE primitive over a mask of axes, in the dtype of `x`. `combine` is ADD, MUL, MAX or MIN. */
 tin_tensor *tn_reduce(tin_tensor *x, tin_op combine, uint32_t mask, bool keep_dims);
 

@@ -79,7 +79,7 @@ struct tn_version {
   tn_history history;
 
   tin_scalar value; /* of a number */
-  bool wide_number; /* it was made from a plain number past 32 bits: see integers.h */
+  bool wide_number; /* it was made from a plain number that is complex, or past 32 bits: see integers.h */
 
   /* For deciding what to store. */
   bool is_contiguous; /* it ends fusion: the user asked for that, or a write needs its memory */

@@ -38,7 +38,7 @@ bool tn_write(tn_storage *storage, tn_node *view, tn_node *value) {
   tn_node *old = storage->node, *node;
   const tn_version *previous = tn_version_of(old);
   value = tn_cast(tn_view_as_stored(view, value), old->dtype);
-  bool no_grad = tn_is_no_grad() && tn_is_float(old->dtype);
+  bool no_grad = tn_is_no_grad() && tn_is_inexact(old->dtype);
   if (no_grad) value = tn_detached(value);
   if (!tn_view_is_whole(view)) {
     node = tn_version_written(old, tn_stored(old, tn_view_over(view, old, true), value));
@@ -112,6 +112,7 @@ tin_tensor *tin_assign(tin_tensor *x, tin_tensor *value) {
   if (value->dtype == TIN_INT64 && tn_is_plain_int(value) &&
       !(value = tn_stored_as("assign", value, tn_strong_dtype(x->dtype))))
     return NULL;
+  if (tn_is_plain_complex(value) && !(value = tin_cast(value, x->dtype))) return NULL;
   if (!can_assign(x, value))
     return tn_fail(TIN_ERR_TYPE, "assign: dtype mismatch: the tensor is %s and the value %s; cast the value",
                    tin_dtype_name(x->dtype), tin_dtype_name(value->dtype));

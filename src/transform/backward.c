@@ -9,8 +9,8 @@
 
 static bool check_float(const char *op, const tin_tensor *x) {
   if (!tn_check_tensor(op, x)) return false;
-  return tn_is_float(x->dtype) || tn_fail(TIN_ERR_TYPE, "%s: only float tensors have a gradient, and this one is %s",
-                                          op, tin_dtype_name(x->dtype));
+  return tn_is_inexact(x->dtype) || tn_fail(TIN_ERR_TYPE, "%s: only float tensors have a gradient, and this one is %s",
+                                            op, tin_dtype_name(x->dtype));
 }
 
 static tn_node *seed_for(const char *op, tin_tensor *y, tin_tensor *seed) {
@@ -20,6 +20,7 @@ static tn_node *seed_for(const char *op, tin_tensor *y, tin_tensor *seed) {
     return tn_fail(TIN_ERR_STATE, "%s: this tensor was computed under no_grad, so it has no gradients", op);
   if (seed && !tn_check_devices(op, TIN_TENSORS(y, seed))) return NULL;
   if (seed) return tn_node_of(tin_expand(tin_cast(seed, y->dtype), y->shape, y->rank));
+  if (tn_is_complex(y->dtype)) return tn_refuse_complex(op, y->dtype);
   if (y->rank == 0) return tn_const_float(y->dtype, 1);
   return tn_fail(TIN_ERR_VALUE, "%s: a tensor of shape %s is not a scalar, so it needs a gradient to start from", op,
                  tn_shape_of(y).text);
@@ -170,7 +171,7 @@ static tin_status mark_copy(tin_tensor *copy, tin_tensor *original) {
 
 tin_status tin_mark_copy(tin_tensor *copy, tin_tensor *original) {
   if (!tn_check_tensors("mark_copy", TIN_TENSORS(copy, original))) return tn_failure("mark_copy");
-  if (!tn_is_float(original->dtype) || original->is_optimized || tn_is_no_grad()) return TIN_OK;
+  if (!tn_is_inexact(original->dtype) || original->is_optimized || tn_is_no_grad()) return TIN_OK;
   tn_entry entry = tn_enter();
   return tn_leave_status(entry, mark_copy(copy, original));
 }

@@ -105,7 +105,7 @@ static bool by_body(const request *r) {
   if (!arguments || !seeds || !targets || !found) return false;
   for (int slot = 0; slot < count; slot++) {
     tn_node *argument = argument_of(r, slot);
-    bool is_float = tin_dtype_is_float(argument->dtype) && !callee->is_output[slot];
+    bool is_float = tn_is_inexact(argument->dtype) && !callee->is_output[slot];
     if (!(arguments[slot] = is_float ? tn_version_pending(argument) : argument)) return false;
     if (r->wanted[slot]) targets[n_targets++] = arguments[slot];
     if (callee->written[slot]) seeds[n_values++] = r->seeds[slot];

@@ -22,7 +22,7 @@ static bool evaluate(const char *op, tin_function function, void *context, tin_t
   tin_tensor **own = TN_SCRATCH(tin_tensor *, count);
   if (!own || !(out->inputs = TN_SCRATCH(tn_node *, count))) return false;
   for (int i = 0; i < count; i++) {
-    own[i] = tin_dtype_is_float(arguments[i]->dtype) ? tn_tensor_new(tn_node_of(arguments[i])) : arguments[i];
+    own[i] = tn_is_inexact(arguments[i]->dtype) ? tn_tensor_new(tn_node_of(arguments[i])) : arguments[i];
     if (!(out->inputs[i] = tn_to_pool(tn_ref(tn_node_of(own[i]))))) return false;
   }
   if (!(out->results = tn_run_transformed(op, function, context, own, count))) return false;
@@ -62,7 +62,7 @@ tin_tuple *tin_value_and_grad(tin_function function, void *context, tin_tensor *
 }
 
 static tn_node *checked_tangent(tin_tensor *tangent, const tn_node *input, int position) {
-  if (!tin_dtype_is_float(input->dtype))
+  if (!tn_is_inexact(input->dtype))
     return tn_fail(TIN_ERR_TYPE, "jvp: argument %d is %s, so it has no tangent", position,
                    tin_dtype_name(input->dtype));
   tn_node *node = tn_cast(tn_node_of(tangent), input->dtype);

@@ -125,7 +125,7 @@ static bool pass_back(tape *t, tn_node *node, tn_node *y, tn_node *g) {
     record_of(t, node->src[0])->holder = tn_reshaped(y, node->src[0]->shape, node->src[0]->rank);
   for (int i = 0; i < node->n_src; i++) {
     const tn_node *x = node->src[i];
-    if (!tn_is_float(x->dtype) || !record_of(t, x)->leads_to_target) continue;
+    if (!tn_is_inexact(x->dtype) || !record_of(t, x)->leads_to_target) continue;
     if (!contribute(t, x, tn_operand_gradient(node, i, y, g))) return false;
   }
   return true;
@@ -138,7 +138,7 @@ static bool pass_through_call(tape *t, tn_node *call, const record *r) {
   if (!wanted || !gradients) return false;
   for (int slot = 0; slot < callee->n_arguments; slot++) {
     const tn_node *argument = call->src[1 + slot];
-    wanted[slot] = tn_is_float(argument->dtype) && record_of(t, argument)->leads_to_target;
+    wanted[slot] = tn_is_inexact(argument->dtype) && record_of(t, argument)->leads_to_target;
     if (callee->written[slot] && !r->results[slot] && !(r->results[slot] = tn_call_result(call, slot))) return false;
   }
   if (!tn_call_gradients(call, r->results, r->seeds, wanted, gradients)) return false;
@@ -165,8 +165,8 @@ static bool pass_around_attention(tape *t, tn_node *sum, tn_node *g, bool *passe
     tn_node *x = found.operands[i];
     if (!x) continue;
     /* A version of its own tells each operand from the others, which may be equal to it or depend on it. */
-    if (tn_is_float(x->dtype) && !(found.operands[i] = tn_version_pending(x))) return false;
-    if (!tn_is_float(x->dtype) || !record_of(t, x)->leads_to_target) continue;
+    if (tn_is_inexact(x->dtype) && !(found.operands[i] = tn_version_pending(x))) return false;
+    if (!tn_is_inexact(x->dtype) || !record_of(t, x)->leads_to_target) continue;
     operands[count] = x;
     targets[count++] = found.operands[i];
   }
@@ -237,7 +237,8 @@ bool tn_differentiate(tn_node *const *outputs, tn_node *const *seeds, int n_outp
   for (int i = 0; ok && partial && i < n_targets; i++) ok = tn_map_set(&t.ends, targets[i], targets[i]);
   ok = ok && record_tape(&t, outputs, n_outputs);
   for (int i = 0; ok && i < n_targets; i++)
-    if (tn_order_find(&t.order, targets[i]) >= 0) record_of(&t, targets[i])->is_target = tn_is_float(targets[i]->dtype);
+    if (tn_order_find(&t.order, targets[i]) >= 0)
+      record_of(&t, targets[i])->is_target = tn_is_inexact(targets[i]->dtype);
   ok = ok && run_backward(&t, outputs, seeds, n_outputs);
   for (int i = 0; ok && i < n_targets; i++)
     gradients[i] = tn_order_find(&t.order, targets[i]) < 0 ? NULL : record_of(&t, targets[i])->total;

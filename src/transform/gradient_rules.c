@@ -38,6 +38,8 @@ static tn_node *unary_gradient(const tn_node *node, tn_node *x, tn_node *y, tn_n
   tn_node *zero = number(g, 0), *one = number(g, 1);
   switch (node->op) {
   case TIN_OP_CAST: return tn_cast(g, x->dtype);
+  case TIN_OP_REAL: return tn_binary(TIN_OP_COMPLEX, g, zero);
+  case TIN_OP_IMAG: return tn_binary(TIN_OP_COMPLEX, zero, g);
   case TIN_OP_NEG: return negated(g);
   case TIN_OP_ABS: return tn_where(less(zero, x), g, only_where(less(x, zero), negated(g)));
   case TIN_OP_SQRT: return divide(g, scaled(y, 2));
@@ -69,6 +71,7 @@ static tn_node *pow_gradient(int i, tn_node *base, tn_node *exponent, tn_node *y
 static tn_node *binary_gradient(const tn_node *node, int i, tn_node *y, tn_node *g) {
   tn_node *a = node->src[0], *b = node->src[1], *own = node->src[i], *other = node->src[1 - i];
   switch (node->op) {
+  case TIN_OP_COMPLEX: return tn_unary(i == 0 ? TIN_OP_REAL : TIN_OP_IMAG, g);
   case TIN_OP_ADD: return g;
   case TIN_OP_SUB: return i == 0 ? g : negated(g);
   case TIN_OP_MUL: return mul(g, other);

@@ -22,7 +22,7 @@ typedef struct search {
 } search;
 
 bool tn_wants_gradient(const tin_tensor *x) {
-  if (!tn_is_float(x->dtype) || tn_has_stand_in(x)) return false;
+  if (!tn_is_inexact(x->dtype) || tn_has_stand_in(x)) return false;
   return x->requires_grad < 0 ? x->object.retains > 0 && x->placement : x->requires_grad == 1;
 }
 

@@ -149,7 +149,7 @@ static batched_rule *new_rule(const batching *b, tn_node *call) {
 
 static bool gets_gradient(const tn_node *call, int slot) {
   const tn_callee *callee = tn_callee_of(call);
-  return slot < callee->n_explicit_slots && !callee->is_output[slot] && tin_dtype_is_float(call->src[1 + slot]->dtype);
+  return slot < callee->n_explicit_slots && !callee->is_output[slot] && tn_is_inexact(call->src[1 + slot]->dtype);
 }
 
 static tin_tuple *batch_gradients(batching *b, tn_node *call, tin_tensor *const *batched_seeds) {

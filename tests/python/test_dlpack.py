@@ -70,7 +70,7 @@ def test_older_capsule_is_consumed_once():
 
 def test_a_dtype_that_is_missing_is_an_error():
     with pytest.raises(TypeError, match="no dtype"):
-        Tensor.from_dlpack(np.zeros(2, np.complex64))
+        Tensor.from_dlpack(torch.zeros(2, 2, dtype=torch.half).view(torch.complex32))
 
 
 @pytest.mark.parametrize("view", [lambda x: x.flip(0), lambda x: x.T.reshape(-1)])

@@ -1,34 +1,18 @@
-/* Matrix factorizations, as a fixed number of whole-matrix steps. They read no values while they are built, so they
+/* QR and SVD, as a fixed number of whole-matrix steps. They read no values while they are built, so they
  * are lazy, batched and differentiable like any op; their graphs grow with the size of the matrix. */
-#include "ops/ops.h"
-
-static tin_tensor *transposed(tin_tensor *x) { return tin_transpose(x, -1, -2); }
+#include "ops/linalg/linalg.h"
 
 static tin_tensor *sum_along(tin_tensor *x, int axis) { return tin_sum(x, TIN_INTS(axis), TIN_KEEP_DIMS); }
-
-/* An identity matrix of `size` for each matrix of `x`. */
-static tin_tensor *identities(tin_tensor *x, int64_t size) {
-  tn_dims shape = {0};
-  tn_dims_of_axes(&shape, x, 0, tin_rank(x) - 2);
-  tn_dims_repeat(&shape, size, 2);
-  return tin_expand(tin_eye(size, size, tin_dtype_of(x)), TN_DIMS(shape));
-}
-
-/* A power of two near the largest magnitude in each matrix. Dividing by it is exact, and keeps squares in range. */
-static tin_tensor *magnitude(tin_tensor *x) {
-  tin_tensor *largest = tin_max(tin_abs(tin_detach(x)), TIN_INTS(-2, -1), TIN_KEEP_DIMS);
-  return tin_exp2(tin_floor(tin_log2(tin_where(tin_gt(largest, tin_int(0)), largest, tin_int(1)))));
-}
 
 /* Householder's method: for each column, a reflection zeroes what lies below the diagonal. */
 static void reflect_to_triangle(tin_tensor *x, tin_tensor **q, tin_tensor **r) {
   *q = *r = x;
   if (!x) return;
   int64_t rows = tin_size(x, -2), columns = tin_size(x, -1);
-  tin_tensor *row = tn_positions(rows, 1), *q_transposed = identities(x, rows);
+  tin_tensor *row = tn_positions(rows, 1), *q_transposed = tn_identities(x, rows);
   for (int64_t i = 0; i < TN_MIN(rows - 1, columns) && *r; i++) {
     tin_tensor *column = tin_where(tin_ge(row, tin_int(i)), tin_narrow(*r, -1, i, 1), tin_int(0));
-    column = tin_div(column, magnitude(column));
+    column = tin_div(column, tn_matrix_scale(column));
     tin_tensor *length = tn_norm_root(sum_along(tin_square(column), -2)), *pivot = tin_narrow(column, -2, i, 1);
     tin_tensor *normal = tin_where(tin_eq(row, tin_int(i)), tin_add(pivot, tin_mul(tn_side_of(pivot), length)), column);
     tin_tensor *half_square = tin_mul(length, tin_add(length, tin_mul(tn_side_of(pivot), pivot))); /* of the normal */
@@ -37,34 +21,18 @@ static void reflect_to_triangle(tin_tensor *x, tin_tensor **q, tin_tensor **r) {
     *r = tin_contiguous(tin_sub(*r, tin_mul(scaled, sum_along(tin_mul(normal, *r), -2))));
     q_transposed = tin_contiguous(tin_sub(q_transposed, tin_mul(scaled, sum_along(tin_mul(normal, q_transposed), -2))));
   }
-  *q = tn_fresh(transposed(q_transposed));
+  *q = tn_fresh(tn_transposed(q_transposed));
   *r = tin_triu(*r, 0);
 }
-
-static bool check_matrices(const char *op, tin_tensor *x) {
-  return tn_check_rank(op, x, 2) && tn_check_concrete(op, x, tn_last_axes(x, 2));
-}
-
-static tin_dtype factor_dtype(const tin_tensor *x) { return tn_strong_dtype(tn_float_dtype(tin_dtype_of(x))); }
 
 tin_status tin_qr(tin_tensor *x, tin_tensor **q, tin_tensor **r) {
   TN_TRY(TN_CLEAR_RESULTS("qr", q, r));
   tin_scope scope = tin_scope_begin();
-  tin_dtype dtype = factor_dtype(x);
-  reflect_to_triangle(check_matrices("qr", x) ? tin_cast(x, tn_wide_dtype(dtype)) : NULL, q, r);
+  tin_dtype dtype = tn_factor_dtype(x);
+  reflect_to_triangle(tn_check_matrices("qr", x) ? tin_cast(x, tn_wide_dtype(dtype)) : NULL, q, r);
   *q = tin_cast(*q, dtype);
   *r = tin_cast(*r, dtype);
   return TN_RETURN_ALL(scope, q, r);
-}
-
-/* Who meets whom in one round of a tournament of `n`, in which all pairs meet once in `n_rounds`, an odd number. If `n`
- * is odd, one sits out and meets itself. */
-static tin_tensor *partners(int64_t n, int64_t n_rounds, int64_t round) {
-  tin_tensor *own = tn_positions(n, 1);
-  tin_tensor *opposite = tin_mod(tin_sub(tin_int(2 * round), own), tin_int(n_rounds));
-  if (n == n_rounds) return opposite;
-  opposite = tin_where(tin_eq(own, tin_int(round)), tin_int(n - 1), opposite);
-  return tin_where(tin_eq(own, tin_int(n - 1)), tin_int(round), opposite);
 }
 
 /* Rotates each row with its partner, so that their first `n` elements become orthogonal. */
@@ -85,11 +53,12 @@ static tin_tensor *rotate_pairs(tin_tensor *rows, int64_t n, tin_tensor *partner
 
 /* Jacobi's one-sided method: an orthogonal `vt` such that the rows of vt @ square.T are orthogonal, longest first. */
 static tin_tensor *right_singular_vectors(tin_tensor *square, int64_t n) {
-  tin_tensor *rows = tin_cat(TIN_TENSORS(transposed(tin_div(square, magnitude(square))), identities(square, n)), -1);
-  int64_t n_rounds = n % 2 ? n : n - 1;
+  tin_tensor *rows =
+      tin_cat(TIN_TENSORS(tn_transposed(tin_div(square, tn_matrix_scale(square))), tn_identities(square, n)), -1);
+  int64_t n_rounds = tn_n_rounds(n);
   int n_sweeps = n < 2 ? 0 : (int)ceil(log2((double)n)) + (tin_dtype_of(square) == TIN_FLOAT64 ? 5 : 3);
   for (int64_t step = 0; step < n_sweeps * n_rounds && rows; step++)
-    rows = rotate_pairs(rows, n, partners(n, n_rounds, step % n_rounds));
+    rows = rotate_pairs(rows, n, tn_partners(n, tin_int(step % n_rounds)));
 
   tin_tensor *order = tin_argsort(sum_along(tin_square(tin_narrow(rows, -1, 0, n)), -1), -2, true);
   tin_tensor *vt = tin_narrow(rows, -1, n, n);
@@ -109,7 +78,7 @@ static void decompose_tall(tin_tensor *x, bool full_matrices, tin_tensor **u, ti
   *vt = right_singular_vectors(tin_narrow(r, -2, 0, n), n);
 
   /* The columns of x @ v are orthogonal, so its triangle is diagonal. This gives a whole `u` at any rank. */
-  reflect_to_triangle(tin_matmul(x, transposed(*vt)), &q, &r);
+  reflect_to_triangle(tin_matmul(x, tn_transposed(*vt)), &q, &r);
   tin_tensor *diagonal = tin_diagonal(r, 0, -2, -1);
   tin_tensor *signs = tn_side_of(tin_pad(diagonal, TIN_DIMS(0, rows - n), false, TIN_PAD_CONSTANT, NULL));
   *u = tin_narrow(tin_mul(q, tin_unsqueeze(signs, -2)), -1, 0, full_matrices ? rows : n);
@@ -120,14 +89,14 @@ static void decompose_tall(tin_tensor *x, bool full_matrices, tin_tensor **u, ti
 tin_status tin_svd(tin_tensor *x, bool full_matrices, tin_tensor **u, tin_tensor **s, tin_tensor **vt) {
   TN_TRY(TN_CLEAR_RESULTS("svd", u, s, vt));
   tin_scope scope = tin_scope_begin();
-  tin_dtype dtype = factor_dtype(x);
-  tin_tensor *wide = check_matrices("svd", x) ? tin_cast(x, tn_wide_dtype(dtype)) : NULL;
+  tin_dtype dtype = tn_factor_dtype(x);
+  tin_tensor *wide = tn_check_matrices("svd", x) ? tin_cast(x, tn_wide_dtype(dtype)) : NULL;
   if (!wide || tin_size(x, -2) >= tin_size(x, -1)) {
     decompose_tall(wide, full_matrices, u, s, vt);
   } else {
-    decompose_tall(transposed(wide), full_matrices, vt, s, u);
-    *u = transposed(*u);
-    *vt = transposed(*vt);
+    decompose_tall(tn_transposed(wide), full_matrices, vt, s, u);
+    *u = tn_transposed(*u);
+    *vt = tn_transposed(*vt);
   }
   *u = tin_cast(*u, dtype);
   *s = tin_cast(*s, dtype);
@@ -136,17 +105,18 @@ tin_status tin_svd(tin_tensor *x, bool full_matrices, tin_tensor **u, tin_tensor
 }
 
 tin_tensor *tin_newton_schulz(tin_tensor *x, int steps, const double *coefficients, int n_coefficients, double eps) {
-  if (!check_matrices("newton_schulz", x) || !tn_check_list("newton_schulz", coefficients, n_coefficients)) return NULL;
+  if (!tn_check_matrices("newton_schulz", x) || !tn_check_list("newton_schulz", coefficients, n_coefficients))
+    return NULL;
   if (n_coefficients < 1) return tn_fail(TIN_ERR_VALUE, "newton_schulz: there are no coefficients");
   tin_scope scope = tin_scope_begin();
   tin_tensor *wide = tn_widen(x);
   tin_tensor *norm = tn_norm_root(tin_sum(tin_square(wide), TIN_INTS(-2, -1), TIN_KEEP_DIMS));
-  tin_tensor *current = tin_cast(tin_div(wide, tn_plus(norm, eps)), factor_dtype(x));
+  tin_tensor *current = tin_cast(tin_div(wide, tn_plus(norm, eps)), tn_factor_dtype(x));
 
   bool tall = tin_size(x, -2) > tin_size(x, -1); /* then the transpose has the smaller Gram matrix */
-  if (tall) current = transposed(current);
+  if (tall) current = tn_transposed(current);
   for (int step = 0; step < steps; step++) {
-    tin_tensor *gram = tin_matmul(current, transposed(current)), *power = gram, *polynomial = NULL;
+    tin_tensor *gram = tin_matmul(current, tn_transposed(current)), *power = gram, *polynomial = NULL;
     for (int i = 1; i < n_coefficients; i++) {
       if (i > 1) power = tin_matmul(power, gram);
       polynomial = i > 1 ? tin_add(polynomial, tn_times(power, coefficients[i])) : tn_times(power, coefficients[i]);
@@ -154,5 +124,5 @@ tin_tensor *tin_newton_schulz(tin_tensor *x, int steps, const double *coefficien
     tin_tensor *linear = tn_times(current, coefficients[0]);
     current = n_coefficients > 1 ? tin_add(linear, tin_matmul(polynomial, current)) : linear;
   }
-  return tin_scope_return(scope, tall ? transposed(current) : current);
+  return tin_scope_return(scope, tall ? tn_transposed(current) : current);
 }
