@@ -2,6 +2,7 @@
  * to ask for that, so this file keeps histories from holding memory without end. One is cut
  *
  *   - by realize, unless it leads to a parameter and may yet be differentiated;
+ *   - if it is a step of descent, when the parameters that it led to are gone;
  *   - by an update of the weights that it leads to;
  *   - when it is old, and newer ones hold HISTORY_MB already.
  *
@@ -72,6 +73,18 @@ void tn_trim_realized(tn_node *const *nodes, int n_nodes) {
     if (!outlasts_realize(version)) tn_version_forget(version);
   }
   tn_mute_errors(was_muted);
+}
+
+/* After `w = (w - rate * w.grad).realize()`, the new w leads to a parameter only until the old one is dropped. Without
+ * this, each backward would go through all the steps so far. */
+static void forget_earlier_steps(const tn_nodes *leaves) {
+  for (int i = 0; i < leaves->count; i++) {
+    tn_version *version = tn_version_of(leaves->at[i]);
+    const tn_history *history = &version->history;
+    bool is_step = version->expression && history->cut == TN_CUT_BY_REALIZE && history->uses_gradient;
+    if (!is_step || !tn_is_computed(version)) continue;
+    if (history->ancestors && !tn_has_live_parameter(history->ancestors)) tn_version_forget(version);
+  }
 }
 
 bool tn_cut_at_jit(tn_node *const *nodes, int n_nodes) {
@@ -212,6 +225,7 @@ void tn_trim_histories(const tn_job *job, bool overwrote_weights) {
   if (overwrote_weights) find_ancestors_of_step(job);
   tn_cut_histories(job->discarded.at, job->discarded.count, TN_CUT_BY_UPDATE);
   if (job->purpose == TN_TO_REALIZE) tn_trim_realized(job->wanted, job->n_wanted);
+  forget_earlier_steps(&job->trace.leaves);
   if (overwrote_weights && tn_kept_histories()) cut_outdated_histories();
   if (tn_kept_histories()) growth += estimate_growth(job);
   if (growth > tn_history_limit() / 4) {

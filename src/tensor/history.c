@@ -195,6 +195,14 @@ static bool is_parameter(tn_ancestor ancestor) {
   return false;
 }
 
+bool tn_has_live_parameter(tn_ancestors *set) {
+  tn_ancestor_list all = {0};
+  bool found = !tn_list_ancestors(set, &all);
+  for (int i = 0; !found && i < all.count; i++) found = is_parameter(all.at[i]);
+  tn_free(all.at);
+  return found;
+}
+
 static bool note_finding(search *s, tn_node *node, uint64_t roots) {
   const tn_version *version = tn_version_of(node);
   finding found = {roots, tn_as_ancestor(node), version ? version->history.ancestors : NULL};

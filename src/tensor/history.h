@@ -53,6 +53,8 @@ bool tn_is_current(tn_ancestor ancestor);
 tn_ancestors *tn_ancestors_new(const tn_ancestor *entries, int n_entries, tn_ancestors *const *parents, int n_parents);
 /* Appends the ancestors in `set` that still live, each once. */
 bool tn_list_ancestors(tn_ancestors *set, tn_ancestor_list *list);
+/* Whether one of them is a parameter, with the values that were read. True after a failure. */
+bool tn_has_live_parameter(tn_ancestors *set);
 
 /* Sets `ancestors` of each version among the BUFFER nodes `nodes` that has an expression. Quickest oldest first. */
 bool tn_find_ancestors(tn_node *const *nodes, int n_nodes);

@@ -97,3 +97,14 @@ def test_data_that_is_held_anyway_counts_for_nothing():
         (total := total + (batch * x).mean()).item()
     [Tensor(BATCH) for _ in range(10)]
     assert total.gradient(x)[0].item() == 80
+
+
+def test_weights_that_are_rebound_keep_no_earlier_steps():
+    data, weight = Tensor(BATCH).realize(), Tensor([1.0], requires_grad=True)
+    before = GlobalCounters.mem_used
+    with Context(HISTORY_MB=64):
+        for _ in range(20):
+            ((data + Tensor(BATCH)) * weight).mean().backward()
+            weight = (weight - 0.125 * weight.grad).realize().requires_grad_()
+    assert weight.item() == -4
+    assert GlobalCounters.mem_used - before < 3 * BATCH.nbytes
