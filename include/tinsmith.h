@@ -37,6 +37,7 @@
 #include "tinsmith/shard.h"
 #include "tinsmith/special.h"
 #include "tinsmith/tensor.h"
+#include "tinsmith/training.h"
 #include "tinsmith/transforms.h"
 
 #endif

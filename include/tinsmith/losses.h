@@ -5,7 +5,8 @@
 
 #include "tensor.h"
 
-typedef enum tin_reduction { TIN_REDUCE_NONE, TIN_REDUCE_SUM, TIN_REDUCE_MEAN } tin_reduction;
+/** BATCHMEAN is the sum divided by the size of the first axis. */
+typedef enum tin_reduction { TIN_REDUCE_NONE, TIN_REDUCE_SUM, TIN_REDUCE_MEAN, TIN_REDUCE_BATCHMEAN } tin_reduction;
 
 /** The cross-entropy of `logits` of shape (batch, classes, ...) or (classes). `target` holds probabilities in the same
  *  shape, or integer labels in that shape without the classes. Labels of -100 do not count.
@@ -29,5 +30,31 @@ TIN_API tin_tensor *tin_binary_crossentropy(tin_tensor *p, tin_tensor *target, t
  *  @python binary_crossentropy_logits(self, Y, reduction="mean", pos_weight=None) */
 TIN_API tin_tensor *tin_binary_crossentropy_logits(tin_tensor *logits, tin_tensor *target, tin_reduction reduction,
                                                    tin_tensor *positive_weight);
+
+/** The squared difference between `x` and `target`, which broadcast.
+ *  @python mse_loss(self, target, reduction="mean") */
+TIN_API tin_tensor *tin_mse_loss(tin_tensor *x, tin_tensor *target, tin_reduction reduction);
+/** The absolute difference.
+ *  @python l1_loss(self, target, reduction="mean") */
+TIN_API tin_tensor *tin_l1_loss(tin_tensor *x, tin_tensor *target, tin_reduction reduction);
+/** Half the squared difference up to a difference of `delta`, and a straight line beyond.
+ *  @python huber_loss(self, target, reduction="mean", delta=1.0) */
+TIN_API tin_tensor *tin_huber_loss(tin_tensor *x, tin_tensor *target, tin_reduction reduction, double delta);
+/** The Huber loss for `beta`, divided by `beta`. For 0 it is the absolute difference.
+ *  @python smooth_l1_loss(self, target, reduction="mean", beta=1.0) */
+TIN_API tin_tensor *tin_smooth_l1_loss(tin_tensor *x, tin_tensor *target, tin_reduction reduction, double beta);
+/** target * (log(target) - log_probabilities), and 0 where the target is. With `log_target`, `target` holds logarithms
+ *  too. The Kullback-Leibler divergence of a batch is the reduction "batchmean".
+ *  @python kl_div(self, target, reduction="mean", log_target=False) */
+TIN_API tin_tensor *tin_kl_div(tin_tensor *log_probabilities, tin_tensor *target, tin_reduction reduction,
+                               bool log_target);
+/** Connectionist temporal classification: minus the log-probability of each target, over all its alignments with
+ *  `log_probabilities` of shape (frames, batch, classes) or (frames, classes). `targets` has a padded row of labels for
+ *  each sample, or all of them end to end. A target that has no alignment costs inf, or 0 with `zero_infinity`, and has
+ *  a gradient of 0. The mean divides each loss by its target's length first. It takes a kernel for each frame.
+ *  @python ctc_loss(self, targets, input_lengths, target_lengths, blank=0, reduction="mean", zero_infinity=False) */
+TIN_API tin_tensor *tin_ctc_loss(tin_tensor *log_probabilities, tin_tensor *targets, tin_tensor *input_lengths,
+                                 tin_tensor *target_lengths, int64_t blank, tin_reduction reduction,
+                                 bool zero_infinity);
 
 #endif

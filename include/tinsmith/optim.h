@@ -21,9 +21,19 @@ TIN_API tin_optim *tin_adamw(tin_tensor *const *parameters, int n_parameters, do
 /** AdamW scaled for each tensor by its norm over its update's. Settings: b1 0.9, b2 0.999, eps 1e-6, weight_decay 0. */
 TIN_API tin_optim *tin_lamb(tin_tensor *const *parameters, int n_parameters, double rate);
 
-/** Changes one of the settings named above. A JIT that takes this optimizer's steps then records again. */
+/** Changes one of the settings named above, or one of two that all have, which are off at 0: max_value clips each
+ *  element of the gradients, and then max_norm their joint norm. A JIT that takes this optimizer's steps then records
+ * again. */
 TIN_API tin_status tin_optim_set(tin_optim *optim, const char *setting, double value);
-/** The learning rate, of shape (1). Change it with tin_assign. */
+/** Makes `group`, an optimizer of other parameters with a rate and settings of its own, a part of `optim`. It is then
+ *  stepped and distributed with `optim`, and its gradients and state are listed after those of `optim`, whose clipping
+ * and loss scale count for both. */
+TIN_API tin_status tin_optim_add_group(tin_optim *optim, tin_optim *group);
+/** Has tin_minimize differentiate the loss times a scale, which starts at `scale`, and divide the gradients by it. A
+ *  step whose gradients are not finite is skipped and halves the scale; `interval` others in a row double it. The scale
+ *  and that count are the last of the state. */
+TIN_API tin_status tin_optim_scale_loss(tin_optim *optim, double scale, int64_t interval);
+/** The learning rate, of shape (1). Change it with tin_assign, as to that of a schedule from training.h. */
 TIN_API tin_tensor *tin_optim_rate(tin_optim *optim);
 /** The rate and every other tensor that the optimizer keeps besides the parameters, in a fixed order. Save these, and
  *  assign them back, to resume training. */
@@ -32,7 +42,7 @@ TIN_API tin_tuple *tin_optim_state(tin_optim *optim);
 /** Takes one step that lowers `loss`, which has rank 0. Computes the loss, the gradients and the update in one plan,
  *  so the loss can be read afterwards at no cost. */
 TIN_API tin_status tin_minimize(tin_optim *optim, tin_tensor *loss);
-/** Takes one step with gradients of your own, such as clipped ones: one for each parameter, as they were listed. */
+/** Takes one step with gradients of your own: one for each parameter, as they were listed. They are not scaled. */
 TIN_API tin_status tin_optim_step(tin_optim *optim, tin_tensor *const *gradients, int n_gradients);
 
 /* The two update rules behind all of the above, for callers that keep the state themselves. Each list has one tensor

@@ -64,6 +64,8 @@ bool py_to_bool(py_call *call, PyObject *object) {
 
 int64_t py_to_int64(py_call *call, PyObject *object) {
   if (call->failed) return 0;
+  if (!PyLong_Check(object) && PyObject_TypeCheck(object, py.tensor_type))
+    return py_reject(call, TIN_ERR_TYPE, "expected an integer, but got a Tensor; pass its item()"), 0;
   int64_t value = PyLong_AsLongLong(object);
   if (value != -1 || !PyErr_Occurred()) return value;
   if (PyErr_ExceptionMatches(PyExc_OverflowError))
@@ -101,6 +103,9 @@ tin_dim py_to_dim(py_call *call, PyObject *object) {
 
 double py_to_double(py_call *call, PyObject *object) {
   if (call->failed) return 0;
+  /* Reading a tensor here would cut its gradient unnoticed. */
+  if (PyObject_TypeCheck(object, py.tensor_type))
+    return py_reject(call, TIN_ERR_TYPE, "expected a number, but got a Tensor; pass its item()"), 0;
   double value = PyFloat_AsDouble(object);
   if (value == -1 && PyErr_Occurred()) py_reject(call, TIN_ERR_TYPE, "expected a number, but got %R", object);
   return value;

@@ -141,6 +141,8 @@ PyObject *py_new_object_type(void);
 /* handle.c, indexing.c, callbacks.c */
 
 PyObject *py_new_handle_type(void);
+/* After a write to a Tensor: if it is a copy that `bitcast` made, writes its source too. */
+bool py_write_back(py_call *call, PyObject *tensor);
 PyObject *py_get_item(PyObject *self, PyObject *key);
 int py_set_item(PyObject *self, PyObject *key, PyObject *value);
 /* A tin_function whose context is a Python callable from tensors to a sequence of tensors. */

@@ -62,23 +62,53 @@ static bool is_named(PyObject *keyword, const char *name) {
   return PyUnicode_CompareWithASCIIString(keyword, name) == 0;
 }
 
+/* A keyword of PyTorch, NumPy or an older tinygrad, and the parameter that it stands for where there is none of its
+ * name. */
+static const struct {
+  const char *keyword, *parameter;
+} synonyms[] = {
+    {"dim", "axis"},
+    {"dims", "axis"},
+    {"axis", "dim"},
+    {"dims", "order"},
+    {"keepdims", "keepdim"},
+    {"acc_dtype", "dtype"},
+    {"min", "min_"},
+    {"max", "max_"},
+    {"other", "x"},
+    {"exponent", "x"},
+    {"target", "Y"},
+    {"size", "shape"},
+    {"negative_slope", "neg_slope"},
+};
+
 static int find_parameter(const py_signature *signature, PyObject *keyword) {
   for (int i = 0; i < signature->count; i++)
     if (is_named(keyword, signature->names[i])) return i;
-  for (int i = 0; i < signature->count; i++)
-    if (strcmp(signature->names[i], "dtype") == 0 && is_named(keyword, "acc_dtype")) return i;
+  for (size_t row = 0; row < sizeof synonyms / sizeof *synonyms; row++) {
+    if (!is_named(keyword, synonyms[row].keyword)) continue;
+    for (int i = 0; i < signature->count; i++)
+      if (strcmp(signature->names[i], synonyms[row].parameter) == 0) return i;
+  }
   return -1;
+}
+
+static bool reject_keyword(py_call *call, const py_signature *signature, PyObject *keyword) {
+  PyObject *names = py_keep(call, PyUnicode_FromString(""));
+  for (int i = 0; names && i < signature->count; i++)
+    names = py_keep(call, PyUnicode_FromFormat("%U%s%s", names, i ? ", " : "", signature->names[i]));
+  return names && py_reject(call, TIN_ERR_TYPE, "got an unexpected keyword argument %R; it takes (%U)", keyword, names);
 }
 
 /* In tinygrad's older spelling every function that makes a tensor takes requires_grad= and device=. Its contiguous=
  * says whether to make storage, which is the scheduler's choice here. */
-static bool take_older_keyword(py_call *call, PyObject *keyword, PyObject *value) {
+static bool take_older_keyword(py_call *call, const py_signature *signature, PyObject *keyword, PyObject *value) {
   bool makes_tensor = !call->self || strstr(call->name, "_like");
   if (makes_tensor && is_named(keyword, "contiguous")) return true;
   PyObject **place = is_named(keyword, "requires_grad") ? &call->requires_grad
                      : is_named(keyword, "device")      ? &call->device
                                                         : NULL;
-  if (!makes_tensor || !place) return py_reject(call, TIN_ERR_TYPE, "got an unexpected keyword argument %R", keyword);
+  if (!makes_tensor || !place) return reject_keyword(call, signature, keyword);
   if (value != Py_None) *place = value;
   return true;
 }
@@ -86,7 +116,7 @@ static bool take_older_keyword(py_call *call, PyObject *keyword, PyObject *value
 static bool bind_keyword(py_call *call, const py_signature *signature, PyObject *keyword, PyObject *value,
                          PyObject **given) {
   int place = find_parameter(signature, keyword);
-  if (place < 0) return take_older_keyword(call, keyword, value);
+  if (place < 0) return take_older_keyword(call, signature, keyword, value);
   if (given[place]) return py_reject(call, TIN_ERR_TYPE, "got multiple values for argument %R", keyword);
   bool is_rest = signature->variadic && place == signature->positional;
   given[place] = is_rest ? py_keep(call, PyTuple_Pack(1, value)) : value;

@@ -17,6 +17,11 @@ static PyObject *as_operand(py_call *call, PyObject *object) {
   return call->failed ? NULL : py_keep(call, PyObject_CallFunctionObjArgs(py.to_operand, object, NULL));
 }
 
+bool py_write_back(py_call *call, PyObject *tensor) {
+  PyObject *source = py_keep(call, PyObject_GetAttrString(tensor, "_bits_of"));
+  return source == Py_None || (source && py_keep(call, PyObject_CallMethod(tensor, "_write_back", NULL)));
+}
+
 static PyObject *binary(const char *name, binary_op op, PyObject *left, PyObject *right, bool in_place) {
   py_call call;
   py_begin(&call, name, in_place ? left : NULL);
@@ -29,7 +34,10 @@ static PyObject *binary(const char *name, binary_op op, PyObject *left, PyObject
 
   tin_tensor *result = op(a, b);
   /* A UOp is read-only, so `u += 1` binds the name anew. */
-  if (in_place && PyObject_TypeCheck(left, py.tensor_type)) result = tin_assign(a, result);
+  if (in_place && PyObject_TypeCheck(left, py.tensor_type)) {
+    result = tin_assign(a, result);
+    if (result && !py_write_back(&call, left)) return py_end(&call, NULL);
+  }
   return py_end(&call, py_from_tensor(&call, result));
 }
 

@@ -3,6 +3,12 @@
 
 #define MAX_ITEMS (2 * TIN_MAX_RANK + 1)
 
+static tin_dim position(py_call *call, PyObject *item) {
+  int overflow = 0;
+  if (PyLong_Check(item)) PyLong_AsLongLongAndOverflow(item, &overflow);
+  return overflow ? (py_reject(call, TIN_ERR_INDEX, "the index %R is out of range", item), 0) : py_to_dim(call, item);
+}
+
 /* A bound far past either end means that end, so it is brought into a range that cannot pass for a symbolic dim. */
 static tin_dim slice_part(py_call *call, PyObject *slice, PyObject *name) {
   PyObject *part = call->failed ? NULL : py_keep(call, PyObject_GetAttr(slice, name));
@@ -40,7 +46,7 @@ static bool is_integer(PyObject *item) {
 static tin_index read_item(py_call *call, PyObject *item) {
   if (item == Py_None) return (tin_index){TIN_INDEX_NEW_AXIS};
   if (item == Py_Ellipsis) return (tin_index){TIN_INDEX_ELLIPSIS};
-  if (is_integer(item)) return (tin_index){TIN_INDEX_INT, py_to_dim(call, item)};
+  if (is_integer(item)) return (tin_index){TIN_INDEX_INT, position(call, item)};
   if (PyBool_Check(item)) return (tin_index){TIN_INDEX_TENSOR, .tensor = py_to_tensor(call, item)};
   if (!PySlice_Check(item)) return (tin_index){TIN_INDEX_TENSOR, .tensor = positions_of(call, item)};
 
@@ -106,6 +112,7 @@ int py_set_item(PyObject *self, PyObject *key, PyObject *value) {
   int count = x ? read_key(&call, key, items) : 0;
   tin_tensor *values = call.failed ? NULL : value_for(&call, x, value);
   if (!call.failed && tin_setitem(x, items, count, values) != TIN_OK) py_raise(&call);
+  if (!call.failed) py_write_back(&call, self);
   py_end(&call, NULL);
   return call.failed ? -1 : 0;
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import _core, nn
+from . import _core, nn, reexports
 from .context import Context, getenv
 from .custom import CustomKernel
 from .device import Device, GlobalCounters
@@ -10,6 +10,7 @@ from .download import fetch
 from .dtype import dtypes
 from .engine.jit import TinyJit
 from .function import Function, function
+from .nn.amp import GradScaler, autocast
 from .tensor import Tensor
 from .transforms import grad, jvp, value_and_grad, vmap
 from .uop.ops import UOp, Variable
@@ -20,10 +21,12 @@ __all__ = [
     "Device",
     "Function",
     "GlobalCounters",
+    "GradScaler",
     "Tensor",
     "TinyJit",
     "UOp",
     "Variable",
+    "autocast",
     "dtypes",
     "fetch",
     "function",
@@ -35,3 +38,4 @@ __all__ = [
     "vmap",
 ]
 __version__ = _core.version
+reexports.install()

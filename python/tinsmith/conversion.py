@@ -27,6 +27,8 @@ def is_numpy(data: object) -> bool:
 def plain_lists(data: Any) -> Any:
     if isinstance(data, list | tuple):
         return [plain_lists(item) for item in data]
+    if isinstance(data, _core.Handle):
+        raise _core.BadTypeError("Tensor: the list holds tensors; write Tensor.stack(tensors)")
     return data.tolist() if is_numpy(data) else data
 
 
@@ -76,6 +78,12 @@ def from_data(data: Any, dtype: DType | None, device: str | None) -> Tensor:
         return from_numpy(data, dtype, device)
     if isinstance(data, bytes | bytearray):
         return from_bytes(data, dtype or dtypes.uint8, device)
+    if isinstance(data, range):
+        return from_lists(list(data), dtype, device)
+    if isinstance(data, _core.Handle):
+        raise _core.BadTypeError("Tensor: this is a Tensor already; write x.clone() for a copy")
+    if hasattr(data, "__dlpack__"):
+        raise _core.BadTypeError("Tensor: for another library's array, write Tensor.from_dlpack(x).clone()")
     raise _core.BadTypeError(f"Tensor: can't create a tensor from {data!r}, of type {type(data).__name__}")
 
 

@@ -161,6 +161,10 @@ class Statement:
             body = _core.then(body, other.body)
         return Statement(body, self.written.union(*(other.written for other in others)), [self, *others])
 
+    def simplify(self) -> Statement:
+        """This statement: the compiler simplifies it later."""
+        return self
+
     def sink(self, *others: Statement, arg: KernelInfo | None = None) -> Statement:
         """The finished kernel: this statement and then the others."""
         whole = self.group(*others)

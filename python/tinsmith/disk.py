@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import _core, conversion
+from . import _core, conversion, habits
 from .dtype import DType, DTypeLike, strong_dtype, to_dtype
 from .tensor import Tensor
 
@@ -153,7 +153,10 @@ class DiskTensor(Tensor):
     def clone(self, device: Any = None) -> Any:
         return self.to(device or "CPU")
 
-    def to(self, device: Any) -> Any:
+    def to(self, device: Any = ..., dtype: Any = None, non_blocking: bool = False) -> Any:
+        device, dtype = habits.destination(device, dtype)
+        if device is ... or dtype is not None:
+            return super().to(device, dtype)
         if device == self.device:
             return self
         return (self._values().clone() if self._is_loaded() else self._read()).to(device)

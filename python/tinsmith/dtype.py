@@ -220,6 +220,17 @@ class DefaultDType(Option):
         return CODES[dtype]
 
 
+class OptionalDType(DefaultDType):
+    """One that is off at None or 0."""
+
+    def _get(self) -> Any:
+        return super()._get() if _core.option_get(self.key) else None
+
+    def _parse(self, value: Any) -> int:
+        return 0 if value in (None, 0, "0") else super()._parse(value)
+
+
+AUTOCAST = OptionalDType("AUTOCAST", (dtypes.float16, dtypes.bfloat16, dtypes.float32))
 DEFAULT_FLOAT = DefaultDType("DEFAULT_FLOAT", dtypes.floats)
 DEFAULT_INT = DefaultDType("DEFAULT_INT", dtypes.ints)
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from . import _core
+from . import _core, reexports
 from .context import DEBUG, JIT, NO_COLOR, TRAINING, Context, ContextVar, getenv, setting
 from .device import DEV, GlobalCounters
 from .diskcache import diskcache, diskcache_clear, diskcache_get, diskcache_put
@@ -33,6 +33,9 @@ def __getattr__(name: str) -> ContextVar:
         return setting("TC" if name == "USE_TC" else name)
     except KeyError:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}") from None
+
+
+reexports.serve(__name__)
 
 
 # Sequences.

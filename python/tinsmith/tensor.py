@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 
-from . import _core, conversion
+from . import _core, conversion, habits
 from .context import NO_GRAD, TRAINING, Context
 from .device import disk_path, library_name
 from .download import fetch
@@ -63,8 +63,11 @@ class TensorType(type):
     def training(cls, mode: bool) -> None:
         TRAINING.value = mode
 
+    def __dir__(cls) -> list[str]:
+        return habits.without_advice(cls, super().__dir__())
 
-class Tensor(_core.Handle, metaclass=TensorType):
+
+class Tensor(_core.Handle, habits.TorchSpelling, metaclass=TensorType):
     """A lazy array. Ops record what to compute; `realize`, `numpy`, `tolist` and `item` compute it.
 
     `data` is a number, nested lists, bytes, a NumPy array, which are copied; or a UOp; or the path of a file.
@@ -164,9 +167,16 @@ class Tensor(_core.Handle, metaclass=TensorType):
     @staticmethod
     def normal(*shape: Any, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> Tensor:
         """Normal random numbers. `mean` may be a tensor."""
+        habits.check_sizes("normal", shape, "mean=0, std=1")
         if isinstance(mean, Tensor):
             return _core.Handle.normal(*shape, std=std, **options) + mean
         return _core.Handle.normal(*shape, mean=mean, std=std, **options)
+
+    @staticmethod
+    def randint(*shape: Any, **options: Any) -> Tensor:
+        """Random integers from `low` to `high` - 1, by default from 0 to 9."""
+        habits.check_sizes("randint", shape, "low=0, high=10")
+        return _core.Handle.randint(*shape, **options)
 
     @staticmethod
     def arange(
@@ -218,9 +228,29 @@ class Tensor(_core.Handle, metaclass=TensorType):
         """Computes this tensor and returns its values as nested lists."""
         return conversion.to_lists(self)
 
-    def data(self) -> memoryview:
-        """Computes this tensor and returns a read-only view of a copy of its values."""
-        return conversion.to_memoryview(self)
+    data = habits.DataMethod()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
+
+    def __str__(self) -> str:
+        return _printing().as_str(self)
+
+    def __repr__(self) -> str:
+        return _printing().as_repr(self)
+
+    def __format__(self, spec: str) -> str:
+        if not spec or _core.is_tracing():
+            return str(self)
+        if self.numel() != 1:
+            raise _core.BadTypeError(f"the format {spec!r} needs one element, not shape {self.shape}; see tolist()")
+        return format(self.item(), spec)
 
     def _data(self) -> memoryview:
         return memoryview(conversion.to_bytes(self)).toreadonly()
@@ -276,10 +306,12 @@ class Tensor(_core.Handle, metaclass=TensorType):
         return map(self.__getitem__, reversed(range(len(self))))
 
     def __bool__(self) -> bool:
-        raise TypeError("__bool__ on Tensor is not defined; compute the value with item()")
+        raise TypeError(
+            "__bool__ on Tensor is not defined; write `if t.item():`, or t.any().item() for several elements"
+        )
 
-    def __repr__(self) -> str:
-        return f"<Tensor {self.shape} {self.dtype.tin_name} on {self.device}>"
+    def __dir__(self) -> list[str]:
+        return habits.without_advice(type(self), super().__dir__())
 
     # Copies and writes.
 
@@ -288,14 +320,18 @@ class Tensor(_core.Handle, metaclass=TensorType):
         if not isinstance(x, _core.Handle | int | float):
             x = Tensor(x, self.device, self.dtype)
         super().assign(x)
+        if self._bits_of:
+            self._write_back()
+        return self
+
+    def _write_back(self) -> None:
         if self._bits_of and _core.same_storage(self, self._bits_of[1]):
             self._bits_of[0].assign(self.bitcast(self._bits_of[0].dtype))
-        return self
 
     _bits_of: tuple[Tensor, Tensor] | None = None  # what a `bitcast` copied, and a view of the copy
 
     def bitcast(self, dtype: DTypeLike | None) -> Tensor:
-        """A view of these bytes as `dtype`. For another size it is a copy, whose `assign` writes this tensor too."""
+        """A view of these bytes as `dtype`. For another size it is a copy, and writing that writes this tensor too."""
         result = super().bitcast(dtype)
         result._bits_of = self._bits_of if _core.same_storage(result, self) else (self, result.detach())
         return result
@@ -304,8 +340,16 @@ class Tensor(_core.Handle, metaclass=TensorType):
         """The same values, and gradient, in a new storage."""
         return self._pass_state_to(super().clone(device))
 
-    def to(self, device: DeviceLike) -> Tensor:
-        """A copy on `device`, with its gradient, or this tensor if it is there already."""
+    def to(self, device: Any = ..., dtype: DTypeLike | None = None, non_blocking: bool = False) -> Tensor:
+        """A copy on `device`, with its gradient, or this tensor if it is there already; cast to `dtype` if given.
+
+        A dtype may stand alone, and another tensor stands for its device and dtype. `non_blocking` has no effect.
+        """
+        device, dtype = habits.destination(device, dtype)
+        if device is ...:
+            return self if dtype is None else self.cast(dtype)
+        if dtype is not None:
+            return self.cast(dtype).to(device)
         if path := disk_path(device):
             return _disk().empty(path, self.shape, self.dtype).assign(self)
         moved = super().to(device)
@@ -392,8 +436,13 @@ class Tensor(_core.Handle, metaclass=TensorType):
         """`grad` for a copy of this tensor, which goes without one that is incomplete or discarded."""
         return self.grad if _core.has_grad(self) else None
 
-    def backward(self, gradient: Tensor | None = None) -> Tensor:
-        """Adds to `grad` of every float tensor that this depends on. Without `gradient`, this must be a scalar."""
+    def backward(
+        self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> Tensor:
+        """Adds to `grad` of every float tensor that this depends on. Without `gradient`, this must be a scalar.
+
+        It always does what PyTorch's `retain_graph` and `create_graph` ask for.
+        """
         _core.backward(self, gradient)
         return self
 
@@ -435,14 +484,44 @@ class Tensor(_core.Handle, metaclass=TensorType):
             self = layer(self)
         return self
 
-    def stack(self: Any, *args: Any, dim: int = 0) -> Tensor:
-        """Joins tensors of one shape along a new axis. `Tensor.stack` takes them in a list too."""
-        if isinstance(self, list | tuple) and len(args) == 1 and isinstance(args[0], int):
-            dim, args = args[0], args[1:]
-        tensors = [*self, *args] if isinstance(self, list | tuple) else [self, *args]
-        if not tensors:
-            raise _core.BadValueError("stack: there are no tensors")
-        return _core.Handle.stack(*tensors, dim=dim)
+    def cat(self: Any, *args: Any, **options: Any) -> Tensor:
+        """Joins tensors along the axis `dim`, by default 0. `Tensor.cat` takes them in a list too."""
+        return _join(_core.Handle.cat, self, args, options)
+
+    def stack(self: Any, *args: Any, **options: Any) -> Tensor:
+        """Joins tensors of one shape along the new axis `dim`, by default 0. `Tensor.stack` takes a list too."""
+        return _join(_core.Handle.stack, self, args, options)
+
+    def max(self, *args: Any, **options: Any) -> Tensor:
+        """The greatest element along `axis`, or of all. With `dim=`, it unpacks as PyTorch's (values, indices)."""
+        values = super().max(*args, **options)
+        return Picked.of(values, self.argmax, options) if "dim" in options else values
+
+    def min(self, *args: Any, **options: Any) -> Tensor:
+        """The least element along `axis`, or of all. With `dim=`, it unpacks as PyTorch's (values, indices)."""
+        values = super().min(*args, **options)
+        return Picked.of(values, self.argmin, options) if "dim" in options else values
+
+    def median(self, *args: Any, **options: Any) -> Tensor:
+        """The lower middle element along `axis`, or of all. With `dim=`, it unpacks as PyTorch's (values, indices)."""
+        values = super().median(*args, **options)
+        return Picked.of(values, self.argmedian, options) if "dim" in options else values
+
+    def nonzero(self, size: Any = None, fill_value: Any = 0) -> Tensor:
+        """A row of coordinates for each element that is not zero, cut or filled up to `size` rows if that is given."""
+        return super().nonzero(size, int(fill_value))
+
+    def where(self, x: Any, y: Any) -> Tensor:
+        """`x` where this holds, and `y` elsewhere."""
+        if isinstance(x, Tensor) and x.dtype is dtypes.bool and dtypes.is_float(self.dtype):
+            raise _core.BadTypeError("where: the condition comes first; write condition.where(x, y)")
+        return super().where(x, y)
+
+    def sort(self, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        """The `values` in order along `dim`, the last by default, and their `indices`. It may be `descending`."""
+        return habits.Ranked(*super().sort(*args, **options))
+
+    alu, ufix, usum, uprod = UOp.alu, UOp.ufix, UOp.usum, UOp.uprod
 
     def pad(self, padding: Any, mode: str | float = "constant", value: Any = None) -> Tensor:
         """Adds elements around the axes: a (before, after) pair for each, or a flat list from the last axis back.
@@ -475,11 +554,13 @@ class Tensor(_core.Handle, metaclass=TensorType):
             raise _core.BadTypeError("scatter: reduce is 'add' or 'multiply', with a number; see scatter_reduce")
         return self.scatter_reduce(dim, index, src, "sum" if reduce == "add" else "prod", out_of_range=out_of_range)
 
-    def topk(self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True) -> tuple[Tensor, Tensor]:
+    def topk(
+        self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True, *, sorted: bool = True
+    ) -> tuple[Tensor, Tensor]:
         """The `k` largest or smallest elements along an axis, in order, and their positions."""
         if not sorted_:
             raise NotImplementedError("topk always sorts its result")
-        return _core.topk(self, k, dim, largest)
+        return habits.Ranked(*_core.topk(self, k, dim, largest))
 
     def _pool(self, k_: Sequence[int], stride: Sizes = 1, dilation: Sizes = 1) -> Tensor:
         """The windows over the last axes: (..., positions...) gives (..., windows..., kernel...)."""
@@ -571,8 +652,46 @@ class Tensor(_core.Handle, metaclass=TensorType):
     xor = _core.Handle.bitwise_xor
 
 
+class Picked(Tensor):
+    """The result of `x.max(dim=1)`. In ops it is the values; unpacked or indexed by 0 or 1, it is PyTorch's pair."""
+
+    _pair: tuple[Tensor, Tensor]
+
+    @staticmethod
+    def of(values: Tensor, find: Callable[..., Tensor], options: dict[str, Any]) -> Tensor:
+        if not isinstance(options["dim"], int):
+            return values
+        picked = _core.adopt(Picked.__new__(Picked), values)
+        picked._pair = values, find(**options)
+        return picked
+
+    values = property(lambda self: self._pair[0])
+    indices = property(lambda self: self._pair[1])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._pair)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._pair[key] if isinstance(key, int) else super().__getitem__(key)
+
+
+class NoTensorsError(_core.BadValueError, IndexError):
+    """An empty list to join, for which tinygrad and PyTorch raise different errors."""
+
+
+def _join(op: Callable[..., Tensor], first: Any, rest: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+    if not isinstance(first, list | tuple):
+        return op(first, *rest, **options)
+    if len(rest) == 1 and isinstance(rest[0], int):
+        return _join(op, first, (), dict(dim=rest[0], **options))
+    if not first and not rest:
+        raise NoTensorsError(f"{op.__name__}: there are no tensors")
+    return op(*first, *rest, **options)
+
+
 def _with_shape(sizes: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     """Makes f(2, 3), f((2, 3)) and f(shape=(2, 3)) the same."""
+    sizes = sizes or (options.pop("size", ()),)
     return {"shape": sizes[0] if len(sizes) == 1 else sizes, **options}
 
 
@@ -587,6 +706,12 @@ def __getattr__(name: str) -> Any:
     from .function import Function  # which itself needs Tensor
 
     return Function
+
+
+def _printing() -> Any:
+    from . import printing
+
+    return printing
 
 
 def _disk() -> Any:
@@ -608,4 +733,5 @@ def _unpickle(
     return tensor
 
 
+habits.advise(Tensor, habits.TENSOR_REMEDIES)
 _core.configure(Tensor, UOp, BY_CODE, CODES, to_dtype, conversion.to_operand, library_name)

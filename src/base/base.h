@@ -106,7 +106,8 @@ bool tn_start_thread(void *(*serve)(void *), void *context);
   X(INTERPRET, -1, -1, 1) /* on the CPU: 1 always, 0 never, -1 until a kernel has done enough work to compile */       \
   X(DEFAULT_FLOAT, TIN_FLOAT32, TIN_FP8E4M3, TIN_FLOAT64)                                                              \
   X(DEFAULT_INT, TIN_INT32, TIN_INT8, TIN_UINT64)                                                                      \
-  X(VERIFY, 0, 0, INT32_MAX) /* check the IR after each stage */
+  X(AUTOCAST, TIN_AUTO, TIN_AUTO, TIN_FLOAT32) /* the dtype of products, or 0 */                                       \
+  X(VERIFY, 0, 0, INT32_MAX)                   /* check the IR after each stage */
 
 #define TN_OPTION_ID(name, initial, least, most) TN_OPTION_##name,
 typedef enum tn_option_id { TN_OPTIONS(TN_OPTION_ID) TN_N_OPTIONS } tn_option_id;

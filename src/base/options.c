@@ -25,13 +25,19 @@ static _Thread_local tn_thread_option thread_values[TN_N_OPTIONS];
 static atomic_bool is_malformed[TN_N_OPTIONS];
 static char malformed_text[TN_N_OPTIONS][40];
 
-static bool holds_dtype(int id) { return id == TN_OPTION_DEFAULT_FLOAT || id == TN_OPTION_DEFAULT_INT; }
+static bool holds_dtype(int id) {
+  return id == TN_OPTION_DEFAULT_FLOAT || id == TN_OPTION_DEFAULT_INT || id == TN_OPTION_AUTOCAST;
+}
 
-static bool is_in_range(int id, int64_t value) { return value >= options[id].least && value <= options[id].most; }
+static bool is_in_range(int id, int64_t value) {
+  if (id == TN_OPTION_AUTOCAST && value != TIN_AUTO && value < TIN_FLOAT16) return false;
+  return value >= options[id].least && value <= options[id].most;
+}
 
 static tin_status reject(const char *source, int id, const char *text) {
   const char *name = options[id].name;
   int64_t least = options[id].least, most = options[id].most;
+  if (id == TN_OPTION_AUTOCAST) least = TIN_FLOAT16;
   if (holds_dtype(id))
     return tin_fail(TIN_ERR_VALUE, "%s: %s must be a dtype from %s to %s, not %s", source, name,
                     tin_dtype_name((tin_dtype)least), tin_dtype_name((tin_dtype)most), text);
@@ -42,7 +48,7 @@ static tin_status reject(const char *source, int id, const char *text) {
 static bool parse(int id, const char *text, int64_t *value) {
   if (holds_dtype(id))
     for (*value = options[id].least; *value <= options[id].most; ++*value)
-      if (strcasecmp(text, tin_dtype_name((tin_dtype)*value)) == 0) return true;
+      if (strcasecmp(text, tin_dtype_name((tin_dtype)*value)) == 0) return is_in_range(id, *value);
   char *end;
   *value = strtoll(text, &end, 10);
   return end != text && end[strspn(end, " \t\r\n")] == '\0' && is_in_range(id, *value);

@@ -37,6 +37,9 @@ tin_tensor *tin_conv(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, int64_
   tin_scope scope = tin_scope_begin();
   tin_dtype working = dtype;
   if (dtype == TIN_AUTO) {
+    x = tn_autocast(x);
+    weight = tn_autocast(weight);
+    bias = tn_autocast(bias);
     dtype = tn_total_dtype(tn_promoted_dtype(x, weight));
     working = tn_exact_dtype(dtype, tn_contraction_bound(x, weight, tn_reduced_count(weight, ~1u)));
   }
@@ -65,6 +68,9 @@ tin_tensor *tin_conv_transpose(tin_tensor *x, tin_tensor *weight, tin_tensor *bi
   if (n_output_padding != 1 && n_output_padding != rank)
     return tn_fail(TIN_ERR_VALUE, "conv_transpose: got %d output paddings for %d axes", n_output_padding, rank);
   tin_scope scope = tin_scope_begin();
+  x = tn_autocast(x);
+  weight = tn_autocast(weight);
+  bias = tn_autocast(bias);
 
   /* The product is (batch, groups, inputs, outputs, positions..., kernel...). */
   tn_dims shape = {4, {tin_size(x, 0), groups, tin_size(x, 1) / groups, 1}};

@@ -178,11 +178,15 @@ tin_tensor *tin_einsum(const char *formula, tin_tensor *const *operands, int n_o
   equation sum = {.formula = formula, .terms = TN_NEW(labelled, n_operands)};
   tin_scope scope = tin_scope_begin();
   tin_tensor *result = NULL;
-  if (sum.terms && read_equation(&sum, operands, n_operands)) {
+  tin_tensor **factors = tn_tensor_array(n_operands);
+  for (int i = 0; factors && i < n_operands; i++)
+    factors[i] = dtype == TIN_AUTO && n_operands > 1 ? tn_autocast(operands[i]) : operands[i];
+  if (sum.terms && factors && tn_check_tensors("einsum", factors, n_operands) &&
+      read_equation(&sum, factors, n_operands)) {
     tin_dtype promoted = TIN_BOOL;
     double bound = 1;
     for (int i = 0; i < n_operands; i++) {
-      promoted = tin_dtype_promote(promoted, tin_dtype_of(operands[i]));
+      promoted = tin_dtype_promote(promoted, tin_dtype_of(factors[i]));
       bound *= tn_magnitude(tin_dtype_of(operands[i])) * (double)tin_dim_hi(tin_numel(operands[i]));
     }
     tin_dtype working = dtype;

@@ -74,7 +74,7 @@ static partial stage(partial from, int64_t radix, int64_t kept) {
   tin_tensor *matrix = cosine(tin_mul(frequency, positions(radix, 0, largest)), done, quarters, dtype);
 
   matrix = tin_reshape(matrix, TIN_DIMS(tin_size(matrix, 0), 2 * kept, parts * radix));
-  x = tin_matmul(matrix, tin_reshape(x, TIN_DIMS(rows, count, parts * radix, left)));
+  x = tn_matmul(matrix, tin_reshape(x, TIN_DIMS(rows, count, parts * radix, left)));
   x = tin_transpose(tin_reshape(x, TIN_DIMS(rows, count, kept, 2, left)), 1, 2);
   return (partial){tin_reshape(x, TIN_DIMS(rows, kept * count, 2, left)), tin_flatten(tin_add(added, old), 0, 1), done,
                    left};

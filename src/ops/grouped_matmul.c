@@ -93,7 +93,11 @@ static bool check_groups(tin_tensor *a, tin_tensor *b, tin_tensor *ends) {
 tin_tensor *tin_grouped_matmul(tin_tensor *a, tin_tensor *b, tin_tensor *ends, tin_dtype dtype) {
   if (!check_groups(a, b, ends)) return NULL;
   tin_scope scope = tin_scope_begin();
-  if (dtype == TIN_AUTO) dtype = tn_promoted_dtype(a, b);
+  if (dtype == TIN_AUTO) {
+    a = tn_autocast(a);
+    b = tn_autocast(b);
+    dtype = tn_promoted_dtype(a, b);
+  }
   if (tin_rank(b) == 3) return tin_scope_return(scope, grouped_rows(a, b, ends, dtype));
   if (tin_rank(a) == 2) return tin_scope_return(scope, grouped_terms(a, b, ends, dtype));
   tin_tensor *transposed = grouped_rows(tin_transpose(b, 0, 1), tin_transpose(a, 1, 2), ends, dtype);

@@ -2,13 +2,14 @@
  * class with a logit of -inf does no harm. */
 #include "ops/ops.h"
 
-/* Ends `scope` with the reduced losses. The mean divides by the sum of `weights`, or by the count if that is NULL. */
-static tin_tensor *return_reduced(tin_scope scope, tin_tensor *losses, tin_tensor *weights, tin_reduction reduction,
-                                  tin_dtype dtype) {
+tin_tensor *tn_return_loss(tin_scope scope, tin_tensor *losses, tin_tensor *weights, tin_reduction reduction,
+                           tin_dtype dtype) {
   tin_tensor *result = reduction == TIN_REDUCE_NONE ? losses : tin_sum(losses, TIN_ALL_AXES, TIN_DROP_DIMS);
   if (reduction == TIN_REDUCE_MEAN && result)
     result = tin_div(result, weights ? tin_sum(weights, TIN_ALL_AXES, TIN_DROP_DIMS) : tin_from_dim(tin_numel(losses)));
-  return tn_return_float(scope, result, tn_strong_dtype(tn_float_dtype(dtype)));
+  if (reduction == TIN_REDUCE_BATCHMEAN && tin_rank(losses) > 0)
+    result = tin_div(result, tin_from_dim(tin_size(losses, 0)));
+  return tn_return_float(scope, result, tn_autocast_wide(tn_strong_dtype(tn_float_dtype(dtype))));
 }
 
 static bool check_smoothing(const char *op, double smoothing) {
@@ -62,7 +63,7 @@ static tin_tensor *labelled_cross_entropy(const char *op, tin_tensor *logits, in
   labels = required_classes(op, labels, counted, tin_size(logits, class_axis));
   tin_tensor *losses = label_losses(logits, class_axis, labels, smoothing);
   losses = tin_where(counted, nan_unless_class(losses, labels, tin_size(logits, class_axis)), tin_int(0));
-  return return_reduced(scope, losses, counted, reduction, tin_dtype_of(logits));
+  return tn_return_loss(scope, losses, counted, reduction, tin_dtype_of(logits));
 }
 
 tin_tensor *tin_cross_entropy(tin_tensor *logits, tin_tensor *target, tin_reduction reduction, double label_smoothing) {
@@ -77,7 +78,7 @@ tin_tensor *tin_cross_entropy(tin_tensor *logits, tin_tensor *target, tin_reduct
   tin_tensor *smoothed = tin_add(tn_times(tn_widen(target), 1 - label_smoothing), share);
   tin_tensor *terms = tin_mul(tin_log_softmax(tn_widen(logits), TIN_INTS(class_axis), TIN_AUTO), smoothed);
   tin_tensor *losses = tin_neg(tin_sum(terms, TIN_INTS(class_axis), TIN_DROP_DIMS));
-  return return_reduced(scope, losses, NULL, reduction, tn_promoted_dtype(logits, target));
+  return tn_return_loss(scope, losses, NULL, reduction, tn_promoted_dtype(logits, target));
 }
 
 /* One label for each row of `logits`, if there are as many with another rank. */
@@ -119,7 +120,7 @@ tin_tensor *tin_nll_loss(tin_tensor *log_probabilities, tin_tensor *labels, tin_
     losses = tin_mul(tin_where(counted, losses, tin_int(0)), weights);
   }
   losses = tin_where(counted, nan_unless_class(losses, labels, n_classes), tin_int(0));
-  return return_reduced(scope, losses, weights, reduction,
+  return tn_return_loss(scope, losses, weights, reduction,
                         tn_promoted_dtype(log_probabilities, weight ? weight : log_probabilities));
 }
 
@@ -139,7 +140,7 @@ tin_tensor *tin_binary_crossentropy(tin_tensor *p, tin_tensor *target, tin_reduc
   tin_tensor *wide = tn_widen(p);
   tin_tensor *log_yes = bounded_log(tin_log, wide, tin_eq(wide, tin_int(0)));
   tin_tensor *log_no = bounded_log(tin_log1p, tin_neg(wide), tin_eq(wide, tin_int(1)));
-  return return_reduced(scope, binary_losses(target, log_yes, log_no), NULL, reduction, tn_promoted_dtype(p, target));
+  return tn_return_loss(scope, binary_losses(target, log_yes, log_no), NULL, reduction, tn_promoted_dtype(p, target));
 }
 
 tin_tensor *tin_binary_crossentropy_logits(tin_tensor *logits, tin_tensor *target, tin_reduction reduction,
@@ -148,5 +149,45 @@ tin_tensor *tin_binary_crossentropy_logits(tin_tensor *logits, tin_tensor *targe
   tin_tensor *wide = tn_widen(logits), *log_yes = tin_logsigmoid(wide);
   if (positive_weight) log_yes = tin_mul(log_yes, positive_weight);
   tin_tensor *losses = binary_losses(target, log_yes, tin_logsigmoid(tin_neg(wide)));
-  return return_reduced(scope, losses, NULL, reduction, tn_promoted_dtype(logits, target));
+  return tn_return_loss(scope, losses, NULL, reduction, tn_promoted_dtype(logits, target));
+}
+
+static tin_tensor *difference(tin_tensor *x, tin_tensor *target) { return tin_sub(tn_widen(x), tn_widen(target)); }
+
+tin_tensor *tin_mse_loss(tin_tensor *x, tin_tensor *target, tin_reduction reduction) {
+  tin_scope scope = tin_scope_begin();
+  return tn_return_loss(scope, tin_square(difference(x, target)), NULL, reduction, tn_promoted_dtype(x, target));
+}
+
+tin_tensor *tin_l1_loss(tin_tensor *x, tin_tensor *target, tin_reduction reduction) {
+  tin_scope scope = tin_scope_begin();
+  return tn_return_loss(scope, tin_abs(difference(x, target)), NULL, reduction, tn_promoted_dtype(x, target));
+}
+
+static tin_tensor *huber(tin_tensor *error, double delta) {
+  tin_tensor *size = tin_abs(error), *is_far = tin_ge(size, tin_float(delta));
+  return tin_where(is_far, tn_times(tn_plus(size, -delta / 2), delta),
+                   tn_times(tin_square(tn_avoiding(is_far, error, 0)), 0.5));
+}
+
+tin_tensor *tin_huber_loss(tin_tensor *x, tin_tensor *target, tin_reduction reduction, double delta) {
+  if (!(delta > 0)) return tn_fail(TIN_ERR_VALUE, "huber_loss: delta must be positive, not %g", delta);
+  tin_scope scope = tin_scope_begin();
+  return tn_return_loss(scope, huber(difference(x, target), delta), NULL, reduction, tn_promoted_dtype(x, target));
+}
+
+tin_tensor *tin_smooth_l1_loss(tin_tensor *x, tin_tensor *target, tin_reduction reduction, double beta) {
+  if (!(beta >= 0)) return tn_fail(TIN_ERR_VALUE, "smooth_l1_loss: beta must be at least 0, not %g", beta);
+  if (beta == 0) return tin_l1_loss(x, target, reduction);
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *losses = tn_times(huber(difference(x, target), beta), 1 / beta);
+  return tn_return_loss(scope, losses, NULL, reduction, tn_promoted_dtype(x, target));
+}
+
+tin_tensor *tin_kl_div(tin_tensor *log_probabilities, tin_tensor *target, tin_reduction reduction, bool log_target) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *wide = tn_widen(target), *is_absent = tin_eq(wide, tin_float(log_target ? -INFINITY : 0));
+  tin_tensor *log_ratio = difference(log_target ? wide : tin_log(tn_avoiding(is_absent, wide, 1)), log_probabilities);
+  tin_tensor *losses = tin_mul(log_target ? tin_exp(wide) : wide, tn_avoiding(is_absent, log_ratio, 0));
+  return tn_return_loss(scope, losses, NULL, reduction, tn_promoted_dtype(log_probabilities, target));
 }

@@ -23,6 +23,8 @@ tin_tensor *tin_matmul_as(tin_tensor *a, tin_tensor *b, tin_dtype dtype) {
   tin_scope scope = tin_scope_begin();
   tin_dtype working = dtype;
   if (dtype == TIN_AUTO) {
+    a = tn_autocast(a);
+    b = tn_autocast(b);
     dtype = tn_promoted_dtype(a, b);
     working = tn_exact_dtype(dtype, tn_contraction_bound(a, b, tin_size(a, -1)));
   }
@@ -41,6 +43,8 @@ tin_tensor *tin_linear(tin_tensor *x, tin_tensor *weight, tin_tensor *bias, tin_
   tin_scope scope = tin_scope_begin();
   x = tin_cast(x, dtype);
   weight = tin_cast(weight, dtype);
-  tin_tensor *product = tin_rank(weight) == 1 ? tin_mul(x, weight) : tin_matmul(x, weight);
+  tin_tensor *product =
+      tin_rank(weight) == 1 ? tin_mul(x, weight) : (tin_dtype_is_float(dtype) ? tn_matmul : tin_matmul)(x, weight);
+  if (dtype == TIN_AUTO && tin_rank(weight) > 1) bias = tn_autocast(bias);
   return tin_scope_return(scope, bias ? tin_add(product, tin_cast(bias, dtype)) : product);
 }

@@ -30,7 +30,8 @@ tin_tensor *tin_layernorm(tin_tensor *x, const int64_t *axes, int n_axes, double
   tin_scope scope = tin_scope_begin();
   tin_tensor *wide = tn_widen(x), *centered = tin_sub(wide, tn_mean(wide, mask, TIN_KEEP_DIMS));
   tin_tensor *variance = tn_mean(tin_square(centered), mask, TIN_KEEP_DIMS);
-  return tn_return_float(scope, tin_mul(centered, tin_rsqrt(tn_plus(variance, eps))), tin_dtype_of(x));
+  return tn_return_float(scope, tin_mul(centered, tin_rsqrt(tn_plus(variance, eps))),
+                         tn_autocast_wide(tin_dtype_of(x)));
 }
 
 static tin_tensor *p_norm(tin_tensor *x, double p, int axis) {

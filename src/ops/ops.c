@@ -74,6 +74,16 @@ tin_dtype tn_wide_dtype(tin_dtype dtype) {
   return real == TIN_FLOAT64 || real == TIN_WEAKFLOAT ? real : TIN_FLOAT32;
 }
 
+static bool is_autocast(tin_dtype dtype) {
+  return tn_option(TN_OPTION_AUTOCAST) && (dtype == TIN_FLOAT16 || dtype == TIN_BFLOAT16 || dtype == TIN_FLOAT32);
+}
+
+tin_tensor *tn_autocast(tin_tensor *x) {
+  return is_autocast(tin_dtype_of(x)) ? tin_cast(x, (tin_dtype)tn_option(TN_OPTION_AUTOCAST)) : x;
+}
+
+tin_dtype tn_autocast_wide(tin_dtype dtype) { return is_autocast(dtype) ? TIN_FLOAT32 : dtype; }
+
 tin_tensor *tn_return_float(tin_scope scope, tin_tensor *result, tin_dtype dtype) {
   return tin_scope_return(scope, tin_cast(result, tn_float_dtype(dtype)));
 }

@@ -50,6 +50,12 @@ static inline tin_tensor *tn_widen(tin_tensor *x) { return tin_cast(x, tn_wide_d
 static inline tin_tensor *tn_widen_any(tin_tensor *x) { return tn_is_complex(tin_dtype_of(x)) ? x : tn_widen(x); }
 /* Ends `scope` and returns `result`, rounded to the float type for operands of `dtype`. */
 tin_tensor *tn_return_float(tin_scope scope, tin_tensor *result, tin_dtype dtype);
+/* Ends `scope` with the reduced losses. The mean divides by the sum of `weights`, or by the count if that is NULL. */
+tin_tensor *tn_return_loss(tin_scope scope, tin_tensor *losses, tin_tensor *weights, tin_reduction reduction,
+                           tin_dtype dtype);
+/* Under the option AUTOCAST: an operand of a product in that dtype, and float32 for a result that needs range. */
+tin_tensor *tn_autocast(tin_tensor *x);
+tin_dtype tn_autocast_wide(tin_dtype dtype);
 /* The dtype of a sum of `dtype`: floats stay as they are, and integers have at least 32 bits. */
 tin_dtype tn_total_dtype(tin_dtype dtype);
 /* The number that `combine` leaves any value of `dtype` unchanged by. */
@@ -107,6 +113,10 @@ tin_tensor *tn_complex_contract(tin_tensor *a, tin_tensor *b, uint32_t mask, tin
 tin_tensor *tn_complex_tan(tin_tensor *z);
 tin_tensor *tn_complex_sinh(tin_tensor *z);
 tin_tensor *tn_complex_cosh(tin_tensor *z);
+/* tin_matmul of floats, whatever AUTOCAST says: for an op that needs its precision. */
+static inline tin_tensor *tn_matmul(tin_tensor *a, tin_tensor *b) {
+  return tin_matmul_as(a, b, tn_promoted_dtype(a, b));
+}
 /* For tn_exact_dtype: the greatest magnitude of a sum of so many products of integers like those of `a` and `b`. */
 double tn_contraction_bound(const tin_tensor *a, const tin_tensor *b, tin_dim terms);
 /* The mean over `mask`, in the dtype of `x`, which is a float type. */

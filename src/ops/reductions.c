@@ -16,6 +16,7 @@ static tin_tensor *reduce_as(const char *op, tin_op combine, tin_tensor *x, cons
 }
 
 tin_tensor *tin_sum_as(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims, tin_dtype dtype) {
+  if (dtype == TIN_AUTO && tn_autocast_wide(tin_dtype_of(x)) != tin_dtype_of(x)) dtype = TIN_FLOAT32;
   if (dtype == TIN_AUTO) return tin_sum(x, axes, n_axes, keep_dims);
   return reduce_as("sum", TIN_OP_ADD, x, axes, n_axes, keep_dims, dtype);
 }
@@ -131,7 +132,7 @@ tin_tensor *tin_logsumexp(tin_tensor *x, const int64_t *axes, int n_axes, bool k
   tin_tensor *shift = tn_avoiding(tin_isinf(peak, true, true), peak, 0);
   tin_tensor *total = tn_reduce(tin_exp(tin_sub(wide, shift)), TIN_OP_ADD, mask, keep_dims);
   tin_tensor *result = tin_add(tin_log(total), tn_reshape_like(shift, total));
-  return tn_return_float(scope, result, result_dtype(x));
+  return tn_return_float(scope, result, tn_autocast_wide(result_dtype(x)));
 }
 
 static tin_tensor *probabilities(tin_tensor *scores, uint32_t mask) {
@@ -154,7 +155,7 @@ static tin_tensor *distribution(const char *op, tin_tensor *(*formula)(tin_tenso
   uint32_t mask;
   if (!tn_axes_mask(op, x, axes, n_axes, &mask)) return NULL;
   tin_scope scope = tin_scope_begin();
-  if (dtype == TIN_AUTO) dtype = result_dtype(x);
+  if (dtype == TIN_AUTO) dtype = tn_autocast_wide(result_dtype(x));
   tin_tensor *scores = tin_cast(x, tn_wide_dtype(tin_dtype_promote(result_dtype(x), dtype)));
   return tn_return_float(scope, formula(scores, mask), dtype);
 }
@@ -177,7 +178,7 @@ static tin_tensor *running(const char *op, tin_op combine, tin_tensor *x, int ax
   if (tn_is_complex(tin_dtype_of(x))) return tin_scope_return(scope, tin_scan(x, axis, combine));
   if (!tin_dtype_is_float(tin_dtype_of(x)))
     return tin_scope_return(scope, tn_integer_total(op, x, combine, 1u << tn_axis_of(x, axis), true));
-  return tn_return_float(scope, tin_scan(widened(x), axis, combine), result_dtype(x));
+  return tn_return_float(scope, tin_scan(widened(x), axis, combine), tn_autocast_wide(result_dtype(x)));
 }
 
 tin_tensor *tin_cumsum(tin_tensor *x, int axis) { return running("cumsum", TIN_OP_ADD, x, axis); }

@@ -245,7 +245,9 @@ static tin_tuple *call_cached(tin_jit *jit, jit_call *call) {
   return results ? results : run_function(jit, call, is_known);
 }
 
-bool tin_jit_is_bypassed(void) { return tn_current_observer || tn_is_transforming() || tn_option(TN_OPTION_JIT) == 0; }
+bool tin_is_tracing(void) { return tn_current_observer || tn_is_transforming(); }
+
+bool tin_jit_is_bypassed(void) { return tin_is_tracing() || tn_option(TN_OPTION_JIT) == 0; }
 
 /* With the JIT off, inside another, whose recording takes in this function's work, or inside a transform. */
 static tin_tuple *call_plainly(tin_jit *jit, const jit_call *call) {

@@ -19,6 +19,7 @@ static tn_node *seed_for(const char *op, tin_tensor *y, tin_tensor *seed) {
   if (version->history.no_grad && !tn_is_write(version) && y->requires_grad != 1)
     return tn_fail(TIN_ERR_STATE, "%s: this tensor was computed under no_grad, so it has no gradients", op);
   if (seed && !tn_check_devices(op, TIN_TENSORS(y, seed))) return NULL;
+  if (y->rank == 0 && tin_numel(seed) == 1) return tn_node_of(tin_reshape(tin_cast(seed, y->dtype), NULL, 0));
   if (seed) return tn_node_of(tin_expand(tin_cast(seed, y->dtype), y->shape, y->rank));
   if (tn_is_complex(y->dtype)) return tn_refuse_complex(op, y->dtype);
   if (y->rank == 0) return tn_const_float(y->dtype, 1);

@@ -178,6 +178,49 @@ static bool pass_around_attention(tape *t, tn_node *sum, tn_node *g, bool *passe
   return true;
 }
 
+/* What computes the values of `node`, past the versions between. NULL if one of those needs a gradient. */
+static tn_node *skip_to_op(tape *t, tn_node *node) {
+  while (may_skip(t, node, 1)) {
+    const tn_version *version = tn_version_of(node);
+    if (!version) return node;
+    if (!version->expression || history_of(t, version) != version->expression) break;
+    node = version->expression;
+  }
+  return NULL;
+}
+
+static bool is_one(tape *t, tn_node *node) {
+  while ((node = skip_to_op(t, node)) &&
+         (node->op == TIN_OP_CAST || node->op == TIN_OP_EXPAND || node->op == TIN_OP_RESHAPE))
+    node = node->src[0];
+  if (!node || node->op != TIN_OP_CONST) return false;
+  return tn_is_float(node->dtype) ? tn_const_value(node).f == 1 : tn_const_value(node).i == 1;
+}
+
+/* The EXP or EXP2 of a `divisor` that is 1 + exp(u). */
+static tn_node *logistic_power(tape *t, tn_node *divisor) {
+  tn_node *sum = skip_to_op(t, divisor);
+  if (!sum || sum->op != TIN_OP_ADD) return NULL;
+  for (int i = 0; i < 2; i++) {
+    tn_node *power = skip_to_op(t, sum->src[i]);
+    if (power && (power->op == TIN_OP_EXP || power->op == TIN_OP_EXP2) && is_one(t, sum->src[1 - i])) return power;
+  }
+  return NULL;
+}
+
+/* A spelled-out sigmoid, a / (1 + exp(u)), is smooth where exp overflows, but the separate rules would multiply 0 by
+ * inf there. Sets `*passed` if `quotient` is one, and its gradient went straight to a and u. */
+static bool pass_around_sigmoid(tape *t, tn_node *quotient, tn_node *y, tn_node *g, bool *passed) {
+  tn_node *power =
+      quotient->op == TIN_OP_DIV && tn_is_float(quotient->dtype) ? logistic_power(t, quotient->src[1]) : NULL;
+  if (!power || !tn_has_shape(power, quotient->shape, quotient->rank)) return true;
+  *passed = true;
+  tn_node *a = quotient->src[0];
+  bool is_numerator = skip_to_op(t, a) == power;
+  if (!is_numerator && !contribute(t, a, tn_operand_gradient(quotient, 0, y, g))) return false;
+  return contribute(t, power->src[0], tn_logistic_gradient(power, is_numerator ? NULL : y, g));
+}
+
 static bool visit(tape *t, tn_node *node, record *r) {
   if (r->seeds) return pass_through_call(t, node, r);
   if (!r->first) return true;
@@ -188,6 +231,8 @@ static bool visit(tape *t, tn_node *node, record *r) {
   if (!pass_around_attention(t, node, r->total, &passed)) return false;
   if (passed) return true;
   tn_node *y = r->holder && node->op != TIN_OP_BUFFER ? r->holder : node;
+  if (!pass_around_sigmoid(t, node, y, r->total, &passed)) return false;
+  if (passed) return true;
   if (!r->is_broadcast) return pass_back(t, node, y, r->total);
 
   /* Two products with one broadcast operand stay two contractions if each is summed before they are added. */

@@ -26,6 +26,8 @@ tin_tensor *tn_gradient_tensor(const tn_node *target, tn_node *gradient);
 /* gradient_rules.c: the gradient for operand `i` of `node`, whose own is `g`. `y` has the values of `node`; it may be a
  * version that holds them already. Gives TN_NO_FLOW for an operand that has none. */
 tn_node *tn_operand_gradient(tn_node *node, int i, tn_node *y, tn_node *g);
+/* The gradient for u of y = a / (1 + `power`), where that is the EXP or EXP2 of u. With no `y`, a is the power too. */
+tn_node *tn_logistic_gradient(const tn_node *power, tn_node *y, tn_node *g);
 /* For an AFTER of a STORE, the gradient of the stored value. */
 tn_node *tn_stored_gradient(tn_node *after, tn_node *g);
 extern tn_node tn_no_flow;

@@ -85,6 +85,12 @@ static tn_node *binary_gradient(const tn_node *node, int i, tn_node *y, tn_node 
   }
 }
 
+tn_node *tn_logistic_gradient(const tn_node *power, tn_node *y, tn_node *g) {
+  tn_node *u = power->op == TIN_OP_EXP2 ? scaled(power->src[0], M_LN2) : power->src[0];
+  tn_node *slope = mul(tn_unary(TIN_OP_SIGMOID, u), y ? negated(y) : tn_unary(TIN_OP_SIGMOID, negated(u)));
+  return mul(g, power->op == TIN_OP_EXP2 ? scaled(slope, M_LN2) : slope);
+}
+
 /* A sum of products that were widened first stays wide until it is done. */
 static tn_node *summed_to(tn_node *g, const tn_node *x) {
   if (!g || g == TN_NO_FLOW || tn_has_shape(g, x->shape, x->rank)) return g;

@@ -158,13 +158,56 @@ static void bad_input_is_named_and_changes_nothing(void **state) {
   expect_error(!tin_nn_batch_norm(v, NULL, NULL, NULL, NULL, true, 0.1, 1e-5), "channels");
 }
 
+typedef struct scheduled {
+  tin_tensor *a, *b, *step;
+  tin_optim *optim;
+} scheduled;
+
+/* The loss is x * (3a + 4b), so its gradient has the norm 5x. */
+static tin_tuple *scheduled_step(void *context, tin_tensor *const *arguments, int n_arguments) {
+  (void)n_arguments;
+  scheduled *s = context;
+  tin_assign(tin_optim_rate(s->optim), tin_linear_schedule(s->step, tin_float(1), tin_float(0), 10));
+  tin_assign(s->step, tin_add(s->step, tin_int(1)));
+  tin_tensor *loss = tin_mul(arguments[0], tin_add(tin_mul(s->a, tin_int(3)), tin_mul(s->b, tin_int(4))));
+  return tin_minimize(s->optim, loss) == TIN_OK ? tin_tuple_of(TIN_TENSORS(loss)) : NULL;
+}
+
+static void groups_schedule_clipping_and_loss_scale_replay(void **state) {
+  (void)state;
+  scheduled s = {tin_zeros(NULL, 0, TIN_AUTO, NULL), tin_zeros(NULL, 0, TIN_AUTO, NULL),
+                 tin_zeros(NULL, 0, TIN_INT32, NULL)};
+  s.optim = tin_sgd(TIN_TENSORS(s.a), 1);
+  assert_int_equal(tin_optim_add_group(s.optim, tin_sgd(TIN_TENSORS(s.b), 0.5)), TIN_OK);
+  assert_int_equal(tin_optim_add_group(s.optim, tin_sgd(TIN_TENSORS(s.b), 0.5)), TIN_ERR_VALUE);
+  assert_int_equal(tin_optim_set(s.optim, "max_norm", 1), TIN_OK);
+  assert_int_equal(tin_optim_scale_loss(s.optim, 1024, 2), TIN_OK);
+  assert_int_equal(tin_realize(TIN_TENSORS(s.step)), TIN_OK);
+  tin_jit *jit = tin_jit_new(scheduled_step, &s);
+  const float inputs[] = {1, 2, 3, 1e36f, 0.1f};
+  for (int i = 0; i < 5; i++)
+    assert_non_null(tin_jit_call(jit, TIN_TENSORS(tin_from_data(&inputs[i], NULL, 0, TIN_FLOAT32, NULL))));
+
+  /* Three clipped steps, one that overflows, and one that is too short to be clipped. */
+  assert_true(fabs(value_of(s.a) + 0.6 * (1 + 0.9 + 0.8) + 0.3 * 0.6) < 1e-5);
+  assert_true(fabs(value_of(s.b) + 0.8 * 0.5 * 3 + 0.4 * 0.5) < 1e-5);
+  assert_int_equal(tin_jit_replays(jit), 3);
+  tin_tuple *kept = tin_optim_state(s.optim);
+  assert_int_equal(tin_tuple_count(kept), 4);
+  assert_true(value_of(tin_tuple_get(kept, 2)) == 1024);
+
+  double b = value_of(s.b);
+  assert_int_equal(tin_optim_set(s.optim, "max_value", 0.25), TIN_OK);
+  assert_int_equal(tin_optim_step(s.optim, TIN_TENSORS(tin_float(0), tin_float(8))), TIN_OK);
+  assert_true(fabs(value_of(s.b) - (b - 0.125)) < 1e-6);
+}
+
 #define TEST(function) cmocka_unit_test_setup_teardown(function, open_scope, close_scope)
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      TEST(sgd_takes_the_step_worked_out_by_hand),
-      TEST(every_optimizer_descends_and_replays),
-      TEST(training_resumes_from_the_state),
+      TEST(sgd_takes_the_step_worked_out_by_hand),  TEST(every_optimizer_descends_and_replays),
+      TEST(training_resumes_from_the_state),        TEST(groups_schedule_clipping_and_loss_scale_replay),
       TEST(bad_input_is_named_and_changes_nothing),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

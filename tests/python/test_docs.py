@@ -40,6 +40,7 @@ def test_c_examples(page, built, tmp_path):
     [
         "README.md",
         "docs/python.md",
+        "docs/training.md",
         "docs/semantics.md",
         "docs/numerics.md",
         "docs/custom-kernels.md",

@@ -243,3 +243,41 @@ def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None = None
         return p.binary_crossentropy(target, REDUCTIONS[reduction])
     losses = p.binary_crossentropy(target, "none") * weight
     return (losses, losses.mean(), losses.sum())[reduction]
+
+
+def enter_distance_loss(name: str) -> None:
+    """Its last arguments are the reduction and, for some, a threshold."""
+
+    @op(name)
+    def loss(x: Tensor, target: Tensor, reduction: int = 1, *threshold: float, **named: float) -> Tensor:
+        return getattr(x, name)(target, REDUCTIONS[reduction], *threshold, **named)
+
+    @op(f"{name}_backward")
+    def backward(gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
+        return adjoint(lambda x: loss(x, *options), gradient, x)[0]
+
+
+for name in ("mse_loss", "huber_loss", "smooth_l1_loss"):
+    enter_distance_loss(name)
+
+
+@op("_ctc_loss")
+def ctc_loss(
+    scores: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, blank: int = 0, _: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The second result is PyTorch's table of partial sums, which only its own backward op reads."""
+    lengths = [each.tolist() if isinstance(each, Tensor) else list(each) for each in (input_lengths, target_lengths)]
+    states = 2 * max(lengths[1], default=0) + 1
+    table = zeros_like(scores, (scores.shape[1], scores.shape[0], states))
+    return scores.ctc_loss(targets, input_lengths, target_lengths, blank, "none"), table
+
+
+@op("_ctc_loss_backward")
+def ctc_loss_backward(gradient: Tensor, scores: Tensor, *arguments: Any) -> Tensor:
+    """PyTorch adds the probabilities, which the gradient of a log_softmax before it takes away again."""
+    targets, input_lengths, target_lengths, losses, _, blank, *zero_infinity = arguments
+    own = adjoint(lambda x: x.ctc_loss(targets, input_lengths, target_lengths, blank, "none"), gradient, scores)[0]
+    counts = Tensor.arange(scores.shape[0]).reshape(-1, 1) < input_lengths
+    whole = own + scores.exp() * gradient.reshape(-1, 1)
+    whole = losses.isinf().reshape(-1, 1).where(0.0 if any(zero_infinity) else math.nan, whole)
+    return counts.unsqueeze(-1).where(whole, 0)

@@ -2,7 +2,7 @@
 
 from ..dtype import dtypes as dtypes
 from ..tensor import Tensor as Tensor
-from . import datasets, optim, state
+from . import amp, datasets, lr_scheduler, optim, state, utils
 from .layers import (
     BatchNorm,
     BatchNorm2d,
@@ -37,7 +37,10 @@ __all__ = [
     "LayerNorm2d",
     "Linear",
     "RMSNorm",
+    "amp",
     "datasets",
+    "lr_scheduler",
     "optim",
     "state",
+    "utils",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .. import _core
+from .. import _core, habits
 from ..context import TRAINING
 from ..dtype import dtypes, least_upper_dtype
 from ..tensor import Tensor
@@ -22,7 +22,14 @@ def _scale_and_shift(shape: Sizes, affine: bool) -> tuple[Any, Any]:
     return (Tensor.ones(shape), Tensor.zeros(shape)) if affine else (None, None)
 
 
-class Linear:
+class Layer:
+    """Its only part is to say what to write for the methods of PyTorch's modules."""
+
+
+habits.advise(Layer, habits.MODULE_REMEDIES)
+
+
+class Linear(Layer):
     """x @ weight.T + bias."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
@@ -32,7 +39,7 @@ class Linear:
         return _core.nn_linear(x, self.weight, self.bias)
 
 
-class Conv2d:
+class Conv2d(Layer):
     """A convolution over two axes, or over one for each entry of `kernel_size`. `padding` may be "same"."""
 
     _transposed = False
@@ -124,12 +131,14 @@ def ConvTranspose1d(
     return ConvTranspose2d(in_channels, out_channels, kernel, stride, padding, output_padding, dilation, groups, bias)
 
 
-class BatchNorm:
+class BatchNorm(Layer):
     """Normalises each channel: by the batch's statistics while TRAINING is set, and otherwise by the running ones."""
 
     def __init__(
         self, sz: int, eps: float = 1e-5, affine: bool = True, track_running_stats: bool = True, momentum: float = 0.1
     ) -> None:
+        if isinstance(affine, float):
+            raise _core.BadTypeError("BatchNorm: the third argument is `affine`; write momentum=")
         self.eps, self.track_running_stats, self.momentum = eps, track_running_stats, momentum
         self.weight, self.bias = _scale_and_shift(sz, affine)
         self.num_batches_tracked = Tensor.zeros(dtype=dtypes.int64).is_param_(False)
@@ -158,7 +167,7 @@ class BatchNorm:
 BatchNorm2d = BatchNorm3d = BatchNorm
 
 
-class GroupNorm:
+class GroupNorm(Layer):
     """Normalises each sample within groups of channels."""
 
     def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
@@ -169,7 +178,7 @@ class GroupNorm:
         return _core.nn_group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class InstanceNorm:
+class InstanceNorm(Layer):
     """Normalises each channel of each sample."""
 
     def __init__(self, num_features: int, eps: float = 1e-5, affine: bool = True) -> None:
@@ -180,7 +189,7 @@ class InstanceNorm:
         return _core.nn_group_norm(x, self.num_features, self.weight, self.bias, self.eps)
 
 
-class LayerNorm:
+class LayerNorm(Layer):
     """Normalises along `axis`, which starts as the last axes, those of `normalized_shape`."""
 
     def __init__(self, normalized_shape: Sizes, eps: float = 1e-5, elementwise_affine: bool = True) -> None:
@@ -200,7 +209,7 @@ class LayerNorm2d(LayerNorm):
         return super().__call__(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-class RMSNorm:
+class RMSNorm(Layer):
     """Divides by the root mean square over the last axis."""
 
     def __init__(self, dim: int, eps: float = 1e-6, elementwise_affine: bool = True) -> None:
@@ -217,7 +226,7 @@ class RMSNorm:
         return normalised if self.weight is None else normalised * self.weight
 
 
-class Embedding:
+class Embedding(Layer):
     """A table of vectors, looked up by integer. An index out of range is an IndexError, or zeros if ignored."""
 
     out_of_range = "raise"
@@ -230,7 +239,7 @@ class Embedding:
         return self.weight.embedding(idx, self.out_of_range)
 
 
-class LSTMCell:
+class LSTMCell(Layer):
     """One step of an LSTM: takes an input and (hidden, cell), and returns the next (hidden, cell)."""
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from .. import _core
+from .. import _core, habits
 from ..context import TRAINING, getenv
 from ..dtype import dtypes, least_upper_dtype, to_dtype
 from ..tensor import Tensor
+from . import lr_scheduler as lr_scheduler
+from .state import Stateful, get_state_dict
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,18 +17,73 @@ if TYPE_CHECKING:
     from ..tensor import DeviceLike
 
 
-class Optimizer:
+class ParamGroup:
+    """An optimizer's settings, as the items of one of PyTorch's `param_groups`."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+
+    def _attributes(self, key: str) -> tuple[str, ...]:
+        names = {"weight_decay": ("wd",), "betas": ("b1", "b2")}.get(key, (key,))
+        if not hasattr(self.optimizer, names[0]):
+            raise KeyError(key)
+        return names
+
+    def __getitem__(self, key: str) -> Any:
+        values = tuple(getattr(self.optimizer, name) for name in self._attributes(key))
+        if key == "lr" and not _core.is_tracing():
+            return float(values[0])
+        return values if key == "betas" else values[0]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        for name, each in zip(self._attributes(key), value if key == "betas" else [value], strict=True):
+            setattr(self.optimizer, name, each)
+
+    def __contains__(self, key: str) -> bool:
+        return hasattr(self.optimizer, {"weight_decay": "wd", "betas": "b1"}.get(key, key))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+class Optimizer(Stateful):
     """The base of all optimizers. A subclass gives `_step`, and may change `_apply_update`.
 
     `lr` is a tensor, and a number that is assigned to it becomes one, so a JIT replays a step with any rate. `fused`
     has no effect: the updates of a step always share kernels.
+
+    `params` may be a list of parameter groups: dicts of "params", any arguments that differ, and perhaps a "name". The
+    result is then an OptimizerGroup.
     """
 
     _jit_inputs = ("lr",)  # a JIT expects these to be rebound
     device: DeviceLike = None
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        groups = args[0] if args else kwargs.get("params")
+        if not (isinstance(groups, list | tuple) and groups and isinstance(groups[0], dict)):
+            return super().__new__(cls)
+        from inspect import signature  # which is slow to import
+
+        shared = signature(cls.__init__).bind(None, *args, **kwargs)
+        optimizers = []
+        for group in groups:
+            own = {key: value for key, value in group.items() if key != "name"}
+            if "betas" in own:
+                own["b1"], own["b2"] = own.pop("betas")
+            own["params"] = [own["params"]] if isinstance(own["params"], Tensor) else list(own["params"])
+            if any(tensor.is_param for tensor in own["params"]):
+                optimizers.append(cls(**{**dict(list(shared.arguments.items())[1:]), **own}))
+                optimizers[-1].name = group.get("name")
+        trained = [id(tensor) for optimizer in optimizers for tensor in optimizer.params]
+        if not trained or len(set(trained)) < len(trained):
+            raise _core.BadValueError("the groups must have at least one parameter, and none may be in two of them")
+        return OptimizerGroup(*optimizers)
+
     def __init__(self, params: Iterable[Tensor], lr: float, device: DeviceLike = None, fused: object = False) -> None:
         distinct = list({id(tensor): tensor for tensor in params}.values())
+        if not all(isinstance(tensor, Tensor) for tensor in distinct):
+            raise _core.BadTypeError("an optimizer takes tensors, such as nn.state.get_parameters(model)")
         self.params = [tensor for tensor in distinct if tensor.is_param]
         self.buffers = [tensor for tensor in distinct if not tensor.is_param]
         if not self.params:
@@ -62,10 +119,24 @@ class Optimizer:
         _core.realize(state)  # lazy zeros would give the first step kernels of its own
         return state
 
-    def zero_grad(self) -> None:
-        """Forgets the parameters' gradients."""
+    @property
+    def groups(self) -> list[Optimizer]:
+        """The optimizers in this one that have a rate and settings of their own."""
+        return [self]
+
+    @property
+    def param_groups(self) -> list[ParamGroup]:
+        return [ParamGroup(group) for group in self.groups]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The rate and the state, under the names that `get_state_dict` gives them. Settings are not among them."""
+        of_model = {id(tensor) for tensor in self.params + self.buffers}
+        return {name: tensor for name, tensor in get_state_dict(self).items() if id(tensor) not in of_model}
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forgets the parameters' gradients, or makes them zeros."""
         for tensor in self.params:
-            tensor.grad = None
+            tensor.grad = None if set_to_none or not _core.has_grad(tensor) else tensor.zeros_like()
 
     def step(self) -> None:
         """Updates the parameters by their gradients."""
@@ -73,13 +144,32 @@ class Optimizer:
 
     def schedule_step(self) -> list[Tensor]:
         """Records a step, and returns the tensors to realize to carry it out."""
+        grads = self._gradients()
+        return self._update(grads) + self.params + self.buffers + grads
+
+    def schedule_step_if(self, condition: Tensor) -> list[Tensor]:
+        """`schedule_step` for a step that changes no tensor unless `condition`, a bool of rank 0, holds."""
+        earlier = {name: tensor.detach().clone() for name, tensor in self._trained().items()}
+        self.step()
+        changed = self._trained()
+        _core.assign_if(~condition, list(changed.values()), [earlier.get(name, 0) for name in changed])
+        return list(changed.values())
+
+    def _trained(self) -> dict[Any, Tensor]:
+        """All that a step may change."""
+        state = {name: tensor for name, tensor in self.state_dict().items() if name.rpartition(".")[2] != "lr"}
+        return dict([*enumerate(self.params), *state.items()])
+
+    def _gradients(self) -> list[Tensor]:
         if not TRAINING:
             raise RuntimeError("TRAINING must be enabled to use the optimizer: step inside Context(TRAINING=1)")
         grads = [grad for tensor in self.params if (grad := tensor.grad) is not None]
         if len(grads) != len(self.params):
             missing = next(tensor for tensor in self.params if tensor.grad is None)
-            raise _core.StateError(f"step: {missing} has no gradient; call backward, or set is_param_(False) on it")
-        return self._update(grads) + self.params + self.buffers + grads
+            raise _core.StateError(
+                f"step: a parameter of shape {missing.shape} has no gradient; call backward, or is_param_(False) on it"
+            )
+        return grads
 
     def _update(self, grads: list[Tensor]) -> list[Tensor]:
         """Assigns the parameters and the state, and returns the state."""
@@ -109,11 +199,32 @@ class OptimizerGroup(Optimizer):
             optimizer.lr = rate
         return rate
 
+    @property
+    def groups(self) -> list[Optimizer]:
+        return [group for optimizer in self.optimizers for group in optimizer.groups]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return get_state_dict([optimizer.state_dict() for optimizer in self.optimizers], "optimizers.")
+
     def __getitem__(self, i: int) -> Optimizer:
         return self.optimizers[i]
 
     def schedule_step(self) -> list[Tensor]:
         return [tensor for optimizer in self.optimizers for tensor in optimizer.schedule_step()]
+
+    def schedule_step_if(self, condition: Tensor) -> list[Tensor]:
+        if type(self) is not OptimizerGroup:
+            return super().schedule_step_if(condition)
+        return [tensor for optimizer in self.optimizers for tensor in optimizer.schedule_step_if(condition)]
+
+
+habits.advise(OptimizerGroup, {"lr": "each group has its own, as in optimizer[0].lr"})
+
+
+def _cloned(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_cloned(item) for item in value]
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 class LibraryOptimizer(Optimizer):
@@ -122,6 +233,17 @@ class LibraryOptimizer(Optimizer):
     def _move(self, params: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
         """Assigns `params` and the state, and returns the state."""
         raise NotImplementedError
+
+    def schedule_step_if(self, condition: Tensor) -> list[Tensor]:
+        """The step is tried on lazy clones, so that each tensor is still written once."""
+        if type(self) not in (LARS, LAMB):  # a subclass may keep more than tensors
+            return super().schedule_step_if(condition)
+        grads, trial = self._gradients(), object.__new__(type(self))
+        vars(trial).update({name: _cloned(value) for name, value in vars(self).items()})
+        trial._move(trial.params, grads)
+        changed, tried = self._trained(), trial._trained()
+        _core.assign_if(condition, list(changed.values()), [tried[name] for name in changed])
+        return [*changed.values(), *self.buffers, *grads]
 
     def _update(self, grads: list[Tensor]) -> list[Tensor]:
         extended = (
@@ -168,7 +290,12 @@ class LARS(LibraryOptimizer):
 
 
 class LAMB(LibraryOptimizer):
-    """AdamW, scaled for each tensor by its norm over its update's unless `adam` is set."""
+    """AdamW, scaled for each tensor by its norm over its update's unless `adam` is set.
+
+    With `coupled_decay`, the weight decay is added to the gradient, as in PyTorch's Adam.
+    """
+
+    coupled_decay = False
 
     def __init__(
         self,
@@ -181,14 +308,21 @@ class LAMB(LibraryOptimizer):
         adam: bool = False,
         device: DeviceLike = None,
         fused: object = False,
+        *,
+        coupled_decay: bool = False,
     ) -> None:
+        if isinstance(b1, tuple | list):
+            raise _core.BadTypeError("the two decays are separate arguments; write b1=, b2= or betas=")
         super().__init__(params, lr, device, fused)
+        self.coupled_decay = coupled_decay
         self.b1, self.b2, self.eps, self.wd, self.adam = b1, b2, eps, weight_decay, adam
         self.b1_t, self.b2_t = self._new_number(1.0), self._new_number(1.0)
         self.m, self.v = self._new_optim_param(), self._new_optim_param()
 
     def _move(self, params: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
-        rule = (self.b1, self.b2, self.eps, self.wd, not self.adam)
+        if self.coupled_decay and self.wd:
+            grads = [grad + self.wd * tensor.detach() for tensor, grad in zip(params, grads)]
+        rule = (self.b1, self.b2, self.eps, 0.0 if self.coupled_decay else self.wd, not self.adam)
         _core.adam_update(params, grads, self.m, self.v, self.lr, self.b1_t, self.b2_t, *rule)
         return [self.b1_t, self.b2_t, *self.m, *self.v]
 
@@ -232,9 +366,13 @@ def Adam(
     eps: float = 1e-8,
     device: DeviceLike = None,
     fused: object = False,
+    *,
+    betas: tuple[float, float] | None = None,
+    weight_decay: float = 0.0,
 ) -> LAMB:
-    """Adam."""
-    return LAMB(params, lr, b1, b2, eps, 0.0, True, device, fused)
+    """Adam. `betas` is (b1, b2). The weight decay is added to the gradient."""
+    b1, b2 = betas or (b1, b2)
+    return LAMB(params, lr, b1, b2, eps, weight_decay, True, device, fused, coupled_decay=True)
 
 
 def AdamW(
@@ -246,6 +384,9 @@ def AdamW(
     weight_decay: float = 0.01,
     device: DeviceLike = None,
     fused: object = False,
+    *,
+    betas: tuple[float, float] | None = None,
 ) -> LAMB:
-    """Adam with decoupled weight decay."""
+    """Adam with decoupled weight decay. `betas` is (b1, b2)."""
+    b1, b2 = betas or (b1, b2)
     return LAMB(params, lr, b1, b2, eps, weight_decay, True, device, fused)

@@ -59,14 +59,30 @@ def get_parameters(obj: Any) -> list[Tensor]:
     return list(get_state_dict(obj).values())
 
 
-def _fit(name: str, value: Tensor, target: Tensor) -> Tensor:
-    if {value.shape, target.shape} == {(), (1,)}:
-        return value.reshape(target.shape)
-    if value.shape != target.shape:
-        raise ValueError(
-            f"Shape mismatch in layer `{name}`: Expected shape {target.shape}, but found {value.shape} in state dict."
-        )
-    return value
+class MismatchError(KeyError, ValueError, RuntimeError):
+    """A state dict lacks some of a model's tensors, or has them in other shapes."""
+
+    __str__ = ValueError.__str__  # a KeyError would quote the message
+
+
+def _check_fit(targets: dict[str, Tensor], state_dict: dict[str, Tensor]) -> None:
+    problems = []
+    if missing := [name for name in targets if name not in state_dict]:
+        problems.append(f"Missing from the state dict: {', '.join(missing)}.")
+        if unused := [str(name) for name in state_dict if name not in targets]:
+            problems.append(f"In the state dict, but not in the model: {', '.join(unused)}.")
+    for name, target in targets.items():
+        found = state_dict[name].shape if name in state_dict else target.shape
+        if found != target.shape and {found, target.shape} != {(), (1,)}:
+            problems.append(
+                f"Shape mismatch in layer `{name}`: Expected shape {target.shape}, but found {found} in state dict."
+            )
+    if problems:
+        raise MismatchError("\n".join(problems))
+
+
+def _fit(value: Tensor, target: Tensor) -> Tensor:
+    return value if value.shape == target.shape else value.reshape(target.shape)
 
 
 def load_state_dict(
@@ -79,13 +95,15 @@ def load_state_dict(
 ) -> list[Tensor]:
     """Gives the model's tensors the values and dtypes in `state_dict`, and returns those tensors.
 
-    With `strict`, a missing name is a KeyError. After an error the model is as it was. `consume` removes what was
-    loaded from `state_dict`. `verbose` shows a progress bar.
+    One error, which is a KeyError and a ValueError, names every tensor of the wrong shape and, with `strict`, every
+    missing one. The model is then as it was. `consume` removes what was loaded from `state_dict`. `verbose` shows a
+    progress bar.
     """
     from ..progress import tqdm  # which is slow to import
 
     targets = {name: tensor for name, tensor in get_state_dict(model).items() if strict or name in state_dict}
-    values = {name: _fit(name, state_dict[name], tensor) for name, tensor in targets.items()}
+    _check_fit(targets, state_dict)
+    values = {name: _fit(state_dict[name], tensor) for name, tensor in targets.items()}
     for name, tensor in tqdm(targets.items(), disable=not verbose):
         value = values.pop(name).detach()
         is_split = _core.shard_axis(tensor) >= 0
@@ -95,6 +113,18 @@ def load_state_dict(
         if consume:
             del state_dict[name]
     return list(targets.values())
+
+
+class Stateful:
+    """What training resumes from besides the model: an optimizer, a scheduler or a loss scaler."""
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Its own tensors by name, as `safe_save` takes them. They are not copies."""
+        raise NotImplementedError
+
+    def load_state_dict(self, state_dict: dict[str, Tensor]) -> None:
+        """Takes on the values of an earlier `state_dict`. Other names in it are ignored."""
+        load_state_dict(self.state_dict(), state_dict)
 
 
 def _on_disk(file: File) -> Tensor:
@@ -173,7 +203,7 @@ class TensorIO(io.RawIOBase):
 
     def __init__(self, t: Tensor) -> None:
         if t.ndim != 1 or t.dtype is not dtypes.uint8:
-            raise ValueError(f"TensorIO takes a vector of uint8, but got {t}")
+            raise ValueError(f"TensorIO takes a vector of uint8, but got shape {t.shape} of {t.dtype}")
         self._tensor, self._position = t, 0
 
     def readable(self) -> bool:

@@ -18,11 +18,14 @@ if TYPE_CHECKING:
     from ..dtype import DTypeLike
 
 
-def numbered(name: str, members: Sequence[str]) -> Any:
-    return enum.IntEnum(name, members, start=0)
+def numbered(name: str, members: Sequence[str], **aliases: str) -> Any:
+    codes = {member: code for code, member in enumerate(members)}
+    return enum.IntEnum(name, codes | {alias: codes[member] for alias, member in aliases.items()})
 
 
-Ops = numbered("Ops", _core.op_names())
+# tinygrad's names for our ops, and three of its ops that are formulas here.
+OP_ALIASES = {"CMPLT": "LT", "CMPNE": "NE", "CMPEQ": "EQ", "FDIV": "DIV", "FLOORMOD": "MOD", "CMOD": "FMOD"}
+Ops = numbered("Ops", [*_core.op_names(), "RECIPROCAL", "CDIV", "MULACC"], **OP_ALIASES)
 # tinygrad's kinds of loop. UOp.range takes one, and every kind runs in order.
 AxisType = numbered("AxisType", "GLOBAL WARP LOCAL LOOP GROUP_REDUCE REDUCE UPCAST UNROLL THREAD".split())
 
@@ -240,6 +243,57 @@ class UOp(_core.Handle):
         name = _core.node_name(self) or ""
         return f"<UOp {self.op.name} {name}{name and ' '}{self.shape} {self.dtype.tin_name}>"
 
+    @property
+    def arg(self) -> Any:
+        """The value of a constant, the name and bounds of a variable, and otherwise None."""
+        if self.op is Ops.VARIABLE:
+            return self.expr, self.vmin, self.vmax
+        return self.item() if self.op is Ops.CONST else None
+
+    @property
+    def backward_slice(self) -> dict[UOp, None]:
+        """`toposort` without this node."""
+        return dict.fromkeys(list(self.toposort())[:-1])
+
+    backward_slice_with_self = property(toposort)
+
+    def op_in_backward_slice_with_self(self, *ops: Any) -> bool:
+        return any(node.op in ops for node in self.toposort())
+
+    @property
+    def max_shape(self) -> tuple[int, ...]:
+        """The shape, with each symbolic size at its upper bound."""
+        return tuple(map(_core.dim_hi, self.shape))
+
+    def max_numel(self) -> int:
+        return _core.dim_hi(self.numel())
+
+    # Arithmetic by name. Tensor has these too.
+
+    def alu(self: Any, op: Any, *src: Any) -> Any:
+        """The elementwise `op`, one of `Ops`, of this and the other operands."""
+        if op is Ops.MULACC:
+            return self * src[0] + src[1]
+        if op is Ops.CDIV:
+            return self.div(*src, rounding_mode="trunc")
+        if op is Ops.FLOORDIV:
+            return self.div(*src, rounding_mode="floor")
+        if not (Ops.NEG <= op <= Ops.WHERE or op is Ops.RECIPROCAL):
+            raise _core.BadValueError(f"alu: {Ops(op).name} is not an elementwise op")
+        return getattr(self, ALU_METHODS.get(op.name, op.name.lower()))(*src)
+
+    def ufix(self: Any, x: Any) -> Any:
+        """`x` as an operand for this: a number becomes a weak constant."""
+        if isinstance(x, _core.Handle):
+            return x
+        return as_node(_core.from_number(x)) if isinstance(self, UOp) else _core.from_number(x)
+
+    def usum(self: Any, *others: Any) -> Any:
+        return functools.reduce(operator.or_ if self.dtype is dtypes.bool else operator.add, others, self)
+
+    def uprod(self: Any, *others: Any) -> Any:
+        return functools.reduce(operator.and_ if self.dtype is dtypes.bool else operator.mul, others, self)
+
     # Writes.
 
     def store(self, value: Any) -> UOp:
@@ -376,6 +430,10 @@ ARITHMETIC: dict[Any, tuple[Callable[..., Any], str]] = {
     Ops.MAX: (smax, "max({}, {})"),
     Ops.MIN: (smin, "min({}, {})"),
 }
+
+# The ops whose method has another name.
+ALU_METHODS = {"MAX": "maximum", "MIN": "minimum", "SHL": "lshift", "SHR": "rshift"}
+ALU_METHODS |= {"AND": "bitwise_and", "OR": "bitwise_or", "XOR": "bitwise_xor"}
 
 sint = int | UOp
 Variable = UOp.variable

@@ -138,6 +138,8 @@ tin_tensor *tin_attention(tin_tensor *query, tin_tensor *key, tin_tensor *value,
 
   tin_scope scope = tin_scope_begin();
   int n_inputs = mask ? MASK + 1 : MASK;
+  for (int i = 0; i < MASK; i++)
+    if (!(inputs[i] = tn_autocast(inputs[i]))) return tin_scope_return(scope, NULL);
   tn_dims shape = {0};
   if (!standardize(inputs, n_inputs, grouped, &shape)) return tin_scope_return(scope, NULL);
   if (!tn_option(TN_OPTION_TRAINING)) dropout = 0;

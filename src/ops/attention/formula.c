@@ -68,7 +68,7 @@ void tn_attend_by_formula(const tn_attention *a, tin_tensor **tensors) {
   tin_tensor *total = tn_avoiding(blind, tin_sum(powers, TIN_INTS(-1), TIN_KEEP_DIMS), a->blind_is_nan ? NAN : 1);
   tin_tensor *weights = times_factor(&f, tin_mul(powers, tin_reciprocal(total)));
   tin_tensor *log_total = tn_avoiding(blind, tin_log(total), a->blind_is_nan ? NAN : INFINITY);
-  tensors[TN_OUT] = merge_heads(tin_matmul(tin_cast(weights, f.dtype), operand(&f, TN_V)));
+  tensors[TN_OUT] = merge_heads(tn_matmul(tin_cast(weights, f.dtype), operand(&f, TN_V)));
   tensors[TN_PEAK] = merge_heads(tin_squeeze(peak, -1));
   tensors[TN_LOG_TOTAL] = merge_heads(tin_squeeze(log_total, -1));
 }
@@ -95,7 +95,7 @@ void tn_differentiate_by_formula(const tn_attention *a, tin_tensor **tensors) {
   if (!tensors[TN_DOT]) tensors[TN_DOT] = tn_output_dot(tensors);
   formula f = start(a, tensors);
   tin_tensor *weights, *d_products = tin_cast(tn_times(gradient_of(&f, &weights), a->scale), f.dtype);
-  tensors[TN_D_Q] = merge_heads(tin_matmul(d_products, operand(&f, TN_K)));
+  tensors[TN_D_Q] = merge_heads(tn_matmul(d_products, operand(&f, TN_K)));
   tensors[TN_D_K] = sum_over_queries(d_products, operand(&f, TN_Q), f.dtype);
   tensors[TN_D_V] = sum_over_queries(times_factor(&f, weights), operand(&f, TN_D_OUT), f.dtype);
 }

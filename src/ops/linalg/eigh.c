@@ -80,12 +80,12 @@ static void eigh_gradient(const tn_named_operands *call, tin_tensor *const *seed
   tin_tensor *values = call->outputs[0], *v = call->outputs[1], *middle = tin_int(0);
   tin_tensor *on_diagonal = tin_cast(tn_identities(v, tin_size(v, -1)), TIN_BOOL);
   if (seeds[1]) {
-    tin_tensor *turn = tin_matmul(tn_transposed(v), seeds[1]);
+    tin_tensor *turn = tn_matmul(tn_transposed(v), seeds[1]);
     tin_tensor *gaps = tin_sub(tin_unsqueeze(values, -2), tin_unsqueeze(values, -1));
     middle = tin_div(tn_times(tin_sub(turn, tn_transposed(turn)), 0.5), tn_avoiding(on_diagonal, gaps, 1));
   }
   if (seeds[0]) middle = tin_where(on_diagonal, tin_unsqueeze(seeds[0], -1), middle);
-  gradients[0] = tin_matmul(tin_matmul(v, middle), tn_transposed(v));
+  gradients[0] = tn_matmul(tn_matmul(v, middle), tn_transposed(v));
 }
 
 tin_status tin_eigh(tin_tensor *x, bool upper, tin_tensor **values, tin_tensor **vectors) {

@@ -13,12 +13,12 @@ tin_tensor *tin_matrix_exp(tin_tensor *x) {
 
   tin_tensor *identity = tn_identities(a, tin_size(x, -1)), *sum = identity, *step = NULL;
   for (int k = tin_dtype_of(a) == TIN_FLOAT64 ? 18 : 10; k > 0; k--)
-    sum = tin_add(identity, tn_times(tin_matmul(a, sum), 1.0 / k));
+    sum = tin_add(identity, tn_times(tn_matmul(a, sum), 1.0 / k));
   for (int i = 0; i < MAX_SQUARINGS; i++) {
     step = tn_next_step(step, a);
     tin_tensor *goes_on = tin_lt(step, halvings);
     /* A matrix that is done is multiplied by the identity, so that no square overflows unused. */
-    sum = tin_where(goes_on, tin_matmul(sum, tin_where(goes_on, sum, identity)), sum);
+    sum = tin_where(goes_on, tn_matmul(sum, tin_where(goes_on, sum, identity)), sum);
   }
   tin_tensor *in_range = tin_logical_not(tin_gt(halvings, tin_int(MAX_SQUARINGS)));
   sum = tin_require(sum, in_range, norm, "matrix_exp: the norm of a matrix is beyond 2^32");

@@ -70,8 +70,8 @@ static void lu_gradient(const tn_named_operands *call, tin_tensor *const *seeds,
                         tin_tensor **gradients) {
   (void)wanted;
   tin_tensor *lu = call->outputs[0], *of_lower = tin_tril(seeds[0], -1);
-  of_lower = tin_add(of_lower, tin_matmul(tn_transposed(tin_tril(lu, -1)), of_lower));
-  tin_tensor *of_upper = tin_matmul(tin_triu(seeds[0], 0), tn_transposed(tin_triu(lu, 0)));
+  of_lower = tin_add(of_lower, tn_matmul(tn_transposed(tin_tril(lu, -1)), of_lower));
+  tin_tensor *of_upper = tn_matmul(tin_triu(seeds[0], 0), tn_transposed(tin_triu(lu, 0)));
   tin_tensor *middle = tin_add(tin_tril(of_lower, -1), tin_triu(of_upper, 0));
   gradients[0] = undo_lower_factor(lu, call->outputs[1],
                                    tn_transposed(tn_solve_triangular(lu, tn_transposed(middle), true, false)));
@@ -112,7 +112,7 @@ static void solve_body(tn_named_operands *call) {
 static void solve_gradient(const tn_named_operands *call, tin_tensor *const *seeds, const bool *wanted,
                            tin_tensor **gradients) {
   tin_tensor *of_b = solve(NULL, tn_transposed(call->inputs[0]), seeds[0]);
-  if (wanted[0]) gradients[0] = tin_neg(tin_matmul(of_b, tn_transposed(call->outputs[0])));
+  if (wanted[0]) gradients[0] = tin_neg(tn_matmul(of_b, tn_transposed(call->outputs[0])));
   if (wanted[1]) gradients[1] = of_b;
 }
 

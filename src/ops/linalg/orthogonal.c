@@ -78,7 +78,7 @@ static void decompose_tall(tin_tensor *x, bool full_matrices, tin_tensor **u, ti
   *vt = right_singular_vectors(tin_narrow(r, -2, 0, n), n);
 
   /* The columns of x @ v are orthogonal, so its triangle is diagonal. This gives a whole `u` at any rank. */
-  reflect_to_triangle(tin_matmul(x, tn_transposed(*vt)), &q, &r);
+  reflect_to_triangle(tn_matmul(x, tn_transposed(*vt)), &q, &r);
   tin_tensor *diagonal = tin_diagonal(r, 0, -2, -1);
   tin_tensor *signs = tn_side_of(tin_pad(diagonal, TIN_DIMS(0, rows - n), false, TIN_PAD_CONSTANT, NULL));
   *u = tin_narrow(tin_mul(q, tin_unsqueeze(signs, -2)), -1, 0, full_matrices ? rows : n);
@@ -116,13 +116,13 @@ tin_tensor *tin_newton_schulz(tin_tensor *x, int steps, const double *coefficien
   bool tall = tin_size(x, -2) > tin_size(x, -1); /* then the transpose has the smaller Gram matrix */
   if (tall) current = tn_transposed(current);
   for (int step = 0; step < steps; step++) {
-    tin_tensor *gram = tin_matmul(current, tn_transposed(current)), *power = gram, *polynomial = NULL;
+    tin_tensor *gram = tn_matmul(current, tn_transposed(current)), *power = gram, *polynomial = NULL;
     for (int i = 1; i < n_coefficients; i++) {
-      if (i > 1) power = tin_matmul(power, gram);
+      if (i > 1) power = tn_matmul(power, gram);
       polynomial = i > 1 ? tin_add(polynomial, tn_times(power, coefficients[i])) : tn_times(power, coefficients[i]);
     }
     tin_tensor *linear = tn_times(current, coefficients[0]);
-    current = n_coefficients > 1 ? tin_add(linear, tin_matmul(polynomial, current)) : linear;
+    current = n_coefficients > 1 ? tin_add(linear, tn_matmul(polynomial, current)) : linear;
   }
   return tin_scope_return(scope, tall ? tn_transposed(current) : current);
 }

@@ -25,7 +25,7 @@ static void substitution_gradient(const tn_named_operands *call, tin_tensor *con
                                   tin_tensor **gradients) {
   bool upper = call->attributes[0].i, unit = call->attributes[1].i;
   tin_tensor *of_b = tn_solve_triangular(tn_transposed(call->inputs[0]), seeds[0], !upper, unit);
-  tin_tensor *of_a = tin_neg(tin_matmul(of_b, tn_transposed(call->outputs[0])));
+  tin_tensor *of_a = tin_neg(tn_matmul(of_b, tn_transposed(call->outputs[0])));
   if (wanted[0]) gradients[0] = upper ? tin_triu(of_a, unit) : tin_tril(of_a, -unit);
   if (wanted[1]) gradients[1] = of_b;
 }
@@ -72,7 +72,7 @@ static void cholesky_gradient(const tn_named_operands *call, tin_tensor *const *
                               tin_tensor **gradients) {
   (void)wanted;
   tin_tensor *upper = tn_transposed(call->outputs[0]);
-  tin_tensor *middle = tn_times(tn_from_lower_triangle(tin_matmul(upper, tin_tril(seeds[0], 0))), 0.5);
+  tin_tensor *middle = tn_times(tn_from_lower_triangle(tn_matmul(upper, tin_tril(seeds[0], 0))), 0.5);
   gradients[0] =
       tn_solve_triangular(upper, tn_transposed(tn_solve_triangular(upper, middle, true, false)), true, false);
 }

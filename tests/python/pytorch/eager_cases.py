@@ -377,3 +377,27 @@ def test_bad_data_raises(name):
     got = plain(function(ours(good)))
     with natively():
         torch.testing.assert_close(got, expected)
+
+
+def with_gradient(loss_of):
+    def both(x, *others):
+        loss = loss_of(x.requires_grad_(), *others)
+        return loss.detach(), torch.autograd.grad(loss.sum(), x)[0]
+
+    return both
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("loss", [nn.MSELoss, nn.HuberLoss, nn.SmoothL1Loss])
+def test_distance_losses(loss, reduction):
+    agrees(with_gradient(loss(reduction=reduction)), (3, 4), (3, 4))
+
+
+@device_only
+@pytest.mark.parametrize("zero_infinity", [False, True])
+def test_ctc_loss(zero_infinity):
+    def loss(x):
+        targets = torch.tensor([[1, 2, 2], [3, 1, 0], [1, 1, 1]], device=x.device)
+        return nn.functional.ctc_loss(x, targets, [6, 4, 6 - 3 * zero_infinity], [3, 2, 3], zero_infinity=zero_infinity)
+
+    agrees(with_gradient(loss), (6, 3, 4))
