@@ -21,8 +21,9 @@ static tin_status try_a_kernel(const char *device) {
 
 static void print_missing_dtypes(const char *device) {
   const char *separator = "; lacks ";
-  for (tin_dtype dtype = TIN_BOOL; dtype <= TIN_FLOAT64; dtype++) {
-    if (tin_device_supports(device, dtype)) continue;
+  for (tin_dtype dtype = TIN_BOOL; dtype < TIN_DTYPE_COUNT; dtype++) {
+    bool is_real = tin_device_supports("INTERP", dtype) && !tin_dtype_is_complex(dtype);
+    if (!is_real || tin_device_supports(device, dtype)) continue;
     printf("%s%s", separator, tin_dtype_name(dtype));
     separator = ", ";
   }

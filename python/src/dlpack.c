@@ -131,10 +131,9 @@ static void delete_versioned_import(void *owner) {
   if (versioned->deleter) versioned->deleter(versioned);
 }
 
+/* The first that fits, since the weak types come after those of their width. */
 static tin_dtype dtype_of(const dl_tensor *tensor) {
-  if (tensor->code == type_code(TIN_COMPLEX64) && tensor->lanes == 1)
-    return tensor->bits == 64 ? TIN_COMPLEX64 : tensor->bits == 128 ? TIN_COMPLEX128 : TIN_AUTO;
-  for (tin_dtype dtype = TIN_BOOL; dtype <= TIN_FLOAT64 && tensor->lanes == 1; dtype++)
+  for (tin_dtype dtype = TIN_BOOL; dtype < TIN_DTYPE_COUNT && tensor->lanes == 1; dtype++)
     if (type_code(dtype) == tensor->code && 8 * tin_dtype_size(dtype) == tensor->bits) return dtype;
   return TIN_AUTO;
 }

@@ -40,7 +40,7 @@ static int64_t smallest_block(int64_t total, int64_t max_blocks, int64_t most) {
   return 1;
 }
 
-tin_status tn_grid_within(const tin_call_site *call, int max_threads, int max_rows, tn_grid *grid) {
+tin_status tn_call_grid_within(const tin_call_site *call, int max_threads, int max_rows, tn_call_grid *grid) {
   int64_t total[3], block[3], threads = 1;
   const int64_t max_blocks[3] = {INT32_MAX, max_rows, max_rows}, max_block[3] = {max_threads, max_threads, 64};
   for (int axis = 0; axis < 3; axis++) {

@@ -14,15 +14,15 @@
 const char *tn_find_functions(void *library, const char *const *names, int count, void *table);
 
 /* The threads of a user's kernel: `total` along each axis, in blocks of `block`. */
-typedef struct tn_grid {
+typedef struct tn_call_grid {
   size_t total[3], block[3];
-} tn_grid;
+} tn_call_grid;
 /* `max_rows` is the most blocks that the second and the third axis may have. */
-tin_status tn_grid_within(const tin_call_site *call, int max_threads, int max_rows, tn_grid *grid);
-static inline tin_status tn_grid_of(const tin_call_site *call, int max_threads, tn_grid *grid) {
-  return tn_grid_within(call, max_threads, INT32_MAX, grid);
+tin_status tn_call_grid_within(const tin_call_site *call, int max_threads, int max_rows, tn_call_grid *grid);
+static inline tin_status tn_call_grid_of(const tin_call_site *call, int max_threads, tn_call_grid *grid) {
+  return tn_call_grid_within(call, max_threads, INT32_MAX, grid);
 }
-static inline bool tn_grid_is_empty(const tn_grid *grid) {
+static inline bool tn_call_grid_is_empty(const tn_call_grid *grid) {
   return !grid->total[0] || !grid->total[1] || !grid->total[2];
 }
 

@@ -73,11 +73,13 @@ static const char *take_name(parser *p) {
 }
 
 static bool take_type(parser *p, tn_type *type) {
+  static const tin_dtype named[] = {TIN_INT8,   TIN_UINT8, TIN_INT16,  TIN_UINT16,  TIN_INT32,
+                                    TIN_UINT32, TIN_INT64, TIN_UINT64, TIN_FLOAT32, TIN_FLOAT64};
   *type = is_next(p, TN_TYPE) ? take_operand(p)->type : (tn_type){TIN_AUTO};
   size_t length = tn_word_length(p->at);
-  for (tin_dtype dtype = TIN_INT8; length > 0 && !type->dtype && dtype <= TIN_FLOAT64; dtype++) {
-    const char *name = tn_type_text(p->w, tn_type_of(dtype));
-    if (strncmp(name, p->at, length) == 0 && !name[length]) *type = tn_type_of(dtype), p->at += length;
+  for (int i = 0; length > 0 && !type->dtype && i < TN_COUNT(named); i++) {
+    const char *name = tn_type_text(p->w, tn_type_of(named[i]));
+    if (strncmp(name, p->at, length) == 0 && !name[length]) *type = tn_type_of(named[i]), p->at += length;
   }
   if (!type->dtype && !type->name) return false;
   while (skip(p, '*')) type->pointers++;

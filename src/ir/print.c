@@ -30,12 +30,12 @@ static void append_constant(tn_label *label, const tn_node *node) {
     append(label, "%" PRId64, value.i);
 }
 
-typedef struct infix {
+typedef struct notation {
   const char *symbol;
   int precedence;
-} infix;
+} notation;
 
-static const infix infixes[TIN_OP_COUNT] = {
+static const notation notations[TIN_OP_COUNT] = {
     [TIN_OP_AND] = {"&", 1}, [TIN_OP_LT] = {"<", 2},  [TIN_OP_ADD] = {"+", 3},       [TIN_OP_SUB] = {"-", 3},
     [TIN_OP_MUL] = {"*", 4}, [TIN_OP_MOD] = {"%", 4}, [TIN_OP_FLOORDIV] = {"//", 4},
 };
@@ -44,7 +44,7 @@ enum { MAX_FORMULA_DEPTH = 40 };
 
 /* Brackets the formula if its operator binds less tightly than `needed`. */
 static void append_formula(tn_label *label, const tn_node *node, int needed, int depth) {
-  infix form = infixes[node->op];
+  notation form = notations[node->op];
   if (is_full(label) || depth > MAX_FORMULA_DEPTH)
     append(label, "...");
   else if (node->op == TIN_OP_CONST)

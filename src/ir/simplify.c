@@ -108,7 +108,7 @@ static tn_node *add_as_indices(const tn_match *m) {
   return !exact || holds_exactly(node->dtype, exact) ? tn_cast(exact, node->dtype) : TN_NO_MATCH;
 }
 
-static tn_node *drop_gate(const tn_match *m) {
+static tn_node *drop_predicate(const tn_match *m) {
   tn_node_spec spec = tn_spec_of(tn_matched(m));
   spec.n_src--;
   return tn_node_make(&spec);
@@ -151,8 +151,8 @@ static const tn_rule rules[] = {
     {"add counters", "ADD|SUB|MUL:int(x, y)", .action = add_as_indices},
 
     {"load never", "LOAD(address, 0)", .action = zero},
-    {"load always", "LOAD(address, 1)", .action = drop_gate},
-    {"store always", "STORE(address, value, 1)", .action = drop_gate},
+    {"load always", "LOAD(address, 1)", .action = drop_predicate},
+    {"store always", "STORE(address, value, 1)", .action = drop_predicate},
 };
 
 tn_pass tn_simplify_pass = TN_PASS("simplify", rules);

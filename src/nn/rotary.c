@@ -16,12 +16,12 @@ static tin_tensor *rotate(tin_tensor *x, tin_tensor *cos, tin_tensor *sin, bool 
 tin_tensor *tin_rotary(tin_tensor *x, tin_tensor *cos, tin_tensor *sin, bool interleaved) {
   if (!tn_check_rank("rotary", x, 1) || !tn_check_rank("rotary", cos, 1) || !tn_check_tensor("rotary", sin))
     return NULL;
-  tin_dim turned = tin_dim_mul(2, tin_size(cos, -1)), rest = tin_dim_sub(tin_size(x, -1), turned);
+  tin_dim n_rotated = tin_dim_mul(2, tin_size(cos, -1)), rest = tin_dim_sub(tin_size(x, -1), n_rotated);
   if (!tn_same_shape(cos, sin) || tin_dim_lo(rest) < 0)
     return tn_fail(TIN_ERR_VALUE, "rotary: cosines of shape %s and sines of %s do not fit pairs of the features of %s",
                    tn_shape_of(cos).text, tn_shape_of(sin).text, tn_shape_of(x).text);
   tin_scope scope = tin_scope_begin();
-  tin_tensor *wide = tn_widen(x), *result = rotate(tin_narrow(wide, -1, 0, turned), cos, sin, interleaved);
-  if (rest != 0) result = tin_cat(TIN_TENSORS(result, tin_narrow(wide, -1, turned, rest)), -1);
+  tin_tensor *wide = tn_widen(x), *result = rotate(tin_narrow(wide, -1, 0, n_rotated), cos, sin, interleaved);
+  if (rest != 0) result = tin_cat(TIN_TENSORS(result, tin_narrow(wide, -1, n_rotated, rest)), -1);
   return tn_return_float(scope, result, tin_dtype_of(x));
 }

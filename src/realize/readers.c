@@ -25,7 +25,7 @@ enum {
   FROM_NON_READER = 128,
 };
 
-typedef struct search {
+typedef struct reader_search {
   const tn_roles *roles;
   tn_order order;
   uint8_t *marks;
@@ -33,32 +33,34 @@ typedef struct search {
   uint64_t bits;  /* the tn_version_bit of each that is */
   bool has_kept, has_weights;
   tn_nodes lazy; /* the BUFFER nodes of the lazy tensors that the walk starts from */
-} search;
+} reader_search;
 
 static tn_node *search_edge(void *context, tn_node *node, int i) {
-  const search *s = context;
+  const reader_search *s = context;
   const tn_version *version = tn_version_of(node);
   if (version && version->serial < s->oldest) return NULL;
   if (version && i == 0 && tn_role_of(s->roles, node) & (TN_ROLE_OVERWRITTEN | TN_ROLE_STORED)) return NULL;
   return tn_value_edge(NULL, node, i);
 }
 
-static bool is_overwritten(const search *s, const tn_node *node) {
+static bool is_overwritten(const reader_search *s, const tn_node *node) {
   return node->op == TIN_OP_BUFFER &&
          (tn_role_of(s->roles, node) & (TN_ROLE_OVERWRITTEN | TN_ROLE_STORED)) == TN_ROLE_OVERWRITTEN;
 }
 
-static uint8_t *mark_of(const search *s, const tn_node *node) { return &s->marks[tn_order_find(&s->order, node)]; }
+static uint8_t *mark_of(const reader_search *s, const tn_node *node) {
+  return &s->marks[tn_order_find(&s->order, node)];
+}
 
 /* Passes the bits of `mask` from operands to their users. */
-static void spread_up(search *s, uint8_t mask) {
+static void spread_up(reader_search *s, uint8_t mask) {
   for (int i = 0; i < s->order.nodes.count; i++) {
     tn_node *node = s->order.nodes.at[i], *edge;
     for (int e = 0; (edge = search_edge(s, node, e)); e++) s->marks[i] |= *mark_of(s, edge) & mask;
   }
 }
 
-static void spread_down(search *s, uint8_t mask) {
+static void spread_down(reader_search *s, uint8_t mask) {
   for (int i = s->order.nodes.count - 1; i >= 0; i--) {
     tn_node *node = s->order.nodes.at[i], *edge;
     for (int e = 0; (edge = search_edge(s, node, e)); e++) *mark_of(s, edge) |= s->marks[i] & mask;
@@ -79,12 +81,12 @@ static bool is_pending_count(const tn_node *node) {
 }
 
 /* A quick test, which spares a write the walk over most lazy tensors that have nothing to do with it. */
-static bool may_read(const search *s, const tn_storage *storage) {
+static bool may_read(const reader_search *s, const tn_storage *storage) {
   return storage->node->buffers & s->bits || storage->is_gradient ||
          (s->has_weights && is_pending_count(storage->node));
 }
 
-static bool walk_lazy_storages(search *s, int64_t before) {
+static bool walk_lazy_storages(reader_search *s, int64_t before) {
   for (tn_storage *storage = tn_lazy_storages(); tn_is_listed_since(storage, s->oldest); storage = storage->older) {
     if (!may_read(s, storage)) continue;
     const tn_version *version = tn_version_of(storage->node);
@@ -97,7 +99,7 @@ static bool walk_lazy_storages(search *s, int64_t before) {
   return true;
 }
 
-static void mark_ends(search *s) {
+static void mark_ends(reader_search *s) {
   for (int i = 0; i < s->order.nodes.count; i++) {
     const tn_node *node = s->order.nodes.at[i];
     const tn_version *version = tn_version_of(node);
@@ -111,7 +113,7 @@ static void mark_ends(search *s) {
   spread_up(s, UINT8_MAX);
 }
 
-static bool choose_readers_to_run(search *s, bool may_copy, tn_readers *readers) {
+static bool choose_readers_to_run(reader_search *s, bool may_copy, tn_readers *readers) {
   for (int i = 0; i < s->lazy.count; i++) {
     tn_node *tensor = s->lazy.at[i];
     uint8_t *mark = mark_of(s, tensor);
@@ -129,7 +131,7 @@ static bool choose_readers_to_run(search *s, bool may_copy, tn_readers *readers)
   return true;
 }
 
-static bool choose_copies(search *s, tn_readers *readers) {
+static bool choose_copies(reader_search *s, tn_readers *readers) {
   spread_down(s, FROM_READER | FROM_NON_READER);
   for (int i = 0; i < s->order.nodes.count; i++) {
     tn_node *node = s->order.nodes.at[i];
@@ -145,7 +147,7 @@ static bool choose_copies(search *s, tn_readers *readers) {
 }
 
 /* Such a gradient would otherwise hold its step's graph for good, and add the next step's to it. */
-static bool choose_gradients_to_discard(search *s, tn_readers *readers) {
+static bool choose_gradients_to_discard(reader_search *s, tn_readers *readers) {
   spread_up(s, REACHES_UNCOPIED);
   for (int i = 0; i < s->lazy.count; i++) {
     tn_node *tensor = s->lazy.at[i];
@@ -156,7 +158,7 @@ static bool choose_gradients_to_discard(search *s, tn_readers *readers) {
   return true;
 }
 
-static bool find_readers(search *s, int64_t before, bool may_copy, tn_readers *readers) {
+static bool find_readers(reader_search *s, int64_t before, bool may_copy, tn_readers *readers) {
   if (!walk_lazy_storages(s, before)) return false;
   if (s->lazy.count == 0) return true;
   s->marks = TN_SCRATCH(uint8_t, s->order.nodes.count);
@@ -169,7 +171,7 @@ static bool find_readers(search *s, int64_t before, bool may_copy, tn_readers *r
 
 bool tn_find_readers(const tn_nodes *overwritten, const tn_roles *roles, int64_t before, bool may_copy,
                      tn_readers *readers) {
-  search s = {.roles = roles, .oldest = INT64_MAX};
+  reader_search s = {.roles = roles, .oldest = INT64_MAX};
   for (int i = 0; i < overwritten->count; i++) {
     const tn_version *version = tn_version_of(overwritten->at[i]);
     s.oldest = TN_MIN(s.oldest, version->serial);

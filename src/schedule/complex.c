@@ -10,13 +10,13 @@ typedef struct lowered {
   tn_node *whole; /* interleaved; NULL if that is made from the parts */
 } lowered;
 
-typedef struct lowering {
+typedef struct complex_lowering {
   tn_arena *arena;
   tn_map position; /* of each node, from 1 */
   lowered *all;
-} lowering;
+} complex_lowering;
 
-static const lowered *form_of(const lowering *l, const tn_node *node) {
+static const lowered *form_of(const complex_lowering *l, const tn_node *node) {
   return &l->all[(intptr_t)tn_map_get(&l->position, node) - 1];
 }
 
@@ -58,7 +58,7 @@ static lowered from_parts(tn_node *real, tn_node *imag) {
 }
 
 /* `node` on one part of each complex operand, or on the whole of it for -1. */
-static tn_node *rebuild(const lowering *l, tn_node *node, int part) {
+static tn_node *rebuild(const complex_lowering *l, tn_node *node, int part) {
   tn_node **edges = TN_ARENA_NEW(l->arena, tn_node *, node->n_edges + 1);
   for (int i = 0; edges && i < node->n_edges; i++) {
     /* A call's body is lowered when it is scheduled itself. */
@@ -87,7 +87,7 @@ static tn_node *stored(tn_node *base, tn_node *view, tn_node *value) {
   return tn_node_make(&(tn_node_spec){TIN_OP_AFTER, .n_src = 2, .src = (tn_node *[]){base, store}});
 }
 
-static tn_node *write(const lowering *l, const tn_node *after) {
+static tn_node *write(const complex_lowering *l, const tn_node *after) {
   tn_node *base = form_of(l, after->src[0])->whole, *view = after->src[1]->src[0], *value = after->src[1]->src[1];
   if (view == after->src[0] && value->rank == view->rank) return stored(base, base, whole_of(form_of(l, value)));
   for (int part = 0; part < 2; part++)
@@ -95,7 +95,7 @@ static tn_node *write(const lowering *l, const tn_node *after) {
   return base;
 }
 
-static lowered lower_complex(const lowering *l, tn_node *node) {
+static lowered lower_complex(const complex_lowering *l, tn_node *node) {
   if (node->op == TIN_OP_PARAM || node->op == TIN_OP_EMPTY) return from_whole(leaf(node));
   const lowered *x = form_of(l, node->src[0]);
   switch (node->op) {
@@ -118,7 +118,7 @@ static lowered lower_complex(const lowering *l, tn_node *node) {
   return (lowered){{rebuild(l, node, 0), rebuild(l, node, 1)}};
 }
 
-static bool lower_node(const lowering *l, tn_node *node, lowered *form) {
+static bool lower_node(const complex_lowering *l, tn_node *node, lowered *form) {
   if (tn_is_complex(node->dtype)) {
     if (node->rank == TIN_MAX_RANK)
       return tn_fail(TIN_ERR_VALUE, "a complex tensor can have at most %d axes", TIN_MAX_RANK - 1);
@@ -138,7 +138,7 @@ static bool has_complex(const tn_nodes *nodes) {
   return false;
 }
 
-static bool lower_graph(lowering *l, const tn_nodes *order, tn_node **roots, int n_roots) {
+static bool lower_graph(complex_lowering *l, const tn_nodes *order, tn_node **roots, int n_roots) {
   if (!(l->all = TN_ARENA_NEW(l->arena, lowered, order->count))) return false;
   for (int i = 0; i < order->count; i++) {
     tn_node *node = order->at[i];
@@ -151,7 +151,7 @@ static bool lower_graph(lowering *l, const tn_nodes *order, tn_node **roots, int
 
 bool tn_lower_complex(tn_arena *arena, tn_node **roots, int n_roots) {
   tn_nodes order = {0};
-  lowering l = {arena};
+  complex_lowering l = {arena};
   bool ok =
       tn_toposort(roots, n_roots, false, &order) && (!has_complex(&order) || lower_graph(&l, &order, roots, n_roots));
   tn_free(order.at);

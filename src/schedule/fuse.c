@@ -193,17 +193,17 @@ static bool shares_load(const tn_nodes *a, const tn_nodes *b) {
 /* What `v` stores when its domain is at `point`. */
 typedef struct lowered_store {
   tn_point point; /* in its array */
-  tn_node *expr, *gate;
+  tn_node *expr, *predicate;
   bool whole; /* the points cover the array */
 } lowered_store;
 
 static lowered_store lower_write(tn_lowering *l, tn_value *v, const tn_point *point) {
-  lowered_store w = {.point = *point, .expr = tn_element(l, v->src[1], point), .gate = tn_always(), .whole = true};
+  lowered_store w = {.point = *point, .expr = tn_element(l, v->src[1], point), .predicate = tn_always(), .whole = true};
   for (const tn_node *view = domain(v); tn_is_movement(view->op); view = view->src[0]) {
-    w.point = tn_view_source(view, &w.point, &w.gate);
+    w.point = tn_view_source(view, &w.point, &w.predicate);
     w.whole &= view->op == TIN_OP_RESHAPE || view->op == TIN_OP_PERMUTE;
   }
-  tn_node *gate = w.gate, *address = tn_address(l->s, v->array, &w.point, &gate);
+  tn_node *predicate = w.predicate, *address = tn_address(l->s, v->array, &w.point, &predicate);
   l->mismatch |= reads_elsewhere(&l->loads, v->array, address) || reads_elsewhere(&l->group->loads, v->array, address);
   return w;
 }
@@ -212,7 +212,7 @@ static lowered_store lower_scatter(tn_lowering *l, tn_value *v, const tn_point *
   int64_t axis = v->node->args[0];
   tn_node *index = tn_cast(tn_element(l, v->src[1], point), TIN_INDEX);
   lowered_store w = {
-      .point = *point, .expr = tn_element(l, v->src[2], point), .gate = tn_within(index, v->node->shape[axis])};
+      .point = *point, .expr = tn_element(l, v->src[2], point), .predicate = tn_within(index, v->node->shape[axis])};
   w.point.at[axis] = tn_min(tn_max(index, tn_index(0)), tn_index(tn_dim_hi(v->node->shape[axis]) - 1));
   return w;
 }
@@ -227,7 +227,7 @@ static lowered_store lower_store(tn_lowering *l, tn_value *v, const tn_point *po
 static bool conclude(tn_lowering *l, const lowered_store *w, int rank) {
   tn_map_free(&l->memo);
   tn_arena_free(&l->arena);
-  l->s->failed |= !w->expr || !w->gate;
+  l->s->failed |= !w->expr || !w->predicate;
   return is_complete(l->s, &w->point, rank) && !l->mismatch;
 }
 
@@ -243,7 +243,7 @@ static void commit(tn_lowering *l, tn_value *v, const lowered_store *w) {
   v->point = w->whole ? point : NULL;
   v->expr = w->expr;
   tin_op combine = v->op == TIN_OP_SCATTER ? tn_scalar_combine((tin_op)v->node->args[1], v->node->dtype) : TIN_OP_NONE;
-  TN_APPEND(s, &g->outputs, (tn_output){v->array, point, w->expr, tn_both(g->gate, w->gate), combine});
+  TN_APPEND(s, &g->outputs, (tn_output){v->array, point, w->expr, tn_both(g->predicate, w->predicate), combine});
   for (int i = 0; i < l->loads.count; i++) TN_APPEND(s, &g->loads, l->loads.at[i]);
   g->cost += v->cost;
   tn_link(s, g, v);
@@ -338,11 +338,12 @@ static bool start_group(tn_scheduler *s, tn_value *v) {
   const tn_node *node = domain(v);
   int64_t along = tn_is_ordered(g->kind) ? v->node->args[0] : -1;
   tn_point point = {0};
-  g->gate = tn_always();
+  g->predicate = tn_always();
   for (int i = 0; i < node->rank; i++) {
     bool is_unit = node->shape[i] == 1 && i != along;
     point.at[i] = is_unit ? tn_index(0) : tn_new_axis(&g->loops, loop_extent(v, i), i == along);
-    if (loop_extent(v, i) != node->shape[i]) g->gate = tn_both(g->gate, tn_within(point.at[i], node->shape[i]));
+    if (loop_extent(v, i) != node->shape[i])
+      g->predicate = tn_both(g->predicate, tn_within(point.at[i], node->shape[i]));
   }
 
   tn_lowering l = {.s = s, .group = g};

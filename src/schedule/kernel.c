@@ -17,10 +17,10 @@ typedef struct writer {
 } writer;
 
 static tn_node *store_node(tn_scheduler *s, const tn_output *output) {
-  tn_node *gate = output->gate, *address = tn_address(s, output->array, output->point, &gate);
-  tn_node *src[] = {address, output->expr, gate};
+  tn_node *predicate = output->predicate, *address = tn_address(s, output->array, output->point, &predicate);
+  tn_node *src[] = {address, output->expr, predicate};
   int64_t args[] = {output->array->id, output->combine};
-  int n_src = tn_is_const(gate, 1) ? 2 : 3;
+  int n_src = tn_is_const(predicate, 1) ? 2 : 3;
   return tn_node_make(&(tn_node_spec){TIN_OP_STORE, TIN_VOID, .n_src = n_src, .src = src, .n_args = 2, .args = args});
 }
 

@@ -113,14 +113,14 @@ static bool lay_out(tn_scheduler *s, tn_array *array) {
   return true;
 }
 
-tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_node **gate) {
+tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_node **predicate) {
   if (!array->strides && !lay_out(s, array)) return NULL;
   tn_node *address = tn_index(0);
   for (int i = 0; i < array->like->rank; i++) {
     int64_t size = tn_dim_hi(array->like->shape[i]);
     if (size == 1) continue;
     address = tn_add(address, tn_mul_int(point->at[i], array->strides[i]));
-    *gate = tn_both(*gate, tn_within(point->at[i], size));
+    *predicate = tn_both(*predicate, tn_within(point->at[i], size));
   }
   return address;
 }

@@ -38,53 +38,55 @@ static tn_node *read_stored(tn_lowering *l, tn_value *v, const tn_point *point) 
     l->mismatch = true;
     return tn_const_int(v->node->dtype, 0);
   }
-  tn_node *gate = tn_always(), *address = tn_address(l->s, v->array, point, &gate);
-  tn_node *load = tn_load(v->node->dtype, v->array->id, address, gate);
+  tn_node *predicate = tn_always(), *address = tn_address(l->s, v->array, point, &predicate);
+  tn_node *load = tn_load(v->node->dtype, v->array->id, address, predicate);
   if (load && load->op == TIN_OP_LOAD) TN_APPEND(l->s, &l->loads, load);
   return load;
 }
 
-/* The conditions in `gate` that vary only as `factor` does anyway. */
-static tn_node *own_conditions(tn_node *gate, const tn_node *factor) {
-  if (gate->op == TIN_OP_AND)
-    return tn_both(own_conditions(gate->src[0], factor), own_conditions(gate->src[1], factor));
-  return (gate->axes & ~factor->axes) || (gate->main_axes & ~factor->main_axes) ? tn_always() : gate;
+/* The conditions in `predicate` that vary only as `factor` does anyway. */
+static tn_node *own_conditions(tn_node *predicate, const tn_node *factor) {
+  if (predicate->op == TIN_OP_AND)
+    return tn_both(own_conditions(predicate->src[0], factor), own_conditions(predicate->src[1], factor));
+  return (predicate->axes & ~factor->axes) || (predicate->main_axes & ~factor->main_axes) ? tn_always() : predicate;
 }
 
-/* Only one factor is zeroed off the gate, so that the other stays reusable: the one that varies along the gate's axes
- * anyway, or along more axes. In the gradient of a convolution that is the incoming gradient, not the weights. */
-static void gate_factors(tn_node **factors, tn_node *gate) {
-  uint32_t needed = tn_axes_in(gate), a = tn_axes_in(factors[0]), b = tn_axes_in(factors[1]);
+/* Only one factor is zeroed where the predicate fails, so that the other stays reusable: the one that varies along the
+ * predicate's axes anyway, or along more axes. In the gradient of a convolution that is the incoming gradient, not the
+ * weights. */
+static void mask_factors(tn_node **factors, tn_node *predicate) {
+  uint32_t needed = tn_axes_in(predicate), a = tn_axes_in(factors[0]), b = tn_axes_in(factors[1]);
   int a_lacks = __builtin_popcount(needed & ~a), b_lacks = __builtin_popcount(needed & ~b);
   int side = a_lacks != b_lacks ? b_lacks < a_lacks : __builtin_popcount(b) > __builtin_popcount(a);
-  factors[side] = tn_masked(factors[side], gate);
+  factors[side] = tn_masked(factors[side], predicate);
   /* The other must still not look past the end of a slice or of a symbolic axis: a NaN there would survive the zero. */
-  if (factors[!side]) factors[!side] = tn_masked(factors[!side], own_conditions(gate, factors[!side]));
+  if (factors[!side]) factors[!side] = tn_masked(factors[!side], own_conditions(predicate, factors[!side]));
 }
 
-/* One term of the reduction `sum`: the element of `v` at `point`, in the accumulator's type, or zero off `gate`. */
-static tn_node *term(tn_lowering *l, const tn_value *sum, tn_value *v, const tn_point *point, tn_node *gate) {
+/* One term of the reduction `sum`: the element of `v` at `point`, in the accumulator's type, masked. */
+static tn_node *term(tn_lowering *l, const tn_value *sum, tn_value *v, const tn_point *point, tn_node *predicate) {
   tin_dtype dtype = accumulator(sum->node->dtype);
   tn_value *product = v;
   tn_point at = *point;
   while (!product->stored && (product->op == TIN_OP_RESHAPE || product->op == TIN_OP_PERMUTE)) {
-    at = tn_view_source(product->node, &at, &gate);
+    at = tn_view_source(product->node, &at, &predicate);
     product = product->src[0];
   }
-  if (sum->contracts && !product->stored && product->op == TIN_OP_CAST) return term(l, sum, product->src[0], &at, gate);
-  if (product->stored || !product->is_product || combine_of(sum) != TIN_OP_ADD || !gate)
-    return tn_masked(tn_scalar_cast(tn_element(l, product, &at), dtype), gate);
+  if (sum->contracts && !product->stored && product->op == TIN_OP_CAST)
+    return term(l, sum, product->src[0], &at, predicate);
+  if (product->stored || !product->is_product || combine_of(sum) != TIN_OP_ADD || !predicate)
+    return tn_masked(tn_scalar_cast(tn_element(l, product, &at), dtype), predicate);
 
   /* The product of narrow floats is not rounded. */
   tn_node *factors[2];
   for (int i = 0; i < 2; i++) factors[i] = tn_element(l, product->src[i], &at);
-  if (sum->contracts && !tn_is_const(gate, 1)) gate_factors(factors, gate);
+  if (sum->contracts && !tn_is_const(predicate, 1)) mask_factors(factors, predicate);
   tn_node *wide = tn_binary(TIN_OP_MUL, tn_scalar_cast(factors[0], dtype), tn_scalar_cast(factors[1], dtype));
-  return sum->contracts ? wide : tn_masked(wide, gate);
+  return sum->contracts ? wide : tn_masked(wide, predicate);
 }
 
-static tn_node *reduction(tn_lowering *l, tn_value *v, tn_value *operand, const tn_point *point, tn_node *gate) {
-  return tn_cast(across(TIN_OP_REDUCE, term(l, v, operand, point, gate), combine_of(v)), v->node->dtype);
+static tn_node *reduction(tn_lowering *l, tn_value *v, tn_value *operand, const tn_point *point, tn_node *predicate) {
+  return tn_cast(across(TIN_OP_REDUCE, term(l, v, operand, point, predicate), combine_of(v)), v->node->dtype);
 }
 
 tn_node *tn_reduce_over(tn_lowering *l, tn_value *v, const tn_point *source) {
@@ -93,7 +95,7 @@ tn_node *tn_reduce_over(tn_lowering *l, tn_value *v, const tn_point *source) {
 
 static tn_node *looped(tn_lowering *l, tn_value *v, const tn_point *point) {
   tn_group *g = l->group;
-  tn_node *gate = tn_always();
+  tn_node *predicate = tn_always();
   tn_point at = *point;
   tn_value *level = v;
   do {
@@ -102,8 +104,8 @@ static tn_node *looped(tn_lowering *l, tn_value *v, const tn_point *point) {
     int count = tn_is_movement(level->op) ? 0 : tn_term_extents(level->node, extents);
     for (int i = 0; i < count; i++)
       counters[i] = extents[i] == 1 ? tn_index(0) : tn_new_axis(&g->loops, extents[i], true);
-    at = tn_is_movement(level->op) ? tn_view_source(level->node, &at, &gate)
-                                   : tn_term_source(level->node, &at, counters, &gate);
+    at = tn_is_movement(level->op) ? tn_view_source(level->node, &at, &predicate)
+                                   : tn_term_source(level->node, &at, counters, &predicate);
     level = level->src[0];
   } while (level->merged);
 
@@ -111,7 +113,7 @@ static tn_node *looped(tn_lowering *l, tn_value *v, const tn_point *point) {
     g->reduced = level;
     g->reduced_point = at;
   }
-  return reduction(l, v, level, &at, gate);
+  return reduction(l, v, level, &at, predicate);
 }
 
 static tn_node *unrolled(tn_lowering *l, tn_value *v, const tn_point *point) {
@@ -123,9 +125,9 @@ static tn_node *unrolled(tn_lowering *l, tn_value *v, const tn_point *point) {
   tn_node *total = NULL;
   for (int64_t i = 0; i < count; i++) {
     tn_point counters = tn_unflatten(tn_index(i), extents, n_extents);
-    tn_node *gate = tn_always();
-    tn_point source = tn_term_source(v->node, point, counters.at, &gate);
-    tn_node *next = term(l, v, v->src[0], &source, gate);
+    tn_node *predicate = tn_always();
+    tn_point source = tn_term_source(v->node, point, counters.at, &predicate);
+    tn_node *next = term(l, v, v->src[0], &source, predicate);
     total = i == 0 ? next : tn_binary(combine_of(v), total, next);
   }
   return tn_cast(total, v->node->dtype);
@@ -160,9 +162,10 @@ tn_node *tn_compute(tn_lowering *l, tn_value *v, const tn_point *point) {
   if (v->reduces) return looped(l, v, point);
   if (tn_is_elementwise(v->op)) return elementwise(l, v, point);
   if (tn_is_movement(v->op)) {
-    tn_node *gate = tn_always();
-    tn_point source = tn_view_source(node, point, &gate);
-    return tn_is_const(gate, 0) ? tn_const_int(node->dtype, 0) : tn_masked(tn_element(l, v->src[0], &source), gate);
+    tn_node *predicate = tn_always();
+    tn_point source = tn_view_source(node, point, &predicate);
+    return tn_is_const(predicate, 0) ? tn_const_int(node->dtype, 0)
+                                     : tn_masked(tn_element(l, v->src[0], &source), predicate);
   }
   switch (v->op) {
   case TIN_OP_CONST: return tn_const(node->dtype, tn_const_value(node));

@@ -53,19 +53,19 @@ static tn_array *find_view(tn_scheduler *s, tn_value *v, int device, passing how
   const tn_node *node = v->node;
   tn_point point = {0};
   for (int i = 0; i < node->rank; i++) point.at[i] = tn_axis(i, node->shape[i]);
-  tn_node *gate = tn_always();
-  for (; !v->stored && tn_is_movement(v->op); v = v->src[0]) point = tn_view_source(v->node, &point, &gate);
+  tn_node *predicate = tn_always();
+  for (; !v->stored && tn_is_movement(v->op); v = v->src[0]) point = tn_view_source(v->node, &point, &predicate);
   if (!v->stored || v->elements == 0) return NULL;
 
   tn_array *array = tn_current(v, device)->array;
   array->dense |= how != STRIDED;
-  tn_node *address = tn_address(s, array, &point, &gate);
-  s->failed |= !address || !gate;
+  tn_node *address = tn_address(s, array, &point, &predicate);
+  s->failed |= !address || !predicate;
   tin_operand row_major = dense_operand(node);
   *operand = row_major;
   for (int i = 0; i < node->rank; i++)
     if (operand->shape[i] != 1) operand->strides[i] = 0;
-  if (s->failed || !tn_is_const(gate, 1) || !add_linear(operand, address, 1)) return NULL;
+  if (s->failed || !tn_is_const(predicate, 1) || !add_linear(operand, address, 1)) return NULL;
   bool is_dense = !memcmp(operand->strides, row_major.strides, sizeof row_major.strides);
   bool starts_well =
       how == DENSE ? operand->offset == 0 : operand->offset * tin_dtype_size(node->dtype) % ALIGNMENT == 0;

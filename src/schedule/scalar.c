@@ -63,20 +63,20 @@ tn_node *tn_scalar_op(tin_op op, tin_dtype dtype, tn_node *const *src, int n_src
   return tn_cast(wide_op(op, wide, n_src), dtype);
 }
 
-tn_node *tn_load(tin_dtype dtype, int64_t buffer, tn_node *address, tn_node *gate) {
-  if (tn_is_const(gate, 0)) return tn_const_int(dtype, 0);
-  tn_node *src[] = {address, gate};
-  int n_src = tn_is_const(gate, 1) ? 1 : 2;
+tn_node *tn_load(tin_dtype dtype, int64_t buffer, tn_node *address, tn_node *predicate) {
+  if (tn_is_const(predicate, 0)) return tn_const_int(dtype, 0);
+  tn_node *src[] = {address, predicate};
+  int n_src = tn_is_const(predicate, 1) ? 1 : 2;
   return tn_node_make(&(tn_node_spec){TIN_OP_LOAD, dtype, .n_src = n_src, .src = src, .n_args = 1, .args = &buffer});
 }
 
-tn_node *tn_masked(tn_node *x, tn_node *gate) {
-  if (!x || !gate) return NULL;
-  if (tn_is_const(gate, 1)) return x;
-  if (tn_is_const(gate, 0)) return tn_const_int(x->dtype, 0);
-  if (x->dtype == TIN_BOOL && x->op == TIN_OP_CONST) return tn_both(x, gate);
+tn_node *tn_masked(tn_node *x, tn_node *predicate) {
+  if (!x || !predicate) return NULL;
+  if (tn_is_const(predicate, 1)) return x;
+  if (tn_is_const(predicate, 0)) return tn_const_int(x->dtype, 0);
+  if (x->dtype == TIN_BOOL && x->op == TIN_OP_CONST) return tn_both(x, predicate);
   if (x->op == TIN_OP_LOAD)
-    return tn_load(x->dtype, x->args[0], x->src[0], x->n_src > 1 ? tn_both(x->src[1], gate) : gate);
-  if (x->op == TIN_OP_CAST && x->src[0]->op == TIN_OP_LOAD) return tn_cast(tn_masked(x->src[0], gate), x->dtype);
-  return tn_where(gate, x, tn_const_int(x->dtype, 0));
+    return tn_load(x->dtype, x->args[0], x->src[0], x->n_src > 1 ? tn_both(x->src[1], predicate) : predicate);
+  if (x->op == TIN_OP_CAST && x->src[0]->op == TIN_OP_LOAD) return tn_cast(tn_masked(x->src[0], predicate), x->dtype);
+  return tn_where(predicate, x, tn_const_int(x->dtype, 0));
 }

@@ -98,7 +98,7 @@ struct tn_value {
 typedef struct tn_output {
   tn_array *array;
   const tn_point *point;
-  tn_node *expr, *gate;
+  tn_node *expr, *predicate;
   tin_op combine;
 } tn_output;
 
@@ -123,7 +123,7 @@ struct tn_group {
   /* For a kernel. */
   tin_kernel_kind kind; /* MAP and REDUCE may still become ROWS */
   tn_loops loops;
-  tn_node *gate;                     /* false at the points that only round the loops up */
+  tn_node *predicate;                /* false at the points that only round the loops up */
   double loop_strides[TIN_MAX_AXES]; /* how far a step along each axis moves in memory; 0 if unknown */
   const tn_value *first;
   const tn_value *reduced; /* what its reduction takes in, one element at each point of the loops; or NULL */
@@ -190,29 +190,29 @@ bool tn_widens(const tn_value *v);
 bool tn_choose_roots(tn_scheduler *s);
 void tn_collect_inputs(tn_scheduler *s, tn_value *v);
 
-/* views.c. A gate is a condition that these narrow to where the element exists. */
+/* views.c. A predicate is a condition that these narrow to where the element exists. */
 tn_node *tn_flatten(const tn_point *point, const tin_dim *shape, int rank);
 tn_point tn_unflatten(tn_node *flat, const tin_dim *shape, int rank);
 tn_point tn_reshape_point(const tn_point *point, const tn_node *from, const tn_node *to);
-tn_point tn_view_source(const tn_node *view, const tn_point *point, tn_node **gate);
+tn_point tn_view_source(const tn_node *view, const tn_point *point, tn_node **predicate);
 /* The loops of a REDUCE or FOLD, and the element that it takes in when they are at `counters`. */
 int tn_term_extents(const tn_node *sum, tin_dim *extents);
-tn_point tn_term_source(const tn_node *sum, const tn_point *point, tn_node *const *counters, tn_node **gate);
+tn_point tn_term_source(const tn_node *sum, const tn_point *point, tn_node *const *counters, tn_node **predicate);
 static inline uint32_t tn_axes_in(const tn_node *expr) { return expr ? expr->axes : 0; }
 
 /* scalar.c: elementwise ops in the forms that kernel.h allows. */
 tn_node *tn_scalar_op(tin_op op, tin_dtype dtype, tn_node *const *src, int n_src);
 tn_node *tn_scalar_cast(tn_node *x, tin_dtype dtype);
 tin_op tn_scalar_combine(tin_op op, tin_dtype dtype);
-tn_node *tn_load(tin_dtype dtype, int64_t buffer, tn_node *address, tn_node *gate);
-/* `x` where `gate` holds, else zero. */
-tn_node *tn_masked(tn_node *x, tn_node *gate);
+tn_node *tn_load(tin_dtype dtype, int64_t buffer, tn_node *address, tn_node *predicate);
+/* `x` where `predicate` holds, else zero. */
+tn_node *tn_masked(tn_node *x, tn_node *predicate);
 static inline tn_node *tn_always(void) { return tn_const_int(TIN_BOOL, 1); }
 
 /* layout.c */
 double tn_estimate_stride(const tn_node *address, int axis);
-/* Narrows `gate` to where the address is inside the array. Settles the layout. */
-tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_node **gate);
+/* Narrows `predicate` to where the address is inside the array. Settles the layout. */
+tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_node **predicate);
 /* Of `accesses`, the LOAD or STORE that covers the most points among those that vary along `axes`, or NULL. */
 const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, uint32_t axes);
 /* The axis of a convolution's input that should be innermost in memory, or -1. */

@@ -58,7 +58,7 @@ static tn_node *strided_source(const tn_node *view, const tn_point *point) {
   return flat;
 }
 
-tn_point tn_view_source(const tn_node *view, const tn_point *point, tn_node **gate) {
+tn_point tn_view_source(const tn_node *view, const tn_point *point, tn_node **predicate) {
   const tn_node *x = view->src[0];
   const int64_t *args = view->args;
   tn_node *const *at = point->at;
@@ -77,7 +77,7 @@ tn_point tn_view_source(const tn_node *view, const tn_point *point, tn_node **ga
     case TIN_OP_PAD:
       if (view->shape[i] == x->shape[i]) break;
       source.at[i] = tn_sub(at[i], tn_index(args[2 * (size_t)i]));
-      *gate = tn_both(*gate, tn_within(source.at[i], x->shape[i]));
+      *predicate = tn_both(*predicate, tn_within(source.at[i], x->shape[i]));
       break;
     default: /* WINDOW */
       if (i == args[0]) source.at[i] = tn_add(tn_mul_int(at[i], args[2]), tn_mul_int(at[x->rank], args[3]));
@@ -100,7 +100,7 @@ int tn_term_extents(const tn_node *sum, tin_dim *extents) {
 }
 
 /* Position p gets element `tap` of window number `window` wherever window * step + tap * dilation == p. */
-static tn_point fold_source(const tn_node *fold, const tn_point *point, tn_node *counter, tn_node **gate) {
+static tn_point fold_source(const tn_node *fold, const tn_point *point, tn_node *counter, tn_node **predicate) {
   const tn_node *x = fold->src[0];
   int64_t axis = fold->args[0];
   tn_node *position = point->at[axis], *step = tn_index(fold->args[2]), *tap, *window;
@@ -108,14 +108,14 @@ static tn_point fold_source(const tn_node *fold, const tn_point *point, tn_node 
     /* Only every step-th tap can match, so count just those. */
     tap = tn_add(tn_mod(position, step), tn_mul(counter, step));
     window = tn_sub(tn_floordiv(position, step), counter);
-    *gate = tn_both(*gate, tn_within(tap, x->shape[x->rank - 1]));
+    *predicate = tn_both(*predicate, tn_within(tap, x->shape[x->rank - 1]));
   } else {
     tap = counter;
     tn_node *start = tn_sub(position, tn_mul_int(tap, fold->args[3]));
     window = tn_floordiv(start, step);
-    *gate = tn_both(*gate, tn_less(tn_mod(start, step), tn_index(1)));
+    *predicate = tn_both(*predicate, tn_less(tn_mod(start, step), tn_index(1)));
   }
-  *gate = tn_both(*gate, tn_within(window, x->shape[axis]));
+  *predicate = tn_both(*predicate, tn_within(window, x->shape[axis]));
 
   tn_point source = *point;
   source.at[axis] = window;
@@ -123,8 +123,8 @@ static tn_point fold_source(const tn_node *fold, const tn_point *point, tn_node 
   return source;
 }
 
-tn_point tn_term_source(const tn_node *sum, const tn_point *point, tn_node *const *counters, tn_node **gate) {
-  if (sum->op == TIN_OP_FOLD) return fold_source(sum, point, counters[0], gate);
+tn_point tn_term_source(const tn_node *sum, const tn_point *point, tn_node *const *counters, tn_node **predicate) {
+  if (sum->op == TIN_OP_FOLD) return fold_source(sum, point, counters[0], predicate);
   tn_point source = *point;
   for (int i = 0; i < sum->rank; i++)
     if (sum->args[1] >> i & 1) source.at[i] = *counters++;

@@ -147,14 +147,14 @@ typedef struct finding {
   tn_ancestors *parent; /* for a version whose own ancestors are known */
 } finding;
 
-typedef struct search {
+typedef struct history_search {
   tn_order order;
   tn_version *roots[MAX_ROOTS];
   int n_roots;
   TN_LIST(finding) findings;
   uint64_t reach_parameter; /* these roots do */
   uint64_t differ;          /* these have other findings than the root before */
-} search;
+} history_search;
 
 static tn_node *search_edge(void *unused, tn_node *node, int i) {
   const tn_version *version = tn_version_of(node);
@@ -203,7 +203,7 @@ bool tn_has_live_parameter(tn_ancestors *set) {
   return found;
 }
 
-static bool note_finding(search *s, tn_node *node, uint64_t roots) {
+static bool note_finding(history_search *s, tn_node *node, uint64_t roots) {
   const tn_version *version = tn_version_of(node);
   finding found = {roots, tn_as_ancestor(node), version ? version->history.ancestors : NULL};
   if (!found.ancestor.storage && !found.parent) return true;
@@ -213,7 +213,7 @@ static bool note_finding(search *s, tn_node *node, uint64_t roots) {
   return TN_PUSH(&s->findings, found);
 }
 
-static bool collect_findings(search *s) {
+static bool collect_findings(history_search *s) {
   const tn_order *order = &s->order;
   uint64_t *above = TN_SCRATCH(uint64_t, 2 * order->nodes.count);
   if (!above || !mark_uses_of_gradients(order)) return false;
@@ -235,7 +235,7 @@ static bool collect_findings(search *s) {
   return true;
 }
 
-static bool make_sets(const search *s) {
+static bool make_sets(const history_search *s) {
   tn_ancestor *entries = TN_SCRATCH(tn_ancestor, s->findings.count);
   tn_ancestors **parents = TN_SCRATCH(tn_ancestors *, s->findings.count), *set = NULL;
   if (!entries || !parents) return false;
@@ -259,7 +259,7 @@ static bool make_sets(const search *s) {
 bool tn_find_ancestors(tn_node *const *nodes, int n_nodes) {
   bool ok = true;
   for (int next = 0; ok && next < n_nodes;) {
-    search s = {0};
+    history_search s = {0};
     for (; ok && next < n_nodes && s.n_roots < MAX_ROOTS; next++) {
       tn_version *version = tn_version_of(nodes[next]);
       if (version->history.ancestors || !search_edge(NULL, nodes[next], 0)) continue;

@@ -10,14 +10,14 @@
 
 enum { MAX_NESTING = 200 };
 
-typedef struct lowering {
+typedef struct call_lowering {
   tn_map kept_calls; /* from a call that stays to the same call with outputs of its own */
   tn_map flat_nodes; /* what needs no more work */
   int depth;
-} lowering;
+} call_lowering;
 
-static bool flatten(lowering *state, tn_node **roots, int n_roots);
-static bool lower(lowering *state, tn_node **roots, int n_roots);
+static bool flatten(call_lowering *state, tn_node **roots, int n_roots);
+static bool lower(call_lowering *state, tn_node **roots, int n_roots);
 
 static bool is_tensor(const tn_node *argument) { return argument->dtype != TIN_INDEX; }
 
@@ -78,7 +78,7 @@ static tn_node *with_verdict(const tn_node *call, tn_node **effects, int count) 
 
 /* The body of a precompiled call as the runtime takes it: writes to parameters that all have a device. Arguments that
  * are constants become part of it. */
-static tn_node *lower_body(lowering *state, tn_node *call) {
+static tn_node *lower_body(call_lowering *state, tn_node *call) {
   const tn_callee *callee = tn_callee_of(call);
   tn_node *body = call->src[0], **effects = TN_SCRATCH(tn_node *, body->n_src + TN_FAULT_WORDS);
   tn_nodes order = {0};
@@ -120,7 +120,7 @@ static bool find_unused_arguments(tn_callee *callee, tn_node *body) {
 
 /* A call of the lowered body with `placeholder` for each argument. The cache must not keep the user's gradient rule
  * alive, so it has a callee of its own. */
-static tn_node *make_template(lowering *state, tn_node *call, tn_node *placeholder) {
+static tn_node *make_template(call_lowering *state, tn_node *call, tn_node *placeholder) {
   const tn_callee *callee = tn_callee_of(call);
   tn_node *body = lower_body(state, call);
   if (!body) return NULL;
@@ -138,7 +138,7 @@ static tn_node *make_template(lowering *state, tn_node *call, tn_node *placehold
 }
 
 /* Equal functions get the very same body, which the runtime therefore schedules once. */
-static tn_node *precompiled(lowering *state, tn_node *call) {
+static tn_node *precompiled(call_lowering *state, tn_node *call) {
   int count = tn_callee_of(call)->n_arguments;
   tn_node **arguments = TN_SCRATCH(tn_node *, count + TN_FAULT_WORDS), *nothing = tn_index(0);
   if (!arguments || !nothing) return NULL;
@@ -184,7 +184,7 @@ static tn_node *with_memory(tn_node *call) {
 }
 
 /* Gives a CALL if it stays, or else the SINK of its values. */
-static tn_node *lower_call(lowering *state, tn_node *call) {
+static tn_node *lower_call(call_lowering *state, tn_node *call) {
   tn_node *known = tn_map_get(&state->kept_calls, call);
   if (known) return known;
   const tn_callee *callee = tn_callee_of(call);
@@ -216,7 +216,7 @@ static bool has_no_other_readers(void *context, const tn_node *node, int n_reade
 }
 
 /* Leaves `*fused` NULL unless `sum` ends an attention that can become the named call. */
-static bool fuse_attention(lowering *state, walk *graph, tn_node *sum, tn_node **fused) {
+static bool fuse_attention(call_lowering *state, walk *graph, tn_node *sum, tn_node **fused) {
   tn_spelled_attention found = {has_no_other_readers, graph};
   if (!tn_find_attention(sum, &found)) return true;
   for (int i = 0; i < TN_SPELLED_OPERANDS; i++) {
@@ -229,7 +229,7 @@ static bool fuse_attention(lowering *state, walk *graph, tn_node *sum, tn_node *
   return ok && (!*fused || flatten(state, fused, 1));
 }
 
-static tn_node *flatten_node(lowering *state, walk *graph, tn_node *node) {
+static tn_node *flatten_node(call_lowering *state, walk *graph, tn_node *node) {
   const tn_order *order = &graph->order;
   tn_node *const *flat = graph->flat, *fused = NULL;
   if (!fuse_attention(state, graph, node, &fused)) return NULL;
@@ -255,7 +255,7 @@ static tn_node *unflattened_edge(void *flat_nodes, tn_node *node, int i) {
   return tn_map_get(flat_nodes, node) ? NULL : tn_plain_edge(node, i);
 }
 
-static bool start_walk(lowering *state, tn_node *const *roots, int n_roots, walk *graph) {
+static bool start_walk(call_lowering *state, tn_node *const *roots, int n_roots, walk *graph) {
   tn_order *order = &graph->order;
   for (int i = 0; i < n_roots; i++)
     if (!tn_order_add(order, roots[i], unflattened_edge, &state->flat_nodes)) return false;
@@ -271,7 +271,7 @@ static bool start_walk(lowering *state, tn_node *const *roots, int n_roots, walk
   return true;
 }
 
-static bool flatten(lowering *state, tn_node **roots, int n_roots) {
+static bool flatten(call_lowering *state, tn_node **roots, int n_roots) {
   if (state->depth == MAX_NESTING)
     return tn_fail(TIN_ERR_UNSUPPORTED, "calls can be nested at most %d deep", MAX_NESTING);
   state->depth++;
@@ -288,12 +288,12 @@ static bool flatten(lowering *state, tn_node **roots, int n_roots) {
   return ok;
 }
 
-static bool lower(lowering *state, tn_node **roots, int n_roots) {
+static bool lower(call_lowering *state, tn_node **roots, int n_roots) {
   return flatten(state, roots, n_roots) && tn_strengthen(roots, n_roots);
 }
 
 bool tn_lower(tn_node **roots, int n_roots) {
-  lowering state = {0};
+  call_lowering state = {0};
   bool lowered = lower(&state, roots, n_roots);
   tn_map_free(&state.kept_calls);
   tn_map_free(&state.flat_nodes);

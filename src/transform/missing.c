@@ -13,13 +13,13 @@ typedef struct missing_path {
   tn_cut why;
 } missing_path;
 
-typedef struct search {
+typedef struct path_search {
   const tn_map *ends;
   int64_t oldest;
   bool is_backward;
   tn_order order;
   TN_LIST(missing_path) paths;
-} search;
+} path_search;
 
 bool tn_wants_gradient(const tin_tensor *x) {
   if (!tn_is_inexact(x->dtype) || tn_has_stand_in(x)) return false;
@@ -28,7 +28,7 @@ bool tn_wants_gradient(const tin_tensor *x) {
 
 bool tn_is_jit_input(const tn_version *version) { return tn_is_computed(version) && tn_predates_observer(version); }
 
-static bool is_end(const search *s, const tn_node *node) {
+static bool is_end(const path_search *s, const tn_node *node) {
   const tn_version *version = tn_version_of(node);
   return !tn_carries_gradient(node) || (s->ends && tn_map_get(s->ends, node)) ||
          (version && version->serial < s->oldest);
@@ -39,7 +39,7 @@ static tn_node *search_edge(void *context, tn_node *node, int i) {
   return is_end(context, node) || (version && tn_is_jit_input(version)) ? NULL : tn_gradient_edge(NULL, node, i);
 }
 
-static bool add_ancestors(search *s, tn_version *version) {
+static bool add_ancestors(path_search *s, tn_version *version) {
   if (version->state == TN_STATE_FAILED)
     return tn_fail(TIN_ERR_STATE, "gradient: a tensor of shape %s is invalid, since a launch failed while writing it",
                    tn_shape_text(version->node->shape, version->node->rank).text);
@@ -59,7 +59,7 @@ static bool add_ancestors(search *s, tn_version *version) {
   return ok;
 }
 
-static bool find_missing_paths(search *s, tn_node *const *outputs, int n_outputs) {
+static bool find_missing_paths(path_search *s, tn_node *const *outputs, int n_outputs) {
   for (int i = 0; i < n_outputs; i++)
     if (!tn_order_add(&s->order, outputs[i], search_edge, s)) return false;
   for (int i = 0; i < s->order.nodes.count; i++) {
@@ -75,12 +75,12 @@ static bool find_missing_paths(search *s, tn_node *const *outputs, int n_outputs
   return true;
 }
 
-static void free_search(search *s) {
+static void free_search(path_search *s) {
   tn_order_free(&s->order);
   tn_free(s->paths.at);
 }
 
-static bool check_target(const search *s, tn_node *target) {
+static bool check_target(const path_search *s, tn_node *target) {
   tn_node *root = tn_gradient_root(target);
   tn_ancestor wanted = tn_as_ancestor(root);
   bool is_reached = tn_order_find(&s->order, root) >= 0;
@@ -97,7 +97,7 @@ static bool check_target(const search *s, tn_node *target) {
 
 bool tn_check_complete(tn_node *const *outputs, int n_outputs, tn_node *const *targets, int n_targets,
                        const tn_map *ends, int64_t oldest) {
-  search s = {.ends = ends, .oldest = oldest};
+  path_search s = {.ends = ends, .oldest = oldest};
   bool ok = find_missing_paths(&s, outputs, n_outputs);
   for (int i = 0; ok && i < n_targets; i++) ok = check_target(&s, targets[i]);
   free_search(&s);
@@ -106,7 +106,7 @@ bool tn_check_complete(tn_node *const *outputs, int n_outputs, tn_node *const *t
 
 bool tn_check_not_replaced(tn_node *output, const tin_tensor *x) {
   if (!x->replaced_at) return true;
-  search s = {.oldest = x->replaced_lineage};
+  path_search s = {.oldest = x->replaced_lineage};
   bool ok = tn_order_add(&s.order, output, search_edge, &s);
   for (int i = 0; ok && i < s.order.nodes.count; i++) {
     const tn_version *version = tn_version_of(s.order.nodes.at[i]);
@@ -144,7 +144,7 @@ static bool mark_incomplete(tin_tensor *x, tn_cut why) {
 }
 
 /* With a search, the views that it reaches are spared. Dropping a gradient may free handles, so they are held first. */
-static bool mark_views(tn_ancestor ancestor, tn_cut why, const search *spares) {
+static bool mark_views(tn_ancestor ancestor, tn_cut why, const path_search *spares) {
   TN_LIST(tin_tensor *) views = {0};
   bool ok = true;
   for (tin_tensor *x = ancestor.storage->node ? ancestor.storage->handles : NULL; ok && x; x = x->next) {
@@ -161,7 +161,7 @@ static bool mark_views(tn_ancestor ancestor, tn_cut why, const search *spares) {
 bool tn_mark_views_incomplete(tn_ancestor ancestor, tn_cut why) { return mark_views(ancestor, why, NULL); }
 
 bool tn_mark_incomplete(tn_node *output) {
-  search s = {.is_backward = true};
+  path_search s = {.is_backward = true};
   bool ok = find_missing_paths(&s, &output, 1);
   for (int i = 0; ok && i < s.paths.count; i++) {
     const missing_path *path = &s.paths.at[i];

@@ -158,8 +158,8 @@ static tn_node *a_symbolic_address(void) {
   tn_node *row = tn_floordiv(flat, n), *column = tn_mod(flat, n);
   tn_node *address =
       tn_add(tn_mul(tn_add(tn_mul_int(tn_floordiv(row, tn_index(4)), 4), tn_mod(row, tn_index(4))), n), column);
-  tn_node *gate = tn_within(tn_add_int(tn_max(column, row), -1), 7);
-  return replaced(tn_where(gate, address, tn_index(0)), n, tn_index(6));
+  tn_node *predicate = tn_within(tn_add_int(tn_max(column, row), -1), 7);
+  return replaced(tn_where(predicate, address, tn_index(0)), n, tn_index(6));
 }
 
 static void each_allocation_may_fail(void **state) {

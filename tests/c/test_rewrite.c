@@ -149,7 +149,7 @@ static tn_node *memory_access(tin_op op, tn_node *const *src, int n_src) {
   return tn_node_make(&spec);
 }
 
-static void constant_gates_go(void **state) {
+static void constant_predicates_go(void **state) {
   (void)state;
   tn_node *address = tn_axis(0, 4), *yes = tn_const_int(TIN_BOOL, 1), *no = tn_const_int(TIN_BOOL, 0);
   tn_node *never = memory_access(TIN_OP_LOAD, TIN_LIST(tn_node *, address, no));
@@ -165,7 +165,7 @@ int main(void) {
       IR_TEST(faulty_rules_are_errors),
       IR_TEST(each_rule_fires_and_keeps_values),
       IR_TEST(all_rules_together_keep_values),
-      IR_TEST(constant_gates_go),
+      IR_TEST(constant_predicates_go),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -186,13 +186,16 @@ def case(request):
 
 
 @pytest.mark.parametrize("machine", MACHINES)
-def test_compiled_kernels_agree_with_the_interpreter(case, machine, monkeypatch):
+def test_compiled_kernels_agree_with_the_interpreter(case, machine, monkeypatch, capfd):
     compiler, bits, threads = MACHINES[machine]
     if compiler:
         monkeypatch.setenv("CC", shutil.which(compiler) or pytest.skip(f"no {compiler}"))
     function, expected, name = case
     winograd = name.startswith("winograd")
-    results = compute(function, INTERPRET=0, CPU_VECTOR_BITS=bits, NUM_CPU_THREADS=threads, WINO=winograd)
+    options = {"CPU_VECTOR_BITS": bits, "NUM_CPU_THREADS": threads, "WINO": winograd, "DEBUG": 4 if winograd else 0}
+    results = compute(function, INTERPRET=0, **options)
+    if winograd and threads:  # with a host's many cores, another schedule may be priced lower
+        assert "/* Winograd" in capfd.readouterr().err
     for number, (result, right) in enumerate(zip(results, expected, strict=True)):
         if right.dtype.kind != "f" or not np.isfinite(right).all():
             np.testing.assert_array_equal(result, right, err_msg=f"result {number}")

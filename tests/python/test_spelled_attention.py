@@ -185,10 +185,11 @@ def test_transforms_see_through_the_call(capfd):
         return plain(q, k, v).square().sum()
 
     q, k, v = operands()
-    run(lambda: [vmap(grad(loss))(q, k, v), grad(lambda q: grad(loss)(q, k, v).square().sum())(q)], capfd)
+    assert run(lambda: [vmap(grad(loss))(q, k, v)], capfd) == (1, 0)
+    assert run(lambda: [grad(lambda q: grad(loss)(q, k, v).square().sum())(q)], capfd) == (1, 2)
 
 
-def test_a_replay_follows_its_factor_and_mask():
+def test_a_replay_follows_its_factor_and_mask(capfd):
     q, k, v = operands()
 
     def attend(factor, visible):
@@ -201,3 +202,4 @@ def test_a_replay_follows_its_factor_and_mask():
             expected = attend(*arguments).numpy()
         np.testing.assert_allclose(replayed(*arguments).numpy(), expected, atol=1e-5)
     assert replayed.replays == 2
+    assert run(lambda: [attend(*arguments)], capfd) == (1, 0)

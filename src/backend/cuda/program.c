@@ -56,14 +56,14 @@ static tin_status check_parameters(const tin_call_site *call, void *function) {
 }
 
 static tin_status add_custom_kernel(const cuda_program *p, tn_cuda_routine *routine) {
-  tn_grid grid;
+  tn_call_grid grid;
   tn_cuda_kernel_call kernel = {0};
-  TN_TRY(tn_grid_within(p->job.call, p->gpu.max_threads, UINT16_MAX, &grid));
+  TN_TRY(tn_call_grid_within(p->job.call, p->gpu.max_threads, UINT16_MAX, &grid));
   for (int axis = 0; axis < 3; axis++) {
     kernel.grid[axis] = (unsigned)(grid.total[axis] / grid.block[axis]);
     kernel.block[axis] = (unsigned)grid.block[axis];
   }
-  if (tn_grid_is_empty(&grid)) return TIN_OK;
+  if (tn_call_grid_is_empty(&grid)) return TIN_OK;
   TN_TRY(add_kernel(routine, p->job.call->name, kernel));
   return check_parameters(p->job.call, routine->kernels.at[0].function);
 }

@@ -18,7 +18,7 @@ typedef struct tn_instruction {
   bool wide;   /* evaluated for every lane, and not just the first */
   bool spread; /* the same in all lanes, so the first is copied to the rest */
   /* Of a load or store: */
-  bool linear, wide_gate;
+  bool linear, wide_predicate;
   int64_t stride;
   /* Of a REDUCE or SCAN: */
   int first_total;
@@ -77,9 +77,9 @@ static void plan_access(const tin_kernel *kernel, tn_lane_shape lanes, pending_i
     access->linear = !(affine.irregular & lanes.axes);
     access->stride = affine.stride[last_axis(lanes.axes)];
   }
-  access->wide_gate = access->wide && predicate >= 0 && drafts[predicate].axes & lanes.axes;
+  access->wide_predicate = access->wide && predicate >= 0 && drafts[predicate].axes & lanes.axes;
   require(drafts, address, !access->linear);
-  require(drafts, predicate, access->wide_gate);
+  require(drafts, predicate, access->wide_predicate);
   if (expr->op == TIN_OP_STORE) require(drafts, expr->src[1], true);
 }
 
@@ -236,8 +236,8 @@ static bool find_access(const tn_instruction *instruction, const tn_machine *mac
                         .addresses = instruction->linear ? NULL : addresses,
                         .first = addresses[0],
                         .stride = instruction->stride,
-                        .predicates = instruction->wide_gate ? predicates : NULL};
-  return instruction->expr->src[predicate] < 0 || instruction->wide_gate || predicates[0];
+                        .predicates = instruction->wide_predicate ? predicates : NULL};
+  return instruction->expr->src[predicate] < 0 || instruction->wide_predicate || predicates[0];
 }
 
 static void load(const tn_instruction *instruction, const tn_machine *machine, void *out, int count) {

@@ -34,7 +34,7 @@ typedef struct build {
 typedef struct cl_compiled {
   tin_job job;
   build aligned, unaligned; /* the second is built when a launch first needs it */
-  tn_grid grid;             /* of a user's kernel */
+  tn_call_grid grid;        /* of a user's kernel */
 } cl_compiled;
 
 static tin_status check(int error, const char *action) {
@@ -236,7 +236,7 @@ static tin_status build_generated(const cl_device *device, const tin_job *job, b
 
 static tin_status build_custom(const cl_device *device, cl_compiled *p) {
   const tin_call_site *call = p->job.call;
-  TN_TRY(tn_grid_of(call, device->gpu.max_threads, &p->grid));
+  TN_TRY(tn_call_grid_of(call, device->gpu.max_threads, &p->grid));
   TN_TRY(build_source(device, &p->aligned, call->name, call->source));
   TN_TRY(find_kernel(&p->aligned, call->name));
   uint32_t count = 0;
@@ -350,7 +350,7 @@ static tin_status launch_with_copies(cl_device *device, const cl_compiled *p, co
 }
 
 static tin_status launch_custom(cl_device *device, const cl_compiled *p, const tin_launch *launch) {
-  if (tn_grid_is_empty(&p->grid)) return TIN_OK;
+  if (tn_call_grid_is_empty(&p->grid)) return TIN_OK;
   void **copies = TN_NEW(void *, p->job.call->n_operands);
   if (!copies) return TIN_ERR_MEMORY;
   tin_status status = launch_with_copies(device, p, launch, copies);
