@@ -236,6 +236,9 @@ class Tensor(_core.Handle, habits.TorchSpelling, metaclass=TensorType):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self.item(), ndigits)
 

@@ -105,6 +105,12 @@ tin_tensor *tin_ctc_loss(tin_tensor *log_probabilities, tin_tensor *targets, tin
   target_lengths = required_lengths(beside(target_lengths, scores), room,
                                     "ctc_loss: a target length must be between 0 and the size of the targets");
 
+  if (tin_rank(targets) == 1) {
+    tin_tensor *total = tin_sum(target_lengths, TIN_ALL_AXES, TIN_DROP_DIMS);
+    target_lengths = tin_require(target_lengths, tin_le(total, tin_from_dim(room)), total,
+                                 "ctc_loss: the target lengths must add up to no more than the size of the targets");
+  }
+
   /* A target with more labels than there are frames has no alignment, so it needs no states. */
   tin_tensor *classes = state_classes(beside(targets, scores), target_lengths, TN_MIN(room, frames), blank);
   classes = tin_contiguous(tin_require_positions(classes, tin_size(log_probabilities, -1), false, "ctc_loss"));

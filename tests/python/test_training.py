@@ -290,6 +290,8 @@ def test_ctc_loss_at_its_edges():
     for arguments in (([1], 3, 1), ([1], 2, 2), ([3], 2, 1), ([1], [2, 2], 1)):
         with pytest.raises((ValueError, IndexError)):
             x.ctc_loss(*arguments).item()
+    with pytest.raises(ValueError, match="add up"):
+        Tensor.zeros(4, 2, 3).ctc_loss([1, 2, 1], [4, 4], [2, 2]).item()
 
 
 def test_batches():

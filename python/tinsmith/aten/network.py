@@ -266,9 +266,8 @@ def ctc_loss(
     scores: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, blank: int = 0, _: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The second result is PyTorch's table of partial sums, which only its own backward op reads."""
-    lengths = [each.tolist() if isinstance(each, Tensor) else list(each) for each in (input_lengths, target_lengths)]
-    states = 2 * max(lengths[1], default=0) + 1
-    table = zeros_like(scores, (scores.shape[1], scores.shape[0], states))
+    longest = targets.shape[-1] if isinstance(target_lengths, Tensor) else max(target_lengths, default=0)
+    table = zeros_like(scores, (scores.shape[1], scores.shape[0], 2 * longest + 1))
     return scores.ctc_loss(targets, input_lengths, target_lengths, blank, "none"), table
 
 
@@ -277,7 +276,10 @@ def ctc_loss_backward(gradient: Tensor, scores: Tensor, *arguments: Any) -> Tens
     """PyTorch adds the probabilities, which the gradient of a log_softmax before it takes away again."""
     targets, input_lengths, target_lengths, losses, _, blank, *zero_infinity = arguments
     own = adjoint(lambda x: x.ctc_loss(targets, input_lengths, target_lengths, blank, "none"), gradient, scores)[0]
-    counts = Tensor.arange(scores.shape[0]).reshape(-1, 1) < input_lengths
+    frames = (
+        input_lengths.to(scores.device) if isinstance(input_lengths, Tensor) else Tensor(input_lengths, scores.device)
+    )
+    counts = Tensor.arange(scores.shape[0]).reshape(-1, 1) < frames
     whole = own + scores.exp() * gradient.reshape(-1, 1)
     whole = losses.isinf().reshape(-1, 1).where(0.0 if any(zero_infinity) else math.nan, whole)
     return counts.unsqueeze(-1).where(whole, 0)
