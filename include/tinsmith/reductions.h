@@ -46,7 +46,7 @@ TIN_API tin_status tin_var_mean(tin_tensor *x, const int64_t *axes, int n_axes, 
 TIN_API tin_status tin_std_mean(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims, double correction,
                                 tin_tensor **std, tin_tensor **mean);
 /** How many elements lie in each of `bins` equal bins from `low` to `high`, both included, in the dtype of `x`. If the
- *  two are equal, the bins span the elements.
+ *  two are equal, the bins span the elements, and one that is not finite is a fault (see tin_require).
  *  @python histc(self, bins=100, min=0.0, max=0.0) */
 TIN_API tin_tensor *tin_histc(tin_tensor *x, int64_t bins, double low, double high);
 

@@ -8,6 +8,7 @@ tin_tensor *tin_histc(tin_tensor *x, int64_t bins, double low, double high) {
   tin_scope scope = tin_scope_begin();
   tin_tensor *values = tin_flatten(tn_widen(tin_detach(x)), 0, -1), *first = tin_float(low), *last = tin_float(high);
   if (low == high) {
+    values = tin_require(values, tin_isfinite(values), values, "histc: without a range, the elements must be finite");
     first = tin_min(values, TIN_ALL_AXES, TIN_DROP_DIMS);
     last = tin_max(values, TIN_ALL_AXES, TIN_DROP_DIMS);
     tin_tensor *margin = tin_eq(first, last);

@@ -206,3 +206,14 @@ def test_a_symbolic_bound():
     assert [look_up(Variable("n", 1, 5).bind(n))[0, 0].item() for n in (4, 5, 4)] == [9, 9, 9]
     with pytest.raises(IndexError, match="index 3 .* size 2"):
         look_up(Variable("n", 1, 5).bind(2)).tolist()
+
+
+@pytest.mark.parametrize("ends", [[3, 2], [-1, 5], [2, 6]])
+def test_groups_that_fall_or_overrun_raise(ends):
+    with pytest.raises(ValueError, match="grouped_matmul"):
+        table().grouped_matmul(Tensor.ones(2, 3, 4), Tensor(ends)).tolist()
+
+
+def test_a_histogram_cannot_span_an_infinity():
+    with pytest.raises(ValueError, match="histc"):
+        Tensor([1.0, math.inf]).histc().tolist()

@@ -331,6 +331,8 @@ def groups():
         )
         by_terms = ", ".join(f"x[:, {a}:{b}] @ y[{a}:{b}]" for _, (a, b) in spans)
         yield case(f"x.grouped_matmul(y, z) ~ torch.stack([{by_terms}])", (5, rows), (rows, 3), np.array(ends))
+    yield case("x.grouped_matmul(y, z) ~ x @ y[0]", (0, 5), (2, 5, 3), np.array([0, 0]))
+    yield case("x.grouped_matmul(y, z) ~ torch.stack([x @ y] * 2)", (5, 0), (0, 3), np.array([0, 0]))
     for arguments in ("", "7", "4, -1, 1.5", "3, 0, 2"):
         for values in ((6, 9), TIES, floats(2, 2), (0,)):
             yield case(f"x.histc({arguments})", values, order=0)
