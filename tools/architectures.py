@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from tinsmith.aten.compiler import backend
 from tinsmith.aten.fallback import fallback_counts
 
-CALLS = 3  # so that the last one is replayed
+BATCHES = 3
 FLOAT32_ERROR = 2e-3
 # Under autocast a tensor's error may be this many times eager's own, or else a few roundings of bfloat16.
 AUTOCAST_FACTOR, AUTOCAST_ERROR = 3, 3e-2
@@ -40,7 +40,7 @@ def step(model: torch.nn.Module, forward: Callable[..., object], inputs: Inputs,
     torch.autograd.backward(outputs, [torch.randn(x.shape, generator=generator).to(x) for x in outputs])
     results = {f"output {i}": x for i, x in enumerate(outputs)}
     results |= {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in model.named_parameters()}
-    return {name: x.detach().double() for name, x in results.items()}
+    return {name: x.detach().to(torch.float64, copy=True) for name, x in results.items()}
 
 
 def relative_errors(got: Results, expected: Results) -> torch.Tensor:
@@ -53,21 +53,28 @@ def relative_errors(got: Results, expected: Results) -> torch.Tensor:
 def check(name: str, device: str, precisions: list[str]) -> tuple[bool, str]:
     torch.manual_seed(0)
     model = ARCHITECTURES[name].build().to(device).train()
-    batches = [{key: x.to(device) for key, x in ARCHITECTURES[name].inputs().items()} for _ in range(CALLS)]
-    expected = step(model, model, batches[-1], autocast=False)
+    batches = [{key: x.to(device) for key, x in ARCHITECTURES[name].inputs().items()} for _ in range(BATCHES)]
+    expected = [step(model, model, batch, autocast=False) for batch in batches]
+
+    def errors_of(forward: Callable[..., object], autocast: bool) -> torch.Tensor:
+        """Of shape (batches, tensors)."""
+        results = (step(model, forward, batch, autocast) for batch in batches)
+        return torch.stack(list(map(relative_errors, results, expected)))
+
     compiled, agrees, notes = torch.compile(model, backend=backend), True, []
     for precision in precisions:
-        autocast = precision == "bfloat16"
-        errors = relative_errors([step(model, compiled, batch, autocast) for batch in batches][-1], expected)
-        allowed = torch.full_like(errors, FLOAT32_ERROR)
-        if autocast:
-            eager_errors = relative_errors(step(model, model, batches[-1], autocast), expected)
-            allowed = (AUTOCAST_FACTOR * eager_errors.maximum(eager_errors.median())).clamp(min=AUTOCAST_ERROR)
+        if precision == "float32":
+            errors = errors_of(compiled, autocast=False).amax(0)
+            allowed = torch.full_like(errors, FLOAT32_ERROR)
+        else:
+            # In any one batch, rounding may send a ReLU or a router the other way. A fault shows in all of them.
+            errors, eager = errors_of(compiled, autocast=True).amin(0), errors_of(model, autocast=True).mean(0)
+            allowed = (AUTOCAST_FACTOR * eager.maximum(eager.median())).clamp(min=AUTOCAST_ERROR)
         worst = int((errors / allowed).argmax())
         notes.append(f"{precision} {errors[worst]:.0e}")
         if errors[worst] > allowed[worst]:
             agrees = False
-            notes[-1] += f" in {list(expected)[worst]}, over {allowed[worst]:.0e}"
+            notes[-1] += f" in {list(expected[0])[worst]}, over {allowed[worst]:.0e}"
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     notes += [f"{graphs} graphs", f"in PyTorch: {', '.join(sorted(fallback_counts)) or 'nothing'}"]
     return agrees and graphs > 0, "; ".join(notes)

@@ -40,5 +40,5 @@ def test_a_slice_of_opinfo():
 
 
 def test_a_slice_of_the_architectures():
-    output = run(HERE.parents[1] / "tools/architectures.py", "--only", "mixtral,xcit,vae", DEV="CPU", INTERPRET="1")
+    output = run(HERE.parents[1] / "tools/architectures.py", "--only", "mixtral,eva,flux", DEV="CPU", INTERPRET="1")
     assert "3 of 3 architectures agree" in output and output.count("in PyTorch: nothing") == 3
