@@ -20,6 +20,12 @@ def wanted(results: Sequence[Tensor | None], mask: Sequence[bool]) -> tuple[Tens
     return tuple(result if is_wanted else None for result, is_wanted in zip(results, mask))
 
 
+def with_channels_in_fours(x: Tensor) -> Tensor:
+    """A copy with its channels together in memory and padded with zeros to a multiple of 4. So is its gradient."""
+    last = x.permute(0, *range(2, x.ndim), 1).pad((0, -x.shape[1] % 4)).contiguous().contiguous_backward()
+    return last.permute(0, -1, *range(1, x.ndim - 1))
+
+
 @op("convolution", "convolution_overrideable")
 def convolution(
     x: Tensor,
@@ -36,6 +42,10 @@ def convolution(
         raise RuntimeError(f"convolution: the input is {x.dtype}, but the weight is {weight.dtype}")
     if transposed:
         return x.conv_transpose2d(weight, bias, groups, stride, dilation, padding, output_padding)
+    # Tensor cores cannot read an odd number of 16-bit channels in place, so every window would be written out.
+    is_odd = groups == 1 and weight.shape[1] % 2 and weight.shape[1] > 1 and x.dtype.itemsize == 2
+    if is_odd and str(x.device).startswith("CUDA") and math.prod(weight.shape[2:]) > 2 * math.prod(stride):
+        x, weight = with_channels_in_fours(x), with_channels_in_fours(weight)
     return x.conv2d(weight, bias, groups, stride, dilation, padding)
 
 
@@ -64,6 +74,39 @@ def max_pool(rank: int) -> Function:
 
 
 def max_pool_backward(rank: int) -> Function:
+    """Each input looks at the few windows that hold it, which needs no scatter."""
+
+    def gather(
+        gradient: Tensor,
+        x: Tensor,
+        kernel: Ints,
+        stride: Ints,
+        padding: Ints,
+        dilation: Ints,
+        ceil: bool,
+        positions: Tensor,
+    ) -> Tensor:
+        kernel, stride, padding, dilation = (
+            per_axis(each, rank) for each in (kernel, stride or kernel, padding, dilation)
+        )
+        axes = zip(x.shape[-rank:], gradient.shape[-rank:], kernel, stride, padding, dilation)
+        widths = [
+            (pad, (size - 1) * step + (window - 1) * gap + 1 - length - pad)
+            for length, size, window, step, pad, gap in axes
+        ]
+
+        def windows(y: Tensor) -> Tensor:
+            return y.pad([None] * (y.ndim - rank) + widths)._pool(kernel, stride, dilation)
+
+        numbers = Tensor.arange(math.prod(x.shape[-rank:])).reshape(x.shape[-rank:])
+        shape = (*gradient.shape, *[1] * rank)
+        is_picked = windows(numbers) == positions.cast(numbers.dtype).reshape(shape)
+        return adjoint(windows, is_picked.where(gradient.reshape(shape), 0), x)[0]
+
+    return gather
+
+
+def adaptive_max_pool_backward(rank: int) -> Function:
     def spread(gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
         planes = filled(x.shape, 0, gradient.dtype).flatten(-rank)
         positions = options[-1].flatten(-rank)
@@ -115,7 +158,8 @@ def backward_of(function: Function) -> Function:
 for rank in (2, 3):
     op(f"max_pool{rank}d_with_indices")(max_pool(rank))
     op(f"adaptive_max_pool{rank}d")(adaptive_max_pool)
-    op(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")(max_pool_backward(rank))
+    op(f"max_pool{rank}d_with_indices_backward")(max_pool_backward(rank))
+    op(f"adaptive_max_pool{rank}d_backward")(adaptive_max_pool_backward(rank))
     op(f"max_unpool{rank}d")(max_unpool)
     op(f"avg_pool{rank}d")(avg_pool(rank))
     op(f"avg_pool{rank}d_backward")(backward_of(avg_pool(rank)))

@@ -410,3 +410,24 @@ def test_precision_settings(convolutions, products):
         ((got - want).norm() / want.norm()).item() for got, want in zip(results, function(*(x.double() for x in args)))
     ]
     assert [error > 1e-5 for error in errors] == [convolutions, convolutions, products] and max(errors) < 2e-3
+
+
+def test_gradients_of_max_pools():
+    def pools(x):
+        results = (
+            F.max_pool2d(x, 3, 2, 1),
+            F.max_pool2d(x, (2, 3), (3, 2), (1, 0), (2, 1), ceil_mode=True),
+            F.max_pool3d(x.round(), 2),  # with ties, and rows that no window holds
+        )
+        return torch.cat([each.flatten() for each in results])
+
+    check_gradients(pools, torch.randn(2, 3, 9, 12))
+
+
+@on_gpu
+def test_a_convolution_of_three_narrow_channels():
+    def stem(x, weight):
+        return F.conv2d(x, weight, stride=2, padding=3).float() / 16
+
+    x, weight = torch.randn(4, 3, 38, 38).half(), torch.randn(40, 3, 7, 7).half()
+    assert_close(with_gradients(compiled(stem), x, weight), with_gradients(stem, x, weight), rtol=1e-2, atol=1e-2)
