@@ -52,7 +52,6 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 include(cmake/embed.cmake)
 add_library(tinsmith_objects OBJECT ${sources})
 target_include_directories(tinsmith_objects PRIVATE include src ${JANSSON_INCLUDE_DIR})
-target_compile_options(tinsmith_objects PRIVATE -fno-semantic-interposition)
 target_link_libraries(tinsmith_objects PRIVATE ${dependencies})
 
 add_library(tinsmith SHARED $<TARGET_OBJECTS:tinsmith_objects>)
@@ -67,9 +66,12 @@ set_target_properties(tinsmith PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION $
 set_target_properties(tinsmith_static PROPERTIES EXPORT_NAME static)
 add_library(tinsmith::tinsmith ALIAS tinsmith)
 add_library(tinsmith::static ALIAS tinsmith_static)
-# nodelete: the library's threads and thread-local destructors outlive a dlclose.
-target_link_options(tinsmith PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map
-                                     LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
+# nodelete: the library's threads and thread-local destructors outlive a dlclose. macOS does all of this unasked.
+if(NOT APPLE)
+  target_compile_options(tinsmith_objects PRIVATE -fno-semantic-interposition)
+  target_link_options(tinsmith PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map
+                                       LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
+endif()
 
 if(TINSMITH_PROGRAMS)
   file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)

@@ -8,6 +8,8 @@
 #   make test-arm64 the C tests, cross-compiled and run under qemu-user, NEON kernels included
 #   make fuzz       each file reader under libFuzzer for FUZZ_SECONDS
 #   make bench      Tinsmith beside its peers; BENCH_ARGS is passed to bench/run.py
+#   make wheel      a manylinux wheel that carries its libraries, in dist/
+#   make macos      the C libraries, cross-compiled for macOS on arm64, in build-macos/
 #   make install    into PREFIX
 
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
@@ -32,7 +34,7 @@ define cmake
 @cmake --build $(1) -j $(JOBS) $(if $(3),--target $(3))
 endef
 
-.PHONY: all python demo test test-c test-python test-arm64 lint format sanitize fuzz bench install clean
+.PHONY: all python demo test test-c test-python test-arm64 lint format sanitize fuzz bench wheel macos install clean
 .NOTPARALLEL:
 
 all:
@@ -112,10 +114,27 @@ bench: python
 	@$(PYTHON) -m compileall -qq -j $(JOBS) "$(TINSMITH_ENV)/lib" python || true
 	$(PYTHON) bench/run.py $(BENCH_ARGS)
 
+JANSSON_LICENSE ?= /usr/share/doc/libjansson4/copyright
+
+# auditwheel copies Jansson into the wheel, and tags it with the oldest C library that has all that it calls.
+wheel:
+	@tools/setup build wheel
+	rm -f $(BUILD)-wheel/*.whl dist/tinsmith-*.whl
+	"$(BIN)/python" -m pip wheel . --quiet --no-deps --wheel-dir $(BUILD)-wheel --config-settings build-dir=$(BUILD)-wheel \
+	  --config-settings cmake.define.JANSSON_LICENSE="$(JANSSON_LICENSE)"
+	PATH="$(BIN):$$PATH" auditwheel repair --wheel-dir dist $(BUILD)-wheel/*.whl
+
+MACOS_ROOT = $(abspath $(BUILD))-macos/root
+
+macos:
+	@tools/setup build macos
+	@tools/write-macos-root "$(MACOS_ROOT)" "$(BIN)/python"
+	$(call cmake,$(BUILD)-macos,-DCMAKE_TOOLCHAIN_FILE="$(MACOS_ROOT)/toolchain.cmake" -DTINSMITH_TESTS=OFF -DTINSMITH_PROGRAMS=OFF)
+
 install: all
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz $(BUILD)-arm64
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz $(BUILD)-arm64 $(BUILD)-wheel $(BUILD)-macos dist
 
 COMMA := ,

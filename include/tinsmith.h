@@ -21,6 +21,7 @@
 #include "tinsmith/export.h"
 #include "tinsmith/fft.h"
 #include "tinsmith/graph.h"
+#include "tinsmith/hooks.h"
 #include "tinsmith/indexing.h"
 #include "tinsmith/io.h"
 #include "tinsmith/jit.h"

@@ -35,4 +35,7 @@ set_target_properties(tinsmith_python PROPERTIES OUTPUT_NAME _core PREFIX "" SUF
 if(SKBUILD)
   install(TARGETS tinsmith_python LIBRARY DESTINATION tinsmith)
   install(FILES ${package}/_core.pyi DESTINATION tinsmith)
+  if(JANSSON_LICENSE) # for a wheel that will carry Jansson
+    install(FILES ${JANSSON_LICENSE} DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME LICENSE.jansson)
+  endif()
 endif()

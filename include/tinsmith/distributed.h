@@ -10,8 +10,8 @@
 typedef enum tin_collect { TIN_COLLECT_SUM, TIN_COLLECT_MEAN } tin_collect;
 
 /** Joins the job that mpirun started, until the process exits. A process that was started alone is a job of one rank,
- *  and needs no MPI. Fails with TIN_ERR_UNSUPPORTED if Open MPI is needed and not installed, and under a launcher
- *  that cannot join the ranks, such as torchrun.
+ *  and needs no MPI. Fails with TIN_ERR_UNSUPPORTED if the launcher's library, Open MPI or MPICH, is not found, and
+ *  under a launcher that cannot join the ranks, such as torchrun.
  *  @python _core.distributed_init() waits */
 TIN_API tin_status tin_distributed_init(void);
 /** The number of this process, and how many there are: 0 and 1 until tin_distributed_init.

@@ -1,24 +1,15 @@
 /* Memory for the devices that compute in the host's own address space. */
 #include "backend/builtin.h"
 #include "base/base.h"
+#include "base/system.h"
 
 #include <string.h>
-#include <sys/mman.h>
-
-enum { HUGE_PAGE_BYTES = 2 << 20 };
-
-/* Huge pages spare a large tensor most of its page faults and TLB misses. It is only advice, so failure is harmless. */
-static void advise_huge_pages(char *block, size_t bytes) {
-  size_t lead = -(uintptr_t)block % HUGE_PAGE_BYTES;
-  if (bytes < lead + HUGE_PAGE_BYTES) return;
-  madvise(block + lead, (bytes - lead) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
-}
 
 tin_status tn_host_allocate(void *device, size_t bytes, void **base) {
   (void)device;
   *base = tn_alloc_aligned(bytes);
   if (!*base) return TIN_ERR_MEMORY;
-  advise_huge_pages(*base, bytes);
+  tn_advise_huge_pages(*base, bytes);
   return TIN_OK;
 }
 

@@ -1,5 +1,7 @@
-/* Host memory. It all passes through here, so that a test can fail any one allocation and count what is left. */
+/* Host memory. It all passes through here, so that a program can supply it, and a test can fail any one allocation
+ * and count what is left. */
 #include "base/base.h"
+#include "tinsmith/hooks.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -10,6 +12,31 @@ enum { ALIGNMENT = 64, SMALL_BLOCK = 1024 };
 static _Atomic int64_t failure_countdown = -1;
 static _Atomic bool keeps_failing;
 static _Thread_local int64_t balance;
+
+/* A block must go back to where it came from, so the first allocation settles the source. */
+typedef enum memory_source { UNSETTLED, BEING_SET, C_LIBRARY, HOOKS } memory_source;
+static _Atomic memory_source source;
+static tin_allocator hooks;
+
+tin_status tin_set_allocator(const tin_allocator *allocator) {
+  if (!allocator || !allocator->allocate || !allocator->reallocate || !allocator->deallocate)
+    return tin_fail(TIN_ERR_VALUE, "set_allocator: the allocator or one of its three functions is NULL");
+  if (!atomic_compare_exchange_strong(&source, &(memory_source){UNSETTLED}, BEING_SET))
+    return tin_fail(TIN_ERR_STATE, "set_allocator: it must be called once, before the library has allocated anything");
+  hooks = *allocator;
+  source = HOOKS;
+  return TIN_OK;
+}
+
+static bool has_hooks(void) {
+  memory_source now;
+  while ((now = source) < C_LIBRARY) atomic_compare_exchange_strong(&source, &(memory_source){UNSETTLED}, C_LIBRARY);
+  return now == HOOKS;
+}
+
+static void *allocate(size_t bytes) {
+  return has_hooks() ? hooks.allocate(hooks.context, bytes, _Alignof(max_align_t)) : malloc(bytes);
+}
 
 int64_t tn_alloc_fail_after(int64_t countdown) { return atomic_exchange(&failure_countdown, countdown); }
 
@@ -36,25 +63,34 @@ void *tn_alloc(size_t count, size_t size) {
   if (!bytes) return out_of_memory(count, size);
 
   /* calloc gets large blocks already zeroed, but bypasses the C library's per-thread cache of small ones. */
-  void *block = bytes > SMALL_BLOCK ? calloc(1, bytes) : malloc(bytes);
+  bool comes_zeroed = bytes > SMALL_BLOCK && !has_hooks();
+  void *block = comes_zeroed ? calloc(1, bytes) : allocate(bytes);
   if (!block) return out_of_memory(count, size);
-  if (bytes <= SMALL_BLOCK) memset(block, 0, count * size);
+  if (!comes_zeroed) memset(block, 0, count * size);
   balance++;
   return block;
 }
 
 void *tn_alloc_aligned(size_t bytes) {
   size_t requested = request(bytes, 1);
+  if (!requested) return out_of_memory(bytes, 1);
   void *block;
-  if (!requested || posix_memalign(&block, ALIGNMENT, requested) != 0) return out_of_memory(bytes, 1);
+  if (has_hooks())
+    block = hooks.allocate(hooks.context, requested, ALIGNMENT);
+  else if (posix_memalign(&block, ALIGNMENT, requested) != 0)
+    block = NULL;
+  if (!block) return out_of_memory(bytes, 1);
   balance++;
   return block;
 }
 
 void *tn_realloc(void *block, size_t count, size_t size) {
   size_t bytes = request(count, size);
+  if (!bytes) return out_of_memory(count, size);
   bool is_new = !block;
-  void *moved = bytes ? realloc(block, bytes) : NULL;
+  void *moved = is_new        ? allocate(bytes)
+                : has_hooks() ? hooks.reallocate(hooks.context, block, bytes)
+                              : realloc(block, bytes);
   if (!moved) return out_of_memory(count, size);
   balance += is_new;
   return moved;
@@ -69,5 +105,8 @@ char *tn_strdup(const char *text) {
 void tn_free(void *block) {
   if (!block) return;
   balance--;
-  free(block);
+  if (has_hooks())
+    hooks.deallocate(hooks.context, block);
+  else
+    free(block);
 }

@@ -1,4 +1,4 @@
-/* Each thread's latest failure, and the library's only ways to print and to read the clock. */
+/* Each thread's latest failure, and the library's only way to read the clock. */
 #include "base/base.h"
 
 #include <stdarg.h>
@@ -55,16 +55,6 @@ void *tn_fail(tin_status kind, const char *format, ...) {
 tin_status tn_failure(const char *op) {
   if (latest_kind != TIN_OK) return latest_kind;
   return tin_fail(TIN_ERR_VALUE, "%s: an argument is NULL", op);
-}
-
-void tn_log(const char *format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  flockfile(stderr);
-  vfprintf(stderr, format, arguments);
-  fputc('\n', stderr);
-  funlockfile(stderr);
-  va_end(arguments);
 }
 
 double tn_seconds(void) {

@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include "base/system.h"
+
 bool tn_start_thread(void *(*serve)(void *), void *context) {
   sigset_t all, before;
   sigfillset(&all);
@@ -12,7 +14,7 @@ bool tn_start_thread(void *(*serve)(void *), void *context) {
   bool started = pthread_create(&thread, NULL, serve, context) == 0;
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   if (!started) return false;
-  pthread_setname_np(thread, "tinsmith");
+  tn_name_thread(thread, "tinsmith");
   pthread_detach(thread);
   return true;
 }

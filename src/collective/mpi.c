@@ -1,15 +1,14 @@
-/* Open MPI, loaded at run time, so that one build works with or without it.
+/* Joining a job, and exchanges over MPI.
  *
  * MPI itself hangs, or mixes up data, when ranks disagree. So each exchange starts by comparing a digest of what it is,
  * and a process that exits takes part in one last comparison. */
 #include "collective/exchange.h"
 
-#include "backend/drivers.h"
 #include "base/containers.h"
+#include "collective/mpi_library.h"
 #include "ir/index.h"
 #include "tinsmith/distributed.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -17,32 +16,6 @@
 #include <time.h>
 #include <unistd.h>
 
-/* In Open MPI's binary interface a handle is the address of an object that the library exports. */
-#define MPI_FUNCTIONS(X)                                                                                               \
-  X(int, MPI_Initialized, int *flag)                                                                                   \
-  X(int, MPI_Finalized, int *flag)                                                                                     \
-  X(int, MPI_Init_thread, int *argc, char ***argv, int required, int *provided)                                        \
-  X(int, MPI_Query_thread, int *provided)                                                                              \
-  X(int, MPI_Finalize, void)                                                                                           \
-  X(int, MPI_Error_string, int code, char *text, int *length)                                                          \
-  X(int, MPI_Comm_dup, void *group, void **copy)                                                                       \
-  X(int, MPI_Comm_set_errhandler, void *group, void *handler)                                                          \
-  X(int, MPI_Comm_rank, void *group, int *rank)                                                                        \
-  X(int, MPI_Comm_size, void *group, int *size)                                                                        \
-  X(int, MPI_Iallreduce, const void *from, void *to, int count, void *type, void *op, void *group, void **request)     \
-  X(int, MPI_Test, void **request, int *done, void *status)                                                            \
-  X(int, MPI_Allreduce, const void *from, void *to, int count, void *type, void *op, void *group)                      \
-  X(int, MPI_Reduce, const void *from, void *to, int count, void *type, void *op, int root, void *group)               \
-  X(int, MPI_Reduce_scatter_block, const void *from, void *to, int count, void *type, void *op, void *group)           \
-  X(int, MPI_Allgather, const void *from, int count, void *type, void *to, int to_count, void *to_type, void *group)   \
-  X(int, MPI_Bcast, void *data, int count, void *type, int root, void *group)
-
-/* The types are in the order of tn_wire_format. */
-enum { WORLD, ERRORS_RETURN, SUM, MAX, BYTE, INT64, FLOAT, DOUBLE, N_HANDLES };
-static const char *const handle_names[N_HANDLES] = {"ompi_mpi_comm_world", "ompi_mpi_errors_return", "ompi_mpi_op_sum",
-                                                    "ompi_mpi_op_max",     "ompi_mpi_byte",          "ompi_mpi_int64_t",
-                                                    "ompi_mpi_float",      "ompi_mpi_double"};
-enum { THREAD_SERIALIZED = 2, MAX_ERROR_STRING = 256 };
 enum {
   NAP_NANOSECONDS = 100000,
   PARCEL_BYTES = 256 << 10,
@@ -50,8 +23,7 @@ enum {
   PIECE_BYTES = 1 << 30
 };
 
-static struct { MPI_FUNCTIONS(TN_FUNCTION_FIELD) } mpi;
-static void *handles[N_HANDLES];
+static tn_mpi mpi;
 
 static struct {
   pthread_mutex_t lock; /* for joining */
@@ -72,7 +44,7 @@ const char *tn_exchange_name(tn_exchange_kind kind) {
 
 static tin_status check(int code, const char *action) {
   if (code == 0) return TIN_OK;
-  char text[MAX_ERROR_STRING] = "";
+  char text[TN_MPI_MAX_ERROR_STRING] = "";
   int length;
   mpi.MPI_Error_string(code, text, &length);
   return tin_fail(TIN_ERR_DEVICE, "%s: MPI failed: %s", action, text);
@@ -92,9 +64,11 @@ static int64_t digest_of(const tn_exchange *exchange) {
 
 /* MPI spins while it waits for the slowest rank, which in the background would take a core from the kernels. */
 static int find_maxima(const int64_t *own, int64_t *most, int count) {
-  void *request;
-  int done = false, code = mpi.MPI_Iallreduce(own, most, count, handles[INT64], handles[MAX], job.group, &request);
-  while (code == 0 && (code = mpi.MPI_Test(&request, &done, NULL)) == 0 && !done)
+  void *request = NULL;
+  int64_t status[TN_MPI_STATUS_WORDS];
+  int done = false, code = mpi.MPI_Iallreduce(own, most, count, mpi.handles[TN_MPI_INT64_T], mpi.handles[TN_MPI_MAX],
+                                              job.group, &request);
+  while (code == 0 && (code = mpi.MPI_Test(&request, &done, status)) == 0 && !done)
     if (!tn_exchange_outlasts_update()) nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
   return code;
 }
@@ -135,7 +109,9 @@ tn_wire_format tn_exchange_format(const tn_exchange *exchange, int position) {
 
 tin_status tn_mpi_tell_all(const void *own, void *all, int bytes) {
   if (job.group)
-    return check(mpi.MPI_Allgather(own, bytes, handles[BYTE], all, bytes, handles[BYTE], job.group), "all_gather");
+    return check(
+        mpi.MPI_Allgather(own, bytes, mpi.handles[TN_MPI_BYTE], all, bytes, mpi.handles[TN_MPI_BYTE], job.group),
+        "all_gather");
   memcpy(all, own, (size_t)bytes);
   return TIN_OK;
 }
@@ -151,9 +127,9 @@ typedef struct share {
 static int move_whole(const tn_exchange *exchange, share s) {
   int count = (int)s.count;
   switch (exchange->kind) {
-  case TN_EXCHANGE_ALL_REDUCE: return mpi.MPI_Allreduce(s.in, s.out, count, s.type, handles[SUM], job.group);
+  case TN_EXCHANGE_ALL_REDUCE: return mpi.MPI_Allreduce(s.in, s.out, count, s.type, mpi.handles[TN_MPI_SUM], job.group);
   case TN_EXCHANGE_REDUCE_SCATTER:
-    return mpi.MPI_Reduce_scatter_block(s.in, s.out, count, s.type, handles[SUM], job.group);
+    return mpi.MPI_Reduce_scatter_block(s.in, s.out, count, s.type, mpi.handles[TN_MPI_SUM], job.group);
   case TN_EXCHANGE_ALL_GATHER: return mpi.MPI_Allgather(s.in, count, s.type, s.out, count, s.type, job.group);
   default:
     if (job.rank == exchange->root) memcpy(s.out, s.in, (size_t)count);
@@ -168,9 +144,9 @@ static int move_piece(const tn_exchange *exchange, share piece, int64_t stride) 
   int code = 0, count = (int)piece.count;
   if (gathers) memcpy(piece.out + job.rank * stride, piece.in, (size_t)count);
   for (int rank = 0; rank < job.size && code == 0; rank++)
-    code = gathers
-               ? mpi.MPI_Bcast(piece.out + rank * stride, count, piece.type, rank, job.group)
-               : mpi.MPI_Reduce(piece.in + rank * stride, piece.out, count, piece.type, handles[SUM], rank, job.group);
+    code = gathers ? mpi.MPI_Bcast(piece.out + rank * stride, count, piece.type, rank, job.group)
+                   : mpi.MPI_Reduce(piece.in + rank * stride, piece.out, count, piece.type, mpi.handles[TN_MPI_SUM],
+                                    rank, job.group);
   return code;
 }
 
@@ -181,7 +157,7 @@ static tin_status move_array(const tn_exchange *exchange, int position) {
   int64_t size = wire.type == TN_WIRE_BYTE ? 1 : wire.type == TN_WIRE_FLOAT32 ? 4 : 8, most = PIECE_BYTES / size;
   const char *in = exchange->inputs[position].data;
   char *out = exchange->outputs[position].data;
-  void *type = handles[BYTE + wire.type];
+  void *type = mpi.handles[TN_MPI_BYTE + wire.type];
   if (wire.count > 0 && wire.count <= most / job.size)
     return check(move_whole(exchange, (share){in, out, type, wire.count}), name);
   for (int64_t done = 0; done < wire.count; done += most) {
@@ -210,7 +186,8 @@ static tin_status sum_parcel(const tn_exchange *exchange, int *next) {
   }
   if (filled == 0) return TIN_OK;
   int count = (int)(filled / sizeof(float));
-  TN_TRY(check(mpi.MPI_Allreduce(sent, summed, count, handles[FLOAT], handles[SUM], job.group), "all_reduce"));
+  TN_TRY(check(mpi.MPI_Allreduce(sent, summed, count, mpi.handles[TN_MPI_FLOAT], mpi.handles[TN_MPI_SUM], job.group),
+               "all_reduce"));
   const char *from = summed;
   for (int i = first; i < *next; i++, from += bytes)
     memcpy(exchange->outputs[i].data, from, bytes = bytes_in_parcel(exchange, i));
@@ -241,36 +218,30 @@ static void leave_job(void) {
   if (job.started_mpi) mpi.MPI_Finalize();
 }
 
-static tin_status load_library(void) {
-  static const char *const names[] = {MPI_FUNCTIONS(TN_FUNCTION_NAME)};
-  /* Open MPI's own plug-ins look for its symbols in the global scope. */
-  void *library = dlopen("libmpi.so.40", RTLD_NOW | RTLD_GLOBAL);
-  if (!library)
-    return tin_fail(TIN_ERR_UNSUPPORTED, "distributed_init: install Open MPI (on Debian and Ubuntu, openmpi-bin): %s",
-                    dlerror());
-  const char *missing = tn_find_functions(library, names, TN_COUNT(names), &mpi);
-  for (int i = 0; i < N_HANDLES && !missing; i++) {
-    /* A program that links MPI itself has its own copies of these objects, and the library uses those. */
-    handles[i] = dlsym(RTLD_DEFAULT, handle_names[i]);
-    if (!handles[i]) missing = handle_names[i];
-  }
-  return missing ? tin_fail(TIN_ERR_UNSUPPORTED, "distributed_init: libmpi.so.40 lacks %s", missing) : TIN_OK;
+/* A library that does not speak its launcher's protocol makes each rank a job of its own, and reports no error. */
+static tin_status check_single_rank(void) {
+  const char *size = getenv(getenv("PMIX_RANK") ? "OMPI_COMM_WORLD_SIZE" : "PMI_SIZE");
+  if (!size || strcmp(size, "1") == 0) return TIN_OK;
+  return tin_fail(
+      TIN_ERR_UNSUPPORTED,
+      "distributed_init: %s ranks were started, but the MPI library sees one; use the mpirun that came with it", size);
 }
 
 static tin_status join_job(void) {
   const char *action = "distributed_init";
   int started, provided, rank, size;
-  void *group;
-  TN_TRY(load_library());
+  void *group = NULL;
+  TN_TRY(tn_mpi_load(&mpi));
   TN_TRY(check(mpi.MPI_Initialized(&started), action));
-  if (!started) TN_TRY(check(mpi.MPI_Init_thread(NULL, NULL, THREAD_SERIALIZED, &provided), action));
+  if (!started) TN_TRY(check(mpi.MPI_Init_thread(NULL, NULL, TN_MPI_THREAD_SERIALIZED, &provided), action));
   job.started_mpi |= !started;
   TN_TRY(check(mpi.MPI_Query_thread(&provided), action));
-  job.allows_threads = provided >= THREAD_SERIALIZED;
-  TN_TRY(check(mpi.MPI_Comm_dup(handles[WORLD], &group), action));
-  TN_TRY(check(mpi.MPI_Comm_set_errhandler(group, handles[ERRORS_RETURN]), action));
+  job.allows_threads = provided >= TN_MPI_THREAD_SERIALIZED;
+  TN_TRY(check(mpi.MPI_Comm_dup(mpi.handles[TN_MPI_COMM_WORLD], &group), action));
+  TN_TRY(check(mpi.MPI_Comm_set_errhandler(group, mpi.handles[TN_MPI_ERRORS_RETURN]), action));
   TN_TRY(check(mpi.MPI_Comm_rank(group, &rank), action));
   TN_TRY(check(mpi.MPI_Comm_size(group, &size), action));
+  if (size == 1) TN_TRY(check_single_rank());
   job.group = group;
   job.process = getpid();
   job.rank = rank;
@@ -279,35 +250,8 @@ static tin_status join_job(void) {
   return TIN_OK;
 }
 
-/* Open MPI's launchers set PMIX_RANK. Under any of these alone, each process would quietly train by itself. */
-static const struct {
-  const char *rank, *size;
-} other_launchers[] = {
-    {"PMI_RANK", "PMI_SIZE"},                         /* MPICH, Intel MPI, srun --mpi=pmi2 */
-    {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},   /* MVAPICH */
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}, /* Open MPI 1 */
-    {"RANK", "WORLD_SIZE"},                           /* torchrun, DeepSpeed */
-    {"SLURM_PROCID", "SLURM_NTASKS"},
-};
-
-static tin_status check_launcher(void) {
-  /* A batch script has Slurm's variables too, but runs once. */
-  bool is_batch_script = getenv("SLURM_JOB_ID") && !getenv("SLURM_STEP_ID");
-  for (int i = 0; i < TN_COUNT(other_launchers); i++) {
-    const char *name = other_launchers[i].rank, *rank = getenv(name), *size = getenv(other_launchers[i].size);
-    if (!rank || !rank[0]) continue;
-    bool is_alone = (size && strcmp(size, "1") == 0) || (is_batch_script && strcmp(name, "SLURM_PROCID") == 0);
-    if (!is_alone || strcmp(rank, "0") != 0)
-      return tin_fail(TIN_ERR_UNSUPPORTED,
-                      "distributed_init: %s is set, by a launcher that cannot join the ranks; start the job with Open "
-                      "MPI's mpirun, or with srun --mpi=pmix",
-                      name);
-  }
-  return TIN_OK;
-}
-
 tin_status tin_distributed_init(void) {
-  if (!getenv("PMIX_RANK")) return check_launcher();
+  if (!tn_mpi_was_launched()) return tn_mpi_check_alone();
   pthread_mutex_lock(&job.lock);
   tin_status status = job.group ? TIN_OK : join_job();
   pthread_mutex_unlock(&job.lock);

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "base/containers.h"
+#include "base/system.h"
 #include "tensor/tensor.h"
 
 enum { FIRST_FETCH = 1 << 16 };
@@ -56,7 +57,7 @@ static tin_status measure(tn_file *file) {
   if (!S_ISREG(facts.st_mode)) return tin_fail(TIN_ERR_IO, "cannot read %s: it is not a regular file", file->path);
   if (facts.st_size == 0) return tn_file_refuse(file, "the file is empty");
   file->size = (size_t)facts.st_size;
-  file->modified = facts.st_mtim;
+  file->modified = tn_modification_time(&facts);
   return TIN_OK;
 }
 
@@ -116,7 +117,8 @@ void tn_file_settle(tn_file *file) {
 static bool is_unchanged(const tn_file *file) {
   struct stat facts;
   return fstat(file->descriptor, &facts) == 0 && (size_t)facts.st_size == file->size &&
-         facts.st_mtim.tv_sec == file->modified.tv_sec && facts.st_mtim.tv_nsec == file->modified.tv_nsec;
+         tn_modification_time(&facts).tv_sec == file->modified.tv_sec &&
+         tn_modification_time(&facts).tv_nsec == file->modified.tv_nsec;
 }
 
 static tin_status read_at(const tn_file *file, uint64_t offset, uint8_t *to, size_t bytes) {

@@ -5,6 +5,7 @@
 #include "ir/evaluate.h"
 #include "realize/capture.h"
 #include "realize/recording.h"
+#include "tinsmith/hooks.h"
 
 #include <stdlib.h>
 
@@ -129,7 +130,7 @@ static jit_entry *latest_before(tin_jit *jit, tn_digest key, int64_t time) {
 }
 
 static void warn_once(tin_jit *jit, const char *message) {
-  if (!jit->has_warned) tn_log("tinsmith: a JIT function never replays, because %s.", message);
+  if (!jit->has_warned) tin_log_message(TIN_LOG_WARNING, "a JIT function never replays, because %s.", message);
   jit->has_warned = true;
 }
 

@@ -4,6 +4,7 @@
  * under the wrong name is a miss. Nothing is synced: a file that a crash cuts short fails its checksum. Reading an
  * entry sets its modification time, which orders eviction. */
 #include "runtime/disk_cache.h"
+#include "base/system.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -74,7 +75,7 @@ static bool is_private(const struct stat *status) {
 /* Gives the cache's folder, free of symbolic links, if it exists or can be made and is ours alone. */
 static bool find_folder(tn_path *folder) {
   if (tn_option(TN_OPTION_CACHELEVEL) <= 0) return false;
-  const char *caches = secure_getenv("XDG_CACHE_HOME"), *home = secure_getenv("HOME");
+  const char *caches = tn_secure_getenv("XDG_CACHE_HOME"), *home = tn_secure_getenv("HOME");
   tn_path wanted;
   bool named = caches && caches[0] == '/' ? join(&wanted, caches, "tinsmith")
                                           : home && home[0] == '/' && join(&wanted, home, ".cache/tinsmith");
@@ -181,7 +182,7 @@ static int64_t list_files(const tn_path *folder, DIR *listing, stored_files *fil
     if (fstatat(dirfd(listing), item->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0) continue;
     if (S_ISDIR(status.st_mode)) remove_if_abandoned(folder, item->d_name, &status);
 
-    stored_file file = {.bytes = status.st_size, .used = status.st_mtim};
+    stored_file file = {.bytes = status.st_size, .used = tn_modification_time(&status)};
     size_t length = strlen(item->d_name);
     bool ours = strspn(item->d_name, "0123456789abcdef") == KEY_LENGTH && length < sizeof(file.name);
     if (!ours || !S_ISREG(status.st_mode)) continue;
@@ -271,7 +272,7 @@ tin_status tn_scratch_make(tn_path *folder) {
       mkdtemp(folder->text))
     return TIN_OK;
 
-  const char *temporary = secure_getenv("TMPDIR");
+  const char *temporary = tn_secure_getenv("TMPDIR");
   tn_path parent;
   if (!temporary || !realpath(temporary, parent.text)) strcpy(parent.text, P_tmpdir);
   if (!join(folder, parent.text, "tinsmith-XXXXXX") || !ancestors_are_safe(*folder))

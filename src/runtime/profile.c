@@ -3,6 +3,7 @@
 #include "runtime/profile.h"
 
 #include "runtime/program.h"
+#include "tinsmith/hooks.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -42,7 +43,7 @@ static pid_t recording_process;
 static void save_at_exit(void) {
   bool is_forked_child = getpid() != recording_process;
   if (record.activities.count > 0 && !is_forked_child && tin_profile_save(NULL) != TIN_OK)
-    tn_log("tinsmith: %s", tin_error_message());
+    tin_log_message(TIN_LOG_WARNING, "%s", tin_error_message());
 }
 
 static activity *activity_of(const tn_event *event) {

@@ -8,6 +8,7 @@
 #include "backend/interpreter/interpreter.h"
 #include "runtime/call.h"
 #include "runtime/report.h"
+#include "tinsmith/hooks.h"
 
 #include <string.h>
 
@@ -174,7 +175,8 @@ static tin_status go_on_interpreting(tin_status failure, tn_program *const *batc
     batch[i]->retry_at = TN_MIN(work, INT64_MAX - backoff) + backoff;
   }
   if (!warned)
-    tn_log("tinsmith: kernels will be interpreted, which is slow, until they compile: %s", tin_error_message());
+    tin_log_message(TIN_LOG_WARNING, "kernels will be interpreted, which is slow, until they compile: %s",
+                    tin_error_message());
   warned = true;
   tin_error_clear();
   return TIN_OK;

@@ -1,6 +1,8 @@
 /* VIZ=1: each new schedule as a Graphviz picture. A box is one kernel, with the ops that were fused into it; arrows
  * between boxes pass through memory. Address arithmetic is left out. */
+#include "base/system.h"
 #include "runtime/report.h"
+#include "tinsmith/hooks.h"
 
 #include <errno.h>
 #include <spawn.h>
@@ -102,7 +104,7 @@ static void add_opaque(picture *p, const tn_step *step, int number) {
 static void render(char *path) {
   pid_t child;
   char *arguments[] = {"dot", "-Tsvg", "-O", path, NULL};
-  if (posix_spawnp(&child, arguments[0], NULL, NULL, arguments, environ) == 0) waitpid(child, NULL, 0);
+  if (posix_spawnp(&child, arguments[0], NULL, NULL, arguments, tn_environment()) == 0) waitpid(child, NULL, 0);
 }
 
 static void save(const tn_text *text, int number) {
@@ -113,7 +115,7 @@ static void save(const tn_text *text, int number) {
   bool written = file && fputs(text->at, file) >= 0;
   if (file && fclose(file) != 0) written = false;
   if (!written) {
-    tn_log("tinsmith: cannot write %s: %s", path, strerror(errno));
+    tin_log_message(TIN_LOG_WARNING, "cannot write %s: %s", path, strerror(errno));
     return;
   }
   if (text->length <= MOST_BYTES_TO_DRAW) render(path);

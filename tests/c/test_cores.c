@@ -9,7 +9,7 @@
 
 #include <cmocka.h>
 
-#include "base/cores.h"
+#include "base/system.h"
 
 static char root[64];
 

@@ -19,14 +19,19 @@ DATA = Path("/usr/share/datasets/fashion-mnist")
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="needs Debian's dataset-fashion-mnist")
 
 
-def launch(ranks, *command):
-    if not shutil.which("mpirun"):
-        pytest.skip("needs Open MPI")
-    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)]
+OPEN_MPI = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+MPICH = ["mpiexec.hydra", "-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+with_either_mpi = pytest.mark.parametrize("launcher", [OPEN_MPI, MPICH], ids=["Open MPI", "MPICH"])
+
+
+def launch(ranks, *command, launcher=OPEN_MPI):
+    if not shutil.which(launcher[0]):
+        pytest.skip(f"needs {launcher[0]}")
     # Shared memory alone, and ranks that give way to each other while they wait.
     settings = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_mpi_yield_when_idle": "1"}
-    environment = {**os.environ, **settings, "NUM_CPU_THREADS": "1"}
-    return subprocess.run([*launcher, *map(str, command)], env=environment, capture_output=True, text=True, timeout=200)
+    environment = {**os.environ, **settings, "UCX_TLS": "self,sm", "NUM_CPU_THREADS": "1"}
+    words = map(str, [*launcher, "-n", ranks, *command])
+    return subprocess.run(list(words), env=environment, capture_output=True, text=True, timeout=200)
 
 
 def losses(result):
@@ -42,12 +47,14 @@ def test_a_process_alone_is_a_job_of_one():
         distributed.broadcast(Tensor([1.0]), 1)
 
 
-def test_a_rank_without_mpi_says_what_to_install(tmp_path):
-    (tmp_path / "libmpi.so.40").touch()  # it hides the real one
+@pytest.mark.parametrize("variable, package", [("PMIX_RANK", "openmpi-bin"), ("PMI_FD", "mpich")])
+def test_a_rank_without_mpi_says_what_to_install(tmp_path, variable, package):
+    for name in "libmpi.so.40", "libmpi.so.12", "libmpich.so.12":
+        (tmp_path / name).touch()  # it hides the real one
     program = "from tinsmith import distributed; distributed.init()"
-    environment = {**os.environ, "PMIX_RANK": "0", "LD_LIBRARY_PATH": str(tmp_path)}
+    environment = {**os.environ, variable: "0", "LD_LIBRARY_PATH": str(tmp_path)}
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert result.returncode == 1 and "openmpi-bin" in result.stderr
+    assert result.returncode == 1 and package in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -88,23 +95,27 @@ def test_a_rank_leaves_its_core_unless_it_was_bound_on_purpose():
     assert (cores(), cores("--bind-to", "hwthread")) == (cores("--bind-to", "none"), 1)
 
 
-def finish(ranks, folder, *names):
-    result = launch(ranks, sys.executable, PROGRAM, folder, *names)
+def finish(ranks, folder, *names, launcher=OPEN_MPI):
+    result = launch(ranks, sys.executable, PROGRAM, folder, *names, launcher=launcher)
     assert (result.returncode, result.stdout.count("done")) == (0, ranks), result.stderr
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_ranks_compute_what_one_process_does(ranks, tmp_path):
-    finish(ranks, tmp_path, "collectives", "shares", "sharding", "training")
+@pytest.mark.parametrize(
+    "ranks, launcher", [(1, OPEN_MPI), (2, OPEN_MPI), (3, OPEN_MPI), (2, MPICH)], ids=["1", "2", "3", "2 of MPICH"]
+)
+def test_ranks_compute_what_one_process_does(ranks, launcher, tmp_path):
+    finish(ranks, tmp_path, "collectives", "shares", "sharding", "training", launcher=launcher)
 
 
-def test_gradients_travel_during_the_backward_pass(tmp_path, monkeypatch):
+@with_either_mpi
+def test_gradients_travel_during_the_backward_pass(launcher, tmp_path, monkeypatch):
     monkeypatch.setenv("DEV", "CPU")  # a GPU's exchanges join its stream instead
-    finish(2, tmp_path, "overlap")
+    finish(2, tmp_path, "overlap", launcher=launcher)
 
 
-def test_errors_leave_no_rank_waiting(tmp_path):
-    finish(2, tmp_path, "disagreement", "failure_during_an_exchange", "early_exit")
+@with_either_mpi
+def test_errors_leave_no_rank_waiting(launcher, tmp_path):
+    finish(2, tmp_path, "disagreement", "failure_during_an_exchange", "early_exit", launcher=launcher)
 
 
 @pytest.mark.skipif("CUDA" not in Device.get_available_devices(), reason="needs a CUDA device, and NCCL")
@@ -116,12 +127,13 @@ def test_nccl_with_one_rank(tmp_path):
     assert (result.returncode, result.stdout.count("done")) == (0, 1), result.stderr
 
 
-def test_a_killed_rank_ends_the_job_and_leaves_the_last_checkpoint(tmp_path):
-    result = launch(2, sys.executable, PROGRAM, tmp_path, "killed_after_a_checkpoint")
+@with_either_mpi
+def test_a_killed_rank_ends_the_job_and_leaves_the_last_checkpoint(launcher, tmp_path):
+    result = launch(2, sys.executable, PROGRAM, tmp_path, "killed_after_a_checkpoint", launcher=launcher)
     assert result.returncode != 0
     assert "done" not in result.stdout
-    for ranks in (1, 3):
-        finish(ranks, tmp_path, "resuming")
+    for ranks in (1, 3) if launcher is OPEN_MPI else (1,):
+        finish(ranks, tmp_path, "resuming", launcher=launcher)
 
 
 @needs_data

@@ -6,6 +6,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "tinsmith/hooks.h"
+
 enum { LISTED_INSTRUCTIONS = 48, DEBUG_COUNTS = 2, DEBUG_LISTING = 4 };
 
 /* One launch runs at a time, so all Cherry devices share one machine. Nothing stays in it between launches. */
@@ -132,16 +134,17 @@ static void report(const char *kernel, const tin_cherry_counters *counters, int6
   add_counters(&simulator.totals, counters);
   if (simulator.observer) simulator.observer(simulator.context, kernel, counters);
   if (debug >= DEBUG_COUNTS)
-    fprintf(stderr,
-            "CHERRY %s: %" PRId64 " instructions, %" PRId64 " DMA bytes; on the host %" PRId64 " integer and %" PRId64
-            " float ops\n",
-            kernel, counters->instructions, counters->dma_bytes, counters->host_integer_ops, counters->host_float_ops);
+    tin_log_message(TIN_LOG_INFO,
+                    "CHERRY %s: %" PRId64 " instructions, %" PRId64 " DMA bytes; on the host %" PRId64
+                    " integer and %" PRId64 " float ops",
+                    kernel, counters->instructions, counters->dma_bytes, counters->host_integer_ops,
+                    counters->host_float_ops);
   if (counters->host_float_ops == 0 || simulator.warned) return;
   simulator.warned = true;
-  fprintf(stderr,
-          "tinsmith: CHERRY has no instruction for some float arithmetic in %s, so the host does it. DEBUG=2 shows how "
-          "much, for each kernel.\n",
-          kernel);
+  tin_log_message(TIN_LOG_WARNING,
+                  "CHERRY has no instruction for some float arithmetic in %s, so the host does it. DEBUG=2 shows how "
+                  "much, for each kernel.",
+                  kernel);
 }
 
 static tin_status launch_timed(void *device, const tin_launch *launch, double *seconds) {

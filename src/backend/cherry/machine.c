@@ -6,6 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "tinsmith/hooks.h"
+
 static const char *const mnemonics[CHERRY_OPCODES] = {
     [CHERRY_NONE] = "none",
     [CHERRY_DMA_IN] = "dma.in",
@@ -44,19 +46,28 @@ static bool is_dma(cherry_opcode opcode) { return opcode >= CHERRY_DMA_IN && opc
 static bool uses_sram(cherry_opcode opcode) { return opcode >= CHERRY_DMA_IN && opcode <= CHERRY_STORE; }
 static bool uses_dram(cherry_opcode opcode) { return opcode == CHERRY_DMA_IN || opcode == CHERRY_DMA_OUT; }
 
-static void list_pattern(const char *space, cherry_pattern pattern) {
-  fprintf(stderr, " %s[%" PRId64 " : %" PRId64 ", %" PRId64 "]", space, pattern.start, pattern.row_stride,
-          pattern.column_stride);
+typedef struct operand {
+  char text[80];
+} operand;
+
+static operand pattern_text(bool is_used, const char *space, cherry_pattern pattern) {
+  operand result = {""};
+  if (is_used)
+    snprintf(result.text, sizeof result.text, " %s[%" PRId64 " : %" PRId64 ", %" PRId64 "]", space, pattern.start,
+             pattern.row_stride, pattern.column_stride);
+  return result;
 }
 
 static void list(const cherry_instruction *in) {
-  fprintf(stderr, "  %s", mnemonics[in->opcode]);
-  if (in->opcode >= CHERRY_LOAD && in->opcode <= CHERRY_MOVE) fprintf(stderr, " %s", register_names[in->reg]);
-  if (in->opcode == CHERRY_MOVE) fprintf(stderr, " %s", register_names[in->source]);
-  if (uses_sram(in->opcode)) list_pattern("sram", in->sram);
-  if (uses_dram(in->opcode)) list_pattern("dram", in->dram);
-  if (uses_sram(in->opcode)) fprintf(stderr, " %" PRId64 "x%" PRId64, in->rows, in->columns);
-  fputc('\n', stderr);
+  operand registers = {""}, size = {""};
+  if (in->opcode == CHERRY_MOVE)
+    snprintf(registers.text, sizeof registers.text, " %s %s", register_names[in->reg], register_names[in->source]);
+  else if (in->opcode == CHERRY_LOAD || in->opcode == CHERRY_STORE)
+    snprintf(registers.text, sizeof registers.text, " %s", register_names[in->reg]);
+  if (uses_sram(in->opcode)) snprintf(size.text, sizeof size.text, " %" PRId64 "x%" PRId64, in->rows, in->columns);
+  tin_log_message(TIN_LOG_INFO, "  %s%s%s%s%s", mnemonics[in->opcode], registers.text,
+                  pattern_text(uses_sram(in->opcode), "sram", in->sram).text,
+                  pattern_text(uses_dram(in->opcode), "dram", in->dram).text, size.text);
 }
 
 /* A pattern is linear, so it is in range if its corners are. */

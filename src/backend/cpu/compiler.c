@@ -1,5 +1,6 @@
 /* Finding the compiler and running it, with no shell. */
 #include "backend/cpu/compiler.h"
+#include "base/system.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -23,7 +24,7 @@ static const char common_flags[] = "-std=gnu11 -O2 -fPIC -shared -pipe -w -ffp-c
 #define USUAL_PATH "/usr/local/bin:/usr/bin:/bin"
 
 static const char *given_path(void) {
-  const char *folders = secure_getenv("PATH");
+  const char *folders = tn_secure_getenv("PATH");
   return folders && *folders ? folders : NULL;
 }
 
@@ -46,7 +47,7 @@ static bool find_program(const char *name, tn_path *found) {
 }
 
 static const char *find_command(void) {
-  const char *given = secure_getenv("CC");
+  const char *given = tn_secure_getenv("CC");
   if (given && given[strspn(given, " \t")]) return given + strspn(given, " \t");
   static const char *const names[] = {"cc", "gcc", "clang"};
   tn_path found;
@@ -113,12 +114,13 @@ static tin_status write_source(const char *path, const tn_text *source) {
 /* The process's environment, with a PATH. Free it with tn_free. */
 static char **child_environment(void) {
   int count = 0, kept = 0;
-  while (environ && environ[count]) count++;
+  char **own = tn_environment();
+  while (own && own[count]) count++;
   char **variables = TN_NEW(char *, count + 2);
   if (!variables) return NULL;
   bool has_path = given_path();
   for (int i = 0; i < count; i++)
-    if (has_path || strncmp(environ[i], "PATH=", strlen("PATH=")) != 0) variables[kept++] = environ[i];
+    if (has_path || strncmp(own[i], "PATH=", strlen("PATH=")) != 0) variables[kept++] = own[i];
   if (!has_path) variables[kept] = "PATH=" USUAL_PATH;
   return variables;
 }

@@ -1,9 +1,8 @@
 /* Asks the CPU and the system for vector instructions, cache size and cores. */
 #include "backend/cpu/host.h"
 
-#include <unistd.h>
-
 #include "backend/cpu/pool.h"
+#include "base/system.h"
 
 enum { USUAL_CACHE = 512 << 10, LARGEST_CACHE = 2 << 20 };
 
@@ -40,11 +39,8 @@ static bool follows_long_rows(void) { return false; }
 #endif
 
 static int64_t private_cache_bytes(void) {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  long bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (bytes >= USUAL_CACHE / 2) return TN_MIN(bytes, LARGEST_CACHE);
-#endif
-  return USUAL_CACHE;
+  long bytes = tn_level2_cache_bytes();
+  return bytes >= USUAL_CACHE / 2 ? TN_MIN(bytes, LARGEST_CACHE) : USUAL_CACHE;
 }
 
 tn_cpu tn_host_cpu(const tn_instruction_set *set) {

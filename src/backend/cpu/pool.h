@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#include "base/cores.h"
+#include "base/system.h"
 
 /* Runs the tasks from `first` up to `end` on the thread numbered `thread`. The caller of tn_pool_run is number 0. */
 typedef void tn_pool_function(void *context, int thread, int64_t first, int64_t end);

@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "base/base.h"
+#include "base/system.h"
 #include "tinsmith/device.h"
 
 enum { OLDEST_MAJOR = 12 };
@@ -53,7 +54,7 @@ static void try_folder(library_search *s, const char *path, size_t length, const
 }
 
 static void try_listed(library_search *s, const char *variable, const char *below) {
-  for (const char *at = secure_getenv(variable); at && *at; at += *at == ':') {
+  for (const char *at = tn_secure_getenv(variable); at && *at; at += *at == ':') {
     size_t length = strcspn(at, ":");
     if (length > 0) try_folder(s, at, length, below);
     at += length;

@@ -11,8 +11,9 @@
 
 #include "backend/cuda/api.h"
 #include "backend/cuda/libraries.h"
-#include "base/cores.h"
+#include "base/system.h"
 #include "runtime/disk_cache.h"
+#include "tinsmith/hooks.h"
 
 enum { MAX_THREADS = 32, MAX_ARCHITECTURES = 64, MAX_COMPILERS = 16 };
 
@@ -62,9 +63,12 @@ static bool serves_architecture(void *library, void *context) {
 
 /* NVRTC opens its other half by name at its first compile, and not every release looks beside itself. */
 static void load_builtins(void *library, const nvrtc_release *c) {
-  char folder[PATH_MAX], file[PATH_MAX + 64];
-  if (dlinfo(library, RTLD_DI_ORIGIN, folder) != 0) return;
-  snprintf(file, sizeof file, "%s/libnvrtc-builtins.so.%d.%d", folder, c->version[0], c->version[1]);
+  Dl_info found;
+  const char *slash = dladdr(dlsym(library, "nvrtcVersion"), &found) ? strrchr(found.dli_fname, '/') : NULL;
+  if (!slash) return;
+  char file[PATH_MAX + 64];
+  snprintf(file, sizeof file, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - found.dli_fname), found.dli_fname,
+           c->version[0], c->version[1]);
   dlopen(file, RTLD_NOW | RTLD_LOCAL);
 }
 
@@ -75,8 +79,9 @@ tin_status tn_nvrtc_load(int newest_major, int architecture, const char *gpu) {
   void *library = tn_cuda_find_release("nvrtc", newest_major, serves_architecture, &made);
   if (!library) {
     snprintf(unserved, sizeof unserved,
-             "the GPU %s (sm_%d) needs an NVRTC from CUDA 12 to %d that supports it, and %s; install one with pip, or "
-             "put its folder in LD_LIBRARY_PATH",
+             "the GPU %s (sm_%d) needs an NVRTC from CUDA 12 to %d that supports it, and %s; install Tinsmith's extra "
+             "[cuda] with pip, or "
+             "put one's folder in LD_LIBRARY_PATH",
              gpu, architecture, newest_major, made.refusal[0] ? made.refusal : "none was found");
     return tin_fail(TIN_ERR_DEVICE, "%s", unserved);
   }
@@ -88,7 +93,7 @@ tin_status tn_nvrtc_load(int newest_major, int architecture, const char *gpu) {
 
 void tn_nvrtc_warn_of_unserved_gpu(void) {
   static bool warned;
-  if (unserved[0] && !warned) tn_log("tinsmith: the default device is the CPU, since %s", unserved);
+  if (unserved[0] && !warned) tin_log_message(TIN_LOG_WARNING, "the default device is the CPU, since %s", unserved);
   warned |= unserved[0] != '\0';
 }
 

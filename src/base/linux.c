@@ -1,16 +1,42 @@
-#include "base/cores.h"
+/* base/system.h for Linux. */
+#include "base/system.h"
 
+#ifdef __linux__
 #include <limits.h>
-#include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/base.h"
 
-enum { LINE = 512, MAX_WRAPPERS = 8 };
+enum { LINE = 512, MAX_WRAPPERS = 8, HUGE_PAGE_BYTES = 2 << 20 };
+
+long tn_level2_cache_bytes(void) {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  return sysconf(_SC_LEVEL2_CACHE_SIZE);
+#else
+  return 0;
+#endif
+}
+
+void tn_advise_huge_pages(void *block, size_t bytes) {
+  size_t lead = -(uintptr_t)block % HUGE_PAGE_BYTES;
+  if (bytes < lead + HUGE_PAGE_BYTES) return;
+  madvise((char *)block + lead, (bytes - lead) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
+}
+
+void tn_name_thread(pthread_t thread, const char *name) { pthread_setname_np(thread, name); }
+
+const char *tn_secure_getenv(const char *name) { return secure_getenv(name); }
+
+char **tn_environment(void) { return environ; }
+
+struct timespec tn_modification_time(const struct stat *file) {
+  return file->st_mtim;
+}
 
 /* Leaves `line` empty if there is no such file. */
 static void read_line(const char *folder, const char *name, char line[LINE]) {
@@ -68,7 +94,7 @@ int tn_quota_of_cores(const char *root) {
   return least;
 }
 
-/* Ranks. Unasked, mpirun binds each of one or two ranks to a single core, as suits programs with no threads. */
+/* Ranks. Unasked, Open MPI binds each of one or two ranks to a single core, as suits programs with no threads. */
 
 static struct {
   int share;
@@ -91,7 +117,7 @@ static bool find_launchers_mask(cpu_set_t *mask) {
     char folder[32], line[LINE];
     snprintf(folder, sizeof folder, "/proc/%d", (int)process);
     read_line(folder, "stat", line); /* "pid (name) state parent ..." */
-    if (strstr(line, " (mpirun") || strstr(line, " (mpiexec") || strstr(line, " (orte"))
+    if (strstr(line, " (mpirun") || strstr(line, " (mpiexec") || strstr(line, " (orte") || strstr(line, " (hydra_"))
       return sched_getaffinity(process, sizeof *mask, mask) == 0;
     const char *name_end = strrchr(line, ')');
     process = name_end ? (pid_t)strtol(name_end + strlen(") S"), NULL, 10) : 0;
@@ -102,12 +128,14 @@ static bool find_launchers_mask(cpu_set_t *mask) {
 static void find_limits(void) {
   limits.share = tn_quota_of_cores("");
   const char *text = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  bool is_mpich = !text;
+  if (is_mpich) text = getenv("MPI_LOCALNRANKS");
   long ranks = text ? strtol(text, NULL, 10) : 0;
   if (ranks < 1 || binding_was_asked_for() || !find_launchers_mask(&limits.wide)) return;
+  if (sched_getaffinity(0, sizeof limits.bound, &limits.bound) != 0) return;
+  if (is_mpich && !CPU_EQUAL(&limits.bound, &limits.wide)) return; /* it binds only when asked */
   limits.share = (int)(TN_MIN(CPU_COUNT(&limits.wide), limits.share) / ranks);
-  limits.widens = getenv("OMPI_MCA_orte_bound_at_launch") &&
-                  sched_getaffinity(0, sizeof limits.bound, &limits.bound) == 0 &&
-                  CPU_COUNT(&limits.bound) < limits.share;
+  limits.widens = getenv("OMPI_MCA_orte_bound_at_launch") && CPU_COUNT(&limits.bound) < limits.share;
 }
 
 /* Threads and compilers take their mask from the thread that starts them, which asks here first. */
@@ -122,3 +150,4 @@ int tn_count_cores(void) {
   long count = is_known ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
   return (int)TN_MAX(TN_MIN(count, limits.share), 1);
 }
+#endif

@@ -1,0 +1,37 @@
+/* base/system.h for macOS, which has no affinity masks, no control groups and no huge pages to ask for. */
+#include "base/system.h"
+
+#ifdef __APPLE__
+#include <crt_externs.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/base.h"
+
+int tn_count_cores(void) {
+  const char *text = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  if (!text) text = getenv("MPI_LOCALNRANKS");
+  long ranks = text ? strtol(text, NULL, 10) : 1, share = sysconf(_SC_NPROCESSORS_ONLN) / TN_MAX(ranks, 1);
+  return (int)TN_MAX(TN_MIN(share, TN_MAX_THREADS), 1);
+}
+
+int tn_quota_of_cores(const char *root) {
+  (void)root;
+  return TN_MAX_THREADS;
+}
+
+/* Apple's cores share theirs. */
+long tn_level2_cache_bytes(void) { return 0; }
+
+void tn_advise_huge_pages(void *block, size_t bytes) { (void)block, (void)bytes; }
+
+void tn_name_thread(pthread_t thread, const char *name) { (void)thread, (void)name; }
+
+const char *tn_secure_getenv(const char *name) { return issetugid() ? NULL : getenv(name); }
+
+char **tn_environment(void) { return *_NSGetEnviron(); }
+
+struct timespec tn_modification_time(const struct stat *file) {
+  return file->st_mtimespec;
+}
+#endif

@@ -1,0 +1,30 @@
+/* What POSIX leaves out. linux.c and macos.c each define all of it. */
+#ifndef TN_SYSTEM_H
+#define TN_SYSTEM_H
+
+#include <pthread.h>
+#include <stddef.h>
+#include <sys/stat.h>
+#include <time.h>
+
+#define TN_MAX_THREADS 256
+
+/* The cores that this process may use: those of its affinity mask, but no more than its control group's quota pays for,
+ * nor than its share among the ranks on this machine. */
+int tn_count_cores(void);
+/* That quota in cores, rounded up, or TN_MAX_THREADS for none. `root` goes before /proc and /sys. */
+int tn_quota_of_cores(const char *root);
+/* The size of a core's second-level cache, or at most 0 if the system does not tell. */
+long tn_level2_cache_bytes(void);
+/* Huge pages spare a large tensor most of its page faults and TLB misses. It is only advice, so it cannot fail. */
+void tn_advise_huge_pages(void *block, size_t bytes);
+/* For debuggers and profilers, where one thread can name another. */
+void tn_name_thread(pthread_t thread, const char *name);
+
+/* getenv for what picks code to run: NULL in a set-user-ID program, whose environment is a stranger's. */
+const char *tn_secure_getenv(const char *name);
+/* The process's variables, for a child. */
+char **tn_environment(void);
+struct timespec tn_modification_time(const struct stat *file);
+
+#endif
