@@ -9,6 +9,8 @@ extern const char tn_embedded_scalars[], tn_embedded_preamble[], tn_embedded_bas
   "typedef int i32; typedef unsigned u32; typedef float f32;\n"
 #define C_TYPES                                                                                                        \
   COMMON_TYPES "typedef signed char i8; typedef long long i64; typedef unsigned long long u64; typedef double f64;\n"
+/* A loop that is wholly unrolled, for the hand-written code of GPUs. */
+#define EACH_MACRO "#define EACH(i, count) _Pragma(\"unroll\") for (i32 i = 0; i < (count); i++)\n"
 
 const tn_syntax tn_syntaxes[] = {
     [TN_DIALECT_C] = {.preamble = {C_TYPES, tn_embedded_preamble},
@@ -27,7 +29,7 @@ const tn_syntax tn_syntaxes[] = {
                                      {"convert", "__builtin_convertvector"}},
                       .has_pointers = true},
 
-    [TN_DIALECT_CUDA] = {.preamble = {C_TYPES, ""},
+    [TN_DIALECT_CUDA] = {.preamble = {C_TYPES, EACH_MACRO},
                          .library = {tn_embedded_scalars, tn_embedded_merges},
                          .entry = "extern \"C\" __global__ void __launch_bounds__(%d%s)",
                          .helper = "static __device__ __forceinline__",
@@ -49,7 +51,7 @@ const tn_syntax tn_syntaxes[] = {
 
     [TN_DIALECT_OPENCL] =
         {.preamble =
-             {COMMON_TYPES "typedef char i8; typedef long i64; typedef ulong u64;\n",
+             {COMMON_TYPES "typedef char i8; typedef long i64; typedef ulong u64;\n" EACH_MACRO,
               "#ifdef cl_khr_fp64\n#pragma OPENCL EXTENSION cl_khr_fp64 : enable\ntypedef double f64;\n#endif\n"},
          .library = {tn_embedded_scalars, tn_embedded_merges},
          .entry = "__kernel __attribute__((reqd_work_group_size(%d, 1, 1))) void",

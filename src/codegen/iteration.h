@@ -58,6 +58,8 @@ tn_formula *tn_operate(tn_writer *w, tin_op op, tin_dtype dtype, tn_formula *a, 
 tn_formula *tn_combine_stored(tn_writer *w, tin_op combine, tin_dtype dtype, tn_formula *old, tn_formula *value);
 /* An elementwise expression whose operands have values. */
 tn_formula *tn_elementwise_at(tn_writer *w, const tn_iteration *at, const tin_expr *expr);
+/* A u32, or a u64 for a dtype of that width, that sorts as the operand of the kernel's ARGSORT should. */
+tn_formula *tn_sort_key(tn_writer *w, tn_iteration *at);
 
 /* How generated code spells an op: as a sign, or by a function of <math.h>, and by which helper on vectors. */
 typedef struct tn_spelling {

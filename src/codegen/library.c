@@ -7,12 +7,12 @@
  *   $V  the vector type, f32x16     $E  its element, f32           $N  its lanes
  *   $B  its bytes                   $W  the bits of an element     $F  1 for floats, else 0
  *   $M  the type of its masks       $I  signed integers like it    $R  what holds it in registers: narrow types widen
- *   $1  the first argument, to $4   $L  LANE(0), LANE(1), ...      $P, $S, $D, $X  suffixes of x86 instructions
+ *   $1  the first argument, to $4   $P, $S, $D, $X  suffixes of x86 instructions
+ *   $L{...}  a list with that text for each lane, in which $# is the lane's number: $L{$# * 2} is 0 * 2, 1 * 2, ...
  *
  * A name that ends in a marked type asks for that helper or type in turn. Any other helper is asked for with a mark in
  * front: $max_f32(a, b). */
 #include <ctype.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,7 +24,7 @@ static const char shared[] = "SHARED ";
 typedef struct binding {
   const char *stem; /* swap_$1_ */
   const char *arguments[4], *element;
-  int lanes;
+  int lanes, lane;
 } binding;
 
 static binding parse_name(tn_writer *w, const char *name) {
@@ -46,7 +46,6 @@ static const char *fill_mark(tn_writer *w, char mark, const binding *of) {
   int bits = (int)strtol(element + (*element != 0), NULL, 10), lanes = of->lanes;
   bool is_float = element[0] == 'f', is_unsigned = element[0] == 'u';
   const char *packed = bits == 64 ? "pd" : "ps", *width = bits == 64 ? "q" : bits == 32 ? "d" : bits == 16 ? "w" : "b";
-  char *list = mark == 'L' ? NEW(char, 12 * lanes) : NULL;
   switch (mark) {
   case 'V': return tn_format(w, "%sx%d", element, lanes);
   case 'E': return element;
@@ -61,19 +60,22 @@ static const char *fill_mark(tn_writer *w, char mark, const binding *of) {
   case 'S': return tn_format(w, "%s%s", is_unsigned ? "u" : "", is_float ? packed : width);
   case 'D': return width;
   case 'X': return tn_format(w, "%s%s", is_unsigned ? "zx" : "sx", width);
-  case 'L':
-    for (int lane = 0, at = 0; lane < lanes; lane++) at += sprintf(list + at, ", LANE(%d)", lane);
-    return list + 2;
+  case '#': return tn_format(w, "%d", of->lane);
   case '0': return "$0"; /* an immediate in assembly */
   default: return mark >= '1' && mark <= '4' ? of->arguments[mark - '1'] : tn_format(w, "%c", mark);
   }
 }
 
 static void fill(tn_writer *w, const char *from, const char *end, const binding *of) {
-  for (const char *mark; (mark = memchr(from, '$', (size_t)(end - from))); from = mark + 2) {
-    const char *text = fill_mark(w, mark[1], of);
+  for (const char *mark; (mark = memchr(from, '$', (size_t)(end - from)));) {
     tn_text_add_bytes(&w->unit->text, from, (size_t)(mark - from));
+    from = mark[1] == 'L' ? strchr(mark, '}') + 1 : mark + 2;
+    const char *text = mark[1] == 'L' ? "" : fill_mark(w, mark[1], of);
     tn_text_add_bytes(&w->unit->text, text, strlen(text));
+    for (binding each = *of; mark[1] == 'L' && each.lane < of->lanes; each.lane++) {
+      if (each.lane > 0) tn_text_add(&w->unit->text, ", ");
+      fill(w, mark + 3, from - 1, &each);
+    }
   }
   tn_text_add_bytes(&w->unit->text, from, (size_t)(end - from));
 }

@@ -155,3 +155,20 @@ tn_formula *tn_elementwise_at(tn_writer *w, const tn_iteration *at, const tin_ex
   if (expr->dtype == TIN_INDEX && b) return operate_on_indices(w, exprs, expr, a, b);
   return tn_operate(w, expr->op, operand, a, b);
 }
+
+tn_formula *tn_sort_key(tn_writer *w, tn_iteration *at) {
+  const tin_expr *sort = &at->kernel->exprs[tn_find_op(at->kernel, TIN_OP_ARGSORT)];
+  tin_dtype dtype = at->kernel->exprs[sort->src[0]].dtype;
+  bool is_wide = tin_dtype_size(dtype) == 8;
+  tn_type type = is_wide ? U64 : U32, real = tn_type_of(is_wide ? TIN_FLOAT64 : TIN_FLOAT32);
+  tn_formula *x = tn_value_at(w, at, sort->src[0]), *top = F("($)1 << $", type, is_wide ? 63 : 31), *key;
+  if (tin_dtype_is_float(dtype)) {
+    x = tn_let(w, real, tn_convert(w, real.dtype, dtype, x));
+    LET(bits, type, "bits_from<$>($)", real, x);
+    /* NaN is the largest, and the two zeros are equal. */
+    key = tn_let(w, type, F("$ != $ ? ~($)0 : $ < 0 ? ~$ : $ | $", x, x, type, x, bits, bits, top));
+  } else {
+    key = tn_let(w, type, F("($)$ ^ $", type, x, tin_dtype_is_unsigned(dtype) ? F("0") : top));
+  }
+  return sort->value.i ? F("~$", key) : key;
+}

@@ -84,13 +84,13 @@ bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call) {
 }
 
 /* One call that is being written. */
-typedef struct attention {
+typedef struct gpu_attention {
   tn_attention_site site;
   const tn_score_kernel *expressions;
   const tn_matrix_instruction *instruction;
   const char *staged[TN_MAX_TERMS]; /* the type of a term's stage, or NULL */
   int stage_bytes;                  /* of each warp */
-} attention;
+} gpu_attention;
 
 static bool is_in_chunks(const tn_gpu *gpu, const tin_operand *operand) {
   int chunk = 16 / tin_dtype_size(operand->dtype);
@@ -109,12 +109,12 @@ static tn_formula *tensor_operand(tn_writer *w, const tin_operand *operand, tn_f
                 F("{($ *)$ + $}", element, buffer, operand->offset));
 }
 
-static tn_formula *operand_of(tn_writer *w, const attention *a, tn_attention_role role) {
+static tn_formula *operand_of(tn_writer *w, const gpu_attention *a, tn_attention_role role) {
   const tin_operand *operand = &a->site.operands[role];
   const int64_t *strides = operand->strides;
   tn_formula *buffer = w->buffers[a->site.slots[role]];
   if (a->instruction) return tensor_operand(w, operand, buffer);
-  return tn_let(w, NAMED_TYPE("Operand"),
+  return tn_let(w, NAMED_TYPE("Strided"),
                 F("{$, $, $, $, $, $}", buffer, operand->offset, strides[TN_BATCH], strides[TN_HEAD], strides[TN_ROW],
                   strides[TN_COLUMN]));
 }
@@ -126,7 +126,7 @@ static void define_conversion(tn_writer *w, const char *name, tin_dtype to, tin_
   tn_close_function(w);
 }
 
-static void define_sizes(tn_writer *w, const attention *a) {
+static void define_sizes(tn_writer *w, const gpu_attention *a) {
   const tn_attention_site *site = &a->site;
   const tn_attention *form = site->form;
   const int64_t *seen = site->operands[TN_SEEN].strides;
@@ -160,14 +160,14 @@ static void define_sizes(tn_writer *w, const attention *a) {
 }
 
 /* The LOAD of a term, or -1. */
-static int load_of(const attention *a, int term) {
+static int load_of(const gpu_attention *a, int term) {
   int leaf = a->expressions->leaves[TN_LEAF_TERM + term];
   const tin_expr *exprs = a->expressions->kernel.exprs;
   return leaf >= 0 && exprs[leaf].op == TIN_OP_CAST ? exprs[leaf].src[0] : leaf;
 }
 
 /* Defines an expression as a function. One that the pass lacks is 1. */
-static void define_expression(tn_writer *w, const attention *a, const char *name, int root) {
+static void define_expression(tn_writer *w, const gpu_attention *a, const char *name, int root) {
   static const char *const axes[TN_SCORE_AXES] = {"batch", "head", "key", "query"};
   const int *leaves = a->expressions->leaves;
   tn_formula *place = tn_new_variable(w, "at", NAMED_TYPE("Place")), *product = tn_new_variable(w, "product", F32);
@@ -191,7 +191,7 @@ static void define_expression(tn_writer *w, const attention *a, const char *name
   tn_close_function(w);
 }
 
-static void define_expressions(tn_writer *w, const attention *a) {
+static void define_expressions(tn_writer *w, const gpu_attention *a) {
   define_expression(w, a, "score_of", a->expressions->score);
   define_expression(w, a, "factor_of", a->expressions->factor);
   define_expression(w, a, "gradient_of", a->expressions->gradient);
@@ -222,7 +222,7 @@ typedef struct launch {
 } launch;
 
 /* A pass with a block for every `own` rows of each head of `output`, or for every tile of a term's gradient. */
-static void write_pass(tn_writer *w, const attention *a, const pass *which, tn_attention_role output, launch how) {
+static void write_pass(tn_writer *w, const gpu_attention *a, const pass *which, tn_attention_role output, launch how) {
   const tn_attention_site *site = &a->site;
   const int64_t *shape = site->operands[output].shape;
   int64_t heads = shape[TN_BATCH] * shape[TN_HEAD], tiles = tn_ceil_div(shape[TN_ROW], how.own);
@@ -243,14 +243,13 @@ static void write_pass(tn_writer *w, const attention *a, const pass *which, tn_a
       a->instruction ? SERIES(task, w->grid->shared) : SERIES(w->grid->thread, task, tn_shared_as(w, TIN_FLOAT32, 0));
   DO("$($, $, $, $)", NAME("%s%s", which->function, how.parameters), first, at, tn_series(w, operands, count),
      how.notes);
-  tn_end_pass(w);
 }
 
-/* Gives a stage to each term that gains by one, while there is room, and defines fetch_terms. */
-static void stage_terms(tn_writer *w, attention *a, tensor_shape shape) {
+/* Gives a stage to each term that gains by one, while there is room, and defines copy_terms. */
+static void stage_terms(tn_writer *w, gpu_attention *a, tensor_shape shape) {
   int room = TN_MIN((w->gpu->shared_bytes - shape.tile_bytes) / (shape.own / 16), MAX_STAGE_BYTES), count = 0;
   tn_formula *place = tn_new_variable(w, "at", NAMED_TYPE("Place"));
-  tn_open_function(w, "template <bool BY_KEY> HELPER void", "fetch_terms", SERIES(place));
+  tn_open_function(w, "template <bool BY_KEY> HELPER void", "copy_terms", SERIES(place));
   for (int i = 0; i < a->site.form->n_terms; i++) {
     const tin_operand *term = &a->site.operands[TN_TERM + i];
     int size = tin_dtype_size(term->dtype), bytes = 1024 * size + (size == 1 ? 256 : 1024);
@@ -259,13 +258,13 @@ static void stage_terms(tn_writer *w, attention *a, tensor_shape shape) {
     a->staged[i] = tn_format(w, "Staged<%s, %d, BY_KEY>", tn_type_text(w, tn_type_of(term->dtype)), a->stage_bytes);
     a->stage_bytes += bytes;
     count++;
-    DO("$($, $)", NAME("%s::fetch", a->staged[i]), place, tensor_operand(w, term, F("$.terms[$]", place, i)));
+    DO("$($, $)", NAME("%s::copy", a->staged[i]), place, tensor_operand(w, term, F("$.terms[$]", place, i)));
   }
   tn_close_function(w);
   DEFINE("STAGED_TERMS", "$", count);
 }
 
-static void attend_on_tensor_cores(tn_writer *w, attention *a) {
+static launch define_for_tensor_cores(tn_writer *w, gpu_attention *a) {
   const tn_attention_site *site = &a->site;
   tensor_shape shape = choose_tensor_shape(site);
   DEFINE("KEY_SPAN", "$", shape.key_span);
@@ -277,22 +276,16 @@ static void attend_on_tensor_cores(tn_writer *w, attention *a) {
   ADD(TN_INCLUDE, .text = tn_embedded_attention_tensor);
 
   launch how = {shape.own, 2 * shape.own, shape.tile_bytes, tn_format(w, "<%d, 64>", shape.own)};
-  if (is_forward(site)) {
-    write_pass(w, a, &attend, TN_OUT, how);
-  } else if (site->form->pass == TN_ATTEND_TERM_GRADIENT) {
-    how.parameters = "";
-    write_pass(w, a, &by_tile, TN_D_TERM, how);
-  } else {
-    /* The pass by keys takes just too many registers for a third block, unless it is held to them. */
-    bool is_plain = tn_is_leaf(site->form, site->form->score, TN_LEAF_PRODUCT);
-    if (w->gpu->architecture == 90 && widest(site) <= 64 && is_plain) w->grid->resident_blocks = 3;
-    how.notes = tn_take_scratch(w, TIN_FLOAT32, 4 * site->batch * site->heads * tn_round_up(site->queries, 128));
-    write_pass(w, a, &by_query, TN_D_Q, how);
-    write_pass(w, a, &by_key_with_notes, TN_D_K, how);
-  }
+  if (site->form->pass == TN_ATTEND_TERM_GRADIENT) how.parameters = "";
+  if (site->form->pass != TN_ATTEND_BACKWARD) return how;
+  /* The pass by keys takes just too many registers for a third block, unless it is held to them. */
+  bool is_plain = tn_is_leaf(site->form, site->form->score, TN_LEAF_PRODUCT);
+  if (w->gpu->architecture == 90 && widest(site) <= 64 && is_plain) w->grid->resident_blocks = 3;
+  how.notes = tn_take_scratch(w, TIN_FLOAT32, 4 * site->batch * site->heads * tn_round_up(site->queries, 128));
+  return how;
 }
 
-static void attend_with_fma(tn_writer *w, const attention *a) {
+static launch define_for_fma(tn_writer *w, const gpu_attention *a) {
   const tn_attention_site *site = &a->site;
   fma_shape shape = choose_fma_shape(w->gpu, site, is_forward(site));
   DEFINE("SIDE", "$", shape.side);
@@ -302,26 +295,22 @@ static void attend_with_fma(tn_writer *w, const attention *a) {
   define_conversion(w, "narrow", site->operands[TN_Q].dtype, TIN_FLOAT32);
   define_expressions(w, a);
   ADD(TN_INCLUDE, .text = tn_embedded_attention_fma);
-
-  launch how = {shape.tile, shape.side * shape.side, fma_shared_bytes(shape, is_forward(site)), ""};
-  if (is_forward(site)) {
-    write_pass(w, a, &attend, TN_OUT, how);
-  } else if (site->form->pass == TN_ATTEND_TERM_GRADIENT) {
-    write_pass(w, a, &by_tile, TN_D_TERM, how);
-  } else {
-    write_pass(w, a, &by_query, TN_D_Q, how);
-    write_pass(w, a, &by_key, TN_D_K, how);
-  }
+  return (launch){shape.tile, shape.side * shape.side, fma_shared_bytes(shape, is_forward(site)), ""};
 }
 
 void tn_gpu_attention(tn_writer *w, const tin_call_site *call) {
-  attention a = {0};
+  gpu_attention a = {0};
   tn_read_attention(call, &a.site);
   if (!(a.expressions = tn_score_kernel_of(&a.site, &w->arena))) tn_give_up(w, TIN_ERR_MEMORY);
   a.instruction = instruction_for(w->gpu, &a.site);
   define_sizes(w, &a);
-  if (a.instruction)
-    attend_on_tensor_cores(w, &a);
-  else
-    attend_with_fma(w, &a);
+  launch how = a.instruction ? define_for_tensor_cores(w, &a) : define_for_fma(w, &a);
+  if (is_forward(&a.site)) {
+    write_pass(w, &a, &attend, TN_OUT, how);
+  } else if (a.site.form->pass == TN_ATTEND_TERM_GRADIENT) {
+    write_pass(w, &a, &by_tile, TN_D_TERM, how);
+  } else {
+    write_pass(w, &a, &by_query, TN_D_Q, how);
+    write_pass(w, &a, how.notes ? &by_key_with_notes : &by_key, TN_D_K, how);
+  }
 }

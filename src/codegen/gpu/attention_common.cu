@@ -73,12 +73,12 @@ HELPER Range queries_in_sight(Place at, i32 first, i32 count, i32 step) {
   return trimmed(band, step, at, SHARING, own, true);
 }
 
-/* A task of a term's gradient is one tile of one matrix of the result, and sums over TERM_TURNS heads of the batch. */
+/* A task of a term's gradient is one tile of one matrix of the result, and sums over TERM_TRIPS heads of the batch. */
 #define TERM_HEADS (SUMS_HEADS ? 1 : HEADS)
-#define TERM_TURNS (BATCH / PARTS * (HEADS / TERM_HEADS))
+#define TERM_TRIPS (BATCH / PARTS * (HEADS / TERM_HEADS))
 
-HELPER Place at_term_turn(Place at, i32 matrix, i32 turn) {
-  at.batch = matrix / TERM_HEADS + turn / (HEADS / TERM_HEADS) * PARTS;
-  at.head = SUMS_HEADS ? turn % HEADS : matrix % HEADS;
+HELPER Place at_term_trip(Place at, i32 matrix, i32 trip) {
+  at.batch = matrix / TERM_HEADS + trip / (HEADS / TERM_HEADS) * PARTS;
+  at.head = SUMS_HEADS ? trip % HEADS : matrix % HEADS;
   return at;
 }

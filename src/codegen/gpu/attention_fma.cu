@@ -7,31 +7,30 @@
 
 #define HELD (TILE / SIDE)
 #define SHARE (SPAN / SIDE)
-#define PITCH (SPAN + 4)
-#define SCORE_PITCH (TILE + 4)
-#define EACH(i, count) _Pragma("unroll") for (i32 i = 0; i < (count); i++)
+#define STRIDE (SPAN + 4)
+#define SCORE_STRIDE (TILE + 4)
 #define MY_ROW(i) (thread / SIDE + (i)*SIDE)
 #define MY_COLUMN(j) (thread % SIDE + (j)*SIDE)
 
-typedef struct Operand {
+typedef struct Strided {
   GLOBAL const void *data;
   i64 offset, by_batch, by_head, by_row, by_column;
-} Operand;
+} Strided;
 
-HELPER i64 place_in(Operand x, i32 batch, i32 head, i32 row, i32 column) {
+HELPER i64 offset_in(Strided x, i32 batch, i32 head, i32 row, i32 column) {
   return x.offset + batch * x.by_batch + head * x.by_head + row * x.by_row + column * x.by_column;
 }
 
-HELPER f32 read_element(Operand x, i32 batch, i32 head, i32 row, i32 column) {
-  return widen(((GLOBAL const element *)x.data)[place_in(x, batch, head, row, column)]);
+HELPER f32 read_element(Strided x, i32 batch, i32 head, i32 row, i32 column) {
+  return widen(((GLOBAL const element *)x.data)[offset_in(x, batch, head, row, column)]);
 }
 
 /* Fills a tile with the rows from `first` on, and with zeros beyond the `rows` by `width` that there are. */
-HELPER void fetch(i32 thread, LOCAL f32 *tile, Operand x, i32 batch, i32 head, i32 first, i32 rows, i32 width) {
+HELPER void load_tile(i32 thread, LOCAL f32 *tile, Strided x, i32 batch, i32 head, i32 first, i32 rows, i32 width) {
 #pragma unroll 8
   for (i32 i = 0; i < TILE * SPAN; i += SIDE * SIDE) {
     const i32 line = (i + thread) / SPAN, column = (i + thread) % SPAN;
-    tile[line * PITCH + column] =
+    tile[line * STRIDE + column] =
         first + line < rows && column < width ? read_element(x, batch, head, first + line, column) : 0;
   }
 }
@@ -45,7 +44,7 @@ HELPER void compare_rows(i32 thread, f32 sums[HELD][HELD], LOCAL const f32 *a, L
 #pragma unroll 4
   for (i32 k = 0; k < width; k += 4) {
     float4 x[HELD], y[HELD];
-    EACH (i, HELD) x[i] = four_at(a, MY_ROW(i) * PITCH + k), y[i] = four_at(b, MY_COLUMN(i) * PITCH + k);
+    EACH (i, HELD) x[i] = four_at(a, MY_ROW(i) * STRIDE + k), y[i] = four_at(b, MY_COLUMN(i) * STRIDE + k);
     EACH (i, HELD)
       EACH (j, HELD) {
         sums[i][j] = sums[i][j] + x[i].x * y[j].x + x[i].y * y[j].y + x[i].z * y[j].z + x[i].w * y[j].w;
@@ -58,14 +57,14 @@ HELPER void mix_rows(i32 thread, f32 sums[HELD][SHARE], f32 weights[HELD][HELD],
                      LOCAL const f32 *b) {
   BARRIER();
   EACH (i, HELD)
-    EACH (j, HELD) exchange[MY_ROW(i) * SCORE_PITCH + MY_COLUMN(j)] = weights[i][j];
+    EACH (j, HELD) exchange[MY_ROW(i) * SCORE_STRIDE + MY_COLUMN(j)] = weights[i][j];
   BARRIER();
 #pragma unroll 8
   for (i32 k = 0; k < TILE; k++) {
     EACH (j, SHARE / 4) {
-      const float4 y = four_at(b, k * PITCH + 4 * MY_COLUMN(j));
+      const float4 y = four_at(b, k * STRIDE + 4 * MY_COLUMN(j));
       EACH (i, HELD) {
-        const f32 x = exchange[MY_ROW(i) * SCORE_PITCH + k];
+        const f32 x = exchange[MY_ROW(i) * SCORE_STRIDE + k];
         sums[i][4 * j] += x * y.x, sums[i][4 * j + 1] += x * y.y;
         sums[i][4 * j + 2] += x * y.z, sums[i][4 * j + 3] += x * y.w;
       }
@@ -83,10 +82,10 @@ HELPER void combine_rows(i32 thread, f32 values[HELD], LOCAL f32 *exchange, bool
     }
 #else
   BARRIER();
-  EACH (i, HELD) exchange[MY_ROW(i) * SCORE_PITCH + thread % SIDE] = values[i];
+  EACH (i, HELD) exchange[MY_ROW(i) * SCORE_STRIDE + thread % SIDE] = values[i];
   BARRIER();
   EACH (i, HELD) {
-    LOCAL const f32 *row = exchange + MY_ROW(i) * SCORE_PITCH;
+    LOCAL const f32 *row = exchange + MY_ROW(i) * SCORE_STRIDE;
     values[i] = row[0];
     EACH (j, SIDE - 1) values[i] = by_maximum ? fmax(values[i], row[j + 1]) : values[i] + row[j + 1];
   }
@@ -98,39 +97,39 @@ HELPER Place at_score(Place at, i32 query, i32 key) {
   return at;
 }
 
-HELPER void write_rows(i32 thread, Operand to, i32 batch, i32 head, f32 sums[HELD][SHARE], f32 factor, i32 first,
+HELPER void write_rows(i32 thread, Strided to, i32 batch, i32 head, f32 sums[HELD][SHARE], f32 factor, i32 first,
                        i32 rows, i32 width) {
   EACH (i, HELD)
     EACH (j, SHARE) {
       const i32 row = first + MY_ROW(i), column = 4 * MY_COLUMN(j / 4) + j % 4;
       if (row < rows && column < width)
-        ((GLOBAL element *)to.data)[place_in(to, batch, head, row, column)] = narrow(sums[i][j] * factor);
+        ((GLOBAL element *)to.data)[offset_in(to, batch, head, row, column)] = narrow(sums[i][j] * factor);
     }
 }
 
-HELPER GLOBAL f32 *statistic(Operand x, Place at, i32 query) {
-  return (GLOBAL f32 *)x.data + place_in(x, at.batch, at.head, min(query, QUERIES - 1), 0);
+HELPER GLOBAL f32 *statistic(Strided x, Place at, i32 query) {
+  return (GLOBAL f32 *)x.data + offset_in(x, at.batch, at.head, min(query, QUERIES - 1), 0);
 }
 
 #define QUERY_TILES TILES_OF(QUERIES, TILE)
 #define KEY_TILES TILES_OF(KEYS, TILE)
 
-HELPER void attend(i32 thread, i32 task, LOCAL f32 *shared, Place at, Operand q, Operand k, Operand v, Operand out,
-                   Operand peak, Operand log_total) {
+HELPER void attend(i32 thread, i32 task, LOCAL f32 *shared, Place at, Strided q, Strided k, Strided v, Strided out,
+                   Strided peak, Strided log_total) {
   /* The keys are done with by the time of the exchange. Reusing their memory leaves room for a second block. */
-  LOCAL f32 *queries = shared, *values = queries + TILE * PITCH, *keys = values + TILE * PITCH, *exchange = keys;
+  LOCAL f32 *queries = shared, *values = queries + TILE * STRIDE, *keys = values + TILE * STRIDE, *exchange = keys;
   const i32 first = (QUERY_TILES - 1 - task % QUERY_TILES) * TILE;
   at.batch = task / QUERY_TILES / HEADS, at.head = task / QUERY_TILES % HEADS;
   f32 outputs[HELD][SHARE] = {{0}}, totals[HELD] = {0}, peaks[HELD];
   EACH (i, HELD) peaks[i] = HIDDEN;
-  fetch(thread, queries, q, at.batch, at.head, first, QUERIES, KEY_WIDTH);
+  load_tile(thread, queries, q, at.batch, at.head, first, QUERIES, KEY_WIDTH);
 
   const Range sight = keys_in_sight(at, first, TILE, TILE);
   for (i32 first_key = sight.first; first_key < sight.end; first_key += TILE) {
     f32 scores[HELD][HELD], higher[HELD];
     BARRIER();
-    fetch(thread, keys, k, at.batch, at.head / SHARING, first_key, KEYS, KEY_WIDTH);
-    fetch(thread, values, v, at.batch, at.head / SHARING, first_key, KEYS, VALUE_WIDTH);
+    load_tile(thread, keys, k, at.batch, at.head / SHARING, first_key, KEYS, KEY_WIDTH);
+    load_tile(thread, values, v, at.batch, at.head / SHARING, first_key, KEYS, VALUE_WIDTH);
     BARRIER();
     compare_rows(thread, scores, queries, keys, KEY_WIDTH);
     EACH (i, HELD) {
@@ -173,7 +172,7 @@ typedef struct Note {
   f32 peak, log_total, dot;
 } Note;
 
-HELPER Note read_note(Operand peak, Operand log_total, Place at, i32 query, f32 dot_product) {
+HELPER Note read_note(Strided peak, Strided log_total, Place at, i32 query, f32 dot_product) {
   const Note note = {*statistic(peak, at, query), *statistic(log_total, at, query), dot_product};
   return note;
 }
@@ -189,21 +188,21 @@ HELPER void differentiate_score(Place at, i32 query, i32 key, Note note, f32 *pr
 }
 
 /* Also writes `dots`, for the later passes. */
-HELPER void differentiate_queries(i32 thread, i32 task, LOCAL f32 *shared, Place at, Operand q, Operand k, Operand v,
-                                  Operand out, Operand peak, Operand log_total, Operand dots, Operand d_out,
-                                  Operand d_q) {
-  LOCAL f32 *queries = shared, *gradients = queries + TILE * PITCH, *keys = gradients + TILE * PITCH;
-  LOCAL f32 *values = keys + TILE * PITCH, *exchange = values + TILE * PITCH;
+HELPER void differentiate_queries(i32 thread, i32 task, LOCAL f32 *shared, Place at, Strided q, Strided k, Strided v,
+                                  Strided out, Strided peak, Strided log_total, Strided dots, Strided d_out,
+                                  Strided d_q) {
+  LOCAL f32 *queries = shared, *gradients = queries + TILE * STRIDE, *keys = gradients + TILE * STRIDE;
+  LOCAL f32 *values = keys + TILE * STRIDE, *exchange = values + TILE * STRIDE;
   const i32 first = (QUERY_TILES - 1 - task % QUERY_TILES) * TILE;
   at.batch = task / QUERY_TILES / HEADS, at.head = task / QUERY_TILES % HEADS;
   f32 sums[HELD][SHARE] = {{0}}, my_dots[HELD] = {0};
-  fetch(thread, queries, q, at.batch, at.head, first, QUERIES, KEY_WIDTH);
-  fetch(thread, gradients, d_out, at.batch, at.head, first, QUERIES, VALUE_WIDTH);
-  fetch(thread, values, out, at.batch, at.head, first, QUERIES, VALUE_WIDTH);
+  load_tile(thread, queries, q, at.batch, at.head, first, QUERIES, KEY_WIDTH);
+  load_tile(thread, gradients, d_out, at.batch, at.head, first, QUERIES, VALUE_WIDTH);
+  load_tile(thread, values, out, at.batch, at.head, first, QUERIES, VALUE_WIDTH);
   BARRIER();
   EACH (i, HELD)
     EACH (j, SHARE)
-      my_dots[i] += gradients[MY_ROW(i) * PITCH + MY_COLUMN(j)] * values[MY_ROW(i) * PITCH + MY_COLUMN(j)];
+      my_dots[i] += gradients[MY_ROW(i) * STRIDE + MY_COLUMN(j)] * values[MY_ROW(i) * STRIDE + MY_COLUMN(j)];
   combine_rows(thread, my_dots, exchange, false);
   Note notes[HELD];
   EACH (i, HELD) {
@@ -215,8 +214,8 @@ HELPER void differentiate_queries(i32 thread, i32 task, LOCAL f32 *shared, Place
   for (i32 key = sight.first; key < sight.end; key += TILE) {
     f32 weights[HELD][HELD], d_products[HELD][HELD];
     BARRIER();
-    fetch(thread, keys, k, at.batch, at.head / SHARING, key, KEYS, KEY_WIDTH);
-    fetch(thread, values, v, at.batch, at.head / SHARING, key, KEYS, VALUE_WIDTH);
+    load_tile(thread, keys, k, at.batch, at.head / SHARING, key, KEYS, KEY_WIDTH);
+    load_tile(thread, values, v, at.batch, at.head / SHARING, key, KEYS, VALUE_WIDTH);
     BARRIER();
     compare_rows(thread, weights, queries, keys, KEY_WIDTH);
     compare_rows(thread, d_products, gradients, values, VALUE_WIDTH);
@@ -228,24 +227,24 @@ HELPER void differentiate_queries(i32 thread, i32 task, LOCAL f32 *shared, Place
   write_rows(thread, d_q, at.batch, at.head, sums, SCALE, first, QUERIES, KEY_WIDTH);
 }
 
-HELPER void differentiate_keys(i32 thread, i32 task, LOCAL f32 *shared, Place at, Operand q, Operand k, Operand v,
-                               Operand peak, Operand log_total, Operand dots, Operand d_out, Operand d_k, Operand d_v) {
-  LOCAL f32 *queries = shared, *gradients = queries + TILE * PITCH, *keys = gradients + TILE * PITCH;
-  LOCAL f32 *values = keys + TILE * PITCH, *exchange = values + TILE * PITCH;
+HELPER void differentiate_keys(i32 thread, i32 task, LOCAL f32 *shared, Place at, Strided q, Strided k, Strided v,
+                               Strided peak, Strided log_total, Strided dots, Strided d_out, Strided d_k, Strided d_v) {
+  LOCAL f32 *queries = shared, *gradients = queries + TILE * STRIDE, *keys = gradients + TILE * STRIDE;
+  LOCAL f32 *values = keys + TILE * STRIDE, *exchange = values + TILE * STRIDE;
   const i32 first = task % KEY_TILES * TILE, key_head = task / KEY_TILES % KEY_HEADS;
   at.batch = task / KEY_TILES / KEY_HEADS, at.head = key_head * SHARING;
   f32 key_sums[HELD][SHARE] = {{0}}, value_sums[HELD][SHARE] = {{0}};
-  fetch(thread, keys, k, at.batch, key_head, first, KEYS, KEY_WIDTH);
-  fetch(thread, values, v, at.batch, key_head, first, KEYS, VALUE_WIDTH);
+  load_tile(thread, keys, k, at.batch, key_head, first, KEYS, KEY_WIDTH);
+  load_tile(thread, values, v, at.batch, key_head, first, KEYS, VALUE_WIDTH);
 
   const Range sight = queries_in_sight(at, first, TILE, TILE);
-  for (i32 turn = sight.first / TILE * SHARING; turn < TILES_OF(sight.end, TILE) * SHARING; turn++) {
-    const i32 first_query = turn / SHARING * TILE;
-    at.head = key_head * SHARING + turn % SHARING;
+  for (i32 trip = sight.first / TILE * SHARING; trip < TILES_OF(sight.end, TILE) * SHARING; trip++) {
+    const i32 first_query = trip / SHARING * TILE;
+    at.head = key_head * SHARING + trip % SHARING;
     f32 weights[HELD][HELD], d_products[HELD][HELD];
     BARRIER();
-    fetch(thread, queries, q, at.batch, at.head, first_query, QUERIES, KEY_WIDTH);
-    fetch(thread, gradients, d_out, at.batch, at.head, first_query, QUERIES, VALUE_WIDTH);
+    load_tile(thread, queries, q, at.batch, at.head, first_query, QUERIES, KEY_WIDTH);
+    load_tile(thread, gradients, d_out, at.batch, at.head, first_query, QUERIES, VALUE_WIDTH);
     BARRIER();
     compare_rows(thread, weights, keys, queries, KEY_WIDTH);
     compare_rows(thread, d_products, values, gradients, VALUE_WIDTH);
@@ -261,21 +260,21 @@ HELPER void differentiate_keys(i32 thread, i32 task, LOCAL f32 *shared, Place at
   write_rows(thread, d_v, at.batch, key_head, value_sums, 1, first, KEYS, VALUE_WIDTH);
 }
 
-HELPER void differentiate_term(i32 thread, i32 task, LOCAL f32 *shared, Place at, Operand q, Operand k, Operand v,
-                               Operand peak, Operand log_total, Operand dots, Operand d_out, Operand d_term) {
-  LOCAL f32 *queries = shared, *gradients = queries + TILE * PITCH, *keys = gradients + TILE * PITCH;
-  LOCAL f32 *values = keys + TILE * PITCH;
+HELPER void differentiate_term(i32 thread, i32 task, LOCAL f32 *shared, Place at, Strided q, Strided k, Strided v,
+                               Strided peak, Strided log_total, Strided dots, Strided d_out, Strided d_term) {
+  LOCAL f32 *queries = shared, *gradients = queries + TILE * STRIDE, *keys = gradients + TILE * STRIDE;
+  LOCAL f32 *values = keys + TILE * STRIDE;
   const i32 first_key = task % KEY_TILES * TILE, first = task / KEY_TILES % QUERY_TILES * TILE;
   const i32 matrix = task / KEY_TILES / QUERY_TILES;
   f32 sums[HELD][HELD] = {{0}};
-  for (i32 turn = 0; turn < TERM_TURNS; turn++) {
-    at = at_term_turn(at, matrix, turn);
+  for (i32 trip = 0; trip < TERM_TRIPS; trip++) {
+    at = at_term_trip(at, matrix, trip);
     f32 weights[HELD][HELD], d_terms[HELD][HELD];
     BARRIER();
-    fetch(thread, queries, q, at.batch, at.head, first, QUERIES, KEY_WIDTH);
-    fetch(thread, gradients, d_out, at.batch, at.head, first, QUERIES, VALUE_WIDTH);
-    fetch(thread, keys, k, at.batch, at.head / SHARING, first_key, KEYS, KEY_WIDTH);
-    fetch(thread, values, v, at.batch, at.head / SHARING, first_key, KEYS, VALUE_WIDTH);
+    load_tile(thread, queries, q, at.batch, at.head, first, QUERIES, KEY_WIDTH);
+    load_tile(thread, gradients, d_out, at.batch, at.head, first, QUERIES, VALUE_WIDTH);
+    load_tile(thread, keys, k, at.batch, at.head / SHARING, first_key, KEYS, KEY_WIDTH);
+    load_tile(thread, values, v, at.batch, at.head / SHARING, first_key, KEYS, VALUE_WIDTH);
     BARRIER();
     compare_rows(thread, weights, queries, keys, KEY_WIDTH);
     compare_rows(thread, d_terms, gradients, values, VALUE_WIDTH);
@@ -292,6 +291,6 @@ HELPER void differentiate_term(i32 thread, i32 task, LOCAL f32 *shared, Place at
     EACH (j, HELD) {
       const i32 query = first + MY_ROW(i), key = first_key + MY_COLUMN(j);
       if (query < QUERIES && key < KEYS)
-        ((GLOBAL f32 *)d_term.data)[place_in(d_term, matrix / TERM_HEADS, matrix % TERM_HEADS, query, key)] = sums[i][j];
+        ((GLOBAL f32 *)d_term.data)[offset_in(d_term, matrix / TERM_HEADS, matrix % TERM_HEADS, query, key)] = sums[i][j];
     }
 }

@@ -1,6 +1,6 @@
 /* Attention on tensor cores, forward and backward. Scores live only in registers.
  *
- * A block keeps OWN queries (or keys) and streams tiles of OTHER keys (or queries) past them, fetching the next tile
+ * A block keeps OWN queries (or keys) and streams tiles of OTHER keys (or queries) past them, copying the next tile
  * while it works on one. The backward pass does that twice, once for d_q and once for d_k and d_v: computing the scores
  * again is the price of needing no atomics. In the second, which goes BY_KEY, the rows of a group's sums are keys.
  *
@@ -11,11 +11,10 @@ constexpr f32 LOG2_E = 1.4426950408889634f;
 
 /* Starts to fill a tile with the rows from `first` on, and with zeros beyond the ROWS by WIDTH that there are. */
 template <i32 THREADS, i32 ROWS, i32 WIDTH, i32 LINES, class From>
-HELPER void fetch(Tile<LINES, true> tile, From from, i32 first) {
+HELPER void copy_tile(Tile<LINES, true> tile, From from, i32 first) {
   constexpr i32 SPAN = WIDTH == KEY_WIDTH ? KEY_SPAN : VALUE_SPAN, PER_LINE = SPAN / CHUNK;
   if constexpr (From::in_chunks) {
-#pragma unroll
-    for (i32 i = 0; i < LINES * PER_LINE / THREADS; i++) {
+    EACH (i, LINES * PER_LINE / THREADS) {
       const i32 line = threadIdx.x / PER_LINE + i * (THREADS / PER_LINE), column = threadIdx.x % PER_LINE * CHUNK;
       const bool valid = (ROWS % LINES == 0 || first + line < ROWS) && (WIDTH == SPAN || column < WIDTH);
       copy_chunk(tile.at(line, column), from.at(first + line, column), valid);
@@ -99,10 +98,10 @@ template <bool BY_KEY> struct Scores {
 };
 
 /* Starts to copy a tile's terms, once the warp is done with those of the tile before. */
-template <bool BY_KEY> HELPER void fetch_terms_if(bool wanted, Place at) {
+template <bool BY_KEY> HELPER void copy_terms_if(bool wanted, Place at) {
   if constexpr (STAGED_TERMS > 0) {
     __syncwarp();
-    if (wanted) fetch_terms<BY_KEY>(at);
+    if (wanted) copy_terms<BY_KEY>(at);
     end_copies();
   }
 }
@@ -140,27 +139,26 @@ template <i32 OWN, i32 OTHER> struct QueryBlock {
     return tile;
   }
 
-  template <class K, class V> __device__ void fetch_stage(K k, V v, i32 key) const {
+  template <class K, class V> __device__ void copy_stage(K k, V v, i32 key) const {
     if (key < sight.end) {
-      fetch<2 * OWN, KEYS, KEY_WIDTH>(keys(key), k.of(at.batch, at.head / SHARING), key);
-      fetch<2 * OWN, KEYS, VALUE_WIDTH>(values(key), v.of(at.batch, at.head / SHARING), key);
+      copy_tile<2 * OWN, KEYS, KEY_WIDTH>(keys(key), k.of(at.batch, at.head / SHARING), key);
+      copy_tile<2 * OWN, KEYS, VALUE_WIDTH>(values(key), v.of(at.batch, at.head / SHARING), key);
     }
     end_copies();
   }
 
-  __device__ void fetch_terms(i32 key) const { fetch_terms_if<false>(key < sight.end, scores(key).at); }
+  __device__ void copy_terms(i32 key) const { copy_terms_if<false>(key < sight.end, scores(key).at); }
 
   template <class K, class V> __device__ void start(K k, V v) {
     sight = keys_in_sight(at, first, OWN, OTHER);
-    fetch_stage(k, v, sight.first);
-    fetch_terms(sight.first);
+    copy_stage(k, v, sight.first);
+    copy_terms(sight.first);
   }
 };
 
 /* Turns levels into weights against the highest level so far, and rescales what was summed against a lower one. */
 template <i32 N, i32 M> HELPER void soften(f32 (&levels)[N], f32 (&peaks)[2], f32 (&totals)[2], f32 (&outputs)[M]) {
-#pragma unroll
-  for (i32 half = 0; half < 2; half++) {
+  EACH (half, 2) {
     f32 peak = peaks[half];
 #pragma unroll
     for (i32 i = 2 * half; i < N; i += 4) peak = fmaxf(peak, fmaxf(levels[i], levels[i + 1]));
@@ -186,7 +184,7 @@ HELPER void attend(u32 task, u8 *shared, Place memory, Q q, K k, V v, Out out, P
   const Tile<OWN, true> queries{shared_address(shared)};
   QueryBlock<OWN, OTHER> block(task, memory, queries.base + OWN * KEY_SPAN * 2);
   const i32 batch = block.at.batch, head = block.at.head;
-  fetch<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(batch, head), block.first);
+  copy_tile<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(batch, head), block.first);
   block.start(k, v);
 
   f32 outputs[VALUE_SPAN / 2] = {}, peaks[2] = {HIDDEN, HIDDEN}, totals[2] = {};
@@ -197,18 +195,14 @@ HELPER void attend(u32 task, u8 *shared, Place memory, Q q, K k, V v, Out out, P
     u32 weights[OTHER / 16][4];
     await_copies<0>();
     multiply<KEY_SPAN>(levels, queries, group() * 64, block.keys(key), false);
-    block.fetch_stage(k, v, key + OTHER);
+    block.copy_stage(k, v, key + OTHER);
     await_products<0>(), pin(levels);
-#pragma unroll
-    for (i32 i = 0; i < OTHER / 2; i++) levels[i] = level_of<false>(tile.place(i), levels[i]);
-    block.fetch_terms(key + OTHER);
-    if (tile.hides_any()) {
-#pragma unroll
-      for (i32 i = 0; i < OTHER / 2; i++) levels[i] = tile.hides(i) ? HIDDEN : levels[i];
-    }
+    EACH (i, OTHER / 2) levels[i] = level_of<false>(tile.place(i), levels[i]);
+    block.copy_terms(key + OTHER);
+    if (tile.hides_any())
+      EACH (i, OTHER / 2) levels[i] = tile.hides(i) ? HIDDEN : levels[i];
     soften(levels, peaks, totals, outputs);
-#pragma unroll
-    for (i32 i = 0; i < OTHER / 2; i++) levels[i] *= factor_of<false>(tile.place(i), 0, 0);
+    EACH (i, OTHER / 2) levels[i] *= factor_of<false>(tile.place(i), 0, 0);
     narrow(weights, levels);
     multiply(outputs, weights, block.values(key).transposed(), true);
     await_products<0>(), pin(outputs);
@@ -216,8 +210,7 @@ HELPER void attend(u32 task, u8 *shared, Place memory, Q q, K k, V v, Out out, P
   if (block.sight.end == 0) await_copies<0>();
 
   f32 factors[2];
-#pragma unroll
-  for (i32 half = 0; half < 2; half++) {
+  EACH (half, 2) {
     const f32 total = row_sum(totals[half]);
     const i32 row = block.at.query + sum_row(2 * half);
     factors[half] = total == 0 ? BLIND_FACTOR : 1 / total;
@@ -237,8 +230,7 @@ template <class Out, class Gradient> HELPER f32 row_dot(Out out, Gradient d_out,
       const i32 column = first + lane() % 4 * CHUNK;
       if (column >= VALUE_WIDTH) break;
       const uint4 a = *(const uint4 *)out.at(row, column), b = *(const uint4 *)d_out.at(row, column);
-#pragma unroll
-      for (i32 i = 0; i < CHUNK; i++) sum += widen((&a.x)[i / 2] >> i % 2 * 16) * widen((&b.x)[i / 2] >> i % 2 * 16);
+      EACH (i, CHUNK) sum += widen((&a.x)[i / 2] >> i % 2 * 16) * widen((&b.x)[i / 2] >> i % 2 * 16);
     }
   } else {
     for (i32 column = lane() % 4; column < VALUE_WIDTH; column += 4)
@@ -274,8 +266,7 @@ template <class Peak, class LogTotal> HELPER Note note_of(Peak peak, LogTotal lo
  * `notes` are those of the tile's queries if BY_KEY, and else those of the thread's two. */
 template <bool BY_KEY, i32 N>
 HELPER void differentiate_scores(Scores<BY_KEY> tile, const Note *notes, f32 (&weights)[N], f32 (&gradients)[N]) {
-#pragma unroll
-  for (i32 i = 0; i < N; i++) {
+  EACH (i, N) {
     const Place at = tile.place(i);
     const Note note = notes[BY_KEY ? sum_column(i) : i / 2 % 2];
     const f32 whole = note.weight(level_of<BY_KEY>(at, weights[i])), factor = factor_of<BY_KEY>(at, 0, 0);
@@ -283,8 +274,7 @@ HELPER void differentiate_scores(Scores<BY_KEY> tile, const Note *notes, f32 (&w
     weights[i] = whole * factor;
   }
   if (!tile.hides_any()) return;
-#pragma unroll
-  for (i32 i = 0; i < N; i++) weights[i] = tile.hides(i) ? 0 : weights[i], gradients[i] = tile.hides(i) ? 0 : gradients[i];
+  EACH (i, N) weights[i] = tile.hides(i) ? 0 : weights[i], gradients[i] = tile.hides(i) ? 0 : gradients[i];
 }
 
 template <i32 OWN, i32 OTHER, class Q, class K, class V, class Out, class Peak, class LogTotal, class Dots,
@@ -294,12 +284,11 @@ HELPER void differentiate_queries(u32 task, u8 *shared, Place memory, Q q, K k, 
   const Tile<OWN, true> queries{shared_address(shared)}, gradients{queries.base + OWN * KEY_SPAN * 2};
   QueryBlock<OWN, OTHER> block(task, memory, gradients.base + OWN * VALUE_SPAN * 2);
   const i32 batch = block.at.batch, head = block.at.head;
-  fetch<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(batch, head), block.first);
-  fetch<2 * OWN, QUERIES, VALUE_WIDTH>(gradients, d_out.of(batch, head), block.first);
+  copy_tile<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(batch, head), block.first);
+  copy_tile<2 * OWN, QUERIES, VALUE_WIDTH>(gradients, d_out.of(batch, head), block.first);
   block.start(k, v);
   Note mine[2];
-#pragma unroll
-  for (i32 half = 0; half < 2; half++) {
+  EACH (half, 2) {
     const i32 row = block.at.query + sum_row(2 * half), safe_row = min(row, QUERIES - 1);
     mine[half] = note_of(peak, log_total, block.at, safe_row, row_dot(out.of(batch, head), d_out.of(batch, head), safe_row));
     if (lane() % 4 == 0) ((Note *)notes)[(i64)(batch * HEADS + head) * NOTED + row] = mine[half];
@@ -314,10 +303,10 @@ HELPER void differentiate_queries(u32 task, u8 *shared, Place memory, Q q, K k, 
     await_copies<0>();
     multiply<KEY_SPAN>(weights, queries, group() * 64, block.keys(key), false);
     multiply<VALUE_SPAN>(d_products, gradients, group() * 64, block.values(key), false);
-    block.fetch_stage(k, v, key + OTHER);
+    block.copy_stage(k, v, key + OTHER);
     await_products<0>(), pin(weights), pin(d_products);
     differentiate_scores(block.scores(key), mine, weights, d_products);
-    block.fetch_terms(key + OTHER);
+    block.copy_terms(key + OTHER);
     narrow(parts, d_products);
     multiply(sums, parts, block.keys(key).transposed(), true);
     await_products<0>(), pin(sums);
@@ -326,48 +315,48 @@ HELPER void differentiate_queries(u32 task, u8 *shared, Place memory, Q q, K k, 
   write<QUERIES, KEY_WIDTH>(d_q.of(batch, head), block.at.query, sums, SCALE, SCALE);
 }
 
-/* The keys of a block, and the two stages in which the queries of all heads that share them pass, a tile each turn. */
+/* The keys of a block, and the two stages in which the queries of all heads that share them pass, a tile each trip. */
 template <i32 OWN, i32 OTHER> struct KeyBlock {
   static constexpr i32 TILES = TILES_OF(KEYS, OWN), STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * 2 + 1024;
   Place at; /* of the group's first key, in the first of the heads */
   u32 stages;
-  i32 first, key_head, first_query, turns;
+  i32 first, key_head, first_query, trips;
 
   __device__ KeyBlock(u32 task, Place memory, u32 stages) : at(memory), stages(stages) {
     first = task % TILES * OWN, key_head = task / TILES % KEY_HEADS;
     at.batch = task / TILES / KEY_HEADS, at.head = key_head * SHARING, at.key = first + group() * 64;
   }
 
-  __device__ Tile<OTHER, true> queries(i32 turn) const { return {stages + turn % 2 * STAGE_BYTES}; }
-  __device__ Tile<OTHER, true> gradients(i32 turn) const { return {queries(turn).base + OTHER * KEY_SPAN * 2}; }
-  __device__ u32 notes(i32 turn) const { return gradients(turn).base + OTHER * VALUE_SPAN * 2; }
+  __device__ Tile<OTHER, true> queries(i32 trip) const { return {stages + trip % 2 * STAGE_BYTES}; }
+  __device__ Tile<OTHER, true> gradients(i32 trip) const { return {queries(trip).base + OTHER * KEY_SPAN * 2}; }
+  __device__ u32 notes(i32 trip) const { return gradients(trip).base + OTHER * VALUE_SPAN * 2; }
 
-  __device__ Scores<true> scores(i32 turn) const {
+  __device__ Scores<true> scores(i32 trip) const {
     Scores<true> tile{at};
-    tile.at.head += turn % SHARING, tile.at.query = first_query + turn / SHARING * OTHER;
+    tile.at.head += trip % SHARING, tile.at.query = first_query + trip / SHARING * OTHER;
     return tile;
   }
 
   template <class Q, class Gradient>
-  __device__ void fetch_stage(Q q, Gradient d_out, const void *all_notes, i32 turn) const {
-    const i32 head = scores(turn).at.head, query = scores(turn).at.query;
-    if (turn < turns) {
-      fetch<2 * OWN, QUERIES, KEY_WIDTH>(queries(turn), q.of(at.batch, head), query);
-      fetch<2 * OWN, QUERIES, VALUE_WIDTH>(gradients(turn), d_out.of(at.batch, head), query);
+  __device__ void copy_stage(Q q, Gradient d_out, const void *all_notes, i32 trip) const {
+    const i32 head = scores(trip).at.head, query = scores(trip).at.query;
+    if (trip < trips) {
+      copy_tile<2 * OWN, QUERIES, KEY_WIDTH>(queries(trip), q.of(at.batch, head), query);
+      copy_tile<2 * OWN, QUERIES, VALUE_WIDTH>(gradients(trip), d_out.of(at.batch, head), query);
       const u8 *from = (const u8 *)((const Note *)all_notes + (i64)(at.batch * HEADS + head) * NOTED + query);
       if (16 * threadIdx.x < OTHER * sizeof(Note))
-        copy_chunk(notes(turn) + 16 * threadIdx.x, from + 16 * threadIdx.x, true);
+        copy_chunk(notes(trip) + 16 * threadIdx.x, from + 16 * threadIdx.x, true);
     }
     end_copies();
   }
 
-  __device__ void fetch_terms(i32 turn) const { fetch_terms_if<true>(turn < turns, scores(turn).at); }
+  __device__ void copy_terms(i32 trip) const { copy_terms_if<true>(trip < trips, scores(trip).at); }
 
   template <class Q, class Gradient> __device__ void start(Q q, Gradient d_out, const void *all_notes) {
     const Range sight = queries_in_sight(at, first, OWN, OTHER);
-    first_query = sight.first, turns = TILES_OF(sight.end - sight.first, OTHER) * SHARING;
-    fetch_stage(q, d_out, all_notes, 0);
-    fetch_terms(0);
+    first_query = sight.first, trips = TILES_OF(sight.end - sight.first, OTHER) * SHARING;
+    copy_stage(q, d_out, all_notes, 0);
+    copy_terms(0);
   }
 };
 
@@ -377,25 +366,25 @@ HELPER void differentiate_keys(u32 task, u8 *shared, Place memory, Q q, K k, V v
   const Tile<OWN, true> keys{shared_address(shared)}, values{keys.base + OWN * KEY_SPAN * 2};
   KeyBlock<OWN, OTHER> block(task, memory, values.base + OWN * VALUE_SPAN * 2);
   const i32 batch = block.at.batch;
-  fetch<2 * OWN, KEYS, KEY_WIDTH>(keys, k.of(batch, block.key_head), block.first);
-  fetch<2 * OWN, KEYS, VALUE_WIDTH>(values, v.of(batch, block.key_head), block.first);
+  copy_tile<2 * OWN, KEYS, KEY_WIDTH>(keys, k.of(batch, block.key_head), block.first);
+  copy_tile<2 * OWN, KEYS, VALUE_WIDTH>(values, v.of(batch, block.key_head), block.first);
   block.start(q, d_out, notes);
 
   f32 key_sums[KEY_SPAN / 2] = {}, value_sums[VALUE_SPAN / 2] = {};
 #pragma unroll 1
-  for (i32 turn = 0; turn < block.turns; turn++) {
+  for (i32 trip = 0; trip < block.trips; trip++) {
     f32 weights[OTHER / 2], d_products[OTHER / 2];
     u32 weight_parts[OTHER / 16][4], gradient_parts[OTHER / 16][4];
     await_copies<0>();
-    multiply<KEY_SPAN>(weights, keys, group() * 64, block.queries(turn), false);
-    multiply<VALUE_SPAN>(d_products, values, group() * 64, block.gradients(turn), false);
-    block.fetch_stage(q, d_out, notes, turn + 1);
+    multiply<KEY_SPAN>(weights, keys, group() * 64, block.queries(trip), false);
+    multiply<VALUE_SPAN>(d_products, values, group() * 64, block.gradients(trip), false);
+    block.copy_stage(q, d_out, notes, trip + 1);
     await_products<0>(), pin(weights), pin(d_products);
-    differentiate_scores(block.scores(turn), (const Note *)(shared + (block.notes(turn) - keys.base)), weights, d_products);
-    block.fetch_terms(turn + 1);
+    differentiate_scores(block.scores(trip), (const Note *)(shared + (block.notes(trip) - keys.base)), weights, d_products);
+    block.copy_terms(trip + 1);
     narrow(weight_parts, weights), narrow(gradient_parts, d_products);
-    multiply(value_sums, weight_parts, block.gradients(turn).transposed(), true);
-    multiply(key_sums, gradient_parts, block.queries(turn).transposed(), true);
+    multiply(value_sums, weight_parts, block.gradients(trip).transposed(), true);
+    multiply(key_sums, gradient_parts, block.queries(trip).transposed(), true);
     await_products<0>(), pin(value_sums), pin(key_sums);
   }
   await_copies<0>();
@@ -403,24 +392,24 @@ HELPER void differentiate_keys(u32 task, u8 *shared, Place memory, Q q, K k, V v
   write<KEYS, VALUE_WIDTH>(d_v.of(batch, block.key_head), block.at.key, value_sums, 1, 1);
 }
 
-/* The four tiles of one turn of a term's gradient, in one of two stages. */
+/* The four tiles of one trip of a term's gradient, in one of two stages. */
 struct TermStage {
   Tile<64, true> queries, keys, gradients, values;
 
-  __device__ TermStage(u8 *shared, i32 turn) {
-    queries.base = shared_address(shared) + turn % 2 * 128 * (KEY_SPAN + VALUE_SPAN) * 2;
+  __device__ TermStage(u8 *shared, i32 trip) {
+    queries.base = shared_address(shared) + trip % 2 * 128 * (KEY_SPAN + VALUE_SPAN) * 2;
     keys.base = queries.base + 64 * KEY_SPAN * 2;
     gradients.base = keys.base + 64 * KEY_SPAN * 2;
     values.base = gradients.base + 64 * VALUE_SPAN * 2;
   }
 
   template <class Q, class K, class V, class Gradient>
-  __device__ void fetch_if(bool wanted, Place at, Q q, K k, V v, Gradient d_out) const {
+  __device__ void copy_if(bool wanted, Place at, Q q, K k, V v, Gradient d_out) const {
     if (wanted) {
-      fetch<128, QUERIES, KEY_WIDTH>(queries, q.of(at.batch, at.head), at.query);
-      fetch<128, KEYS, KEY_WIDTH>(keys, k.of(at.batch, at.head / SHARING), at.key);
-      fetch<128, QUERIES, VALUE_WIDTH>(gradients, d_out.of(at.batch, at.head), at.query);
-      fetch<128, KEYS, VALUE_WIDTH>(values, v.of(at.batch, at.head / SHARING), at.key);
+      copy_tile<128, QUERIES, KEY_WIDTH>(queries, q.of(at.batch, at.head), at.query);
+      copy_tile<128, KEYS, KEY_WIDTH>(keys, k.of(at.batch, at.head / SHARING), at.key);
+      copy_tile<128, QUERIES, VALUE_WIDTH>(gradients, d_out.of(at.batch, at.head), at.query);
+      copy_tile<128, KEYS, VALUE_WIDTH>(values, v.of(at.batch, at.head / SHARING), at.key);
     }
     end_copies();
   }
@@ -433,33 +422,30 @@ HELPER void differentiate_term(u32 task, u8 *shared, Place at, Q q, K k, V v, Pe
   constexpr i32 QUERY_TILES = TILES_OF(QUERIES, 64), KEY_TILES = TILES_OF(KEYS, 64);
   const i32 matrix = task / KEY_TILES / QUERY_TILES;
   at.key = task % KEY_TILES * 64, at.query = task / KEY_TILES % QUERY_TILES * 64;
-  TermStage(shared, 0).fetch_if(true, at_term_turn(at, matrix, 0), q, k, v, d_out);
-  fetch_terms_if<false>(true, at_term_turn(at, matrix, 0));
+  TermStage(shared, 0).copy_if(true, at_term_trip(at, matrix, 0), q, k, v, d_out);
+  copy_terms_if<false>(true, at_term_trip(at, matrix, 0));
 
   f32 sums[32] = {};
 #pragma unroll 1
-  for (i32 turn = 0; turn < TERM_TURNS; turn++) {
-    const Place now = at_term_turn(at, matrix, turn), next = at_term_turn(at, matrix, turn + 1);
-    const TermStage stage(shared, turn);
+  for (i32 trip = 0; trip < TERM_TRIPS; trip++) {
+    const Place now = at_term_trip(at, matrix, trip), next = at_term_trip(at, matrix, trip + 1);
+    const TermStage stage(shared, trip);
     f32 weights[32], d_terms[32];
     Note mine[2];
-#pragma unroll
-    for (i32 half = 0; half < 2; half++) {
+    EACH (half, 2) {
       const i32 row = min(at.query + sum_row(2 * half), QUERIES - 1);
       mine[half] = note_of(peak, log_total, now, row, *dots.of(now.batch, now.head).at(row, 0));
     }
     await_copies<0>();
     multiply<KEY_SPAN>(weights, stage.queries, 0, stage.keys, false);
     multiply<VALUE_SPAN>(d_terms, stage.gradients, 0, stage.values, false);
-    TermStage(shared, turn + 1).fetch_if(turn + 1 < TERM_TURNS, next, q, k, v, d_out);
+    TermStage(shared, trip + 1).copy_if(trip + 1 < TERM_TRIPS, next, q, k, v, d_out);
     await_products<0>(), pin(weights), pin(d_terms);
     differentiate_scores(Scores<false>{now}, mine, weights, d_terms);
-    fetch_terms_if<false>(turn + 1 < TERM_TURNS, next);
-#pragma unroll
-    for (i32 i = 0; i < 32; i++) sums[i] += d_terms[i];
+    copy_terms_if<false>(trip + 1 < TERM_TRIPS, next);
+    EACH (i, 32) sums[i] += d_terms[i];
   }
-#pragma unroll
-  for (i32 i = 0; i < 32; i++) {
+  EACH (i, 32) {
     const i32 query = at.query + sum_row(i), key = at.key + sum_column(i);
     if (query < QUERIES && key < KEYS) *d_term.of(matrix / TERM_HEADS, matrix % TERM_HEADS).at(query, key) = sums[i];
   }

@@ -3,7 +3,7 @@
  * The threads of a warp want such a term from 8 rows at once, which would be slow from global memory. So each warp copies
  * the part for its own sums ahead, to a stage of its own: 16 queries by 64 keys, or BY_KEY 64 queries by 16 keys.
  *
- * The text after this defines STAGED_TERMS, and fetch_terms<BY_KEY>(Place), which fetches each. */
+ * The text after this defines STAGED_TERMS, and copy_terms<BY_KEY>(Place), which copies each. */
 
 /* An operand of shape (batch, head, row, column). IN_CHUNKS says that its rows can be read 16 bytes at a time. */
 template <class T, i64 BY_BATCH, i64 BY_HEAD, i64 BY_ROW, i64 BY_COLUMN, bool IN_CHUNKS> struct Operand {
@@ -16,20 +16,19 @@ template <class T, i64 BY_BATCH, i64 BY_HEAD, i64 BY_ROW, i64 BY_COLUMN, bool IN
 /* The stage of a term of type T, which starts at OFFSET. The padding keeps a warp's reads in different banks. */
 template <class T, i32 OFFSET, bool BY_KEY> struct Staged {
   static constexpr i32 ROWS = BY_KEY ? 64 : 16, ROW_BYTES = (BY_KEY ? 16 : 64) * sizeof(T);
-  static constexpr i32 PITCH = ROW_BYTES + (BY_KEY ? (sizeof(T) == 1 ? 0 : 16) : (sizeof(T) == 4 ? 32 : 16));
+  static constexpr i32 STRIDE = ROW_BYTES + (BY_KEY ? (sizeof(T) == 1 ? 0 : 16) : (sizeof(T) == 4 ? 32 : 16));
 
-  __device__ static T read(Place at) { return *(const T *)(at.stage + OFFSET + at.row * PITCH + at.column * sizeof(T)); }
+  __device__ static T read(Place at) { return *(const T *)(at.stage + OFFSET + at.row * STRIDE + at.column * sizeof(T)); }
 
   /* `at` is the first score of the group's tile. */
-  template <class From> __device__ static void fetch(Place at, From term) {
+  template <class From> __device__ static void copy(Place at, From term) {
     constexpr i32 PER_ROW = ROW_BYTES / 16;
-#pragma unroll
-    for (i32 i = 0; i < ROWS * PER_ROW / 32; i++) {
+    EACH (i, ROWS * PER_ROW / 32) {
       const i32 row = lane() / PER_ROW + i * (32 / PER_ROW), chunk = lane() % PER_ROW;
       const i32 query = at.query + (BY_KEY ? 0 : warp_row()) + row;
       const i32 key = at.key + (BY_KEY ? warp_row() : 0) + chunk * (16 / (i32)sizeof(T));
       const bool valid = (QUERIES % 128 == 0 || query < QUERIES) && (KEYS % 64 == 0 || key < KEYS);
-      copy_chunk(shared_address(at.stage) + OFFSET + row * PITCH + chunk * 16, term.of(at.batch, at.head).at(query, key), valid);
+      copy_chunk(shared_address(at.stage) + OFFSET + row * STRIDE + chunk * 16, term.of(at.batch, at.head).at(query, key), valid);
     }
   }
 };

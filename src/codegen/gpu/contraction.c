@@ -133,7 +133,6 @@ void tn_product_end(tn_writer *w, tn_product *product) {
     for (int lane = 0; lane < width; lane++) packet.lanes[lane].values[sum] = sums[lane];
     tn_packet_store(w, &packet, tn_stores_of(product->kernel));
   }
-  tn_end_pass(w);
   if (partials) tn_finish_partials(w, product->kernel, &outputs, partials, product->n_parts);
 }
 

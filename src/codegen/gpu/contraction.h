@@ -35,7 +35,7 @@ typedef struct tn_product {
 
 /* Starts the pass, with K split into at most `parts`. */
 void tn_product_begin(tn_writer *w, tn_product *product, int64_t parts);
-/* Runs the epilogue, and ends the pass. */
+/* Runs the epilogue. */
 void tn_product_end(tn_writer *w, tn_product *product);
 /* The vector of `side` that starts at a row of the block's tile and at a position along K. It is valid inside K. */
 tn_packet tn_product_packet(tn_writer *w, const tn_product *product, const tn_side *side, tn_formula *row,

@@ -1,4 +1,4 @@
-/* Elementwise kernels. Neighbouring threads take neighbouring vectors of the output. Where an input packets along
+/* Elementwise kernels. Neighbouring threads take neighbouring vectors of the output. Where an input runs along
  * another axis, each thread takes a small square instead, reads its columns and writes its rows. */
 #include "codegen/gpu/pass.h"
 
@@ -27,7 +27,6 @@ static void map_in_order(tn_writer *w, const tin_kernel *kernel, int axis) {
     tn_packet_compute(w, &packets[i], stores);
   }
   for (int i = 0; i < n_packets; i++) tn_packet_store(w, &packets[i], stores);
-  tn_end_pass(w);
 }
 
 /* Column number `lane` of a square that is kept as rows. */
@@ -65,7 +64,6 @@ static void map_in_squares(tn_writer *w, const tin_kernel *kernel, int along, in
   }
   for (int row = 0; row < height; row++) tn_packet_compute(w, &square[row], stores);
   for (int row = 0; row < height; row++) tn_packet_store(w, &square[row], stores);
-  tn_end_pass(w);
 }
 
 /* The axis along which some full-size load is dense though `along` is not, or -1. */

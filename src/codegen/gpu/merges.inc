@@ -21,8 +21,7 @@ HELPER i32 merge_path_$1_$2_$E($2 const $E *keys, i32 start, i32 n_left, i32 n_r
 }
 
 HELPER void write_share_$1_$E(i32 thread, LOCAL $E *keys, LOCAL i32 *positions, $E *own_keys, i32 *own_positions) {
-#pragma unroll
-  for (i32 i = 0; i < $1; i++)
+  EACH (i, $1)
     keys[$padded_i32(thread * $1 + i)] = own_keys[i], positions[$padded_i32(thread * $1 + i)] = own_positions[i];
   BARRIER();
 }
@@ -33,8 +32,7 @@ HELPER void merge_$1_$E(i32 thread, LOCAL $E *keys, LOCAL i32 *positions, i32 st
   /* The key just past a run is read but not used. */
   i32 left = start + taken, right = split + before - taken, own_positions[$1];
   $E left_key = keys[$padded_i32(left)], right_key = keys[$padded_i32(right)], own_keys[$1];
-#pragma unroll
-  for (i32 i = 0; i < $1; i++) {
+  EACH (i, $1) {
     const bool is_left = right == end || (left < split && left_key <= right_key);
     const i32 source = is_left ? left : right;
     const $E next = keys[$padded_i32(source + 1)];
@@ -51,11 +49,9 @@ HELPER void sort_slots_$1_$E(i32 thread, LOCAL $E *keys, LOCAL i32 *positions, i
   $E own_keys[$1];
   i32 own_positions[$1];
   BARRIER();
-#pragma unroll
-  for (i32 i = 0; i < $1; i++)
+  EACH (i, $1)
     own_keys[i] = keys[$padded_i32(thread * $1 + i)], own_positions[i] = positions[$padded_i32(thread * $1 + i)];
-#pragma unroll
-  for (i32 step = 0; step < $1 * $1; step++) {
+  EACH (step, $1 * $1) {
     const i32 i = step % $1, next = (i + 1) % $1, low = own_positions[i], high = own_positions[next];
     if (i % 2 != step / $1 % 2 || (i + 1) % min(run, $1) == 0) continue;
     const $E low_key = own_keys[i], high_key = own_keys[next];

@@ -47,7 +47,14 @@ static void make_arguments(tn_writer *w) {
   grid->scratch->type.is_restrict = w->syntax->has_pointers;
 }
 
+static void end_pass(tn_writer *w) {
+  if (!w->syntax->ends_in_barrier || !w->grid->shared) return;
+  while (w->block->kind != TN_FUNCTION) w->block = w->block->parent;
+  ADD(TN_BARRIER);
+}
+
 void tn_begin_pass(tn_writer *w, int64_t blocks, int threads, int shared_bytes) {
+  end_pass(w);
   tn_grid *grid = w->grid;
   tn_gpu_code *code = grid->code;
   tn_gpu_pass pass = {.blocks = blocks, .threads = threads, .shared_bytes = shared_bytes};
@@ -81,16 +88,9 @@ void tn_begin_pass(tn_writer *w, int64_t blocks, int threads, int shared_bytes) 
   grid->block = tn_constant(w, "block", I32, tn_word(w, w->syntax->block));
 }
 
-void tn_end_pass(tn_writer *w) {
-  while (w->block->kind != TN_FUNCTION) w->block = w->block->parent;
-  if (w->syntax->ends_in_barrier && w->grid->shared) ADD(TN_BARRIER);
-  tn_close_function(w);
-}
-
 static void write_loops(tn_writer *w, const tin_kernel *kernel) {
   tn_begin_pass(w, 1, 1, 0);
   tn_write_loops(w, kernel);
-  tn_end_pass(w);
 }
 
 static void (*const schedules[])(tn_writer *, const tin_kernel *) = {
@@ -107,6 +107,7 @@ static void write_job(tn_writer *w, const void *only_epilogue) {
     tn_gpu_attention(w, w->grid->job->call);
   else if (kernel->kind == TIN_KERNEL_LOOPS || tn_count_points(kernel, tn_kept_axes(kernel)) > 0)
     (*(const bool *)only_epilogue ? tn_gpu_contraction_epilogue : schedules[kernel->kind])(w, kernel);
+  end_pass(w);
 }
 
 static tin_status generate(const tn_gpu *gpu, const tin_job *job, bool only_epilogue, tn_gpu_code *code) {

@@ -30,9 +30,8 @@ static inline tn_type tn_pointer_in(tn_address_space space, tin_dtype dtype) {
 #define NAME(...) tn_word(w, tn_format(w, __VA_ARGS__))
 #define NAMED_TYPE(...) ((tn_type){.name = tn_format(w, __VA_ARGS__)})
 
-/* From a pass with shared memory only whole blocks may return early. Ending one closes all its blocks. */
+/* A pass lasts until the next one. From a pass with shared memory only whole blocks may return early. */
 void tn_begin_pass(tn_writer *w, int64_t blocks, int threads, int shared_bytes);
-void tn_end_pass(tn_writer *w);
 /* The block's shared memory from byte `offset` on. */
 static inline tn_formula *tn_shared_as(tn_writer *w, tin_dtype dtype, int offset) {
   return F("($)($ + $)", tn_pointer_in(TN_LOCAL, dtype), w->grid->shared, offset);

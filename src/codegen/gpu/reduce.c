@@ -200,11 +200,10 @@ static void store_row(tn_writer *w, team *t, tn_roots stores) {
     }
 }
 
-static void store_point_and_end_pass(tn_writer *w, team *t) {
+static void store_point(tn_writer *w, team *t) {
   tn_roots stores = tn_select_stores(w, t->kernel, false);
   if (stores.count)
     IF ("$ == 0", t->member) tn_packet_store(w, &t->point, stores);
-  tn_end_pass(w);
 }
 
 static void add_partials(tn_writer *w, team *t, const tn_nest *layout, tn_formula *const *partials, tn_formula *part) {
@@ -235,7 +234,7 @@ void tn_finish_partials(tn_writer *w, const tin_kernel *kernel, const tn_nest *l
     add_partials(w, &t, layout, partials, part);
   }
   combine(w, &t);
-  store_point_and_end_pass(w, &t);
+  store_point(w, &t);
 }
 
 static void reduce_in_parts(tn_writer *w, team *t) {
@@ -251,7 +250,6 @@ static void reduce_in_parts(tn_writer *w, team *t) {
     tn_write_vector(w, TN_GLOBAL, F("$ + (i64)$ * $ + $", partials[sum->reduce], t->part, t->kept.size, t->position),
                     dtype_of(t, sum), t->kept_width, values);
   }
-  tn_end_pass(w);
   tn_finish_partials(w, t->kernel, &t->kept, partials, t->n_parts);
 }
 
@@ -274,7 +272,7 @@ static void reduce_whole(tn_writer *w, team *t) {
   }
   if (late.count)
     IF ("$", t->point.valid) store_row(w, t, late);
-  store_point_and_end_pass(w, t);
+  store_point(w, t);
 }
 
 /* Sizes a team whose members read neighbouring vectors of the row. */

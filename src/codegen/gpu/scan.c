@@ -42,7 +42,6 @@ static void scan_by_threads(tn_writer *w, scan *s) {
   open_sweep(w, s, &at, F("0"), s->inner.points, 1);
   at.values[s->expr] = s->carry;
   tn_store_at(w, &at, tn_stores_of(s->kernel));
-  tn_end_pass(w);
 }
 
 /* Leaves in `totals[t]` the total of `mine` over threads 0 to t, and gives that over all. */
@@ -88,7 +87,6 @@ static void total_each_part(tn_writer *w, scan *s) {
     open_sweep(w, s, &at, F("$ + $", s->begin, w->grid->thread), s->end, s->threads);
   tn_formula *total = scan_block(w, s, s->carry);
   IF ("$ == 0", w->grid->thread) DO("$[$] = $", s->part_totals, w->grid->block, total);
-  tn_end_pass(w);
 }
 
 static void scan_tile(tn_writer *w, const scan *s, const tn_iteration *row, tn_formula *first) {
@@ -128,7 +126,6 @@ static void scan_by_blocks(tn_writer *w, scan *s) {
     DO("$ = $", s->carry, scan_block(w, s, s->carry));
   }
   FOR (first, tn_counter_type(s->inner.size), s->begin, s->end, tile) scan_tile(w, s, &at, first);
-  tn_end_pass(w);
 }
 
 void tn_gpu_scan(tn_writer *w, const tin_kernel *kernel) {

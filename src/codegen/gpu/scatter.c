@@ -35,7 +35,6 @@ static void scatter_by_threads(tn_writer *w, const tin_kernel *kernel, tn_nest k
   OPEN_FOR(write, tn_counter_type(inner.size), 0, inner.points, 1);
   tn_locate(w, &at, &inner, write);
   tn_store_at(w, &at, tn_stores_of(kernel));
-  tn_end_pass(w);
 }
 
 /* Starts a pass with a thread for each packet of shifts and each item of `level`, whose `span` writes must all take
@@ -113,7 +112,6 @@ static void total_runs(tn_writer *w, scatter *s, int level, int64_t span) {
   make_mutable(w, s, results);
   add_items(w, s, level - 1, F("$ + 1", first), F("$ + $", first, RUN), NULL, NULL, results);
   tn_write_vector(w, TN_GLOBAL, total_at(w, s, level, s->item), s->dtype, s->width, results);
-  tn_end_pass(w);
 }
 
 /* The thread of a segment's first write applies all of it. */
@@ -142,7 +140,6 @@ static void apply_segments(tn_writer *w, scatter *s) {
     read_item(w, s, 0, F("$ - 1", end), results);
   }
   tn_write_vector(w, TN_GLOBAL, target, s->dtype, s->width, results);
-  tn_end_pass(w);
 }
 
 void tn_gpu_scatter(tn_writer *w, const tin_kernel *kernel) {

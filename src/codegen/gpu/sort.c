@@ -15,23 +15,6 @@ typedef struct sorting_block {
   tn_formula *slot, *row, *rank;         /* in the loop of open_slots */
 } sorting_block;
 
-static tn_formula *value_key(tn_writer *w, tn_iteration *at) {
-  const tin_expr *sort = &at->kernel->exprs[tn_find_op(at->kernel, TIN_OP_ARGSORT)];
-  tin_dtype dtype = at->kernel->exprs[sort->src[0]].dtype;
-  bool is_wide = tin_dtype_size(dtype) == 8;
-  tn_type type = is_wide ? U64 : U32, real = tn_type_of(is_wide ? TIN_FLOAT64 : TIN_FLOAT32);
-  tn_formula *x = tn_value_at(w, at, sort->src[0]), *top = F("($)1 << $", type, is_wide ? 63 : 31), *key;
-  if (tin_dtype_is_float(dtype)) {
-    x = tn_let(w, real, tn_convert(w, real.dtype, dtype, x));
-    LET(bits, type, "bits_from<$>($)", real, x);
-    /* NaN is the largest, and the two zeros are equal. */
-    key = tn_let(w, type, F("$ != $ ? ~($)0 : $ < 0 ? ~$ : $ | $", x, x, type, x, bits, bits, top));
-  } else {
-    key = tn_let(w, type, F("($)$ ^ $", type, x, tin_dtype_is_unsigned(dtype) ? F("0") : top));
-  }
-  return sort->value.i ? F("~$", key) : key;
-}
-
 static void reserve_output(tn_writer *w, tn_sorter *s) {
   s->keys = tn_take_scratch(w, s->key_type.dtype, s->rows.size * s->inner.size);
   s->positions = tn_take_scratch(w, TIN_INT32, s->rows.size * s->inner.size);
@@ -76,7 +59,7 @@ static tn_iteration locate_slot(tn_writer *w, const tn_sorter *s, const sorting_
   return at;
 }
 
-static void end_pass(tn_writer *w, const tn_sorter *s, sorting_block *b, int run, bool is_last) {
+static void write_slots(tn_writer *w, const tn_sorter *s, sorting_block *b, int run, bool is_last) {
   tn_open_if(w, open_slots(w, s, b, run));
   if (is_last && s->kernel->kind == TIN_KERNEL_SORT) {
     tn_iteration at = locate_slot(w, s, b);
@@ -86,7 +69,6 @@ static void end_pass(tn_writer *w, const tn_sorter *s, sorting_block *b, int run
     DO("$[$ * $ + $] = $", s->keys, b->row, s->inner.size, b->rank, in_slot(w, b->keys, b->slot));
     DO("$[$ * $ + $] = $", s->positions, b->row, s->inner.size, b->rank, in_slot(w, b->positions, b->slot));
   }
-  tn_end_pass(w);
 }
 
 /* Padding has the largest key and comes last, so a stable sort leaves it last. */
@@ -106,7 +88,7 @@ static void sort_runs(tn_writer *w, tn_sorter *s, sorting_block *b, int run) {
     DO("$ = $", in_slot(w, b->positions, b->slot), b->rank);
   }
   DO("sort_slots<$, $>($, $, $, $)", b->share, s->key_type, w->grid->thread, b->keys, b->positions, run);
-  end_pass(w, s, b, run, is_last);
+  write_slots(w, s, b, run, is_last);
 }
 
 /* Merges sorted runs of `length` in pairs, from the scratch memory of `from` to that of `s`. A block finds the parts of
@@ -141,7 +123,7 @@ static void merge_runs(tn_writer *w, tn_sorter *s, const tn_sorter *from, sortin
   }
   ADD(TN_BARRIER);
   DO("merge<$, $>($, $, $, 0, $, $)", b->share, s->key_type, thread, b->keys, b->positions, split, b->slots);
-  end_pass(w, s, b, b->slots, 2 * length >= s->inner.size);
+  write_slots(w, s, b, b->slots, 2 * length >= s->inner.size);
 }
 
 void tn_sort_rows(tn_writer *w, tn_sorter *s) {
@@ -165,6 +147,6 @@ void tn_gpu_sort(tn_writer *w, const tin_kernel *kernel) {
   int source = kernel->exprs[tn_find_op(kernel, TIN_OP_ARGSORT)].src[0];
   tn_sorter s = {kernel, tn_nest_over(kernel, tn_kept_axes(kernel), -1),
                  tn_nest_over(kernel, tn_inner_axes(kernel), -1),
-                 tin_dtype_size(kernel->exprs[source].dtype) == 8 ? U64 : U32, value_key};
+                 tin_dtype_size(kernel->exprs[source].dtype) == 8 ? U64 : U32, tn_sort_key};
   if (s.inner.size > 0) tn_sort_rows(w, &s);
 }

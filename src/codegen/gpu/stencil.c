@@ -216,7 +216,6 @@ static void pack_weights(tn_writer *w, jam *j, int dense) {
   tn_iteration at = tn_begin_pass_by_points(w, j->old, &j->packed, &(tn_nest){.size = 1}, tn_block_size(w));
   NOTE("packing of weights");
   DO("$[$] = $", w->buffers[slot], tn_position_in(w, &at, &j->packed), tn_value_at(w, &at, j->weights));
-  tn_end_pass(w);
 }
 
 const tin_kernel *tn_tile_windows(tn_writer *w, const tin_kernel *kernel, int dense) {

@@ -78,7 +78,6 @@ static void pack(tn_writer *w, const pipeline *p, tn_side *side) {
   }
   tn_write_vector(w, TN_GLOBAL, F("$ + ($ * $ + $) * $ + $", side->packed, batch, n_rows, row, packed_depth(p), k),
                   dtype, p->chunk, values);
-  tn_end_pass(w);
   side->along_k = true;
   side->width = p->chunk;
 }

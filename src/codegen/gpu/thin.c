@@ -93,7 +93,6 @@ static void write_pass(tn_writer *w, thin_product *t, int shared_bytes) {
     accumulate(w, t);
   for (int i = 0; i < t->n_held; i++)
     IF ("$", t->held[i].valid) store_sums(w, t, i);
-  tn_end_pass(w);
 }
 
 bool tn_multiply_thin(tn_writer *w, tn_product *product) {

@@ -50,8 +50,7 @@ template <i32 LINES, bool ALONG_K> struct Tile {
                    : "=r"(part[0]), "=r"(part[1]), "=r"(part[2]), "=r"(part[3])
                    : "r"(at(k + lane() / 16 * 8 + lane() % 8, row + lane() / 8 % 2 * 8)));
     } else {
-#pragma unroll
-      for (i32 i = 0; i < 4; i++)
+      EACH (i, 4)
         asm volatile("ld.shared.b32 %0, [%1];"
                      : "=r"(part[i])
                      : "r"(at(k + lane() % 4 + i / 2 * 4, row + lane() / 4 + i % 2 * 8)));
@@ -79,13 +78,11 @@ template <i32 PENDING> HELPER void await_copies() {
 
 /* Keeps the compiler from moving work on these registers across this point, as it does not see wgmma use them late. */
 template <i32 N> HELPER void pin(f32 (&values)[N]) {
-#pragma unroll
-  for (i32 i = 0; i < N; i++) asm volatile("" : "+f"(values[i])::"memory");
+  EACH (i, N) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <i32 STEPS> HELPER void pin(u32 (&parts)[STEPS][4]) {
-#pragma unroll
-  for (i32 i = 0; i < 4 * STEPS; i++) asm volatile("" : "+r"(parts[i / 4][i % 4])::"memory");
+  EACH (i, 4 * STEPS) asm volatile("" : "+r"(parts[i / 4][i % 4])::"memory");
 }
 
 #define QUOTE(x) #x
@@ -138,15 +135,12 @@ template <i32 N, i32 STEPS, class B> HELPER void multiply(f32 (&sums)[N], u32 (&
   if constexpr (suits_wgmma<B>) {
     pin(a), pin(sums);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-    for (i32 step = 0; step < STEPS; step++)
+    EACH (step, STEPS)
       wgmma<!B::along_k>(sums, a[step], b.descriptor(0, step * STEP), add || step);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   } else {
-#pragma unroll
-    for (i32 i = 0; i < N; i++) sums[i] = add ? sums[i] : 0;
-#pragma unroll
-    for (i32 i = 0; i < STEPS * N / 8; i++) {
+    EACH (i, N) sums[i] = add ? sums[i] : 0;
+    EACH (i, STEPS * N / 8) {
       const i32 step = i / (N / 8), first = i % (N / 8) * 8;
       u32 part[4];
       b.read(part, 2 * first, step * STEP);
@@ -166,8 +160,7 @@ template <i32 DEPTH, i32 N, class A, class B> HELPER void multiply(f32 (&sums)[N
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   } else {
     u32 parts[DEPTH / STEP][4];
-#pragma unroll
-    for (i32 step = 0; step < DEPTH / STEP; step++) a.read(parts[step], row + warp_row(), step * STEP);
+    EACH (step, DEPTH / STEP) a.read(parts[step], row + warp_row(), step * STEP);
     multiply(sums, parts, b, add);
   }
 }

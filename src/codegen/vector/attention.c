@@ -10,13 +10,13 @@ enum {
   SPARE_ROWS = 16, /* that each array in scratch memory has at its end */
 };
 
-typedef struct attention {
+typedef struct cpu_attention {
   tn_attention_site site;
   const tn_score_kernel *expressions;
   int lanes, vectors;       /* in a block of queries */
   int staged[TN_MAX_TERMS]; /* the numbers of those terms */
   int n_staged;
-} attention;
+} cpu_attention;
 
 static const char *stored_name(tin_dtype dtype) {
   static const char *const names[TIN_DTYPE_COUNT] = {[TIN_FLOAT32] = "STORED_F32",
@@ -32,7 +32,7 @@ bool tn_can_generate_call(const tin_call_site *call) {
   return stored_name(site.operands[TN_Q].dtype) && site.queries >= MIN_QUERIES;
 }
 
-static void choose_staged_terms(attention *a) {
+static void choose_staged_terms(cpu_attention *a) {
   for (int i = 0; i < a->site.form->n_terms; i++) {
     const tin_operand *term = &a->site.operands[TN_TERM + i];
     bool is_read = a->expressions->leaves[TN_LEAF_TERM + i] >= 0;
@@ -42,7 +42,7 @@ static void choose_staged_terms(attention *a) {
 }
 
 /* Half a vector's floats, if some values have 64 bits. */
-static int expression_lanes(const attention *a) {
+static int expression_lanes(const cpu_attention *a) {
   const tin_kernel *kernel = &a->expressions->kernel;
   for (int i = 0; i < kernel->n_exprs; i++)
     if (kernel->exprs[i].axes >> TN_SCORE_QUERY & 1 && tin_dtype_size(tn_held_dtype(&kernel->exprs[i])) == 8)
@@ -51,7 +51,7 @@ static int expression_lanes(const attention *a) {
 }
 
 /* Takes the value of a leaf from a vector of floats. */
-static void load_leaf(tn_writer *w, const attention *a, tn_simd *at, int leaf, tn_formula *from) {
+static void load_leaf(tn_writer *w, const cpu_attention *a, tn_simd *at, int leaf, tn_formula *from) {
   int expr = a->expressions->leaves[leaf];
   if (expr < 0) return;
   tin_dtype dtype = a->expressions->kernel.exprs[expr].dtype;
@@ -60,7 +60,7 @@ static void load_leaf(tn_writer *w, const attention *a, tn_simd *at, int leaf, t
 }
 
 /* Writes a score_function, and gives it, or 0 if the expression is missing or is just the leaf `plain`. */
-static tn_formula *write_expression(tn_writer *w, const attention *a, const char *suffix, int root, int plain) {
+static tn_formula *write_expression(tn_writer *w, const cpu_attention *a, const char *suffix, int root, int plain) {
   if (root < 0 || root == a->expressions->leaves[plain]) return F("0");
   const char *name = tn_format(w, "%s_%s", w->phase->name, suffix);
   tn_type block_type = {.name = "score_block"};
@@ -94,7 +94,7 @@ static tn_formula *write_expression(tn_writer *w, const attention *a, const char
   return tn_word(w, name);
 }
 
-static tn_formula *describe_operand(tn_writer *w, const attention *a, tn_attention_role role) {
+static tn_formula *describe_operand(tn_writer *w, const cpu_attention *a, tn_attention_role role) {
   const tin_operand *operand = &a->site.operands[role];
   const int64_t *strides = operand->strides;
   return F("{$, $, $, {$, $, $, $}}", a->site.slots[role], tn_word(w, stored_name(operand->dtype)), operand->offset,
@@ -102,7 +102,7 @@ static tn_formula *describe_operand(tn_writer *w, const attention *a, tn_attenti
 }
 
 /* Declares the library's struct attention, and gives its address. */
-static tn_formula *describe(tn_writer *w, const attention *a, int64_t n_splits) {
+static tn_formula *describe(tn_writer *w, const cpu_attention *a, int64_t n_splits) {
   static const char *const fields[TN_TERM] = {
       [TN_Q] = "q",
       [TN_K] = "k",
@@ -142,7 +142,7 @@ static tn_formula *describe(tn_writer *w, const attention *a, int64_t n_splits) 
   return F("&$", description);
 }
 
-static void write_passes(tn_writer *w, attention *a) {
+static void write_passes(tn_writer *w, cpu_attention *a) {
   const tn_phase *phase = w->phase;
   const tn_attention_site *site = &a->site;
   int lanes = a->lanes = w->cpu->vector_bytes / 4, most = w->cpu->vector_registers / 8;
@@ -187,7 +187,7 @@ static void write_passes(tn_writer *w, attention *a) {
 }
 
 void tn_write_attention(tn_writer *w, const tin_call_site *call) {
-  attention a = {0};
+  cpu_attention a = {0};
   tn_read_attention(call, &a.site);
   if (!(a.expressions = tn_score_kernel_of(&a.site, &w->arena))) tn_give_up(w, TIN_ERR_MEMORY);
   write_passes(w, &a);

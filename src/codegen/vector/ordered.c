@@ -68,22 +68,9 @@ void tn_write_scan(tn_writer *w, const tin_kernel *kernel) {
   tn_simd_store(w, &at, tn_stores_of(kernel));
 }
 
-/* An unsigned integer that sorts as `x` does, with NaN last and the two zeros equal. */
-static tn_formula *sort_key(tn_writer *w, tin_dtype dtype, tn_type word, tn_formula *x) {
-  tn_formula *top = F("($)1 << $", word, 8 * tin_dtype_size(word.dtype) - 1);
-  if (dtype == TIN_BOOL || tin_dtype_is_unsigned(dtype)) return x;
-  if (!tin_dtype_is_float(dtype)) return F("($)$ ^ $", word, x, top);
-  tin_dtype real = dtype == TIN_FLOAT64 ? dtype : TIN_FLOAT32;
-  x = tn_convert(w, real, dtype, x);
-  LET(bits, word, "bits_from<$>($)", tn_type_of(real), x);
-  return tn_let(w, word, F("$ != $ ? -1 : $ < 0 ? ~$ : $ | $", x, x, x, bits, bits, top));
-}
-
 void tn_write_sort(tn_writer *w, const tin_kernel *kernel) {
   int number = tn_find_op(kernel, TIN_OP_ARGSORT), axis = kernel->n_kept;
-  const tin_expr *sort = &kernel->exprs[number];
-  tin_dtype dtype = kernel->exprs[sort->src[0]].dtype;
-  tn_type word = tin_dtype_size(dtype) == 8 ? U64 : U32;
+  tn_type word = tin_dtype_size(kernel->exprs[kernel->exprs[number].src[0]].dtype) == 8 ? U64 : U32;
   int64_t length = kernel->axes[axis].size;
 
   tn_nest kept;
@@ -95,8 +82,7 @@ void tn_write_sort(tn_writer *w, const tin_kernel *kernel) {
   SCOPE {
     tn_simd at = tn_simd_copy(w, &row);
     tn_formula *position = open_inner_loop(w, &at);
-    tn_formula *key = F("($)$", word, sort_key(w, dtype, word, tn_simd_value(w, &at, sort->src[0])));
-    DO("$[$] = $", keys, position, sort->value.i ? F("~$", key) : key);
+    DO("$[$] = $", keys, position, tn_sort_key(w, &at.first));
   }
   LET(sorted, tn_pointer_to_const(I32), "sort<$>($, $, $)", word, keys, order, tn_extent(w, &row.first, axis));
   tn_simd_set(&row, number, F("$[$]", sorted, open_inner_loop(w, &row)));

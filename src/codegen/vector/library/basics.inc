@@ -8,11 +8,7 @@ typedef $E __attribute__((vector_size($B), aligned(1), may_alias)) loose_$V;
 typedef MASK_OF($N) $M;
 HELPER $V splat_$V($E x) { return x - ($V){0}; }
 
-HELPER $V iota_$V(void) {
-#define LANE(i) i
-  return ($V){$L};
-#undef LANE
-}
+HELPER $V iota_$V(void) { return ($V){$L{$#}}; }
 
 /* The first `count` lanes. Any count is allowed. */
 HELPER $M first_$M(i64 count) {
@@ -188,9 +184,7 @@ HELPER $R gather_$V(const void *from, i32x$N index, $M mask) {
   __asm__("vgatherdps (%2,%3,4), %0%{%1%}" : "+&v"(x), "+Yk"(mask) : "r"(from), "v"(index) : "memory");
   return x;
 #else
-#define LANE(i) ((const $E *)from)[index[i]]
-  return any_$M(~mask) ? gather_lanes_$V(from, index, mask) : ($R){$L};
-#undef LANE
+  return any_$M(~mask) ? gather_lanes_$V(from, index, mask) : ($R){$L{((const $E *)from)[index[$#]]}};
 #endif
 }
 
@@ -200,30 +194,21 @@ HELPER $V load_alternate_$V(const void *from, $M mask) {
   const u32 elements = __builtin_ia32_pdep_si(mask, 0x55555555);
   const $M low = elements, high = elements >> ($N - 1);
 #elif AVX2
-#define LANE(i) i % 2 ? $N : i / 2
-  const $M low = SHUFFLE($M, mask, ($M){0}, $L);
-#undef LANE
-#define LANE(i) i % 2 ? ($N - 1 + i) / 2 : $N
-  const $M high = SHUFFLE($M, mask, ($M){0}, $L);
-#undef LANE
+  const $M low = SHUFFLE($M, mask, ($M){0}, $L{$# % 2 ? $N : $# / 2});
+  const $M high = SHUFFLE($M, mask, ($M){0}, $L{$# % 2 ? ($N - 1 + $#) / 2 : $N});
 #else
   if (any_$M(~mask)) return gather_lanes_$V(from, iota_i32x$N() * 2, mask);
   const $M low = mask, high = mask;
 #endif
-#define LANE(i) 2 * i + (2 * i >= $N)
-  return SHUFFLE($I, load_where_$V(from, low), load_where_$V((const $E *)from + $N - 1, high), $L);
-#undef LANE
+  const $V second = load_where_$V((const $E *)from + $N - 1, high);
+  return SHUFFLE($I, load_where_$V(from, low), second, $L{2 * $# + (2 * $# >= $N)});
 }
 
 HELPER void store_alternate_$V(void *to, $R x, $M mask) {
 #if AVX512
   const u32 elements = __builtin_ia32_pdep_si(mask, 0x55555555);
-#define LANE(i) i / 2
-  store_where_$V(to, SHUFFLE($I, x, x, $L), elements);
-#undef LANE
-#define LANE(i) ($N + i) / 2
-  store_where_$V(($E *)to + $N, SHUFFLE($I, x, x, $L), elements >> $N);
-#undef LANE
+  store_where_$V(to, SHUFFLE($I, x, x, $L{$# / 2}), elements);
+  store_where_$V(($E *)to + $N, SHUFFLE($I, x, x, $L{($N + $#) / 2}), elements >> $N);
 #else
   scatter_$V(to, iota_i32x$N() * 2, x, mask);
 #endif
@@ -231,16 +216,14 @@ HELPER void store_alternate_$V(void *to, $R x, $M mask) {
 
 /* The element at `from` and those before it. */
 HELPER $R load_backward_$V(const void *from, $M mask) {
-#define LANE(i) $N - 1 - i
   const i32x$N wanted = select_i32x$N(mask, splat_i32x$N(-1), (i32x$N){0});
-  const $M reversed = ne_i32x$N(SHUFFLE(i32x$N, wanted, wanted, $L), (i32x$N){0});
+  const $M reversed = ne_i32x$N(SHUFFLE(i32x$N, wanted, wanted, $L{$N - 1 - $#}), (i32x$N){0});
   const $R x = load_where_$V((const $E *)from - ($N - 1), reversed);
 #if $W == 64
-  return SHUFFLE(i64x$N, x, x, $L);
+  return SHUFFLE(i64x$N, x, x, $L{$N - 1 - $#});
 #else
-  return SHUFFLE(i32x$N, x, x, $L);
+  return SHUFFLE(i32x$N, x, x, $L{$N - 1 - $#});
 #endif
-#undef LANE
 }
 
 HELPER void scatter_$V(void *to, i32x$N index, $R x, $M mask) {
@@ -250,16 +233,12 @@ HELPER void scatter_$V(void *to, i32x$N index, $R x, $M mask) {
 
 /* Of the square that the $N vectors make. Each round swaps one bit of the row number with that bit of the lane. */
 SHARED void transpose_$V($V *rows) {
-#define LANE(i) (HALF ? (i & BIT ? $N + i : i + BIT) : (i & BIT ? $N + i - BIT : i))
 #define ROUND(bit)                                                                                                     \
   UNROLL for (int row = 0; row < $N; row++) if (!(row & bit)) {                                                        \
-    enum { BIT = bit % $N, HALF = 0 };                                                                                 \
+    enum { BIT = bit % $N };                                                                                           \
     const $V low = x[row], high = x[row + BIT];                                                                        \
-    x[row] = SHUFFLE($I, low, high, $L);                                                                               \
-    {                                                                                                                  \
-      enum { HALF = 1 };                                                                                               \
-      x[row + BIT] = SHUFFLE($I, low, high, $L);                                                                       \
-    }                                                                                                                  \
+    x[row] = SHUFFLE($I, low, high, $L{$# & BIT ? $N + $# - BIT : $#});                                                \
+    x[row + BIT] = SHUFFLE($I, low, high, $L{$# & BIT ? $N + $# : $# + BIT});                                          \
   }
   $V x[$N];
   UNROLL for (int row = 0; row < $N; row++) x[row] = rows[row];
@@ -269,22 +248,13 @@ SHARED void transpose_$V($V *rows) {
   if ($N > 8) ROUND(8)
   UNROLL for (int row = 0; row < $N; row++) rows[row] = x[row];
 #undef ROUND
-#undef LANE
 }
 
 /* Swaps each lane with the one $1 away. */
-HELPER $V swap_$1_$V($V x) {
-#define LANE(i) i ^ $1
-  return SHUFFLE($I, x, x, $L);
-#undef LANE
-}
+HELPER $V swap_$1_$V($V x) { return SHUFFLE($I, x, x, $L{$# ^ $1}); }
 
 /* Moves each lane $1 up, and fills the lanes that are left empty from `fill`. */
-HELPER $V shift_$1_$V($V x, $V fill) {
-#define LANE(i) i < $1 ? $N + i : i - $1
-  return SHUFFLE($I, x, fill, $L);
-#undef LANE
-}
+HELPER $V shift_$1_$V($V x, $V fill) { return SHUFFLE($I, x, fill, $L{$# < $1 ? $N + $# : $# - $1}); }
 
 HELPER $V abs_$V($V x) {
 #if $F
