@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
+PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:logging")  # PyTorch would print each graph for it
 
 
 def run(*arguments, **environment):
@@ -25,7 +25,7 @@ def test_eager(route):
     run(*PYTEST, *(HERE / f"pytorch/{name}_cases.py" for name in files), ROUTE=route)
 
 
-@pytest.mark.parametrize("cases", ["compile", "backend", "attention"])
+@pytest.mark.parametrize("cases", ["compile", "backend", "saved", "attention"])
 def test_compile(cases):
     run(*PYTEST, HERE / f"pytorch/{cases}_cases.py")
 

@@ -15,6 +15,7 @@ import torch
 from ... import _core
 from ...tensor import Tensor
 from ..table import TABLE
+from .graph import same_sizes
 from .score import Score, on_leaves, on_torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -65,7 +66,8 @@ TABLE[torch.ops.tinsmith.attention_backward.default] = attention_backward
 
 
 def empty_heads(like: torch.Tensor, width: int, heads_inner: bool) -> torch.Tensor:
-    return like.new_empty(*swapped(like, heads_inner).shape[:3], width)
+    batch, heads, length, _ = like.shape
+    return like.new_empty(batch, *((length, heads) if heads_inner else (heads, length)), width)
 
 
 @torch.library.register_fake("tinsmith::attention")
@@ -225,5 +227,8 @@ def attend_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, te
     batch = torch.broadcast_shapes(query.shape[:1], key.shape[:1], value.shape[:1])[0]
     groups = torch.broadcast_shapes(key.shape[1:2], value.shape[1:2])[0]
     heads = groups if query.shape[1] == 1 else query.shape[1]
-    operands = [x.expand(batch, n, -1, -1) for x, n in ((query, heads), (key, groups), (value, groups))]
+    operands = [
+        x if same_sizes(x.shape[:2], (batch, n)) else x.expand(batch, n, -1, -1)  # each op takes time to trace
+        for x, n in ((query, heads), (key, groups), (value, groups))
+    ]
     return run([*operands, *terms], options)

@@ -64,10 +64,10 @@ def roll(x: torch.Tensor, shifts: list[int], dims: Any = ()) -> Any:
 
 @functools.cache
 def formulas() -> dict[Any, Callable[..., Any]]:
-    """All but those for the ops that tracing handles itself. The core set is known to be functional."""
-    core = torch._decomp.core_aten_decompositions().materialize()
+    """All but those for the ops that tracing handles itself. The core set and composites are known to be functional."""
+    core = torch._decomp._core_aten_decompositions_post_autograd()
     return {aten.roll.default: roll} | {
-        op: (where_plain if op in core else where_it_helps)(formula)
+        op: (where_plain if op in core or has_kernel(op, "CompositeImplicitAutograd") else where_it_helps)(formula)
         for op, formula in decompositions().items()
         if isinstance(op, torch._ops.OpOverload) and not op._schema.is_mutable and not (op.is_view or op in STRIDED)
     }

@@ -18,6 +18,8 @@ from .traced import Layout, aten, device_name, is_static, is_tensor, layout_of, 
 from .translate import Translation, is_draw
 
 MAX_VARIANTS = 32
+# What a graph computes does not depend on how the program has set up Tinsmith's own tensors.
+TABLE_SETTINGS = {"DEFAULT_FLOAT": "float32", "DEFAULT_INT": "int32", "NO_GRAD": False}
 CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 
@@ -94,7 +96,7 @@ class Part:
         translation = Translation(device_name(self.device))
         layouts = dict(zip(self.watched, watched))
         operands = []
-        with Context(DEV=translation.device), unset_fake_temporarily():
+        with Context(DEV=translation.device, **TABLE_SETTINGS), unset_fake_temporarily():
             for i, node in enumerate(self.inputs):
                 layout = layouts[i] if i in layouts else traced_layout(node)
                 if isinstance(layout, Layout):
@@ -103,7 +105,7 @@ class Part:
                 else:
                     translation.values[node] = layout
             if self.draws:
-                operands.append(Operand(None, translation.add_key(), Layout((), (), False)))
+                operands.append(Operand(None, translation.add_key(), Layout((), (), False, torch.int64)))
             rounded = [node for node in self.products if node.target in allowed_tf32]
             return self.finish(translation, operands, rounded)
 

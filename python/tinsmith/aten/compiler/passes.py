@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -19,6 +20,8 @@ from .translate import Translation
 
 VECTOR_BYTES = 16  # CUDA kernels need their tensors at multiples of this
 address_of = torch._C.TensorBase.data_ptr
+form_of = operator.attrgetter("shape", "dtype", "device")
+PROBES = (torch._C.TensorBase.stride, torch._C.TensorBase.is_neg, torch._C.TensorBase.is_conj, form_of)
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -75,6 +78,9 @@ class Pass:
         self.operands, self.device = operands, device
         self.used = [i for i, each in enumerate(operands) if _core.executable_uses(executable, backward, each.slot)]
         self.unsure = [i for i in self.used if operands[i].may_differ]
+        self.pick_unsure = picker(self.unsure)
+        layouts = (operands[i].layout for i in self.unsure)
+        self.expected = [(each.strides, each.negated, False, (each.shape, each.dtype, device)) for each in layouts]
         self.written = {i for i in self.used if operands[i].node in translation.writes}
         self.makers = [result_maker(node, translation.values[node].shape, device) for node in outputs.results]
 
@@ -95,7 +101,7 @@ class Pass:
         pool = [*tensors, *[make() for make in self.makers]]
         addresses = list(map(address_of, pool))
         is_cuda = self.device.type == "cuda"
-        misfits = [i for i in self.unsure if not self.fits(tensors[i], self.operands[i].layout)]
+        misfits = self.misfits_among(tensors) if self.unsure else []
         if is_cuda and math.gcd(VECTOR_BYTES, *addresses) != VECTOR_BYTES:
             misfits += [i for i in self.used if addresses[i] % VECTOR_BYTES and i not in misfits]
         copies = {i: copy_as(tensors[i], self.operands[i].layout, self.device) for i in misfits}
@@ -117,13 +123,23 @@ class Pass:
             pool.append(make_view(pool[source]))
         return pool + self.others
 
+    def misfits_among(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        """Python code runs only for those that are not exactly as expected."""
+        unsure = self.pick_unsure(tensors)
+        found = zip(*(map(probe, unsure) for probe in PROBES))
+        suspects = itertools.compress(self.unsure, map(operator.ne, found, self.expected))
+        return [i for i in suspects if not self.fits(tensors[i], self.operands[i].layout)]
+
     def fits(self, tensor: torch.Tensor, layout: Layout) -> bool:
-        is_there = tensor.device == self.device and tensor.is_neg() == layout.negated
-        return is_there and has_strides(layout.shape, tensor.stride(), layout.strides)
+        is_there = form_of(tensor) == (layout.shape, layout.dtype, self.device)
+        has_signs = tensor.is_neg() == layout.negated and not tensor.is_conj()
+        return is_there and has_signs and has_strides(layout.shape, tensor.stride(), layout.strides)
 
 
 def copy_as(tensor: torch.Tensor, layout: Layout, device: torch.device) -> torch.Tensor:
-    copy = torch.empty_strided(layout.shape, layout.strides, dtype=tensor.dtype, device=device)
+    if tensor.shape != layout.shape:
+        raise RuntimeError(f"a compiled graph needs a tensor of shape {tuple(layout.shape)}, not {tuple(tensor.shape)}")
+    copy = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
     once = tuple(slice(None if stride else 1) for stride in layout.strides)
     # The driver takes its own copy of ordinary host memory before it returns.
     is_safe_to_leave = device.type == "cuda" and not tensor.is_pinned()
@@ -134,7 +150,8 @@ def copy_as(tensor: torch.Tensor, layout: Layout, device: torch.device) -> torch
 def dense_layout(node: Node, shape: tuple[int, ...]) -> Layout:
     """The layout that PyTorch would give a new tensor for `node`."""
     is_known = is_static(node) and is_dense(node)
-    return Layout(shape, value_of(node).stride() if is_known else dense_strides(shape, traced_order(node)), False)
+    strides = value_of(node).stride() if is_known else dense_strides(shape, traced_order(node))
+    return Layout(shape, strides, False, value_of(node).dtype)
 
 
 def result_maker(node: Node, shape: tuple[int, ...], device: torch.device) -> Callable[[], torch.Tensor]:

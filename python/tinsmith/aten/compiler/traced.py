@@ -23,11 +23,14 @@ class Layout(NamedTuple):
     shape: Shape
     strides: Shape
     negated: bool
+    dtype: torch.dtype
 
 
 def layout_of(value: Any) -> Any:
     """What a kernel depends on: the layout of a tensor, or the value of a number."""
-    return Layout(value.shape, value.stride(), value.is_neg()) if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    return Layout(value.shape, value.stride(), value.is_neg(), value.dtype)
 
 
 def value_of(node: Node) -> Any:
@@ -71,7 +74,7 @@ def traced_layout(node: Node) -> Any:
     value = value_of(node)
     if not isinstance(value, torch.Tensor):
         return hint_of(value)
-    return Layout(as_traced(value.shape), as_traced(value.stride()), value.is_neg())
+    return Layout(as_traced(value.shape), as_traced(value.stride()), value.is_neg(), value.dtype)
 
 
 def is_static(node: Node) -> bool:
@@ -89,7 +92,7 @@ def has_strides(shape: Sequence[int], strides: Sequence[int], expected: Sequence
 
 
 def is_dense(node: Node) -> bool:
-    shape, strides, _ = traced_layout(node)
+    shape, strides, *_ = traced_layout(node)
     return has_strides(shape, strides, dense_strides(shape, traced_order(node)))
 
 

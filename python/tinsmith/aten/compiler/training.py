@@ -8,6 +8,7 @@ then holds one block of saved memory, and the inputs and results that the backwa
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,27 +21,43 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import _core
 from ...tensor import Tensor
-from ..storage import dense_strides
 from .coverage import devices_of
 from .part import Part, Variant
-from .passes import Operand, Outputs, Pass, dense_layout, picker
-from .traced import aten, has_strides, is_tensor, layout_of, tensors_of, traced_layout, value_of
+from .passes import Operand, Outputs, Pass, address_of, copy_as, dense_layout, form_of, picker
+from .traced import aten, is_tensor, layout_of, tensors_of, traced_layout, value_of
 from .translate import Refusal, Translation, draw_with_key, is_draw
+
+SAVED_ALIGNMENT = {"cpu": 64, "cuda": 256}
 
 
 class TrainingVariant(Variant):
-    def __init__(self, executable: Any, forward: Pass, backward: Pass, kept: list[int]) -> None:
+    def __init__(self, executable: Any, forward: Pass, backward: Pass, kept: list[int], copied: list[int]) -> None:
         super().__init__(executable, forward)
         self.backward = backward
         self.saved_bytes = _core.executable_saved_bytes(executable)
         self.n_kept, self.pick_kept = len(kept), picker(kept)
+        self.copied = copied  # the inputs of which the backward pass gets a copy
         self.nothing = torch.empty(0, device="cpu")
 
 
-class Ticket(int):
-    """Leads a backward pass to the variant that ran its forward pass. Autograd passes it on as it would a size."""
+class Receipt:
+    """What a forward pass leaves for its backward pass, beside the tensors that autograd holds."""
 
-    variant: TrainingVariant
+    def __init__(self, variant: TrainingVariant, overflow: Sequence[torch.Tensor]) -> None:
+        """Under other settings than its first, a graph may keep more tensors than autograd has places for."""
+        self.variant = variant
+        self.overflow = tuple(each.detach() for each in overflow)
+        self.versions = [each._version for each in self.overflow]
+
+    def check_versions(self) -> None:
+        if [each._version for each in self.overflow] != self.versions:
+            raise RuntimeError("a tensor that the backward pass needs has been modified by an inplace operation")
+
+
+class Ticket(int):
+    """Keeps a receipt alive. Autograd passes it on as it would a size, and compiled autograd only its number."""
+
+    receipt: Receipt
 
 
 class TrainingPart(Part):
@@ -54,6 +71,7 @@ class TrainingPart(Part):
         # Autograd always keeps so many tensors. Other sizes may need any, and what is not needed is an empty tensor.
         self.n_kept = sum(map(is_tensor, inputs)) + self.draws + len(self.outputs.results)
         self.is_settled = bool(self.watched)
+        self.receipts: weakref.WeakValueDictionary[int, Receipt] = weakref.WeakValueDictionary()
 
     def finish(self, translation: Translation, operands: list[Operand], rounded: list[Node]) -> TrainingVariant:
         later = set(self.tangents)
@@ -78,33 +96,46 @@ class TrainingPart(Part):
         needed = [i for i, each in enumerate(pool) if _core.executable_uses(executable, True, each.slot)]
         if not self.is_settled:
             self.n_kept, self.is_settled = len(needed), True
-        if len(needed) > self.n_kept:
-            raise RuntimeError("a compiled graph saves other tensors under these settings; call torch.compiler.reset()")
-        kept = [as_kept(pool[i]) for i in needed]
+        # A hook on saved tensors, or an assignment to `data`, may change how one lies in memory.
+        kept = [Operand(None, pool[i].slot, pool[i].layout, may_differ=True) for i in needed]
+        copied = [i for i in needed if i < len(operands) and protective_clones(pool[i].node)]
         forward = Pass(executable, False, operands, self.outputs, translation, self.device)
         backward = Pass(executable, True, tangents + kept, self.gradients, translation, self.device)
-        return TrainingVariant(executable, forward, backward, needed)
+        return TrainingVariant(executable, forward, backward, needed, copied)
 
     def forward(self, *args: Any) -> tuple[Any, ...]:
-        ticket = Ticket()
-        ticket.variant = variant = self.variant_for([layout_of(args[i]) for i in self.watched])
+        variant = self.variant_for([layout_of(args[i]) for i in self.watched])
         saved = new_memory(variant.saved_bytes, self.device)
         pool = variant.forward(self.tensors_among(args), saved)
-        spare = [variant.nothing] * (self.n_kept - variant.n_kept)
-        return *variant.forward.pick_outputs(pool), *variant.pick_kept(pool), *spare, saved, ticket
+        outputs = variant.forward.pick_outputs(pool)
+        for i in variant.copied:
+            pool[i] = copy_as(pool[i], variant.forward.operands[i].layout, self.device)
+        kept, spare = variant.pick_kept(pool), [variant.nothing] * (self.n_kept - variant.n_kept)
+        receipt = Receipt(variant, kept[self.n_kept :])
+        ticket = Ticket(id(receipt))
+        ticket.receipt = self.receipts[id(receipt)] = receipt
+        return *outputs, *kept[: self.n_kept], *spare, saved, ticket
 
-    def backward(self, ticket: Ticket, *args: Any) -> Sequence[Any]:
-        backward, saved = ticket.variant.backward, args[self.n_kept]
-        if torch._C._autograd._get_current_graph_task_keep_graph():
-            saved = new_memory(len(saved), self.device).copy_(saved)  # the pass overwrites it
-        return backward.pick_outputs(backward(args[self.n_kept + 1 :] + args[: ticket.variant.n_kept], saved))
+    def backward(self, ticket: int, *args: Any) -> Sequence[Any]:
+        receipt = self.receipts[ticket]
+        receipt.check_versions()
+        variant, saved, tangents = receipt.variant, args[self.n_kept], args[self.n_kept + 1 :]
+        kept = args[: min(self.n_kept, variant.n_kept)] + receipt.overflow
+        # The pass overwrites it.
+        if torch._C._autograd._get_current_graph_task_keep_graph() or not self.is_saved_memory(saved, variant):
+            saved = new_memory(variant.saved_bytes, self.device).copy_(saved)
+        return variant.backward.pick_outputs(variant.backward(tangents + kept, saved))
+
+    def is_saved_memory(self, saved: torch.Tensor, variant: TrainingVariant) -> bool:
+        """Whether the block that a hook on saved tensors gave back can serve as it is."""
+        is_aligned = saved.is_contiguous() and address_of(saved) % SAVED_ALIGNMENT[self.device.type] == 0
+        return is_aligned and form_of(saved) == ((variant.saved_bytes,), torch.uint8, self.device)
 
 
-def as_kept(operand: Operand) -> Operand:
-    """A hook on saved tensors may give one back in another layout, unless it is contiguous."""
-    shape, strides, negated = operand.layout
-    is_contiguous = not negated and has_strides(shape, strides, dense_strides(tuple(shape)))
-    return Operand(None, operand.slot, operand.layout, operand.may_differ or not is_contiguous)
+def protective_clones(node: Node | None) -> list[Node]:
+    """The plain clones of an input. AOTAutograd makes one if it will write to the input after the forward pass."""
+    users = node.users if node else ()
+    return [user for user in users if user.target is aten.clone.default and not user.kwargs]
 
 
 def new_memory(size: int, device: torch.device) -> torch.Tensor:
@@ -151,6 +182,7 @@ def module_calling(function: Callable[..., Any], inputs: Sequence[Any], outputs:
         node.meta["val"] = value
         return node
 
+    @torch.compiler.disable  # compiled autograd would trace it
     def call(*args: Any) -> Any:
         return function(*args)
 
@@ -192,6 +224,9 @@ def partition_in_pytorch(
     for node, device in devices_of(joint, draws).items():
         if device and is_draw(node) and partitioners.must_recompute(node):
             give_key(node, tensors_of(node)[0])
+    for node in joint.graph.find_nodes(op="placeholder"):
+        for clone in protective_clones(node) if node.target.startswith("primals") else ():
+            clone.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     joint.recompile()
     return partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
 

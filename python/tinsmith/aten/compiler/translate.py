@@ -73,7 +73,7 @@ class Translation:
         self.device = device
         self.values: dict[Node, Any] = {}
         self.parameters: list[Tensor] = []
-        self.targets: dict[Node, Tensor] = {}  # the views through which inputs are written
+        self.targets: dict[Node, tuple[Tensor, bool]] = {}  # the view that writes an input, and whether it is negated
         self.writes: dict[Node, Tensor] = {}
         self.assertions: list[Tensor] = []
         self.draws: Draws | None = None
@@ -88,8 +88,8 @@ class Translation:
         return self.parameters[-1]
 
     def add_input(self, node: Node, layout: Layout) -> int:
-        """Gives its slot."""
-        shape, strides, dtype = tuple(layout.shape), layout.strides, from_torch_dtype(value_of(node).dtype)
+        """Gives its slot. An op that ran in PyTorch may have given another dtype than it did while tracing."""
+        shape, strides, dtype = tuple(layout.shape), layout.strides, from_torch_dtype(layout.dtype)
         order = stride_order(strides)
         if 0 in shape or has_strides(shape, strides, dense_strides(shape)):
             view = self.add_parameter(shape, dtype)
@@ -98,8 +98,8 @@ class Translation:
         else:
             count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
             view = view_of(self.add_parameter((count,), dtype), Window(shape, strides, 0))
-        self.targets[node] = view
-        self.values[node] = -view if layout.negated else view
+        self.targets[node] = view, layout.negated
+        self.values[node] = to_type(-view if layout.negated else view, from_torch_dtype(value_of(node).dtype))
         return len(self.parameters) - 1
 
     def add_key(self) -> int:
@@ -154,8 +154,8 @@ class Translation:
     def write_inputs(self) -> None:
         """Carries out the graph's writes. These come last, as each op reads the inputs as they were."""
         for node, values in self.writes.items():
-            target = self.targets[node]
-            target.assign(to_type(values if self.values[node] is target else -values, target.dtype))
+            target, is_negated = self.targets[node]
+            target.assign(to_type(-values if is_negated else values, target.dtype))
 
     def resolve(self, arguments: Any) -> Any:
         return torch.fx.map_arg(arguments, self.values.__getitem__)
