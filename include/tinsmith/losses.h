@@ -51,7 +51,7 @@ TIN_API tin_tensor *tin_kl_div(tin_tensor *log_probabilities, tin_tensor *target
 /** Connectionist temporal classification: minus the log-probability of each target, over all its alignments with
  *  `log_probabilities` of shape (frames, batch, classes) or (frames, classes). `targets` has a padded row of labels for
  *  each sample, or all of them end to end. A target that has no alignment costs inf, or 0 with `zero_infinity`, and has
- *  a gradient of 0. The mean divides each loss by its target's length first. It takes a kernel for each frame.
+ *  a gradient of 0. The mean divides each loss by its target's length first. It takes a few kernels for each frame.
  *  @python ctc_loss(self, targets, input_lengths, target_lengths, blank=0, reduction="mean", zero_infinity=False) */
 TIN_API tin_tensor *tin_ctc_loss(tin_tensor *log_probabilities, tin_tensor *targets, tin_tensor *input_lengths,
                                  tin_tensor *target_lengths, int64_t blank, tin_reduction reduction,

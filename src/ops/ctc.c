@@ -4,9 +4,6 @@
  * From one frame to the next it stays, goes on by one, or skips a blank between two different labels. */
 #include "ops/ops.h"
 
-/* The gradient of a slice is as large as what was sliced, so frames are taken from blocks of this many. */
-enum { FRAMES_PER_BLOCK = 32 };
-
 static tin_tensor *impossible(void) { return tin_float(-INFINITY); }
 
 /* log(sum(exp(terms))), with a gradient of 0 where all are -inf. */
@@ -42,27 +39,40 @@ static tin_tensor *state_classes(tin_tensor *targets, tin_tensor *lengths, tin_d
   return tin_where(is_label, tin_cast(labels, TIN_INT64), tin_int(blank));
 }
 
+/* Takes `sums` through the frames of `emitted`, for the samples where `counts`.
+ *
+ * The frames are halved again and again. Slices of the whole would each have a kernel of their own, for their offset,
+ * and a gradient as large as the whole. */
+static tin_tensor *advance(tin_tensor *sums, tin_tensor *emitted, tin_tensor *counts, tin_tensor *may_skip) {
+  if (!sums || !emitted || !counts) return NULL;
+  tin_dim frames = tin_size(emitted, 0), half = 1;
+  if (frames == 0) return sums;
+  if (frames == 1) {
+    tin_tensor *skipped = tin_where(may_skip, from_behind(sums, 2, impossible()), impossible());
+    tin_tensor *arrived = log_total(TIN_TENSORS(sums, from_behind(sums, 1, impossible()), skipped));
+    tin_tensor *next = tin_where(tin_squeeze(counts, 0), tin_add(arrived, tin_squeeze(emitted, 0)), sums);
+    return tin_contiguous_backward(tin_contiguous(next));
+  }
+  if (frames > 2) {
+    emitted = tin_contiguous_backward(tin_contiguous(emitted));
+    counts = tin_contiguous(counts);
+  }
+  while (2 * half < frames) half *= 2;
+  sums = advance(sums, tin_narrow(emitted, 0, 0, half), tin_narrow(counts, 0, 0, half), may_skip);
+  return advance(sums, tin_narrow(emitted, 0, half, frames - half), tin_narrow(counts, 0, half, frames - half),
+                 may_skip);
+}
+
 /* For each state, the log-probability of all alignments that end in it. `emitted` is (frames, batch, states). */
 static tin_tensor *sum_alignments(tin_tensor *emitted, tin_tensor *classes, tin_tensor *input_lengths) {
   if (!emitted) return NULL;
   tin_tensor *may_skip = tin_contiguous(tin_ne(classes, from_behind(classes, 2, tin_int(-1))));
   tin_tensor *is_first = tin_eq(tin_iota(tin_size(classes, 1), TIN_INT32), tin_int(0));
-  tin_tensor *sums = tin_cast(tin_where(is_first, tin_int(0), impossible()), tin_dtype_of(emitted)), *block = NULL;
+  tin_tensor *sums = tin_cast(tin_where(is_first, tin_int(0), impossible()), tin_dtype_of(emitted));
   sums = tn_expand_like(sums, classes);
   /* Frames past the end may hold anything, even NaN. */
   tin_tensor *counts = tin_lt(tn_positions(tin_size(emitted, 0), 2), input_lengths);
-  emitted = tin_where(counts, emitted, tin_int(0));
-  counts = tin_contiguous(counts);
-  for (tin_dim frame = 0, frames = tin_size(emitted, 0); sums && frame < frames; frame++) {
-    if (frame % FRAMES_PER_BLOCK == 0)
-      block = tin_contiguous(tin_narrow(emitted, 0, frame, TN_MIN(frames - frame, FRAMES_PER_BLOCK)));
-    tin_tensor *skipped = tin_where(may_skip, from_behind(sums, 2, impossible()), impossible());
-    tin_tensor *arrived = log_total(TIN_TENSORS(sums, from_behind(sums, 1, impossible()), skipped));
-    tin_tensor *next = tin_add(arrived, tin_squeeze(tin_narrow(block, 0, frame % FRAMES_PER_BLOCK, 1), 0));
-    sums =
-        tin_contiguous_backward(tin_contiguous(tin_where(tin_squeeze(tin_narrow(counts, 0, frame, 1), 0), next, sums)));
-  }
-  return sums;
+  return advance(sums, tin_where(counts, emitted, tin_int(0)), counts, may_skip);
 }
 
 static bool check_operands(tin_tensor *scores, tin_tensor *targets, tin_tensor *input_lengths,

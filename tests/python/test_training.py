@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tinsmith import Context, GlobalCounters, GradScaler, Tensor, TinyJit, autocast, dtypes, nn
+from tinsmith import Context, GlobalCounters, GradScaler, Tensor, TinyJit, _core, autocast, dtypes, nn
 
 
 def normal(*shape, seed=0):
@@ -281,6 +281,13 @@ def test_ctc_loss(reduction, flat, blank):
     close(loss.sum().gradient(x)[0], torch.autograd.grad(wanted.sum(), theirs)[0], atol=2e-5)
     assert GlobalCounters.kernel_count < 6 * 35
     close(loss, wanted)
+
+
+def test_the_frames_of_ctc_loss_share_their_kernels():
+    x, before = Tensor(normal(128, 1, 3)), _core.counters()["compiles"]
+    with Context(DEV="CPU", INTERPRET=0):
+        x.to("CPU").ctc_loss([[1, 2]], [128], [2]).realize()
+    assert _core.counters()["compiles"] - before < 48
 
 
 def test_ctc_loss_at_its_edges():
