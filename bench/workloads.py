@@ -21,6 +21,7 @@ class Input:
     scale: float = 1.0
     shift: float = 0.0
     classes: int = 0
+    positive_definite: bool = False  # each matrix is made symmetric and positive definite
 
     def draw(self, generator: np.random.Generator) -> np.ndarray:
         if self.classes:
@@ -28,6 +29,8 @@ class Input:
         values = generator.standard_normal(self.shape, dtype=np.float32)
         values *= self.scale
         values += self.shift
+        if self.positive_definite:
+            return values @ values.swapaxes(-1, -2) / self.shape[-1] + np.eye(self.shape[-1], dtype=np.float32)
         return values
 
 
@@ -80,6 +83,20 @@ def matvec(rows: int, columns: int) -> Case:
 
 def softmax(rows: int, columns: int) -> Case:
     return Case(lambda lib, x: lib.softmax(x), {"x": Input((rows, columns))}, written=rows * columns)
+
+
+def rfft(rows: int, length: int) -> Case:
+    return Case(lambda lib, x: lib.rfft(x), {"x": Input((rows, length))}, written=rows * (length + 2))
+
+
+def solve(batch: int, n: int) -> Case:
+    inputs = {"a": Input((batch, n, n), positive_definite=True), "b": Input((batch, n, 1))}
+    return Case(lambda lib, a, b: lib.solve(a, b), inputs, written=batch * n)
+
+
+def cholesky(batch: int, n: int) -> Case:
+    inputs = {"a": Input((batch, n, n), positive_definite=True)}
+    return Case(lambda lib, a: lib.cholesky(a), inputs, written=batch * n * n)
 
 
 def layernorm(rows: int, columns: int) -> Case:
@@ -225,6 +242,8 @@ ODD = (
     [(751, 392, 584), (3001, 1544, 2312), (12001, 3080, 4616)],
 )
 ROWS = [(509, 381), (4096, 1024), (8192, 4096)], [(4093, 1001), (32768, 4096), (32768, 16384)]
+SIGNALS = [(4096, n) for n in (400, 512, 1000)], [(65536, n) for n in (400, 512, 1000)]
+SMALL_MATRICES = [(4096, n) for n in (4, 8, 16)], [(65536, n) for n in (4, 8, 16)]
 
 
 def images(inputs: int, outputs: int) -> tuple[list[Shape], list[Shape]]:
@@ -245,6 +264,9 @@ WORKLOADS = {
     ),
     "softmax": Workload(softmax, *ROWS, "float32"),
     "layernorm": Workload(layernorm, *ROWS, "float32"),
+    "rfft": Workload(rfft, *SIGNALS, "float32"),
+    "solve": Workload(solve, *SMALL_MATRICES, "float32"),
+    "cholesky": Workload(cholesky, *SMALL_MATRICES, "float32"),
     "conv3x3": Workload(conv(3), *images(64, 64)),
     "conv1x1": Workload(conv(1), *images(256, 64)),
     "conv_strided": Workload(conv(3, stride=2), *images(64, 128)),

@@ -54,6 +54,15 @@ class Adapter:
     def softmax(self, x: Array) -> Array:
         return x.softmax()
 
+    def rfft(self, x: Array) -> Array:
+        return x.rfft().as_real()
+
+    def solve(self, a: Array, b: Array) -> Array:
+        return a.solve(b)
+
+    def cholesky(self, a: Array) -> Array:
+        return a.cholesky()
+
     def permute(self, x: Array, *order: int) -> Array:
         return x.permute(order)
 

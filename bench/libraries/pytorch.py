@@ -62,6 +62,15 @@ class Adapter:
     def softmax(self, x: Array) -> Array:
         return x.softmax(-1)
 
+    def rfft(self, x: Array) -> Array:
+        return torch.view_as_real(torch.fft.rfft(x))
+
+    def solve(self, a: Array, b: Array) -> Array:
+        return torch.linalg.solve(a, b)
+
+    def cholesky(self, a: Array) -> Array:
+        return torch.linalg.cholesky(a)
+
     def permute(self, x: Array, *order: int) -> Array:
         return x.permute(order)
 

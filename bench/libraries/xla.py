@@ -72,6 +72,15 @@ class Adapter:
     def softmax(self, x: Array) -> Array:
         return jax.nn.softmax(x)
 
+    def rfft(self, x: Array) -> Array:
+        return jnp.fft.rfft(x)[..., None].view(x.dtype)
+
+    def solve(self, a: Array, b: Array) -> Array:
+        return jnp.linalg.solve(a, b)
+
+    def cholesky(self, a: Array) -> Array:
+        return jnp.linalg.cholesky(a)
+
     def permute(self, x: Array, *order: int) -> Array:
         return x.transpose(order)
 

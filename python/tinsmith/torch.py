@@ -144,7 +144,7 @@ STORAGE_KERNELS: dict[str, Callable[..., Any]] = {
     "set_.source_Storage_storage_offset": set_storage,
     "set_.source_Tensor": lambda x, y: set_storage(x, y.untyped_storage(), y.storage_offset(), y.shape, y.stride()),
 }
-for name in ("as_strided", "view", "_reshape_alias", "unfold", "is_set_to"):
+for name in ("as_strided", "view", "view_as_real", "view_as_complex", "_reshape_alias", "unfold", "is_set_to"):
     STORAGE_KERNELS[name] = functools.partial(getattr(aten, name).default.redispatch, CPU_KEYS)
 
 # Views are PyTorch's business, and so is whatever it does by way of the kernels above.

@@ -19,7 +19,7 @@ from .aten.eager import Eager, Kernel, download, upload, window_of
 from .aten.fallback import fallback_counts
 from .aten.layouts import layout_order, like_first
 from .aten.storage import Cell, Shape, Window, pending
-from .aten.table import FROM_TORCH, check, has_kernel
+from .aten.table import FROM_TORCH, check, has_kernel, to_type
 from .dtype import dtypes
 from .tensor import Tensor
 
@@ -196,7 +196,7 @@ def to_copy(tensor: torch.Tensor, dtype: Any = None, device: Any = None, memory_
     if (device is not None and device.type != "cpu") or (dtype or tensor.dtype) not in FROM_TORCH:
         with torch._C._DisableTorchDispatch():
             return tensor.plain().to(device, dtype)
-    values = eager.read(tensor).cast(FROM_TORCH[dtype or tensor.dtype])
+    values = to_type(eager.read(tensor), FROM_TORCH[dtype or tensor.dtype])
     return eager.new(values, layout_order(values.shape, memory_format, like_first, [tensor]))
 
 

@@ -3,11 +3,17 @@
  *
  * The work is on reals: a signal is (rows, length, parts), with one part if it is real and two if it is complex. */
 #include "ops/ops.h"
+#include "tensor/build.h"
+#include "tensor/storage.h"
 
 enum {
   MAX_RADIX = 40,      /* of a stage that could be split */
   MAX_PRIME = 127,     /* beyond it, Bluestein's three transforms cost less than one stage */
   MIN_MATRIX_USES = 8, /* for each row of a matrix, to repay making one with its twiddle factors for each frequency */
+  MAX_OF_TWO = 80,     /* the length of either of just two stages, */
+  MIN_ROWS = 8,        /* and the rows that repay them */
+  VECTOR = 16,         /* elements that fill vectors of any width */
+  PASS_COST = 32,      /* of moving an element, in multiplications */
 };
 
 static tin_tensor *positions(int64_t count, int trailing, int64_t largest_product) {
@@ -45,10 +51,10 @@ static int64_t next_radix(int64_t n) {
   return best;
 }
 
-/* A transform under way. values[row, f, part, r] is frequency `frequency[f]` of the transform, of length `done`, of the
+/* A transform under way. values[row, f, part, r] is frequency f of the transform, of length `done`, of the
  * samples r, r + left, r + 2 * left, ... */
 typedef struct partial {
-  tin_tensor *values, *frequency;
+  tin_tensor *values;
   int64_t done, left;
 } partial;
 
@@ -57,7 +63,7 @@ static partial stage(partial from, int64_t radix, int64_t kept) {
   tin_dtype dtype = tin_dtype_of(from.values);
   tin_dim rows = tin_size(from.values, 0), count = tin_size(from.values, 1), parts = tin_size(from.values, 2);
   int64_t done = from.done * radix, left = from.left / radix, largest = 8 * done * radix;
-  tin_tensor *old = tin_cast(from.frequency, tn_position_dtype(largest));
+  tin_tensor *old = positions(count, 0, largest);
   tin_tensor *added = tin_mul(positions(kept, 1, largest), tin_int(from.done));
   tin_tensor *x = tin_reshape(from.values, TIN_DIMS(rows, count, parts, radix, left));
 
@@ -76,22 +82,84 @@ static partial stage(partial from, int64_t radix, int64_t kept) {
   matrix = tin_reshape(matrix, TIN_DIMS(tin_size(matrix, 0), 2 * kept, parts * radix));
   x = tn_matmul(matrix, tin_reshape(x, TIN_DIMS(rows, count, parts * radix, left)));
   x = tin_transpose(tin_reshape(x, TIN_DIMS(rows, count, kept, 2, left)), 1, 2);
-  return (partial){tin_reshape(x, TIN_DIMS(rows, kept * count, 2, left)), tin_flatten(tin_add(added, old), 0, 1), done,
-                   left};
+  return (partial){tin_reshape(x, TIN_DIMS(rows, kept * count, 2, left)), done, left};
 }
 
-/* The first `wanted` frequencies of a real signal, given those whose remainder by `radix` is at most half of it. */
-static tin_tensor *fill_in_conjugates(tin_tensor *known, int64_t n, int64_t radix, int64_t wanted) {
-  tin_dim rows = tin_size(known, 0);
-  tin_tensor *k = positions(wanted, 1, 2 * n), *part = positions(2, 0, 2 * n);
-  tin_tensor *mirrored = tin_gt(tin_mod(k, tin_int(radix)), tin_int(radix / 2));
-  k = tin_where(mirrored, tin_sub(tin_int(n), k), k);
-  k = tin_add(tin_mul(tin_floordiv(k, tin_int(radix)), tin_int(radix / 2 + 1)), tin_mod(k, tin_int(radix)));
-  tin_tensor *place = tin_flatten(tin_add(tin_mul(k, tin_int(2)), part), 0, 1);
-  tin_tensor *negated = tin_bitwise_and(mirrored, tin_eq(part, tin_int(1)));
-  tin_tensor *sign = tin_cast(tin_where(tin_flatten(negated, 0, 1), tin_int(-1), tin_int(1)), tin_dtype_of(known));
-  tin_tensor *picked = tn_gather(tin_flatten(known, 1, -1), 1, tin_expand(place, TIN_DIMS(rows, 2 * wanted)));
-  return tin_reshape(tin_mul(picked, sign), TIN_DIMS(rows, wanted, 2));
+/* Many short signals. Their time goes in passes over memory, so they take just two stages, which leave the frequencies
+ * in order. Both have vectors along the frequencies of the first, padded to a whole number of them. */
+
+static int64_t whole_vectors(int64_t count) { return (count + VECTOR - 1) / VECTOR * VECTOR; }
+
+/* The length of the first stage that costs the fewest multiplications, or 0 if two stages are not enough. */
+static int64_t first_of_two(int64_t n) {
+  int64_t best = 0, least = INT64_MAX;
+  for (int64_t first = VECTOR / 2; first <= MAX_OF_TWO; first++) {
+    int64_t second = n / first, cost = whole_vectors(first) * second * (first + 2 * second + PASS_COST);
+    if (n % first != 0 || second < 2 || second > MAX_OF_TWO || cost >= least) continue;
+    best = first;
+    least = cost;
+  }
+  return best;
+}
+
+/* A broadcast that comes before the arithmetic lets the next stage compute its operand as it packs it. */
+static tin_tensor *twice(tin_tensor *x) {
+  return tin_expand(tin_unsqueeze(tin_contiguous(x), 2), TIN_DIMS(-1, -1, 2, -1));
+}
+
+/* The transforms of every `second`th sample, as complex (rows, second, 2, width), twice over. Those of a real signal
+ * pass through memory at half that size, as Hartley's transform: the real part less the imaginary. */
+static tin_tensor *first_stage(tin_tensor *x, int64_t first, int64_t second, int64_t width) {
+  tin_dtype dtype = tin_dtype_of(x);
+  tin_dim rows = tin_size(x, 0), parts = tin_size(x, 2);
+  x = tin_transpose(tin_reshape(x, TIN_DIMS(rows, first, second, parts)), 1, 2);
+  x = tin_reshape(x, TIN_DIMS(rows, second, first * parts));
+  tin_tensor *k = tn_positions(width, 0);
+  if (parts == 2) {
+    tin_tensor *quarters = tin_sub(tn_positions(2, 2), tn_positions(2, 1));
+    tin_tensor *matrix = cosine(tin_mul(tn_positions(first, 3), k), first, quarters, dtype);
+    x = twice(tn_matmul(x, tin_reshape(matrix, TIN_DIMS(2 * first, 2 * width))));
+    return tin_complex(tin_narrow(x, 3, 0, width), tin_narrow(x, 3, width, width));
+  }
+  tin_tensor *root = root_of_unity(tin_mul(tn_positions(first, 1), k), first, dtype), *is_zero = tin_eq(k, tin_int(0));
+  tin_tensor *matrix = tn_avoiding(is_zero, tn_times(tin_sub(tin_real(root), tin_imag(root)), 0.5), 1);
+  x = twice(tn_matmul(x, matrix));
+  tin_tensor *mirrored = tn_pad_axis(tin_flip(tin_narrow(x, 3, 1, first - 1), TIN_INTS(3)), 3, 1, width - first);
+  return tin_complex(tin_add(mirrored, x), tn_avoiding(is_zero, tin_sub(mirrored, x), 0));
+}
+
+/* x[:, :, :first], as (rows, frequencies, 2) and cut to `wanted`. Slices would take a pass of their own. A write to a
+ * padded view drops the same elements, and joins the kernel that makes them. */
+static tin_tensor *without_padding(tin_tensor *x, int64_t first, int64_t wanted) {
+  tn_entry entry = tn_enter();
+  tn_node *values = tn_node_of(x);
+  if (!values) return tn_leave_with(entry, NULL);
+  const tin_dim *size = values->shape;
+  tn_node *result = tn_fresh_empty(TIN_DIMS(size[0], wanted, 2), values->dtype, values->placement);
+  tn_node *view = tn_reshaped(tn_padded(result, 1, 0, size[1] * first - wanted), TIN_DIMS(size[0], size[1], first, 2));
+  return tn_leave_with(entry, tn_tensor_new(tn_stored(result, tn_padded(view, 2, 0, size[2] - first), values)));
+}
+
+static tin_tensor *two_stages(tin_tensor *x, int64_t first, int64_t wanted) {
+  tin_dtype dtype = tin_dtype_of(x);
+  int64_t rows = tin_size(x, 0), n = tin_size(x, 1), second = n / first, width = whole_vectors(first);
+  tin_tensor *y = first_stage(x, first, second, width), *part = tn_positions(2, 1);
+  tin_tensor *turn = tin_mul(tn_positions(second, 2), tn_positions(width, 0));
+  tin_tensor *twiddled = tin_add(tin_mul(tin_real(y), cosine(turn, n, tin_neg(part), dtype)),
+                                 tin_mul(tin_imag(y), cosine(turn, n, tin_sub(tin_int(1), part), dtype)));
+
+  int64_t kept = (wanted + first - 1) / first;
+  turn = tin_mul(tn_positions(kept, 3), tn_positions(second, 1));
+  tin_tensor *matrix = cosine(turn, second, tin_sub(tn_positions(2, 0), tn_positions(2, 2)), dtype);
+  x = tn_matmul(tin_reshape(matrix, TIN_DIMS(2 * kept, 2 * second)),
+                tin_reshape(twiddled, TIN_DIMS(rows, 2 * second, width)));
+  return without_padding(tin_transpose(tin_reshape(x, TIN_DIMS(rows, kept, 2, width)), 2, 3), first, wanted);
+}
+
+/* Whether `x` has many rows, all on one device. */
+static bool suits_two_stages(const tin_tensor *x) {
+  return x->placement && tn_n_parts(x->placement) == 1 && tin_dim_lo(tin_size(x, 0)) >= MIN_ROWS &&
+         !tin_dim_is_symbolic(tin_size(x, 0));
 }
 
 static tin_tensor *transform(tin_tensor *x, int64_t wanted);
@@ -120,12 +188,13 @@ static tin_tensor *transform(tin_tensor *x, int64_t wanted) {
   if (!x) return NULL;
   int64_t n = tin_size(x, 1), radix = next_radix(n);
   if (radix > MAX_PRIME) return bluestein(x, wanted);
-  bool halves = tin_size(x, 2) == 1 && radix < n;
-  partial state = {tin_unsqueeze(tin_transpose(x, 1, 2), 1), tn_positions(1, 0), 1, n};
-  state = stage(state, radix, halves ? radix / 2 + 1 : TN_MIN(radix, wanted));
-  while (state.values && state.left > 1) state = stage(state, next_radix(state.left), next_radix(state.left));
-  x = tin_squeeze(state.values, 3);
-  return halves ? fill_in_conjugates(x, n, radix, wanted) : tin_narrow(x, 1, 0, wanted);
+  if (n > MAX_RADIX && suits_two_stages(x) && first_of_two(n)) return two_stages(x, first_of_two(n), wanted);
+  partial state = {tin_unsqueeze(tin_transpose(x, 1, 2), 1), 1, n};
+  do {
+    radix = next_radix(state.left);
+    state = stage(state, radix, radix < state.left ? radix : (wanted + state.done - 1) / state.done);
+  } while (state.values && state.left > 1);
+  return tin_narrow(tin_squeeze(state.values, 3), 1, 0, wanted);
 }
 
 /* All `n` frequencies of a real signal from the first n / 2 + 1, along the last axis. */

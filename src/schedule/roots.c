@@ -115,7 +115,8 @@ static double read_ratio(const tn_value *v) {
 
 static bool operand_needs_storing(const tn_scheduler *s, const tn_value *v) {
   if (tn_target(s, v->device)->plain_operands || v->windowed) return true;
-  return read_ratio(v) > 0.5 || v->elements < MIN_PACKED;
+  /* Half, and a little for a table. */
+  return read_ratio(v) > 0.55 || v->elements < MIN_PACKED;
 }
 
 static bool is_too_big(const tn_scheduler *s, const tn_value *v) {

@@ -25,6 +25,7 @@ OPTIONAL = {
     "positive_weight": {"tin_binary_crossentropy_logits"},
     "stride": {"tin_avg_pool", "tin_max_pool", "tin_argmax_pool"},
     "weight": {"tin_nn_rms_norm"},
+    "window": {"tin_stft"},
 }
 
 

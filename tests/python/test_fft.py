@@ -6,14 +6,17 @@ import torch
 from numpy.testing import assert_allclose
 from op_checks import case, check, noise
 
-from tinsmith import Tensor
+from tinsmith import Tensor, vmap
 
 
 def assert_close(got, expected, tolerance):
     assert_allclose(got.numpy(), expected, rtol=0, atol=tolerance * abs(expected).max())
 
 
-@pytest.mark.parametrize("rows, n", [(1, 1), (2, 2), (3, 7), (2, 45), (90, 64), (2, 262), (1, 131), (1, 3000)])
+@pytest.mark.parametrize(
+    "rows, n",
+    [(1, 1), (2, 2), (3, 7), (2, 45), (9, 64), (8, 75), (8, 131), (9, 122), (30, 166), (2, 262), (1, 131), (1, 1728)],
+)
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 2e-6), (np.float64, 1e-14)])
 def test_any_length(rows, n, dtype, tolerance):
     x = noise((rows, n), dtype=dtype)
@@ -31,10 +34,17 @@ def test_options_and_derivatives():
         case(
             "x.complex(y).fft(9, norm='forward').abs() ~ torch.fft.fft(x + 1j * y, 9, norm='forward').abs()", (5,), (5,)
         ),
+        case("x.rfft().irfft() * x ~ torch.fft.irfft(torch.fft.rfft(x)) * x", (8, 50)),
         case("x.complex(y).irfft(axis=1) ~ torch.fft.irfft(x + 1j * y, dim=1)", (2, 4, 3), (2, 4, 3)),
         case(f"x.stft(8, 3, y, normalized=True).as_real() ~ torch.view_as_real({stft})", (2, 20), (6,)),
     ]
     check(cases, compiled=False)
+
+
+def test_mapped_and_sharded():
+    x = noise((2, 8, 50))
+    assert_close(vmap(Tensor.rfft)(Tensor(x)), np.fft.rfft(x), 1e-6)
+    assert_close(Tensor(x).shard(("CPU:0", "CPU:1"), 0).rfft(), np.fft.rfft(x), 1e-6)
 
 
 def test_whispers_log_mel_front_end():

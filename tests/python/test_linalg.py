@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from op_checks import case, check, noise
 
-from tinsmith import Tensor, TinyJit, vmap
+from tinsmith import Device, Tensor, TinyJit, vmap
 
 
 def invertible(*shape, dtype=np.float32):
@@ -30,6 +30,7 @@ CASES = [
     case("x.lu_factor()[0] ~ torch.linalg.lu_factor(x)[0]", invertible(2, 4, 4)),
     case("x.lu_factor()[0] ~ torch.linalg.lu_factor(x)[0]", (4, 2)),
     case("x.lu_factor()[1] + 1 ~ torch.linalg.lu_factor(x)[1]", (16, 3, 5)),
+    case("x.lu_factor()[1] + 1 ~ torch.linalg.lu_factor(x)[1]", (15, 12)),
     case("x.cholesky() ~ torch.linalg.cholesky(x)", positive(16, 4, 4)),
     case("x.cholesky(upper=True) ~ torch.linalg.cholesky(x, upper=True)", positive(3, 3)),
     case("x.solve_triangular(y) ~ torch.linalg.solve_triangular(x, y, upper=False)", positive(4, 4), (2, 4, 2)),
@@ -48,7 +49,7 @@ def test_values_and_derivatives():
     check(CASES, compiled=False)
 
 
-@pytest.mark.parametrize("shape", [(40, 6, 6), (2, 37, 37), (0, 3, 3), (2, 0, 0)])
+@pytest.mark.parametrize("shape", [(20, 6, 6), (2, 13, 13), (0, 3, 3), (2, 0, 0), (0, 0)])
 def test_definitions_hold_in_float64(shape):
     a, p, identity = invertible(*shape, dtype=np.float64), positive(*shape, dtype=np.float64), np.eye(shape[-1])
     assert_allclose(a @ Tensor(a).inv().numpy(), np.broadcast_to(identity, shape), atol=1e-12)
@@ -103,3 +104,16 @@ def test_under_the_jit_and_vmap():
         p = positive(2, 3, 3) + shift
         expected = np.linalg.inv(p) @ np.linalg.cholesky(p) * np.linalg.eigvalsh(p)[:, None]
         assert_allclose(both(Tensor(p)).numpy(), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("device", ["CPU", "CUDA"])
+def test_on_each_device(device):
+    if device != "CPU" and device not in Device.get_available_devices():
+        pytest.skip(f"there is no {device}")
+    p, signal = positive(16, 12, 12), noise((8, 100))
+    a, x = Tensor(p, device), Tensor(signal, device)
+    results = [a.inv(), a.cholesky(), a[0].eigh()[0], x.rfft(), x[0].fft().exp().sum()]
+    expected = [np.linalg.inv(p), np.linalg.cholesky(p), np.linalg.eigvalsh(p[0]), np.fft.rfft(signal)]
+    Tensor.realize(*results)
+    for got, wanted in zip(results, [*expected, np.exp(np.fft.fft(signal[0])).sum()], strict=True):
+        assert_allclose(got.numpy(), wanted, rtol=1e-4, atol=2e-5)

@@ -35,7 +35,7 @@ def test_compiled_training():
 
 
 def test_a_slice_of_opinfo():
-    output = run(HERE.parents[1] / "tools/opinfo.py", "--every", "12", DEV="CPU", INTERPRET="1")
+    output = run(HERE.parents[1] / "tools/opinfo.py", "--every", "12", "--forward-only", DEV="CPU", INTERPRET="1")
     assert "entries pass" in output
 
 

@@ -7,6 +7,7 @@ from . import (
     attention,
     draws,
     indexing,
+    linalg,
     lists,
     network,
     optimizers,
@@ -14,6 +15,8 @@ from . import (
     recurrent,
     reductions,
     shapes,
+    signals,
+    special,
     transformer,
 )
 from .table import TABLE
@@ -23,6 +26,7 @@ __all__ = [
     "attention",
     "draws",
     "indexing",
+    "linalg",
     "lists",
     "network",
     "optimizers",
@@ -30,5 +34,7 @@ __all__ = [
     "recurrent",
     "reductions",
     "shapes",
+    "signals",
+    "special",
     "transformer",
 ]

@@ -31,6 +31,7 @@ from .table import (
     check,
     decompositions,
     from_torch_dtype,
+    takes_complex,
     to_type,
     uncovered,
     written_arguments,
@@ -55,11 +56,21 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided(shape, tensor.stride())
 
 
+def with_pending_signs(values: Tensor, tensor: torch.Tensor) -> Tensor:
+    """Applies the negation and conjugation that `tensor` only notes."""
+    values = values.conj() if tensor.is_conj() else values
+    return -values if tensor.is_neg() else values
+
+
+def has_complex(args: Any) -> bool:
+    return any(isinstance(each, torch.Tensor) and each.is_complex() for each in args)
+
+
 def upload(tensor: torch.Tensor) -> Tensor:
     """A copy of an ordinary tensor."""
     dtype = from_torch_dtype(tensor.dtype)
     with torch._C._DisableTorchDispatch():
-        dense = tensor.detach().cpu().resolve_neg().contiguous()
+        dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     pending.add_upload(dense.nbytes)
     return _core.from_data(dense.data_ptr() or b"", tuple(dense.shape), dtype)
 
@@ -125,12 +136,12 @@ class Eager(abc.ABC):
         if not self.owns(tensor):
             return self.foreign(tensor)
         values = tensor.untyped_storage().cell.read(window_of(tensor), from_torch_dtype(tensor.dtype))
-        return -values if tensor.is_neg() else values
+        return with_pending_signs(values, tensor)
 
     def write(self, tensor: torch.Tensor, values: Tensor) -> None:
         """Broadcasts and converts `values`, as copy_ does."""
         window = window_of(tensor)
-        values = to_type(-values if tensor.is_neg() else values, from_torch_dtype(tensor.dtype))
+        values = to_type(values, from_torch_dtype(tensor.dtype))
         values = values if values.shape == window.shape else values.expand(window.shape)
         if not self.owns(tensor):
             with torch._C._DisableTorchDispatch():
@@ -138,7 +149,7 @@ class Eager(abc.ABC):
             return
         if 0 in window.strides and any(size > 1 and not stride for size, stride in zip(window.shape, window.strides)):
             raise RuntimeError("more than one element of the written-to tensor refers to a single memory location")
-        tensor.untyped_storage().cell.write(window, values)
+        tensor.untyped_storage().cell.write(window, with_pending_signs(values, tensor))
         pending.bound()
 
     def new(self, values: Tensor, order: Shape | None = None) -> torch.Tensor:
@@ -160,7 +171,7 @@ class Eager(abc.ABC):
         return self.empty_strided(shape, dense_strides(shape, layout_order(shape, memory_format)), dtype)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-        if target.is_complex() and not self.owns(target):
+        if target.dtype not in FROM_TORCH and not self.owns(target):
             return target.copy_(download(self.read(source)))
         self.write(target, self.read(source) if self.owns(source) else upload(source))
         return target
@@ -204,7 +215,7 @@ class Eager(abc.ABC):
         return function(*map(self.convert, args), **options)
 
     def _from_table(self, op: Any) -> Kernel:
-        rule = rule_for(op)
+        rule, needs_reals = rule_for(op), not takes_complex(op)
 
         def wrap(values: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if not isinstance(values, Tensor):
@@ -212,6 +223,8 @@ class Eager(abc.ABC):
             return self.new(values, layout_order(values.shape, kwargs.get("memory_format"), rule, args))
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
+            if needs_reals and has_complex(args):
+                return self.last_resort(op, args, kwargs)
             return wrap(self.compute(op, args, kwargs), args, kwargs)
 
         return kernel
@@ -225,7 +238,7 @@ class Eager(abc.ABC):
 
     def _in_place(self, op: Any, functional: Any) -> Kernel:
         def kernel(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-            if functional in TABLE:
+            if functional in TABLE and (takes_complex(functional) or not target.is_complex()):
                 part = without_repeats(target) if op.overloadpacket in (aten.fill_, aten.zero_) else target
                 self._store(op, part, self.compute(functional, (part, *args), kwargs))
             else:

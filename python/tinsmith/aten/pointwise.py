@@ -49,7 +49,7 @@ def comparison(function: Function) -> Function:
     def compare(a: Any, b: Any) -> Tensor:
         dtype = result_type(a, b)
         # An integer that the dtype cannot hold must not wrap.
-        if isinstance(b, int) and not dtype.min <= b <= dtype.max:
+        if isinstance(b, int) and dtype not in dtypes.complexes and not dtype.min <= b <= dtype.max:
             dtype = dtypes.int64
         return function(to_type(a, dtype), to_type(b, dtype))
 
@@ -151,4 +151,10 @@ op("tanh_backward")(promoted(lambda gradient, y: gradient * (1 - y * y), 2))
 op("sigmoid_backward")(promoted(lambda gradient, y: gradient * y * (1 - y), 2))
 op("fmax")(promoted(lambda a, b: a.isnan().where(b, b.isnan().where(a, a.maximum(b))), 2))
 op("fmin")(promoted(lambda a, b: a.isnan().where(b, b.isnan().where(a, a.minimum(b))), 2))
-op("angle")(promoted(lambda x: x.isnan().where(x, (x < 0).where(math.pi, x.const_like(0))), 1, to_float=True))
+
+
+@op("angle")
+def angle(x: Tensor) -> Tensor:
+    if dtypes.is_complex(x.dtype):
+        return x.angle()
+    return promoted(lambda x: x.isnan().where(x, (x < 0).where(math.pi, x.const_like(0))), 1, to_float=True)(x)

@@ -18,7 +18,7 @@ def axes_of(x: Tensor, dim: Any) -> Any:
 
 def accumulator(x: Tensor, dtype: DType | None) -> Tensor:
     """`x` in the type that it adds up in: int64 for bool and integers."""
-    return to_type(x, dtype or (x.dtype if CATEGORY[x.dtype] == 2 else dtypes.int64))
+    return to_type(x, dtype or (x.dtype if CATEGORY[x.dtype] >= 2 else dtypes.int64))
 
 
 def wrapping(x: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from .table import filled
 
 Shape = tuple[int, ...]
 
+PART_TYPES = {dtypes.complex64: dtypes.float32, dtypes.complex128: dtypes.float64}
 MAX_PENDING_OPS = 4096
 MAX_PENDING_BYTES = 1 << 28  # of uploads, which pending work keeps alive
 
@@ -110,6 +111,10 @@ class Cell:
             self.elements = filled((self.nbytes // dtype.itemsize,), 0, dtype).clone()
         if self.elements.dtype is dtype:
             return self.elements
+        if PART_TYPES.get(self.elements.dtype) is dtype:
+            return self.elements.as_real()
+        if PART_TYPES.get(dtype) is self.elements.dtype:
+            return self.elements.flatten()[: self.nbytes // dtype.itemsize * 2].reshape(-1, 2).as_complex()
         return self._bytes()[: self.nbytes - self.nbytes % dtype.itemsize].bitcast(dtype)
 
     def _bytes(self) -> Tensor:

@@ -43,11 +43,26 @@ FORMULAS: dict[Any, Function] = {}
 PLACEMENT = ("layout", "device", "pin_memory", "memory_format", "non_blocking")
 USUAL_OVERLOADS = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 
-TO_TORCH = {dtype: _to_torch_dtype(dtype) for dtype in dtypes.all}
+TO_TORCH = {dtype: _to_torch_dtype(dtype) for dtype in dtypes.all + dtypes.complexes}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 NARROW_FLOATS = frozenset((*dtypes.fp8s, dtypes.float16, dtypes.bfloat16))
 # Promotion never goes down this order.
 CATEGORY = {dtype: 2 if dtypes.is_float(dtype) else int(dtype is not dtypes.bool) for dtype in dtypes.all}
+CATEGORY |= dict.fromkeys(dtypes.complexes, 3)
+
+# The ops whose functions hold for complex tensors too. Others may leave out a conjugate, so they count as uncovered.
+COMPLEX_OPS = """
+    complex polar view_as_real view_as_complex _conj_physical sgn angle abs _fft_c2c _fft_r2c _fft_c2r
+    add sub rsub mul div neg reciprocal pow addcmul addcdiv lerp eq ne isnan isinf where masked_fill logical_not
+    sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh sigmoid
+    sum mean cumsum mm bmm mv dot addmm baddbmm any all
+    empty empty_strided empty_permuted zeros _efficientzerotensor ones empty_like zeros_like zero ones_like
+    full full_like fill scalar_tensor eye _to_copy copy clone alias detach lift_fresh lift_fresh_copy
+    view _unsafe_view _reshape_alias permute unsqueeze squeeze diagonal expand t transpose unfold select slice split
+    split_with_sizes unbind flip repeat tril triu roll cat constant_pad_nd reflection_pad1d replication_pad1d
+    slice_scatter select_scatter diagonal_scatter slice_backward select_backward diagonal_backward unfold_backward
+    index index_select gather index_put _index_put_impl index_add scatter_add
+"""
 
 
 @functools.cache
@@ -83,6 +98,11 @@ def written_arguments(overload: Any) -> list[Any]:
     return [each for each in overload._schema.arguments if each.alias_info and each.alias_info.is_write]
 
 
+@functools.cache
+def takes_complex(overload: Any) -> bool:
+    return overload.overloadpacket.__name__ in COMPLEX_OPS.split()
+
+
 def from_torch_dtype(dtype: torch.dtype) -> DType:
     if dtype not in FROM_TORCH:
         raise NotImplementedError(f"Tinsmith has no {dtype}")
@@ -97,7 +117,7 @@ def dtype_of(value: Any) -> DType:
     if isinstance(value, Tensor):
         return value.dtype
     if isinstance(value, complex):
-        raise NotImplementedError("Tinsmith has no complex numbers")
+        return _core.promote(dtypes.complex64, default_float())
     return dtypes.bool if isinstance(value, bool) else dtypes.int64 if isinstance(value, int) else default_float()
 
 
@@ -108,11 +128,14 @@ def result_type(*operands: Any) -> DType:
         tier = 2 if not isinstance(operand, Tensor) else 0 if operand.ndim else 1
         dtype, so_far = dtype_of(operand), tiers[tier]
         tiers[tier] = dtype if so_far is None or so_far is dtype else _core.promote(so_far, dtype)
-    return max(filter(None, tiers), key=CATEGORY.__getitem__)
+    first, *others = filter(None, tiers)
+    dtype = max((first, *others), key=CATEGORY.__getitem__) if others else first
+    # A complex operand of a later tier takes the precision of the floats.
+    return _core.promote(first, dtypes.complex64) if (CATEGORY[first], CATEGORY[dtype]) == (2, 3) else dtype
 
 
 def as_float(dtype: DType) -> DType:
-    return dtype if CATEGORY[dtype] == 2 else default_float()
+    return dtype if CATEGORY[dtype] >= 2 else default_float()
 
 
 def working_type(dtype: DType) -> DType:
@@ -125,6 +148,8 @@ def to_type(value: Any, dtype: DType) -> Tensor:
         return _core.from_number(value, dtype)
     if value.dtype is dtype:
         return value
+    if value.dtype in dtypes.complexes and CATEGORY[dtype] in (1, 2):
+        return to_type(value.real, dtype)
     if dtype not in dtypes.fp8s:
         return value.cast(dtype)
     # PyTorch saturates in one type alone, and there even the infinities.

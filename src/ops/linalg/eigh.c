@@ -95,6 +95,7 @@ tin_status tin_eigh(tin_tensor *x, bool upper, tin_tensor **values, tin_tensor *
   tin_tensor *a = tn_square_matrices("eigh", x), *outputs[3];
   tn_named_call(&op, NULL, 0, TIN_TENSORS(upper ? tn_transposed(a) : a), outputs, 3);
   tin_tensor *converged = tin_le(outputs[2], tin_float(64 * tn_epsilon(a)));
+  if (tin_numel(a) == 0) converged = tin_const_like(converged, tin_bool(true), TIN_BOOL);
   const char *message = "eigh: a matrix is not finite or did not converge, and has this left off its diagonal";
   *values = tin_cast(tin_require(outputs[0], converged, outputs[2], message), tn_factor_dtype(x));
   *vectors = tin_cast(tin_require(outputs[1], converged, outputs[2], message), tn_factor_dtype(x));

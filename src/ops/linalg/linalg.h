@@ -37,6 +37,8 @@ tin_tensor *tn_from_stack(tin_tensor *stack, const tin_tensor *like);
 tin_tensor *tn_line_at(tin_tensor *stack, int axis, tin_tensor *position);
 /* The number of the step after `step`, which is NULL before the first. */
 tin_tensor *tn_next_step(tin_tensor *step, const tin_tensor *stack);
+/* After how many of `n` steps to set the finished part aside, so that the other steps move less memory. */
+static inline int64_t tn_first_half(int64_t n) { return n < 12 ? n : n / 2; }
 
 /* Solves with one triangle of each matrix of a stack. */
 tin_tensor *tn_substitute_stack(tin_tensor *a, tin_tensor *b, bool upper, bool unit_diagonal);

@@ -7,25 +7,38 @@ typedef struct elimination {
   tin_tensor *swaps; /* a column: the row with which each was swapped in its turn */
 } elimination;
 
-static elimination eliminate(tin_tensor *a, int64_t n_steps) {
-  int64_t rows = tin_size(a, TN_ROWS);
-  tin_tensor *row = tn_positions(rows, 2), *column = tn_positions(tin_size(a, TN_COLUMNS), 1), *k = NULL;
-  tin_tensor *swaps = tin_expand(tn_positions(n_steps, 2), TIN_DIMS(tin_size(a, 0), n_steps, 1, tin_size(a, 3)));
-  for (int64_t i = 0; i < TN_MIN(n_steps, rows - 1) && a; i++) {
-    k = tn_next_step(k, a);
-    tin_tensor *line = tn_line_at(a, TN_COLUMNS, k), *is_below = tin_gt(row, k);
-    tin_tensor *sizes = tin_contiguous(tin_where(tin_ge(row, k), tin_abs(line), tin_int(-1)));
-    tin_tensor *best = tin_contiguous(tin_argmax(sizes, TN_ROWS, TIN_KEEP_DIMS)), *is_best = tin_eq(row, best);
-    tin_tensor *pivot_row = tin_contiguous(tn_line_at(a, TN_ROWS, best)), *pivot = tn_line_at(pivot_row, TN_COLUMNS, k);
-    line = tin_where(is_best, tn_line_at(line, TN_ROWS, k), line);
-    tin_tensor *factors = tin_contiguous(tin_div(line, tn_avoiding(tin_eq(pivot, tin_int(0)), pivot, 1)));
+/* Step `k`, on a stack that has only the rows from `first`. */
+static elimination eliminate_column(elimination from, tin_tensor *k, int64_t first) {
+  tin_tensor *a = from.lu, *top = tin_sub(k, tin_int(first));
+  tin_tensor *row = tn_positions(tin_size(a, TN_ROWS), 2), *column = tn_positions(tin_size(a, TN_COLUMNS), 1);
+  tin_tensor *line = tn_line_at(a, TN_COLUMNS, k);
+  tin_tensor *sizes = tin_contiguous(tin_where(tin_ge(row, top), tin_abs(line), tin_int(-1)));
+  tin_tensor *best = tin_contiguous(tin_argmax(sizes, TN_ROWS, TIN_KEEP_DIMS)), *is_best = tin_eq(row, best);
+  tin_tensor *pivot_row = tin_contiguous(tn_line_at(a, TN_ROWS, best)), *pivot = tn_line_at(pivot_row, TN_COLUMNS, k);
+  line = tin_where(is_best, tn_line_at(line, TN_ROWS, top), line);
+  tin_tensor *factors = tin_contiguous(tin_div(line, tn_avoiding(tin_eq(pivot, tin_int(0)), pivot, 1)));
 
-    a = tin_where(tin_eq(row, k), pivot_row, tin_where(is_best, tn_line_at(a, TN_ROWS, k), a));
-    tin_tensor *reduced = tin_where(tin_gt(column, k), tin_sub(a, tin_mul(factors, pivot_row)), factors);
-    a = tin_contiguous(tin_where(tin_bitwise_and(is_below, tin_ge(column, k)), reduced, a));
-    swaps = tin_contiguous(tin_where(tin_eq(tn_positions(n_steps, 2), k), best, swaps));
+  a = tin_where(tin_eq(row, top), pivot_row, tin_where(is_best, tn_line_at(a, TN_ROWS, top), a));
+  tin_tensor *reduced = tin_where(tin_gt(column, k), tin_sub(a, tin_mul(factors, pivot_row)), factors);
+  tin_tensor *is_due = tin_eq(tn_positions(tin_size(from.swaps, TN_ROWS), 2), k);
+  return (elimination){tin_contiguous(tin_where(tin_bitwise_and(tin_gt(row, top), tin_ge(column, k)), reduced, a)),
+                       tin_contiguous(tin_where(is_due, tin_add(best, tin_int(first)), from.swaps))};
+}
+
+static elimination eliminate(tin_tensor *a, int64_t n_steps) {
+  int64_t rows = tin_size(a, TN_ROWS), half = tn_first_half(n_steps);
+  elimination state = {a, tin_expand(tn_positions(n_steps, 2), TIN_DIMS(tin_size(a, 0), n_steps, 1, tin_size(a, 3)))};
+  tin_tensor *k = NULL, *finished = NULL;
+  for (int64_t i = 0; i < TN_MIN(n_steps, rows - 1) && state.lu; i++) {
+    if (i == half) {
+      finished = tin_narrow(state.lu, TN_ROWS, 0, half);
+      state.lu = tin_narrow(state.lu, TN_ROWS, half, rows - half);
+    }
+    k = tn_next_step(k, a);
+    state = eliminate_column(state, k, i < half ? 0 : half);
   }
-  return (elimination){a, swaps};
+  if (half < n_steps) state.lu = tin_contiguous(tin_cat(TIN_TENSORS(finished, state.lu), TN_ROWS));
+  return state;
 }
 
 tin_tensor *tin_pivots_to_order(tin_tensor *pivots, int64_t rows) {

@@ -9,12 +9,14 @@ static void reflect_to_triangle(tin_tensor *x, tin_tensor **q, tin_tensor **r) {
   *q = *r = x;
   if (!x) return;
   int64_t rows = tin_size(x, -2), columns = tin_size(x, -1);
-  tin_tensor *row = tn_positions(rows, 1), *q_transposed = tn_identities(x, rows);
+  tin_tensor *row = tn_positions(rows, 1), *q_transposed = tn_identities(x, rows), *step = NULL;
   for (int64_t i = 0; i < TN_MIN(rows - 1, columns) && *r; i++) {
-    tin_tensor *column = tin_where(tin_ge(row, tin_int(i)), tin_narrow(*r, -1, i, 1), tin_int(0));
+    step = tn_next_step(step, x);
+    tin_tensor *column = tin_where(tin_ge(row, step), tn_line_at(*r, tin_rank(x) - 1, step), tin_int(0));
     column = tin_div(column, tn_matrix_scale(column));
-    tin_tensor *length = tn_norm_root(sum_along(tin_square(column), -2)), *pivot = tin_narrow(column, -2, i, 1);
-    tin_tensor *normal = tin_where(tin_eq(row, tin_int(i)), tin_add(pivot, tin_mul(tn_side_of(pivot), length)), column);
+    tin_tensor *length = tn_norm_root(sum_along(tin_square(column), -2)),
+               *pivot = tn_line_at(column, tin_rank(x) - 2, step);
+    tin_tensor *normal = tin_where(tin_eq(row, step), tin_add(pivot, tin_mul(tn_side_of(pivot), length)), column);
     tin_tensor *half_square = tin_mul(length, tin_add(length, tin_mul(tn_side_of(pivot), pivot))); /* of the normal */
     normal = tin_contiguous(normal);
     tin_tensor *scaled = tin_contiguous(tin_div(normal, tn_avoiding(tin_eq(length, tin_int(0)), half_square, 1)));
@@ -57,8 +59,11 @@ static tin_tensor *right_singular_vectors(tin_tensor *square, int64_t n) {
       tin_cat(TIN_TENSORS(tn_transposed(tin_div(square, tn_matrix_scale(square))), tn_identities(square, n)), -1);
   int64_t n_rounds = tn_n_rounds(n);
   int n_sweeps = n < 2 ? 0 : (int)ceil(log2((double)n)) + (tin_dtype_of(square) == TIN_FLOAT64 ? 5 : 3);
-  for (int64_t step = 0; step < n_sweeps * n_rounds && rows; step++)
-    rows = rotate_pairs(rows, n, tn_partners(n, tin_int(step % n_rounds)));
+  tin_tensor *round = NULL;
+  for (int64_t step = 0; step < n_sweeps * n_rounds && rows; step++) {
+    round = tn_next_step(step % n_rounds ? round : NULL, rows);
+    rows = rotate_pairs(rows, n, tin_contiguous(tn_partners(n, round)));
+  }
 
   tin_tensor *order = tin_argsort(sum_along(tin_square(tin_narrow(rows, -1, 0, n)), -1), -2, true);
   tin_tensor *vt = tin_narrow(rows, -1, n, n);

@@ -48,18 +48,28 @@ tin_tensor *tin_solve_triangular(tin_tensor *a, tin_tensor *b, bool upper, bool 
   return tn_return_solution(scope, x, a, b);
 }
 
-/* Each step takes the outer product of a column from what lies to its right, and the columns are scaled at the end. The
- * second output is the pivots: the squares of the diagonal, if all is well. */
-static void cholesky_body(tn_named_operands *call) {
-  tin_tensor *a = tn_to_stack(call->inputs[0]), *step = NULL;
-  int64_t n = tin_size(a, TN_ROWS);
-  tin_tensor *row = tn_positions(n, 2), *column = tn_positions(n, 1);
-  for (int64_t i = 0; i < n - 1 && a; i++) {
+/* Each step takes the outer product of a column from what lies to its right. */
+static tin_tensor *eliminate_symmetric(tin_tensor *a, int64_t n_steps) {
+  tin_tensor *column = tn_positions(tin_size(a, TN_COLUMNS), 1), *step = NULL;
+  for (int64_t i = 0; i < TN_MIN(n_steps, tin_size(a, TN_ROWS) - 1); i++) {
     step = tn_next_step(step, a);
     tin_tensor *line = tn_line_at(a, TN_COLUMNS, step);
     tin_tensor *factors = tin_contiguous(tin_div(line, tn_line_at(line, TN_ROWS, step)));
     tin_tensor *reduced = tin_sub(a, tin_mul(factors, tin_transpose(line, TN_ROWS, TN_COLUMNS)));
     a = tin_contiguous(tin_where(tin_gt(column, step), reduced, a));
+  }
+  return a;
+}
+
+/* The columns are scaled at the end. The second output is the pivots: the squares of the diagonal, if all is well. */
+static void cholesky_body(tn_named_operands *call) {
+  int64_t n = tin_size(call->inputs[0], -1), half = tn_first_half(n);
+  tin_tensor *row = tn_positions(n, 2), *column = tn_positions(n, 1);
+  tin_tensor *a = eliminate_symmetric(tn_to_stack(call->inputs[0]), half);
+  if (half < n) {
+    tin_tensor *rest = tin_narrow(tin_narrow(a, TN_ROWS, half, n - half), TN_COLUMNS, half, n - half);
+    rest = tn_pad_axis(eliminate_symmetric(rest, n - half), TN_ROWS, half, 0);
+    a = tin_cat(TIN_TENSORS(tin_narrow(a, TN_COLUMNS, 0, half), rest), TN_COLUMNS);
   }
   tin_tensor *pivots = tin_unsqueeze(tin_transpose(tin_diagonal(a, 0, TN_ROWS, TN_COLUMNS), 1, 2), TN_ROWS);
   a = tin_where(tin_ge(row, column), tin_div(a, tin_contiguous(tin_sqrt(pivots))), tin_int(0));

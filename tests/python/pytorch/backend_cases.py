@@ -251,8 +251,8 @@ def test_random_draws_in_a_checkpoint_repeat(inside):
 
 
 def test_an_uncovered_op_runs_between_parts():
-    check_gradients(lambda x: torch.linalg.matrix_exp(x.tanh() / 4).sin() @ x, torch.randn(3, 3))
-    assert fallbacks() == {"linalg_matrix_exp"}
+    check_gradients(lambda x: x.tanh().mode(0, keepdim=True).values.sin() @ x, torch.randn(3, 3))
+    assert fallbacks() == {"mode"}
 
 
 def test_an_op_of_the_models_own():
@@ -284,7 +284,25 @@ def test_complex_values_on_the_way():
         return torch.view_as_real(torch.view_as_complex(pairs * 2) * torch.polar(torch.ones_like(angles), angles)) + 1
 
     check(rotate, torch.randn(3, 2), torch.randn(3))
+    assert not fallbacks()
     check_gradients(rotate, torch.randn(3, 2), torch.randn(3))
+    check(lambda z: z * z.conj() + z.mH.sum(), torch.randn(2, 2, dtype=torch.complex64).conj())
+
+
+def test_signals_and_linear_algebra():
+    def spectrum(x, window):
+        return torch.stft(x, 16, 4, window=window, return_complex=True).abs() ** 2
+
+    def solved(a, b):
+        return torch.linalg.solve_ex(a, b).result * a.det() + torch.linalg.cholesky_ex(a @ a.T).L @ b
+
+    for function, shapes in ((spectrum, [(2, 40), (16,)]), (solved, [(3, 3), (3,)])):
+        fallback_counts.clear()
+        check(function, *map(torch.randn, shapes))
+        assert not fallbacks()
+        check_gradients(function, *(torch.randn(shape) / 2 for shape in shapes))
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        compiled(torch.linalg.inv)(torch.ones(2, 2))
 
 
 def test_arguments_that_the_table_refuses():

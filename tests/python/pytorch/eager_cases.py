@@ -183,20 +183,36 @@ def test_in_place_ops_check_as_on_the_cpu():
 
 def test_an_uncovered_op_is_named_and_can_fall_back():
     x = torch.eye(2, device=DEVICE) * 4
-    with pytest.raises(NotImplementedError, match="linalg_cholesky_ex"):
-        torch.linalg.cholesky_ex(x)
+    with pytest.raises(NotImplementedError, match="geqrf"):
+        torch.geqrf(x)
     with Context(TINSMITH_CPU_FALLBACK=1):
-        assert torch.linalg.cholesky_ex(x).L.tolist() == [[2, 0], [0, 2]]
+        assert torch.geqrf(x).a.tolist() == [[4, 0], [0, 4]]
     assert sum(route.fallback_counts.values()) == 1
 
 
 def test_a_backward_pass_has_its_callers_settings():
     x = torch.ones(2, device=DEVICE, requires_grad=True)
     y = x * 2
-    y.register_hook(lambda gradient: torch.linalg.cholesky_ex(torch.diag(gradient * 4)).L.diagonal())
+    y.register_hook(lambda gradient: torch.geqrf(torch.diag(gradient * 2)).a.diagonal())
     with Context(TINSMITH_CPU_FALLBACK=1):
         y.sum().backward()
     assert x.grad.tolist() == [4, 4]
+
+
+def test_complex_views_and_writes():
+    def edit(pairs, angles):
+        z = torch.view_as_complex(pairs)
+        z.mul_(torch.polar(angles.abs(), angles)).imag[0] = 2
+        z.conj()[1:].add_(1j)
+        return pairs, torch.fft.ifft(z.conj() * 0.5j).real, (z @ z).abs()
+
+    agrees(edit, (3, 2), (3,))
+
+
+def test_a_bad_matrix_raises_pytorchs_error():
+    for function in (torch.linalg.inv, torch.linalg.cholesky, lambda a: torch.linalg.solve(a, a)):
+        with pytest.raises(torch.linalg.LinAlgError):
+            function(torch.ones(2, 2, device=DEVICE))
 
 
 def test_seeding():

@@ -8,9 +8,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from ..table import TABLE
-from .traced import SYMBOLIC, aten, is_plain, is_tensor, is_view, tensors_of, value_of
+from ..linalg import FACTORIZATIONS
+from ..table import TABLE, takes_complex
+from .traced import SYMBOLIC, as_traced, aten, is_plain, is_tensor, is_view, tensors_of, value_of
 from .translate import STRIDED, draw_with_key, is_arithmetic, is_draw
+
+MAX_FACTORED_SIZE = 32  # beyond it, LAPACK and cuSOLVER are much the quicker
 
 
 def varying_numbers(graph: Graph) -> set[Node]:
@@ -31,6 +34,10 @@ def is_known(node: Node, draws: bool) -> bool:
     if node.kwargs.get("generator") or node.kwargs.get("pin_memory") or node.meta.get("unbacked_bindings"):
         return False
     op = node.target
+    if op in FACTORIZATIONS and any(max(as_traced(x.shape[-2:])) > MAX_FACTORED_SIZE for x in tensors_of(node.args[0])):
+        return False
+    if any(x.is_complex() for each in (node, *node.all_input_nodes) for x in tensors_of(each)):
+        return op in TABLE and takes_complex(op)
     return op in (*STRIDED, draw_with_key) or (
         op in TABLE and not op._schema.is_mutable and (draws or not is_draw(node))
     )

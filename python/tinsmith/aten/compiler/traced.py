@@ -50,7 +50,7 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether kernels can use the memory of this tensor."""
-    is_strided = tensor.layout is torch.strided and not tensor.is_nested
+    is_strided = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_conj()
     return is_strided and tensor.dtype in FROM_TORCH and tensor.device.type in ("cpu", "cuda")
 
 

@@ -201,7 +201,7 @@ class Translation:
 def constant(tensor: torch.Tensor) -> Tensor:
     if tensor.ndim == 0:
         return to_type(tensor.item(), from_torch_dtype(tensor.dtype))
-    return Tensor.from_dlpack(tensor.detach().resolve_neg().contiguous())
+    return Tensor.from_dlpack(tensor.detach().resolve_conj().resolve_neg().contiguous())
 
 
 def from_order(stored: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -214,7 +214,9 @@ def strided_part(stored: Tensor, x: Node, size: Any, stride: Any, storage_offset
     base = base_of(x)
     start = value_of(x).storage_offset() if storage_offset is None else storage_offset
     start -= value_of(base).storage_offset()
-    if not (is_dense(base) and is_concrete_int(start) and int(start) >= 0):
+    if not (
+        is_dense(base) and value_of(base).dtype is value_of(x).dtype and is_concrete_int(start) and int(start) >= 0
+    ):
         raise NotImplementedError("as_strided is covered only within a dense tensor, and at a known offset")
     return view_of(stored, Window(tuple(size), tuple(stride), int(start)))
 

@@ -12,7 +12,7 @@ import onnx
 
 from ...dtype import dtypes
 from ...tensor import Tensor
-from . import arithmetic, control, movement, network, resize  # noqa: F401 (they fill the table of operators)
+from . import arithmetic, control, movement, network, resize, signals  # noqa: F401 (they fill the table of operators)
 from .folding import fold
 from .registry import OPERATORS
 from .values import Value, code_of, dtype_of, from_array, to_tensor
