@@ -9,8 +9,8 @@
  * a soft cap is 30 * tanh(product / 30), and dropout is a factor that hashes the positions with a seed.
  *
  * `peak` is a query's highest score, and `log_total` is log(sum(exp(score - peak))). They are kept apart because their
- * sum would lose the second where a mask of -1e9 covers the whole row. A query whose scores are all -inf is blind. Its
- * peak is 0. Its result is 0 and its log_total is infinite, or with `blind_is_nan` both are NaN.
+ * sum would lose the second where a mask of -1e9 covers the whole row. A query whose scores are all -inf is fully
+ * masked. Its peak is 0. Its result is 0 and its log_total is infinite, or with `masked_is_nan` both are NaN.
  *
  * The backward passes compute the weights again, and from them
  *
@@ -68,7 +68,7 @@ typedef struct __attribute__((may_alias)) tn_attention {
   double scale;
   int32_t pass;
   int32_t first_diagonal, last_diagonal; /* the band: the least and the greatest key - query, or -+TN_NO_DIAGONAL */
-  int32_t n_terms, has_seen, blind_is_nan;
+  int32_t n_terms, has_seen, masked_is_nan;
   int32_t heads_inner;             /* a pass writes out, d_q, d_k and d_v with the axes (batch, row, head, column) */
   int32_t parts, sums_heads;       /* the shape of TN_D_TERM */
   int32_t score, factor, gradient; /* steps; -1 for no factor, and for the gradient of a forward pass */

@@ -252,7 +252,7 @@ bool tn_fuse_attention(const tn_spelled_attention *found, tn_node **fused) {
   tn_attention form;
   *fused = NULL;
   if (!tn_describe_attention(&form, score_of(found), 1, n_terms, 0)) return false;
-  form.blind_is_nan = true;
+  form.masked_is_nan = true;
   tn_node *call = tn_attention_call(&form, inputs);
   if (!call) return false;
   if (!call->placement || !tn_is_claimed(call)) return true;

@@ -373,8 +373,8 @@ def attention():
     yield case(spelling("w, enable_gqa=True"), (2, 4, 5, 4), (2, 2, 6, 4), (2, 2, 6, 3), (4, 5, 6))
     yield case(spelling("enable_gqa=True"), (1, 6, 3, 4), (1, 2, 5, 4), (1, 3, 5, 2))
     yield case(spelling(), (0, 2, 3, 4), (0, 2, 3, 4), (0, 2, 3, 5))
-    blind = MASK & np.array([[True], [False], [True]])
-    for mask in (MASK, blind, np.where(blind, 0, -INF).astype("f"), (3, 5), (2, 1, 1, 5), (2, 2, 3, 5)):
+    masked_rows = MASK & np.array([[True], [False], [True]])
+    for mask in (MASK, masked_rows, np.where(masked_rows, 0, -INF).astype("f"), (3, 5), (2, 1, 1, 5), (2, 2, 3, 5)):
         yield case(spelling("w"), (2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 6), mask)
     halves = [noise((1, 2, 33, 16), seed, dtype=np.float16) for seed in range(3)]
     yield case(spelling("is_causal=True"), *halves, order=1, tolerance=4e-3)

@@ -59,7 +59,7 @@ FUSED = {
     "visible where true": lambda q, k, v: causal().where(products(q, k), -1e9).softmax(-1) @ v,
     "added mask": lambda q, k, v: (causal().where(0, -np.inf) + products(q, k)).softmax(-1) @ v,
     "computed mask": lambda q, k, v: (products(q, k) + k.sum(-1).unsqueeze(-2)).softmax(-1) @ v,
-    "blind and filled": lambda q, k, v: hides_a_query().where(products(q, k), LOWEST).softmax(-1) @ v,
+    "fully masked and filled": lambda q, k, v: hides_a_query().where(products(q, k), LOWEST).softmax(-1) @ v,
     "key as value": lambda q, k, v: products(q, k).softmax(-1) @ k + v.sum(),
     "mild fill": lambda q, k, v: causal().where(products(q, k), -2).softmax(-1) @ v,
     "factor for each key": lambda q, k, v: (products(q, k) * draw(KEYS)).softmax(-1) @ v,

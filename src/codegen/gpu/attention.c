@@ -142,7 +142,7 @@ static void define_sizes(tn_writer *w, const gpu_attention *a) {
                {"VALUE_WIDTH", site->value_width},
                {"FIRST_DIAGONAL", site->first_diagonal},
                {"LAST_DIAGONAL", site->last_diagonal},
-               {"BLIND_IS_NAN", form->blind_is_nan},
+               {"MASKED_IS_NAN", form->masked_is_nan},
                {"PARTS", TN_MAX(form->parts, 1)},
                {"SUMS_HEADS", form->sums_heads},
                {"N_TERMS", form->n_terms},

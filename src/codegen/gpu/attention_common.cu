@@ -1,14 +1,14 @@
 /* What attention_tensor.cu and attention_fma.cu share, in the C of both CUDA and OpenCL. ir/attention.h has the formulas.
  *
  * The text before this defines the sizes (BATCH, HEADS, KEY_HEADS, QUERIES, KEYS, KEY_WIDTH, VALUE_WIDTH), the band
- * (FIRST_DIAGONAL, LAST_DIAGONAL), SCALE, BLIND_IS_NAN, PARTS, SUMS_HEADS, N_TERMS, HAS_SEEN and the strides of the tiles
- * that are seen (SEEN_BY_BATCH, SEEN_BY_HEAD, SEEN_BY_QUERY, SEEN_BY_KEY). The text after it defines the expressions,
- * as score_of, factor_of and gradient_of, which each take a Place, the product and d_score. */
+ * (FIRST_DIAGONAL, LAST_DIAGONAL), SCALE, MASKED_IS_NAN, PARTS, SUMS_HEADS, N_TERMS, HAS_SEEN and the strides of the
+ * tiles that are seen (SEEN_BY_BATCH, SEEN_BY_HEAD, SEEN_BY_QUERY, SEEN_BY_KEY). The text after it defines the
+ * expressions, as score_of, factor_of and gradient_of, which each take a Place, the product and d_score. */
 
 #define SHARING (HEADS / KEY_HEADS)
 #define HIDDEN (-$f32_from_bits(0x7f800000u))
-#define BLIND_FACTOR (BLIND_IS_NAN ? $f32_from_bits(0x7fc00000u) : 0.0f)
-#define BLIND_LOG_TOTAL (BLIND_IS_NAN ? $f32_from_bits(0x7fc00000u) : -HIDDEN)
+#define MASKED_FACTOR (MASKED_IS_NAN ? $f32_from_bits(0x7fc00000u) : 0.0f)
+#define MASKED_LOG_TOTAL (MASKED_IS_NAN ? $f32_from_bits(0x7fc00000u) : -HIDDEN)
 #define TILES_OF(size, tile) (((size) + (tile)-1) / (tile))
 
 /* One score, which is within the operands, and the memory that its expressions read. */

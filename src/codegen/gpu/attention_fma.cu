@@ -160,9 +160,9 @@ HELPER void attend(i32 thread, i32 task, LOCAL f32 *shared, Place at, Strided q,
     const i32 row = first + MY_ROW(i);
     if (thread % SIDE == 0 && row < QUERIES) {
       *statistic(peak, at, row) = totals[i] == 0 ? 0 : peaks[i];
-      *statistic(log_total, at, row) = totals[i] == 0 ? BLIND_LOG_TOTAL : log(totals[i]);
+      *statistic(log_total, at, row) = totals[i] == 0 ? MASKED_LOG_TOTAL : log(totals[i]);
     }
-    EACH (j, SHARE) outputs[i][j] = totals[i] == 0 ? BLIND_FACTOR : outputs[i][j] / totals[i];
+    EACH (j, SHARE) outputs[i][j] = totals[i] == 0 ? MASKED_FACTOR : outputs[i][j] / totals[i];
   }
   write_rows(thread, out, at.batch, at.head, outputs, 1, first, QUERIES, VALUE_WIDTH);
 }

@@ -213,10 +213,10 @@ HELPER void attend(u32 task, u8 *shared, Place memory, Q q, K k, V v, Out out, P
   EACH (half, 2) {
     const f32 total = row_sum(totals[half]);
     const i32 row = block.at.query + sum_row(2 * half);
-    factors[half] = total == 0 ? BLIND_FACTOR : 1 / total;
+    factors[half] = total == 0 ? MASKED_FACTOR : 1 / total;
     if (lane() % 4 != 0 || row >= QUERIES) continue;
     *peak.of(batch, head).at(row, 0) = total == 0 ? 0 : peaks[half] * UNIT;
-    *log_total.of(batch, head).at(row, 0) = total == 0 ? BLIND_LOG_TOTAL : logf(total);
+    *log_total.of(batch, head).at(row, 0) = total == 0 ? MASKED_LOG_TOTAL : logf(total);
   }
   write<QUERIES, VALUE_WIDTH>(out.of(batch, head), block.at.query, outputs, factors[0], factors[1]);
 }

@@ -120,10 +120,14 @@ static tn_formula *describe(tn_writer *w, const cpu_attention *a, int64_t n_spli
   };
   const tn_attention_site *site = &a->site;
   const tn_attention *form = site->form;
-  int64_t numbers[] = {site->batch,         site->heads,        site->key_heads,   site->queries,
-                       site->keys,          site->key_width,    site->value_width, site->first_diagonal,
-                       site->last_diagonal, form->blind_is_nan, form->has_seen,    form->parts,
-                       form->sums_heads,    n_splits,           a->n_staged};
+  int64_t numbers[] = {site->batch,         site->heads,
+                       site->key_heads,     site->queries,
+                       site->keys,          site->key_width,
+                       site->value_width,   site->first_diagonal,
+                       site->last_diagonal, form->masked_is_nan,
+                       form->has_seen,      form->parts,
+                       form->sums_heads,    n_splits,
+                       a->n_staged};
   tn_formula *items[TN_COUNT(numbers) + 4 + TN_N_ROLES];
   int count = 0;
   for (int i = 0; i < TN_COUNT(numbers); i++) items[count++] = tn_number(w, numbers[i]);

@@ -149,26 +149,26 @@ static bool start(tn_attention *a, tin_tensor **tensors, tin_tensor *const *oper
 }
 
 tin_tuple *tn_scored_attention(tin_tensor *const *operands, int n_operands, tin_tensor *score, double scale,
-                               double dropout, bool blind_is_nan, bool heads_inner) {
+                               double dropout, bool masked_is_nan, bool heads_inner) {
   tn_entry entry = tn_enter();
   tn_attention a;
   tin_tensor *tensors[TN_N_ROLES] = {0};
   if (!start(&a, tensors, operands, n_operands, score, scale, dropout)) return tn_leave_with(entry, NULL);
-  a.blind_is_nan = blind_is_nan;
+  a.masked_is_nan = masked_is_nan;
   a.heads_inner = heads_inner;
   tn_attend(&a, tensors);
   return tn_leave_with(entry, tin_tuple_of(tensors + TN_OUT, 3));
 }
 
 tin_tuple *tn_scored_attention_backward(tin_tensor *const *operands, int n_operands, tin_tensor *score, double scale,
-                                        double dropout, bool blind_is_nan, bool heads_inner, tin_tensor *const *saved,
+                                        double dropout, bool masked_is_nan, bool heads_inner, tin_tensor *const *saved,
                                         int n_saved, int wanted_terms) {
   if (n_saved < 4 || n_saved > 5) return tn_fail(TIN_ERR_VALUE, "attention: got %d saved tensors, not 4 or 5", n_saved);
   tn_entry entry = tn_enter();
   tn_attention a;
   tin_tensor *tensors[TN_N_ROLES] = {[TN_OUT] = saved[0], saved[1], saved[2], [TN_D_OUT] = saved[3]};
   if (!start(&a, tensors, operands, n_operands, score, scale, dropout)) return tn_leave_with(entry, NULL);
-  a.blind_is_nan = blind_is_nan;
+  a.masked_is_nan = masked_is_nan;
   a.heads_inner = heads_inner;
   if (!find_seen_tiles(&a, tensors)) return tn_leave_with(entry, NULL);
 

@@ -63,11 +63,12 @@ static tin_tensor *times_factor(const formula *f, tin_tensor *x) {
 void tn_attend_by_formula(const tn_attention *a, tin_tensor **tensors) {
   formula f = start(a, tensors);
   tin_tensor *highest = tin_detach(tin_max(f.scores, TIN_INTS(-1), TIN_KEEP_DIMS));
-  tin_tensor *blind = tin_eq(highest, tin_float(-INFINITY)), *peak = tn_avoiding(blind, highest, 0);
+  tin_tensor *masked_rows = tin_eq(highest, tin_float(-INFINITY)), *peak = tn_avoiding(masked_rows, highest, 0);
   tin_tensor *powers = tin_exp(tin_sub(f.scores, peak));
-  tin_tensor *total = tn_avoiding(blind, tin_sum(powers, TIN_INTS(-1), TIN_KEEP_DIMS), a->blind_is_nan ? NAN : 1);
+  tin_tensor *total =
+      tn_avoiding(masked_rows, tin_sum(powers, TIN_INTS(-1), TIN_KEEP_DIMS), a->masked_is_nan ? NAN : 1);
   tin_tensor *weights = times_factor(&f, tin_mul(powers, tin_reciprocal(total)));
-  tin_tensor *log_total = tn_avoiding(blind, tin_log(total), a->blind_is_nan ? NAN : INFINITY);
+  tin_tensor *log_total = tn_avoiding(masked_rows, tin_log(total), a->masked_is_nan ? NAN : INFINITY);
   tensors[TN_OUT] = merge_heads(tn_matmul(tin_cast(weights, f.dtype), operand(&f, TN_V)));
   tensors[TN_PEAK] = merge_heads(tin_squeeze(peak, -1));
   tensors[TN_LOG_TOTAL] = merge_heads(tin_squeeze(log_total, -1));

@@ -48,10 +48,11 @@ bool tn_find_seen_tiles(tn_attention *a, tn_node **inputs) {
     if (visible->shape[TN_HEAD] != 1) return true; /* a bias, which is not worth a search */
     visible = tn_binary(TIN_OP_NE, visible, tn_const_float(visible->dtype, -INFINITY));
   }
-  if (visible && a->blind_is_nan) {
-    /* The NaN of a blind query reaches the gradient of every value. */
-    tn_node *blind = tn_binary(TIN_OP_XOR, tn_reduced(visible, TIN_OP_MAX, 1 << TN_COLUMN), tn_const_int(TIN_BOOL, 1));
-    visible = tn_binary(TIN_OP_OR, visible, tn_expanded(blind, visible->shape, 4));
+  if (visible && a->masked_is_nan) {
+    /* The NaN of a fully masked query reaches the gradient of every value. */
+    tn_node *masked_rows =
+        tn_binary(TIN_OP_XOR, tn_reduced(visible, TIN_OP_MAX, 1 << TN_COLUMN), tn_const_int(TIN_BOOL, 1));
+    visible = tn_binary(TIN_OP_OR, visible, tn_expanded(masked_rows, visible->shape, 4));
   }
   a->has_seen = true;
   return (inputs[TN_SEEN] = any_in_tiles(any_in_tiles(visible, TN_COLUMN), TN_ROW)) != NULL;

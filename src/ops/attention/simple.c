@@ -20,8 +20,8 @@ static int read_call(const tn_named_operands *call, tn_attention *a, tin_tensor 
 }
 
 static tin_tensor *logsumexp_of(tin_tensor *const *tensors) {
-  tin_tensor *blind = tin_eq(tensors[TN_LOG_TOTAL], tin_float(INFINITY));
-  return tn_avoiding(blind, tin_add(tensors[TN_PEAK], tensors[TN_LOG_TOTAL]), 0);
+  tin_tensor *masked_rows = tin_eq(tensors[TN_LOG_TOTAL], tin_float(INFINITY));
+  return tn_avoiding(masked_rows, tin_add(tensors[TN_PEAK], tensors[TN_LOG_TOTAL]), 0);
 }
 
 static void split_logsumexp(tin_tensor **tensors, tin_tensor *logsumexp) {
@@ -55,7 +55,7 @@ static const tn_named_op forward_op = {"attention", forward_body, NULL, BATCH_AN
 static const tn_named_op backward_op = {"attention_backward", backward_body, NULL, BATCH_AND_HEADS};
 
 static bool is_simple(const tn_attention *a) {
-  if (a->factor >= 0 || a->blind_is_nan || a->first_diagonal > -TN_NO_DIAGONAL) return false;
+  if (a->factor >= 0 || a->masked_is_nan || a->first_diagonal > -TN_NO_DIAGONAL) return false;
   if (a->n_terms == 0)
     return tn_is_leaf(a, a->score, TN_LEAF_PRODUCT) && (a->last_diagonal == 0 || a->last_diagonal == TN_NO_DIAGONAL);
   const tn_score_step *score = &a->steps[a->score];

@@ -54,7 +54,7 @@ def attention_or(
     enable_gqa: bool = False,
     mask_expression: tuple[str, list[Any]] | None = None,
     heads_inner: bool | None = None,
-    blind_is_nan: bool = False,
+    masked_is_nan: bool = False,
 ) -> torch.Tensor:
     """What the op does not take, or is an error, goes to `spelled_out`. The op reads `mask_expression`, which is a
     score's text and its terms, in place of the mask. Unless told, the heads of the result lie side by side if those of
@@ -90,7 +90,7 @@ def attention_or(
 
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     heads_inner = has_heads_inner(query) if heads_inner is None else heads_inner
-    options = Options(str(score), float(scale), float(dropout_p), blind_is_nan, heads_inner)
+    options = Options(str(score), float(scale), float(dropout_p), masked_is_nan, heads_inner)
     operands = [stacked(x.to(dtype), x.shape[:-2], x.shape[-3]) for x in (query, key, value)]
     terms = [stacked(x, query.shape[:-2], query.shape[-3]) for x in score.terms]
     out = attend_heads(operands[0], operands[1], operands[2], terms, options)[0]

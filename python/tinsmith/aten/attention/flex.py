@@ -81,8 +81,8 @@ def flex_attention(
     """Gives the logsumexp and the highest score too, both to the base 2, as PyTorch's op does."""
     query, key, value, *terms = operands
     out, peak, log_total = attend_heads(query, key, value, terms, Options(score, float(scale), heads_inner=heads_inner))
-    blind = log_total == math.inf
-    return out, *(x.masked_fill(blind, -math.inf) / math.log(2) for x in (peak + log_total, peak))
+    masked_rows = log_total == math.inf
+    return out, *(x.masked_fill(masked_rows, -math.inf) / math.log(2) for x in (peak + log_total, peak))
 
 
 def fuse_flex_attention(module: GraphModule, node: Node) -> None:

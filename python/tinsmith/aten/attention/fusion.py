@@ -79,11 +79,11 @@ def fuse_dot_product(node: Node) -> None:
     node.target, node.args, node.kwargs = dot_product_attention, (), {**given, "heads_inner": wants_heads_inner(node)}
 
 
-def multi_head_attention(blind_is_nan: bool, **arguments: Any) -> Any:
+def multi_head_attention(masked_is_nan: bool, **arguments: Any) -> Any:
     """PyTorch's function, which Dynamo does not look into, with the op for its scaled_dot_product_attention."""
     theirs, names = multi_head_attention_forward, dict(multi_head_attention_forward.__globals__)
     names["scaled_dot_product_attention"] = functools.partial(
-        attention_or, scaled_dot_product_attention, blind_is_nan=blind_is_nan
+        attention_or, scaled_dot_product_attention, masked_is_nan=masked_is_nan
     )
     names[theirs.__name__] = types.FunctionType(theirs.__code__, names, argdefs=theirs.__defaults__)
     return names[theirs.__name__](**arguments)

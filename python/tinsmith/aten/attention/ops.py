@@ -25,11 +25,11 @@ class Options(NamedTuple):
     score: str
     scale: float
     dropout: float = 0.0
-    blind_is_nan: bool = False  # as a softmax gives for a query that sees no key; otherwise its result is 0
+    masked_is_nan: bool = False  # as a softmax gives for a query that sees no key; otherwise its result is 0
     heads_inner: bool = False
 
 
-OPTIONS = "str score, float scale, float dropout, bool blind_is_nan, bool heads_inner"
+OPTIONS = "str score, float scale, float dropout, bool masked_is_nan, bool heads_inner"
 torch.library.define("tinsmith::attention", f"(Tensor[] operands, {OPTIONS}) -> (Tensor, Tensor, Tensor)")
 torch.library.define(
     "tinsmith::attention_backward", f"(Tensor[] operands, Tensor[] saved, int[] wanted_terms, {OPTIONS}) -> Tensor[]"
@@ -111,10 +111,10 @@ def by_formula(
         products = query.to(wide) @ key.to(wide).transpose(2, 3) * options.scale
         scores = on_torch(options.score, products, terms).to(wide).expand_as(products)
         peak = scores.detach().amax(3, keepdim=True)
-        blind = peak == -math.inf
-        peak = peak.masked_fill(blind, 0)
+        masked_rows = peak == -math.inf
+        peak = peak.masked_fill(masked_rows, 0)
         powers = (scores - peak).exp()
-        total = powers.sum(3, keepdim=True).masked_fill(blind, math.nan if options.blind_is_nan else math.inf)
+        total = powers.sum(3, keepdim=True).masked_fill(masked_rows, math.nan if options.masked_is_nan else math.inf)
         weights = powers / total
         if kept is None:
             weights = torch.dropout(weights, options.dropout, True)

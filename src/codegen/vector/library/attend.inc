@@ -202,12 +202,12 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
   }
 
   const matrix peaks = statistics_$V(buffers, &a->peak, &at), log_totals = statistics_$V(buffers, &a->log_total, &at);
-  const $V blind_factor = splat_$V(a->blind_is_nan ? __builtin_nanf("") : 0);
+  const $V masked_factor = splat_$V(a->masked_is_nan ? __builtin_nanf("") : 0);
   for (int j = 0; j < $2; j++) {
-    const $M is_blind = eq_$V(total[j], zero);
-    write_vector_$V(&peaks, 0, j * $N, at.n_queries, select_$V(is_blind, zero, peak[j]));
-    write_vector_$V(&log_totals, 0, j * $N, at.n_queries, select_$V(is_blind, blind_factor - lowest, log_$V(total[j])));
-    total[j] = select_$V(is_blind, blind_factor, 1 / total[j]);
+    const $M is_masked = eq_$V(total[j], zero);
+    write_vector_$V(&peaks, 0, j * $N, at.n_queries, select_$V(is_masked, zero, peak[j]));
+    write_vector_$V(&log_totals, 0, j * $N, at.n_queries, select_$V(is_masked, masked_factor - lowest, log_$V(total[j])));
+    total[j] = select_$V(is_masked, masked_factor, 1 / total[j]);
   }
   write_transposed_$V(matrix_at_$V(buffers, &a->out, batch, head, first), at.n_queries, a->value_width, out, $2, total);
 }
