@@ -9,7 +9,7 @@ enum {
   CHEAP = 2,           /* ops that are not worth a kernel to hoist out of a broadcast */
   CHEAP_PATTERN = 16,  /* likewise for a value that reads no memory, such as a triangular mask */
   MAX_JOINED = 8,      /* ops that join bytes into a wider value */
-  GATE_COST = 6,       /* of the conditions on one term of a FOLD */
+  PREDICATE_COST = 6,  /* of the conditions on one term of a FOLD */
   MAX_RECOMPUTED = 40, /* ops that cost less than a trip to memory */
   MAX_COST = 400,      /* these two bound the size of one expression and the recursion that lowers it */
   MAX_DEPTH = 64,
@@ -169,7 +169,7 @@ static void decide(tn_scheduler *s, tn_value *v) {
   tn_collect_inputs(s, v);
   if (v->reduces && is_unrolled(s, v)) {
     v->reduces = false;
-    v->cost = (v->cost + (v->op == TIN_OP_FOLD && v->terms > 1 ? GATE_COST : 0)) * v->terms;
+    v->cost = (v->cost + (v->op == TIN_OP_FOLD && v->terms > 1 ? PREDICATE_COST : 0)) * v->terms;
     v->reach *= v->terms;
   }
   v->in_epilogue = continues_epilogue(v);
