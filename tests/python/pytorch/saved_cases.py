@@ -108,3 +108,16 @@ def test_an_op_that_gives_another_dtype_than_it_declares():
 
     narrow.register_fake(torch.empty_like)
     check(lambda wrap, x, w: wrap(lambda x: narrow(x + 1).float() * 2)(x.detach()))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    check(lambda wrap, x, w: wrap(layers)(x, w).sgn() + x * w)
+
+
+def test_views_without_gradients_as_operands_of_attention():
+    def attention(x, w):
+        with torch.no_grad():
+            keys, bias = x.transpose(-1, -2), w.expand(1, 4, 4)
+        return (x @ keys + bias).softmax(-1) @ x + F.scaled_dot_product_attention(x, x, x, bias) + w
+
+    check(lambda wrap, x, w: wrap(attention)(x[None], w))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._C._autograd import CreationMeta, _get_creation_meta
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
@@ -279,7 +280,8 @@ def record(node: Node, dtypes: Sequence[torch.dtype] | None = None) -> Recording
 
 
 def keeps_gradients(node: Node) -> bool:
-    """False for a node that ran with gradients turned off."""
+    """False for a node that ran with gradients turned off. A view that is made so still says that it requires one."""
     result = example(node)
+    is_cut_off = result._is_view() and _get_creation_meta(result) == CreationMeta.NO_GRAD_MODE
     passes = any(is_tensor(x) and example(x).requires_grad for x in node.all_input_nodes)
-    return result.requires_grad or not passes or not result.is_floating_point()
+    return (result.requires_grad and not is_cut_off) or not passes or not result.is_floating_point()

@@ -113,7 +113,9 @@ def count_axes(node: Node) -> int:
 
 
 def before_broadcast(node: Node) -> Node:
-    while name_of(node) in ("expand", "expand_as", "broadcast_to") and is_tensor(node.args[0]):
+    while (
+        name_of(node) in ("expand", "expand_as", "broadcast_to") and is_tensor(node.args[0]) and keeps_gradients(node)
+    ):
         node = node.args[0]
     return node
 

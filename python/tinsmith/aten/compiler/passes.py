@@ -21,7 +21,8 @@ from .translate import Translation
 VECTOR_BYTES = 16  # CUDA kernels need their tensors at multiples of this
 address_of = torch._C.TensorBase.data_ptr
 form_of = operator.attrgetter("shape", "dtype", "device")
-PROBES = (torch._C.TensorBase.stride, torch._C.TensorBase.is_neg, torch._C.TensorBase.is_conj, form_of)
+# All that says how a tensor's values lie in memory. A gradient may be conjugated lazily, or be zeros with no memory.
+PROBES = (*operator.attrgetter("stride", "is_neg", "is_conj", "_is_zerotensor")(torch._C.TensorBase), form_of)
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -80,7 +81,9 @@ class Pass:
         self.unsure = [i for i in self.used if operands[i].may_differ]
         self.pick_unsure = picker(self.unsure)
         layouts = (operands[i].layout for i in self.unsure)
-        self.expected = [(each.strides, each.negated, False, (each.shape, each.dtype, device)) for each in layouts]
+        self.expected = [
+            (each.strides, each.negated, False, False, (each.shape, each.dtype, device)) for each in layouts
+        ]
         self.written = {i for i in self.used if operands[i].node in translation.writes}
         self.makers = [result_maker(node, translation.values[node].shape, device) for node in outputs.results]
 
@@ -131,9 +134,9 @@ class Pass:
         return [i for i in suspects if not self.fits(tensors[i], self.operands[i].layout)]
 
     def fits(self, tensor: torch.Tensor, layout: Layout) -> bool:
-        is_there = form_of(tensor) == (layout.shape, layout.dtype, self.device)
-        has_signs = tensor.is_neg() == layout.negated and not tensor.is_conj()
-        return is_there and has_signs and has_strides(layout.shape, tensor.stride(), layout.strides)
+        strides, *others = (probe(tensor) for probe in PROBES)
+        is_alike = others == [layout.negated, False, False, (layout.shape, layout.dtype, self.device)]
+        return is_alike and has_strides(layout.shape, strides, layout.strides)
 
 
 def copy_as(tensor: torch.Tensor, layout: Layout, device: torch.device) -> torch.Tensor:
