@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "base/base.h"
@@ -30,12 +31,21 @@ void tn_advise_huge_pages(void *block, size_t bytes) {
 
 void tn_name_thread(pthread_t thread, const char *name) { pthread_setname_np(thread, name); }
 
+int tn_thread_id(void) { return gettid(); }
+
 const char *tn_secure_getenv(const char *name) { return secure_getenv(name); }
 
 char **tn_environment(void) { return environ; }
 
 struct timespec tn_modification_time(const struct stat *file) {
   return file->st_mtim;
+}
+
+clockid_t tn_file_clock(void) { return CLOCK_REALTIME_COARSE; }
+
+bool tn_may_hold_code(const char *folder) {
+  struct statvfs disk;
+  return statvfs(folder, &disk) == 0 && !(disk.f_flag & ST_NOEXEC);
 }
 
 /* Leaves `line` empty if there is no such file. */

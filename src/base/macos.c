@@ -4,6 +4,7 @@
 #ifdef __APPLE__
 #include <crt_externs.h>
 #include <stdlib.h>
+#include <sys/mount.h>
 #include <unistd.h>
 
 #include "base/base.h"
@@ -27,11 +28,20 @@ void tn_advise_huge_pages(void *block, size_t bytes) { (void)block, (void)bytes;
 
 void tn_name_thread(pthread_t thread, const char *name) { (void)thread, (void)name; }
 
+int tn_thread_id(void) { return (int)pthread_mach_thread_np(pthread_self()); }
+
 const char *tn_secure_getenv(const char *name) { return issetugid() ? NULL : getenv(name); }
 
 char **tn_environment(void) { return *_NSGetEnviron(); }
 
 struct timespec tn_modification_time(const struct stat *file) {
   return file->st_mtimespec;
+}
+
+clockid_t tn_file_clock(void) { return CLOCK_REALTIME; }
+
+bool tn_may_hold_code(const char *folder) {
+  struct statfs disk;
+  return statfs(folder, &disk) == 0 && !(disk.f_flags & MNT_NOEXEC);
 }
 #endif

@@ -3,6 +3,7 @@
 #define TN_SYSTEM_H
 
 #include <pthread.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -20,11 +21,18 @@ long tn_level2_cache_bytes(void);
 void tn_advise_huge_pages(void *block, size_t bytes);
 /* For debuggers and profilers, where one thread can name another. */
 void tn_name_thread(pthread_t thread, const char *name);
+/* The number that those show for the calling thread. */
+int tn_thread_id(void);
 
 /* getenv for what picks code to run: NULL in a set-user-ID program, whose environment is a stranger's. */
 const char *tn_secure_getenv(const char *name);
 /* The process's variables, for a child. */
 char **tn_environment(void);
+
 struct timespec tn_modification_time(const struct stat *file);
+/* The clock that those times come from. */
+clockid_t tn_file_clock(void);
+/* False if `folder` is missing, or mounted so that no library in it can be loaded. */
+bool tn_may_hold_code(const char *folder);
 
 #endif

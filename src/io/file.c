@@ -107,8 +107,8 @@ void tn_file_settle(tn_file *file) {
   file->data = NULL;
   file->fetched = 0;
   struct timespec now, tick;
-  clock_getres(CLOCK_REALTIME_COARSE, &tick);
-  for (int waits = 0; waits < 3 && clock_gettime(CLOCK_REALTIME_COARSE, &now) == 0; waits++)
+  clock_getres(tn_file_clock(), &tick);
+  for (int waits = 0; waits < 3 && clock_gettime(tn_file_clock(), &now) == 0; waits++)
     if (now.tv_sec == file->modified.tv_sec && now.tv_nsec <= file->modified.tv_nsec) nanosleep(&tick, NULL);
 }
 

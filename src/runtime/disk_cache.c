@@ -263,7 +263,7 @@ void tn_cache_write_file(tn_digest key, const char *path) {
 
 static bool has_room_for_code(const char *folder) {
   struct statvfs disk;
-  return statvfs(folder, &disk) == 0 && !(disk.f_flag & ST_NOEXEC) && disk.f_bavail * disk.f_frsize >= SCRATCH_ROOM;
+  return statvfs(folder, &disk) == 0 && tn_may_hold_code(folder) && disk.f_bavail * disk.f_frsize >= SCRATCH_ROOM;
 }
 
 tin_status tn_scratch_make(tn_path *folder) {

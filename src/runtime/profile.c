@@ -2,6 +2,7 @@
  * with one track for each thread's work on the host and one for each device. */
 #include "runtime/profile.h"
 
+#include "base/system.h"
 #include "runtime/program.h"
 #include "tinsmith/hooks.h"
 
@@ -76,7 +77,7 @@ void tn_profile_record(const tn_event *event) {
     kind->count++;
     kind->seconds += event->seconds;
     if (record.occurrences.count < MOST_EVENTS)
-      (void)TN_PUSH(&record.occurrences, (occurrence){kind, event->start, event->seconds, gettid()});
+      (void)TN_PUSH(&record.occurrences, (occurrence){kind, event->start, event->seconds, tn_thread_id()});
   }
   tn_mute_errors(muted);
 }
