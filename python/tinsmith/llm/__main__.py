@@ -75,7 +75,7 @@ def main() -> None:
     try:
         answer(options)
     except ModuleNotFoundError as error:
-        sys.exit(f"tinsmith.llm needs the package {error.name}: pip install huggingface_hub tokenizers jinja2")
+        sys.exit(f"tinsmith.llm needs the package {error.name}: pip install huggingface_hub 'tokenizers<1' jinja2")
     except (OSError, ValueError) as error:
         sys.exit(f"tinsmith.llm: {error}")
     except KeyboardInterrupt:
