@@ -21,7 +21,7 @@ void *tn_fail(tin_status kind, const char *format, ...) __attribute__((format(pr
 tin_status tn_failure(const char *op);
 /* While muted, this thread records no failure: for attempts that may fail harmlessly. Returns the earlier setting. */
 bool tn_mute_errors(bool mute);
-/* Prints a line to stderr. Only for what the user asked to see (DEBUG) and for one-time warnings. */
+/* Logs at TIN_LOG_INFO. Only for what the user asked to see, as with DEBUG. */
 void tn_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Seconds on a monotonic clock. For reports only: no choice may depend on it. */
 double tn_seconds(void);
