@@ -25,10 +25,12 @@ from tinsmith.aten.table import decompositions
 # Their values are unset or random, so only shapes and dtypes can agree.
 UNSET = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 RANDOM = {"bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal", "uniform"}
-RANDOM |= {"rand_like", "randint", "randint_like", "randn", "randn_like"}
+RANDOM |= {"rand_like", "randint", "randint_like", "randn", "randn_like", "svd_lowrank"}
 
 # Eigenvectors and singular vectors have no set sign, and a basis is not unique beyond the rank.
 UP_TO_SIGN = {"linalg.eigh", "linalg.svd", "svd"}
+# Their samples are so large that PyTorch's own gradients in float32 are this far from those in float64.
+GRADIENT_TOLERANCES = {"logcumsumexp": 1e-2}
 
 
 def is_random(entry: Any, sample: Any) -> bool:
@@ -107,7 +109,7 @@ def check(entry: Any, backward: bool) -> tuple[str, str]:
             continue
         try:
             # A gradient that cancels to 0, as that of a norm over one element does, keeps the rounding of larger terms.
-            compare(entry, sample, got, expected, atol=1e-4 if backward else 1e-5)
+            compare(entry, sample, got, expected, atol=GRADIENT_TOLERANCES.get(entry.name, 1e-4) if backward else 1e-5)
         except (AssertionError, ValueError) as error:
             return "wrong", f"sample {number}: {error}"
     return verdict

@@ -244,7 +244,9 @@ def is_cpu_factory(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if op is aten.empty.memory_format and 0 in args[0]:
         return False  # torch.load points such a tensor at a storage of PyTorch's
     device, dtype = kwargs.get("device"), kwargs.get("dtype")
-    return (device is None or device.type == "cpu") and (dtype is None or dtype in FROM_TORCH)
+    return (device is None or device.type == "cpu") and (
+        dtype is None or (dtype in FROM_TORCH and not dtype.is_complex)
+    )
 
 
 mode = TinyMode()

@@ -265,6 +265,7 @@ tin_tensor *tin_randn_like(tin_tensor *x, tin_dtype dtype, const char *device) {
 tin_tensor *tin_uniform(const tin_dim *shape, int rank, double low, double high, tin_dtype dtype, const char *device) {
   if (!(low < high)) return tn_fail(TIN_ERR_VALUE, "uniform: low (%g) must be below high (%g)", low, high);
   tin_scope scope = tin_scope_begin();
+  if (tn_is_complex(dtype)) return tin_scope_return(scope, tn_refuse_complex("uniform", dtype));
   dtype = tn_strong_dtype(float_or_default(dtype));
   tin_dtype drawn = dtype == TIN_FLOAT64 ? dtype : tin_dtype_is_int(dtype) ? TIN_FLOAT32 : tn_default_float();
   tin_tensor *unit = draw_uniform(shape, rank, drawn, device);
@@ -278,7 +279,9 @@ tin_tensor *tin_normal(const tin_dim *shape, int rank, double mean, double std, 
   dtype = float_or_default(dtype);
   if (dtype != tn_strong_dtype(dtype)) return tn_fail(TIN_ERR_VALUE, "normal: %s has no width", tin_dtype_name(dtype));
   tin_scope scope = tin_scope_begin();
-  tin_tensor *standard = tin_cast(draw_normal(shape, rank, device), tn_wide_dtype(dtype));
+  tin_tensor *standard = tin_cast(draw_normal(shape, rank, device), tn_wide_dtype(tn_part_dtype(dtype)));
+  /* The two parts share the variance. */
+  if (tn_is_complex(dtype)) standard = tn_times(tin_complex(standard, draw_normal(shape, rank, device)), M_SQRT1_2);
   return return_drawn(scope, tn_plus(tn_times(standard, std), mean), dtype);
 }
 

@@ -121,3 +121,10 @@ def test_other_ops_refuse(op):
 def test_products_with_a_real_matrix():
     x = noise((4, 3), 2)
     assert_allclose((Tensor(x) @ Tensor(Z) @ Tensor(x)).numpy(), x @ Z @ x, rtol=1e-5)
+
+
+def test_normal_numbers_have_two_parts():
+    Tensor.manual_seed(0)
+    assert_allclose(np.cov(Tensor.randn(4000, dtype="complex64").as_real().numpy().T), np.eye(2) / 2, atol=0.05)
+    with pytest.raises(TypeError, match="complex64"):
+        Tensor.uniform(2, dtype="complex64")

@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 from op_checks import case, check, noise
 
-from tinsmith import Tensor, vmap
+from tinsmith import Context, Tensor, vmap
 
 
 def assert_close(got, expected, tolerance):
@@ -18,6 +18,7 @@ def assert_close(got, expected, tolerance):
     [(1, 1), (2, 2), (3, 7), (2, 45), (9, 64), (8, 75), (8, 131), (9, 122), (30, 166), (2, 262), (1, 131), (1, 1728)],
 )
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 2e-6), (np.float64, 1e-14)])
+@Context(INTERPRET=1)
 def test_any_length(rows, n, dtype, tolerance):
     x = noise((rows, n), dtype=dtype)
     z = x + 1j * noise((rows, n), 1, dtype=dtype)

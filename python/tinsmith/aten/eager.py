@@ -62,8 +62,10 @@ def with_pending_signs(values: Tensor, tensor: torch.Tensor) -> Tensor:
     return -values if tensor.is_neg() else values
 
 
-def has_complex(args: Any) -> bool:
-    return any(isinstance(each, torch.Tensor) and each.is_complex() for each in args)
+def has_complex(args: Any, dtype: torch.dtype | None) -> bool:
+    return (dtype is not None and dtype.is_complex) or any(
+        isinstance(each, torch.Tensor) and each.is_complex() for each in args
+    )
 
 
 def upload(tensor: torch.Tensor) -> Tensor:
@@ -223,7 +225,7 @@ class Eager(abc.ABC):
             return self.new(values, layout_order(values.shape, kwargs.get("memory_format"), rule, args))
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            if needs_reals and has_complex(args):
+            if needs_reals and has_complex(args, kwargs.get("dtype")):
                 return self.last_resort(op, args, kwargs)
             return wrap(self.compute(op, args, kwargs), args, kwargs)
 
