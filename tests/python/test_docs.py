@@ -43,6 +43,7 @@ def test_c_examples(page, built, tmp_path):
         "docs/training.md",
         "docs/semantics.md",
         "docs/numerics.md",
+        "docs/signals.md",
         "docs/custom-kernels.md",
         "docs/parallel.md",
     ],
@@ -60,7 +61,7 @@ def anchors(page):
 
 
 def test_links_and_paths_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         text = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
         for file, anchor in re.findall(r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", text):
             target = page.parent / file if file else page
