@@ -121,3 +121,11 @@ def test_views_without_gradients_as_operands_of_attention():
         return (x @ keys + bias).softmax(-1) @ x + F.scaled_dot_product_attention(x, x, x, bias) + w
 
     check(lambda wrap, x, w: wrap(attention)(x[None], w))
+
+
+def test_numbers_and_gradients_that_are_conjugated_lazily():
+    def scenario(wrap, x, w):
+        rotated = wrap(lambda x: torch.view_as_complex(x.view(4, 2, 2) * 2) * (1 + 2j))(x)
+        return torch.view_as_real(rotated.conj() * w[0, :2] * 1j)
+
+    check(scenario)

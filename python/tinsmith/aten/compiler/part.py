@@ -64,7 +64,7 @@ class Part:
         outputs: Sequence[Any],
         guarded: Collection[Node],
     ) -> None:
-        self.device, self.nodes, self.inputs = device, nodes, inputs
+        self.device, self.nodes, self.inputs, self.guarded = device, nodes, inputs, guarded
         self.outputs = Outputs(outputs, set(inputs))
         self.watched = [i for i, node in enumerate(inputs) if node.users and not (node in guarded and is_static(node))]
         self.pick_tensors = picker([i for i, node in enumerate(inputs) if is_tensor(node)])
@@ -100,8 +100,8 @@ class Part:
             for i, node in enumerate(self.inputs):
                 layout = layouts[i] if i in layouts else traced_layout(node)
                 if isinstance(layout, Layout):
-                    is_elsewhere = value_of(node).device != self.device
-                    operands.append(Operand(node, translation.add_input(node, layout), layout, is_elsewhere))
+                    may_differ = node not in self.guarded or value_of(node).device != self.device
+                    operands.append(Operand(node, translation.add_input(node, layout), layout, may_differ))
                 else:
                     translation.values[node] = layout
             if self.draws:
