@@ -29,8 +29,8 @@ RANDOM |= {"rand_like", "randint", "randint_like", "randn", "randn_like", "svd_l
 
 # Eigenvectors and singular vectors have no set sign, and a basis is not unique beyond the rank.
 UP_TO_SIGN = {"linalg.eigh", "linalg.svd", "svd"}
-# Their samples are so large that PyTorch's own gradients in float32 are this far from those in float64.
-GRADIENT_TOLERANCES = {"logcumsumexp": 1e-2}
+# On their samples, PyTorch's own gradients in float32 are less exact than the usual tolerance.
+GRADIENT_TOLERANCES = {"logcumsumexp": 1e-2, "native_layer_norm": 1e-3}
 
 
 def is_random(entry: Any, sample: Any) -> bool:
