@@ -301,14 +301,18 @@ def test_signals_and_linear_algebra():
         check(function, *map(torch.randn, shapes))
         assert not fallbacks()
         check_gradients(function, *(torch.randn(shape) / 2 for shape in shapes))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="AOTAutograd 2.11 drops the check, whatever the backend")
+def test_a_singular_matrix_is_an_error():
     with pytest.raises(torch.linalg.LinAlgError, match="singular"):
         compiled(torch.linalg.inv)(torch.ones(2, 2))
 
 
 def test_arguments_that_the_table_refuses():
     check(lambda x: x[1:].as_strided((2, 2), (1, 1), 0).exp() + 1, torch.randn(6))
-    part = torch.arange(6.0)[2:4]
-    assert compiled(lambda x: x.as_strided((4,), (1,), 1) * 2)(part).tolist() == [2, 4, 6, 8]
+    whole, fast = torch.arange(8.0), compiled(lambda x: x.as_strided((2,), (1,), 1) * 2)
+    assert [fast(whole[start : start + 4]).tolist() for start in (0, 2)] == [[2, 4]] * 2
 
 
 # CUDA.

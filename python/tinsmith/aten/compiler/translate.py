@@ -212,6 +212,8 @@ def from_order(stored: Tensor, order: tuple[int, ...]) -> Tensor:
 def strided_part(stored: Tensor, x: Node, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor:
     """`x.as_strided(...)`, given the base of `x` as it is stored."""
     base = base_of(x)
+    if base.op == "placeholder" and storage_offset is not None:
+        raise NotImplementedError("an input may start anywhere in its storage, from whose start an offset counts")
     start = value_of(x).storage_offset() if storage_offset is None else storage_offset
     start -= value_of(base).storage_offset()
     if not (
