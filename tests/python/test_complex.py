@@ -82,7 +82,7 @@ def test_dlpack_shares_memory():
     ours = Tensor.from_dlpack(theirs.T)
     ours[0].assign(ours[0] * 1j).realize()
     assert_array_equal(theirs[:, 0], Z[:, 0] * 1j)
-    assert_array_equal(np.from_dlpack(Tensor(Z).conj()), Z.conj())
+    assert_array_equal(np.from_dlpack(Tensor(Z, device="CPU").conj()), Z.conj())
 
 
 def test_writes():

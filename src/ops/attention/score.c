@@ -241,7 +241,7 @@ tn_node *tn_evaluate_score(const tn_attention *a, int step, tn_node *const *leav
 }
 
 bool tn_set_positions(tn_node **leaves, tin_dim queries, tin_dim keys, int rank) {
-  tin_dim shape[TIN_MAX_RANK];
+  tin_dim shape[TIN_MAX_RANK] = {0};
   for (int leaf = TN_LEAF_QUERY; leaf <= TN_LEAF_KEY; leaf++) {
     int axis = leaf == TN_LEAF_QUERY ? rank - 2 : rank - 1;
     for (int i = 0; i < rank; i++) shape[i] = i != axis ? 1 : leaf == TN_LEAF_QUERY ? queries : keys;
