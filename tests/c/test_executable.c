@@ -62,7 +62,7 @@ static void a_position_out_of_range_fails_only_its_own_run(void **state) {
   tin_tensor *table = tin_from_data((const float[]){5, 6}, TIN_DIMS(2), TIN_FLOAT32, "CPU");
   tin_tensor *picked = tin_gather(table, 0, position);
   tin_executable *executable = tin_executable_new("CPU", &position, 1, &picked, 1, 0, NULL, 0);
-  _Alignas(64) float result;
+  _Alignas(64) float result = 0;
   int32_t at = 2;
   int64_t addresses[] = {address(&at), address(&result), 0, 0};
   assert_failure(tin_executable_run(executable, false, addresses, 4, 0), TIN_ERR_INDEX, "index 2");
