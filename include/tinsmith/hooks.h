@@ -2,7 +2,7 @@
 #ifndef TINSMITH_HOOKS_H
 #define TINSMITH_HOOKS_H
 
-#include "tinsmith/core.h"
+#include "core.h"
 
 typedef enum tin_log_level {
   TIN_LOG_INFO,    /* what an option such as DEBUG or PROFILE asked to see */
