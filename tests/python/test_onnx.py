@@ -102,8 +102,10 @@ def test_one_captured_plan_serves_every_size_of_a_dynamic_axis(tmp_path):
 
 
 def test_unsupported_operators_are_all_named_at_load():
-    with pytest.raises(NotImplementedError, match="Det, Relu with slope, other.Magic"):
-        OnnxRunner(model("g (float[2, 2] x) => (float y) { a = other.Magic(x)  b = Relu<slope = 1>(a)  y = Det(b) }"))
+    with pytest.raises(NotImplementedError, match="MaxRoiPool, Relu with slope, other.Magic"):
+        OnnxRunner(
+            model("g (float[2, 2] x) => (float y) { a = other.Magic(x)  b = Relu<slope = 1>(a)  y = MaxRoiPool(b, b) }")
+        )
 
 
 @pytest.mark.parametrize("damaged", [b"", ATTENTION.SerializeToString()[:90], b"version https://git-lfs.github.com"])

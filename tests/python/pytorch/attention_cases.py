@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tinsmith import Context
 from tinsmith.aten.attention import fuse_attention
+from tinsmith.aten.compiler import backend
 
 BATCH, HEADS, QUERIES, KEYS, WIDTH = 4, 4, 20, 24, 16
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
@@ -122,7 +123,7 @@ FUSED = {
 def test_each_pass_runs_once(name, device, capfd):
     function, expected = FUSED[name]
     inputs = operands(device)
-    result, passes = passes_of(lambda: with_gradients(torch.compile(function, backend="tinsmith"), inputs), capfd)
+    result, passes = passes_of(lambda: with_gradients(torch.compile(function, backend=backend), inputs), capfd)
     assert sorted(x.removeprefix("backward_") for x in passes) == expected
     assert_close(result, with_gradients(function, inputs), **CLOSE)
 
@@ -131,7 +132,7 @@ def test_each_pass_runs_once(name, device, capfd):
 def test_autocast(name, device, capfd):
     function, expected = FUSED[name]
     q, *rest = operands(device)
-    inputs, fast = [q / 4, *rest], torch.compile(function, backend="tinsmith")
+    inputs, fast = [q / 4, *rest], torch.compile(function, backend=backend)
     with torch.autocast(device, torch.bfloat16):
         result, passes = passes_of(lambda: with_gradients(fast, inputs), capfd)
         assert_close(result, with_gradients(function, inputs), rtol=5e-2, atol=0.1)
@@ -145,7 +146,7 @@ def test_multi_head_attention(device, capfd):
     def attend(x):
         return layer(x, x, x, padding)[0] + layer(x, x, x, need_weights=False)[0]
 
-    result, passes = passes_of(lambda: with_gradients(torch.compile(attend, backend="tinsmith"), [x]), capfd)
+    result, passes = passes_of(lambda: with_gradients(torch.compile(attend, backend=backend), [x]), capfd)
     assert sorted(set(passes)) == FIXED and len(passes) == 4
     assert_close(result, with_gradients(attend, [x]), **CLOSE)
 
@@ -158,13 +159,13 @@ def test_masks_that_follow_from_the_sizes_become_expressions():
         masks = [ones.bool(), ones.triu(2) * -1e9, ones.tril(3).triu(-2).bool(), changed, ones.tril().flip(1).bool()]
         return [attention(q, k, v, mask) for mask in masks * 2], attention(q, k, v, torch.rand(QUERIES, KEYS) < 2)
 
-    def backend(module, example_inputs):
+    def inspecting(module, example_inputs):
         fuse_attention(module)
         terms.extend(len(x.kwargs["mask_expression"][1]) for x in module.graph.nodes if "mask_expression" in x.kwargs)
         return module
 
     terms, inputs = [], operands()
-    assert_close(torch.compile(attend, backend=backend)(*inputs), attend(*inputs), **CLOSE)
+    assert_close(torch.compile(attend, backend=inspecting)(*inputs), attend(*inputs), **CLOSE)
     assert terms == [0, 0, 0, 1, 1] * 2 + [1]
 
 
@@ -172,7 +173,7 @@ def test_sizes_and_numbers_that_vary():
     def attend(q, k, v, bias, visible):
         return (q @ k.transpose(2, 3) * q.shape[3] ** -0.5 + bias).softmax(-1) @ attention(k, k, v, visible)
 
-    fast = torch.compile(attend, backend="tinsmith", dynamic=True)
+    fast = torch.compile(attend, backend=backend, dynamic=True)
     for queries in (QUERIES, 9):
         q, k, v, bias, visible = operands()
         inputs = [q[:, :, :queries].clone(), k, v, bias[:, :, :queries].clone(), visible]
@@ -191,7 +192,7 @@ def test_what_changes_or_is_wanted_on_the_way_keeps_its_ops():
 
     inputs = operands()
     assert_close(
-        with_gradients(torch.compile(attend, backend="tinsmith"), inputs), with_gradients(attend, inputs), **CLOSE
+        with_gradients(torch.compile(attend, backend=backend), inputs), with_gradients(attend, inputs), **CLOSE
     )
 
 
@@ -202,7 +203,7 @@ def test_dropout_under_checkpointing_has_one_mask(is_spelled, device, capfd):
             return F.dropout((q @ k.transpose(2, 3) / 4).softmax(-1), 0.25) @ v
         return attention(q, k, v, dropout_p=0.25)
 
-    fast = torch.compile(lambda q, k, v, *_: checkpoint(attend, q, k, v, use_reentrant=False), backend="tinsmith")
+    fast = torch.compile(lambda q, k, v, *_: checkpoint(attend, q, k, v, use_reentrant=False), backend=backend)
     q, k, _, bias, _ = operands(device)
     inputs = [q, k, torch.eye(KEYS, device=device).repeat(BATCH, HEADS, 1, 1), bias]
     result, passes = passes_of(lambda: with_gradients(fast, inputs), capfd)
@@ -239,7 +240,7 @@ def test_flex_attention(device, capfd, monkeypatch):
         return scores.softmax(-1) @ v + scores.logsumexp(-1, keepdim=True).detach()
 
     blocks = create_block_mask(is_visible, None, None, QUERIES, KEYS, device=device)
-    fast = torch.compile(flexibly, backend="tinsmith")
+    fast = torch.compile(flexibly, backend=backend)
     result, passes = passes_of(lambda: with_gradients(fast, [q, k, v, table]), capfd)
     assert sorted(passes) == LEARNED
     assert_close(result, with_gradients(plainly, [q, k, v, table]), **CLOSE)
@@ -248,4 +249,4 @@ def test_flex_attention(device, capfd, monkeypatch):
 def test_functional_gradient():
     slope = torch.func.grad(lambda x: (attention(x, x, x) + (x @ x.transpose(2, 3)).softmax(-1) @ x).square().sum())
     x = torch.randn(1, 2, 5, 4)
-    assert_close(torch.compile(slope, backend="tinsmith")(x), slope(x), **CLOSE)
+    assert_close(torch.compile(slope, backend=backend)(x), slope(x), **CLOSE)
