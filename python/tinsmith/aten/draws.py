@@ -64,8 +64,6 @@ draw("rand", "rand.generator")(lambda draws, shape, dtype=None: draws.uniform(sh
 draw("randn", "randn.generator")(lambda draws, shape, dtype=None: draws.normal(shape, dtype or default_float()))
 draw("rand_like", "rand_like.generator")(lambda draws, x, dtype=None: draws.uniform(x.shape, dtype or x.dtype))
 draw("randn_like", "randn_like.generator")(lambda draws, x, dtype=None: draws.normal(x.shape, dtype or x.dtype))
-draw("uniform", "uniform_")(lambda draws, x, low=0.0, high=1.0: draws.uniform(x.shape, x.dtype) * (high - low) + low)
-draw("normal_functional", "normal_")(lambda draws, x, mean=0.0, std=1.0: draws.normal(x.shape, x.dtype) * std + mean)
 draw("exponential", "exponential_")(
     lambda draws, x, rate=1.0: draws.key.keyed_exponential(x.shape, rate, x.dtype, draws.take(x.numel()))
 )
@@ -79,13 +77,34 @@ draw("randint_like.low_dtype", "randint_like.low_generator_dtype")(
 draw("random.to", "random_.to")(lambda draws, x, high: random(draws, x, 0, high))
 
 
-def normal(draws: Draws, shape: Sequence[int], mean: float, std: float, dtype: DType, requires_grad: bool) -> Tensor:
+@draw("uniform", "uniform_")
+def uniform(draws: Draws, x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
+    check(low <= high, f"uniform: the lower bound must not pass the upper (got {low} and {high})")
+    return draws.uniform(x.shape, x.dtype) * (high - low) + low
+
+
+def normal(draws: Draws, shape: Sequence[int], mean: Any, std: Any, dtype: DType, requires_grad: bool) -> Tensor:
     """What PyTorch decomposes `torch.normal` into."""
-    return draws.normal(shape, dtype) * std + mean
+    message = "normal: a standard deviation must be at least 0"
+    if isinstance(std, Tensor):
+        std = _core.require(std, std >= 0, std, message)
+    else:
+        check(std >= 0, f"{message} (got {std})")
+    return (draws.normal(shape, dtype) * std + mean).cast(dtype)
 
 
 DRAWING.add(normal)
 TABLE[torch.ops.prims.normal.default] = normal
+draw("normal_functional", "normal_")(
+    lambda draws, x, mean=0.0, std=1.0: normal(draws, x.shape, mean, std, x.dtype, False)
+)
+
+
+@draw("normal.Tensor_Tensor", "normal.float_Tensor")
+def normal_by_deviations(draws: Draws, mean: Any, std: Tensor) -> Tensor:
+    """PyTorch's decomposition does not check deviations that are a tensor."""
+    dtype = mean.dtype if isinstance(mean, Tensor) else std.dtype
+    return normal(draws, (std + mean).shape, mean, std, dtype, False)
 
 
 @draw("randint.low", "randint.low_generator")

@@ -31,6 +31,7 @@ CASES = {
     "multinomial": (lambda p: p.multinomial(1), [0.0, 1.0], [math.nan, 1.0], "finite and at least 0"),
     "multinomial of zeros": (lambda p: p.multinomial(2, True), [0.0, 1.0], [0.0, 0.0], "cannot all be 0"),
     "bernoulli": (torch.bernoulli, [0.0, 1.0], [-0.5, 1.0], r"between 0 and 1 \(got -0.5\)"),
+    "normal": (lambda std: torch.normal(std + 2, std), [0.0, 0.0], [-0.5, 1.0], r"at least 0 \(got -0.5\)"),
     "binary_cross_entropy": (lambda p: F.binary_cross_entropy(p, p * 0), [0.5, 0.0], [1.5, 0.0], "between 0 and 1"),
     "a target": (lambda p: F.binary_cross_entropy(p * 0 + 0.5, p), [0.5, 0.0], [1.5, 0.0], "between 0 and 1"),
     "index_fill": (lambda i: table(i).T.index_fill(1, i, 7), [1, -1, 0], *POSITIONS[1:]),

@@ -129,7 +129,7 @@ def test_training_gives_pytorchs_losses(name):
     assert got == pytest.approx(expected, rel=2e-3) and got[-1] < got[0]
 
 
-@pytest.mark.parametrize("name", ["embedding", "cross_entropy", "remainder", "multinomial"])
+@pytest.mark.parametrize("name", ["embedding", "cross_entropy", "remainder", "multinomial", "normal"])
 def test_bad_data_raises(name):
     function, good, bad, message = bad_data.CASES[name]
     compiled, good, bad = torch.compile(function, backend=backend), torch.tensor(good), torch.tensor(bad)

@@ -395,6 +395,16 @@ def test_bad_data_raises(name):
         torch.testing.assert_close(got, expected)
 
 
+@pytest.mark.parametrize(
+    ("fill", "message"), [(lambda x: x.normal_(0, -1), "at least 0"), (lambda x: x.uniform_(2, 1), "lower bound")]
+)
+def test_a_distribution_with_bad_parameters_is_refused(fill, message):
+    with natively():
+        zeros = torch.zeros(3)
+    with pytest.raises(RuntimeError, match=message):
+        fill(ours(zeros))
+
+
 def with_gradient(loss_of):
     def both(x, *others):
         loss = loss_of(x.requires_grad_(), *others)
