@@ -78,7 +78,7 @@ format:
 	"$(BIN)/ruff" check --quiet --fix
 
 SANITIZED := -DCMAKE_C_FLAGS=-O1 -DTINSMITH_PROGRAMS=OFF -DTINSMITH_INSTALL=OFF
-THREAD_TESTS = $(basename $(notdir $(wildcard tests/c/test_*thread*.c)))
+THREAD_TESTS = $(basename $(notdir $(wildcard tests/c/test_*thread*.c tests/c/models/test_*thread*.c)))
 
 sanitize:
 	@tools/setup build c-test
@@ -93,10 +93,10 @@ ARM64_CC := aarch64-linux-gnu-gcc
 test-arm64:
 	@tools/setup build arm64
 	$(call cmake,$(BUILD)-arm64,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-	  -DCMAKE_C_COMPILER=$(ARM64_CC) -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64 -DTINSMITH_PROGRAMS=OFF)
+	  -DCMAKE_C_COMPILER=$(ARM64_CC) -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64 -DTINSMITH_PROGRAMS=OFF -DTINSMITH_MODELS=OFF)
 	cd $(BUILD)-arm64 && CC=$(ARM64_CC) $(CTEST)
 
-FUZZERS = $(basename $(notdir $(wildcard tests/fuzz/fuzz_*.c)))
+FUZZERS = $(basename $(notdir $(wildcard tests/fuzz/fuzz_*.c tests/fuzz/models/fuzz_*.c)))
 
 fuzz:
 	@tools/setup build c-test fuzz
@@ -129,7 +129,8 @@ MACOS_ROOT = $(abspath $(BUILD))-macos/root
 macos:
 	@tools/setup build macos
 	@tools/write-macos-root "$(MACOS_ROOT)" "$(BIN)/python"
-	$(call cmake,$(BUILD)-macos,-DCMAKE_TOOLCHAIN_FILE="$(MACOS_ROOT)/toolchain.cmake" -DTINSMITH_TESTS=OFF -DTINSMITH_PROGRAMS=OFF)
+	$(call cmake,$(BUILD)-macos,-DCMAKE_TOOLCHAIN_FILE="$(MACOS_ROOT)/toolchain.cmake" -DTINSMITH_TESTS=OFF \
+	  -DTINSMITH_PROGRAMS=OFF -DTINSMITH_MODELS=OFF)
 
 install: all
 	cmake --install $(BUILD) --prefix "$(PREFIX)"

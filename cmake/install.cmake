@@ -17,3 +17,10 @@ install(FILES cmake/tinsmith-config.cmake ${PROJECT_BINARY_DIR}/tinsmith-config-
 file(RELATIVE_PATH pkgconfig_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 configure_file(cmake/tinsmith.pc.in tinsmith.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/tinsmith.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+if(TARGET tinsmith_models)
+  install(TARGETS tinsmith_models tinsmith_models_static EXPORT tinsmith-targets)
+  list(JOIN models_packages ", " models_requires)
+  configure_file(cmake/tinsmith-models.pc.in tinsmith-models.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/tinsmith-models.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endif()

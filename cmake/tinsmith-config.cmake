@@ -1,4 +1,5 @@
-# Defines the targets tinsmith::tinsmith (shared) and tinsmith::static.
+# Defines the targets tinsmith::tinsmith (shared) and tinsmith::static, and where the models library was built,
+# tinsmith::models and tinsmith::models_static.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 find_dependency(ZLIB)

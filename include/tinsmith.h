@@ -30,6 +30,7 @@
 #include "tinsmith/movement.h"
 #include "tinsmith/network.h"
 #include "tinsmith/nn.h"
+#include "tinsmith/objects.h"
 #include "tinsmith/op.h"
 #include "tinsmith/optim.h"
 #include "tinsmith/primitives.h"

@@ -2,9 +2,11 @@
 # python/tinsmith/, so that PYTHONPATH=python is enough.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
-file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/tinsmith/*.h src/private*.h)
+glob_with_models(headers ${PROJECT_SOURCE_DIR}/include/tinsmith *.h)
+glob_with_models(private_headers src private*.h)
+list(APPEND headers ${private_headers})
 file(GLOB generator CONFIGURE_DEPENDS generator/*.py)
-file(GLOB sources CONFIGURE_DEPENDS src/*.c)
+glob_with_models(sources src *.c)
 
 set(package ${CMAKE_CURRENT_SOURCE_DIR}/tinsmith)
 if(SKBUILD)
@@ -25,7 +27,7 @@ add_library(tinsmith_python MODULE glue.c ${sources})
 target_include_directories(tinsmith_python PRIVATE src)
 target_compile_definitions(tinsmith_python PRIVATE Py_LIMITED_API=0x030A0000)
 target_compile_options(tinsmith_python PRIVATE -Wno-unused-parameter)
-target_link_libraries(tinsmith_python PRIVATE tinsmith_static Python::Module)
+target_link_libraries(tinsmith_python PRIVATE ${tinsmith_libraries} Python::Module)
 # The library's public functions stay visible, for back ends that are loaded at run time.
 target_link_options(tinsmith_python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
                                             LINKER:-Bsymbolic-functions)

@@ -19,7 +19,7 @@ def prose(comment: str) -> str:
 
 
 def paragraphs(header: Path) -> Iterator[str]:
-    yield f"## {header.name}"
+    yield f"## {header.relative_to(HEADERS)}"
     text = re.sub(r"^#ifndef (\w+)\n#define \1\n|^#include .*\n|#endif\n\Z", "", header.read_text(), flags=re.MULTILINE)
     description = ""  # of the next declarations, which it follows on the page
     for piece in PIECE.findall(text):
@@ -34,7 +34,9 @@ def paragraphs(header: Path) -> Iterator[str]:
 
 
 headers = [HEADERS / name for name in FIRST] + sorted(path for path in HEADERS.glob("*.h") if path.name not in FIRST)
+headers += sorted(HEADERS.glob("models/*.h"))
 print("# The C API\n\nMade from the headers in `include/tinsmith/`: change those, then run `make format`.\n")
-print(" · ".join(f"[{header.name}](#{header.stem}h)" for header in headers))
+names = [header.relative_to(HEADERS).as_posix() for header in headers]
+print(" · ".join(f"[{name}](#{re.sub('[/.]', '', name)})" for name in names))
 for header in headers:
     print("", "\n\n".join(paragraphs(header)), sep="\n")

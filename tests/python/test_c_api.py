@@ -10,7 +10,7 @@ INCLUDE = Path(__file__).parents[2] / "include"
 HEADERS = sorted(INCLUDE.glob("tinsmith/*.h"))
 FLOAT32 = 17
 # Where NULL is no error, by the function's own comment.
-TAKE_NULL = {"tin_grad", "tin_retain", "tin_scope_return"}
+TAKE_NULL = {"tin_grad", "tin_reallocate", "tin_retain", "tin_scope_return"}
 OPTIONAL = {
     "bias": {"tin_linear", "tin_nn_linear"},
     "candidate_weight": {"tin_gru_step"},
@@ -47,7 +47,7 @@ def declarations():
 
 
 def is_pointer(parameter):
-    return bool(re.search(r"[*\[]|^tin_(function|\w*_rule|\w*_callback) ", parameter))
+    return bool(re.search(r"[*\[]|^tin_(function|destructor|\w*_rule|\w*_callback) ", parameter))
 
 
 class Caller:
