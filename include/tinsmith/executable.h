@@ -40,12 +40,12 @@ TIN_API bool tin_executable_is_current(const tin_executable *executable);
  * them.
  *
  *  On a CPU, inputs may be at any address, the rest at multiples of 64, and a workspace of 0 is one of the
- *  library's. On CUDA those multiples are 16 and 256, and the pass is queued on the CUstream `stream` with no wait: as
+ *  library's. On CUDA those multiples are 16 and 256, and the pass is queued on the CUstream `stream`: as
  * one graph once its addresses recur, or kernel by kernel. The caller may be capturing that stream.
  *
- *  The forward pass checks positions and other data for both. Bad data is an error of the same call on a CPU and in a
- *  first run. Otherwise on CUDA, the floats that it leads to are NaN, and once the device has got that far, the
- *  error is that of the next run of any executable on it, or of tin_device_synchronize.
+ *  The forward pass checks positions and other data for both. Bad data is an error of the same call. So on CUDA
+ *  a pass with checks runs those first and waits for them, though not for the rest. In a graph that the caller
+ * captured, bad data fails a device-side assertion.
  *  @python _core.executable_run(executable, backward, addresses, stream) waits */
 TIN_API tin_status tin_executable_run(tin_executable *executable, bool backward, const int64_t *addresses,
                                       int n_addresses, uint64_t stream);

@@ -19,6 +19,11 @@ typedef struct tn_stream_backend {
   tin_status (*launch_batch)(void *device, tn_stream *stream, void **batch, const tin_launch *launches, int n_launches);
   /* Waits for the work on every stream of the device. */
   tin_status (*wait_for_all)(void *device);
+  /* Whether the owner of a stream is capturing it, and whether all its work is done. Neither waits. */
+  tin_status (*is_capturing)(void *device, void *stream, bool *is_capturing);
+  tin_status (*is_idle)(void *device, void *stream, bool *is_idle);
+  /* Queues a kernel that fails an assertion, and so stops the device, if a fault record is set. */
+  tin_status (*assert_clear)(void *device, void *stream, tin_memory record);
 } tn_stream_backend;
 
 extern const tn_stream_backend tn_cuda_streams;

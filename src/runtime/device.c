@@ -226,7 +226,6 @@ tin_status tin_device_synchronize(const char *name) {
   tn_entry entry = tn_enter();
   int number = tn_device_find(name);
   tin_status status = number < 0 ? tn_failure("device_synchronize") : tn_device_synchronize(number);
-  if (status == TIN_OK) status = tn_poll_faults(tn_devices[number]);
   tn_leave(entry);
   return status;
 }

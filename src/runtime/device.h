@@ -18,6 +18,7 @@ typedef struct tn_device {
   tn_allocator allocator;
   void *records;                     /* the base of its fault records, once a plan needs them, */
   volatile tn_fault *mapped_records; /* and their address, if the host can read them in place */
+  uint64_t awaited_records;          /* a bit for each that a run on a stream has taken */
 } tn_device;
 
 /* Devices are numbered in the order in which they opened, and never close. */

@@ -4,11 +4,13 @@
 #include "backend/builtin.h"
 #include "ir/evaluate.h"
 
+#include <sched.h>
 #include <string.h>
 
 enum {
-  N_TICKETS = 64,     /* unsettled runs, each a bit of a mask; one more run waits for them */
-  POLLED = N_TICKETS, /* the record after theirs */
+  N_TICKETS = 64,                /* unsettled runs, each a bit of a mask; one more run waits for them */
+  FIRST_AWAITED = N_TICKETS,     /* after their records come 64 for runs on other libraries' streams, */
+  CAPTURED = FIRST_AWAITED + 64, /* and one for all runs in their graphs */
   N_RECORDS,
 };
 
@@ -98,14 +100,6 @@ static tin_status take_fault(const tn_device *device, int number, tn_fault *faul
   TN_TRY(device->backend->download(device->handle, fault, record_at(device, number), sizeof *fault));
   return fault->check ? device->backend->upload(device->handle, record_at(device, number), &clear, sizeof clear)
                       : TIN_OK;
-}
-
-tin_memory tn_polled_record(const tn_device *device) { return record_at(device, POLLED); }
-
-tin_status tn_poll_faults(const tn_device *device) {
-  tn_fault fault = {0};
-  if (device->mapped_records) TN_TRY(take_fault(device, POLLED, &fault));
-  return tn_raise_fault(fault);
 }
 
 /* Suspect buffers. */
@@ -293,3 +287,53 @@ void tn_faults_end_run(const tn_plan *plan, tn_buffer *const *slots, const tn_ch
 }
 
 tin_status tn_plan_verdict(void) { return tn_raise_fault(latest_fault); }
+
+/* Runs on other libraries' streams. */
+
+tin_status tn_faults_begin_on_stream(tn_device *device, void *stream, tn_checked_run *run) {
+  bool is_capturing;
+  TN_TRY(device->streams->is_capturing(device->handle, stream, &is_capturing));
+  *run = (tn_checked_run){record_at(device, CAPTURED), .ticket = -1};
+  if (is_capturing) return TIN_OK;
+
+  while (!~device->awaited_records) {
+    int depth = tn_unlock();
+    sched_yield();
+    tn_relock(depth);
+  }
+  run->ticket = __builtin_ctzll(~device->awaited_records);
+  device->awaited_records |= BIT(run->ticket);
+  run->record = record_at(device, FIRST_AWAITED + run->ticket);
+  device->mapped_records[FIRST_AWAITED + run->ticket] =
+      (tn_fault){TN_FAULT_PENDING, TN_FAULT_PENDING, TN_FAULT_PENDING};
+  return TIN_OK;
+}
+
+static bool is_pending(const volatile tn_fault *record) {
+  return record->check == TN_FAULT_PENDING || record->value == TN_FAULT_PENDING || record->bound == TN_FAULT_PENDING;
+}
+
+/* It spins, as the driver's own waits do. Asking the stream now and then ends the wait if the device has failed. */
+static tin_status await_record(const tn_device *device, void *stream, const volatile tn_fault *record) {
+  enum { SPINS_FOR_A_QUERY = 1024 };
+  bool is_idle = false;
+  for (int64_t spins = 1; is_pending(record) && !is_idle; spins++) {
+    sched_yield();
+    if (spins % SPINS_FOR_A_QUERY == 0) TN_TRY(device->streams->is_idle(device->handle, stream, &is_idle));
+  }
+  return TIN_OK;
+}
+
+tin_status tn_faults_end_on_stream(tn_device *device, void *stream, const tn_checked_run *run, tin_status status) {
+  if (run->ticket < 0)
+    return status == TIN_OK ? device->streams->assert_clear(device->handle, stream, run->record) : status;
+
+  const volatile tn_fault *record = &device->mapped_records[FIRST_AWAITED + run->ticket];
+  int depth = tn_unlock();
+  tin_status waited = await_record(device, stream, record);
+  tn_relock(depth);
+  device->awaited_records &= ~BIT(run->ticket);
+  TN_TRY(status);
+  TN_TRY(waited);
+  return tn_raise_fault(*record);
+}

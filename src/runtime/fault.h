@@ -19,7 +19,7 @@ tin_status tn_raise_fault(tn_fault fault);
 typedef struct tn_checked_run {
   tin_memory record;
   tn_fault on_host; /* the record, where the device's memory is the host's */
-  int ticket;       /* else its number among the unsettled runs, or -1 */
+  int ticket;       /* else its number among the unsettled or the awaited runs, or -1 */
 } tn_checked_run;
 
 /* Sets up the fault records of a device, once. */
@@ -30,10 +30,11 @@ void tn_faults_end_run(const tn_plan *plan, tn_buffer *const *slots, const tn_ch
 /* For a buffer that is dying. */
 void tn_faults_forget(tn_buffer *buffer);
 
-/* Work that the host never waits for, such as launches in another library's stream or graph, shares one record on each
- * device. The device must have been prepared, as it is once a plan with checks on it has been. */
-tin_memory tn_polled_record(const tn_device *device);
-/* Raises and clears the fault in that record, if there is one. It neither waits nor copies. */
-tin_status tn_poll_faults(const tn_device *device);
+/* A run on another library's stream. That library's reads and waits cannot raise our errors, so the run itself does: it
+ * waits for its record, which the plan sets before all other work, and leaves that work running. Inside a graph of the
+ * stream's owner nobody is there to wait, and a fault stops the device. These bracket the launches, which ended with
+ * `status`, and both may let go of the lock. */
+tin_status tn_faults_begin_on_stream(tn_device *device, void *stream, tn_checked_run *run);
+tin_status tn_faults_end_on_stream(tn_device *device, void *stream, const tn_checked_run *run, tin_status status);
 
 #endif

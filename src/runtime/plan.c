@@ -322,7 +322,7 @@ static tn_plan *plan_steps(const tn_graph *graph, tn_schedule *schedule, int fir
   tn_plan *plan = tn_object_new(&plan_class, sizeof(tn_plan));
   if (!plan) return NULL;
   plan->n_slots = graph->n_params;
-  plan->record_device = graph->has_record ? graph->record_device : -1;
+  plan->record_device = graph->has_record && first == 0 ? graph->record_device : -1; /* a backward pass has none */
 
   plan_builder build = {plan, schedule, depth};
   bool ok = hold(plan, tn_ref(schedule));

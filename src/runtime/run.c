@@ -344,20 +344,22 @@ static tin_status run_lent(tn_plan *plan, tn_run_state *state, tn_loan *loan, ti
   return has_streams ? run_on_stream(plan, state, loan) : run_actions(plan, state, false);
 }
 
+static tin_status run_lent_and_check(tn_plan *plan, tn_run_state *state, tn_loan *loan) {
+  tn_device *device = plan->actions.at[0].device;
+  tn_checked_run run = {.record = {&run.on_host}};
+  if (!device->streams || plan->record_device < 0) {
+    TN_TRY(run_lent(plan, state, loan, run.record));
+    return tn_raise_fault(run.on_host);
+  }
+  TN_TRY(tn_faults_begin_on_stream(device, loan->stream.handle, &run));
+  return tn_faults_end_on_stream(device, loan->stream.handle, &run, run_lent(plan, state, loan, run.record));
+}
+
 tin_status tn_plan_run_lent(tn_plan *plan, tn_loan *loan) {
   if (plan->actions.count == 0) return TIN_OK;
-  const tn_device *device = plan->actions.at[0].device;
-  TN_TRY(tn_poll_faults(device));
-  tn_fault fault = {0};
   tn_run_state *state = take_state(plan);
   if (!state) return TIN_ERR_MEMORY;
-  tin_status status = run_lent(plan, state, loan, device->streams ? tn_polled_record(device) : (tin_memory){&fault});
+  tin_status status = run_lent_and_check(plan, state, loan);
   return_state(plan, state);
-  TN_TRY(status);
-
-  /* A first run took a compile, so a wait costs it little, and a program that makes one call hears of bad data. */
-  if (!device->streams || plan->record_device < 0 || plan->runs > 1 || loan->stream.is_captured)
-    return tn_raise_fault(fault);
-  TN_TRY(device->streams->wait_for_all(device->handle));
-  return tn_poll_faults(device);
+  return status;
 }

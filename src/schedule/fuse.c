@@ -20,6 +20,7 @@ tn_group *tn_new_group(tn_scheduler *s, tn_step_kind kind, int device) {
   g->step = (tn_step){.kind = kind, .device = device};
   g->id = -1;
   g->is_forward = s->is_forward;
+  g->is_awaited = s->is_awaited;
   return g;
 }
 
@@ -258,7 +259,8 @@ static bool has_room(const tn_scheduler *s, const tn_group *g, const tn_value *v
 static bool may_join(tn_scheduler *s, const tn_group *g, const tn_value *v) {
   bool is_open = g->kind == TIN_KERNEL_MAP || g->kind == TIN_KERNEL_REDUCE || g->kind == TIN_KERNEL_CONTRACTION;
   if (g->step.kind != TN_STEP_KERNEL || g->step.device != v->device || !is_open) return false;
-  if (g->is_forward != s->is_forward || (v->reduces && g->kind == TIN_KERNEL_CONTRACTION)) return false;
+  if (g->is_forward != s->is_forward || g->is_awaited != s->is_awaited) return false;
+  if (v->reduces && g->kind == TIN_KERNEL_CONTRACTION) return false;
   if (is_write(v) && v->src[0]->group == g) return false;
   return has_room(s, g, v) && keeps_order(s, g, v);
 }

@@ -198,7 +198,7 @@ static bool needs_snapshot(const tn_value *writer, const tn_value *target) {
 }
 
 static bool is_due(const tn_scheduler *s, const tn_value *v) {
-  return v->stored && !v->placed && v->is_forward == s->is_forward;
+  return v->stored && !v->placed && v->is_forward == s->is_forward && (v->is_awaited || !s->is_awaited);
 }
 
 static bool is_ready(const tn_scheduler *s, const tn_value *v) {
@@ -258,6 +258,9 @@ bool tn_place_roots(tn_scheduler *s) {
       TN_APPEND(s, &input->dependents, v);
     }
   }
+  s->is_awaited = true;
+  if (!place_pass(s, count, true)) return false;
+  s->is_awaited = false;
   if (!place_pass(s, count, true)) return false;
   return s->graph->n_backward_results == 0 || (tn_choose_recomputed(s) && place_pass(s, count, false));
 }

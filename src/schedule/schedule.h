@@ -11,6 +11,8 @@ typedef struct tn_fault {
   int64_t value, bound;
 } tn_fault;
 enum { TN_FAULT_WORDS = sizeof(tn_fault) / sizeof(int64_t) };
+/* What the host puts in each word of a record that it will wait for. A graph with passes replaces it, fault or not. */
+#define TN_FAULT_PENDING INT64_MIN
 
 /* A slot that a graph writes, and what its new values follow from. */
 typedef struct tn_graph_output {
@@ -46,7 +48,7 @@ typedef struct tn_graph {
   /* Results of products and convolutions that may round their float32 operands to TF32. */
   int n_rounded;
   tn_node *const *rounded;
-  /* For the runtime. The words of the fault record are the slots from `n_params` on. */
+  /* For the runtime. The words of the fault record are the slots from `n_params` on, and the last effects. */
   bool has_record;
   int record_device, n_outputs;
   const tn_graph_output *outputs;

@@ -59,6 +59,7 @@ struct tn_value {
   tn_value *owner; /* the one kernel-to-be that needs it, unless `shared` */
   bool is_sink, shared;
   bool is_forward;   /* the forward pass needs it */
+  bool is_awaited;   /* the fault record needs it, and the host waits for that while the rest runs */
   bool allows_tf32;  /* it is one of the graph's `rounded` contractions */
   bool repeated;     /* some element is read more than once by one user */
   bool is_operand;   /* of a contraction */
@@ -118,6 +119,7 @@ struct tn_group {
   bool done;
   bool urgent;     /* it starts work in the background, or only such a group needs it */
   bool is_forward; /* all such groups come before the others */
+  bool is_awaited; /* likewise, among those */
   tn_step step;
 
   /* For a kernel. */
@@ -144,6 +146,7 @@ typedef struct tn_scheduler {
   bool failed; /* an allocation or a node failed somewhere */
   bool fuses;
   bool is_forward;   /* which pass is being placed */
+  bool is_awaited;   /* and whether only its awaited values are */
   tn_values rounded; /* of the graph */
   tn_values values;  /* operands before users */
   tn_groups groups;

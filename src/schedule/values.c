@@ -188,7 +188,10 @@ static bool note_sinks(value_builder *b, tn_node *const *roots) {
 static void mark_forward_pass(const tn_values *values) {
   for (int i = values->count - 1; i >= 0; i--) {
     const tn_value *v = values->at[i];
-    for (int j = 0; v->is_forward && j < v->n_src; j++) v->src[j]->is_forward = true;
+    for (int j = 0; j < v->n_src; j++) {
+      v->src[j]->is_forward |= v->is_forward;
+      v->src[j]->is_awaited |= v->is_awaited;
+    }
   }
 }
 
@@ -201,9 +204,11 @@ static bool build_all(value_builder *b, tn_node *const *roots, const tn_nodes *o
   int n_forward_results = graph->n_results - graph->n_backward_results;
   for (int i = 0; i < n_forward_results; i++)
     if (!bind_result(b, roots[i], i, true)) return false;
+  bool host_waits = graph->has_passes && graph->has_record && !tn_target(b->s, graph->record_device)->host_memory;
   for (int i = 0; i < graph->n_effects; i++) {
     tn_value *effect = value_of(b, roots[graph->n_results + i]);
     effect->is_sink = effect->is_forward = true;
+    effect->is_awaited = host_waits && i >= graph->n_effects - TN_FAULT_WORDS;
   }
   mark_forward_pass(&b->s->values);
   for (int i = n_forward_results; i < graph->n_results; i++)

@@ -193,7 +193,12 @@ static tn_node *first_fault(const checker *c, int word, const tn_placement *home
 
 static tn_node *write_word(const checker *c, int word, const tn_placement *home) {
   tn_node *old = tn_leaf(TIN_OP_PARAM, c->graph->n_params + word, NULL, 0, TIN_INT64, home);
-  return tn_stored(old, old, first_fault(c, word, home, old));
+  tn_node *kept = old;
+  if (c->graph->has_passes) {
+    tn_node *is_set = tn_binary(TIN_OP_NE, old, tn_const_int(TIN_INT64, TN_FAULT_PENDING));
+    kept = tn_where(is_set, old, tn_const_int(TIN_INT64, 0));
+  }
+  return tn_stored(old, old, first_fault(c, word, home, kept));
 }
 
 static bool replace_roots(checker *c) {

@@ -23,6 +23,7 @@ ACCEPT(cuMemFree_v2) ACCEPT(cuMemGetInfo_v2) ACCEPT(cuPointerGetAttributes) ACCE
 ACCEPT(cuMemcpyPeerAsync) ACCEPT(cuModuleUnload) ACCEPT(cuLaunchKernel) ACCEPT(cuStreamBeginCapture_v2)
 ACCEPT(cuStreamEndCapture) ACCEPT(cuGraphExecKernelNodeSetParams_v2) ACCEPT(cuGraphLaunch) ACCEPT(cuGraphExecDestroy)
 ACCEPT(cuGraphDestroy) ACCEPT(cuDeviceGetUuid_v2) ACCEPT(cuStreamUpdateCaptureDependencies) ACCEPT(cuCtxSynchronize)
+ACCEPT(cuStreamQuery)
 GIVE_HANDLE(cuDevicePrimaryCtxRetain) GIVE_HANDLE(cuStreamCreate) GIVE_HANDLE(cuEventCreate)
 GIVE_HANDLE(cuModuleLoadData) GIVE_HANDLE(cuModuleGetFunction) GIVE_HANDLE(cuGraphInstantiateWithFlags)
     /* clang-format on */

@@ -7,6 +7,7 @@
 
 #define TN_CUDA_CONSTANTS(X)                                                                                           \
   X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                                       \
+  X(CUDA_ERROR_NOT_READY, 600)                                                                                         \
   X(CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 13)                                                                                \
   X(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 36)                                                                         \
   X(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 37)                                                                   \
@@ -78,6 +79,7 @@ typedef struct tn_cublas_choice {
   X(int, cuCtxSynchronize, void)                                                                                       \
   X(int, cuStreamCreate, void **, unsigned)                                                                            \
   X(int, cuStreamDestroy_v2, void *)                                                                                   \
+  X(int, cuStreamQuery, void *)                                                                                        \
   X(int, cuStreamSynchronize, void *)                                                                                  \
   X(int, cuStreamWaitEvent, void *, void *, unsigned)                                                                  \
   X(int, cuEventCreate, void **, unsigned)                                                                             \

@@ -1,5 +1,5 @@
-/* The parts of the CUDA back end: the device and its memory (device.c), programs (program.c), graphs (graph.c) and
- * products that cuBLASLt takes (cublas.c). */
+/* The parts of the CUDA back end: the device and its memory (device.c), programs (program.c), graphs (graph.c), other
+ * people's streams (streams.c) and products that cuBLASLt takes (cublas.c). */
 #ifndef TN_CUDA_H
 #define TN_CUDA_H
 
@@ -25,6 +25,7 @@ typedef struct tn_cuda_device {
   pthread_mutex_t lock;    /* held from tn_cuda_enter to tn_cuda_leave */
   tn_cuda_address scratch; /* of its own stream */
   size_t scratch_bytes;
+  void *assertion; /* the kernel of tn_cuda_assert_clear, once it is needed */
   void *cublas;
   bool lacks_cublas;
 } tn_cuda_device;
@@ -77,6 +78,9 @@ void tn_cuda_discard(void *handle, void *program);
 tin_status tn_cuda_launch_batch(void *handle, tn_stream *stream, void **batch, const tin_launch *launches,
                                 int n_launches);
 void tn_cuda_discard_batch(void *handle, void *batch);
+tin_status tn_cuda_is_capturing(void *device, void *stream, bool *is_capturing);
+tin_status tn_cuda_is_idle(void *device, void *stream, bool *is_idle);
+tin_status tn_cuda_assert_clear(void *handle, void *stream, tin_memory record);
 
 /* Sets `routine->product` if cuBLASLt is to take the kernel, and then `routine->code` to whatever must follow it. */
 tin_status tn_cublas_offer(tn_cuda_device *device, const tn_gpu *gpu, const tin_kernel *kernel,

@@ -291,4 +291,7 @@ const tn_stream_backend tn_cuda_streams = {
     .reserve_scratch = reserve_scratch,
     .launch_batch = tn_cuda_launch_batch,
     .wait_for_all = wait_for_all,
+    .is_capturing = tn_cuda_is_capturing,
+    .is_idle = tn_cuda_is_idle,
+    .assert_clear = tn_cuda_assert_clear,
 };

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -404,13 +406,52 @@ def test_tensors_on_the_cpu_too():
 
 
 @on_gpu
+def test_a_call_waits_for_its_checks_and_not_for_its_results():
+    def loss(tokens, table, weight, labels):
+        hidden = table[tokens]
+        for _ in range(40):
+            hidden = (hidden @ weight).tanh()
+        return F.cross_entropy(hidden, labels)
+
+    tokens, weight = torch.randint(4096, (8192,)), torch.randn(4096, 4096, requires_grad=True)
+    fast, table = compiled(loss), torch.randn(4096, 4096)
+    for _ in range(4):
+        value = fast(tokens, table, weight, tokens)
+        still_running = not torch.cuda.current_stream().query()
+        value.backward()
+    assert still_running
+
+
+@on_gpu
 def test_bad_data_in_a_later_call():
     table, good = compiled(nn.Embedding(4, 2)), torch.tensor([1, 2])
     want = [table(good) for _ in range(3)][-1]
-    assert table(torch.tensor([1, 7]))[1].isnan().all()
     with pytest.raises(IndexError, match="7"):
-        table(good)
+        table(torch.tensor([1, 7]))
     assert_close(table(good), want)
+
+
+CAPTURED_LOOKUP = """
+import torch
+from tinsmith.aten.compiler import backend
+
+table, positions = torch.arange(4, device="cuda"), torch.tensor([1, 2], device="cuda")
+lookup, graph = torch.compile(lambda positions: table[positions], backend=backend), torch.cuda.CUDAGraph()
+lookup(positions)
+with torch.cuda.graph(graph):
+    found = lookup(positions)
+for position in (3, 7):
+    positions[0] = position
+    graph.replay()
+    print(found.tolist(), flush=True)
+"""
+
+
+@on_gpu
+def test_bad_data_in_a_captured_graph():
+    done = subprocess.run([sys.executable, "-c", CAPTURED_LOOKUP], capture_output=True, text=True)
+    assert [line for line in done.stdout.splitlines() if line.startswith("[")] == ["[3, 2]"]
+    assert "device-side assert" in done.stderr
 
 
 @on_gpu

@@ -135,6 +135,5 @@ def test_bad_data_raises(name):
     compiled, good, bad = torch.compile(function, backend=backend), torch.tensor(good), torch.tensor(bad)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=message):
-            compiled(bad).cpu()
-            compiled(good)  # on a GPU, the next call finds the fault
+            compiled(bad)
         torch.testing.assert_close(compiled(good), function(good))

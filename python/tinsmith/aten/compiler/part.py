@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -35,13 +34,6 @@ def could_use_tf32(node: Node) -> bool:
     return is_float32 and node.target in CONVOLUTIONS + PRODUCTS
 
 
-@functools.cache
-def report_faults_at_exit(device: torch.device) -> None:
-    """Bad data on a GPU is an error of a later call, and the last call has none after it."""
-    atexit.register(_core.device_synchronize, device_name(device))
-    atexit.register(torch.cuda.synchronize, device)
-
-
 class Variant:
     """A part at one set of sizes."""
 
@@ -71,8 +63,6 @@ class Part:
         self.draws = any(map(is_draw, nodes))
         self.products = list(filter(could_use_tf32, nodes))
         self.variants = functools.lru_cache(MAX_VARIANTS)(self.compile)
-        if device.type == "cuda":
-            report_faults_at_exit(device)
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
         forward = self.variant_for([layout_of(args[i]) for i in self.watched]).forward
