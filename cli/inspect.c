@@ -48,23 +48,28 @@ static void print_metadata(const char *text) {
 }
 
 static bool print_tensors(tin_archive *archive) {
-  long long values = 0, bytes = 0;
+  double values = 0, bytes = 0;
   printf("tensors\n");
   for (int i = 0; i < tin_archive_count(archive); i++) {
     tin_scope scope = tin_scope_begin();
     const char *name = tin_archive_name(archive, i);
-    tin_tensor *x = tin_archive_get(archive, name), *stored = tin_archive_get_stored(archive, name);
-    if (!x && tin_error_kind() == TIN_ERR_UNSUPPORTED) x = stored;
-    if (!x || !stored) return false;
+    tin_tensor *stored = tin_archive_get_stored(archive, name); /* NULL for a type whose size is unknown */
+    if (!stored && tin_error_kind() != TIN_ERR_UNSUPPORTED) return false;
+    int rank;
+    const tin_dim *shape = tin_archive_shape(archive, name, &rank);
+    long long count = 1;
     print_name(name);
     printf("%-8s (", tin_archive_type(archive, name));
-    for (int axis = 0; axis < tin_rank(x); axis++) printf("%s%lld", axis ? ", " : "", (long long)tin_size(x, axis));
+    for (int axis = 0; axis < rank; axis++) {
+      printf("%s%lld", axis ? ", " : "", (long long)shape[axis]);
+      count *= shape[axis];
+    }
     printf(")\n");
-    values += tin_numel(x);
-    bytes += tin_numel(stored) * tin_dtype_size(tin_dtype_of(stored));
+    values += (double)count;
+    if (stored) bytes += (double)tin_numel(stored) * tin_dtype_size(tin_dtype_of(stored));
     tin_scope_end(scope);
   }
-  printf("%d tensors, %lld values, %.1f MB\n", tin_archive_count(archive), values, (double)bytes / 1e6);
+  printf("%d tensors, %.0f values, %.1f MB\n", tin_archive_count(archive), values, bytes / 1e6);
   return true;
 }
 

@@ -45,10 +45,39 @@ TIN_API tin_tensor *tin_archive_get(tin_archive *archive, const char *name);
  *  tensor of an unsupported type comes as a vector of its bytes.
  *  @python _core.archive_get_stored(archive, name) */
 TIN_API tin_tensor *tin_archive_get_stored(tin_archive *archive, const char *name);
-/** The metadata's string under `key`; NULL, with no failure recorded, if there is no such string. One that holds a
- *  zero byte is whole only in tin_archive_metadata. */
+/** The sizes of the tensor `name`, in elements, and their count in `*rank`; NULL if there is no such tensor. */
+TIN_API const tin_dim *tin_archive_shape(const tin_archive *archive, const char *name, int *rank);
+
+/* Metadata. A key has one value, or in GGUF an array of values of one type. */
+
+typedef enum tin_metadata_type {
+  TIN_METADATA_NONE, /* no such key, or an empty array */
+  TIN_METADATA_BOOL,
+  TIN_METADATA_INT,
+  TIN_METADATA_FLOAT,
+  TIN_METADATA_STRING,
+} tin_metadata_type;
+
+/** The key after `key` in the order of the file, or the first for NULL; NULL after the last. */
+TIN_API const char *tin_archive_next_key(const tin_archive *archive, const char *key);
+/** The type of the value or the values under `key`. */
+TIN_API tin_metadata_type tin_archive_value_type(const tin_archive *archive, const char *key);
+/** How many values `key` has: 0 if there is no such key, and 1 unless it has an array. */
+TIN_API int64_t tin_archive_value_count(const tin_archive *archive, const char *key);
+/** Value number `index` under `key`, which is an integer or a bool. Fails with TIN_ERR_INDEX if there is none, with
+ *  TIN_ERR_TYPE if it has another type, and with TIN_ERR_VALUE if it does not fit. */
+TIN_API tin_status tin_archive_int(const tin_archive *archive, const char *key, int64_t index, int64_t *value);
+/** The same for an integer that is not negative.
+ *  @python _core.archive_uint(archive, key, index) */
+TIN_API tin_status tin_archive_uint(const tin_archive *archive, const char *key, int64_t index, uint64_t *value);
+/** The same for a float or an integer.
+ *  @python _core.archive_float(archive, key, index) */
+TIN_API tin_status tin_archive_float(const tin_archive *archive, const char *key, int64_t index, double *value);
+/** The same for a string, which ends in a zero byte and may hold others. Sets `*length` unless that is NULL. */
+TIN_API const char *tin_archive_string(const tin_archive *archive, const char *key, int64_t index, size_t *length);
+/** The single string under `key`; NULL, with no failure recorded, if there is no such string. */
 TIN_API const char *tin_archive_text(const tin_archive *archive, const char *key);
-/** All the metadata, as a JSON object.
+/** All the metadata, as a JSON object. NaN and the infinities are null there, and an integer from 2^63 on is rounded.
  *  @python _core.archive_metadata(archive) */
 TIN_API const char *tin_archive_metadata(tin_archive *archive);
 

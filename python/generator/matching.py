@@ -101,6 +101,8 @@ def argument_crossing(c: CParameter, enums: Enums) -> Crossing:
 
 
 def list_crossing(c: CParameter) -> Crossing:
+    if c.type not in LISTS:
+        return Crossing(f'py_to_objects(&call, {{}}, "{c.type[:-3]}")', "Sequence[Object]", is_list=True)
     return BOUNDS if (c.type, c.name) == ("tin_dim *", "bounds") else LISTS[c.type]
 
 
@@ -123,7 +125,8 @@ def match(entry: Entry, enums: Enums) -> Match:
     while sources and left:
         c = left.pop(0)
         source = next_source(c, sources)
-        is_list = c.is_const and c.type in LISTS and bool(left) and left[0].type == "int"
+        has_items = c.type in LISTS or (c.type.endswith(" **") and is_opaque(c.type[:-1]))
+        is_list = c.is_const and has_items and bool(left) and left[0].type == "int"
         if is_list:
             left.pop(0)
         crossing = None if source.fixed else list_crossing(c) if is_list else argument_crossing(c, enums)

@@ -261,6 +261,15 @@ py_list py_to_dims(py_call *call, PyObject *object) { return convert_integers(ca
 py_list py_to_doubles(py_call *call, PyObject *object) { return convert_list(call, object, store_double); }
 py_list py_to_strings(py_call *call, PyObject *object) { return convert_list(call, object, store_string); }
 
+static void store_item(py_call *call, PyObject *item, void *place) { *(PyObject **)place = item; }
+
+py_list py_to_objects(py_call *call, PyObject *object, const char *kind) {
+  py_list list = convert_list(call, object, store_item);
+  void **items = list.items;
+  for (int i = 0; i < list.count && !call->failed; i++) items[i] = py_to_object(call, items[i], kind);
+  return list;
+}
+
 py_list py_to_dim_pairs(py_call *call, PyObject *object) {
   PyObject *items = call->failed ? NULL : items_of(call, object);
   return items ? convert_pairs(call, items, store_dim) : py_to_dims(call, object);

@@ -115,6 +115,7 @@ void *py_to_memory(py_call *call, PyObject *object);
 void *py_to_object(py_call *call, PyObject *object, const char *kind);
 tin_tuple *py_to_tuple(py_call *call, PyObject *object);
 py_list py_to_tensors(py_call *call, PyObject *object);
+py_list py_to_objects(py_call *call, PyObject *object, const char *kind);
 py_list py_to_int64s(py_call *call, PyObject *object);
 py_list py_to_dims(py_call *call, PyObject *object);
 py_list py_to_dim_pairs(py_call *call, PyObject *object);

@@ -17,6 +17,7 @@ static void destroy_archive(tn_object *object) {
   tn_arena_free(&archive->arena);
   json_decref(archive->positions);
   json_decref(archive->metadata);
+  json_decref(archive->bits);
   free(archive->metadata_text); /* Jansson's */
   tn_free(archive);
 }
@@ -127,8 +128,9 @@ static tin_archive *archive_of(tn_file *file) {
   if (!archive) return NULL;
   archive->positions = json_object();
   archive->metadata = json_object();
-  tin_status status = archive->positions && archive->metadata ? parse_by_kind(archive, file) : tn_json_no_memory();
-  return status == TIN_OK ? archive : NULL;
+  archive->bits = json_object();
+  if (!archive->positions || !archive->metadata || !archive->bits) return tn_json_no_memory(), NULL;
+  return parse_by_kind(archive, file) == TIN_OK ? archive : NULL;
 }
 
 static tin_archive *open_archive(const char *op, const char *path, tn_file_kind kind) {
@@ -159,6 +161,17 @@ const char *tin_archive_type(const tin_archive *archive, const char *name) {
   return !entry ? NULL : entry->foreign_type ? entry->foreign_type : entry->type->name;
 }
 
+const tin_dim *tin_archive_shape(const tin_archive *archive, const char *name, int *rank) {
+  const tn_archive_entry *entry = tn_archive_find(archive, name);
+  if (rank) *rank = entry ? entry->rank : 0;
+  return entry ? entry->shape : NULL;
+}
+
+static tin_tensor *refuse_type(const tn_archive_entry *entry) {
+  return tn_fail(TIN_ERR_UNSUPPORTED, "%s: tensor '%s' has the unsupported dtype %s", entry->file->path, entry->name,
+                 entry->foreign_type);
+}
+
 static tin_tensor *values_of(const tn_archive_entry *entry, const tin_dim *shape, tin_dtype dtype) {
   return tn_file_tensor(entry->file, entry->offset, shape, entry->rank, dtype);
 }
@@ -169,6 +182,9 @@ tin_tensor *tin_archive_get_stored(tin_archive *archive, const char *name) {
   if (!entry) return tn_fail(TIN_ERR_INDEX, "archive_get: there is no tensor '%s'", name ? name : "(NULL)");
 
   const tn_stored_type *type = entry->type;
+  if (type->block_bytes == 0) return refuse_type(entry);
+  if (entry->foreign_type)
+    return tn_file_tensor(entry->file, entry->offset, TIN_DIMS((tin_dim)entry->bytes), TIN_UINT8);
   /* Kernels count on a bool being 0 or 1, and a file may hold any byte. */
   if (type->dtype == TIN_BOOL) return tin_cast(values_of(entry, entry->shape, TIN_UINT8), TIN_BOOL);
   if (!type->unpack) return values_of(entry, entry->shape, type->dtype);
@@ -181,23 +197,7 @@ tin_tensor *tin_archive_get_stored(tin_archive *archive, const char *name) {
 
 tin_tensor *tin_archive_get(tin_archive *archive, const char *name) {
   const tn_archive_entry *entry = tn_archive_find(archive, name);
-  if (entry && entry->foreign_type)
-    return tn_fail(TIN_ERR_UNSUPPORTED, "%s: tensor '%s' has the unsupported dtype %s", entry->file->path, name,
-                   entry->foreign_type);
+  if (entry && entry->foreign_type) return refuse_type(entry);
   tin_tensor *stored = tin_archive_get_stored(archive, name);
   return stored && entry && entry->type->unpack ? tin_dequantize(stored, entry->type->name) : stored;
-}
-
-const char *tin_archive_text(const tin_archive *archive, const char *key) {
-  return archive && key ? json_string_value(json_object_get(archive->metadata, key)) : NULL;
-}
-
-const char *tin_archive_metadata(tin_archive *archive) {
-  if (!archive) return tn_failure("archive_metadata"), NULL;
-  tn_entry entry = tn_enter();
-  if (!archive->metadata_text) archive->metadata_text = json_dumps(archive->metadata, 0);
-  const char *text = archive->metadata_text;
-  tn_leave(entry);
-  if (!text) tn_json_no_memory();
-  return text;
 }

@@ -13,7 +13,8 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "safetensors and GGUF 
 #define TN_MAX_HEADER_BYTES 100000000  /* safetensors' own limit */
 #define TN_MAX_HEADER_VALUES (1 << 22) /* each costs some 60 bytes; the largest vocabularies need a third of this */
 
-/* Elements are stored in blocks. A plain type has blocks of one element, and no `unpack`. */
+/* Elements are stored in blocks. A plain type has blocks of one element, and no `unpack`. One that can only be
+ * listed has TIN_AUTO for its dtype. */
 typedef struct tn_stored_type {
   const char *name;
   int gguf_id; /* -1 if GGUF lacks it */
@@ -34,7 +35,7 @@ typedef struct tn_archive_entry {
   const tin_dim *shape; /* in elements */
   tn_file *file;
   uint64_t offset, bytes;
-  const char *foreign_type; /* the name of a type that has no dtype; the entry is then a vector of its bytes */
+  const char *foreign_type; /* the name of a type that has no dtype */
 } tn_archive_entry;
 
 struct tin_archive {
@@ -43,6 +44,7 @@ struct tin_archive {
   TN_LIST(tn_archive_entry) entries;
   json_t *positions; /* from a name to its place in `entries` */
   json_t *metadata;
+  json_t *bits;        /* of the numbers that JSON cannot hold: see metadata.c */
   char *metadata_text; /* made when first asked for */
 };
 
@@ -53,6 +55,8 @@ tin_status tn_archive_check_places(const tin_archive *archive, int first, const 
                                    bool may_have_gaps);
 /* The entry called `name`, or NULL. */
 const tn_archive_entry *tn_archive_find(const tin_archive *archive, const char *name);
+/* Keeps the bits of a double or a uint64 that is value number `index` under `key`, and that JSON cannot hold. */
+tin_status tn_archive_keep_bits(tin_archive *archive, const char *key, int64_t index, uint64_t bits);
 
 /* Each adds the tensors and the metadata of `file` to `archive`. */
 tin_status tn_gguf_parse(tin_archive *archive, tn_file *file);

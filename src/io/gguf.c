@@ -13,8 +13,11 @@ static const uint8_t least_bytes[N_VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 12
 
 /* After the first failure every read gives zero or NULL, so `status` need only be checked now and then. */
 typedef struct reader {
+  tin_archive *archive;
   tn_file *file;
   uint64_t position, values;
+  const char *key; /* of the value that is being read, and its place in the key's array */
+  int64_t index;
   tin_status status;
 } reader;
 
@@ -49,8 +52,16 @@ static json_t *read_string(reader *r) {
   return string;
 }
 
-/* JSON has no NaN and no infinity. */
-static json_t *real_or_null(double value) { return isfinite(value) ? json_real(value) : json_null(); }
+static json_t *stand_in(reader *r, json_t *value, uint64_t bits) {
+  if (r->status == TIN_OK) r->status = tn_archive_keep_bits(r->archive, r->key, r->index, bits);
+  return value;
+}
+
+static json_t *real(reader *r, double value) {
+  uint64_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return isfinite(value) ? json_real(value) : stand_in(r, json_null(), bits);
+}
 
 static json_t *read_number(reader *r, enum value_type type) {
   union {
@@ -63,9 +74,11 @@ static json_t *read_number(reader *r, enum value_type type) {
   case I8: return json_integer((int8_t)value.bits);
   case I16: return json_integer((int16_t)value.bits);
   case I32: return json_integer((int32_t)value.bits);
-  case F32: return real_or_null(value.narrow);
-  case F64: return real_or_null(value.wide);
-  case U64: return value.bits > INT64_MAX ? json_real((double)value.bits) : json_integer((json_int_t)value.bits);
+  case F32: return real(r, value.narrow);
+  case F64: return real(r, value.wide);
+  case U64:
+    return value.bits > INT64_MAX ? stand_in(r, json_real((double)value.bits), value.bits)
+                                  : json_integer((json_int_t)value.bits);
   default: return json_integer((json_int_t)value.bits);
   }
 }
@@ -101,7 +114,7 @@ static json_t *read_array(reader *r) {
   if (type == ARRAY) r->status = tn_file_refuse(r->file, "arrays of arrays are not supported in the metadata");
   if (!admit_values(r, count, least_bytes[type])) return NULL;
   json_t *array = json_array();
-  for (uint64_t i = 0; i < count && r->status == TIN_OK; i++)
+  for (; (uint64_t)r->index < count && r->status == TIN_OK; r->index++)
     check_added(r, json_array_append_new(array, read_single(r, type)));
   return array;
 }
@@ -112,6 +125,8 @@ static void read_metadata(reader *r, uint64_t count, json_t *metadata) {
     json_t *key = read_string(r);
     if (json_object_get(metadata, json_string_value(key)))
       r->status = tn_file_refuse(r->file, "the metadata key '%s' comes twice", json_string_value(key));
+    r->key = json_string_value(key);
+    r->index = 0;
     enum value_type type = read_type(r);
     json_t *value = type == ARRAY ? read_array(r) : read_single(r, type);
     check_added(r, json_object_set_new(metadata, json_string_value(key), value));
@@ -130,11 +145,11 @@ static tin_status read_tensor(reader *r, const char *name, tin_archive *archive)
   uint32_t id = (uint32_t)read_unsigned(r, 4);
   tn_archive_entry entry = {name, tn_stored_type_in_gguf(id), (int)rank, shape, r->file, read_unsigned(r, 8)};
   TN_TRY(r->status);
-  if (!entry.type)
-    return tn_file_refuse(r->file,
-                          "tensor '%s' has GGUF type %u, which is not supported; the supported quantized types are "
-                          "Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K and Q6_K",
-                          name, id);
+  static const tn_stored_type unknown = {.block_length = 1}; /* whose size is unknown too */
+  char numbered[32];
+  snprintf(numbered, sizeof numbered, "TYPE_%u", id);
+  if (!entry.type) entry.type = &unknown;
+  if (entry.type->dtype == TIN_AUTO) entry.foreign_type = entry.type->name ? entry.type->name : numbered;
   return tn_archive_add(archive, &entry);
 }
 
@@ -169,7 +184,7 @@ static tin_status place_tensors(tin_archive *archive, int first, const tn_file *
 }
 
 static tin_status parse_file(tin_archive *archive, tn_file *file, json_t *metadata) {
-  reader r = {.file = file};
+  reader r = {.archive = archive, .file = file};
   uint32_t magic = (uint32_t)read_unsigned(&r, 4);
   if (r.status == TIN_OK && memcmp(&magic, "GGUF", 4) != 0) return tn_file_refuse(file, "this is not a GGUF file");
   uint32_t version = (uint32_t)read_unsigned(&r, 4);

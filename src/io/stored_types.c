@@ -6,6 +6,7 @@
 
 #include "io/archive.h"
 #include "tensor/tensor.h"
+#include "tinsmith/movement.h"
 
 static tin_tensor *bytes_at(tin_tensor *blocks, int start, int count) { return tin_narrow(blocks, 1, start, count); }
 
@@ -68,7 +69,56 @@ static tin_tensor *unpack_q5_1(tin_tensor *blocks) {
   return tin_add(tin_mul(half_at(blocks, 0), as_float(five_bits_at(blocks, 4))), half_at(blocks, 2));
 }
 
+/* The signed byte of `table` at each of `nibbles`. The table is two 64-bit constants, so it needs no memory. */
+static tin_tensor *look_up(const int8_t table[16], tin_tensor *nibbles) {
+  tin_scalar halves[2];
+  memcpy(halves, table, sizeof halves);
+  tin_tensor *half =
+      tin_where(tin_lt(nibbles, tin_int(8)), tin_const(halves[0], TIN_UINT64), tin_const(halves[1], TIN_UINT64));
+  tin_tensor *shift = tin_cast(tin_mul(low_bits(nibbles, 3), tin_int(8)), TIN_UINT64);
+  return as_float(tin_cast(tin_rshift(half, shift), TIN_INT8));
+}
+
+/* The IQ4 types space their 16 levels unevenly. */
+static const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+static tin_tensor *unpack_iq4_nl(tin_tensor *blocks) {
+  return tin_mul(half_at(blocks, 0), look_up(iq4_levels, nibbles_at(blocks, 2)));
+}
+
+/* The OCP's microscaling format: a byte e for the scale 2^(e - 127), and floats of 2 exponent bits and 1 fraction bit.
+ */
+static tin_tensor *unpack_mxfp4(tin_tensor *blocks) {
+  static const int8_t doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  tin_tensor *e = tin_unsqueeze(tin_cast(bytes_at(blocks, 0, 1), TIN_INT32), 1);
+  tin_tensor *subnormal = tin_mul(tin_add(e, tin_int(1)), tin_int(1 << 21));
+  tin_tensor *normal = tin_mul(tin_sub(e, tin_int(1)), tin_int(1 << 23));
+  tin_tensor *half_scale = tin_bitcast(tin_where(tin_lt(e, tin_int(2)), subnormal, normal), TIN_FLOAT32);
+  return tin_mul(half_scale, look_up(doubled, nibbles_at(blocks, 1)));
+}
+
 /* Blocks of 256. */
+
+/* A byte for each 16 values holds their scale and their minimum, whose units come last. */
+static tin_tensor *unpack_q2_k(tin_tensor *blocks) {
+  tin_tensor *both = tin_unsqueeze(bytes_at(blocks, 0, 16), 2);
+  tin_tensor *scale = tin_mul(half_at(blocks, 80), as_float(low_bits(both, 4)));
+  tin_tensor *minimum = tin_mul(half_at(blocks, 82), as_float(tin_rshift(both, tin_int(4))));
+  return tin_sub(tin_mul(scale, as_float(fields_at(blocks, 16, 64, 32, 2, 16))), minimum);
+}
+
+static tin_tensor *unpack_q3_k(tin_tensor *blocks) {
+  tin_tensor *third_bits = tin_lshift(fields_at(blocks, 0, 32, 32, 1, 16), tin_int(2));
+  tin_tensor *values = tin_bitwise_or(fields_at(blocks, 32, 64, 32, 2, 16), third_bits);
+  tin_tensor *scales = join_bits(fields_at(blocks, 96, 8, 8, 4, 1), fields_at(blocks, 104, 4, 4, 2, 1));
+  return tin_mul(tin_mul(half_at(blocks, 108), centered(scales, 32)), centered(values, 4));
+}
+
+static tin_tensor *unpack_iq4_xs(tin_tensor *blocks) {
+  tin_tensor *scales = join_bits(fields_at(blocks, 4, 4, 1, 4, 1), fields_at(blocks, 2, 2, 1, 2, 1));
+  tin_tensor *values = look_up(iq4_levels, fields_at(blocks, 8, 128, 16, 4, 32));
+  return tin_mul(tin_mul(half_at(blocks, 0), centered(scales, 32)), values);
+}
 
 /* Eight 6-bit numbers, (n, 8, 1). Four are the low bits of `bytes`; four more join `nibbles` to the bits left over. */
 static tin_tensor *six_bit_numbers(tin_tensor *bytes, tin_tensor *nibbles) {
@@ -125,14 +175,31 @@ static const tn_stored_type stored_types[] = {
     {"Q5_0", 6, TIN_FLOAT32, 32, 22, unpack_q5_0},
     {"Q5_1", 7, TIN_FLOAT32, 32, 24, unpack_q5_1},
     {"Q8_0", 8, TIN_FLOAT32, 32, 34, unpack_q8_0},
+    {"IQ4_NL", 20, TIN_FLOAT32, 32, 18, unpack_iq4_nl},
+    {"MXFP4", 39, TIN_FLOAT32, 32, 17, unpack_mxfp4},
+    {"Q2_K", 10, TIN_FLOAT32, 256, 84, unpack_q2_k},
+    {"Q3_K", 11, TIN_FLOAT32, 256, 110, unpack_q3_k},
     {"Q4_K", 12, TIN_FLOAT32, 256, 144, unpack_q4_k},
     {"Q5_K", 13, TIN_FLOAT32, 256, 176, unpack_q5_k},
     {"Q6_K", 14, TIN_FLOAT32, 256, 210, unpack_q6_k},
+    {"IQ4_XS", 23, TIN_FLOAT32, 256, 136, unpack_iq4_xs},
+    {"Q8_K", 15, TIN_AUTO, 256, 292},
+    {"IQ1_S", 19, TIN_AUTO, 256, 50},
+    {"IQ1_M", 29, TIN_AUTO, 256, 56},
+    {"IQ2_XXS", 16, TIN_AUTO, 256, 66},
+    {"IQ2_XS", 17, TIN_AUTO, 256, 74},
+    {"IQ2_S", 22, TIN_AUTO, 256, 82},
+    {"IQ3_XXS", 18, TIN_AUTO, 256, 98},
+    {"IQ3_S", 21, TIN_AUTO, 256, 110},
+    {"TQ1_0", 34, TIN_AUTO, 256, 54},
+    {"TQ2_0", 35, TIN_AUTO, 256, 66},
+    {"NVFP4", 40, TIN_AUTO, 64, 36},
+    {"Q1_0", 41, TIN_AUTO, 128, 18},
 };
 
 const tn_stored_type *tn_stored_type_named(const char *name) {
   for (int i = 0; name && i < TN_COUNT(stored_types); i++)
-    if (strcmp(stored_types[i].name, name) == 0) return &stored_types[i];
+    if (stored_types[i].dtype != TIN_AUTO && strcmp(stored_types[i].name, name) == 0) return &stored_types[i];
   return NULL;
 }
 

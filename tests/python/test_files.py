@@ -153,7 +153,6 @@ BAD_FILES = {
     "version 1": gguf_bytes(version=1),
     "big-endian": gguf_bytes(version=3 << 24),
     "past the end": gguf_bytes(tensors=2**62),
-    "GGUF type 10": gguf_bytes(1, rest=gguf_tensor([256], 10)),
     "blocks of 32": gguf_bytes(1, rest=gguf_tensor([33], 8)),
     "not aligned": gguf_bytes(1, rest=gguf_tensor([1], 0, 4) + bytes(64)),
     "comes twice": gguf_bytes(2, rest=gguf_tensor([1], 0) * 2),
@@ -215,7 +214,8 @@ def write_weights(path, kind, rows, columns):
     if length == 1:
         blocks[..., -1] &= 0xBF  # finite floats
     else:
-        blocks[..., [-1] if kind.name == "Q6_K" else [1, 3]] &= 0xAF
+        exponents = {"Q2_K": [-3, -1], "Q3_K": [-1], "Q6_K": [-1], "MXFP4": [0], "IQ4_XS": [1]}
+        blocks[..., exponents.get(kind.name, [1, 3])] &= 0x83 if kind.name == "MXFP4" else 0xAF
     writer = gguf.GGUFWriter(path, "test")
     writer.add_custom_alignment(64)
     writer.add_array("texts", ["é", ""])
@@ -228,12 +228,55 @@ def write_weights(path, kind, rows, columns):
     return gguf.dequantize(blocks.reshape(rows, -1), kind)
 
 
-@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "F32",
+        "F16",
+        "BF16",
+        "Q4_0",
+        "Q4_1",
+        "Q5_0",
+        "Q5_1",
+        "Q8_0",
+        "Q4_K",
+        "Q5_K",
+        "Q6_K",
+        "Q2_K",
+        "Q3_K",
+        "IQ4_NL",
+        "IQ4_XS",
+        "MXFP4",
+    ],
+)
 def test_gguf_values(path, kind):
     expected = write_weights(path, kind, 3, 512)
     metadata, tensors = gguf_load(path)
     assert (metadata["texts"], metadata["number"]) == (["é", ""], -2)
     assert_allclose(tensors["w"].float().numpy(), expected, atol=1e-6 * np.abs(expected).max())
+
+
+def test_gguf_metadata_keeps_every_number(path):
+    numbers = {"floats": [1.5, -np.inf, np.inf, 2.0**64], "float": -np.inf, "huge": 2**64 - 1}
+    writer = gguf.GGUFWriter(path, "test")
+    writer.add_array("floats", numbers["floats"])
+    writer.add_float32("float", numbers["float"])
+    writer.add_uint64("huge", numbers["huge"])
+    writer.add_float64("nan", np.nan)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    metadata = gguf_load(path)[0]
+    assert numbers.items() <= metadata.items() and np.isnan(metadata["nan"])
+
+
+@pytest.mark.parametrize("number, name", [(17, "IQ2_XS"), (999, "TYPE_999")])
+def test_a_gguf_type_that_cannot_be_unpacked_is_listed_and_refused_by_name(path, built, number, name):
+    path.write_bytes(gguf_bytes(1, rest=gguf_tensor([256], number)) + bytes(128))
+    listing = subprocess.run([built("tinsmith"), "inspect", path], capture_output=True, text=True).stdout
+    assert f"{name} (256) 1 tensors" in " ".join(listing.split())
+    with pytest.raises((ValueError, NotImplementedError), match=name):
+        gguf_load(path)
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K", "Q6_K"])
