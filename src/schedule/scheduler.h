@@ -9,6 +9,7 @@
  *   fuse.c          and adds each to a group, a new one or one whose loops already fit
  *   lower.c         as a scalar expression of that group's axes (with views.c, scalar.c and layout.c)
  *   steps.c       orders the groups and makes a kernel of each (with axes.c and kernel.c)
+ *   offsets.c     makes one kernel of those that differ only in offsets
  *   memory.c      gives each intermediate array a part of the workspace
  *
  * A graph with a backward pass is scheduled as a whole, so what to store, and in which layout, is chosen for both
@@ -258,8 +259,11 @@ bool tn_build_kernel(tn_scheduler *s, tn_group *g);
 /* Likewise for a call whose body is a user's loops, which thereby becomes a kernel step. */
 bool tn_build_users_loops(tn_scheduler *s, tn_group *g);
 
-/* steps.c, memory.c */
+/* steps.c, offsets.c, memory.c */
+/* Keeps a node that a step points to. */
+bool tn_schedule_hold(tn_schedule *schedule, tn_node *node);
 bool tn_emit_steps(tn_scheduler *s);
+bool tn_merge_offsets(tn_scheduler *s);
 bool tn_plan_memory(tn_schedule *schedule, const tn_graph *graph);
 
 #endif

@@ -15,8 +15,8 @@ typedef struct emitter {
   tn_groups waits; /* those that could run, in the order in which they could */
 } emitter;
 
-static bool hold(tn_schedule *schedule, tn_node *node) {
-  if (!TN_PUSH(&schedule->held, node)) return false;
+bool tn_schedule_hold(tn_schedule *schedule, tn_node *node) {
+  if (!node || !TN_PUSH(&schedule->held, node)) return false;
   tn_ref(node);
   return true;
 }
@@ -39,9 +39,9 @@ static bool emit(emitter *e, tn_group *g) {
     if (!tn_build_users_loops(e->s, g)) return false;
   }
   int *buffers = TN_ARENA_NEW(&schedule->arena, int, g->arguments.count);
-  if (!buffers || (g->step.call && !hold(schedule, g->step.call))) return false;
+  if (!buffers || (g->step.call && !tn_schedule_hold(schedule, g->step.call))) return false;
   for (int i = 0; i < g->step.n_scalars; i++)
-    if (!hold(schedule, g->step.scalars[i])) return false;
+    if (!tn_schedule_hold(schedule, g->step.scalars[i])) return false;
   for (int i = 0; i < g->arguments.count; i++) buffers[i] = buffer_of(e, g->arguments.at[i]);
   g->step.n_buffers = g->arguments.count;
   g->step.buffers = buffers;
@@ -131,5 +131,5 @@ bool tn_emit_steps(tn_scheduler *s) {
   mark_urgent(&s->groups);
   if (!emit_pass(&e, true)) return false;
   schedule->n_forward_steps = schedule->n_steps;
-  return emit_pass(&e, false) && tn_plan_memory(schedule, s->graph);
+  return emit_pass(&e, false) && tn_merge_offsets(s) && tn_plan_memory(schedule, s->graph);
 }
