@@ -34,6 +34,7 @@
 #include "tinsmith/op.h"
 #include "tinsmith/optim.h"
 #include "tinsmith/primitives.h"
+#include "tinsmith/quantization.h"
 #include "tinsmith/random.h"
 #include "tinsmith/reductions.h"
 #include "tinsmith/shard.h"

@@ -295,7 +295,7 @@ static bool try_join(tn_scheduler *s, tn_group *g, tn_value *v) {
 }
 
 static bool join_any(tn_scheduler *s, tn_value *v) {
-  bool is_plain_reduce = v->op == TIN_OP_REDUCE && !v->contracts && !v->src[0]->merged;
+  bool is_plain_reduce = v->op == TIN_OP_REDUCE && !v->contracts && !v->is_quantized && !v->src[0]->merged;
   bool has_own_loop = v->op == TIN_OP_SCAN || v->op == TIN_OP_ARGSORT || v->op == TIN_OP_SCATTER;
   if (!s->fuses || has_own_loop || (v->reduces && !is_plain_reduce)) return false;
 
@@ -313,7 +313,7 @@ static bool join_any(tn_scheduler *s, tn_value *v) {
 }
 
 static tin_kernel_kind own_kind(const tn_value *v) {
-  if (v->reduces) return v->contracts ? TIN_KERNEL_CONTRACTION : TIN_KERNEL_REDUCE;
+  if (v->reduces) return v->contracts || v->is_quantized ? TIN_KERNEL_CONTRACTION : TIN_KERNEL_REDUCE;
   if (v->op == TIN_OP_SCAN) return TIN_KERNEL_SCAN;
   if (v->op == TIN_OP_ARGSORT) return TIN_KERNEL_SORT;
   return v->op == TIN_OP_SCATTER ? TIN_KERNEL_SCATTER : TIN_KERNEL_MAP;

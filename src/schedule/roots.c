@@ -13,7 +13,6 @@ enum {
   MAX_RECOMPUTED = 40, /* ops that cost less than a trip to memory */
   MAX_COST = 400,      /* these two bound the size of one expression and the recursion that lowers it */
   MAX_DEPTH = 64,
-  MIN_PACKED = 1 << 16, /* elements of a quantized operand that is better unpacked tile by tile */
 };
 
 /* Ops that are computed one element at a time from elements of their operands. */
@@ -39,6 +38,7 @@ static void note_use(tn_value *v, tn_value *operand) {
   if (is_view && v->windowed) operand->windowed |= tn_source_axes(v->node, v->windowed);
   if (v->op == TIN_OP_WINDOW) operand->windowed |= TN_BIT(v->node->args[0]);
   operand->is_operand |= (is_view || v->op == TIN_OP_CAST) && v->is_operand;
+  operand->in_quantized |= v->in_quantized && v->coding != TN_COMPUTED_CODES && can_inline(v) && !v->reduces;
   if (v->op == TIN_OP_CALL) operand->n_calls += ((const tn_call *)v->node->payload)->takes_strides;
   if (is_view) operand->n_calls += v->n_calls;
   operand->ends_chain |= !in_step || (is_see_through && v->ends_chain);
@@ -58,7 +58,7 @@ static void note_uses(tn_scheduler *s) {
   for (int i = s->values.count - 1; i >= 0; i--) {
     tn_value *v = s->values.at[i];
     if (!is_live(v)) continue;
-    if (v->op == TIN_OP_REDUCE || v->op == TIN_OP_FOLD) tn_classify_sum(v);
+    if (v->op == TIN_OP_REDUCE || v->op == TIN_OP_FOLD) tn_classify_sum(s, v);
     for (int j = 0; j < v->n_src; j++) note_use(v, v->src[j]);
   }
 }
@@ -113,24 +113,21 @@ static double read_ratio(const tn_value *v) {
   return bytes / TN_MAX(elements * tin_dtype_size(v->node->dtype), 1);
 }
 
-static bool operand_needs_storing(const tn_scheduler *s, const tn_value *v) {
-  if (tn_target(s, v->device)->plain_operands || v->windowed) return true;
-  /* Half, and a little for a table. */
-  return read_ratio(v) > 0.55 || v->elements < MIN_PACKED;
-}
-
 static bool is_too_big(const tn_scheduler *s, const tn_value *v) {
   /* Three operands of this size still fit in one kernel. */
   int max_inputs = (tn_target(s, v->device)->max_buffers - 2) / 3;
   return v->cost > MAX_COST || v->depth > MAX_DEPTH || v->inputs.count > TN_MIN(max_inputs, 16);
 }
 
-/* A wider value read out of bytes, such as the scale of a quantized block. Storing it would take a pass of its own over
+/* Storing a value that is read out of bytes, such as the scale of a quantized block, would take a pass of its own over
  * all of those bytes' cache lines. */
+static bool reads_only_bytes(const tn_value *v) {
+  return v->inputs.count == 1 && v->inputs.at[0]->node->dtype == TIN_UINT8;
+}
+
 static bool joins_bytes(const tn_value *v) {
   while (!v->stored && (v->op == TIN_OP_CAST || v->op == TIN_OP_RESHAPE)) v = v->src[0];
-  return !v->stored && v->op == TIN_OP_BITCAST && v->inputs.count == 1 && v->cost <= MAX_JOINED &&
-         v->inputs.at[0]->node->dtype == TIN_UINT8;
+  return !v->stored && v->op == TIN_OP_BITCAST && v->cost <= MAX_JOINED && reads_only_bytes(v);
 }
 
 static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
@@ -140,8 +137,10 @@ static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
   if (v->n_calls > 1) return true;
   if (tn_widens(v) || (v->is_product && v->uses == 1)) return false;
   if (!s->fuses) return true;
+  if (v->in_quantized && v->coding == TN_COMPUTED_CODES) return true;
+  if (v->in_quantized && (v->coding == TN_DECODED || reads_only_bytes(v)) && !v->in_epilogue) return false;
   if (v->in_epilogue && (has_many_readers || v->ends_chain)) return true;
-  if (v->repeated && v->is_operand) return operand_needs_storing(s, v);
+  if (v->repeated && v->is_operand) return true;
   if (v->repeated && joins_bytes(v)) return false;
   if (v->repeated && v->cost > (v->inputs.count ? CHEAP : CHEAP_PATTERN)) return true;
   return has_many_readers && (v->cost > MAX_RECOMPUTED || read_ratio(v) >= 2);

@@ -4,6 +4,7 @@
  *   normalize.c   drops what has no meaning at run time
  *   values.c      makes a value for each node, and decides which writes may happen in place
  *   sums.c        finds contractions, and sums that share a loop
+ *   quantized.c   and the factors that are read as codes and scales
  *   roots.c       picks the values to store; the rest are recomputed inside the kernels that read them
  *   place.c       visits the stored values, readers before overwriters
  *   fuse.c          and adds each to a group, a new one or one whose loops already fit
@@ -43,6 +44,12 @@ typedef struct tn_array {
   int buffer;             /* in the schedule, or -1 */
 } tn_array;
 
+typedef enum tn_coding {
+  TN_NOT_CODED,
+  TN_COMPUTED_CODES, /* integers of a byte or less, which take more than unpacking to make */
+  TN_DECODED,        /* codes that are unpacked, or any that are viewed, widened, looked up, scaled or shifted */
+} tn_coding;
+
 /* A node of the graph, or a copy that the scheduler adds, with what is known about it. */
 struct tn_value {
   int id;
@@ -68,6 +75,14 @@ struct tn_value {
   bool ends_chain;   /* some user cannot run as an epilogue of this value's kernel */
   uint32_t varies;   /* the axes along which it is not merely broadcast */
   uint32_t windowed; /* the axes along which windows slide over it */
+
+  /* Whether it is quantized. */
+  tn_coding coding;
+  const tn_value *base; /* under its views */
+  bool has_windows;     /* among those */
+  bool is_field;        /* it comes from memory by cheap ops on integers */
+  bool is_quantized;    /* a sum that reads a factor as codes */
+  bool in_quantized;    /* such a factor, or a part of its expression */
 
   /* How it is computed. */
   bool stored;
@@ -186,9 +201,13 @@ tn_value *tn_current(tn_value *v, int device);
 void tn_find_varying_axes(tn_value *v);
 /* The axes of its operand that the axes `mask` of `view` come from. */
 uint32_t tn_source_axes(const tn_node *view, uint32_t mask);
-void tn_classify_sum(tn_value *v);
+void tn_classify_sum(const tn_scheduler *s, tn_value *v);
 /* Whether `v` is a cast from a narrow float to float32, which is never worth storing. */
 bool tn_widens(const tn_value *v);
+
+/* quantized.c. The first is for operands before their users. */
+void tn_find_coding(tn_value *v);
+void tn_find_quantized_factors(const tn_scheduler *s, tn_value *sum, tn_value *product);
 
 /* roots.c */
 bool tn_choose_roots(tn_scheduler *s);

@@ -125,12 +125,13 @@ static void merge_into(tn_value *inner, tn_value *outer) {
   while (top->merged) top = top->user;
   top->reduces = true;
   top->contracts |= inner->contracts;
+  top->is_quantized |= inner->is_quantized;
   if (__builtin_mul_overflow(TN_MAX(top->terms, 1), inner->terms, &top->terms)) top->terms = INT64_MAX;
   inner->reduces = false;
 }
 
 /* Call this on users before their operands, once `uses` is known. */
-void tn_classify_sum(tn_value *v) {
+void tn_classify_sum(const tn_scheduler *s, tn_value *v) {
   tin_dim extents[TIN_MAX_RANK];
   int n_extents = tn_term_extents(v->node, extents);
   v->reduces = true;
@@ -144,6 +145,7 @@ void tn_classify_sum(tn_value *v) {
   v->sums_products = found.product != NULL;
   if (found.product) found.product->is_product = true;
   for (int i = 0; v->contracts && i < 2; i++) found.product->src[i]->is_operand = true;
+  if (found.only[0] || found.only[1]) tn_find_quantized_factors(s, v, found.product);
 
   tn_value *slice = NULL, *outer = sole_user(v, &slice);
   if (outer && is_sum(outer) && outer->terms > 1 && (!v->contracts || stays_contraction(v, outer, found))) {

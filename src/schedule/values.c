@@ -42,6 +42,7 @@ static tn_value *enlist(tn_scheduler *s, tn_value *v) {
   if (!v) return NULL;
   v->id = s->values.count;
   tn_find_varying_axes(v);
+  tn_find_coding(v);
   return TN_APPEND(s, &s->values, v) ? NULL : v;
 }
 
