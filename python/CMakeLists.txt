@@ -4,7 +4,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
 glob_with_models(headers ${PROJECT_SOURCE_DIR}/include/tinsmith *.h)
 glob_with_models(private_headers src private*.h)
-list(APPEND headers ${private_headers})
+list(APPEND headers ${private_headers} ${PROJECT_SOURCE_DIR}/src/ops/attention/scored.h)
 file(GLOB generator CONFIGURE_DEPENDS generator/*.py)
 glob_with_models(sources src *.c)
 

@@ -1,19 +1,23 @@
-"""Tensor. Nearly every method is generated from the C headers; those here deal with Python's own objects."""
+"""Tensor. Nearly every method is generated from the C headers; those here deal with Python's own objects.
+
+creation.py and argument_forms.py have the rest that is written by hand.
+"""
 
 from __future__ import annotations
 
 import weakref
 
 from . import _core, conversion, habits
+from .argument_forms import ArgumentForms
 from .context import NO_GRAD, TRAINING, Context
+from .creation import Creation
 from .device import disk_path, library_name
-from .download import fetch
 from .dtype import BY_CODE, CODES, DType, _from_np_dtype, _to_np_dtype, dtypes, strong_dtype, to_dtype
 from .uop.ops import UOp, as_node, node_rule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator, Sequence
+    from collections.abc import Callable, Iterator, Sequence
     from typing import Any
 
     import numpy as np
@@ -21,7 +25,6 @@ if TYPE_CHECKING:
     from .dtype import DTypeLike
 
     DeviceLike = str | Sequence[str] | None
-    Sizes = int | Sequence[int]
 
 __all__ = ["Tensor", "_from_np_dtype", "_to_np_dtype"]
 
@@ -67,7 +70,7 @@ class TensorType(type):
         return habits.without_advice(cls, super().__dir__())
 
 
-class Tensor(_core.Handle, habits.TorchSpelling, metaclass=TensorType):
+class Tensor(Creation, ArgumentForms, habits.TorchSpelling, metaclass=TensorType):
     """A lazy array. Ops record what to compute; `realize`, `numpy`, `tolist` and `item` compute it.
 
     `data` is a number, nested lists, bytes, a NumPy array, which are copied; or a UOp; or the path of a file.
@@ -101,122 +104,6 @@ class Tensor(_core.Handle, habits.TorchSpelling, metaclass=TensorType):
             _disk().take_place(self, made)
         if requires_grad is not None:
             self.requires_grad = requires_grad
-
-    # Creation.
-
-    @staticmethod
-    def const(b: Any, dtype: DTypeLike | None = None) -> Tensor:
-        """A number with no device."""
-        return Tensor(b, dtype=dtype)
-
-    @staticmethod
-    def empty(*shape: Any, device: DeviceLike = None, dtype: DTypeLike | None = None, **older: Any) -> Tensor:
-        """Storage whose values are not set. On the device "DISK:path", the start of that file."""
-        if dtype in dtypes.weaks:
-            raise _core.BadTypeError(f"empty: cannot create storage for the weak type {dtype}")
-        if path := disk_path(device):
-            return _disk().empty(path, Tensor(0).expand(*shape or [()]).shape, dtype or dtypes.default_float)
-        return _core.Handle.empty(*shape, device=device, dtype=dtype, **older)
-
-    @staticmethod
-    def full(
-        shape: Any,
-        fill_value: Any,
-        dtype: DTypeLike | None = None,
-        device: DeviceLike = None,
-        buffer: bool = True,
-        **older: Any,
-    ) -> Tensor:
-        """Storage filled with `fill_value`. Without a `buffer` it is a constant, which has no device."""
-        if not buffer:
-            value = Tensor(fill_value, dtype=dtype)
-            return value.expand(shape).const_like(value)
-        if disk_path(device):
-            return _core.Handle.full(shape, fill_value, dtype, "CPU", **older).to(device)
-        return _core.Handle.full(shape, fill_value, dtype, device, **older)
-
-    @staticmethod
-    def zeros(*shape: Any, **options: Any) -> Tensor:
-        """Storage filled with 0. It takes the options of `full`."""
-        return Tensor.full(fill_value=0.0, **_with_shape(shape, options))
-
-    @staticmethod
-    def ones(*shape: Any, **options: Any) -> Tensor:
-        """Storage filled with 1. It takes the options of `full`."""
-        return Tensor.full(fill_value=1.0, **_with_shape(shape, options))
-
-    def full_like(
-        self,
-        fill_value: Any,
-        dtype: DTypeLike | None = None,
-        device: DeviceLike = None,
-        buffer: bool = True,
-        **older: Any,
-    ) -> Tensor:
-        """`full` with the shape of this tensor, and by default its dtype and device."""
-        return super().full_like(fill_value, dtype, device, **older) if buffer else self.const_like(fill_value, dtype)
-
-    def zeros_like(self, *args: Any, **options: Any) -> Tensor:
-        """`full_like` with 0."""
-        return self.full_like(0, *args, **options)
-
-    def ones_like(self, *args: Any, **options: Any) -> Tensor:
-        """`full_like` with 1."""
-        return self.full_like(1, *args, **options)
-
-    @staticmethod
-    def normal(*shape: Any, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> Tensor:
-        """Normal random numbers. `mean` may be a tensor."""
-        habits.check_sizes("normal", shape, "mean=0, std=1")
-        if isinstance(mean, Tensor):
-            return _core.Handle.normal(*shape, std=std, **options) + mean
-        return _core.Handle.normal(*shape, mean=mean, std=std, **options)
-
-    @staticmethod
-    def randint(*shape: Any, **options: Any) -> Tensor:
-        """Random integers from `low` to `high` - 1, by default from 0 to 9."""
-        habits.check_sizes("randint", shape, "low=0, high=10")
-        return _core.Handle.randint(*shape, **options)
-
-    @staticmethod
-    def arange(
-        start: Any,
-        stop: Any = None,
-        step: Any = 1,
-        dtype: DTypeLike | None = None,
-        *,
-        device: DeviceLike = None,
-        requires_grad: bool | None = None,
-    ) -> Tensor:
-        """start, start + step, ... up to but without `stop`, or from 0 up to `start`. It has no device unless given."""
-        try:
-            values = _core.adopt(Tensor.__new__(Tensor), _core.arange(start, stop, step, dtype))
-        except IndexError as error:
-            raise OverflowError(*error.args) from None
-        if device is not None or requires_grad:
-            values = values.clone(device)
-        values.requires_grad = requires_grad
-        return values
-
-    @staticmethod
-    def invalids(*shape: Any, device: DeviceLike = None, dtype: DTypeLike | None = None) -> Tensor:
-        """Storage whose values are not set."""
-        return Tensor.empty(*shape, device=device, dtype=dtype)
-
-    @staticmethod
-    def from_blob(ptr: int, shape: Sizes, *, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
-        """A tensor over the memory at the address `ptr`, which the caller keeps alive."""
-        return _core.from_memory(ptr, shape, dtype or dtypes.default_float, device, True, None)
-
-    @staticmethod
-    def from_url(url: str, gunzip: bool = False, **kwargs: Any) -> Tensor:
-        """The bytes of a download, which is cached on disk."""
-        return Tensor(fetch(url, gunzip=gunzip), **kwargs)
-
-    @staticmethod
-    def from_dlpack(source: Any) -> Tensor:
-        """A tensor that shares the memory of another library's array."""
-        return conversion.from_dlpack(source)
 
     # Reading.
 
@@ -479,21 +366,7 @@ class Tensor(_core.Handle, habits.TorchSpelling, metaclass=TensorType):
 
         return run_loops([self, *lst], fxn, grad_fxn)
 
-    # Ops whose arguments take more than one form.
-
-    def sequential(self, ll: Iterable[Callable[[Tensor], Tensor]]) -> Tensor:
-        """Applies each function to the result of the one before."""
-        for layer in ll:
-            self = layer(self)
-        return self
-
-    def cat(self: Any, *args: Any, **options: Any) -> Tensor:
-        """Joins tensors along the axis `dim`, by default 0. `Tensor.cat` takes them in a list too."""
-        return _join(_core.Handle.cat, self, args, options)
-
-    def stack(self: Any, *args: Any, **options: Any) -> Tensor:
-        """Joins tensors of one shape along the new axis `dim`, by default 0. `Tensor.stack` takes a list too."""
-        return _join(_core.Handle.stack, self, args, options)
+    # Reductions that PyTorch's programs unpack.
 
     def max(self, *args: Any, **options: Any) -> Tensor:
         """The greatest element along `axis`, or of all. With `dim=`, it unpacks as PyTorch's (values, indices)."""
@@ -509,110 +382,6 @@ class Tensor(_core.Handle, habits.TorchSpelling, metaclass=TensorType):
         """The lower middle element along `axis`, or of all. With `dim=`, it unpacks as PyTorch's (values, indices)."""
         values = super().median(*args, **options)
         return Picked.of(values, self.argmedian, options) if "dim" in options else values
-
-    def nonzero(self, size: Any = None, fill_value: Any = 0) -> Tensor:
-        """A row of coordinates for each element that is not zero, cut or filled up to `size` rows if that is given."""
-        return super().nonzero(size, int(fill_value))
-
-    def where(self, x: Any, y: Any) -> Tensor:
-        """`x` where this holds, and `y` elsewhere."""
-        if isinstance(x, Tensor) and x.dtype is dtypes.bool and dtypes.is_float(self.dtype):
-            raise _core.BadTypeError("where: the condition comes first; write condition.where(x, y)")
-        return super().where(x, y)
-
-    def sort(self, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
-        """The `values` in order along `dim`, the last by default, and their `indices`. It may be `descending`."""
-        return habits.Ranked(*super().sort(*args, **options))
-
-    alu, ufix, usum, uprod = UOp.alu, UOp.ufix, UOp.usum, UOp.uprod
-
-    def pad(self, padding: Any, mode: str | float = "constant", value: Any = None) -> Tensor:
-        """Adds elements around the axes: a (before, after) pair for each, or a flat list from the last axis back.
-
-        Negative widths remove elements. `mode` is "constant", with `value` or 0, "reflect", "replicate" or "circular".
-        """
-        if not isinstance(mode, str):  # the older spelling had no mode
-            mode, value = "constant", mode
-        if mode not in ("constant", "reflect", "replicate", "circular"):
-            raise NotImplementedError(f"pad: the mode {mode!r} is not supported")
-        return super().pad(padding, mode, value)
-
-    def split(self, sizes: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
-        """Cuts an axis into pieces of one size, or of each of several."""
-        if isinstance(sizes, list | tuple):
-            return _core.split(self, sizes, dim)
-        return _core.split_every(self, sizes, dim)  # type: ignore[arg-type]
-
-    def rearrange(self, formula: str, **sizes: Any) -> Tensor:
-        """Splits, reorders and merges axes by name, as in "b (h d) -> b h d"."""
-        return _core.rearrange(self, formula, tuple(sizes), tuple(sizes.values()))
-
-    def scatter(
-        self, dim: int, index: Tensor, src: Any, reduce: str | None = None, out_of_range: str = "raise"
-    ) -> Tensor:
-        """A copy with result[i][index[i][j]] = src[i][j], for `dim` 1. `reduce` is "add" or "multiply"."""
-        if reduce is None:
-            return _core.scatter(self, dim, index, src, out_of_range)
-        if reduce not in ("add", "multiply") or isinstance(src, Tensor):
-            raise _core.BadTypeError("scatter: reduce is 'add' or 'multiply', with a number; see scatter_reduce")
-        return self.scatter_reduce(dim, index, src, "sum" if reduce == "add" else "prod", out_of_range=out_of_range)
-
-    def topk(
-        self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True, *, sorted: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """The `k` largest or smallest elements along an axis, in order, and their positions."""
-        if not sorted_:
-            raise NotImplementedError("topk always sorts its result")
-        return habits.Ranked(*_core.topk(self, k, dim, largest))
-
-    def _pool(self, k_: Sequence[int], stride: Sizes = 1, dilation: Sizes = 1) -> Tensor:
-        """The windows over the last axes: (..., positions...) gives (..., windows..., kernel...)."""
-        strides, dilations = ((each,) * len(k_) if isinstance(each, int) else each for each in (stride, dilation))
-        for axis, window in enumerate(zip(k_, strides, dilations, strict=True), self.ndim - len(k_)):
-            self = _core.window(self, axis, *window)
-        return self
-
-    def _pool_kernel(self, kernel_size: Sizes) -> Sizes:
-        return (kernel_size,) * 2 if isinstance(kernel_size, int) else kernel_size
-
-    def avg_pool2d(
-        self,
-        kernel_size: Sizes = (2, 2),
-        stride: Sizes | None = None,
-        dilation: Sizes = 1,
-        padding: Sizes = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-    ) -> Tensor:
-        """The mean of each window over the last axes: two of them, or one for each entry of `kernel_size`."""
-        kernel = self._pool_kernel(kernel_size)
-        return _core.avg_pool(self, kernel, stride, dilation, padding, ceil_mode, count_include_pad)
-
-    def max_pool2d(
-        self,
-        kernel_size: Sizes = (2, 2),
-        stride: Sizes | None = None,
-        dilation: Sizes = 1,
-        padding: Sizes = 0,
-        ceil_mode: bool = False,
-        return_indices: bool = False,
-    ) -> Any:
-        """The greatest element of each window over the last axes and, with `return_indices`, where it is."""
-        window = (self._pool_kernel(kernel_size), stride, dilation, padding, ceil_mode)
-        pooled = _core.max_pool(self, *window)
-        return (pooled, _core.argmax_pool(self, *window)) if return_indices else pooled
-
-    def max_unpool2d(
-        self,
-        indices: Tensor,
-        kernel_size: Sizes = (2, 2),
-        stride: Sizes | None = None,
-        dilation: Sizes = 1,
-        padding: Sizes = 0,
-        output_size: Sizes | None = None,
-    ) -> Tensor:
-        """Puts the values of `max_pool2d` back where they came from, among zeros."""
-        return _core.max_unpool(self, indices, self._pool_kernel(kernel_size), stride, dilation, padding, output_size)
 
     # tinygrad's spelling of 2024-25.
 
@@ -676,26 +445,6 @@ class Picked(Tensor):
 
     def __getitem__(self, key: Any) -> Any:
         return self._pair[key] if isinstance(key, int) else super().__getitem__(key)
-
-
-class NoTensorsError(_core.BadValueError, IndexError):
-    """An empty list to join, for which tinygrad and PyTorch raise different errors."""
-
-
-def _join(op: Callable[..., Tensor], first: Any, rest: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
-    if not isinstance(first, list | tuple):
-        return op(first, *rest, **options)
-    if len(rest) == 1 and isinstance(rest[0], int):
-        return _join(op, first, (), dict(dim=rest[0], **options))
-    if not first and not rest:
-        raise NoTensorsError(f"{op.__name__}: there are no tensors")
-    return op(*first, *rest, **options)
-
-
-def _with_shape(sizes: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
-    """Makes f(2, 3), f((2, 3)) and f(shape=(2, 3)) the same."""
-    sizes = sizes or (options.pop("size", ()),)
-    return {"shape": sizes[0] if len(sizes) == 1 else sizes, **options}
 
 
 def _from_node(node: UOp, dtype: DType | None, device: DeviceLike) -> Tensor:

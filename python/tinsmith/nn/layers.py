@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..tensor import Sizes
+    from ..argument_forms import Sizes
 
 
 def _per_axis(value: Sizes, count: int) -> tuple[int, ...]:

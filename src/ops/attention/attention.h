@@ -12,6 +12,7 @@
 #define TN_OPS_ATTENTION_H
 
 #include "ir/attention.h"
+#include "ops/attention/scored.h"
 #include "ops/ops.h"
 #include "tensor/storage.h"
 
@@ -49,15 +50,5 @@ bool tn_attend_simply(const tn_attention *a, tin_tensor **tensors);
 void tn_attend(tn_attention *a, tin_tensor **tensors);
 /* The same as one CALL, for inputs of constant shapes. Its first output is the result. */
 tn_node *tn_attention_call(tn_attention *a, tn_node **inputs);
-
-/* For front ends that keep the gradient's tape themselves. These two need no tn_enter. `operands` are q, k, v and the
- * terms, and `score` is built from the tin_param of each leaf. The first gives out, peak and log_total. */
-tin_tuple *tn_scored_attention(tin_tensor *const *operands, int n_operands, tin_tensor *score, double scale,
-                               double dropout, bool masked_is_nan, bool heads_inner);
-/* `saved` are those three, the gradient of out, and perhaps that of log_total. Gives the gradients of q, k and v, and
- * then of the terms whose bits are set in `wanted_terms`. */
-tin_tuple *tn_scored_attention_backward(tin_tensor *const *operands, int n_operands, tin_tensor *score, double scale,
-                                        double dropout, bool masked_is_nan, bool heads_inner, tin_tensor *const *saved,
-                                        int n_saved, int wanted_terms);
 
 #endif
