@@ -113,64 +113,11 @@ static void list_segments(tn_writer *w, const gemm_task *t, tn_formula *m, tn_fo
     DO("$ = drop_masked_segments<$, $>($, $, $)", segment, gemm->tile_rows, t->element, t->segments, segment, zeros);
 }
 
-/* Whether the epilogue takes two rows at a time, so that the core overlaps their slow ops. An odd row is then stored
- * twice, which a store that combines cannot bear. */
-static bool pairs_rows(const tin_kernel *kernel, const bool *reached) {
-  bool is_slow = false;
-  for (int i = 0; i < kernel->n_exprs; i++) {
-    if (kernel->exprs[i].op == TIN_OP_STORE && kernel->exprs[i].combine) return false;
-    is_slow |= reached[i] && tn_is_slow_op(&kernel->exprs[i]);
-  }
-  return is_slow;
-}
-
-/* Runs the epilogue on the `tile` of sums that starts at row `m`. */
-static void store_tile(tn_writer *w, const gemm_task *t, tn_formula *tile, tn_formula *m) {
+/* Runs the epilogue on the `sums` of some `rows`. */
+static void store_sums(tn_writer *w, const gemm_task *t, tn_formula *sums, tn_interval rows) {
   const tn_gemm *gemm = t->gemm;
-  const tin_kernel *kernel = t->at.first.kernel;
-  const bool *reached = tn_reach_epilogue(w, kernel);
-  int n_rows = 1 + pairs_rows(kernel, reached);
-  int lanes = tn_price(w->cpu, kernel, reached, tn_kept_axes(kernel), tn_last_axis(&gemm->columns.nest)).lanes;
-  tn_nest nest;
-  tn_simd at[2] = {tn_along_side(w, &t->at, &gemm->columns, reached, lanes, &nest)};
-  tn_type type = tn_simd_type(at, gemm->dtype);
-  NOTE("epilogue");
-  tn_interval rows = tn_declare_interval(w, "row", m, gemm->tile_rows, t->rows.end);
-  OPEN_FOR(row, I64, rows.start, rows.end, n_rows);
-  tn_simd_locate(w, at, &gemm->rows.nest, row);
-  tn_formula *column = tn_open_positions(w, at, &nest, t->columns, 0);
-  for (int i = 0; i < n_rows; i++) {
-    if (i > 0) {
-      at[i] = tn_simd_copy(w, at);
-      row = tn_constant(w, "row", I64, F("min($ + 1, $ - 1)", row, rows.end));
-      tn_simd_locate(w, &at[i], &gemm->rows.nest, row);
-    }
-    LET(sum, type, "load<$>($ + ($ - $) * $ + $ - $)", type, tile, row, m, t->sums_stride, column, t->columns.start);
-    tn_simd_set(&at[i], kernel->contraction.sum, sum);
-  }
-  /* The values of two rows are computed in turn, and all of them before any write. */
-  for (int e = 0; n_rows > 1 && e < kernel->n_exprs; e++)
-    if (reached[e] && (tin_dtype_is_float(kernel->exprs[e].dtype) || kernel->exprs[e].op == TIN_OP_STORE))
-      for (int i = 0; i < n_rows; i++) tn_simd_hoist(w, &at[i], TN_ROOT(e), 0);
-  for (int i = n_rows - 1; i >= 0; i--) tn_simd_store(w, &at[i], tn_stores_of(kernel));
-}
-
-/* Runs the epilogue on all the task's rows, a transposed square of sums at a time. */
-static void store_transposed(tn_writer *w, const gemm_task *t) {
-  const tn_gemm *gemm = t->gemm;
-  const tin_kernel *kernel = t->at.first.kernel;
-  const bool *reached = tn_reach_epilogue(w, kernel);
-  int lanes = tn_price(w->cpu, kernel, reached, tn_kept_axes(kernel), tn_last_axis(&gemm->rows.nest)).lanes;
-  tn_nest nest;
-  tn_simd at = tn_along_side(w, &t->at, &gemm->rows, reached, lanes, &nest);
-  OPEN_FOR(n, I64, t->columns.start, t->columns.end, lanes);
-  tn_formula *row = tn_open_positions(w, &at, &nest, t->rows, 0);
-  tn_formula *corner = F("$ + ($ - $) * $ + $ - $", t->sums, row, t->rows.start, t->sums_stride, n, t->columns.start);
-  tn_formula *square = tn_simd_load_transposed(w, tn_simd_type(&at, gemm->dtype), corner, t->sums_stride);
-  OPEN_FOR(column, I64, n, F("min($ + $, $)", n, lanes, t->columns.end), 1);
-  tn_simd_locate(w, &at, &gemm->columns.nest, column);
-  tn_simd_set(&at, kernel->contraction.sum, F("$[$ - $]", square, column, n));
-  tn_simd_store(w, &at, tn_stores_of(kernel));
+  tn_sums all = {&gemm->rows, &gemm->columns, rows, t->columns, gemm->dtype, sums, t->sums_stride};
+  (gemm->storing == TN_STORE_TILES ? tn_store_by_rows : tn_store_transposed)(w, &t->at, &all);
 }
 
 /* Starts the queue with what the epilogue will need for some `rows`. */
@@ -326,10 +273,10 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
     multiply_tile(w, &t, rows, m, tile);
     if (gemm->storing == TN_STORE_TILES) {
       IF ("$ + 1 < $", block, t.blocks.end) ADD(TN_CONTINUE);
-      store_tile(w, &t, tile, m);
+      store_sums(w, &t, tile, tn_declare_interval(w, "row", m, gemm->tile_rows, t.rows.end));
     }
   }
-  if (gemm->storing == TN_STORE_TRANSPOSED) store_transposed(w, &t);
+  if (gemm->storing == TN_STORE_TRANSPOSED) store_sums(w, &t, t.sums, t.rows);
   if (stores_later) tn_write_finish(w, kernel, &partials);
 }
 

@@ -53,6 +53,21 @@ tn_simd tn_along_side(tn_writer *w, const tn_simd *outer, const tn_gemm_side *si
  * the end of the innermost axis, and at the end of a `panel` if that is not 0. */
 tn_formula *tn_open_positions(tn_writer *w, tn_simd *at, const tn_nest *nest, tn_interval range, int64_t panel);
 
+/* epilogue.c */
+
+/* The finished sums of a range of each side, as (row, column). */
+typedef struct tn_sums {
+  const tn_gemm_side *rows, *columns;
+  tn_interval row_range, column_range;
+  tin_dtype dtype;
+  tn_formula *array;
+  int64_t stride;
+} tn_sums;
+/* With vectors along the columns. */
+void tn_store_by_rows(tn_writer *w, const tn_simd *task, const tn_sums *sums);
+/* With vectors along the rows, a square of sums at a time. The array must have room for whole squares. */
+void tn_store_transposed(tn_writer *w, const tn_simd *task, const tn_sums *sums);
+
 /* prefetch.c: a queue of cache lines that the microkernel prefetches while it multiplies. */
 
 typedef struct tn_prefetch_queue {
