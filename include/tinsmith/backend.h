@@ -20,6 +20,7 @@ typedef struct tin_target {
   int max_buffers;       /* in one kernel */
   int64_t max_row;       /* the elements in the longest row of a ROWS kernel */
   int64_t min_rows;      /* the rows it takes to keep the device busy */
+  bool symbolic_calls;   /* `claims` is also offered named calls whose sizes are known only at launch */
 } tin_target;
 
 /** A place in device memory. `base` came from `allocate`; it need not be an address. */
@@ -36,7 +37,13 @@ typedef struct tin_operand {
   bool written;
 } tin_operand;
 
-/** A named call with constant shapes (see docs/backends.md), or a user's kernel as source text. Operand i is in
+/** For each number of an operand, the launch scalar that it depends on, or -1. Such a size is the scalar, and the
+ * operand has its upper bound. Such a stride or offset is the operand's times the scalar. */
+typedef struct tin_operand_scalars {
+  int shape[TIN_MAX_RANK], strides[TIN_MAX_RANK], offset;
+} tin_operand_scalars;
+
+/** A named call (see docs/backends.md), or a user's kernel as source text. Operand i is in
  *  buffer i of the launch. Written operands, and all those of a user's kernel, are dense and row-major. */
 typedef struct tin_call_site {
   const char *name;
@@ -46,6 +53,7 @@ typedef struct tin_call_site {
   int n_operands;
   const tin_operand *operands;
   int n_scalars;
+  const tin_operand_scalars *at_launch; /* for each operand, or NULL if all their numbers are constant */
 } tin_call_site;
 
 /** Something to compile: one of the two is set. Both outlive the program made from them. */

@@ -70,7 +70,7 @@ static void free_unused_capsule(PyObject *capsule) {
 static dl_tensor describe(export *shared, tin_tensor *x, const tin_layout *layout) {
   int rank = tin_rank(x), size = tin_dtype_size(tin_dtype_of(x));
   for (int axis = 0; axis < rank; axis++) {
-    shared->shape[axis] = tin_shape(x)[axis];
+    tin_dim_value(tin_size(x, axis), &shared->shape[axis]); /* which exposing it has shown to be known */
     shared->strides[axis] = layout->strides[axis];
   }
   /* The offset goes into the address, as some consumers ignore byte_offset. */

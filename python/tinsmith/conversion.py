@@ -97,10 +97,8 @@ def to_operand(data: Any) -> Any:
 
 
 def plain_shape(tensor: _core.Handle) -> tuple[int, ...]:
-    shape = tensor.shape
-    if not all(isinstance(size, int) for size in shape):
-        raise _core.BadValueError(f"cannot read a tensor of symbolic shape {shape}; slice it to plain sizes first")
-    return shape
+    """With each symbolic size at its value."""
+    return tuple(size if isinstance(size, int) else _core.dim_value(size) for size in tensor.shape)
 
 
 def readable(tensor: _core.Handle) -> tuple[_core.Handle, DType]:
@@ -147,7 +145,7 @@ def joined_pairs(lists: Any, depth: int) -> Any:
 
 def to_lists(tensor: _core.Handle) -> Any:
     if 0 in plain_shape(tensor):
-        return empty_lists(tensor.shape)
+        return empty_lists(plain_shape(tensor))
     lists = to_memoryview(tensor).tolist()
     return joined_pairs(lists, tensor.ndim) if tensor.dtype in dtypes.complexes else lists
 

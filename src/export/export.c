@@ -121,6 +121,16 @@ static tin_status find_ports(tn_model *model, tin_tensor *const *arguments, int 
   return TIN_OK;
 }
 
+/* The weights file has room only for the values that such a tensor has now. */
+static tin_status check_closures(const tn_model *model) {
+  for (int i = 0; i < model->recording->allocations.count; i++) {
+    int leaf = model->recording->allocations.at[i].leaf;
+    if (leaf >= 0 && model->sites[i].kind == TN_SITE_NONE && tn_has_symbolic_size(model->trace.leaves.at[leaf]))
+      return tin_fail(TIN_ERR_UNSUPPORTED, "export: a tensor of symbolic shape must be an argument, not a closure");
+  }
+  return TIN_OK;
+}
+
 static void allocation_the_rest(tn_model *model) {
   model->weights_bytes = TN_EXPORT_ALIGNMENT; /* the file's header */
   for (int i = 0; i < model->recording->allocations.count; i++) {
@@ -171,6 +181,7 @@ static tin_status export_model(tn_model *model, wrapped *user, tin_tensor *const
   if (!(model->sites = TN_NEW(tn_site, model->recording->allocations.count))) return TIN_ERR_MEMORY;
   TN_TRY(find_carries(model, inputs));
   TN_TRY(find_ports(model, arguments, count));
+  TN_TRY(check_closures(model));
   allocation_the_rest(model);
   return tn_model_source(model, source);
 }

@@ -66,7 +66,7 @@ static void write_header(const tn_model *model, tn_text *text) {
               name, name, name, name, name);
   tn_text_add(text,
               "/* `weights` holds the whole of %s.weights%s. It and the workspace are aligned to %d bytes.\n"
-              " * Tensors do not overlap. They are row-major, with room for the most that each axis can have.\n *\n",
+              " * Tensors do not overlap. They are dense and row-major, at the sizes of the call.\n *\n",
               name, model->writes_weights ? ", and each call updates it" : "", TN_EXPORT_ALIGNMENT);
   for (int i = 0; i < model->trace.variables.count; i++) describe_variable(text, i, model->trace.variables.at[i]);
   for (int i = 0; i < model->inputs.count; i++) describe_port(text, "input", &model->inputs.at[i]);

@@ -4,6 +4,8 @@
  * garbage negative size, is found out by a look-up and never followed as a pointer. */
 #include "ir/internal.h"
 
+#include "tinsmith/dim.h"
+
 #include <inttypes.h>
 
 enum { SLOT_BITS = 31, GENERATIONS = 1 << 30 };
@@ -142,6 +144,12 @@ tn_node *tn_variable(const char *name, int64_t lo, int64_t hi) {
   return make_variable(intern_name(name), TIN_INTS(lo, hi));
 }
 
+int64_t tn_size_class(int64_t value) {
+  int64_t bound = 1024;
+  while (bound < value && bound < TN_UNBOUNDED / 16) bound *= 16;
+  return TN_MAX(value > TIN_UNBOUNDED ? bound : TN_MIN(bound, TIN_UNBOUNDED - 1), value);
+}
+
 tn_node *tn_variable_bind(tn_node *variable, int64_t value) {
   if (!variable) return NULL;
   if (variable->op != TIN_OP_VARIABLE) return tn_fail(TIN_ERR_VALUE, "bind: only a variable can be given a value");
@@ -149,6 +157,10 @@ tn_node *tn_variable_bind(tn_node *variable, int64_t value) {
   if (value < lo || value > hi)
     return tn_fail(TIN_ERR_VALUE, "bind: %" PRId64 " is outside the bounds of \"%s\", %" PRId64 " to %" PRId64, value,
                    tn_variable_name(variable), lo, hi);
+  if (hi == TIN_UNBOUNDED && lo >= 0) {
+    lo = TN_MAX(lo, value > 0);
+    hi = value > 0 ? tn_size_class(value) : 0;
+  }
   return make_variable(variable->payload, TIN_INTS(lo, hi, value));
 }
 

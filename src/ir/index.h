@@ -15,6 +15,8 @@ tn_node *tn_axis(int64_t number, tin_dim extent); /* the constant 0 for an exten
 tn_node *tn_variable(const char *name, int64_t lo, int64_t hi);
 /* `variable` with this value. Fails if the value is outside its bounds. */
 tn_node *tn_variable_bind(tn_node *variable, int64_t value);
+/* The upper bound that kernels are made for where a size of `value` has none. */
+int64_t tn_size_class(int64_t value);
 const char *tn_variable_name(const tn_node *variable);
 tn_node *tn_add(tn_node *a, tn_node *b);
 tn_node *tn_sub(tn_node *a, tn_node *b);
@@ -53,12 +55,21 @@ int64_t tn_dim_hi(tin_dim dim);
 /* The value of an expression in SCALARs, which index `scalars`, and in bound VARIABLEs. Fails for an unbound one. */
 tin_status tn_index_evaluate(const tn_node *index, const tin_scalar *scalars, int64_t *value);
 
+/* The elements of `node` at the values of its variables; at their upper bounds if one has none. */
+int64_t tn_elements_in_use(const tn_node *node);
+/* The bytes that each of its devices holds of `node` in `dtype`. */
+tn_node *tn_size_in_bytes(const tn_node *node, tin_dtype dtype);
+
 /* "(32, 10)", for messages: tn_fail(kind, "... %s", tn_shape_text(shape, rank).text). */
 typedef struct tn_label {
   char text[200];
 } tn_label;
 tn_label tn_shape_text(const tin_dim *shape, int rank);
 
+/* What multiplies `atom` in the sum `x`: 3 * n + 1 for i in 3 * i * n + i + j. */
+tn_node *tn_cofactor(tn_node *x, tn_node *atom);
+/* The greatest common divisor of the coefficients of the sum `x`. */
+int64_t tn_common_factor(tn_node *x);
 int64_t tn_gcd(int64_t a, int64_t b);
 
 #endif

@@ -135,6 +135,26 @@ int64_t tn_max_elements(const tn_node *node) {
   return node ? elements : 0;
 }
 
+int64_t tn_elements_in_use(const tn_node *node) {
+  int64_t elements = 1;
+  for (int i = 0; i < node->rank; i++) {
+    int64_t size = tn_dim_hi(node->shape[i]);
+    if (tn_dim_is_symbolic(node->shape[i])) {
+      bool was_muted = tn_mute_errors(true);
+      tn_index_evaluate(tn_dim_node(node->shape[i]), NULL, &size);
+      tn_mute_errors(was_muted);
+    }
+    elements *= TN_MAX(size, 0);
+  }
+  return elements;
+}
+
+tn_node *tn_size_in_bytes(const tn_node *node, tin_dtype dtype) {
+  int n_parts = node->placement && node->placement->axis >= 0 ? tn_n_parts(node->placement) : 1;
+  tin_dim elements = tn_dim_floordiv(tn_dim_product(node->shape, node->rank), n_parts);
+  return tn_mul_int(tn_index(elements), tin_dtype_size(dtype));
+}
+
 bool tn_has_symbolic_size(const tn_node *node) {
   for (int i = 0; i < node->rank; i++)
     if (tn_dim_is_symbolic(node->shape[i])) return true;

@@ -141,6 +141,20 @@ tn_node *tn_sum_cofactor(const tn_sum *sum, tn_node *atom) {
   return tn_sum_node(&cofactor);
 }
 
+tn_node *tn_cofactor(tn_node *x, tn_node *atom) {
+  tn_sum sum;
+  tn_sum_read(&sum, x);
+  return sum.failed || !atom ? NULL : tn_sum_cofactor(&sum, atom);
+}
+
+int64_t tn_common_factor(tn_node *x) {
+  tn_sum sum;
+  tn_sum_read(&sum, x);
+  int64_t factor = sum.constant;
+  for (int i = 0; i < sum.count; i++) factor = tn_gcd(factor, sum.terms[i].coefficient);
+  return factor;
+}
+
 static int64_t magnitude(int64_t value) { return value < 0 ? -value : value; }
 
 int64_t tn_gcd(int64_t a, int64_t b) {

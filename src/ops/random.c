@@ -133,11 +133,11 @@ static stream *stream_of(const char *device) {
 }
 
 /* One hash gives two words: the low ones make the first half of the result, and the high ones the second. */
-static tin_tensor *hashed_words(tin_tensor *key, tin_tensor *counter, int64_t count) {
-  int64_t half = (count + 1) / 2;
-  tin_tensor *position = tn_positions(count, 0), *is_low = tin_lt(position, tin_int(half));
-  tin_tensor *pair = tin_cast(tin_where(is_low, position, tin_sub(position, tin_int(half))), TIN_UINT64);
-  tin_tensor *block = tin_bitwise_or(pair, tin_lshift(tin_add(pair, tin_int(half)), tin_int(32)));
+static tin_tensor *hashed_words(tin_tensor *key, tin_tensor *counter, tin_dim count) {
+  tin_tensor *half = tin_from_dim(tin_dim_floordiv(tin_dim_add(count, 1), 2));
+  tin_tensor *position = tn_positions(count, 0), *is_low = tin_lt(position, half);
+  tin_tensor *pair = tin_cast(tin_where(is_low, position, tin_sub(position, half)), TIN_UINT64);
+  tin_tensor *block = tin_bitwise_or(pair, tin_lshift(tin_add(pair, half), tin_int(32)));
   tin_tensor *hash = tin_threefry(block, tin_threefry(counter, key));
   return tin_where(is_low, tin_cast(hash, TIN_UINT32), tin_cast(tin_rshift(hash, tin_int(32)), TIN_UINT32));
 }
@@ -158,20 +158,20 @@ void tn_example_begin(tn_example *example) {
 void tn_example_end(const tn_example *example) { current_example = example->outer; }
 
 /* Under vmap the examples take `count` steps of the counter each, one after another, as a loop over them would. */
-static tin_tensor *draw_from(const stream *source, int64_t count, const char *devices) {
+static tin_tensor *draw_from(const stream *source, tin_dim count, const char *devices) {
   tin_tensor *start = tin_to(source->counter, devices);
-  uint64_t steps = (uint64_t)count;
+  tin_tensor *steps = tin_dim_is_symbolic(count) ? tin_cast(tin_from_dim(count), TIN_UINT64) : word64((uint64_t)count);
   for (const tn_example *example = current_example; example; example = example->outer) {
-    start = tin_add(start, tin_mul(example->position, word64(steps)));
-    steps *= (uint64_t)example->count;
+    start = tin_add(start, tin_mul(example->position, steps));
+    steps = tin_mul(steps, word64((uint64_t)example->count));
   }
   tin_tensor *words = hashed_words(tin_to(source->key, devices), start, count);
-  return words && tin_assign(source->counter, tin_add(source->counter, word64(steps))) ? words : NULL;
+  return words && tin_assign(source->counter, tin_add(source->counter, steps)) ? words : NULL;
 }
 
 /* A list of devices shares the stream of its first, and so gets the numbers that this device would get alone. Only
  * the key and the counter travel, and each device hashes what it needs. */
-static tin_tensor *draw_words(int64_t count, const char *devices) {
+static tin_tensor *draw_words(tin_dim count, const char *devices) {
   const char *device = tn_first_device(devices);
   if (!device) return NULL;
   tn_entry entry = tn_enter();
@@ -181,15 +181,16 @@ static tin_tensor *draw_words(int64_t count, const char *devices) {
   return words;
 }
 
-/* Random values of an unsigned `dtype`. A symbolic size draws for its upper bound. */
+/* Random values of an unsigned `dtype`. */
 static tin_tensor *draw_bits(const tin_dim *shape, int rank, tin_dtype dtype, const char *device) {
   if (!tn_check_shape("rand", shape, rank)) return NULL;
-  tn_dims largest = {0};
-  for (int axis = 0; axis < rank; axis++) tn_dims_push(&largest, tin_dim_hi(shape[axis]));
-  tin_dim count = tn_dims_product(TN_DIMS(largest)), bytes = tin_dim_mul(count, tin_dtype_size(dtype));
-  if (bytes == TIN_DIM_INVALID) return NULL;
-  tin_tensor *bits = tin_narrow(tin_bitcast(draw_words(bytes / 4 + (bytes % 4 != 0), device), dtype), 0, 0, count);
-  return tin_shrink_to(tin_reshape(bits, TN_DIMS(largest)), shape, rank);
+  tin_dim count = tn_dims_product(shape, rank), bytes = tin_dim_mul(count, tin_dtype_size(dtype));
+  tin_dim n_words = tin_dim_floordiv(tin_dim_add(bytes, 3), 4);
+  if (n_words == TIN_DIM_INVALID) return NULL;
+  /* A bitcast needs a last axis of a plain size. */
+  tin_tensor *words = draw_words(n_words, device);
+  if (tin_dim_is_symbolic(n_words)) words = tin_reshape(words, TIN_DIMS(-1, tin_dtype_size(dtype) == 8 ? 2 : 1));
+  return tin_reshape(tin_narrow(tin_reshape(tin_bitcast(words, dtype), TIN_DIMS(-1)), 0, 0, count), shape, rank);
 }
 
 int tn_mantissa_bits(tin_dtype dtype) {

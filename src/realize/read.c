@@ -17,6 +17,14 @@ static bool is_row_major(const tn_node *view, const int64_t *strides) {
   return true;
 }
 
+/* Whether the elements of `view` lie row-major in its base, from `*offset`. */
+static bool lies_in_order(tn_node *view, int64_t *offset) {
+  int64_t strides[TIN_MAX_RANK];
+  *offset = 0;
+  if (tn_has_symbolic_size(view)) return tn_view_is_whole(view);
+  return tn_view_strides(view, strides, offset) && is_row_major(view, strides);
+}
+
 static bool is_split(const tn_node *node) { return node->placement && node->placement->axis >= 0; }
 
 static bool worth_storing(const tn_node *base, const tn_node *view) {
@@ -36,10 +44,8 @@ static tn_node *compute_copy(const char *op, tn_node *view, tn_node *base) {
 /* The view of `x`, with a reference in the pool, if its values can be read now. */
 static tn_node *readable_view(const char *op, tin_tensor *x) {
   if (!tn_check_tensor(op, x) || tn_report_read(op) != TIN_OK) return NULL;
-  for (int axis = 0; axis < x->rank; axis++)
-    if (tn_dim_is_symbolic(x->shape[axis]))
-      return tn_fail(TIN_ERR_VALUE, "%s: shape %s is symbolic; slice it with plain integers first", op,
-                     tn_shape_of(x).text);
+  for (int64_t axis = 0, size; axis < x->rank; axis++)
+    if (tin_dim_value(x->shape[axis], &size) != TIN_OK) return NULL;
   return tn_to_pool(tn_ref(tn_node_of(x)));
 }
 
@@ -48,9 +54,8 @@ static const tn_version *compute_dense(const char *op, tn_node *view, int64_t *o
   tn_node *base = tn_view_base(view);
   const tn_version *version = tn_version_of(base);
   bool computed = tn_is_computed(version), stores_base = computed || worth_storing(base, view);
-  int64_t strides[TIN_MAX_RANK];
   if (stores_base && !is_split(base) && (!computed || version->stored == tn_strong_dtype(base->dtype)) &&
-      tn_view_strides(view, strides, offset) && is_row_major(view, strides))
+      lies_in_order(view, offset))
     return tn_materialize_for_read(op, &base, 1) == TIN_OK ? version : NULL;
 
   *offset = 0;
@@ -62,7 +67,7 @@ static tin_status read_values(const char *op, tin_tensor *x, void *data, size_t 
   tn_node *view = readable_view(op, x);
   if (!view) return tn_failure(op);
   tin_dtype dtype = tn_strong_dtype(view->dtype);
-  int64_t elements = tn_max_elements(view), offset;
+  int64_t elements = tn_elements_in_use(view), offset;
   size_t size = (size_t)tin_dtype_size(dtype);
   if (bytes / size != (size_t)elements || bytes % size != 0)
     return tin_fail(TIN_ERR_VALUE, "%s: shape %s in %s does not take %zu bytes", op, tn_shape_of(x).text,
@@ -113,7 +118,11 @@ static tin_status expose(tin_tensor *x, tin_layout *layout) {
     TN_TRY(tn_materialize_for_read("expose", &base, 1));
   } else {
     if (!(base = compute_copy("expose", view, NULL))) return tn_failure("expose");
-    if (!tn_view_strides(base, layout->strides, &layout->offset)) return tn_failure("expose");
+    layout->offset = 0;
+    for (int64_t axis = base->rank - 1, stride = 1, size; axis >= 0; axis--, stride *= TN_MAX(size, 1)) {
+      layout->strides[axis] = stride;
+      TN_TRY(tin_dim_value(base->shape[axis], &size));
+    }
   }
   const tn_version *version = tn_version_of(base);
   const tn_buffer *buffer = version->buffers[0];

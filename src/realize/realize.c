@@ -209,9 +209,9 @@ static void invalidate(const tn_nodes *nodes) {
 static tin_status run(tn_job *job) {
   int first_result_slot = job->slots.count;
   tn_plan *plan = tn_job_plan(job);
-  if (!plan || !allocate_results(job) || !tn_record_job(job, plan, first_result_slot)) return tn_failure(job->op);
+  if (!plan || !allocate_results(job) || !tn_record_job(job, plan)) return tn_failure(job->op);
   bool may_stop = job->effects.count == 0; /* everything is then as lazy as it was */
-  tin_status status = tn_plan_prepare(plan, tn_current_observer != NULL);
+  tin_status status = tn_plan_prepare(plan, job->scalars.at, tn_current_observer != NULL);
   if (status == TIN_OK) status = tn_plan_admit(plan, job->slots.at);
   if (status == TIN_OK && (status = tn_run_unobserved(plan, job->slots.at, job->scalars.at, may_stop)) != TIN_OK) {
     invalidate(&job->targets);

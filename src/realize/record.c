@@ -39,7 +39,7 @@ static void note_variables(tn_recorder *r, const tn_trace *trace) {
   }
 }
 
-static bool record_slots(tn_recorder *r, const tn_job *job, int first_result_slot, int *slots) {
+static bool record_slots(tn_recorder *r, const tn_job *job, int *slots) {
   tn_recording *recording = r->recording;
   int slot = 0;
   for (int i = 0; i < job->trace.leaves.count; i++) {
@@ -48,12 +48,17 @@ static bool record_slots(tn_recorder *r, const tn_job *job, int first_result_slo
     for (int part = 0; part < version->n_buffers; part++) slots[slot++] = allocation_of(r, version) + part;
   }
   r->n_allocations_before_results = recording->allocations.count;
-  for (slot = first_result_slot; slot < job->slots.count; slot++) {
-    const tn_buffer *buffer = job->slots.at[slot];
-    slots[slot] = recording->allocations.count;
-    if (!RECORD(recording, allocations,
-                (tn_allocation_record){.leaf = -1, .device = buffer->device, .bytes = buffer->bytes}))
-      return false;
+  for (int i = 0; i < job->results.count; i++) {
+    const tn_node *node = job->results.at[i];
+    tn_node *size = tn_has_symbolic_size(node) ? hold(r, tn_size_in_bytes(node, tn_strong_dtype(node->dtype))) : NULL;
+    if (!size && tn_has_symbolic_size(node)) return false;
+    for (int part = 0; part < tn_version_of(node)->n_buffers; part++, slot++) {
+      const tn_buffer *buffer = job->slots.at[slot];
+      tn_allocation_record allocation = {
+          .leaf = -1, .device = buffer->device, size ? (size_t)size->hi : buffer->bytes, size};
+      slots[slot] = recording->allocations.count;
+      if (!RECORD(recording, allocations, allocation)) return false;
+    }
   }
   for (slot = 0; slot < job->slots.count; slot++) {
     tn_allocation_record *allocation = &recording->allocations.at[slots[slot]];
@@ -62,12 +67,12 @@ static bool record_slots(tn_recorder *r, const tn_job *job, int first_result_slo
   return true;
 }
 
-static bool record_job(tn_recorder *r, const tn_job *job, tn_plan *plan, int first_result_slot) {
+static bool record_job(tn_recorder *r, const tn_job *job, tn_plan *plan) {
   tn_recording *recording = r->recording;
   tn_step_record step = {hold_for_replay(recording, plan), job->slots.count, job->scalars.count,
                          TN_ARENA_NEW(&recording->arena, int, job->slots.count),
                          TN_ARENA_NEW(&recording->arena, tn_scalar_record, job->scalars.count)};
-  if (!step.plan || !step.slots || !step.scalars || !record_slots(r, job, first_result_slot, step.slots)) return false;
+  if (!step.plan || !step.slots || !step.scalars || !record_slots(r, job, step.slots)) return false;
   for (int i = 0; i < step.n_scalars; i++) {
     int variable = i < job->trace.variables.count ? variable_number(r, job->trace.variables.at[i]) : -1;
     step.scalars[i] = (tn_scalar_record){variable, job->scalars.at[i]};
@@ -83,10 +88,10 @@ static bool record_job(tn_recorder *r, const tn_job *job, tn_plan *plan, int fir
   return RECORD(recording, steps, step);
 }
 
-bool tn_record_job(const tn_job *job, tn_plan *plan, int first_result_slot) {
+bool tn_record_job(const tn_job *job, tn_plan *plan) {
   tn_recorder *r = (tn_recorder *)tn_current_observer;
   if (r) note_variables(r, &job->trace);
-  if (!r || !r->records || record_job(r, job, plan, first_result_slot)) return true;
+  if (!r || !r->records || record_job(r, job, plan)) return true;
   r->broken = true;
   return false;
 }
@@ -239,6 +244,9 @@ bool tn_record_outcomes(tn_recorder *r, const tin_tuple *results) {
   }
   for (int i = 0; i < recording->requirements.count; i++)
     if (!(recording->requirements.at[i] = generalized(r, recording->requirements.at[i]))) return false;
+  for (tn_allocation_record *each = recording->allocations.at;
+       each < recording->allocations.at + recording->allocations.count; each++)
+    if (each->size && !(each->size = generalized(r, each->size))) return false;
   for (int i = 0; i < r->uses.count; i++)
     if (!record_input_outcome(r, &r->uses.at[i], &recording->inputs.at[i])) return false;
   for (int i = 0, position; i < results->count; i++)

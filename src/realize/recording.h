@@ -23,8 +23,9 @@ typedef struct tn_allocation_record {
   int leaf, part;   /* an input's, unless `leaf` is -1 */
   tn_buffer *fixed; /* the same in every replay, unless NULL */
   int device;       /* or else allocated when a step first writes it, */
-  size_t bytes;
-  int last_step; /* and freed after this one */
+  size_t bytes;     /* at most */
+  tn_node *size;    /* the bytes in use if they are symbolic, else NULL */
+  int last_step;    /* and freed after this one */
 } tn_allocation_record;
 
 typedef struct tn_scalar_record {

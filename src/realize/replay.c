@@ -135,13 +135,15 @@ static tin_status run_step(replay *r, int number, bool *launched) {
   for (int i = 0; i < step->n_slots; i++) {
     const tn_allocation_record *allocation = &r->recording->allocations.at[step->slots[i]];
     tn_buffer **buffer = &r->allocations.at[step->slots[i]];
-    if (!*buffer && !(*buffer = tn_buffer_new(allocation->device, allocation->bytes))) return tn_failure("jit");
+    int64_t bytes = (int64_t)allocation->bytes;
+    if (!*buffer && allocation->size) TN_TRY(tn_index_evaluate(allocation->size, r->values, &bytes));
+    if (!*buffer && !(*buffer = tn_buffer_new(allocation->device, (size_t)bytes))) return tn_failure("jit");
     slots[i] = *buffer;
   }
   for (int i = 0; i < step->n_scalars; i++)
     scalars[i] = step->scalars[i].variable < 0 ? step->scalars[i].value : r->values[step->scalars[i].variable];
 
-  TN_TRY(tn_plan_prepare(step->plan, true));
+  TN_TRY(tn_plan_prepare(step->plan, scalars, true));
   TN_TRY(tn_plan_admit(step->plan, slots));
   if (!*launched) commit_storages(r, true);
   *launched = true;

@@ -10,8 +10,9 @@ static tn_node *describe_memory(const char *op, const void *data, const tin_dim 
   const tn_placement *placement = tn_check_storage(op, shape, rank, &dtype, device);
   tn_node *node = placement ? tn_version_blank(shape, rank, dtype, placement) : NULL;
   if (!node) return NULL;
-  if (node->n_edges > 0) return tn_fail(TIN_ERR_VALUE, "%s: shape %s is symbolic", op, tn_shape_text(shape, rank).text);
-  if (!data && tn_max_elements(node) > 0) return tn_fail(TIN_ERR_VALUE, "%s: the data is NULL", op);
+  for (int64_t axis = 0, size; axis < rank; axis++)
+    if (tin_dim_value(shape[axis], &size) != TIN_OK) return NULL;
+  if (!data && tn_elements_in_use(node) > 0) return tn_fail(TIN_ERR_VALUE, "%s: the data is NULL", op);
   return tn_limit_backlog(op, tn_stored_bytes(node, dtype)) == TIN_OK ? node : NULL;
 }
 

@@ -97,6 +97,8 @@ static void destroy_plan(tn_object *object) {
   tn_free(plan->uses.at);
   tn_free(plan->held.at);
   tn_free(plan->outputs.at);
+  tn_free(plan->by_start);
+  tn_free(plan->by_end);
   tn_free(plan);
 }
 
@@ -130,6 +132,11 @@ static int claim_workspace(tn_plan *plan, int device, size_t bytes) {
 static bool locate(plan_builder *build, int number, tn_location *location) {
   const tn_schedule_buffer *buffer = &build->schedule->buffers[number];
   *location = (tn_location){.slot = buffer->slot, .offset = buffer->offset};
+  if (buffer->is_temporary) {
+    location->start = buffer->offset;
+    location->bytes = buffer->bytes;
+    location->size = buffer->size;
+  }
   if (buffer->slot >= 0) return true;
   location->workspace = claim_workspace(build->plan, buffer->device, buffer->offset + buffer->bytes);
   return location->workspace >= 0;
@@ -203,6 +210,9 @@ static tn_plan *plan_for_body(tn_node *call, int depth) {
 static bool bind_scalars(splice *call) {
   tn_nodes order = {0};
   bool ok = tn_toposort(call->body->scalars.at, call->body->scalars.count, false, &order);
+  for (const tn_location *each = call->body->locations.at;
+       each < call->body->locations.at + call->body->locations.count; each++)
+    ok = ok && (!each->size || tn_toposort(&each->size, 1, false, &order));
   for (int i = 0; i < order.count && ok; i++) {
     tn_node *node = order.at[i];
     if (node->op == TIN_OP_SCALAR && !tn_is_fixed_scalar(node))
@@ -220,7 +230,7 @@ static size_t end_of_own_workspace(const tn_schedule *schedule, int device) {
   return 0;
 }
 
-static bool relocate(plan_builder *build, const splice *call, tn_location inner, tn_location *outer) {
+static bool relocate(plan_builder *build, splice *call, tn_location inner, tn_location *outer) {
   if (inner.slot >= 0) {
     int position = call->positions[inner.slot];
     const tin_operand *operand = &call->step->operands[position];
@@ -230,7 +240,12 @@ static bool relocate(plan_builder *build, const splice *call, tn_location inner,
   }
   tn_workspace needed = call->body->workspaces.at[inner.workspace];
   size_t start = end_of_own_workspace(build->schedule, needed.device);
-  *outer = (tn_location){-1, claim_workspace(build->plan, needed.device, start + needed.bytes), start + inner.offset};
+  *outer = inner;
+  outer->workspace = claim_workspace(build->plan, needed.device, start + needed.bytes);
+  outer->offset += start;
+  outer->start += start;
+  if (inner.size && !(tn_substitute(&outer->size, 1, &call->scalar_values) && hold(build->plan, tn_ref(outer->size))))
+    return false;
   return outer->workspace >= 0;
 }
 
@@ -328,7 +343,7 @@ static tn_plan *plan_steps(const tn_graph *graph, tn_schedule *schedule, int fir
   bool ok = hold(plan, tn_ref(schedule));
   for (int i = 0; ok && i < graph->n_outputs; i++) ok = TN_PUSH(&plan->outputs, graph->outputs[i]);
   for (int i = first; ok && i < end; i++) ok = add_step(&build, &schedule->steps[i]);
-  if (ok && list_programs(plan)) {
+  if (ok && list_programs(plan) && tn_order_temporaries(plan)) {
     plan->brief = is_brief(plan);
     return plan;
   }

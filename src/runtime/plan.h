@@ -8,7 +8,10 @@
 typedef struct tn_location {
   int slot;      /* or -1 for a workspace; from the plan's `n_slots` on, a word of its fault record */
   int workspace; /* a position in the plan's list */
-  size_t offset;
+  size_t offset; /* at the upper bounds of all sizes */
+  /* Of the temporary that it lies in; no bytes for any other buffer. */
+  size_t start, bytes;
+  tn_node *size; /* as in tn_schedule_buffer */
 } tn_location;
 
 typedef enum tn_action_kind { TN_ACTION_LAUNCH, TN_ACTION_COPY, TN_ACTION_HOST_CALL } tn_action_kind;
@@ -36,6 +39,9 @@ struct tn_plan {
   TN_LIST(int) uses;              /* how many actions launch each */
   TN_LIST(void *) held;           /* the objects that all of these point into */
 
+  int *by_start, *by_end; /* the locations of temporaries, in two orders, if some have symbolic sizes */
+  int n_temporaries;
+
   int n_slots;
   int record_device; /* of its fault record, or -1 if it has no checks */
   TN_LIST(tn_graph_output) outputs;
@@ -47,6 +53,12 @@ struct tn_plan {
   int64_t runs;
   struct tn_run_state *idle_state;
 };
+
+/* temporaries.c */
+bool tn_order_temporaries(tn_plan *plan);
+/* Gives each location its offset at these sizes. `bytes` gets the size of each workspace, and then of the saved slot.
+ */
+tin_status tn_fit_temporaries(const tn_plan *plan, const tin_scalar *scalars, size_t *offsets, size_t *bytes);
 
 /* The working state of one run. */
 void tn_run_state_free(const tn_plan *plan, struct tn_run_state *state);

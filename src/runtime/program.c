@@ -49,7 +49,8 @@ static tin_call_site site_of(const tn_step *step, const char *source) {
                          .attributes = call->attributes,
                          .n_operands = step->n_buffers,
                          .operands = step->operands,
-                         .n_scalars = step->n_scalars};
+                         .n_scalars = step->n_scalars,
+                         .at_launch = step->at_launch};
 }
 
 void tn_digest_call_site(tn_digest *key, const tin_call_site *site) {
@@ -63,6 +64,7 @@ void tn_digest_call_site(tn_digest *key, const tin_call_site *site) {
     tn_digest_bytes(key, header, sizeof(header));
     tn_digest_bytes(key, operand->shape, (size_t)operand->rank * sizeof(int64_t));
     tn_digest_bytes(key, operand->strides, (size_t)operand->rank * sizeof(int64_t));
+    if (site->at_launch) tn_digest_bytes(key, &site->at_launch[i], sizeof *site->at_launch);
   }
 }
 

@@ -20,7 +20,9 @@ enum {
 typedef struct tn_run_state {
   tn_arena arena;
   tn_block **workspaces;
+  size_t *workspace_bytes;
   tin_memory *memories; /* for each location of the plan */
+  size_t *offsets;      /* likewise */
   tin_scalar *scalars;
   /* For each action: */
   tin_launch *launches;
@@ -44,12 +46,14 @@ static tin_status reserve_state(tn_plan *plan) {
   if (!state) return TIN_ERR_MEMORY;
   state->workspaces = TN_ARENA_NEW(&state->arena, tn_block *, plan->workspaces.count);
   state->memories = TN_ARENA_NEW(&state->arena, tin_memory, plan->locations.count);
+  state->offsets = TN_ARENA_NEW(&state->arena, size_t, plan->locations.count);
+  state->workspace_bytes = TN_ARENA_NEW(&state->arena, size_t, plan->workspaces.count + 1);
   state->scalars = TN_ARENA_NEW(&state->arena, tin_scalar, plan->scalars.count);
   state->launches = TN_ARENA_NEW(&state->arena, tin_launch, plan->actions.count);
   state->runners = TN_ARENA_NEW(&state->arena, const tin_backend *, plan->actions.count);
   state->batches = TN_ARENA_NEW(&state->arena, void *, plan->actions.count);
   if (!state->workspaces || !state->memories || !state->scalars || !state->launches || !state->runners ||
-      !state->batches) {
+      !state->batches || !state->offsets || !state->workspace_bytes) {
     tn_run_state_free(plan, state);
     return TIN_ERR_MEMORY;
   }
@@ -58,7 +62,7 @@ static tin_status reserve_state(tn_plan *plan) {
     state->launches[i].scalars = state->scalars + plan->actions.at[i].first_scalar;
   }
   plan->idle_state = state;
-  return TIN_OK;
+  return plan->by_start ? TIN_OK : tn_fit_temporaries(plan, NULL, state->offsets, state->workspace_bytes);
 }
 
 static size_t aligned(size_t bytes) { return (bytes + SCRATCH_ALIGNMENT - 1) / SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT; }
@@ -95,12 +99,25 @@ static tin_status reserve_scratch(const tn_plan *plan) {
   return TIN_OK;
 }
 
-tin_status tn_plan_prepare(tn_plan *plan, bool compile_all) {
+static tin_status fit(const tn_plan *plan, tn_run_state *state, const tin_scalar *scalars) {
+  return plan->by_start ? tn_fit_temporaries(plan, scalars, state->offsets, state->workspace_bytes) : TIN_OK;
+}
+
+tin_status tn_plan_measure(tn_plan *plan, const tin_scalar *scalars, size_t *workspace_bytes, size_t *saved_bytes) {
+  TN_TRY(reserve_state(plan));
+  TN_TRY(fit(plan, plan->idle_state, scalars));
+  *workspace_bytes = plan->workspaces.count > 0 ? plan->idle_state->workspace_bytes[0] : 0;
+  if (plan->by_start) *saved_bytes = plan->idle_state->workspace_bytes[plan->workspaces.count];
+  return TIN_OK;
+}
+
+tin_status tn_plan_prepare(tn_plan *plan, const tin_scalar *scalars, bool compile_all) {
   TN_TRY(tn_plan_compile(plan, compile_all));
   TN_TRY(reserve_state(plan));
   TN_TRY(reserve_scratch(plan));
+  TN_TRY(fit(plan, plan->idle_state, scalars));
   for (int i = 0; i < plan->workspaces.count; i++)
-    TN_TRY(tn_workspace_reserve(tn_devices[plan->workspaces.at[i].device], plan->workspaces.at[i].bytes));
+    TN_TRY(tn_workspace_reserve(tn_devices[plan->workspaces.at[i].device], plan->idle_state->workspace_bytes[i]));
   return TIN_OK;
 }
 
@@ -108,7 +125,7 @@ tin_status tn_plan_prepare(tn_plan *plan, bool compile_all) {
 
 static tin_status take_workspaces(const tn_plan *plan, tn_run_state *state) {
   for (int i = 0; i < plan->workspaces.count; i++) {
-    state->workspaces[i] = tn_workspace_take(tn_devices[plan->workspaces.at[i].device], plan->workspaces.at[i].bytes);
+    state->workspaces[i] = tn_workspace_take(tn_devices[plan->workspaces.at[i].device], state->workspace_bytes[i]);
     if (!state->workspaces[i]) return tn_failure("run");
   }
   return TIN_OK;
@@ -129,7 +146,7 @@ static tin_status bind_memory(const tn_plan *plan, tn_run_state *state, tn_buffe
       state->memories[i] = slots[location.slot]->memory;
     else
       state->memories[i] = record_word(plan, record, location.slot);
-    state->memories[i].offset += location.offset;
+    state->memories[i].offset += state->offsets[i];
   }
   return TIN_OK;
 }
@@ -150,15 +167,30 @@ static void add_saturating(int64_t *count, int64_t more) {
   if (__builtin_add_overflow(*count, more, count)) *count = INT64_MAX;
 }
 
+/* The part of a kernel's estimates that a launch does. */
+static double share_in_use(const tin_kernel *kernel, const tin_scalar *scalars) {
+  double share = 1;
+  for (int i = 0; kernel && kernel->kind != TIN_KERNEL_LOOPS && i < kernel->n_axes; i++)
+    if (kernel->axes[i].extent >= 0 && kernel->axes[i].size > 0)
+      share *= (double)tin_kernel_evaluate(kernel, kernel->axes[i].extent, scalars) / (double)kernel->axes[i].size;
+  return share;
+}
+
+static int64_t copied_bytes(const tn_action *action, const tin_launch *launch) {
+  return action->kind == TN_ACTION_COPY && action->step->n_scalars ? launch->scalars[0].i : (int64_t)action->bytes;
+}
+
 static void bind_programs_and_count(const tn_plan *plan, tn_run_state *state) {
   for (int i = 0; i < plan->actions.count; i++) {
     const tn_action *action = &plan->actions.at[i];
     tn_program *program = action->program;
     tin_counters *counters = &action->device->counters;
     counters->kernels++;
-    add_saturating(&counters->bytes, program ? program->bytes : (int64_t)action->bytes);
+    double share = program ? share_in_use(program->job.kernel, state->launches[i].scalars) : 0;
+    add_saturating(&counters->bytes,
+                   program ? (int64_t)(share * (double)program->bytes) : copied_bytes(action, &state->launches[i]));
     if (!program) continue;
-    add_saturating(&counters->ops, program->flops);
+    add_saturating(&counters->ops, (int64_t)(share * (double)program->flops));
     if (!program->compiled) add_saturating(&program->work, program->cost);
     state->launches[i].program = program->compiled ? program->compiled : program->interpreted;
     state->runners[i] = program->compiled ? action->device->backend : &tn_interpreter_backend;
@@ -175,8 +207,7 @@ static tn_run_state *take_state(tn_plan *plan) {
 
 static void return_state(tn_plan *plan, tn_run_state *state) {
   for (int i = 0; i < plan->workspaces.count && state->workspaces[i]; i++) {
-    tn_workspace_give_back(tn_devices[plan->workspaces.at[i].device], state->workspaces[i],
-                           plan->workspaces.at[i].bytes);
+    tn_workspace_give_back(tn_devices[plan->workspaces.at[i].device], state->workspaces[i], state->workspace_bytes[i]);
     state->workspaces[i] = NULL;
   }
   tn_run_state_free(plan, plan->idle_state);
@@ -191,7 +222,8 @@ static tin_status act(const tn_plan *plan, const tn_run_state *state, int index)
   const tin_launch *launch = &state->launches[index];
   if (action->kind == TN_ACTION_LAUNCH) return state->runners[index]->launch(action->device->handle, launch);
   if (action->kind == TN_ACTION_COPY)
-    return tn_device_copy(action->device, launch->buffers[0], action->source, launch->buffers[1], action->bytes);
+    return tn_device_copy(action->device, launch->buffers[0], action->source, launch->buffers[1],
+                          (size_t)copied_bytes(action, launch));
   return tn_custom_call_host(action->device, action->step, launch);
 }
 
@@ -240,15 +272,16 @@ static tin_status act_timed(const tn_plan *plan, const tn_run_state *state, int 
 
 /* The whole run. */
 
-static tn_timing describe(const tn_action *action, const tin_backend *runner) {
+static tn_timing describe(const tn_action *action, const tin_backend *runner, const tin_launch *launch) {
   tn_timing timing = {
-      .device = action->device, .bytes = (int64_t)action->bytes, .name = "copy", .origin = action->step->origin};
+      .device = action->device, .bytes = copied_bytes(action, launch), .name = "copy", .origin = action->step->origin};
   if (action->step->call) timing.name = ((const tn_call *)action->step->call->payload)->name;
   if (action->program) {
     if (!action->step->call) timing.name = action->program->name;
     timing.kernel = action->program->job.kernel;
-    timing.flops = action->program->flops;
-    timing.bytes = action->program->bytes;
+    double share = share_in_use(timing.kernel, launch->scalars);
+    timing.flops = (int64_t)(share * (double)action->program->flops);
+    timing.bytes = (int64_t)(share * (double)action->program->bytes);
     timing.interpreted = runner == &tn_interpreter_backend;
   }
   return timing;
@@ -256,7 +289,7 @@ static tn_timing describe(const tn_action *action, const tin_backend *runner) {
 
 static tin_status run_timed(const tn_plan *plan, const tn_run_state *state) {
   for (int i = 0; i < plan->actions.count; i++) {
-    tn_timing timing = describe(&plan->actions.at[i], state->runners[i]);
+    tn_timing timing = describe(&plan->actions.at[i], state->runners[i], &state->launches[i]);
     int depth = tn_unlock();
     tin_status status = act_timed(plan, state, i, &timing.seconds);
     timing.end = tn_seconds();
@@ -297,7 +330,8 @@ tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar 
   if (!state) return TIN_ERR_MEMORY;
   tin_status status = tn_faults_begin_run(plan, &run);
   if (status == TIN_OK) {
-    status = bind_memory(plan, state, slots, run.record);
+    status = fit(plan, state, scalars);
+    if (status == TIN_OK) status = bind_memory(plan, state, slots, run.record);
     if (status == TIN_OK) status = bind_scalars(plan, state, scalars);
     if (status == TIN_OK && (status = run_actions(plan, state, may_stop)) != TIN_OK) outlast_background(plan, state);
     tn_faults_end_run(plan, slots, &run);
@@ -327,6 +361,7 @@ static tin_status run_on_stream(tn_plan *plan, tn_run_state *state, tn_loan *loa
 static tin_status run_lent(tn_plan *plan, tn_run_state *state, tn_loan *loan, tin_memory record) {
   bool has_streams = plan->actions.at[0].device->streams;
   void *workspace = loan->workspace;
+  TN_TRY(fit(plan, state, loan->scalars));
   if (!workspace && !has_streams && plan->workspaces.count > 0) {
     TN_TRY(take_workspaces(plan, state));
     workspace = state->workspaces[0]->base;
@@ -338,9 +373,9 @@ static tin_status run_lent(tn_plan *plan, tn_run_state *state, tn_loan *loan, ti
     else
       state->memories[i] =
           location.slot < plan->n_slots ? loan->slots[location.slot] : record_word(plan, record, location.slot);
-    state->memories[i].offset += location.offset;
+    state->memories[i].offset += state->offsets[i];
   }
-  TN_TRY(bind_scalars(plan, state, NULL));
+  TN_TRY(bind_scalars(plan, state, loan->scalars));
   return has_streams ? run_on_stream(plan, state, loan) : run_actions(plan, state, false);
 }
 

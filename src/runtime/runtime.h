@@ -49,7 +49,7 @@ void tn_plans_forget(void);
 /* Compiles what is due. With `compile_all`, leaves nothing to the interpreter that a compiler could take. */
 tin_status tn_plan_compile(tn_plan *plan, bool compile_all);
 /* Does all that can fail before a launch: tn_plan_compile, and reserving the workspace. */
-tin_status tn_plan_prepare(tn_plan *plan, bool compile_all);
+tin_status tn_plan_prepare(tn_plan *plan, const tin_scalar *scalars, bool compile_all);
 /* Raises the fault that one of the plan's inputs follows from, if any is known. */
 tin_status tn_plan_admit(const tn_plan *plan, tn_buffer *const *slots);
 /* Runs a prepared plan, with the lock released unless the work is tiny. After a failure the slots that it writes hold
@@ -68,13 +68,16 @@ bool tn_plan_make_passes(const tn_graph *graph, const struct tn_device *device, 
                          size_t *saved_bytes);
 /* Sets `uses[slot]` for each slot that such a plan touches, and gives the size of its workspace. */
 size_t tn_plan_needs(const tn_plan *plan, bool *uses);
+/* Its workspace at these sizes. Sets `*saved_bytes` too, if that depends on them. */
+tin_status tn_plan_measure(tn_plan *plan, const tin_scalar *scalars, size_t *workspace_bytes, size_t *saved_bytes);
 
 typedef struct tn_loan {
   const tin_memory *slots;
   void *workspace;  /* NULL for the device's own */
   tn_stream stream; /* if the device has streams. The caller sets its handle */
+  const tin_scalar *scalars;
 } tn_loan;
-/* Runs a compiled plan that has no scalars. */
+/* Runs a compiled plan. */
 tin_status tn_plan_run_lent(tn_plan *plan, tn_loan *loan);
 
 #endif

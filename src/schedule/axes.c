@@ -54,6 +54,7 @@ static int64_t useful_split(const kernel_body *k, const tn_node *node, int axis)
   if (scale < 0) scale = -scale;
   if (scale == 0 || divisor % scale != 0) return 0;
   int64_t factor = divisor / scale;
+  if (tn_dim_is_symbolic(extent)) return factor > 1 && tn_common_factor(tn_index(extent)) % factor == 0 ? factor : 0;
   return factor > 1 && factor < extent && extent % factor == 0 ? factor : 0;
 }
 
@@ -68,12 +69,12 @@ static int64_t steady_stretch(const kernel_body *k, int axis) {
     if (bound->op != TIN_OP_CONST || test->src[is_above]->op != TIN_OP_AXIS) return 0;
     stretch = tn_gcd(stretch, bound->args[0] + is_above);
   }
-  return stretch < extent && stretch % MIN_STRETCH == 0 ? stretch : 0;
+  return !tn_dim_is_symbolic(extent) && stretch < extent && stretch % MIN_STRETCH == 0 ? stretch : 0;
 }
 
 static bool split(kernel_body *k, int axis, int64_t factor) {
   tn_loops to = *k->loops;
-  to.extents[axis] /= factor;
+  to.extents[axis] = tn_dim_floordiv(to.extents[axis], factor);
   tn_node *indices[TIN_MAX_AXES];
   for (int i = 0; i < to.count; i++) indices[i] = tn_axis(i, to.extents[i]);
   indices[axis] = tn_add(tn_mul_int(indices[axis], factor), tn_new_axis(&to, factor, to.inner & TN_BIT(axis)));
@@ -97,18 +98,26 @@ static bool split_axes(kernel_body *k) {
   return true;
 }
 
+/* Whether a step along `outer` moves `sum` as far as all the steps along `inner` do. */
+static bool steps_evenly(const tn_loops *loops, tn_node *sum, int outer, int inner) {
+  tin_dim extent = loops->extents[inner];
+  uint32_t both = TN_BIT(outer) | TN_BIT(inner);
+  if (!(tn_axes_in(sum) & both)) return true;
+  if (!sum->symbolic && !tn_dim_is_symbolic(extent)) return coefficient(sum, outer) == coefficient(sum, inner) * extent;
+  tn_node *stride = tn_cofactor(sum, tn_axis(inner, extent));
+  return stride && !(tn_axes_in(stride) & both) &&
+         tn_cofactor(sum, tn_axis(outer, loops->extents[outer])) == tn_mul_int(stride, extent);
+}
+
 /* Whether every index depends on the two axes only through outer * extent(inner) + inner. */
 static bool can_merge(const kernel_body *k, int outer, int inner) {
-  int64_t extent = k->loops->extents[inner];
   bool same_role = !(k->loops->inner & TN_BIT(outer)) == !(k->loops->inner & TN_BIT(inner));
-  if (!same_role || tn_dim_is_symbolic(extent) || is_fixed(k, inner)) return false;
+  if (!same_role || is_fixed(k, inner)) return false;
   for (int i = 0; i < k->order.count; i++) {
     const tn_node *user = k->order.at[i];
-    if (user->dtype == TIN_INDEX && (user->op == TIN_OP_ADD || is_scaled(user))) continue;
-    for (int j = 0; j < user->n_src; j++) {
-      const tn_node *sum = user->src[j];
-      if (sum->dtype == TIN_INDEX && coefficient(sum, outer) != coefficient(sum, inner) * extent) return false;
-    }
+    if (user->dtype == TIN_INDEX && (user->op == TIN_OP_ADD || user->op == TIN_OP_MUL)) continue;
+    for (int j = 0; j < user->n_src; j++)
+      if (user->src[j]->dtype == TIN_INDEX && !steps_evenly(k->loops, user->src[j], outer, inner)) return false;
   }
   return true;
 }

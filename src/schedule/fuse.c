@@ -204,7 +204,7 @@ static lowered_store lower_write(tn_lowering *l, tn_value *v, const tn_point *po
     w.point = tn_view_source(view, &w.point, &w.predicate);
     w.whole &= view->op == TIN_OP_RESHAPE || view->op == TIN_OP_PERMUTE;
   }
-  tn_node *predicate = w.predicate, *address = tn_address(l->s, v->array, &w.point, &predicate);
+  tn_node *address = tn_address(l->s, v->array, &w.point, NULL);
   l->mismatch |= reads_elsewhere(&l->loads, v->array, address) || reads_elsewhere(&l->group->loads, v->array, address);
   return w;
 }
@@ -214,7 +214,7 @@ static lowered_store lower_scatter(tn_lowering *l, tn_value *v, const tn_point *
   tn_node *index = tn_cast(tn_element(l, v->src[1], point), TIN_INDEX);
   lowered_store w = {
       .point = *point, .expr = tn_element(l, v->src[2], point), .predicate = tn_within(index, v->node->shape[axis])};
-  w.point.at[axis] = tn_min(tn_max(index, tn_index(0)), tn_index(tn_dim_hi(v->node->shape[axis]) - 1));
+  w.point.at[axis] = tn_clamped(index, v->node->shape[axis]);
   return w;
 }
 
@@ -323,10 +323,11 @@ static tin_kernel_kind own_kind(const tn_value *v) {
  * strides, axes.c can split that position off, and the rest of the axis then shares its weights. */
 static tin_dim loop_extent(const tn_value *v, int axis) {
   tin_dim size = domain(v)->shape[axis];
-  if (!v->contracts || tn_dim_is_symbolic(size)) return size;
+  if (!v->contracts) return size;
   for (const tn_value *sum = v; sum->op == TIN_OP_FOLD || sum->op == TIN_OP_SHRINK; sum = sum->src[0]) {
     const int64_t *args = sum->node->args;
-    if (sum->op == TIN_OP_FOLD && args[0] == axis && args[2] < size) return (size + args[2] - 1) / args[2] * args[2];
+    if (sum->op == TIN_OP_FOLD && args[0] == axis && args[2] < tn_dim_hi(size))
+      return tn_dim_mul(tn_dim_floordiv(tn_dim_add(size, args[2] - 1), args[2]), args[2]);
   }
   return size;
 }

@@ -17,7 +17,7 @@ typedef struct writer {
 } writer;
 
 static tn_node *store_node(tn_scheduler *s, const tn_output *output) {
-  tn_node *predicate = output->predicate, *address = tn_address(s, output->array, output->point, &predicate);
+  tn_node *predicate = output->predicate, *address = tn_address(s, output->array, output->point, NULL);
   tn_node *src[] = {address, output->expr, predicate};
   int64_t args[] = {output->array->id, output->combine};
   int n_src = tn_is_const(predicate, 1) ? 2 : 3;

@@ -103,11 +103,13 @@ static bool lay_out(tn_scheduler *s, tn_array *array) {
     order[j] = i;
   }
 
-  int64_t *strides = TN_ARENA_NEW(&s->arena, int64_t, rank), stride = 1;
+  tin_dim *strides = TN_ARENA_NEW(&s->arena, tin_dim, rank), stride = 1;
   if (!strides) return false;
   for (int i = rank - 1; i >= 0; i--) {
     strides[order[i]] = stride;
-    stride *= tn_dim_hi(array->like->shape[order[i]]);
+    /* It outlives the nodes of one kernel. */
+    if (tn_dim_is_symbolic(stride) && !tn_schedule_hold(s->schedule, tn_index(stride))) return false;
+    stride = tn_dim_mul(stride, array->like->shape[order[i]]);
   }
   array->strides = strides;
   return true;
@@ -117,10 +119,10 @@ tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_
   if (!array->strides && !lay_out(s, array)) return NULL;
   tn_node *address = tn_index(0);
   for (int i = 0; i < array->like->rank; i++) {
-    int64_t size = tn_dim_hi(array->like->shape[i]);
+    tin_dim size = array->like->shape[i];
     if (size == 1) continue;
     address = tn_add(address, tn_mul_int(point->at[i], array->strides[i]));
-    *predicate = tn_both(*predicate, tn_within(point->at[i], size));
+    if (predicate) *predicate = tn_both(*predicate, tn_within(point->at[i], size));
   }
   return address;
 }

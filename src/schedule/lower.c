@@ -1,7 +1,8 @@
 /* From a tensor value to the scalar expression for one of its elements.
  *
- * Views turn into index arithmetic and stored values into loads. A load guards its own address, so the expression under
- * a pad can be built without knowing about the pad. The recursion is as deep as roots.c lets an expression grow. */
+ * Views turn into index arithmetic and stored values into loads. Under a pad, a load guards its own address, so the
+ * expression there can be built without knowing where the pad is. The recursion is as deep as roots.c lets an
+ * expression grow. */
 #include "schedule/scheduler.h"
 
 #include <math.h>
@@ -38,10 +39,20 @@ static tn_node *read_stored(tn_lowering *l, tn_value *v, const tn_point *point) 
     l->mismatch = true;
     return tn_const_int(v->node->dtype, 0);
   }
-  tn_node *predicate = tn_always(), *address = tn_address(l->s, v->array, point, &predicate);
+  bool may_stray = l->n_masks > 0 || !tn_is_const(l->group->predicate, 1);
+  tn_node *predicate = tn_always(), *address = tn_address(l->s, v->array, point, may_stray ? &predicate : NULL);
   tn_node *load = tn_load(v->node->dtype, v->array->id, address, predicate);
   if (load && load->op == TIN_OP_LOAD) TN_APPEND(l->s, &l->loads, load);
   return load;
+}
+
+/* An element whose point is inside its tensor only where `predicate` holds. */
+static tn_node *element_where(tn_lowering *l, tn_value *v, const tn_point *point, const tn_node *predicate) {
+  int masks = !tn_is_const(predicate, 1);
+  l->n_masks += masks;
+  tn_node *element = tn_element(l, v, point);
+  l->n_masks -= masks;
+  return element;
 }
 
 /* The conditions in `predicate` that vary only as `factor` does anyway. */
@@ -75,11 +86,11 @@ static tn_node *term(tn_lowering *l, const tn_value *sum, tn_value *v, const tn_
   if (sum->contracts && !product->stored && product->op == TIN_OP_CAST)
     return term(l, sum, product->src[0], &at, predicate);
   if (product->stored || !product->is_product || combine_of(sum) != TIN_OP_ADD || !predicate)
-    return tn_masked(tn_scalar_cast(tn_element(l, product, &at), dtype), predicate);
+    return tn_masked(tn_scalar_cast(element_where(l, product, &at, predicate), dtype), predicate);
 
   /* The product of narrow floats is not rounded. */
   tn_node *factors[2];
-  for (int i = 0; i < 2; i++) factors[i] = tn_element(l, product->src[i], &at);
+  for (int i = 0; i < 2; i++) factors[i] = element_where(l, product->src[i], &at, predicate);
   if (sum->contracts && !tn_is_const(predicate, 1)) mask_factors(factors, predicate);
   tn_node *wide = tn_binary(TIN_OP_MUL, tn_scalar_cast(factors[0], dtype), tn_scalar_cast(factors[1], dtype));
   return sum->contracts ? wide : tn_masked(wide, predicate);
@@ -138,8 +149,9 @@ static tn_node *gathered(tn_lowering *l, tn_value *v, const tn_point *point) {
   tin_dim size = v->src[0]->node->shape[axis];
   tn_node *index = tn_cast(tn_element(l, v->src[1], point), TIN_INDEX);
   tn_point source = *point;
-  source.at[axis] = tn_min(tn_max(index, tn_index(0)), tn_index(TN_MAX(tn_dim_hi(size) - 1, 0)));
-  tn_node *element = tn_element(l, v->src[0], &source), *inside = tn_within(index, size);
+  source.at[axis] = tn_clamped(index, size);
+  tn_node *element = element_where(l, v->src[0], &source, tn_less(tn_index(0), tn_index(size)));
+  tn_node *inside = tn_within(index, size);
   if (v->node->n_args == 1) return tn_masked(element, inside);
   tn_node *choices[] = {inside, element, tn_const_float(v->node->dtype, NAN)};
   return tn_scalar_op(TIN_OP_WHERE, v->node->dtype, choices, 3);
@@ -165,7 +177,7 @@ tn_node *tn_compute(tn_lowering *l, tn_value *v, const tn_point *point) {
     tn_node *predicate = tn_always();
     tn_point source = tn_view_source(node, point, &predicate);
     return tn_is_const(predicate, 0) ? tn_const_int(node->dtype, 0)
-                                     : tn_masked(tn_element(l, v->src[0], &source), predicate);
+                                     : tn_masked(element_where(l, v->src[0], &source, predicate), predicate);
   }
   switch (v->op) {
   case TIN_OP_CONST: return tn_const(node->dtype, tn_const_value(node));

@@ -2,7 +2,8 @@
  *
  * Buffers that both a forward and a backward pass use lie one after another in the saved slot. The passes are planned
  * outwards from the point between them, the forward one against time. So each may put its temporaries in the place of
- * a saved buffer that is not yet written, or no longer read, and the forward pass in that of a result too. */
+ * a saved buffer that is not yet written, or no longer read, and the forward pass in that of a result too. That is not
+ * done with symbolic sizes, where each pass closes up its own buffers: see runtime/temporaries.c. */
 #include "schedule/scheduler.h"
 
 #include <string.h>
@@ -67,7 +68,7 @@ typedef struct planner {
   const tn_graph *graph;
   tn_arena arena;
   lifetime *lifetimes;
-  bool failed;
+  bool is_symbolic, failed;
 } planner;
 
 static bool is_forward_result(const tn_graph *graph, int slot) {
@@ -115,6 +116,7 @@ static size_t lay_out_regions(planner *p, regions *list) {
     lifetime *life = &p->lifetimes[i];
     if (!life->has_place || !life->uses[0] || !life->uses[1]) continue;
     life->placed = true;
+    for (int pass = 0; pass < 2; pass++) life->uses[pass] += p->is_symbolic;
     schedule->buffers[i].offset = schedule->saved_bytes;
     schedule->saved_bytes += padded(schedule->buffers[i].bytes);
   }
@@ -123,7 +125,7 @@ static size_t lay_out_regions(planner *p, regions *list) {
   size_t start = schedule->saved_bytes + ALIGNMENT;
   for (int i = 0; i < schedule->n_buffers; i++) {
     tn_schedule_buffer *buffer = &schedule->buffers[i];
-    if (buffer->bytes < LARGE_RESULT || !is_forward_result(p->graph, buffer->slot)) continue;
+    if (p->is_symbolic || buffer->bytes < LARGE_RESULT || !is_forward_result(p->graph, buffer->slot)) continue;
     p->failed |= !TN_ARENA_PUSH(&p->arena, list, (region){buffer->slot, buffer->offset = start});
     p->lifetimes[i].has_place = p->lifetimes[i].placed = true;
     p->lifetimes[i].uses[1]++; /* the caller's */
@@ -159,6 +161,7 @@ static bool plan_devices(planner *p) {
     tn_schedule_buffer *buffer = &schedule->buffers[i];
     if ((buffer->is_temporary |= buffer->slot < 0)) buffer->slot = -1;
     p->lifetimes[i].has_place = buffer->is_temporary && buffer->bytes > 0;
+    p->is_symbolic |= buffer->size != NULL;
   }
   for (int i = 0; i < schedule->n_steps; i++)
     for (int j = 0; j < count_buffers(&schedule->steps[i]); j++)

@@ -4,12 +4,7 @@
  * needs the write too, the old values are copied first and the late readers use the copy. */
 #include "schedule/recompute.h"
 
-#include <string.h>
-
-enum { ALIGNMENT = 256, SHORT_SUM = 8 * 3 * 3 };
-
-/* How a step can take an operand. */
-typedef enum passing { DENSE, DENSE_AT_OFFSET, STRIDED } passing;
+enum { SHORT_SUM = 8 * 3 * 3 };
 
 static bool place(tn_scheduler *s, tn_value *v);
 
@@ -25,67 +20,26 @@ static tn_value *place_copy(tn_scheduler *s, tn_value *from, int device, bool de
   return place(s, copy) ? copy : NULL;
 }
 
-/* Adds the linear INDEX expression `index`, times `scale`, to the operand's offset and strides. */
-static bool add_linear(tin_operand *operand, const tn_node *index, int64_t scale) {
-  switch (index->op) {
-  case TIN_OP_CONST: operand->offset += scale * index->args[0]; return true;
-  case TIN_OP_AXIS: operand->strides[index->args[0]] += scale; return true;
-  case TIN_OP_ADD: return add_linear(operand, index->src[0], scale) && add_linear(operand, index->src[1], scale);
-  case TIN_OP_MUL:
-    return index->src[1]->op == TIN_OP_CONST && add_linear(operand, index->src[0], scale * index->src[1]->args[0]);
-  default: return false;
-  }
-}
-
-static tin_operand dense_operand(const tn_node *node) {
-  tin_operand operand = {.dtype = node->dtype, .rank = node->rank};
-  int64_t stride = 1;
-  for (int i = node->rank - 1; i >= 0; i--) {
-    operand.shape[i] = tn_dim_hi(node->shape[i]);
-    operand.strides[i] = stride;
-    stride *= operand.shape[i];
-  }
-  return operand;
-}
-
-/* The array in which `v` lies as a view that can be passed; NULL if there is none. */
-static tn_array *find_view(tn_scheduler *s, tn_value *v, int device, passing how, tin_operand *operand) {
-  const tn_node *node = v->node;
-  tn_point point = {0};
-  for (int i = 0; i < node->rank; i++) point.at[i] = tn_axis(i, node->shape[i]);
-  tn_node *predicate = tn_always();
-  for (; !v->stored && tn_is_movement(v->op); v = v->src[0]) point = tn_view_source(v->node, &point, &predicate);
-  if (!v->stored || v->elements == 0) return NULL;
-
-  tn_array *array = tn_current(v, device)->array;
-  array->dense |= how != STRIDED;
-  tn_node *address = tn_address(s, array, &point, &predicate);
-  s->failed |= !address || !predicate;
-  tin_operand row_major = dense_operand(node);
-  *operand = row_major;
-  for (int i = 0; i < node->rank; i++)
-    if (operand->shape[i] != 1) operand->strides[i] = 0;
-  if (s->failed || !tn_is_const(predicate, 1) || !add_linear(operand, address, 1)) return NULL;
-  bool is_dense = !memcmp(operand->strides, row_major.strides, sizeof row_major.strides);
-  bool starts_well =
-      how == DENSE ? operand->offset == 0 : operand->offset * tin_dtype_size(node->dtype) % ALIGNMENT == 0;
-  return how == STRIDED || (is_dense && starts_well) ? array : NULL;
-}
-
 /* Makes operand `i` of `v` something that lies in an array on `device`, by a copy if need be. */
-static tn_array *pass_operand(tn_scheduler *s, tn_value *v, int i, int device, passing how, tin_operand *operand) {
-  tn_array *array = find_view(s, v->src[i], device, how, operand);
+static tn_array *pass_operand(tn_scheduler *s, tn_value *v, int i, int device, tn_passing how, tn_view *view) {
+  tn_array *array = tn_find_view(s, v->src[i], device, how, view);
   if (array || s->failed) return array;
   if (!(v->src[i] = place_copy(s, v->src[i], device, true))) return NULL;
-  *operand = dense_operand(v->src[i]->node);
+  *view = tn_dense_view(v->src[i]->node);
   return v->src[i]->array;
 }
 
 static bool place_transfer(tn_scheduler *s, tn_value *v) {
-  tin_operand operand;
+  tn_view view;
   tn_group *g = tn_new_group(s, TN_STEP_COPY, v->device);
-  tn_array *from = g ? pass_operand(s, v, 0, v->src[0]->device, DENSE, &operand) : NULL;
+  tn_array *from = g ? pass_operand(s, v, 0, v->src[0]->device, TN_PASS_DENSE, &view) : NULL;
   if (!from) return false;
+  if (tn_has_symbolic_size(v->node)) {
+    tn_node **bytes = TN_ARENA_NEW(&s->schedule->arena, tn_node *, 1);
+    if (!bytes || !(*bytes = tn_size_in_bytes(v->node, v->node->dtype))) return false;
+    g->step.scalars = bytes;
+    g->step.n_scalars = 1;
+  }
   TN_APPEND(s, &g->arguments, v->array);
   TN_APPEND(s, &g->arguments, from);
   tn_collect_inputs(s, v);
@@ -95,28 +49,21 @@ static bool place_transfer(tn_scheduler *s, tn_value *v) {
 
 static bool place_call(tn_scheduler *s, tn_value *v) {
   tn_group *g = tn_new_group(s, TN_STEP_CALL, v->device);
-  tin_operand *operands = TN_ARENA_NEW(&s->schedule->arena, tin_operand, v->n_src);
-  tn_node **scalars = TN_ARENA_NEW(&s->schedule->arena, tn_node *, v->n_src);
-  if (!g || !operands || !scalars) return false;
+  tn_view *views = TN_ARENA_NEW(&s->arena, tn_view, v->n_src);
+  if (!g || !views) return false;
   g->step.call = v->node;
-  g->step.operands = operands;
-  g->step.scalars = scalars;
 
   const tn_call *call = (const tn_call *)v->node->payload;
-  passing how = call->takes_strides ? STRIDED : call->takes_offsets ? DENSE_AT_OFFSET : DENSE;
+  tn_passing how = call->takes_strides ? TN_PASS_STRIDED : call->takes_offsets ? TN_PASS_AT_OFFSET : TN_PASS_DENSE;
   for (int i = 0; i < v->n_src; i++) {
     tn_node *argument = v->node->src[i + 1];
-    if (argument->dtype == TIN_INDEX) {
-      scalars[g->step.n_scalars++] = argument;
-      continue;
-    }
-    tin_operand *operand = &operands[g->arguments.count];
-    *operand = dense_operand(argument);
+    if (argument->dtype == TIN_INDEX) continue;
+    views[i] = tn_dense_view(argument);
     int device = argument->placement ? argument->placement->devices[0] : v->device;
-    tn_array *array = tn_overwrites(v, i) ? v->src[i]->array : pass_operand(s, v, i, device, how, operand);
+    tn_array *array = tn_overwrites(v, i) ? v->src[i]->array : pass_operand(s, v, i, device, how, &views[i]);
     if (!array || TN_APPEND(s, &g->arguments, array)) return false;
-    operand->written = tn_overwrites(v, i);
   }
+  if (!tn_describe_operands(s, &g->step, views)) return false;
   tn_collect_inputs(s, v);
   tn_link(s, g, v);
   return true;

@@ -11,12 +11,6 @@ static void destroy_schedule(tn_object *object) {
 
 static const tn_class schedule_class = {"schedule", destroy_schedule};
 
-/* A slot holds the same bytes for a tensor and its reshape, unless room is left for symbolic dims to grow. */
-static bool keeps_memory_order(const tn_node *node) {
-  if (node->op != TIN_OP_RESHAPE) return false;
-  return !tn_dim_is_symbolic(tn_dim_product(node->shape, node->rank));
-}
-
 static bool run_stages(tn_scheduler *s) {
   const tn_graph *graph = s->graph;
   int n_roots = tn_n_roots(graph);
@@ -27,8 +21,9 @@ static bool run_stages(tn_scheduler *s) {
   for (int i = 0; i < graph->n_rounded; i++) roots[n_roots - graph->n_rounded + i] = graph->rounded[i];
 
   if (!tn_lower_complex(&s->arena, roots, n_roots) || !tn_normalize(roots, n_roots)) return false;
+  /* A slot holds the same bytes for a tensor and its reshape. */
   for (int i = 0; i < graph->n_results; i++)
-    if (keeps_memory_order(roots[i])) roots[i] = roots[i]->src[0];
+    if (roots[i]->op == TIN_OP_RESHAPE) roots[i] = roots[i]->src[0];
   return tn_build_values(s, roots) && tn_choose_roots(s) && tn_place_roots(s) && tn_emit_steps(s);
 }
 

@@ -25,8 +25,8 @@ typedef struct tn_graph_output {
 /* A graph that names no memory and no value of a variable, so that one schedule serves every run.
  *
  * Its leaves are CONST, IOTA, EMPTY, PARAM and SCALAR. It has no weak dtype, no DETACH, CONTIGUOUS_BACKWARD or CHECK,
- * and no placement with several devices. A PARAM is dense and row-major, with each symbolic dim laid out at its upper
- * bound, and means the values that its slot holds when the run starts. Slots do not overlap in memory. CALLs that are
+ * and no placement with several devices. A PARAM is dense and row-major,
+ * and means the values that its slot holds when the run starts. Slots do not overlap in memory. CALLs that are
  * left become steps. */
 typedef struct tn_graph {
   int n_params; /* slots for PARAMs and results together */
@@ -57,16 +57,17 @@ typedef struct tn_graph {
 /* A slot of the graph, or a temporary: a part of a workspace or a slot that other buffers use at other times. */
 typedef struct tn_schedule_buffer {
   int device;
-  int slot;      /* or -1 */
-  size_t offset; /* in either, a multiple of 256 */
-  size_t bytes;
+  int slot;          /* or -1 */
+  size_t offset;     /* in either, a multiple of 256 */
+  size_t bytes;      /* at the upper bounds of its sizes, as the offset is */
+  tn_node *size;     /* the bytes in use if they are symbolic, else NULL */
   bool is_temporary; /* the memory plan chose its place */
 } tn_schedule_buffer;
 
 typedef enum tn_step_kind {
   TN_STEP_KERNEL,
-  TN_STEP_COPY, /* all of buffers[1] to buffers[0], on another device */
-  TN_STEP_CALL, /* one buffer and operand for each tensor argument, one scalar for each INDEX argument */
+  TN_STEP_COPY, /* buffers[1] to buffers[0], on another device: all, or as many bytes as its scalar says */
+  TN_STEP_CALL, /* one buffer and operand for each tensor argument, one scalar for each INDEX argument, then more */
 } tn_step_kind;
 
 typedef struct tn_step {
@@ -80,7 +81,8 @@ typedef struct tn_step {
   const char *origin;      /* of the first value that it computes */
   const tin_kernel *kernel;
   tn_node *call;
-  const tin_operand *operands; /* symbolic dims at their upper bounds */
+  const tin_operand *operands;          /* symbolic dims at their upper bounds */
+  const tin_operand_scalars *at_launch; /* of a named call with symbolic dims, else NULL */
 } tn_step;
 
 typedef struct tn_workspace {

@@ -7,7 +7,7 @@
  *   quantized.c   and the factors that are read as codes and scales
  *   roots.c       picks the values to store; the rest are recomputed inside the kernels that read them
  *   place.c       visits the stored values, readers before overwriters
- *   fuse.c          and adds each to a group, a new one or one whose loops already fit
+ *   fuse.c          and adds each to a group, a new one or one whose loops already fit (a call's, with operands.c)
  *   lower.c         as a scalar expression of that group's axes (with views.c, scalar.c and layout.c)
  *   steps.c       orders the groups and makes a kernel of each (with axes.c and kernel.c)
  *   offsets.c     makes one kernel of those that differ only in offsets
@@ -40,7 +40,7 @@ typedef struct tn_array {
   const tn_value *origin; /* the first value put here; its group suggests the layout */
   bool dense;             /* must be row-major */
   bool needed;            /* used outside the group that computes it */
-  const int64_t *strides; /* NULL until somebody needs an address */
+  const tin_dim *strides; /* NULL until somebody needs an address */
   int buffer;             /* in the schedule, or -1 */
 } tn_array;
 
@@ -221,6 +221,10 @@ tn_point tn_view_source(const tn_node *view, const tn_point *point, tn_node **pr
 /* The loops of a REDUCE or FOLD, and the element that it takes in when they are at `counters`. */
 int tn_term_extents(const tn_node *sum, tin_dim *extents);
 tn_point tn_term_source(const tn_node *sum, const tn_point *point, tn_node *const *counters, tn_node **predicate);
+/* The position along an axis of `size` that is nearest to `index`; 0 if it is empty. */
+static inline tn_node *tn_clamped(tn_node *index, tin_dim size) {
+  return tn_min(tn_max(index, tn_index(0)), tn_max(tn_add_int(tn_index(size), -1), tn_index(0)));
+}
 static inline uint32_t tn_axes_in(const tn_node *expr) { return expr ? expr->axes : 0; }
 
 /* scalar.c: elementwise ops in the forms that kernel.h allows. */
@@ -234,7 +238,8 @@ static inline tn_node *tn_always(void) { return tn_const_int(TIN_BOOL, 1); }
 
 /* layout.c */
 double tn_estimate_stride(const tn_node *address, int axis);
-/* Narrows `predicate` to where the address is inside the array. Settles the layout. */
+/* Narrows `predicate` to where the address is inside the array, unless it is NULL because the point is known to be.
+ * Settles the layout. */
 tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_node **predicate);
 /* Of `accesses`, the LOAD or STORE that covers the most points among those that vary along `axes`, or NULL. */
 const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, uint32_t axes);
@@ -249,6 +254,7 @@ typedef struct tn_lowering {
   tn_map memo;    /* from a value to its elements so far, */
   tn_arena arena; /* which lie here */
   tn_nodes loads;
+  int n_masks;      /* the pads and folds above the present point, which may then lie outside its tensor */
   bool used_member; /* it took a value that the group computes, */
   bool mismatch;    /* or wanted one at another point, and so cannot run in this group */
 } tn_lowering;
@@ -266,6 +272,19 @@ tn_group *tn_new_group(tn_scheduler *s, tn_step_kind kind, int device);
 void tn_link(tn_scheduler *s, tn_group *g, tn_value *v);
 /* False, with `failed` clear, if `v` is a write that reads its own target elsewhere. */
 bool tn_fuse(tn_scheduler *s, tn_value *v);
+
+/* operands.c */
+typedef enum tn_passing { TN_PASS_DENSE, TN_PASS_AT_OFFSET, TN_PASS_STRIDED } tn_passing;
+/* Element (i, j, ...) of `like` is at offset + i * strides[0] + ... */
+typedef struct tn_view {
+  const tn_node *like;
+  tin_dim strides[TIN_MAX_RANK], offset;
+} tn_view;
+tn_view tn_dense_view(const tn_node *node);
+/* The array in which `v` lies as a view that can be passed; NULL if there is none. */
+tn_array *tn_find_view(tn_scheduler *s, tn_value *v, int device, tn_passing how, tn_view *view);
+/* Gives the step of a call its operands and scalars, from the view of each tensor argument. */
+bool tn_describe_operands(tn_scheduler *s, tn_step *step, const tn_view *views);
 
 /* place.c */
 bool tn_place_roots(tn_scheduler *s);

@@ -25,7 +25,11 @@ static int buffer_of(emitter *e, tn_array *array) {
   if (array->buffer < 0) {
     size_t bytes = (size_t)tn_max_elements(array->like) * (size_t)tin_dtype_size(array->like->dtype);
     array->buffer = e->s->schedule->n_buffers++;
-    e->buffers[array->buffer] = (tn_schedule_buffer){.device = array->device, .slot = array->slot, .bytes = bytes};
+    tn_schedule_buffer *buffer = &e->buffers[array->buffer];
+    *buffer = (tn_schedule_buffer){.device = array->device, .slot = array->slot, .bytes = bytes};
+    if (!tn_has_symbolic_size(array->like)) return array->buffer;
+    buffer->size = tn_size_in_bytes(array->like, array->like->dtype);
+    e->s->failed |= !tn_schedule_hold(e->s->schedule, buffer->size);
   }
   return array->buffer;
 }

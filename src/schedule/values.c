@@ -153,11 +153,10 @@ static tn_value *build_value(value_builder *b, tn_node *node) {
 /* A scatter's, scan's or sort's array, laid out densely, already is any reshape of it. No copy could be fused there. */
 static tn_value *skip_copies(tn_value *result) {
   tn_value *v = result;
-  while (!v->array && (v->op == TIN_OP_RESHAPE || v->op == TIN_OP_CONTIGUOUS) && !tn_has_symbolic_size(v->node))
-    v = v->src[0];
+  while (!v->array && (v->op == TIN_OP_RESHAPE || v->op == TIN_OP_CONTIGUOUS)) v = v->src[0];
   bool has_own_loop = v->op == TIN_OP_SCATTER || v->op == TIN_OP_SCAN || v->op == TIN_OP_ARGSORT;
   bool is_free = !v->array || (v->array->slot < 0 && !v->overwriter);
-  return has_own_loop && is_free && !tn_has_symbolic_size(v->node) ? v : result;
+  return has_own_loop && is_free ? v : result;
 }
 
 static bool bind_result(value_builder *b, tn_node *node, int number, bool is_forward) {

@@ -243,7 +243,7 @@ tn_node *tn_version_body(const tn_version *version, tn_node *expression) {
 }
 
 size_t tn_stored_bytes(const tn_node *node, tin_dtype dtype) {
-  size_t elements = (size_t)tn_max_elements(node), bytes;
+  size_t elements = (size_t)tn_elements_in_use(node), bytes;
   if (node->placement && node->placement->axis >= 0) elements /= (size_t)tn_n_parts(node->placement);
   return __builtin_mul_overflow(elements, (size_t)tin_dtype_size(dtype), &bytes) ? SIZE_MAX : bytes;
 }

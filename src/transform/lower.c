@@ -166,6 +166,25 @@ static tn_node *precompiled(call_lowering *state, tn_node *call) {
   return template ? tn_call_node(tn_callee_of(template), template->src[0], arguments) : NULL;
 }
 
+/* A user's kernel has constant strides, so it gets each symbolic size padded to its upper bound. */
+static bool is_padded(const tn_node *call, int slot) {
+  return tn_is_kernel(tn_callee_of(call)) && tn_has_symbolic_size(call->src[1 + slot]);
+}
+
+static tn_node *padded_to_bounds(tn_node *x) {
+  for (int axis = 0; x && axis < x->rank; axis++)
+    x = tn_padded(x, axis, 0, tn_dim_sub(tn_dim_hi(x->shape[axis]), x->shape[axis]));
+  return tn_unary(TIN_OP_CONTIGUOUS, x);
+}
+
+/* The base of `argument`, once it has taken the part in use of what a kernel wrote to `padded`. */
+static tn_node *written_back(tn_node *argument, tn_node *padded) {
+  for (int axis = 0; axis < argument->rank; axis++) padded = tn_narrowed(padded, axis, 0, argument->shape[axis]);
+  tn_node *base = tn_base(argument);
+  if (!padded || base->op == TIN_OP_EMPTY) return tn_reshaped(padded, base->shape, base->rank);
+  return tn_stored(base, argument, padded);
+}
+
 /* `call` with a device for each argument, and with memory of its own for each EMPTY that it writes. */
 static tn_node *with_memory(tn_node *call) {
   tn_callee *callee = tn_callee_of(call);
@@ -179,6 +198,7 @@ static tn_node *with_memory(tn_node *call) {
       arguments[i] = tn_fresh_empty(x->shape, x->rank, x->dtype, placement);
     else if (is_tensor(x) && !is_constant_input(call, i))
       arguments[i] = tn_placed(x, placement);
+    if (is_padded(call, i)) arguments[i] = padded_to_bounds(arguments[i]);
   }
   return tn_call_node(callee, call->src[0], arguments);
 }
@@ -237,6 +257,8 @@ static tn_node *flatten_node(call_lowering *state, walk *graph, tn_node *node) {
   if (node->op == TIN_OP_AFTER && node->src[1]->op == TIN_OP_CALL) {
     tn_node *call = flat[tn_order_find(order, node->src[1])];
     int slot = (int)node->args[0];
+    if (call->op == TIN_OP_CALL && is_padded(node->src[1], slot))
+      return written_back(flat[tn_order_find(order, node->src[1]->src[1 + slot])], tn_call_result(call, slot));
     if (call->op == TIN_OP_CALL) return tn_call_result(call, slot);
     return tn_placed(call->src[tn_body_position(tn_callee_of(node->src[1]), slot)], node->placement);
   }

@@ -347,7 +347,7 @@ static twin *differentiate(generator *g, twin *like) {
 }
 
 static void bind_variables(generator *g, int binding) {
-  static const int64_t bounds[N_VARIABLES][2] = {{1, 6}, {2, 40}};
+  static const int64_t bounds[N_VARIABLES][2] = {{0, 6}, {1, 40}};
   uint64_t state = tn_mix(g->program->seed, 2 + (uint64_t)binding);
   for (int i = 0; i < N_VARIABLES; i++) {
     int64_t lo = bounds[i][0], hi = bounds[i][1], value = lo + (int64_t)(next_random(&state) % (uint64_t)(hi - lo + 1));

@@ -202,8 +202,7 @@ def test_symbolic_shape():
     part = Tensor.ones(8)[:length]
     assert part.shape == (length,) and part.max_shape == (8,) and part.sum().item() == 3
     assert type(Tensor.arange(length)) is Tensor
-    with pytest.raises(ValueError, match="symbolic"):
-        part.numpy()
+    assert part.tolist() == [1, 1, 1]
 
 
 def test_default_dtypes_follow_the_context():

@@ -36,6 +36,9 @@ class Buffer:
     known: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
 
+UNBOUNDED = 2**31 - 1  # as TIN_UNBOUNDED
+
+
 class NotOneNumberError(TypeError, ValueError):
     """A symbolic integer where Python needs a plain one."""
 
@@ -53,8 +56,10 @@ class UOp(_core.Handle):
     # Symbolic integers.
 
     @staticmethod
-    def variable(name: str, min_val: int, max_val: int, dtype: DTypeLike | None = None, multiple_of: int = 1) -> UOp:
-        """A symbolic integer with inclusive bounds. It is a weak integer, whatever `dtype` says."""
+    def variable(
+        name: str, min_val: int = 0, max_val: int = UNBOUNDED, dtype: DTypeLike | None = None, multiple_of: int = 1
+    ) -> UOp:
+        """A symbolic integer with inclusive bounds, or with no upper one. It is a weak integer, whatever `dtype` says."""
         variable = as_node(_core.variable(name, min_val, max_val))
         variable.multiple_of = multiple_of
         return variable
