@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable
-from itertools import islice
+from itertools import count
 from os import sched_getaffinity
 from pathlib import Path
 from time import perf_counter
@@ -24,7 +24,7 @@ PROMPT, ANSWER, RUNS = list(range(1000, 1128)), 64, 3
 def convert(path: str) -> dict[str, Any]:
     import transformers
 
-    from tinsmith.llm.loading import locate
+    from tinsmith.llm import locate
 
     folder = locate(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -52,13 +52,19 @@ def time_tokens(generate: Callable[[int], list[int]], memory_before: int) -> dic
 
 
 def on_tinsmith(path: str, device: str) -> dict[str, Any]:
-    from tinsmith.llm.generation import Generator, capacity_for
-    from tinsmith.llm.loading import load_model
+    from tinsmith import llm
 
     memory_before = memory("VmRSS")
-    model = load_model(Path(path))[0]
-    generator = Generator(model, capacity_for(model, len(PROMPT) + ANSWER + 1))
-    return time_tokens(lambda count: list(islice(generator(PROMPT), count)), memory_before)
+    model, first_tokens = llm.load(path), count(PROMPT[0])  # no two prompts begin alike, so none is shared
+
+    def generate(length: int) -> list[int]:
+        session, sampler = model.session(), llm.Sampler()
+        answer = [sampler(session.feed([next(first_tokens), *PROMPT[1:]]))]
+        while len(answer) < length:
+            answer.append(sampler(session.feed(answer[-1:])))
+        return answer
+
+    return time_tokens(generate, memory_before)
 
 
 def on_transformers(path: str, device: str) -> dict[str, Any]:

@@ -78,4 +78,4 @@ def test_every_c_name_is_in_a_header():
     def names(files):
         return {name for file in files for name in re.findall(r"\btin_[a-z]\w*|\bTIN_\w+", file.read_text())}
 
-    assert names(PAGES) - names(ROOT.glob("include/tinsmith/*.h")) == set()
+    assert names(PAGES) - names(ROOT.glob("include/tinsmith/**/*.h")) == set()

@@ -1,1 +1,6 @@
-"""Language models: GPT-2 and the Llama family, from a Hugging Face name, a folder or a GGUF file."""
+"""Language models, from a Hugging Face name, a folder or a GGUF file. docs/language-models.md is the manual."""
+
+from .locating import locate
+from .model import Model, Sampler, Session, load
+
+__all__ = ["Model", "Sampler", "Session", "load", "locate"]

@@ -1,15 +1,14 @@
 """Answers a prompt with GPT-2 or a model of the Llama family."""
 
 import argparse
+import json
 import math
 import sys
 from collections.abc import Iterator
-from itertools import islice
 from time import perf_counter
 
-from .. import Tensor
-from .generation import Generator, capacity_for
-from .loading import load_model, locate
+from .. import _core
+from . import Sampler, load, locate
 
 
 def parse_options() -> argparse.Namespace:
@@ -36,7 +35,8 @@ def answer(options: argparse.Namespace) -> None:
     from .text import load_vocabulary  # needs an optional extra
 
     path = locate(options.model)
-    model, metadata = load_model(path)
+    model = load(path)
+    metadata = {} if path.is_dir() else json.loads(_core.archive_metadata(_core.archive_map(path)))
     vocabulary = load_vocabulary(path, metadata)
     if vocabulary.template and not options.raw:
         system = [{"role": "system", "content": options.system}] if options.system else []
@@ -45,15 +45,14 @@ def answer(options: argparse.Namespace) -> None:
         raise ValueError("--system needs a chat template")
     else:
         prompt = vocabulary.encode(options.prompt)
-    if options.seed is not None:
-        Tensor.manual_seed(options.seed)
+    if not 0 < len(prompt) < model.context:
+        raise ValueError(f"the prompt has {len(prompt)} tokens, and must have 1 to {model.context - 1}")
 
-    capacity = capacity_for(model, len(prompt) + options.max_tokens)
-    generator = Generator(model, capacity, options.temperature, options.top_p)
+    session, sampler = model.session(), Sampler(options.temperature, top_p=options.top_p, seed=options.seed)
     times = [perf_counter()]
 
     def tokens() -> Iterator[int]:
-        for token in islice(generator(prompt), options.max_tokens):
+        for token in session.generate(prompt, sampler, options.max_tokens):
             times.append(perf_counter())
             if token in vocabulary.stop_tokens:
                 return
@@ -62,12 +61,10 @@ def answer(options: argparse.Namespace) -> None:
     for text in vocabulary.stream(prompt, tokens()):
         print(text, end="", flush=True)
     print(flush=True)
-    report = f"prompt: {len(prompt)} tokens in {times[1] - times[0]:.2f} s; answer: {len(times) - 1} tokens"
+    report = f"prompt: {len(prompt)} tokens in {times[:2][-1] - times[0]:.2f} s; answer: {len(times) - 1} tokens"
     if len(times) > 2:
         report += f", {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
-    print(
-        report + ("; the context is full" if len(prompt) + len(times) > model.config.context else ""), file=sys.stderr
-    )
+    print(report + ("; the context is full" if len(prompt) + len(times) > model.context else ""), file=sys.stderr)
 
 
 def main() -> None:

@@ -1,127 +1,131 @@
-"""A decoder-only transformer with a cache of keys and values. Its weights go by their GGUF names."""
+"""Models, sessions and samplers: handles on those of tinsmith/models/llm.h."""
 
-import re
-from dataclasses import dataclass
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 from .. import Tensor, _core
+from ..dtype import DType
+from .locating import locate
 
-# The layers that each family has. A model with any other is of another kind, whatever its settings say.
-SHARED_LAYERS = r"token_embd|output|output_norm|blk\.\d+\.(attn_norm|attn_output|ffn_norm|ffn_up|ffn_down)"
-GPT2_LAYERS = r"position_embd|blk\.\d+\.attn_qkv"
-LLAMA_LAYERS = r"blk\.\d+\.(attn_[qkv]|attn_[qk]_norm|ffn_gate)"
-TABLES = r"rope_freqs\.weight|.*rotary_emb\.inv_freq|.*\.attn\.(masked_)?bias"  # which the settings already cover
+Tokens = Iterable[int] | Tensor
 
 
-@dataclass
-class Weight:
-    """A tensor as its file stores it. Values are widened or unpacked only inside the kernels that read them."""
-
-    stored: Tensor
-    quantization: str | None = None
-
-    def values(self, rows: Tensor | None = None) -> Tensor:
-        stored = self.stored if rows is None else self.stored.embedding(rows)
-        return _core.dequantize(stored, self.quantization) if self.quantization else stored.float()
+def _as_list(tokens: Tokens) -> list[int]:
+    return list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
 
 
-@dataclass
-class Config:
-    """What the weights' names and shapes do not tell."""
+def load(name_or_path: str | os.PathLike[str], dtype: DType | str | None = None, device: str | None = None) -> Model:
+    """The model in a GGUF file or a folder, or the one of that name on Hugging Face.
 
-    layers: int
-    heads: int
-    kv_heads: int
-    head_width: int
-    context: int
-    epsilon: float
-    frequencies: list[float] | None = None  # of the rotary positions; None for GPT-2, which learns its positions
-    adjacent_pairs: bool = False  # whether a rotation pairs feature 2i with 2i + 1, and not i with i + half
+    `dtype` is that of the activations and the cache. By default it follows from the weights and the device.
+    """
+    return Model(_core.llm_load(locate(name_or_path), dtype, device))
 
 
-class Transformer:
-    def __init__(self, config: Config, weights: dict[str, Weight]) -> None:
-        self.config, self.weights = config, weights
-        self.is_gpt2 = config.frequencies is None
-        self.capacity = 0
-        known = rf"({SHARED_LAYERS}|{GPT2_LAYERS if self.is_gpt2 else LLAMA_LAYERS})\.(weight|bias)|{TABLES}"
-        if unused := [name for name in weights if not re.fullmatch(known, name)]:
-            raise ValueError(f"the model has {len(unused)} tensors that its architecture lacks, such as {unused[0]}")
+class Model:
+    """A transformer's weights. Any number of sessions and threads may share it."""
 
-    def reserve(self, capacity: int) -> None:
-        """Make room for a sequence of `capacity` tokens."""
-        config = self.config
-        shape = (config.kv_heads, capacity, config.head_width)
-        self.keys, self.values = (
-            [Tensor.empty(shape, dtype="float32") for _ in range(config.layers)] for _ in range(2)
+    def __init__(self, handle: _core.Object) -> None:
+        self._handle = handle
+        self.context = _core.llm_context(handle)
+        self.vocabulary_size = _core.llm_vocabulary_size(handle)
+
+    @staticmethod
+    def from_tensors(
+        config: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+        types: Mapping[str, str] | None = None,
+        dtype: DType | str | None = None,
+        device: str | None = None,
+    ) -> Model:
+        """From the contents of a config.json, and tensors by Hugging Face's names. `types` names any quantized ones."""
+        names, kinds = list(tensors), [(types or {}).get(name, "") for name in tensors]
+        return Model(
+            _core.llm_from_tensors(json.dumps(dict(config)), names, list(tensors.values()), kinds, dtype, device)
         )
-        self.capacity = capacity
-        if config.frequencies is not None:
-            angles = Tensor.arange(capacity).reshape(-1, 1, 1) * Tensor(config.frequencies, dtype="float32")
-            self.cosines, self.sines = angles.cos().contiguous().realize(), angles.sin().contiguous().realize()
 
-    def weight(self, name: str, rows: Tensor | None = None) -> Tensor:
-        if name not in self.weights:
-            raise ValueError(f"the model has no tensor for {name}")
-        return self.weights[name].values(rows)
+    def session(self, context: int | None = None) -> Session:
+        """An empty sequence of up to `context` tokens. Its cache takes memory as it fills."""
+        return Session(self, context)
 
-    def add_bias(self, x: Tensor, name: str) -> Tensor:
-        return x + self.weight(f"{name}.bias") if f"{name}.bias" in self.weights else x
+    def feed(self, sessions: Sequence[Session], tokens: Sequence[Tokens]) -> Tensor:
+        """Give each session its tokens in one batch, and return a row of scores for each."""
+        if any(session.model is not self for session in sessions):
+            raise ValueError("feed: a session is of another model")
+        lists = list(map(_as_list, tokens))
+        handles = [session._handle for session in sessions]
+        return _core.llm_feed_batch(handles, [token for own in lists for token in own], list(map(len, lists)))
 
-    def linear(self, x: Tensor, name: str) -> Tensor:
-        return self.add_bias(x @ self.weight(f"{name}.weight").T, name)
+    def ends_turn(self, token: int) -> bool:
+        return _core.llm_ends_turn(self._handle, token)
 
-    def norm(self, x: Tensor, name: str) -> Tensor:
-        epsilon = self.config.epsilon
-        x = x.layernorm(eps=epsilon) if self.is_gpt2 else _core.nn_rms_norm(x, None, epsilon)
-        return self.add_bias(x * self.weight(f"{name}.weight"), name)
 
-    def rotate(self, x: Tensor, start: Any) -> Tensor:
-        """Turn each pair of features of x (length, heads, width) by an angle that grows with the position."""
-        if self.is_gpt2:
-            return x
-        positions = slice(start, start + x.shape[0])
-        return x.rotary(self.cosines[positions], self.sines[positions], self.config.adjacent_pairs)
+class Session:
+    """One sequence of tokens, with the cache of its keys and values."""
 
-    def attend(self, x: Tensor, layer: int, start: Any) -> Tensor:
-        config, name, length = self.config, f"blk.{layer}.attn", x.shape[0]
-        parts = (
-            self.linear(x, f"{name}_qkv").chunk(3, 1)
-            if self.is_gpt2
-            else [self.linear(x, f"{name}_{p}") for p in "qkv"]
-        )
-        query, key, value = (part.unflatten(1, (-1, config.head_width)) for part in parts)
-        if f"{name}_q_norm.weight" in self.weights:
-            query, key = self.norm(query, f"{name}_q_norm"), self.norm(key, f"{name}_k_norm")
+    def __init__(self, model: Model, context: int | None = None) -> None:
+        self.model = model
+        self._handle = _core.llm_session_new(model._handle, context)
+        self.context = _core.llm_session_context(self._handle)
 
-        end = start + length
-        self.keys[layer][:, start:end].assign(self.rotate(key, start).transpose(0, 1))
-        self.values[layer][:, start:end].assign(value.transpose(0, 1))
-        sees = (
-            None
-            if isinstance(length, int) and length == 1
-            else Tensor.arange(end) <= Tensor.arange(length).unsqueeze(1) + start
-        )
-        mixed = (
-            self.rotate(query, start)
-            .transpose(0, 1)
-            .scaled_dot_product_attention(self.keys[layer][:, :end], self.values[layer][:, :end], sees, enable_gqa=True)
-        )
-        return self.linear(mixed.transpose(0, 1).flatten(1), f"{name}_output")
+    def __len__(self) -> int:
+        return _core.llm_session_length(self._handle)
 
-    def feed_forward(self, x: Tensor, name: str) -> Tensor:
-        hidden = self.linear(x, f"{name}_up")
-        hidden = hidden.gelu() if self.is_gpt2 else hidden * self.linear(x, f"{name}_gate").silu()
-        return self.linear(hidden, f"{name}_down")
+    def __bool__(self) -> bool:
+        return True
 
-    def __call__(self, tokens: Tensor, start: Any) -> Tensor:
-        """Read `tokens`, which follow `start` earlier ones, and score the next. Both counts may be symbolic."""
-        length = tokens.shape[0]
-        x = self.weight("token_embd.weight", tokens)
-        if self.is_gpt2:
-            x = x + self.weight("position_embd.weight", Tensor.arange(length) + start)
-        for layer in range(self.config.layers):
-            x = x + self.attend(self.norm(x, f"blk.{layer}.attn_norm"), layer, start)
-            x = x + self.feed_forward(self.norm(x, f"blk.{layer}.ffn_norm"), f"blk.{layer}.ffn")
-        last = self.norm(x[length - 1 : length].reshape(-1), "output_norm")
-        return self.linear(last, "output" if "output.weight" in self.weights else "token_embd")
+    @property
+    def tokens_read(self) -> int:
+        """How many tokens the model has read for this session, which leaves out those that it shared."""
+        return _core.llm_session_tokens_read(self._handle)
+
+    def feed(self, token_ids: Tokens) -> Tensor:
+        """Append tokens, and return the scores of the next one."""
+        return _core.llm_feed(self._handle, _as_list(token_ids))
+
+    def generate(self, prompt: Tokens, sampler: Sampler | None = None, max_tokens: int | None = None) -> Iterator[int]:
+        """Feed `prompt`, and then each token that follows, until one would end the turn or the context is full."""
+        sampler, scores = sampler or Sampler(), self.feed(prompt)
+        for _ in count() if max_tokens is None else range(max_tokens):
+            if len(self) == self.context or self.model.ends_turn(token := sampler(scores, self)):
+                return
+            scores = self.feed([token])  # first, so that the session holds all that the caller has seen
+            yield token
+
+    def rewind(self, length: int) -> None:
+        """Forget all but the first `length` tokens."""
+        _core.llm_rewind(self._handle, length)
+
+    def close(self) -> None:
+        """Give up the cache now, and not when the session is collected."""
+        self.rewind(0)
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Sampler:
+    """Chooses tokens. The settings mean what they do in transformers; by default it takes the likeliest."""
+
+    def __init__(
+        self,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        seed: int | None = None,
+    ) -> None:
+        self._handle = _core.llm_sampler_new(temperature, top_k, top_p, min_p, repetition_penalty, seed)
+
+    def __call__(self, scores: Tensor, session: Session | None = None) -> int:
+        """A token, by a vector of scores. The repetition penalty falls on the tokens of `session`."""
+        return _core.llm_sample(self._handle, scores, session._handle if session else None)

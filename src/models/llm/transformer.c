@@ -1,0 +1,159 @@
+/* A decoder-only transformer, as ordinary tensor code. */
+#include <math.h>
+
+#include "models/llm/model.h"
+
+/* What the layers of one reach share. */
+typedef struct outlook {
+  tin_tensor *cos, *sin; /* (sessions, length, 1, pairs) */
+  tin_tensor *cells;     /* (sessions, keys): where the keys and values lie; -1, which reads zeros, past the last */
+  tin_tensor *sees;      /* (sessions, length, keys) */
+} outlook;
+
+typedef struct pass {
+  const tin_llm *model;
+  const tn_llm_settings *settings;
+  tin_dim sessions, length;
+  tin_tensor *positions, *new_cells; /* (sessions, length) */
+  outlook outlooks[TN_N_REACHES];
+} pass;
+
+static tin_tensor *widen(tin_tensor *x) { return tin_cast(x, TIN_FLOAT32); }
+
+static tin_tensor *soft_cap(tin_tensor *x, double cap) {
+  return cap ? tin_mul(tin_tanh(tin_div(x, tin_float(cap))), tin_float(cap)) : x;
+}
+
+/* Leaves `x` as it is if the model has no such norm. */
+static tin_tensor *normalize(const pass *p, tin_tensor *x, const tn_weight *norm) {
+  if (!norm->stored) return x;
+  tin_tensor *gain = widen(tn_values_of(norm, NULL));
+  if (tn_has_trait(p->settings, TN_OUTER_NORMS) && !p->settings->from_gguf) gain = tin_add(gain, tin_int(1));
+  x = tn_has_trait(p->settings, TN_LEARNED_POSITIONS) ? tin_layernorm(widen(x), TIN_INTS(-1), p->settings->epsilon)
+                                                      : tin_nn_rms_norm(widen(x), NULL, p->settings->epsilon);
+  x = tin_mul(x, gain);
+  return norm->bias ? tin_add(x, widen(norm->bias)) : x;
+}
+
+/* Positions. */
+
+static tin_tensor *cells_at(const tn_step *step, tin_tensor *positions) {
+  tin_tensor *pages =
+      tin_gather_ex(step->pages, 1, tin_floordiv(positions, tin_int(TN_PAGE_CELLS)), TIN_OUT_OF_RANGE_IGNORE);
+  return tin_add(tin_mul(pages, tin_int(TN_PAGE_CELLS)), tin_mod(positions, tin_int(TN_PAGE_CELLS)));
+}
+
+static outlook outlook_of(const pass *p, const tn_step *step, tn_reach reach) {
+  outlook o = {0};
+  tin_tensor *frequencies = p->model->frequencies[reach];
+  if (frequencies) {
+    tin_tensor *magnitude = tin_float(p->settings->rotaries[reach].magnitude);
+    tin_tensor *own = tin_embedding_ex(frequencies, step->is_long, TIN_OUT_OF_RANGE_IGNORE);
+    tin_tensor *angles = tin_unsqueeze(tin_mul(widen(tin_unsqueeze(p->positions, 2)), own), 2);
+    o.cos = tin_contiguous(tin_mul(tin_cos(angles), magnitude));
+    o.sin = tin_contiguous(tin_mul(tin_sin(angles), magnitude));
+  }
+
+  tin_tensor *window = tin_int(reach == TN_WINDOWED ? p->settings->window : p->settings->context);
+  tin_tensor *first = tin_maximum(tin_add(tin_sub(step->starts, window), tin_int(1)), tin_int(0));
+  tin_tensor *keys = tin_add(first, tin_iota(step->keys[reach], TIN_INT32));
+  tin_tensor *exists = tin_lt(keys, tin_add(step->starts, tin_from_dim(p->length)));
+  o.cells = tin_contiguous(tin_where(exists, cells_at(step, keys), tin_int(-1)));
+  tin_tensor *age = tin_sub(tin_unsqueeze(p->positions, 2), tin_unsqueeze(keys, 1));
+  o.sees = tin_bitwise_and(tin_ge(age, tin_int(0)), tin_lt(age, window));
+  return o;
+}
+
+/* Attention. */
+
+/* (tokens, width) to (sessions, length, heads, head width). */
+static tin_tensor *heads_of(const pass *p, tin_tensor *x, const tn_weight *weight) {
+  tin_tensor *features = tn_project(p->model, x, weight, NULL, p->model->dtype);
+  tin_dim head_width = p->settings->head_width;
+  return tin_reshape(features, TIN_DIMS(p->sessions, p->length, tin_size(weight->stored, 0) / head_width, head_width));
+}
+
+static tin_tensor *rotate(const pass *p, const outlook *o, tin_tensor *x) {
+  return p->model->frequencies[TN_FULL] ? tin_rotary(x, o->cos, o->sin, p->settings->pairs_side_by_side) : x;
+}
+
+/* Adds the new keys or values to the cache, and gives all that the step looks at: (sessions, keys, heads, head width).
+ */
+static tin_tensor *remember(const pass *p, const outlook *o, tin_tensor *cache, tin_tensor *fresh) {
+  tin_tensor *rows = tin_reshape(tin_cast(fresh, tin_dtype_of(cache)),
+                                 TIN_DIMS(tin_dim_mul(p->sessions, p->length), tin_size(cache, 1)));
+  tin_tensor *places = tin_expand(tin_reshape(p->new_cells, TIN_DIMS(tin_size(rows, 0), 1)), tin_shape(rows), 2);
+  if (!tin_assign(cache, tin_scatter_ex(cache, 0, places, rows, TIN_OUT_OF_RANGE_IGNORE))) return NULL;
+  tin_tensor *all = tin_embedding_ex(cache, o->cells, TIN_OUT_OF_RANGE_IGNORE);
+  return tin_unflatten(all, 2, TIN_DIMS(p->settings->kv_heads, p->settings->head_width));
+}
+
+/* Takes and gives (sessions, tokens, heads, head width). */
+static tin_tensor *attend(const pass *p, tin_tensor *query, tin_tensor *keys, tin_tensor *values, tin_tensor *sees) {
+  const tn_llm_settings *s = p->settings;
+  query = tin_transpose(tin_cast(query, p->model->dtype), 1, 2);
+  keys = tin_transpose(tin_cast(keys, p->model->dtype), 1, 2);
+  values = tin_transpose(tin_cast(values, p->model->dtype), 1, 2);
+  sees = tin_unsqueeze(sees, 1);
+  if (!s->attention_cap)
+    return tin_transpose(tin_attention(query, keys, values, sees, 0, false, true, s->attention_scale), 1, 2);
+
+  keys = tin_repeat_interleave(keys, s->heads / s->kv_heads, 1);
+  values = tin_repeat_interleave(values, s->heads / s->kv_heads, 1);
+  tin_tensor *scores =
+      tin_mul(tin_matmul_as(query, tin_transpose(keys, 2, 3), TIN_FLOAT32), tin_float(s->attention_scale));
+  scores = tin_where(sees, soft_cap(scores, s->attention_cap), tin_float(-INFINITY));
+  tin_tensor *weights = tin_cast(tin_softmax(scores, TIN_INTS(-1), TIN_AUTO), p->model->dtype);
+  return tin_transpose(tin_matmul(weights, values), 1, 2);
+}
+
+static tin_tensor *self_attention(const pass *p, int64_t number, tin_tensor *x) {
+  const tn_layer *layer = &p->model->layers[number];
+  const outlook *o = &p->outlooks[p->settings->reaches[number]];
+  tin_tensor *const *cache = &p->model->cache.cells[2 * number];
+  tin_tensor *query = rotate(p, o, normalize(p, heads_of(p, x, &layer->query), &layer->query_norm));
+  tin_tensor *key = rotate(p, o, normalize(p, heads_of(p, x, &layer->key), &layer->key_norm));
+  tin_tensor *keys = remember(p, o, cache[0], key);
+  tin_tensor *values = remember(p, o, cache[1], heads_of(p, x, &layer->value));
+  tin_tensor *mixed = attend(p, query, keys, values, o->sees);
+  return tin_reshape(mixed, TIN_DIMS(tin_size(x, 0), p->settings->heads * p->settings->head_width));
+}
+
+/* Layers. */
+
+/* The last row of each session. */
+static tin_tensor *last_rows(const pass *p, tin_tensor *x) {
+  return p->length == 1 ? x : tin_narrow(x, 0, tin_dim_sub(p->length, 1), 1);
+}
+
+static tin_tensor *run_layer(const pass *p, int64_t number, tin_tensor *x) {
+  const tn_layer *layer = &p->model->layers[number];
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *mixed = self_attention(p, number, normalize(p, x, &layer->attention_norm));
+  if (number == p->settings->layers - 1) { /* nothing reads the other rows any more */
+    x = last_rows(p, x);
+    mixed = last_rows(p, mixed);
+  }
+  mixed = tn_project(p->model, mixed, &layer->output, NULL, TIN_FLOAT32);
+  x = tin_add(x, normalize(p, mixed, &layer->after_attention_norm));
+  tin_tensor *fed = tn_feed_forward(p->model, layer, normalize(p, x, &layer->feed_norm));
+  return tin_scope_return(scope, tin_add(x, normalize(p, fed, &layer->after_feed_norm)));
+}
+
+tin_tensor *tn_transform(const tin_llm *model, const tn_step *step) {
+  const tn_llm_settings *settings = &model->settings;
+  pass p = {model, settings, tin_size(step->tokens, 0), tin_size(step->tokens, 1)};
+  p.positions = tin_add(step->starts, tin_iota(p.length, TIN_INT32));
+  p.new_cells = tin_contiguous(cells_at(step, p.positions));
+  for (tn_reach reach = 0; reach < (settings->window ? TN_N_REACHES : 1); reach++)
+    p.outlooks[reach] = outlook_of(&p, step, reach);
+  if (!p.new_cells) return NULL;
+
+  tin_tensor *x = widen(tn_values_of(&model->embeddings, step->tokens));
+  if (tn_has_trait(settings, TN_OUTER_NORMS)) x = tin_mul(x, tin_float(sqrt((double)model->width)));
+  if (model->position_embeddings.stored) x = tin_add(x, widen(tn_values_of(&model->position_embeddings, p.positions)));
+  x = tin_contiguous(tin_flatten(x, 0, 1)); /* (tokens, width) */
+  for (int64_t number = 0; number < settings->layers && x; number++) x = run_layer(&p, number, x);
+  x = normalize(&p, x, &model->final_norm);
+  return soft_cap(tn_project(model, x, &model->scorer, NULL, TIN_FLOAT32), settings->score_cap);
+}
