@@ -9,6 +9,7 @@
 #include "tinsmith/call.h"
 #include "tinsmith/cherry.h"
 #include "tinsmith/complex_numbers.h"
+#include "tinsmith/control.h"
 #include "tinsmith/core.h"
 #include "tinsmith/creation.h"
 #include "tinsmith/custom.h"

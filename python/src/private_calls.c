@@ -60,6 +60,29 @@ tin_tuple *py_vmap(PyObject *function, tin_tensor *const *arguments, int n_argum
   return NULL;
 }
 
+tin_tuple *py_scan_loop(PyObject *body, tin_tensor *const *carries, int n_carries, tin_tensor *const *sequences,
+                        int n_sequences, tin_dim n_trips, bool reverse) {
+  return tin_scan_loop(py_call_back, body, carries, n_carries, sequences, n_sequences, n_trips, reverse);
+}
+
+static tin_tuple *call_first(void *pair, tin_tensor *const *arguments, int n_arguments) {
+  return py_call_back(((PyObject **)pair)[0], arguments, n_arguments);
+}
+
+static tin_tuple *call_second(void *pair, tin_tensor *const *arguments, int n_arguments) {
+  return py_call_back(((PyObject **)pair)[1], arguments, n_arguments);
+}
+
+tin_tuple *py_while_loop(PyObject *condition, PyObject *body, tin_tensor *const *carries, int n_carries,
+                         tin_dim max_trips) {
+  return tin_while_loop(call_first, call_second, (PyObject *[]){condition, body}, carries, n_carries, max_trips);
+}
+
+tin_tuple *py_cond(tin_tensor *predicate, PyObject *if_true, PyObject *if_false, tin_tensor *const *operands,
+                   int n_operands) {
+  return tin_cond(predicate, call_first, call_second, (PyObject *[]){if_true, if_false}, operands, n_operands);
+}
+
 const char *py_node_op(tin_tensor *node) { return tin_op_name(tin_node_op(node)); }
 
 PyObject *py_op_names(void) {

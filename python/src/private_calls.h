@@ -22,6 +22,16 @@ tin_tuple *py_jvp(PyObject *function, tin_tensor *const *arguments, int n_argume
 /** @python _core.vmap(function, arguments, axes) waits */
 tin_tuple *py_vmap(PyObject *function, tin_tensor *const *arguments, int n_arguments, const tin_dim *axes, int n_axes);
 
+/** @python _core.scan_loop(body, carries, sequences, length?, reverse) waits */
+tin_tuple *py_scan_loop(PyObject *body, tin_tensor *const *carries, int n_carries, tin_tensor *const *sequences,
+                        int n_sequences, tin_dim n_trips, bool reverse);
+/** @python _core.while_loop(condition, body, carries, max_trips?) waits */
+tin_tuple *py_while_loop(PyObject *condition, PyObject *body, tin_tensor *const *carries, int n_carries,
+                         tin_dim max_trips);
+/** @python _core.cond(predicate, if_true, if_false, operands) waits */
+tin_tuple *py_cond(tin_tensor *predicate, PyObject *if_true, PyObject *if_false, tin_tensor *const *operands,
+                   int n_operands);
+
 /** The name of the op of `node`.
  *  @python _core.node_op(node) */
 const char *py_node_op(tin_tensor *node);

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from . import _core, nn, reexports
 from .context import Context, getenv
+from .control import cond, scan, while_loop
 from .custom import CustomKernel
 from .device import Device, GlobalCounters
 from .download import fetch
@@ -27,6 +28,7 @@ __all__ = [
     "UOp",
     "Variable",
     "autocast",
+    "cond",
     "dtypes",
     "fetch",
     "function",
@@ -34,8 +36,10 @@ __all__ = [
     "grad",
     "jvp",
     "nn",
+    "scan",
     "value_and_grad",
     "vmap",
+    "while_loop",
 ]
 __version__ = _core.version
 reexports.install()

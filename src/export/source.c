@@ -5,6 +5,7 @@
 #include "export/model.h"
 #include "ir/index.h"
 #include "runtime/fault.h"
+#include "runtime/repeat.h"
 
 /* Precedes the kernels. Only static functions pass vectors, so a CPU with narrower ones does no harm to any ABI. */
 static const char quiet[] = "#pragma GCC diagnostic ignored \"-Wpsabi\"\n"
@@ -59,6 +60,10 @@ static tin_status write_index(tn_text *text, const tn_node *index, const tn_step
       [TIN_OP_ADD] = {"", " + "},        [TIN_OP_MUL] = {"", " * "},        [TIN_OP_FLOORDIV] = {"quotient", ", "},
       [TIN_OP_MOD] = {"leftover", ", "}, [TIN_OP_MAX] = {"greatest", ", "}, [TIN_OP_MIN] = {"least", ", "}};
   if (tn_is_fixed_scalar(index)) return tin_fail(TIN_ERR_UNSUPPORTED, "export: a tensor is split across ranks");
+  if (index->op == TIN_OP_AXIS) {
+    tn_text_add(text, "row");
+    return TIN_OK;
+  }
   if (index->op == TIN_OP_CONST || index->op == TIN_OP_SCALAR) {
     tn_scalar_record leaf = index->op == TIN_OP_CONST ? (tn_scalar_record){-1, tn_const_value(index)}
                             : step                    ? step->scalars[index->args[0]]
@@ -110,6 +115,35 @@ static tin_status check_action(const tn_action *action) {
   return TIN_OK;
 }
 
+static void write_location(source_writer *w, const tn_step_record *step, tn_location location) {
+  if (location.slot >= step->plan->n_slots) {
+    tn_text_add(&w->body, "fault + %d", location.slot - step->plan->n_slots);
+    return;
+  }
+  if (location.slot >= 0 && location.offset > 0) tn_text_add(&w->body, "%zu + (char *)", location.offset);
+  if (location.slot >= 0) write_address(w, step->slots[location.slot]);
+  if (location.slot < 0) tn_text_add(&w->body, "between + %zu", location.offset);
+}
+
+/* The names of an inner loop hide those of the loops around it. */
+static tin_status write_jump(source_writer *w, const tn_step_record *step, const tn_action *action) {
+  const tn_repetition *repetition = tn_repetition_of(action);
+  if (action->kind == TN_ACTION_REPEAT) {
+    tn_text_add(&w->body, "  }\n");
+    return TIN_OK;
+  }
+  tn_text_add(&w->body, "  for (i64 trips = ");
+  TN_TRY(write_index(&w->body, step->plan->scalars.at[action->first_scalar], step));
+  tn_text_add(&w->body, ", trip = 0; trip < trips");
+  if (repetition->is_tested) {
+    tn_text_add(&w->body, " && %s*(const char *)(", repetition->is_negated ? "!" : "");
+    write_location(w, step, step->plan->locations.at[action->first_location]);
+    tn_text_add(&w->body, ")");
+  }
+  tn_text_add(&w->body, "; trip++) {\n  const i64 row = %s;\n", repetition->is_reversed ? "trips - 1 - trip" : "trip");
+  return TIN_OK;
+}
+
 static tin_status write_launch(source_writer *w, const tn_step_record *step, const tn_action *action) {
   TN_TRY(check_action(action));
   intptr_t number = (intptr_t)tn_map_get(&w->written, action->program) - 1;
@@ -121,15 +155,8 @@ static tin_status write_launch(source_writer *w, const tn_step_record *step, con
 
   tn_text_add(&w->body, "  launch(&program%d, (void *[]){", (int)number);
   for (int i = 0; i < action->step->n_buffers; i++) {
-    tn_location location = step->plan->locations.at[action->first_location + i];
     if (i > 0) tn_text_add(&w->body, ", ");
-    if (location.slot >= step->plan->n_slots) {
-      tn_text_add(&w->body, "fault + %d", location.slot - step->plan->n_slots);
-      continue;
-    }
-    if (location.slot >= 0 && location.offset > 0) tn_text_add(&w->body, "%zu + (char *)", location.offset);
-    if (location.slot >= 0) write_address(w, step->slots[location.slot]);
-    if (location.slot < 0) tn_text_add(&w->body, "between + %zu", location.offset);
+    write_location(w, step, step->plan->locations.at[action->first_location + i]);
   }
   tn_text_add(&w->body, "}, %s", action->step->n_scalars ? "(scalar[]){" : "0");
   for (int i = 0; i < action->step->n_scalars; i++) {
@@ -164,7 +191,8 @@ static tin_status write_body(source_writer *w) {
     const tn_plan *plan = step->plan;
     if (plan->workspaces.count > 1) return tin_fail(TIN_ERR_UNSUPPORTED, "export: the function uses several devices");
     if (plan->workspaces.count) w->plan_bytes = TN_MAX(w->plan_bytes, tn_export_aligned(plan->workspaces.at[0].bytes));
-    for (int j = 0; j < plan->actions.count; j++) TN_TRY(write_launch(w, step, &plan->actions.at[j]));
+    for (const tn_action *action = plan->actions.at; action < plan->actions.at + plan->actions.count; action++)
+      TN_TRY(tn_is_jump(action) ? write_jump(w, step, action) : write_launch(w, step, action));
     if (plan->record_device >= 0)
       tn_text_add(&w->body, "  if (fault[0]) return fault[0] %% %d == %d ? %s_bad_index : %s_bad_value;\n",
                   TN_CHECK_KINDS, TN_CHECK_POSITION, model->name, model->name);

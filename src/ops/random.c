@@ -5,6 +5,7 @@
 
 #include "base/containers.h"
 #include "ops/ops.h"
+#include "tensor/journal.h"
 
 #include <pthread.h>
 #include <string.h>
@@ -43,10 +44,14 @@ static uint64_t stream_key(int number) {
   return generator.seed << 32 | (uint32_t)(tags[number % 8] + number / 8 + beyond);
 }
 
+/* This happens once, even in the body of a loop. */
 static bool restart(stream *source, int number) {
-  if (!tin_assign(source->key, word64(stream_key(number))) || !tin_assign(source->counter, word64(0))) return false;
-  source->number = number;
-  return true;
+  tn_journal *journal = tn_current_journal;
+  tn_current_journal = NULL;
+  bool restarted = tin_assign(source->key, word64(stream_key(number))) && tin_assign(source->counter, word64(0));
+  tn_current_journal = journal;
+  if (restarted) source->number = number;
+  return restarted;
 }
 
 /* A forked child would repeat its parent's draws. It gets a seed made of the parent's and of how many came before it.

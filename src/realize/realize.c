@@ -3,6 +3,7 @@
 #include "realize/realize.h"
 
 #include "realize/capture.h"
+#include "tensor/journal.h"
 
 /* The largest tensor that is stored merely because it is needed a second time. */
 #define MAX_REUSED_BYTES ((size_t)256 << 20)
@@ -310,6 +311,8 @@ static tin_status realize(tin_tensor *const *tensors, int n_tensors) {
   if (!nodes) return tn_failure("realize");
   for (int i = 0; i < n_tensors; i++)
     if (!tn_report_use(tensors[i])) return tn_failure("realize");
+
+  if (tn_current_journal) return TIN_OK; /* the body of a loop or branch is computed when that is */
 
   /* Numbers and dims are better left as they are than loaded from memory. */
   int n_nodes = 0;

@@ -20,10 +20,20 @@ typedef enum tn_call_kind {
   TN_CALL_CUSTOM,
 } tn_call_kind;
 
+/* How the body of a precompiled call repeats, if it does. Its first INDEX argument is then the most trips, and the
+ * SCALAR of that slot is the number of the row that a trip works on. */
+typedef struct tn_repetition {
+  bool repeats;
+  bool is_reversed; /* the rows count down */
+  bool is_tested;   /* a trip runs only if the first tensor argument, a bool, is true, */
+  bool is_negated;  /* or with this, false */
+} tn_repetition;
+
 /* Every CALL's payload starts with this. A structural key must cover all of it, `custom` by its address. */
 typedef struct tn_runtime_call {
   tn_call call;
   tn_call_kind kind;
+  tn_repetition repetition;
   int n_attributes;
   const tin_scalar *attributes;
   struct tin_custom *custom; /* a tn_object, which the payload holds */

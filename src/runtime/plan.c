@@ -7,6 +7,7 @@
 #include "ir/inspect.h"
 #include "runtime/call.h"
 #include "runtime/custom.h"
+#include "runtime/repeat.h"
 #include "runtime/report.h"
 
 enum {
@@ -107,7 +108,8 @@ static const tn_class plan_class = {"plan", destroy_plan};
 typedef struct plan_builder {
   tn_plan *plan;
   tn_schedule *schedule;
-  int depth; /* of precompiled calls around this plan */
+  int depth;    /* of precompiled calls around this plan */
+  int position; /* of the step that is being added */
 } plan_builder;
 
 static tn_plan *make_plan(tn_digest key, const tn_graph *graph, tn_node *body, int depth);
@@ -142,7 +144,9 @@ static bool locate(plan_builder *build, int number, tn_location *location) {
   return location->workspace >= 0;
 }
 
-static bool begin_action(tn_plan *plan, tn_action action) {
+static bool begin_action(plan_builder *build, tn_action action) {
+  tn_plan *plan = build->plan;
+  action.position = build->position;
   plan->calls_host |= action.kind == TN_ACTION_HOST_CALL;
   action.first_location = plan->locations.count;
   action.first_scalar = plan->scalars.count;
@@ -153,7 +157,7 @@ static bool add_action(plan_builder *build, const tn_step *step, tn_action actio
   tn_plan *plan = build->plan;
   action.step = step;
   action.device = tn_devices[step->device];
-  if (!begin_action(plan, action)) return false;
+  if (!begin_action(build, action)) return false;
   for (int i = 0; i < step->n_buffers + (step->scratch >= 0); i++) {
     tn_location location;
     int number = i < step->n_buffers ? step->buffers[i] : step->scratch;
@@ -207,6 +211,8 @@ static tn_plan *plan_for_body(tn_node *call, int depth) {
   return make_plan(key, &graph, body, depth);
 }
 
+static bool repeats(const tn_step *step) { return ((const tn_runtime_call *)step->call->payload)->repetition.repeats; }
+
 static bool bind_scalars(splice *call) {
   tn_nodes order = {0};
   bool ok = tn_toposort(call->body->scalars.at, call->body->scalars.count, false, &order);
@@ -215,8 +221,10 @@ static bool bind_scalars(splice *call) {
     ok = ok && (!each->size || tn_toposort(&each->size, 1, false, &order));
   for (int i = 0; i < order.count && ok; i++) {
     tn_node *node = order.at[i];
-    if (node->op == TIN_OP_SCALAR && !tn_is_fixed_scalar(node))
-      ok = tn_map_set(&call->scalar_values, node, call->step->scalars[call->positions[node->args[0]]]);
+    if (node->op != TIN_OP_SCALAR || tn_is_fixed_scalar(node)) continue;
+    bool is_row = node->args[0] == 0 && repeats(call->step);
+    tn_node *value = is_row ? tn_axis(0, TN_UNBOUNDED) : call->step->scalars[call->positions[node->args[0]]];
+    ok = value && tn_map_set(&call->scalar_values, node, value);
   }
   tn_free(order.at);
   return ok;
@@ -251,17 +259,28 @@ static bool relocate(plan_builder *build, splice *call, tn_location inner, tn_lo
 
 static bool splice_action(plan_builder *build, splice *call, const tn_action *action) {
   tn_plan *plan = build->plan;
-  if (!begin_action(plan, *action)) return false;
+  if (!begin_action(build, *action)) return false;
   for (int i = 0; i < action->step->n_buffers; i++) {
     tn_location location;
     if (!relocate(build, call, call->body->locations.at[action->first_location + i], &location)) return false;
     if (!TN_PUSH(&plan->locations, location)) return false;
   }
+  tn_location scratch; /* the call's serves each of its launches in turn */
+  if (call->step->scratch >= 0 && !(locate(build, call->step->scratch, &scratch) && TN_PUSH(&plan->locations, scratch)))
+    return false;
   for (int i = 0; i < action->step->n_scalars; i++) {
     tn_node *scalar = call->body->scalars.at[action->first_scalar + i];
     if (!tn_substitute(&scalar, 1, &call->scalar_values)) return false;
     if (!hold(plan, tn_ref(scalar)) || !TN_PUSH(&plan->scalars, scalar)) return false;
   }
+  return true;
+}
+
+static bool add_jump(plan_builder *build, const tn_step *step, tn_action_kind kind) {
+  const tin_operand *flag = &step->operands[0];
+  int first_location = build->plan->locations.count, device = build->schedule->buffers[step->buffers[0]].device;
+  if (!add_action(build, step, (tn_action){kind, .source = tn_devices[device]})) return false;
+  build->plan->locations.at[first_location].offset += (size_t)flag->offset * (size_t)tin_dtype_size(flag->dtype);
   return true;
 }
 
@@ -274,8 +293,9 @@ static bool add_precompiled(plan_builder *build, const tn_step *step) {
   for (int i = 0; i < n_arguments; i++)
     call.positions[i] = step->call->src[i + 1]->dtype == TIN_INDEX ? n_scalars++ : n_buffers++;
 
-  bool ok = bind_scalars(&call);
+  bool ok = bind_scalars(&call) && (!repeats(step) || add_jump(build, step, TN_ACTION_LOOP));
   for (int i = 0; i < body->actions.count && ok; i++) ok = splice_action(build, &call, &body->actions.at[i]);
+  ok = ok && (!repeats(step) || add_jump(build, step, TN_ACTION_REPEAT));
   tn_map_free(&call.scalar_values);
   tn_free(call.positions);
   return ok;
@@ -298,10 +318,11 @@ static bool list_programs(tn_plan *plan) {
   for (int i = 0; i < plan->actions.count && ok; i++) {
     tn_program *program = plan->actions.at[i].program;
     intptr_t position = program ? (intptr_t)tn_map_get(&positions, program) : 0;
+    int weight = plan->actions.at[i].weight;
     if (position)
-      plan->uses.at[position - 1]++;
+      plan->uses.at[position - 1] = (int)TN_MIN((int64_t)plan->uses.at[position - 1] + weight, INT32_MAX);
     else if (program)
-      ok = TN_PUSH(&plan->programs, program) && TN_PUSH(&plan->uses, 1) &&
+      ok = TN_PUSH(&plan->programs, program) && TN_PUSH(&plan->uses, weight) &&
            tn_map_set(&positions, program, (void *)(intptr_t)plan->programs.count);
   }
   tn_map_free(&positions);
@@ -342,7 +363,9 @@ static tn_plan *plan_steps(const tn_graph *graph, tn_schedule *schedule, int fir
   plan_builder build = {plan, schedule, depth};
   bool ok = hold(plan, tn_ref(schedule));
   for (int i = 0; ok && i < graph->n_outputs; i++) ok = TN_PUSH(&plan->outputs, graph->outputs[i]);
-  for (int i = first; ok && i < end; i++) ok = add_step(&build, &schedule->steps[i]);
+  for (build.position = first; ok && build.position < end; build.position++)
+    ok = add_step(&build, &schedule->steps[build.position]);
+  if (ok) tn_link_loops(plan);
   if (ok && list_programs(plan) && tn_order_temporaries(plan)) {
     plan->brief = is_brief(plan);
     return plan;
@@ -367,10 +390,10 @@ tn_plan *tn_plan_make(tn_digest key, const tn_graph *graph) {
   return plan ? tn_to_pool(plan) : NULL;
 }
 
-static bool check_launches(const tn_plan *plan, const tn_schedule *schedule, const tn_device *device) {
+static bool check_launches(const tn_plan *plan, const tn_device *device) {
   for (int i = 0; i < plan->actions.count; i++) {
     const tn_action *action = &plan->actions.at[i];
-    if (i >= schedule->n_steps || action->step != &schedule->steps[i] || !action->program || action->device != device)
+    if (!(action->program || tn_is_jump(action)) || action->device != device)
       return tn_fail(TIN_ERR_UNSUPPORTED, "executable: some of the work is no kernel on %s", device->name);
   }
   return true;
@@ -378,11 +401,14 @@ static bool check_launches(const tn_plan *plan, const tn_schedule *schedule, con
 
 /* Compiles all of a schedule in one batch, and gives each step its scratch memory. */
 static bool compile_whole(tn_plan *whole, tn_schedule *schedule, const tn_graph *graph, const tn_device *device) {
-  if (!check_launches(whole, schedule, device) || tn_plan_compile(whole, false) != TIN_OK) return false;
+  if (!check_launches(whole, device) || tn_plan_compile(whole, false) != TIN_OK) return false;
   if (!device->streams) return true;
   size_t *bytes = TN_NEW(size_t, schedule->n_steps);
-  for (int i = 0; bytes && i < whole->actions.count; i++)
-    bytes[i] = device->streams->scratch_bytes(whole->actions.at[i].program->compiled);
+  for (int i = 0; bytes && i < whole->actions.count; i++) {
+    const tn_action *action = &whole->actions.at[i];
+    size_t own = action->program ? device->streams->scratch_bytes(action->program->compiled) : 0;
+    bytes[action->position] = TN_MAX(bytes[action->position], own);
+  }
   bool ok = bytes && tn_add_scratch(schedule, graph, bytes);
   tn_free(bytes);
   return ok;

@@ -14,7 +14,13 @@ typedef struct tn_location {
   tn_node *size; /* as in tn_schedule_buffer */
 } tn_location;
 
-typedef enum tn_action_kind { TN_ACTION_LAUNCH, TN_ACTION_COPY, TN_ACTION_HOST_CALL } tn_action_kind;
+typedef enum tn_action_kind {
+  TN_ACTION_LAUNCH,
+  TN_ACTION_COPY,
+  TN_ACTION_HOST_CALL,
+  TN_ACTION_LOOP, /* these two bracket the actions of a loop or branch: see repeat.h */
+  TN_ACTION_REPEAT,
+} tn_action_kind;
 
 typedef struct tn_action {
   tn_action_kind kind;
@@ -22,8 +28,11 @@ typedef struct tn_action {
   const tn_step *step;
   int first_location, first_scalar; /* in the plan's lists; the step has the counts */
   tn_program *program;              /* of a launch */
-  tn_device *source;                /* of a copy */
-  size_t bytes;                     /* likewise */
+  tn_device *source;                /* of a copy, or of a loop's flag */
+  size_t bytes;                     /* of a copy */
+  int partner;                      /* the REPEAT of a LOOP, and the other way round */
+  int weight;                       /* how often one run may come to it; a guess if that is very often */
+  int position;                     /* in the plan's own schedule, of the step that it is part of */
 } tn_action;
 
 struct tn_plan {
@@ -36,7 +45,7 @@ struct tn_plan {
   tn_nodes scalars;
   TN_LIST(tn_workspace) workspaces;
   TN_LIST(tn_program *) programs; /* each once */
-  TN_LIST(int) uses;              /* how many actions launch each */
+  TN_LIST(int) uses;              /* how often a run may launch each */
   TN_LIST(void *) held;           /* the objects that all of these point into */
 
   int *by_start, *by_end; /* the locations of temporaries, in two orders, if some have symbolic sizes */

@@ -7,6 +7,7 @@
 #include "runtime/call.h"
 #include "runtime/custom.h"
 #include "runtime/fault.h"
+#include "runtime/repeat.h"
 #include "runtime/report.h"
 
 #include <stdatomic.h>
@@ -28,6 +29,7 @@ typedef struct tn_run_state {
   tin_launch *launches;
   const tin_backend **runners; /* the device's back end, or the interpreter */
   void **batches;              /* the batch that starts there */
+  tn_trips *trips;             /* of the loop that starts there */
 } tn_run_state;
 
 void tn_run_state_free(const tn_plan *plan, tn_run_state *state) {
@@ -52,8 +54,9 @@ static tin_status reserve_state(tn_plan *plan) {
   state->launches = TN_ARENA_NEW(&state->arena, tin_launch, plan->actions.count);
   state->runners = TN_ARENA_NEW(&state->arena, const tin_backend *, plan->actions.count);
   state->batches = TN_ARENA_NEW(&state->arena, void *, plan->actions.count);
+  state->trips = TN_ARENA_NEW(&state->arena, tn_trips, plan->actions.count);
   if (!state->workspaces || !state->memories || !state->scalars || !state->launches || !state->runners ||
-      !state->batches || !state->offsets || !state->workspace_bytes) {
+      !state->batches || !state->trips || !state->offsets || !state->workspace_bytes) {
     tn_run_state_free(plan, state);
     return TIN_ERR_MEMORY;
   }
@@ -156,15 +159,15 @@ static tin_status bind_scalars(const tn_plan *plan, tn_run_state *state, const t
     const tn_node *node = plan->scalars.at[i];
     if (node->op == TIN_OP_SCALAR && !tn_is_fixed_scalar(node))
       state->scalars[i] = scalars[node->args[0]];
-    else
+    else if (node->op != TIN_OP_AXIS)
       TN_TRY(tn_index_evaluate(node, scalars, &state->scalars[i].i));
   }
   return TIN_OK;
 }
 
 /* Estimates at the upper bounds of symbolic sizes can be huge. */
-static void add_saturating(int64_t *count, int64_t more) {
-  if (__builtin_add_overflow(*count, more, count)) *count = INT64_MAX;
+static void add_saturating(int64_t *count, int64_t each, int64_t times) {
+  if (__builtin_mul_overflow(each, times, &each) || __builtin_add_overflow(*count, each, count)) *count = INT64_MAX;
 }
 
 /* The part of a kernel's estimates that a launch does. */
@@ -180,18 +183,34 @@ static int64_t copied_bytes(const tn_action *action, const tin_launch *launch) {
   return action->kind == TN_ACTION_COPY && action->step->n_scalars ? launch->scalars[0].i : (int64_t)action->bytes;
 }
 
-static void bind_programs_and_count(const tn_plan *plan, tn_run_state *state) {
-  for (int i = 0; i < plan->actions.count; i++) {
+/* Counts the actions from `first` up to `end`, which a run has carried out `times`. */
+static void count_work(const tn_plan *plan, const tn_run_state *state, int first, int end, int64_t times) {
+  for (int i = first; i < end; i++) {
     const tn_action *action = &plan->actions.at[i];
+    if (action->kind == TN_ACTION_LOOP) {
+      count_work(plan, state, i + 1, action->partner, state->trips[i].total);
+      i = action->partner;
+      continue;
+    }
     tn_program *program = action->program;
     tin_counters *counters = &action->device->counters;
-    counters->kernels++;
+    counters->kernels += times;
     double share = program ? share_in_use(program->job.kernel, state->launches[i].scalars) : 0;
     add_saturating(&counters->bytes,
-                   program ? (int64_t)(share * (double)program->bytes) : copied_bytes(action, &state->launches[i]));
+                   program ? (int64_t)(share * (double)program->bytes) : copied_bytes(action, &state->launches[i]),
+                   times);
     if (!program) continue;
-    add_saturating(&counters->ops, (int64_t)(share * (double)program->flops));
-    if (!program->compiled) add_saturating(&program->work, program->cost);
+    add_saturating(&counters->ops, (int64_t)(share * (double)program->flops), times);
+    if (state->runners[i] == &tn_interpreter_backend) add_saturating(&program->work, program->cost, times);
+  }
+}
+
+static void bind_programs(const tn_plan *plan, tn_run_state *state) {
+  for (int i = 0; i < plan->actions.count; i++) {
+    const tn_action *action = &plan->actions.at[i];
+    const tn_program *program = action->program;
+    state->trips[i].total = 0;
+    if (!program) continue;
     state->launches[i].program = program->compiled ? program->compiled : program->interpreted;
     state->runners[i] = program->compiled ? action->device->backend : &tn_interpreter_backend;
   }
@@ -227,9 +246,14 @@ static tin_status act(const tn_plan *plan, const tn_run_state *state, int index)
   return tn_custom_call_host(action->device, action->step, launch);
 }
 
+static tin_status jump(const tn_plan *plan, const tn_run_state *state, int *position) {
+  return tn_jump(plan, state->launches, state->scalars, state->trips, position);
+}
+
 /* How many actions from `first` on are launches that one device can take as a batch. */
 static int batch_length(const tn_plan *plan, int first) {
   const tn_device *device = plan->actions.at[first].device;
+  if (plan->actions.at[first].weight > 1) return 1; /* to change a batch for each trip costs more than it saves */
   int end = first;
   while (device->backend->launch_batch && end < plan->actions.count && plan->actions.at[end].program &&
          plan->actions.at[end].device == device)
@@ -246,6 +270,10 @@ static tin_status act_on_all(const tn_plan *plan, tn_run_state *state, bool batc
   for (int i = 0; i < plan->actions.count;) {
     if (i > 0 && wants_to_stop && wants_to_stop()) return tin_fail(TIN_ERR_CALLBACK, "the computation was interrupted");
     const tn_device *device = plan->actions.at[i].device;
+    if (tn_is_jump(&plan->actions.at[i])) {
+      TN_TRY(jump(plan, state, &i));
+      continue;
+    }
     int length = batched ? batch_length(plan, i) : 0;
     TN_TRY(length > 1 ? device->backend->launch_batch(device->handle, &state->batches[i], &state->launches[i], length)
                       : act(plan, state, i));
@@ -288,14 +316,18 @@ static tn_timing describe(const tn_action *action, const tin_backend *runner, co
 }
 
 static tin_status run_timed(const tn_plan *plan, const tn_run_state *state) {
-  for (int i = 0; i < plan->actions.count; i++) {
+  for (int i = 0; i < plan->actions.count;) {
+    if (tn_is_jump(&plan->actions.at[i])) {
+      TN_TRY(jump(plan, state, &i));
+      continue;
+    }
     tn_timing timing = describe(&plan->actions.at[i], state->runners[i], &state->launches[i]);
     int depth = tn_unlock();
     tin_status status = act_timed(plan, state, i, &timing.seconds);
     timing.end = tn_seconds();
     tn_relock(depth);
     if (status != TIN_OK) return status;
-    plan->actions.at[i].device->counters.seconds += timing.seconds;
+    plan->actions.at[i++].device->counters.seconds += timing.seconds;
     tn_report_timing(&timing);
   }
   return TIN_OK;
@@ -313,14 +345,20 @@ static void outlast_background(const tn_plan *plan, const tn_run_state *state) {
   tn_mute_errors(was_muted);
 }
 
-static tin_status run_actions(tn_plan *plan, tn_run_state *state, bool may_stop) {
-  bind_programs_and_count(plan, state);
+static tin_status run_bound(tn_plan *plan, tn_run_state *state, bool may_stop) {
   bool batched = plan->runs++ >= RUNS_BEFORE_BATCHING && plan->all_compiled;
   if (tn_report_wants_timings()) return run_timed(plan, state);
   if (plan->brief) return act_on_all(plan, state, false, NULL);
   int depth = tn_unlock();
   tin_status status = act_on_all(plan, state, batched, may_stop && !plan->calls_host ? users_check : NULL);
   tn_relock(depth);
+  return status;
+}
+
+static tin_status run_actions(tn_plan *plan, tn_run_state *state, bool may_stop) {
+  bind_programs(plan, state);
+  tin_status status = run_bound(plan, state, may_stop);
+  count_work(plan, state, 0, plan->actions.count, 1);
   return status;
 }
 
@@ -342,6 +380,31 @@ tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar 
 
 /* A run on lent memory. */
 
+/* The host reads a flag once the stream's work is done, which it cannot be while the stream is being captured. */
+static tin_status await_flag(const tn_device *device, const tn_loan *loan) {
+  bool is_capturing;
+  TN_TRY(device->streams->is_capturing(device->handle, loan->stream.handle, &is_capturing));
+  if (is_capturing) return tin_fail(TIN_ERR_UNSUPPORTED, "a cond or a while loop cannot be captured in a CUDA graph");
+  return device->streams->wait_for_all(device->handle);
+}
+
+static tin_status act_on_stream(const tn_plan *plan, tn_run_state *state, tn_loan *loan) {
+  const tn_device *device = plan->actions.at[0].device;
+  for (int i = 0; i < plan->actions.count;) {
+    const tn_action *action = &plan->actions.at[i];
+    if (tn_is_jump(action)) {
+      if (tn_repetition_of(action)->is_tested) TN_TRY(await_flag(device, loan));
+      TN_TRY(jump(plan, state, &i));
+      continue;
+    }
+    int length = batch_length(plan, i);
+    TN_TRY(
+        device->streams->launch_batch(device->handle, &loan->stream, &state->batches[i], &state->launches[i], length));
+    i += length;
+  }
+  return TIN_OK;
+}
+
 static tin_status run_on_stream(tn_plan *plan, tn_run_state *state, tn_loan *loan) {
   const tn_device *device = plan->actions.at[0].device;
   /* Timed launches go to the device's own stream, and are waited for. */
@@ -349,12 +412,12 @@ static tin_status run_on_stream(tn_plan *plan, tn_run_state *state, tn_loan *loa
     TN_TRY(device->streams->wait_for_all(device->handle));
     return run_actions(plan, state, false);
   }
-  bind_programs_and_count(plan, state);
+  bind_programs(plan, state);
   plan->runs++;
   int depth = tn_unlock();
-  tin_status status = device->streams->launch_batch(device->handle, &loan->stream, state->batches, state->launches,
-                                                    plan->actions.count);
+  tin_status status = act_on_stream(plan, state, loan);
   tn_relock(depth);
+  count_work(plan, state, 0, plan->actions.count, 1);
   return status;
 }
 

@@ -3,6 +3,7 @@
 
 #include "tensor/build.h"
 #include "tensor/history.h"
+#include "tensor/journal.h"
 #include "tensor/observer.h"
 
 _Thread_local tn_observer *tn_current_observer;
@@ -48,6 +49,7 @@ static const tn_class storage_class = {"storage", destroy_storage};
 void tn_storage_advance(tn_storage *storage, tn_node *node) {
   tn_node *old = storage->node;
   tn_version *version = tn_version_of(node);
+  if (old && tn_current_journal) tn_journal_note(tn_current_journal, storage);
   storage->node = tn_ref(node);
   version->storage = storage;
   set_listed(storage, false);
@@ -65,6 +67,19 @@ void tn_storage_advance(tn_storage *storage, tn_node *node) {
     }
   }
   tn_unref(old);
+}
+
+void tn_storage_rewind(tn_storage *storage, tn_node *earlier) {
+  tn_node *latest = storage->node;
+  tn_version *version = tn_version_of(earlier);
+  tn_version_of(latest)->storage = NULL;
+  storage->node = tn_ref(earlier);
+  version->storage = storage;
+  version->former = NULL;
+  tn_storage_unref_weak(storage);
+  set_listed(storage, false);
+  set_listed(storage, version->expression && earlier->placement);
+  tn_unref(latest);
 }
 
 tn_storage *tn_storage_new(tn_node *node) {

@@ -92,6 +92,8 @@ static inline bool tn_is_kept(const tn_version *version) {
 }
 /* Makes `node`, a BUFFER node of the same shape, the latest version. */
 void tn_storage_advance(tn_storage *storage, tn_node *node);
+/* Makes `earlier`, one of its versions, the latest again. */
+void tn_storage_rewind(tn_storage *storage, tn_node *earlier);
 /* Whether the user has retained one of its handles. */
 bool tn_storage_is_retained(const tn_storage *storage);
 

@@ -4,6 +4,7 @@
 
 #include "tensor/build.h"
 #include "tensor/history.h"
+#include "tensor/journal.h"
 #include "tensor/observer.h"
 #include "tensor/pending.h"
 
@@ -29,7 +30,10 @@ bool tn_make_writable(tn_storage *storage, const tn_placement *placement) {
   if (!placement) placement = tn_placement_named(NULL);
   if (placement && placement != node->placement) placement = tn_with_axis(placement, -1);
   node = placement ? tn_version_pending(tn_placed(tn_cast(node, tn_strong_dtype(node->dtype)), placement)) : NULL;
+  tn_journal *journal = tn_current_journal; /* the values stay the same */
+  tn_current_journal = NULL;
   if (node) tn_storage_advance(storage, node);
+  tn_current_journal = journal;
   return node != NULL;
 }
 

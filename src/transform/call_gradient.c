@@ -2,7 +2,7 @@
 #include "tensor/build.h"
 #include "tensor/order.h"
 #include "tinsmith/call.h"
-#include "transform/callee.h"
+#include "transform/control.h"
 #include "transform/gradient.h"
 
 typedef struct request {
@@ -162,6 +162,7 @@ static bool by_separate_call(request *r) {
 
 static bool find_gradients(request *r) {
   const tn_callee *callee = r->callee;
+  if (callee->loop) return tn_loop_gradients(r->call, r->results, r->seeds, r->wanted, r->gradients);
   if (callee->rule) return by_user_rule(r);
   if (callee->named && callee->named->gradient) return by_named_rule(r);
   if (tn_is_kernel(callee))

@@ -10,6 +10,7 @@
 static void destroy_callee(tn_object *object) {
   tn_callee *callee = (tn_callee *)object;
   tn_unref(callee->rule);
+  tn_unref(callee->held);
   tn_unref(callee->runtime.custom);
   tn_arena_free(&callee->arena);
   tn_free(callee);
@@ -38,6 +39,7 @@ bool tn_callee_seal(tn_callee *callee, tn_node *body) {
   tn_digest *digest = &callee->runtime.call.digest;
   tn_digest_int(digest, (uint64_t)runtime->kind << 1 | callee->precompile);
   tn_digest_int(digest, (uintptr_t)runtime->custom);
+  tn_digest_bytes(digest, &runtime->repetition, sizeof runtime->repetition);
   tn_digest_bytes(digest, runtime->attributes, (size_t)runtime->n_attributes * sizeof(tin_scalar));
   tn_digest_bytes(digest, callee->is_output, (size_t)callee->n_arguments);
 
@@ -90,8 +92,7 @@ int tn_body_position(const tn_callee *callee, int slot) {
   return position;
 }
 
-tn_node *tn_instantiate(tn_node *call, tn_node *const *arguments) {
-  tn_node *body = call->src[0];
+tn_node *tn_instantiate_body(tn_node *body, tn_node *const *arguments) {
   tn_nodes order = {0};
   tn_map replacements = {0};
   bool ok = tn_toposort(&body, 1, false, &order);

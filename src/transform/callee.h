@@ -29,6 +29,8 @@ typedef struct tn_callee {
   bool widens;               /* its body uses a weak value in 64 bits */
   bool gives_verdict;        /* its last arguments are outputs for the words of tn_lower_body_checks */
   const tn_named_op *named;
+  const struct tn_loop *loop; /* if it is one that has not been lowered: see control.h */
+  tn_node *held;              /* a node that it keeps alive, or NULL */
   tn_user_rule *rule;
   int n_explicit_slots; /* the user's inputs and outputs come first, then what the body reached in other ways */
   tn_arena arena;
@@ -53,8 +55,11 @@ tn_node *tn_call_node(tn_callee *callee, tn_node *body, tn_node *const *argument
 tn_node *tn_call_result(tn_node *call, int slot);
 /* The position in the body of the value for the written argument `slot`. */
 int tn_body_position(const tn_callee *callee, int slot);
-/* The body of a function's call with `arguments` put in. */
-tn_node *tn_instantiate(tn_node *call, tn_node *const *arguments);
+/* The body of a function, or a part of one, with `arguments` put in. */
+tn_node *tn_instantiate_body(tn_node *body, tn_node *const *arguments);
+static inline tn_node *tn_instantiate(tn_node *call, tn_node *const *arguments) {
+  return tn_instantiate_body(call->src[0], arguments);
+}
 
 /* Whether each device of a named call, which must have some, takes it whole. */
 bool tn_is_claimed(const tn_node *call);

@@ -4,8 +4,8 @@
 
 #include "tensor/build.h"
 #include "tensor/order.h"
-#include "transform/callee.h"
 #include "transform/checks.h"
+#include "transform/control.h"
 #include "transform/spelled_attention.h"
 
 enum { MAX_NESTING = 200 };
@@ -14,6 +14,7 @@ typedef struct call_lowering {
   tn_map kept_calls; /* from a call that stays to the same call with outputs of its own */
   tn_map flat_nodes; /* what needs no more work */
   int depth;
+  bool has_loops;
 } call_lowering;
 
 static bool flatten(call_lowering *state, tn_node **roots, int n_roots);
@@ -27,12 +28,13 @@ static bool has_shared_argument(const tn_node *call) {
   return false;
 }
 
-static bool body_is_shared(tn_node *call) {
+/* Sharding looks into a body only if an argument leads it there. Sets `*hides` if it would miss something. */
+static bool find_hidden_sharding(tn_node *call, bool *hides) {
   tn_nodes order = {0};
-  bool shared = !tn_toposort(call->src, 1, true, &order);
-  for (int i = 0; !shared && i < order.count; i++) shared = tn_n_parts(order.at[i]->placement) > 1;
+  bool ok = has_shared_argument(call) || tn_toposort(call->src, 1, true, &order);
+  for (int i = 0; ok && i < order.count; i++) *hides |= tn_n_parts(order.at[i]->placement) > 1;
   tn_free(order.at);
-  return shared;
+  return ok;
 }
 
 /* Whether each device can run the named call on its own parts of the arguments. */
@@ -55,8 +57,8 @@ static bool stays_a_call(tn_node *call) {
   if (tn_is_kernel(callee)) return true;
   if (!call->placement) return false;
   if (callee->named) return (!has_shared_argument(call) || is_separable(call)) && tn_is_claimed(call);
-  /* Sharding looks into a body only if an argument leads it there. */
-  return callee->precompile && (has_shared_argument(call) || !body_is_shared(call));
+  bool hides = false;
+  return callee->precompile && find_hidden_sharding(call, &hides) && !hides;
 }
 
 static bool is_constant_input(const tn_node *call, int slot) {
@@ -64,14 +66,21 @@ static bool is_constant_input(const tn_node *call, int slot) {
   return tn_callee_of(call)->precompile && argument->op == TIN_OP_CONST && is_tensor(argument);
 }
 
-/* Ends the `effects` of a call's body with writes to further outputs, for the verdict of its checks if it has any. */
+static bool repeats(const tn_node *call) { return tn_callee_of(call)->runtime.repetition.repeats; }
+
+/* Ends the `effects` of a call's body with writes to further outputs, for the verdict of its checks if it has any. A
+ * loop keeps the verdict of the first trip that fails. */
 static tn_node *with_verdict(const tn_node *call, tn_node **effects, int count) {
   tn_node *words[TN_FAULT_WORDS];
   const tn_placement *home = tn_with_axis(call->placement, -1);
   if (!home || !tn_lower_body_checks(effects, count, home, words)) return NULL;
+  tn_node *evidence =
+      tn_leaf(TIN_OP_PARAM, call->n_src - 1 + offsetof(tn_fault, value) / sizeof(int64_t), NULL, 0, TIN_INT64, home);
+  tn_node *has_failed = tn_binary(TIN_OP_NE, evidence, tn_const_int(TIN_INT64, TN_NO_EVIDENCE));
   for (int word = 0; words[0] && word < TN_FAULT_WORDS; word++) {
     tn_node *output = tn_leaf(TIN_OP_PARAM, call->n_src - 1 + word, NULL, 0, TIN_INT64, home);
-    effects[count++] = tn_stored(output, output, words[word]);
+    effects[count++] =
+        tn_stored(output, output, repeats(call) ? tn_where(has_failed, output, words[word]) : words[word]);
   }
   return tn_sink(effects, count);
 }
@@ -114,6 +123,7 @@ static bool find_unused_arguments(tn_callee *callee, tn_node *body) {
   for (int slot = 0; ok && slot < callee->n_arguments; slot++) unused[slot] = !callee->written[slot];
   for (int i = 0; ok && i < order.count; i++)
     if (order.at[i]->op == TIN_OP_PARAM) unused[order.at[i]->args[0]] = false;
+  if (ok && callee->runtime.repetition.is_tested) unused[tn_carry_slot(TN_FLAG_CARRY)] = false;
   tn_free(order.at);
   return ok;
 }
@@ -128,6 +138,7 @@ static tn_node *make_template(call_lowering *state, tn_node *call, tn_node *plac
   tn_node **arguments = TN_SCRATCH(tn_node *, count);
   tn_callee *lowered = tn_callee_new(TN_CALL_PRECOMPILED, callee->runtime.call.name, count);
   if (!arguments || !lowered) return NULL;
+  lowered->runtime.repetition = callee->runtime.repetition;
   lowered->gives_verdict = count > callee->n_arguments;
   for (int slot = 0; slot < count; slot++) {
     lowered->written[slot] = slot >= callee->n_arguments || callee->written[slot];
@@ -161,7 +172,9 @@ static tn_node *precompiled(call_lowering *state, tn_node *call) {
   }
   for (int slot = count; template && slot < tn_callee_of(template)->n_arguments; slot++) {
     const tn_placement *home = tn_with_axis(call->placement, -1);
-    arguments[slot] = home ? tn_fresh_empty(NULL, 0, TIN_INT64, home) : NULL;
+    if (!home) return NULL;
+    arguments[slot] = repeats(call) ? tn_placed(tn_const_int(TIN_INT64, TN_NO_EVIDENCE), home)
+                                    : tn_fresh_empty(NULL, 0, TIN_INT64, home);
   }
   return template ? tn_call_node(tn_callee_of(template), template->src[0], arguments) : NULL;
 }
@@ -208,6 +221,8 @@ static tn_node *lower_call(call_lowering *state, tn_node *call) {
   tn_node *known = tn_map_get(&state->kept_calls, call);
   if (known) return known;
   const tn_callee *callee = tn_callee_of(call);
+  state->has_loops |= callee->loop != NULL;
+  if (callee->loop) return call; /* until all its readers are known */
   if (tn_is_kernel(callee) && !call->placement)
     return tn_fail(TIN_ERR_VALUE, "%s: none of the kernel's arguments has a device", callee->runtime.call.name);
 
@@ -310,8 +325,23 @@ static bool flatten(call_lowering *state, tn_node **roots, int n_roots) {
   return ok;
 }
 
+static tn_node *keep_repeated(void *lowering, tn_node *call) {
+  call_lowering *state = lowering;
+  bool hides = false;
+  if (!find_hidden_sharding(call, &hides)) return NULL;
+  if (hides)
+    return tn_fail(TIN_ERR_UNSUPPORTED, "%s: the body shards a tensor, but is given none that is sharded",
+                   tn_callee_of(call)->runtime.call.name);
+  state->depth++;
+  call = with_memory(call);
+  call = call ? precompiled(state, call) : NULL;
+  state->depth--;
+  return call;
+}
+
 static bool lower(call_lowering *state, tn_node **roots, int n_roots) {
-  return flatten(state, roots, n_roots) && tn_strengthen(roots, n_roots);
+  return flatten(state, roots, n_roots) &&
+         (!state->has_loops || tn_lower_loops(roots, n_roots, keep_repeated, state)) && tn_strengthen(roots, n_roots);
 }
 
 bool tn_lower(tn_node **roots, int n_roots) {

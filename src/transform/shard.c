@@ -270,6 +270,7 @@ static tn_node *sharded_function(const sharder *s, const tn_node *call, tn_node 
   tn_graph body = {.n_effects = call->src[0]->n_src, .effects = call->src[0]->src};
   tn_callee *sharded = tn_callee_new(TN_CALL_PRECOMPILED, callee->runtime.call.name, count);
   if (!sharded || !shard_graph(&(sharder){s->arena, .functions = s->functions, .call = call}, &body)) return NULL;
+  sharded->runtime.repetition = callee->runtime.repetition;
   for (int slot = 0; slot < callee->n_arguments; slot++)
     for (int i = 0; i < count_of(call->src[1 + slot]); i++)
       sharded->written[slot_of_part(call, slot, i)] = callee->written[slot];
@@ -282,8 +283,12 @@ static tn_node *call_on_parts(const sharder *s, const tn_node *call) {
   tn_node **arguments = TN_ARENA_NEW(s->arena, tn_node *, count);
   if (!arguments) return NULL;
   for (int slot = 0; slot < n_arguments; slot++)
-    for (int i = 0; i < count_of(call->src[1 + slot]); i++)
-      arguments[slot_of_part(call, slot, i)] = parts_of(s, call->src[1 + slot])[i];
+    for (int i = 0; i < count_of(call->src[1 + slot]); i++) {
+      tn_node *part = parts_of(s, call->src[1 + slot])[i];
+      /* A part that stays on the device of the whole is only a view of that. */
+      bool needs_memory = tn_callee_of(call)->written[slot] && !tn_view_is_whole(part);
+      arguments[slot_of_part(call, slot, i)] = needs_memory ? tn_unary(TIN_OP_CONTIGUOUS, part) : part;
+    }
   const tn_node *earlier = tn_map_get(s->functions, call->payload);
   if (earlier) return tn_call_node(tn_callee_of(earlier), earlier->src[0], arguments);
   tn_node *first = sharded_function(s, call, arguments, count);

@@ -5,7 +5,7 @@
 #include "tensor/order.h"
 #include "tinsmith/call.h"
 #include "tinsmith/transforms.h"
-#include "transform/callee.h"
+#include "transform/control.h"
 #include "transform/gradient.h"
 
 typedef struct batching {
@@ -218,9 +218,93 @@ static bool attach_rule(const batching *b, tn_node *call, tn_node **values, int 
   return results != NULL;
 }
 
+/* Loops. Every carry gets the leading axis. A tested loop goes on while any example's test holds, and leaves the
+ * carries of the others as they are. */
+
+static tn_node *swap_leading_axes(tn_node *x) {
+  int64_t order[TIN_MAX_RANK] = {1, 0};
+  for (int axis = 2; x && axis < x->rank; axis++) order[axis] = axis;
+  return x ? tn_apply(TIN_OP_PERMUTE, x, order, x->rank) : NULL;
+}
+
+static tn_node *goes_on(const tn_loop *loop, tn_node *flags) {
+  return tn_binary(TIN_OP_NE, flags, tn_const_int(TIN_BOOL, loop->repetition.is_negated));
+}
+
+static tn_node *any_goes_on(const tn_loop *loop, tn_node *flags) {
+  return tn_reshaped(tn_reduced(goes_on(loop, flags), TIN_OP_MAX, 1), NULL, 0);
+}
+
+/* Sets inputs[slot] to what one example sees on one trip, and begins the batched loop. */
+static bool begin_loop(batching *b, const tn_node *call, tn_loop_maker *maker, tn_node **inputs) {
+  const tn_loop *loop = tn_loop_of(call);
+  int first_constant = tn_sequence_slot(loop, loop->n_sequences);
+  for (int slot = 0; slot < tn_n_loop_inputs(call); slot++) {
+    tn_node *x = inputs[slot] = call->src[1 + slot];
+    if (slot >= first_constant && x->dtype != TIN_INDEX && !batch_graph(b, inputs[slot] = tn_version_pending(x)))
+      return false;
+  }
+  tn_repetition repetition = loop->repetition;
+  repetition.is_negated = false;
+  tn_loop_begin(maker, tn_callee_of(call)->runtime.call.name, tn_dim(inputs[0]), repetition);
+  if (repetition.is_tested &&
+      !(tn_add_carry(maker, any_goes_on(loop, with_axis(b, inputs[tn_carry_slot(TN_FLAG_CARRY)])), NULL) &&
+        tn_add_carry(maker, tn_const_int(TIN_INT64, 0), NULL)))
+    return false;
+  for (int slot = tn_carry_slot(0); slot < first_constant; slot++) {
+    tn_node *x = inputs[slot];
+    if (slot < tn_sequence_slot(loop, 0))
+      inputs[slot] = add_example(b, tn_add_carry(maker, with_axis(b, x), NULL));
+    else if (varies(b, x))
+      inputs[slot] = add_example(b, tn_add_sequence(maker, swap_leading_axes(with_axis(b, x)), NULL));
+    else
+      inputs[slot] = tn_add_sequence(maker, x, NULL);
+    if (!inputs[slot]) return false;
+  }
+  return true;
+}
+
+static bool batch_trip(batching *b, tn_node *call, tn_loop_maker *maker, tn_node *const *inputs) {
+  const tn_loop *loop = tn_loop_of(call);
+  const tn_node *body = tn_instantiate(call, inputs);
+  tn_loop_operand *own = maker->carries.at, *carries = own + maker->carries.count - loop->n_carries;
+  for (int i = 0; body && i < body->n_src; i++) {
+    tn_node *value = body->src[i];
+    if (i < loop->n_carries && loop->repetition.is_tested) {
+      tn_node *active = tn_expanded(goes_on(loop, inputs[tn_carry_slot(TN_FLAG_CARRY)]), value->shape, value->rank);
+      value = tn_where(active, value, inputs[tn_carry_slot(i)]);
+    }
+    if (!batch_graph(b, value) || !(value = with_axis(b, value))) return false;
+    if (i < loop->n_carries)
+      carries[i].next = value;
+    else if (tn_collect(maker, value) < 0)
+      return false;
+  }
+  if (!body || !loop->repetition.is_tested) return body != NULL;
+  own[TN_FLAG_CARRY].next =
+      tn_keeps_carry(call, TN_FLAG_CARRY) ? own[TN_FLAG_CARRY].inside : any_goes_on(loop, carries[TN_FLAG_CARRY].next);
+  own[TN_COUNT_CARRY].next = tn_binary(TIN_OP_ADD, own[TN_COUNT_CARRY].inside, tn_const_int(TIN_INT64, 1));
+  return true;
+}
+
+static tn_node *batch_loop(batching *b, tn_node *call) {
+  int count = call->src[0]->n_src, n_carries = tn_loop_of(call)->n_carries;
+  tn_node **inputs = TN_SCRATCH(tn_node *, call->n_src), **values = TN_SCRATCH(tn_node *, count);
+  tn_loop_maker maker = {0};
+  bool ok = inputs && values && begin_loop(b, call, &maker, inputs) && batch_trip(b, call, &maker, inputs);
+  tn_node *batched = ok ? tn_loop_call(&maker) : NULL;
+  for (int i = 0; batched && i < count; i++) {
+    values[i] = tn_loop_output(batched, maker.carries.count - n_carries + i);
+    if (i >= n_carries) values[i] = swap_leading_axes(values[i]);
+  }
+  tn_loop_maker_free(&maker);
+  return batched ? tn_sink(values, count) : NULL;
+}
+
 /* A SINK of the batched values of its body. */
 static tn_node *batch_call(batching *b, tn_node *call) {
   const tn_callee *callee = tn_callee_of(call);
+  if (callee->loop) return batch_loop(b, call);
   if (tn_is_kernel(callee))
     return tn_fail(TIN_ERR_UNSUPPORTED, "vmap: cannot batch the custom kernel %s", callee->runtime.call.name);
   const tn_node *body = tn_instantiate(call, call->src + 1);
@@ -281,6 +365,15 @@ static bool batch_graph(batching *b, tn_node *root) {
   }
   tn_order_free(&order);
   return ok;
+}
+
+tn_node *tn_batched(tn_node *root, tn_node *const *examples, tn_node *const *batches, int count) {
+  batching b = {.size = batches[0]->shape[0], .start = INT64_MAX};
+  bool ok = true;
+  for (int i = 0; ok && i < count; i++) ok = tn_map_set(&b.batched, examples[i], batches[i]);
+  root = ok && batch_graph(&b, root) ? with_axis(&b, root) : NULL;
+  free_batching(&b);
+  return root;
 }
 
 /* A placeholder for one example of `x`. */

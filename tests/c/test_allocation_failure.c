@@ -243,10 +243,53 @@ static void through_an_executable(void **state) {
   fail_each_allocation(run_an_executable);
 }
 
+static tin_tuple *square(void *unused, tin_tensor *const *x, int count) {
+  (void)unused, (void)count;
+  return tin_tuple_of(TIN_TENSORS(tin_mul(x[0], x[0])));
+}
+
+static tin_tuple *halve(void *unused, tin_tensor *const *x, int count) {
+  (void)unused, (void)count;
+  return tin_tuple_of(TIN_TENSORS(tin_mul(x[0], tin_float(0.5))));
+}
+
+static tin_tuple *is_large(void *unused, tin_tensor *const *x, int count) {
+  (void)unused, (void)count;
+  return tin_tuple_of(TIN_TENSORS(tin_gt(x[0], tin_float(1))));
+}
+
+/* The context holds a weight and a count of the trips. */
+static tin_tuple *recur(void *context, tin_tensor *const *x, int count) {
+  (void)count;
+  tin_tensor *const *outside = context;
+  if (!tin_assign(outside[1], tin_add(outside[1], tin_float(1)))) return NULL;
+  return tin_tuple_of(TIN_TENSORS(tin_add(tin_matmul(x[0], outside[0]), x[1])));
+}
+
+static tin_status loop_and_branch(double *result) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *w = tin_from_data((const float[]){1, 2, 3, 4}, TIN_DIMS(2, 2), TIN_FLOAT32, "INTERP");
+  tin_tensor *outside[] = {w, tin_from_data((const float[]){0}, NULL, 0, TIN_FLOAT32, "INTERP")};
+  tin_tensor *last = tin_tuple_get(tin_scan_loop(recur, outside, &w, 1, &w, 1, TIN_NONE, false), 0), *gradient = NULL;
+  tin_status status = tin_gradient(tin_sum(last, TIN_ALL_AXES, TIN_DROP_DIMS), NULL, &w, 1, &gradient);
+  tin_tensor *x = tin_sum(gradient, TIN_ALL_AXES, TIN_DROP_DIMS);
+  x = tin_tuple_get(tin_while_loop(is_large, halve, NULL, &x, 1, TIN_NONE), 0);
+  x = tin_tuple_get(tin_cond(outside[1], square, halve, NULL, &x, 1), 0);
+  if (status == TIN_OK) status = tin_item_float(x, result);
+  tin_scope_end(scope);
+  return status;
+}
+
+static void through_loops_and_branches(void **state) {
+  (void)state;
+  fail_each_allocation(loop_and_branch);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(through_sorts_writes_and_copies),
                                      cmocka_unit_test(through_sharding),
                                      cmocka_unit_test(through_calls_and_custom_kernels),
+                                     cmocka_unit_test(through_loops_and_branches),
                                      cmocka_unit_test(through_training),
                                      cmocka_unit_test(through_an_executable),
                                      cmocka_unit_test(through_the_compiler),

@@ -38,6 +38,7 @@ def test_c_examples(page, built, tmp_path):
 @pytest.mark.parametrize(
     "page",
     [
+        "docs/control.md",
         "README.md",
         "docs/python.md",
         "docs/training.md",

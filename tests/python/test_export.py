@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from tinsmith import Context, Tensor, Variable, function, nn
+from tinsmith import Context, Tensor, Variable, cond, function, nn, scan, while_loop
 from tinsmith.export import export
 
 OK, BAD_MEMORY, BAD_WEIGHTS, BAD_SIZE, BAD_INDEX, BAD_VALUE = range(6)
@@ -67,6 +67,22 @@ def test_a_network_with_two_results(tmp_path, cpu, flags):
     np.testing.assert_allclose(scores, wanted[0].numpy(), rtol=1e-5)
     np.testing.assert_array_equal(best, wanted[1].numpy())
     assert "malloc" not in (tmp_path / "model.c").read_text()
+
+
+def test_loops_and_branches(tmp_path):
+    w = Tensor(normal(12, 12) / 4)
+
+    def network(xs):
+        def step(h, x):
+            return cond(x.sum() > 0, lambda: (h @ w + x).tanh(), lambda: h * x), h
+
+        h, ys = scan(step, xs[0], xs, reverse=True)
+        return ys + while_loop(lambda y: y.abs().sum() > 0.01, lambda y: y / 2, h)
+
+    export(network, Tensor.zeros(9, 12), folder=tmp_path)
+    x, y = normal(9, 12), np.zeros((9, 12), np.float32)
+    assert Built(tmp_path)(x, y) == OK
+    np.testing.assert_allclose(y, network(Tensor(x)).numpy(), rtol=1e-4, atol=1e-6)
 
 
 def test_a_precompiled_function_reads_rows_where_they_lie(tmp_path):

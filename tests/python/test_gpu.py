@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from gpu_cases import CASES, SCHEDULES
 
-from tinsmith import Context, CustomKernel, Device, Tensor, TinyJit, Variable
+from tinsmith import Context, CustomKernel, Device, Tensor, TinyJit, Variable, cond, scan, while_loop
 
 ROOT = Path(__file__).resolve().parents[2]
 CC = os.environ.get("CC", "cc")
@@ -58,6 +58,26 @@ def test_replay_follows_new_buffers_and_sizes(gpu):
         held.append(step(held[-1], Variable("rows", 1, 512).bind(rows)))
         scores = np.exp(x[:rows].astype(np.float64) @ weight)
         np.testing.assert_allclose(held[-1].numpy(), 2 * (scores / scores.sum(1, keepdims=True)).sum(0), rtol=1e-4)
+
+
+def test_loops_and_branches(gpu):
+    generator = np.random.default_rng(0)
+    weight = generator.standard_normal((40, 40), dtype=np.float32) / 8
+
+    def run(w, xs):
+        def step(h, x):
+            return cond(x.sum() > 0, lambda: (h @ w + x).tanh(), lambda: h * x), h
+
+        h, ys = scan(step, xs[0], xs, reverse=True)
+        loss = h.sum() + ys.square().sum()
+        return while_loop(lambda y: y.abs().sum() > 1, lambda y: y / 2, h), *loss.gradient(w, xs)
+
+    replayed = TinyJit(run)
+    for _ in range(6):
+        xs = generator.standard_normal((7, 3, 40), dtype=np.float32)
+        found = replayed(Tensor(weight, device=gpu), Tensor(xs, device=gpu))
+        for a, b in zip(found, run(Tensor(weight, device="INTERP"), Tensor(xs, device="INTERP")), strict=True):
+            np.testing.assert_allclose(a.numpy(), b.numpy(), rtol=1e-3, atol=1e-4)
 
 
 def test_source_with_other_parameters_than_its_arguments_is_an_error(gpu):

@@ -1,0 +1,343 @@
+"""scan, while_loop and cond against the same program with Python's own loops and branches."""
+
+import numpy as np
+import pytest
+
+from tinsmith import (
+    Context,
+    Function,
+    GlobalCounters,
+    Tensor,
+    TinyJit,
+    Variable,
+    cond,
+    dtypes,
+    function,
+    grad,
+    jvp,
+    nn,
+    scan,
+    vmap,
+    while_loop,
+)
+
+
+def draw(*shape, seed=0, **options):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+    return Tensor(values, **options)
+
+
+def close(found, expected, tolerance=2e-5):
+    if isinstance(found, tuple | list):
+        for a, b in zip(found, expected, strict=True):
+            close(a, b, tolerance)
+        return
+    expected = expected.numpy() if isinstance(expected, Tensor) else np.asarray(expected)
+    assert found.shape == expected.shape
+    np.testing.assert_allclose(found.numpy(), expected, rtol=tolerance, atol=tolerance)
+
+
+def unrolled(body, carry, xs, reverse=False):
+    ys = [None] * len(xs)
+    for t in reversed(range(len(xs))) if reverse else range(len(xs)):
+        carry, ys[t] = body(carry, xs[t])
+    return carry, Tensor.stack(ys)
+
+
+def branched(predicate, if_true, if_false, *operands):
+    return (if_true if predicate.item() else if_false)(*operands)
+
+
+def network(loop, h, xs, w, b, **options):
+    def step(carry, x):
+        hidden, total = carry
+        hidden = (hidden @ w + x + b).tanh()
+        return (hidden, total + hidden.square().sum()), hidden.softmax()
+
+    (hidden, total), ys = loop(step, (h, h.sum()), xs, **options)
+    return hidden.sin().sum() + total * 0.1 + (ys * xs).sum()
+
+
+def operands(batch=3, width=20, steps=5):
+    return draw(batch, width), draw(steps, batch, width), draw(width, width) * 0.3, draw(width)
+
+
+@pytest.mark.parametrize(("reverse", "batch", "interpret"), [(False, 3, 0), (True, 3, 1), (False, 1, 1)])
+def test_scan_and_its_gradients(reverse, batch, interpret):
+    inputs = operands(batch)
+    with Context(INTERPRET=interpret):
+        found, expected = (network(loop, *inputs, reverse=reverse) for loop in (scan, unrolled))
+        gradients = found.gradient(*inputs)
+        Tensor.realize(found, *gradients)
+    close([found, *gradients], [expected, *expected.gradient(*inputs)])
+
+
+def test_gradient_after_the_value_was_read():
+    inputs = operands()
+    loss = network(scan, *inputs)
+    close(loss, expected := network(unrolled, *inputs))
+    close(loss.gradient(*inputs), expected.gradient(*inputs))
+
+
+def test_higher_derivatives():
+    h, xs, w, b = operands(width=12, steps=3)
+
+    def derivatives(loop):
+        def loss(w, xs):
+            return network(loop, h, xs, w, b)
+
+        second = grad(lambda w: grad(loss)(w, xs).square().sum())(w)
+        return second, jvp(loss, (w, xs), (w.cos(), xs.sin()))[1]
+
+    close(derivatives(scan), derivatives(unrolled), 2e-4)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_few_trips(steps):
+    h, xs, w = draw(4), draw(steps, 4), draw(4)
+    last, ys = scan(lambda h, x: (h * w + x, h), h, xs)
+    close(last, h * w + xs[0] if steps else h)
+    close(ys, h.expand(steps, 4))
+    close(last.sum().gradient(w)[0], h * steps)
+
+
+def test_carries_that_swap_stay_or_start_alike():
+    one = Tensor.ones(3, dtype=dtypes.int32)
+    state = {"a": one, "b": one, "step": 2, "none": None}
+    last, ys = scan(lambda s, _: ({**s, "b": s["a"] + s["b"], "a": s["b"]}, s["a"][0] * s["step"]), state, length=7)
+    assert (last["a"].tolist(), last["b"].tolist(), last["step"].item()) == ([21] * 3, [34] * 3, 2)
+    assert ys.tolist() == [2, 2, 4, 6, 10, 16, 26] and one.tolist() == [1] * 3
+
+
+def test_a_body_may_write_to_its_arguments():
+    def step(h, x):
+        x[0] = 7
+        h[1:] += x[:2]
+        return h.flip(0), x
+
+    h, xs = Tensor([1.0, 2, 3]), draw(4, 3)
+    before = xs.numpy()
+    found = scan(step, h, xs)
+    close(found, unrolled(lambda h, x: step(h.clone(), x.clone()), h, xs))
+    close([h, xs], [[1, 2, 3], before])
+
+
+def test_an_unused_carry_gives_no_nan():
+    xs = Tensor([0.0, 4.0])
+    (total, _), _ = scan(lambda c, x: ((c[0] + x, c[1] + x.sqrt()), None), (0.0, 0.0), xs)
+    assert total.gradient(xs)[0].tolist() == [1, 1]
+
+
+def test_nested_loops_and_branches():
+    xs, w = draw(3, 4, 5), draw(5, 5)
+
+    def run(loop, branch):
+        def outer(h, rows):
+            def inner(c, x):
+                c = branch(x.sum() > 0, lambda: (c @ w).tanh() + h, lambda: c * x)
+                return c, c.sum()
+
+            return loop(inner, h, rows)
+
+        h, ys = loop(outer, w[0], xs)
+        loss = h.sum() + ys.square().sum()
+        return loss, *loss.gradient(xs, w)
+
+    close(run(scan, cond), run(unrolled, branched), 1e-4)
+
+
+def test_layers_inside_a_body():
+    kernel, xs = draw(4, 4, 3, 3) * 0.2, draw(3, 2, 4, 6, 6)
+
+    @function(precompile=True)
+    def attend(q):
+        return q.scaled_dot_product_attention(q, q)
+
+    def run(loop):
+        h, ys = loop(lambda h, x: (attend(x.conv2d(kernel, padding=1) + h), h.max_pool2d()), xs[0], xs)
+        return h, ys, *(h.sum() + ys.sum()).gradient(kernel, xs)
+
+    close(run(scan), run(unrolled), 2e-4)
+
+
+def test_a_rule_that_saves_tensors():
+    class Cube(Function):
+        def forward(self, x):
+            self.save_for_backward(x * x)
+            return x * x * x
+
+        def backward(self, gradient):
+            return gradient * self.saved_tensors[0] * 5
+
+    h, xs = draw(4) * 0.5, draw(3, 4) * 0.5
+    found, expected = (loop(lambda h, x: (Cube.apply(h + x), h), h, xs)[0].sum() for loop in (scan, unrolled))
+    close(found.gradient(h, xs), expected.gradient(h, xs))
+
+
+@pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.float64, dtypes.complex64])
+def test_dtypes(dtype):
+    h, xs, w = (each.cast(dtype) for each in (draw(2, 12), draw(4, 2, 12), draw(12, 12) * 0.2))
+    found, expected = (loop(lambda h, x: (h @ w + x * 0.1, h), h, xs)[1].abs().sum() for loop in (scan, unrolled))
+    close([found, *found.gradient(w)], [expected, *expected.gradient(w)], 3e-2 if dtype == dtypes.float16 else 1e-5)
+
+
+def test_each_trip_draws_and_writes_as_plain_code_does():
+    def run(loop):
+        Tensor.manual_seed(3)
+        norm, calls, xs = nn.BatchNorm(4), Tensor.zeros(()), draw(5, 6, 4)
+
+        def step(h, x):
+            calls.assign(calls + 1).realize()
+            return h + norm(x).dropout(0.5) * x, Tensor.rand(2)
+
+        with Context(TRAINING=1):
+            h, ys = loop(step, Tensor.zeros(6, 4), xs)
+        return h, ys, *h.square().sum().gradient(xs), norm.running_mean, calls, Tensor.rand(3)
+
+    close(run(scan), run(unrolled), 1e-4)
+
+
+def test_a_failed_body_changes_nothing():
+    state = Tensor([1.0]).realize()
+
+    def step(h, _):
+        state.assign(state + h)
+        return h, h.item()
+
+    with pytest.raises(RuntimeError, match="no values"):
+        scan(step, state, length=2)
+    assert state.tolist() == [1]
+
+
+def test_the_first_bad_index_of_any_trip_is_raised():
+    table = draw(4)
+    close(scan(lambda c, i: (c, table[i]), None, Tensor([3, 0]))[1], table.numpy()[[3, 0]])
+    with pytest.raises(IndexError, match="17"):
+        scan(lambda c, i: (c, table[i]), None, Tensor([1, 17, 99, 2]))[1].numpy()
+    close(cond(table[0] > 99, lambda: table[Tensor(17)], lambda: table[1]), table[1])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_cond_runs_one_branch(sign):
+    def run(branch):
+        x, w, state = Tensor([1.0, 2.0]) * sign, draw(2, 2), Tensor([0, 0])
+
+        def count(position):
+            state[position] += 1
+
+        def positive(x):
+            count(0)
+            return x.sqrt() @ w, 1
+
+        def negative(x):
+            count(1)
+            return (-x).log(), 2
+
+        y, tag = branch(x.sum() > 0, positive, negative, x)
+        return y, Tensor(0) + tag, state, *y.square().sum().gradient(x, w)
+
+    close(run(cond), run(branched))
+
+
+def test_a_known_predicate_traces_one_branch():
+    assert cond(False, lambda: 1 / 0, lambda: Tensor([2])).tolist() == [2]
+
+
+def collatz(n):
+    return (n % 2 == 0).where(n // 2, 3 * n + 1)
+
+
+@pytest.mark.parametrize(("start", "limit", "trips"), [(6, None, 8), (6, 100, 8), (6, 3, 3), (1, None, 0), (1, 5, 0)])
+def test_while_loop(start, limit, trips):
+    path = [6, 3, 10, 5, 16, 8, 4, 2, 1] if start == 6 else [1]
+    assert while_loop(lambda n: n != 1, collatz, Tensor(start), limit).item() == path[trips]
+    last, seen = while_loop(lambda n: n != 1, lambda n: (collatz(n), n), Tensor(start), limit, collect=True)
+    assert (last.item(), seen.tolist()) == (path[trips], path[:trips])
+
+
+@pytest.mark.parametrize("limit", [None, 20])
+def test_gradient_of_a_while_loop(limit):
+    x, rate = Tensor([1.0, 0.5]), Tensor(2.0)
+    last, seen = while_loop(lambda y: y.sum() < 10, lambda y: (y * rate, y), x, limit, collect=True)
+    expected = (x * (1 + rate + rate**2 + rate**3)).sum()
+    close((last.sum() + seen.sum()).gradient(x, rate), expected.gradient(x, rate))
+
+
+def test_vmap():
+    h, xs, w, b = operands()
+
+    def step(h, xs):
+        return grad(lambda w: network(scan, h[None], xs[:, None], w, b))(w)
+
+    close(vmap(step, (0, 1))(h, xs), Tensor.stack([step(h[i], xs[:, i]) for i in range(3)]))
+
+    def trips(n):
+        return while_loop(lambda c: c[0] != 1, lambda c: (collatz(c[0]), c[1] + 1), (n, 0))[1]
+
+    assert vmap(trips)(Tensor([6, 1, 7])).tolist() == [8, 0, 16]
+    x = Tensor([-2.0, 3.0])
+    chosen = vmap(lambda x: cond(x > 0, lambda: x * x, lambda: x * 5))(x)
+    assert (chosen.tolist(), chosen.sum().gradient(x)[0].tolist()) == ([-10, 9], [5, 6])
+
+
+def test_the_jit_replays_them():
+    traces = []
+
+    @TinyJit
+    def steps(n):
+        traces.append(None)
+        count = while_loop(lambda c: c[0] != 1, lambda c: (collatz(c[0]), c[1] + 1), (n, 0))[1]
+        return cond(count > 7, lambda: scan(lambda c, _: (c + count, None), 0, length=3)[0], lambda: -count)
+
+    assert [steps(Tensor(n, device="CPU")).item() for n in (6, 7, 1, 4, 27)] == [24, 48, 0, -2, 333]
+    assert len(traces) == 2
+
+
+def test_symbolic_lengths_and_shapes():
+    xs = draw(8, 6)
+    for steps, width in [(5, 2), (8, 6), (1, 3)]:
+        part = xs[: Variable("steps", 1, 8).bind(steps), : Variable("width", 1, 6).bind(width)]
+        found = scan(lambda h, x: ((h * x).sin() + x.sum(), h), part[0], part, reverse=True)[1].sum()
+        part = xs[:steps, :width]
+        expected = unrolled(lambda h, x: ((h * x).sin() + x.sum(), h), part[0], part, reverse=True)[1].sum()
+        close([found, *found.gradient(xs)], [expected, *expected.gradient(xs)])
+
+
+def test_a_new_length_compiles_no_body():
+    h, w = draw(3, 24).realize(), draw(24, 24).realize()
+
+    def compiles(steps):
+        before = GlobalCounters.compile_count
+        with Context(INTERPRET=0):
+            scan(lambda h, x: ((h @ w + x).tanh(), h), h, draw(steps, 3, 24))[1].realize()
+        return GlobalCounters.compile_count - before
+
+    assert compiles(4) > 0 and compiles(300) == 0
+
+
+def test_sharded_tensors():
+    h, xs, w, b = operands(batch=4)
+    devices = ("CPU:0", "CPU:1")
+    sharded = h.shard(devices, 0), xs.shard(devices, 1), w.shard(devices), b.shard(devices)
+    found, expected = network(scan, *sharded), network(unrolled, h, xs, w, b)
+    close([found, *found.gradient(*sharded)], [expected, *expected.gradient(h, xs, w, b)])
+    close(*(while_loop(lambda x: x.abs().sum() > 1, lambda x: x / 2, x) for x in (sharded[0], h)))
+
+
+@pytest.mark.parametrize(
+    ("run", "kind", "message"),
+    [
+        (lambda x: scan(lambda h, _: (h[:1], None), x, length=2), ValueError, r"carry 0 is .* \(2,\), and then"),
+        (lambda x: scan(lambda h, _: (h + 0.5, None), 0, length=2), TypeError, "carry 0 is int"),
+        (lambda x: scan(lambda h, _: ((h, h), None), x, length=2), TypeError, "changes its form"),
+        (lambda x: scan(lambda h, _: h, x, length=2), TypeError, "must return a pair"),
+        (lambda x: scan(lambda h, _: (h, None), x, (x, x[:1])), ValueError, "different lengths"),
+        (lambda x: scan(lambda h, _: (h, None), x), ValueError, "neither a sequence nor a length"),
+        (lambda x: scan(lambda h, _: (h, None), x, length=-1), ValueError, "scan"),
+        (lambda x: while_loop(lambda h: h > 0, lambda h: h, x), ValueError, "one element"),
+        (lambda x: cond(x[0] > 0, lambda: x, lambda: x[0]), ValueError, "result 0"),
+    ],
+)
+def test_mistakes(run, kind, message):
+    with pytest.raises(kind, match=message):
+        run(Tensor([1.0, 2.0]))
