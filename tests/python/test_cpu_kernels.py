@@ -120,6 +120,17 @@ CASES = {
         draw(1, 72, 99, 83).conv2d(draw(24, 72, 3, 3), stride=2, padding=1)
     ],
     "depthwise convolution": lambda: conv((2, 9, 20, 19), (9, 1, 3, 3), padding=1, groups=9),
+    "wide depthwise windows": lambda: (
+        with_gradients(
+            lambda x, w: x.permute(0, 3, 1, 2).conv2d(w, padding=3, groups=40).permute(0, 2, 3, 1),
+            *(draw(1, 11, 13, 40), draw(40, 1, 7, 7)),
+        )
+        + conv((1, 6, 31, 37), (6, 1, 5, 5), padding=2, groups=6)
+    ),
+    "strided depthwise convolution": lambda: with_gradients(
+        lambda x, w: x.permute(0, 3, 1, 2).conv2d(w, stride=2, groups=40).permute(0, 2, 3, 1),
+        *(draw(1, 21, 23, 40), draw(40, 1, 3, 3)),
+    ),
     "convolutions in a row": lambda: with_gradients(
         lambda x, u, v: x.conv2d(u).relu().conv2d(v, padding=1).max_pool2d(),
         *(draw(4, 1, 16, 16), draw(32, 1, 5, 5), draw(40, 32, 3, 3)),

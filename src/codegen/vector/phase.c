@@ -174,12 +174,22 @@ static void write_loops(tn_writer *w, const tin_kernel *kernel) {
   tn_write_loops(w, kernel);
 }
 
+static void write_map(tn_writer *w, const tin_kernel *kernel) { tn_write_map(w, tn_transpose_weights(w, kernel)); }
+
+static void write_reduce(tn_writer *w, const tin_kernel *kernel) {
+  tn_write_reduce(w, tn_tile_sliding_windows(w, tn_transpose_weights(w, kernel)));
+}
+
 static void write_job(tn_writer *w, const void *subject) {
   static void (*const schedules[])(tn_writer *, const tin_kernel *) = {
-      [TIN_KERNEL_MAP] = tn_write_map,         [TIN_KERNEL_REDUCE] = tn_write_reduce,
-      [TIN_KERNEL_ROWS] = tn_write_rows,       [TIN_KERNEL_CONTRACTION] = tn_write_contraction,
-      [TIN_KERNEL_SCAN] = tn_write_scan,       [TIN_KERNEL_SORT] = tn_write_sort,
-      [TIN_KERNEL_SCATTER] = tn_write_scatter, [TIN_KERNEL_LOOPS] = write_loops,
+      [TIN_KERNEL_MAP] = write_map,
+      [TIN_KERNEL_REDUCE] = write_reduce,
+      [TIN_KERNEL_ROWS] = tn_write_rows,
+      [TIN_KERNEL_CONTRACTION] = tn_write_contraction,
+      [TIN_KERNEL_SCAN] = tn_write_scan,
+      [TIN_KERNEL_SORT] = tn_write_sort,
+      [TIN_KERNEL_SCATTER] = tn_write_scatter,
+      [TIN_KERNEL_LOOPS] = write_loops,
   };
   const tin_job *job = subject;
   tn_phase *phase = w->phase;

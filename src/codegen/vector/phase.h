@@ -98,6 +98,13 @@ bool tn_is_better_in_pieces(tn_writer *w, const tin_kernel *kernel, tn_vector_ch
 /* Runs the stores along all of the lanes' axis. */
 void tn_store_in_pieces(tn_writer *w, const tn_simd *row);
 
+/* windows.c. Each gives a kernel that does the same faster, or `kernel` itself. */
+
+/* For a MAP or REDUCE that would gather from a small buffer. Writes a phase that transposes it. */
+const tin_kernel *tn_transpose_weights(tn_writer *w, const tin_kernel *kernel);
+/* For a REDUCE. */
+const tin_kernel *tn_tile_sliding_windows(tn_writer *w, const tin_kernel *kernel);
+
 /* derive.c */
 
 /* Folds the axis `outer` into `inner`, and leaves it a size of 1, if the `reached` expressions cannot tell. */
