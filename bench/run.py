@@ -196,25 +196,43 @@ class Session:
             yield row
 
     def language_model(self) -> Iterator[Row]:
-        def run(library: str, path: str) -> dict[str, Any]:
-            request = {"library": library, "device": self.device, "path": path}
+        def run(library: str, **request: Any) -> dict[str, Any]:
+            request |= {"library": library, "device": self.device}
             return processes.run_worker(request, self.empty_cache(), "language_worker.py")
 
-        quantized = str(self.scratch / "model.gguf")
-        converted = run("convert", quantized)
+        peers = ["transformers", "llama.cpp"] if self.options.peers else []
+        if peers and not find_spec("llama_cpp"):
+            print(f"\n{peers.pop()} is left out: pip install llama-cpp-python")
+        rows, path = [], str(self.scratch / "model.gguf")
+
+        def add(label: str, peer: str | None, **request: Any) -> None:
+            results = {library: run(library, **request) for library in [OURS, peer] if library in [OURS, *peers]}
+            # Rounding activations to int8 can change a greedy token, so only the float model's are compared.
+            rows.append(
+                Row(
+                    f"{label}, {request['prompt']} tokens", results, tolerance=0 if peer == "transformers" else math.inf
+                )
+            )
+
+        converted = run("convert", path=path)
         if "error" in converted:
             print(f"\nSmolLM2 is left out, as it could not be fetched: {converted['error']}")
-            return
-        peers = ["transformers", "llama.cpp"] if self.options.peers else []
-        if peers and not shutil.which("llama-bench"):
-            print(f"\n{peers.pop()} is left out: llama-bench is not on the PATH")
-        rows = []
-        for label, path, peer in ("published", converted["folder"], "transformers"), ("Q8_0", quantized, "llama.cpp"):
-            libraries = [OURS, peer] if peer in peers else [OURS]
-            rows.append(Row(f"SmolLM2-135M, {label}", {library: run(library, path) for library in libraries}))
+        else:
+            add("SmolLM2-135M", "transformers", path=converted["folder"], prompt=128)
+            add("SmolLM2-135M, Q8_0", "llama.cpp", path=path, prompt=128)
+        if self.device == "CUDA":
+            for size, kind in ("1B", "BF16"), ("8B", "BF16"), ("8B", "Q4_K"):
+                add(f"{size}, {kind}", None, shapes=(size, kind), prompt=2048)
+                add(f"{size}, {kind}", None, shapes=(size, kind), prompt=128)
+                add(f"{size}, {kind}, 16 sessions", None, shapes=(size, kind), prompt=128, sessions=16)
+        else:
+            for kind in "Q4_K_M", "Q8_0":
+                run("draw", path=path, shapes=("1B", kind))
+                add(f"1B, {kind}", "llama.cpp", path=path, prompt=256)
+                add(f"1B, {kind}", "llama.cpp", path=path, prompt=4096, runs=1)
         for title, key, show in [
-            ("milliseconds for a prompt of 128 tokens", "prompt", report.milliseconds),
-            ("milliseconds per token decoded", "token", report.milliseconds),
+            ("milliseconds for the prompt", "prompt", report.milliseconds),
+            ("milliseconds for a step of decoding after it", "token", report.milliseconds),
             ("peak MB, over the imported library's", "peak", report.megabytes),
         ]:
             table = Table(title, [OURS, *peers], key, show)

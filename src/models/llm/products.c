@@ -13,7 +13,11 @@ tin_tensor *tn_values_of(const tn_weight *weight, tin_tensor *picks) {
 tin_tensor *tn_project(const tin_llm *model, tin_tensor *x, const tn_weight *weight, tin_tensor *picks,
                        tin_dtype dtype) {
   tin_tensor *matrix = tin_transpose(tn_values_of(weight, picks), -1, -2);
-  tin_tensor *y = tin_matmul_as(tin_cast(x, model->dtype), tin_cast(matrix, model->dtype), TIN_FLOAT32);
+  /* A GPU's tensor cores take many rows faster in 16 bits. */
+  bool in_int8 =
+      x && model->rounds_to_int8 && *weight->quantization && !(model->on_gpu && tin_dim_hi(tin_size(x, -2)) > 1);
+  x = in_int8 ? tin_quantize_activations(x, 32) : tin_cast(x, model->dtype);
+  tin_tensor *y = tin_matmul_as(x, tin_cast(matrix, tin_dtype_of(x)), TIN_FLOAT32);
   return tin_cast(weight->bias ? tin_add(y, tin_cast(weight->bias, TIN_FLOAT32)) : y, dtype);
 }
 
