@@ -21,6 +21,17 @@ TIN_API tin_executable *tin_executable_new(const char *device, tin_tensor *const
                                            tin_tensor *const *results, int n_results, int n_backward,
                                            tin_tensor *const *rounded, int n_rounded);
 
+/** The same executable, with the inputs `slots` bound to `constants`: tensors from tin_from_memory, of the same size in
+ *  bytes. Runs ignore the addresses of those inputs. The caller promises that this memory does not change for as long
+ *  as any executable that is bound to these tensors is run, and makes new tensors once it has.
+ *
+ *  What depends on them alone, such as a cast or a packed copy, is computed by the first run. It is shared by all
+ *  executables that have the same tensors, and freed with those. Fails if `executable` has a backward pass or writes
+ *  one of these inputs.
+ *  @python _core.executable_bind(executable, slots, constants) */
+TIN_API tin_executable *tin_executable_bind(tin_executable *executable, const int64_t *slots, int n_slots,
+                                            tin_tensor *const *constants, int n_constants);
+
 /** The size of the saved memory.
  *  @python _core.executable_saved_bytes(executable) */
 TIN_API int64_t tin_executable_saved_bytes(const tin_executable *executable);

@@ -92,6 +92,10 @@ typedef struct tin_kernel {
   tin_contraction contraction;
   int64_t flops, bytes; /* estimates of the work, at the upper bounds of the axes */
   bool allows_tf32;     /* the contraction may round float32 operands to TF32, even without the option ALLOW_TF32 */
+  /* Only the CPU's own back end is given these. Bit 0 marks a contraction's `a` as constant, and bit 1 its `b`. The
+   * last buffer then holds one of those packed: the kernel reads it there, or with `only_packs` puts it there. */
+  int constant_operands;
+  bool only_packs;
 } tin_kernel;
 
 /** An INDEX expression as offset + sum(stride[i] * axis i) + a remainder. */

@@ -8,6 +8,9 @@ extern const tin_backend tn_interpreter_backend; /* "INTERP" */
 /* "CPU". Its `compile` fails with TIN_ERR_UNSUPPORTED where there is no C compiler; the runtime then warns once and
  * interprets. */
 extern const tin_backend tn_cpu_backend;
+/* How "CPU" would pack one of a contraction's `constant_operands` ahead, under the current options. */
+struct tn_packing;
+tin_status tn_host_plan_packing(const tin_kernel *kernel, struct tn_packing *packing);
 extern const tin_backend tn_cuda_backend;   /* "CUDA" */
 extern const tin_backend tn_opencl_backend; /* "CL" */
 extern const tin_backend tn_cherry_backend; /* "CHERRY" */

@@ -69,6 +69,9 @@ static inline void tn_unref(void *object) {
 void *tn_to_scope(void *object);
 /* Gives the caller's reference to the pool of temporaries. On failure drops it and returns NULL. */
 void *tn_to_pool(void *object);
+/* A zeroed array that lives as long as the pool's temporaries do. */
+void *tn_scratch(int count, size_t size);
+#define TN_SCRATCH(type, count) ((type *)tn_scratch(count, sizeof(type)))
 
 /* Brackets all work on objects. tn_enter takes the library's lock, which nests. tn_leave drops the temporaries made
  * since its tn_enter. */
@@ -102,7 +105,8 @@ bool tn_start_thread(void *(*serve)(void *), void *context);
   X(CACHELEVEL, 2, 0, INT32_MAX)      /* 0: no disk cache */                                                           \
   X(PROFILE, 0, 0, INT32_MAX)                                                                                          \
   X(VIZ, 0, -1, INT32_MAX)                                                                                             \
-  X(CACHE_MB, 1024, 0, INT32_MAX) /* the size cap of the disk cache */                                                 \
+  X(CACHE_MB, 1024, 0, INT32_MAX)    /* the size cap of the disk cache */                                              \
+  X(CONSTANTS_MB, 512, 0, INT32_MAX) /* the cap on what is kept of work on constants; 0: none is */                    \
   X(INTERPRET, -1, -1, 1) /* on the CPU: 1 always, 0 never, -1 until a kernel has done enough work to compile */       \
   X(DEFAULT_FLOAT, TIN_FLOAT32, TIN_FP8E4M3, TIN_FLOAT64)                                                              \
   X(DEFAULT_INT, TIN_INT32, TIN_INT8, TIN_UINT64)                                                                      \

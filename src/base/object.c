@@ -58,6 +58,19 @@ void *tn_to_scope(void *object) { return push(&this_thread.scopes, object); }
 
 void *tn_to_pool(void *object) { return push(&this_thread.pool, object); }
 
+typedef struct scratch_array {
+  tn_object object;
+  max_align_t items[];
+} scratch_array;
+
+static void destroy_scratch(tn_object *object) { tn_free(object); }
+
+void *tn_scratch(int count, size_t size) {
+  static const tn_class scratch_class = {"scratch", destroy_scratch};
+  scratch_array *block = tn_to_pool(tn_object_new(&scratch_class, sizeof *block + (size_t)count * size));
+  return block ? block->items : NULL;
+}
+
 /* The forking thread holds the lock across the fork, so the child never sees another thread's half-done work. */
 static void before_fork(void) {
   if (this_thread.lock_depth == 0) pthread_mutex_lock(&library_lock);

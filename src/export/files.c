@@ -88,7 +88,8 @@ static tin_status write_weights(FILE *file, const void *context) {
   memcpy(header, TN_WEIGHTS_MAGIC, sizeof header[0]);
   write_padded(file, header, sizeof header);
   for (int i = 0; i < model->recording->allocations.count; i++) {
-    const tn_buffer *buffer = model->sites[i].buffer;
+    tn_buffer *buffer = model->sites[i].buffer;
+    if (buffer) TN_TRY(tn_buffer_restore(buffer));
     if (buffer) write_padded(file, (const char *)buffer->memory.base + buffer->memory.offset, buffer->bytes);
   }
   return TIN_OK;

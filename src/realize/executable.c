@@ -8,6 +8,8 @@
 #include "transform/enclose.h"
 #include "transform/lower.h"
 
+#include <string.h>
+
 enum { N_PASSES = 2 }; /* forward and backward */
 
 struct tin_executable {
@@ -17,15 +19,16 @@ struct tin_executable {
   bool *uses[N_PASSES]; /* each slot */
   size_t workspace_bytes[N_PASSES];
   int n_inputs, saved_slot;
-  size_t saved_bytes;
-  tn_buffers constants; /* each with a reference */
+  size_t *input_bytes, saved_bytes;
+  tn_buffers constants; /* for each slot, NULL or a buffer with a reference */
+  bool has_constants, has_backward;
   tn_digest options;
   bool has_run, is_captured;
 };
 
 static void destroy_executable(tn_object *object) {
   tin_executable *executable = (tin_executable *)object;
-  if (executable->constants.count > 0 && executable->device->streams)
+  if (executable->has_constants && executable->device->streams)
     executable->device->streams->wait_for_all(executable->device->handle);
   for (int i = 0; i < executable->constants.count; i++) tn_unref(executable->constants.at[i]);
   for (int i = 0; i < N_PASSES; i++) {
@@ -33,8 +36,11 @@ static void destroy_executable(tn_object *object) {
     tn_free(executable->uses[i]);
   }
   tn_free(executable->constants.at);
+  tn_free(executable->input_bytes);
   tn_free(executable);
 }
+
+static const tn_class executable_class = {"executable", destroy_executable};
 
 static tn_digest current_options(void) {
   tn_digest options = {0};
@@ -81,6 +87,7 @@ static bool add_constant(builder *build, int slot, tn_map *moved) {
   if (tn_buffer_verify(buffer) != TIN_OK || tn_device_synchronize(buffer->device) != TIN_OK) return false;
   if (!TN_PUSH(&build->executable->constants, buffer)) return false;
   tn_ref(buffer);
+  build->executable->has_constants = true;
   tn_node *before = tn_leaf(TIN_OP_PARAM, slot, node->shape, node->rank, node->dtype, node->placement);
   tn_node *after = parameter(build, slot, node);
   return before && after && tn_map_set(moved, before, after);
@@ -90,9 +97,13 @@ static bool add_constant(builder *build, int slot, tn_map *moved) {
 static bool enclose(builder *build, int n_inputs) {
   tn_node *const *inputs = build->roots.at + build->roots.count - n_inputs;
   int saved_slot = build->executable->saved_slot;
+  size_t *bytes = build->executable->input_bytes = TN_NEW(size_t, n_inputs);
+  if (!bytes) return false;
+  for (int i = 0; i < n_inputs; i++) bytes[i] = tn_stored_bytes(inputs[i], inputs[i]->dtype);
   for (int slot = 0; slot <= saved_slot; slot++) {
     tn_node *input = slot < n_inputs ? parameter(build, slot, inputs[slot]) : NULL;
     if ((slot < n_inputs && !input) || !tn_enclosure_add(&build->enclosure, input, input)) return false;
+    if (!TN_PUSH(&build->executable->constants, NULL)) return false;
   }
   if (!tn_enclose(&build->enclosure, build->roots.at, build->roots.count)) return false;
 
@@ -142,7 +153,6 @@ static bool make_plans(builder *build, tn_graph *graph, int n_inputs) {
 }
 
 static tin_executable *make_executable(builder *build, tn_graph *graph, int n_inputs) {
-  static const tn_class executable_class = {"executable", destroy_executable};
   tn_device *device = tn_devices[build->placement->devices[0]];
   if (tn_n_parts(build->placement) > 1 || !(device->target.host_memory || device->streams))
     return tn_fail(TIN_ERR_UNSUPPORTED, "executable: %s is not one CPU or CUDA device",
@@ -153,6 +163,7 @@ static tin_executable *make_executable(builder *build, tn_graph *graph, int n_in
   executable->n_inputs = n_inputs;
   executable->saved_slot = graph->saved_slot;
   executable->options = current_options();
+  executable->has_backward = graph->n_backward_results > 0;
 
   tin_scope scope = tin_scope_begin();
   bool ok = make_plans(build, graph, n_inputs);
@@ -190,6 +201,65 @@ tin_executable *tin_executable_new(const char *device, tin_tensor *const *inputs
   tn_enclosure_free(&build.enclosure);
   tn_free(build.roots.at);
   return tn_leave_with(entry, executable);
+}
+
+/* Binding constants. */
+
+static tin_executable *copy_executable(const tin_executable *original) {
+  tin_executable *copy = tn_to_pool(tn_object_new(&executable_class, sizeof *copy));
+  if (!copy) return NULL;
+  tn_object object = copy->object;
+  *copy = *original;
+  copy->object = object;
+  copy->is_captured = false;
+  copy->constants = (tn_buffers){0};
+  int n_slots = original->constants.count;
+  bool ok = (copy->input_bytes = TN_NEW(size_t, copy->n_inputs));
+  if (ok) memcpy(copy->input_bytes, original->input_bytes, (size_t)copy->n_inputs * sizeof(size_t));
+  for (int i = 0; i < N_PASSES; i++) {
+    tn_ref(copy->plans[i]);
+    if (!(copy->uses[i] = TN_NEW(bool, n_slots))) ok = false;
+    if (ok) memcpy(copy->uses[i], original->uses[i], (size_t)n_slots);
+  }
+  for (int i = 0; ok && i < n_slots; i++)
+    if ((ok = TN_PUSH(&copy->constants, original->constants.at[i]))) tn_ref(copy->constants.at[i]);
+  return ok ? copy : NULL;
+}
+
+static bool bind_constant(tin_executable *executable, int64_t slot, const tin_tensor *constant) {
+  if (slot < 0 || slot >= executable->n_inputs || executable->constants.at[slot])
+    return tn_fail(TIN_ERR_INDEX, "executable_bind: %lld is no input that is still to be given", (long long)slot);
+  const tn_version *version = tn_version_of(constant->storage->node);
+  tn_buffer *buffer = tn_is_computed(version) ? version->buffers[0] : NULL;
+  if (!buffer || !tn_buffer_is_shared(buffer) || buffer->block || tn_devices[buffer->device] != executable->device)
+    return tn_fail(TIN_ERR_VALUE, "executable_bind: the constant for input %lld must come from tin_from_memory, on %s",
+                   (long long)slot, executable->device->name);
+  if (executable->device->streams && (uintptr_t)buffer->memory.base % 16)
+    return tn_fail(TIN_ERR_VALUE, "executable_bind: the address of input %lld is no multiple of 16", (long long)slot);
+  size_t bytes = executable->input_bytes[slot];
+  if (tn_plan_writes(executable->plans[0], (int)slot))
+    return tn_fail(TIN_ERR_VALUE, "executable_bind: input %lld is written", (long long)slot);
+  if (bytes != buffer->bytes)
+    return tn_fail(TIN_ERR_VALUE, "executable_bind: input %lld has %zu bytes, not %zu", (long long)slot, bytes,
+                   buffer->bytes);
+  executable->constants.at[slot] = tn_ref(buffer);
+  executable->uses[0][slot] = false;
+  return executable->has_constants = true;
+}
+
+tin_executable *tin_executable_bind(tin_executable *executable, const int64_t *slots, int n_slots,
+                                    tin_tensor *const *constants, int n_constants) {
+  if (!executable) return tn_failure("executable_bind"), NULL;
+  if (!tn_check_tensors("executable_bind", constants, n_constants)) return NULL;
+  if (n_slots != n_constants || (n_slots > 0 && !slots))
+    return tn_fail(TIN_ERR_VALUE, "executable_bind: %d constants need as many slots, not %d", n_constants, n_slots);
+  if (executable->has_backward)
+    return tn_fail(TIN_ERR_UNSUPPORTED, "executable_bind: the executable has a backward pass");
+  tn_entry entry = tn_enter();
+  tin_executable *bound = copy_executable(executable);
+  for (int i = 0; bound && i < n_slots; i++)
+    if (!bind_constant(bound, slots[i], constants[i])) bound = NULL;
+  return tn_leave_with(entry, bound ? tn_to_scope(tn_ref(bound)) : NULL);
 }
 
 /* Asking. */
@@ -236,17 +306,25 @@ static void *as_pointer(uint64_t address) { return (void *)(uintptr_t)address; }
 static tin_status run(tin_executable *executable, bool backward, const int64_t *addresses, uint64_t stream) {
   /* Small kernels are interpreted only in a first call. */
   bool compiles = !backward && executable->has_run && tin_executable_is_current(executable);
-  for (int i = 0; compiles && i < N_PASSES; i++) TN_TRY(tn_plan_compile(executable->plans[i], true));
+  if (compiles) TN_TRY(tn_plan_compile(executable->plans[1], true));
   executable->has_run = true;
 
   int n_given = executable->saved_slot + 1;
-  tin_memory *slots = TN_SCRATCH(tin_memory, n_given + executable->constants.count);
+  tin_memory *slots = TN_SCRATCH(tin_memory, executable->constants.count);
   if (!slots) return TIN_ERR_MEMORY;
   for (int i = 0; i < n_given; i++) slots[i].base = as_pointer((uint64_t)addresses[i]);
-  for (int i = 0; i < executable->constants.count; i++) slots[n_given + i] = executable->constants.at[i]->memory;
 
   tn_loan loan = {slots, as_pointer((uint64_t)addresses[n_given]), {.handle = as_pointer(stream)}};
-  TN_TRY(tn_plan_run_lent(executable->plans[backward], &loan));
+  tn_binding bound = {executable->plans[backward], executable->constants.at, .loan = &loan, .compiles_all = compiles};
+  /* The replays of a captured graph would go on reading kept results after their constants had changed. */
+  bound.forgoes_setup = executable->has_backward || !executable->has_constants;
+  const tn_device *device = executable->device;
+  if (!bound.forgoes_setup && device->streams)
+    TN_TRY(device->streams->is_capturing(device->handle, loan.stream.handle, &bound.forgoes_setup));
+  tin_status status = tn_plan_bind(&bound);
+  if (status == TIN_OK) status = tn_binding_run_lent(&bound);
+  tn_plan_unbind(&bound);
+  TN_TRY(status);
   /* Nobody says when the caller's graph is gone, and until then it needs the kernels and the constants. */
   if (loan.stream.is_captured && !executable->is_captured) executable->is_captured = tn_ref(executable);
   return TIN_OK;

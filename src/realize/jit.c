@@ -90,7 +90,14 @@ static tin_status compute_arguments(tin_tensor *const *arguments, int count) {
   int n_nodes = 0;
   for (int i = 0; i < count; i++)
     if (!tn_index_of(arguments[i])) nodes[n_nodes++] = arguments[i]->storage->node;
-  return tn_materialize("jit", nodes, n_nodes);
+  TN_TRY(tn_materialize("jit", nodes, n_nodes));
+  /* An argument is no constant, even where a caller passes the same one again. */
+  for (int i = 0; i < count; i++) {
+    const tn_version *version = tn_version_of(arguments[i]->storage->node);
+    for (int part = 0; tn_is_computed(version) && part < version->n_buffers; part++)
+      tn_buffer_varies(version->buffers[part]);
+  }
+  return TIN_OK;
 }
 
 static tin_status make_key(tin_tensor *const *arguments, int count, int64_t extra, tn_digest *key) {

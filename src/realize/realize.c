@@ -207,17 +207,31 @@ static void invalidate(const tn_nodes *nodes) {
   for (int i = 0; i < nodes->count; i++) tn_version_invalidate(tn_version_of(nodes->at[i]));
 }
 
+/* Weights that are being trained are no constants, however often they are read between two steps. */
+static void note_training(const tn_job *job, tn_plan *plan) {
+  for (int i = 0; i < job->trace.pending.count; i++)
+    if (tn_version_of(job->trace.pending.at[i])->history.uses_gradient) tn_plan_forgo_setup(plan);
+  for (int i = 0; i < job->trace.leaves.count; i++) {
+    const tn_version *version = tn_version_of(job->trace.leaves.at[i]);
+    for (int part = 0; version->history.differentiated && part < version->n_buffers; part++)
+      tn_buffer_varies(version->buffers[part]);
+  }
+}
+
 static tin_status run(tn_job *job) {
   int first_result_slot = job->slots.count;
   tn_plan *plan = tn_job_plan(job);
   if (!plan || !allocate_results(job) || !tn_record_job(job, plan)) return tn_failure(job->op);
   bool may_stop = job->effects.count == 0; /* everything is then as lazy as it was */
-  tin_status status = tn_plan_prepare(plan, job->scalars.at, tn_current_observer != NULL);
+  note_training(job, plan);
+  tn_binding bound = {plan, job->slots.at, job->scalars.at, .compiles_all = tn_current_observer != NULL};
+  tin_status status = tn_plan_bind(&bound);
   if (status == TIN_OK) status = tn_plan_admit(plan, job->slots.at);
-  if (status == TIN_OK && (status = tn_run_unobserved(plan, job->slots.at, job->scalars.at, may_stop)) != TIN_OK) {
+  if (status == TIN_OK && (status = tn_run_unobserved(bound.plan, bound.slots, bound.scalars, may_stop)) != TIN_OK) {
     invalidate(&job->targets);
     invalidate(&job->effects);
   }
+  tn_plan_unbind(&bound);
   if (status == TIN_OK) {
     commit(job, first_result_slot);
     status = tn_plan_verdict();

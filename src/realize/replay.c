@@ -127,6 +127,16 @@ static void invalidate_storages(const replay *r) {
   }
 }
 
+static tin_status run_bound(replay *r, tn_binding *bound, bool *launched) {
+  TN_TRY(tn_plan_bind(bound));
+  TN_TRY(tn_plan_admit(bound->whole, bound->given));
+  if (!*launched) commit_storages(r, true);
+  *launched = true;
+  tin_status status = tn_plan_run(bound->plan, bound->slots, bound->scalars, false);
+  if (status != TIN_OK) invalidate_storages(r);
+  return status;
+}
+
 static tin_status run_step(replay *r, int number, bool *launched) {
   const tn_step_record *step = &r->recording->steps.at[number];
   tn_buffer **slots = TN_SCRATCH(tn_buffer *, step->n_slots);
@@ -143,12 +153,9 @@ static tin_status run_step(replay *r, int number, bool *launched) {
   for (int i = 0; i < step->n_scalars; i++)
     scalars[i] = step->scalars[i].variable < 0 ? step->scalars[i].value : r->values[step->scalars[i].variable];
 
-  TN_TRY(tn_plan_prepare(step->plan, scalars, true));
-  TN_TRY(tn_plan_admit(step->plan, slots));
-  if (!*launched) commit_storages(r, true);
-  *launched = true;
-  tin_status status = tn_plan_run(step->plan, slots, scalars, false);
-  if (status != TIN_OK) invalidate_storages(r);
+  tn_binding bound = {step->plan, slots, scalars, .compiles_all = true};
+  tin_status status = run_bound(r, &bound, launched);
+  tn_plan_unbind(&bound);
   TN_TRY(status);
   TN_TRY(tn_plan_verdict()); /* a fault ends the function here, as it does a plain call */
   for (int i = 0; i < step->n_slots; i++) {

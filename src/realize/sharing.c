@@ -4,11 +4,9 @@
 #include "realize/realize.h"
 #include "tinsmith/distributed.h"
 
-static tn_map n_loans; /* of each buffer that has any */
-
 static bool lies_in_shared_memory(const tn_node *node) {
   const tn_buffer *buffer = tn_version_of(node)->buffers[0];
-  return buffer && (!buffer->block || tn_map_get(&n_loans, buffer));
+  return buffer && tn_buffer_is_shared(buffer);
 }
 
 static bool is_shared(const tin_tensor *x) { return lies_in_shared_memory(x->storage->node); }
@@ -39,16 +37,9 @@ typedef struct loan {
   tn_buffer *buffer;
 } loan;
 
-static bool count_loan(const tn_buffer *buffer, int change) {
-  intptr_t count = (intptr_t)tn_map_get(&n_loans, buffer) + change;
-  tn_map_remove(&n_loans, buffer); /* so that lowering a count never needs memory */
-  return count <= 0 || tn_map_set(&n_loans, buffer, (void *)count);
-}
-
 static void end_loan(tn_object *object) {
   tn_buffer *buffer = ((loan *)object)->buffer;
-  if (buffer) count_loan(buffer, -1);
-  if (n_loans.count == 0) tn_map_free(&n_loans);
+  if (buffer) buffer->constancy.loans--;
   tn_unref(buffer);
   tn_free(object);
 }
@@ -57,7 +48,9 @@ void *tn_lend(const char *op, tn_node *base) {
   static const tn_class loan_class = {"loan", end_loan};
   tn_buffer *buffer = tn_version_of(base)->buffers[0];
   loan *lent = tn_to_scope(tn_object_new(&loan_class, sizeof(loan)));
-  if (!lent || !count_loan(buffer, 1)) return NULL;
+  if (!lent || tn_buffer_changes(buffer) != TIN_OK) return NULL;
+  buffer->constancy.loans++;
+  buffer->constancy.was_lent = true;
   lent->buffer = tn_ref(buffer);
   tn_note_sharing();
   bool computed;

@@ -3,7 +3,7 @@
  * Three rules bound what is kept. The memory held and kept together stays within one and a half times the most that was
  * ever held. A block that goes unused for long is freed. And when a device runs out, everything kept is given back and
  * the allocation is tried again. A device does its work in order, so a block can be reused before that work ends. */
-#include "runtime/device.h"
+#include "runtime/constants.h"
 
 enum {
   SMALLEST_BLOCK = 64,
@@ -71,6 +71,7 @@ static void free_workspace(tn_device *device) {
 }
 
 void tn_allocator_trim(void) {
+  tn_kept_trim();
   for (int i = 0; i < tn_n_devices; i++) {
     while (tn_devices[i]->allocator.oldest) free_oldest(tn_devices[i]);
     free_workspace(tn_devices[i]);
@@ -80,7 +81,7 @@ void tn_allocator_trim(void) {
 static bool anything_is_idle(void) {
   for (int i = 0; i < tn_n_devices; i++)
     if (tn_devices[i]->allocator.oldest || tn_devices[i]->allocator.workspace) return true;
-  return false;
+  return tn_any_is_kept();
 }
 
 /* Devices may share their memory, as "CPU" and "CPU:1" do, so all of them give back. */
@@ -146,6 +147,11 @@ void tn_block_give_back(tn_device *device, tn_block *block, size_t bytes) {
   device->counters.memory_used -= (int64_t)bytes;
   device->allocator.held -= block->capacity;
   keep(&device->allocator, block);
+}
+
+void tn_block_free(tn_device *device, tn_block *block, size_t bytes) {
+  tn_block_give_back(device, block, bytes);
+  free_block(device, withdraw(&device->allocator, block));
 }
 
 /* The workspace. */

@@ -30,6 +30,8 @@ typedef struct tn_allocator {
 tn_block *tn_block_take(struct tn_device *device, size_t bytes);
 /* `bytes` is what it was taken for. */
 void tn_block_give_back(struct tn_device *device, tn_block *block, size_t bytes);
+/* Likewise, for memory that no tensor is likely to want. */
+void tn_block_free(struct tn_device *device, tn_block *block, size_t bytes);
 
 /* All plans on a device share one workspace, as large as the largest needs. A run that finds it taken by another thread
  * gets one of its own. After a reserve, the take that follows it under the lock cannot fail. */
@@ -37,7 +39,7 @@ tin_status tn_workspace_reserve(struct tn_device *device, size_t bytes);
 tn_block *tn_workspace_take(struct tn_device *device, size_t bytes);
 void tn_workspace_give_back(struct tn_device *device, tn_block *block, size_t bytes);
 
-/* Frees all that is idle, on every device. */
+/* Frees all that is idle or can be computed again, on every device. */
 void tn_allocator_trim(void);
 
 #endif

@@ -1,5 +1,6 @@
 /* Counted blocks of device memory, and copies to, from and between them. */
 #include "backend/builtin.h"
+#include "runtime/constants.h"
 #include "runtime/fault.h"
 #include "runtime/report.h"
 
@@ -14,6 +15,7 @@ static void destroy_buffer(tn_object *object) {
   tn_buffer *buffer = (tn_buffer *)object;
   tn_device *device = tn_devices[buffer->device];
   tn_faults_forget(buffer);
+  tn_constants_forget(buffer);
   if (buffer->block) tn_block_give_back(device, buffer->block, buffer->bytes);
   if (buffer->release) {
     /* The owner may reuse the memory at once, outside the device's order of work. */
@@ -55,16 +57,19 @@ static tin_status transfer(tn_buffer *buffer, size_t offset, const void *source,
   if (offset > buffer->bytes || bytes > buffer->bytes - offset)
     return tin_fail(TIN_ERR_INDEX, "%zu bytes at offset %zu do not fit a buffer of %zu", bytes, offset, buffer->bytes);
   if (bytes == 0) return TIN_OK;
+  TN_TRY(source ? tn_buffer_changes(buffer) : tn_buffer_restore(buffer));
 
   const tn_device *device = tn_devices[buffer->device];
   tin_memory memory = advanced(buffer->memory, offset);
   bool brief = device->target.host_memory && bytes <= BRIEF_COPY;
   double start = tn_span_begin();
   tn_ref(buffer);
+  buffer->constancy.pins++;
   int depth = brief ? 0 : tn_unlock();
   tin_status status = source ? device->backend->upload(device->handle, memory, source, bytes)
                              : device->backend->download(device->handle, target, memory, bytes);
   if (!brief) tn_relock(depth);
+  buffer->constancy.pins--;
   tn_unref(buffer);
   tn_span_end(start, device, source ? "upload" : "download", "bytes", (int64_t)bytes);
   return status;

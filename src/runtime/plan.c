@@ -6,6 +6,7 @@
 
 #include "ir/inspect.h"
 #include "runtime/call.h"
+#include "runtime/constants.h"
 #include "runtime/custom.h"
 #include "runtime/repeat.h"
 #include "runtime/report.h"
@@ -89,6 +90,7 @@ void tn_plans_forget(void) {
 static void destroy_plan(tn_object *object) {
   tn_plan *plan = (tn_plan *)object;
   tn_run_state_free(plan, plan->idle_state);
+  tn_plan_forget_bindings(plan);
   for (int i = 0; i < plan->held.count; i++) tn_unref(plan->held.at[i]);
   tn_free(plan->actions.at);
   tn_free(plan->locations.at);
@@ -103,7 +105,13 @@ static void destroy_plan(tn_object *object) {
   tn_free(plan);
 }
 
-static const tn_class plan_class = {"plan", destroy_plan};
+tn_plan *tn_plan_new(void) {
+  static const tn_class plan_class = {"plan", destroy_plan};
+  static int64_t n_made;
+  tn_plan *plan = tn_object_new(&plan_class, sizeof(tn_plan));
+  if (plan) plan->serial = ++n_made;
+  return plan;
+}
 
 typedef struct plan_builder {
   tn_plan *plan;
@@ -114,8 +122,7 @@ typedef struct plan_builder {
 
 static tn_plan *make_plan(tn_digest key, const tn_graph *graph, tn_node *body, int depth);
 
-/* Hands the caller's reference to the plan. */
-static bool hold(tn_plan *plan, void *object) {
+bool tn_plan_hold(tn_plan *plan, void *object) {
   if (object && TN_PUSH(&plan->held, object)) return true;
   tn_unref(object);
   return false;
@@ -135,6 +142,7 @@ static bool locate(plan_builder *build, int number, tn_location *location) {
   const tn_schedule_buffer *buffer = &build->schedule->buffers[number];
   *location = (tn_location){.slot = buffer->slot, .offset = buffer->offset};
   if (buffer->is_temporary) {
+    location->temporary = number + 1;
     location->start = buffer->offset;
     location->bytes = buffer->bytes;
     location->size = buffer->size;
@@ -144,9 +152,7 @@ static bool locate(plan_builder *build, int number, tn_location *location) {
   return location->workspace >= 0;
 }
 
-static bool begin_action(plan_builder *build, tn_action action) {
-  tn_plan *plan = build->plan;
-  action.position = build->position;
+bool tn_plan_begin_action(tn_plan *plan, tn_action action) {
   plan->calls_host |= action.kind == TN_ACTION_HOST_CALL;
   action.first_location = plan->locations.count;
   action.first_scalar = plan->scalars.count;
@@ -157,7 +163,8 @@ static bool add_action(plan_builder *build, const tn_step *step, tn_action actio
   tn_plan *plan = build->plan;
   action.step = step;
   action.device = tn_devices[step->device];
-  if (!begin_action(build, action)) return false;
+  action.position = build->position;
+  if (!tn_plan_begin_action(plan, action)) return false;
   for (int i = 0; i < step->n_buffers + (step->scratch >= 0); i++) {
     tn_location location;
     int number = i < step->n_buffers ? step->buffers[i] : step->scratch;
@@ -170,7 +177,8 @@ static bool add_action(plan_builder *build, const tn_step *step, tn_action actio
 
 static bool add_launch(plan_builder *build, const tn_step *step, const char *source) {
   tn_program *program = tn_program_for(build->schedule, step, source);
-  return hold(build->plan, program) && add_action(build, step, (tn_action){TN_ACTION_LAUNCH, .program = program});
+  return tn_plan_hold(build->plan, program) &&
+         add_action(build, step, (tn_action){TN_ACTION_LAUNCH, .program = program});
 }
 
 static bool add_copy(plan_builder *build, const tn_step *step) {
@@ -196,6 +204,7 @@ typedef struct splice {
   const tn_step *step;
   int *positions;       /* of each argument, among the step's buffers or among its scalars */
   tn_map scalar_values; /* from the body's SCALARs to the caller's expressions */
+  int first_temporary;  /* of the body's, among the caller's */
 } splice;
 
 static tn_plan *plan_for_body(tn_node *call, int depth) {
@@ -251,15 +260,18 @@ static bool relocate(plan_builder *build, splice *call, tn_location inner, tn_lo
   *outer = inner;
   outer->workspace = claim_workspace(build->plan, needed.device, start + needed.bytes);
   outer->offset += start;
+  outer->temporary += call->first_temporary;
   outer->start += start;
-  if (inner.size && !(tn_substitute(&outer->size, 1, &call->scalar_values) && hold(build->plan, tn_ref(outer->size))))
+  if (inner.size &&
+      !(tn_substitute(&outer->size, 1, &call->scalar_values) && tn_plan_hold(build->plan, tn_ref(outer->size))))
     return false;
   return outer->workspace >= 0;
 }
 
 static bool splice_action(plan_builder *build, splice *call, const tn_action *action) {
   tn_plan *plan = build->plan;
-  if (!begin_action(build, *action)) return false;
+  if (!tn_plan_begin_action(plan, *action)) return false;
+  plan->actions.at[plan->actions.count - 1].position = build->position;
   for (int i = 0; i < action->step->n_buffers; i++) {
     tn_location location;
     if (!relocate(build, call, call->body->locations.at[action->first_location + i], &location)) return false;
@@ -271,7 +283,7 @@ static bool splice_action(plan_builder *build, splice *call, const tn_action *ac
   for (int i = 0; i < action->step->n_scalars; i++) {
     tn_node *scalar = call->body->scalars.at[action->first_scalar + i];
     if (!tn_substitute(&scalar, 1, &call->scalar_values)) return false;
-    if (!hold(plan, tn_ref(scalar)) || !TN_PUSH(&plan->scalars, scalar)) return false;
+    if (!tn_plan_hold(plan, tn_ref(scalar)) || !TN_PUSH(&plan->scalars, scalar)) return false;
   }
   return true;
 }
@@ -286,10 +298,12 @@ static bool add_jump(plan_builder *build, const tn_step *step, tn_action_kind ki
 
 static bool add_precompiled(plan_builder *build, const tn_step *step) {
   tn_plan *body = plan_for_body(step->call, build->depth + 1);
-  if (!hold(build->plan, body)) return false;
+  if (!tn_plan_hold(build->plan, body)) return false;
   int n_arguments = step->call->n_src - 1, n_buffers = 0, n_scalars = 0;
   splice call = {body, step, TN_NEW(int, n_arguments)};
   if (!call.positions) return false;
+  call.first_temporary = build->plan->last_temporary;
+  build->plan->last_temporary += body->last_temporary;
   for (int i = 0; i < n_arguments; i++)
     call.positions[i] = step->call->src[i + 1]->dtype == TIN_INDEX ? n_scalars++ : n_buffers++;
 
@@ -340,6 +354,12 @@ static bool is_brief(const tn_plan *plan) {
   return true;
 }
 
+bool tn_plan_finish(tn_plan *plan) {
+  tn_link_loops(plan);
+  plan->brief = is_brief(plan);
+  return list_programs(plan) && tn_order_temporaries(plan);
+}
+
 static tn_schedule *schedule_and_report(const tn_graph *graph) {
   if (tn_option(TN_OPTION_VERIFY) && (tn_verify("a graph to schedule", graph->results, graph->n_results) != TIN_OK ||
                                       tn_verify("a graph to schedule", graph->effects, graph->n_effects) != TIN_OK))
@@ -355,21 +375,18 @@ static tn_schedule *schedule_and_report(const tn_graph *graph) {
 
 /* The plan for the steps from `first` up to `end`. This and the next give the caller a reference. */
 static tn_plan *plan_steps(const tn_graph *graph, tn_schedule *schedule, int first, int end, int depth) {
-  tn_plan *plan = tn_object_new(&plan_class, sizeof(tn_plan));
+  tn_plan *plan = tn_plan_new();
   if (!plan) return NULL;
   plan->n_slots = graph->n_params;
+  plan->last_temporary = schedule->n_buffers;
   plan->record_device = graph->has_record && first == 0 ? graph->record_device : -1; /* a backward pass has none */
 
   plan_builder build = {plan, schedule, depth};
-  bool ok = hold(plan, tn_ref(schedule));
+  bool ok = tn_plan_hold(plan, tn_ref(schedule));
   for (int i = 0; ok && i < graph->n_outputs; i++) ok = TN_PUSH(&plan->outputs, graph->outputs[i]);
   for (build.position = first; ok && build.position < end; build.position++)
     ok = add_step(&build, &schedule->steps[build.position]);
-  if (ok) tn_link_loops(plan);
-  if (ok && list_programs(plan) && tn_order_temporaries(plan)) {
-    plan->brief = is_brief(plan);
-    return plan;
-  }
+  if (ok && tn_plan_finish(plan)) return plan;
   tn_unref(plan);
   return NULL;
 }
@@ -380,7 +397,7 @@ static tn_plan *make_plan(tn_digest key, const tn_graph *graph, tn_node *body, i
   tn_unref(schedule);
   if (!plan) return NULL;
   plan->key = with_options(key);
-  if ((!body || hold(plan, tn_ref(body))) && add_to_cache(plan)) return plan;
+  if ((!body || tn_plan_hold(plan, tn_ref(body))) && add_to_cache(plan)) return plan;
   tn_unref(plan);
   return NULL;
 }

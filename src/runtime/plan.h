@@ -10,6 +10,7 @@ typedef struct tn_location {
   int workspace; /* a position in the plan's list */
   size_t offset; /* at the upper bounds of all sizes */
   /* Of the temporary that it lies in; no bytes for any other buffer. */
+  int temporary; /* its number, from 1 on */
   size_t start, bytes;
   tn_node *size; /* as in tn_schedule_buffer */
 } tn_location;
@@ -52,7 +53,8 @@ struct tn_plan {
   int n_temporaries;
 
   int n_slots;
-  int record_device; /* of its fault record, or -1 if it has no checks */
+  int last_temporary; /* no number of a temporary is greater */
+  int record_device;  /* of its fault record, or -1 if it has no checks */
   TN_LIST(tn_graph_output) outputs;
 
   bool brief; /* so quick that letting go of the lock would cost more than it gains */
@@ -61,7 +63,19 @@ struct tn_plan {
   size_t scratch_bytes; /* then, for the launches on a stream */
   int64_t runs;
   struct tn_run_state *idle_state;
+
+  /* See constants.h. */
+  int64_t serial;
+  bool forgoes_setup;
+  struct tn_bindings *bindings;
 };
+
+/* Making a plan: these give an empty one with a reference, hand it the caller's reference to an object, start an action
+ * whose locations and scalars come next, and complete it. */
+tn_plan *tn_plan_new(void);
+bool tn_plan_hold(tn_plan *plan, void *object);
+bool tn_plan_begin_action(tn_plan *plan, tn_action action);
+bool tn_plan_finish(tn_plan *plan);
 
 /* temporaries.c */
 bool tn_order_temporaries(tn_plan *plan);

@@ -35,7 +35,7 @@ static void destroy_program(tn_object *object) {
     tn_map_remove(&programs_by_key, tn_digest_word(program->key));
   if (program->compiled) program->device->backend->discard(program->device->handle, program->compiled);
   if (program->interpreted) tn_interpreter_backend.discard(NULL, program->interpreted);
-  tn_unref(program->schedule);
+  tn_unref(program->owner);
   tn_free(program);
 }
 
@@ -82,7 +82,7 @@ static tn_digest key_of(const tn_step *step, const char *source) {
 }
 
 static void take_kernel(tn_program *program, const tin_kernel *kernel) {
-  int64_t interpret = program->device->can_interpret ? tn_option(TN_OPTION_INTERPRET) : 0;
+  int64_t interpret = program->device->can_interpret && !kernel->constant_operands ? tn_option(TN_OPTION_INTERPRET) : 0;
   program->name = kernel->name;
   program->job.kernel = kernel;
   program->flops = kernel->flops;
@@ -107,7 +107,7 @@ static tin_status check_dtype(const tn_device *device, tin_dtype dtype) {
                   tin_dtype_name(dtype));
 }
 
-tn_program *tn_program_for(tn_schedule *schedule, const tn_step *step, const char *source) {
+tn_program *tn_program_for(void *owner, const tn_step *step, const char *source) {
   tn_digest key = key_of(step, source);
   tn_program *program = tn_map_get(&programs_by_key, tn_digest_word(key));
   /* One with no references is waiting for its turn to be freed. */
@@ -119,7 +119,7 @@ tn_program *tn_program_for(tn_schedule *schedule, const tn_step *step, const cha
   if (!program) return NULL;
   program->key = key;
   program->device = tn_devices[step->device];
-  program->schedule = tn_ref(schedule);
+  program->owner = tn_ref(owner);
   if (step->kernel)
     take_kernel(program, step->kernel);
   else

@@ -10,8 +10,8 @@ typedef struct tn_program {
   tn_device *device;
   const char *name;
   tin_job job;
-  tin_call_site site;    /* what job.call points to */
-  tn_schedule *schedule; /* holds the job's data */
+  tin_call_site site; /* what job.call points to */
+  void *owner;        /* the object that holds the job's data */
   int64_t flops, bytes;
 
   void *compiled;    /* the device's code, once there is any */
@@ -27,8 +27,9 @@ static inline const void *tn_digest_word(tn_digest digest) { return (const void 
 /* Adds the options that change schedules or code. */
 void tn_digest_options(tn_digest *digest);
 
-/* Finds or makes the program for a step, and gives the caller a reference. `source` is a custom kernel's text. */
-tn_program *tn_program_for(tn_schedule *schedule, const tn_step *step, const char *source);
+/* Finds or makes the program for a step, and gives the caller a reference. `owner` is the object that holds the
+ * step, and `source` a custom kernel's text. */
+tn_program *tn_program_for(void *owner, const tn_step *step, const char *source);
 
 /* Makes each program runnable: compiles, in one batch for each device, those that are due or with `compile_all` all
  * that can be, and readies the interpreter for the rest. `uses[i]` is how often the coming run launches programs[i].

@@ -10,15 +10,31 @@ const tin_target *tn_device_target(int device);
 /* Waits, and raises a fault that this thread's work has met there. */
 tin_status tn_device_synchronize(int device);
 
+/* What is known of how a buffer's values are used: see constants.c. Times count runs of plans. */
+typedef struct tn_constancy {
+  uint64_t stamp;                    /* stands for its values once they count as constant, and is 0 before */
+  int64_t reads, first_read;         /* since it was written, and when */
+  int64_t reader, repeats;           /* the serial of one plan among those, and how often that came again */
+  int64_t patience;                  /* the repeats that do not yet make it a constant */
+  uint64_t sample;                   /* of its values, where it is one only by its owner's promise */
+  TN_LIST(struct tn_kept *) derived; /* the kept results that it is a source of */
+  struct tn_kept *stand_in;          /* the one that has its values while it has no memory */
+  int64_t needed_until;              /* it keeps its memory until then, */
+  int pins, restores;                /* while runs or copies use it, and for longer each time that it needed it back */
+  int loans;                         /* of its memory to other libraries */
+  bool was_lent, is_on_stream;       /* they know its address, or their streams read it */
+} tn_constancy;
+
 /* A block of one device's memory. Functions that make one give the caller one reference. */
 typedef struct tn_buffer {
   tn_object object;
   int device;
   size_t bytes;
   tin_memory memory;
-  struct tn_block *block;       /* NULL for memory that somebody else allocated */
+  struct tn_block *block;       /* NULL for memory that somebody else allocated, and while it has a stand-in */
   void (*release)(void *owner); /* gives such memory back */
   void *owner;
+  tn_constancy constancy;
 
   /* See fault.h. */
   tn_fault fault;    /* that its values follow from */
@@ -33,6 +49,16 @@ tin_status tn_buffer_upload(tn_buffer *to, size_t offset, const void *from, size
 tin_status tn_buffer_download(tn_buffer *from, size_t offset, void *to, size_t bytes);
 /* Raises a fault that this thread's work has met, or that the buffer's values follow from. A download does too. */
 tin_status tn_buffer_verify(const tn_buffer *buffer);
+/* Whether others can write its memory unseen. */
+static inline bool tn_buffer_is_shared(const tn_buffer *buffer) {
+  return buffer->constancy.loans > 0 || (!buffer->block && !buffer->constancy.stand_in);
+}
+/* Gives the buffer its memory back, if a packed copy stands in for it. Call it before using `memory`. */
+tin_status tn_buffer_restore(tn_buffer *buffer);
+/* Does that, and forgets what was computed from its values. Call it before they change. */
+tin_status tn_buffer_changes(tn_buffer *buffer);
+/* Says that the reads so far do not make it a constant, as for a function's argument. */
+void tn_buffer_varies(tn_buffer *buffer);
 
 struct tn_device;
 
@@ -70,6 +96,7 @@ bool tn_plan_make_passes(const tn_graph *graph, const struct tn_device *device, 
 size_t tn_plan_needs(const tn_plan *plan, bool *uses);
 /* Its workspace at these sizes. Sets `*saved_bytes` too, if that depends on them. */
 tin_status tn_plan_measure(tn_plan *plan, const tin_scalar *scalars, size_t *workspace_bytes, size_t *saved_bytes);
+bool tn_plan_writes(const tn_plan *plan, int slot);
 
 typedef struct tn_loan {
   const tin_memory *slots;
@@ -79,5 +106,25 @@ typedef struct tn_loan {
 } tn_loan;
 /* Runs a compiled plan. */
 tin_status tn_plan_run_lent(tn_plan *plan, tn_loan *loan);
+
+/* One run of a plan, with its setup done: see constants.h. All runs on buffers go through this. */
+typedef struct tn_binding {
+  tn_plan *whole;
+  tn_buffer *const *given; /* for each of its slots; with a loan, a promised constant or else NULL */
+  const tin_scalar *scalars;
+  tn_loan *loan; /* or NULL */
+  bool compiles_all, forgoes_setup;
+
+  /* What to run in its place, which lasts as long as the pool's temporaries do. */
+  tn_plan *plan;
+  tn_buffer *const *slots;
+  uint8_t *uses;
+} tn_binding;
+/* Sets the last three, and prepares that plan. Call tn_plan_unbind after the run, or after a failure. */
+tin_status tn_plan_bind(tn_binding *binding);
+void tn_plan_unbind(const tn_binding *binding);
+tin_status tn_binding_run_lent(const tn_binding *binding);
+/* For a plan that trains: it keeps nothing between runs. */
+void tn_plan_forgo_setup(tn_plan *plan);
 
 #endif

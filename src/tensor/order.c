@@ -65,16 +65,3 @@ bool tn_order_shape(const tn_order *order, tn_node *const *built, const tn_node 
   }
   return true;
 }
-
-typedef struct scratch_array {
-  tn_object object;
-  max_align_t items[];
-} scratch_array;
-
-static void destroy_scratch(tn_object *object) { tn_free(object); }
-
-void *tn_scratch(int count, size_t size) {
-  static const tn_class scratch_class = {"scratch", destroy_scratch};
-  scratch_array *block = tn_to_pool(tn_object_new(&scratch_class, sizeof *block + (size_t)count * size));
-  return block ? block->items : NULL;
-}

@@ -39,8 +39,5 @@ static inline tn_node *tn_plain_edge(const tn_node *node, int i) {
 tn_node *tn_order_rebuild(const tn_order *order, tn_node *const *built, tn_node *node);
 /* Likewise the sizes of its shape. */
 bool tn_order_shape(const tn_order *order, tn_node *const *built, const tn_node *node, tin_dim *shape);
-/* A zeroed array that lives as long as the pool's temporaries do. */
-void *tn_scratch(int count, size_t size);
-#define TN_SCRATCH(type, count) ((type *)tn_scratch(count, sizeof(type)))
 
 #endif

@@ -142,6 +142,11 @@ static bool claims(void *device, const tin_call_site *call) {
   return tn_option(TN_OPTION_INTERPRET) != 1 && tn_can_generate_call(call) && tn_compiler_exists();
 }
 
+tin_status tn_host_plan_packing(const tin_kernel *kernel, tn_packing *packing) {
+  tn_cpu host = tn_host_cpu(tn_host_instruction_set());
+  return tn_cpu_plan_packing(&host, kernel, packing);
+}
+
 const tin_backend tn_cpu_backend = {
     .abi = TIN_BACKEND_ABI,
     .name = "CPU",

@@ -15,6 +15,7 @@
 enum {
   WINOGRAD_SAVING = 300000, /* cycles */
   MIN_PAUSED_SEGMENT = 64,  /* the steps of a segment that is worth pausing to prefetch for the stores */
+  PACKED_AT_ONCE = 256,     /* columns, where a phase packs them by rows */
 };
 
 /* The variables of a task. */
@@ -25,6 +26,7 @@ typedef struct gemm_task {
   tn_interval rows, columns, blocks;
   tn_formula *segments, *panels, *strip, *sums; /* arrays */
   int64_t sums_stride;
+  tn_formula *packed, *next_panels; /* all the columns, if they are packed before the task, and the block after this */
   tn_prefetch_queue queue;
   tn_formula *block, *segment_length; /* of the current depth */
   tn_depth_block depth;
@@ -44,21 +46,55 @@ static void pack_side(tn_writer *w, const gemm_task *t, const tn_gemm_side *side
      range.start, side->panel, t->depth.steps, t->segment_length, side->panel / gemm->lanes);
 }
 
+static void fill_panels(tn_writer *w, const gemm_task *t) {
+  const tn_gemm_side *columns = &t->gemm->columns;
+  /* Columns past the end are multiplied and dropped. Left as they were, they might be slow subnormals. */
+  tn_formula *width = F("$ - $", t->columns.end, t->columns.start);
+  int64_t size = columns->panel * t->depth.steps;
+  if (columns->nest.size % columns->panel != 0 || columns->nest.is_symbolic)
+    IF ("$ % $", width, columns->panel) {
+      DO("memset($ + $ / $ * $, 0, $)", t->panels, width, columns->panel, size, size * tin_dtype_size(t->gemm->dtype));
+    }
+  pack_side(w, t, columns, t->panels, t->columns);
+}
+
+/* Points `panels` at the task's block among the packed columns. */
+static void find_panels(tn_writer *w, gemm_task *t, tn_formula *batch) {
+  const tn_gemm_side *columns = &t->gemm->columns;
+  int64_t depth_blocks = tn_count_blocks(t->at.first.kernel, &t->gemm->depth);
+  t->panels = tn_constant(w, "panels", tn_pointer_to(t->element),
+                          F("$ + (($ * $ + $) * $ + $) * $", t->packed, batch, depth_blocks, t->block,
+                            tn_round_up(columns->nest.size, columns->panel), t->columns.start, t->depth.steps));
+}
+
+/* What a thread needs next is the next block of depth or, after the last, the first of the next columns. */
+static void find_next_panels(tn_writer *w, gemm_task *t) {
+  const tn_gemm_side *columns = &t->gemm->columns;
+  int64_t slab = tn_round_up(columns->nest.size, columns->panel) * t->depth.steps;
+  t->next_panels = tn_constant(w, "next_panels", t->panels->type,
+                               F("$ + ($ + 1 < $ ? $ : $ - ($ - $) * $)", t->panels, t->block, t->blocks.end, slab,
+                                 columns->block * t->depth.steps, t->block, t->blocks.start, slab));
+}
+
+/* Queues the share of the next panels that goes with `count` rows from `first`. All the rows that use these panels in a
+ * row take part: with one block of depth those of the next tasks too. */
+static void queue_next_panels(tn_writer *w, gemm_task *t, tn_formula *first, int64_t count) {
+  const tn_gemm *gemm = t->gemm;
+  if (!t->packed) return;
+  bool is_deep = tn_count_blocks(t->at.first.kernel, &gemm->depth) > 1;
+  int64_t parts = tn_ceil_div(is_deep ? gemm->rows.block : gemm->rows.nest.size, count);
+  int64_t share = tn_round_up(tn_ceil_div(gemm->columns.block * t->depth.steps, parts), gemm->lanes);
+  tn_formula *part = F("(u64)($ - $) / $", first, is_deep ? t->rows.start : F("0"), count);
+  tn_queue_segment(w, &t->queue, F("$ + $ * $", t->next_panels, part, share), tn_number(w, share), gemm->dtype);
+}
+
 /* The first word of the thread's scratch tells which panels it holds. */
 static void pack_columns(tn_writer *w, const gemm_task *t, int64_t row_blocks, int64_t depth_blocks) {
-  const tn_gemm_side *columns = &t->gemm->columns;
-  tn_formula *held = F("*(i64 *)$", w->phase->local), *width = F("$ - $", t->columns.end, t->columns.start);
+  tn_formula *held = F("*(i64 *)$", w->phase->local);
   LET(wanted, I64, "$ / $ * $ + $ + 1", w->phase->task, row_blocks, depth_blocks, t->block);
   IF ("$ != $", held, wanted) {
     DO("$ = $", held, wanted);
-    /* Columns past the end are multiplied and dropped. Left as they were, they might be slow subnormals. */
-    int64_t size = columns->panel * t->depth.steps;
-    if (columns->nest.size % columns->panel != 0 || columns->nest.is_symbolic)
-      IF ("$ % $", width, columns->panel) {
-        DO("memset($ + $ / $ * $, 0, $)", t->panels, width, columns->panel, size,
-           size * tin_dtype_size(t->gemm->dtype));
-      }
-    pack_side(w, t, columns, t->panels, t->columns);
+    fill_panels(w, t);
   }
 }
 
@@ -166,6 +202,7 @@ static tn_interval open_rows(tn_writer *w, gemm_task *t) {
   queue_stores(w, t, strip);
   tn_interval next = tn_declare_interval(w, "next", strip.end, panel, side_extent(w, t, &gemm->rows));
   tn_queue_block(w, &t->queue, &t->at, &gemm->rows, &t->depth, next);
+  queue_next_panels(w, t, strip.start, panel);
   start_prefetching(w, t, panel);
   return strip;
 }
@@ -185,6 +222,7 @@ static void multiply_tile(tn_writer *w, gemm_task *t, tn_interval rows, tn_formu
   } else {
     list_segments(w, t, m, segment);
   }
+  if (has_own_queue) queue_next_panels(w, t, m, gemm->tile_rows);
   if (has_own_queue) start_prefetching(w, t, gemm->tile_rows); /* it is complete only once the segments are listed */
   int k = gemm->instruction->k;
   FOR (n, I64, 0, F("$ - $", t->columns.end, t->columns.start), gemm->columns.panel) {
@@ -216,7 +254,7 @@ static void declare_arrays(tn_writer *w, gemm_task *t, bool keeps_block) {
   int64_t size = tin_dtype_size(gemm->dtype), entries = tn_count_segments(gemm) * (gemm->tile_rows + 1);
   t->segments = tn_take_local(w, "segments", tn_pointer_to_const(t->element), entries * 8);
   t->queue = tn_declare_queue(w);
-  t->panels = tn_take_local(w, "panels", t->element, gemm->columns.block * t->depth.steps * size);
+  if (!t->packed) t->panels = tn_take_local(w, "panels", t->element, gemm->columns.block * t->depth.steps * size);
   if (gemm->rows.panel) t->strip = tn_take_local(w, "strip", t->element, gemm->rows.panel * t->depth.steps * size);
   if (gemm->storing == TN_STORE_LATER) return;
   t->sums_stride = gemm->columns.block + gemm->lanes; /* the spare vector also keeps rows in different cache sets */
@@ -233,11 +271,41 @@ static tn_interval find_range(tn_writer *w, gemm_task *t, const tn_gemm_side *si
   return range;
 }
 
+static gemm_task begin_task(const tn_gemm *gemm) {
+  tn_type word = tin_dtype_size(gemm->dtype) == 8 ? U64 : U32;
+  return (gemm_task){gemm, .element = tin_dtype_is_float(gemm->dtype) ? tn_type_of(gemm->dtype) : word,
+                     .depth = {gemm->dtype, gemm->depth, .steps = tn_block_points(&gemm->depth, gemm->depth.count)}};
+}
+
+static tn_formula *last_buffer(tn_writer *w, const gemm_task *t) {
+  return F("($ *)$", t->element, w->buffers[t->at.first.kernel->n_buffers - 1]);
+}
+
+/* Writes a phase that packs all the columns. A task is a point of the batch, a block of depth and some panels. */
+static void write_packing(tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
+  gemm_task t = begin_task(gemm);
+  tn_gemm_side columns = gemm->columns;
+  columns.block = columns.transposed.count ? columns.panel : tn_round_up(PACKED_AT_ONCE, columns.panel);
+  tn_nest batches = tn_nest_over(kernel, kernel->contraction.batch, -1);
+  tn_cut_nest(kernel, &batches, 1);
+  int64_t column_blocks = tn_ceil_div(columns.nest.size, columns.block);
+  int64_t depth_blocks = tn_count_blocks(kernel, &gemm->depth);
+
+  t.at = tn_open_phase(w, kernel, batches.size * depth_blocks * column_blocks);
+  t.packed = last_buffer(w, &t);
+  LET(batch, I64, "(u64)$ / $", w->phase->task, depth_blocks * column_blocks);
+  t.block = tn_constant(w, "block", I64, F("(u64)$ / $ % $", w->phase->task, column_blocks, depth_blocks));
+  t.columns = find_range(w, &t, &columns, "column", 1);
+  tn_open_block(w, &t.at, &batches, batch);
+  find_depth_block(w, &t);
+  find_panels(w, &t, batch);
+  fill_panels(w, &t);
+}
+
 static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
   static const char *const stores[] = {"stores by tiles", "transposed stores", "stores in a later phase"};
-  tn_type word = tin_dtype_size(gemm->dtype) == 8 ? U64 : U32;
-  gemm_task t = {gemm, .element = tin_dtype_is_float(gemm->dtype) ? tn_type_of(gemm->dtype) : word,
-                 .depth = {gemm->dtype, gemm->depth, .steps = tn_block_points(&gemm->depth, gemm->depth.count)}};
+  static const char *const times[] = {"", "columns packed ahead, "};
+  gemm_task t = begin_task(gemm);
   tn_nest batches = tn_nest_over(kernel, kernel->contraction.batch, -1);
   tn_cut_nest(kernel, &batches, 1);
   int64_t row_blocks = tn_ceil_div(gemm->rows.nest.size, gemm->rows.block);
@@ -248,9 +316,10 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
   tn_partials partials = stores_later ? lay_out_sums(w, kernel, &t, &batches) : (tn_partials){0};
 
   t.at = tn_open_phase(w, kernel, batches.size * per_batch);
-  NOTE("GEMM by %s on tiles of %d x %d, rows %s, %s%s%s", gemm->instruction->helper, gemm->tile_rows,
+  NOTE("GEMM by %s on tiles of %d x %d, rows %s, %s%s%s%s", gemm->instruction->helper, gemm->tile_rows,
        (int)gemm->columns.panel, gemm->rows.panel ? "packed" : "in place", gemm->streams_columns ? "streaming, " : "",
-       gemm->n_splits > 1 ? "split-K, " : "", stores[gemm->storing]);
+       times[gemm->packing_time], gemm->n_splits > 1 ? "split-K, " : "", stores[gemm->storing]);
+  if (gemm->packing_time == TN_PACK_AHEAD) t.packed = last_buffer(w, &t);
   declare_arrays(w, &t, keeps_block);
   LET(batch, I64, "(u64)$ / $", w->phase->task, per_batch);
   LET(split, I64, "(u64)$ / $ % $", w->phase->task, row_blocks, gemm->n_splits);
@@ -261,7 +330,12 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
   FOR (block, I64, t.blocks.start, t.blocks.end, 1) {
     t.block = block;
     find_depth_block(w, &t);
-    pack_columns(w, &t, row_blocks, depth_blocks);
+    if (t.packed) {
+      find_panels(w, &t, batch);
+      find_next_panels(w, &t);
+    } else {
+      pack_columns(w, &t, row_blocks, depth_blocks);
+    }
     tn_interval rows = open_rows(w, &t);
     OPEN_FOR(m, I64, rows.start, rows.end, gemm->tile_rows);
     tn_formula *sums = stores_later
@@ -294,16 +368,38 @@ static int pick(const double *costs, int count, int rank) {
   return picked;
 }
 
-void tn_write_contraction(tn_writer *w, const tin_kernel *kernel) {
-  enum { PLAIN_SUMS, WINOGRAD, GEMM };
-  tn_winograd winograd = tn_plan_winograd(w, kernel);
+enum { PLAIN_SUMS, WINOGRAD, GEMM };
+
+/* Gives one of those, and sets the plan that goes with it. */
+static int choose_way(tn_writer *w, const tin_kernel *kernel, tn_winograd *winograd, tn_gemm *gemm) {
+  *winograd = tn_plan_winograd(w, kernel);
   tn_gemm *gemms = NEW(tn_gemm, TN_GEMM_CHOICES);
   /* Plain sums suit products too small or thin to fill a tile. Winograd's method rounds more than the others do, so it
    * has to save a good deal. */
-  double costs[GEMM + TN_GEMM_CHOICES] = {tn_reduce_cost(w, kernel), 1.25 * winograd.cost + WINOGRAD_SAVING};
-  for (int i = 0; i < TN_GEMM_CHOICES; i++) costs[GEMM + i] = (gemms[i] = tn_plan_gemm(w, kernel, i)).cost;
+  double costs[GEMM + TN_GEMM_CHOICES] = {tn_reduce_cost(w, kernel), 1.25 * winograd->cost + WINOGRAD_SAVING};
+  for (int i = 0; i < TN_GEMM_CHOICES; i++) costs[GEMM + i] = (gemms[i] = tn_plan_gemm(w, kernel, i, NULL)).cost;
   int way = pick(costs, TN_COUNT(costs), w->cpu->rank);
+  *gemm = way >= GEMM ? gemms[way - GEMM] : (tn_gemm){.cost = INFINITY};
+  return TN_MIN(way, GEMM);
+}
+
+tn_gemm tn_choose_gemm(tn_writer *w, const tin_kernel *kernel) {
+  tn_winograd winograd;
+  tn_gemm gemm;
+  choose_way(w, kernel, &winograd, &gemm);
+  return gemm;
+}
+
+void tn_write_contraction(tn_writer *w, const tin_kernel *kernel) {
+  tn_winograd winograd;
+  tn_gemm gemm;
+  if (kernel->constant_operands) {
+    gemm = tn_plan_prepacked(w, kernel);
+    (kernel->only_packs ? write_packing : write_gemm)(w, kernel, &gemm);
+    return;
+  }
+  int way = choose_way(w, kernel, &winograd, &gemm);
   if (way == PLAIN_SUMS) tn_write_reduce(w, kernel);
   if (way == WINOGRAD) tn_write_winograd(w, kernel, &winograd);
-  if (way >= GEMM) write_gemm(w, kernel, &gemms[way - GEMM]);
+  if (way == GEMM) write_gemm(w, kernel, &gemm);
 }

@@ -32,6 +32,12 @@ typedef enum tn_storing {
   TN_STORE_LATER,      /* in a phase of their own */
 } tn_storing;
 
+/* When the columns are packed. */
+typedef enum tn_packing_time {
+  TN_PACK_IN_TASK, /* a block at a time, by each thread that needs it */
+  TN_PACK_AHEAD,   /* all of them, by another kernel: they are constant */
+} tn_packing_time;
+
 typedef struct tn_gemm {
   tin_dtype dtype;
   const tn_matrix_instruction *instruction;
@@ -42,6 +48,7 @@ typedef struct tn_gemm {
   int64_t row_step;   /* by this much */
   int64_t n_splits;   /* of the depth blocks among tasks: split-K */
   tn_storing storing;
+  tn_packing_time packing_time;
   bool streams_columns; /* a task takes all the few rows, and a small block of columns at a time */
   bool prefetches_rows; /* the microkernel prefetches the segments of the next tile */
   double cost;
@@ -52,9 +59,20 @@ static inline int64_t tn_count_segments(const tn_gemm *gemm) {
   return tn_block_points(&gemm->depth, gemm->depth.count - gemm->n_segment_axes);
 }
 
+/* The elements that all the columns take when they are packed: see packing.h. */
+static inline int64_t tn_packed_elements(const tin_kernel *kernel, const tn_gemm *gemm) {
+  return tn_count_points(kernel, kernel->contraction.batch) * tn_count_blocks(kernel, &gemm->depth) *
+         tn_round_up(gemm->columns.nest.size, gemm->columns.panel) * tn_block_points(&gemm->depth, gemm->depth.count);
+}
+
 enum { TN_GEMM_CHOICES = 8 };
 
-/* One of the tilings of a contraction. Its cost is infinite if it cannot be used. */
-tn_gemm tn_plan_gemm(tn_writer *w, const tin_kernel *kernel, int choice);
+/* One of the tilings of a contraction. Its cost is infinite if it cannot be used. Given a `plain` tiling, this one
+ * has its columns packed ahead, and adds up each sum in the same order, so that the two give the same bits. */
+tn_gemm tn_plan_gemm(tn_writer *w, const tin_kernel *kernel, int choice, const tn_gemm *plain);
+/* The tiling of a contraction with no constants. Its cost is infinite if that is better run in another way. */
+tn_gemm tn_choose_gemm(tn_writer *w, const tin_kernel *kernel);
+/* prepack.c. The best tiling whose columns are constant. Its cost is infinite if it gains too little. */
+tn_gemm tn_plan_prepacked(tn_writer *w, const tin_kernel *kernel);
 
 #endif

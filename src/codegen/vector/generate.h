@@ -6,6 +6,7 @@
 #ifndef TN_VECTOR_GENERATE_H
 #define TN_VECTOR_GENERATE_H
 
+#include "codegen/packing.h"
 #include "codegen/unit.h"
 #include "tinsmith/backend.h"
 
@@ -39,5 +40,7 @@ typedef struct tn_cpu_code {
 bool tn_can_generate_call(const tin_call_site *call);
 /* Fills `code`, whose unit the caller frees. */
 tin_status tn_cpu_generate(const tn_cpu *cpu, const tin_job *job, const char *name, tn_cpu_code *code);
+/* Which of the `constant_operands` of a contraction is best packed ahead, if any, and how it then lies. */
+tin_status tn_cpu_plan_packing(const tn_cpu *cpu, const tin_kernel *kernel, tn_packing *packing);
 
 #endif

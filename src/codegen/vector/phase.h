@@ -11,6 +11,7 @@
 typedef struct tn_phase {
   const char *name;
   tn_cpu_code *code;
+  tn_packing *packing;                                           /* in its place, for a writer that only plans */
   tn_formula *buffers, *scalars, *shared, *local, *first, *last; /* the parameters, which all phases have alike */
   tn_formula *task;
   size_t local_bytes; /* taken in this phase */

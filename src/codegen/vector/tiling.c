@@ -138,6 +138,24 @@ static void choose_blocks(const tn_cpu *cpu, const tin_kernel *kernel, tn_gemm *
   }
 }
 
+/* Packed columns cost a task nothing to get ready, so blocks only have to fit the cache and keep the threads busy. With
+ * few rows a block is small, since the next is on its way from memory meanwhile. */
+static void choose_blocks_of_packed(const tn_cpu *cpu, const tin_kernel *kernel, tn_gemm *gemm, double work) {
+  tn_gemm_side *rows = &gemm->rows, *columns = &gemm->columns;
+  int64_t m = rows->nest.size, n = columns->nest.size, depth = tn_block_points(&gemm->depth, gemm->depth.count);
+  int64_t budget = cpu->cache_bytes / 2 / tin_dtype_size(gemm->dtype), unit = TN_MAX(rows->panel, gemm->tile_rows);
+  int64_t room = rows->panel ? budget : m * depth <= budget ? budget / 4 : budget / 2;
+  int64_t others = tn_count_points(kernel, kernel->contraction.batch) * gemm->n_splits;
+  int64_t wanted = (int64_t)TN_MAX(TN_MIN(work / TN_TASK_COST, 16.0 * cpu->threads), 1);
+  columns->block = tn_even_block(n, TN_MIN(room / depth, 1024), columns->panel);
+  if (!rows->panel && m <= FEW_ROWS)
+    cut_side(columns, TN_MAX(count_blocks(columns), TN_MIN(wanted, 2 * (int64_t)cpu->threads) / others),
+             columns->panel);
+  cut_side(rows, tn_ceil_div(wanted, others * count_blocks(columns)), unit);
+  if (tn_count_blocks(kernel, &gemm->depth) > 1) /* the sums wait in cache */
+    rows->block = tn_even_block(m, TN_MIN(rows->block, budget / columns->block), unit);
+}
+
 static bool has_constant_strides(const tin_kernel *kernel, const tn_gemm_side *side) {
   for (int i = 1; i < side->nest.count; i++)
     if (kernel->axes[side->nest.loops[i].axis].extent >= 0) return false;
@@ -230,8 +248,14 @@ static bool has_scattered_segments(const tn_writer *w, const tin_kernel *kernel,
          count_points(kernel, &gemm->rows) < 3 * count_elements(kernel, &gemm->rows);
 }
 
+static bool sums_alike(const tn_gemm *a, const tn_gemm *b) {
+  for (int i = 0; i < a->depth.count; i++)
+    if (a->depth.loops[i].axis != b->depth.loops[i].axis) return false;
+  return a->instruction == b->instruction;
+}
+
 /* Completes a tiling whose sides are set, and prices it. */
-static void complete(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, bool packs_rows) {
+static void complete(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, bool packs_rows, const tn_gemm *plain) {
   int64_t depth = tn_count_points(kernel, tn_inner_axes(kernel));
   double batch = (double)tn_count_points(kernel, kernel->contraction.batch);
   const tin_expr *a = &kernel->exprs[gemm->rows.operand], *b = &kernel->exprs[gemm->columns.operand];
@@ -240,10 +264,11 @@ static void complete(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, bool
   int64_t longest = TN_MIN(WHOLE_DEPTH, w->cpu->cache_bytes / 2 / tin_dtype_size(gemm->dtype) / gemm->columns.panel);
   int64_t depth_block = depth <= longest && !packs_rows ? depth : DEPTH_BLOCK;
   bool is_wide = gemm->columns.nest.size >= TN_MAX(WIDE_COLUMNS, depth / 8);
-  gemm->streams_columns = !packs_rows && gemm->rows.nest.size <= FEW_ROWS && (is_wide || depth_block == depth) &&
-                          can_stream(w, kernel, &gemm->columns);
+  gemm->streams_columns = !plain && !packs_rows && gemm->rows.nest.size <= FEW_ROWS &&
+                          (is_wide || depth_block == depth) && can_stream(w, kernel, &gemm->columns);
   cut_depth(w, kernel, gemm,
             gemm->streams_columns && depth > 4 * (int64_t)STREAMED_DEPTH && is_wide ? STREAMED_DEPTH : depth_block);
+  if (plain) gemm->depth = plain->depth;
   gemm->cost = INFINITY;
   if (packs_rows) {
     gemm->rows.panel = strip_rows(gemm);
@@ -252,13 +277,20 @@ static void complete(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, bool
   } else if (!find_segment(kernel, gemm)) {
     return;
   }
+  if (plain && !sums_alike(gemm, plain)) return;
   int64_t depth_blocks = tn_count_blocks(kernel, &gemm->depth);
   double work = batch * sweep_cost(gemm) * (double)(depth / gemm->instruction->k + depth_blocks * TILE_COST / 8);
   double column_packing = packing_cost(w, kernel, gemm, &gemm->columns);
   /* Packing waits for memory with nothing else to do, unless it streams whole rows, which are prefetched. */
   if (b->op == TIN_OP_LOAD && !gemm->streams_columns && is_far(w->cpu, kernel, &gemm->columns))
     column_packing += MISS_COST * (double)count_elements(kernel, &gemm->columns);
-  choose_blocks(w->cpu, kernel, gemm, work + column_packing);
+  if (plain) {
+    column_packing = 0;
+    gemm->n_splits = plain->n_splits;
+    choose_blocks_of_packed(w->cpu, kernel, gemm, work);
+  } else {
+    choose_blocks(w->cpu, kernel, gemm, work + column_packing);
+  }
 
   int64_t sharers = tn_ceil_div(w->cpu->threads, (int64_t)batch * count_blocks(&gemm->columns));
   int64_t repeats = depth_blocks > 1 ? count_blocks(&gemm->rows) : TN_MIN(count_blocks(&gemm->rows), sharers);
@@ -278,7 +310,7 @@ static tn_gemm_side make_side(tn_writer *w, const tin_kernel *kernel, int operan
   return side;
 }
 
-tn_gemm tn_plan_gemm(tn_writer *w, const tin_kernel *kernel, int choice) {
+tn_gemm tn_plan_gemm(tn_writer *w, const tin_kernel *kernel, int choice, const tn_gemm *plain) {
   const tin_contraction *about = &kernel->contraction;
   tin_dtype dtype = kernel->exprs[about->sum].dtype;
   if (tin_dtype_size(dtype) < 4 || tn_count_points(kernel, UINT32_MAX) == 0) return (tn_gemm){.cost = INFINITY};
@@ -286,6 +318,7 @@ tn_gemm tn_plan_gemm(tn_writer *w, const tin_kernel *kernel, int choice) {
   tn_gemm gemm = {.dtype = dtype, .lanes = w->cpu->vector_bytes / tin_dtype_size(dtype)};
   gemm.rows = make_side(w, kernel, swaps ? about->b : about->a, swaps ? about->n : about->m, packs_rows);
   gemm.columns = make_side(w, kernel, swaps ? about->a : about->b, swaps ? about->m : about->n, follows_operand);
-  complete(w, kernel, &gemm, packs_rows);
+  gemm.packing_time = plain ? TN_PACK_AHEAD : TN_PACK_IN_TASK;
+  complete(w, kernel, &gemm, packs_rows, plain);
   return gemm;
 }

@@ -8,6 +8,7 @@ memory of PyTorch's own tensors and on its stream.
     translate.py  nodes as lazy tensors
     coverage.py   which nodes those are
     part.py       a run of them as an executable, one for each set of sizes
+    constants.py  which weights have not changed since the last call
     passes.py     calling an executable
     program.py    a graph as parts, with PyTorch running the other ops between them
     training.py   a forward and a backward graph as the two passes of one part
@@ -26,7 +27,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..attention import fuse_attention
 from .formulas import formulas
-from .program import compile_graph
+from .program import compile_for_inference, compile_graph
 from .training import partition, partition_in_pytorch
 
 MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -48,6 +49,7 @@ def backend(
     has_regions = any(node.target is torch.ops.higher_order.invoke_subgraph for node in module.graph.nodes)
     compiler = aot_autograd(
         fw_compiler=functools.partial(compile_graph, draws=draws, is_guarded=True),
+        inference_compiler=functools.partial(compile_for_inference, draws=draws),
         bw_compiler=functools.partial(compile_graph, draws=draws, is_guarded=False),
         partition_fn=functools.partial(partition_in_pytorch if has_regions else partition, draws=draws),
         decompositions=formulas(),

@@ -12,7 +12,8 @@ from torch.fx import Node
 
 from ... import _core
 from ...context import Context
-from .passes import Operand, Outputs, Pass, picker
+from .constants import picker
+from .passes import Operand, Outputs, Pass
 from .traced import Layout, aten, device_name, is_static, is_tensor, layout_of, tensors_of, traced_layout, value_of
 from .translate import Translation, is_draw
 
@@ -91,7 +92,8 @@ class Part:
                 layout = layouts[i] if i in layouts else traced_layout(node)
                 if isinstance(layout, Layout):
                     may_differ = node not in self.guarded or value_of(node).device != self.device
-                    operands.append(Operand(node, translation.add_input(node, layout), layout, may_differ))
+                    slot = translation.add_input(node, layout)
+                    operands.append(Operand(node, slot, layout, may_differ, "is_weight" in node.meta))
                 else:
                     translation.values[node] = layout
             if self.draws:

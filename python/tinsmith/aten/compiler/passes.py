@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from ... import _core
 from ..storage import dense_strides
+from .constants import Constants, picker
 from .traced import Layout, aten, base_of, covers, has_strides, is_dense, is_static, is_tensor, traced_order, value_of
 from .translate import Translation
 
@@ -25,12 +26,6 @@ form_of = operator.attrgetter("shape", "dtype", "device")
 PROBES = (*operator.attrgetter("stride", "is_neg", "is_conj", "_is_zerotensor")(torch._C.TensorBase), form_of)
 
 
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return lambda items: [items[position] for position in positions]
-
-
 class Operand(NamedTuple):
     """A tensor that a pass is given."""
 
@@ -38,6 +33,7 @@ class Operand(NamedTuple):
     slot: int  # of the executable
     layout: Layout
     may_differ: bool = False  # from that layout, or be on another device
+    is_weight: bool = False  # a parameter or a buffer, in a graph for inference
 
 
 class Outputs:
@@ -74,7 +70,7 @@ class Pass:
         translation: Translation,
         device: torch.device,
     ) -> None:
-        self.run = functools.partial(_core.executable_run, executable, backward)
+        self.executable, self.backward = executable, backward
         self.workspace_bytes = _core.executable_workspace_bytes(executable, backward)
         self.operands, self.device = operands, device
         self.used = [i for i, each in enumerate(operands) if _core.executable_uses(executable, backward, each.slot)]
@@ -85,9 +81,15 @@ class Pass:
             (each.strides, each.negated, False, False, (each.shape, each.dtype, device)) for each in layouts
         ]
         self.written = {i for i in self.used if operands[i].node in translation.writes}
+        weights = (i for i in self.used if operands[i].is_weight and not operands[i].may_differ)
+        candidates = {i: operands[i].slot for i in weights if i not in self.written}
+        self.constants = Constants(executable, candidates) if candidates else None
         self.makers = [result_maker(node, translation.values[node].shape, device) for node in outputs.results]
 
         slots = [each.slot for each in operands] + [translation.slots[backward, node] for node in outputs.results]
+        others = [i for i in range(len(slots)) if i not in candidates]
+        self.pick_others = picker(others)
+        self.merge = picker(sorted(range(len(slots)), key=[*others, *candidates].__getitem__))
         position = {slot: i for i, slot in enumerate(slots)}
         saved, workspace = len(slots), len(slots) + 1
         self.pick_addresses = picker([*(position.get(i, saved) for i in range(translation.n_slots)), saved, workspace])
@@ -96,13 +98,17 @@ class Pass:
         position = {node: i for i, node in enumerate(pool) if node}
         self.views = [(position[node.args[0]], view_maker(node, translation)) for node in outputs.views]
         self.others = list(translation.resolve([node for node in outputs.nodes if node not in position]))
-        others = iter(range(len(pool), len(pool) + len(self.others)))
-        self.pick_outputs = picker([position[node] if node in position else next(others) for node in outputs.nodes])
+        rest = iter(range(len(pool), len(pool) + len(self.others)))
+        self.pick_outputs = picker([position[node] if node in position else next(rest) for node in outputs.nodes])
 
     def __call__(self, tensors: Sequence[torch.Tensor], saved: torch.Tensor | None = None) -> list[Any]:
         """Gives the pool. What is allocated here and not kept is freed in the order of the stream."""
         pool = [*tensors, *[make() for make in self.makers]]
-        addresses = list(map(address_of, pool))
+        if self.constants:
+            executable = self.constants(tensors)
+            addresses = list(self.merge([*map(address_of, self.pick_others(pool)), *self.constants.addresses(tensors)]))
+        else:
+            executable, addresses = self.executable, list(map(address_of, pool))
         is_cuda = self.device.type == "cuda"
         misfits = self.misfits_among(tensors) if self.unsure else []
         if is_cuda and math.gcd(VECTOR_BYTES, *addresses) != VECTOR_BYTES:
@@ -115,10 +121,11 @@ class Pass:
         if is_cuda:
             workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
             addresses.append(address_of(workspace))
-            self.run(self.pick_addresses(addresses), torch._C._cuda_getCurrentRawStream(self.device.index))
+            stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         else:
             addresses.append(0)
-            self.run(self.pick_addresses(addresses), 0)
+            stream = 0
+        _core.executable_run(executable, self.backward, self.pick_addresses(addresses), stream)
 
         for i in self.written.intersection(copies):
             tensors[i].copy_(-copies[i] if self.operands[i].layout.negated else copies[i])

@@ -132,3 +132,13 @@ def compile_graph(
     call: Any = run if is_guarded else with_callers_settings(lambda args: run(args))
     call._boxed_call = True  # AOTAutograd then passes one list, which may be emptied
     return call
+
+
+def compile_for_inference(
+    module: GraphModule, example_inputs: Sequence[Any], draws: bool
+) -> Callable[[list[Any]], Any]:
+    inputs = module.graph.find_nodes(op="placeholder")
+    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+    for position in metadata.static_input_indices if metadata else ():
+        inputs[position].meta["is_weight"] = True
+    return compile_graph(module, example_inputs, draws, is_guarded=True)

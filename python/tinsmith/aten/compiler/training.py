@@ -21,9 +21,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import _core
 from ...tensor import Tensor
+from .constants import picker
 from .coverage import devices_of
 from .part import Part, Variant
-from .passes import Operand, Outputs, Pass, address_of, copy_as, dense_layout, form_of, picker
+from .passes import Operand, Outputs, Pass, address_of, copy_as, dense_layout, form_of
 from .traced import aten, is_tensor, layout_of, tensors_of, traced_layout, value_of
 from .translate import Refusal, Translation, draw_with_key, is_draw
 

@@ -1,0 +1,122 @@
+/* Whether a contraction's constant operand is better packed once, by a kernel of its own, and how it then lies. */
+#include <math.h>
+#include <string.h>
+
+#include "codegen/vector/gemm.h"
+
+enum { SMALL_BYTES = 64 << 10 }; /* that a packed operand may grow by in any case */
+
+static const double LEAST_SAVING = 0.03;
+
+/* Whether an operand is the same in every launch. */
+static bool is_constant(tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
+  int operand = gemm->columns.operand;
+  if (!(kernel->constant_operands & (operand == kernel->contraction.a ? 1 : 2))) return false;
+  tn_nest batches = tn_nest_over(kernel, kernel->contraction.batch, -1);
+  if (batches.is_symbolic || gemm->columns.nest.is_symbolic || gemm->depth.is_symbolic) return false;
+  const bool *reached = tn_reach(w, kernel, TN_ROOT(operand), NULL);
+  for (int i = 0; i <= operand; i++)
+    if (reached[i] && kernel->exprs[i].op == TIN_OP_SCALAR) return false;
+  return true;
+}
+
+/* Panels of a dequantized operand, say, would take more memory and more time to read than it does. */
+static bool grows(tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
+  const bool *reached = tn_reach(w, kernel, TN_ROOT(gemm->columns.operand), NULL);
+  int64_t bytes = 0;
+  for (int i = 0; i <= gemm->columns.operand; i++) {
+    const tin_expr *load = &kernel->exprs[i];
+    if (reached[i] && load->op == TIN_OP_LOAD)
+      bytes +=
+          TN_MIN(kernel->buffers[load->slot].size, tn_count_points(kernel, load->axes)) * tin_dtype_size(load->dtype);
+  }
+  return tn_packed_elements(kernel, gemm) * tin_dtype_size(gemm->dtype) > bytes + bytes / 2 + SMALL_BYTES;
+}
+
+tn_gemm tn_plan_prepacked(tn_writer *w, const tin_kernel *kernel) {
+  tn_gemm plain = tn_choose_gemm(w, kernel), best = {.cost = INFINITY};
+  for (int i = 0; i < TN_GEMM_CHOICES && plain.cost < INFINITY; i++) {
+    tn_gemm gemm = tn_plan_gemm(w, kernel, i, &plain);
+    bool is_better = gemm.cost < TN_MIN(best.cost, (1 - LEAST_SAVING) * plain.cost);
+    if (is_better && is_constant(w, kernel, &gemm) && !grows(w, kernel, &gemm)) best = gemm;
+  }
+  return best;
+}
+
+/* Adds the axes of a nest to the description, and notes their places in it. Returns their count. */
+static int add_axes(const tin_kernel *kernel, const tn_nest *nest, const tin_affine *address, tn_packing *packing,
+                    int *places) {
+  int first = packing->n_batch + packing->n_columns;
+  for (int i = 0; i < nest->count; i++) {
+    int axis = nest->loops[i].axis;
+    packing->axes[first + i] = (tn_packed_axis){kernel->axes[axis].size, nest->loops[i].block, address->stride[axis]};
+    places[axis] = first + i;
+  }
+  return nest->count;
+}
+
+/* Whether the strides of the axes visit each of the first `size` elements once. */
+static bool visits_each_once(const tn_packed_axis *axes, int count, int64_t size) {
+  int64_t points = 1, covered = 1;
+  for (int i = 0; i < count; i++) points *= axes[i].size;
+  for (int round = 0; round < count; round++)
+    for (int i = 0; i < count; i++)
+      if (axes[i].stride == covered) covered *= axes[i].size;
+  return covered == size && points == size;
+}
+
+/* The digest leaves out the other operand's axes and buffers, so that kernels for any number of rows share it. */
+static tn_digest digest_operand(tn_writer *w, const tin_kernel *kernel, int operand, const int *places) {
+  const bool *reached = tn_reach(w, kernel, TN_ROOT(operand), NULL);
+  tn_digest *digests = NEW(tn_digest, operand + 1);
+  for (int i = 0, n_loads = 0; i <= operand; i++) {
+    const tin_expr *expr = &kernel->exprs[i];
+    if (!reached[i]) continue;
+    int64_t which = expr->op == TIN_OP_LOAD ? n_loads++ : expr->op == TIN_OP_AXIS ? places[expr->slot] : 0;
+    tn_digest_bytes(&digests[i], (int64_t[]){expr->op, expr->dtype, expr->value.i, which}, 4 * sizeof(int64_t));
+    for (int j = 0; j < 3; j++)
+      if (expr->src[j] >= 0) tn_digest_bytes(&digests[i], &digests[expr->src[j]], sizeof(tn_digest));
+  }
+  return digests[operand];
+}
+
+static void describe(tn_writer *w, const void *subject) {
+  const tin_kernel *kernel = subject;
+  tn_gemm gemm = tn_plan_prepacked(w, kernel);
+  if (gemm.cost == INFINITY) return;
+  tn_packing *packing = w->phase->packing;
+  const tin_expr *load = &kernel->exprs[gemm.columns.operand];
+  tin_affine address = load->op == TIN_OP_LOAD ? tin_kernel_affine(kernel, load->src[0]) : (tin_affine){0};
+  tn_nest batches = tn_nest_over(kernel, kernel->contraction.batch, -1);
+  int places[TIN_MAX_AXES] = {0};
+  packing->operand = gemm.columns.operand;
+  packing->element_bytes = tin_dtype_size(gemm.dtype);
+  packing->bytes = (size_t)(tn_packed_elements(kernel, &gemm) * packing->element_bytes);
+  packing->panel = gemm.columns.panel;
+  packing->steps = tn_block_points(&gemm.depth, gemm.depth.count);
+  packing->n_batch = add_axes(kernel, &batches, &address, packing, places);
+  packing->n_columns = add_axes(kernel, &gemm.columns.nest, &address, packing, places);
+  packing->n_depth = add_axes(kernel, &gemm.depth, &address, packing, places);
+
+  int n_axes = packing->n_batch + packing->n_columns + packing->n_depth;
+  bool is_plain = address.exact && address.offset == 0 && tn_predicate_of(load) < 0;
+  bool is_copied = is_plain && load->dtype == gemm.dtype && !gemm.instruction->layout;
+  if (is_copied && visits_each_once(packing->axes, n_axes, kernel->buffers[load->slot].size))
+    packing->source = load->slot;
+
+  if (!is_plain) packing->digest = digest_operand(w, kernel, packing->operand, places);
+  int64_t form[] = {load->dtype, gemm.dtype, packing->panel, packing->n_batch, packing->n_columns};
+  tn_digest_bytes(&packing->digest, form, sizeof form);
+  tn_digest_bytes(&packing->digest, packing->axes, (size_t)n_axes * sizeof *packing->axes);
+  tn_digest_bytes(&packing->digest, gemm.instruction->helper, strlen(gemm.instruction->helper));
+}
+
+tin_status tn_cpu_plan_packing(const tn_cpu *cpu, const tin_kernel *kernel, tn_packing *packing) {
+  *packing = (tn_packing){.source = -1};
+  tn_phase phase = {.packing = packing};
+  tn_unit unit = {0};
+  tin_status status =
+      tn_write_unit(&(tn_writer){&tn_syntaxes[TN_DIALECT_C], .cpu = cpu, .phase = &phase}, describe, kernel, &unit);
+  tn_unit_free(&unit);
+  return status;
+}
