@@ -88,6 +88,6 @@ tin_tensor *tin_conv_transpose(tin_tensor *x, tin_tensor *weight, tin_tensor *bi
     stamps = tin_fold(stamps, 3 + i, tin_dim_add(last_start, tn_window_span(axis)), axis->stride, axis->dilation);
     tn_dims_extend(&trim, TIN_DIMS(-axis->before, tin_dim_sub(output_padding[i % n_output_padding], axis->after)));
   }
-  tin_tensor *result = tin_pad(tin_flatten(stamps, 1, 2), TN_DIMS(trim), false, TIN_PAD_CONSTANT, NULL);
+  tin_tensor *result = tin_flatten(tin_pad(stamps, TN_DIMS(trim), false, TIN_PAD_CONSTANT, NULL), 1, 2);
   return tin_scope_return(scope, add_bias(tn_exact_total("conv_transpose", result, dtype), bias));
 }

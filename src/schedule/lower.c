@@ -66,7 +66,8 @@ static tn_node *own_conditions(tn_node *predicate, const tn_node *factor) {
  * predicate's axes anyway, or along more axes. In the gradient of a convolution that is the incoming gradient, not the
  * weights. */
 static void mask_factors(tn_node **factors, tn_node *predicate) {
-  uint32_t needed = tn_axes_in(predicate), a = tn_axes_in(factors[0]), b = tn_axes_in(factors[1]);
+  if (!factors[0] || !factors[1]) return;
+  uint32_t needed = predicate->main_axes, a = factors[0]->main_axes, b = factors[1]->main_axes;
   int a_lacks = __builtin_popcount(needed & ~a), b_lacks = __builtin_popcount(needed & ~b);
   int side = a_lacks != b_lacks ? b_lacks < a_lacks : __builtin_popcount(b) > __builtin_popcount(a);
   factors[side] = tn_masked(factors[side], predicate);

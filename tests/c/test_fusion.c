@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #include <cmocka.h>
 
@@ -118,6 +119,25 @@ static void test_conv_and_its_gradients_need_no_im2col_buffer(void **state) {
   }
 }
 
+static void count_contractions(void *count, tin_log_level level, const char *message) {
+  (void)level;
+  *(int *)count += strstr(message, "kernel contraction_8_31_2_over") != NULL;
+}
+
+/* With one image, only the positions reuse the weights, so no mask on positions may fall on the weights. */
+static void test_a_strided_transposed_conv_of_one_image_is_a_contraction(void **state) {
+  (void)state;
+  int n_contractions = 0;
+  tin_set_log_callback(count_contractions, &n_contractions);
+  assert_int_equal(tin_option_set("DEBUG", 3), TIN_OK);
+  tin_tensor *y = tin_conv_transpose(input(TIN_INTS(1, 16, 30)), input(TIN_INTS(16, 8, 5)), NULL, 1, TIN_INTS(2),
+                                     TIN_INTS(1), TIN_INTS(1), TIN_INTS(0));
+  work_of(&y, 1);
+  assert_int_equal(tin_option_set("DEBUG", 0), TIN_OK);
+  tin_set_log_callback(NULL, NULL);
+  assert_int_equal(n_contractions, 1);
+}
+
 static void test_a_long_chain_reuses_its_memory(void **state) {
   (void)state;
   tin_tensor *x = input(TIN_INTS(256, 16)), *weight = input(TIN_INTS(16, 16));
@@ -145,6 +165,7 @@ int main(void) {
       SCOPED(test_elementwise_results_share_a_kernel),
       SCOPED(test_softmax_and_layernorm_are_one_kernel_each_way),
       SCOPED(test_a_reshaped_scan_or_scatter_is_not_copied),
+      SCOPED(test_a_strided_transposed_conv_of_one_image_is_a_contraction),
       SCOPED(test_sibling_reductions_read_their_input_once),
       SCOPED(test_spelled_out_matmul_is_the_same_kernel),
       SCOPED(test_bias_and_activation_are_an_epilogue),
