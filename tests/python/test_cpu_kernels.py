@@ -174,7 +174,11 @@ CASES = {
     "symbolic sizes": symbolic,
     "narrow integers": lambda: integer_ops("int8") + integer_ops("uint16"),
     "wide integers": lambda: integer_ops("uint32") + integer_ops("int64"),
-    "casts": lambda: [y for name in ("float16", "bfloat16", "fp8e4m3", "uint8", "int32", "bool") for y in casts(name)],
+    "casts": lambda: [
+        y
+        for name in ("float16", "bfloat16", "fp8e4m3", "uint8", "int32", "int64", "uint64", "bool")
+        for y in casts(name)
+    ],
 }
 
 # The results of these sum nothing, so each element is as exact as its own size allows.

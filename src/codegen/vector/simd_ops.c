@@ -55,9 +55,9 @@ tn_formula *tn_simd_convert(tn_writer *w, const tn_simd *at, tin_dtype to, tin_d
     return F("$<$>($)", to == TIN_FLOAT16 ? "to_f16" : "to_bf16", tn_simd_type(at, from), x);
 
   bool truncates = tin_dtype_is_float(from) && !tin_dtype_is_float(to);
-  if (tn_is_narrow_float(from) || tn_is_narrow_float(to) || (truncates && tin_dtype_size(to) == 8))
-    return loop_over_lanes(w, at, TIN_OP_CAST, to, from, x, NULL);
-  if (truncates) x = F("integers_from<$>($)", tn_simd_type(at, from), x);
+  if (tn_is_narrow_float(from) || tn_is_narrow_float(to)) return loop_over_lanes(w, at, TIN_OP_CAST, to, from, x, NULL);
+  if (truncates)
+    x = F("$<$>($)", tin_dtype_size(to) == 8 ? "wide_integers_from" : "integers_from", tn_simd_type(at, from), x);
   return wrap(w, at, to, F("convert($, $)", x, tn_simd_type(at, to)));
 }
 

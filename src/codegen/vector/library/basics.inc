@@ -274,6 +274,13 @@ HELPER i32x$N integers_from_$V($V x) {
   return wrapped;
 }
 
+HELPER i64x$N wide_integers_from_$V($V x) {
+  if (!any_$M(~lt_$V(abs_$V(x), splat_$V(0x1p63f)))) return __builtin_convertvector(x, i64x$N);
+  i64x$N wrapped;
+  for (int lane = 0; lane < $N; lane++) wrapped[lane] = integer_from_$E(x[lane]);
+  return wrapped;
+}
+
 HELPER f32x$N from_bf16_f32x$N(i32x$N x) { return (f32x$N)((u32x$N)x << 16); }
 
 HELPER i32x$N to_bf16_f32x$N(f32x$N x) {

@@ -1,5 +1,6 @@
 /* Math functions on vectors, within 4 ulp on the whole range. Each reduces its argument to a short interval and
- * evaluates a polynomial there, fitted for the least maximum relative error of the final result. */
+ * evaluates a polynomial there, fitted for the least maximum relative error of the final result. Where a function waits
+ * on a long chain of steps, its terms are summed in pairs (Estrin's scheme). */
 
 HELPER $V sqrt_$V($V x) {
 #if AVX512 || AVX2 && $B <= 32
@@ -66,8 +67,8 @@ HELPER f32x$N exp2_f32x$N(f32x$N x) {
 
 /* e^r - 1 for |r| up to ln 2 / 2. */
 HELPER f32x$N small_expm1_f32x$N(f32x$N r) {
-  const f32x$N p = (((0.00138706958f * r + 0.00836627185f) * r + 0.0416674353f) * r + 0.166665465f) * r + 0.49999997f;
-  return p * (r * r) + r;
+  const f32x$N square = r * r, high = 0.00138706958f * square + (0.00836627185f * r + 0.0416674353f);
+  return (high * square + (0.166665465f * r + 0.49999997f)) * square + r;
 }
 
 /* e^x - 1 for |x| up to 80. */
@@ -90,8 +91,8 @@ HELPER f32x$N tanh_f32x$N(f32x$N x) {
 /* erf x = 1 - e^(-x q(x)), where q is smooth enough for one polynomial on the whole range. */
 HELPER f32x$N erf_f32x$N(f32x$N x) {
   const f32x$N s = lesser_f32x$N(splat_f32x$N(4), abs_f32x$N(x));
-  f32x$N q = ((-3.48207395e-05f * s + 0.000343519583f) * s - 0.00116146449f) * s - 0.000309212861f;
-  q = (((q * s + 0.0193799306f) * s - 0.10282924f) * s - 0.636615157f) * s - 0.128379172f;
+  const f32x$N square = s * s, high = (-3.48207395e-05f * s + 0.000343519583f) * square + (-0.00116146449f * s - 0.000309212861f);
+  const f32x$N q = (high * square + (0.0193799306f * s - 0.10282924f)) * square + (-0.636615157f * s - 0.128379172f);
   return signed_like_f32x$N(abs_f32x$N(moderate_expm1_f32x$N(q * s - s)), x);
 }
 
