@@ -1,4 +1,4 @@
-"""Models with Llama 3's shapes and random weights, as GGUF files or drawn on a device. Speed does not depend on values."""
+"""Models with Llama 3's shapes and random weights, as GGUF files or drawn on a device."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ BLOCKS = {"Q8_0": (32, 34, {0: 3e-4}), "Q4_K": (256, 144, {0: 8e-5, 2: 6e-4}), "
 
 
 def tensors_of(size: str, kind: str) -> Iterator[tuple[str, tuple[int, ...], str]]:
-    """Each tensor's name, shape and type. Q4_K_M has Q6_K for the scores, and for two matrices in half of the layers."""
+    """Names, shapes and types. Q4_K_M has Q6_K for the scores, and for two matrices in half of the layers."""
     config = CONFIGS[size]
     width, hidden, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     usual, finer = ("Q4_K", "Q6_K") if kind == "Q4_K_M" else (kind, kind)

@@ -94,7 +94,7 @@ def on_transformers(request: Request) -> dict[str, Any]:
 
 
 class LlamaCpp:
-    """One sequence on llama.cpp with its default settings, through llama-cpp-python, which pip compiles for the processor."""
+    """One sequence on llama.cpp with its default settings. pip compiles llama-cpp-python for the processor."""
 
     def __init__(self, path: str, context: int) -> None:
         import llama_cpp

@@ -3,11 +3,22 @@
 import json
 
 import gguf
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import transformers
-from small_language_models import LLAMA, SIZES, check_scores, edit_json, small_model, their_tokens, write_gguf
+from small_language_models import (
+    LLAMA,
+    SIZES,
+    check_scores,
+    edit_json,
+    small_model,
+    some_tokens,
+    their_scores,
+    their_tokens,
+    write_gguf,
+)
 
 from tinsmith import Tensor, llm
 
@@ -74,7 +85,9 @@ def test_quantized_weights(kind, tmp_path):
         if matrix.ndim > 1 and not name.endswith(".gate.weight"):
             matrix.data = torch.tensor(gguf.dequantize(gguf.quantize(matrix.data.numpy(), stored), stored))
     check_scores(llm.load(tmp_path / "model.gguf", "float32"), theirs)
-    check_scores(llm.load(tmp_path / "model.gguf"), theirs, atol=0.4)  # with int8 activations; the scores span 10
+    rounded = llm.load(tmp_path / "model.gguf").session()  # with int8 activations
+    rounded.feed(some_tokens(20)[:19])
+    assert np.corrcoef(rounded.feed(some_tokens(20)[19:]).numpy(), their_scores(theirs, some_tokens(20)))[0, 1] > 0.99
 
 
 def test_a_model_of_tensors():

@@ -24,10 +24,10 @@ static void drop_user(tn_cache *cache, int number) {
 
 /* Makes each tensor hold `n_pages`, one at a time, so that little is held twice. */
 static tin_status enlarge_cells(tn_cache *cache, int n_pages) {
-  if (!cache->cells && !(cache->cells = TN_NEW(tin_tensor *, 2 * cache->layers))) return TIN_ERR_MEMORY;
+  if (!cache->cells && !(cache->cells = TN_NEW(tin_tensor *, cache->layers))) return TIN_ERR_MEMORY;
   tin_dim n_cells = (tin_dim)n_pages * TN_PAGE_CELLS;
   tin_status status = TIN_OK;
-  for (int64_t i = 0; i < 2 * cache->layers && status == TIN_OK; i++) {
+  for (int64_t i = 0; i < cache->layers && status == TIN_OK; i++) {
     tin_tensor *old = cache->cells[i];
     if (old && tin_size(old, 0) >= n_cells) continue;
     tin_jit_reset(cache->reader);
@@ -92,7 +92,7 @@ void tn_cache_shorten(tn_cache *cache, tn_page_list *list, int count) {
 }
 
 static void release_cells(tn_cache *cache) {
-  for (int64_t i = 0; cache->cells && i < 2 * cache->layers; i++) tin_release(cache->cells[i]);
+  for (int64_t i = 0; cache->cells && i < cache->layers; i++) tin_release(cache->cells[i]);
   tn_free(cache->cells);
   cache->cells = NULL;
 }

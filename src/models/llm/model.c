@@ -36,7 +36,7 @@ static void choose_dtypes(tin_llm *model) {
   tin_dtype stored = tin_dtype_of(typical->stored);
   model->cache.dtype = model->dtype;
   if (model->dtype != TIN_AUTO) return;
-  model->rounds_to_int8 = true;
+  model->rounds_to_int8 = !model->on_gpu;
   if (model->on_gpu && stored != TIN_FLOAT32) {
     model->dtype = model->cache.dtype = stored == TIN_FLOAT16 ? TIN_FLOAT16 : TIN_BFLOAT16;
   } else {
@@ -57,7 +57,7 @@ static tin_status complete(tin_llm *model, const tn_named_tensor *tensors, int n
     if (!(model->frequencies[reach] = tn_keep(model, tin_narrow(all, 1, 0, rotary->n_pairs)))) return tin_error_kind();
   }
   model->cache.layers = settings->layers;
-  model->cache.cell_width = settings->kv_heads * settings->head_width;
+  model->cache.cell_width = 2 * settings->kv_heads * settings->head_width;
   model->cache.device = model->device;
   return (model->cache.reader = model->step = tin_retain(tn_step_jit())) ? TIN_OK : tin_error_kind();
 }

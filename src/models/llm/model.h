@@ -14,6 +14,7 @@
 typedef struct tn_weight {
   tin_tensor *stored, *bias;
   char quantization[8]; /* the type of the blocks in `stored`, or "" */
+  int64_t first, count; /* the outputs that are this weight's, where `stored` has others beside them; or 0 and 0 */
 } tn_weight;
 
 typedef struct tn_layer {

@@ -13,20 +13,19 @@ tin_tensor *tn_values_of(const tn_weight *weight, tin_tensor *picks) {
 tin_tensor *tn_project(const tin_llm *model, tin_tensor *x, const tn_weight *weight, tin_tensor *picks,
                        tin_dtype dtype) {
   tin_tensor *matrix = tin_transpose(tn_values_of(weight, picks), -1, -2);
-  /* A GPU's tensor cores take many rows faster in 16 bits. */
-  bool in_int8 =
-      x && model->rounds_to_int8 && *weight->quantization && !(model->on_gpu && tin_dim_hi(tin_size(x, -2)) > 1);
+  bool in_int8 = model->rounds_to_int8 && *weight->quantization;
   x = in_int8 ? tin_quantize_activations(x, 32) : tin_cast(x, model->dtype);
   tin_tensor *y = tin_matmul_as(x, tin_cast(matrix, tin_dtype_of(x)), TIN_FLOAT32);
-  return tin_cast(weight->bias ? tin_add(y, tin_cast(weight->bias, TIN_FLOAT32)) : y, dtype);
+  y = tin_cast(weight->bias ? tin_add(y, tin_cast(weight->bias, TIN_FLOAT32)) : y, dtype);
+  return weight->count ? tin_narrow(y, -1, weight->first, weight->count) : y; /* equal products are computed once */
 }
 
 /* With `experts`, x is (blocks, rows, width), and each block goes through its own expert. */
 static tin_tensor *network(const tin_llm *model, const tn_layer *layer, tin_tensor *x, tin_tensor *experts) {
   bool has_gelu = tn_has_trait(&model->settings, TN_LEARNED_POSITIONS | TN_OUTER_NORMS);
-  tin_tensor *hidden = tn_project(model, x, layer->gate.stored ? &layer->gate : &layer->up, experts, TIN_FLOAT32);
+  tin_tensor *hidden = tn_project(model, x, layer->gate.stored ? &layer->gate : &layer->up, experts, model->dtype);
   hidden = has_gelu ? tin_gelu(hidden, TIN_GELU_TANH) : tin_silu(hidden);
-  if (layer->gate.stored) hidden = tin_mul(hidden, tn_project(model, x, &layer->up, experts, TIN_FLOAT32));
+  if (layer->gate.stored) hidden = tin_mul(hidden, tn_project(model, x, &layer->up, experts, model->dtype));
   return tn_project(model, hidden, &layer->down, experts, TIN_FLOAT32);
 }
 

@@ -67,17 +67,16 @@ static outlook outlook_of(const pass *p, const tn_step *step, tn_reach reach) {
 /* Attention. */
 
 /* (tokens, width) to (sessions, length, heads, head width). */
-static tin_tensor *heads_of(const pass *p, tin_tensor *x, const tn_weight *weight) {
+static tin_tensor *heads_of(const pass *p, tin_tensor *x, const tn_weight *weight, int64_t n_heads) {
   tin_tensor *features = tn_project(p->model, x, weight, NULL, p->model->dtype);
-  tin_dim head_width = p->settings->head_width;
-  return tin_reshape(features, TIN_DIMS(p->sessions, p->length, tin_size(weight->stored, 0) / head_width, head_width));
+  return tin_reshape(features, TIN_DIMS(p->sessions, p->length, n_heads, p->settings->head_width));
 }
 
 static tin_tensor *rotate(const pass *p, const outlook *o, tin_tensor *x) {
   return p->model->frequencies[TN_FULL] ? tin_rotary(x, o->cos, o->sin, p->settings->pairs_side_by_side) : x;
 }
 
-/* Adds the new keys or values to the cache, and gives all that the step looks at: (sessions, keys, heads, head width).
+/* Adds the new keys and values to the cache, and gives all that the step looks at: (sessions, keys, heads, head width).
  */
 static tin_tensor *remember(const pass *p, const outlook *o, tin_tensor *cache, tin_tensor *fresh) {
   tin_tensor *rows = tin_reshape(tin_cast(fresh, tin_dtype_of(cache)),
@@ -85,7 +84,7 @@ static tin_tensor *remember(const pass *p, const outlook *o, tin_tensor *cache, 
   tin_tensor *places = tin_expand(tin_reshape(p->new_cells, TIN_DIMS(tin_size(rows, 0), 1)), tin_shape(rows), 2);
   if (!tin_assign(cache, tin_scatter_ex(cache, 0, places, rows, TIN_OUT_OF_RANGE_IGNORE))) return NULL;
   tin_tensor *all = tin_embedding_ex(cache, o->cells, TIN_OUT_OF_RANGE_IGNORE);
-  return tin_unflatten(all, 2, TIN_DIMS(p->settings->kv_heads, p->settings->head_width));
+  return tin_unflatten(all, 2, TIN_DIMS(2 * p->settings->kv_heads, p->settings->head_width));
 }
 
 /* Takes and gives (sessions, tokens, heads, head width). */
@@ -110,12 +109,14 @@ static tin_tensor *attend(const pass *p, tin_tensor *query, tin_tensor *keys, ti
 static tin_tensor *self_attention(const pass *p, int64_t number, tin_tensor *x) {
   const tn_layer *layer = &p->model->layers[number];
   const outlook *o = &p->outlooks[p->settings->reaches[number]];
-  tin_tensor *const *cache = &p->model->cache.cells[2 * number];
-  tin_tensor *query = rotate(p, o, normalize(p, heads_of(p, x, &layer->query), &layer->query_norm));
-  tin_tensor *key = rotate(p, o, normalize(p, heads_of(p, x, &layer->key), &layer->key_norm));
-  tin_tensor *keys = remember(p, o, cache[0], key);
-  tin_tensor *values = remember(p, o, cache[1], heads_of(p, x, &layer->value));
-  tin_tensor *mixed = attend(p, query, keys, values, o->sees);
+  int64_t heads = p->settings->heads, kv_heads = p->settings->kv_heads;
+  tin_tensor *query = rotate(p, o, normalize(p, heads_of(p, x, &layer->query, heads), &layer->query_norm));
+  tin_tensor *key = rotate(p, o, normalize(p, heads_of(p, x, &layer->key, kv_heads), &layer->key_norm));
+  tin_tensor *value = heads_of(p, x, &layer->value, kv_heads);
+  tin_tensor *fresh = tin_contiguous(tin_cast(tin_cat(TIN_TENSORS(query, key, value), 2), p->model->dtype));
+  tin_tensor *past = remember(p, o, p->model->cache.cells[number], tin_narrow(fresh, 2, heads, 2 * kv_heads));
+  tin_tensor *mixed = attend(p, tin_narrow(fresh, 2, 0, heads), tin_narrow(past, 2, 0, kv_heads),
+                             tin_narrow(past, 2, kv_heads, kv_heads), o->sees);
   return tin_reshape(mixed, TIN_DIMS(tin_size(x, 0), p->settings->heads * p->settings->head_width));
 }
 

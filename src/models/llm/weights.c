@@ -236,11 +236,33 @@ static tn_weight settle(source *s, tn_weight weight) {
 }
 
 /* Some outputs of a weight that holds several side by side. */
-static tn_weight part(source *s, tn_weight weight, int64_t first, int64_t count) {
-  if (s->status != TIN_OK) return weight;
-  check_made(s, weight.stored = tn_keep(s->model, tin_narrow(weight.stored, -2, first, count)));
-  if (weight.bias) check_made(s, weight.bias = tn_keep(s->model, tin_narrow(weight.bias, 0, first, count)));
+static tn_weight part(tn_weight weight, int64_t first, int64_t count) {
+  weight.first = first;
+  weight.count = count;
   return weight;
+}
+
+static bool are_alike(const tn_weight *a, const tn_weight *b) {
+  return strcmp(a->quantization, b->quantization) == 0 && tin_dtype_of(a->stored) == tin_dtype_of(b->stored) &&
+         tin_dtype_of(a->bias) == tin_dtype_of(b->bias);
+}
+
+/* Moves matrices that have the same input. A GPU needs copies anyway, and takes neighbours of one type as one. */
+static void settle_siblings(source *s, tn_weight *const *weights, int count) {
+  for (int first = 0, end = 1; first < count && s->status == TIN_OK; first = end++) {
+    while (end < count && s->model->on_gpu && are_alike(weights[first], weights[end])) end++;
+    tn_weight all = *weights[first];
+    for (int i = first + 1; i < end; i++) {
+      const char *device = s->model->device;
+      all.stored = tin_cat(TIN_TENSORS(tin_to(all.stored, device), tin_to(weights[i]->stored, device)), 0);
+      if (all.bias)
+        check_made(s, all.bias = tin_cat(TIN_TENSORS(tin_to(all.bias, device), tin_to(weights[i]->bias, device)), 0));
+    }
+    check_made(s, all.stored);
+    all = settle(s, all);
+    for (int64_t i = first, row = 0; i < end; row += weights[i++]->count)
+      *weights[i] = part(all, row, tin_size(weights[i]->stored, 0));
+  }
 }
 
 /* The model. */
@@ -256,13 +278,14 @@ static void place_attention(source *s, tn_layer *layer) {
   layer->attention_norm = place(s, "attn_norm", width, VECTOR);
   if (has(s, "attn_qkv")) {
     tn_weight all = place(s, "attn_qkv", queries + 2 * keys, width);
-    layer->query = part(s, all, 0, queries);
-    layer->key = part(s, all, queries, keys);
-    layer->value = part(s, all, queries + keys, keys);
+    layer->query = part(all, 0, queries);
+    layer->key = part(all, queries, keys);
+    layer->value = part(all, queries + keys, keys);
   } else {
-    layer->query = place(s, "attn_q", queries, width);
-    layer->key = place(s, "attn_k", keys, width);
-    layer->value = place(s, "attn_v", keys, width);
+    layer->query = take(s, "attn_q", queries, width);
+    layer->key = take(s, "attn_k", keys, width);
+    layer->value = take(s, "attn_v", keys, width);
+    settle_siblings(s, TIN_LIST(tn_weight *const, &layer->query, &layer->key, &layer->value));
   }
   if (tn_has_trait(settings, TN_HEAD_NORMS)) {
     layer->query_norm = place(s, "attn_q_norm", settings->head_width, VECTOR);
@@ -287,8 +310,8 @@ static void place_feed_forward(source *s, tn_layer *layer) {
   bool has_gate = !tn_has_trait(settings, TN_LEARNED_POSITIONS);
   if (has_gate && !has(s, "ffn_gate") && !has(s, "ffn_gate_exps") && !has(s, "ffn_gate.0")) {
     tn_weight both = settle(s, take_matrix(s, "ffn_up", 2 * hidden, width));
-    layer->gate = part(s, both, 0, hidden);
-    layer->up = part(s, both, hidden, hidden);
+    layer->gate = part(both, 0, hidden);
+    layer->up = part(both, hidden, hidden);
     return;
   }
   if (has_gate) layer->gate = settle(s, take_matrix(s, "ffn_gate", hidden, width));
