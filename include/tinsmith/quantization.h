@@ -22,7 +22,7 @@ TIN_API tin_tensor *tin_quantize_linear(tin_tensor *x, tin_tensor *scale, tin_te
                                         int64_t group, tin_dtype dtype);
 /** (codes - zero_point) * scale, in the dtype of `scale`. `zero_point` may be NULL. With no `scale` the result is the
  *  difference in int32, and a product of two such that is asked for in int32 is exact, or wraps around.
- *  @python dequantize_linear(self, scale, zero_point=None, axis=-1, group=0) */
+ *  @python dequantize_linear(self, scale=None, zero_point=None, axis=-1, group=0) */
 TIN_API tin_tensor *tin_dequantize_linear(tin_tensor *codes, tin_tensor *scale, tin_tensor *zero_point, int axis,
                                           int64_t group);
 /** `x` rounded to int8 codes and dequantized again, as float32, so that its product with quantized weights runs on

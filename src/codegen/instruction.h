@@ -12,7 +12,13 @@ typedef struct tn_matrix_instruction {
   int m, n, k;
   const char *layout; /* that its operands must be packed in, on a CPU by the helper of that name; NULL if none */
   double cycles;
+  tin_dtype columns; /* for products of bytes: those of the second operand, which may differ in sign from the first's */
+  int column_bits;   /* and how many of their bits may be set */
 } tn_matrix_instruction;
+
+static inline bool tn_is_quicker(const tn_matrix_instruction *a, const tn_matrix_instruction *b) {
+  return a->cycles * b->m * b->n * b->k < b->cycles * a->m * a->n * a->k;
+}
 
 /* The quickest row that a target with `features` has for these dtypes, or NULL. One that has a layout needs both
  * operands packed. A table ends in a row of zeros. */
@@ -23,7 +29,7 @@ static inline const tn_matrix_instruction *tn_quickest_instruction(const tn_matr
   for (; row->helper; row++) {
     bool fits = (!row->operands || (a == row->operands && b == row->operands)) && (!row->sum || sum == row->sum);
     if (!fits || row->features & ~features || (row->layout && !packs_both)) continue;
-    if (!best || row->cycles * best->m * best->n * best->k < best->cycles * row->m * row->n * row->k) best = row;
+    if (!best || tn_is_quicker(row, best)) best = row;
   }
   return best;
 }

@@ -7,7 +7,8 @@
  *   $V  the vector type, f32x16     $E  its element, f32           $N  its lanes
  *   $B  its bytes                   $W  the bits of an element     $F  1 for floats, else 0
  *   $M  the type of its masks       $I  signed integers like it    $R  what holds it in registers: narrow types widen
- *   $1  the first argument, to $4   $P, $S, $D, $X  suffixes of x86 instructions
+ *   $H  twice its lanes             $$  a dollar sign              $P, $S, $D, $X  suffixes of x86 instructions
+ *   $1  the first argument, to $4
  *   $L{...}  a list with that text for each lane, in which $# is the lane's number: $L{$# * 2} is 0 * 2, 1 * 2, ...
  *
  * A name that ends in a marked type asks for that helper or type in turn. Any other helper is asked for with a mark in
@@ -50,6 +51,7 @@ static const char *fill_mark(tn_writer *w, char mark, const binding *of) {
   case 'V': return tn_format(w, "%sx%d", element, lanes);
   case 'E': return element;
   case 'N': return tn_format(w, "%d", lanes);
+  case 'H': return tn_format(w, "%d", 2 * lanes);
   case 'B': return tn_format(w, "%d", bits / 8 * lanes);
   case 'W': return tn_format(w, "%d", bits);
   case 'F': return is_float ? "1" : "0";
@@ -61,7 +63,6 @@ static const char *fill_mark(tn_writer *w, char mark, const binding *of) {
   case 'D': return width;
   case 'X': return tn_format(w, "%s%s", is_unsigned ? "zx" : "sx", width);
   case '#': return tn_format(w, "%d", of->lane);
-  case '0': return "$0"; /* an immediate in assembly */
   default: return mark >= '1' && mark <= '4' ? of->arguments[mark - '1'] : tn_format(w, "%c", mark);
   }
 }
@@ -92,7 +93,7 @@ static void request_marked(tn_writer *w, const char *from, const char *end, cons
   for (const char *word; (word = memchr(from, '$', (size_t)(end - from)));) {
     while (word > from && is_in_word(word[-1])) word--;
     from = end_of_word(word);
-    bool ends_in_type = from[-2] == '$' && (strchr("VMIR", from[-1]) || (from[-1] == 'N' && from[-3] == 'x') ||
+    bool ends_in_type = from[-2] == '$' && (strchr("VMIR", from[-1]) || (strchr("NHB", from[-1]) && from[-3] == 'x') ||
                                             (from[-1] == 'E' && from[-3] == '_'));
     if (!ends_in_type && !(*word == '$' && islower((unsigned char)word[1]))) continue;
     char name[2 * sizeof(tn_helper)] = "", *last = name;

@@ -38,7 +38,7 @@ static bool read_codes(const tin_kernel *kernel, int expr, tn_quantized *q) {
   const tin_expr *e = &kernel->exprs[expr];
   if (e->op == TIN_OP_CAST && kernel->exprs[e->src[0]].op == TIN_OP_SUB && e->dtype == TIN_FLOAT32)
     e = &kernel->exprs[e->src[0]];
-  bool is_exact = e->dtype == TIN_FLOAT32 || e->dtype == TIN_INT32 || e->dtype == TIN_INT16;
+  bool is_exact = e->dtype == TIN_FLOAT32 || e->dtype == TIN_INT16 || e->dtype == TIN_INT32 || e->dtype == TIN_INT64;
   bool has_zero = e->op == TIN_OP_SUB && is_exact && finer_operand(kernel, e) == 0 && is_zero_point(kernel, e->src[1]);
   q->zero = has_zero ? unwidened(kernel, e->src[1]) : -1;
   q->codes = unwidened(kernel, has_zero ? e->src[0] : expr);

@@ -1,10 +1,13 @@
 """Quantizing, dequantizing, and products of quantized tensors, against NumPy."""
 
+import re
+
+import gguf
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tinsmith import GlobalCounters, Tensor, dtypes
+from tinsmith import Context, Device, GlobalCounters, Tensor, Variable, _core, dtypes
 
 rng = np.random.default_rng(0)
 
@@ -79,3 +82,92 @@ def test_a_product_reads_only_codes(rows):
     product = (x.quantize_activations() @ weight.T).numpy()
     assert GlobalCounters.global_mem < 2 * codes.nbytes + 4 * x.nbytes()
     assert_allclose(product, x.quantize_activations().numpy() @ weight.numpy().T, atol=1e-3)
+
+
+def gguf_blocks(kind, rows, columns):
+    """Random blocks whose scales are finite, and their values."""
+    number = gguf.GGMLQuantizationType[kind]
+    length, size = gguf.GGML_QUANT_SIZES[number]
+    blocks = draw_codes(np.uint8, rows, columns // length, size)
+    if kind == "MXFP4":
+        blocks[..., 0] = blocks[..., 0] % 8 + 120
+    else:
+        blocks[..., {"Q6_K": [-1], "Q3_K": [-1], "Q2_K": [-3, -1]}.get(kind, [1, 3])] &= 0xAF
+    blocks = blocks.reshape(rows, -1)
+    return _core.dequantize(Tensor(blocks).realize(), kind), gguf.dequantize(blocks, number)
+
+
+def compiled(result, capfd, note, bits=0):
+    """The values of `result`, from code whose schedule has the `note`."""
+    capfd.readouterr()
+    with Context(DEV="CPU", INTERPRET=0, DEBUG=4, CPU_VECTOR_BITS=bits):
+        values = result.numpy()
+    assert Device.DEFAULT != "CPU" or re.search(f"quantized GEMM.*{note}", capfd.readouterr().err)
+    return values
+
+
+def assert_close(values, expected):
+    assert_allclose(values, expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    "kind, rows, bits",
+    [
+        ("Q4_0", 1, 0),
+        ("Q4_1", 2, 256),
+        ("Q5_0", 7, 0),
+        ("Q8_0", 1, 256),
+        ("Q8_0", 23, 128),
+        ("IQ4_XS", 1, 0),
+        ("MXFP4", 5, 256),
+        ("Q2_K", 9, 0),
+        ("Q3_K", 1, 0),
+        ("Q4_K", 3, 0),
+        ("Q5_K", 11, 256),
+        ("Q6_K", 1, 0),
+    ],
+)
+def test_gguf_weights_times_codes(kind, rows, bits, capfd):
+    weight, values = gguf_blocks(kind, 133, 512)
+    x = Tensor.randn(rows, 512).realize().quantize_activations()
+    result = compiled(x @ weight.T, capfd, "in place" if rows < 5 else "in panels", bits)
+    assert_close(result, x.numpy() @ values.T)
+
+
+@pytest.mark.parametrize("kind, rows", [("Q4_K", 1), ("IQ4_NL", 5)])
+def test_gguf_weights_times_floats(kind, rows, capfd):
+    weight, values = gguf_blocks(kind, 133, 512)
+    x = Tensor.randn(rows, 512).realize()
+    assert_close(compiled(x @ weight.T, capfd, "fma"), x.numpy() @ values.T)
+
+
+@pytest.mark.parametrize("bits", [0, 256])
+@pytest.mark.parametrize("rows, depth, is_transposed", [(2, 301, True), (37, 130, False)])
+@pytest.mark.parametrize("left, right", [(np.uint8, np.int8), (np.int8, np.uint8)])
+def test_integer_products_are_exact(left, right, rows, depth, is_transposed, bits, capfd):
+    a, b = draw_codes(left, 2, rows, depth), draw_codes(right, depth, 70)
+    a[0, 0], b[:, 0], b[:, 1] = np.iinfo(left).min or 255, np.iinfo(right).max, np.iinfo(right).min  # would saturate
+    a_zero, b_zero = draw_codes(left), draw_codes(right, 70)
+    weight = Tensor(b.T.copy()).realize().T if is_transposed else Tensor(b).realize()
+    x, weight = Tensor(a).dequantize_linear(None, Tensor(a_zero)), weight.dequantize_linear(None, Tensor(b_zero))
+    result = compiled(x.matmul(weight, dtype=dtypes.int32), capfd, "", bits)
+    assert_array_equal(result, (a.astype(int) - a_zero) @ (b.astype(int) - b_zero))
+
+
+@pytest.mark.parametrize("channels, groups, stride", [(24, 1, 1), (3, 1, 2), (16, 2, 1)])
+def test_a_padded_convolution_with_zero_points(channels, groups, stride, capfd):
+    x = Tensor(draw_codes(np.uint8, 2, channels, 13, 11)).dequantize_linear(0.02, Tensor(np.uint8(99)))
+    codes, scale = draw_codes(np.int8, 40, channels // groups, 3, 3), draw_scales(40)
+    weight = Tensor(codes).dequantize_linear(Tensor(scale), axis=0)
+    options = {"padding": 1, "groups": groups, "stride": stride}
+    result = compiled(x.conv2d(weight, **options).relu(), capfd, "")
+    assert_close(result, Tensor(x.numpy()).conv2d(Tensor(weight.numpy()), **options).relu().numpy())
+
+
+def test_chosen_experts_and_a_symbolic_count_of_rows(capfd):
+    blocks = Tensor(gguf.quantize(rng.standard_normal((4, 256, 256), np.float32), gguf.GGMLQuantizationType.Q8_0))
+    chosen, x = Tensor([3, 1]).realize(), Tensor.randn(2, 20, 256).realize()
+    rows = x[:, : Variable("rows", 1, 20).bind(7)].quantize_activations()
+    result = (rows @ _core.dequantize(blocks.realize()[chosen], "Q8_0").transpose(1, 2)).sum(1)
+    weights = _core.dequantize(blocks, "Q8_0").numpy()[[3, 1]]
+    assert_close(compiled(result, capfd, ""), (x.quantize_activations().numpy()[:, :7] @ weights.mT).sum(1))

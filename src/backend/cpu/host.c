@@ -1,42 +1,86 @@
 /* Asks the CPU and the system for vector instructions, cache size and cores. */
 #include "backend/cpu/host.h"
 
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
 #include "backend/cpu/pool.h"
 #include "base/system.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 enum { USUAL_CACHE = 512 << 10, LARGEST_CACHE = 2 << 20 };
+
+/* From the narrowest vectors to the widest. */
+static tn_instruction_set sets[3];
+static int n_sets;
+
+static void add_set(const char *name, int vector_bytes, int vector_registers, const char *flags) {
+  tn_instruction_set *set = &sets[n_sets++];
+  *set = (tn_instruction_set){.vector_bytes = vector_bytes, .vector_registers = vector_registers};
+  snprintf(set->name, sizeof set->name, "%s", name);
+  snprintf(set->flags, sizeof set->flags, "%s", flags);
+}
+
+/* To the latest set. The macro lets the feature's helper name its instruction. */
+static void add_feature(bool is_present, uint32_t feature, const char *name, const char *macro) {
+  if (!is_present) return;
+  tn_instruction_set *set = &sets[n_sets - 1];
+  size_t length = strlen(set->name), used = strlen(set->flags);
+  set->features |= feature;
+  if (name) snprintf(set->name + length, sizeof set->name - length, " + %s", name);
+  if (macro) snprintf(set->flags + used, sizeof set->flags - used, " -D%s", macro);
+}
 
 #if defined(__x86_64__)
 #define AVX2_FLAGS "-mavx2 -mfma -mf16c -mbmi2"
 #define AVX512_FLAGS AVX2_FLAGS " -mavx512f -mavx512vl -mavx512bw -mavx512dq"
 
-const tn_instruction_set *tn_host_instruction_set(void) {
-  static const tn_instruction_set sse2 = {"SSE2", 16, 16, 0, ""}, avx2 = {"AVX2", 32, 16, 0, AVX2_FLAGS};
-  static const tn_instruction_set avx512 = {"AVX-512", 64, 32, 0, AVX512_FLAGS};
-  static const tn_instruction_set avx512_bf16 = {"AVX-512 with BF16", 64, 32, TN_CPU_BF16_DOT,
-                                                 AVX512_FLAGS " -DBF16_DOT"};
-  int64_t limit = tn_option(TN_OPTION_CPU_VECTOR_BITS) > 0 ? tn_option(TN_OPTION_CPU_VECTOR_BITS) : 512;
-  bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
-  bool has_avx512 =
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  if (!has_avx2 || limit < 256) return &sse2;
-  if (!has_avx512 || limit < 512) return &avx2;
-  return __builtin_cpu_supports("avx512bf16") ? &avx512_bf16 : &avx512;
+/* A bit of CPUID's extended features, for those that not every compiler has a name for. */
+static bool has_extended_feature(unsigned subleaf, int register_number, int bit) {
+  unsigned r[4];
+  return __get_cpuid_count(7, subleaf, r, r + 1, r + 2, r + 3) && (r[register_number] >> bit & 1);
+}
+
+static void find_sets(void) {
+  enum { EAX, EBX, ECX, EDX };
+  add_set("SSE2", 16, 16, "");
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) return;
+  add_set("AVX2", 32, 16, AVX2_FLAGS);
+  add_feature(true, TN_CPU_BYTE_PAIRS, NULL, NULL);
+  add_feature(has_extended_feature(1, EAX, 4), TN_CPU_VNNI, "VNNI", "VNNI");
+  if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq"))
+    return;
+  add_set("AVX-512", 64, 32, AVX512_FLAGS);
+  add_feature(true, TN_CPU_BYTE_PAIRS, NULL, NULL);
+  add_feature(__builtin_cpu_supports("avx512vnni"), TN_CPU_VNNI, "VNNI", "VNNI");
+  add_feature(__builtin_cpu_supports("avx512bf16"), TN_CPU_BF16_DOT, "BF16", "BF16_DOT");
 }
 
 static bool follows_long_rows(void) { return __builtin_cpu_is("amd"); }
 #else
-const tn_instruction_set *tn_host_instruction_set(void) {
+static void find_sets(void) {
 #if defined(__aarch64__)
-  static const tn_instruction_set only = {"NEON", 16, 32, 0, ""};
+  add_set("NEON", 16, 32, "");
 #else
-  static const tn_instruction_set only = {"portable vectors", 16, 16, 0, ""};
+  add_set("portable vectors", 16, 16, "");
 #endif
-  return &only;
 }
 
 static bool follows_long_rows(void) { return false; }
 #endif
+
+const tn_instruction_set *tn_host_instruction_set(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, find_sets);
+  int64_t limit = tn_option(TN_OPTION_CPU_VECTOR_BITS);
+  int chosen = n_sets - 1;
+  while (chosen > 0 && limit > 0 && sets[chosen].vector_bytes > limit / 8) chosen--;
+  return &sets[chosen];
+}
 
 static int64_t private_cache_bytes(void) {
   long bytes = tn_level2_cache_bytes();

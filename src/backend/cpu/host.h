@@ -5,10 +5,10 @@
 #include "codegen/vector/generate.h"
 
 typedef struct tn_instruction_set {
-  const char *name;
+  char name[64];
   int vector_bytes, vector_registers;
   uint32_t features;
-  const char *flags; /* that let a C compiler use it */
+  char flags[192]; /* that let a C compiler use it */
 } tn_instruction_set;
 
 /* The widest set that the CPU has and the option CPU_VECTOR_BITS allows. */

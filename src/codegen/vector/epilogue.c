@@ -63,3 +63,9 @@ void tn_store_transposed(tn_writer *w, const tn_simd *task, const tn_sums *sums)
   set_sum(w, &at, sums, F("$[$ - $]", square, column, n));
   tn_simd_store(w, &at, tn_stores_of(kernel));
 }
+
+double tn_price_stores(tn_writer *w, const tin_kernel *kernel, const tn_nest *nest) {
+  const bool *reached = tn_reach_epilogue(w, kernel);
+  const tin_kernel *merged = tn_merge_axes(w, kernel, reached, nest);
+  return tn_price(w->cpu, merged, reached, tn_kept_axes(kernel), tn_last_axis(nest)).cost;
+}

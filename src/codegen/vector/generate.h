@@ -10,7 +10,13 @@
 #include "codegen/unit.h"
 #include "tinsmith/backend.h"
 
-enum { TN_CPU_BF16_DOT = 1 }; /* features, which the rows of instructions.c ask for */
+/* Features, which the rows of instructions.c ask for. */
+enum {
+  TN_CPU_BF16_DOT = 1 << 0,   /* AVX512_BF16 */
+  TN_CPU_BYTE_PAIRS = 1 << 1, /* AVX2 */
+  TN_CPU_VNNI = 1 << 2,       /* of AVX-512 or AVX, whichever the vectors are */
+  TN_CPU_NEON_DOT = 1 << 3,
+};
 
 /* What the schedules need to know of a CPU. */
 typedef struct tn_cpu {

@@ -1,5 +1,5 @@
 /* The instructions that a microkernel can multiply with. Tiles, packing and costs follow from their rows. */
-#include "codegen/vector/gemm.h"
+#include "codegen/vector/quantized.h"
 
 /* The first row serves every CPU and dtype. */
 static const tn_matrix_instruction instructions[] = {
@@ -8,6 +8,25 @@ static const tn_matrix_instruction instructions[] = {
      .cycles = 1},
     {0},
 };
+
+/* The first row serves every CPU and any codes. */
+static const tn_matrix_instruction byte_instructions[] = {
+    {"pmaddwd", 0, TIN_INT8, TIN_INT32, 1, 1, 4, .cycles = 3, .columns = TIN_UINT8, .column_bits = 8},
+    {"vpmaddubsw", TN_CPU_BYTE_PAIRS, TIN_INT8, TIN_INT32, 1, 1, 4, .cycles = 2, .columns = TIN_UINT8,
+     .column_bits = 7},
+    {"vpdpbusd", TN_CPU_VNNI, TIN_INT8, TIN_INT32, 1, 1, 4, .cycles = 1, .columns = TIN_UINT8, .column_bits = 8},
+    {"sdot", TN_CPU_NEON_DOT, TIN_INT8, TIN_INT32, 1, 1, 4, .cycles = 1, .columns = TIN_INT8, .column_bits = 8},
+    {0},
+};
+
+const tn_matrix_instruction *tn_choose_byte_instruction(const tn_cpu *cpu, tn_code_range columns) {
+  const tn_matrix_instruction *best = byte_instructions;
+  for (const tn_matrix_instruction *row = best; row->helper; row++) {
+    bool fits = row->column_bits == 8 || (columns.lo >= 0 && columns.hi >> row->column_bits == 0);
+    if (fits && !(row->features & ~cpu->features) && tn_is_quicker(row, best)) best = row;
+  }
+  return best;
+}
 
 const tn_matrix_instruction *tn_choose_instruction(const tn_cpu *cpu, tin_dtype a, tin_dtype b, tin_dtype sum,
                                                    bool packs_both) {

@@ -66,6 +66,15 @@ double tn_plan_packing(tn_writer *w, const tin_kernel *kernel, tn_gemm_side *sid
   return TN_MIN(across.cost, straight.cost) / points;
 }
 
+tn_interval tn_find_range(tn_writer *w, tn_simd *task, const tn_gemm_side *side, const char *name, int64_t inside) {
+  tn_formula *start =
+      F("(u64)$ / $ % $ * $", w->phase->task, inside, tn_ceil_div(side->nest.size, side->block), side->block);
+  tn_interval range =
+      tn_declare_interval(w, name, start, side->block, tn_nest_extent(w, &task->first, &side->nest, I64));
+  IF ("$ >= $", range.start, range.end) ADD(TN_CONTINUE);
+  return range;
+}
+
 tn_simd tn_along_side(tn_writer *w, const tn_simd *outer, const tn_gemm_side *side, const bool *reached, int lanes,
                       tn_nest *left) {
   const tin_kernel *merged = tn_merge_axes(w, outer->first.kernel, reached, &side->nest);

@@ -33,6 +33,9 @@ void tn_sort_by_stride(tn_nest *nest, const tin_affine *address);
 double tn_plan_packing(tn_writer *w, const tin_kernel *kernel, tn_gemm_side *side, const tn_nest *steps,
                        tin_dtype dtype);
 
+/* The task's block of a side, which changes after every `inside` tasks. A task that has none, at a symbolic size, is
+ * over. */
+tn_interval tn_find_range(tn_writer *w, tn_simd *task, const tn_gemm_side *side, const char *name, int64_t inside);
 /* Packs a `range` of positions into `array`. */
 void tn_pack(tn_writer *w, const tn_simd *task, const tn_gemm_side *side, const tn_depth_block *depth,
              tn_formula *array, tn_interval range);
@@ -67,6 +70,9 @@ typedef struct tn_sums {
 void tn_store_by_rows(tn_writer *w, const tn_simd *task, const tn_sums *sums);
 /* With vectors along the rows, a square of sums at a time. The array must have room for whole squares. */
 void tn_store_transposed(tn_writer *w, const tn_simd *task, const tn_sums *sums);
+
+/* The cost of the epilogue, with vectors along the last axis of `nest`. */
+double tn_price_stores(tn_writer *w, const tin_kernel *kernel, const tn_nest *nest);
 
 /* prefetch.c: a queue of cache lines that the microkernel prefetches while it multiplies. */
 

@@ -199,10 +199,10 @@ static void write_job(tn_writer *w, const void *subject) {
   phase->local = tn_new_variable(w, "local", tn_pointer_to(CHAR));
   phase->first = tn_new_variable(w, "first", I64);
   phase->last = tn_new_variable(w, "last", I64);
-  if (job->kernel)
-    schedules[job->kernel->kind](w, job->kernel);
-  else
+  if (!job->kernel)
     tn_write_attention(w, job->call);
+  else if (!tn_write_quantized(w, job->kernel))
+    schedules[job->kernel->kind](w, job->kernel);
 }
 
 tin_status tn_cpu_generate(const tn_cpu *cpu, const tin_job *job, const char *name, tn_cpu_code *code) {

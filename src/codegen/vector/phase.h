@@ -24,6 +24,8 @@ void tn_write_reduce(tn_writer *w, const tin_kernel *kernel);
 double tn_reduce_cost(tn_writer *w, const tin_kernel *kernel); /* of that schedule */
 void tn_write_rows(tn_writer *w, const tin_kernel *kernel);
 void tn_write_contraction(tn_writer *w, const tin_kernel *kernel);
+/* False, with nothing written, if the kernel is no quantized contraction that has a schedule of its own. */
+bool tn_write_quantized(tn_writer *w, const tin_kernel *kernel);
 void tn_write_scan(tn_writer *w, const tin_kernel *kernel);
 void tn_write_sort(tn_writer *w, const tin_kernel *kernel);
 void tn_write_scatter(tn_writer *w, const tin_kernel *kernel);

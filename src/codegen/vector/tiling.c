@@ -162,11 +162,6 @@ static bool has_constant_strides(const tin_kernel *kernel, const tn_gemm_side *s
   return true;
 }
 
-static double price_stores(tn_writer *w, const tin_kernel *kernel, const bool *reached, const tn_nest *nest) {
-  const tin_kernel *merged = tn_merge_axes(w, kernel, reached, nest);
-  return tn_price(w->cpu, merged, reached, tn_kept_axes(kernel), tn_last_axis(nest)).cost;
-}
-
 /* The cycles that the stores wait for what they load, where no microkernel has prefetched it. */
 static double waiting_cost(const tn_cpu *cpu, const tin_kernel *kernel, const bool *reached) {
   double cost = 0;
@@ -181,11 +176,10 @@ static double plan_stores(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm)
   tn_nest all = tn_nest_over(kernel, tn_kept_axes(kernel), -1);
   double points = (double)all.size;
   double costs[] = {
-      [TN_STORE_TILES] = price_stores(w, kernel, reached, &gemm->columns.nest),
-      [TN_STORE_TRANSPOSED] = price_stores(w, kernel, reached, &gemm->rows.nest) + 6 * points / gemm->lanes +
+      [TN_STORE_TILES] = tn_price_stores(w, kernel, &gemm->columns.nest),
+      [TN_STORE_TRANSPOSED] = tn_price_stores(w, kernel, &gemm->rows.nest) + 6 * points / gemm->lanes +
                               waiting_cost(w->cpu, kernel, reached),
-      [TN_STORE_LATER] =
-          price_stores(w, kernel, reached, &all) + points * (0.8 + 0.1 * (double)gemm->n_splits) + PHASE_COST,
+      [TN_STORE_LATER] = tn_price_stores(w, kernel, &all) + points * (0.8 + 0.1 * (double)gemm->n_splits) + PHASE_COST,
   };
   /* A later phase finds its sums by constant strides, which positions numbered by symbolic sizes lack. */
   if (!has_constant_strides(kernel, &gemm->rows) || !has_constant_strides(kernel, &gemm->columns))

@@ -308,7 +308,7 @@ HELPER i32x$N to_f16_f32x$N(f32x$N x) {
 #if AVX512 && $N >= 8 || AVX2 && $N == 8
   u16x$N halves;
   i32x$N wide;
-  __asm__("vcvtps2ph $0, %1, %0" : "=v"(halves) : "v"(x));
+  __asm__("vcvtps2ph $$0, %1, %0" : "=v"(halves) : "v"(x));
   __asm__("vpmovzxwd %1, %0" : "=v"(wide) : "v"(halves));
   return wide;
 #else

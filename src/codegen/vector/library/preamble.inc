@@ -48,6 +48,9 @@ typedef union {
 
 HELPER i64 least(i64 a, i64 b) { return a < b ? a : b; }
 
+/* The terms that the groups of a quantized contraction have: see quantized.h. */
+enum { HAS_COLUMN_ZERO = 1, HAS_ROW_ZERO = 2, HAS_SCALES = 4, HAS_OFFSET = 8 };
+
 /* An operand of attention: its element (batch, head, row, column) is at `offset` plus those times `strides`. */
 enum { STORED_F32, STORED_BF16, STORED_F16, STORED_BOOL };
 typedef struct {

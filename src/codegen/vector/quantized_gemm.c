@@ -1,0 +1,359 @@
+/* Writes a quantized contraction. A first phase packs the rows, unless each tile of them is used just once. Then a task
+ * is one point of the batch, a block of columns and a block of rows, and it runs:
+ *
+ *   unpack the columns into panels, unless this thread has them from its last task or the rows are few
+ *   for each tile of rows
+ *     multiply it by each panel, or by each vector of columns as that is unpacked
+ *     run the epilogue on these rows */
+#include <math.h>
+
+#include "codegen/vector/quantized.h"
+
+enum { MOST_TILE_ROWS = 4 }; /* that are multiplied without panels */
+
+/* The variables of a task. */
+typedef struct quantized_task {
+  const tn_quantized_gemm *gemm;
+  tn_simd at;
+  tn_type type; /* of a vector of words */
+  tn_interval rows, columns;
+  int64_t group_words, row_words; /* of a packed row, with their terms */
+  tn_formula *tile;               /* the first of the current packed rows */
+  tn_formula *panel;              /* the current vector's first word */
+
+  tn_formula *totals[MOST_TILE_ROWS], *sums[MOST_TILE_ROWS][TN_WORD_CODES], *column_sum, *group;
+} quantized_task;
+
+static tn_formula *side_extent(tn_writer *w, quantized_task *t, const tn_coded_side *side) {
+  return tn_nest_extent(w, &t->at.first, &side->side.nest, I64);
+}
+
+/* Rows. */
+
+/* A term that is the same in all columns, as a scalar. */
+static tn_formula *scalar_term(tn_writer *w, tn_simd *at, int expr, tin_dtype dtype, const char *absent) {
+  if (expr < 0) return F(absent);
+  return tn_convert(w, dtype, at->first.kernel->exprs[expr].dtype, tn_value_at(w, &at->first, expr));
+}
+
+static tn_formula *zero_point(tn_writer *w, tn_simd *at, const tn_coded_side *side) {
+  return F("(u32)$ + $", scalar_term(w, at, side->factor.zero, TIN_INT32, "0"), side->bias);
+}
+
+static tn_formula *row_codes(tn_writer *w, const tn_coded_side *rows, tn_simd *at) {
+  const tn_quantized *factor = &rows->factor;
+  tn_type type = tn_simd_type(at, TIN_INT32);
+  tn_formula *codes = tn_simd_value(w, at, factor->codes);
+  if (factor->predicate >= 0) {
+    tn_formula *zero = tn_simd_splat(w, at, TIN_INT32, scalar_term(w, at, factor->zero, TIN_INT32, "0"));
+    codes = tn_simd_select(w, at, TIN_INT32, tn_simd_value(w, at, factor->predicate), codes, zero);
+  }
+  codes = F("$ + $", codes, rows->bias);
+  if (at->mask) codes = tn_simd_select(w, at, TIN_INT32, at->mask, codes, tn_simd_splat(w, at, TIN_INT32, F("0")));
+  return tn_constant(w, "codes", type, codes);
+}
+
+static void write_row_terms(tn_writer *w, const quantized_task *t, tn_simd *at, tn_formula *terms, tn_formula *sums) {
+  const tn_quantized_gemm *gemm = t->gemm;
+  LET(zero, U32, "$", zero_point(w, at, &gemm->rows));
+  LET(sum, U32, "$ - $ * $", tn_simd_reduce(w, at, TIN_OP_ADD, TIN_INT32, sums), zero,
+      gemm->depth.size / gemm->n_groups);
+  DO("$[0] = -$ * $", terms, sum, gemm->flags & TN_HAS_COLUMN_ZERO ? F("1") : zero_point(w, at, &gemm->columns));
+  DO("$[1] = $", terms, zero);
+  if (!(gemm->flags & TN_HAS_SCALES)) return;
+  LET(scale, F32, "$", scalar_term(w, at, gemm->rows.factor.scale, TIN_FLOAT32, "1"));
+  DO("((f32 *)$)[2] = $", terms, scale);
+  DO("((f32 *)$)[3] = $ * (i32)$", terms, gemm->columns.factor.subtracts_offset ? F("-$", scale) : scale, sum);
+}
+
+/* Each run along the axis of the words is padded with zeros to whole words, and may spill onto what comes next. */
+static void pack_row(tn_writer *w, const quantized_task *t, tn_formula *row, tn_formula *array) {
+  const tn_quantized_gemm *gemm = t->gemm;
+  const tn_nest *depth = &gemm->depth;
+  tn_simd at = tn_simd_along(w, &t->at, tn_last_axis(depth), gemm->lanes);
+  tn_simd_locate(w, &at, &gemm->rows.side.nest, row);
+  tn_type element = gemm->instruction ? tn_type_of(TIN_INT8) : F32;
+  VAR(to, tn_pointer_to(element), "($ *)$", element, array);
+  tn_box box = tn_find_block(w, &at, depth, F("0"));
+  for (int i = 0; i < gemm->n_group_axes; i++) tn_open_loop(w, &at, &depth->loops[i], &box);
+  VAR(sums, tn_simd_type(&at, TIN_INT32), "$", tn_simd_splat(w, &at, TIN_INT32, F("0")));
+  SCOPE {
+    tn_simd within = tn_simd_copy(w, &at);
+    for (int i = gemm->n_group_axes; i < depth->count - 1; i++) tn_open_loop(w, &within, &depth->loops[i], &box);
+    tn_loop run = depth->loops[depth->count - 1];
+    run.step = gemm->lanes;
+    SCOPE {
+      tn_formula *counter = tn_open_loop(w, &within, &run, &box);
+      tn_formula *values =
+          gemm->instruction ? row_codes(w, &gemm->rows, &within) : tn_simd_value(w, &within, gemm->rows.side.operand);
+      DO("store<$>($ + $, $)", ((tn_type){element.dtype, gemm->lanes}), to, counter, values);
+      if (gemm->instruction) DO("$ += $", sums, values);
+    }
+    DO("$ += $", to, tn_round_up(run.block, TN_WORD_CODES));
+  }
+  if (!gemm->instruction) return;
+  write_row_terms(w, t, &at, F("(u32 *)$", to), sums);
+  DO("$ += $", to, 4 * TN_GROUP_TERMS);
+}
+
+/* Rows that only fill up a tile are multiplied and dropped. Left as they were, they might hold slow subnormals. */
+static void pack_tile(tn_writer *w, quantized_task *t, tn_formula *m, tn_formula *tile) {
+  NOTE("pack rows");
+  LET(count, I64, "min($, $ - $)", t->gemm->tile_rows, side_extent(w, t, &t->gemm->rows), m);
+  FOR (row, I64, 0, count, 1)
+    pack_row(w, t, tn_let(w, I64, F("$ + $", m, row)), F("$ + $ * $", tile, row, t->row_words));
+  IF ("$ < $", count, t->gemm->tile_rows)
+    DO("memset($ + $ * $, 0, ($ - $) * $)", tile, count, t->row_words, t->gemm->tile_rows, count, 4 * t->row_words);
+}
+
+static int64_t count_tiles(const tn_quantized_gemm *gemm) {
+  return tn_ceil_div(gemm->rows.side.nest.size, gemm->tile_rows);
+}
+
+static tn_formula *find_tile(tn_writer *w, const quantized_task *t, tn_formula *all, tn_formula *batch, tn_formula *m) {
+  return F("$ + ($ * $ + $) * $", all, batch, count_tiles(t->gemm) * t->gemm->tile_rows, m, t->row_words);
+}
+
+static tn_formula *write_row_packing(tn_writer *w, const tin_kernel *kernel, quantized_task *t,
+                                     const tn_nest *batches) {
+  const tn_quantized_gemm *gemm = t->gemm;
+  int64_t tiles = count_tiles(gemm), each = tn_even_block(tiles, 4 * TN_TASK_COST / t->row_words / gemm->tile_rows, 1);
+  int64_t blocks = tn_ceil_div(tiles, each), rows = each * gemm->tile_rows;
+  tn_formula *all = tn_take_shared(w, U32, batches->size * tiles * gemm->tile_rows * t->row_words);
+  t->at = tn_open_phase(w, kernel, batches->size * blocks);
+  LET(batch, I64, "(u64)$ / $", w->phase->task, blocks);
+  tn_interval range = tn_declare_interval(w, "row", F("(u64)$ % $ * $", w->phase->task, blocks, rows), rows,
+                                          side_extent(w, t, &gemm->rows));
+  tn_open_block(w, &t->at, batches, batch);
+  FOR (m, I64, range.start, range.end, gemm->tile_rows) pack_tile(w, t, m, find_tile(w, t, all, batch, m));
+  return all;
+}
+
+/* Columns. */
+
+static tn_formula *zeros(tn_writer *w, tn_type type) { return F("splat<$>(0)", type); }
+
+static void add_products(tn_writer *w, const quantized_task *t, tn_formula *sum, tn_formula *row, tn_formula *word) {
+  DO("$ = $<$>($, splat<$>($), $)", sum, t->gemm->instruction->helper, t->type, sum, t->type, row, word);
+}
+
+static void start_column_sum(tn_writer *w, void *context, tn_formula *group) {
+  quantized_task *t = context;
+  t->group = group;
+  if (t->gemm->flags & TN_HAS_ROW_ZERO) t->column_sum = tn_mutable(w, "column_sum", t->type, zeros(w, t->type));
+}
+
+static tn_formula *read_word(tn_writer *w, const quantized_task *t, tn_column_reader *reader) {
+  tn_formula *word = tn_read_word(w, reader);
+  if (t->column_sum) add_products(w, t, t->column_sum, F("0x01010101"), word);
+  return word;
+}
+
+static tn_formula *column_scale(tn_writer *w, const quantized_task *t, tn_column_reader *reader, int expr) {
+  tn_type type = {TIN_FLOAT32, t->type.lanes};
+  tn_formula *scale = expr < 0 ? F("splat<$>(1)", type) : tn_read_term(w, reader, expr, TIN_FLOAT32);
+  tn_iteration at = tn_iteration_copy(w, &t->at.first);
+  return F("$ ? ($)$ : $", tn_value_at(w, &at, t->gemm->columns.factor.predicate), t->type, scale, zeros(w, t->type));
+}
+
+static void write_column_terms(tn_writer *w, const quantized_task *t, tn_column_reader *reader, tn_formula *terms) {
+  const tn_coded_side *columns = &t->gemm->columns;
+  int flags = t->gemm->flags;
+  if (flags & TN_HAS_COLUMN_ZERO)
+    DO("$[0] = ($)$ + (u32)$", terms, t->type, tn_read_term(w, reader, columns->factor.zero, TIN_INT32), columns->bias);
+  if (flags & TN_HAS_ROW_ZERO) DO("$[1] = $", terms, t->column_sum);
+  if (flags & TN_HAS_SCALES) DO("$[2] = $", terms, column_scale(w, t, reader, columns->factor.scale));
+  if (flags & TN_HAS_OFFSET) DO("$[3] = $", terms, column_scale(w, t, reader, columns->factor.offset));
+}
+
+/* A panel is laid out as (group, step, vector), and a group's terms as (vector, term). */
+static void store_word(tn_writer *w, void *context, tn_column_reader *reader, tn_formula *step, int count) {
+  const quantized_task *t = context;
+  (void)count;
+  DO("$[($ * $ + $) * $] = $", t->panel, t->group, t->group_words, step, t->gemm->tile_vectors,
+     read_word(w, t, reader));
+}
+
+static void store_terms(tn_writer *w, void *context, tn_column_reader *reader, tn_formula *group) {
+  const quantized_task *t = context;
+  write_column_terms(
+      w, t, reader,
+      F("$ + ($ * $ + $) * $", t->totals[0], group, t->group_words, t->gemm->steps, t->gemm->tile_vectors));
+}
+
+static int64_t panel_vectors(const quantized_task *t) {
+  return t->gemm->n_groups * t->group_words * t->gemm->tile_vectors;
+}
+
+/* A vector past the last column repeats the last one. */
+static void unpack_panels(tn_writer *w, quantized_task *t, tn_formula *panels) {
+  const tn_quantized_gemm *gemm = t->gemm;
+  int64_t vectors = gemm->tile_vectors;
+  NOTE("unpack columns");
+  LET(last, I64, "($ - $ - 1) / $", t->columns.end, t->columns.start, gemm->lanes);
+  FOR (vector, I64, 0, F("($ / $ + 1) * $", last, vectors, vectors), 1) {
+    LET(panel, panels->type, "$ + $ / $ * $", panels, vector, vectors, panel_vectors(t));
+    t->panel = tn_let(w, panels->type, F("$ + $ % $", panel, vector, vectors));
+    t->totals[0] = tn_let(w, panels->type, F("$ + $ % $ * $", panel, vector, vectors, TN_GROUP_TERMS));
+    LET(first, I64, "$ + min($, $) * $", t->columns.start, vector, last, gemm->lanes);
+    tn_read_columns(w, &t->at, gemm, first, &(tn_column_visitor){t, start_column_sum, store_word, store_terms, true});
+  }
+}
+
+static void multiply_panels(tn_writer *w, const quantized_task *t, tn_formula *panels, const tn_sums *sums) {
+  const tn_quantized_gemm *gemm = t->gemm;
+  int64_t width = gemm->columns.side.panel;
+  FOR (n, I64, 0, F("$ - $", t->columns.end, t->columns.start), width) {
+    tn_formula *arguments = SERIES(t->tile, t->row_words, F("$ + $ / $ * $", panels, n, width, panel_vectors(t)),
+                                   gemm->n_groups, gemm->steps, F("$ + $", sums->array, n), sums->stride, 0, 0);
+    DO("grouped_tile<$, $, $, $, $>($)", gemm->tile_rows, gemm->tile_vectors, gemm->instruction->helper, gemm->flags,
+       t->type, arguments);
+  }
+}
+
+/* Few rows of codes. */
+
+static tn_formula *row_words(tn_writer *w, const quantized_task *t, int row, tn_formula *step) {
+  return F("$ + ($ + $ * $ + $)", t->tile, row * t->row_words, t->group, t->group_words, step);
+}
+
+static void start_sums(tn_writer *w, void *context, tn_formula *group) {
+  quantized_task *t = context;
+  start_column_sum(w, t, group);
+  for (int row = 0; row < t->gemm->tile_rows; row++) {
+    tn_formula *terms = row_words(w, t, row, tn_number(w, t->gemm->steps));
+    t->sums[row][0] = tn_mutable(w, "sum", t->type, F("start_group<$, $>($)", t->gemm->flags, t->type, terms));
+  }
+}
+
+static void multiply_word(tn_writer *w, void *context, tn_column_reader *reader, tn_formula *step, int count) {
+  const quantized_task *t = context;
+  (void)count;
+  tn_formula *word = read_word(w, t, reader);
+  for (int row = 0; row < t->gemm->tile_rows; row++)
+    add_products(w, t, t->sums[row][0], F("*$", row_words(w, t, row, step)), word);
+}
+
+static void scale_sums(tn_writer *w, void *context, tn_column_reader *reader, tn_formula *group) {
+  const quantized_task *t = context;
+  (void)group;
+  tn_formula *terms = tn_declare_array(w, "terms", t->type, TN_GROUP_TERMS, NULL);
+  write_column_terms(w, t, reader, terms);
+  for (int row = 0; row < t->gemm->tile_rows; row++)
+    DO("$ = end_group<$, $>($, $, $, $)", t->totals[row], t->gemm->flags, t->type, t->totals[row], t->sums[row][0],
+       row_words(w, t, row, tn_number(w, t->gemm->steps)), terms);
+}
+
+/* Few rows of floats. Each code of a word has a sum of its own, so that none waits for another. */
+
+static void start_float_sums(tn_writer *w, void *context, tn_formula *group) {
+  quantized_task *t = context;
+  tn_type type = {TIN_FLOAT32, t->type.lanes};
+  t->group = group;
+  for (int row = 0; row < t->gemm->tile_rows; row++)
+    for (int i = 0; i < TN_WORD_CODES / t->gemm->tile_rows; i++)
+      t->sums[row][i] = tn_mutable(w, "sum", type, zeros(w, type));
+}
+
+static void multiply_floats(tn_writer *w, void *context, tn_column_reader *reader, tn_formula *step, int count) {
+  const quantized_task *t = context;
+  for (int i = 0; i < count; i++) {
+    tn_formula *value = tn_read_dequantized(w, reader, i), *position = F("$ * $ + $", step, TN_WORD_CODES, i);
+    for (int row = 0; row < t->gemm->tile_rows; row++)
+      DO("$ += $ * *(f32 *)$", t->sums[row][i % (TN_WORD_CODES / t->gemm->tile_rows)], value,
+         row_words(w, t, row, position));
+  }
+}
+
+static void add_float_sums(tn_writer *w, void *context, tn_column_reader *reader, tn_formula *group) {
+  const quantized_task *t = context;
+  (void)reader, (void)group;
+  for (int row = 0; row < t->gemm->tile_rows; row++) {
+    tn_formula *sum = t->sums[row][0];
+    for (int i = 1; i < TN_WORD_CODES / t->gemm->tile_rows; i++) sum = F("$ + $", sum, t->sums[row][i]);
+    DO("$ = ($)(($)$ + $)", t->totals[row], t->type, t->sums[row][0]->type, t->totals[row], sum);
+  }
+}
+
+static void multiply_directly(tn_writer *w, quantized_task *t, const tn_sums *sums) {
+  const tn_quantized_gemm *gemm = t->gemm;
+  const tn_column_visitor codes = {t, start_sums, multiply_word, scale_sums, true};
+  const tn_column_visitor floats = {t, start_float_sums, multiply_floats, add_float_sums, true};
+  FOR (n, I64, t->columns.start, t->columns.end, gemm->lanes) {
+    for (int row = 0; row < gemm->tile_rows; row++) t->totals[row] = tn_mutable(w, "total", t->type, zeros(w, t->type));
+    tn_read_columns(w, &t->at, gemm, n, gemm->instruction ? &codes : &floats);
+    for (int row = 0; row < gemm->tile_rows; row++)
+      DO("store<$>($ + $ + $ - $, $)", t->type, sums->array, row * sums->stride, n, t->columns.start, t->totals[row]);
+  }
+}
+
+/* The task. */
+
+/* The first word of the thread's scratch tells which panels it holds. */
+static tn_formula *hold_panels(tn_writer *w, quantized_task *t, int64_t row_blocks) {
+  const tn_gemm_side *columns = &t->gemm->columns.side;
+  int64_t bytes = columns->block / columns->panel * panel_vectors(t) * w->cpu->vector_bytes;
+  tn_formula *panels = tn_take_local(w, "panels", t->type, bytes), *held = F("*(i64 *)$", w->phase->local);
+  LET(wanted, I64, "$ / $ + 1", w->phase->task, row_blocks);
+  IF ("$ != $", held, wanted) {
+    DO("$ = $", held, wanted);
+    unpack_panels(w, t, panels);
+  }
+  return panels;
+}
+
+static void note_schedule(tn_writer *w, const tn_quantized_gemm *gemm) {
+  NOTE("quantized GEMM by %s on tiles of %d x %d, %s, rows packed %s%s",
+       gemm->instruction ? gemm->instruction->helper : "fma", gemm->tile_rows, (int)gemm->columns.side.panel,
+       gemm->has_panels ? "columns in panels" : "columns in place", gemm->packs_rows_first ? "first" : "by tiles",
+       gemm->stores_transposed ? ", transposed stores" : "");
+}
+
+static void write_tasks(tn_writer *w, const tin_kernel *kernel, quantized_task *t) {
+  const tn_quantized_gemm *gemm = t->gemm;
+  const tn_gemm_side *rows = &gemm->rows.side, *columns = &gemm->columns.side;
+  tn_nest batches = tn_nest_over(kernel, gemm->batch, -1);
+  tn_cut_nest(kernel, &batches, 1);
+  tn_formula *packed = gemm->packs_rows_first ? write_row_packing(w, kernel, t, &batches) : NULL;
+  int64_t row_blocks = tn_ceil_div(rows->nest.size, rows->block);
+  int64_t per_batch = row_blocks * tn_ceil_div(columns->nest.size, columns->block);
+
+  t->at = tn_open_phase(w, kernel, batches.size * per_batch);
+  note_schedule(w, gemm);
+  LET(batch, I64, "(u64)$ / $", w->phase->task, per_batch);
+  t->rows = tn_find_range(w, &t->at, rows, "row", 1);
+  t->columns = tn_find_range(w, &t->at, columns, "column", row_blocks);
+  tn_open_block(w, &t->at, &batches, batch);
+  tn_formula *panels = gemm->has_panels ? hold_panels(w, t, row_blocks) : NULL;
+  tin_dtype dtype = gemm->instruction && !(gemm->flags & TN_HAS_SCALES) ? TIN_INT32 : TIN_FLOAT32;
+  tn_sums all = {rows, columns, t->rows, t->columns, dtype, .stride = columns->block + gemm->lanes};
+  int64_t kept_rows = gemm->stores_transposed ? rows->block + gemm->lanes : gemm->tile_rows;
+  all.array = tn_take_local(w, "sums", U32, kept_rows * all.stride * 4);
+  if (!packed) t->tile = tn_take_local(w, "tile", U32, gemm->tile_rows * t->row_words * 4);
+  FOR (m, I64, t->rows.start, t->rows.end, gemm->tile_rows) {
+    if (packed)
+      t->tile = tn_constant(w, "tile", tn_pointer_to(U32), find_tile(w, t, packed, batch, m));
+    else
+      pack_tile(w, t, m, t->tile);
+    tn_sums sums = all;
+    sums.row_range = tn_declare_interval(w, "row", m, gemm->tile_rows, t->rows.end);
+    if (gemm->stores_transposed) sums.array = F("$ + ($ - $) * $", all.array, m, t->rows.start, all.stride);
+    if (panels)
+      multiply_panels(w, t, panels, &sums);
+    else
+      multiply_directly(w, t, &sums);
+    if (!gemm->stores_transposed) tn_store_by_rows(w, &t->at, &sums);
+  }
+  if (gemm->stores_transposed) tn_store_transposed(w, &t->at, &all);
+}
+
+bool tn_write_quantized(tn_writer *w, const tin_kernel *kernel) {
+  tn_quantized_gemm gemm = tn_plan_quantized(w, kernel);
+  if (gemm.cost == INFINITY) return false;
+  quantized_task t = {&gemm, .type = {TIN_UINT32, gemm.lanes}};
+  t.group_words = gemm.instruction ? gemm.steps + TN_GROUP_TERMS : gemm.steps * TN_WORD_CODES;
+  /* A row has room for a vector's spill, and an odd number of cache lines, so that a tile's are in different sets. */
+  t.row_words = (tn_ceil_div(gemm.n_groups * t.group_words + gemm.lanes, TN_CACHE_LINE / 4) | 1) * (TN_CACHE_LINE / 4);
+  write_tasks(w, kernel, &t);
+  return true;
+}
