@@ -171,3 +171,15 @@ def test_chosen_experts_and_a_symbolic_count_of_rows(capfd):
     result = (rows @ _core.dequantize(blocks.realize()[chosen], "Q8_0").transpose(1, 2)).sum(1)
     weights = _core.dequantize(blocks, "Q8_0").numpy()[[3, 1]]
     assert_close(compiled(result, capfd, ""), (x.quantize_activations().numpy()[:, :7] @ weights.mT).sum(1))
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_weights_that_have_become_constants(rows):
+    codes, scale = draw_codes(np.int8, 96, 80), draw_scales(80)
+    operands = Tensor(codes).realize(), Tensor(scale).realize()
+    with Context(INTERPRET=0):
+        for _ in range(4):
+            x = Tensor.randn(rows, 96).realize().quantize_activations(0)
+            result = (x @ operands[0].dequantize_linear(operands[1])).numpy()
+            assert_close(result, x.numpy() @ (codes * scale))
+    assert_array_equal(operands[0].numpy(), codes)

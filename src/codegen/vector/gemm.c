@@ -262,15 +262,6 @@ static void declare_arrays(tn_writer *w, gemm_task *t, bool keeps_block) {
   t->sums = tn_take_local(w, "sums", t->element, rows * t->sums_stride * size);
 }
 
-/* The task's block of a side. A task that has none, at a symbolic size, is over. */
-static tn_interval find_range(tn_writer *w, gemm_task *t, const tn_gemm_side *side, const char *name, int64_t inside) {
-  tn_formula *start =
-      F("(u64)$ / $ % $ * $", w->phase->task, inside, tn_ceil_div(side->nest.size, side->block), side->block);
-  tn_interval range = tn_declare_interval(w, name, start, side->block, side_extent(w, t, side));
-  IF ("$ >= $", range.start, range.end) ADD(TN_CONTINUE);
-  return range;
-}
-
 static gemm_task begin_task(const tn_gemm *gemm) {
   tn_type word = tin_dtype_size(gemm->dtype) == 8 ? U64 : U32;
   return (gemm_task){gemm, .element = tin_dtype_is_float(gemm->dtype) ? tn_type_of(gemm->dtype) : word,
@@ -295,7 +286,7 @@ static void write_packing(tn_writer *w, const tin_kernel *kernel, const tn_gemm 
   t.packed = last_buffer(w, &t);
   LET(batch, I64, "(u64)$ / $", w->phase->task, depth_blocks * column_blocks);
   t.block = tn_constant(w, "block", I64, F("(u64)$ / $ % $", w->phase->task, column_blocks, depth_blocks));
-  t.columns = find_range(w, &t, &columns, "column", 1);
+  t.columns = tn_find_range(w, &t.at, &columns, "column", 1);
   tn_open_block(w, &t.at, &batches, batch);
   find_depth_block(w, &t);
   find_panels(w, &t, batch);
@@ -323,8 +314,8 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
   declare_arrays(w, &t, keeps_block);
   LET(batch, I64, "(u64)$ / $", w->phase->task, per_batch);
   LET(split, I64, "(u64)$ / $ % $", w->phase->task, row_blocks, gemm->n_splits);
-  t.rows = find_range(w, &t, &gemm->rows, "row", 1);
-  t.columns = find_range(w, &t, &gemm->columns, "column", row_blocks * gemm->n_splits);
+  t.rows = tn_find_range(w, &t.at, &gemm->rows, "row", 1);
+  t.columns = tn_find_range(w, &t.at, &gemm->columns, "column", row_blocks * gemm->n_splits);
   tn_open_block(w, &t.at, &batches, batch);
   t.blocks = tn_declare_interval(w, "block", F("$ * $", split, share), share, tn_number(w, depth_blocks));
   FOR (block, I64, t.blocks.start, t.blocks.end, 1) {

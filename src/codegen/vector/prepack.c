@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "codegen/vector/gemm.h"
+#include "codegen/vector/quantized.h"
 
 enum { SMALL_BYTES = 64 << 10 }; /* that a packed operand may grow by in any case */
 
@@ -83,7 +83,7 @@ static tn_digest digest_operand(tn_writer *w, const tin_kernel *kernel, int oper
 static void describe(tn_writer *w, const void *subject) {
   const tin_kernel *kernel = subject;
   tn_gemm gemm = tn_plan_prepacked(w, kernel);
-  if (gemm.cost == INFINITY) return;
+  if (gemm.cost == INFINITY || tn_plan_quantized(w, kernel).cost < INFINITY) return;
   tn_packing *packing = w->phase->packing;
   const tin_expr *load = &kernel->exprs[gemm.columns.operand];
   tin_affine address = load->op == TIN_OP_LOAD ? tin_kernel_affine(kernel, load->src[0]) : (tin_affine){0};

@@ -15,7 +15,7 @@ HELPER u32x$N multiply_halves_u32x$N(i16x$H a, i16x$H b) {
 #if AVX512 || AVX2 && $B <= 32
   __asm__("vpmaddwd %2, %1, %0" : "=v"(sum) : "v"(a), "v"(b));
 #elif defined(__SSE2__) && $B == 16
-  __asm__("pmaddwd %2, %0" : "=x"(sum) : "0"(a), "x"(b));
+  __asm__("pmaddwd %2, %0" : "=x"(sum) : "0"((u32x$N)a), "x"(b));
 #else
   const u32x$N products = (u32x$N)(a * b); /* each fits, since one factor is a byte or 1 */
   sum = (u32x$N)(((i32x$N)(products << 16) >> 16) + ((i32x$N)products >> 16));
