@@ -2,8 +2,9 @@
  * elements with `where`, never by adding zeros, so that every value arrives unchanged, -0.0 too. */
 #include "ops/ops.h"
 
-/* Every element of a join tests every piece, so more pieces than this are joined in levels, through memory. */
-#define PIECES_PER_JOIN 8
+/* Except on a CPU, every element of a join tests every piece, so more pieces than this are joined in levels, through
+ * memory. */
+#define PIECES_PER_JOIN 16
 
 static tin_tensor *join(tin_tensor *const *pieces, int n_pieces, int axis) {
   if (n_pieces == 1) return tn_fresh(pieces[0]);

@@ -89,6 +89,8 @@ CASES = {
             draw(5, 21, dtype=name).cat(draw(5, 1, dtype=name), draw(5, 40, dtype=name), dim=1) + 1
             for name in ("float16", "float64", "int8")
         ),
+        Tensor.cat(*(draw(2, 3001 + i) for i in range(11)), dim=1),
+        Tensor.stack(*(draw(50, 21) + i for i in range(13)), dim=1),
         draw(7, 50).roll(19, 1).exp().pad((3, 0, 1, 0), value=4),
         (draw(7, 50) > 0).contiguous().roll(-3, 1),
     ],

@@ -83,9 +83,7 @@ void tn_write_map(tn_writer *w, const tin_kernel *kernel) {
   tn_nest nest = tn_nest_over(kernel, tn_kept_axes(kernel), stays_in_place ? -1 : vectors.axis);
   if (vectors.axis >= 0) tn_loop_of(&nest, vectors.axis)->step = vectors.lanes;
   if (transposed.count) tn_loop_of(&nest, transposed.axis)->step = vectors.lanes;
-  bool in_pieces = vectors.axis >= 0 && vectors.axis == tn_last_axis(&nest) && !transposed.count &&
-                   tn_is_better_in_pieces(w, kernel, vectors);
-  if (in_pieces) nest = tn_nest_over(kernel, nest.axes & ~(1u << vectors.axis), -1);
+  int cut_axis = transposed.count ? -1 : tn_choose_cut_axis(w, kernel, &nest, vectors);
   tn_cut_tasks(kernel, &nest, vectors.cost);
   if (transposed.count) {
     tn_loop *across = tn_loop_of(&nest, transposed.axis);
@@ -97,10 +95,11 @@ void tn_write_map(tn_writer *w, const tin_kernel *kernel) {
   tn_simd at = tn_simd_along(w, &task, vectors.axis, vectors.lanes);
   at.walks_in_order = transposed.count == 0;
   tn_simd_hoist(w, &at, tn_stores_of(kernel), UINT32_MAX);
+  if (cut_axis >= 0) {
+    tn_store_in_pieces(w, &at, &nest, cut_axis);
+    return;
+  }
   tn_open_block(w, &at, &nest, w->phase->task);
   if (transposed.count) load_tiles(w, &at, &transposed);
-  if (in_pieces)
-    tn_store_in_pieces(w, &at);
-  else
-    tn_simd_store(w, &at, tn_stores_of(kernel));
+  tn_simd_store(w, &at, tn_stores_of(kernel));
 }

@@ -96,10 +96,10 @@ int tn_count_work(const tin_kernel *kernel, const bool *reached, uint32_t axes);
 
 /* pieces.c */
 
-/* Whether a map's loop along its vectors, of which there must be some, is better cut where it joins tensors. */
-bool tn_is_better_in_pieces(tn_writer *w, const tin_kernel *kernel, tn_vector_choice vectors);
-/* Runs the stores along all of the lanes' axis. */
-void tn_store_in_pieces(tn_writer *w, const tn_simd *row);
+/* The axis along which a map joins tensors, if its loop is better cut at the joins; else -1. */
+int tn_choose_cut_axis(tn_writer *w, const tin_kernel *kernel, const tn_nest *nest, tn_vector_choice vectors);
+/* Runs the stores on the task's block of `nest`. */
+void tn_store_in_pieces(tn_writer *w, tn_simd *task, const tn_nest *nest, int axis);
 
 /* windows.c. Each gives a kernel that does the same faster, or `kernel` itself. */
 

@@ -1,11 +1,10 @@
-/* A map that joins tensors along its innermost loop, as `cat`, `roll` and the padding from edges do, would load every
- * part for every vector. Instead the loop is cut where its choices change, and each piece loads only its own part. */
+/* A map that joins tensors along an axis, as `cat`, `roll` and the padding from edges do, would load every
+ * part for every vector. Instead that loop is cut where its choices change, and each piece loads only its own part. */
 #include "codegen/vector/phase.h"
 
 enum {
   MAX_PIECES = 64,
-  MAX_LENGTH = 8192, /* of a loop that one task takes whole */
-  MAX_VALUES = 256,  /* that all pieces compute together */
+  MAX_VALUES = 256, /* that all pieces compute together */
 };
 
 /* The first point along `axis` past which `test` has its other answer, or 0 if it is no such comparison. */
@@ -79,40 +78,67 @@ static int count_loads(tn_writer *w, const tin_kernel *kernel, int axis, int64_t
   return loads;
 }
 
-bool tn_is_better_in_pieces(tn_writer *w, const tin_kernel *kernel, tn_vector_choice vectors) {
-  const tin_axis *axis = &kernel->axes[vectors.axis];
-  int64_t rows = tn_count_points(kernel, ~(1u << vectors.axis));
-  if (axis->extent >= 0 || axis->size > MAX_LENGTH || rows < w->cpu->threads) return false;
+/* The vector loads for one line of points along `axis`, once it is cut into pieces; INT64_MAX if it should not be. */
+static int64_t loads_in_pieces(tn_writer *w, const tin_kernel *kernel, int axis, int lanes) {
   int64_t loads = 0, values = 0, pieces = 0;
-  for (int64_t start = 0, end; start < axis->size; start = end) {
-    end = end_of_piece(kernel, vectors.axis, start);
-    if (end - start == axis->size || ++pieces > MAX_PIECES) return false;
-    const tin_kernel *piece = within_piece(w, kernel, vectors.axis, start);
-    loads += count_loads(w, piece, vectors.axis, &values) * tn_ceil_div(end - start, vectors.lanes);
+  for (int64_t start = 0, end; start < kernel->axes[axis].size; start = end) {
+    end = end_of_piece(kernel, axis, start);
+    if (end - start == kernel->axes[axis].size || ++pieces > MAX_PIECES) return INT64_MAX;
+    loads += count_loads(w, within_piece(w, kernel, axis, start), axis, &values) * tn_ceil_div(end - start, lanes);
   }
-  int64_t joined_loads = count_loads(w, kernel, vectors.axis, NULL) * tn_ceil_div(axis->size, vectors.lanes);
-  return values <= MAX_VALUES && 3 * loads <= 2 * joined_loads;
+  return values <= MAX_VALUES ? loads : INT64_MAX;
 }
 
-static void store_vectors(tn_writer *w, const tn_simd *row, int64_t start, int64_t end) {
-  if (start == end) return;
-  FOR (counter, I32, start, end, row->lanes) {
-    tn_simd at = tn_simd_copy(w, row);
-    tn_move(&at.first, at.axis, counter);
-    tn_simd_mask(w, &at, end - start < at.lanes ? tn_number(w, end - start) : NULL);
-    tn_simd_store(w, &at, tn_stores_of(at.first.kernel));
+int tn_choose_cut_axis(tn_writer *w, const tin_kernel *kernel, const tn_nest *nest, tn_vector_choice vectors) {
+  int best = -1;
+  double most = 1.5; /* times fewer loads */
+  for (int axis = 0; vectors.axis >= 0 && vectors.axis == tn_last_axis(nest) && axis < kernel->n_axes; axis++) {
+    if (kernel->axes[axis].extent >= 0) continue;
+    int lanes = axis == vectors.axis ? vectors.lanes : 1;
+    int64_t loads = loads_in_pieces(w, kernel, axis, lanes);
+    if (loads == INT64_MAX) continue;
+    double gain = (double)(count_loads(w, kernel, axis, NULL) * tn_ceil_div(kernel->axes[axis].size, lanes)) /
+                  (double)TN_MAX(loads, 1);
+    if (gain >= most) best = axis, most = gain;
   }
+  return best;
 }
 
-void tn_store_in_pieces(tn_writer *w, const tn_simd *row) {
-  const tin_kernel *kernel = row->first.kernel;
+static void store_vector(tn_writer *w, const tn_simd *row, tn_formula *counter, tn_formula *count) {
+  tn_simd at = tn_simd_copy(w, row);
+  tn_move(&at.first, at.axis, counter);
+  tn_simd_mask(w, &at, count);
+  tn_simd_store(w, &at, tn_stores_of(at.first.kernel));
+}
+
+/* Runs the loops from `loop` on, that one over `piece`. */
+static void store_piece(tn_writer *w, tn_simd *at, const tn_nest *nest, const tn_loop *loop, const tn_box *box,
+                        tn_interval piece) {
+  tn_roots stores = tn_stores_of(at->first.kernel);
+  if (loop->axis != at->axis) {
+    tn_simd_move(w, at, loop->axis, tn_open_for(w, "counter", piece.start->type, piece.start, piece.end, F("1")));
+    while (++loop < nest->loops + nest->count) tn_open_loop(w, at, loop, box);
+    tn_simd_store(w, at, stores);
+    return;
+  }
+  tn_simd_hoist(w, at, stores, 1u << at->axis);
+  LET(tail, piece.start->type, "$ - ($ - $) % $", piece.end, piece.end, piece.start, at->lanes);
+  FOR (counter, tail->type, piece.start, tail, at->lanes) store_vector(w, at, counter, NULL);
+  IF ("$ < $", tail, piece.end) store_vector(w, at, tail, F("$ - $", piece.end, tail));
+}
+
+void tn_store_in_pieces(tn_writer *w, tn_simd *task, const tn_nest *nest, int axis) {
+  const tin_kernel *kernel = task->first.kernel;
   NOTE("map in pieces");
-  for (int64_t start = 0, end; start < kernel->axes[row->axis].size; start = end) {
-    end = end_of_piece(kernel, row->axis, start);
-    tn_simd at = tn_simd_within(w, row, within_piece(w, kernel, row->axis, start));
-    tn_simd_hoist(w, &at, tn_stores_of(kernel), 1u << row->axis);
-    int64_t tail = end - (end - start) % row->lanes;
-    store_vectors(w, &at, start, tail);
-    store_vectors(w, &at, tail, end);
+  tn_box box = tn_find_block(w, task, nest, w->phase->task);
+  const tn_loop *loop = nest->loops;
+  for (; loop->axis != axis; loop++) tn_open_loop(w, task, loop, &box);
+  for (int64_t start = 0, stop; start < kernel->axes[axis].size; start = stop) {
+    stop = end_of_piece(kernel, axis, start);
+    tn_simd at = tn_simd_within(w, task, within_piece(w, kernel, axis, start));
+    LET(first, tn_counter_type(stop), "$ < $ ? $ : min($, $)", box.along[axis].start, start, start,
+        box.along[axis].start, stop);
+    LET(end, first->type, "min($, $)", box.along[axis].end, stop);
+    IF ("$ < $", first, end) store_piece(w, &at, nest, loop, &box, (tn_interval){first, end});
   }
 }
