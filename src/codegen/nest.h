@@ -27,6 +27,7 @@ typedef struct tn_nest {
   uint32_t axes;
   int64_t size;       /* the points; an upper bound if `is_symbolic` */
   bool is_symbolic;   /* their number is known only at launch */
+  bool is_compact;    /* its blocks are numbered by their counts at launch: see tn_count_blocks_in_use */
   tn_formula *points; /* that number, once the open function has called tn_measure */
 } tn_nest;
 

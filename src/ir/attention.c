@@ -34,6 +34,22 @@ static tin_operand in_usual_order(const tin_operand *given, bool is_swapped) {
   return operand;
 }
 
+static tin_operand_scalars scalars_in_usual_order(const tin_call_site *call, int slot, bool is_swapped) {
+  tin_operand_scalars scalars;
+  memset(&scalars, -1, sizeof scalars);
+  for (int from = 0; call->at_launch && from < call->operands[slot].rank; from++) {
+    int axis = is_swapped && (from == TN_HEAD || from == TN_ROW) ? TN_HEAD + TN_ROW - from : from;
+    scalars.shape[axis] = call->at_launch[slot].shape[from];
+    if (call->operands[slot].shape[from] > 1) scalars.strides[axis] = call->at_launch[slot].strides[from];
+  }
+  if (call->at_launch) scalars.offset = call->at_launch[slot].offset;
+  return scalars;
+}
+
+static bool has_plain_heads(const tin_operand_scalars *scalars) {
+  return scalars->shape[TN_HEAD] < 0 && scalars->shape[TN_COLUMN] < 0;
+}
+
 bool tn_read_attention(const tin_call_site *call, tn_attention_site *site) {
   bool is_attention = false;
   for (int i = 0; !call->source && i < TN_COUNT(passes); i++) is_attention |= strcmp(call->name, passes[i].name) == 0;
@@ -44,18 +60,24 @@ bool tn_read_attention(const tin_call_site *call, tn_attention_site *site) {
   *site = (tn_attention_site){a, q[TN_BATCH], q[TN_HEAD], v[TN_HEAD], q[TN_ROW], v[TN_ROW], q[TN_COLUMN], v[TN_COLUMN]};
   site->first_diagonal = TN_MIN(TN_MAX(a->first_diagonal, -site->queries), site->keys);
   site->last_diagonal = TN_MIN(TN_MAX(a->last_diagonal, -site->queries), site->keys);
-  for (int role = 0; role < TN_N_ROLES; role++) site->slots[role] = -1;
+  memset(site->slots, -1, sizeof site->slots);
+  memset(site->at_launch, -1, sizeof site->at_launch);
   tn_attention_roles roles = tn_roles_of(a);
   for (int slot = 0; slot < roles.count; slot++) {
     tn_attention_role role = roles.at[slot];
     site->slots[role] = slot;
-    site->operands[role] =
-        in_usual_order(&call->operands[slot], slot >= roles.n_inputs && tn_has_swapped_axes(a, role));
+    bool is_swapped = slot >= roles.n_inputs && tn_has_swapped_axes(a, role);
+    site->operands[role] = in_usual_order(&call->operands[slot], is_swapped);
+    site->at_launch[role] = scalars_in_usual_order(call, slot, is_swapped);
   }
-  return true;
+  site->is_symbolic = call->at_launch != NULL;
+  site->n_scalars = call->n_scalars;
+  return has_plain_heads(&site->at_launch[TN_Q]) && has_plain_heads(&site->at_launch[TN_V]);
 }
 
-enum { EXPRS_OF_A_LEAF = 4 * TN_SCORE_AXES + 3 };
+enum { EXPRS_OF_A_LEAF = 6 * TN_SCORE_AXES + 5 };
+
+static const int64_t FAR = (int64_t)1 << 56; /* beyond any address */
 
 typedef struct kernel_maker {
   const tn_attention_site *site;
@@ -80,21 +102,35 @@ static int add_cast(kernel_maker *maker, int x, tin_dtype dtype) {
   return maker->exprs[x].dtype == dtype ? x : add(maker, (tin_expr){TIN_OP_CAST, .dtype = dtype, .src = {x, -1, -1}});
 }
 
+static int add_scalar(kernel_maker *maker, int slot, int64_t lo, int64_t hi) {
+  return add(maker,
+             (tin_expr){TIN_OP_SCALAR, .dtype = TIN_INDEX, .src = {-1, -1, -1}, .slot = slot, .lo = lo, .hi = hi});
+}
+
+/* `x` times the launch scalar `slot`, if that is not -1. Nothing is known of that one's bounds. */
+static int add_scaled(kernel_maker *maker, int x, int slot) {
+  if (slot < 0) return x;
+  return add_index(maker, TIN_OP_MUL, x, add_scalar(maker, slot, -FAR, FAR), -FAR, FAR);
+}
+
 /* The expression number of an axis is the axis. */
 static int add_term(kernel_maker *maker, tn_attention_role role) {
   static const int operand_axes[TN_SCORE_AXES] = {TN_BATCH, TN_HEAD, TN_COLUMN, TN_ROW};
   const tin_operand *term = &maker->site->operands[role];
-  int64_t lo = term->offset, hi = term->offset;
-  int address = add_index(maker, TIN_OP_CONST, -1, -1, lo, hi), slot = maker->site->slots[role];
+  const tin_operand_scalars *scalars = &maker->site->at_launch[role];
+  const tin_expr *exprs = maker->exprs;
+  int address = add_scaled(maker, add_index(maker, TIN_OP_CONST, -1, -1, term->offset, term->offset), scalars->offset);
   for (int axis = 0; axis < TN_SCORE_AXES; axis++) {
-    int64_t stride = term->strides[operand_axes[axis]], reach = stride * maker->exprs[axis].hi;
+    int64_t stride = term->strides[operand_axes[axis]], reach = stride * exprs[axis].hi;
     if (stride == 0) continue;
     int factor = add_index(maker, TIN_OP_CONST, -1, -1, stride, stride);
     int step = add_index(maker, TIN_OP_MUL, axis, factor, TN_MIN(reach, 0), TN_MAX(reach, 0));
-    *(reach < 0 ? &lo : &hi) += reach;
-    address = add_index(maker, TIN_OP_ADD, address, step, lo, hi);
+    step = add_scaled(maker, step, scalars->strides[operand_axes[axis]]);
+    address = add_index(maker, TIN_OP_ADD, address, step, exprs[address].lo + exprs[step].lo,
+                        exprs[address].hi + exprs[step].hi);
   }
-  maker->buffers[slot] = (tin_kernel_buffer){term->dtype, hi + 1, .read = true};
+  int slot = maker->site->slots[role];
+  maker->buffers[slot] = (tin_kernel_buffer){term->dtype, exprs[address].hi + 1, .read = true};
   return add(maker, (tin_expr){TIN_OP_LOAD, .dtype = term->dtype, .src = {address, -1, -1}, .slot = slot});
 }
 
@@ -108,7 +144,7 @@ static int add_leaf(kernel_maker *maker, int leaf, tin_dtype dtype) {
 const tn_score_kernel *tn_score_kernel_of(const tn_attention_site *site, tn_arena *arena) {
   const tn_attention *a = site->form;
   tn_score_kernel *made = TN_ARENA_NEW(arena, tn_score_kernel, 1);
-  tin_expr *exprs = TN_ARENA_NEW(arena, tin_expr, TN_SCORE_AXES + a->n_steps + TN_N_LEAVES * EXPRS_OF_A_LEAF);
+  tin_expr *exprs = TN_ARENA_NEW(arena, tin_expr, 2 * TN_SCORE_AXES + a->n_steps + TN_N_LEAVES * EXPRS_OF_A_LEAF);
   tin_kernel_buffer *buffers = TN_ARENA_NEW(arena, tin_kernel_buffer, TN_N_ROLES);
   if (!made || !exprs || !buffers) return NULL;
   made->kernel = (tin_kernel){.kind = TIN_KERNEL_MAP,
@@ -117,6 +153,7 @@ const tn_score_kernel *tn_score_kernel_of(const tn_attention_site *site, tn_aren
                               .n_kept = TN_SCORE_AXES,
                               .n_buffers = tn_roles_of(a).count,
                               .buffers = buffers,
+                              .n_scalars = site->n_scalars,
                               .exprs = exprs};
   kernel_maker maker = {site, &made->kernel, exprs, buffers};
   int64_t sizes[TN_SCORE_AXES] = {site->batch, site->heads, site->keys, site->queries};
@@ -125,6 +162,10 @@ const tn_score_kernel *tn_score_kernel_of(const tn_attention_site *site, tn_aren
     add(&maker, (tin_expr){TIN_OP_AXIS, .dtype = TIN_INDEX, .src = {-1, -1, -1}, .slot = axis, .axes = 1u << axis,
                            .hi = sizes[axis] - 1});
   }
+  const int *q = site->at_launch[TN_Q].shape,
+            extents[] = {q[TN_BATCH], -1, site->at_launch[TN_V].shape[TN_ROW], q[TN_ROW]};
+  for (int axis = 0; axis < TN_SCORE_AXES; axis++)
+    if (extents[axis] >= 0) made->kernel.axes[axis].extent = add_scalar(&maker, extents[axis], 1, sizes[axis]);
 
   int numbers[TN_MAX_SCORE_STEPS] = {0};
   for (int leaf = 0; leaf < TN_N_LEAVES; leaf++) made->leaves[leaf] = -1;

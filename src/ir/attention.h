@@ -100,6 +100,10 @@ typedef struct tn_attention_site {
   int64_t first_diagonal, last_diagonal; /* no further out than -queries and keys */
   int slots[TN_N_ROLES];                 /* the buffer of each role, or -1 */
   tin_operand operands[TN_N_ROLES];      /* with their axes as above, and a stride of 0 where the size is 1 */
+  /* The batch, the queries and the keys may be symbolic. Their numbers above are then upper bounds. */
+  bool is_symbolic;
+  int n_scalars;
+  tin_operand_scalars at_launch[TN_N_ROLES];
 } tn_attention_site;
 /* False if `call` is no pass of attention. */
 bool tn_read_attention(const tin_call_site *call, tn_attention_site *site);

@@ -179,6 +179,7 @@ const tin_target *tn_device_target(int device) { return &tn_devices[device]->tar
 bool tn_device_claims(int number, const tin_call_site *call) {
   const tn_device *device = tn_devices[number];
   if (device->can_interpret && tn_option(TN_OPTION_INTERPRET) == 1) return false;
+  if (call->at_launch && !device->target.symbolic_calls) return false;
   return device->backend->claims && device->backend->claims(device->handle, call);
 }
 

@@ -30,9 +30,9 @@ static bool accept(const request *r, int slot, tin_tensor *gradient) {
 
 static bool by_named_rule(const request *r) {
   const tn_callee *callee = r->callee;
-  int n_inputs = callee->n_arguments - r->call->src[0]->n_src;
+  int n_inputs = callee->n_explicit_slots - r->call->src[0]->n_src;
   tn_named_operands call = {callee->runtime.attributes, callee->runtime.n_attributes, n_inputs,
-                            callee->n_arguments - n_inputs};
+                            callee->n_explicit_slots - n_inputs};
   tin_tensor *seeds[TN_MAX_NAMED_OPERANDS] = {0}, *gradients[TN_MAX_NAMED_OPERANDS] = {0};
   for (int i = 0; i < n_inputs; i++)
     if (!(call.inputs[i] = tn_tensor_new(argument_of(r, i)))) return false;

@@ -42,7 +42,7 @@ static bool is_separable(const tn_node *call) {
   const tn_callee *callee = tn_callee_of(call);
   int axis = call->placement->axis;
   if (axis < 0 || !(callee->named->separable_axes >> axis & 1)) return false;
-  for (int i = 0; i < callee->n_arguments; i++) {
+  for (int i = 0; i < callee->n_explicit_slots; i++) {
     const tn_node *argument = call->src[1 + i];
     bool fits = callee->written[i]
                     ? argument->placement == call->placement

@@ -14,6 +14,7 @@
 enum { MIN_LENGTH = 192, MAX_WIDTH = 128, SHARED = INT_MAX };
 
 static tin_dim from_end(const tn_node *x, int place) { return x->rank >= place ? x->shape[x->rank - place] : 1; }
+static tin_dim count_of(const tn_node *x) { return tn_dim_product(x->shape, x->rank); }
 
 /* What computes `node`, or NULL if that must stay in the graph. */
 static tn_node *opened(const tn_spelled_attention *a, tn_node *node, int n_readers) {
@@ -64,7 +65,7 @@ static bool reduces_last_axis(const tn_node *node, tin_op combine) {
 /* The products of a matrix product, which are (..., rows, columns, inner). Sets the operand that each side has. */
 static tn_node *find_products(const tn_spelled_attention *a, const tn_node *sum, tn_node **rows, tn_node **columns) {
   tn_node *products = reduces_last_axis(sum, TIN_OP_ADD) ? opened_as(a, sum->src[0], TIN_OP_MUL, 1) : NULL;
-  if (!products || products->rank < 3 || tn_has_symbolic_size(products)) return NULL;
+  if (!products || products->rank < 3) return NULL;
   for (int i = 0; i < 2; i++) {
     *rows = before_broadcast(a, products->src[i], SHARED);
     *columns = before_broadcast(a, products->src[!i], SHARED);
@@ -79,7 +80,7 @@ static bool is_row_statistic(const tn_spelled_attention *a, tn_node *statistic, 
   tn_node *reduce = step_of(a, statistic, 1);
   if (combine == TIN_OP_MAX && reduce && reduce->op == TIN_OP_DETACH) reduce = step_of(a, reduce->src[0], 1);
   return reduces_last_axis(reduce, combine) && from_end(reduce->src[0], 1) == from_end(a->second_products, 1) &&
-         step_of(a, reduce->src[0], 2) == step && tn_max_elements(statistic) == tn_max_elements(reduce);
+         step_of(a, reduce->src[0], 2) == step && count_of(statistic) == count_of(reduce);
 }
 
 /* The node whose softmax `weights` is. Sets `*scores` to its step. */
@@ -153,13 +154,18 @@ static bool find_scores(tn_spelled_attention *a, tn_node *weights) {
   return true;
 }
 
+static bool may_be_empty(const tn_node *x) {
+  for (int i = 0; i < x->rank; i++)
+    if (tn_dim_lo(x->shape[i]) < 1) return true;
+  return false;
+}
+
 /* The call pays where the scores are much larger than the operands. Its gradient computes them a second time. */
 static bool is_worth_fusing(const tn_spelled_attention *a) {
   const tn_node *second = a->second_products;
-  int64_t length = TN_MIN(from_end(second, 3), from_end(second, 1));
-  int64_t width = TN_MAX(from_end(a->first_products, 1), from_end(second, 2));
-  return length >= MIN_LENGTH && width <= MAX_WIDTH && tn_max_elements(a->first_products) > 0 &&
-         tn_max_elements(second) > 0;
+  int64_t length = TN_MIN(tn_dim_hi(from_end(second, 3)), tn_dim_hi(from_end(second, 1)));
+  int64_t width = TN_MAX(tn_dim_hi(from_end(a->first_products, 1)), tn_dim_hi(from_end(second, 2)));
+  return length >= MIN_LENGTH && width <= MAX_WIDTH && !may_be_empty(a->first_products) && !may_be_empty(second);
 }
 
 bool tn_find_attention(tn_node *sum, tn_spelled_attention *found) {
@@ -169,7 +175,7 @@ bool tn_find_attention(tn_node *sum, tn_spelled_attention *found) {
   tn_node *weights;
   found->second_products = find_products(found, sum, &weights, &found->operands[TN_V]);
   /* Weights that are broadcast over a batch of values are worth keeping. */
-  return found->second_products && tn_max_elements(weights) * from_end(sum, 2) == tn_max_elements(sum->src[0]) &&
+  return found->second_products && tn_dim_mul(count_of(weights), from_end(sum, 2)) == count_of(sum->src[0]) &&
          find_scores(found, weights) && is_worth_fusing(found);
 }
 
@@ -188,7 +194,7 @@ static stack stack_of(const tn_spelled_attention *a) {
     n_axes = like->rank - 2;
   }
   stack size = {1, n_axes > 0 ? like->shape[n_axes - 1] : 1};
-  for (int i = 0; i < n_axes - 1; i++) size.batch *= like->shape[i];
+  for (int i = 0; i < n_axes - 1; i++) size.batch = tn_dim_mul(size.batch, like->shape[i]);
   return size;
 }
 
@@ -211,7 +217,7 @@ static tn_node *scaled_query(const tn_spelled_attention *a) {
 static tn_node *as_term(tn_node *term, const tn_node *user, stack size) {
   tin_dim own[] = {1, from_end(term, 3), from_end(term, 2), from_end(term, 1)}, shape[TIN_MAX_RANK];
   int n_kept = from_end(user, 3) == size.heads ? 3 : 2, rank = user->rank;
-  if (tn_max_elements(term) > (n_kept == 3 ? own[TN_HEAD] : 1) * own[TN_ROW] * own[TN_COLUMN]) {
+  if (count_of(term) != tn_dim_product(own + 4 - n_kept, n_kept)) {
     for (int i = 0; i < rank; i++) shape[i] = i < rank - n_kept ? user->shape[i] : own[4 - rank + i];
     term = tn_expanded(term, shape, rank);
     own[TN_BATCH] = size.batch;

@@ -59,7 +59,7 @@ class UOp(_core.Handle):
     def variable(
         name: str, min_val: int = 0, max_val: int = UNBOUNDED, dtype: DTypeLike | None = None, multiple_of: int = 1
     ) -> UOp:
-        """A symbolic integer with inclusive bounds, or with no upper one. It is a weak integer, whatever `dtype` says."""
+        """A symbolic integer with inclusive bounds, or no upper one. It is a weak integer, whatever `dtype` says."""
         variable = as_node(_core.variable(name, min_val, max_val))
         variable.multiple_of = multiple_of
         return variable

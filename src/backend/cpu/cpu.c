@@ -70,7 +70,8 @@ static tin_status open_device(int ordinal, void **device, tin_target *target) {
                          .host_memory = true,
                          .max_buffers = MAX_BUFFERS,
                          .max_row = 1 << 16,
-                         .min_rows = 2 * (int64_t)threads};
+                         .min_rows = 2 * (int64_t)threads,
+                         .symbolic_calls = true};
   snprintf(target->description, sizeof target->description, "%s, %d thread%s", set->name, threads,
            threads > 1 ? "s" : "");
   return TIN_OK;

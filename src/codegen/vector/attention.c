@@ -16,7 +16,18 @@ typedef struct cpu_attention {
   int lanes, vectors;       /* in a block of queries */
   int staged[TN_MAX_TERMS]; /* the numbers of those terms */
   int n_staged;
+  tn_formula *functions[3]; /* the score, the factor and the gradient */
 } cpu_attention;
+
+/* A size of an operand, and one of its strides or its offset. `scalar` is the launch scalar that it depends on. */
+static tn_formula *size_at_launch(tn_writer *w, const cpu_attention *a, tn_attention_role role, int axis) {
+  int scalar = a->site.at_launch[role].shape[axis];
+  return scalar < 0 ? tn_number(w, a->site.operands[role].shape[axis]) : F("$[$].i", w->phase->scalars, scalar);
+}
+
+static tn_formula *step_at_launch(tn_writer *w, int64_t step, int scalar) {
+  return scalar < 0 ? tn_number(w, step) : F("$[$].i * $", w->phase->scalars, scalar, step);
+}
 
 static const char *stored_name(tin_dtype dtype) {
   static const char *const names[TIN_DTYPE_COUNT] = {[TIN_FLOAT32] = "STORED_F32",
@@ -42,12 +53,15 @@ static void choose_staged_terms(cpu_attention *a) {
 }
 
 /* Half a vector's floats, if some values have 64 bits. */
-static int expression_lanes(const cpu_attention *a) {
+static int expression_lanes(tn_writer *w, const cpu_attention *a) {
   const tin_kernel *kernel = &a->expressions->kernel;
-  for (int i = 0; i < kernel->n_exprs; i++)
-    if (kernel->exprs[i].axes >> TN_SCORE_QUERY & 1 && tin_dtype_size(tn_held_dtype(&kernel->exprs[i])) == 8)
-      return a->lanes / 2;
-  return a->lanes;
+  bool *reached = NEW(bool, kernel->n_exprs);
+  for (int i = 0; i < kernel->n_exprs; i++) reached[i] = true;
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    int term = kernel->exprs[i].op == TIN_OP_LOAD ? kernel->exprs[i].slot - a->site.slots[TN_TERM] : -1;
+    for (int s = 0; s < a->n_staged; s++) reached[i] &= a->staged[s] != term;
+  }
+  return tn_price(w->cpu, kernel, reached, 0, TN_SCORE_QUERY).lanes;
 }
 
 /* Takes the value of a leaf from a vector of floats. */
@@ -75,8 +89,11 @@ static tn_formula *write_expression(tn_writer *w, const cpu_attention *a, const 
     w->buffers[a->site.slots[role]] = tn_constant(w, "term", type, F("$[$]", w->phase->buffers, a->site.slots[role]));
   }
   tn_simd scalars = {tn_iteration_new(w, &a->expressions->kernel)};
-  tn_simd at = tn_simd_along(w, &scalars, TN_SCORE_QUERY, expression_lanes(a));
+  tn_simd at = tn_simd_along(w, &scalars, TN_SCORE_QUERY, expression_lanes(w, a));
   LET(block, block_type, "*$", given);
+  w->scalars = NEW(tn_formula *, a->site.n_scalars);
+  for (int i = 0; i < a->site.n_scalars; i++)
+    w->scalars[i] = tn_constant(w, "scalar", I64, F("$.scalars[$].i", block, i));
   tn_simd_move(w, &at, TN_SCORE_BATCH, F("$.batch", block));
   tn_simd_move(w, &at, TN_SCORE_HEAD, F("$.head", block));
   OPEN_FOR(query, I64, F("$.query", block), F("$.query + $.n_queries", block, block), at.lanes);
@@ -96,9 +113,11 @@ static tn_formula *write_expression(tn_writer *w, const cpu_attention *a, const 
 
 static tn_formula *describe_operand(tn_writer *w, const cpu_attention *a, tn_attention_role role) {
   const tin_operand *operand = &a->site.operands[role];
-  const int64_t *strides = operand->strides;
-  return F("{$, $, $, {$, $, $, $}}", a->site.slots[role], tn_word(w, stored_name(operand->dtype)), operand->offset,
-           strides[0], strides[1], strides[2], strides[3]);
+  const tin_operand_scalars *scalars = &a->site.at_launch[role];
+  tn_formula *strides[4];
+  for (int i = 0; i < TN_COUNT(strides); i++) strides[i] = step_at_launch(w, operand->strides[i], scalars->strides[i]);
+  return F("{$, $, $, {$}}", a->site.slots[role], tn_word(w, stored_name(operand->dtype)),
+           step_at_launch(w, operand->offset, scalars->offset), tn_series(w, strides, TN_COUNT(strides)));
 }
 
 /* Declares the library's struct attention, and gives its address. */
@@ -128,34 +147,49 @@ static tn_formula *describe(tn_writer *w, const cpu_attention *a, int64_t n_spli
                        form->has_seen,      form->parts,
                        form->sums_heads,    n_splits,
                        a->n_staged};
-  tn_formula *items[TN_COUNT(numbers) + 4 + TN_N_ROLES];
+  tn_formula *items[TN_COUNT(numbers) + 5 + TN_N_ROLES];
   int count = 0;
   for (int i = 0; i < TN_COUNT(numbers); i++) items[count++] = tn_number(w, numbers[i]);
+  items[0] = size_at_launch(w, a, TN_Q, TN_BATCH);
+  items[3] = size_at_launch(w, a, TN_Q, TN_ROW);
+  items[4] = size_at_launch(w, a, TN_V, TN_ROW);
   items[count++] = tn_literal(w, TIN_FLOAT32, (tin_scalar){.f = form->scale});
-  items[count++] = write_expression(w, a, "score", a->expressions->score, TN_LEAF_PRODUCT);
-  items[count++] = write_expression(w, a, "factor", a->expressions->factor, TN_LEAF_PRODUCT);
-  items[count++] = write_expression(w, a, "gradient", a->expressions->gradient, TN_LEAF_D_SCORE);
+  for (int i = 0; i < TN_COUNT(a->functions); i++) items[count++] = a->functions[i];
+  items[count++] = site->is_symbolic ? w->phase->scalars : F("0");
   for (int role = 0; role < TN_TERM; role++)
     if (site->slots[role] >= 0) items[count++] = F(".$ = $", fields[role], describe_operand(w, a, role));
   for (int i = 0; i < a->n_staged; i++)
     items[count++] = F(".staged[$] = $", i, describe_operand(w, a, TN_TERM + a->staged[i]));
-  tn_close_function(w);
   LET(description, (tn_type){.name = "attention"}, "{$}", tn_series(w, items, count));
-  description->text = w->phase->name; /* kernels share a file */
-  w->block->last->is_static = true;
+  w->block->last->is_static = !site->is_symbolic;
   return F("&$", description);
+}
+
+/* Opens a phase with `per_batch` tasks for each of the batch of `role`, and gives the call's description. */
+static tn_formula *open_phase(tn_writer *w, const cpu_attention *a, int64_t n_splits, tn_attention_role role,
+                              tn_formula *per_batch) {
+  tn_begin_phase(w, NULL);
+  tn_formula *description = describe(w, a, n_splits),
+             *count = F("$ * $", size_at_launch(w, a, role, TN_BATCH), per_batch);
+  tn_open_tasks(w, INT64_MAX, count);
+  return description;
 }
 
 static void write_passes(tn_writer *w, cpu_attention *a) {
   const tn_phase *phase = w->phase;
   const tn_attention_site *site = &a->site;
   int lanes = a->lanes = w->cpu->vector_bytes / 4, most = w->cpu->vector_registers / 8;
-  int vectors = a->vectors = (int)tn_even_block(tn_ceil_div(site->queries, lanes), most, 1);
+  /* A narrow block wastes few lanes, however many queries there turn out to be. */
+  int widest = site->at_launch[TN_Q].shape[TN_ROW] < 0 ? most : TN_MIN(most, 2);
+  int vectors = a->vectors = (int)tn_even_block(tn_ceil_div(site->queries, lanes), widest, 1);
   int across = (int)tn_even_block(tn_ceil_div(TN_MAX(site->key_width, site->value_width), lanes), most, 1);
   int rows = most <= 2 ? 6 : TN_MAX(vectors, across) <= 2 ? 8 : 4;
   int64_t blocks = tn_ceil_div(site->queries, (int64_t)vectors * lanes);
   tn_type type = {TIN_FLOAT32, lanes};
   choose_staged_terms(a);
+  a->functions[0] = write_expression(w, a, "score", a->expressions->score, TN_LEAF_PRODUCT);
+  a->functions[1] = write_expression(w, a, "factor", a->expressions->factor, TN_LEAF_PRODUCT);
+  a->functions[2] = write_expression(w, a, "gradient", a->expressions->gradient, TN_LEAF_D_SCORE);
 
   /* A bound on the arrays of one block: none is longer than these rows, or wider than a block or a head. */
   int64_t strides =
@@ -164,10 +198,10 @@ static void write_passes(tn_writer *w, cpu_attention *a) {
   phase->code->local_bytes = (size_t)block_floats * 4;
   if (site->form->pass != TN_ATTEND_BACKWARD) {
     bool is_forward = site->form->pass == TN_ATTEND;
-    const int64_t *shape = site->operands[is_forward ? TN_OUT : TN_D_TERM].shape;
+    tn_attention_role output = is_forward ? TN_OUT : TN_D_TERM;
     if (!is_forward) phase->code->local_bytes += (size_t)(site->keys + SPARE_ROWS) * BLOCK_KEYS * 4;
-    tn_formula *description = describe(w, a, 1);
-    tn_open_phase(w, NULL, shape[TN_BATCH] * shape[TN_HEAD] * blocks);
+    tn_formula *per_head = F("($ + $) / $", size_at_launch(w, a, TN_Q, TN_ROW), vectors * lanes - 1, vectors * lanes);
+    tn_formula *description = open_phase(w, a, 1, output, F("$ * $", per_head, site->operands[output].shape[TN_HEAD]));
     DO("$<$, $, $>($, $, $, $)", is_forward ? "attend" : "attend_back_to_term", rows, vectors, type, description,
        phase->buffers, phase->local, phase->task);
     return;
@@ -176,8 +210,7 @@ static void write_passes(tn_writer *w, cpu_attention *a) {
   int64_t groups = site->batch * site->key_heads, threads = w->cpu->threads, sums = (site->keys + SPARE_ROWS) * strides;
   int64_t n_splits = groups >= 4 * threads || groups % threads == 0 ? 1 : tn_ceil_div(2 * threads, groups);
   n_splits = TN_MIN(n_splits, blocks * (site->heads / site->key_heads));
-  tn_formula *description = describe(w, a, n_splits);
-  tn_open_phase(w, NULL, groups * n_splits);
+  tn_formula *description = open_phase(w, a, n_splits, TN_Q, tn_number(w, site->key_heads * n_splits));
   DO("attend_back<$, $, $, $>($, $, $, $, $)", rows, vectors, across, type, description, phase->buffers, phase->shared,
      phase->local, phase->task);
   if (n_splits == 1) {
@@ -185,9 +218,9 @@ static void write_passes(tn_writer *w, cpu_attention *a) {
     return;
   }
   tn_formula *parts = tn_take_shared(w, F32, groups * n_splits * sums);
-  tn_open_phase(w, NULL, groups);
-  DO("write_sums<$, $>($, $, $ + $ * $, $)", across, type, description, phase->buffers, parts, phase->task,
-     n_splits * sums, phase->task);
+  description = open_phase(w, a, n_splits, TN_Q, tn_number(w, site->key_heads));
+  DO("write_sums<$, $>($, $, $ + $ * ($ + $) * $, $)", across, type, description, phase->buffers, parts, phase->task,
+     size_at_launch(w, a, TN_V, TN_ROW), SPARE_ROWS, n_splits * strides, phase->task);
 }
 
 void tn_write_attention(tn_writer *w, const tin_call_site *call) {

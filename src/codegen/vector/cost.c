@@ -1,6 +1,7 @@
 /* A rough count of the cycles that a kernel takes, to choose the axis of its vectors and the size of its tasks. */
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "codegen/vector/phase.h"
 #include "ir/op_table.h"
@@ -55,16 +56,25 @@ static double vector_cost(const tin_kernel *kernel, const tin_expr *expr, int ax
   return expr->dtype == TIN_INDEX ? scalar_cost(expr) : 0.7;
 }
 
-/* Vectors have as many lanes as fit of the widest value in them. */
-static int count_lanes(const tn_cpu *cpu, const tin_kernel *kernel, const bool *reached, int axis) {
-  int widest = 4;
-  for (int i = 0; i < kernel->n_exprs; i++) {
+/* Marks the indices that are computed in every lane. A regular address is computed only for the first. */
+static void find_vector_indices(const tin_kernel *kernel, const bool *reached, int axis, bool *in_lanes) {
+  for (int i = kernel->n_exprs - 1; i >= 0; i--) {
     const tin_expr *expr = &kernel->exprs[i];
     if (!reached[i] || !((expr->axes >> axis & 1) || expr->op == TIN_OP_REDUCE)) continue;
-    widest = TN_MAX(widest, tin_dtype_size(tn_held_dtype(expr)));
-    for (int s = 0; s < 3; s++)
-      if (expr->src[s] >= 0) widest = TN_MAX(widest, tin_dtype_size(tn_held_dtype(&kernel->exprs[expr->src[s]])));
+    if (!(in_lanes[i] |= expr->dtype != TIN_INDEX)) continue;
+    bool is_regular = tn_is_access(expr) && !(tin_kernel_affine(kernel, expr->src[0]).irregular >> axis & 1);
+    for (int s = is_regular; s < 3; s++)
+      if (expr->src[s] >= 0) in_lanes[expr->src[s]] = true;
   }
+}
+
+/* Vectors have as many lanes as fit of the widest value in them. */
+static int count_lanes(const tn_cpu *cpu, const tin_kernel *kernel, const bool *reached, int axis) {
+  bool *in_lanes = memset(__builtin_alloca((size_t)kernel->n_exprs), 0, (size_t)kernel->n_exprs);
+  find_vector_indices(kernel, reached, axis, in_lanes);
+  int widest = 4;
+  for (int i = 0; i < kernel->n_exprs; i++)
+    if (in_lanes[i]) widest = TN_MAX(widest, tin_dtype_size(tn_held_dtype(&kernel->exprs[i])));
   return cpu->vector_bytes / widest;
 }
 

@@ -28,6 +28,7 @@ typedef struct gemm_task {
   int64_t sums_stride;
   tn_formula *packed, *next_panels; /* all the columns, if they are packed before the task, and the block after this */
   tn_prefetch_queue queue;
+  tn_formula *n_blocks;               /* of depth that are in use */
   tn_formula *block, *segment_length; /* of the current depth */
   tn_depth_block depth;
 } gemm_task;
@@ -82,14 +83,16 @@ static void queue_next_panels(tn_writer *w, gemm_task *t, tn_formula *first, int
   const tn_gemm *gemm = t->gemm;
   if (!t->packed) return;
   bool is_deep = tn_count_blocks(t->at.first.kernel, &gemm->depth) > 1;
-  int64_t parts = tn_ceil_div(is_deep ? gemm->rows.block : gemm->rows.nest.size, count);
-  int64_t share = tn_round_up(tn_ceil_div(gemm->columns.block * t->depth.steps, parts), gemm->lanes);
+  tn_formula *rows = side_extent(w, t, &gemm->rows);
+  if (is_deep) rows = F("min($, $)", rows, gemm->rows.block);
+  tn_formula *parts = F("($ + $) / $", rows, count - 1, count);
+  LET(share, I64, "($ / $ / $ + 1) * $", gemm->columns.block * t->depth.steps - 1, parts, gemm->lanes, gemm->lanes);
   tn_formula *part = F("(u64)($ - $) / $", first, is_deep ? t->rows.start : F("0"), count);
-  tn_queue_segment(w, &t->queue, F("$ + $ * $", t->next_panels, part, share), tn_number(w, share), gemm->dtype);
+  tn_queue_segment(w, &t->queue, F("$ + $ * $", t->next_panels, part, share), share, gemm->dtype);
 }
 
 /* The first word of the thread's scratch tells which panels it holds. */
-static void pack_columns(tn_writer *w, const gemm_task *t, int64_t row_blocks, int64_t depth_blocks) {
+static void pack_columns(tn_writer *w, const gemm_task *t, tn_formula *row_blocks, int64_t depth_blocks) {
   tn_formula *held = F("*(i64 *)$", w->phase->local);
   LET(wanted, I64, "$ / $ * $ + $ + 1", w->phase->task, row_blocks, depth_blocks, t->block);
   IF ("$ != $", held, wanted) {
@@ -100,7 +103,7 @@ static void pack_columns(tn_writer *w, const gemm_task *t, int64_t row_blocks, i
 
 /* Declares the bounds of the current block of depth, and the strides and length that follow from them. */
 static void find_depth_block(tn_writer *w, gemm_task *t) {
-  const tn_nest *depth = &t->gemm->depth;
+  const tn_nest *depth = &t->depth.nest;
   t->depth.box = tn_find_block(w, &t->at, depth, t->block);
   tn_formula *stride = F("1");
   for (int i = depth->count - 1; i >= 0; i--) {
@@ -108,7 +111,7 @@ static void find_depth_block(tn_writer *w, gemm_task *t) {
     tn_interval *along = &t->depth.box.along[axis];
     t->depth.strides[axis] = stride;
     if (t->at.first.kernel->axes[axis].extent >= 0)
-      along->end = tn_constant(w, "end", I64, F("$ < $ ? $ : $", along->end, along->start, along->start, along->end));
+      along->end = tn_constant(w, "end", I64, F("$ < $ ? $ : $", t->block, t->n_blocks, along->end, along->start));
     stride = tn_constant(w, "steps", I32, F("$ * ($ - $)", stride, along->end, along->start));
     if (i == depth->count - t->gemm->n_segment_axes) t->segment_length = stride;
   }
@@ -193,7 +196,7 @@ static tn_interval open_rows(tn_writer *w, gemm_task *t) {
   if (!panel && gemm->streams_columns) {
     queue_stores(w, t, t->rows);
     if (tn_prefetches_each_step(w->cpu)) queue_next_columns(w, t);
-    start_prefetching(w, t, gemm->rows.nest.size);
+    start_prefetching(w, t, TN_MIN(gemm->rows.nest.size, gemm->rows.block));
   }
   if (!panel) return t->rows;
   OPEN_FOR(first_in_strip, I64, t->rows.start, t->rows.end, panel);
@@ -262,6 +265,18 @@ static void declare_arrays(tn_writer *w, gemm_task *t, bool keeps_block) {
   t->sums = tn_take_local(w, "sums", t->element, rows * t->sums_stride * size);
 }
 
+/* The blocks of depth of one split. One that a symbolic depth leaves with none sums an empty block. */
+static tn_interval find_depth_range(tn_writer *w, gemm_task *t, tn_formula *split) {
+  int64_t n_splits = t->gemm->n_splits;
+  t->n_blocks = tn_count_blocks_in_use(w, &t->at, &t->depth.nest);
+  tn_formula *share = F("($ + $) / $", t->n_blocks, n_splits - 1, n_splits);
+  LET(first_block, I64, "$ * $", split, share);
+  LET(end_block, I64, "min($ + $, $)", first_block, share, t->n_blocks);
+  if (t->depth.nest.is_symbolic)
+    end_block = tn_let(w, I64, F("$ > $ ? $ : $ + 1", end_block, first_block, end_block, first_block));
+  return (tn_interval){first_block, end_block};
+}
+
 static gemm_task begin_task(const tn_gemm *gemm) {
   tn_type word = tin_dtype_size(gemm->dtype) == 8 ? U64 : U32;
   return (gemm_task){gemm, .element = tin_dtype_is_float(gemm->dtype) ? tn_type_of(gemm->dtype) : word,
@@ -286,7 +301,7 @@ static void write_packing(tn_writer *w, const tin_kernel *kernel, const tn_gemm 
   t.packed = last_buffer(w, &t);
   LET(batch, I64, "(u64)$ / $", w->phase->task, depth_blocks * column_blocks);
   t.block = tn_constant(w, "block", I64, F("(u64)$ / $ % $", w->phase->task, column_blocks, depth_blocks));
-  t.columns = tn_find_range(w, &t.at, &columns, "column", 1);
+  t.columns = tn_find_range(w, &t.at, &columns, "column", F("1"));
   tn_open_block(w, &t.at, &batches, batch);
   find_depth_block(w, &t);
   find_panels(w, &t, batch);
@@ -299,14 +314,15 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
   gemm_task t = begin_task(gemm);
   tn_nest batches = tn_nest_over(kernel, kernel->contraction.batch, -1);
   tn_cut_nest(kernel, &batches, 1);
-  int64_t row_blocks = tn_ceil_div(gemm->rows.nest.size, gemm->rows.block);
-  int64_t depth_blocks = tn_count_blocks(kernel, &gemm->depth), share = tn_ceil_div(depth_blocks, gemm->n_splits);
-  int64_t per_batch = row_blocks * gemm->n_splits * tn_ceil_div(gemm->columns.nest.size, gemm->columns.block);
+  int64_t depth_blocks = tn_count_blocks(kernel, &gemm->depth);
   bool keeps_block = depth_blocks > 1 || gemm->storing == TN_STORE_TRANSPOSED,
        stores_later = gemm->storing == TN_STORE_LATER;
   tn_partials partials = stores_later ? lay_out_sums(w, kernel, &t, &batches) : (tn_partials){0};
 
-  t.at = tn_open_phase(w, kernel, batches.size * per_batch);
+  t.at = tn_begin_phase(w, kernel);
+  tn_formula *row_blocks = tn_count_ranges(w, &t.at, &gemm->rows);
+  tn_formula *per_batch = F("$ * $ * $", row_blocks, gemm->n_splits, tn_count_ranges(w, &t.at, &gemm->columns));
+  tn_open_tasks(w, INT64_MAX, F("$ * $", tn_count_blocks_in_use(w, &t.at, &batches), per_batch));
   NOTE("GEMM by %s on tiles of %d x %d, rows %s, %s%s%s%s", gemm->instruction->helper, gemm->tile_rows,
        (int)gemm->columns.panel, gemm->rows.panel ? "packed" : "in place", gemm->streams_columns ? "streaming, " : "",
        times[gemm->packing_time], gemm->n_splits > 1 ? "split-K, " : "", stores[gemm->storing]);
@@ -314,10 +330,10 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
   declare_arrays(w, &t, keeps_block);
   LET(batch, I64, "(u64)$ / $", w->phase->task, per_batch);
   LET(split, I64, "(u64)$ / $ % $", w->phase->task, row_blocks, gemm->n_splits);
-  t.rows = tn_find_range(w, &t.at, &gemm->rows, "row", 1);
-  t.columns = tn_find_range(w, &t.at, &gemm->columns, "column", row_blocks * gemm->n_splits);
+  t.rows = tn_find_range(w, &t.at, &gemm->rows, "row", F("1"));
+  t.columns = tn_find_range(w, &t.at, &gemm->columns, "column", F("$ * $", row_blocks, gemm->n_splits));
   tn_open_block(w, &t.at, &batches, batch);
-  t.blocks = tn_declare_interval(w, "block", F("$ * $", split, share), share, tn_number(w, depth_blocks));
+  t.blocks = find_depth_range(w, &t, split);
   FOR (block, I64, t.blocks.start, t.blocks.end, 1) {
     t.block = block;
     find_depth_block(w, &t);

@@ -91,7 +91,7 @@ void tn_write_map(tn_writer *w, const tin_kernel *kernel) {
     across->block = TN_MAX(across->block, least);
   }
 
-  tn_simd task = tn_open_phase(w, kernel, tn_count_blocks(kernel, &nest));
+  tn_simd task = tn_open_phase_by_blocks(w, kernel, &nest);
   tn_simd at = tn_simd_along(w, &task, vectors.axis, vectors.lanes);
   at.walks_in_order = transposed.count == 0;
   tn_simd_hoist(w, &at, tn_stores_of(kernel), UINT32_MAX);

@@ -25,7 +25,7 @@ static tn_simd open_tasks(tn_writer *w, const tin_kernel *kernel, tn_vector_choi
     int64_t share = tn_ceil_div(kernel->axes[vectors.axis].size, w->cpu->threads);
     loop->block = TN_MAX(loop->block, tn_round_up(TN_MAX(TN_MIN(share, 16 * loop->step), least_share), loop->step));
   }
-  tn_simd task = tn_open_phase(w, kernel, tn_count_blocks(kernel, kept));
+  tn_simd task = tn_open_phase_by_blocks(w, kernel, kept);
   task.walks_in_order = true;
   return tn_simd_along(w, &task, vectors.axis, vectors.lanes);
 }

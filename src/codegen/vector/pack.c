@@ -66,13 +66,14 @@ double tn_plan_packing(tn_writer *w, const tin_kernel *kernel, tn_gemm_side *sid
   return TN_MIN(across.cost, straight.cost) / points;
 }
 
-tn_interval tn_find_range(tn_writer *w, tn_simd *task, const tn_gemm_side *side, const char *name, int64_t inside) {
-  tn_formula *start =
-      F("(u64)$ / $ % $ * $", w->phase->task, inside, tn_ceil_div(side->nest.size, side->block), side->block);
-  tn_interval range =
-      tn_declare_interval(w, name, start, side->block, tn_nest_extent(w, &task->first, &side->nest, I64));
-  IF ("$ >= $", range.start, range.end) ADD(TN_CONTINUE);
-  return range;
+tn_formula *tn_count_ranges(tn_writer *w, tn_simd *task, const tn_gemm_side *side) {
+  tn_formula *count = F("($ + $) / $", tn_nest_extent(w, &task->first, &side->nest, I64), side->block - 1, side->block);
+  return side->nest.is_symbolic ? tn_constant(w, "ranges", I64, count) : count;
+}
+
+tn_interval tn_find_range(tn_writer *w, tn_simd *task, const tn_gemm_side *side, const char *name, tn_formula *inside) {
+  tn_formula *start = F("(u64)$ / $ % $ * $", w->phase->task, inside, tn_count_ranges(w, task, side), side->block);
+  return tn_declare_interval(w, name, start, side->block, tn_nest_extent(w, &task->first, &side->nest, I64));
 }
 
 tn_simd tn_along_side(tn_writer *w, const tn_simd *outer, const tn_gemm_side *side, const bool *reached, int lanes,

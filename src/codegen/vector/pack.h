@@ -33,9 +33,9 @@ void tn_sort_by_stride(tn_nest *nest, const tin_affine *address);
 double tn_plan_packing(tn_writer *w, const tin_kernel *kernel, tn_gemm_side *side, const tn_nest *steps,
                        tin_dtype dtype);
 
-/* The task's block of a side, which changes after every `inside` tasks. A task that has none, at a symbolic size, is
- * over. */
-tn_interval tn_find_range(tn_writer *w, tn_simd *task, const tn_gemm_side *side, const char *name, int64_t inside);
+/* The blocks of a side that a launch has, and the task's, which is the same for `inside` tasks in a row. */
+tn_formula *tn_count_ranges(tn_writer *w, tn_simd *task, const tn_gemm_side *side);
+tn_interval tn_find_range(tn_writer *w, tn_simd *task, const tn_gemm_side *side, const char *name, tn_formula *inside);
 /* Packs a `range` of positions into `array`. */
 void tn_pack(tn_writer *w, const tn_simd *task, const tn_gemm_side *side, const tn_depth_block *depth,
              tn_formula *array, tn_interval range);

@@ -1,7 +1,10 @@
 /* Phases, scratch memory and loops over blocks, and the choice of a schedule for each kind of kernel. */
 #include "codegen/vector/phase.h"
 
-enum { FEW_ITERATIONS = 4 }; /* a loop that is not worth compiling twice */
+enum {
+  FEW_ITERATIONS = 4,     /* a loop that is not worth compiling twice */
+  SHARES_PER_THREAD = 32, /* of tasks that are counted at launch */
+};
 
 static void declare_arguments(tn_writer *w, const tin_kernel *kernel) {
   const tn_phase *phase = w->phase;
@@ -20,13 +23,12 @@ static void declare_arguments(tn_writer *w, const tin_kernel *kernel) {
   }
 }
 
-tn_simd tn_open_phase(tn_writer *w, const tin_kernel *kernel, int64_t n_tasks) {
+tn_simd tn_begin_phase(tn_writer *w, const tin_kernel *kernel) {
   static const tin_kernel nothing;
   tn_phase *phase = w->phase;
   if (!kernel) kernel = &nothing;
   tn_open_function(w, w->syntax->entry, tn_format(w, "%s_%d", phase->name, phase->code->n_phases),
                    SERIES(phase->buffers, phase->scalars, phase->shared, phase->local, phase->first, phase->last));
-  phase->code->n_tasks[phase->code->n_phases++] = n_tasks;
   phase->local_bytes = TN_CACHE_LINE;
   declare_arguments(w, kernel);
   tn_simd at = {tn_iteration_new(w, kernel), NEW(tn_formula *, kernel->n_exprs), -1, 1};
@@ -34,7 +36,31 @@ tn_simd tn_open_phase(tn_writer *w, const tin_kernel *kernel, int64_t n_tasks) {
     if (kernel->kind != TIN_KERNEL_LOOPS) tn_extent(w, &at.first, axis);
     if (kernel->axes[axis].extent < 0 && kernel->axes[axis].size == 1) tn_move(&at.first, axis, F("0"));
   }
-  phase->task = tn_open_for(w, "task", I64, phase->first, phase->last, F("1"));
+  return at;
+}
+
+/* The launcher deals out a constant number of shares, and the phase finds which of its tasks are in them. */
+void tn_open_tasks(tn_writer *w, int64_t most, tn_formula *count) {
+  tn_phase *phase = w->phase;
+  tn_formula *ends[] = {phase->first, phase->last};
+  int64_t shares = count->number;
+  if (count->kind != TN_NUMBER) {
+    shares = TN_MAX(TN_MIN(most, (int64_t)SHARES_PER_THREAD * w->cpu->threads), 1);
+    for (int i = 0; i < 2; i++) ends[i] = tn_let(w, I64, F("($ * $ + $) / $", ends[i], count, shares - 1, shares));
+  }
+  phase->code->n_tasks[phase->code->n_phases++] = shares;
+  phase->task = tn_open_for(w, "task", I64, ends[0], ends[1], F("1"));
+}
+
+tn_simd tn_open_phase(tn_writer *w, const tin_kernel *kernel, int64_t n_tasks) {
+  tn_simd at = tn_begin_phase(w, kernel);
+  tn_open_tasks(w, n_tasks, tn_number(w, n_tasks));
+  return at;
+}
+
+tn_simd tn_open_phase_by_blocks(tn_writer *w, const tin_kernel *kernel, tn_nest *nest) {
+  tn_simd at = tn_begin_phase(w, kernel);
+  tn_open_tasks(w, tn_count_blocks(kernel, nest), tn_count_blocks_in_use(w, &at, nest));
   return at;
 }
 
@@ -90,6 +116,27 @@ int64_t tn_count_blocks(const tin_kernel *kernel, const tn_nest *nest) {
   return count;
 }
 
+static tn_formula *count_along(tn_writer *w, tn_simd *at, const tn_nest *nest, const tn_loop *loop) {
+  const tin_kernel *kernel = at->first.kernel;
+  int64_t most = blocks_along(kernel, loop);
+  if (!nest->is_compact || kernel->axes[loop->axis].extent < 0 || most == 1) return tn_number(w, most);
+  tn_formula *extent = tn_extent(w, &at->first, loop->axis);
+  return F("((u64)$ + ($ == 0) + $) / $", extent, extent, loop->block - 1, loop->block);
+}
+
+/* The blocks of the loops from number `first` on. */
+static tn_formula *count_inside(tn_writer *w, tn_simd *at, const tn_nest *nest, int first) {
+  tn_formula *count = F("1");
+  for (int i = first; i < nest->count; i++) count = F("$ * $", count, count_along(w, at, nest, &nest->loops[i]));
+  return count;
+}
+
+tn_formula *tn_count_blocks_in_use(tn_writer *w, tn_simd *at, tn_nest *nest) {
+  nest->is_compact = true;
+  tn_formula *count = count_inside(w, at, nest, 0);
+  return count->kind == TN_NUMBER ? count : tn_constant(w, "blocks", I64, count);
+}
+
 int64_t tn_block_points(const tn_nest *nest, int count) {
   int64_t points = 1;
   for (int i = 0; i < count; i++) points *= nest->loops[i].block;
@@ -105,14 +152,13 @@ tn_interval tn_declare_interval(tn_writer *w, const char *name, tn_formula *star
 tn_box tn_find_block(tn_writer *w, tn_simd *at, const tn_nest *nest, tn_formula *index) {
   const tin_kernel *kernel = at->first.kernel;
   tn_box box = {0};
-  int64_t inside = tn_count_blocks(kernel, nest);
   for (const tn_loop *loop = nest->loops; loop < nest->loops + nest->count; loop++) {
     const tin_axis *axis = &kernel->axes[loop->axis];
     tn_formula *extent = tn_extent(w, &at->first, loop->axis);
-    int64_t count = blocks_along(kernel, loop);
-    inside /= count;
     box.along[loop->axis] = (tn_interval){F("0"), extent};
-    if (count == 1) continue;
+    if (blocks_along(kernel, loop) == 1) continue;
+    tn_formula *count = count_along(w, at, nest, loop),
+               *inside = count_inside(w, at, nest, (int)(loop - nest->loops) + 1);
     bool is_full = axis->extent < 0 && (axis->size % loop->block == 0 || loop->block == loop->step);
     LET(start, tn_counter_type(axis->size), "(u64)$ / $ % $ * $", index, inside, count, loop->block);
     LET(end, start->type, "$",

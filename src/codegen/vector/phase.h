@@ -34,6 +34,11 @@ void tn_write_attention(tn_writer *w, const tin_call_site *call);
 /* Opens a phase and, in it, the loop over its tasks. The result has no vectors, and no counters but of axes of size 1.
  * The phase lasts until the next one. `kernel` may be NULL. */
 tn_simd tn_open_phase(tn_writer *w, const tin_kernel *kernel, int64_t n_tasks);
+/* The same in two steps, for tasks whose `count` is known only at launch, and is at most `most`. */
+tn_simd tn_begin_phase(tn_writer *w, const tin_kernel *kernel);
+void tn_open_tasks(tn_writer *w, int64_t most, tn_formula *count);
+/* A phase with a task for each block of `nest` that is in use. */
+tn_simd tn_open_phase_by_blocks(tn_writer *w, const tin_kernel *kernel, tn_nest *nest);
 /* Declares a pointer to `bytes` of the thread's scratch. */
 tn_formula *tn_take_local(tn_writer *w, const char *name, tn_type element, int64_t bytes);
 /* A pointer to `count` elements of shared scratch, which any phase may use. */
@@ -47,6 +52,8 @@ void tn_cut_nest(const tin_kernel *kernel, tn_nest *nest, int64_t trips);
 /* Chooses blocks that make good tasks, given the `cost` of the whole nest. */
 void tn_cut_tasks(const tin_kernel *kernel, tn_nest *nest, double cost);
 int64_t tn_count_blocks(const tin_kernel *kernel, const tn_nest *nest);
+/* The same at the sizes of a launch, and 1 at least. From now on the nest's blocks are numbered up to that. */
+tn_formula *tn_count_blocks_in_use(tn_writer *w, tn_simd *at, tn_nest *nest);
 /* The points in a whole block of the first `count` loops. */
 int64_t tn_block_points(const tn_nest *nest, int count);
 /* Whether one block is all of the loop, at any launch. */

@@ -290,7 +290,7 @@ static void multiply_directly(tn_writer *w, quantized_task *t, const tn_sums *su
 /* The task. */
 
 /* The first word of the thread's scratch tells which panels it holds. */
-static tn_formula *hold_panels(tn_writer *w, quantized_task *t, int64_t row_blocks) {
+static tn_formula *hold_panels(tn_writer *w, quantized_task *t, tn_formula *row_blocks) {
   const tn_gemm_side *columns = &t->gemm->columns.side;
   int64_t bytes = columns->block / columns->panel * panel_vectors(t) * w->cpu->vector_bytes;
   tn_formula *panels = tn_take_local(w, "panels", t->type, bytes), *held = F("*(i64 *)$", w->phase->local);
@@ -315,13 +315,14 @@ static void write_tasks(tn_writer *w, const tin_kernel *kernel, quantized_task *
   tn_nest batches = tn_nest_over(kernel, gemm->batch, -1);
   tn_cut_nest(kernel, &batches, 1);
   tn_formula *packed = gemm->packs_rows_first ? write_row_packing(w, kernel, t, &batches) : NULL;
-  int64_t row_blocks = tn_ceil_div(rows->nest.size, rows->block);
-  int64_t per_batch = row_blocks * tn_ceil_div(columns->nest.size, columns->block);
 
-  t->at = tn_open_phase(w, kernel, batches.size * per_batch);
+  t->at = tn_begin_phase(w, kernel);
+  tn_formula *row_blocks = tn_count_ranges(w, &t->at, rows);
+  tn_formula *per_batch = F("$ * $", row_blocks, tn_count_ranges(w, &t->at, columns));
+  tn_open_tasks(w, INT64_MAX, F("$ * $", tn_count_blocks_in_use(w, &t->at, &batches), per_batch));
   note_schedule(w, gemm);
   LET(batch, I64, "(u64)$ / $", w->phase->task, per_batch);
-  t->rows = tn_find_range(w, &t->at, rows, "row", 1);
+  t->rows = tn_find_range(w, &t->at, rows, "row", F("1"));
   t->columns = tn_find_range(w, &t->at, columns, "column", row_blocks);
   tn_open_block(w, &t->at, &batches, batch);
   tn_formula *panels = gemm->has_panels ? hold_panels(w, t, row_blocks) : NULL;

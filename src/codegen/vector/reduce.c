@@ -117,7 +117,7 @@ static void prefetch_next_row(tn_writer *w, tn_simd *at, const inner_pass *pass)
     if (!tn_is_access(access)) continue;
     tin_affine address = tin_kernel_affine(kernel, access->src[0]);
     int64_t next_row = address.stride[kernel->n_kept - 1];
-    if (!address.exact || address.stride[at->axis] != 1 || next_row == 0) continue;
+    if (address.irregular || address.stride[at->axis] != 1 || next_row == 0) continue;
     bool is_this_row = access->op == TIN_OP_STORE && pass->stores.count == 0;
     DO("prefetch($ + $, 0, 2)", tn_address_at(w, &at->first, access), is_this_row ? 0 : next_row);
   }
@@ -341,6 +341,8 @@ static int64_t count_splits(tn_writer *w, const tin_kernel *kernel, tn_vector_ch
   int64_t blocks = tn_count_blocks(kernel, inner);
   if (walks_columns) splits = TN_MIN(blocks, (1 << 21) / kept->size);
   splits = TN_MAX(TN_MIN(splits, blocks), tn_ceil_div(blocks, SPLIT_BLOCKS));
+  /* Each part costs the same however little of an upper bound is in use. */
+  if (inner->is_symbolic) splits = TN_MIN(splits, 8 * (int64_t)w->cpu->threads);
   return tn_ceil_div(blocks, tn_ceil_div(blocks, splits));
 }
 
@@ -389,10 +391,11 @@ void tn_write_reduce(tn_writer *w, const tin_kernel *kernel) {
     lay_out_partials(w, kernel, &kept, pass.reduces, &partials);
     tn_cut_tasks(kernel, &kept, vectors.cost / (double)partials.n_splits);
   }
-  int64_t n_kept = tn_count_blocks(kernel, &kept), blocks = tn_count_blocks(kernel, &pass.nest);
-  int64_t share = tn_ceil_div(blocks, partials.n_splits);
 
-  tn_simd task = tn_open_phase(w, kernel, partials.n_splits * n_kept);
+  tn_simd task = tn_begin_phase(w, kernel);
+  tn_formula *n_kept = tn_count_blocks_in_use(w, &task, &kept), *blocks = tn_count_blocks_in_use(w, &task, &pass.nest);
+  tn_formula *share = F("($ + $) / $", blocks, partials.n_splits - 1, partials.n_splits);
+  tn_open_tasks(w, partials.n_splits * tn_count_blocks(kernel, &kept), F("$ * $", n_kept, partials.n_splits));
   NOTE("reduction, %s", splits ? "split among tasks" : "whole in each task");
   LET(split, I64, "$", splits ? F("$ / $", w->phase->task, n_kept) : F("0"));
   tn_simd at = tn_simd_along(w, &task, vectors.axis, vectors.lanes);
@@ -469,7 +472,7 @@ void tn_write_rows(tn_writer *w, const tin_kernel *kernel) {
   tn_vector_choice vectors = tn_choose_vectors(w, kernel, UINT32_MAX);
   tn_nest kept = nest_with_steps(kernel, tn_kept_axes(kernel), vectors, (unrolling){-1});
   tn_cut_tasks(kernel, &kept, vectors.cost);
-  tn_simd task = tn_open_phase(w, kernel, tn_count_blocks(kernel, &kept));
+  tn_simd task = tn_open_phase_by_blocks(w, kernel, &kept);
   tn_simd row = tn_simd_along(w, &task, vectors.axis, vectors.lanes);
   row.walks_in_order = true;
   for (int i = 0, most_work = 0; i < n_passes; i++) {
@@ -491,7 +494,7 @@ void tn_write_rows(tn_writer *w, const tin_kernel *kernel) {
   tn_open_block(w, &row, &kept, w->phase->task);
   for (inner_pass *pass = passes; pass < passes + n_passes; pass++) {
     if (pass->roots.count == 0) continue;
-    write_pass(w, &row, pass, (tn_interval){F("0"), tn_number(w, tn_count_blocks(kernel, &pass->nest))});
+    write_pass(w, &row, pass, (tn_interval){F("0"), tn_count_blocks_in_use(w, &row, &pass->nest)});
     set_results(w, &row, pass);
   }
   tn_simd_store(w, &row, tn_select_stores(w, kernel, false));

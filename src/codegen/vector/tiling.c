@@ -13,6 +13,9 @@ enum {
   WIDE_COLUMNS = 1024,
   STREAMED_DEPTH = 64,
   MOST_ZEROS = 1 << 22,
+  FEWEST_TYPICAL = 64, /* points of a symbolic side */
+  MOST_TYPICAL = 512,
+  MOST_WAITING_SUMS = 1 << 22,
   PHASE_COST = 3000,
   TILE_COST = 30, /* of starting a tile and of its loop's end */
 };
@@ -304,7 +307,7 @@ static tn_gemm_side make_side(tn_writer *w, const tin_kernel *kernel, int operan
   return side;
 }
 
-tn_gemm tn_plan_gemm(tn_writer *w, const tin_kernel *kernel, int choice, const tn_gemm *plain) {
+static tn_gemm plan_choice(tn_writer *w, const tin_kernel *kernel, int choice, const tn_gemm *plain) {
   const tin_contraction *about = &kernel->contraction;
   tin_dtype dtype = kernel->exprs[about->sum].dtype;
   if (tin_dtype_size(dtype) < 4 || tn_count_points(kernel, UINT32_MAX) == 0) return (tn_gemm){.cost = INFINITY};
@@ -314,5 +317,36 @@ tn_gemm tn_plan_gemm(tn_writer *w, const tin_kernel *kernel, int choice, const t
   gemm.columns = make_side(w, kernel, swaps ? about->a : about->b, swaps ? about->m : about->n, follows_operand);
   gemm.packing_time = plain ? TN_PACK_AHEAD : TN_PACK_IN_TASK;
   complete(w, kernel, &gemm, packs_rows, plain);
+  return gemm;
+}
+
+/* Shrinks the symbolic ones among `axes` until their points are a likely number. */
+static void make_typical(tin_kernel *kernel, uint32_t axes, int64_t fewest, int64_t most) {
+  int64_t typical = TN_MIN(TN_MAX(tn_count_points(kernel, axes) / 8, fewest), most);
+  while (tn_count_points(kernel, axes) > typical) {
+    tin_axis *largest = NULL;
+    for (tin_axis *axis = kernel->axes; axis < kernel->axes + kernel->n_kept; axis++)
+      if (axes >> (axis - kernel->axes) & 1 && axis->extent >= 0 && axis->size > (largest ? largest->size : 3))
+        largest = axis;
+    if (!largest) return;
+    largest->size /= 2;
+  }
+}
+
+/* A launch counts its own blocks of rows and columns, so those are cut for a typical size, not for an upper bound. */
+tn_gemm tn_plan_gemm(tn_writer *w, const tin_kernel *kernel, int choice, const tn_gemm *plain) {
+  tin_kernel *typical = NEW(tin_kernel, 1);
+  *typical = *kernel;
+  make_typical(typical, kernel->contraction.m, FEWEST_TYPICAL, MOST_TYPICAL);
+  make_typical(typical, kernel->contraction.n, FEWEST_TYPICAL, MOST_TYPICAL);
+  make_typical(typical, kernel->contraction.batch, 1, 1);
+  tn_gemm gemm = plan_choice(w, typical, choice, plain);
+  int64_t points = tn_count_points(kernel, tn_kept_axes(kernel)),
+          planned = tn_count_points(typical, tn_kept_axes(kernel));
+  if (points == planned) return gemm;
+  gemm.rows.nest.size = tn_count_points(kernel, gemm.rows.nest.axes);
+  gemm.columns.nest.size = tn_count_points(kernel, gemm.columns.nest.axes);
+  bool is_too_large = gemm.storing == TN_STORE_LATER && points * gemm.n_splits > MOST_WAITING_SUMS;
+  gemm.cost = is_too_large ? INFINITY : gemm.cost * (double)points / (double)planned;
   return gemm;
 }

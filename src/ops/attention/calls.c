@@ -36,11 +36,11 @@ static const tn_named_op passes[] = {
     [TN_ATTEND_TERM_GRADIENT] = {TN_ATTEND_TERM_GRADIENT_NAME, body, NULL, 0},
 };
 
-/* No back end takes an empty or a symbolic size. */
+/* No back end takes an empty size. */
 static bool can_be_fused(tin_tensor *const *tensors) {
   for (int role = TN_Q; role <= TN_V; role++)
     for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++)
-      if (tin_size(tensors[role], axis) <= 0) return false;
+      if (tin_dim_lo(tin_size(tensors[role], axis)) <= 0) return false;
   return true;
 }
 
@@ -81,11 +81,14 @@ tn_node *tn_attention_call(tn_attention *a, tn_node **inputs) {
   return tn_named_call_node(&passes[TN_ATTEND], &call, arguments);
 }
 
-/* A term that the batch shares has its gradient summed in as few parts as make enough tiles. */
+/* A term that the batch shares has its gradient summed in as few parts as make enough tiles. Gives 0 where the
+ * parts would be symbolic, which only the formula can do. */
 static int count_parts(tin_tensor *const *tensors, const tin_tensor *term) {
-  int64_t batch = tin_size(tensors[TN_Q], TN_BATCH), tiles = tin_size(term, TN_HEAD);
+  int64_t batch = tin_size(tensors[TN_Q], TN_BATCH), tiles = tin_dim_hi(tin_size(term, TN_HEAD));
+  if (tin_dim_is_symbolic(batch)) return tin_size(term, TN_BATCH) == 1;
   if (tin_size(term, TN_BATCH) != 1) return (int)batch;
-  for (int role = TN_Q; role <= TN_K; role++) tiles *= (tin_size(tensors[role], TN_ROW) - 1) / TN_SEEN_TILE + 1;
+  for (int role = TN_Q; role <= TN_K; role++)
+    tiles *= (tin_dim_hi(tin_size(tensors[role], TN_ROW)) - 1) / TN_SEEN_TILE + 1;
   int64_t parts = TN_MIN(batch, (ENOUGH_TILES - 1) / tiles + 1);
   while (batch % parts != 0) parts--;
   return (int)parts;
@@ -98,7 +101,7 @@ static tin_tensor *term_gradient(const tn_attention *forward, tin_tensor **tenso
   a.pass = TN_ATTEND_TERM_GRADIENT;
   a.parts = can_be_fused(tensors) ? count_parts(tensors, term) : 0;
   a.sums_heads = tin_size(term, TN_HEAD) == 1;
-  run(&a, tensors);
+  (a.parts ? run : by_formula)(&a, tensors);
   uint32_t broadcast = 0;
   for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++) broadcast |= (uint32_t)(tin_size(term, axis) == 1) << axis;
   return tin_cast(tn_reduce(tensors[TN_D_TERM], TIN_OP_ADD, broadcast, TIN_KEEP_DIMS), tin_dtype_of(term));

@@ -27,17 +27,17 @@ static int find_mask(const tn_attention *a) {
 /* Whether each run of TN_SEEN_TILE along `axis` has a true. */
 static tn_node *any_in_tiles(tn_node *x, int axis) {
   if (!x || x->shape[axis] == 1) return x;
-  tin_dim tiles = (x->shape[axis] - 1) / TN_SEEN_TILE + 1, split[5], shape[4];
+  tin_dim tiles = tn_dim_floordiv(tn_dim_add(x->shape[axis], TN_SEEN_TILE - 1), TN_SEEN_TILE), split[5], shape[4];
   for (int i = 0; i < 4; i++) split[i + (i > axis)] = shape[i] = i == axis ? tiles : x->shape[i];
   split[axis + 1] = TN_SEEN_TILE;
-  tn_node *padded = tn_padded(x, axis, 0, tiles * TN_SEEN_TILE - x->shape[axis]);
+  tn_node *padded = tn_padded(x, axis, 0, tn_dim_sub(tn_dim_mul(tiles, TN_SEEN_TILE), x->shape[axis]));
   return tn_reshaped(tn_reduced(tn_reshaped(padded, split, 5), TIN_OP_MAX, 1u << (axis + 1)), shape, 4);
 }
 
 bool tn_find_seen_tiles(tn_attention *a, tn_node **inputs) {
   int mask = find_mask(a);
   tin_dim keys = inputs[TN_K]->shape[TN_ROW];
-  if (mask < 0 || keys <= 2 * TN_SEEN_TILE) return true;
+  if (mask < 0 || tn_dim_hi(keys) <= 2 * TN_SEEN_TILE) return true;
   tn_node *leaves[TN_N_LEAVES] = {0};
   for (int i = 0; i < a->n_terms; i++) leaves[TN_LEAF_TERM + i] = inputs[TN_TERM + i];
   if (!tn_set_positions(leaves, inputs[TN_Q]->shape[TN_ROW], keys, 4)) return false;

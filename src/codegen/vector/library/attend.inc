@@ -160,7 +160,8 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
   enum { WIDE = $2 * $N, KEYS = 64 / $1 * $1 };
   const i64 blocks = (a->queries + WIDE - 1) / WIDE, first = task % blocks * WIDE;
   const i64 batch = task / blocks / a->heads, head = task / blocks % a->heads, group = head / (a->heads / a->groups);
-  score_block at = {batch, head, first, 0, least(WIDE, a->queries - first), 0, take_$V(&local, a->n_staged * 64, WIDE)};
+  f32 *terms = take_$V(&local, a->n_staged * 64, WIDE);
+  score_block at = {batch, head, first, 0, least(WIDE, a->queries - first), 0, terms, a->scalars};
   $V *queries = take_$V(&local, a->width, WIDE), *out = take_$V(&local, a->value_width, WIDE);
   $V *scores = take_$V(&local, KEYS, WIDE), *factors = take_$V(&local, KEYS, WIDE);
   f32 *room = (f32 *)local;
@@ -263,7 +264,7 @@ static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffe
   enum { WIDE = $2 * $N, KEYS = 64 / $1 * $1 };
   const i64 n_queries = least(WIDE, a->queries - first), group = head / (a->heads / a->groups);
   const i64 key_stride = padded_$V(a->width, $3 * $N), value_stride = padded_$V(a->value_width, $3 * $N);
-  score_block at = {batch, head, first, 0, n_queries, 0, take_$V(&local, a->n_staged * 64, WIDE)};
+  score_block at = {batch, head, first, 0, n_queries, 0, take_$V(&local, a->n_staged * 64, WIDE), a->scalars};
   $V *queries = take_$V(&local, a->width, WIDE), *d_queries = take_$V(&local, a->width, WIDE);
   $V *d_out = take_$V(&local, a->value_width, WIDE), *out = take_$V(&local, a->value_width, WIDE);
   $V *weights = take_$V(&local, KEYS, WIDE), *d_products = take_$V(&local, KEYS, WIDE);
@@ -313,7 +314,8 @@ SHARED void attend_back_to_term_$1_$2_$V(const attention *a, void *const *buffer
   f32 *terms = take_$V(&local, a->n_staged * 64, WIDE), *key_room = take_$V(&local, KEYS, padded_$V(a->width, $N));
   __builtin_memset(sums, 0, a->keys * WIDE * 4);
   for (i64 term = 0; term < a->batch / a->parts * summed; term++) {
-    score_block at = {part + term / summed * a->parts, first_head + term % summed, first, 0, n_queries, 0, terms};
+    const i64 batch = part + term / summed * a->parts;
+    score_block at = {batch, first_head + term % summed, first, 0, n_queries, 0, terms, a->scalars};
     const matrix q = matrix_at_$V(buffers, &a->q, at.batch, at.head, first);
     const matrix d_out_rows = matrix_at_$V(buffers, &a->d_out, at.batch, at.head, first);
     read_transposed_$V(queries, $2, q, n_queries, a->width, a->scale);

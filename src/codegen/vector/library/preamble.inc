@@ -61,7 +61,8 @@ typedef struct {
 /* A block of attention's scores, which are held as (key, query). */
 typedef struct {
   i64 batch, head, query, key, n_queries, n_keys;
-  f32 *terms; /* a block for each staged term */
+  f32 *terms;            /* a block for each staged term */
+  const scalar *scalars; /* of the launch */
 } score_block;
 
 /* Sets a block to the values of an expression. */
@@ -74,6 +75,7 @@ typedef struct {
   int masked_is_nan, has_seen, parts, sums_heads, n_splits, n_staged;
   f32 scale;
   score_function *score, *factor, *gradient;
+  const scalar *scalars;
   operand q, k, v, seen, out, peak, log_total, dot, d_out, d_q, d_k, d_v, d_term, staged[8];
 } attention;
 
