@@ -1,4 +1,4 @@
-/* For a program that embeds the library: where its messages go, and where its memory comes from. */
+/* For a program that embeds the library: where its messages go, and where its memory and its threads come from. */
 #ifndef TINSMITH_HOOKS_H
 #define TINSMITH_HOOKS_H
 
@@ -31,5 +31,19 @@ typedef struct tin_allocator {
  * before any other function but tin_set_log_callback: it fails with TIN_ERR_STATE when the library has allocated
  * already. */
 TIN_API tin_status tin_set_allocator(const tin_allocator *allocator);
+
+/** Threads for kernels on the CPU. `run` calls work(job, i) once for each i from 0 up to `count`, which is at most
+ *  `threads`, and returns when all those calls have. They may run in any order, on any threads, the caller's included,
+ *  and never wait for each other: whichever start early take over the others' share. `run` is called from any thread
+ *  that computes, from several at once, and must not call the library. */
+typedef struct tin_thread_pool {
+  int threads;
+  void (*run)(void *context, void (*work)(void *job, int i), void *job, int count);
+  void *context;
+} tin_thread_pool;
+/** Runs kernels on a copy of `pool` in place of the library's own threads; NULL goes back to those, as a forked child
+ *  does. Once this returns, the earlier pool is not running and gets no more calls. Unless NUM_CPU_THREADS is set, the
+ *  kernels that are compiled from now on are cut up for its `threads`. */
+TIN_API tin_status tin_set_thread_pool(const tin_thread_pool *pool);
 
 #endif

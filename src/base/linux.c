@@ -4,6 +4,7 @@
 #ifdef __linux__
 #include <limits.h>
 #include <sched.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -107,7 +108,7 @@ int tn_quota_of_cores(const char *root) {
 /* Ranks. Unasked, Open MPI binds each of one or two ranks to a single core, as suits programs with no threads. */
 
 static struct {
-  int share;
+  int share, ranks; /* the latter is 0 unless they divide `wide` among them */
   bool widens;
   cpu_set_t bound, wide; /* the mask that mpirun gave, and its own */
 } limits;
@@ -145,11 +146,12 @@ static void find_limits(void) {
   if (sched_getaffinity(0, sizeof limits.bound, &limits.bound) != 0) return;
   if (is_mpich && !CPU_EQUAL(&limits.bound, &limits.wide)) return; /* it binds only when asked */
   limits.share = (int)(TN_MIN(CPU_COUNT(&limits.wide), limits.share) / ranks);
+  limits.ranks = (int)ranks;
   limits.widens = getenv("OMPI_MCA_orte_bound_at_launch") && CPU_COUNT(&limits.bound) < limits.share;
 }
 
 /* Threads and compilers take their mask from the thread that starts them, which asks here first. */
-int tn_count_cores(void) {
+int tn_count_processors(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, find_limits);
   cpu_set_t allowed;
@@ -159,5 +161,35 @@ int tn_count_cores(void) {
     allowed = limits.wide;
   long count = is_known ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
   return (int)TN_MAX(TN_MIN(count, limits.share), 1);
+}
+
+/* Cores. */
+
+int tn_first_sibling(const char *root, int processor) {
+  char folder[PATH_MAX], line[LINE];
+  snprintf(folder, sizeof folder, "%s/sys/devices/system/cpu/cpu%d/topology", root, processor);
+  read_line(folder, "thread_siblings_list", line); /* "3,67" or "6-7" */
+  long first = line[0] ? strtol(line, NULL, 10) : processor;
+  return first >= 0 && first < processor ? (int)first : processor;
+}
+
+static int cores_among(const cpu_set_t *processors) {
+  static atomic_int siblings[CPU_SETSIZE]; /* one more than the first, or 0 until it is known */
+  cpu_set_t cores;
+  CPU_ZERO(&cores);
+  for (int i = 0; i < CPU_SETSIZE; i++) {
+    if (!CPU_ISSET(i, processors)) continue;
+    if (!siblings[i]) siblings[i] = tn_first_sibling("", i) + 1;
+    CPU_SET(siblings[i] - 1, &cores);
+  }
+  return CPU_COUNT(&cores);
+}
+
+int tn_count_cores(void) {
+  int count = tn_count_processors();
+  cpu_set_t allowed;
+  int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? cores_among(&allowed) : count;
+  int share = limits.ranks ? cores_among(&limits.wide) / limits.ranks : count;
+  return TN_MAX(TN_MIN(TN_MIN(count, cores), share), 1);
 }
 #endif

@@ -5,15 +5,29 @@
 #include <crt_externs.h>
 #include <stdlib.h>
 #include <sys/mount.h>
+#include <sys/sysctl.h>
 #include <unistd.h>
 
 #include "base/base.h"
 
-int tn_count_cores(void) {
+static int share_of(long count) {
   const char *text = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
   if (!text) text = getenv("MPI_LOCALNRANKS");
-  long ranks = text ? strtol(text, NULL, 10) : 1, share = sysconf(_SC_NPROCESSORS_ONLN) / TN_MAX(ranks, 1);
+  long ranks = text ? strtol(text, NULL, 10) : 1, share = count / TN_MAX(ranks, 1);
   return (int)TN_MAX(TN_MIN(share, TN_MAX_THREADS), 1);
+}
+
+int tn_count_processors(void) { return share_of(sysconf(_SC_NPROCESSORS_ONLN)); }
+
+int tn_count_cores(void) {
+  int cores;
+  size_t size = sizeof cores;
+  return sysctlbyname("hw.physicalcpu", &cores, &size, NULL, 0) == 0 ? share_of(cores) : tn_count_processors();
+}
+
+int tn_first_sibling(const char *root, int processor) {
+  (void)root;
+  return processor;
 }
 
 int tn_quota_of_cores(const char *root) {

@@ -10,9 +10,13 @@
 
 #define TN_MAX_THREADS 256
 
-/* The cores that this process may use: those of its affinity mask, but no more than its control group's quota pays for,
- * nor than its share among the ranks on this machine. */
+/* The logical processors that this process may use: those of its affinity mask, but no more than its control group's
+ * quota pays for, nor than its share among the ranks on this machine. */
+int tn_count_processors(void);
+/* The same in physical cores, since two threads on one core share its vector units and its caches. */
 int tn_count_cores(void);
+/* The lowest-numbered processor on the core of `processor`. `root` goes before /sys. */
+int tn_first_sibling(const char *root, int processor);
 /* That quota in cores, rounded up, or TN_MAX_THREADS for none. `root` goes before /proc and /sys. */
 int tn_quota_of_cores(const char *root);
 /* The size of a core's second-level cache, or at most 0 if the system does not tell. */

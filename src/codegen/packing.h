@@ -16,6 +16,8 @@ typedef struct tn_packing {
   tn_digest digest; /* equal for kernels that pack the same buffers, in the order of their loads, to the same bytes */
   int source;       /* a buffer whose every element the array holds unchanged, or -1 */
 
+  int threads; /* that it was planned for */
+
   int element_bytes;
   int64_t panel, steps; /* the width and the length of a panel */
   int n_batch, n_columns, n_depth;

@@ -56,9 +56,10 @@ static bool derive_kernel(tn_packed_launch *launch, const tn_step *step, bool on
   kernel->buffers = buffers;
   kernel->constant_operands = launch->operands;
   kernel->only_packs = only_packs;
+  kernel->packing_threads = launch->packing.threads;
   if (only_packs) kernel->name = "pack", kernel->flops = 0, kernel->bytes = 2 * buffers[n].size;
   tn_digest digest = {{plain->digest[0], plain->digest[1]}};
-  tn_digest_int(&digest, (uint64_t)launch->operands << 1 | only_packs);
+  tn_digest_int(&digest, (uint64_t)launch->packing.threads << 3 | (uint64_t)launch->operands << 1 | only_packs);
   memcpy(kernel->digest, digest.word, sizeof kernel->digest);
 
   launch->steps[only_packs] = *step;

@@ -1,4 +1,4 @@
-/* CPU quotas, read from folders laid out as the kernel's are. */
+/* CPU quotas and cores, read from folders laid out as the kernel's are. */
 #include <ftw.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -55,6 +55,16 @@ static void the_tightest_group_on_the_way_up_counts(void **state) {
   assert_int_equal(tn_quota_of_cores(root), 1);
 }
 
+static void processors_on_one_core_have_one_first_sibling(void **state) {
+  (void)state;
+  put("/sys/devices/system/cpu/cpu67/topology/thread_siblings_list", "3,67\n");
+  put("/sys/devices/system/cpu/cpu7/topology/thread_siblings_list", "6-7\n");
+  assert_int_equal(tn_first_sibling(root, 67), 3);
+  assert_int_equal(tn_first_sibling(root, 7), 6);
+  assert_int_equal(tn_first_sibling(root, 9), 9);
+  assert_in_range(tn_count_cores(), 1, tn_count_processors());
+}
+
 static void version_1_in_a_container(void **state) {
   (void)state;
   put("/proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/docker/abc\n0::/\n");
@@ -69,6 +79,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test_setup_teardown(the_tightest_group_on_the_way_up_counts, make_root, remove_root),
       cmocka_unit_test_setup_teardown(version_1_in_a_container, make_root, remove_root),
+      cmocka_unit_test_setup_teardown(processors_on_one_core_have_one_first_sibling, make_root, remove_root),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

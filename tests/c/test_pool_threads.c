@@ -12,12 +12,15 @@
 
 #include <cmocka.h>
 
-enum { MOST_THREADS = 9, CALLERS = 4 };
+#include "tinsmith.h"
+#include "tinsmith/hooks.h"
+
+enum { MOST_THREADS = 11, WIDEST = 150, CALLERS = 4 };
 
 /* The counts are plain, so that ThreadSanitizer checks that the pool orders them. */
 typedef struct tally {
   unsigned char *runs;
-  int64_t by_thread[MOST_THREADS];
+  int64_t by_thread[WIDEST];
 } tally;
 
 static void count_runs(void *context, int thread, int64_t first, int64_t end) {
@@ -31,7 +34,7 @@ static bool runs_each_once(int64_t n_tasks, int threads) {
   tn_pool_run(count_runs, &counts, n_tasks, threads);
   bool right = counts.runs[n_tasks] == 0;
   for (int64_t task = 0; task < n_tasks; task++) right &= counts.runs[task] == 1;
-  for (int thread = threads; thread < MOST_THREADS; thread++) right &= counts.by_thread[thread] == 0;
+  for (int thread = threads; thread < WIDEST; thread++) right &= counts.by_thread[thread] == 0;
   free(counts.runs);
   return right;
 }
@@ -80,6 +83,84 @@ static void test_sleeping_workers_wake(void **state) {
   assert_true(alarm(0) > 0);
 }
 
+static void wait_for_all(void *context, int thread, int64_t first, int64_t end) {
+  (void)thread;
+  atomic_long *arrived = context;
+  for (*arrived += end - first; *arrived < WIDEST;) usleep(1000);
+}
+
+static void test_a_wide_job_wakes_every_thread(void **state) {
+  (void)state;
+  alarm(60);
+  atomic_long arrived = 0;
+  tn_pool_run(wait_for_all, &arrived, WIDEST, WIDEST);
+  assert_true(alarm(0) > 0);
+  for (int threads = 60; threads <= WIDEST; threads += 4) assert_true(runs_each_once(1000, threads));
+}
+
+/* A host's pool, which starts a thread for each call but the last. */
+typedef struct host_call {
+  void (*work)(void *job, int i);
+  void *job;
+  int i;
+} host_call;
+
+static void *make_call(void *context) {
+  const host_call *call = context;
+  call->work(call->job, call->i);
+  return NULL;
+}
+
+static void run_on_new_threads(void *n_runs, void (*work)(void *, int), void *job, int count) {
+  pthread_t threads[WIDEST];
+  host_call calls[WIDEST];
+  ++*(atomic_int *)n_runs;
+  for (int i = 0; i < count - 1; i++) {
+    calls[i] = (host_call){work, job, i};
+    pthread_create(&threads[i], NULL, make_call, &calls[i]);
+  }
+  work(job, count - 1);
+  for (int i = 0; i < count - 1; i++) pthread_join(threads[i], NULL);
+}
+
+static void test_a_hosts_pool_comes_and_goes_while_others_compute(void **state) {
+  (void)state;
+  atomic_bool failed = false;
+  atomic_int n_runs = 0;
+  pthread_t caller;
+  assert_int_equal(pthread_create(&caller, NULL, run_many_jobs, &failed), 0);
+  for (int i = 0; i < 20; i++) {
+    assert_int_equal(tin_set_thread_pool(&(tin_thread_pool){1 + i % 3, run_on_new_threads, &n_runs}), TIN_OK);
+    assert_true(runs_each_once(500, 4));
+    assert_int_equal(tin_set_thread_pool(NULL), TIN_OK);
+    assert_true(atomic_exchange(&n_runs, 0) > 0);
+    assert_true(runs_each_once(500, 4));
+    assert_int_equal(n_runs, 0);
+  }
+  pthread_join(caller, NULL);
+  assert_false(failed);
+  assert_int_equal(tin_set_thread_pool(&(tin_thread_pool){0, run_on_new_threads}), TIN_ERR_VALUE);
+  assert_int_equal(tin_set_thread_pool(&(tin_thread_pool){2}), TIN_ERR_VALUE);
+}
+
+static void test_kernels_run_on_a_hosts_pool(void **state) {
+  (void)state;
+#ifdef EMULATED
+  skip(); /* it has no compiler for kernels */
+#endif
+  atomic_int n_runs = 0;
+  assert_int_equal(tin_set_thread_pool(&(tin_thread_pool){3, run_on_new_threads, &n_runs}), TIN_OK);
+  tin_scope scope = tin_scope_begin();
+  tin_option_set_for_thread("INTERPRET", 0);
+  int64_t sum = 0;
+  tin_tensor *numbers = tin_clone(tin_iota(1 << 20, TIN_INT64), "CPU");
+  assert_int_equal(tin_item_int(tin_sum(numbers, TIN_ALL_AXES, TIN_DROP_DIMS), &sum), TIN_OK);
+  tin_scope_end(scope);
+  tin_set_thread_pool(NULL);
+  assert_int_equal(sum, ((int64_t)1 << 19) * ((1 << 20) - 1));
+  assert_true(n_runs > 0);
+}
+
 static void test_a_forked_child_gets_threads_of_its_own(void **state) {
   (void)state;
 #if defined(__SANITIZE_THREAD__) || defined(EMULATED)
@@ -103,6 +184,9 @@ int main(void) {
       cmocka_unit_test(test_several_callers),
       cmocka_unit_test(test_sleeping_workers_wake),
       cmocka_unit_test(test_a_forked_child_gets_threads_of_its_own),
+      cmocka_unit_test(test_a_hosts_pool_comes_and_goes_while_others_compute),
+      cmocka_unit_test(test_kernels_run_on_a_hosts_pool),
+      cmocka_unit_test(test_a_wide_job_wakes_every_thread),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

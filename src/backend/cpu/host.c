@@ -90,6 +90,6 @@ static int64_t private_cache_bytes(void) {
 tn_cpu tn_host_cpu(const tn_instruction_set *set) {
   int64_t threads = TN_MIN(tn_option(TN_OPTION_NUM_CPU_THREADS), TN_MAX_THREADS);
   return (tn_cpu){set->vector_bytes,     set->vector_registers,
-                  private_cache_bytes(), threads > 0 ? (int)threads : tn_count_cores(),
+                  private_cache_bytes(), threads > 0 ? (int)threads : tn_pool_threads(),
                   set->features,         follows_long_rows()};
 }

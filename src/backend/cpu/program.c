@@ -235,7 +235,7 @@ static build_unit *heaviest_left(const build_state *build) {
 static void deal_to_files(build_state *build, build_file *files) {
   size_t total = 0;
   for (int i = 0; i < build->units.count; i++) total += weight_left(&build->units.at[i]);
-  int width = (int)TN_MIN((size_t)tn_count_cores(), total / TEXT_PER_COMPILER + 1);
+  int width = (int)TN_MIN((size_t)tn_count_processors(), total / TEXT_PER_COMPILER + 1);
   for (build_unit *unit; (unit = heaviest_left(build));) {
     const build_unit *twin = find_unit(build, unit->name);
     if (twin->file >= 0) {
@@ -275,7 +275,7 @@ static tin_status write_sources(build_state *build) {
 static tin_status compile_sources(build_state *build) {
   tn_path folder;
   TN_TRY(tn_scratch_make(&folder));
-  tin_status status = tn_compiler_run(&build->compiler, &folder, build->sources, build->n_files, tn_count_cores());
+  tin_status status = tn_compiler_run(&build->compiler, &folder, build->sources, build->n_files, tn_count_processors());
   for (int i = 0; i < build->n_files && status == TIN_OK; i++) status = load_file(build, &folder, i);
   tn_scratch_remove(&folder);
   return status;

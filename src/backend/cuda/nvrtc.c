@@ -123,7 +123,7 @@ static void *compile_tasks(void *argument) {
 }
 
 static void compile_together(compile_queue *w, int n_programs) {
-  int cores = tn_count_cores();
+  int cores = tn_count_processors();
   int wanted = TN_MIN(TN_MIN(cores, n_programs), MAX_THREADS) - 1, started = 0;
   pthread_t helpers[MAX_THREADS];
   while (started < wanted && pthread_create(&helpers[started], NULL, compile_tasks, w) == 0) started++;
