@@ -49,6 +49,22 @@ TIN_API tin_status tin_lstm_step(tin_tensor *scores, tin_tensor *cell, tin_tenso
 TIN_API tin_tensor *tin_gru_step(tin_tensor *from_input, tin_tensor *from_hidden, tin_tensor *hidden,
                                  tin_tensor *candidate_weight);
 
+/** The step of a recurrent layer. GRU_RESET_FIRST is tin_gru_step with a `candidate_weight`. */
+typedef enum tin_cell { TIN_CELL_LSTM, TIN_CELL_GRU, TIN_CELL_GRU_RESET_FIRST, TIN_CELL_TANH, TIN_CELL_RELU } tin_cell;
+
+/** One direction of one recurrent layer over `x`, (steps, batch, inputs), as a loop inside the plan. `outputs` has the
+ *  hidden state after each step. The weights and biases have the parts of tin_lstm_step or tin_gru_step along their
+ *  first axis. A NULL `hidden` or `cell` is zeros, and all after the two weights may be NULL. Only an LSTM has a cell,
+ *  peepholes, and a `projection`, (outputs, width), of its hidden state. Past its entry in `lengths`, (batch), a
+ * sequence keeps its state and gives zeros.
+ *  @python _core.nn_recurrent(kind, x, weight_ih, weight_hh, bias_ih=None, bias_hh=None, h=None, c=None,
+ *          peepholes=None, projection=None, lengths=None, reverse=False) */
+TIN_API tin_status tin_nn_recurrent(tin_cell kind, tin_tensor *x, tin_tensor *input_weight, tin_tensor *hidden_weight,
+                                    tin_tensor *input_bias, tin_tensor *hidden_bias, tin_tensor *hidden,
+                                    tin_tensor *cell, tin_tensor *peepholes, tin_tensor *projection,
+                                    tin_tensor *lengths, bool reverse, tin_tensor **outputs, tin_tensor **last_hidden,
+                                    tin_tensor **last_cell);
+
 /** Rotary positions: turns pairs of the features of `x`, its last axis, by the angles whose `cos` and `sin` are given.
  *  With n angles along their last axis, feature i pairs with n + i, or if `interleaved`, 2i with 2i + 1. Features from
  *  2n on stay as they are.

@@ -206,7 +206,6 @@ NAME_REMEDIES = {
     "BatchNorm1d": "nn.BatchNorm takes any number of axes",
     "Conv3d": "nn.Conv2d takes a kernel_size of three sizes",
     "MultiheadAttention": "use nn.Linear and q.scaled_dot_product_attention(k, v)",
-    "LSTM": "call nn.LSTMCell in a loop",
     "DataLoader TensorDataset": "write nn.datasets.Batches(x, y, batch_size=...)",
     "from_numpy as_tensor": "write Tensor(data)",
     "save load": "write nn.state.safe_save or nn.state.safe_load; nn.state.torch_load reads PyTorch's files",

@@ -194,7 +194,7 @@ static bool is_implicit(const call_maker *maker, const tn_node *node, int n_argu
 static bool check_implicit(const call_maker *maker, int n_arguments) {
   const tn_nodes *arguments = &maker->enclosure.arguments;
   for (int slot = maker->n_explicit_slots; !maker->options->allow_implicit && slot < arguments->count; slot++) {
-    const tn_node *node = arguments->at[slot];
+    const tn_node *node = tn_view_base(arguments->at[slot]);
     if (is_implicit(maker, node, n_arguments))
       return tn_fail(
           TIN_ERR_STATE,
@@ -213,6 +213,7 @@ static tin_tuple *call_function(call_maker *maker, tin_function function, void *
     if (!node || !tn_enclosure_add(&maker->enclosure, index && index->symbolic ? index : node, NULL)) return NULL;
   }
   maker->enclosure.is_inside = tn_made_since;
+  maker->enclosure.keeps_view = tn_is_held_outside;
   maker->enclosure.passes_numbers = true;
   maker->enclosure.start = tn_next_serial();
   const tin_tuple *results = tn_run_function(maker->name, function, context, arguments, n_arguments);

@@ -2,18 +2,30 @@
 #include "tensor/build.h"
 #include "transform/control.h"
 
-/* Unlike a function, a loop takes in the random counter under a transform too. */
+/* Unlike a function, a loop takes in the random counter under a transform too. What has no device is copied into the
+ * body only if nobody can ask for its gradient. */
 static bool is_in_body(const tn_enclosure *enclosure, const tn_node *node) {
   const tn_loop *source = ((const tn_loop_maker *)enclosure)->source;
   const tn_version *version = tn_version_of(node);
   if (source && version->serial >= source->start && version->serial < source->end) return true;
-  return tn_is_own_since(version, enclosure->start) || tn_made_since(enclosure, node);
+  if (tn_is_own_since(version, enclosure->start)) return true;
+  return !tn_is_inexact(node->dtype) && tn_made_since(enclosure, node);
+}
+
+/* A view of a tensor that the body writes changes from trip to trip. */
+static bool keeps_view(const tn_enclosure *enclosure, tn_node *view) {
+  const tn_loop_maker *maker = (const tn_loop_maker *)enclosure;
+  int slot = tn_enclosure_slot(enclosure, tn_view_base(view));
+  return (slot < 0 || slot > maker->carries.count + maker->sequences.count) && tn_is_held_outside(enclosure, view);
 }
 
 void tn_loop_begin(tn_loop_maker *maker, const char *name, tin_dim n_trips, tn_repetition repetition) {
   repetition.repeats = true;
   *maker = (tn_loop_maker){
-      {.is_inside = is_in_body, .start = tn_next_serial(), .passes_numbers = true}, name, repetition, n_trips};
+      {.is_inside = is_in_body, .keeps_view = keeps_view, .start = tn_next_serial(), .passes_numbers = true},
+      name,
+      repetition,
+      n_trips};
 }
 
 void tn_loop_maker_free(tn_loop_maker *maker) {

@@ -76,15 +76,39 @@ static tn_node *row_of(const repeated *r, tn_node *stack, const tn_node *like) {
   return tn_reshaped(tn_narrowed(stack, 0, tn_dim(r->row), 1), like->shape, like->rank);
 }
 
-/* A write needs memory of its own, and so do windows: the scheduler may copy all that they slide over. */
+static bool is_written(const tn_nodes *body, const tn_node *parameter) {
+  for (int i = 0; i < body->count; i++)
+    if (body->at[i]->op == TIN_OP_AFTER && body->at[i]->src[0] == parameter) return true;
+  return false;
+}
+
+/* The scheduler may copy all of what windows slide over, and a call may have some. */
 static bool needs_own_memory(const tn_nodes *body, const tn_node *parameter) {
   for (int i = 0; i < body->count; i++) {
     tn_node *node = body->at[i];
-    if (node->op == TIN_OP_WINDOW || (node->op == TIN_OP_AFTER && node->src[0] == parameter)) return true;
+    if (node->op == TIN_OP_WINDOW) return true;
     for (int j = 1; node->op == TIN_OP_CALL && j < node->n_src; j++)
       if (tn_base(node->src[j]) == parameter) return true;
   }
   return false;
+}
+
+static bool is_constant_slot(const repeated *r, int slot) {
+  return slot >= tn_sequence_slot(r->loop, r->loop->n_sequences) && slot < r->n_inputs && r->needed[slot];
+}
+
+/* A weak pattern has no width until it meets its user, so it moves into the body. */
+static bool is_inlined(const repeated *r, int slot) {
+  const tn_node *x = r->call->src[1 + slot];
+  return is_constant_slot(r, slot) && x->dtype == TIN_WEAKFLOAT && !x->placement && !x->symbolic;
+}
+
+/* A view is copied to be passed. That pays for a loop, but not for a broadcast, nor for a branch if the base is there.
+ */
+static bool passes_base(const repeated *r, int slot) {
+  tn_node *view = r->call->src[1 + slot], *base = tn_base(view);
+  if (!is_constant_slot(r, slot) || view == base || view->symbolic || tn_n_parts(view->placement) > 1) return false;
+  return tn_max_elements(base) < tn_max_elements(view) || (r->call->src[1]->hi <= 1 && base->op == TIN_OP_PARAM);
 }
 
 /* The body with its carries where their outputs are, and with rows that come from their sequences. */
@@ -96,13 +120,21 @@ static tn_node *bind_parameters(const repeated *r) {
   for (int i = 0; ok && i < order.count; i++) {
     tn_node *node = order.at[i], *value;
     int slot = node->op == TIN_OP_PARAM ? (int)node->args[0] : INT32_MAX;
-    if (slot >= tn_sequence_slot(r->loop, r->loop->n_sequences) || !r->needed[slot]) continue;
-    if (slot < tn_sequence_slot(r->loop, 0)) {
+    if (node->op == TIN_OP_PARAM && is_inlined(r, slot)) {
+      value = r->call->src[1 + slot];
+    } else if (node->op == TIN_OP_PARAM && passes_base(r, slot)) {
+      const tn_node *base = r->arguments[slot];
+      value = tn_leaf(TIN_OP_PARAM, slot, base->shape, base->rank, base->dtype, base->placement);
+      value = tn_view_over(r->call->src[1 + slot], value, true);
+    } else if (slot >= tn_sequence_slot(r->loop, r->loop->n_sequences) || !r->needed[slot]) {
+      continue;
+    } else if (slot < tn_sequence_slot(r->loop, 0)) {
       value = tn_leaf(TIN_OP_PARAM, slot, node->shape, node->rank, node->dtype, r->arguments[slot]->placement);
     } else {
       value = row_of(r, stack_parameter(r, slot, node), node);
       if (needs_own_memory(&order, node)) value = tn_unary(TIN_OP_CONTIGUOUS, value);
     }
+    if (value && tn_is_movement(value->op) && is_written(&order, node)) value = tn_unary(TIN_OP_CONTIGUOUS, value);
     ok = value && tn_map_set(&bound, node, value);
   }
   ok = ok && tn_substitute(&body, 1, &bound);
@@ -128,6 +160,7 @@ static bool set_arguments(const repeated *r) {
   for (int slot = 0; slot < r->call->n_src - 1; slot++) {
     bool is_last_carry = slot >= r->n_inputs && slot < r->n_inputs + r->loop->n_carries;
     if (!(r->arguments[slot] = r->needed[slot] && !is_last_carry ? r->call->src[1 + slot] : tn_index(0))) return false;
+    if (passes_base(r, slot)) r->arguments[slot] = tn_base(r->arguments[slot]);
     r->callee->written[slot] = r->needed[slot] && slot >= r->n_inputs && !is_last_carry;
   }
   for (int i = 0; i < r->loop->n_carries; i++) {

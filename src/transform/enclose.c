@@ -14,6 +14,15 @@ bool tn_made_since(const tn_enclosure *enclosure, const tn_node *node) {
   return tn_is_own_since(version, enclosure->start) && !tn_stays_outside(version);
 }
 
+bool tn_is_held_outside(const tn_enclosure *enclosure, tn_node *view) {
+  const tn_node *base = tn_is_inexact(view->dtype) ? tn_view_base(view) : NULL;
+  const tn_version *version = base ? tn_version_of(base) : NULL;
+  if (!version || !version->storage || (tn_is_pending(version) && enclosure->is_inside(enclosure, base))) return false;
+  for (const tin_tensor *x = version->storage->handles; x; x = x->next)
+    if (x->view == view) return true;
+  return false;
+}
+
 bool tn_enclosure_add(tn_enclosure *enclosure, tn_node *argument, tn_node *boundary) {
   if (argument && !tn_to_pool(tn_ref(argument))) return false;
   if (!TN_PUSH(&enclosure->arguments, argument)) return false;
@@ -21,11 +30,12 @@ bool tn_enclosure_add(tn_enclosure *enclosure, tn_node *argument, tn_node *bound
   return tn_map_set(&enclosure->slots, boundary, (void *)(intptr_t)enclosure->arguments.count);
 }
 
-static bool is_boundary(const tn_enclosure *enclosure, const tn_node *node) {
+static bool is_boundary(const tn_enclosure *enclosure, tn_node *node) {
   if (tn_enclosure_slot(enclosure, node) >= 0) return true;
   if (tn_is_number(node)) return enclosure->passes_numbers;
   const tn_version *version = tn_version_of(node);
   if (version) return !tn_is_pending(version) || !enclosure->is_inside(enclosure, node);
+  if (tn_is_view_op(node->op)) return enclosure->keeps_view && enclosure->keeps_view(enclosure, node);
   return node->op == TIN_OP_VARIABLE || node->op == TIN_OP_PARAM || node->op == TIN_OP_SCALAR;
 }
 

@@ -11,6 +11,8 @@ typedef struct tn_enclosure {
   bool (*is_inside)(const struct tn_enclosure *enclosure, const tn_node *node);
   int64_t start; /* these two are for `is_inside` */
   tn_map inside;
+  /* Optionally, whether a view of what is outside stays outside too. */
+  bool (*keeps_view)(const struct tn_enclosure *enclosure, tn_node *view);
   bool passes_numbers; /* as arguments, so that the body is the same whatever they are */
 
   tn_nodes arguments; /* by slot; NULL where an output is to go */
@@ -20,6 +22,10 @@ typedef struct tn_enclosure {
 
 /* An `is_inside` for what this thread has made since the serial `start`, and for lazy tensors without a device. */
 bool tn_made_since(const tn_enclosure *enclosure, const tn_node *node);
+
+/* A `keeps_view` for those that somebody holds. Such a view has a gradient of its own, so the call must be seen to
+ * read it. */
+bool tn_is_held_outside(const tn_enclosure *enclosure, tn_node *view);
 
 /* Gives the next slot to `argument`. In the body, that slot's parameter replaces `boundary`, if that is not NULL. */
 bool tn_enclosure_add(tn_enclosure *enclosure, tn_node *argument, tn_node *boundary);

@@ -2,6 +2,7 @@
  * calls are nested. */
 #include "transform/lower.h"
 
+#include "runtime/program.h"
 #include "tensor/build.h"
 #include "tensor/order.h"
 #include "transform/checks.h"
@@ -13,8 +14,8 @@ enum { MAX_NESTING = 200 };
 typedef struct call_lowering {
   tn_map kept_calls; /* from a call that stays to the same call with outputs of its own */
   tn_map flat_nodes; /* what needs no more work */
+  tn_map loops;      /* from the key of a loop to the first call that has it */
   int depth;
-  bool has_loops;
 } call_lowering;
 
 static bool flatten(call_lowering *state, tn_node **roots, int n_roots);
@@ -216,13 +217,22 @@ static tn_node *with_memory(tn_node *call) {
   return tn_call_node(callee, call->src[0], arguments);
 }
 
+/* A loop that was built twice, as for a backward op of PyTorch's, is one node on the same arguments, and so runs once.
+ */
+static tn_node *shared_loop(call_lowering *state, tn_node *call) {
+  tn_digest key = tn_callee_of(call)->key;
+  const tn_node *first = tn_map_get(&state->loops, tn_digest_word(key));
+  if (first && tn_digest_equal(tn_callee_of(first)->key, key))
+    return tn_call_node(tn_callee_of(first), first->src[0], call->src + 1);
+  return tn_map_set(&state->loops, tn_digest_word(key), call) ? call : NULL;
+}
+
 /* Gives a CALL if it stays, or else the SINK of its values. */
 static tn_node *lower_call(call_lowering *state, tn_node *call) {
   tn_node *known = tn_map_get(&state->kept_calls, call);
   if (known) return known;
   const tn_callee *callee = tn_callee_of(call);
-  state->has_loops |= callee->loop != NULL;
-  if (callee->loop) return call; /* until all its readers are known */
+  if (callee->loop) return shared_loop(state, call); /* which stays as it is until all its readers are known */
   if (tn_is_kernel(callee) && !call->placement)
     return tn_fail(TIN_ERR_VALUE, "%s: none of the kernel's arguments has a device", callee->runtime.call.name);
 
@@ -341,7 +351,8 @@ static tn_node *keep_repeated(void *lowering, tn_node *call) {
 
 static bool lower(call_lowering *state, tn_node **roots, int n_roots) {
   return flatten(state, roots, n_roots) &&
-         (!state->has_loops || tn_lower_loops(roots, n_roots, keep_repeated, state)) && tn_strengthen(roots, n_roots);
+         (state->loops.count == 0 || tn_lower_loops(roots, n_roots, keep_repeated, state)) &&
+         tn_strengthen(roots, n_roots);
 }
 
 bool tn_lower(tn_node **roots, int n_roots) {
@@ -349,5 +360,6 @@ bool tn_lower(tn_node **roots, int n_roots) {
   bool lowered = lower(&state, roots, n_roots);
   tn_map_free(&state.kept_calls);
   tn_map_free(&state.flat_nodes);
+  tn_map_free(&state.loops);
   return lowered;
 }

@@ -348,3 +348,10 @@ def test_a_function_may_step_an_optimizer(precompile):
     with Context(TRAINING=1):
         losses = [function(precompile=precompile)(step)(optimizer) for _ in range(3)]
     assert [loss.item() for loss in losses] == [80, 20, 5]
+
+
+def test_gradient_for_a_view_that_a_function_closes_over():
+    rows = Tensor([[1.0, 2.0], [3.0, 4.0]])
+    first = rows[0]
+    y = function(lambda x: x * first, allow_implicit=True)(rows[1])
+    assert [each.tolist() for each in y.sum().gradient(first, rows)] == [[3, 4], [[3, 4], [1, 2]]]

@@ -122,6 +122,21 @@ def test_a_body_may_write_to_its_arguments():
     close([h, xs], [[1, 2, 3], before])
 
 
+@pytest.mark.parametrize("taken", [True, False])
+def test_gradients_for_views_and_patterns_that_a_body_reads(taken):
+    big, xs = draw(2, 4, 4), draw(3, 4)
+    targets = big[1].T, big[0, 0].detach(), big[0, 1, :1].expand(4), Tensor.arange(4) * 0.5, big
+
+    def run(loop, branch):
+        def step(h, x):
+            return (h @ targets[0] + targets[1] * x + targets[2] * targets[3]).tanh(), h
+
+        h = loop(step, xs[0], xs)[0]
+        return branch(Tensor([taken]), lambda: step(h, h)[0], lambda: h).sum().gradient(*targets)
+
+    close(run(scan, cond), run(unrolled, branched))
+
+
 def test_an_unused_carry_gives_no_nan():
     xs = Tensor([0.0, 4.0])
     (total, _), _ = scan(lambda c, x: ((c[0] + x, c[1] + x.sqrt()), None), (0.0, 0.0), xs)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from tinsmith import Context, Tensor, dtypes, nn
+from tinsmith import Context, Tensor, _core, dtypes, nn
 
 
 def random(*shape, seed=0):
@@ -77,6 +77,42 @@ def test_lstm_cell():
     pairs = share_parameters(ours, theirs)
     got, expected = ours(Tensor(x), ours(Tensor(x))), theirs(torch.tensor(x), theirs(torch.tensor(x)))
     check(Tensor.stack(*got), torch.stack(expected), pairs)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "shape"),
+    [
+        ("LSTM", {"num_layers": 2, "bidirectional": True, "batch_first": True, "proj_size": 2}, (2, 5, 3)),
+        ("GRU", {"num_layers": 2}, (5, 3)),
+        ("RNN", {"bias": False, "nonlinearity": "relu"}, (3, 2, 3)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_recurrent_layers(name, options, shape):
+    ours, theirs, x = getattr(nn, name)(3, 4, **options), getattr(torch.nn, name)(3, 4, **options), random(*shape)
+    pairs = share_parameters(ours, theirs)
+    assert list(nn.state.get_state_dict(ours)) == list(theirs.state_dict())
+    got, expected = ours(Tensor(x), ours(Tensor(x))[1]), theirs(torch.tensor(x), theirs(torch.tensor(x))[1])
+    check(got[0] + got[1][-1].sum(), expected[0] + expected[1][-1].sum(), pairs)
+
+
+def test_sequences_of_different_lengths():
+    ours, theirs, x = nn.GRU(3, 4, bidirectional=True), torch.nn.GRU(3, 4, bidirectional=True), random(4, 3, 3)
+    pairs = share_parameters(ours, theirs)
+    got, last = ours(Tensor(x), lengths=Tensor([4, 2, 1]))
+    packed, expected_last = theirs(torch.nn.utils.rnn.pack_padded_sequence(torch.tensor(x), [4, 2, 1]))
+    check(got + last.sum(), torch.nn.utils.rnn.pad_packed_sequence(packed)[0] + expected_last.sum(), pairs)
+    with pytest.raises(ValueError, match=r"hidden state has shape \(2, 4\), but needs \(3, 4\)"):
+        ours(Tensor(x), Tensor.zeros(2, 2, 4))
+
+
+def test_a_gru_that_resets_first():
+    shapes = (4, 2, 3), (12, 3), (12, 4), (12,)
+    x, w, r, b = (Tensor(random(*shape, seed=seed)) for seed, shape in enumerate(shapes))
+    h = Tensor.zeros(2, 4)
+    for row in x:
+        h = (row @ w.T + b + b).gru_step(h @ r[:8].T, h, r[8:])
+    assert_allclose(_core.nn_recurrent("gru-reset-first", x, w, r, b, b)[1].numpy(), h.numpy(), atol=1e-5)
 
 
 def test_batch_norm_tracks_statistics_far_from_zero():

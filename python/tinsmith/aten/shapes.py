@@ -34,7 +34,7 @@ op("_to_copy")(lambda x, dtype=None: to_type(x, dtype or x.dtype))
 # torch.compile passes a Python float that varies as a float64 tensor, and converts it with this.
 TABLE[torch.ops.prims.convert_element_type.default] = Tensor.cast
 op("copy")(lambda x, source, non_blocking=False: filled(x.shape, source, x.dtype))
-op("clone", "alias", "detach", "lift_fresh", "lift_fresh_copy")(lambda x: x)
+op("clone", "alias", "detach", "detach_copy", "lift_fresh", "lift_fresh_copy")(lambda x: x)
 
 
 @op("arange", "arange.start", "arange.start_step")

@@ -20,8 +20,12 @@ from .layers import (
     LSTMCell,
     RMSNorm,
 )
+from .recurrent import GRU, LSTM, RNN
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "BatchNorm",
     "BatchNorm2d",
     "BatchNorm3d",

@@ -278,7 +278,7 @@ def test_branches_and_loops_on_values():
     assert [choose(torch.tensor([value])).item() for value in (3.0, 4.0, 5.0, -3.0)] == [4, 5, 6, -6]
     double = compiled(lambda x: torch.while_loop(lambda x: x.sum() < 100, lambda x: (x * 2,), (x,))[0])
     assert double(torch.ones(2)).tolist() == [64, 64]
-    assert fallbacks() == {"cond", "while_loop"}
+    assert not fallbacks()
 
 
 def test_complex_values_on_the_way():

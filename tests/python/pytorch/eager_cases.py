@@ -287,6 +287,8 @@ def test_attention_and_its_gradients(options):
         lambda: nn.LSTM(8, 4),
         lambda: nn.GRU(8, 4),
         lambda: nn.LSTM(8, 4, bias=False),
+        lambda: nn.LSTM(8, 4, 2, batch_first=True, bidirectional=True, proj_size=3),
+        lambda: nn.RNN(8, 4, 2, nonlinearity="relu"),
         lambda: nn.Sequential(nn.Unflatten(0, (1, 2)), nn.Upsample((7, 3), mode="bicubic"), nn.AdaptiveAvgPool2d(2)),
         lambda: nn.Upsample(scale_factor=1.7, mode="nearest-exact"),
         lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0),
@@ -302,6 +304,22 @@ def test_modules_and_their_gradients(make):
 
     torch.manual_seed(0)
     module, x = make(), torch.randn(2, 5, 8)
+    torch.testing.assert_close(run(copy.deepcopy(module).to("tiny"), ours(x)), run(module, x), rtol=1e-3, atol=1e-4)
+
+
+@device_only
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_packed_sequences_and_second_derivatives(kind):
+    def run(module, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x.requires_grad_(), [2, 4, 1], enforce_sorted=False)
+        y, last = module(packed)
+        loss = y.data.sin().sum() + last[-1].square().sum()
+        first = torch.autograd.grad(loss, [x, *module.parameters()], retain_graph=True)
+        second = torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].square().sum(), x)
+        return [each.cpu() for each in (y.data, *first, *second)]
+
+    torch.manual_seed(0)
+    module, x = kind(8, 4, bidirectional=True), torch.randn(4, 3, 8)
     torch.testing.assert_close(run(copy.deepcopy(module).to("tiny"), ours(x)), run(module, x), rtol=1e-3, atol=1e-4)
 
 

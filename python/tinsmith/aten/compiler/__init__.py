@@ -5,6 +5,8 @@ memory of PyTorch's own tensors and on its stream.
 
     formulas.py   PyTorch's decompositions of the ops that the table lacks
     traced.py     what a node of such a graph says of its value
+    recurrent.py  PyTorch's recurrent layers, kept whole
+    control.py    its loops and branches
     translate.py  nodes as lazy tensors
     coverage.py   which nodes those are
     part.py       a run of them as an executable, one for each set of sizes
@@ -28,9 +30,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..attention import fuse_attention
 from .formulas import formulas
 from .program import compile_for_inference, compile_graph
+from .recurrent import allow_recurrent_modules, keep_layers_whole
 from .training import partition, partition_in_pytorch
 
 MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+allow_recurrent_modules()
 
 
 def backend(
@@ -45,6 +49,7 @@ def backend(
     draws = not (options or {}).get("fallback_random")
     if draws:
         fuse_attention(module)
+    keep_layers_whole(module)
     # AOTAutograd also partitions the bodies of nested regions, and reads what they save.
     has_regions = any(node.target is torch.ops.higher_order.invoke_subgraph for node in module.graph.nodes)
     compiler = aot_autograd(

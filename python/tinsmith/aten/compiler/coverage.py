@@ -10,8 +10,9 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ..linalg import FACTORIZATIONS
 from ..table import TABLE, takes_complex
+from .control import is_body, loop_of
 from .traced import SYMBOLIC, as_traced, aten, is_plain, is_tensor, is_view, tensors_of, value_of
-from .translate import STRIDED, draw_with_key, is_arithmetic, is_draw
+from .translate import ASSERTIONS, STRIDED, draw_with_key, is_arithmetic, is_draw
 
 MAX_FACTORED_SIZE = 32  # beyond it, LAPACK and cuSOLVER are much the quicker
 
@@ -26,6 +27,19 @@ def varying_numbers(graph: Graph) -> set[Node]:
     return {node for node in numbers if not all(symbol in sizes for symbol in free_symbols(value_of(node)))}
 
 
+def can_repeat(body: GraphModule, device: torch.device) -> bool:
+    """Whether a loop or branch inside a plan can run this graph."""
+    barred = (aten.copy_.default, draw_with_key, *STRIDED, *ASSERTIONS)
+    devices = devices_of(body, draws=False)
+    return all(own == device and node.target not in barred for node, own in devices.items() if not is_arithmetic(node))
+
+
+def is_known_loop(node: Node) -> bool:
+    devices = {x.device for each in (node, *node.all_input_nodes) for x in tensors_of(each)}
+    bodies = [value_of(each) for each in node.all_input_nodes if is_body(each)]
+    return len(devices) == 1 and all(can_repeat(body, *devices) for body in bodies)
+
+
 def is_known(node: Node, draws: bool) -> bool:
     if node.op == "get_attr":
         return is_tensor(node)
@@ -33,6 +47,8 @@ def is_known(node: Node, draws: bool) -> bool:
         return node.args[0].op == "placeholder"
     if node.kwargs.get("generator") or node.kwargs.get("pin_memory") or node.meta.get("unbacked_bindings"):
         return False
+    if loop_of(node):
+        return is_known_loop(node)
     op = node.target
     if op in FACTORIZATIONS and any(max(as_traced(x.shape[-2:])) > MAX_FACTORED_SIZE for x in tensors_of(node.args[0])):
         return False
@@ -58,7 +74,7 @@ def own_device(node: Node) -> torch.device | None:
 
 def devices_of(module: GraphModule, draws: bool) -> dict[Node, torch.device | None]:
     """The nodes that have a value to compute, in an order for doing so, each with its device or None for PyTorch."""
-    nodes = [node for node in module.graph.nodes if node.op in ("call_function", "get_attr")]
+    nodes = [node for node in module.graph.nodes if node.op in ("call_function", "get_attr") and not is_body(node)]
     varying = varying_numbers(module.graph)
     devices: dict[Node, torch.device | None] = {}
     for node in nodes:

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..autograd_thread import with_callers_settings
 from ..fallback import fallback_counts
+from .control import is_body
 from .coverage import devices_of
 from .part import Part
 from .traced import is_view, value_of
@@ -28,11 +29,15 @@ def computes(node: Node) -> bool:
     return not is_free and (not is_view(node) or node.target is torch.ops.aten.copy_.default)
 
 
+def operands_of(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if not is_body(each)]
+
+
 class PartStep:
     def __init__(self, device: torch.device, nodes: list[Node], guarded: Collection[Node]) -> None:
         inside = set(nodes)
         self.nodes = nodes
-        self.inputs = sorted({operand for node in nodes for operand in node.all_input_nodes} - inside)
+        self.inputs = sorted({operand for node in nodes for operand in operands_of(node)} - inside)
         self.outputs = [node for node in nodes if not inside.issuperset(node.users)]
         self.part = Part(device, nodes, self.inputs, self.outputs, guarded)
 
@@ -42,7 +47,7 @@ class PartStep:
 
 class PyTorchStep:
     def __init__(self, node: Node) -> None:
-        self.node, self.inputs = node, node.all_input_nodes
+        self.node, self.inputs = node, operands_of(node)
         # An op with writes or other effects arrives inside a higher-order op.
         wrapped = (each for each in node.args if isinstance(each, torch._ops.OperatorBase))
         self.name = str(next(wrapped, node.target)) if computes(node) else None
@@ -51,7 +56,7 @@ class PyTorchStep:
         node = self.node
         if self.name:
             fallback_counts[self.name] += 1
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda x: value_of(x) if is_body(x) else values[x])
         values[node] = value_of(node) if node.op == "get_attr" else node.target(*args, **kwargs)
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.utils._pytree import tree_leaves
 
 from ... import _core
 from ...dtype import dtypes
@@ -16,6 +18,7 @@ from ...tensor import Tensor
 from ..draws import DRAWING, Draws
 from ..storage import Window, dense_strides, stride_order, view_of
 from ..table import PLACEMENT, TABLE, check, from_torch_dtype, to_type
+from .control import is_body, loop_of
 from .traced import (
     SYMBOLIC,
     Layout,
@@ -140,7 +143,7 @@ class Translation:
 
     def stored(self, node: Node) -> Tensor:
         """The value of `node` as PyTorch has it in memory. Later writes to inputs leave it alone."""
-        return to_type(self.values[node], from_torch_dtype(value_of(node).dtype)).permute(traced_order(node)).clone()
+        return self.typed(node).permute(traced_order(node)).clone()
 
     def attach_assertions(self, stored: list[Tensor], n_forward: int) -> None:
         """An assertion is computed only if a result depends on it, so the smallest of the forward pass is made to."""
@@ -158,7 +161,22 @@ class Translation:
             target.assign(to_type(-values if is_negated else values, target.dtype))
 
     def resolve(self, arguments: Any) -> Any:
-        return torch.fx.map_arg(arguments, self.values.__getitem__)
+        return torch.fx.map_arg(arguments, self.value)
+
+    def value(self, node: Node) -> Any:
+        return functools.partial(self.run_body, value_of(node)) if is_body(node) else self.values[node]
+
+    def run_body(self, body: GraphModule, *args: Any) -> list[Any]:
+        """The results of a graph inside this one."""
+        inner = Translation(self.device)
+        inner.values.update(zip(body.graph.find_nodes(op="placeholder"), args, strict=True))
+        inner.add([node for node in body.graph.nodes if node.op in ("call_function", "get_attr") and not is_body(node)])
+        return [inner.typed(x) if isinstance(x, Node) else x for x in tree_leaves(body.graph.output_node().args)]
+
+    def typed(self, node: Node) -> Any:
+        """The value of `node`, in the dtype that it was traced with."""
+        value = self.values[node]
+        return to_type(value, from_torch_dtype(value_of(node).dtype)) if is_tensor(node) else value
 
     def evaluate(self, node: Node) -> Any:
         op = node.target
@@ -167,6 +185,8 @@ class Translation:
         args, kwargs = self.resolve((node.args, node.kwargs))
         if op is operator.getitem or is_arithmetic(node):
             return QUESTIONS.get(op, op)(*args, **kwargs)
+        if loop := loop_of(node):
+            return loop(*args)
         if op is aten.copy_.default:
             self.writes[node.args[0]] = written = args[1].expand(args[0].shape).clone()
             return to_type(written, args[0].dtype)
