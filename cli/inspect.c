@@ -1,12 +1,12 @@
-/* Text from the file is printed as JSON spells it, so it stays on its line and cannot steer the terminal. */
-#include "inspect.h"
-
+/* `tinsmith inspect`. Text from the file is printed as JSON spells it, so it stays on its line and cannot steer the
+ * terminal. */
 #include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "tinsmith.h"
+#include "verbs.h"
 
 enum { MOST_CHARACTERS = 100, MOST_ITEMS = 6 };
 
@@ -73,13 +73,12 @@ static bool print_tensors(tin_archive *archive) {
   return true;
 }
 
-int inspect_file(const char *path) {
-  tin_scope scope = tin_scope_begin();
-  tin_archive *archive = tin_archive_map(path);
+static int inspect(int argc, char **argv) {
+  tin_archive *archive = tin_archive_map(parse_options(&inspect_verb, NULL, 0, argc, argv)[0]);
   const char *metadata = tin_archive_metadata(archive);
   if (metadata) print_metadata(metadata);
-  bool done = metadata && print_tensors(archive);
-  if (!done) fprintf(stderr, "tinsmith: %s\n", tin_error_message());
-  tin_scope_end(scope);
-  return done ? 0 : 1;
+  return metadata && print_tensors(archive) ? 0 : report_failure();
 }
+
+const verb inspect_verb = {"inspect", "FILE", "list the metadata and tensors of a safetensors or GGUF file",
+                           inspect,   1,      1};

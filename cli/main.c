@@ -1,76 +1,41 @@
-/* The tinsmith command. `tinsmith devices` tries each device with a small computation and says what happened. */
+/* The tinsmith command. */
 #include "tinsmith.h"
 
 #include <stdio.h>
 #include <string.h>
 
-#include "inspect.h"
+#include "verbs.h"
 
-enum { MOST_DEVICES_LISTED = 16 };
+static const verb *const verbs[] = {
+    &devices_verb,
+    &inspect_verb,
+#ifdef TINSMITH_MODELS
+    &chat_verb,
+    &generate_verb,
+#endif
+};
 
-/* Opening a device proves little: its compiler may be missing. */
-static tin_status try_a_kernel(const char *device) {
-  tin_scope scope = tin_scope_begin();
-  tin_tensor *x = tin_from_data((const float[]){1, 2, 3}, TIN_DIMS(3), TIN_FLOAT32, device);
-  double sum = 0;
-  tin_status status = tin_item_float(tin_sum(tin_mul(x, x), TIN_ALL_AXES, TIN_DROP_DIMS), &sum);
-  tin_scope_end(scope);
-  if (status == TIN_OK && sum != 14) return tin_fail(TIN_ERR_DEVICE, "a test kernel gave %g instead of 14", sum);
-  return status;
-}
+enum { SUMMARY_COLUMN = 42 };
 
-static void print_missing_dtypes(const char *device) {
-  const char *separator = "; lacks ";
-  for (tin_dtype dtype = TIN_BOOL; dtype < TIN_DTYPE_COUNT; dtype++) {
-    bool is_real = tin_device_supports("INTERP", dtype) && !tin_dtype_is_complex(dtype);
-    if (!is_real || tin_device_supports(device, dtype)) continue;
-    printf("%s%s", separator, tin_dtype_name(dtype));
-    separator = ", ";
+static void print_usage(FILE *file) {
+  for (int i = 0; i < COUNT(verbs); i++) {
+    int width = fprintf(file, "%s tinsmith %s %s", i ? "      " : "Usage:", verbs[i]->name, verbs[i]->operands);
+    fprintf(file, "%*s%s\n", width < SUMMARY_COLUMN ? SUMMARY_COLUMN - width : 1, "", verbs[i]->summary);
   }
-}
-
-static void print_device(const char *device, const char *default_device) {
-  printf("%c %-9s ", default_device && strcmp(device, default_device) == 0 ? '*' : ' ', device);
-  if (!tin_device_name(device) || try_a_kernel(device) != TIN_OK) {
-    printf("unavailable: %s\n", tin_error_message());
-    return;
-  }
-  printf("works: %s", tin_device_description(device));
-  print_missing_dtypes(device);
-  printf("\n");
-}
-
-static bool opens(const char *backend, int ordinal, char *name, size_t capacity) {
-  snprintf(name, capacity, "%s:%d", backend, ordinal);
-  return tin_device_name(name) != NULL;
-}
-
-/* A back end that opens under any number, as the CPU does, is listed once. */
-static void print_backend(const char *backend, const char *default_device) {
-  char name[64];
-  print_device(backend, default_device);
-  if (opens(backend, MOST_DEVICES_LISTED, name, sizeof(name))) return;
-  for (int ordinal = 1; ordinal < MOST_DEVICES_LISTED && opens(backend, ordinal, name, sizeof(name)); ordinal++)
-    print_device(name, default_device);
-}
-
-static int list_devices(void) {
-  tin_option_set("INTERPRET", 0);
-  const char *default_device = tin_device_name(NULL);
-  if (!default_device) fprintf(stderr, "There is no default device: %s\n", tin_error_message());
-  for (int i = 0; tin_backend_name(i); i++) print_backend(tin_backend_name(i), default_device);
-  return default_device ? 0 : 1;
+  fputs("       tinsmith VERB --help\n       tinsmith --version\n", file);
 }
 
 int main(int argc, char **argv) {
-  if (argc == 3 && strcmp(argv[1], "inspect") == 0) return inspect_file(argv[2]);
-  const char *command = argc == 2 ? argv[1] : "";
-  if (strcmp(command, "devices") == 0) return list_devices();
-  if (strcmp(command, "--version") == 0) return puts("tinsmith " TIN_VERSION) < 0;
-  bool asked = strcmp(command, "--help") == 0;
-  fputs("Usage: tinsmith devices        list the devices that work, and why the rest do not; * marks the default\n"
-        "       tinsmith inspect FILE   list the metadata and tensors of a safetensors or GGUF file\n"
-        "       tinsmith --version\n",
-        asked ? stdout : stderr);
-  return asked ? 0 : 2;
+  const char *first = argc > 1 ? argv[1] : "";
+  for (int i = 0; i < COUNT(verbs); i++) {
+    if (strcmp(first, verbs[i]->name) != 0) continue;
+    tin_scope scope = tin_scope_begin();
+    int status = verbs[i]->run(argc - 1, argv + 1);
+    tin_scope_end(scope);
+    return status;
+  }
+  if (strcmp(first, "--version") == 0) return puts("tinsmith " TIN_VERSION) < 0;
+  bool is_asked = strcmp(first, "--help") == 0;
+  print_usage(is_asked ? stdout : stderr);
+  return is_asked ? 0 : 2;
 }
