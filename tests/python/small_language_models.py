@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 from numpy.testing import assert_allclose
+from small_tokenizers import CHATML, SPECIAL, save_folder, small_tokenizer
 
 write_gguf = runpy.run_path(str(Path(__file__).parents[2] / "tools/write_gguf.py"))["write_gguf"]
 
@@ -21,6 +22,17 @@ def small_model(kind="llama", settings=LLAMA):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def save_chat_model(folder, context=512):
+    """Its answers never end by themselves: a special token scores 0, far below the best of the others."""
+    tokenizer = small_tokenizer()
+    model = small_model("llama", LLAMA | {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": context})
+    model.lm_head.weight.data[: len(SPECIAL)] = 0
+    model.lm_head.weight.data[tokenizer.token_to_id("Ā")] = 0  # a zero byte, which C's messages cannot hold
+    model.save_pretrained(folder)
+    save_folder(folder, tokenizer, chat_template=CHATML)
     return model
 
 

@@ -1,80 +1,140 @@
-"""tinsmith.llm and the GPT-2 example against `transformers`, on small random models and, online, published ones."""
+"""The commands that answer prompts, and the GPT-2 example, against `transformers` on small random models."""
 
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 from numpy.testing import assert_allclose
-from small_language_models import LLAMA, SIZES, edit_json, small_model, their_tokens, write_gguf
-
-from tinsmith.llm import text
-from tinsmith.llm.gguf import gguf_load
-
-TEXT = "Hello, wörld! It's 2026: 日本語 and  two spaces.\n"
-TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}<s>assistant:"
+from small_language_models import SIZES, edit_json, save_chat_model, small_model, their_tokens, write_gguf
+from small_tokenizers import small_tokenizer
 
 
-def small_tokenizer():
-    trained = tokenizers.ByteLevelBPETokenizer()
-    trained.train_from_iterator([TEXT] * 3, SIZES["vocab_size"], show_progress=False, special_tokens=["<s>"])
-    backend = tokenizers.Tokenizer.from_str(trained.to_str())
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<s>", chat_template=TEMPLATE)
+class Chat:
+    """A small chat model, in a folder and as `transformers` runs it."""
+
+    def __init__(self, folder):
+        self.folder, self.model = folder, save_chat_model(folder)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    def continuation(self, prompt, count):
+        tokens = their_tokens(self.model, prompt, count)
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def answer(self, *turns, system=None, count=8):
+        messages = [{"role": "system", "content": system}] * bool(system)
+        messages += [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
+        return self.continuation(self.tokenizer.apply_chat_template(messages, return_dict=False), count)
 
 
-def test_a_saved_tokenizer_neither_cuts_nor_pads_the_prompt(tmp_path):
-    tokenizer = small_tokenizer().backend_tokenizer
-    whole = tokenizer.encode(TEXT).ids
-    tokenizer.enable_truncation(3)
-    tokenizer.enable_padding(length=99)
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    assert text.from_folder(tmp_path).encode(TEXT) == whole
-    (tmp_path / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
-    with pytest.raises(ValueError, match="tokenizer.json"):
-        text.from_folder(tmp_path)
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    return Chat(tmp_path_factory.mktemp("chat"))
 
 
-def test_vocabulary_from_gguf(tmp_path):
-    tokenizer = small_tokenizer()
-    write_gguf(tmp_path / "model.gguf", small_model(), "F32", tokenizer, "gpt-2")
-    assert text.from_gguf(gguf_load(tmp_path / "model.gguf")[0]).encode("<s>" + TEXT) == tokenizer.encode("<s>" + TEXT)
+def run(*command, text=""):
+    done = subprocess.run(list(map(str, command)), input=text.encode(), capture_output=True)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    return done
 
 
-def test_sentencepiece_merges_by_score_and_streams_whole_characters():
-    tokens = ["<s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "c", "ab", "bc", "▁a"]
-    settings = {
-        "model": "llama",
-        "tokens": tokens,
-        "scores": [0] * 7 + [-3, -1, -2],
-        "token_type": [3],
-        "bos_token_id": 0,
-    }
-    vocabulary = text.from_gguf({f"tokenizer.ggml.{key}": value for key, value in settings.items()})
-    assert [tokens[number] for number in vocabulary.encode("abc é")] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
-    assert list(vocabulary.stream([0, 4], [9] + [1, 2] * 4 + [5])) == [" a", "é", "é", "é", "é", "b"]
+@pytest.fixture(params=["C", "Python"])
+def generate(request, built):
+    command = [built("tinsmith"), "generate"] if request.param == "C" else [sys.executable, "-m", "tinsmith.llm"]
+    return lambda *arguments, **options: run(*command, *arguments, **options)
 
 
-def run_llm(*arguments):
-    return subprocess.run([sys.executable, "-m", "tinsmith.llm", *map(str, arguments)], capture_output=True, text=True)
-
-
-def test_the_command(tmp_path):
-    model, tokenizer = small_model("llama", LLAMA | {"max_position_embeddings": 64}), small_tokenizer()
-    model.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    prompt = tokenizer.encode("<s>user: {{ hi }}\n<s>assistant:")
-    done = run_llm(tmp_path, "{{ hi }}", "--max-tokens", 8)
-    assert done.stdout == tokenizer.decode(their_tokens(model, prompt, 8)) + "\n"
+def test_an_answer_and_a_continuation(chat, generate):
+    done = generate(chat.folder, "--max-tokens", 8, "{{ hi }}", "--system", "tin")
+    assert done.stdout == chat.answer("{{ hi }}", system="tin") + "\n"
     assert "tokens/s" in done.stderr
+    piped = generate(chat.folder, "-", "--raw", "--max-tokens", 8, text="\ufeffcafé\ncups\r\n")
+    assert piped.stdout == chat.continuation(chat.tokenizer.encode("café\ncups"), 8) + "\n"
 
-    sampled = [run_llm(tmp_path, "hi", "--temperature", 2, "--top-p", 0.9, "--seed", seed).stdout for seed in (1, 1, 2)]
-    assert sampled[0] == sampled[1] != sampled[2]
-    assert "must have 1 to 63" in run_llm(tmp_path, "x y " * 64).stderr
-    assert "no file or folder" in run_llm(tmp_path / "absent.gguf", "hi").stderr
+
+def test_an_answer_ends_before_a_stop_string(chat, generate):
+    whole = chat.answer("hi", count=20)
+    stop = next(
+        whole[i : i + 2] for i in range(5, 99) if whole[i : i + 2].isprintable() and "\ufffd" not in whole[i : i + 2]
+    )
+    done = generate(chat.folder, "hi", "--max-tokens", 20, "--stop", "never said", f"--stop={stop}")
+    assert done.stdout == whole[: whole.index(stop)] + "\n"
+
+
+def test_an_answer_ends_at_any_token_that_ends_a_turn(generate, tmp_path):
+    chat = Chat(tmp_path)
+    tokens = their_tokens(chat.model, chat.tokenizer.encode("tin"), 6)
+    edit_json(tmp_path / "tokenizer_config.json", eos_token=None, added_tokens_decoder={})
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[0, tokens[5]])
+    wanted = chat.tokenizer.decode(tokens[: tokens.index(tokens[5])])
+    assert generate(tmp_path, "tin", "--raw").stdout == wanted + "\n"
+
+
+def test_sampling_is_the_same_from_c_and_python(chat, built):
+    def sampled(*options, command=None):
+        command = command or [built("tinsmith"), "generate"]
+        return run(*command, chat.folder, "hi", "--max-tokens", 8, "--temperature", 2, *options).stdout
+
+    options = ["--top-k", 50, "--top-p", 0.9, "--min-p", 0.01, "--repetition-penalty", 1.3, "--seed"]
+    assert (
+        sampled(*options, 1, command=[sys.executable, "-m", "tinsmith.llm"])
+        == sampled(*options, 1)
+        != sampled(*options, 2)
+    )
+    assert sampled("--top-k", 1) == sampled("--top-p", 1e-6) == sampled("--min-p", 1) == chat.answer("hi") + "\n"
+
+
+@pytest.mark.parametrize(
+    "arguments, status, message",
+    [
+        (["x y " * 64, "--context", 64], 1, "must have 1 to 63"),
+        (["hi", "--top-p", 2], 2, "top_p"),
+        (["hi", "--max-tokens", 0], 2, "--max-tokens"),
+        (["hi", "--colour"], 2, "--colour"),
+        (["hi", "--raw", "--system", "tin"], 1, "--system needs a chat template"),
+    ],
+)
+def test_mistakes_are_named(chat, generate, arguments, status, message):
+    done = generate(chat.folder, *arguments)
+    assert (done.returncode, done.stdout) == (status, "") and message in done.stderr
+
+
+def test_a_missing_model_is_named(generate, tmp_path):
+    done = generate(tmp_path / "absent.gguf", "hi")
+    assert done.returncode == 1 and "absent.gguf" in done.stderr
+
+
+def test_a_prompt_from_a_file_for_a_gguf_model(chat, built, tmp_path):
+    write_gguf(tmp_path / "model.gguf", chat.model, "F32", chat.tokenizer, "gpt-2")
+    (tmp_path / "prompt").write_text("tin cups\n")
+    command = [built("tinsmith"), "generate", tmp_path / "model.gguf", "--max-tokens", 8, "--file"]
+    assert run(*command, tmp_path / "prompt", "Read:").stdout == chat.answer("Read:\n\ntin cups") + "\n"
+    assert "No such file" in run(*command, tmp_path / "absent").stderr
+
+
+def test_a_chat_of_several_turns(chat, built):
+    first = chat.answer("hi", system="tin")
+    second = chat.answer("hi", first, "two\nlines", system="tin")
+    done = run(built("tinsmith"), "chat", chat.folder, "--max-tokens", 8, "--system", "tin", text="hi\n\ntwo\\\nlines")
+    assert (done.returncode, done.stdout) == (0, f"{first}\n{second}\n")
+
+
+def test_a_chat_forgets_its_oldest_turns_when_the_context_is_full(chat, built):
+    done = run(built("tinsmith"), "chat", chat.folder, "--max-tokens", 8, "--context", 48, text="hi\ntin cups\n")
+    assert done.stdout == f"{chat.answer('hi')}\n{chat.answer('tin cups')}\n" and "forgotten" in done.stderr
+
+
+def test_the_tokenizing_example(tmp_path):
+    theirs, text = small_tokenizer(), "a naïve café\nsells tin cups\n"
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "text").write_text(text, "utf-8")
+    example = Path(__file__).parents[2] / "examples/tokenize_text.py"
+    run(sys.executable, example, tmp_path / "tokenizer.json", tmp_path / "text", tmp_path / "tokens")
+    assert np.fromfile(tmp_path / "tokens", ">i4", offset=8).tolist() == theirs.encode(text).ids
 
 
 def test_the_fine_tuning_example_matches_pytorch_and_resumes(tmp_path, built):
@@ -97,61 +157,3 @@ def test_the_fine_tuning_example_matches_pytorch_and_resumes(tmp_path, built):
         optimizer.zero_grad()
         expected.backward()
         optimizer.step()
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{% if tools is not none or documents is not none %}Hello{% endif %}{{ messages[0].content }}",
-        "{{ messages | tojson }}{{ messages[0] | tojson(indent=1) }}",
-        "It{% generation %}{{ messages[0].content }}{% endgeneration %}{{ pad_token }}{{ eos_token }}",
-    ],
-)
-@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
-def test_chat_templates_see_what_transformers_gives_them(tmp_path, template, file):
-    tokenizer, messages = small_tokenizer(), [{"role": "user", "content": "wörld <3 & two"}]
-    tokenizer.chat_template = template
-    tokenizer.save_pretrained(tmp_path)
-    (tmp_path / "special_tokens_map.json").write_text("{}")
-    edit_json(tmp_path / "tokenizer_config.json", eos_token=None)
-    edit_json(tmp_path / file, pad_token="<s>", eos_token="<s>")
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert text.from_folder(tmp_path).encode_chat(messages) == theirs.apply_chat_template(messages, return_dict=False)
-
-
-def test_a_token_that_only_the_tokenizers_settings_list_is_one_token(tmp_path):
-    tokenizer = small_tokenizer()
-    tokenizer.save_pretrained(tmp_path)
-    added = {0: {"content": "<s>", "special": True}, len(tokenizer): {"content": "<|turn|>", "special": True}}
-    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=added)
-    assert text.from_folder(tmp_path).encode("<|turn|>") == [len(tokenizer)]
-
-
-def byte_level_vocabulary(kind, *extra_tokens, **settings):
-    tokens = [*extra_tokens, *tokenizers.pre_tokenizers.ByteLevel.alphabet()]
-    settings |= {"model": "gpt2", "pre": kind, "tokens": tokens, "merges": []}
-    return text.from_gguf({f"tokenizer.ggml.{key}": value for key, value in settings.items()})
-
-
-def test_a_gguf_model_stops_at_every_token_that_ends_a_turn():
-    tokens = ["</s>", "<|im_start|>", "<|im_end|>", "<|done|>", "<|eot_id|>"]
-    assert byte_level_vocabulary("gpt-2", *tokens, eos_token_id=0, eom_token_id=3).stop_tokens == {0, 2, 3, 4}
-
-
-@pytest.mark.parametrize(
-    "kind, words",
-    [
-        ("gpt-2", "It 's Ġ12345 Ġ(+ x )"),
-        ("default", "It ' s Ġ 123 45 Ġ (+ x )"),
-        ("smollm", "It 's Ġ 1 2 3 4 5 Ġ(+ x )"),
-        ("deepseek-r1-qwen", "It 's Ġ 1 2 3 4 5 Ġ(+ x )"),
-    ],
-)
-def test_each_kind_of_gguf_tokenizer_cuts_its_own_words(kind, words):
-    cut = byte_level_vocabulary(kind).tokenizer.pre_tokenizer.pre_tokenize_str("It's 12345 (+x)")
-    assert [word for word, _ in cut] == words.split()
-
-
-def test_qwens_gguf_tokenizer_composes_accents():
-    vocabulary = byte_level_vocabulary("qwen2")
-    assert vocabulary.encode("cafe\u0301") == vocabulary.encode("caf\u00e9")

@@ -2,5 +2,6 @@
 
 from .locating import locate
 from .model import Model, Sampler, Session, load
+from .text import TextStream, Tokenizer, load_tokenizer
 
-__all__ = ["Model", "Sampler", "Session", "load", "locate"]
+__all__ = ["Model", "Sampler", "Session", "TextStream", "Tokenizer", "load", "load_tokenizer", "locate"]

@@ -1,0 +1,58 @@
+"""Jinja, set up for chat templates as transformers sets it up."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.sandbox import ImmutableSandboxedEnvironment  # the template comes from the model's file
+
+ESCAPE = "\udcff"  # what Tokenizer puts into the special tokens that a message spells
+FAILURES = (TemplateError, TypeError, ArithmeticError, LookupError, RecursionError)
+
+
+class Generation(Extension):
+    """A block that marks the model's own words for training, and prints them as they are."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def to_json(
+    x: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    text = json.dumps(x, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
+    return "".join(json.dumps(c)[1:-1] if c > "~" and c != ESCAPE else c for c in text) if ensure_ascii else text
+
+
+def printed(x: Any) -> Any:
+    """A list or a dict prints its strings with repr, which would spell an escape out."""
+    return str(x).replace(ascii(ESCAPE)[1:-1], ESCAPE) if isinstance(x, list | dict) else x
+
+
+class ChatTemplate:
+    def __init__(self, source: str) -> None:
+        extensions: list[Any] = [Generation, "jinja2.ext.loopcontrols"]
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=printed
+        )
+        environment.filters |= {"tojson": to_json, "string": lambda x: str(printed(x))}
+        environment.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            self.template = environment.from_string(source)
+        except FAILURES as error:
+            raise ValueError(f"the chat template failed: {error}") from None
+
+    def render(self, variables: dict[str, Any]) -> str:
+        try:
+            return self.template.render(variables)
+        except FAILURES as error:
+            raise ValueError(f"the chat template failed: {error}") from None
