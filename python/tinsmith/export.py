@@ -68,16 +68,15 @@ def axis_size(text: str) -> tuple[str, Any]:
 
 def export_onnx(path: str, axes: dict[str, Any], **options: Any) -> None:
     """`axes` gives each dynamic axis a size, which may be a bound variable."""
-    from .nn.onnx.runner import OnnxRunner, axis_name
-    from .nn.onnx.values import dtype_of
+    from .nn.onnx import OnnxRunner
 
     runner, examples, dynamic = OnnxRunner(path), [], set()
-    for name, spec in runner.graph_inputs.items():
-        declared = spec.type.tensor_type
-        sizes = [max(dim.dim_value, 0) or axis_name(dim) or f"{name}.{i}" for i, dim in enumerate(declared.shape.dim)]
+    unnamed = (None, "?", "None", "-1")  # what converters write for an axis that need not equal any other
+    for name, dtype, declared in runner.graph_inputs.values():
+        sizes = [f"{name}.{i}" if size in unnamed else size for i, size in enumerate(declared or ())]
         dynamic |= {size for size in sizes if isinstance(size, str)}
         shape = [axes.get(size, 1) if isinstance(size, str) else size for size in sizes]
-        examples.append(Tensor.zeros(shape, dtype=dtype_of(declared.elem_type)))
+        examples.append(Tensor.zeros(shape, dtype=dtype))
     if unknown := axes.keys() - dynamic:
         raise ValueError(f"the model has no dynamic axis {min(unknown)}; it has {sorted(dynamic)}")
     for name in sorted(dynamic - axes.keys()):

@@ -1,5 +1,6 @@
 """The ONNX runner, against the node tests of the onnx package and on small generated models."""
 
+import re
 import warnings
 from pathlib import Path
 
@@ -7,12 +8,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tinsmith import Tensor, TinyJit, Variable
+from tinsmith import Context, Tensor, TinyJit, Variable
 
 onnx = pytest.importorskip("onnx")
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 from tinsmith.nn.onnx import OnnxRunner  # noqa: E402
+
+DRAWS = re.compile("test_bernoulli|test_training_dropout(?!_zero)")
 
 
 def numeric_node_tests():
@@ -38,11 +41,13 @@ def run_node_test(case):
         if "small_log_probability_float16" in case.name and "expanded" in case.name:
             # These graphs round a sum to float16, which loses the very digits that the stored outputs have.
             outputs = ReferenceEvaluator(case.model).run(None, feeds)
-        results = runner(feeds)
-        Tensor.realize(*results.values())
+        with Context(JIT=0):  # which spares compiling each test
+            results = runner.run(feeds)
         for result, expected in zip(results.values(), map(as_array, outputs), strict=True):
             got = result.numpy()
             assert got.shape == expected.shape and result.dtype.itemsize == expected.itemsize
+            if DRAWS.match(case.name):  # the stored outputs are draws of NumPy's
+                continue
             if not result.is_floating_point():
                 assert_array_equal(got, expected, strict=True)
                 continue
@@ -102,9 +107,9 @@ def test_one_captured_plan_serves_every_size_of_a_dynamic_axis(tmp_path):
 
 
 def test_unsupported_operators_are_all_named_at_load():
-    with pytest.raises(NotImplementedError, match="MaxRoiPool, Relu with slope, other.Magic"):
+    with pytest.raises(NotImplementedError, match="Relu with slope, StringSplit, other.Magic"):
         OnnxRunner(
-            model("g (float[2, 2] x) => (float y) { a = other.Magic(x)  b = Relu<slope = 1>(a)  y = MaxRoiPool(b, b) }")
+            model("g (float[2, 2] x) => (float y) { a = other.Magic(x)  b = Relu<slope = 1>(a)  y = StringSplit(b) }")
         )
 
 
@@ -159,7 +164,7 @@ def test_axes_with_a_placeholder_for_a_name_may_differ():
 
 
 def test_an_input_that_nothing_gives_is_named():
-    with pytest.raises(ValueError, match="Add: no earlier node gives the input lost"):
+    with pytest.raises(ValueError, match="Add: no node gives the input lost"):
         OnnxRunner(model("g (float x) => (float y) { y = Add(x, lost) }"))({"x": 1.0})
 
 

@@ -1,5 +1,5 @@
-"""Runs ONNX models. The `onnx` package reads the file; each node becomes ordinary lazy tensor ops."""
+"""Runs ONNX models, with the importer of the models library."""
 
-from .runner import OnnxRunner
+from .runner import OnnxRunner, Port
 
-__all__ = ["OnnxRunner"]
+__all__ = ["OnnxRunner", "Port"]
