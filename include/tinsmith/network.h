@@ -115,5 +115,13 @@ TIN_API tin_tensor *tin_normalize(tin_tensor *x, double p, int axis, double eps)
  *                                       enable_gqa=False, scale=None) */
 TIN_API tin_tensor *tin_attention(tin_tensor *query, tin_tensor *key, tin_tensor *value, tin_tensor *mask,
                                   double dropout, bool causal, bool grouped, double scale);
+/** Attention over a cache that many sequences share. `query` and the result are (batch, length, heads, features), and
+ *  `keys` and `values` are tables of shape (rows, groups of heads, features). Sequence b attends to the rows that
+ *  rows[b] lists; one that is outside the tables is hidden. So is a key where the optional bool `mask`, which
+ *  broadcasts to (batch, length, listed rows), is false. A `cap` other than 0 turns each score into
+ *  cap * tanh(score / cap). The result has the dtype of `query`, and the rest is as for tin_attention.
+ *  @python paged_attention(self, keys, values, rows, mask=None, scale=None, cap=0.0) */
+TIN_API tin_tensor *tin_paged_attention(tin_tensor *query, tin_tensor *keys, tin_tensor *values, tin_tensor *rows,
+                                        tin_tensor *mask, double scale, double cap);
 
 #endif

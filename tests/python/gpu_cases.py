@@ -86,6 +86,10 @@ def packed_heads(qkv):
     return q.scaled_dot_product_attention(k, v, is_causal=True).transpose(1, 2).reshape(2, 192, 192)
 
 
+def paged(query, keys, values, rows):
+    return query.paged_attention(keys, values, indices(rows, 520) - 10)
+
+
 def two_convolutions(x, first, second):
     return x.conv2d(first, padding=1).gelu().conv2d(second, stride=2, padding=1)
 
@@ -192,6 +196,7 @@ CASES = {
     "attention_float32": attention(2, 4, 2, 70, 90, 24, 40, "float32", is_causal=True),
     "attention_float32_masked": attention(1, 2, 2, 130, 67, 64, 64, "float32", mask="bool"),
     "attention_float32_wide": attention(1, 2, 2, 100, 150, 128, 128, "float32"),
+    "attention_paged": Case(paged, ((3, 1, 8, 128), (500, 2, 128), (500, 2, 128), (3, 300)), "bfloat16"),
     "attention_in_bands": attention(1, 3, 3, 16, 14_000, 64, 64, "float32", is_causal=True),
     "attention_causal": attention(2, 3, 3, 256, 256, 64, 64, is_causal=True),
     "attention_ragged": attention(1, 4, 2, 197, 333, 40, 72, "float16"),
@@ -240,6 +245,7 @@ SCHEDULES = {
     "thin_groups": "thin product",
     "thin_phases": "thin product",
     "attention_float32": "attention with fma",
+    "attention_paged": "paged attention",
 }
 
 PRODUCTS = {

@@ -17,7 +17,7 @@ OPTIONAL = {
     "gradient": {"tin_set_grad"},
     "high": {"tin_clamp"},
     "low": {"tin_clamp"},
-    "mask": {"tin_attention"},
+    "mask": {"tin_attention", "tin_paged_attention"},
     "options": {"tin_call_graph"},
     "path": {"tin_profile_save"},
     "peepholes": {"tin_lstm_step"},

@@ -112,7 +112,7 @@ def test_declarations_match_the_vendors_headers(library, header):
 
 SAMPLE = ["map_halves", "layernorm", "nt_bfloat16", "tn_tf32", "attention_ragged"]
 HOPPER_SAMPLE = SAMPLE + "transpose sum_columns scan_in_parts sort_merged embedding product_odd thin_phases".split()
-HOPPER_SAMPLE += ["attention_widest", "attention_lopsided", "attention_learned"]
+HOPPER_SAMPLE += ["attention_widest", "attention_lopsided", "attention_learned", "attention_paged"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 #include "ir/attention.h"
 
 #include "codegen/gpu/contraction.h"
+#include "ir/paged_attention.h"
 
 extern const char tn_embedded_attention_common[], tn_embedded_attention_terms[], tn_embedded_attention_tensor[],
     tn_embedded_attention_fma[];
@@ -76,6 +77,7 @@ static bool has_room(const tn_gpu *gpu, const tn_attention_site *site) {
 }
 
 bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call) {
+  if (tn_is_paged_attention(call)) return tn_gpu_claims_paged_attention(gpu, call);
   tn_attention_site site;
   if (!tn_read_attention(call, &site) || site.operands[TN_Q].dtype == TIN_FLOAT64 || !has_room(gpu, &site))
     return false;

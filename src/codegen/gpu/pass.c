@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "codegen/gpu/contraction.h"
+#include "ir/paged_attention.h"
 
 tin_target tn_gpu_target(const tn_gpu *gpu, int max_buffers) {
   return (tin_target){.dtypes = gpu->has_float64 ? ~0u : ~(1u << TIN_FLOAT64),
@@ -104,7 +105,7 @@ static void write_job(tn_writer *w, const void *only_epilogue) {
   const tin_kernel *kernel = w->grid->job->kernel;
   make_arguments(w);
   if (!kernel)
-    tn_gpu_attention(w, w->grid->job->call);
+    (tn_is_paged_attention(w->grid->job->call) ? tn_gpu_paged_attention : tn_gpu_attention)(w, w->grid->job->call);
   else if (kernel->kind == TIN_KERNEL_LOOPS || tn_count_points(kernel, tn_kept_axes(kernel)) > 0)
     (*(const bool *)only_epilogue ? tn_gpu_contraction_epilogue : schedules[kernel->kind])(w, kernel);
   end_pass(w);

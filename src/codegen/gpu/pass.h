@@ -104,6 +104,8 @@ void tn_gpu_scan(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_sort(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_scatter(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_attention(tn_writer *w, const tin_call_site *call);
+bool tn_gpu_claims_paged_attention(const tn_gpu *gpu, const tin_call_site *call);
+void tn_gpu_paged_attention(tn_writer *w, const tin_call_site *call);
 
 /* stencil.c. A REDUCE kernel that does the same with fewer loads, or `kernel` itself. May write a pass. Call it before
  * any question about vectors, whose answers the grid keeps. */

@@ -3,6 +3,7 @@
 #include "ir/attention.h"
 
 #include "codegen/vector/phase.h"
+#include "ir/paged_attention.h"
 
 enum {
   MIN_QUERIES = 8, /* with fewer, most lanes would idle, and the scores are small enough to be a tensor */
@@ -29,7 +30,7 @@ static tn_formula *step_at_launch(tn_writer *w, int64_t step, int scalar) {
   return scalar < 0 ? tn_number(w, step) : F("$[$].i * $", w->phase->scalars, scalar, step);
 }
 
-static const char *stored_name(tin_dtype dtype) {
+const char *tn_stored_name(tin_dtype dtype) {
   static const char *const names[TIN_DTYPE_COUNT] = {[TIN_FLOAT32] = "STORED_F32",
                                                      [TIN_BFLOAT16] = "STORED_BF16",
                                                      [TIN_FLOAT16] = "STORED_F16",
@@ -38,16 +39,17 @@ static const char *stored_name(tin_dtype dtype) {
 }
 
 bool tn_can_generate_call(const tin_call_site *call) {
+  if (tn_is_paged_attention(call)) return tn_can_generate_paged_attention(call);
   tn_attention_site site;
   if (!tn_read_attention(call, &site)) return false;
-  return stored_name(site.operands[TN_Q].dtype) && site.queries >= MIN_QUERIES;
+  return tn_stored_name(site.operands[TN_Q].dtype) && site.queries >= MIN_QUERIES;
 }
 
 static void choose_staged_terms(cpu_attention *a) {
   for (int i = 0; i < a->site.form->n_terms; i++) {
     const tin_operand *term = &a->site.operands[TN_TERM + i];
     bool is_read = a->expressions->leaves[TN_LEAF_TERM + i] >= 0;
-    if (is_read && stored_name(term->dtype) && term->strides[TN_ROW] && term->strides[TN_COLUMN])
+    if (is_read && tn_stored_name(term->dtype) && term->strides[TN_ROW] && term->strides[TN_COLUMN])
       a->staged[a->n_staged++] = i;
   }
 }
@@ -116,7 +118,7 @@ static tn_formula *describe_operand(tn_writer *w, const cpu_attention *a, tn_att
   const tin_operand_scalars *scalars = &a->site.at_launch[role];
   tn_formula *strides[4];
   for (int i = 0; i < TN_COUNT(strides); i++) strides[i] = step_at_launch(w, operand->strides[i], scalars->strides[i]);
-  return F("{$, $, $, {$}}", a->site.slots[role], tn_word(w, stored_name(operand->dtype)),
+  return F("{$, $, $, {$}}", a->site.slots[role], tn_word(w, tn_stored_name(operand->dtype)),
            step_at_launch(w, operand->offset, scalars->offset), tn_series(w, strides, TN_COUNT(strides)));
 }
 

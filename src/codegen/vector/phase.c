@@ -1,6 +1,8 @@
 /* Phases, scratch memory and loops over blocks, and the choice of a schedule for each kind of kernel. */
 #include "codegen/vector/phase.h"
 
+#include "ir/paged_attention.h"
+
 enum {
   FEW_ITERATIONS = 4,     /* a loop that is not worth compiling twice */
   SHARES_PER_THREAD = 32, /* of tasks that are counted at launch */
@@ -246,7 +248,7 @@ static void write_job(tn_writer *w, const void *subject) {
   phase->first = tn_new_variable(w, "first", I64);
   phase->last = tn_new_variable(w, "last", I64);
   if (!job->kernel)
-    tn_write_attention(w, job->call);
+    (tn_is_paged_attention(job->call) ? tn_write_paged_attention : tn_write_attention)(w, job->call);
   else if (!tn_write_quantized(w, job->kernel))
     schedules[job->kernel->kind](w, job->kernel);
 }

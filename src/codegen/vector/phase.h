@@ -30,6 +30,9 @@ void tn_write_scan(tn_writer *w, const tin_kernel *kernel);
 void tn_write_sort(tn_writer *w, const tin_kernel *kernel);
 void tn_write_scatter(tn_writer *w, const tin_kernel *kernel);
 void tn_write_attention(tn_writer *w, const tin_call_site *call);
+bool tn_can_generate_paged_attention(const tin_call_site *call);
+void tn_write_paged_attention(tn_writer *w, const tin_call_site *call);
+const char *tn_stored_name(tin_dtype dtype); /* as attention's templates call it; NULL if they cannot read it */
 
 /* Opens a phase and, in it, the loop over its tasks. The result has no vectors, and no counters but of axes of size 1.
  * The phase lasts until the next one. `kernel` may be NULL. */

@@ -6,8 +6,8 @@
 /* What the layers of one reach share. */
 typedef struct outlook {
   tin_tensor *cos, *sin; /* (sessions, length, 1, pairs) */
-  tin_tensor *cells;     /* (sessions, keys): where the keys and values lie; -1, which reads zeros, past the last */
-  tin_tensor *sees;      /* (sessions, length, keys) */
+  tin_tensor *cells;     /* (sessions, keys): where the keys and values lie; -1 past the last */
+  tin_tensor *sees;      /* (sessions, length, keys); NULL for single tokens, which see all those */
 } outlook;
 
 typedef struct pass {
@@ -59,6 +59,7 @@ static outlook outlook_of(const pass *p, const tn_step *step, tn_reach reach) {
   tin_tensor *keys = tin_add(first, tin_iota(step->keys[reach], TIN_INT32));
   tin_tensor *exists = tin_lt(keys, tin_add(step->starts, tin_from_dim(p->length)));
   o.cells = tin_contiguous(tin_where(exists, cells_at(step, keys), tin_int(-1)));
+  if (p->length == 1) return o;
   tin_tensor *age = tin_sub(tin_unsqueeze(p->positions, 2), tin_unsqueeze(keys, 1));
   o.sees = tin_bitwise_and(tin_ge(age, tin_int(0)), tin_lt(age, window));
   return o;
@@ -76,34 +77,14 @@ static tin_tensor *rotate(const pass *p, const outlook *o, tin_tensor *x) {
   return p->model->frequencies[TN_FULL] ? tin_rotary(x, o->cos, o->sin, p->settings->pairs_side_by_side) : x;
 }
 
-/* Adds the new keys and values to the cache, and gives all that the step looks at: (sessions, keys, heads, head width).
- */
-static tin_tensor *remember(const pass *p, const outlook *o, tin_tensor *cache, tin_tensor *fresh) {
-  tin_tensor *rows = tin_reshape(tin_cast(fresh, tin_dtype_of(cache)),
-                                 TIN_DIMS(tin_dim_mul(p->sessions, p->length), tin_size(cache, 1)));
-  tin_tensor *places = tin_expand(tin_reshape(p->new_cells, TIN_DIMS(tin_size(rows, 0), 1)), tin_shape(rows), 2);
-  if (!tin_assign(cache, tin_scatter_ex(cache, 0, places, rows, TIN_OUT_OF_RANGE_IGNORE))) return NULL;
-  tin_tensor *all = tin_embedding_ex(cache, o->cells, TIN_OUT_OF_RANGE_IGNORE);
-  return tin_unflatten(all, 2, TIN_DIMS(2 * p->settings->kv_heads, p->settings->head_width));
-}
-
-/* Takes and gives (sessions, tokens, heads, head width). */
-static tin_tensor *attend(const pass *p, tin_tensor *query, tin_tensor *keys, tin_tensor *values, tin_tensor *sees) {
-  const tn_llm_settings *s = p->settings;
-  query = tin_transpose(tin_cast(query, p->model->dtype), 1, 2);
-  keys = tin_transpose(tin_cast(keys, p->model->dtype), 1, 2);
-  values = tin_transpose(tin_cast(values, p->model->dtype), 1, 2);
-  sees = tin_unsqueeze(sees, 1);
-  if (!s->attention_cap)
-    return tin_transpose(tin_attention(query, keys, values, sees, 0, false, true, s->attention_scale), 1, 2);
-
-  keys = tin_repeat_interleave(keys, s->heads / s->kv_heads, 1);
-  values = tin_repeat_interleave(values, s->heads / s->kv_heads, 1);
-  tin_tensor *scores =
-      tin_mul(tin_matmul_as(query, tin_transpose(keys, 2, 3), TIN_FLOAT32), tin_float(s->attention_scale));
-  scores = tin_where(sees, soft_cap(scores, s->attention_cap), tin_float(-INFINITY));
-  tin_tensor *weights = tin_cast(tin_softmax(scores, TIN_INTS(-1), TIN_AUTO), p->model->dtype);
-  return tin_transpose(tin_matmul(weights, values), 1, 2);
+/* Writes the new keys and values to the cache, and gives all of it: (cells, heads of keys and then of values, head
+ * width). */
+static tin_tensor *remember(const pass *p, tin_tensor *cache, tin_tensor *fresh) {
+  tin_dim shape[] = {tin_dim_mul(p->sessions, p->length), tin_size(cache, 1)};
+  tin_tensor *rows = tin_reshape(tin_cast(fresh, tin_dtype_of(cache)), shape, 2);
+  tin_tensor *places = tin_expand(tin_reshape(p->new_cells, TIN_DIMS(shape[0], 1)), shape, 2);
+  cache = tin_assign(cache, tin_scatter_ex(cache, 0, places, rows, TIN_OUT_OF_RANGE_IGNORE));
+  return tin_unflatten(cache, 1, TIN_DIMS(2 * p->settings->kv_heads, p->settings->head_width));
 }
 
 static tin_tensor *self_attention(const pass *p, int64_t number, tin_tensor *x) {
@@ -114,9 +95,10 @@ static tin_tensor *self_attention(const pass *p, int64_t number, tin_tensor *x) 
   tin_tensor *key = rotate(p, o, normalize(p, heads_of(p, x, &layer->key, kv_heads), &layer->key_norm));
   tin_tensor *value = heads_of(p, x, &layer->value, kv_heads);
   tin_tensor *fresh = tin_contiguous(tin_cast(tin_cat(TIN_TENSORS(query, key, value), 2), p->model->dtype));
-  tin_tensor *past = remember(p, o, p->model->cache.cells[number], tin_narrow(fresh, 2, heads, 2 * kv_heads));
-  tin_tensor *mixed = attend(p, tin_narrow(fresh, 2, 0, heads), tin_narrow(past, 2, 0, kv_heads),
-                             tin_narrow(past, 2, kv_heads, kv_heads), o->sees);
+  tin_tensor *past = remember(p, p->model->cache.cells[number], tin_narrow(fresh, 2, heads, 2 * kv_heads));
+  tin_tensor *keys = tin_narrow(past, 1, 0, kv_heads), *values = tin_narrow(past, 1, kv_heads, kv_heads);
+  tin_tensor *mixed = tin_paged_attention(tin_narrow(fresh, 2, 0, heads), keys, values, o->cells, o->sees,
+                                          p->settings->attention_scale, p->settings->attention_cap);
   return tin_reshape(mixed, TIN_DIMS(tin_size(x, 0), p->settings->heads * p->settings->head_width));
 }
 
@@ -146,9 +128,10 @@ tin_tensor *tn_transform(const tin_llm *model, const tn_step *step) {
   pass p = {model, settings, tin_size(step->tokens, 0), tin_size(step->tokens, 1)};
   p.positions = tin_add(step->starts, tin_iota(p.length, TIN_INT32));
   p.new_cells = tin_contiguous(cells_at(step, p.positions));
-  for (tn_reach reach = 0; reach < (settings->window ? TN_N_REACHES : 1); reach++)
-    p.outlooks[reach] = outlook_of(&p, step, reach);
-  if (!p.new_cells) return NULL;
+  tn_reach n_reaches = settings->window ? TN_N_REACHES : 1;
+  for (tn_reach reach = 0; reach < n_reaches; reach++) p.outlooks[reach] = outlook_of(&p, step, reach);
+  for (tn_reach reach = 0; reach < n_reaches; reach++)
+    if (!p.new_cells || (p.length != 1 && !p.outlooks[reach].sees)) return NULL;
 
   tin_tensor *x = widen(tn_values_of(&model->embeddings, step->tokens));
   if (tn_has_trait(settings, TN_OUTER_NORMS)) x = tin_mul(x, tin_float(sqrt((double)model->width)));

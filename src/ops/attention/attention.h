@@ -1,6 +1,7 @@
 /* Attention with any score, as ir/attention.h defines it.
  *
  *   attention.c   scaled dot-product attention, the public op
+ *   paged.c       attention over listed rows of a cache, another
  *   score.c       expressions, to and from the steps that a call carries
  *   seen.c        the tiles that a mask does not hide
  *   calls.c       the named calls and their gradient

@@ -79,6 +79,13 @@ typedef struct {
   operand q, k, v, seen, out, peak, log_total, dot, d_out, d_q, d_k, d_v, d_term, staged[8];
 } attention;
 
+/* See ir/paged_attention.h. The first axis of `k` and `v` is the row. */
+typedef struct {
+  i64 heads, groups, n_rows, keys, width, value_width, n_splits;
+  f32 scale, cap;
+  operand q, k, v, rows, out;
+} paged_attention;
+
 typedef struct {
   void *base;
   int stored;
