@@ -8,8 +8,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/statvfs.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/base.h"
@@ -22,6 +24,21 @@ long tn_level2_cache_bytes(void) {
 #else
   return 0;
 #endif
+}
+
+/* The numbers in these two are the kernel's, which older headers lack. */
+bool tn_request_tile_registers(void) {
+#ifdef __x86_64__
+  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+  return false;
+#endif
+}
+
+tn_arm_features tn_find_arm_features(void) {
+  unsigned long first = getauxval(AT_HWCAP), second = getauxval(AT_HWCAP2);
+  return (tn_arm_features){.dot = first >> 20 & 1, .i8mm = second >> 13 & 1, .bf16 = second >> 14 & 1};
 }
 
 void tn_advise_huge_pages(void *block, size_t bytes) {

@@ -35,6 +35,11 @@ int tn_quota_of_cores(const char *root) {
   return TN_MAX_THREADS;
 }
 
+bool tn_request_tile_registers(void) { return false; }
+
+/* What all of Apple's processors have. */
+tn_arm_features tn_find_arm_features(void) { return (tn_arm_features){.dot = true}; }
+
 /* Apple's cores share theirs. */
 long tn_level2_cache_bytes(void) { return 0; }
 

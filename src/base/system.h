@@ -21,6 +21,13 @@ int tn_first_sibling(const char *root, int processor);
 int tn_quota_of_cores(const char *root);
 /* The size of a core's second-level cache, or at most 0 if the system does not tell. */
 long tn_level2_cache_bytes(void);
+/* Asks for leave to use AMX's tile registers, for good and in all threads. False if the system refuses. */
+bool tn_request_tile_registers(void);
+/* The optional instructions of an ARM processor. */
+typedef struct tn_arm_features {
+  bool dot, i8mm, bf16;
+} tn_arm_features;
+tn_arm_features tn_find_arm_features(void);
 /* Huge pages spare a large tensor most of its page faults and TLB misses. It is only advice, so it cannot fail. */
 void tn_advise_huge_pages(void *block, size_t bytes);
 /* For debuggers and profilers, where one thread can name another. */

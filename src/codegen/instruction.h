@@ -6,11 +6,11 @@
 
 /* One instruction adds the products of `k` steps to `m` rows of `n` sums, which on a CPU are vectors. */
 typedef struct tn_matrix_instruction {
-  const char *helper;      /* in vector/library/algorithms.inc or gpu/tiles.cu; one word */
+  const char *helper;      /* in vector/library/ or gpu/tiles.cu; one word */
   uint32_t features;       /* that the target must have */
   tin_dtype operands, sum; /* TIN_AUTO for any */
   int m, n, k;
-  const char *layout; /* that its operands must be packed in, on a CPU by the helper of that name; NULL if none */
+  const char *layout; /* that its operands must be packed in; on a CPU, the kind of its own microkernel. Or NULL */
   double cycles;
   tin_dtype columns; /* for products of bytes: those of the second operand, which may differ in sign from the first's */
   int column_bits;   /* and how many of their bits may be set */

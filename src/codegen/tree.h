@@ -97,7 +97,7 @@ typedef struct tn_statement {
 /* A row of the table in dialects.c. */
 typedef struct tn_syntax {
   const char *preamble[2];
-  const char *library[8];   /* the files of templates */
+  const char *library[12];  /* the files of templates */
   const char *entry;        /* what precedes a kernel's name, given its threads and the blocks to leave room for */
   const char *helper;       /* and a helper's type */
   const char *spaces[3];    /* by tn_address_space */

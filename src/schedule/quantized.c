@@ -13,7 +13,7 @@ enum {
 };
 
 static bool is_field(const tn_value *v) {
-  if (v->array || v->n_src == 0) return true;
+  if (v->array || v->n_src == 0 || v->op == TIN_OP_CONTIGUOUS) return true;
   if (v->op == TIN_OP_GATHER) return v->src[0]->is_field;
   if (!tn_is_movement(v->op) && (!tn_is_elementwise(v->op) || tn_op_row(v->op)->cost > 1)) return false;
   for (int i = 0; i < v->n_src; i++)

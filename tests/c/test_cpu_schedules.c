@@ -13,6 +13,7 @@
 enum { MAX_JOBS = 16, N_RANKS = TN_GEMM_CHOICES + 2 };
 
 static const char *wanted;
+static uint32_t features;
 static int n_forced;
 
 static bool has_wanted_note(const tn_cpu *cpu, const tin_job *job) {
@@ -30,7 +31,7 @@ static tin_status compile_as_wanted(void *device, const tin_job *jobs, int n_job
   assert_in_range(n_jobs, 1, MAX_JOBS);
   for (int i = 0; i < n_jobs; i++) {
     /* Where the host lacks an instruction, its helper stands in for it. */
-    cpus[i] = (tn_cpu){set->vector_bytes, set->vector_registers, 64 << 10, .threads = 3, .features = UINT32_MAX};
+    cpus[i] = (tn_cpu){set->vector_bytes, set->vector_registers, 64 << 10, .threads = 3, .features = features};
     while (cpus[i].rank < N_RANKS && !has_wanted_note(&cpus[i], &jobs[i])) cpus[i].rank++;
     n_forced += cpus[i].rank < N_RANKS;
     cpus[i].rank %= N_RANKS;
@@ -71,15 +72,48 @@ static tin_tensor *weights_gradient(void) {
   return gradient_for(tin_mul(y, draw(TIN_DIMS(2, 20, 11, 13))), weight);
 }
 
-static tin_tensor *bfloat16_product(void) {
-  tin_tensor *a = tin_contiguous(tin_cast(draw(TIN_DIMS(33, 51)), TIN_BFLOAT16));
-  return tin_linear(a, tin_contiguous(tin_cast(draw(TIN_DIMS(51, 41)), TIN_BFLOAT16)), NULL, TIN_FLOAT32);
+static tin_tensor *stored_as(tin_dtype dtype, tin_tensor *x) { return tin_contiguous(tin_cast(x, dtype)); }
+static tin_tensor *halves(const tin_dim *shape, int rank) { return stored_as(TIN_BFLOAT16, draw(shape, rank)); }
+
+static tin_tensor *odd_halves(void) {
+  return tin_matmul_as(transposed(halves(TIN_DIMS(151, 33))), halves(TIN_DIMS(151, 41)), TIN_FLOAT32);
 }
+
+static tin_tensor *deep_halves(void) {
+  return tin_matmul_as(halves(TIN_DIMS(45, 1210)), transposed(halves(TIN_DIMS(37, 1210))), TIN_FLOAT32);
+}
+
+static tin_tensor *convolved_halves(void) {
+  tin_tensor *x = tin_permute(halves(TIN_DIMS(2, 9, 11, 22)), TIN_INTS(0, 3, 1, 2));
+  return tin_conv(x, halves(TIN_DIMS(20, 22, 3, 3)), NULL, 1, TIN_INTS(1), TIN_INTS(1), TIN_INTS(1), TIN_FLOAT32);
+}
+
+/* Codes from -126 to 126, or up to 252 if they are unsigned. */
+static tin_tensor *codes(tin_dtype dtype, const tin_dim *shape, int rank) {
+  return stored_as(dtype, tin_mul(tin_add(draw(shape, rank), tin_int(dtype == TIN_UINT8 ? 3 : 0)), tin_int(42)));
+}
+
+static tin_tensor *bytes_with_zero_points(void) {
+  tin_tensor *a =
+      tin_dequantize_linear(codes(TIN_UINT8, TIN_DIMS(45, 168)), NULL, codes(TIN_UINT8, TIN_DIMS(45)), 0, 0);
+  tin_tensor *b = tin_dequantize_linear(codes(TIN_INT8, TIN_DIMS(168, 53)), NULL, codes(TIN_INT8, TIN_DIMS(53)), 1, 0);
+  return tin_cast(tin_matmul_as(a, b, TIN_INT32), TIN_FLOAT32);
+}
+
+static tin_tensor *nibbles_in_groups(tin_dim rows) {
+  tin_tensor *a = tin_dequantize_linear(codes(TIN_INT8, TIN_DIMS(rows, 384)), draw(TIN_DIMS(rows, 3)), NULL, 1, 128);
+  tin_tensor *fields = tin_unpack_bits(codes(TIN_UINT8, TIN_DIMS(53, 192)), 4);
+  return tin_matmul(a, transposed(tin_dequantize_linear(fields, draw(TIN_DIMS(53, 3)), tin_int(8), 1, 128)));
+}
+
+static tin_tensor *few_rows_of_groups(void) { return nibbles_in_groups(2); }
+static tin_tensor *many_rows_of_groups(void) { return nibbles_in_groups(19); }
 
 typedef struct schedule {
   const char *note;
   tin_tensor *(*program)(void);
   double tolerance;
+  uint32_t features;
 } schedule;
 
 static schedule schedules[] = {
@@ -96,7 +130,21 @@ static schedule schedules[] = {
     {"transposed stores", convolution},
     {"split-K", deep_product},
     {"streaming", thin_product},
-    {"GEMM by vdpbf16ps", bfloat16_product},
+    {"GEMM by vdpbf16ps", odd_halves, .features = TN_CPU_BF16_DOT},
+    {"rows in place", convolved_halves, .features = TN_CPU_BF16_DOT},
+    {"GEMM by bfdot", deep_halves, .features = TN_CPU_NEON_BF16},
+    {"GEMM by tdpbf16ps", odd_halves, .features = TN_CPU_AMX},
+    {"GEMM by tdpbf16ps", deep_halves, .features = TN_CPU_AMX},
+    {"rows in place", convolved_halves, .features = TN_CPU_AMX},
+    {"GEMM by pmaddwd", bytes_with_zero_points},
+    {"GEMM by vpmaddubsw", many_rows_of_groups, .features = TN_CPU_BYTE_PAIRS},
+    {"GEMM by vpdpbusd", few_rows_of_groups, .features = TN_CPU_VNNI},
+    {"GEMM by tdpbsud", bytes_with_zero_points, .features = TN_CPU_AMX},
+    {"GEMM by tdpbsud", many_rows_of_groups, .features = TN_CPU_AMX},
+    {"GEMM by sdot", few_rows_of_groups, .features = TN_CPU_NEON_DOT},
+    {"GEMM by sdot", bytes_with_zero_points, .features = TN_CPU_NEON_DOT},
+    {"GEMM by smmla", bytes_with_zero_points, .features = TN_CPU_NEON_DOT | TN_CPU_NEON_I8MM},
+    {"GEMM by smmla", many_rows_of_groups, .features = TN_CPU_NEON_DOT | TN_CPU_NEON_I8MM},
     {"Winograd convolution, weights transformed first", convolution, 2e-3},
     {"Winograd convolution, weights streamed", few_pixels, 2e-3},
     {"Winograd gradient of the weights", weights_gradient, 2e-2},
@@ -117,6 +165,7 @@ static float *run_on(const char *device, const schedule *chosen, int64_t *count)
 static void agrees_with_the_interpreter(void **state) {
   const schedule *chosen = *state;
   wanted = chosen->note;
+  features = chosen->features;
   n_forced = 0;
   int64_t count;
   float *expected = run_on("INTERP", chosen, &count), *values = run_on("FORCED", chosen, &count);

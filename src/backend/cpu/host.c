@@ -25,14 +25,14 @@ static void add_set(const char *name, int vector_bytes, int vector_registers, co
   snprintf(set->flags, sizeof set->flags, "%s", flags);
 }
 
-/* To the latest set. The macro lets the feature's helper name its instruction. */
-static void add_feature(bool is_present, uint32_t feature, const char *name, const char *macro) {
+/* To the latest set. The flags let the feature's helper name its instruction. */
+static void add_feature(bool is_present, uint32_t feature, const char *name, const char *flags) {
   if (!is_present) return;
   tn_instruction_set *set = &sets[n_sets - 1];
   size_t length = strlen(set->name), used = strlen(set->flags);
   set->features |= feature;
   if (name) snprintf(set->name + length, sizeof set->name - length, " + %s", name);
-  if (macro) snprintf(set->flags + used, sizeof set->flags - used, " -D%s", macro);
+  if (flags) snprintf(set->flags + used, sizeof set->flags - used, "%s", flags);
 }
 
 #if defined(__x86_64__)
@@ -51,20 +51,27 @@ static void find_sets(void) {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) return;
   add_set("AVX2", 32, 16, AVX2_FLAGS);
   add_feature(true, TN_CPU_BYTE_PAIRS, NULL, NULL);
-  add_feature(has_extended_feature(1, EAX, 4), TN_CPU_VNNI, "VNNI", "VNNI");
+  add_feature(has_extended_feature(1, EAX, 4), TN_CPU_VNNI, "VNNI", " -DVNNI");
   if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq"))
     return;
   add_set("AVX-512", 64, 32, AVX512_FLAGS);
   add_feature(true, TN_CPU_BYTE_PAIRS, NULL, NULL);
-  add_feature(__builtin_cpu_supports("avx512vnni"), TN_CPU_VNNI, "VNNI", "VNNI");
-  add_feature(__builtin_cpu_supports("avx512bf16"), TN_CPU_BF16_DOT, "BF16", "BF16_DOT");
+  add_feature(__builtin_cpu_supports("avx512vnni"), TN_CPU_VNNI, "VNNI", " -DVNNI");
+  add_feature(__builtin_cpu_supports("avx512bf16"), TN_CPU_BF16_DOT, "BF16", " -DBF16_DOT");
+  bool has_amx =
+      has_extended_feature(0, EDX, 22) && has_extended_feature(0, EDX, 24) && has_extended_feature(0, EDX, 25);
+  add_feature(has_amx && tn_request_tile_registers(), TN_CPU_AMX, "AMX", " -DAMX");
 }
 
 static bool follows_long_rows(void) { return __builtin_cpu_is("amd"); }
 #else
 static void find_sets(void) {
 #if defined(__aarch64__)
+  tn_arm_features has = tn_find_arm_features();
   add_set("NEON", 16, 32, "");
+  add_feature(has.dot, TN_CPU_NEON_DOT, "dot", "-march=armv8.2-a+dotprod");
+  add_feature(has.dot && has.i8mm, TN_CPU_NEON_I8MM, "i8mm", "+i8mm");
+  add_feature(has.dot && has.bf16, TN_CPU_NEON_BF16, "BF16", "+bf16");
 #else
   add_set("portable vectors", 16, 16, "");
 #endif

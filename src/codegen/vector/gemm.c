@@ -25,7 +25,8 @@ typedef struct gemm_task {
   tn_type element; /* that is multiplied; unsigned for integers, which wrap */
   tn_interval rows, columns, blocks;
   tn_formula *segments, *panels, *strip, *sums; /* arrays */
-  int64_t sums_stride;
+  tn_formula *dense_rows;                       /* a copy of a tile's rows, for an instruction on whole tiles */
+  int64_t sums_stride, dense_stride;
   tn_formula *packed, *next_panels; /* all the columns, if they are packed before the task, and the block after this */
   tn_prefetch_queue queue;
   tn_formula *n_blocks;               /* of depth that are in use */
@@ -37,16 +38,6 @@ static tn_formula *side_extent(tn_writer *w, gemm_task *t, const tn_gemm_side *s
   return tn_nest_extent(w, &t->at.first, &side->nest, I64);
 }
 
-static void pack_side(tn_writer *w, const gemm_task *t, const tn_gemm_side *side, tn_formula *array,
-                      tn_interval range) {
-  const tn_gemm *gemm = t->gemm;
-  tn_pack(w, &t->at, side, &t->depth, array, range);
-  if (!gemm->instruction->layout) return;
-  tn_type vector = {t->element.dtype, gemm->lanes};
-  DO("$<$>(($ *)$, ($ - $ - 1) / $ + 1, $, $, $)", gemm->instruction->layout, vector, vector, array, range.end,
-     range.start, side->panel, t->depth.steps, t->segment_length, side->panel / gemm->lanes);
-}
-
 static void fill_panels(tn_writer *w, const gemm_task *t) {
   const tn_gemm_side *columns = &t->gemm->columns;
   /* Columns past the end are multiplied and dropped. Left as they were, they might be slow subnormals. */
@@ -56,7 +47,7 @@ static void fill_panels(tn_writer *w, const gemm_task *t) {
     IF ("$ % $", width, columns->panel) {
       DO("memset($ + $ / $ * $, 0, $)", t->panels, width, columns->panel, size, size * tin_dtype_size(t->gemm->dtype));
     }
-  pack_side(w, t, columns, t->panels, t->columns);
+  tn_pack(w, &t->at, columns, &t->depth, t->panels, t->columns);
 }
 
 /* Points `panels` at the task's block among the packed columns. */
@@ -148,7 +139,7 @@ static void list_segments(tn_writer *w, const gemm_task *t, tn_formula *m, tn_fo
        gemm->columns.panel);
     DO("$ += $", segment, gemm->tile_rows + 1);
   }
-  if (zeros)
+  if (zeros && !t->dense_rows)
     DO("$ = drop_masked_segments<$, $>($, $, $)", segment, gemm->tile_rows, t->element, t->segments, segment, zeros);
 }
 
@@ -185,7 +176,7 @@ static void queue_next_columns(tn_writer *w, gemm_task *t) {
 static void start_prefetching(tn_writer *w, gemm_task *t, int64_t rows) {
   const tn_gemm *gemm = t->gemm;
   int64_t tiles = tn_ceil_div(rows, gemm->tile_rows) * (gemm->columns.block / gemm->columns.panel);
-  tn_start_prefetching(w, &t->queue, tiles * TN_MAX(t->depth.steps / gemm->instruction->k, 1));
+  tn_start_prefetching(w, &t->queue, tiles * t->depth.steps);
 }
 
 /* Opens the loop over strips of rows if they are packed, and fills the queue if it serves many tiles. Returns the rows
@@ -201,7 +192,7 @@ static tn_interval open_rows(tn_writer *w, gemm_task *t) {
   if (!panel) return t->rows;
   OPEN_FOR(first_in_strip, I64, t->rows.start, t->rows.end, panel);
   tn_interval strip = tn_declare_interval(w, "in_strip", first_in_strip, panel, t->rows.end);
-  pack_side(w, t, &gemm->rows, t->strip, strip);
+  tn_pack(w, &t->at, &gemm->rows, &t->depth, t->strip, strip);
   queue_stores(w, t, strip);
   tn_interval next = tn_declare_interval(w, "next", strip.end, panel, side_extent(w, t, &gemm->rows));
   tn_queue_block(w, &t->queue, &t->at, &gemm->rows, &t->depth, next);
@@ -227,14 +218,18 @@ static void multiply_tile(tn_writer *w, gemm_task *t, tn_interval rows, tn_formu
   }
   if (has_own_queue) queue_next_panels(w, t, m, gemm->tile_rows);
   if (has_own_queue) start_prefetching(w, t, gemm->tile_rows); /* it is complete only once the segments are listed */
-  int k = gemm->instruction->k;
+  tn_type type = {t->element.dtype, gemm->lanes};
+  tn_formula *segments = SERIES(t->segments, segment, t->segment_length, gemm->row_step), *steps = NULL;
+  if (t->dense_rows)
+    steps = tn_let(w, I64,
+                   F("gather_rows<$, $>($, $, $)", gemm->tile_rows, type, t->dense_rows, t->dense_stride, segments));
   FOR (n, I64, 0, F("$ - $", t->columns.end, t->columns.start), gemm->columns.panel) {
-    tn_call_microkernel(w, gemm->instruction, gemm->tile_rows, gemm->tile_vectors,
-                        (tn_type){t->element.dtype, gemm->lanes},
-                        SERIES(t->segments, segment, F("($ + $) / $", t->segment_length, k - 1, k), gemm->row_step,
-                               F("$ * $", n, t->depth.steps), F("$ + $", tile, n), t->sums_stride,
-                               F("$ > $", t->block, t->blocks.start)),
-                        &t->queue);
+    tn_formula *offset = F("$ * $", n, t->depth.steps), *sums = F("$ + $", tile, n);
+    tn_formula *adds = F("$ > $", t->block, t->blocks.start);
+    tn_formula *arguments =
+        steps ? SERIES(t->dense_rows, t->dense_stride, F("$ + $", t->panels, offset), steps, sums, t->sums_stride, adds)
+              : SERIES(t->segments, segment, t->segment_length, gemm->row_step, offset, sums, t->sums_stride, adds);
+    tn_call_microkernel(w, gemm->instruction, gemm->tile_rows, gemm->tile_vectors, type, arguments, &t->queue);
   }
 }
 
@@ -259,6 +254,10 @@ static void declare_arrays(tn_writer *w, gemm_task *t, bool keeps_block) {
   t->queue = tn_declare_queue(w);
   if (!t->packed) t->panels = tn_take_local(w, "panels", t->element, gemm->columns.block * t->depth.steps * size);
   if (gemm->rows.panel) t->strip = tn_take_local(w, "strip", t->element, gemm->rows.panel * t->depth.steps * size);
+  if (tn_takes_whole_tiles(gemm->instruction)) {
+    t->dense_stride = tn_spread_stride(t->depth.steps + TN_CACHE_LINE / size);
+    t->dense_rows = tn_take_local(w, "dense_rows", t->element, gemm->tile_rows * t->dense_stride * size);
+  }
   if (gemm->storing == TN_STORE_LATER) return;
   t->sums_stride = gemm->columns.block + gemm->lanes; /* the spare vector also keeps rows in different cache sets */
   int64_t rows = keeps_block ? gemm->rows.block + gemm->lanes : gemm->tile_rows;
@@ -284,7 +283,7 @@ static gemm_task begin_task(const tn_gemm *gemm) {
 }
 
 static tn_formula *last_buffer(tn_writer *w, const gemm_task *t) {
-  return F("($ *)$", t->element, w->buffers[t->at.first.kernel->n_buffers - 1]);
+  return F("($ *)$", t->element, w->buffers[w->phase->n_given - 1]);
 }
 
 /* Writes a phase that packs all the columns. A task is a point of the batch, a block of depth and some panels. */
@@ -334,6 +333,7 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
   t.columns = tn_find_range(w, &t.at, &gemm->columns, "column", F("$ * $", row_blocks, gemm->n_splits));
   tn_open_block(w, &t.at, &batches, batch);
   t.blocks = find_depth_range(w, &t, split);
+  if (t.dense_rows) DO("configure_tiles()");
   FOR (block, I64, t.blocks.start, t.blocks.end, 1) {
     t.block = block;
     find_depth_block(w, &t);
@@ -357,6 +357,7 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
       store_sums(w, &t, tile, tn_declare_interval(w, "row", m, gemm->tile_rows, t.rows.end));
     }
   }
+  if (t.dense_rows) DO("release_tiles()");
   if (gemm->storing == TN_STORE_TRANSPOSED) store_sums(w, &t, t.sums, t.rows);
   if (stores_later) tn_write_finish(w, kernel, &partials);
 }
@@ -400,13 +401,11 @@ tn_gemm tn_choose_gemm(tn_writer *w, const tin_kernel *kernel) {
 void tn_write_contraction(tn_writer *w, const tin_kernel *kernel) {
   tn_winograd winograd;
   tn_gemm gemm;
-  if (kernel->constant_operands) {
-    gemm = tn_plan_prepacked(w, kernel);
-    (kernel->only_packs ? write_packing : write_gemm)(w, kernel, &gemm);
-    return;
-  }
-  int way = choose_way(w, kernel, &winograd, &gemm);
+  if (kernel->constant_operands) gemm = tn_plan_prepacked(w, kernel);
+  int way = kernel->constant_operands ? GEMM : choose_way(w, kernel, &winograd, &gemm);
   if (way == PLAIN_SUMS) tn_write_reduce(w, kernel);
   if (way == WINOGRAD) tn_write_winograd(w, kernel, &winograd);
-  if (way == GEMM) write_gemm(w, kernel, &gemm);
+  if (way != GEMM) return;
+  if (gemm.kernel != kernel) tn_name_pair_buffers(w, kernel);
+  (kernel->only_packs ? write_packing : write_gemm)(w, gemm.kernel, &gemm);
 }

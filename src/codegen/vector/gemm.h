@@ -14,15 +14,16 @@
 #include "codegen/instruction.h"
 #include "codegen/vector/pack.h"
 
-/* The quickest for these dtypes. One that has a layout needs both operands packed. */
-const tn_matrix_instruction *tn_choose_instruction(const tn_cpu *cpu, tin_dtype a, tin_dtype b, tin_dtype sum,
-                                                   bool packs_both);
+/* The quickest for so many `rows` and terms of each sum. One whose `k` is more than 1 multiplies pairs: see pairs.c. */
+const tn_matrix_instruction *tn_choose_instruction(const tn_cpu *cpu, tin_dtype operands, int64_t rows, int64_t depth);
+/* Whether it works on tile registers, of which a microkernel has two by two for its sums. */
+static inline bool tn_takes_whole_tiles(const tn_matrix_instruction *instruction) { return instruction->m >= 16; }
 /* Each row takes a pointer, and registers must be left for one step's vectors and a broadcast. */
 static inline int tn_most_tile_rows(const tn_cpu *cpu, int vectors) {
   return TN_MIN(8, (cpu->vector_registers - 1 - vectors) / vectors);
 }
 /* Calls the microkernel for a tile of `rows` by `vectors` of `type`. `arguments` is the series of those before the
- * queue's: see library/algorithms.inc. `queue` is NULL if there is nothing to prefetch. */
+ * queue's: see library/algorithms.inc, or amx.inc for whole tiles. `queue` is NULL if there is nothing to prefetch. */
 void tn_call_microkernel(tn_writer *w, const tn_matrix_instruction *instruction, int rows, int vectors, tn_type type,
                          tn_formula *arguments, const tn_prefetch_queue *queue);
 
@@ -38,7 +39,13 @@ typedef enum tn_packing_time {
   TN_PACK_AHEAD,   /* all of them, by another kernel: they are constant */
 } tn_packing_time;
 
+/* pairs.c. The contraction with pairs of bfloat16 for operands, and two more buffers to read them from; or NULL. */
+const tin_kernel *tn_pair_operands(tn_writer *w, const tin_kernel *kernel);
+/* Tells the phases that those buffers are the operands' own, given the original kernel. */
+void tn_name_pair_buffers(tn_writer *w, const tin_kernel *kernel);
+
 typedef struct tn_gemm {
+  const tin_kernel *kernel; /* that the rest refers to: the one that was planned for, or that with pairs */
   tin_dtype dtype;
   const tn_matrix_instruction *instruction;
   int lanes, tile_rows, tile_vectors;

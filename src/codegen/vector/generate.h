@@ -15,7 +15,10 @@ enum {
   TN_CPU_BF16_DOT = 1 << 0,   /* AVX512_BF16 */
   TN_CPU_BYTE_PAIRS = 1 << 1, /* AVX2 */
   TN_CPU_VNNI = 1 << 2,       /* of AVX-512 or AVX, whichever the vectors are */
-  TN_CPU_NEON_DOT = 1 << 3,
+  TN_CPU_AMX = 1 << 3,
+  TN_CPU_NEON_DOT = 1 << 4,
+  TN_CPU_NEON_I8MM = 1 << 5,
+  TN_CPU_NEON_BF16 = 1 << 6,
 };
 
 /* What the schedules need to know of a CPU. */

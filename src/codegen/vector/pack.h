@@ -25,6 +25,11 @@ typedef struct tn_depth_block {
   int64_t steps;                     /* that a panel has room for */
 } tn_depth_block;
 
+/* A stride for rows of so many 32-bit words: an odd number of cache lines, so that neighbours are in different sets. */
+static inline int64_t tn_spread_stride(int64_t words) {
+  return (tn_ceil_div(words, TN_CACHE_LINE / 4) | 1) * (TN_CACHE_LINE / 4);
+}
+
 /* The address of the operand's largest load, which decides what order suits it. */
 tin_affine tn_main_address(tn_writer *w, const tin_kernel *kernel, int operand);
 /* Puts the axes with the shortest strides last, and otherwise keeps their order. */

@@ -42,7 +42,7 @@ tn_gemm tn_plan_prepacked(tn_writer *w, const tin_kernel *kernel) {
   for (int i = 0; i < TN_GEMM_CHOICES && plain.cost < INFINITY; i++) {
     tn_gemm gemm = tn_plan_gemm(w, kernel, i, &plain);
     bool is_better = gemm.cost < TN_MIN(best.cost, (1 - LEAST_SAVING) * plain.cost);
-    if (is_better && is_constant(w, kernel, &gemm) && !grows(w, kernel, &gemm)) best = gemm;
+    if (is_better && is_constant(w, gemm.kernel, &gemm) && !grows(w, gemm.kernel, &gemm)) best = gemm;
   }
   return best;
 }
@@ -85,15 +85,16 @@ static tn_digest digest_operand(tn_writer *w, const tin_kernel *kernel, int oper
 }
 
 static void describe(tn_writer *w, const void *subject) {
-  const tin_kernel *kernel = subject;
-  tn_gemm gemm = tn_plan_prepacked(w, kernel);
-  if (gemm.cost == INFINITY || tn_plan_quantized(w, kernel).cost < INFINITY) return;
+  const tin_kernel *given = subject;
+  tn_gemm gemm = tn_plan_prepacked(w, given);
+  if (gemm.cost == INFINITY || tn_plan_quantized(w, given).cost < INFINITY) return;
+  const tin_kernel *kernel = gemm.kernel;
   tn_packing *packing = w->phase->packing;
   const tin_expr *load = &kernel->exprs[gemm.columns.operand];
   tin_affine address = load->op == TIN_OP_LOAD ? tin_kernel_affine(kernel, load->src[0]) : (tin_affine){0};
   tn_nest batches = tn_nest_over(kernel, kernel->contraction.batch, -1);
   int places[TIN_MAX_AXES] = {0};
-  packing->operand = gemm.columns.operand;
+  packing->operand = gemm.columns.operand == kernel->contraction.a ? given->contraction.a : given->contraction.b;
   packing->element_bytes = tin_dtype_size(gemm.dtype);
   packing->bytes = (size_t)(tn_packed_elements(kernel, &gemm) * packing->element_bytes);
   packing->panel = gemm.columns.panel;
@@ -104,11 +105,14 @@ static void describe(tn_writer *w, const void *subject) {
 
   int n_axes = packing->n_batch + packing->n_columns + packing->n_depth;
   bool is_plain = address.exact && address.offset == 0 && tn_predicate_of(load) < 0;
-  bool is_copied = is_plain && load->dtype == gemm.dtype && !gemm.instruction->layout;
-  if (is_copied && visits_each_once(packing->axes, n_axes, kernel->buffers[load->slot].size))
-    packing->source = load->slot;
+  bool is_copied = is_plain && load->dtype == gemm.dtype;
+  const tin_kernel_buffer *source = is_copied ? &given->buffers[given->exprs[packing->operand].slot] : NULL;
+  int64_t bytes = source ? source->size * tin_dtype_size(source->dtype) : 0;
+  if (source && bytes % packing->element_bytes == 0 &&
+      visits_each_once(packing->axes, n_axes, bytes / packing->element_bytes))
+    packing->source = given->exprs[packing->operand].slot;
 
-  if (!is_plain) packing->digest = digest_operand(w, kernel, packing->operand, places);
+  if (!is_plain) packing->digest = digest_operand(w, kernel, gemm.columns.operand, places);
   int64_t form[] = {load->dtype, gemm.dtype, packing->panel, packing->n_batch, packing->n_columns};
   tn_digest_bytes(&packing->digest, form, sizeof form);
   tn_digest_bytes(&packing->digest, packing->axes, (size_t)n_axes * sizeof *packing->axes);

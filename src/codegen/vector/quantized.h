@@ -29,6 +29,7 @@ typedef struct tn_coded_side {
 typedef struct tn_quantized_gemm {
   /* NULL if the rows are floats. The columns are then dequantized in registers, and there are no groups. */
   const tn_matrix_instruction *instruction;
+  const tn_matrix_instruction *word_instruction; /* the same, or one for a single row and word, with the same signs */
   tn_coded_side rows, columns;
   int key; /* a byte whose low four bits alone decide the columns' codes, which then come from a table; or -1 */
   uint32_t batch;
@@ -41,8 +42,9 @@ typedef struct tn_quantized_gemm {
   double cost;
 } tn_quantized_gemm;
 
-/* instructions.c. The quickest for columns of such codes. */
-const tn_matrix_instruction *tn_choose_byte_instruction(const tn_cpu *cpu, tn_code_range columns);
+/* instructions.c. The quickest for columns of such codes, and so many rows and terms of each sum. */
+const tn_matrix_instruction *tn_choose_byte_instruction(const tn_cpu *cpu, tn_code_range columns, int64_t rows,
+                                                        int64_t depth);
 /* quantized_plan.c. The cost is infinite if the kernel is no such contraction. */
 tn_quantized_gemm tn_plan_quantized(tn_writer *w, const tin_kernel *kernel);
 

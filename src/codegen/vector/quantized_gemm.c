@@ -134,7 +134,7 @@ static tn_formula *write_row_packing(tn_writer *w, const tin_kernel *kernel, qua
 static tn_formula *zeros(tn_writer *w, tn_type type) { return F("splat<$>(0)", type); }
 
 static void add_products(tn_writer *w, const quantized_task *t, tn_formula *sum, tn_formula *row, tn_formula *word) {
-  DO("$ = $<$>($, splat<$>($), $)", sum, t->gemm->instruction->helper, t->type, sum, t->type, row, word);
+  DO("$ = $<$>($, splat<$>($), $)", sum, t->gemm->word_instruction->helper, t->type, sum, t->type, row, word);
 }
 
 static void start_column_sum(tn_writer *w, void *context, tn_formula *group) {
@@ -203,11 +203,12 @@ static void unpack_panels(tn_writer *w, quantized_task *t, tn_formula *panels) {
 static void multiply_panels(tn_writer *w, const quantized_task *t, tn_formula *panels, const tn_sums *sums) {
   const tn_quantized_gemm *gemm = t->gemm;
   int64_t width = gemm->columns.side.panel;
+  const char *layout = gemm->instruction->layout;
   FOR (n, I64, 0, F("$ - $", t->columns.end, t->columns.start), width) {
     tn_formula *arguments = SERIES(t->tile, t->row_words, F("$ + $ / $ * $", panels, n, width, panel_vectors(t)),
                                    gemm->n_groups, gemm->steps, F("$ + $", sums->array, n), sums->stride, 0, 0);
-    DO("grouped_tile<$, $, $, $, $>($)", gemm->tile_rows, gemm->tile_vectors, gemm->instruction->helper, gemm->flags,
-       t->type, arguments);
+    DO("$<$, $, $, $, $>($)", layout ? tn_format(w, "grouped_%s_tile", layout) : "grouped_tile", gemm->tile_rows,
+       gemm->tile_vectors, gemm->instruction->helper, gemm->flags, t->type, arguments);
   }
 }
 
@@ -331,6 +332,8 @@ static void write_tasks(tn_writer *w, const tin_kernel *kernel, quantized_task *
   int64_t kept_rows = gemm->stores_transposed ? rows->block + gemm->lanes : gemm->tile_rows;
   all.array = tn_take_local(w, "sums", U32, kept_rows * all.stride * 4);
   if (!packed) t->tile = tn_take_local(w, "tile", U32, gemm->tile_rows * t->row_words * 4);
+  bool has_tiles = gemm->instruction && tn_takes_whole_tiles(gemm->instruction);
+  if (has_tiles) DO("configure_tiles()");
   FOR (m, I64, t->rows.start, t->rows.end, gemm->tile_rows) {
     if (packed)
       t->tile = tn_constant(w, "tile", tn_pointer_to(U32), find_tile(w, t, packed, batch, m));
@@ -345,6 +348,7 @@ static void write_tasks(tn_writer *w, const tin_kernel *kernel, quantized_task *
       multiply_directly(w, t, &sums);
     if (!gemm->stores_transposed) tn_store_by_rows(w, &t->at, &sums);
   }
+  if (has_tiles) DO("release_tiles()");
   if (gemm->stores_transposed) tn_store_transposed(w, &t->at, &all);
 }
 
@@ -353,8 +357,7 @@ bool tn_write_quantized(tn_writer *w, const tin_kernel *kernel) {
   if (gemm.cost == INFINITY) return false;
   quantized_task t = {&gemm, .type = {TIN_UINT32, gemm.lanes}};
   t.group_words = gemm.instruction ? gemm.steps + TN_GROUP_TERMS : gemm.steps * TN_WORD_CODES;
-  /* A row has room for a vector's spill, and an odd number of cache lines, so that a tile's are in different sets. */
-  t.row_words = (tn_ceil_div(gemm.n_groups * t.group_words + gemm.lanes, TN_CACHE_LINE / 4) | 1) * (TN_CACHE_LINE / 4);
+  t.row_words = tn_spread_stride(gemm.n_groups * t.group_words + TN_CACHE_LINE / 4); /* with room for a spill */
   write_tasks(w, kernel, &t);
   return true;
 }

@@ -140,16 +140,19 @@ static bool choose_terms(const tin_kernel *kernel, tn_quantized_gemm *gemm, tin_
 
 static void choose_tile(const tn_cpu *cpu, tn_quantized_gemm *gemm) {
   int64_t m = gemm->rows.side.nest.size, vectors = tn_ceil_div(gemm->columns.side.nest.size, gemm->lanes);
-  gemm->has_panels = gemm->instruction && m > FEW_ROWS;
-  gemm->tile_vectors = gemm->has_panels ? (int)tn_even_block(vectors, cpu->vector_registers / 8, 1) : 1;
-  int most = FEW_ROWS;
-  if (gemm->has_panels) {
+  const tn_matrix_instruction *instruction = gemm->instruction;
+  int unit = instruction ? instruction->m : 1, most_rows = FEW_ROWS;
+  int most_vectors = !gemm->has_panels ? 1 : unit > 1 ? 2 : cpu->vector_registers / 8;
+  gemm->tile_vectors = (int)tn_even_block(vectors, most_vectors, 1);
+  if (gemm->has_panels && tn_takes_whole_tiles(instruction)) {
+    most_rows = 2 * unit;
+  } else if (gemm->has_panels) {
     /* What stands in for a dot instruction needs registers for its parts. */
     tn_cpu left = *cpu;
-    left.vector_registers -= (int)(gemm->instruction->cycles - 1) * gemm->tile_vectors;
-    most = tn_most_tile_rows(&left, gemm->tile_vectors);
+    left.vector_registers -= (int)(instruction->cycles - 1) * gemm->tile_vectors;
+    most_rows = tn_most_tile_rows(&left, gemm->tile_vectors);
   }
-  gemm->tile_rows = (int)tn_even_block(m, most, 1);
+  gemm->tile_rows = (int)tn_even_block(m, most_rows, unit);
   gemm->columns.side.panel = (int64_t)gemm->tile_vectors * gemm->lanes;
 }
 
@@ -194,6 +197,11 @@ static double plan_stores(tn_writer *w, const tin_kernel *kernel, tn_quantized_g
   return TN_MIN(by_rows, transposed);
 }
 
+/* Of one word of one row and one vector. */
+static double step_cycles(const tn_matrix_instruction *instruction) {
+  return instruction ? instruction->cycles * TN_WORD_CODES / (instruction->m * instruction->k) : TN_WORD_CODES;
+}
+
 static tn_quantized_gemm plan(tn_writer *w, const tin_kernel *kernel, const tin_expr *product, int swaps) {
   int a = product->src[swaps], b = product->src[!swaps];
   uint32_t kept = tn_kept_axes(kernel), a_axes = kernel->exprs[a].axes, b_axes = kernel->exprs[b].axes;
@@ -207,17 +215,24 @@ static tn_quantized_gemm plan(tn_writer *w, const tin_kernel *kernel, const tin_
   tn_sort_by_stride(columns, &address);
   if (columns->size < gemm.lanes / 2 || !has_one_axis(w, kernel, &gemm.columns.side)) return gemm;
 
+  tn_code_range codes = tn_range_of_codes(kernel, gemm.columns.factor.codes);
   if (tn_read_quantized(kernel, a, &gemm.rows.factor) && can_multiply_codes(kernel, &gemm, product->dtype))
-    gemm.instruction = tn_choose_byte_instruction(w->cpu, tn_range_of_codes(kernel, gemm.columns.factor.codes));
+    gemm.instruction = gemm.word_instruction = tn_choose_byte_instruction(w->cpu, codes, 1, TN_WORD_CODES);
   bool is_dense = address.stride[tn_last_axis(columns)] == 1; /* and so needs no transposing for floats */
   if (!gemm.instruction && (product->dtype != TIN_FLOAT32 || rows->size > FEW_FLOAT_ROWS || is_dense)) return gemm;
   if (!order_depth(w, kernel, &gemm) || !can_read(w, kernel, &gemm)) return gemm;
   if (gemm.instruction && !choose_terms(kernel, &gemm, product->dtype)) return gemm;
+  gemm.has_panels = gemm.instruction && rows->size > FEW_ROWS;
+  if (gemm.has_panels) {
+    const tn_matrix_instruction *wider =
+        tn_choose_byte_instruction(w->cpu, codes, rows->size, gemm.steps * TN_WORD_CODES);
+    if (wider->columns == gemm.instruction->columns) gemm.instruction = wider;
+  }
   choose_tile(w->cpu, &gemm);
 
   double words = (double)(tn_count_points(kernel, gemm.batch) * tn_ceil_div(columns->size, gemm.lanes) * gemm.n_groups *
                           gemm.steps);
-  double work = words * (6 + (double)rows->size * (gemm.instruction ? gemm.instruction->cycles : TN_WORD_CODES));
+  double work = words * (6 + (double)rows->size * step_cycles(gemm.instruction));
   gemm.cost = work + 2 * price_along(w, kernel, a, tn_last_axis(&gemm.depth)) + plan_stores(w, kernel, &gemm);
   choose_blocks(w->cpu, kernel, &gemm, work);
   return gemm;

@@ -66,24 +66,29 @@ static bool find_segment(const tin_kernel *kernel, tn_gemm *gemm) {
   return true;
 }
 
-/* The cycles of one instruction's depth for all rows and columns. A small tile waits on its loads and its sums. */
+/* The cycles of one step for all rows and columns. A small tile waits on its loads and its sums. */
 static double sweep_cost(const tn_gemm *gemm) {
   const tn_matrix_instruction *instruction = gemm->instruction;
   int rows = gemm->tile_rows, vectors = gemm->tile_vectors;
-  double issuing = instruction->cycles * rows * vectors / (instruction->m * instruction->n);
+  double issuing = instruction->cycles * rows * vectors;
   double step = TN_MAX(TN_MAX(issuing, 8), 1.3 * (rows + vectors)) + 0.1 * (rows + vectors);
+  /* Whole tiles wait for the cache about as long as they multiply. */
+  if (tn_takes_whole_tiles(instruction)) step = 2 * issuing / instruction->m / (instruction->k / 2.0);
   return step * (double)(tn_ceil_div(gemm->rows.nest.size, rows) *
                          tn_ceil_div(gemm->columns.nest.size, (int64_t)vectors * gemm->lanes));
 }
 
 static void choose_tile(const tn_cpu *cpu, tn_gemm *gemm) {
   tn_gemm best = *gemm;
-  int m = gemm->instruction->m, n = gemm->instruction->n;
-  for (int vectors = n; vectors <= cpu->vector_registers / 8 + 1; vectors += n) {
-    int most = tn_most_tile_rows(cpu, vectors) / m * m;
+  bool is_whole = tn_takes_whole_tiles(gemm->instruction);
+  int m = gemm->instruction->m;
+  for (int vectors = 1; vectors <= (is_whole ? 2 : cpu->vector_registers / 8 + 1); vectors++) {
+    int most = is_whole ? 2 * m : tn_most_tile_rows(cpu, vectors);
     gemm->tile_vectors = vectors;
     gemm->tile_rows = gemm->rows.nest.size < 8 * most ? (int)tn_even_block(gemm->rows.nest.size, most, m) : most;
-    if (vectors == n || sweep_cost(gemm) < sweep_cost(&best)) best = *gemm;
+    bool is_better =
+        is_whole ? gemm->columns.nest.size > gemm->lanes : vectors > 1 && sweep_cost(gemm) < sweep_cost(&best);
+    if (vectors == 1 || is_better) best = *gemm;
   }
   *gemm = best;
   gemm->columns.panel = (int64_t)gemm->tile_vectors * gemm->lanes;
@@ -255,8 +260,7 @@ static bool sums_alike(const tn_gemm *a, const tn_gemm *b) {
 static void complete(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, bool packs_rows, const tn_gemm *plain) {
   int64_t depth = tn_count_points(kernel, tn_inner_axes(kernel));
   double batch = (double)tn_count_points(kernel, kernel->contraction.batch);
-  const tin_expr *a = &kernel->exprs[gemm->rows.operand], *b = &kernel->exprs[gemm->columns.operand];
-  gemm->instruction = tn_choose_instruction(w->cpu, a->dtype, b->dtype, gemm->dtype, packs_rows);
+  const tin_expr *b = &kernel->exprs[gemm->columns.operand];
   choose_tile(w->cpu, gemm);
   int64_t longest = TN_MIN(WHOLE_DEPTH, w->cpu->cache_bytes / 2 / tin_dtype_size(gemm->dtype) / gemm->columns.panel);
   int64_t depth_block = depth <= longest && !packs_rows ? depth : DEPTH_BLOCK;
@@ -271,12 +275,12 @@ static void complete(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, bool
     gemm->rows.panel = strip_rows(gemm);
     gemm->n_segment_axes = gemm->depth.count;
     gemm->row_step = gemm->rows.panel;
-  } else if (!find_segment(kernel, gemm)) {
+  } else if (!find_segment(kernel, gemm) || (tn_takes_whole_tiles(gemm->instruction) && gemm->row_step != 1)) {
     return;
   }
   if (plain && !sums_alike(gemm, plain)) return;
   int64_t depth_blocks = tn_count_blocks(kernel, &gemm->depth);
-  double work = batch * sweep_cost(gemm) * (double)(depth / gemm->instruction->k + depth_blocks * TILE_COST / 8);
+  double work = batch * sweep_cost(gemm) * (double)(depth + depth_blocks * TILE_COST / 8);
   double column_packing = packing_cost(w, kernel, gemm, &gemm->columns);
   /* Packing waits for memory with nothing else to do, unless it streams whole rows, which are prefetched. */
   if (b->op == TIN_OP_LOAD && !gemm->streams_columns && is_far(w->cpu, kernel, &gemm->columns))
@@ -297,6 +301,9 @@ static void complete(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, bool
     gemm->cost += 2 * packing_cost(w, kernel, gemm, &gemm->rows) * (double)count_blocks(&gemm->columns);
   else
     gemm->cost += in_place_cost(w, kernel, gemm);
+  if (tn_takes_whole_tiles(gemm->instruction)) /* the rows are gathered for each block of columns */
+    gemm->cost += batch * (double)(gemm->rows.nest.size * depth * count_blocks(&gemm->columns)) * (packs_rows ? 8 : 3) /
+                  gemm->lanes;
 }
 
 static tn_gemm_side make_side(tn_writer *w, const tin_kernel *kernel, int operand, uint32_t axes,
@@ -307,7 +314,8 @@ static tn_gemm_side make_side(tn_writer *w, const tin_kernel *kernel, int operan
   return side;
 }
 
-static tn_gemm plan_choice(tn_writer *w, const tin_kernel *kernel, int choice, const tn_gemm *plain) {
+static tn_gemm plan_choice(tn_writer *w, const tin_kernel *kernel, tin_dtype operands, int choice,
+                           const tn_gemm *plain) {
   const tin_contraction *about = &kernel->contraction;
   tin_dtype dtype = kernel->exprs[about->sum].dtype;
   if (tin_dtype_size(dtype) < 4 || tn_count_points(kernel, UINT32_MAX) == 0) return (tn_gemm){.cost = INFINITY};
@@ -315,6 +323,9 @@ static tn_gemm plan_choice(tn_writer *w, const tin_kernel *kernel, int choice, c
   tn_gemm gemm = {.dtype = dtype, .lanes = w->cpu->vector_bytes / tin_dtype_size(dtype)};
   gemm.rows = make_side(w, kernel, swaps ? about->b : about->a, swaps ? about->n : about->m, packs_rows);
   gemm.columns = make_side(w, kernel, swaps ? about->a : about->b, swaps ? about->m : about->n, follows_operand);
+  int64_t depth = tn_count_points(kernel, tn_inner_axes(kernel)) * (operands == TIN_BFLOAT16 ? 2 : 1);
+  gemm.instruction = tn_choose_instruction(w->cpu, operands, gemm.rows.nest.size, depth);
+  if (operands == TIN_BFLOAT16 && gemm.instruction->k == 1) return (tn_gemm){.cost = INFINITY};
   gemm.packing_time = plain ? TN_PACK_AHEAD : TN_PACK_IN_TASK;
   complete(w, kernel, &gemm, packs_rows, plain);
   return gemm;
@@ -335,12 +346,21 @@ static void make_typical(tin_kernel *kernel, uint32_t axes, int64_t fewest, int6
 
 /* A launch counts its own blocks of rows and columns, so those are cut for a typical size, not for an upper bound. */
 tn_gemm tn_plan_gemm(tn_writer *w, const tin_kernel *kernel, int choice, const tn_gemm *plain) {
+  tin_dtype operands = kernel->exprs[kernel->contraction.a].dtype;
+  if (operands != kernel->exprs[kernel->contraction.b].dtype) operands = TIN_AUTO;
+  if (operands == TIN_BFLOAT16) {
+    bool can_pair = tn_choose_instruction(w->cpu, operands, INT32_MAX, INT32_MAX)->k > 1;
+    const tin_kernel *paired = can_pair ? tn_pair_operands(w, kernel) : NULL;
+    kernel = paired ? paired : kernel;
+    operands = paired ? operands : TIN_AUTO;
+  }
   tin_kernel *typical = NEW(tin_kernel, 1);
   *typical = *kernel;
   make_typical(typical, kernel->contraction.m, FEWEST_TYPICAL, MOST_TYPICAL);
   make_typical(typical, kernel->contraction.n, FEWEST_TYPICAL, MOST_TYPICAL);
   make_typical(typical, kernel->contraction.batch, 1, 1);
-  tn_gemm gemm = plan_choice(w, typical, choice, plain);
+  tn_gemm gemm = plan_choice(w, typical, operands, choice, plain);
+  gemm.kernel = kernel;
   int64_t points = tn_count_points(kernel, tn_kept_axes(kernel)),
           planned = tn_count_points(typical, tn_kept_axes(kernel));
   if (points == planned) return gemm;

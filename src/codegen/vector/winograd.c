@@ -116,8 +116,7 @@ typedef struct point_product {
 } point_product;
 
 static void multiply_points(tn_writer *w, const tn_winograd *plan, point_product p) {
-  const tn_matrix_instruction *instruction =
-      tn_choose_instruction(w->cpu, TIN_FLOAT32, TIN_FLOAT32, TIN_FLOAT32, false);
+  const tn_matrix_instruction *instruction = tn_choose_instruction(w->cpu, TIN_FLOAT32, 1, 1);
   int rows = plan->tile_rows;
   FOR (point, I64, 0, TN_POINTS, 1) {
     OPEN_FOR(m, I64, 0, p.rows, rows);

@@ -3,24 +3,27 @@
 /* The helpers of the rows in instructions.c. */
 HELPER $V fma_$V($V sum, $V a, $V b) { return sum + a * b; }
 
-/* Each lane of a and b is a pair of bfloat16s, and both products are added. */
+/* In these each lane of a and b is a pair of bfloat16s, and both products are added. */
+HELPER $V add_pair_products_$V($V sum, $V a, $V b) {
+  return sum + ($V)((u32x$N)a << 16) * ($V)((u32x$N)b << 16) + ($V)(($I)a & -65536) * ($V)(($I)b & -65536);
+}
+
 HELPER $V vdpbf16ps_$V($V sum, $V a, $V b) {
 #if BF16_DOT
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
-  return sum + ($V)((u32x$N)a << 16) * ($V)((u32x$N)b << 16) + ($V)(($I)a & -65536) * ($V)(($I)b & -65536);
+  return add_pair_products_$V(sum, a, b);
 #endif
 }
 
-/* Rewrites `count` panels of bfloat16 values held as float32 as pairs, of each even step and the next. */
-SHARED void pair_bf16_$V($V *panel, i64 count, i64 panel_steps, i64 steps, i64 vectors) {
-  for (; count > 0; count--, panel += panel_steps * vectors)
-    for (i64 step = 0; step < steps; step += 2)
-      for (i64 j = 0; j < vectors; j++) {
-        const u32x$N next = step + 1 < steps ? (u32x$N)panel[(step + 1) * vectors + j] : (u32x$N){0};
-        panel[step / 2 * vectors + j] = ($V)((u32x$N)panel[step * vectors + j] >> 16 | next);
-      }
+HELPER $V bfdot_$V($V sum, $V a, $V b) {
+#if defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && $B == 16
+  __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
+#else
+  return add_pair_products_$V(sum, a, b);
+#endif
 }
 
 /* The heart of every contraction: a tile of $1 rows by $2 vectors, summed in registers by the instruction $3.

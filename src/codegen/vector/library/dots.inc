@@ -57,13 +57,17 @@ HELPER $V vpdpbusd_$V($V sum, $V a, $V b) {
 
 /* And signed in this. */
 HELPER $V sdot_$V($V sum, $V a, $V b) {
-#if NEON_DOT && $B == 16
+#if defined(__ARM_FEATURE_DOTPROD) && $B == 16
   __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
   return sum;
 #else
   return add_byte_products_$V(sum, a, b, 1);
 #endif
 }
+
+/* In each 128 bits, interleaves the words, or the pairs of words, of half number $1 of a and of b. */
+HELPER $V zip_words_$1_$V($V a, $V b) { return SHUFFLE($I, a, b, $L{$# / 4 * 4 + 2 * $1 + $# % 4 / 2 + $# % 2 * $N}); }
+HELPER $V zip_pairs_$1_$V($V a, $V b) { return SHUFFLE($I, a, b, $L{$# / 4 * 4 + 2 * $1 + $# % 2 + $# % 4 / 2 * $N}); }
 
 /* Sets four words of each lane to 16 bytes of a row of its own. Lanes after the `last` repeat that one's row. */
 HELPER void load_rows_$V($V *words, const char *from, i64 stride, i64 last) {
@@ -85,16 +89,12 @@ HELPER void load_rows_$V($V *words, const char *from, i64 stride, i64 last) {
 #endif
   }
   /* A square of four words is transposed in each 128 bits. */
-#define WORDS(a, b, half) SHUFFLE($I, a, b, $L{$# / 4 * 4 + 2 * half + $# % 4 / 2 + $# % 2 * $N})
-#define PAIRS(a, b, half) SHUFFLE($I, a, b, $L{$# / 4 * 4 + 2 * half + $# % 2 + $# % 4 / 2 * $N})
-  const $V low01 = WORDS(x[0], x[1], 0), high01 = WORDS(x[0], x[1], 1);
-  const $V low23 = WORDS(x[2], x[3], 0), high23 = WORDS(x[2], x[3], 1);
-  words[0] = PAIRS(low01, low23, 0);
-  words[1] = PAIRS(low01, low23, 1);
-  words[2] = PAIRS(high01, high23, 0);
-  words[3] = PAIRS(high01, high23, 1);
-#undef PAIRS
-#undef WORDS
+  const $V low01 = zip_words_0_$V(x[0], x[1]), high01 = zip_words_1_$V(x[0], x[1]);
+  const $V low23 = zip_words_0_$V(x[2], x[3]), high23 = zip_words_1_$V(x[2], x[3]);
+  words[0] = zip_pairs_0_$V(low01, low23);
+  words[1] = zip_pairs_1_$V(low01, low23);
+  words[2] = zip_pairs_0_$V(high01, high23);
+  words[3] = zip_pairs_1_$V(high01, high23);
 #undef ROW
 }
 
@@ -151,6 +151,52 @@ SHARED void grouped_tile_$1_$2_$3_$4_$V(const u32 *rows, i64 row_stride, const $
     UNROLL for (int j = 0; j < $2; j++) UNROLL for (int i = 0; i < $1; i++) {
       $V *total = ($V *)(totals + i * stride) + j;
       *total = end_group_$4_$V(*total, sums[i][j], terms + i * row_stride, panel + 4 * j);
+    }
+  }
+}
+
+/* Each of a and b is two rows of eight signed bytes. The lanes of the sum are the products of a's first with each of
+ * b's, and then those of a's second. A wider vector does so in each 128 bits. */
+HELPER $V smmla_$V($V sum, $V a, $V b) {
+#if defined(__ARM_FEATURE_MATMUL_INT8) && $B == 16
+  __asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
+#else
+  sum = sdot_$V(sum, SHUFFLE($I, a, a, $L{$# / 2 * 2}), SHUFFLE($I, b, b, $L{$# / 4 * 4 + $# % 2 * 2}));
+  return sdot_$V(sum, SHUFFLE($I, a, a, $L{$# / 2 * 2 + 1}), SHUFFLE($I, b, b, $L{$# / 4 * 4 + $# % 2 * 2 + 1}));
+#endif
+}
+
+/* grouped_tile() for that instruction, which takes two steps of two rows. $1 and `steps` are even. */
+SHARED void grouped_paired_tile_$1_$2_$3_$4_$V(const u32 *rows, i64 row_stride, const $V *panel, i64 groups, i64 steps,
+                                               u32 *totals, i64 stride, const char *ahead, i64 lines) {
+  UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) (($V *)(totals + i * stride))[j] = ($V){0};
+  for (; groups > 0; groups--, rows += 4, panel += 4 * $2) {
+    const u32 *terms = rows + steps;
+    for (const char *end = ahead + lines * 64; ahead != end; ahead += 64) __builtin_prefetch(ahead, 0, 2);
+    $V sums[$1 / 2][2 * $2];
+    UNROLL for (int i = 0; i < $1 / 2; i++) UNROLL for (int j = 0; j < 2 * $2; j++) sums[i][j] = ($V){0};
+    for (; rows != terms; rows += 2, panel += 2 * $2) {
+      $V columns[2 * $2];
+      UNROLL for (int j = 0; j < $2; j++) {
+        columns[2 * j] = zip_words_0_$V(panel[j], panel[$2 + j]);
+        columns[2 * j + 1] = zip_words_1_$V(panel[j], panel[$2 + j]);
+      }
+      UNROLL for (int i = 0; i < $1 / 2; i++) {
+        u64 both[2];
+        __builtin_memcpy(both, rows + 2 * i * row_stride, 8);
+        __builtin_memcpy(both + 1, rows + (2 * i + 1) * row_stride, 8);
+        u64 __attribute__((vector_size($B))) pair;
+        UNROLL for (int half = 0; half < $N / 2; half++) pair[half] = both[half % 2];
+        UNROLL for (int j = 0; j < 2 * $2; j++) sums[i][j] = $3_$V(sums[i][j], ($V)pair, columns[j]);
+      }
+    }
+    UNROLL for (int i = 0; i < $1; i++) UNROLL for (int j = 0; j < $2; j++) {
+      const $V *both = &sums[i / 2][2 * j];
+      const $V sum = i % 2 ? zip_pairs_1_$V(both[0], both[1]) : zip_pairs_0_$V(both[0], both[1]);
+      const u32 *own = terms + i * row_stride;
+      $V *total = ($V *)(totals + i * stride) + j;
+      *total = end_group_$4_$V(*total, sum + start_group_$4_$V(own), own, panel + 4 * j);
     }
   }
 }
