@@ -3,7 +3,7 @@
 
 extern const char tn_embedded_scalars[], tn_embedded_preamble[], tn_embedded_basics[], tn_embedded_math[],
     tn_embedded_algorithms[], tn_embedded_attend[], tn_embedded_attend_paged[], tn_embedded_winograd[],
-    tn_embedded_dots[], tn_embedded_amx[], tn_embedded_merges[];
+    tn_embedded_dots[], tn_embedded_amx[], tn_embedded_merges[], tn_embedded_launches[];
 
 #define COMMON_TYPES                                                                                                   \
   "typedef unsigned char u8; typedef short i16; typedef unsigned short u16;\n"                                         \
@@ -32,7 +32,7 @@ const tn_syntax tn_syntaxes[] = {
                       .has_pointers = true},
 
     [TN_DIALECT_CUDA] = {.preamble = {C_TYPES, EACH_MACRO},
-                         .library = {tn_embedded_scalars, tn_embedded_merges},
+                         .library = {tn_embedded_scalars, tn_embedded_merges, tn_embedded_launches},
                          .entry = "extern \"C\" __global__ void __launch_bounds__(%d%s)",
                          .helper = "static __device__ __forceinline__",
                          .spaces = {"", "", ""},

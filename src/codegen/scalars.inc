@@ -23,6 +23,16 @@ HELPER $E min_$E($E a, $E b) {
 #endif
 }
 
+/* Within 1 ulp, and with no branch. */
+HELPER f32 near_reciprocal_f32(f32 x) {
+#if __CUDA_ARCH__
+  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
 HELPER u64 integer_from_$E($E x) {
   return x >= -0x1p63f && x < 0x1p63f ? (u64)(i64)x : x > 0 && x < 0x1p64f ? (u64)x : 0;
 }

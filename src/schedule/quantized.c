@@ -9,6 +9,7 @@
 enum {
   MIN_SHARING = 4,      /* codes to each scale */
   MAX_TABLE = 256,      /* values that codes look up */
+  MAX_REUSE = 64,       /* beyond which a target that wants plain operands unpacks a factor beforehand */
   MIN_PACKED = 1 << 16, /* elements of a factor that is worth unpacking tile by tile for a product of floats */
 };
 
@@ -59,12 +60,22 @@ void tn_find_coding(tn_value *v) {
   v->coding = coding_of(v);
 }
 
+/* The terms of `product` that share each element of `factor`. */
+static double count_reuse(const tn_value *factor, const tn_value *product) {
+  double reuse = 1;
+  for (int axis = 0; axis < product->node->rank; axis++)
+    if (!(factor->varies >> axis & 1)) reuse *= (double)tn_dim_hi(product->node->shape[axis]);
+  return reuse;
+}
+
 void tn_find_quantized_factors(const tn_scheduler *s, tn_value *sum, tn_value *product) {
-  if (!s->fuses || (sum->contracts && tn_target(s, sum->device)->plain_operands)) return;
-  bool are_both_coded = product->src[0]->coding && product->src[1]->coding;
+  bool is_plain = sum->contracts && tn_target(s, sum->device)->plain_operands && tn_is_float(product->node->dtype);
+  if (!s->fuses) return;
+  bool are_both_coded = !is_plain && product->src[0]->coding && product->src[1]->coding;
   bool has_windows = product->src[0]->has_windows || product->src[1]->has_windows;
   for (int i = 0; i < 2; i++) {
     tn_value *factor = product->src[i];
+    if (is_plain && count_reuse(factor, product) > MAX_REUSE) continue;
     bool runs_on_integers = are_both_coded && (sum->contracts || !has_windows);
     if (runs_on_integers || (factor->coding && !factor->has_windows && factor->base->elements >= MIN_PACKED))
       sum->is_quantized = factor->in_quantized = true;

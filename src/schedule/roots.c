@@ -13,6 +13,7 @@ enum {
   MAX_RECOMPUTED = 40, /* ops that cost less than a trip to memory */
   MAX_COST = 400,      /* these two bound the size of one expression and the recursion that lowers it */
   MAX_DEPTH = 64,
+  MIN_PICKED = 1 << 14, /* elements for each index */
 };
 
 /* Ops that are computed one element at a time from elements of their operands. */
@@ -122,12 +123,25 @@ static bool is_too_big(const tn_scheduler *s, const tn_value *v) {
 /* Storing a value that is read out of bytes, such as the scale of a quantized block, would take a pass of its own over
  * all of those bytes' cache lines. */
 static bool reads_only_bytes(const tn_value *v) {
-  return v->inputs.count == 1 && v->inputs.at[0]->node->dtype == TIN_UINT8;
+  int count = 0;
+  for (int i = 0; i < v->inputs.count; i++) {
+    const tn_value *input = v->inputs.at[i];
+    bool may_pick =
+        input->node->dtype != TIN_UINT8 && !tn_is_float(input->node->dtype) && input->elements * 64 <= v->elements;
+    if (!may_pick && (input->node->dtype != TIN_UINT8 || count++)) return false;
+  }
+  return count == 1;
 }
 
 static bool joins_bytes(const tn_value *v) {
   while (!v->stored && (v->op == TIN_OP_CAST || v->op == TIN_OP_RESHAPE)) v = v->src[0];
   return !v->stored && v->op == TIN_OP_BITCAST && v->cost <= MAX_JOINED && reads_only_bytes(v);
+}
+
+/* Whether `v` only chooses among large stored arrays, such as the matrices of experts. */
+static bool picks_matrices(const tn_value *v) {
+  return v->op == TIN_OP_GATHER && !v->windowed && v->src[0]->base->stored &&
+         v->src[1]->base->elements * MIN_PICKED <= v->elements;
 }
 
 static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
@@ -140,7 +154,7 @@ static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
   if (v->in_quantized && v->coding == TN_COMPUTED_CODES) return true;
   if (v->in_quantized && (v->coding == TN_DECODED || reads_only_bytes(v)) && !v->in_epilogue) return false;
   if (v->in_epilogue && (has_many_readers || v->ends_chain)) return true;
-  if (v->repeated && v->is_operand) return true;
+  if (v->repeated && v->is_operand) return !picks_matrices(v);
   if (v->repeated && joins_bytes(v)) return false;
   if (v->repeated && v->cost > (v->inputs.count ? CHEAP : CHEAP_PATTERN)) return true;
   return has_many_readers && (v->cost > MAX_RECOMPUTED || read_ratio(v) >= 2);

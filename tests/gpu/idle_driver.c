@@ -20,10 +20,11 @@ ACCEPT(cuInit) ACCEPT(cuGetErrorString) ACCEPT(cuDeviceGet) ACCEPT(cuDevicePrima
 ACCEPT(cuCtxPushCurrent_v2) ACCEPT(cuCtxPopCurrent_v2) ACCEPT(cuStreamDestroy_v2) ACCEPT(cuStreamSynchronize)
 ACCEPT(cuStreamWaitEvent) ACCEPT(cuEventDestroy_v2) ACCEPT(cuEventRecord) ACCEPT(cuEventElapsedTime)
 ACCEPT(cuMemFree_v2) ACCEPT(cuMemGetInfo_v2) ACCEPT(cuPointerGetAttributes) ACCEPT(cuMemcpyHtoDAsync_v2)
-ACCEPT(cuMemcpyPeerAsync) ACCEPT(cuModuleUnload) ACCEPT(cuLaunchKernel) ACCEPT(cuStreamBeginCapture_v2)
+ACCEPT(cuMemcpyPeerAsync) ACCEPT(cuModuleUnload) ACCEPT(cuLaunchKernelEx) ACCEPT(cuStreamBeginCapture_v2)
 ACCEPT(cuStreamEndCapture) ACCEPT(cuGraphExecKernelNodeSetParams_v2) ACCEPT(cuGraphLaunch) ACCEPT(cuGraphExecDestroy)
 ACCEPT(cuGraphDestroy) ACCEPT(cuDeviceGetUuid_v2) ACCEPT(cuStreamUpdateCaptureDependencies) ACCEPT(cuCtxSynchronize)
 ACCEPT(cuStreamQuery)
+ACCEPT(cuTensorMapEncodeTiled)
 GIVE_HANDLE(cuDevicePrimaryCtxRetain) GIVE_HANDLE(cuStreamCreate) GIVE_HANDLE(cuEventCreate)
 GIVE_HANDLE(cuModuleLoadData) GIVE_HANDLE(cuModuleGetFunction) GIVE_HANDLE(cuGraphInstantiateWithFlags)
     /* clang-format on */

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tinsmith import Context, Tensor, Variable
+from tinsmith import Context, Tensor, Variable, _core
 
 
 @dataclass
@@ -44,7 +44,9 @@ def indices(x, count):
     return (x.float().abs() * 1000).cast("int32") % count
 
 
-def attention(batch, heads, key_heads, queries, keys, width, value_width, dtype="bfloat16", mask=None, **options):
+def attention(
+    batch, heads, key_heads, queries, keys, width, value_width, dtype="bfloat16", mask=None, tf32=False, **options
+):
     def attend(q, k, v):
         visible = None
         if mask:
@@ -60,7 +62,11 @@ def attention(batch, heads, key_heads, queries, keys, width, value_width, dtype=
         (heads, queries, value_width),
     ]
     return Case(
-        with_gradients(attend), tuple((batch, *shape) for shape in shapes), dtype, tensor_cores=dtype != "float32"
+        with_gradients(attend),
+        tuple((batch, *shape) for shape in shapes),
+        dtype,
+        tf32,
+        tensor_cores=tf32 or dtype != "float32",
     )
 
 
@@ -128,6 +134,43 @@ def symbolic_sort(x):
     return (x[:, :size].sort(1)[0] * x[:, :size]).sum(1)
 
 
+def byte_products(dtype, wide, tf32=False):
+    """With each operand in either layout."""
+
+    def multiply(a, b):
+        a, b = ((indices(x, 256) if wide == "int32" else x).cast(dtype).contiguous().realize() for x in (a, b))
+        return a.matmul(b.T, dtype=wide), a[:208].T.matmul(b[:208, :77], dtype=wide)
+
+    return Case(multiply, ((300, 1040), (264, 1040)), tf32=tf32, tensor_cores=True)
+
+
+BLOCKS = {"Q4_0": (32, 18), "Q5_1": (32, 24), "Q8_0": (32, 34), "IQ4_NL": (32, 18), "Q2_K": (256, 84)}
+BLOCKS |= {"Q4_K": (256, 144), "Q5_K": (256, 176), "Q6_K": (256, 210)}
+
+
+def quantized(kind, vectors, rows, depth, dtype="bfloat16", experts=()):
+    """Vectors times GGUF blocks. Odd bytes lack their second bit, which keeps float16 scales under 2."""
+    length, size = BLOCKS[kind]
+
+    def multiply(x, picks):
+        blocks = np.random.default_rng(1).integers(0, 256, (*experts, rows, depth // length * size), np.uint8)
+        blocks[..., 1::2] &= 0xBF
+        blocks = Tensor(blocks, device=x.device).realize()
+        weights = _core.dequantize(blocks.embedding(indices(picks, 6), "ignore") if experts else blocks, kind).cast(
+            x.dtype
+        )
+        return x.matmul(weights.transpose(-1, -2), dtype="float32").relu()
+
+    return Case(multiply, ((vectors, depth), (3,)), dtype, tensor_cores=True)
+
+
+def linearly_quantized(x, codes, scales, zeros):
+    """Groups of 64 nibbles with zero points, and bytes with a scale for each row."""
+    codes, zeros = (indices(y, n).cast("uint8").contiguous().realize() for y, n in ((codes, 256), (zeros, 16)))
+    by_group = codes.unpack_bits(4).dequantize_linear(scales, zeros, group=64)
+    return x @ by_group.T, x[:, :320] @ codes.bitcast("int8").dequantize_linear(scales[:, 0], axis=0).T
+
+
 def skewed_scatters(x, i, y):
     """Segments of every length from thousands down to none, and thousands of writes that fall outside."""
     index = (i * 3).square().cast("int32") - 1
@@ -179,6 +222,19 @@ CASES = {
     "symbolic_batch": Case(symbolic_batch, ((15, 6, 2), (6, 2, 4))),
     "product_symbolic": Case(symbolic_products, ((264, 264), (264, 264))),
     "product_of_integers": Case(lambda a, b: indices(a, 100) @ indices(b, 100), ((33, 40), (40, 50))),
+    "product_of_int8": byte_products("int8", "int32"),
+    "product_of_uint8": byte_products("uint8", "int32"),
+    "product_of_e4m3": byte_products("fp8e4m3", "float32", tf32=True),
+    "product_of_e4m3_exactly": byte_products("fp8e4m3", "float32"),
+    "product_of_e5m2": byte_products("fp8e5m2", "float32", tf32=True),
+    "quantized_vector": quantized("Q4_K", 1, 300, 4608),
+    "quantized_vectors": quantized("Q4_K", 16, 4000, 512, "float16"),
+    "quantized_float32": quantized("Q4_K", 13, 70, 1024, "float32"),
+    "quantized_skewed": quantized("Q6_K", 3, 37, 9984),
+    "quantized_bytes": quantized("Q8_0", 40, 130, 576),
+    "quantized_experts": quantized("Q4_0", 1, 100, 768, experts=(5,)),
+    **{f"quantized_{kind}": quantized(kind, 2, 129, 768, "float32") for kind in ("Q5_1", "IQ4_NL", "Q2_K", "Q5_K")},
+    "quantized_linearly": Case(linearly_quantized, ((2, 640), (250, 320), (250, 10), (250, 10)), tensor_cores=True),
     "product_of_doubles": Case(lambda a, b: a @ b, ((70, 40), (40, 90)), "float64"),
     "convolutions": Case(
         with_gradients(two_convolutions), ((2, 3, 13, 13), (8, 3, 3, 3), (12, 8, 3, 3), (2, 12, 7, 7))
@@ -206,6 +262,13 @@ CASES = {
     "attention_unaligned": attention(1, 2, 2, 100, 50, 21, 13, is_causal=True),
     "attention_hidden": attention(2, 2, 2, 70, 150, 32, 32, mask="bool"),
     "attention_biased": attention(2, 2, 2, 128, 128, 64, 64, "float16", mask="bias"),
+    "attention_many_tasks": attention(3, 10, 10, 600, 600, 72, 16, is_causal=True),
+    "attention_long": attention(1, 2, 1, 1100, 1030, 64, 64),
+    "attention_tf32": attention(2, 4, 2, 130, 200, 64, 64, "float32", tf32=True, is_causal=True),
+    "attention_tf32_ragged": attention(1, 2, 2, 70, 90, 101, 72, "float32", mask="bias", tf32=True),
+    "attention_decoding": attention(2, 8, 2, 1, 1000, 128, 128, mask="bool"),
+    "attention_decoding_short": attention(3, 6, 1, 13, 77, 40, 24, "float16", is_causal=True),
+    "attention_decoding_long": attention(1, 4, 4, 3, 9000, 64, 256, mask="bias"),
     "attention_learned": learned_bias(6, 4, 2, 200, 328, 64),
     "attention_learned_short": learned_bias(512, 3, 3, 49, 49, 32, dtype="float16"),
     "attention_dropped": learned_bias(2, 2, 2, 256, 256, 128, bias_batch=2, dropout=0.2),
@@ -266,6 +329,15 @@ PRODUCTS = {
     "symbolic": (symbolic_products, (264, 264), (264, 264)),
     "deep_epilogue": (lambda a, b, c: (a.T @ b).gelu() * c, (2048, 256), (2048, 192), (256, 192)),
     "straddling": (lambda a, b: (a @ b).relu(), (1030, 72), (72, 1048)),
+    "many_tiles": (lambda a, b, c: a @ b + c, (2700, 136), (136, 3080), (2700, 3080)),
+    "few_rows": (lambda a, b: a @ b.T, (5, 4096), (1000, 4096)),
+    "odd_columns": (lambda a, b: a @ b.T, (1500, 64), (2051, 64)),
+    "experts": (
+        lambda x, w, i: x @ w.embedding(indices(i, 6), "ignore").transpose(1, 2),
+        (7, 40, 192),
+        (5, 136, 192),
+        (7,),
+    ),
     "vast": (lambda a, b: (a @ b.T).relu(), (2048, 1024), (2048, 1024)),
 }
 for name, (function, *shapes) in PRODUCTS.items():

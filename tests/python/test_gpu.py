@@ -113,6 +113,7 @@ def test_declarations_match_the_vendors_headers(library, header):
 SAMPLE = ["map_halves", "layernorm", "nt_bfloat16", "tn_tf32", "attention_ragged"]
 HOPPER_SAMPLE = SAMPLE + "transpose sum_columns scan_in_parts sort_merged embedding product_odd thin_phases".split()
 HOPPER_SAMPLE += ["attention_widest", "attention_lopsided", "attention_learned", "attention_paged"]
+HOPPER_SAMPLE += ["attention_wide", "attention_decoding", "quantized_skewed", "product_of_int8"]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_cuda_compiles(tmp_path, architecture, instruction, names):
     done = subprocess.run([sys.executable, script, *names], env=variables, capture_output=True, text=True)
     assert done.stdout.split() == names, done.stderr[-4000:]
     notes = [f"GEMM with {instruction}", f"attention with {instruction}", *filter(None, map(SCHEDULES.get, names))]
-    assert [note for note in notes if f"/* {note}" not in done.stderr] == []
+    assert [note for note in notes if f" {note}" not in done.stderr] == []
 
 
 def test_memory_is_shared_with_pytorch_on_cuda():

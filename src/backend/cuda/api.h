@@ -21,6 +21,14 @@
   X(CU_STREAM_NON_BLOCKING, 1)                                                                                         \
   X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                                                 \
   X(CU_STREAM_SET_CAPTURE_DEPENDENCIES, 1)                                                                             \
+  X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                                                          \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)                                                                                  \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                                                                                 \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT32, 2)                                                                                 \
+  X(CU_TENSOR_MAP_INTERLEAVE_NONE, 0)                                                                                  \
+  X(CU_TENSOR_MAP_SWIZZLE_128B, 3)                                                                                     \
+  X(CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 2)                                                                             \
+  X(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0)                                                                              \
   X(CUDA_R_32F, 0)                                                                                                     \
   X(CUDA_R_64F, 1)                                                                                                     \
   X(CUDA_R_16F, 2)                                                                                                     \
@@ -53,6 +61,25 @@ typedef struct tn_cuda_kernel_call {
   void **parameters, **extra;
   void *kernel, *context;
 } tn_cuda_kernel_call;
+
+/* CUlaunchAttribute */
+typedef struct tn_cuda_launch_attribute {
+  int id;
+  _Alignas(8) int value[16];
+} tn_cuda_launch_attribute;
+
+/* CUlaunchConfig */
+typedef struct tn_cuda_launch {
+  unsigned grid[3], block[3], shared_bytes;
+  void *stream;
+  tn_cuda_launch_attribute *attributes;
+  unsigned n_attributes;
+} tn_cuda_launch;
+
+/* CUtensorMap */
+typedef struct tn_cuda_tensor_map {
+  _Alignas(64) uint64_t opaque[16];
+} tn_cuda_tensor_map;
 
 /* cublasLtMatmulHeuristicResult_t */
 typedef struct tn_cublas_choice {
@@ -99,8 +126,9 @@ typedef struct tn_cublas_choice {
   X(int, cuModuleUnload, void *)                                                                                       \
   X(int, cuModuleGetFunction, void **, void *, const char *)                                                           \
   X(int, cuFuncSetAttribute, void *, int, int)                                                                         \
-  X(int, cuLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,         \
-    void **, void **)                                                                                                  \
+  X(int, cuLaunchKernelEx, const tn_cuda_launch *, void *, void **, void **)                                           \
+  X(int, cuTensorMapEncodeTiled, tn_cuda_tensor_map *, int, uint32_t, tn_cuda_address, const uint64_t *,               \
+    const uint64_t *, const uint32_t *, const uint32_t *, int, int, int, int)                                          \
   X(int, cuStreamBeginCapture_v2, void *, int)                                                                         \
   X(int, cuStreamEndCapture, void *, void **)                                                                          \
   X(int, cuStreamGetCaptureInfo_v2, void *, int *, uint64_t *, void **, void *const **, size_t *)                      \

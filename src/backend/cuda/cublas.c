@@ -154,7 +154,8 @@ static bool match(const tn_gpu *gpu, const tin_kernel *kernel, tn_cublas_product
   p->addend.slot = p->bias.slot = ABSENT;
   p->result = (matrix){.slot = IN_SCRATCH, .dtype = wide, .rows = n, .columns = m, .leading = n, .batch_stride = m * n};
   bool uses_tensor_cores = gpu->architecture >= 80 && (dtype != wide || (dtype == TIN_FLOAT32 && gpu->allow_tf32));
-  /* The generated kernel is slower in its main loop, and much slower on rows that straddle cache lines. */
+  if (gpu->architecture == 90 && dtype != wide) return false;
+  /* Otherwise the generated kernel is slower in its main loop, and much slower on rows that straddle cache lines. */
   bool straddles = (p->a.leading | p->b.leading) * tin_dtype_size(dtype) % 128 != 0;
   int64_t least_depth = !uses_tensor_cores || straddles ? 256 : 2048;
   return kernel->axes[p->k_axis].size >= least_depth && is_aligned(n, wide) &&

@@ -45,21 +45,24 @@ typedef struct tn_cublas_product tn_cublas_product;
 /* One way to run a job: a product by cuBLASLt, if there is one, and then some kernels. */
 typedef struct tn_cuda_routine {
   bool is_ready;
+  bool overlaps; /* its kernels wait for earlier ones themselves */
   tn_cublas_product *product;
   tn_gpu_code code;
   void *module;
   TN_LIST(tn_cuda_kernel_call) kernels;
 } tn_cuda_routine;
 
-/* A launch's parameters are 8-byte words: its buffers, the scratch memory, its scalars. */
+/* A launch's parameters are 8-byte words: its buffers, the scratch memory, its scalars. Tensor maps follow. */
 enum { TN_CUDA_MAX_PARAMETERS = 512 };
 typedef struct tn_cuda_arguments {
   const tin_job *job;
   const tn_cuda_routine *routine;
+  const tin_scalar *scalars;
   tn_cuda_address scratch;
   int count;
   uint64_t words[TN_CUDA_MAX_PARAMETERS];
-  void *pointers[TN_CUDA_MAX_PARAMETERS];
+  tn_cuda_tensor_map maps[TN_GPU_MAX_MAPS];
+  void *pointers[TN_CUDA_MAX_PARAMETERS + TN_GPU_MAX_MAPS];
 } tn_cuda_arguments;
 
 /* Picks the routine that suits a launch's buffers, building it if need be, and lays out its parameters. On the
@@ -67,6 +70,8 @@ typedef struct tn_cuda_arguments {
  * it. */
 tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch, size_t *cursor,
                         tn_cuda_arguments *arguments);
+/* Completes the parameters, which is needed only if they are to reach the driver. */
+tin_status tn_cuda_encode_maps(tn_cuda_arguments *arguments);
 tin_status tn_cuda_launch_kernel(const tn_cuda_kernel_call *kernel, tn_cuda_arguments *arguments, void *stream);
 /* Binds and launches. */
 tin_status tn_cuda_start(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch);

@@ -81,6 +81,8 @@ static tin_status describe(tn_cuda_device *device, int ordinal, tin_target *targ
                          .max_threads = 1024,
                          .shared_bytes = attribute(device, TN_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
                          .has_float64 = true};
+  /* A graph keeps the overlap of launches from CUDA 12.3 on. */
+  device->gpu.overlaps = device->gpu.architecture >= 90 && version >= 12030;
   *target = tn_gpu_target(&device->gpu, MAX_BUFFERS);
   snprintf(target->description, sizeof target->description, "%s, sm_%d", name, device->gpu.architecture);
   return tn_nvrtc_load(device->driver_major, device->gpu.architecture, name);

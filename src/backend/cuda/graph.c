@@ -119,6 +119,7 @@ static tin_status record_launch(const tn_cuda_device *device, tn_cuda_arguments 
     if (!TN_PUSH(&r->words, arguments->words[i])) return TIN_ERR_MEMORY;
   if (!routine->product && routine->kernels.count == 0) return TIN_OK;
 
+  TN_TRY(tn_cuda_encode_maps(arguments));
   TN_TRY(add_step(stream, h, arguments));
   void **last_node = &h->steps.at[h->steps.count - 1].last_node;
   if (routine->product) {
@@ -174,6 +175,7 @@ static tin_status update(const launch_request *run, recording *r) {
     const tn_cuda_routine *routine = arguments.routine;
     size_t bytes = (size_t)arguments.count * sizeof(uint64_t);
     bool differs = bytes && memcmp(r->words.at + word, arguments.words, bytes) != 0;
+    if (differs) TN_TRY(tn_cuda_encode_maps(&arguments));
     for (int k = 0; differs && k < routine->kernels.count; k++) {
       tn_cuda_kernel_call kernel = routine->kernels.at[k];
       kernel.parameters = arguments.pointers;

@@ -23,6 +23,7 @@ static tin_status write_routine(tn_cuda_device *device, cuda_program *p, tn_cuda
   if (custom) {
     routine->code = (tn_gpu_code){.n_buffers = custom->n_operands, .n_scalars = custom->n_scalars};
   } else {
+    routine->overlaps = gpu.overlaps;
     if (p->job.kernel && gpu.aligned) TN_TRY(tn_cublas_offer(device, &gpu, p->job.kernel, routine));
     if (!routine->product) TN_TRY(tn_gpu_generate(&gpu, &p->job, &routine->code));
   }
@@ -172,6 +173,7 @@ tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const t
   if (!arguments->routine->is_ready) TN_TRY(build_unaligned(device, p));
   size_t bytes = (arguments->routine->code.scratch_bytes + 255) / 256 * 256;
   arguments->job = &p->job;
+  arguments->scalars = launch->scalars;
   arguments->scratch = 0;
   if (bytes && stream != &device->stream) {
     arguments->scratch = tn_cuda_address_of(launch->buffers[count]);
@@ -188,17 +190,50 @@ tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const t
   return TIN_OK;
 }
 
+static tin_status encode_map(const tn_cuda_arguments *arguments, const tn_gpu_tensor_map *map, tn_cuda_tensor_map *to) {
+  static const int types[] = {[1] = TN_CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                              [2] = TN_CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                              [4] = TN_CU_TENSOR_MAP_DATA_TYPE_UINT32};
+  uint64_t sizes[] = {0, 0, (uint64_t)map->bytes / TN_GPU_VECTOR_BYTES + 1};
+  uint64_t strides[] = {(uint64_t)map->line_bytes, TN_GPU_VECTOR_BYTES};
+  for (int i = 0; i < 2; i++) {
+    const tin_axis *axis = &map->dimensions[i];
+    int64_t times =
+        axis->extent < 0 ? 1 : tin_kernel_evaluate(arguments->job->kernel, axis->extent, arguments->scalars);
+    sizes[i] = (uint64_t)TN_MAX(axis->size * times, 1);
+  }
+  uint32_t box[] = {(uint32_t)map->box[0], (uint32_t)map->box[1], 1}, steps[] = {1, 1, 1};
+  int result = tn_cuda.cuTensorMapEncodeTiled(
+      to, types[map->element_bytes], 3, arguments->words[map->slot] + map->offset, sizes, strides, box, steps,
+      TN_CU_TENSOR_MAP_INTERLEAVE_NONE, TN_CU_TENSOR_MAP_SWIZZLE_128B, TN_CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      TN_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return tn_cuda_check(result, "describe a matrix to the copy engine");
+}
+
+tin_status tn_cuda_encode_maps(tn_cuda_arguments *arguments) {
+  const tn_gpu_code *code = &arguments->routine->code;
+  for (int i = 0; i < code->n_maps; i++) {
+    TN_TRY(encode_map(arguments, &code->maps[i], &arguments->maps[i]));
+    arguments->pointers[arguments->count + i] = &arguments->maps[i];
+  }
+  return TIN_OK;
+}
+
 tin_status tn_cuda_launch_kernel(const tn_cuda_kernel_call *kernel, tn_cuda_arguments *arguments, void *stream) {
   const unsigned *grid = kernel->grid, *block = kernel->block;
-  int result = tn_cuda.cuLaunchKernel(kernel->function, grid[0], grid[1], grid[2], block[0], block[1], block[2],
-                                      kernel->shared_bytes, stream, arguments->pointers, NULL);
-  return tn_cuda_check(result, "launch a kernel");
+  tn_cuda_launch_attribute early = {TN_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+  tn_cuda_launch launch = {
+      {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, kernel->shared_bytes, stream, &early,
+      arguments->routine->overlaps};
+  return tn_cuda_check(tn_cuda.cuLaunchKernelEx(&launch, kernel->function, arguments->pointers, NULL),
+                       "launch a kernel");
 }
 
 tin_status tn_cuda_start(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch) {
   tn_cuda_arguments arguments;
   TN_TRY(tn_cuda_bind(device, stream, launch, &(size_t){0}, &arguments));
   const tn_cuda_routine *routine = arguments.routine;
+  TN_TRY(tn_cuda_encode_maps(&arguments));
   if (routine->product) TN_TRY(tn_cublas_launch(device, &arguments, stream->handle));
   for (int i = 0; i < routine->kernels.count; i++)
     TN_TRY(tn_cuda_launch_kernel(&routine->kernels.at[i], &arguments, stream->handle));

@@ -41,7 +41,8 @@ tin_status tn_cuda_assert_clear(void *handle, void *stream, tin_memory record) {
   tn_cuda_enter(device);
   tin_status status = device->assertion ? TIN_OK : load_assertion(device);
   if (status == TIN_OK) {
-    int result = tn_cuda.cuLaunchKernel(device->assertion, 1, 1, 1, 1, 1, 1, 0, stream, (void *[]){&address}, NULL);
+    tn_cuda_launch one_thread = {{1, 1, 1}, {1, 1, 1}, .stream = stream};
+    int result = tn_cuda.cuLaunchKernelEx(&one_thread, device->assertion, (void *[]){&address}, NULL);
     status = tn_cuda_check(result, "launch a kernel");
   }
   return tn_cuda_leave(device, status);

@@ -5,9 +5,18 @@
 #include "ir/paged_attention.h"
 
 extern const char tn_embedded_attention_common[], tn_embedded_attention_terms[], tn_embedded_attention_tensor[],
-    tn_embedded_attention_fma[];
+    tn_embedded_attention_fma[], tn_embedded_attention_decode[], tn_embedded_attention_persistent[],
+    tn_embedded_copy_engine[];
 
-enum { WIDEST = 128, WIDEST_ON_HOPPER = 256, FEWEST_QUERIES = 16, BAND_BYTES = 16 << 20, MAX_STAGE_BYTES = 10 << 10 };
+enum {
+  WIDEST = 128,
+  WIDEST_ON_HOPPER = 256,
+  FEWEST_QUERIES = 16,
+  MAX_SPLITS = 32,
+  PERSISTENT_ROWS = 128,
+  BAND_BYTES = 16 << 20,
+  MAX_STAGE_BYTES = 10 << 10
+};
 
 /* The operands of the templates' functions, after q, k and v. Each list ends in TN_Q. */
 typedef struct pass {
@@ -15,12 +24,23 @@ typedef struct pass {
   tn_attention_role operands[8];
 } pass;
 static const pass attend = {"attend", {TN_OUT, TN_PEAK, TN_LOG_TOTAL}};
+static const pass by_split = {"attend_to_split", {TN_OUT, TN_PEAK, TN_LOG_TOTAL}};
+static const pass joining = {"join_splits", {TN_OUT, TN_PEAK, TN_LOG_TOTAL}};
 static const pass by_query = {"differentiate_queries", {TN_OUT, TN_PEAK, TN_LOG_TOTAL, TN_DOT, TN_D_OUT, TN_D_Q}};
 static const pass by_key = {"differentiate_keys", {TN_PEAK, TN_LOG_TOTAL, TN_DOT, TN_D_OUT, TN_D_K, TN_D_V}};
 static const pass by_key_with_notes = {"differentiate_keys", {TN_D_OUT, TN_D_K, TN_D_V}};
 static const pass by_tile = {"differentiate_term", {TN_PEAK, TN_LOG_TOTAL, TN_DOT, TN_D_OUT, TN_D_TERM}};
 
 static bool is_forward(const tn_attention_site *site) { return site->form->pass == TN_ATTEND; }
+
+static bool is_decoding(const tn_attention_site *site) {
+  return is_forward(site) &&
+         (site->queries < FEWEST_QUERIES || (site->queries <= 2 * FEWEST_QUERIES && site->keys >= 512));
+}
+
+static bool may_be_causal(const tn_attention_site *site) {
+  return site->last_diagonal < site->keys || site->operands[TN_SEEN].strides[TN_ROW] != 0;
+}
 
 static int64_t widest(const tn_attention_site *site) { return TN_MAX(site->key_width, site->value_width); }
 
@@ -53,9 +73,9 @@ static tensor_shape choose_tensor_shape(const tn_attention_site *site) {
   tensor_shape shape = {.value_span = tn_power_of_two(site->value_width, 64, WIDEST_ON_HOPPER)};
   /* Narrower keys would leave room for a second block, which would take registers that the widest values need. */
   shape.key_span = tn_power_of_two(site->key_width, shape.value_span > WIDEST ? WIDEST : 64, WIDEST_ON_HOPPER);
-  shape.own = is_forward(site) && widest(site) > 64 ? 128 : 64;
-  int pair_bytes = 2 * (shape.key_span + shape.value_span);
-  int own_bytes = is_forward(site) ? shape.own * 2 * shape.key_span : shape.own * pair_bytes;
+  shape.own = is_forward(site) && !is_decoding(site) && widest(site) > 64 ? 128 : 64;
+  int size = tin_dtype_size(site->operands[TN_Q].dtype), pair_bytes = size * (shape.key_span + shape.value_span);
+  int own_bytes = is_forward(site) ? shape.own * size * shape.key_span : shape.own * pair_bytes;
   shape.tile_bytes = 2 * 64 * pair_bytes + own_bytes * (site->form->pass == TN_ATTEND_TERM_GRADIENT ? 2 : 1);
   if (site->form->pass == TN_ATTEND_BACKWARD) shape.tile_bytes += 2048; /* the notes */
   return shape;
@@ -64,16 +84,14 @@ static tensor_shape choose_tensor_shape(const tn_attention_site *site) {
 /* NULL if the call is not for tensor cores. */
 static const tn_matrix_instruction *instruction_for(const tn_gpu *gpu, const tn_attention_site *site) {
   tin_dtype dtype = site->operands[TN_Q].dtype;
-  bool fits = tin_dtype_size(dtype) == 2 && choose_tensor_shape(site).tile_bytes <= gpu->shared_bytes;
+  bool fits = tin_dtype_size(dtype) >= 2 && choose_tensor_shape(site).tile_bytes <= gpu->shared_bytes;
   return fits ? tn_gpu_instruction(gpu, dtype, dtype, TIN_FLOAT32) : NULL;
 }
 
-/* Wider heads fit only Hopper's shared memory, and their gradients do not fit its registers. */
+/* Wider heads need tensor cores, and fit only the largest shared memories. */
 static bool has_room(const tn_gpu *gpu, const tn_attention_site *site) {
-  int64_t width = widest(site);
-  if (width <= WIDEST) return choose_fma_shape(gpu, site, false).tile;
-  const tn_matrix_instruction *instruction = instruction_for(gpu, site);
-  return instruction && width <= instruction->n && is_forward(site);
+  if (widest(site) <= WIDEST) return choose_fma_shape(gpu, site, false).tile;
+  return widest(site) <= WIDEST_ON_HOPPER && instruction_for(gpu, site);
 }
 
 bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call) {
@@ -81,8 +99,9 @@ bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call) {
   tn_attention_site site;
   if (!tn_read_attention(call, &site) || site.operands[TN_Q].dtype == TIN_FLOAT64 || !has_room(gpu, &site))
     return false;
-  /* A few queries would leave the tiles empty, and their scores are small enough to store. */
-  return site.queries >= FEWEST_QUERIES && TN_MAX(site.queries, site.keys) < 1 << 29;
+  /* A few queries would leave the other schedules' tiles empty, and their scores are small enough to store. */
+  bool decodes = is_decoding(&site) && instruction_for(gpu, &site) && site.keys >= FEWEST_QUERIES;
+  return (site.queries >= FEWEST_QUERIES || decodes) && TN_MAX(site.queries, site.keys) < 1 << 29;
 }
 
 /* One call that is being written. */
@@ -92,6 +111,7 @@ typedef struct gpu_attention {
   const tn_matrix_instruction *instruction;
   const char *staged[TN_MAX_TERMS]; /* the type of a term's stage, or NULL */
   int stage_bytes;                  /* of each warp */
+  int key_tile;
 } gpu_attention;
 
 static bool is_in_chunks(const tn_gpu *gpu, const tin_operand *operand) {
@@ -154,11 +174,14 @@ static void define_sizes(tn_writer *w, const gpu_attention *a) {
                {"SEEN_BY_QUERY", seen[TN_ROW]},
                {"SEEN_BY_KEY", seen[TN_COLUMN]},
                {"PLAIN", tn_is_leaf(form, form->score, TN_LEAF_PRODUCT)},
-               {"ALIGNED", w->gpu->aligned}};
+               {"QUERY_TILE", 128},
+               {"KEY_TILE", a->key_tile}};
   for (int i = 0; i < TN_COUNT(sizes); i++) DEFINE(sizes[i].name, "$", sizes[i].value);
   DEFINE("SCALE", "$", tn_literal(w, TIN_FLOAT32, (tin_scalar){.f = form->scale}));
+  DEFINE("Element", "$", tn_type_of(site->operands[TN_Q].dtype));
   define_conversion(w, "widen", TIN_FLOAT32, site->operands[TN_Q].dtype);
-  ADD(TN_INCLUDE, .text = tn_embedded_attention_common);
+  define_conversion(w, "narrow_one", site->operands[TN_Q].dtype, TIN_FLOAT32);
+  tn_include(w, tn_embedded_attention_common);
 }
 
 /* The LOAD of a term, or -1. */
@@ -205,8 +228,7 @@ static void define_expressions(tn_writer *w, const gpu_attention *a) {
  * heads, as many as the cache holds, go longest first together. Bands are counted from the end, to keep the last whole.
  */
 static tn_formula *find_task(tn_writer *w, const tn_attention_site *site, int64_t heads, int64_t tiles) {
-  bool may_be_causal = site->last_diagonal < site->keys || site->operands[TN_SEEN].strides[TN_ROW] != 0;
-  if (!may_be_causal || site->form->pass == TN_ATTEND_TERM_GRADIENT) return w->grid->block;
+  if (!may_be_causal(site) || site->form->pass == TN_ATTEND_TERM_GRADIENT) return w->grid->block;
   int64_t head_bytes = 2 * site->keys * widest(site) * tin_dtype_size(site->operands[TN_K].dtype);
   int64_t per_band = TN_MIN(TN_MAX(BAND_BYTES / head_bytes, 1), heads), last = heads * tiles - 1;
   LET(band, I32, "($ - $) / $ * $", last, w->grid->block, per_band * tiles, per_band);
@@ -216,11 +238,13 @@ static tn_formula *find_task(tn_writer *w, const tn_attention_site *site, int64_
                      F("$ - ($ + $ % $) * $ - $ / $", last, band, within, height, tiles, within, height));
 }
 
-/* The shape of a launch, the parameters of its function's template, and its last argument if it has one more. */
+/* The shape of a launch, the parameters of its function's template, and its further arguments. */
 typedef struct launch {
   int own, threads, tile_bytes;
   const char *parameters;
   tn_formula *notes;
+  int resident_blocks;
+  int64_t blocks; /* if they are not one for each tile */
 } launch;
 
 /* A pass with a block for every `own` rows of each head of `output`, or for every tile of a term's gradient. */
@@ -229,22 +253,34 @@ static void write_pass(tn_writer *w, const gpu_attention *a, const pass *which, 
   const int64_t *shape = site->operands[output].shape;
   int64_t heads = shape[TN_BATCH] * shape[TN_HEAD], tiles = tn_ceil_div(shape[TN_ROW], how.own);
   if (output == TN_D_TERM) tiles *= tn_ceil_div(site->keys, how.own);
-  tn_begin_pass(w, heads * tiles, how.threads, how.tile_bytes + how.threads / 32 * a->stage_bytes);
+  tn_open_pass(w, (tn_gpu_pass){.blocks = how.blocks ? how.blocks : heads * tiles,
+                                .threads = how.threads,
+                                .shared_bytes = how.tile_bytes + how.threads / 32 * a->stage_bytes,
+                                .resident_blocks = how.resident_blocks});
+  tn_await_earlier_passes(w);
   NOTE("attention with %s", a->instruction ? a->instruction->helper : "fma");
-  tn_formula *task = find_task(w, site, heads, tiles), *terms[TN_MAX_TERMS], *seen = F("0"), *operands[11];
+  tn_formula *task = how.blocks ? w->grid->block : find_task(w, site, heads, tiles), *terms[TN_MAX_TERMS],
+             *seen = F("0"), *operands[11];
 
+  tn_formula *shared = w->grid->shared ? w->grid->shared : F("(u8 *)0");
   for (int i = 0; i < site->form->n_terms; i++) terms[i] = w->buffers[site->slots[TN_TERM + i]];
   if (site->form->has_seen) seen = F("$ + $", w->buffers[site->slots[TN_SEEN]], site->operands[TN_SEEN].offset);
   LET(at, NAMED_TYPE("Place"), "{{$, 0}, $, 0, 0, 0, 0, $ + $ + $ / 32 * $, 0, 0}",
-      tn_series(w, terms, site->form->n_terms), seen, w->grid->shared, a->stage_bytes ? how.tile_bytes : 0,
-      w->grid->thread, a->stage_bytes);
+      tn_series(w, terms, site->form->n_terms), seen, shared, a->stage_bytes ? how.tile_bytes : 0, w->grid->thread,
+      a->stage_bytes);
   int count = 0;
   for (int role = TN_Q; role <= TN_V; role++) operands[count++] = operand_of(w, a, role);
   for (int i = 0; which->operands[i] != TN_Q; i++) operands[count++] = operand_of(w, a, which->operands[i]);
   tn_formula *first =
-      a->instruction ? SERIES(task, w->grid->shared) : SERIES(w->grid->thread, task, tn_shared_as(w, TIN_FLOAT32, 0));
+      a->instruction ? SERIES(task, shared) : SERIES(w->grid->thread, task, tn_shared_as(w, TIN_FLOAT32, 0));
   DO("$($, $, $, $)", NAME("%s%s", which->function, how.parameters), first, at, tn_series(w, operands, count),
      how.notes);
+}
+
+static bool gains_by_stage(const gpu_attention *a, int i) {
+  const tin_operand *term = &a->site.operands[TN_TERM + i];
+  return load_of(a, i) >= 0 && term->strides[TN_ROW] != 0 && term->strides[TN_COLUMN] == 1 &&
+         tin_dtype_size(term->dtype) <= 4 && !is_decoding(&a->site);
 }
 
 /* Gives a stage to each term that gains by one, while there is room, and defines copy_terms. */
@@ -255,8 +291,7 @@ static void stage_terms(tn_writer *w, gpu_attention *a, tensor_shape shape) {
   for (int i = 0; i < a->site.form->n_terms; i++) {
     const tin_operand *term = &a->site.operands[TN_TERM + i];
     int size = tin_dtype_size(term->dtype), bytes = 1024 * size + (size == 1 ? 256 : 1024);
-    bool gains = load_of(a, i) >= 0 && term->strides[TN_ROW] != 0 && size <= 4 && is_in_chunks(w->gpu, term);
-    if (!gains || a->stage_bytes + bytes > room) continue;
+    if (!gains_by_stage(a, i) || a->stage_bytes + bytes > room) continue;
     a->staged[i] = tn_format(w, "Staged<%s, %d, BY_KEY>", tn_type_text(w, tn_type_of(term->dtype)), a->stage_bytes);
     a->stage_bytes += bytes;
     count++;
@@ -272,17 +307,18 @@ static launch define_for_tensor_cores(tn_writer *w, gpu_attention *a) {
   DEFINE("KEY_SPAN", "$", shape.key_span);
   DEFINE("VALUE_SPAN", "$", shape.value_span);
   tn_include_tiles(w, a->instruction);
-  ADD(TN_INCLUDE, .text = tn_embedded_attention_terms);
+  tn_include(w, tn_embedded_attention_terms);
   stage_terms(w, a, shape);
   define_expressions(w, a);
-  ADD(TN_INCLUDE, .text = tn_embedded_attention_tensor);
+  tn_include(w, tn_embedded_attention_tensor);
 
   launch how = {shape.own, 2 * shape.own, shape.tile_bytes, tn_format(w, "<%d, 64>", shape.own)};
   if (site->form->pass == TN_ATTEND_TERM_GRADIENT) how.parameters = "";
   if (site->form->pass != TN_ATTEND_BACKWARD) return how;
   /* The pass by keys takes just too many registers for a third block, unless it is held to them. */
   bool is_plain = tn_is_leaf(site->form, site->form->score, TN_LEAF_PRODUCT);
-  if (w->gpu->architecture == 90 && widest(site) <= 64 && is_plain) w->grid->resident_blocks = 3;
+  if (w->gpu->architecture == 90 && widest(site) <= 64 && is_plain && tin_dtype_size(site->operands[TN_Q].dtype) == 2)
+    how.resident_blocks = 3;
   how.notes = tn_take_scratch(w, TIN_FLOAT32, 4 * site->batch * site->heads * tn_round_up(site->queries, 128));
   return how;
 }
@@ -293,11 +329,114 @@ static launch define_for_fma(tn_writer *w, const gpu_attention *a) {
   DEFINE("SIDE", "$", shape.side);
   DEFINE("TILE", "$", shape.tile);
   DEFINE("SPAN", "$", shape.span);
-  DEFINE("element", "$", tn_type_of(site->operands[TN_Q].dtype));
-  define_conversion(w, "narrow", site->operands[TN_Q].dtype, TIN_FLOAT32);
   define_expressions(w, a);
-  ADD(TN_INCLUDE, .text = tn_embedded_attention_fma);
+  tn_include(w, tn_embedded_attention_fma);
   return (launch){shape.tile, shape.side * shape.side, fma_shared_bytes(shape, is_forward(site)), ""};
+}
+
+static void write_decoding(tn_writer *w, const gpu_attention *a, launch how) {
+  const tn_attention_site *site = &a->site;
+  int64_t tiles = site->batch * site->key_heads * tn_ceil_div(site->heads / site->key_heads * site->queries, 64);
+  int64_t key_tiles = tn_ceil_div(site->keys, 64), queries = site->batch * site->heads * site->queries;
+  int64_t room = (int64_t)w->gpu->multiprocessors * TN_MIN(w->gpu->shared_bytes / how.tile_bytes, 3);
+  /* The second pass costs as much as three tiles of keys. */
+  int64_t per_split = tn_ceil_div(key_tiles, TN_MIN(TN_MAX(room / tiles, 1), MAX_SPLITS));
+  int64_t splits = per_split + 3 < key_tiles ? tn_ceil_div(key_tiles, per_split) : 1;
+  int value_span = choose_tensor_shape(site).value_span;
+  DEFINE("SPLITS", "$", splits);
+  tn_include(w, tn_embedded_attention_decode);
+  how.notes = tn_take_scratch(w, TIN_FLOAT32, splits > 1 ? queries * splits * (2 + value_span) : 0);
+  how.parameters = "";
+  how.blocks = tiles * splits;
+  write_pass(w, a, &by_split, TN_OUT, how);
+  if (splits > 1) write_pass(w, a, &joining, TN_OUT, (launch){1, value_span, 0, "", how.notes, .blocks = queries});
+}
+
+static int64_t last_element(const tin_operand *operand) {
+  int64_t last = 0;
+  for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++) last += (operand->shape[axis] - 1) * operand->strides[axis];
+  return last;
+}
+
+static bool suits_copy_engine(const tn_gpu *gpu, const tin_operand *operand) {
+  return is_in_chunks(gpu, operand) && operand->strides[TN_ROW] > 0 && operand->strides[TN_HEAD] >= 0 &&
+         operand->strides[TN_BATCH] >= 0 && last_element(operand) / 8 < INT32_MAX;
+}
+
+static bool runs_persistently(const tn_gpu *gpu, const gpu_attention *a) {
+  const tn_attention_site *site = &a->site;
+  bool is_backward = site->form->pass == TN_ATTEND_BACKWARD;
+  if (!a->instruction || !tn_is_async(a->instruction) || site->operands[TN_Q].dtype == TIN_FLOAT32 ||
+      site->queries <= 64)
+    return false;
+  bool suits =
+      is_backward ? widest(site) <= WIDEST && suits_copy_engine(gpu, &site->operands[TN_D_OUT]) : is_forward(site);
+  /* Several small blocks on a multiprocessor hide more of a short task's start and end. */
+  suits &= widest(site) > 64 || site->keys >= 1024;
+  for (int role = TN_Q; role <= TN_V; role++) suits &= suits_copy_engine(gpu, &site->operands[role]);
+  for (int i = 0; i < site->form->n_terms; i++) suits &= !gains_by_stage(a, i);
+  return suits;
+}
+
+static tn_formula *map_operand(tn_writer *w, const tn_attention_site *site, tn_attention_role role) {
+  const tin_operand *operand = &site->operands[role];
+  int size = tin_dtype_size(operand->dtype);
+  tn_gpu_tensor_map map = {.slot = site->slots[role],
+                           .offset = (size_t)(operand->offset * size),
+                           .element_bytes = size,
+                           .line_bytes = operand->strides[TN_ROW] * size,
+                           .bytes = (last_element(operand) + 1) * size,
+                           .dimensions = {{operand->shape[TN_COLUMN], -1}, {operand->shape[TN_ROW], -1}},
+                           .box = {TN_LINE_BYTES / size, 64}};
+  return F("&$", tn_take_tensor_map(w, map));
+}
+
+static void write_persistent_pass(tn_writer *w, const gpu_attention *a, pass which, tn_attention_role output, int other,
+                                  bool in_pairs, tn_formula *arguments) {
+  const int64_t *shape = a->site.operands[output].shape;
+  int64_t tiles = tn_ceil_div(shape[TN_ROW], PERSISTENT_ROWS),
+          tasks = shape[TN_BATCH] * shape[TN_HEAD] * (in_pairs ? tn_ceil_div(tiles, 2) : tiles);
+  which.function = tn_format(w, "%s_persistently", which.function);
+  write_pass(w, a, &which, output,
+             (launch){PERSISTENT_ROWS, 3 * 128, w->gpu->shared_bytes, tn_format(w, "<%d>", other), arguments, 1,
+                      TN_MIN(tasks, w->gpu->multiprocessors)});
+}
+
+static void write_persistent(tn_writer *w, const gpu_attention *a, tn_formula *notes) {
+  const tn_attention_site *site = &a->site;
+  int64_t tasks = site->batch * (notes ? site->key_heads : site->heads) * tn_ceil_div(site->queries, PERSISTENT_ROWS);
+  bool in_pairs = may_be_causal(site) && tasks > w->gpu->multiprocessors;
+  DEFINE("TURNS", "$", widest(site) > 64 && widest(site) <= WIDEST && !may_be_causal(site));
+  DEFINE("IN_PAIRS", "$", in_pairs);
+  DEFINE("SHARED_BYTES", "$", w->gpu->shared_bytes);
+  tn_include(w, tn_embedded_copy_engine);
+  tn_include(w, tn_embedded_attention_persistent);
+  tn_formula *arguments[5];
+  int count = 0;
+  if (notes) arguments[count++] = notes;
+  for (int role = TN_Q; role <= TN_V; role++) arguments[count++] = map_operand(w, site, role);
+  if (notes) arguments[count++] = map_operand(w, site, TN_D_OUT);
+  tn_formula *rest = tn_series(w, arguments, count);
+  if (is_forward(site)) {
+    write_persistent_pass(w, a, attend, TN_OUT, widest(site) <= WIDEST ? 128 : 64, in_pairs, rest);
+    return;
+  }
+  int other = widest(site) <= 64 ? 128 : 64;
+  write_persistent_pass(w, a, by_query, TN_D_Q, other, in_pairs, rest);
+  write_persistent_pass(w, a, by_key_with_notes, TN_D_K, other, in_pairs, rest);
+}
+
+static void write_gradients(tn_writer *w, const gpu_attention *a, launch how) {
+  write_pass(w, a, &by_query, TN_D_Q, how);
+  if (!a->instruction) {
+    write_pass(w, a, &by_key, TN_D_K, how);
+    return;
+  }
+  bool together = widest(&a->site) <= WIDEST;
+  for (int of_keys = 1; of_keys >= together; of_keys--) {
+    how.parameters = tn_format(w, "<%d, 64, %d, %d>", how.own, of_keys, together || !of_keys);
+    write_pass(w, a, &by_key_with_notes, TN_D_K, how);
+  }
 }
 
 void tn_gpu_attention(tn_writer *w, const tin_call_site *call) {
@@ -305,14 +444,18 @@ void tn_gpu_attention(tn_writer *w, const tin_call_site *call) {
   tn_read_attention(call, &a.site);
   if (!(a.expressions = tn_score_kernel_of(&a.site, &w->arena))) tn_give_up(w, TIN_ERR_MEMORY);
   a.instruction = instruction_for(w->gpu, &a.site);
+  bool is_persistent = runs_persistently(w->gpu, &a);
+  a.key_tile = is_persistent ? PERSISTENT_ROWS : 64;
   define_sizes(w, &a);
   launch how = a.instruction ? define_for_tensor_cores(w, &a) : define_for_fma(w, &a);
-  if (is_forward(&a.site)) {
+  if (is_persistent)
+    write_persistent(w, &a, how.notes);
+  else if (a.instruction && is_decoding(&a.site))
+    write_decoding(w, &a, how);
+  else if (is_forward(&a.site))
     write_pass(w, &a, &attend, TN_OUT, how);
-  } else if (a.site.form->pass == TN_ATTEND_TERM_GRADIENT) {
+  else if (a.site.form->pass == TN_ATTEND_TERM_GRADIENT)
     write_pass(w, &a, &by_tile, TN_D_TERM, how);
-  } else {
-    write_pass(w, &a, &by_query, TN_D_Q, how);
-    write_pass(w, &a, how.notes ? &by_key_with_notes : &by_key, TN_D_K, how);
-  }
+  else
+    write_gradients(w, &a, how);
 }

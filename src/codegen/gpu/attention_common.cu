@@ -1,7 +1,7 @@
 /* What attention_tensor.cu and attention_fma.cu share, in the C of both CUDA and OpenCL. ir/attention.h has the formulas.
  *
- * The text before this defines the sizes (BATCH, HEADS, KEY_HEADS, QUERIES, KEYS, KEY_WIDTH, VALUE_WIDTH), the band
- * (FIRST_DIAGONAL, LAST_DIAGONAL), SCALE, MASKED_IS_NAN, PARTS, SUMS_HEADS, N_TERMS, HAS_SEEN and the strides of the
+ * The text before this defines the sizes (BATCH, HEADS, KEY_HEADS, QUERIES, KEYS, KEY_WIDTH, VALUE_WIDTH), multiples of
+ * the tiles that pass their ends (QUERY_TILE, KEY_TILE), the band (FIRST_DIAGONAL, LAST_DIAGONAL), SCALE, MASKED_IS_NAN, PARTS, SUMS_HEADS, N_TERMS, HAS_SEEN and the strides of the
  * tiles that are seen (SEEN_BY_BATCH, SEEN_BY_HEAD, SEEN_BY_QUERY, SEEN_BY_KEY). The text after it defines the
  * expressions, as score_of, factor_of and gradient_of, which each take a Place, the product and d_score. */
 
@@ -21,7 +21,7 @@ typedef struct Place {
 } Place;
 
 HELPER bool is_hidden(i32 query, i32 key) {
-  return (QUERIES % 128 && query >= QUERIES) || (KEYS % 64 && key >= KEYS) ||
+  return (QUERIES % QUERY_TILE && query >= QUERIES) || (KEYS % KEY_TILE && key >= KEYS) ||
          (FIRST_DIAGONAL > -QUERIES && key - query < FIRST_DIAGONAL) ||
          (LAST_DIAGONAL < KEYS && key - query > LAST_DIAGONAL);
 }
@@ -57,12 +57,16 @@ HELPER Range trimmed(Range range, i32 step, Place at, i32 heads, Range own, bool
   return range;
 }
 
-/* The keys that `count` queries from `first` on may see. */
+/* The keys that `count` queries from `first` on may see: by the band alone, and by all that is known. */
+HELPER Range keys_in_band(i32 first, i32 count) {
+  const Range band = {FIRST_DIAGONAL > -QUERIES ? max(first + FIRST_DIAGONAL, 0) : 0,
+                      LAST_DIAGONAL < KEYS ? min(min(first + count, QUERIES) + LAST_DIAGONAL, KEYS) : KEYS};
+  return band;
+}
+
 HELPER Range keys_in_sight(Place at, i32 first, i32 count, i32 step) {
   const Range own = {first, min(first + count, QUERIES)};
-  const Range band = {FIRST_DIAGONAL > -QUERIES ? max(first + FIRST_DIAGONAL, 0) : 0,
-                      LAST_DIAGONAL < KEYS ? min(own.end + LAST_DIAGONAL, KEYS) : KEYS};
-  return trimmed(band, step, at, 1, own, false);
+  return trimmed(keys_in_band(first, count), step, at, 1, own, false);
 }
 
 /* The reverse, for the heads from that of `at` on which share their keys. */

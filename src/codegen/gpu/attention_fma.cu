@@ -3,7 +3,7 @@
  * The threads form a SIDE by SIDE square. Of a TILE by TILE block of scores, each holds HELD rows and HELD columns that
  * lie SIDE apart; of a TILE by SPAN block of results, the same rows and some groups of four columns.
  *
- * The text before this has attention_common.cu, and defines those, the type `element`, and `widen` and `narrow`. */
+ * The text before this has attention_common.cu, and defines those, the type `Element`, and `widen` and `narrow_one`. */
 
 #define HELD (TILE / SIDE)
 #define SHARE (SPAN / SIDE)
@@ -22,7 +22,7 @@ HELPER i64 offset_in(Strided x, i32 batch, i32 head, i32 row, i32 column) {
 }
 
 HELPER f32 read_element(Strided x, i32 batch, i32 head, i32 row, i32 column) {
-  return widen(((GLOBAL const element *)x.data)[offset_in(x, batch, head, row, column)]);
+  return widen(((GLOBAL const Element *)x.data)[offset_in(x, batch, head, row, column)]);
 }
 
 /* Fills a tile with the rows from `first` on, and with zeros beyond the `rows` by `width` that there are. */
@@ -103,7 +103,7 @@ HELPER void write_rows(i32 thread, Strided to, i32 batch, i32 head, f32 sums[HEL
     EACH (j, SHARE) {
       const i32 row = first + MY_ROW(i), column = 4 * MY_COLUMN(j / 4) + j % 4;
       if (row < rows && column < width)
-        ((GLOBAL element *)to.data)[offset_in(to, batch, head, row, column)] = narrow(sums[i][j] * factor);
+        ((GLOBAL Element *)to.data)[offset_in(to, batch, head, row, column)] = narrow_one(sums[i][j] * factor);
     }
 }
 

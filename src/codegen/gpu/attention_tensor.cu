@@ -5,7 +5,7 @@
  * again is the price of needing no atomics. In the second, which goes BY_KEY, the rows of a group's sums are keys.
  *
  * The text before this has tiles.cu, attention_common.cu and attention_terms.cu. It defines the widths as tiles pad them
- * (KEY_SPAN, VALUE_SPAN), ALIGNED, `widen`, and PLAIN, which says that the score is the product. */
+ * (KEY_SPAN, VALUE_SPAN), `Element`, `widen`, `narrow_one`, and PLAIN, which says that the score is the product. */
 
 constexpr f32 LOG2_E = 1.4426950408889634f;
 
@@ -22,39 +22,49 @@ HELPER void copy_tile(Tile<LINES, true> tile, From from, i32 first) {
   } else {
     for (i32 i = threadIdx.x; i < LINES * SPAN; i += THREADS) {
       const i32 line = i / SPAN, column = i % SPAN;
-      const u16 value = first + line < ROWS && column < WIDTH ? *from.at(first + line, column) : 0;
-      asm volatile("st.shared.b16 [%0], %1;" ::"r"(tile.at(line, column)), "h"(value) : "memory");
+      *(Element *)__cvta_shared_to_generic(tile.at(line, column)) =
+          first + line < ROWS && column < WIDTH ? *from.at(first + line, column) : 0;
     }
   }
 }
 
-HELPER u32 narrow_pair(f32 low, f32 high) {
-  u32 pair;
-  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
+/* Sums are laid out so that, once narrowed, they are the left operand of the next product. */
+template <i32 N> HELPER void narrow(u32 (&parts)[2 * N / STEP][4], const f32 (&sums)[N]) {
+  if constexpr (ELEMENT_BYTES == 2)
+    EACH (i, N / 2) parts[i / 4][i % 4] = narrow_pair(sums[2 * i], sums[2 * i + 1]);
+  else
+    EACH (i, N) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(parts[i / 4][i % 2 * 2 + i / 2 % 2]) : "f"(sums[i]));
 }
 
-/* Sums are laid out so that, once narrowed, they are the left operand of the next product. */
-template <i32 N> HELPER void narrow(u32 (&parts)[N / 8][4], const f32 (&sums)[N]) {
-#pragma unroll
-  for (i32 i = 0; i < N; i += 2) parts[i / 8][i / 2 % 4] = narrow_pair(sums[i], sums[i + 1]);
+/* Transposes the square of words that the four threads of a row have. */
+HELPER void transpose_in_row(u32 (&words)[4]) {
+  EACH (i, 4) {
+    const i32 bit = 1 + i / 2, low = bit == 1 ? i * 2 : i % 2, high = low + bit;
+    const u32 got = __shfl_xor_sync(~0u, lane() & bit ? words[low] : words[high], bit);
+    words[low] = lane() & bit ? got : words[low], words[high] = lane() & bit ? words[high] : got;
+  }
 }
 
 /* Writes a group's sums, times a factor for each of the thread's two rows, to a ROWS by WIDTH matrix. */
 template <i32 ROWS, i32 WIDTH, i32 N, class To>
 HELPER void write(To to, i32 first, const f32 (&sums)[N], f32 upper, f32 lower) {
-#pragma unroll
-  for (i32 i = 0; i < N; i += 2) {
-    const i32 row = first + sum_row(i), column = sum_column(i);
-    const f32 factor = i / 2 % 2 ? lower : upper;
-    const u32 pair = narrow_pair(sums[i] * factor, sums[i + 1] * factor);
-    u16 *place = to.at(row, column);
-    if (row >= ROWS || column >= WIDTH) continue;
-    if (WIDTH % 2 == 0 && ALIGNED) {
-      *(u32 *)place = pair;
+  EACH (half, 2) {
+    const i32 row = first + sum_row(2 * half);
+    const f32 factor = half ? lower : upper;
+    if constexpr (To::in_chunks && ELEMENT_BYTES == 2) {
+      EACH (square, TILES_OF(WIDTH, 32)) {
+        const f32 *own = sums + 16 * square + 2 * half;
+        const i32 column = 32 * square + lane() % 4 * 8;
+        u32 pairs[4];
+        EACH (i, 4) pairs[i] = narrow_pair(own[4 * i] * factor, own[4 * i + 1] * factor);
+        transpose_in_row(pairs);
+        if (row < ROWS && column < WIDTH) *(uint4 *)to.at(row, column) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      }
     } else {
-      place[0] = pair;
-      if (column + 1 < WIDTH) place[1] = pair >> 16;
+      EACH (j, N / 2) {
+        const i32 i = j / 2 * 4 + 2 * half + j % 2;
+        if (row < ROWS && sum_column(i) < WIDTH) *to.at(row, sum_column(i)) = narrow_one(sums[i] * factor);
+      }
     }
   }
 }
@@ -83,14 +93,14 @@ template <bool BY_KEY> struct Scores {
   __device__ i32 query(i32 i) const { return at.query + (BY_KEY ? sum_column(i) : sum_row(i)); }
   __device__ i32 key(i32 i) const { return at.key + (BY_KEY ? sum_row(i) : sum_column(i)); }
   __device__ bool hides(i32 i) const { return is_hidden(query(i), key(i)); }
-  __device__ bool hides_any() const {
-    return is_hidden(at.query + 63, at.key) || is_hidden(at.query, at.key + 63);
+  __device__ bool hides_any(i32 columns) const {
+    return is_hidden(at.query + (BY_KEY ? columns : 64) - 1, at.key) || is_hidden(at.query, at.key + (BY_KEY ? 64 : columns) - 1);
   }
 
   __device__ Place place(i32 i) const {
     Place one = at;
-    one.query = QUERIES % 128 ? min(query(i), QUERIES - 1) : query(i);
-    one.key = KEYS % 64 ? min(key(i), KEYS - 1) : key(i);
+    one.query = QUERIES % QUERY_TILE ? min(query(i), QUERIES - 1) : query(i);
+    one.key = KEYS % KEY_TILE ? min(key(i), KEYS - 1) : key(i);
     one.row = BY_KEY ? sum_column(i) : sum_row(i) - warp_row();
     one.column = BY_KEY ? sum_row(i) - warp_row() : sum_column(i);
     return one;
@@ -119,11 +129,13 @@ HELPER f32 row_max(f32 x) {
 
 /* The queries of a block, and the two stages in which keys and values pass them. */
 template <i32 OWN, i32 OTHER> struct QueryBlock {
-  static constexpr i32 TILES = TILES_OF(QUERIES, OWN), STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * 2;
+  static constexpr i32 TILES = TILES_OF(QUERIES, OWN), STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * ELEMENT_BYTES;
   Place at; /* of the group's first query */
   u32 stages;
   i32 first;
   Range sight;
+
+  __device__ QueryBlock(Place at, u32 stages) : at(at), stages(stages) {}
 
   __device__ QueryBlock(u32 task, Place memory, u32 stages) : at(memory), stages(stages) {
     first = (TILES - 1 - task % TILES) * OWN; /* causal blocks further down have more to do, so they go first */
@@ -131,7 +143,7 @@ template <i32 OWN, i32 OTHER> struct QueryBlock {
   }
 
   __device__ Tile<OTHER, true> keys(i32 key) const { return {stages + key / OTHER % 2 * STAGE_BYTES}; }
-  __device__ Tile<OTHER, true> values(i32 key) const { return {keys(key).base + OTHER * KEY_SPAN * 2}; }
+  __device__ Tile<OTHER, true> values(i32 key) const { return {keys(key).base + OTHER * KEY_SPAN * ELEMENT_BYTES}; }
 
   __device__ Scores<false> scores(i32 key) const {
     Scores<false> tile{at};
@@ -156,69 +168,90 @@ template <i32 OWN, i32 OTHER> struct QueryBlock {
   }
 };
 
-/* Turns levels into weights against the highest level so far, and rescales what was summed against a lower one. */
-template <i32 N, i32 M> HELPER void soften(f32 (&levels)[N], f32 (&peaks)[2], f32 (&totals)[2], f32 (&outputs)[M]) {
-  EACH (half, 2) {
-    f32 peak = peaks[half];
-#pragma unroll
-    for (i32 i = 2 * half; i < N; i += 4) peak = fmaxf(peak, fmaxf(levels[i], levels[i + 1]));
-    peak = row_max(peak);
-    const f32 reference = peak == HIDDEN ? 0 : peak * UNIT;
-    const f32 shrink = weight(peaks[half] == peak ? 0 : peaks[half] - peak, 0);
-    peaks[half] = peak;
-    f32 total = 0;
-#pragma unroll
-    for (i32 i = 2 * half; i < N; i += 4) {
-      levels[i] = weight(levels[i], reference);
-      levels[i + 1] = weight(levels[i + 1], reference);
-      total += levels[i] + levels[i + 1];
-    }
-    totals[half] = totals[half] * shrink + total;
-#pragma unroll
-    for (i32 i = 2 * half; i < M; i += 4) outputs[i] *= shrink, outputs[i + 1] *= shrink;
-  }
+/* The factor that takes what was summed against one peak to a higher. */
+HELPER f32 shrinking(f32 from, f32 to) { return weight(from == to ? 0 : from - to, 0); }
+HELPER f32 normalizing(f32 total) { return total == 0 ? MASKED_FACTOR : 1 / total; }
+
+template <class Peak, class LogTotal> HELPER void save_row(Peak peak, LogTotal log_total, i32 row, f32 level, f32 total) {
+  *peak.at(row, 0) = total == 0 ? 0 : level * UNIT;
+  *log_total.at(row, 0) = total == 0 ? MASKED_LOG_TOTAL : logf(total);
 }
+
+/* The online softmax of a thread's two rows. */
+struct Softmax {
+  f32 peaks[2] = {HIDDEN, HIDDEN}, totals[2] = {}, shrinks[2];
+
+  /* Turns levels into weights against the highest level so far. */
+  template <i32 N> __device__ void soften(f32 (&levels)[N]) {
+    EACH (half, 2) {
+      f32 peak = peaks[half];
+#pragma unroll
+      for (i32 i = 2 * half; i < N; i += 4) peak = fmaxf(peak, fmaxf(levels[i], levels[i + 1]));
+      peak = row_max(peak);
+      const f32 reference = peak == HIDDEN ? 0 : peak * UNIT;
+      shrinks[half] = shrinking(peaks[half], peak);
+      peaks[half] = peak;
+      f32 total = 0;
+#pragma unroll
+      for (i32 i = 2 * half; i < N; i += 4) {
+        levels[i] = weight(levels[i], reference);
+        levels[i + 1] = weight(levels[i + 1], reference);
+        total += levels[i] + levels[i + 1];
+      }
+      totals[half] = totals[half] * shrinks[half] + total;
+    }
+  }
+
+  /* Turns a tile's sums of q . k into weights times their factors. `then` runs once the terms have been read. */
+  template <i32 N, class Then> __device__ void weigh(Scores<false> tile, f32 (&sums)[N], Then then) {
+    EACH (i, N) sums[i] = level_of<false>(tile.place(i), sums[i]);
+    then();
+    if (tile.hides_any(2 * N))
+      EACH (i, N) sums[i] = tile.hides(i) ? HIDDEN : sums[i];
+    soften(sums);
+    EACH (i, N) sums[i] *= factor_of<false>(tile.place(i), 0, 0);
+  }
+
+  template <i32 N> __device__ void weigh(Scores<false> tile, f32 (&sums)[N]) { weigh(tile, sums, [] {}); }
+
+  /* Brings what was summed before the last tile to its peak. */
+  template <i32 M> __device__ void rescale(f32 (&outputs)[M]) const { EACH (i, M) outputs[i] *= shrinks[i / 2 % 2]; }
+
+  template <i32 ROWS, i32 M, class Out, class Peak, class LogTotal>
+  __device__ void finish(const f32 (&outputs)[M], i32 first, Out out, Peak peak, LogTotal log_total) const {
+    const f32 whole[2] = {row_sum(totals[0]), row_sum(totals[1])};
+    write<ROWS, VALUE_WIDTH>(out, first, outputs, normalizing(whole[0]), normalizing(whole[1]));
+    const i32 half = lane() % 2, row = first + sum_row(2 * half);
+    if (lane() % 4 < 2 && row < ROWS) save_row(peak, log_total, row, half ? peaks[1] : peaks[0], half ? whole[1] : whole[0]);
+  }
+};
 
 template <i32 OWN, i32 OTHER, class Q, class K, class V, class Out, class Peak, class LogTotal>
 HELPER void attend(u32 task, u8 *shared, Place memory, Q q, K k, V v, Out out, Peak peak, LogTotal log_total) {
   const Tile<OWN, true> queries{shared_address(shared)};
-  QueryBlock<OWN, OTHER> block(task, memory, queries.base + OWN * KEY_SPAN * 2);
+  QueryBlock<OWN, OTHER> block(task, memory, queries.base + OWN * KEY_SPAN * ELEMENT_BYTES);
   const i32 batch = block.at.batch, head = block.at.head;
   copy_tile<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(batch, head), block.first);
   block.start(k, v);
 
-  f32 outputs[VALUE_SPAN / 2] = {}, peaks[2] = {HIDDEN, HIDDEN}, totals[2] = {};
+  f32 outputs[VALUE_SPAN / 2] = {};
+  Softmax softmax;
 #pragma unroll 1
   for (i32 key = block.sight.first; key < block.sight.end; key += OTHER) {
-    const Scores<false> tile = block.scores(key);
     f32 levels[OTHER / 2];
-    u32 weights[OTHER / 16][4];
+    u32 weights[OTHER / STEP][4];
     await_copies<0>();
     multiply<KEY_SPAN>(levels, queries, group() * 64, block.keys(key), false);
     block.copy_stage(k, v, key + OTHER);
     await_products<0>(), pin(levels);
-    EACH (i, OTHER / 2) levels[i] = level_of<false>(tile.place(i), levels[i]);
-    block.copy_terms(key + OTHER);
-    if (tile.hides_any())
-      EACH (i, OTHER / 2) levels[i] = tile.hides(i) ? HIDDEN : levels[i];
-    soften(levels, peaks, totals, outputs);
-    EACH (i, OTHER / 2) levels[i] *= factor_of<false>(tile.place(i), 0, 0);
+    softmax.weigh(block.scores(key), levels, [&] { block.copy_terms(key + OTHER); });
+    softmax.rescale(outputs);
     narrow(weights, levels);
     multiply(outputs, weights, block.values(key).transposed(), true);
     await_products<0>(), pin(outputs);
   }
   if (block.sight.end == 0) await_copies<0>();
-
-  f32 factors[2];
-  EACH (half, 2) {
-    const f32 total = row_sum(totals[half]);
-    const i32 row = block.at.query + sum_row(2 * half);
-    factors[half] = total == 0 ? MASKED_FACTOR : 1 / total;
-    if (lane() % 4 != 0 || row >= QUERIES) continue;
-    *peak.of(batch, head).at(row, 0) = total == 0 ? 0 : peaks[half] * UNIT;
-    *log_total.of(batch, head).at(row, 0) = total == 0 ? MASKED_LOG_TOTAL : logf(total);
-  }
-  write<QUERIES, VALUE_WIDTH>(out.of(batch, head), block.at.query, outputs, factors[0], factors[1]);
+  softmax.finish<QUERIES>(outputs, block.at.query, out.of(batch, head), peak.of(batch, head), log_total.of(batch, head));
 }
 
 /* sum(d_out * out) along one row, shared among the four threads that have it. */
@@ -230,7 +263,7 @@ template <class Out, class Gradient> HELPER f32 row_dot(Out out, Gradient d_out,
       const i32 column = first + lane() % 4 * CHUNK;
       if (column >= VALUE_WIDTH) break;
       const uint4 a = *(const uint4 *)out.at(row, column), b = *(const uint4 *)d_out.at(row, column);
-      EACH (i, CHUNK) sum += widen((&a.x)[i / 2] >> i % 2 * 16) * widen((&b.x)[i / 2] >> i % 2 * 16);
+      EACH (i, CHUNK) sum += widen(((const Element *)&a)[i]) * widen(((const Element *)&b)[i]);
     }
   } else {
     for (i32 column = lane() % 4; column < VALUE_WIDTH; column += 4)
@@ -262,6 +295,20 @@ template <class Peak, class LogTotal> HELPER Note note_of(Peak peak, LogTotal lo
   return Note::of(*peak.of(at.batch, at.head).at(query, 0), *log_total.of(at.batch, at.head).at(query, 0) * LOG2_E, dot);
 }
 
+/* Works out the notes of a thread's two queries, and saves them and their dots. */
+template <class Out, class Peak, class LogTotal, class Dots, class Gradient>
+HELPER void take_notes(Note (&mine)[2], Place at, Out out, Peak peak, LogTotal log_total, Dots dots, Gradient d_out, void *notes) {
+  EACH (half, 2) {
+    const i32 row = min(at.query + sum_row(2 * half), QUERIES - 1);
+    mine[half] = note_of(peak, log_total, at, row, row_dot(out.of(at.batch, at.head), d_out.of(at.batch, at.head), row));
+  }
+  EACH (half, 2) {
+    const i32 row = at.query + sum_row(2 * half);
+    if (lane() % 4 == 0 && row < NOTED) ((Note *)notes)[(i64)(at.batch * HEADS + at.head) * NOTED + row] = mine[half];
+    if (lane() % 4 == 0 && row < QUERIES) *dots.of(at.batch, at.head).at(row, 0) = mine[half].dot;
+  }
+}
+
 /* Turns the sums of q . k into weights times their factors, and those of d_out . v into the expression `gradient`.
  * `notes` are those of the tile's queries if BY_KEY, and else those of the thread's two. */
 template <bool BY_KEY, i32 N>
@@ -273,7 +320,7 @@ HELPER void differentiate_scores(Scores<BY_KEY> tile, const Note *notes, f32 (&w
     gradients[i] = gradient_of<BY_KEY>(at, weights[i] * SCALE, whole * (factor * gradients[i] - note.dot));
     weights[i] = whole * factor;
   }
-  if (!tile.hides_any()) return;
+  if (!tile.hides_any(2 * N)) return;
   EACH (i, N) weights[i] = tile.hides(i) ? 0 : weights[i], gradients[i] = tile.hides(i) ? 0 : gradients[i];
 }
 
@@ -281,25 +328,20 @@ template <i32 OWN, i32 OTHER, class Q, class K, class V, class Out, class Peak, 
           class Gradient, class DQ>
 HELPER void differentiate_queries(u32 task, u8 *shared, Place memory, Q q, K k, V v, Out out, Peak peak,
                                   LogTotal log_total, Dots dots, Gradient d_out, DQ d_q, void *notes) {
-  const Tile<OWN, true> queries{shared_address(shared)}, gradients{queries.base + OWN * KEY_SPAN * 2};
-  QueryBlock<OWN, OTHER> block(task, memory, gradients.base + OWN * VALUE_SPAN * 2);
+  const Tile<OWN, true> queries{shared_address(shared)}, gradients{queries.base + OWN * KEY_SPAN * ELEMENT_BYTES};
+  QueryBlock<OWN, OTHER> block(task, memory, gradients.base + OWN * VALUE_SPAN * ELEMENT_BYTES);
   const i32 batch = block.at.batch, head = block.at.head;
   copy_tile<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(batch, head), block.first);
   copy_tile<2 * OWN, QUERIES, VALUE_WIDTH>(gradients, d_out.of(batch, head), block.first);
   block.start(k, v);
   Note mine[2];
-  EACH (half, 2) {
-    const i32 row = block.at.query + sum_row(2 * half), safe_row = min(row, QUERIES - 1);
-    mine[half] = note_of(peak, log_total, block.at, safe_row, row_dot(out.of(batch, head), d_out.of(batch, head), safe_row));
-    if (lane() % 4 == 0) ((Note *)notes)[(i64)(batch * HEADS + head) * NOTED + row] = mine[half];
-    if (lane() % 4 == 0 && row < QUERIES) *dots.of(batch, head).at(row, 0) = mine[half].dot;
-  }
+  take_notes(mine, block.at, out, peak, log_total, dots, d_out, notes);
 
   f32 sums[KEY_SPAN / 2] = {};
 #pragma unroll 1
   for (i32 key = block.sight.first; key < block.sight.end; key += OTHER) {
     f32 weights[OTHER / 2], d_products[OTHER / 2];
-    u32 parts[OTHER / 16][4];
+    u32 parts[OTHER / STEP][4];
     await_copies<0>();
     multiply<KEY_SPAN>(weights, queries, group() * 64, block.keys(key), false);
     multiply<VALUE_SPAN>(d_products, gradients, group() * 64, block.values(key), false);
@@ -317,7 +359,7 @@ HELPER void differentiate_queries(u32 task, u8 *shared, Place memory, Q q, K k, 
 
 /* The keys of a block, and the two stages in which the queries of all heads that share them pass, a tile each trip. */
 template <i32 OWN, i32 OTHER> struct KeyBlock {
-  static constexpr i32 TILES = TILES_OF(KEYS, OWN), STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * 2 + 1024;
+  static constexpr i32 TILES = TILES_OF(KEYS, OWN), STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * ELEMENT_BYTES + 1024;
   Place at; /* of the group's first key, in the first of the heads */
   u32 stages;
   i32 first, key_head, first_query, trips;
@@ -328,8 +370,8 @@ template <i32 OWN, i32 OTHER> struct KeyBlock {
   }
 
   __device__ Tile<OTHER, true> queries(i32 trip) const { return {stages + trip % 2 * STAGE_BYTES}; }
-  __device__ Tile<OTHER, true> gradients(i32 trip) const { return {queries(trip).base + OTHER * KEY_SPAN * 2}; }
-  __device__ u32 notes(i32 trip) const { return gradients(trip).base + OTHER * VALUE_SPAN * 2; }
+  __device__ Tile<OTHER, true> gradients(i32 trip) const { return {queries(trip).base + OTHER * KEY_SPAN * ELEMENT_BYTES}; }
+  __device__ u32 notes(i32 trip) const { return gradients(trip).base + OTHER * VALUE_SPAN * ELEMENT_BYTES; }
 
   __device__ Scores<true> scores(i32 trip) const {
     Scores<true> tile{at};
@@ -360,36 +402,40 @@ template <i32 OWN, i32 OTHER> struct KeyBlock {
   }
 };
 
-template <i32 OWN, i32 OTHER, class Q, class K, class V, class Gradient, class DK, class DV>
+/* Registers hold both gradients of heads up to 128 wide. Wider ones take a pass each. */
+template <i32 OWN, i32 OTHER, bool OF_KEYS, bool OF_VALUES, class Q, class K, class V, class Gradient, class DK, class DV>
 HELPER void differentiate_keys(u32 task, u8 *shared, Place memory, Q q, K k, V v, Gradient d_out, DK d_k, DV d_v,
                                const void *notes) {
-  const Tile<OWN, true> keys{shared_address(shared)}, values{keys.base + OWN * KEY_SPAN * 2};
-  KeyBlock<OWN, OTHER> block(task, memory, values.base + OWN * VALUE_SPAN * 2);
+  const Tile<OWN, true> keys{shared_address(shared)}, values{keys.base + OWN * KEY_SPAN * ELEMENT_BYTES};
+  KeyBlock<OWN, OTHER> block(task, memory, values.base + OWN * VALUE_SPAN * ELEMENT_BYTES);
   const i32 batch = block.at.batch;
   copy_tile<2 * OWN, KEYS, KEY_WIDTH>(keys, k.of(batch, block.key_head), block.first);
-  copy_tile<2 * OWN, KEYS, VALUE_WIDTH>(values, v.of(batch, block.key_head), block.first);
+  if (OF_KEYS) copy_tile<2 * OWN, KEYS, VALUE_WIDTH>(values, v.of(batch, block.key_head), block.first);
   block.start(q, d_out, notes);
 
   f32 key_sums[KEY_SPAN / 2] = {}, value_sums[VALUE_SPAN / 2] = {};
 #pragma unroll 1
   for (i32 trip = 0; trip < block.trips; trip++) {
     f32 weights[OTHER / 2], d_products[OTHER / 2];
-    u32 weight_parts[OTHER / 16][4], gradient_parts[OTHER / 16][4];
+    u32 weight_parts[OTHER / STEP][4], gradient_parts[OTHER / STEP][4];
     await_copies<0>();
     multiply<KEY_SPAN>(weights, keys, group() * 64, block.queries(trip), false);
-    multiply<VALUE_SPAN>(d_products, values, group() * 64, block.gradients(trip), false);
+    if (OF_KEYS) multiply<VALUE_SPAN>(d_products, values, group() * 64, block.gradients(trip), false);
     block.copy_stage(q, d_out, notes, trip + 1);
-    await_products<0>(), pin(weights), pin(d_products);
+    await_products<0>(), pin(weights);
+    if (OF_KEYS) pin(d_products);
     differentiate_scores(block.scores(trip), (const Note *)(shared + (block.notes(trip) - keys.base)), weights, d_products);
     block.copy_terms(trip + 1);
     narrow(weight_parts, weights), narrow(gradient_parts, d_products);
-    multiply(value_sums, weight_parts, block.gradients(trip).transposed(), true);
-    multiply(key_sums, gradient_parts, block.queries(trip).transposed(), true);
-    await_products<0>(), pin(value_sums), pin(key_sums);
+    if (OF_VALUES) multiply(value_sums, weight_parts, block.gradients(trip).transposed(), true);
+    if (OF_KEYS) multiply(key_sums, gradient_parts, block.queries(trip).transposed(), true);
+    await_products<0>();
+    if (OF_VALUES) pin(value_sums);
+    if (OF_KEYS) pin(key_sums);
   }
   await_copies<0>();
-  write<KEYS, KEY_WIDTH>(d_k.of(batch, block.key_head), block.at.key, key_sums, SCALE, SCALE);
-  write<KEYS, VALUE_WIDTH>(d_v.of(batch, block.key_head), block.at.key, value_sums, 1, 1);
+  if (OF_KEYS) write<KEYS, KEY_WIDTH>(d_k.of(batch, block.key_head), block.at.key, key_sums, SCALE, SCALE);
+  if (OF_VALUES) write<KEYS, VALUE_WIDTH>(d_v.of(batch, block.key_head), block.at.key, value_sums, 1, 1);
 }
 
 /* The four tiles of one trip of a term's gradient, in one of two stages. */
@@ -397,10 +443,10 @@ struct TermStage {
   Tile<64, true> queries, keys, gradients, values;
 
   __device__ TermStage(u8 *shared, i32 trip) {
-    queries.base = shared_address(shared) + trip % 2 * 128 * (KEY_SPAN + VALUE_SPAN) * 2;
-    keys.base = queries.base + 64 * KEY_SPAN * 2;
-    gradients.base = keys.base + 64 * KEY_SPAN * 2;
-    values.base = gradients.base + 64 * VALUE_SPAN * 2;
+    queries.base = shared_address(shared) + trip % 2 * 128 * (KEY_SPAN + VALUE_SPAN) * ELEMENT_BYTES;
+    keys.base = queries.base + 64 * KEY_SPAN * ELEMENT_BYTES;
+    gradients.base = keys.base + 64 * KEY_SPAN * ELEMENT_BYTES;
+    values.base = gradients.base + 64 * VALUE_SPAN * ELEMENT_BYTES;
   }
 
   template <class Q, class K, class V, class Gradient>

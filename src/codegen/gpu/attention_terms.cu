@@ -9,7 +9,8 @@
 template <class T, i64 BY_BATCH, i64 BY_HEAD, i64 BY_ROW, i64 BY_COLUMN, bool IN_CHUNKS> struct Operand {
   static constexpr bool in_chunks = IN_CHUNKS;
   T *data;
-  __device__ Operand of(i32 batch, i32 head) const { return {data + batch * BY_BATCH + head * BY_HEAD}; }
+  __device__ i64 offset(i32 batch, i32 head) const { return batch * BY_BATCH + head * BY_HEAD; }
+  __device__ Operand of(i32 batch, i32 head) const { return {data + offset(batch, head)}; }
   __device__ T *at(i32 row, i32 column) const { return data + row * BY_ROW + column * BY_COLUMN; }
 };
 
@@ -22,13 +23,17 @@ template <class T, i32 OFFSET, bool BY_KEY> struct Staged {
 
   /* `at` is the first score of the group's tile. */
   template <class From> __device__ static void copy(Place at, From term) {
-    constexpr i32 PER_ROW = ROW_BYTES / 16;
+    constexpr i32 BYTES = From::in_chunks ? 16 : sizeof(T), PER_ROW = ROW_BYTES / BYTES;
     EACH (i, ROWS * PER_ROW / 32) {
-      const i32 row = lane() / PER_ROW + i * (32 / PER_ROW), chunk = lane() % PER_ROW;
-      const i32 query = at.query + (BY_KEY ? 0 : warp_row()) + row;
-      const i32 key = at.key + (BY_KEY ? warp_row() : 0) + chunk * (16 / (i32)sizeof(T));
-      const bool valid = (QUERIES % 128 == 0 || query < QUERIES) && (KEYS % 64 == 0 || key < KEYS);
-      copy_chunk(shared_address(at.stage) + OFFSET + row * STRIDE + chunk * 16, term.of(at.batch, at.head).at(query, key), valid);
+      const i32 row = (lane() + 32 * i) / PER_ROW, column = (lane() + 32 * i) % PER_ROW * (BYTES / (i32)sizeof(T));
+      const i32 query = at.query + (BY_KEY ? 0 : warp_row()) + row, key = at.key + (BY_KEY ? warp_row() : 0) + column;
+      const bool valid = (QUERIES % QUERY_TILE == 0 || query < QUERIES) && (KEYS % KEY_TILE == 0 || key < KEYS);
+      T *to = (T *)(at.stage + OFFSET + row * STRIDE) + column;
+      const T *from = term.of(at.batch, at.head).at(query, key);
+      if constexpr (BYTES >= 4)
+        copy_chunk<BYTES>(shared_address(to), from, valid);
+      else
+        *to = valid ? __ldg(from) : 0;
     }
   }
 };

@@ -40,22 +40,56 @@ static void locate_tile(tn_writer *w, tn_product *product) {
   tn_locate(w, &product->at, &product->batch, batch);
 }
 
+/* Sets scratch memory aside for the sums, in the form that tn_finish_partials takes. */
+static tn_formula **take_partials(tn_writer *w, const tn_product *product) {
+  tn_formula **partials = NEW(tn_formula *, product->kernel->n_exprs);
+  partials[product->kernel->contraction.sum] =
+      tn_take_scratch(w, product->sum_type.dtype, output_nest(product).size * product->n_parts);
+  return partials;
+}
+
+static int64_t tiles_in_part(const tn_product *product, int64_t parts) {
+  return TN_MAX(tn_ceil_div(tn_ceil_div(product->k.size, product->depth), parts), 1);
+}
+
+void tn_split_product(tn_writer *w, tn_product *product, int64_t parts) {
+  const tin_kernel *kernel = product->kernel;
+  const tn_nest *columns = &product->n.rows;
+  product->n_parts = (int)TN_MAX(tn_ceil_div(product->k.size, tiles_in_part(product, parts) * product->depth), 1);
+  /* A second pass pays also where the stores would be scattered, if the sums are deep and so few beside the work. */
+  tin_affine address = tin_kernel_affine(kernel, kernel->exprs[kernel->stores[0]].src[0]);
+  if (product->n_parts > 1 ||
+      (address.stride[tn_last_axis(columns)] > 1 && kernel->n_stores > 1 && product->k.size >= 512)) {
+    product->partials = take_partials(w, product);
+    product->store_width = !columns->is_symbolic && columns->size % 4 == 0 ? 4 : 1;
+  } else {
+    product->store_width = tn_widest_access(w, kernel, kernel->stores[0], tn_last_axis(columns));
+  }
+}
+
+void tn_measure_product(tn_writer *w, tn_product *product) {
+  product->at = tn_iteration_new(w, product->kernel);
+  tn_nest *nests[] = {&product->batch, &product->m.rows, &product->n.rows, &product->k};
+  for (int i = 0; i < TN_COUNT(nests); i++) tn_measure(w, &product->at, nests[i], false);
+}
+
+void tn_locate_part(tn_writer *w, tn_product *product) {
+  LET(k_tiles, I32, "($ + $) / $", product->k.points, product->depth - 1, product->depth);
+  LET(per_part, I32, "($ + $) / $", k_tiles, product->n_parts - 1, product->n_parts);
+  LET(first_tile, I32, "$ * $", product->n_parts > 1 ? product->part : F("0"), per_part);
+  LET(end_tile, I32, "min($ + $, $)", first_tile, per_part, k_tiles);
+  product->first_tile = first_tile, product->end_tile = end_tile;
+}
+
 void tn_product_begin(tn_writer *w, tn_product *product, int64_t parts) {
-  int64_t k_tiles = tn_ceil_div(product->k.size, product->depth), per_part = TN_MAX(tn_ceil_div(k_tiles, parts), 1);
-  product->n_parts = (int)TN_MAX(tn_ceil_div(k_tiles, per_part), 1);
+  tn_split_product(w, product, parts);
   int sums_bytes = product->m.tile * product->stride * tin_dtype_size(product->sum_type.dtype);
   tn_begin_pass(w, tn_product_tiles(product) * product->n_parts, product->threads,
                 TN_MAX(product->shared_bytes, sums_bytes));
   if (product->n_parts > 1) NOTE("split-K, %d parts", product->n_parts);
-
-  product->at = tn_iteration_new(w, product->kernel);
-  tn_nest *nests[] = {&product->batch, &product->m.rows, &product->n.rows, &product->k};
-  for (int i = 0; i < TN_COUNT(nests); i++) tn_measure(w, &product->at, nests[i], false);
+  tn_measure_product(w, product);
   locate_tile(w, product);
-  LET(first_tile, I32, "$ * $", product->n_parts > 1 ? product->part : F("0"), per_part);
-  LET(end_tile, I32, "min($ + $, (i32)(($ + $) / $))", first_tile, per_part, product->k.points, product->depth - 1,
-      product->depth);
-  product->first_tile = first_tile, product->end_tile = end_tile;
+  tn_locate_part(w, product);
 }
 
 tn_packet tn_product_packet(tn_writer *w, const tn_product *product, const tn_side *side, tn_formula *row,
@@ -81,37 +115,25 @@ void tn_multiply_add(tn_writer *w, const tn_product *product, tn_formula *sum, t
   DO("$ = $", sum, tn_operate(w, TIN_OP_ADD, dtype, sum, tn_operate(w, TIN_OP_MUL, dtype, a, b)));
 }
 
-/* Whether the sums go through scratch memory to a second pass. That pays also where the stores would be scattered, if
- * the sums are deep and so few beside the work. */
-static bool finishes_later(const tn_product *product) {
-  const tin_kernel *kernel = product->kernel;
-  tin_affine address = tin_kernel_affine(kernel, kernel->exprs[kernel->stores[0]].src[0]);
-  return product->n_parts > 1 ||
-         (address.stride[tn_last_axis(&product->n.rows)] > 1 && kernel->n_stores > 1 && product->k.size >= 512);
+void tn_store_partials(tn_writer *w, const tn_product *product, tn_formula *m, tn_formula *n, tn_formula *const *sums) {
+  tn_formula *pointer =
+      F("$ + (i64)$ * $ + ((i64)$ * $ + $) * $ + $", product->partials[product->kernel->contraction.sum], product->part,
+        output_nest(product).size, product->batch_position, product->m.rows.points, m, product->n.rows.points, n);
+  tn_write_vector(w, TN_GLOBAL, pointer, product->sum_type.dtype, product->store_width, sums);
 }
 
-static int store_width(tn_writer *w, const tn_product *product) {
-  const tin_kernel *kernel = product->kernel;
-  if (finishes_later(product)) return !product->n.rows.is_symbolic && product->n.rows.size % 4 == 0 ? 4 : 1;
-  return tn_widest_access(w, kernel, kernel->stores[0], tn_last_axis(&product->n.rows));
-}
-
-/* Sets scratch memory aside for the sums, in the form that tn_finish_partials takes. */
-static tn_formula **take_partials(tn_writer *w, const tn_product *product) {
-  tn_formula **partials = NEW(tn_formula *, product->kernel->n_exprs);
-  partials[product->kernel->contraction.sum] =
-      tn_take_scratch(w, product->sum_type.dtype, output_nest(product).size * product->n_parts);
-  return partials;
+void tn_finish_product(tn_writer *w, const tn_product *product) {
+  tn_nest outputs = output_nest(product);
+  if (product->partials) tn_finish_partials(w, product->kernel, &outputs, product->partials, product->n_parts);
 }
 
 void tn_product_end(tn_writer *w, tn_product *product) {
   const tn_side *m = &product->m, *n = &product->n;
-  tn_nest outputs = output_nest(product);
   tn_type m_type = tn_counter_type(m->rows.size);
   tin_dtype dtype = product->sum_type.dtype;
-  int sum = product->kernel->contraction.sum, width = store_width(w, product);
+  int sum = product->kernel->contraction.sum, width = product->store_width;
   int across = TN_MIN(n->tile / width, product->threads);
-  tn_formula *sums[TN_MAX_LANES], **partials = finishes_later(product) ? take_partials(w, product) : NULL;
+  tn_formula *sums[TN_MAX_LANES];
 
   ADD(TN_BARRIER);
   OPEN_FOR(column, I32, F("$ % $ * $", w->grid->thread, across, width), n->tile, across * width);
@@ -123,17 +145,23 @@ void tn_product_end(tn_writer *w, tn_product *product) {
   LET(m_position, m_type, "$ + $", m->first, row);
   tn_read_vector(w, TN_LOCAL, F("$ + $ * $ + $", tn_shared_as(w, dtype, 0), row, product->stride, column), dtype, width,
                  NULL, sums);
-  if (partials) {
-    tn_formula *pointer = F("$ + (i64)$ * $ + ((i64)$ * $ + $) * $ + $", partials[sum], product->part, outputs.size,
-                            product->batch_position, m->rows.points, m_position, n->rows.points, n_position);
-    tn_write_vector(w, TN_GLOBAL, pointer, dtype, width, sums);
+  if (product->partials) {
+    tn_store_partials(w, product, m_position, n_position, sums);
   } else {
     tn_locate(w, &product->at, &m->rows, m_position);
     tn_packet packet = tn_packet_at(w, &product->at, &n->rows, n_position, width, false);
     for (int lane = 0; lane < width; lane++) packet.lanes[lane].values[sum] = sums[lane];
     tn_packet_store(w, &packet, tn_stores_of(product->kernel));
   }
-  if (partials) tn_finish_partials(w, product->kernel, &outputs, partials, product->n_parts);
+  tn_finish_product(w, product);
+}
+
+/* Looks through the cast of bytes to the sum's integers. */
+static int unwidened(const tin_kernel *kernel, int expr) {
+  const tin_expr *cast = &kernel->exprs[expr];
+  if (cast->op != TIN_OP_CAST || cast->dtype != TIN_INT32) return expr;
+  tin_dtype from = kernel->exprs[cast->src[0]].dtype;
+  return from == TIN_INT8 || from == TIN_UINT8 ? cast->src[0] : expr;
 }
 
 /* Puts last among an operand's rows the axis that it is dense along, if that is one of them. */
@@ -148,13 +176,14 @@ static tn_product describe_product(tn_writer *w, const tin_kernel *kernel, int a
   const tin_contraction *c = &kernel->contraction;
   tn_product product = {kernel, tn_nest_over(kernel, c->batch, -1), tn_nest_over(kernel, tn_inner_axes(kernel), last_k),
                         .sum_type = tn_type_of(kernel->exprs[c->sum].dtype), .n_parts = 1};
-  product.m = describe_side(w, &product, c->a, c->m, a_densest);
-  product.n = describe_side(w, &product, c->b, c->n, b_densest);
+  product.m = describe_side(w, &product, unwidened(kernel, c->a), c->m, a_densest);
+  product.n = describe_side(w, &product, unwidened(kernel, c->b), c->n, b_densest);
   return product;
 }
 
 void tn_gpu_contraction(tn_writer *w, const tin_kernel *kernel) {
   const tin_contraction *c = &kernel->contraction;
+  if (tn_stream_weights(w, kernel)) return;
   int a_densest = tn_densest_axis(w, kernel, TN_ROOT(c->a), c->m | tn_inner_axes(kernel));
   int b_densest = tn_densest_axis(w, kernel, TN_ROOT(c->b), c->n | tn_inner_axes(kernel));
   /* K can end in only one axis, so the larger operand chooses. */

@@ -17,7 +17,8 @@ typedef struct tn_gpu {
   int shared_bytes;    /* for a block; 32 KiB at least */
   bool has_float64;    /* without it, float scalars are passed as f32 */
   bool allow_tf32;
-  bool aligned; /* every buffer starts at a multiple of TN_GPU_VECTOR_BYTES */
+  bool overlaps; /* a pass may start before those that it follows have ended, and must wait for them itself */
+  bool aligned;  /* every buffer starts at a multiple of TN_GPU_VECTOR_BYTES */
 } tn_gpu;
 
 enum { TN_GPU_VECTOR_BYTES = 16 };
@@ -26,19 +27,35 @@ enum { TN_GPU_VECTOR_BYTES = 16 };
 tin_target tn_gpu_target(const tn_gpu *gpu, int max_buffers);
 
 /* One launch, on a one-dimensional grid. Every pass takes the same parameters: the job's buffers, the scratch memory,
- * then its scalars in 8 bytes each. In OpenCL a buffer is two parameters, a memory object and a 64-bit byte offset. */
+ * its scalars in 8 bytes each, and then the tensor maps if it needs them. In OpenCL a buffer is two parameters, a
+ * memory object and a 64-bit byte offset. */
 typedef struct tn_gpu_pass {
   char entry[80];
   int64_t blocks;
   int threads;
-  int shared_bytes; /* CUDA asks for them at launch; OpenCL source declares them */
+  int shared_bytes;             /* CUDA asks for them at launch; OpenCL source declares them */
+  int cluster, resident_blocks; /* the source declares these, if they are not 0: blocks that run together, and that a
+                                   multiprocessor must have registers for */
 } tn_gpu_pass;
+
+/* How Hopper's copy engine sees an operand: as a matrix of dense lines, which may start at any multiple of 16 bytes
+ * within `bytes`. A box of it arrives with the swizzle of 128 bytes. */
+typedef struct tn_gpu_tensor_map {
+  int slot; /* of the parameter that holds its memory */
+  size_t offset;
+  int element_bytes;
+  int64_t line_bytes, bytes;
+  tin_axis dimensions[2]; /* the elements of a line, and the lines: `size`, times the `extent` if there is one */
+  int box[2];
+} tn_gpu_tensor_map;
+enum { TN_GPU_MAX_MAPS = 4 };
 
 typedef struct tn_gpu_code {
   tn_text source;
   TN_LIST(tn_gpu_pass) passes;
   size_t scratch_bytes;
-  int n_buffers, n_scalars;
+  int n_buffers, n_scalars, n_maps;
+  tn_gpu_tensor_map maps[TN_GPU_MAX_MAPS];
 } tn_gpu_code;
 
 /* These fill in `code`, which starts as {0} and is the caller's to free even after a failure. */

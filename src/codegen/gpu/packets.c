@@ -91,14 +91,28 @@ static const int8_t *find_zero_bits(tn_writer *w, const tin_kernel *kernel, int 
   return bits;
 }
 
+int64_t tn_even_stride(const tin_kernel *kernel, const tin_affine *address, const tn_nest *nest) {
+  for (int i = 1; i < nest->count; i++) {
+    const tin_axis *axis = &kernel->axes[nest->loops[i].axis];
+    if (axis->extent >= 0 ||
+        address->stride[nest->loops[i - 1].axis] != address->stride[nest->loops[i].axis] * axis->size)
+      return 0;
+  }
+  return address->irregular & nest->axes ? 0 : address->stride[tn_last_axis(nest)];
+}
+
+bool tn_is_aligned(tn_writer *w, const tin_kernel *kernel, int access, int axis, int width) {
+  return w->gpu->aligned && 1 << find_zero_bits(w, kernel, axis)[kernel->exprs[access].src[0]] >= width;
+}
+
 bool tn_is_contiguous(tn_writer *w, const tin_kernel *kernel, int access, int axis, int width) {
   const tin_expr *expr = &kernel->exprs[access];
-  if (!w->gpu->aligned || axis < 0 || width < 2 || !tn_is_access(expr)) return false;
+  if (axis < 0 || width < 2 || !tn_is_access(expr)) return false;
   if (kernel->axes[axis].extent >= 0 || (kernel->axes[axis].size % width && !w->grid->peeled[axis])) return false;
   if (tn_predicate_of(expr) >= 0 && kernel->exprs[tn_predicate_of(expr)].axes >> axis & 1) return false;
   tin_affine address = tin_kernel_affine(kernel, expr->src[0]);
   if (address.stride[axis] != 1 || address.irregular >> axis & 1) return false;
-  return 1 << find_zero_bits(w, kernel, axis)[expr->src[0]] >= width;
+  return tn_is_aligned(w, kernel, access, axis, width);
 }
 
 int tn_widest_access(tn_writer *w, const tin_kernel *kernel, int access, int axis) {

@@ -62,8 +62,7 @@ void tn_gpu_paged_attention(tn_writer *w, const tin_call_site *call) {
   for (int i = 0; i < TN_COUNT(sizes); i++) DEFINE(sizes[i].name, "$", sizes[i].value);
   DEFINE("SCALE", "$", tn_literal(w, TIN_FLOAT32, call->attributes[TN_PAGED_SCALE]));
   DEFINE("CAP", "$", tn_literal(w, TIN_FLOAT32, call->attributes[TN_PAGED_CAP]));
-  ADD(TN_INCLUDE,
-      .text = "typedef struct Heads {\n  GLOBAL const void *data;\n  i64 by_row, by_head, by_column;\n} Heads;\n");
+  tn_include(w, "typedef struct Heads {\n  GLOBAL const void *data;\n  i64 by_row, by_head, by_column;\n} Heads;\n");
   define_reader(w, call, TN_PAGED_QUERY, "read_query");
   define_reader(w, call, TN_PAGED_KEYS, "read_key");
   define_reader(w, call, TN_PAGED_VALUES, "read_value");
@@ -73,7 +72,7 @@ void tn_gpu_paged_attention(tn_writer *w, const tin_call_site *call) {
   tn_open_function(w, "HELPER element", "narrow", SERIES(x));
   ADD(TN_RETURN, .value = tn_convert(w, dtype, TIN_FLOAT32, x));
   tn_close_function(w);
-  ADD(TN_INCLUDE, .text = tn_embedded_attention_paged);
+  tn_include(w, tn_embedded_attention_paged);
 
   tn_formula *shares = tn_take_scratch(w, TIN_FLOAT32, query[0] * query[1] * splits * (2 + span));
   tn_formula *out = w->buffers[TN_PAGED_OUT], *batch = tn_operand_size(w, call, TN_PAGED_QUERY, 0);

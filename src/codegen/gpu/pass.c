@@ -1,5 +1,6 @@
 /* Picks a job's schedule, and wraps the passes that it writes into one source text. */
 #include <stdio.h>
+#include <string.h>
 
 #include "codegen/gpu/contraction.h"
 #include "ir/paged_attention.h"
@@ -19,10 +20,30 @@ int tn_power_of_two(int64_t wanted, int least, int most) {
   return TN_MIN(power, most);
 }
 
+void tn_include(tn_writer *w, const char *text) {
+  ADD(TN_INCLUDE, .text = text);
+  if (!TN_ARENA_PUSH(&w->arena, &w->grid->included, text)) tn_give_up(w, TIN_ERR_MEMORY);
+}
+
+const char *tn_included_name(tn_writer *w, const char *name) {
+  size_t length = tn_word_length(name);
+  const char *word = tn_format(w, " %.*s", (int)length, name);
+  for (int i = 0; i < w->grid->included.count; i++)
+    for (const char *at = w->grid->included.at[i]; (at = strstr(at, word)); at++)
+      if (!tn_is_word_character(at[length + 1])) return name;
+  tn_give_up(w, tin_fail(TIN_ERR_COMPILE, "the included code has no name%s", word));
+}
+
 tn_formula *tn_take_scratch(tn_writer *w, tin_dtype dtype, int64_t count) {
   size_t offset = w->grid->code->scratch_bytes;
   w->grid->code->scratch_bytes += (size_t)tn_round_up(count * tin_dtype_size(dtype), 256);
   return F("($)($ + $)", tn_pointer_in(TN_GLOBAL, dtype), w->grid->scratch, offset);
+}
+
+tn_formula *tn_take_tensor_map(tn_writer *w, tn_gpu_tensor_map map) {
+  int number = w->grid->code->n_maps++;
+  w->grid->code->maps[number] = map;
+  return w->grid->maps[number] = tn_new_variable(w, "map", (tn_type){.name = "const __grid_constant__ TensorMap"});
 }
 
 static tn_type buffer_type(const tin_job *job, int slot) {
@@ -54,19 +75,18 @@ static void end_pass(tn_writer *w) {
   ADD(TN_BARRIER);
 }
 
-void tn_begin_pass(tn_writer *w, int64_t blocks, int threads, int shared_bytes) {
+void tn_open_pass(tn_writer *w, tn_gpu_pass pass) {
   end_pass(w);
   tn_grid *grid = w->grid;
   tn_gpu_code *code = grid->code;
-  tn_gpu_pass pass = {.blocks = blocks, .threads = threads, .shared_bytes = shared_bytes};
   const char *job = grid->job->kernel ? grid->job->kernel->name : grid->job->call->name;
   const char *entry = tn_format(w, "%.60s_pass%d", job, code->passes.count);
   snprintf(pass.entry, sizeof pass.entry, "%s", entry);
-  if (blocks > INT32_MAX)
+  if (pass.blocks > INT32_MAX)
     tn_give_up(w, tin_fail(TIN_ERR_UNSUPPORTED, "%s needs more blocks than a grid can hold", entry));
   if (!TN_PUSH(&code->passes, pass)) tn_give_up(w, TIN_ERR_MEMORY);
 
-  tn_formula **parameters = NEW(tn_formula *, 2 * code->n_buffers + 1 + code->n_scalars);
+  tn_formula **parameters = NEW(tn_formula *, 2 * code->n_buffers + 1 + code->n_scalars + code->n_maps);
   int count = 0;
   for (int i = 0; i < code->n_buffers; i++) {
     parameters[count++] = w->syntax->has_pointers ? w->buffers[i] : tn_new_variable(w, "memory", grid->scratch->type);
@@ -74,19 +94,35 @@ void tn_begin_pass(tn_writer *w, int64_t blocks, int threads, int shared_bytes) 
   }
   parameters[count++] = grid->scratch;
   for (int i = 0; i < code->n_scalars; i++) parameters[count++] = w->scalars[i];
+  for (int i = 0; i < code->n_maps; i++) parameters[count++] = grid->maps[i];
   /* Where shared memory has room for a second block, leave it registers too. */
-  bool wants_two = shared_bytes > 48 * 1024 && 2 * shared_bytes < w->gpu->shared_bytes;
-  int resident = TN_MAX(grid->resident_blocks, wants_two ? 2 : 0);
-  tn_open_function(w, tn_format(w, w->syntax->entry, threads, resident ? tn_format(w, ", %d", resident) : ""), entry,
-                   tn_series(w, parameters, count));
+  bool wants_two = pass.shared_bytes > 48 * 1024 && 2 * pass.shared_bytes < w->gpu->shared_bytes;
+  int resident = pass.resident_blocks ? pass.resident_blocks : wants_two ? 2 : 0;
+  const char *qualifiers = tn_format(w, w->syntax->entry, pass.threads, resident ? tn_format(w, ", %d", resident) : "");
+  if (pass.cluster > 1) qualifiers = tn_format(w, "%s __cluster_dims__(%d, 1, 1)", qualifiers, pass.cluster);
+  tn_open_function(w, qualifiers, entry, tn_series(w, parameters, count));
 
   tn_type bytes = {TIN_UINT8, .space = TN_LOCAL};
-  grid->shared = shared_bytes ? tn_declare_array(w, "shared", bytes, shared_bytes, NULL) : NULL;
+  grid->shared = pass.shared_bytes ? tn_declare_array(w, "shared", bytes, pass.shared_bytes, NULL) : NULL;
   for (int i = 0; !w->syntax->has_pointers && i < code->n_buffers; i++)
     ADD(TN_DECLARE, w->buffers[i],
         F("($)($ + $)", buffer_type(grid->job, i), parameters[2 * i], parameters[2 * i + 1]));
   grid->thread = tn_constant(w, "thread", I32, tn_word(w, w->syntax->thread));
   grid->block = tn_constant(w, "block", I32, tn_word(w, w->syntax->block));
+}
+
+/* The next kernel's blocks start wherever there is room, so beside a large pass they would crowd onto the
+ * multiprocessors that finish first. Only a small pass lets them start before it ends. */
+void tn_await_earlier_passes(tn_writer *w) {
+  const tn_gpu_pass *pass = &w->grid->code->passes.at[w->grid->code->passes.count - 1];
+  bool is_small = pass->blocks <= w->gpu->multiprocessors && pass->shared_bytes <= 16384;
+  if (w->gpu->overlaps)
+    IF ("!follow_earlier<$, u32>()", is_small) ADD(TN_RETURN);
+}
+
+void tn_begin_pass(tn_writer *w, int64_t blocks, int threads, int shared_bytes) {
+  tn_open_pass(w, (tn_gpu_pass){.blocks = blocks, .threads = threads, .shared_bytes = shared_bytes});
+  tn_await_earlier_passes(w);
 }
 
 static void write_loops(tn_writer *w, const tin_kernel *kernel) {

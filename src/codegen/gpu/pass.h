@@ -13,7 +13,8 @@ typedef struct tn_grid {
   tn_formula *shared, *scratch;         /* pointers to bytes: the block's memory, if it has any, and the whole job's */
   int8_t *zero_bits[TIN_MAX_AXES];      /* see tn_is_contiguous */
   const tin_expr *peeled[TIN_MAX_AXES]; /* see tn_peel */
-  int resident_blocks; /* that a multiprocessor should have registers for, if a schedule knows better */
+  tn_formula *maps[TN_GPU_MAX_MAPS];
+  TN_LIST(const char *) included;
 } tn_grid;
 
 /* The least power of two that is at least `wanted`, kept between the powers of two `least` and `most`. */
@@ -27,17 +28,26 @@ static inline tn_type tn_pointer_in(tn_address_space space, tin_dtype dtype) {
 
 #define DEFINE(name, ...) ADD(TN_DEFINE, .text = name, .value = F(__VA_ARGS__))
 /* A name from included C++, such as copy_chunk<16>, and a type from there. */
-#define NAME(...) tn_word(w, tn_format(w, __VA_ARGS__))
-#define NAMED_TYPE(...) ((tn_type){.name = tn_format(w, __VA_ARGS__)})
+#define NAME(...) tn_word(w, tn_included_name(w, tn_format(w, __VA_ARGS__)))
+#define NAMED_TYPE(...) ((tn_type){.name = tn_included_name(w, tn_format(w, __VA_ARGS__))})
+void tn_include(tn_writer *w, const char *text);
+/* Gives `name`, and fails the kernel unless what has been included has its first word. */
+const char *tn_included_name(tn_writer *w, const char *name);
 
 /* A pass lasts until the next one. From a pass with shared memory only whole blocks may return early. */
 void tn_begin_pass(tn_writer *w, int64_t blocks, int threads, int shared_bytes);
+/* Its two halves. Between them a pass must not touch the device's memory. */
+void tn_open_pass(tn_writer *w, tn_gpu_pass pass);
+void tn_await_earlier_passes(tn_writer *w);
 /* The block's shared memory from byte `offset` on. */
 static inline tn_formula *tn_shared_as(tn_writer *w, tin_dtype dtype, int offset) {
   return F("($)($ + $)", tn_pointer_in(TN_LOCAL, dtype), w->grid->shared, offset);
 }
 /* Sets scratch memory aside, and gives a pointer to it that any pass may use. */
 tn_formula *tn_take_scratch(tn_writer *w, tin_dtype dtype, int64_t count);
+
+/* Makes a tensor map a parameter of the passes that follow. */
+tn_formula *tn_take_tensor_map(tn_writer *w, tn_gpu_tensor_map map);
 
 /* packets.c */
 
@@ -53,6 +63,10 @@ tn_formula *tn_position_in(tn_writer *w, tn_iteration *at, const tn_nest *nest);
 /* The axis in `candidates` along which the loads that `roots` need, and any stores among them, move the most bytes in
  * the shortest steps; -1 if none moves along any. */
 int tn_densest_axis(tn_writer *w, const tin_kernel *kernel, tn_roots roots, uint32_t candidates);
+/* The step in `address` from one position of `nest` to the next, or 0 unless that is always the same. */
+int64_t tn_even_stride(const tin_kernel *kernel, const tin_affine *address, const tn_nest *nest);
+/* Whether the address of a LOAD or STORE is a multiple of `width` wherever the counter of `axis` is. */
+bool tn_is_aligned(tn_writer *w, const tin_kernel *kernel, int access, int axis, int width);
 /* Whether `width` steps of a LOAD or STORE along `axis`, from a multiple of `width`, are one aligned access. */
 bool tn_is_contiguous(tn_writer *w, const tin_kernel *kernel, int access, int axis, int width);
 /* The greatest such width, or 1. */
@@ -100,6 +114,8 @@ void tn_gpu_map(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_reduce(tn_writer *w, const tin_kernel *kernel); /* REDUCE and ROWS */
 void tn_gpu_contraction(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_contraction_epilogue(tn_writer *w, const tin_kernel *kernel);
+/* Takes a REDUCE or a CONTRACTION, or writes nothing and returns false. */
+bool tn_stream_weights(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_scan(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_sort(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_scatter(tn_writer *w, const tin_kernel *kernel);

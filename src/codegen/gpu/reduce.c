@@ -331,6 +331,7 @@ static void peel_odd_row(tn_writer *w, const tin_kernel *kernel, int axis) {
 }
 
 void tn_gpu_reduce(tn_writer *w, const tin_kernel *kernel) {
+  if (kernel->kind == TIN_KERNEL_REDUCE && tn_stream_weights(w, kernel)) return;
   int axis = tn_densest_axis(w, kernel, tn_stores_of(kernel), ~0u);
   if (kernel->kind == TIN_KERNEL_REDUCE) kernel = tn_tile_windows(w, kernel, axis);
   if (axis >= 0) peel_odd_row(w, kernel, axis);

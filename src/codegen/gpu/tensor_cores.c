@@ -5,30 +5,25 @@
  * chunks is first packed into scratch memory. */
 #include "codegen/gpu/contraction.h"
 
-enum { LINE_BYTES = 128, SECTOR_BYTES = 32, GROUP_ROWS = 64, GROUP_THREADS = 128, MOST_PACKED_BYTES = 1 << 30 };
+enum { SECTOR_BYTES = 32, GROUP_ROWS = 64, GROUP_THREADS = 128 };
 
 typedef struct pipeline {
   tn_product *product;
-  const tn_matrix_instruction *instruction;
   tn_side *tall, *wide; /* the warpgroups share out the rows of one operand, and each reads all of the other */
   int size, chunk;      /* of an element in bytes, and of a chunk in elements */
   int stages;
   int overlap; /* the products that may still run when the next ones start */
 } pipeline;
 
-static int64_t packed_depth(const pipeline *p) { return tn_round_up(p->product->k.size, LINE_BYTES / p->size); }
-
-static bool can_pack(const pipeline *p, const tn_side *side) {
-  return p->product->batch.size * side->rows.size * packed_depth(p) * p->size <= MOST_PACKED_BYTES;
-}
-
 static bool needs_packing(tn_writer *w, const pipeline *p, const tn_side *side) {
   const tin_kernel *kernel = p->product->kernel;
   const tin_expr *load = &kernel->exprs[side->expr];
+  if (load->dtype != p->product->instruction->operands || (p->size == 1 && !side->along_k)) return true;
   if (tn_is_contiguous(w, kernel, side->expr, tn_last_axis(side->along_k ? &p->product->k : &side->rows), p->chunk))
     return false;
   /* Copies of 4 or 8 bytes are slower, but packing would write out every window of a convolution. */
-  return load->op != TIN_OP_LOAD || side->width * p->size < 4 || (!tn_has_windows(kernel, load) && can_pack(p, side));
+  return load->op != TIN_OP_LOAD || side->width * p->size < 4 ||
+         (!tn_has_windows(kernel, load) && tn_can_pack(p->product, side));
 }
 
 /* Whether an operand that could be read where it lies is read often enough to repay a better layout: the instruction's
@@ -37,49 +32,11 @@ static bool is_worth_packing(const pipeline *p, const tn_side *side) {
   const tin_kernel *kernel = p->product->kernel;
   const tin_expr *load = &kernel->exprs[side->expr];
   int64_t readers = (side == p->tall ? p->wide : p->tall)->rows.size;
-  if (readers < 256 || !can_pack(p, side)) return false;
-  if (side == p->wide && p->instruction->layout && !side->along_k) return true;
+  if (readers < 256 || !tn_can_pack(p->product, side)) return false;
+  if (side == p->wide && p->product->instruction->layout && !side->along_k) return true;
   tin_affine address = tin_kernel_affine(kernel, load->src[0]);
   int64_t between_lines = address.stride[tn_last_axis(side->along_k ? &side->rows : &p->product->k)];
   return readers >= 1024 && !tn_has_windows(kernel, load) && between_lines * p->size % SECTOR_BYTES != 0;
-}
-
-/* Copies an operand to scratch memory as (batch, row, K), with K padded by zeros to whole tiles. A thread fills one
- * chunk. Its neighbours take the chunks that lie next to it in the source. */
-static void pack(tn_writer *w, const pipeline *p, tn_side *side) {
-  tn_product *product = p->product;
-  tin_dtype dtype = p->instruction->operands;
-  int64_t chunks = packed_depth(p) / p->chunk, near = side->along_k ? chunks : 4, n_rows = side->rows.size;
-  int64_t total = product->batch.size * n_rows * chunks;
-  tn_type type = tn_counter_type(total * p->chunk);
-  side->packed = tn_take_scratch(w, dtype, total * p->chunk);
-
-  tn_begin_pass(w, tn_ceil_div(total, tn_block_size(w)), tn_block_size(w), 0);
-  NOTE("packing");
-  tn_iteration at = tn_iteration_new(w, product->kernel);
-  tn_measure(w, &at, &product->batch, true);
-  tn_measure(w, &at, &side->rows, true);
-  tn_measure(w, &at, &product->k, true);
-  LET(number, type, "($)$ * $ + $", type, w->grid->block, tn_block_size(w), w->grid->thread);
-  LET(row, type, "$ / $ % $", number, near, n_rows);
-  LET(rest, type, "$ / $ / $", number, near, n_rows);
-  LET(k, type, "($ % $ * $ + $ % $) * $", rest, chunks / near, near, number, near, p->chunk);
-  LET(batch, type, "$ / $", rest, chunks / near);
-  IF ("$ >= $ || $ >= $", batch, product->batch.points, row, side->rows.points) ADD(TN_RETURN);
-  tn_locate(w, &at, &product->batch, batch);
-  tn_locate(w, &at, &side->rows, row);
-  tn_formula *values[TN_MAX_LANES];
-  for (int first = 0, width = side->along_k ? TN_MIN(side->width, p->chunk) : 1; first < p->chunk; first += width) {
-    tn_packet packet = tn_packet_at(w, &at, &product->k, F("$ + $", k, first), width, true);
-    tn_packet_load(w, &packet, TN_ROOT(side->expr));
-    for (int lane = 0; lane < width; lane++)
-      values[first + lane] =
-          tn_let(w, tn_type_of(dtype), F("$ ? $ : 0", packet.valid, tn_value_at(w, &packet.lanes[lane], side->expr)));
-  }
-  tn_write_vector(w, TN_GLOBAL, F("$ + ($ * $ + $) * $ + $", side->packed, batch, n_rows, row, packed_depth(p), k),
-                  dtype, p->chunk, values);
-  side->along_k = true;
-  side->width = p->chunk;
 }
 
 static void copy_chunk(tn_writer *w, const pipeline *p, const tn_side *side, tn_formula *tile, tn_formula *to,
@@ -89,7 +46,7 @@ static void copy_chunk(tn_writer *w, const pipeline *p, const tn_side *side, tn_
   if (side->packed) {
     row = F("min($ + $, ($)$ - 1)", side->first, row, tn_counter_type(side->rows.size), side->rows.points);
     from = F("$ + ((i64)$ * $ + $) * $ + $ + $", side->packed, p->product->batch_position, side->rows.size, row,
-             packed_depth(p), first_k, k);
+             tn_packed_depth(p->product), first_k, k);
   } else {
     const tin_expr *load = &p->product->kernel->exprs[side->expr];
     tn_packet packet = tn_product_packet(w, p->product, side, row, F("$ + $", first_k, k));
@@ -104,7 +61,7 @@ static tn_formula *staged_tile(tn_writer *w, const pipeline *p, const tn_side *s
   LET(stage, U32, "$($) + (u32)($ - $) % $ * $", NAME("shared_address"), w->grid->shared, tile, p->product->first_tile,
       p->stages, p->product->shared_bytes / p->stages);
   return tn_let(w, NAMED_TYPE("Tile<%d, %d>", side->along_k ? side->tile : p->product->depth, side->along_k),
-                F("{$ + $}", stage, side == p->tall ? 0 : p->tall->tile * LINE_BYTES));
+                F("{$ + $}", stage, side == p->tall ? 0 : p->tall->tile * TN_LINE_BYTES));
 }
 
 /* Neighbouring threads copy one line of one panel, so that each has few positions along K to work out. */
@@ -140,9 +97,9 @@ static void write_main_loop(tn_writer *w, const pipeline *p, tn_formula *sums) {
     w->block->unroll = 1;
     DO("$()", NAME("await_copies<%d>", ahead - 1));
     tn_formula *tall = staged_tile(w, p, p->tall, tile), *wide = staged_tile(w, p, p->wide, tile);
-    if (!tn_is_async(p->instruction)) start_copies(w, p, F("$ + $", tile, ahead));
+    if (!tn_is_async(p->product->instruction)) start_copies(w, p, F("$ + $", tile, ahead));
     DO("$($, $, $() * $, $, 1)", NAME("multiply<%d>", product->depth), sums, tall, NAME("group"), GROUP_ROWS, wide);
-    if (tn_is_async(p->instruction)) start_copies(w, p, F("$ + $", tile, ahead));
+    if (tn_is_async(p->product->instruction)) start_copies(w, p, F("$ + $", tile, ahead));
     DO("$()", NAME("await_products<%d>", p->overlap));
   }
   DO("$()", NAME("await_products<0>"));
@@ -156,8 +113,8 @@ static void lay_out_sums(tn_writer *w, const pipeline *p, tn_formula *sums) {
     w->block->unroll = TN_UNROLL_ALL;
     tn_formula *row = F("$() * $ + $($)", NAME("group"), GROUP_ROWS, NAME("sum_row"), i);
     tn_formula *column = F("$($)", NAME("sum_column"), i);
-    DO("$[$ * $ + $] = $[$]", tn_shared_as(w, TIN_FLOAT32, 0), is_upright ? row : column, p->product->stride,
-       is_upright ? column : row, sums, i);
+    DO("$[$ * $ + $] = $[$]", tn_shared_as(w, p->product->sum_type.dtype, 0), is_upright ? row : column,
+       p->product->stride, is_upright ? column : row, sums, i);
   }
 }
 
@@ -167,7 +124,7 @@ typedef struct gemm_shape {
 } gemm_shape;
 
 static int stages_for(const tn_writer *w, gemm_shape t) {
-  int bytes = (t.tall + t.wide) * LINE_BYTES;
+  int bytes = (t.tall + t.wide) * TN_LINE_BYTES;
   return 4 * bytes <= w->gpu->shared_bytes && t.tall + t.wide != 256 ? 4 : 3;
 }
 
@@ -184,7 +141,7 @@ static double estimate_cycles(const tn_writer *w, const pipeline *p, gemm_shape 
   /* A block waits at each tile along K, at its start and in its stores, and only other blocks can make use of that
    * time. */
   double waiting = 2500 + k_tiles * (t.wide == 256 ? 0 : 300) + t.tall * t.wide * (t.parts > 1 ? 0.1 : 0.25);
-  int room = w->gpu->shared_bytes / (stages_for(w, t) * (t.tall + t.wide) * LINE_BYTES);
+  int room = w->gpu->shared_bytes / (stages_for(w, t) * (t.tall + t.wide) * TN_LINE_BYTES);
   double cycles = blocks * busy + blocks * waiting / TN_MIN(blocks, room > 1 ? 4 : 1);
   double partial_sums = (double)tiles * t.tall * t.wide * t.parts;
   return t.parts > 1 ? cycles + 4000 + partial_sums * 0.4 / multiprocessors : cycles;
@@ -193,7 +150,10 @@ static double estimate_cycles(const tn_writer *w, const pipeline *p, gemm_shape 
 static gemm_shape choose_shape(const tn_writer *w, const pipeline *p) {
   int64_t most_parts = TN_MIN(p->product->k.size / (2 * p->product->depth), 2 * (int64_t)w->gpu->multiprocessors);
   int narrowest = p->wide->along_k ? 32 : p->product->depth;
-  int widest = !p->instruction->layout || (p->tall->along_k && p->wide->along_k) ? TN_MAX(p->instruction->n, 128) : 128;
+  int widest = !p->product->instruction->layout || (p->tall->along_k && p->wide->along_k)
+                   ? TN_MAX(p->product->instruction->n, 128)
+                   : 128;
+  if (tn_sums_in_steps(p->product->instruction)) widest = 64;
   gemm_shape best = {GROUP_ROWS, narrowest, 1}, t;
   for (t.tall = GROUP_ROWS; t.tall <= 2 * GROUP_ROWS; t.tall *= 2)
     for (t.wide = narrowest; t.wide <= TN_MIN(widest, 2 * t.tall); t.wide *= 2)
@@ -206,28 +166,29 @@ bool tn_multiply_on_tensor_cores(tn_writer *w, tn_product *product) {
   bool is_upright = product->m.rows.size >= product->n.rows.size;
   tn_side *sides[] = {is_upright ? &product->m : &product->n, is_upright ? &product->n : &product->m};
   tin_dtype a = product->kernel->exprs[product->m.expr].dtype, b = product->kernel->exprs[product->n.expr].dtype;
-  pipeline p = {product, tn_gpu_instruction(w->gpu, a, b, product->sum_type.dtype), sides[0], sides[1],
-                tin_dtype_size(a)};
-  if (!p.instruction || product->k.size < 16) return false;
-  p.chunk = TN_GPU_VECTOR_BYTES / p.size;
+  product->instruction = tn_gpu_instruction(w->gpu, a, b, product->sum_type.dtype);
+  if (!product->instruction || product->k.size < 16) return false;
+  int size = tin_dtype_size(product->instruction->operands);
+  pipeline p = {product, sides[0], sides[1], size, TN_GPU_VECTOR_BYTES / size};
+  product->depth = TN_LINE_BYTES / p.size;
+  if (tn_multiply_persistently(w, product)) return true;
   for (int i = 0; i < 2; i++)
-    if (needs_packing(w, &p, sides[i]) && !can_pack(&p, sides[i])) return false;
+    if (needs_packing(w, &p, sides[i]) && !tn_can_pack(product, sides[i])) return false;
 
-  product->depth = LINE_BYTES / p.size;
-  tn_include_tiles(w, p.instruction);
+  tn_include_tiles(w, product->instruction);
   for (int i = 0; i < 2; i++)
-    if (needs_packing(w, &p, sides[i]) || is_worth_packing(&p, sides[i])) pack(w, &p, sides[i]);
+    if (needs_packing(w, &p, sides[i]) || is_worth_packing(&p, sides[i])) tn_pack_side(w, product, sides[i]);
   gemm_shape t = choose_shape(w, &p);
   p.tall->tile = t.tall;
   p.wide->tile = t.wide;
   p.stages = stages_for(w, t);
   p.overlap = t.wide == 256;
   product->threads = t.tall / GROUP_ROWS * GROUP_THREADS;
-  product->shared_bytes = p.stages * (t.tall + t.wide) * LINE_BYTES;
+  product->shared_bytes = p.stages * (t.tall + t.wide) * TN_LINE_BYTES;
   product->stride = product->n.tile + (is_upright ? 8 : 4);
   tn_product_begin(w, product, t.parts);
-  NOTE("GEMM with %s, tiles of %d x %d in %d stages", p.instruction->helper, t.tall, t.wide, p.stages);
-  tn_formula *sums = tn_declare_array(w, "sums", F32, t.wide / 2, F("0"));
+  NOTE("GEMM with %s, tiles of %d x %d in %d stages", product->instruction->helper, t.tall, t.wide, p.stages);
+  tn_formula *sums = tn_declare_array(w, "sums", product->sum_type, t.wide / 2, F("0"));
   write_main_loop(w, &p, sums);
   lay_out_sums(w, &p, sums);
   tn_product_end(w, product);

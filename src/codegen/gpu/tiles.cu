@@ -4,8 +4,21 @@
  * runs in the background; earlier and later GPUs do it a warp at a time with mma. Both leave the sums in the same
  * registers: a thread's sum number i is that of row sum_row(i) and column sum_column(i).
  *
- * The text before this defines ELEMENT (the operands' type, as PTX spells it), ELEMENT_BYTES, STEP (along K, in one
- * instruction) and HAS_WGMMA. */
+ * The text before this defines ELEMENT (the operands' type, as PTX spells it), ELEMENT_BYTES, IS_INTEGER, STEP (along K,
+ * in one instruction), SUMS_IN_STEPS and HAS_WGMMA. */
+
+#if IS_INTEGER
+typedef i32 Sum;
+#define SUM "s32"
+#define SUM_REGISTER "r"
+#define SCALES
+#else
+typedef f32 Sum;
+#define SUM "f32"
+#define SUM_REGISTER "f"
+#define SCALES ", 1, 1"
+#endif
+template <i32 N> using Sums = Sum[N];
 
 constexpr i32 CHUNK = 16 / ELEMENT_BYTES; /* the elements in one copy */
 constexpr i32 PANEL = 128 / ELEMENT_BYTES;
@@ -16,6 +29,25 @@ HELPER i32 warp_row() { return threadIdx.x / 32 % 4 * 16; }
 HELPER i32 sum_row(i32 i) { return warp_row() + lane() / 4 + i / 2 % 2 * 8; }
 HELPER i32 sum_column(i32 i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 HELPER u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+/* For 16-bit elements. */
+HELPER u32 narrow_pair(f32 low, f32 high) {
+  u32 pair;
+  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+/* A transposed tile of 32-bit elements, for a left operand that was a product's sums. A thread has neighbouring columns
+ * of those where mma expects them four apart, so each step takes its lines in the order 0 2 4 6 1 3 5 7. */
+template <class T> struct Interleaved {
+  static constexpr bool along_k = false;
+  T tile;
+
+  __device__ void read(u32 (&part)[4], u32 row, u32 k) const {
+    EACH (i, 4)
+      asm volatile("ld.shared.b32 %0, [%1];" : "=r"(part[i]) : "r"(tile.at(k + lane() % 4 * 2 + i / 2, row + lane() / 4 + i % 2 * 8)));
+  }
+};
 
 /* A tile is LINES lines, each dense in memory: its rows if ALONG_K, else its positions along K. Lines are cut into
  * panels of 128 bytes, and the chunks of a line are shuffled so that eight lines never meet in one memory bank. The
@@ -30,13 +62,18 @@ template <i32 LINES, bool ALONG_K> struct Tile {
     return base + element / PANEL * (LINES * 128) + line * 128 + (element % PANEL * ELEMENT_BYTES ^ shuffle);
   }
 
-  __device__ Tile<LINES, !ALONG_K> transposed() const { return {base}; }
+  __device__ auto transposed() const {
+    if constexpr (ELEMENT_BYTES == 2)
+      return Tile<LINES, !ALONG_K>{base};
+    else
+      return Interleaved<Tile>{*this};
+  }
 
-  /* How wgmma is told of the part that starts at `row` and `k`. */
+  /* How wgmma is told of the part that starts at `row` and `k`. An address's high bits name a block of a cluster. */
   __device__ u64 descriptor(u32 row, u32 k) const {
     const u64 between_panels = ALONG_K ? 1 : LINES * 128 / 16, between_eight_lines = 1024 / 16, swizzle = 1;
-    const u32 start = (ALONG_K ? at(row, k) : at(k, row)) / 16;
-    return start | between_panels << 16 | between_eight_lines << 32 | swizzle << 62;
+    const u32 start = (base % (1 << 18) / 16 | between_panels << 16) + (ALONG_K ? Tile{0}.at(row, k) : Tile{0}.at(k, row)) / 16;
+    return start | between_eight_lines << 32 | swizzle << 62;
   }
 
   /* A warp's registers for 16 rows and one step along K. */
@@ -77,8 +114,8 @@ template <i32 PENDING> HELPER void await_copies() {
 }
 
 /* Keeps the compiler from moving work on these registers across this point, as it does not see wgmma use them late. */
-template <i32 N> HELPER void pin(f32 (&values)[N]) {
-  EACH (i, N) asm volatile("" : "+f"(values[i])::"memory");
+template <i32 N> HELPER void pin(Sum (&values)[N]) {
+  EACH (i, N) asm volatile("" : "+" SUM_REGISTER(values[i])::"memory");
 }
 
 template <i32 STEPS> HELPER void pin(u32 (&parts)[STEPS][4]) {
@@ -88,10 +125,10 @@ template <i32 STEPS> HELPER void pin(u32 (&parts)[STEPS][4]) {
 #define QUOTE(x) #x
 #define SHAPE(m, n, k) "m" #m "n" #n "k" QUOTE(k)
 
-HELPER void mma(f32 *sums, const u32 (&a)[4], u32 b_low, u32 b_high) {
-  asm("mma.sync.aligned." SHAPE(16, 8, STEP) ".row.col.f32." ELEMENT "." ELEMENT ".f32 "
+HELPER void mma(Sum *sums, const u32 (&a)[4], u32 b_low, u32 b_high) {
+  asm("mma.sync.aligned." SHAPE(16, 8, STEP) ".row.col." SUM "." ELEMENT "." ELEMENT "." SUM " "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+" SUM_REGISTER(sums[0]), "+" SUM_REGISTER(sums[1]), "+" SUM_REGISTER(sums[2]), "+" SUM_REGISTER(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
 
@@ -101,10 +138,11 @@ HELPER void mma(f32 *sums, const u32 (&a)[4], u32 b_low, u32 b_high) {
 #define UP_TO_16(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)
 #define UP_TO_32(X) UP_TO_16(X) X(16) X(17) X(18) X(19) TEN(X, 2) X(30) X(31)
 #define UP_TO_64(X) UP_TO_16(X) X(16) X(17) X(18) X(19) TEN(X, 2) TEN(X, 3) TEN(X, 4) TEN(X, 5) X(60) X(61) X(62) X(63)
+#define UP_TO_96(X) UP_TO_64(X) X(64) X(65) X(66) X(67) X(68) X(69) TEN(X, 7) TEN(X, 8) X(90) X(91) X(92) X(93) X(94) X(95)
 #define UP_TO_128(X) UP_TO_64(X) X(64) X(65) X(66) X(67) X(68) X(69) TEN(X, 7) TEN(X, 8) TEN(X, 9) TEN(X, 10) TEN(X, 11) \
   X(120) X(121) X(122) X(123) X(124) X(125) X(126) X(127)
 #define IN_TEXT(i) ", %" #i
-#define AS_OUTPUT(i) , "+f"(d[i])
+#define AS_OUTPUT(i) , "+" SUM_REGISTER(d[i])
 #if ELEMENT_BYTES == 2
 #define TRANSPOSES(text) text
 #else
@@ -112,26 +150,32 @@ HELPER void mma(f32 *sums, const u32 (&a)[4], u32 b_low, u32 b_high) {
 #endif
 #define WGMMA(COLUMNS, N, ADD, OPERANDS, FLAGS, ...)                                                                   \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0; wgmma.mma_async.sync.aligned." SHAPE(64, COLUMNS, STEP)   \
-               ".f32." ELEMENT "." ELEMENT " {%0" UP_TO_##N(IN_TEXT) "}" OPERANDS ", p, 1, 1" TRANSPOSES(FLAGS) "; }"  \
-               : "+f"(d[0]) UP_TO_##N(AS_OUTPUT) : "l"(b), "r"(add), "n"(TB), __VA_ARGS__)
+               "." SUM "." ELEMENT "." ELEMENT " {%0" UP_TO_##N(IN_TEXT) "}" OPERANDS ", p" SCALES TRANSPOSES(FLAGS) "; }"  \
+               : "+" SUM_REGISTER(d[0]) UP_TO_##N(AS_OUTPUT) : "l"(b), "r"(add), "n"(TB), __VA_ARGS__)
 #define DEFINE_WGMMA(COLUMNS, N, ADD, TB_AT, A0, A1, A2, A3)                                                           \
-  template <i32 TA, i32 TB> HELPER void wgmma(f32 (&d)[N], u64 a, u64 b, i32 add) {                                    \
+  template <i32 TA, i32 TB> HELPER void wgmma(Sum (&d)[N], u64 a, u64 b, i32 add) {                                    \
     WGMMA(COLUMNS, N, ADD, IN_TEXT(A0) IN_TEXT(N), IN_TEXT(A1) IN_TEXT(TB_AT), "l"(a), "n"(TA));                       \
   }                                                                                                                    \
-  template <i32 TB> HELPER void wgmma(f32 (&d)[N], const u32 (&a)[4], u64 b, i32 add) {                                \
+  template <i32 TB> HELPER void wgmma(Sum (&d)[N], const u32 (&a)[4], u64 b, i32 add) {                                \
     WGMMA(COLUMNS, N, ADD, ", {%" #A0 IN_TEXT(A1) IN_TEXT(A2) IN_TEXT(A3) "}" IN_TEXT(N), IN_TEXT(TB_AT), "r"(a[0]),   \
           "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                                            \
   }
 DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+
+/* Waits for the group's products, but for the latest PENDING. Pin their sums before using them. */
+template <i32 PENDING> HELPER void await_products() {
+  if constexpr (HAS_WGMMA) asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 /* wgmma reads 32-bit operands only from tiles that run along K. */
 template <class T> constexpr bool suits_wgmma = HAS_WGMMA && (T::along_k || ELEMENT_BYTES == 2);
 
 /* Starts on sums = a * b^T, or with `add` on sums += a * b^T. The group's 64 rows of `a` are in registers. */
-template <i32 N, i32 STEPS, class B> HELPER void multiply(f32 (&sums)[N], u32 (&a)[STEPS][4], B b, bool add) {
+template <i32 N, i32 STEPS, class B> HELPER void multiply(Sum (&sums)[N], u32 (&a)[STEPS][4], B b, bool add) {
   if constexpr (suits_wgmma<B>) {
     pin(a), pin(sums);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -150,22 +194,26 @@ template <i32 N, i32 STEPS, class B> HELPER void multiply(f32 (&sums)[N], u32 (&
   }
 }
 
-/* The same for the 64 rows from `row` on of a tile, over DEPTH positions along K. */
-template <i32 DEPTH, i32 N, class A, class B> HELPER void multiply(f32 (&sums)[N], A a, u32 row, B b, bool add) {
-  if constexpr (suits_wgmma<A> && suits_wgmma<B>) {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+template <i32 DEPTH, i32 N, class A, class B> HELPER void multiply_tiles(Sum (&sums)[N], A a, u32 row, B b, bool add) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-    for (i32 k = 0; k < DEPTH; k += STEP)
-      wgmma<!A::along_k, !B::along_k>(sums, a.descriptor(row, k), b.descriptor(0, k), add || k);
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  for (i32 k = 0; k < DEPTH; k += STEP)
+    wgmma<!A::along_k, !B::along_k>(sums, a.descriptor(row, k), b.descriptor(0, k), add || k);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/* The same for the 64 rows from `row` on of a tile, over DEPTH positions along K. */
+template <i32 DEPTH, i32 N, class A, class B> HELPER void multiply(Sum (&sums)[N], A a, u32 row, B b, bool add) {
+  if constexpr (SUMS_IN_STEPS) {
+    Sum step[N];
+    multiply_tiles<DEPTH>(step, a, row, b, false);
+    await_products<0>(), pin(step);
+    EACH (i, N) sums[i] = add ? sums[i] + step[i] : step[i];
+  } else if constexpr (suits_wgmma<A> && suits_wgmma<B>) {
+    multiply_tiles<DEPTH>(sums, a, row, b, add);
   } else {
     u32 parts[DEPTH / STEP][4];
     EACH (step, DEPTH / STEP) a.read(parts[step], row + warp_row(), step * STEP);
     multiply(sums, parts, b, add);
   }
-}
-
-/* Waits for the group's products, but for the latest PENDING. Pin their sums before using them. */
-template <i32 PENDING> HELPER void await_products() {
-  if constexpr (HAS_WGMMA) asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
