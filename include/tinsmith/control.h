@@ -28,8 +28,12 @@ TIN_API tin_tuple *tin_cond(tin_tensor *predicate, tin_function if_true, tin_fun
                             tin_tensor *const *operands, int n_operands);
 
 /** The one integer of `count` as a size, which must lie between 0 and `most` unless that is TIN_NONE. It is computed
- * now. Outside a JIT it is a plain integer. Inside one it is a variable, which each replay sets when it gets there.
+ * now. Outside a JIT it is a plain integer. While one records it is a variable, which each replay sets.
  *  @python _core.size_from(count, most=None) waits */
 TIN_API tin_dim tin_size_from(tin_tensor *count, tin_dim most);
+/** Whether this thread's JIT is recording, and has such a variable. The function may then read values, which makes it
+ *  run again in the next call.
+ *  @python _core.jit_has_found_sizes() */
+TIN_API bool tin_jit_has_found_sizes(void);
 
 #endif

@@ -127,6 +127,15 @@ TIN_API tin_tensor *tin_unique(tin_tensor *x, bool consecutive);
 TIN_API tin_status tin_unique_groups(tin_tensor *x, bool consecutive, tin_tensor **values, tin_tensor **inverse,
                                      tin_tensor **counts);
 
+/** Greedy non-maximum suppression: keeps the best box that is left, and drops those whose intersection over union with
+ *  it is above `iou_threshold`. `boxes`, (..., n, 4), has two opposite corners of each, and broadcasts to `scores`,
+ *  (..., n), each row of which is taken by itself. Optionally only scores above `score_threshold` count, and at most
+ *  `max_kept` in a row. Gives the coordinates in `scores` of the kept boxes, row by row and best first, cut or filled
+ * up with -1 to `size` of them. For TIN_NONE they are computed at once, to count them.
+ *  @python non_max_suppression(self, scores, iou_threshold, score_threshold=None, max_kept=None, size=None) */
+TIN_API tin_tensor *tin_non_max_suppression(tin_tensor *boxes, tin_tensor *scores, tin_tensor *iou_threshold,
+                                            tin_tensor *score_threshold, tin_tensor *max_kept, tin_dim size);
+
 typedef enum tin_bag_mode { TIN_BAG_SUM, TIN_BAG_MEAN, TIN_BAG_MAX } tin_bag_mode;
 
 /** One row for each bag of the rows of `table` at `ids`, or zeros for an empty one. Bag i starts at ids[offsets[i]].

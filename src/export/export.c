@@ -50,6 +50,9 @@ static tin_status record(tn_model *model, wrapped *user, tin_tensor *const *argu
   for (int i = 0; i < MAX_RECORDINGS; i++) {
     tn_recording *recording = NULL;
     if (!tn_capture_call(call_for_copies, user, arguments, count, &recording)) return tn_failure("export");
+    if (!recording)
+      return tin_fail(TIN_ERR_STATE,
+                      "export: the function cannot be replayed, as when it reads a size that depends on values");
     if (!(*inputs = TN_SCRATCH(tin_tensor *, recording->inputs.count))) return tn_failure("export");
     model->recording = recording;
     tn_trace_clear(&model->trace);

@@ -34,6 +34,9 @@ void tn_model_signature(const tn_model *model, tn_text *text) {
   for (int i = 0; i < model->trace.variables.count; i++) tn_text_add(text, ",\n    int64_t size%d", i);
   for (int i = 0; i < model->inputs.count; i++) write_parameter(text, "input", &model->inputs.at[i]);
   for (int i = 0; i < model->outputs.count; i++) write_parameter(text, "output", &model->outputs.at[i]);
+  for (int i = 0; i < model->outputs.count; i++)
+    if (tn_reports_shape(model, &model->outputs.at[i]))
+      tn_text_add(text, ",\n    int64_t shape%d[%d]", i, model->outputs.at[i].form->rank);
   tn_text_add(text, ")");
 }
 

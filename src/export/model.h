@@ -46,6 +46,11 @@ static inline size_t tn_export_aligned(size_t bytes) {
   return (bytes + TN_EXPORT_ALIGNMENT - 1) / TN_EXPORT_ALIGNMENT * TN_EXPORT_ALIGNMENT;
 }
 
+/* Whether the shape of an output may depend on values, so that the function must tell it to its caller. */
+static inline bool tn_reports_shape(const tn_model *model, const tn_port *output) {
+  return model->recording->found_sizes.count > 0 && tn_has_symbolic_size(output->form);
+}
+
 /* source.c. Adds the kernels' own needs to the workspace, and sets the identity. */
 tin_status tn_model_source(tn_model *model, tn_text *source);
 /* `int NAME_run(...)` */

@@ -168,6 +168,45 @@ static tin_status write_launch(source_writer *w, const tn_step_record *step, con
   return TIN_OK;
 }
 
+/* Checks those that are due once `n_found` sizes are found. */
+static tin_status write_requirements(source_writer *w, int n_found) {
+  const tn_recording *recording = w->model->recording;
+  for (int i = tn_first_requirement(recording, n_found); i < tn_first_requirement(recording, n_found + 1); i++) {
+    tn_text_add(&w->body, "  if (");
+    TN_TRY(write_index(&w->body, recording->requirements.at[i], NULL));
+    tn_text_add(&w->body, " < 0) return %s_bad_size;\n", w->model->name);
+  }
+  return TIN_OK;
+}
+
+static tin_status write_found_sizes(source_writer *w, int step) {
+  const tn_model *model = w->model;
+  for (int i = 0; i < model->recording->found_sizes.count; i++) {
+    const tn_found_size *found = &model->recording->found_sizes.at[i];
+    int number = model->trace.variables.count + i;
+    if (found->step != step) continue;
+    tn_text_add(&w->body, "  const i64 size%d = *(const i64 *)(", number);
+    write_address(w, found->allocation);
+    tn_text_add(&w->body, ");\n  if (size%d < 0 || size%d > %" PRId64 ") return %s_bad_size;\n", number, number,
+                found->most, model->name);
+    TN_TRY(write_requirements(w, i + 1));
+  }
+  return TIN_OK;
+}
+
+static tin_status write_shapes(source_writer *w) {
+  for (int i = 0; i < w->model->outputs.count; i++) {
+    const tn_port *port = &w->model->outputs.at[i];
+    for (int axis = 0; tn_reports_shape(w->model, port) && axis < port->form->rank; axis++) {
+      const tn_node *size = tn_index(port->form->shape[axis]);
+      tn_text_add(&w->body, "  shape%d[%d] = ", port->number, axis);
+      TN_TRY(size ? write_index(&w->body, size, NULL) : TIN_ERR_MEMORY);
+      tn_text_add(&w->body, ";\n");
+    }
+  }
+  return TIN_OK;
+}
+
 static tin_status write_size_checks(source_writer *w) {
   const tn_model *model = w->model;
   for (int i = 0; i < model->trace.variables.count; i++) {
@@ -175,12 +214,7 @@ static tin_status write_size_checks(source_writer *w) {
     tn_text_add(&w->body, "  if (size%d < %" PRId64 " || size%d > %" PRId64 ") return %s_bad_size;\n", i, bounds[0], i,
                 bounds[1], model->name);
   }
-  for (int i = 0; i < model->recording->requirements.count; i++) {
-    tn_text_add(&w->body, "  if (");
-    TN_TRY(write_index(&w->body, model->recording->requirements.at[i], NULL));
-    tn_text_add(&w->body, " < 0) return %s_bad_size;\n", model->name);
-  }
-  return TIN_OK;
+  return write_requirements(w, 0);
 }
 
 static tin_status write_body(source_writer *w) {
@@ -197,7 +231,9 @@ static tin_status write_body(source_writer *w) {
       tn_text_add(&w->body, "  if (fault[0]) return fault[0] %% %d == %d ? %s_bad_index : %s_bad_value;\n",
                   TN_CHECK_KINDS, TN_CHECK_POSITION, model->name, model->name);
     w->has_checks |= plan->record_device >= 0;
+    TN_TRY(write_found_sizes(w, i));
   }
+  TN_TRY(write_shapes(w));
   for (int i = 0; i < model->carries.count; i++) {
     tn_text_add(&w->body, "  __builtin_memcpy(");
     write_address(w, model->carries.at[i].to);

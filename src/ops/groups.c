@@ -1,15 +1,13 @@
 /* Elements in groups: bins, runs of equal values, and bags of a table's rows. */
 #include "ops/ops.h"
 
-/* Reads the greatest value. */
 static tin_dim count_bins(tin_tensor *x, int64_t least) {
-  int64_t low = 0, high = -1;
-  if (tin_size(x, 0) != 0 && (tin_item_int(tin_min(x, TIN_ALL_AXES, TIN_DROP_DIMS), &low) != TIN_OK ||
-                              tin_item_int(tin_max(x, TIN_ALL_AXES, TIN_DROP_DIMS), &high) != TIN_OK))
-    return TIN_DIM_INVALID;
-  if (low >= 0 && high >= -1 && high < (int64_t)1 << 56) return TN_MAX(high + 1, least);
-  tin_fail(TIN_ERR_VALUE, "bincount: there is no bin %lld", (long long)(low < 0 ? low : high));
-  return TIN_DIM_INVALID;
+  if (tin_size(x, 0) == 0) return least;
+  tin_tensor *bins = tin_cast(x, TIN_INT64);
+  tin_tensor *exists = tn_is_within(bins, tin_cast(tin_int((int64_t)1 << 56), TIN_INT64));
+  bins = tin_require(bins, exists, x, "bincount: there is no such bin");
+  tin_tensor *needed = tin_add(tn_reduce(bins, TIN_OP_MAX, 1, TIN_DROP_DIMS), tin_int(1));
+  return tin_size_from(tin_maximum(needed, tin_int(least)), TIN_NONE);
 }
 
 static tin_tensor *sum_in_bins(tin_tensor *x, tin_tensor *weights, tin_dim size) {
@@ -36,14 +34,14 @@ tin_tensor *tin_bincount(tin_tensor *x, tin_tensor *weights, int64_t least_size,
 /* Where each run of equal elements of a vector starts. */
 static tin_tensor *run_starts(tin_tensor *line) {
   if (!line || tin_size(line, 0) == 0) return tin_cast(line, TIN_BOOL);
-  tin_tensor *before = tin_roll(line, TIN_INTS(1), TIN_INTS(0));
+  tin_tensor *before = tin_narrow(tn_pad_axis(line, 0, 1, 0), 0, 0, tin_size(line, 0));
   return tin_bitwise_or(tin_ne(line, before), tin_eq(tn_positions(tin_size(line, 0), 0), tin_int(0)));
 }
 
 tin_status tin_unique_groups(tin_tensor *x, bool consecutive, tin_tensor **values, tin_tensor **inverse,
                              tin_tensor **counts) {
   TN_TRY(TN_CLEAR_RESULTS("unique", values, inverse, counts));
-  if (!tn_check_concrete("unique", x, UINT32_MAX)) return tn_failure("unique");
+  if (!tn_check_tensor("unique", x)) return tn_failure("unique");
   tin_scope scope = tin_scope_begin();
   tin_tensor *line = tin_flatten(x, 0, -1), *order = consecutive ? NULL : tin_argsort(line, 0, false);
   if (!consecutive) line = tn_gather(line, 0, order);

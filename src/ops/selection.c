@@ -112,12 +112,9 @@ static tin_tensor *true_positions(tin_tensor *mask, tin_dim size) {
   tin_tensor *flat = tin_flatten(mask, 0, -1);
   if (!flat) return NULL;
   tin_tensor *positions = tn_positions(tin_size(flat, 0), 0), *ones = tin_cast(flat, tin_dtype_of(positions));
-  int64_t counted;
-  if (size == TIN_NONE) {
-    if (tin_item_int(tn_reduce(ones, TIN_OP_ADD, 1, TIN_DROP_DIMS), &counted) != TIN_OK) return NULL;
-    size = counted;
-  }
   tin_tensor *slots = tin_sub(tin_where(flat, tin_scan(ones, 0, TIN_OP_ADD), tin_int(0)), tin_int(1));
+  if (!slots || !positions) return NULL;
+  if (size == TIN_NONE) size = tin_size_from(tn_reduce(ones, TIN_OP_ADD, 1, TIN_DROP_DIMS), tin_size(flat, 0));
   tin_tensor *unfilled = tin_full(&size, 1, tin_int(-1), tin_dtype_of(positions), tin_device_of(mask));
   return tn_scatter(unfilled, 0, slots, positions, TIN_OP_NONE);
 }

@@ -75,6 +75,14 @@ static tin_dim symbolic_bound(tin_dim bound, tin_dim size, tin_dim if_absent) {
   return from_front(bound, size);
 }
 
+/* A size that depends on values is a plain integer outside the JIT, so its slices are cut short as those are. */
+static tin_tensor *take_found_slice(tin_tensor *x, int axis, const tin_index *slice) {
+  tin_dim size = tin_size(x, axis), bounds[] = {slice->start, slice->stop};
+  for (int i = 0; i < 2; i++)
+    bounds[i] = bounds[i] == TIN_NONE ? (i ? size : 0) : tin_dim_min(tin_dim_max(from_front(bounds[i], size), 0), size);
+  return tin_narrow(x, axis, bounds[0], tin_dim_max(tin_dim_sub(bounds[1], bounds[0]), 0));
+}
+
 static tin_tensor *take_slice(tin_tensor *x, int axis, const tin_index *slice) {
   tin_dim size = tin_size(x, axis), step = slice->step == TIN_NONE ? 1 : slice->step;
   if (step == 0 || tin_dim_is_symbolic(step))
@@ -84,6 +92,9 @@ static tin_tensor *take_slice(tin_tensor *x, int axis, const tin_index *slice) {
 
   if (step == -1 && slice->start == TIN_NONE && slice->stop == TIN_NONE) return tin_flip(x, TIN_INTS(axis));
   if (step != 1) return tn_fail(TIN_ERR_TYPE, "index: a symbolic slice cannot have a step of %lld", (long long)step);
+  if (slice->start == TIN_NONE && slice->stop == TIN_NONE) return x;
+  if (tn_is_found_size(size) || tn_is_found_size(slice->start) || tn_is_found_size(slice->stop))
+    return take_found_slice(x, axis, slice);
   tin_dim start = symbolic_bound(slice->start, size, 0), stop = symbolic_bound(slice->stop, size, size);
   return tin_narrow(x, axis, start, tin_dim_sub(stop, start));
 }

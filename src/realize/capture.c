@@ -133,8 +133,11 @@ static bool on_literal(tn_observer *observer, const void *data, size_t bytes) {
   return TN_PUSH(&((tn_recorder *)observer)->run->footprint.literals, digest.word[0]);
 }
 
+/* A found size is a plain integer in any other run, so code may well branch on it. */
 static tin_status on_read(tn_observer *observer, const char *op) {
-  if (!((tn_recorder *)observer)->records) return TIN_OK;
+  tn_recorder *r = (tn_recorder *)observer;
+  r->is_unrepeatable |= r->found.count > 0;
+  if (!r->records || r->found.count > 0) return TIN_OK;
   return tin_fail(TIN_ERR_STATE,
                   "%s: cannot read a value while the JIT is capturing, since a replay does not run the function; "
                   "return the tensor and read it outside",
@@ -201,7 +204,8 @@ static tin_tuple *run_observed(tn_recorder *r) {
     return tn_fail(tin_error_kind() == TIN_ERR_MEMORY ? TIN_ERR_MEMORY : TIN_ERR_STATE,
                    "jit: the function went on after a failure, so it cannot be replayed");
   if (r->records && !tn_record_outcomes(r, results)) return NULL;
-  return update_arguments(r, arguments) ? results : NULL;
+  if (!update_arguments(r, arguments)) return NULL;
+  return r->found.count > 0 ? tn_with_plain_sizes(results) : results;
 }
 
 static void destroy_recording(tn_object *object) {
@@ -217,9 +221,10 @@ static void free_recorder(tn_recorder *r) {
   tn_free(r->uses.at);
   tn_free(r->storages.at);
   tn_free(r->bound.at);
+  tn_free(r->found.at);
   tn_trace_free(&r->inputs);
   tn_map *maps[] = {&r->input_of_handle, &r->input_of_storage, &r->record_of_storage, &r->allocation_of_version,
-                    &r->placeholders};
+                    &r->placeholders,    &r->spellings,        &r->size_of_spelling};
   for (int i = 0; i < TN_COUNT(maps); i++) tn_map_free(maps[i]);
 }
 

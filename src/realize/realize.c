@@ -43,8 +43,7 @@ static void mark_writes(tn_job *job) {
   }
 }
 
-/* For each node of the trace, whether it takes costly work. */
-static bool *find_costly(const tn_order *order) {
+bool *tn_find_costly(const tn_order *order) {
   bool *costly = TN_SCRATCH(bool, order->nodes.count);
   for (int i = 0; costly && i < order->nodes.count; i++) {
     tn_node *node = order->nodes.at[i], *edge;
@@ -63,11 +62,15 @@ static bool must_be_stored(const tn_version *version, uint8_t role) {
          (tn_is_write(version) || (version->is_contiguous && tn_storage_is_retained(version->storage)));
 }
 
+bool tn_is_small_enough_to_keep(const tn_node *node) {
+  return tn_stored_bytes(node, tn_strong_dtype(node->dtype)) <= MAX_REUSED_BYTES;
+}
+
 /* Weights that were drawn at random and never realized, say: the user holds them, and each plan computes them anew. */
 static bool is_reused(const tn_node *node) {
   const tn_version *version = tn_version_of(node);
   return version->was_used && version->storage && node->placement && tn_storage_is_retained(version->storage) &&
-         tn_stored_bytes(node, tn_strong_dtype(node->dtype)) <= MAX_REUSED_BYTES;
+         tn_is_small_enough_to_keep(node);
 }
 
 static bool mark_stored(tn_job *job) {
@@ -77,7 +80,7 @@ static bool mark_stored(tn_job *job) {
     int position = tn_order_find(&job->trace.order, node);
     bool stored = must_be_stored(tn_version_of(node), job->roles.bits.at[position]);
     if (!stored && is_reused(node)) {
-      if (!costly && !(costly = find_costly(&job->trace.order))) return false;
+      if (!costly && !(costly = tn_find_costly(&job->trace.order))) return false;
       stored = costly[position];
     }
     if (stored) job->roles.bits.at[position] |= TN_ROLE_STORED;

@@ -8,6 +8,7 @@
  *   retention.c        how much gradient history computed versions keep
  *   backlog.c          computes the lazy tensors that hold on to too much data
  *   read.c, upload.c   values to the host and from it; sharing.c, memory that others can write
+ *   size.c             sizes that depend on values
  *   jit.c              the JIT's cache; capture.c and record.c record a run; replay.c and replay_history.c repeat it */
 #ifndef TN_REALIZE_H
 #define TN_REALIZE_H
@@ -22,6 +23,11 @@
 tin_status tn_materialize(const char *op, tn_node *const *nodes, int n_nodes);
 /* The same for a read, of any versions. The user may differentiate them afterwards, so what that needs is kept. */
 tin_status tn_materialize_for_read(const char *op, tn_node *const *nodes, int n_nodes);
+
+/* For each node of an order of tn_value_edge, whether it takes costly work. It lies in the pool. */
+bool *tn_find_costly(const tn_order *order);
+/* Whether a tensor may be stored merely because it is needed a second time. */
+bool tn_is_small_enough_to_keep(const tn_node *node);
 
 /* What a job does with a version: any of these bits. */
 enum {

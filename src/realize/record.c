@@ -31,10 +31,17 @@ static int variable_number(const tn_recorder *r, const tn_node *variable) {
   return position_among(&r->inputs.variables, variable);
 }
 
+/* More inputs may turn up, so until the run ends found size i is numbered -2 - i. */
+static int number_for_step(const tn_recorder *r, const tn_node *variable) {
+  int found = position_among(&r->found, variable);
+  return found >= 0 ? -2 - found : variable_number(r, variable);
+}
+
 static void note_variables(tn_recorder *r, const tn_trace *trace) {
   for (int i = 0; i < trace->variables.count; i++) {
     const tn_node *variable = trace->variables.at[i];
-    bool is_known = variable_number(r, variable) >= 0 || position_among(&r->bound, variable) >= 0;
+    bool is_known = variable_number(r, variable) >= 0 || position_among(&r->bound, variable) >= 0 ||
+                    position_among(&r->found, variable) >= 0;
     r->run->uses_outer_variable |= tn_is_bound(variable) && !is_known;
   }
 }
@@ -74,7 +81,7 @@ static bool record_job(tn_recorder *r, const tn_job *job, tn_plan *plan) {
                          TN_ARENA_NEW(&recording->arena, tn_scalar_record, job->scalars.count)};
   if (!step.plan || !step.slots || !step.scalars || !record_slots(r, job, step.slots)) return false;
   for (int i = 0; i < step.n_scalars; i++) {
-    int variable = i < job->trace.variables.count ? variable_number(r, job->trace.variables.at[i]) : -1;
+    int variable = i < job->trace.variables.count ? number_for_step(r, job->trace.variables.at[i]) : -1;
     step.scalars[i] = (tn_scalar_record){variable, job->scalars.at[i]};
   }
   for (int i = 0; i < job->targets.count; i++) {
@@ -233,15 +240,24 @@ static bool record_ancestors(tn_recorder *r) {
          tn_record_ancestors(r->recording, &(tn_boundary){inputs, r->storages.at, r->uses.count, r->storages.count});
 }
 
+static bool number_variables(tn_recorder *r) {
+  int n_inputs = r->inputs.variables.count;
+  for (int i = 0; i < n_inputs + r->found.count; i++) {
+    tn_node *variable = i < n_inputs ? r->inputs.variables.at[i] : r->found.at[i - n_inputs];
+    tn_node *scalar = tn_scalar_slot(TIN_INDEX, i, variable->args[0], variable->args[1]);
+    if (!scalar || !tn_map_set(&r->placeholders, variable, scalar)) return false;
+  }
+  for (tn_step_record *step = r->recording->steps.at; step < r->recording->steps.at + r->recording->steps.count; step++)
+    for (tn_scalar_record *each = step->scalars; each < step->scalars + step->n_scalars; each++)
+      if (each->variable < -1) each->variable = n_inputs - 2 - each->variable;
+  return true;
+}
+
 bool tn_record_outcomes(tn_recorder *r, const tin_tuple *results) {
   tn_recording *recording = r->recording;
   recording->guard = tn_trace_key(&r->inputs);
   for (int i = 0; i < r->bound.count; i++) r->is_unrepeatable |= variable_number(r, r->bound.at[i]) >= 0;
-  for (int i = 0; i < r->inputs.variables.count; i++) {
-    tn_node *variable = r->inputs.variables.at[i];
-    tn_node *scalar = tn_scalar_slot(TIN_INDEX, i, variable->args[0], variable->args[1]);
-    if (!scalar || !tn_map_set(&r->placeholders, variable, scalar)) return false;
-  }
+  if (!number_variables(r)) return false;
   for (int i = 0; i < recording->requirements.count; i++)
     if (!(recording->requirements.at[i] = generalized(r, recording->requirements.at[i]))) return false;
   for (tn_allocation_record *each = recording->allocations.at;

@@ -24,6 +24,7 @@ typedef struct tn_recorder {
    * counter, or it bound a variable to the very value that an input has. */
   bool is_unrepeatable;
   tn_nodes bound; /* the variables that the function bound */
+  tn_nodes found; /* and the sizes that it found */
   tn_recording *recording;
   tn_trace inputs;
   int n_allocations_before_results; /* of the job that is running */
@@ -31,8 +32,9 @@ typedef struct tn_recorder {
   TN_LIST(tn_storage *) storages;   /* one for each storage record */
   TN_LIST(void *) held;
   tn_map input_of_handle, input_of_storage, record_of_storage; /* positions, plus 1 */
-  tn_map allocation_of_version; /* of its first buffer, plus 1, by the version's serial */
-  tn_map placeholders;          /* from each input variable to its SCALAR */
+  tn_map allocation_of_version;       /* of its first buffer, plus 1, by the version's serial */
+  tn_map placeholders;                /* from each input variable to its SCALAR */
+  tn_map spellings, size_of_spelling; /* see size.c */
 } tn_recorder;
 
 #define RECORD(recording, list, ...) TN_ARENA_PUSH(&(recording)->arena, &(recording)->list, __VA_ARGS__)

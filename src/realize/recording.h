@@ -29,7 +29,7 @@ typedef struct tn_allocation_record {
 } tn_allocation_record;
 
 typedef struct tn_scalar_record {
-  int variable; /* of the inputs' trace, or -1 for `value` */
+  int variable; /* of the inputs' trace and then of the found sizes, or -1 for `value` */
   tin_scalar value;
 } tn_scalar_record;
 
@@ -39,6 +39,13 @@ typedef struct tn_step_record {
   int *slots; /* entries of `allocations` */
   tn_scalar_record *scalars;
 } tn_step_record;
+
+/* A size that depends on values: a variable that a replay sets on its way. */
+typedef struct tn_found_size {
+  int step, allocation; /* which computes it, and where it then is */
+  int64_t most;
+  int first_requirement; /* those from here on may need it */
+} tn_found_size;
 
 /* An ancestor that is an input, or else one of the storage records. */
 typedef struct tn_ancestor_record {
@@ -74,6 +81,7 @@ typedef struct tn_recording {
   TN_LIST(tn_input) inputs;
   TN_LIST(tn_allocation_record) allocations;
   TN_LIST(tn_step_record) steps;
+  TN_LIST(tn_found_size) found_sizes;
   TN_LIST(int) written_leaves;
   tn_nodes requirements; /* each must be at least 0 */
   TN_LIST(tn_storage_record) storages;
@@ -83,6 +91,12 @@ typedef struct tn_recording {
   TN_LIST(int) differentiated_leaves; /* at which a gradient inside the function stopped, */
   bool runs_backward;                 /* and whether one of those was backward's */
 } tn_recording;
+
+/* The first of the requirements that are checked once `n_found` sizes are found. */
+static inline int tn_first_requirement(const tn_recording *recording, int n_found) {
+  if (n_found > recording->found_sizes.count) return recording->requirements.count;
+  return n_found ? recording->found_sizes.at[n_found - 1].first_requirement : 0;
+}
 
 /* capture.c */
 
@@ -122,6 +136,13 @@ tin_tuple *tn_capture_call(tin_function function, void *context, tin_tensor *con
 tin_status tn_compute_if_costly(tin_tensor *x);
 /* Adds an input, which may be NULL, to a trace. `view` is its node. */
 bool tn_trace_input(tn_trace *trace, const tin_tensor *x, tn_node *view);
+
+/* size.c */
+
+/* Reads an int64, and fails unless it lies between 0 and `most`. */
+tin_status tn_read_size(tn_buffer *count, int64_t most, int64_t *size);
+/* The results of a recorded run with the values of its found sizes in their shapes, as any other call gives them. */
+tin_tuple *tn_with_plain_sizes(const tin_tuple *results);
 
 /* replay_history.c */
 

@@ -10,6 +10,7 @@ typedef struct replay {
   tn_nodes written;
   tn_buffers allocations, written_buffers; /* `allocations` has a reference to each */
   tin_scalar *values;                      /* of the variables */
+  int n_found;                             /* how many of the recording's found sizes are set */
   tn_map variables;                        /* from their SCALARs */
   tn_node **versions;                      /* for each storage record, its new BUFFER node or NULL */
   tn_storage **storages;
@@ -33,10 +34,27 @@ tin_status tn_find_inputs(const tn_recording *recording, tin_tensor *const *argu
   return TIN_OK;
 }
 
+/* Checks those that are due once `n_found` sizes are found. */
+static tin_status check_requirements(const replay *r, int n_found) {
+  const tn_recording *recording = r->recording;
+  const tn_nodes *variables = &r->trace.variables;
+  for (int i = tn_first_requirement(recording, n_found); i < tn_first_requirement(recording, n_found + 1); i++) {
+    int64_t room;
+    TN_TRY(tn_index_evaluate(recording->requirements.at[i], r->values, &room));
+    if (room >= 0) continue;
+    return tin_fail(TIN_ERR_VALUE, "jit: with %s = %lld%s, a slice or a size in the function is out of range by %lld",
+                    n_found ? "a size that depends on values" : tn_variable_name(variables->at[0]),
+                    (long long)r->values[n_found ? variables->count + n_found - 1 : 0].i,
+                    variables->count + n_found > 1 ? " and the other variables" : "", -(long long)room);
+  }
+  return TIN_OK;
+}
+
 static tin_status bind_variables(replay *r) {
   const tn_nodes *variables = &r->trace.variables;
-  if (variables->count == 0) return TIN_OK;
-  if (!(r->values = TN_SCRATCH(tin_scalar, variables->count))) return tn_failure("jit");
+  int count = variables->count + r->recording->found_sizes.count;
+  if (count == 0) return TIN_OK;
+  if (!(r->values = TN_SCRATCH(tin_scalar, count))) return tn_failure("jit");
   for (int i = 0; i < variables->count; i++) {
     tn_node *variable = variables->at[i];
     if (!tn_is_bound(variable)) return tn_explain_obstacle("jit", variable);
@@ -44,13 +62,19 @@ static tin_status bind_variables(replay *r) {
     tn_node *scalar = tn_scalar_slot(TIN_INDEX, i, variable->args[0], variable->args[1]);
     if (!scalar || !tn_map_set(&r->variables, scalar, variable)) return tn_failure("jit");
   }
-  for (int i = 0; i < r->recording->requirements.count; i++) {
-    int64_t room;
-    TN_TRY(tn_index_evaluate(r->recording->requirements.at[i], r->values, &room));
-    if (room < 0)
-      return tin_fail(TIN_ERR_VALUE, "jit: with %s = %lld%s, a slice or a size in the function is out of range by %lld",
-                      tn_variable_name(variables->at[0]), (long long)r->values[0].i,
-                      variables->count > 1 ? " and the other variables" : "", -(long long)room);
+  return check_requirements(r, 0);
+}
+
+/* Sets the sizes that step `number` has computed. What the replay hands out has them as plain integers. */
+static tin_status find_sizes(replay *r, int number) {
+  const tn_recording *recording = r->recording;
+  while (r->n_found < recording->found_sizes.count && recording->found_sizes.at[r->n_found].step == number) {
+    const tn_found_size *found = &recording->found_sizes.at[r->n_found];
+    int slot = r->trace.variables.count + r->n_found++;
+    TN_TRY(tn_read_size(r->allocations.at[found->allocation], found->most, &r->values[slot].i));
+    tn_node *scalar = tn_scalar_slot(TIN_INDEX, slot, 0, found->most), *value = tn_index(r->values[slot].i);
+    if (!scalar || !value || !tn_map_set(&r->variables, scalar, value)) return tn_failure("jit");
+    TN_TRY(check_requirements(r, r->n_found));
   }
   return TIN_OK;
 }
@@ -76,14 +100,16 @@ static tn_node *instance_of(replay *r, tn_node *node) {
   return r->variables.count == 0 || tn_substitute(&node, 1, &r->variables) ? node : NULL;
 }
 
-/* Makes the versions that the plans will fill, so that nothing can fail between the last launch and their use. */
+/* Makes the versions that the plans will fill, so that nothing can fail between the last launch and their use. New
+ * storages must wait for any found sizes, so this is called again once those are known. */
 static bool prepare_storages(replay *r) {
   int count = r->recording->storages.count;
-  r->versions = TN_SCRATCH(tn_node *, count);
-  r->storages = TN_SCRATCH(tn_storage *, count);
+  if (!r->versions) r->versions = TN_SCRATCH(tn_node *, count);
+  if (!r->storages) r->storages = TN_SCRATCH(tn_storage *, count);
   if (!r->versions || !r->storages) return false;
   for (int i = 0; i < count; i++) {
     const tn_storage_record *record = &r->recording->storages.at[i];
+    if (r->storages[i] || (record->input < 0 && r->n_found < r->recording->found_sizes.count)) continue;
     if (record->form) {
       const tn_node *form = instance_of(r, record->form);
       r->versions[i] = form ? tn_version_blank(form->shape, form->rank, form->dtype, form->placement) : NULL;
@@ -163,7 +189,7 @@ static tin_status run_step(replay *r, int number, bool *launched) {
     tn_unref(r->allocations.at[step->slots[i]]);
     r->allocations.at[step->slots[i]] = NULL;
   }
-  return TIN_OK;
+  return find_sizes(r, number);
 }
 
 static tin_tensor *make_handle(replay *r, int position) {
@@ -202,6 +228,7 @@ static tin_status run_steps(replay *r, tin_tuple **results) {
   bool launched = false;
   for (int i = 0; status == TIN_OK && i < r->recording->steps.count; i++) status = run_step(r, i, &launched);
   TN_TRY(status);
+  if (r->n_found > 0 && !prepare_storages(r)) return tn_failure("jit");
   if (!launched) commit_storages(r, true);
   commit_storages(r, false);
   tin_scope scope = tin_scope_begin();

@@ -4,6 +4,7 @@
 #include "tensor/storage.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 /* Ends a public entry, and hands the node behind a symbolic result to the user's scope. */
 static tin_dim leave_with_dim(const char *op, tn_entry entry, tn_node *index) {
@@ -97,6 +98,22 @@ tin_dim tin_as_dim(tin_tensor *x) {
     tin_fail(TIN_ERR_TYPE, "as_dim: this %s tensor of shape %s is not made of integers and variables alone",
              tin_dtype_name(x->dtype), tn_shape_of(x).text);
   return leave_with_dim("as_dim", entry, index);
+}
+
+/* A size is a small expression. */
+static bool has_found_size(const tn_node *index) {
+  if (index->op == TIN_OP_VARIABLE) return strncmp(tn_variable_name(index), TN_FOUND_SIZE, strlen(TN_FOUND_SIZE)) == 0;
+  for (int i = 0; i < index->n_src; i++)
+    if (index->src[i]->symbolic && has_found_size(index->src[i])) return true;
+  return false;
+}
+
+bool tn_is_found_size(tin_dim dim) {
+  if (!tn_dim_is_symbolic(dim)) return false;
+  tn_entry entry = tn_enter();
+  bool is_found = tn_dim_node(dim) && has_found_size(tn_dim_node(dim));
+  tn_leave(entry);
+  return is_found;
 }
 
 static bool require_at_most(const char *op, tin_dim a, tin_dim b) {

@@ -44,6 +44,9 @@ bool tn_check_dtype(const char *op, tin_dtype dtype);
 bool tn_check_devices(const char *op, tin_tensor *const *tensors, int n_tensors);
 /* Checks a <= b: by their bounds, or else by their bound values, which the JIT then checks again at each replay. */
 bool tn_require_at_most(const char *op, tin_dim a, tin_dim b);
+/* Whether `dim` follows from a size that depends on values, which is a variable whose name starts so. */
+#define TN_FOUND_SIZE "size found as the plan runs, "
+bool tn_is_found_size(tin_dim dim);
 /* A tensor of rank 0 has the axes 0 and -1. */
 bool tn_check_axis(const char *op, const tin_tensor *x, int64_t axis);
 /* A checked axis, counted from the front. */

@@ -280,8 +280,27 @@ static tin_status loop_and_branch(double *result) {
   return status;
 }
 
+static tin_tuple *select_large(void *unused, tin_tensor *const *x, int count) {
+  (void)unused, (void)count;
+  return tin_tuple_of(TIN_TENSORS(tin_masked_select(x[0], tin_gt(x[0], tin_float(1)), TIN_NONE, NULL)));
+}
+
+static tin_status replay_a_selection(double *result) {
+  tin_scope scope = tin_scope_begin();
+  tin_jit *jit = tin_jit_new(select_large, NULL);
+  tin_status status = TIN_OK;
+  for (int i = 0; i < 3 && status == TIN_OK; i++) {
+    tin_tensor *x = tin_from_data((const float[]){3, (float)i}, TIN_DIMS(2), TIN_FLOAT32, "INTERP");
+    tin_tensor *selected = tin_tuple_get(tin_jit_call(jit, &x, 1), 0);
+    status = tin_item_float(tin_sum(selected, TIN_ALL_AXES, TIN_DROP_DIMS), result);
+  }
+  tin_scope_end(scope);
+  return status;
+}
+
 static void through_loops_and_branches(void **state) {
   (void)state;
+  fail_each_allocation(replay_a_selection);
   fail_each_allocation(loop_and_branch);
 }
 

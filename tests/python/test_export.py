@@ -85,6 +85,17 @@ def test_loops_and_branches(tmp_path):
     np.testing.assert_allclose(y, network(Tensor(x)).numpy(), rtol=1e-4, atol=1e-6)
 
 
+def test_a_size_that_depends_on_values(tmp_path):
+    export(lambda x: ((rows := x[x[:, 0] > 0]) * 2, rows.sum()), Tensor(normal(9, 4)), folder=tmp_path)
+    model = Built(tmp_path)
+    for x in (-normal(9, 4), np.zeros((9, 4), np.float32), np.ones((9, 4), np.float32)):
+        rows, total, shape = np.zeros((9, 4), np.float32), np.zeros((), np.float32), np.zeros(2, np.int64)
+        assert model(x, rows, total, shape) == OK
+        assert shape.tolist() == [(x[:, 0] > 0).sum(), 4]
+        np.testing.assert_allclose(rows[: shape[0]], x[x[:, 0] > 0] * 2)
+        np.testing.assert_allclose(total, x[x[:, 0] > 0].sum(), rtol=1e-5)
+
+
 def test_a_precompiled_function_reads_rows_where_they_lie(tmp_path):
     weights, scale = Tensor(normal(3, 64)), function(lambda x, w: x * w, precompile=True)
     export(lambda x: scale(x[1], weights[2]), Tensor.zeros(2, 64), folder=tmp_path)

@@ -112,7 +112,7 @@ def test_values_and_derivatives(topic):
         (lambda: Tensor([1.0]).kthvalue(2), "out of range"),
         (lambda: Tensor.ones(0, 2).median(0), "no elements"),
         (lambda: Tensor.ones(2, 3).searchsorted(Tensor.ones(3, 3)), "differ"),
-        (lambda: Tensor([1, -1]).bincount(), "no bin -1"),
+        (lambda: Tensor([1, -1]).bincount(), "no such bin .got -1"),
         (lambda: Tensor([1, 5]).bincount(size=3).tolist(), "5"),
         (lambda: Tensor.ones(5, 2).embedding_bag(IDS, [0, 3, 2]).tolist(), "offsets must rise"),
         (lambda: Tensor.ones(5, 2).embedding_bag(IDS, [1, 3]).tolist(), "offsets must rise"),

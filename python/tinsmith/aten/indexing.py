@@ -10,7 +10,7 @@ from .. import _core
 from ..dtype import dtypes
 from ..tensor import Tensor
 from .shapes import whole_axes, zeros_like
-from .table import adjoint, filled, op, result_type, to_type
+from .table import TABLE, adjoint, filled, op, result_type, to_type
 
 COMBINE = {"add": "sum", "multiply": "prod"}
 
@@ -250,3 +250,7 @@ def unique(x: Tensor, *wanted: bool, **also_wanted: bool) -> tuple[Tensor, ...]:
 
 
 op("_unique")(lambda x, *wanted, **also_wanted: unique(x)[:2])
+
+TABLE.by_name["torchvision.nms.default"] = lambda boxes, scores, iou_threshold: boxes.non_max_suppression(
+    scores, iou_threshold
+)[:, 0].long()

@@ -143,6 +143,8 @@ class UOp(_core.Handle):
 
     def __index__(self) -> int:
         if self.vmin != self.vmax:
+            if _core.jit_has_found_sizes():
+                return int(self.item())
             raise NotOneNumberError(f"a symbolic integer from {self.vmin} to {self.vmax} is not one number; see `val`")
         return self.vmin
 
@@ -152,7 +154,7 @@ class UOp(_core.Handle):
     def __bool__(self) -> bool:
         if self.dtype in dtypes.weaks and dtypes.is_int(self.dtype):
             return bool(self.ne(0))
-        if self.op is not Ops.CONST:
+        if self.op is not Ops.CONST and not _core.jit_has_found_sizes():
             raise _core.BadValueError("this condition depends on a value that is known only when the kernels run")
         return bool(self.item())
 
