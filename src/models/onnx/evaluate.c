@@ -5,7 +5,7 @@
 #include <string.h>
 
 bool tn_onnx_begin_run(tn_onnx_run *run, tin_onnx *model, bool may_read) {
-  *run = (tn_onnx_run){model, .may_read = may_read};
+  *run = (tn_onnx_run){model, .may_read = may_read, .is_traced = may_read && tin_is_tracing()};
   run->values = TN_NEW(const tn_onnx_value *, model->slots.count);
   return run->values && memcpy(run->values, model->stored_values, (size_t)model->slots.count * sizeof *run->values);
 }

@@ -79,6 +79,8 @@ typedef struct tn_onnx_run {
   const tn_onnx_value **values; /* by slot */
   bool may_read;                /* the values of tensors. If not, a node that needs some is *blocked* */
   bool is_blocked;
+  bool is_in_body;             /* of a loop or a branch inside the plan, whose values are placeholders */
+  bool is_traced;              /* by a JIT or a transform of the caller's */
   const tn_onnx_value *wanted; /* by the blocked node, if reading one value would let it go on */
 } tn_onnx_run;
 

@@ -156,9 +156,6 @@ tin_tensor *tn_onnx_activate(tn_onnx_activation activation, tin_tensor *x);
 tin_tensor *tn_onnx_saturated(tin_tensor *x, tin_dtype dtype);
 /* `x` with its last two axes swapped, if the attribute `name` is set. */
 tin_tensor *tn_onnx_transposed_if(tn_onnx_call *c, const char *name, tin_tensor *x);
-/* Runs `body` on the carries and each row of the sequences. Gives the last carries, and its other results stacked. */
-tin_tuple *tn_onnx_scan(tin_function body, void *context, tin_tensor *const *carries, int n_carries,
-                        tin_tensor *const *sequences, int n_sequences, bool reverse);
 tin_tensor *tn_onnx_convolve(tn_onnx_call *c, tin_tensor *x, tin_tensor *weight, tin_tensor *bias, tin_dtype dtype);
 tin_tensor *tn_onnx_average_pool(tn_onnx_call *c, tin_tensor *x);
 /* The softmax along the attribute "axis", as that opset understands it. */

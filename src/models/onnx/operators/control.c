@@ -1,29 +1,11 @@
-/* Branches and loops. Their conditions are read on the host, so each is unrolled into the lazy graph. */
+/* Branches and loops.
+ *
+ * Each is first tried inside the plan, where its body is built once, on placeholders. That fails if the body takes a
+ * shape from its arguments, carries a sequence, or changes a shape from one trip to the next. It is then unrolled into
+ * the lazy graph, with its conditions read on the host. */
 #include "models/onnx/operator.h"
 
-tin_tuple *tn_onnx_scan(tin_function body, void *context, tin_tensor *const *carries, int n_carries,
-                        tin_tensor *const *sequences, int n_sequences, bool reverse) {
-  tn_arena arena = {0};
-  tin_dim length = tin_size(sequences[0], 0);
-  if (length < 1) return tn_fail(TIN_ERR_UNSUPPORTED, "a sequence must have a plain length that is not 0");
-  tin_tensor **arguments = TN_ARENA_NEW(&arena, tin_tensor *, n_carries + n_sequences), **rows = NULL, **results = NULL;
-  tin_tuple *made = NULL;
-  for (int i = 0; i < n_carries; i++) arguments[i] = carries[i];
-  for (tin_dim step = 0; step < length; step++) {
-    tin_dim row = reverse ? length - 1 - step : step;
-    for (int i = 0; i < n_sequences; i++) arguments[n_carries + i] = tn_onnx_select(sequences[i], 0, row);
-    if (!(made = body(context, arguments, n_carries + n_sequences))) break;
-    if (!rows) rows = TN_ARENA_NEW(&arena, tin_tensor *, length * tin_tuple_count(made));
-    for (int i = 0; i < tin_tuple_count(made); i++) rows[i * length + row] = tin_contiguous(tin_tuple_get(made, i));
-    for (int i = 0; i < n_carries; i++) arguments[i] = rows[i * length + row];
-  }
-  results = TN_ARENA_NEW(&arena, tin_tensor *, tin_tuple_count(made));
-  for (int i = 0; i < tin_tuple_count(made); i++)
-    results[i] = i < n_carries ? arguments[i] : tin_stack(rows + i * length, (int)length, 0);
-  made = made ? tin_tuple_of(results, tin_tuple_count(made)) : NULL;
-  tn_arena_free(&arena);
-  return made;
-}
+enum { MOST_RESERVED_ROWS = 4096 }; /* that a loop which may end early sets aside for what it collects */
 
 /* The graph in the attribute `name`, which must take and give as many values. */
 static const tn_onnx_graph *subgraph(tn_onnx_call *c, const char *name, int n_inputs, int n_outputs) {
@@ -44,9 +26,78 @@ static bool is_true(tn_onnx_call *c, const tn_onnx_value *condition) {
   return condition && tn_onnx_float_at(condition, 0) != 0;
 }
 
+/* Runs `graph` on values, of which the first `n_given` are there already and the rest are `tensors`. Gives its outputs
+ * from `first_output` on. */
+static tin_tuple *run_on_tensors(tn_onnx_call *c, const tn_onnx_graph *graph, const tn_onnx_value *const *given,
+                                 int n_given, tin_tensor *const *tensors, int n_tensors, int first_output) {
+  int n_results = graph->outputs.count - first_output;
+  const tn_onnx_value **inputs = TN_ARENA_NEW(c->arena, const tn_onnx_value *, n_given + n_tensors);
+  tin_tensor **results = TN_ARENA_NEW(c->arena, tin_tensor *, n_results);
+  if (!inputs || !results) return NULL;
+  for (int i = 0; i < n_given + n_tensors; i++)
+    if (!(inputs[i] = i < n_given ? given[i] : tn_onnx_of_tensor(c->arena, tensors[i - n_given]))) return NULL;
+  if (!tn_onnx_run_graph(c->run, graph, inputs, n_given + n_tensors)) return NULL;
+  for (int i = 0; i < n_results; i++)
+    results[i] = tn_onnx_to_tensor(result_of(c, graph, first_output + i), c->run->model->device);
+  return tin_tuple_of(results, n_results);
+}
+
+/* What the functions that the library calls back need. */
+typedef struct control {
+  tn_onnx_call *c;
+  const tn_onnx_graph *body, *other_body;
+  int n_carries;
+  tin_tensor **operands; /* the inputs as tensors, or NULL where that cannot be */
+} control;
+
+static tin_tensor **operands_of(tn_onnx_call *c) {
+  tin_tensor **operands = TN_ARENA_NEW(c->arena, tin_tensor *, c->n_inputs);
+  for (int i = 0; operands && i < c->n_inputs; i++)
+    operands[i] = tn_onnx_has(c, i) && !c->inputs[i]->items ? tn_onnx_input(c, i) : NULL;
+  return operands;
+}
+
+/* NULL, with no failure left behind, if `build` cannot do without unrolling. */
+static tin_tuple *try_in_plan(control *k, tin_tuple *(*build)(control *k)) {
+  tn_onnx_run *run = k->c->run;
+  bool could_read = run->may_read, was_in_body = run->is_in_body;
+  run->may_read = false;
+  run->is_in_body = true;
+  tin_tuple *results = build(k);
+  run->may_read = could_read;
+  run->is_in_body = was_in_body;
+  run->is_blocked = false;
+  if (!results) tin_error_clear();
+  return results;
+}
+
+static bool give_results(tn_onnx_call *c, const tin_tuple *results, int first) {
+  for (int i = 0; i < c->n_outputs; i++) tn_onnx_give(c, i, tin_tuple_get(results, first + i));
+  return true;
+}
+
+/* If. */
+
+static tin_tuple *run_body(void *context, tin_tensor *const *arguments, int n_arguments) {
+  return run_on_tensors(((control *)context)->c, ((control *)context)->body, NULL, 0, arguments, n_arguments, 0);
+}
+
+static tin_tuple *run_other_body(void *context, tin_tensor *const *arguments, int n_arguments) {
+  return run_on_tensors(((control *)context)->c, ((control *)context)->other_body, NULL, 0, arguments, n_arguments, 0);
+}
+
+static tin_tuple *build_branches(control *k) { return tin_cond(k->operands[0], run_body, run_other_body, k, NULL, 0); }
+
+/* Where the condition can be read, it is. Models mostly branch on a setting, and then only one branch is compiled. */
 static bool branch(tn_onnx_call *c) {
-  const tn_onnx_graph *graph =
-      subgraph(c, is_true(c, tn_onnx_input_value(c, 0)) ? "then_branch" : "else_branch", 0, c->n_outputs);
+  const tn_onnx_value *condition = tn_onnx_input_value(c, 0);
+  control k = {c, subgraph(c, "then_branch", 0, c->n_outputs), subgraph(c, "else_branch", 0, c->n_outputs)};
+  if (c->failure != TIN_OK) return false;
+  if (!condition->numbers && (c->run->is_in_body || c->run->is_traced) && (k.operands = operands_of(c))) {
+    tin_tuple *results = try_in_plan(&k, build_branches);
+    if (results) return give_results(c, results, 0);
+  }
+  const tn_onnx_graph *graph = is_true(c, condition) ? k.body : k.other_body;
   if (c->failure != TIN_OK || !tn_onnx_run_graph(c->run, graph, NULL, 0)) return false;
   for (int i = 0; i < c->n_outputs; i++) c->outputs[i] = result_of(c, graph, i);
   return true;
@@ -60,6 +111,53 @@ static const tn_onnx_value *host_bool(tn_onnx_call *c, bool truth) {
   const tn_onnx_value *x = tn_onnx_new_host(c->arena, TIN_BOOL, NULL, 0, &number);
   if (x) number->i = truth;
   return x;
+}
+
+static bool is_always_true(const tn_onnx_value *x) { return !x || (x->numbers && x->count == 1 && x->numbers[0].i); }
+
+/* Takes the carries, and then the trip's number. */
+static tin_tuple *counted_trip(void *context, tin_tensor *const *arguments, int n_arguments) {
+  const control *k = context;
+  const tn_onnx_value *given[] = {tn_onnx_of_tensor(k->c->arena, arguments[n_arguments - 1]), host_bool(k->c, true)};
+  tin_tuple *results = run_on_tensors(k->c, k->body, given, 2, arguments, k->n_carries, 1);
+  return results && is_always_true(result_of(k->c, k->body, 0)) ? results
+                                                                : tn_fail(TIN_ERR_STATE, "the loop may end early");
+}
+
+static tin_tuple *build_counted_loop(control *k) {
+  tin_tensor *numbers = tin_iota(tin_dim_max(tn_onnx_dim_at(k->c->inputs[0], 0), 0), TIN_INT64);
+  return tin_scan_loop(counted_trip, k, k->operands + 2, k->n_carries, TIN_TENSORS(numbers), TIN_NONE, false);
+}
+
+/* These two carry the trip's number and the condition too. */
+static tin_tuple *goes_on(void *context, tin_tensor *const *arguments, int n_arguments) {
+  (void)n_arguments;
+  tin_tensor *most_trips = ((const control *)context)->operands[0];
+  return tin_tuple_of(
+      TIN_TENSORS(most_trips ? tin_bitwise_and(arguments[1], tin_lt(arguments[0], most_trips)) : arguments[1]));
+}
+
+static tin_tuple *conditional_trip(void *context, tin_tensor *const *arguments, int n_arguments) {
+  const control *k = context;
+  tin_tuple *made = run_on_tensors(k->c, k->body, NULL, 0, arguments, n_arguments, 0);
+  tin_tensor **results = made ? TN_ARENA_NEW(k->c->arena, tin_tensor *, 1 + tin_tuple_count(made)) : NULL;
+  if (!results) return NULL;
+  for (int i = 0; i < tin_tuple_count(made); i++) results[1 + i] = tin_tuple_get(made, i);
+  results[0] = tin_add(arguments[0], tin_int(1));
+  results[1] = tin_reshape(results[1], tin_shape(arguments[1]), tin_rank(arguments[1]));
+  return tin_tuple_of(results, 1 + tin_tuple_count(made));
+}
+
+static tin_tuple *build_conditional_loop(control *k) {
+  tin_tensor **carries = TN_ARENA_NEW(k->c->arena, tin_tensor *, 2 + k->n_carries);
+  if (!carries) return NULL;
+  for (int i = 1; i < 2 + k->n_carries; i++) carries[i] = k->operands[i];
+  carries[0] = tin_const((tin_scalar){0}, TIN_INT64);
+  if (!carries[1]) carries[1] = tin_bool(true);
+  const tn_onnx_value *most = k->c->inputs[0];
+  int64_t most_trips = most && most->numbers ? tin_dim_hi(tn_onnx_dim_at(most, 0)) : -1;
+  return tin_while_loop(goes_on, conditional_trip, k, carries, 2 + k->n_carries,
+                        most_trips >= 0 && most_trips <= MOST_RESERVED_ROWS ? most_trips : TIN_NONE);
 }
 
 /* What a loop that never runs collects: no rows of what a trip would give. */
@@ -103,32 +201,51 @@ static bool unroll_loop(tn_onnx_call *c, const tn_onnx_graph *body, int n_carrie
 }
 
 static bool loop(tn_onnx_call *c) {
-  int n_carries = c->n_inputs - 2;
-  if (n_carries < 0 || n_carries > c->n_outputs)
+  control k = {c, .n_carries = c->n_inputs - 2, .operands = operands_of(c)};
+  if (k.n_carries < 0 || k.n_carries > c->n_outputs)
     return tn_onnx_refuse(c, TIN_ERR_FORMAT, "it has too few inputs or outputs");
-  const tn_onnx_graph *body = subgraph(c, "body", c->n_inputs, 1 + c->n_outputs);
-  return body && unroll_loop(c, body, n_carries);
+  if (tn_onnx_has(c, 0) && tin_numel(tn_onnx_input(c, 0)) != 1)
+    return tn_onnx_refuse(c, TIN_ERR_VALUE, "the count of trips must be one number");
+  if (!(k.body = subgraph(c, "body", c->n_inputs, 1 + c->n_outputs)) || !k.operands) return false;
+  bool is_counted = tn_onnx_has(c, 0) && c->inputs[0]->numbers && is_always_true(c->inputs[1]);
+  tin_tuple *results = is_counted ? try_in_plan(&k, build_counted_loop) : NULL;
+  if (results) return give_results(c, results, 0);
+
+  /* How many rows it collects then depends on values. */
+  bool can_count_rows = k.n_carries == c->n_outputs || c->run->may_read;
+  if (!can_count_rows && !c->run->is_in_body)
+    return tn_onnx_has(c, 0) && !c->inputs[0]->numbers ? tn_onnx_host(c, c->inputs[0]) != NULL : tn_onnx_may_read(c);
+  results = can_count_rows ? try_in_plan(&k, build_conditional_loop) : NULL;
+  return results ? give_results(c, results, 2) : unroll_loop(c, k.body, k.n_carries);
 }
 
-/* Scan. */
+/* Scan. Its body takes the carries and a row of each sequence, and gives the carries and the values to collect. */
 
-typedef struct body_call {
-  tn_onnx_call *c;
-  const tn_onnx_graph *graph;
-} body_call;
+static tin_tuple *build_scan(control *k) {
+  return tin_scan_loop(run_body, k, k->operands, k->n_carries, k->operands + k->n_carries,
+                       k->c->n_inputs - k->n_carries, TIN_NONE, false);
+}
 
-static tin_tuple *scan_body(void *context, tin_tensor *const *arguments, int n_arguments) {
-  tn_onnx_call *c = ((body_call *)context)->c;
-  const tn_onnx_graph *graph = ((body_call *)context)->graph;
-  const tn_onnx_value **inputs = TN_ARENA_NEW(c->arena, const tn_onnx_value *, n_arguments);
-  tin_tensor **results = TN_ARENA_NEW(c->arena, tin_tensor *, graph->outputs.count);
-  if (!inputs || !results) return NULL;
-  for (int i = 0; i < n_arguments; i++)
-    if (!(inputs[i] = tn_onnx_of_tensor(c->arena, arguments[i]))) return NULL;
-  if (!tn_onnx_run_graph(c->run, graph, inputs, n_arguments)) return NULL;
-  for (int i = 0; i < graph->outputs.count; i++)
-    results[i] = tn_onnx_to_tensor(result_of(c, graph, i), c->run->model->device);
-  return tin_tuple_of(results, graph->outputs.count);
+static tin_tuple *unroll_scan(control *k) {
+  tn_onnx_call *c = k->c;
+  tin_dim length = tin_size(k->operands[k->n_carries], 0);
+  if (length < 1 || length > INT32_MAX)
+    return tn_onnx_refuse(c, TIN_ERR_UNSUPPORTED, "its body needs a plain length that is not 0");
+  tin_tensor **arguments = TN_ARENA_NEW(c->arena, tin_tensor *, c->n_inputs + c->n_outputs);
+  tin_tensor **rows = TN_ARENA_NEW(c->arena, tin_tensor *, c->n_outputs * length); /* (outputs, length) */
+  if (!arguments || !rows) return NULL;
+  for (tin_dim row = 0; row < length; row++) {
+    for (int i = 0; i < c->n_inputs; i++)
+      arguments[i] = i >= k->n_carries ? tn_onnx_select(k->operands[i], 0, row)
+                     : row             ? rows[i * length + row - 1]
+                                       : k->operands[i];
+    tin_tuple *made = run_body(k, arguments, c->n_inputs);
+    if (!made) return NULL;
+    for (int i = 0; i < c->n_outputs; i++) rows[i * length + row] = tin_tuple_get(made, i);
+  }
+  for (int i = 0; i < c->n_outputs; i++)
+    arguments[i] = i < k->n_carries ? rows[i * length + length - 1] : tin_stack(rows + i * length, (int)length, 0);
+  return tin_tuple_of(arguments, c->n_outputs);
 }
 
 static int64_t list_entry(const tn_onnx_call *c, const char *name, int position) {
@@ -142,16 +259,15 @@ static bool scan(tn_onnx_call *c) {
       n_carries = c->n_inputs - n_sequences;
   if (n_carries < 0 || n_carries > c->n_outputs)
     return tn_onnx_refuse(c, TIN_ERR_FORMAT, "it has too few inputs or outputs");
-  body_call body = {c, subgraph(c, "body", c->n_inputs, c->n_outputs)};
-  tin_tensor **operands = TN_ARENA_NEW(c->arena, tin_tensor *, c->n_inputs);
-  for (int i = 0; operands && i < c->n_inputs; i++) {
-    tin_tensor *x = operands[i] = tn_onnx_input(c, i);
-    if (i < n_carries) continue;
-    x = tn_onnx_move_axis(x, tn_onnx_axis(c, list_entry(c, "scan_input_axes", i - n_carries), tin_rank(x)), 0);
-    operands[i] = list_entry(c, "scan_input_directions", i - n_carries) ? tin_flip(x, TIN_INTS(0)) : x;
+  control k = {c, subgraph(c, "body", c->n_inputs, c->n_outputs), .n_carries = n_carries, .operands = operands_of(c)};
+  for (int i = 0; k.operands && i < n_sequences; i++) {
+    tin_tensor *x = tn_onnx_input(c, n_carries + i);
+    x = tn_onnx_move_axis(x, tn_onnx_axis(c, list_entry(c, "scan_input_axes", i), tin_rank(x)), 0);
+    k.operands[n_carries + i] = list_entry(c, "scan_input_directions", i) ? tin_flip(x, TIN_INTS(0)) : x;
   }
-  if (!operands || c->failure != TIN_OK) return false;
-  tin_tuple *results = tn_onnx_scan(scan_body, &body, operands, n_carries, operands + n_carries, n_sequences, false);
+  if (!k.operands || c->failure != TIN_OK) return false;
+  tin_tuple *results = try_in_plan(&k, build_scan);
+  if (!results) results = unroll_scan(&k);
   for (int i = 0; results && i < c->n_outputs; i++) {
     tin_tensor *y = tin_tuple_get(results, i);
     if (i >= n_carries && list_entry(c, "scan_output_directions", i - n_carries)) y = tin_flip(y, TIN_INTS(0));

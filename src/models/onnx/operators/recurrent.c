@@ -121,7 +121,7 @@ static tin_tuple *run_direction(tn_onnx_call *c, direction *d, tin_tensor *x, in
   }
   tin_tensor *sequences[] = {fed, tin_iota(tin_size(x, 0), TIN_INT32)};
   if (c->failure != TIN_OK) return NULL;
-  return tn_onnx_scan(step, d, states, kind->n_states, sequences, d->lengths ? 2 : 1, reverse);
+  return tin_scan_loop(step, d, states, kind->n_states, sequences, d->lengths ? 2 : 1, TIN_NONE, reverse);
 }
 
 static bool recurrent(tn_onnx_call *c) {
