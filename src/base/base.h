@@ -100,6 +100,7 @@ bool tn_start_thread(void *(*serve)(void *), void *context);
   X(NCCL, 1, 0, 2)           /* collectives on CUDA: 0 through the host, 1 on NCCL, 2 even in a job of one rank */     \
   X(BUCKET_KB, 4096, 0, INT32_MAX)    /* how much ranks exchange at a time */                                          \
   X(NUM_CPU_THREADS, 0, 0, INT32_MAX) /* 0: as many as the affinity mask allows */                                     \
+  X(DYNAMIC, 1, 0, 1)                 /* sizes and offsets that change become arguments of one plan */                 \
   X(WINO, 0, 0, INT32_MAX)            /* large convolutions on the CPU may use Winograd's method */                    \
   X(CPU_VECTOR_BITS, 0, 0, INT32_MAX) /* 0: the widest that the CPU has */                                             \
   X(CACHELEVEL, 2, 0, INT32_MAX)      /* 0: no disk cache */                                                           \

@@ -200,7 +200,9 @@ tin_status tin_export(tin_function function, void *context, tin_tensor *const *a
   tn_entry entry = tn_enter();
   tin_scope scope = tin_scope_begin();
   tn_text source = {0};
+  tn_thread_option dynamic = tn_swap_option(TN_OPTION_DYNAMIC, (tn_thread_option){.is_set = true, .value = 0});
   tin_status status = export_model(&model, &(wrapped){function, context}, arguments, n_arguments, &source);
+  tn_swap_option(TN_OPTION_DYNAMIC, dynamic);
   if (status == TIN_OK) status = tn_model_save(&model, &source, folder);
   tn_text_free(&source);
   tn_trace_free(&model.trace);

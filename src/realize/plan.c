@@ -7,6 +7,7 @@
 #include "ir/evaluate.h"
 #include "realize/realize.h"
 #include "tensor/build.h"
+#include "tensor/observer.h"
 #include "transform/checks.h"
 #include "transform/lower.h"
 #include "transform/shard.h"
@@ -117,7 +118,7 @@ static tn_node *close_node(closing *state, tn_node *node) {
   return close_op(state, node);
 }
 
-static tn_plan *make_plan(const tn_job *job, tn_digest key, const constant_record *constants) {
+static tn_plan *make_plan(tn_job *job, tn_digest key, const constant_record *constants) {
   const tn_nodes *nodes = &job->trace.order.nodes;
   int n_results = job->results.count, n_roots = n_results + job->effects.count;
   closing state = {.job = job, .constants = constants, .closed = TN_SCRATCH(tn_node *, nodes->count)};
@@ -150,7 +151,8 @@ static tn_plan *make_plan(const tn_job *job, tn_digest key, const constant_recor
                     .effects = roots + n_results,
                     .target_of = tn_device_target};
   tn_arena arena = {0};
-  tn_plan *plan = tn_lower_checks(&graph, &arena) && tn_shard_graph(&graph, &arena) ? tn_plan_make(key, &graph) : NULL;
+  bool is_ready = tn_lower_checks(&graph, &arena) && tn_shard_graph(&graph, &arena);
+  tn_plan *plan = is_ready ? tn_family_plan(key, &graph, tn_current_observer, &job->scalars, &job->member) : NULL;
   tn_arena_free(&arena);
   return plan;
 }
@@ -177,7 +179,13 @@ static bool key_without_varying(tn_job *job, const constant_record *constants, t
   return true;
 }
 
+static tn_plan *find_plan(tn_job *job, tn_digest key) {
+  tn_plan *plan = tn_plan_find(key);
+  return plan ? plan : tn_family_find(key, &job->scalars, &job->member);
+}
+
 tn_plan *tn_job_plan(tn_job *job) {
+  job->member = NULL;
   tn_trace *trace = &job->trace;
   digest_positions(trace, &job->results);
   digest_positions(trace, &job->effects);
@@ -186,12 +194,12 @@ tn_plan *tn_job_plan(tn_job *job) {
     if (!TN_PUSH(&job->scalars, (tin_scalar){.i = tn_bound_value(trace->variables.at[i])})) return NULL;
 
   tn_digest key = tn_trace_key(trace);
-  tn_plan *plan = tn_plan_find(key);
+  tn_plan *plan = find_plan(job, key);
   if (plan) return plan;
   if (trace->constants.count == 0) return make_plan(job, key, NULL);
 
   const constant_record *constants = observe_constants(trace);
   if (!constants || !key_without_varying(job, constants, &key)) return NULL;
-  plan = tn_plan_find(key);
+  plan = find_plan(job, key);
   return plan ? plan : make_plan(job, key, constants);
 }

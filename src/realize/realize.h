@@ -4,6 +4,7 @@
  *   realize.c          the job: what to store, and what a run changes
  *   readers.c          lazy tensors outside the job that read what it overwrites
  *   plan.c             the plan for a job: from the cache, or by the passes of src/transform
+ *   families.c         one plan for graphs that differ only in their sizes
  *   buffer_lock.c      keeps threads from using memory that another is writing
  *   retention.c        how much gradient history computed versions keep
  *   backlog.c          computes the lazy tensors that hold on to too much data
@@ -13,7 +14,7 @@
 #ifndef TN_REALIZE_H
 #define TN_REALIZE_H
 
-#include "runtime/runtime.h"
+#include "realize/families.h"
 #include "transform/trace.h"
 
 #include <pthread.h>
@@ -73,7 +74,8 @@ typedef struct tn_job {
   int default_device; /* for results that have none */
   tn_buffers slots;   /* of the leaves, then of the results, each with a reference */
   tn_buffers written;
-  TN_LIST(tin_scalar) scalars; /* the variables, then the constants that vary */
+  tn_scalars scalars; /* the variables, the constants that vary, and the numbers of a general plan */
+  tn_member *member;  /* if it has one of those */
 } tn_job;
 
 /* plan.c: the plan for a job, a temporary of the pool. Fills job->scalars. */

@@ -79,6 +79,7 @@ static bool record_job(tn_recorder *r, const tn_job *job, tn_plan *plan) {
   tn_step_record step = {hold_for_replay(recording, plan), job->slots.count, job->scalars.count,
                          TN_ARENA_NEW(&recording->arena, int, job->slots.count),
                          TN_ARENA_NEW(&recording->arena, tn_scalar_record, job->scalars.count)};
+  if (job->member && !(step.member = hold_for_replay(recording, job->member))) return false;
   if (!step.plan || !step.slots || !step.scalars || !record_slots(r, job, step.slots)) return false;
   for (int i = 0; i < step.n_scalars; i++) {
     int variable = i < job->trace.variables.count ? number_for_step(r, job->trace.variables.at[i]) : -1;

@@ -38,6 +38,7 @@ typedef struct tn_step_record {
   int n_slots, n_scalars;
   int *slots; /* entries of `allocations` */
   tn_scalar_record *scalars;
+  tn_member *member; /* if the plan is a general one */
 } tn_step_record;
 
 /* A size that depends on values: a variable that a replay sets on its way. */

@@ -238,12 +238,21 @@ static tin_status run_steps(replay *r, tin_tuple **results) {
   return *results ? TIN_OK : tn_failure("jit");
 }
 
+/* Sizes that keep coming back get plans of their own, with which the function is then recorded again. */
+static bool keeps_its_plans(const tn_recording *recording) {
+  bool keeps = true;
+  for (int i = 0; i < recording->steps.count; i++)
+    keeps &= !recording->steps.at[i].member || tn_member_runs_again(recording->steps.at[i].member);
+  return keeps;
+}
+
 /* Sets `*again` if the lock was released before the run could start, so that the inputs may have changed. */
 static tin_status attempt(replay *r, tin_tensor *const *arguments, tin_tuple **results, bool *again) {
   *again = false;
   if (!(r->inputs = TN_SCRATCH(tin_tensor *, r->recording->inputs.count))) return tn_failure("jit");
   TN_TRY(tn_find_inputs(r->recording, arguments, r->inputs, &r->trace));
   if (!tn_digest_equal(tn_trace_key(&r->trace), r->recording->guard)) return TIN_OK;
+  if (!keeps_its_plans(r->recording)) return TIN_OK;
   TN_TRY(bind_variables(r));
   if (!list_memory(r)) return tn_failure("jit");
   TN_TRY(tn_run_readers("jit", &r->written, INT64_MAX, again));

@@ -13,9 +13,8 @@
 #include <string.h>
 
 enum {
-  WORTH_A_COMPILE = 4000000, /* in the nanoseconds of tn_interpreter_cost */
-  WORTH_JOINING = WORTH_A_COMPILE / 16,
-  LONGEST_BACKOFF = 500 * WORTH_A_COMPILE,
+  WORTH_JOINING = TN_WORTH_A_COMPILE / 16,
+  LONGEST_BACKOFF = 500 * TN_WORTH_A_COMPILE,
 };
 
 static tn_map programs_by_key; /* holds no references */
@@ -173,7 +172,7 @@ static tin_status go_on_interpreting(tin_status failure, tn_program *const *batc
   for (int i = 0; i < count; i++)
     if (!batch[i]->job.kernel || (!batch[i]->may_interpret && failure != TIN_ERR_UNSUPPORTED)) return failure;
   for (int i = 0; i < count; i++) {
-    int64_t work = batch[i]->work, backoff = TN_MIN(TN_MAX(work, WORTH_A_COMPILE), LONGEST_BACKOFF);
+    int64_t work = batch[i]->work, backoff = TN_MIN(TN_MAX(work, TN_WORTH_A_COMPILE), LONGEST_BACKOFF);
     batch[i]->retry_at = TN_MIN(work, INT64_MAX - backoff) + backoff;
   }
   if (!warned)
@@ -200,7 +199,7 @@ static tin_status compile_due_on(tn_device *device, tn_program *const *programs,
 
 tin_status tn_programs_prepare(tn_program *const *programs, const int *uses, int count, bool compile_all) {
   for (int i = 0; i < count; i++)
-    if (is_due(programs[i], uses[i], compile_all ? 0 : WORTH_A_COMPILE))
+    if (is_due(programs[i], uses[i], compile_all ? 0 : TN_WORTH_A_COMPILE))
       TN_TRY(compile_due_on(programs[i]->device, programs, uses, count, compile_all ? 0 : WORTH_JOINING));
 
   for (int i = 0; i < count; i++)

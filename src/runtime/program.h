@@ -4,6 +4,8 @@
 
 #include "runtime/device.h"
 
+enum { TN_WORTH_A_COMPILE = 4000000 }; /* in the nanoseconds of tn_interpreter_cost */
+
 typedef struct tn_program {
   tn_object object;
   tn_digest key;

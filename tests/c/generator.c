@@ -32,7 +32,7 @@ tin_dtype any_dtype(generator *g) {
 tin_dim any_size(generator *g, int64_t elements, int64_t budget) {
   tin_dim size = PICK(g, 1, 2, 3, 3, 4, 5, 7, 8, 12, 16, 17, 31, 32, 33, 64, 67, 96, 130, 257, 1024, 2051, 40000);
   if (one_in(g, 150)) size = 0;
-  if (one_in(g, 12)) size = g->variables[below(g, N_VARIABLES)];
+  if (one_in(g, g->program->is_plain ? 2 : 12)) size = g->variables[below(g, N_VARIABLES)];
   return tin_dim_hi(size) * elements <= budget ? size : 1 + below(g, TN_MIN(budget / elements, 9));
 }
 

@@ -351,7 +351,7 @@ static void bind_variables(generator *g, int binding) {
   uint64_t state = tn_mix(g->program->seed, 2 + (uint64_t)binding);
   for (int i = 0; i < N_VARIABLES; i++) {
     int64_t lo = bounds[i][0], hi = bounds[i][1], value = lo + (int64_t)(next_random(&state) % (uint64_t)(hi - lo + 1));
-    g->variables[i] = tin_bind(tin_variable(i ? "m" : "n", lo, hi), value);
+    g->variables[i] = g->program->is_plain ? value : tin_bind(tin_variable(i ? "m" : "n", lo, hi), value);
     tn_text_add(&g->run.transcript, "%s in %d..%d is %d\n", i ? "m" : "n", (int)lo, (int)hi, (int)value);
   }
 }
@@ -374,7 +374,8 @@ static twin *repeat(void *context, twin *x) {
 /* The JIT records on other data and, unless a shape or a closure has them, with other values of the variables. */
 static twin *replay(generator *g, twin *x) {
   repeated function = {g, next_random(&g->state)};
-  bool rebinds = !tin_dim_is_symbolic(tin_numel(x->tensor)) && x->expected->count > 0 && one_in(g, 2);
+  bool rebinds =
+      !g->program->is_plain && !tin_dim_is_symbolic(tin_numel(x->tensor)) && x->expected->count > 0 && one_in(g, 2);
   g->plain_operands |= rebinds;
   twin_jit *jit = twin_jit_new(&g->run, repeat, &function);
   for (int round = 1; round <= 2; round++) {
@@ -457,6 +458,7 @@ static void check_results(generator *g) {
 
 static bool run_to_the_end(generator *g) {
   if (setjmp(g->run.failed)) return false;
+  g->run.may_record_again = g->program->is_plain;
   bind_variables(g, g->program->binding);
   for (; g->n_results < g->program->n_statements; g->n_results++)
     g->results[g->n_results] = run_statement(g, &g->program->statements[g->n_results]);

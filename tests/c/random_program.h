@@ -24,6 +24,7 @@ typedef struct statement {
 typedef struct random_program {
   uint64_t seed;
   int binding;   /* picks the values of the variables, and nothing else */
+  bool is_plain; /* they are given as plain numbers, which the library may make symbolic by itself */
   int size_tier; /* from 0 for the smallest shapes */
   int n_statements;
   statement statements[MOST_STATEMENTS];

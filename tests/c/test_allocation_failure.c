@@ -2,7 +2,7 @@
  * leak nothing, and work again. */
 #include "backend/builtin.h"
 #include "codegen/gpu/gpu.h"
-#include "runtime/runtime.h"
+#include "realize/families.h"
 #include "small_model.h"
 
 #include <setjmp.h>
@@ -19,6 +19,7 @@ typedef tin_status (*work)(double *result);
 static int64_t live_blocks(void) {
   tn_entry entry = tn_enter();
   tn_plans_forget();
+  tn_families_forget();
   tn_leave(entry);
   tin_device_trim();
   return tn_alloc_balance();

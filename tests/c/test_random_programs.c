@@ -83,10 +83,11 @@ static void shrink(random_program *program) {
   }
 }
 
-/* The second binding finds its plans in the cache. */
+/* The second binding finds its plans in the cache. Plain sizes take more to get a general plan, and to refute it. */
 static bool check_seed(uint64_t seed) {
   random_program program = random_program_from(seed);
-  for (; program.binding < (seed % 2 ? 2 : 1); program.binding++) {
+  program.is_plain = seed % 8 == 4;
+  for (; program.binding < (program.is_plain ? 8 : seed % 2 ? 2 : 1); program.binding++) {
     if (passes(&program, false)) continue;
     fprintf(stderr, "\nProgram %llu fails. Shrunk, it is:\n", (unsigned long long)seed);
     shrink(&program);

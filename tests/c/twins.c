@@ -410,7 +410,7 @@ twin *twin_jit_replay(twin_jit *jit, twin *x, const tin_dim *variables, int n_va
   drop_from(run, first);
 
   tin_tensor *result = call_jit(jit, x, variables, n_variables);
-  if (tin_jit_replays(jit->jit) == 0) give_up(run, "the JIT did not replay");
+  if (tin_jit_replays(jit->jit) == 0 && !run->may_record_again) give_up(run, "the JIT did not replay");
   reference_assign(x->expected, copy->expected);
   twin_check(run, x);
   begin(run, "replayed", plain);

@@ -20,6 +20,7 @@ typedef struct trial {
   TN_LIST(twin *) twins;
   tn_text transcript;
   jmp_buf failed;
+  bool may_record_again; /* as a JIT does to give a size that keeps coming back its own kernels */
 } trial;
 
 void trial_free(trial *run);

@@ -15,7 +15,6 @@ enum {
   MOST_ZEROS = 1 << 22,
   FEWEST_TYPICAL = 64, /* points of a symbolic side */
   MOST_TYPICAL = 512,
-  MOST_WAITING_SUMS = 1 << 22,
   PHASE_COST = 3000,
   TILE_COST = 30, /* of starting a tile and of its loop's end */
 };
@@ -108,6 +107,11 @@ static void cut_side(tn_gemm_side *side, int64_t count, int64_t unit) {
   side->block = tn_round_up(tn_ceil_div(side->nest.size, TN_MAX(count, 1)), unit);
 }
 
+/* A later phase finds its sums by constant strides, which would need room for the upper bounds of symbolic sizes. */
+static bool can_store_later(const tin_kernel *kernel) {
+  return !tn_nest_over(kernel, tn_kept_axes(kernel), -1).is_symbolic;
+}
+
 static void choose_blocks(const tn_cpu *cpu, const tin_kernel *kernel, tn_gemm *gemm, double work) {
   tn_gemm_side *rows = &gemm->rows, *columns = &gemm->columns;
   int64_t m = rows->nest.size, n = columns->nest.size, k = gemm->depth.size;
@@ -138,7 +142,7 @@ static void choose_blocks(const tn_cpu *cpu, const tin_kernel *kernel, tn_gemm *
   /* With several depth blocks a task keeps its sums in cache and packs each block anew, so it wants many rows. */
   rows->block = tn_even_block(m, 2 * budget / columns->block, unit);
   tasks *= count_blocks(rows);
-  if (threads > 1 && tasks < 4 * threads && k > 4 * TN_MAX(m, n)) {
+  if (threads > 1 && tasks < 4 * threads && k > 4 * TN_MAX(m, n) && can_store_later(kernel)) {
     int64_t wanted = TN_MAX(TN_MIN(tn_ceil_div(8 * threads, tasks), TN_MIN(k_blocks, k / MIN_SPLIT_DEPTH)), 1);
     gemm->n_splits = tn_ceil_div(k_blocks, tn_ceil_div(k_blocks, wanted));
   } else if (tasks < 4 * threads && tasks % threads != 0) {
@@ -164,12 +168,6 @@ static void choose_blocks_of_packed(const tn_cpu *cpu, const tin_kernel *kernel,
     rows->block = tn_even_block(m, TN_MIN(rows->block, budget / columns->block), unit);
 }
 
-static bool has_constant_strides(const tin_kernel *kernel, const tn_gemm_side *side) {
-  for (int i = 1; i < side->nest.count; i++)
-    if (kernel->axes[side->nest.loops[i].axis].extent >= 0) return false;
-  return true;
-}
-
 /* The cycles that the stores wait for what they load, where no microkernel has prefetched it. */
 static double waiting_cost(const tn_cpu *cpu, const tin_kernel *kernel, const bool *reached) {
   double cost = 0;
@@ -189,9 +187,7 @@ static double plan_stores(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm)
                               waiting_cost(w->cpu, kernel, reached),
       [TN_STORE_LATER] = tn_price_stores(w, kernel, &all) + points * (0.8 + 0.1 * (double)gemm->n_splits) + PHASE_COST,
   };
-  /* A later phase finds its sums by constant strides, which positions numbered by symbolic sizes lack. */
-  if (!has_constant_strides(kernel, &gemm->rows) || !has_constant_strides(kernel, &gemm->columns))
-    costs[TN_STORE_LATER] = INFINITY;
+  if (!can_store_later(kernel)) costs[TN_STORE_LATER] = INFINITY;
   gemm->storing = TN_STORE_LATER;
   for (tn_storing way = TN_STORE_TILES; way < TN_STORE_LATER && gemm->n_splits == 1; way++)
     if (costs[way] < costs[gemm->storing]) gemm->storing = way;
@@ -366,7 +362,6 @@ tn_gemm tn_plan_gemm(tn_writer *w, const tin_kernel *kernel, int choice, const t
   if (points == planned) return gemm;
   gemm.rows.nest.size = tn_count_points(kernel, gemm.rows.nest.axes);
   gemm.columns.nest.size = tn_count_points(kernel, gemm.columns.nest.axes);
-  bool is_too_large = gemm.storing == TN_STORE_LATER && points * gemm.n_splits > MOST_WAITING_SUMS;
-  gemm.cost = is_too_large ? INFINITY : gemm.cost * (double)points / (double)planned;
+  gemm.cost *= (double)points / (double)planned;
   return gemm;
 }

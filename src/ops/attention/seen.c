@@ -27,10 +27,13 @@ static int find_mask(const tn_attention *a) {
 /* Whether each run of TN_SEEN_TILE along `axis` has a true. */
 static tn_node *any_in_tiles(tn_node *x, int axis) {
   if (!x || x->shape[axis] == 1) return x;
-  tin_dim tiles = tn_dim_floordiv(tn_dim_add(x->shape[axis], TN_SEEN_TILE - 1), TN_SEEN_TILE), split[5], shape[4];
+  tin_dim tiles = tn_dim_floordiv(tn_dim_add(x->shape[axis], TN_SEEN_TILE - 1), TN_SEEN_TILE), split[5], shape[4],
+          widths[8] = {0};
   for (int i = 0; i < 4; i++) split[i + (i > axis)] = shape[i] = i == axis ? tiles : x->shape[i];
   split[axis + 1] = TN_SEEN_TILE;
-  tn_node *padded = tn_padded(x, axis, 0, tn_dim_sub(tn_dim_mul(tiles, TN_SEEN_TILE), x->shape[axis]));
+  /* Whole tiles have the pad too, so that they share a plan with other lengths. */
+  widths[2 * axis + 1] = tn_dim_sub(tn_dim_mul(tiles, TN_SEEN_TILE), x->shape[axis]);
+  tn_node *padded = tn_apply(TIN_OP_PAD, x, widths, TN_COUNT(widths));
   return tn_reshaped(tn_reduced(tn_reshaped(padded, split, 5), TIN_OP_MAX, 1u << (axis + 1)), shape, 4);
 }
 

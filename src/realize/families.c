@@ -1,0 +1,246 @@
+/* When a family gets a general plan, and when a member leaves it. All of it goes by counts. */
+#include "realize/families.h"
+
+#include "runtime/plan.h"
+#include "transform/generalize.h"
+
+#include <string.h>
+
+enum {
+  N_FAMILIES = 256,
+  N_MEMBERS = 1024,
+  N_PROBES = 4,
+  FEWEST_SAMPLES = 3,
+  MOST_SAMPLES = 8,
+  MOST_GENERAL_PLANS = 8,
+  MOST_FAILURES = 3,
+  RARE = 32, /* a member with less than one in so many of its family's runs stays general */
+};
+
+/* The elements that a CPU computes in the time that one kernel takes to compile, and how many more a GPU does. */
+static const double WORK_OF_A_COMPILE = 5e9, GPU_FACTOR = 300;
+
+/* The start of what a table holds. */
+typedef struct table_entry {
+  tn_object object;
+  tn_digest key;
+  int64_t last_used;
+} table_entry;
+
+typedef struct general_plan {
+  tn_pattern pattern;
+  tn_digest key; /* in the cache of plans */
+} general_plan;
+
+typedef struct family {
+  table_entry entry;
+  int64_t *samples[MOST_SAMPLES]; /* of its numbers */
+  int n_samples, n_generals, n_failures, n_specialized;
+  general_plan generals[MOST_GENERAL_PLANS]; /* a later one serves more, or larger sizes */
+  int n_programs;                            /* of its latest plan */
+  bool is_on_host;
+  double cost; /* of interpreting its members' own plans once each; infinite if they were compiled */
+  int64_t runs;
+} family;
+
+struct tn_member {
+  table_entry entry;
+  family *family;
+  tn_digest plan;
+  int64_t runs, family_runs_before;
+  double work; /* of one run */
+  bool is_due;
+  int n_scalars;
+  tin_scalar scalars[];
+};
+
+static table_entry *families[N_FAMILIES], *members[N_MEMBERS];
+
+/* The place of the entry with `key`, or else the one to replace. */
+static table_entry **find_place(table_entry **table, int size, tn_digest key) {
+  table_entry **oldest = NULL;
+  for (uint64_t probe = 0; probe < N_PROBES; probe++) {
+    table_entry **place = &table[(key.word[0] + probe) % (uint64_t)size];
+    if (!*place || tn_digest_equal((*place)->key, key)) return place;
+    if (!oldest || (*place)->last_used < (*oldest)->last_used) oldest = place;
+  }
+  return oldest;
+}
+
+static void *find_entry(table_entry **table, int size, tn_digest key) {
+  static int64_t clock;
+  table_entry *entry = *find_place(table, size, key);
+  if (!entry || !tn_digest_equal(entry->key, key)) return NULL;
+  entry->last_used = ++clock;
+  return tn_to_pool(tn_ref(entry));
+}
+
+static void *add_entry(table_entry **table, int size, tn_digest key, const tn_class *cls, size_t bytes) {
+  table_entry **place = find_place(table, size, key), *entry = tn_object_new(cls, bytes);
+  if (!entry) return NULL;
+  entry->key = key;
+  tn_unref(*place);
+  *place = entry;
+  return find_entry(table, size, key);
+}
+
+void tn_families_forget(void) {
+  for (int i = 0; i < N_MEMBERS; i++) tn_unref(members[i]);
+  for (int i = 0; i < N_FAMILIES; i++) tn_unref(families[i]);
+  memset(members, 0, sizeof members);
+  memset(families, 0, sizeof families);
+}
+
+static void destroy_family(tn_object *object) {
+  family *f = (family *)object;
+  for (int i = 0; i < f->n_samples; i++) tn_free(f->samples[i]);
+  for (int i = 0; i < f->n_generals; i++) tn_pattern_free(&f->generals[i].pattern);
+  tn_free(f);
+}
+
+static void destroy_member(tn_object *object) {
+  tn_unref(((tn_member *)object)->family);
+  tn_free(object);
+}
+
+static const tn_class family_class = {"family of graphs", destroy_family}, member_class = {"member", destroy_member};
+
+static bool is_enabled(void) { return tn_option(TN_OPTION_DYNAMIC) && !tn_option(TN_OPTION_BEAM); }
+
+/* Members. */
+
+static bool outweighs_compiling(const family *f, double work) {
+  return work >= f->n_programs * WORK_OF_A_COMPILE * (f->is_on_host ? 1 : GPU_FACTOR);
+}
+
+/* The count grows with each member that has left, so that layers which repeat each new size a few times stop doing so.
+ */
+bool tn_member_runs_again(tn_member *member) {
+  family *f = member->family;
+  if (member->is_due) return false;
+  member->runs++;
+  f->runs++;
+  bool is_frequent = member->runs * RARE >= f->runs - member->family_runs_before;
+  bool has_waited = member->runs > FEWEST_SAMPLES + f->n_programs + 2 * f->n_specialized;
+  member->is_due = is_frequent && (has_waited || outweighs_compiling(f, member->work * (double)member->runs));
+  f->n_specialized += member->is_due;
+  return !member->is_due;
+}
+
+static tn_plan *serve(tn_member *member, tn_scalars *scalars, tn_member **served) {
+  tn_plan *plan = tn_plan_find(member->plan);
+  if (!plan || !tn_member_runs_again(member)) return NULL;
+  int given = scalars->count;
+  for (int i = 0; i < member->n_scalars; i++)
+    if (!TN_PUSH(scalars, member->scalars[i])) return scalars->count = given, NULL;
+  *served = member;
+  return plan;
+}
+
+tn_plan *tn_family_find(tn_digest key, tn_scalars *scalars, tn_member **member) {
+  tn_member *known = is_enabled() ? find_entry(members, N_MEMBERS, key) : NULL;
+  return known ? serve(known, scalars, member) : NULL;
+}
+
+/* NULL unless the general plan is still there and fits. */
+static tn_member *join(family *f, const general_plan *general, tn_digest key, const tn_outline *outline) {
+  const tn_pattern *pattern = &general->pattern;
+  tin_scalar *scalars = TN_SCRATCH(tin_scalar, pattern->first_scalar + pattern->n_scalars);
+  if (!scalars || !tn_pattern_matches(pattern, &outline->numbers, scalars) || !tn_plan_find(general->key)) return NULL;
+  size_t bytes = (size_t)pattern->n_scalars * sizeof *scalars;
+  tn_member *member = add_entry(members, N_MEMBERS, key, &member_class, sizeof *member + bytes);
+  if (!member) return NULL;
+  member->family = tn_ref(f);
+  member->plan = general->key;
+  member->family_runs_before = f->runs;
+  member->work = outline->work;
+  member->n_scalars = pattern->n_scalars;
+  memcpy(member->scalars, scalars + pattern->first_scalar, bytes);
+  return member;
+}
+
+/* Families. */
+
+/* The first samples stay, since all later plans should serve them too. */
+static bool add_sample(family *f, const tn_numbers *numbers) {
+  size_t bytes = (size_t)numbers->count * sizeof(int64_t);
+  int place = 0;
+  while (place < f->n_samples && bytes && memcmp(f->samples[place], numbers->at, bytes) != 0) place++;
+  if (place == MOST_SAMPLES) place--;
+  if (place == f->n_samples && !(f->samples[place] = TN_NEW(int64_t, numbers->count))) return false;
+  f->n_samples += place == f->n_samples;
+  int64_t *sample = f->samples[place];
+  f->samples[place] = f->samples[f->n_samples - 1];
+  f->samples[f->n_samples - 1] = bytes ? memcpy(sample, numbers->at, bytes) : sample;
+  return true;
+}
+
+static void note_plan(family *f, const tn_plan *plan, bool compiles) {
+  f->n_programs = plan->programs.count;
+  f->is_on_host = true;
+  for (int i = 0; i < plan->programs.count; i++) {
+    const tn_program *program = plan->programs.at[i];
+    f->is_on_host &= program->device->target.host_memory;
+    if (program->may_compile)
+      f->cost += compiles || !program->may_interpret ? TN_WORTH_A_COMPILE : (double)program->cost * plan->uses.at[i];
+  }
+}
+
+/* Nothing is lost where a graph cannot be made general, or a back end cannot take it so, and so that is no error. */
+static const general_plan *add_general(family *f, tn_graph graph, const tn_outline *outline, int n_scalars) {
+  static uint64_t n_made;
+  general_plan made = {{.first_scalar = n_scalars}, f->entry.key};
+  tn_digest_int(&made.key, ++n_made);
+  bool was_muted = tn_mute_errors(true);
+  bool ok = tn_generalize(&graph, outline, f->samples, f->n_samples, &made.pattern);
+  tn_plan *plan = ok ? tn_plan_make(made.key, &graph) : NULL;
+  ok = plan && (f->is_on_host || tn_plan_compile(plan, false) == TIN_OK);
+  tn_mute_errors(was_muted);
+  if (!ok) {
+    f->n_failures++;
+    tn_pattern_free(&made.pattern);
+    return NULL;
+  }
+  if (f->n_generals == MOST_GENERAL_PLANS) {
+    tn_pattern_free(&f->generals[0].pattern);
+    memmove(f->generals, f->generals + 1, (size_t)--f->n_generals * sizeof made);
+  }
+  f->generals[f->n_generals] = made;
+  return &f->generals[f->n_generals++];
+}
+
+static tn_member *find_general(family *f, tn_digest key, const tn_graph *graph, const tn_outline *outline,
+                               int n_scalars) {
+  if (f->n_samples > 0 && outweighs_compiling(f, outline->work)) return NULL;
+  for (int i = 0; i < f->n_generals; i++) {
+    tn_member *member = join(f, &f->generals[i], key, outline);
+    if (member) return member;
+  }
+  if (!add_sample(f, &outline->numbers)) return NULL;
+  if (f->n_samples < FEWEST_SAMPLES || f->cost < TN_WORTH_A_COMPILE || f->n_failures >= MOST_FAILURES) return NULL;
+  const general_plan *general = add_general(f, *graph, outline, n_scalars);
+  tn_member *member = general ? join(f, general, key, outline) : NULL;
+  f->n_failures += general && !member;
+  return member;
+}
+
+static family *family_of(const tn_outline *outline, int n_scalars) {
+  tn_digest key = outline->structure;
+  tn_digest_int(&key, (uint64_t)n_scalars);
+  tn_digest_options(&key);
+  family *f = find_entry(families, N_FAMILIES, key);
+  return f ? f : add_entry(families, N_FAMILIES, key, &family_class, sizeof *f);
+}
+
+tn_plan *tn_family_plan(tn_digest key, const tn_graph *graph, bool compiles, tn_scalars *scalars, tn_member **served) {
+  const tn_member *known = find_entry(members, N_MEMBERS, key);
+  if (!is_enabled() || (known && known->is_due)) return tn_plan_make(key, graph);
+  tn_outline outline = {0};
+  bool ok = tn_outline_graph(graph, &outline);
+  family *f = ok && outline.is_plain ? family_of(&outline, scalars->count) : NULL;
+  tn_member *member = f ? find_general(f, key, graph, &outline, scalars->count) : NULL;
+  tn_outline_free(&outline);
+  tn_plan *plan = member ? serve(member, scalars, served) : NULL;
+  if (!plan && ok && (plan = tn_plan_make(key, graph)) && f) note_plan(f, plan, compiles);
+  return plan;
+}

@@ -1,0 +1,26 @@
+/* One plan for graphs that differ only in their sizes, offsets and constants, which make up a *family*.
+ *
+ * The first two members get plans of their own. From the third on, once their kernels are worth compiling, they share a
+ * *general* plan, which takes those numbers at launch. A member that keeps coming back gets its own plan after all. */
+#ifndef TN_FAMILIES_H
+#define TN_FAMILIES_H
+
+#include "runtime/runtime.h"
+
+/* A member that a general plan serves. */
+typedef struct tn_member tn_member;
+
+typedef TN_LIST(tin_scalar) tn_scalars;
+
+/* These two add the general plan's numbers to `scalars` if they give one, and then set `*member`. Both results are
+ * temporaries of the pool. */
+
+/* The general plan that served `key` before, or NULL. */
+tn_plan *tn_family_find(tn_digest key, tn_scalars *scalars, tn_member **member);
+/* A plan for `graph`: a general one, or else a new one under `key`. With `compiles`, no kernel will be interpreted. */
+tn_plan *tn_family_plan(tn_digest key, const tn_graph *graph, bool compiles, tn_scalars *scalars, tn_member **member);
+/* Counts a further run. False if the member should have its own plan by now, which the next job for it then makes. */
+bool tn_member_runs_again(tn_member *member);
+void tn_families_forget(void);
+
+#endif
