@@ -18,10 +18,28 @@ HELPER f32 fading(f32 own, f32 highest) { return own == HIDDEN ? 0.0f : exp(own 
 
 HELPER element finished(f32 sum, f32 total) { return narrow(total == 0 ? 0.0f : sum / total); }
 
+/* One past the last key of a block's tiles whose row exists. Lists that are padded to one length then cost little. */
+HELPER i32 end_of_keys(i32 thread, i32 split, LOCAL i32 *ends, GLOBAL const i32 *rows, i64 by_key, i32 n_keys) {
+  i32 end = 0;
+#pragma unroll 4
+  for (i32 i = thread; i < (n_keys + SPLITS * TILE - 1) / (SPLITS * TILE) * TILE; i += THREADS) {
+    const i32 key = min((i / TILE * SPLITS + split) * TILE + i % TILE, n_keys - 1);
+    end = (u32)rows[key * by_key] < N_ROWS ? key + 1 : end;
+  }
+  ends[thread] = end;
+  BARRIER();
+  EACH (i, THREADS / 16) end = max(end, ends[i * 16 + thread % 16]);
+  if (thread < 16) ends[THREADS + thread] = end;
+  BARRIER();
+  EACH (i, 16) end = max(end, ends[THREADS + i]);
+  return end;
+}
+
 HELPER void attend_to_rows(i32 thread, i32 block, LOCAL f32 *shared, Heads q, Heads k, Heads v, GLOBAL const i32 *rows,
                            i64 by_batch, i64 by_key, i32 n_keys, GLOBAL f32 *shares, GLOBAL element *out) {
   const i32 first_head = block % (HEADS / OWN_HEADS) * OWN_HEADS, split = block / (HEADS / OWN_HEADS) % SPLITS;
   const i32 batch = block / (HEADS / OWN_HEADS) / SPLITS, team = thread / TEAM, column = thread % TEAM * CHUNK;
+  shared += THREADS + 16; /* for end_of_keys */
   LOCAL f32 *scores = shared, *parts = shared + OWN_HEADS * TILE; /* (head, key) and (head, key, TEAM + 1) */
   f32 queries[OWN_HEADS][CHUNK], sums[OWN_HEADS][CHUNK], peaks[OWN_HEADS], totals[OWN_HEADS];
   EACH (h, OWN_HEADS) {
@@ -30,11 +48,13 @@ HELPER void attend_to_rows(i32 thread, i32 block, LOCAL f32 *shared, Heads q, He
     EACH (c, CHUNK) sums[h][c] = 0;
   }
 
+  rows += batch * by_batch;
+  n_keys = end_of_keys(thread, split, (LOCAL i32 *)shared - THREADS - 16, rows, by_key, n_keys);
   for (i32 first = split * TILE; first < n_keys; first += SPLITS * TILE) {
     f32 keys[HELD][CHUNK], values[HELD][CHUNK];
     i32 own_rows[HELD];
     EACH (i, HELD) {
-      const i32 key = first + i * TEAMS + team, row = rows[batch * by_batch + min(key, n_keys - 1) * by_key];
+      const i32 key = first + i * TEAMS + team, row = rows[min(key, n_keys - 1) * by_key];
       own_rows[i] = key < n_keys && row < N_ROWS ? row : -1;
     }
     EACH (i, HELD) read_key(keys[i], k, max(own_rows[i], 0), first_head / SHARING, column);

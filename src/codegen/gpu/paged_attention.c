@@ -78,7 +78,7 @@ void tn_gpu_paged_attention(tn_writer *w, const tin_call_site *call) {
   tn_formula *out = w->buffers[TN_PAGED_OUT], *batch = tn_operand_size(w, call, TN_PAGED_QUERY, 0);
   int floats = heads * tile * (span / CHUNK + 2);
   tn_begin_pass(w, blocks * splits, THREADS,
-                4 * TN_MAX(floats, 2 * THREADS * CHUNK + heads * 2 * THREADS * CHUNK / span));
+                4 * (THREADS + 16 + TN_MAX(floats, 2 * THREADS * CHUNK + heads * 2 * THREADS * CHUNK / span)));
   NOTE("paged attention");
   IF ("$ < $ * $", w->grid->block, batch, query[1] / heads * splits)
     DO("$($, $, $, $, $, $)", NAME("attend_to_rows"),

@@ -1,6 +1,7 @@
 /* Choosing a token. It runs on the host, where a few passes over the scores leave only a few candidates to sort. */
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/random.h>
 
 #include "base/base.h"
@@ -132,12 +133,26 @@ static tin_status choose(tin_llm_sampler *s, float *scores, int64_t count, const
   return TIN_OK;
 }
 
+/* Spares a GPU the download of its scores. Gives -1 where `choose` would fail. */
+static tin_status find_highest(tin_tensor *scores, int64_t *token) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *is_valid = tin_gt(tin_max(scores, TIN_ALL_AXES, TIN_DROP_DIMS), tin_float(-INFINITY));
+  tin_status status = tin_item_int(tin_where(is_valid, tin_argmax(scores, 0, TIN_DROP_DIMS), tin_int(-1)), token);
+  tin_scope_end(scope);
+  return status;
+}
+
 tin_status tin_llm_sample(tin_llm_sampler *sampler, tin_tensor *scores, const tin_llm_session *session,
                           int64_t *token) {
   if (!sampler || !scores || !token) return tn_failure("sample");
   tin_dim count = tin_rank(scores) == 1 ? tin_size(scores, 0) : 0;
   if (tin_dim_is_symbolic(count) || count < 1 || count > INT32_MAX)
     return tin_fail(TIN_ERR_VALUE, "sample: the scores must be a vector with one for each token");
+  const char *device = tin_device_of(scores);
+  if (sampler->temperature == 0 && sampler->repetition_penalty == 1 && device && strncmp(device, "CUDA", 4) == 0) {
+    TN_TRY(find_highest(scores, token));
+    if (*token >= 0) return TIN_OK;
+  }
   float *values = tn_realloc(NULL, (size_t)count, sizeof *values);
   if (!values) return TIN_ERR_MEMORY;
   tin_scope scope = tin_scope_begin();

@@ -45,13 +45,15 @@ static request request_for(const tin_llm *model, const tn_reading *readings, int
   int64_t n_keys = 0, window = model->settings.window;
   for (int i = 0; i < n_readings; i++) n_keys = TN_MAX(n_keys, readings[i].start + length);
   int64_t most_tokens = length == 1 ? 1 : bound_for(length, 32, 8), most_keys = bound_for(n_keys, 1024, 4);
-  request r = {model,
-               {[SESSIONS] = size_up_to("sessions", n_readings, bound_for(n_readings, 1, 4)),
-                [LENGTH] = size_up_to("length", length, most_tokens),
-                [KEYS + TN_FULL] = size_up_to("keys", n_keys, most_keys)}};
+  int64_t most_in_window = TN_MIN(most_keys, window + most_tokens - 1);
+  request r = {model, {[SESSIONS] = size_up_to("sessions", n_readings, bound_for(n_readings, 1, 4))}};
+  r.sizes[LENGTH] = length == tn_longest_step(model) ? length : size_up_to("length", length, most_tokens);
+  /* Changing a launch of a GPU's recorded step costs more than skipping the keys that a padded list lacks. */
+  bool is_padded = model->on_gpu && length == 1;
+  r.sizes[KEYS + TN_FULL] = is_padded ? most_keys : size_up_to("keys", n_keys, most_keys);
   if (window)
     r.sizes[KEYS + TN_WINDOWED] =
-        size_up_to("window_keys", TN_MIN(n_keys, window + length - 1), TN_MIN(most_keys, window + most_tokens - 1));
+        is_padded ? most_in_window : size_up_to("window_keys", TN_MIN(n_keys, window + length - 1), most_in_window);
   return r;
 }
 
