@@ -11,6 +11,12 @@ extern const tin_backend tn_cpu_backend;
 /* How "CPU" would pack one of a contraction's `constant_operands` ahead, under the current options. */
 struct tn_packing;
 tin_status tn_host_plan_packing(const tin_kernel *kernel, struct tn_packing *packing);
+/* The threads that "CPU" plans for, and those that one of its programs can keep busy. */
+int tn_cpu_threads(void);
+int tn_cpu_width(const void *program);
+/* Runs the `chosen` ones among `launches`, which must be independent, each on one of `threads` threads. */
+tin_status tn_cpu_launch_together(const tin_launch *launches, const int *chosen, int count, int threads);
+
 extern const tin_backend tn_cuda_backend;   /* "CUDA" */
 extern const tin_backend tn_opencl_backend; /* "CL" */
 extern const tin_backend tn_cherry_backend; /* "CHERRY" */

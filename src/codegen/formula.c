@@ -96,6 +96,8 @@ static tn_formula *join(parser *p, tn_formula *a, const struct infix *op, tn_for
     uint64_t x = (uint64_t)a->number, y = (uint64_t)b->number;
     return tn_number(p->w, (int64_t)(sign == '+' ? x + y : sign == '-' ? x - y : x * y));
   }
+  if (a->kind == TN_NUMBER && b->kind == TN_NUMBER && sign == '/' && b->number > 0)
+    return tn_number(p->w, a->number / b->number);
   if ((sign == '+' || sign == '-' || neutral) && is_number(b, neutral)) return a;
   if ((sign == '+' || sign == '*') && is_number(a, neutral)) return b;
   return make(p->w, (tn_formula){TN_INFIX, 2, op->sign, op->precedence}, (tn_formula *[]){a, b});

@@ -9,7 +9,7 @@
 #define TN_CONSTANTS_H
 
 #include "codegen/packing.h"
-#include "runtime/plan.h"
+#include "runtime/uses.h"
 
 /* constants.c */
 
@@ -75,10 +75,6 @@ bool tn_find_loads(const tin_kernel *kernel, int root, int except, bool *loaded)
 tn_packed_launch *tn_plan_packed_launch(const tn_action *action, int operands, const tn_packing *packing);
 
 /* setup.c */
-
-enum { TN_READ = 1, TN_WRITTEN = 2, TN_READ_DIRECTLY = 4 /* by anything but a contraction */ };
-/* Adds those bits to `uses[slot]` for each slot of the plan. */
-void tn_find_slot_uses(const tn_plan *plan, uint8_t *uses);
 
 /* What is known of an action, given which slots hold constants. */
 typedef struct tn_setup_action {

@@ -7,6 +7,7 @@
 #include "runtime/call.h"
 #include "runtime/custom.h"
 #include "runtime/fault.h"
+#include "runtime/overlap.h"
 #include "runtime/repeat.h"
 #include "runtime/report.h"
 
@@ -30,6 +31,7 @@ typedef struct tn_run_state {
   const tin_backend **runners; /* the device's back end, or the interpreter */
   void **batches;              /* the batch that starts there */
   tn_trips *trips;             /* of the loop that starts there */
+  tn_waves waves;              /* found when the plan is first batched */
 } tn_run_state;
 
 void tn_run_state_free(const tn_plan *plan, tn_run_state *state) {
@@ -55,8 +57,11 @@ static tin_status reserve_state(tn_plan *plan) {
   state->runners = TN_ARENA_NEW(&state->arena, const tin_backend *, plan->actions.count);
   state->batches = TN_ARENA_NEW(&state->arena, void *, plan->actions.count);
   state->trips = TN_ARENA_NEW(&state->arena, tn_trips, plan->actions.count);
-  if (!state->workspaces || !state->memories || !state->scalars || !state->launches || !state->runners ||
-      !state->batches || !state->trips || !state->offsets || !state->workspace_bytes) {
+  state->waves.order = TN_ARENA_NEW(&state->arena, int, plan->actions.count);
+  state->waves.lengths = TN_ARENA_NEW(&state->arena, int, plan->actions.count);
+  if (!state->waves.order || !state->waves.lengths || !state->workspaces || !state->memories || !state->scalars ||
+      !state->launches || !state->runners || !state->batches || !state->trips || !state->offsets ||
+      !state->workspace_bytes) {
     tn_run_state_free(plan, state);
     return TIN_ERR_MEMORY;
   }
@@ -274,9 +279,15 @@ static tin_status act_on_all(const tn_plan *plan, tn_run_state *state, bool batc
       TN_TRY(jump(plan, state, &i));
       continue;
     }
+    const tn_waves *waves = &state->waves;
+    if (batched && waves->lengths[i]) {
+      TN_TRY(tn_cpu_launch_together(state->launches, &waves->order[i], waves->lengths[i], waves->threads));
+      i += waves->lengths[i];
+      continue;
+    }
     int length = batched ? batch_length(plan, i) : 0;
     TN_TRY(length > 1 ? device->backend->launch_batch(device->handle, &state->batches[i], &state->launches[i], length)
-                      : act(plan, state, i));
+                      : act(plan, state, batched ? waves->order[i] : i));
     i += TN_MAX(length, 1);
   }
   return TIN_OK;
@@ -349,6 +360,7 @@ static tin_status run_bound(tn_plan *plan, tn_run_state *state, bool may_stop) {
   bool batched = plan->runs++ >= RUNS_BEFORE_BATCHING && plan->all_compiled;
   if (tn_report_wants_timings()) return run_timed(plan, state);
   if (plan->brief) return act_on_all(plan, state, false, NULL);
+  if (batched && !state->waves.threads) tn_find_waves(plan, &state->waves);
   int depth = tn_unlock();
   tin_status status = act_on_all(plan, state, batched, may_stop && !plan->calls_host ? users_check : NULL);
   tn_relock(depth);

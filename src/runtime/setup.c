@@ -1,7 +1,6 @@
 /* Splits a finished plan in two. The kernels stay as they were scheduled and the workspace as it was planned, so the
  * results are the same to the bit, whichever part of the setup is kept. Only places change: a temporary that is kept
  * lies in a slot of its own. */
-#include "runtime/call.h"
 #include "runtime/constants.h"
 
 enum { ALIGNMENT = 256, SEVERAL = -2 };
@@ -10,58 +9,15 @@ static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT
 
 static size_t within(const tn_location *place) { return place->offset - place->start; }
 
-static const tn_location *locations_of(const tn_plan *plan, int action) {
-  return &plan->locations.at[plan->actions.at[action].first_location];
-}
-
-static int count_locations(const tn_plan *plan, int action) {
-  int end = action + 1 < plan->actions.count ? plan->actions.at[action + 1].first_location : plan->locations.count;
-  return end - plan->actions.at[action].first_location;
-}
-
-/* TN_READ, TN_WRITTEN or both. A place after a step's buffers is its scratch memory. The jumps around a loop
- * have the arguments of its call, and use only its flag. */
-static int use_of(const tn_step *step, int i) {
-  if (i >= step->n_buffers) return 0;
-  if (step->kernel)
-    return (step->kernel->buffers[i].read ? TN_READ : 0) | (step->kernel->buffers[i].written ? TN_WRITTEN : 0);
-  if (step->kind == TN_STEP_COPY) return i == 0 ? TN_WRITTEN : TN_READ;
-  if (((const tn_runtime_call *)step->call->payload)->kind == TN_CALL_PRECOMPILED) return i == 0 ? TN_READ : 0;
-  return step->operands[i].written ? TN_READ | TN_WRITTEN : TN_READ;
-}
-
-static bool is_given(const tn_plan *plan, const tn_location *place) {
-  return !place->temporary && place->slot >= 0 && place->slot < plan->n_slots;
-}
-
-void tn_find_slot_uses(const tn_plan *plan, uint8_t *uses) {
-  for (int a = 0; a < plan->actions.count; a++) {
-    const tn_step *step = plan->actions.at[a].step;
-    bool contracts = step->kernel && step->kernel->kind == TIN_KERNEL_CONTRACTION;
-    for (int i = 0; i < count_locations(plan, a); i++) {
-      const tn_location *place = &locations_of(plan, a)[i];
-      int use = use_of(step, i);
-      if (is_given(plan, place)) uses[place->slot] |= use | (use & TN_READ && !contracts ? TN_READ_DIRECTLY : 0);
-    }
-  }
-}
-
-bool tn_plan_writes(const tn_plan *plan, int slot) {
-  for (int a = 0; a < plan->actions.count; a++)
-    for (int i = 0; i < count_locations(plan, a); i++)
-      if (locations_of(plan, a)[i].slot == slot && use_of(plan->actions.at[a].step, i) & TN_WRITTEN) return true;
-  return false;
-}
-
 /* Finding the setup. */
 
 static void find_writers(tn_setup *setup) {
   const tn_plan *plan = setup->plan;
   for (int i = 0; i <= plan->last_temporary; i++) setup->writers[i] = -1;
   for (int a = 0; a < plan->actions.count; a++)
-    for (int i = 0; i < count_locations(plan, a); i++) {
-      int *writer = &setup->writers[locations_of(plan, a)[i].temporary];
-      if (use_of(plan->actions.at[a].step, i) & TN_WRITTEN) *writer = *writer == -1 ? a : SEVERAL;
+    for (int i = 0; i < tn_count_locations(plan, a); i++) {
+      int *writer = &setup->writers[tn_locations_of(plan, a)[i].temporary];
+      if (tn_use_of(plan->actions.at[a].step, i) & TN_WRITTEN) *writer = *writer == -1 ? a : SEVERAL;
     }
   setup->writers[0] = SEVERAL;
 }
@@ -75,9 +31,9 @@ static int constant_writer(const tn_setup *setup, const tn_location *place) {
 /* Where a temporary lies among the results of the action that writes it. For one that it does not, their size. */
 static size_t offset_in_results(const tn_plan *plan, int action, int temporary) {
   size_t offset = 0;
-  for (int i = 0; i < count_locations(plan, action); i++) {
-    const tn_location *place = &locations_of(plan, action)[i];
-    if (!(use_of(plan->actions.at[action].step, i) & TN_WRITTEN)) continue;
+  for (int i = 0; i < tn_count_locations(plan, action); i++) {
+    const tn_location *place = &tn_locations_of(plan, action)[i];
+    if (!(tn_use_of(plan->actions.at[action].step, i) & TN_WRITTEN)) continue;
     if (place->temporary == temporary) break;
     offset += aligned(place->bytes);
   }
@@ -92,7 +48,7 @@ static bool digest_values(const tn_setup *setup, const tn_location *place, tn_di
     tn_digest_int(key, offset_in_results(setup->plan, writer, place->temporary) + within(place));
     return true;
   }
-  if (!is_given(setup->plan, place) || !setup->stamps[place->slot]) return false;
+  if (!tn_is_given(setup->plan, place) || !setup->stamps[place->slot]) return false;
   tn_digest_int(key, setup->stamps[place->slot]);
   tn_digest_int(key, place->offset);
   return true;
@@ -120,8 +76,8 @@ static bool is_constant(const tn_setup *setup, int a, tn_digest *key) {
   const tn_action *action = &setup->plan->actions.at[a];
   *key = action->program ? action->program->key : (tn_digest){{action->bytes, (uintptr_t)action->device}};
   for (int i = 0; i < action->step->n_buffers; i++) {
-    const tn_location *place = &locations_of(setup->plan, a)[i];
-    int use = use_of(action->step, i);
+    const tn_location *place = &tn_locations_of(setup->plan, a)[i];
+    int use = tn_use_of(action->step, i);
     if (use & TN_WRITTEN && (setup->writers[place->temporary] != a || within(place))) return false;
     if (use & TN_READ && !digest_values(setup, place, key)) return false;
   }
@@ -140,7 +96,7 @@ static bool digest_operand(const tn_setup *setup, int a, int operand, tn_digest 
     for (int j = 0; reached[i] && j < 3; j++)
       if (expr->src[j] >= 0) reached[expr->src[j]] = true;
     if (reached[i] && expr->op == TIN_OP_LOAD)
-      *is_known = digest_values(setup, &locations_of(setup->plan, a)[expr->slot], key);
+      *is_known = digest_values(setup, &tn_locations_of(setup->plan, a)[expr->slot], key);
   }
   return true;
 }
@@ -208,9 +164,9 @@ static const tn_step *step_in(const tn_setup *setup, int a, bool is_setup) {
 }
 
 void tn_setup_mark_inputs(const tn_setup *setup, int action, bool is_setup, bool *is_read) {
-  for (int i = 0; i < count_locations(setup->plan, action); i++) {
-    int writer = constant_writer(setup, &locations_of(setup->plan, action)[i]);
-    if (writer >= 0 && use_of(step_in(setup, action, is_setup), i) & TN_READ) is_read[writer] = true;
+  for (int i = 0; i < tn_count_locations(setup->plan, action); i++) {
+    int writer = constant_writer(setup, &tn_locations_of(setup->plan, action)[i]);
+    if (writer >= 0 && tn_use_of(step_in(setup, action, is_setup), i) & TN_READ) is_read[writer] = true;
   }
 }
 
@@ -233,9 +189,9 @@ bool tn_setup_sources(const tn_setup *setup, int action, bool *is_source) {
   wanted[action] = true;
   const bool *runs = select_actions(setup, wanted);
   for (int a = 0; runs && a <= action; a++)
-    for (int i = 0; runs[a] && i < count_locations(plan, a); i++) {
-      const tn_location *place = &locations_of(plan, a)[i];
-      if (is_given(plan, place) && use_of(step_in(setup, a, true), i) & TN_READ) is_source[place->slot] = true;
+    for (int i = 0; runs[a] && i < tn_count_locations(plan, a); i++) {
+      const tn_location *place = &tn_locations_of(plan, a)[i];
+      if (tn_is_given(plan, place) && tn_use_of(step_in(setup, a, true), i) & TN_READ) is_source[place->slot] = true;
     }
   return runs;
 }
@@ -250,8 +206,8 @@ static tn_location kept_location(const tn_setup *setup, int action, size_t offse
 static tn_location relocate(const tn_setup *setup, const bool *wanted, int a, const tn_step *step, int i) {
   const tn_plan *plan = setup->plan;
   bool is_packed = step != plan->actions.at[a].step;
-  if (is_packed && (i == step->n_buffers - 1 || !use_of(step, i))) return kept_location(setup, a, 0);
-  tn_location place = locations_of(plan, a)[i];
+  if (is_packed && (i == step->n_buffers - 1 || !tn_use_of(step, i))) return kept_location(setup, a, 0);
+  tn_location place = tn_locations_of(plan, a)[i];
   int writer = constant_writer(setup, &place);
   if (writer >= 0 && (wanted ? wanted[writer] : setup->actions[writer].kept >= 0))
     return kept_location(setup, writer, offset_in_results(plan, writer, place.temporary) + within(&place));
@@ -263,7 +219,7 @@ static bool add_action(const tn_setup *setup, const bool *wanted, int a, tn_plan
   const tn_plan *plan = setup->plan;
   tn_action action = plan->actions.at[a];
   const tn_step *step = step_in(setup, a, wanted);
-  int n_locations = count_locations(plan, a), first_scalar = action.first_scalar;
+  int n_locations = tn_count_locations(plan, a), first_scalar = action.first_scalar;
   if (step != action.step) {
     tn_packed_launch *launch = setup->actions[a].packed;
     action.step = step;

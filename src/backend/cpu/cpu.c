@@ -9,6 +9,7 @@
 #include "backend/cpu/pool.h"
 #include "backend/cpu/program.h"
 #include "backend/cpu/search.h"
+#include "backend/cpu/task_times.h"
 
 enum { MAX_BUFFERS = 256, SCRATCH_HEADER = 64, PAGE = 4096 };
 
@@ -101,39 +102,83 @@ static tin_status compile(void *device, const tin_job *jobs, int n_jobs, void **
   return TIN_ERR_MEMORY;
 }
 
-typedef struct running_phase {
-  tn_phase_function *function;
-  void *const *buffers;
+/* Launching. */
+
+typedef struct running_kernel {
+  const tn_cpu_program *program;
+  void **buffers;
   const tin_scalar *scalars;
-  char *shared, *local;
-  size_t local_stride;
-} running_phase;
+  char *scratch;
+  int phase;
+} running_kernel;
+
+static char *local_of(const running_kernel *kernel, int thread) {
+  size_t stride = local_stride(kernel->program);
+  return stride ? kernel->scratch + kernel->program->code.shared_bytes + (size_t)thread * stride : NULL;
+}
+
+/* Gives the count of its tasks. */
+static int64_t begin_phase(running_kernel *kernel, int phase) {
+  kernel->phase = phase;
+  for (int i = 0; local_of(kernel, 0) && i < kernel->program->threads; i++) *(int64_t *)local_of(kernel, i) = 0;
+  return kernel->program->code.n_tasks[phase];
+}
 
 static void run_tasks(void *context, int thread, int64_t first, int64_t end) {
-  const running_phase *phase = context;
-  char *local = phase->local_stride ? phase->local + (size_t)thread * phase->local_stride : NULL;
-  phase->function(phase->buffers, phase->scalars, phase->shared, local, first, end);
+  const running_kernel *kernel = context;
+  kernel->program->phases[kernel->phase](kernel->buffers, kernel->scalars, kernel->scratch, local_of(kernel, thread),
+                                         first, end);
+}
+
+/* Runs all the phases, with `memory` for scratch. */
+static void run_kernel(const tin_launch *launch, char *memory, tn_pool_runner *run, int threads) {
+  const tn_cpu_program *program = launch->program;
+  void *buffers[MAX_BUFFERS];
+  for (int i = 0; i < program->n_buffers; i++) buffers[i] = tn_host_address(launch->buffers[i]);
+  running_kernel kernel = {program, buffers, launch->scalars, memory};
+  for (int i = 0; i < program->code.n_phases; i++) run(run_tasks, &kernel, begin_phase(&kernel, i), threads);
 }
 
 static tin_status launch(void *device, const tin_launch *launch) {
   (void)device;
   const tn_cpu_program *program = launch->program;
-  void *buffers[MAX_BUFFERS];
-  for (int i = 0; i < program->n_buffers; i++) buffers[i] = tn_host_address(launch->buffers[i]);
-  running_phase phase = {.buffers = buffers, .scalars = launch->scalars, .local_stride = local_stride(program)};
   scratch *block = NULL;
-  if (scratch_bytes(program) > 0) {
-    block = take_scratch(scratch_bytes(program));
-    if (!block) return TIN_ERR_MEMORY;
-    phase.shared = (char *)block + SCRATCH_HEADER;
-    phase.local = phase.shared + program->code.shared_bytes;
-  }
-  for (int i = 0; i < program->code.n_phases; i++) {
-    for (int thread = 0; phase.local_stride && thread < program->threads; thread++)
-      *(int64_t *)(phase.local + (size_t)thread * phase.local_stride) = 0;
-    phase.function = program->phases[i];
-    tn_pool_run(run_tasks, &phase, program->code.n_tasks[i], program->threads);
-  }
+  if (scratch_bytes(program) > 0 && !(block = take_scratch(scratch_bytes(program)))) return TIN_ERR_MEMORY;
+  bool times_tasks = tn_option(TN_OPTION_DEBUG) >= 5;
+  if (times_tasks) tn_log("scratch %zu", program->code.shared_bytes);
+  run_kernel(launch, block ? (char *)block + SCRATCH_HEADER : NULL, times_tasks ? tn_time_tasks : tn_pool_run,
+             program->threads);
+  if (block) put_scratch_back(block);
+  return TIN_OK;
+}
+
+int tn_cpu_width(const void *program) { return ((const tn_cpu_program *)program)->threads; }
+
+int tn_cpu_threads(void) { return tn_host_cpu(tn_host_instruction_set()).threads; }
+
+/* Kernels side by side: each is one task, and each thread has scratch memory for any of them. */
+typedef struct side_by_side {
+  const tin_launch *launches;
+  const int *chosen;
+  char *scratch;
+  size_t stride;
+} side_by_side;
+
+static void run_whole_kernels(void *context, int thread, int64_t first, int64_t end) {
+  const side_by_side *all = context;
+  for (int64_t i = first; i < end; i++)
+    run_kernel(&all->launches[all->chosen[i]], all->stride ? all->scratch + (size_t)thread * all->stride : NULL,
+               tn_pool_run, 1);
+}
+
+tin_status tn_cpu_launch_together(const tin_launch *launches, const int *chosen, int count, int threads) {
+  side_by_side all = {launches, chosen};
+  threads = TN_MIN(threads, count);
+  for (int i = 0; i < count; i++) all.stride = TN_MAX(all.stride, scratch_bytes(launches[chosen[i]].program));
+  scratch *block = NULL;
+  if (all.stride > 0 && !(block = take_scratch((size_t)threads * all.stride))) return TIN_ERR_MEMORY;
+  if (block) all.scratch = (char *)block + SCRATCH_HEADER;
+  tn_pool_run(run_whole_kernels, &all, count, threads);
   if (block) put_scratch_back(block);
   return TIN_OK;
 }

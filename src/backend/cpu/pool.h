@@ -11,7 +11,8 @@ typedef void tn_pool_function(void *context, int thread, int64_t first, int64_t 
 
 /* Runs every task once, on at most `threads` threads, and returns when all are done. It cannot fail: where threads
  * cannot be started, or are busy for another caller, the caller does the work itself. */
-void tn_pool_run(tn_pool_function *function, void *context, int64_t n_tasks, int threads);
+typedef void tn_pool_runner(tn_pool_function *function, void *context, int64_t n_tasks, int threads);
+tn_pool_runner tn_pool_run;
 /* The threads that there are to be had: those of the host's pool, or else one for each core. */
 int tn_pool_threads(void);
 

@@ -108,34 +108,3 @@ HELPER const $E **drop_masked_segments_$1_$E(const $E **segments, const $E **end
   }
   return kept;
 }
-
-/* Stably sorts `count` keys of type $E. `keys` and `order` each have room for twice as many. Returns the place in
- * `order` that holds the keys' first positions. Short rows are sorted by insertion, long ones a byte at a time. */
-SHARED const i32 *sort_$E($E *keys, i32 *order, i64 count) {
-  if (count <= 48) {
-    for (i64 i = 0, j; i < count; i++) {
-      for (j = i; j > 0 && keys[order[j - 1]] > keys[i]; j--) order[j] = order[j - 1];
-      order[j] = i;
-    }
-    return order;
-  }
-  for (i64 i = 0; i < count; i++) order[i] = i;
-  i64 from = 0;
-  for (int shift = 0; shift < $W; shift += 8) {
-    u32 place[256] = {0};
-    for (i64 i = from; i < from + count; i++) place[keys[i] >> shift & 255]++;
-    if (place[keys[from] >> shift & 255] == count) continue;
-    for (u32 digit = 0, start = count - from; digit < 256; digit++) {
-      const u32 size = place[digit];
-      place[digit] = start;
-      start += size;
-    }
-    for (i64 i = from; i < from + count; i++) {
-      const u32 to = place[keys[i] >> shift & 255]++;
-      keys[to] = keys[i];
-      order[to] = order[i];
-    }
-    from = count - from;
-  }
-  return order + from;
-}

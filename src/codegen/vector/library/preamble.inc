@@ -91,3 +91,13 @@ typedef struct {
   int stored;
   i64 offset, row_step, column_step;
 } matrix;
+
+/* A row in a sample sort. It is cut into `n_buckets` parts, a power of two up to 256. */
+typedef struct {
+  i64 length, n_buckets;
+  void *keys, *dealt; /* as they come, and by bucket. Each bucket has twice its room, in `order` too */
+  i32 *order, *positions;
+  i32 *bounds; /* the position of the first key of each bucket */
+  i32 *counts; /* of the keys of each part in each bucket */
+  u8 *buckets; /* of each key */
+} sorted_row;
