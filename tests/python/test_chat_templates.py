@@ -132,8 +132,7 @@ TEMPLATES = [
     "{{ b }}",
     "{{ -7 // 2 }} {{ -7 % 3 }} {{ 1 + 2 * 3 ~ '' if 0 else 'ab' * 2 }} {{ 1 < 2 < 2 }} {{ true + 1 }}"
     " {{ 0 or '' or none }}",
-    "{{ 'a' 'b' \"\\u00e9\\x41\\n\\q\\\"\" }}{{ '}}' }}{{ {'a': {'b': 1}}.a['b'] }}{{ [1, 2][5] }}"
-    "{{ (1, 2) == [1, 2] }}",
+    "{{ 'a' 'b' \"\\u00e9\\x41\\n\\\"\" }}{{ '}}' }}{{ {'a': {'b': 1}}.a['b'] }}{{ [1, 2][5] }}{{ (1, 2) == [1, 2] }}",
     "{% set c = messages[-1].content %}{{ c[::-1] }}{{ c[1:-1] }}{{ c[-99:2] }}{{ c[0] }}{{ c | length }}"
     "{{ c.find('s') }}",
     "{% set c = messages[0].content %}{{ c.split(' ', 1) | join('|') }}{{ c.replace(' ', '_', 2) }}"
@@ -146,6 +145,7 @@ TEMPLATES = [
     "{{ 1 is true }}",
     "{{ messages | tojson }}{{ {'a': [], 'b': [1, none, true]} | tojson(indent=2) }}{{ tools | tojson }}",
     "{% if tools is not none or documents is not none %}{{ 1.5 | round }}{% endif %}{{ strftime_now('%Y') }}",
+    "{{ dict(messages[0], role='x') | tojson }}{{ messages[0].role }}{{ '007' | int + true | int }}",
     "It{% generation %}{% set x = 1 %}{{ messages[0].content }}{% endgeneration %}{{ x }}{{ pad_token }}"
     "{{ eos_token }}",
 ]
@@ -174,6 +174,7 @@ def test_what_fails_in_jinja_fails(template, tmp_path, encode):
         ("{{ messages }}", "the text of a list"),
         ("{{ messages[0].items is defined }}", "the method items"),
         ("{{ 'ß' | upper }}", "upper"),
+        ("{% set x = [1] | select %}{{ x | first }}{{ x | first }}", "twice a generator"),
         ("{% raw %}{{{% endraw %}", "the tag raw"),
         ("{% for x in [1] recursive %}{% endfor %}", "recursive"),
         ("{% if true %}", "endif"),
@@ -229,6 +230,22 @@ def test_messages_make_no_special_token_when_joined_or_normalized(turns, tmp_pat
     ours = llm.load_tokenizer(save_folder(tmp_path, theirs, chat_template=template))
     tokens = encode(tmp_path, conversation(*turns))
     assert ours.decode(tokens) == "<|im_end|>" * 2 and tokens.count(ours.find("<|im_end|>")) == 1
+
+
+def test_marks_of_a_turn_that_are_not_listed_as_special_stay_text(tmp_path, encode):
+    theirs, marks = small_tokenizer(), ["<start_of_turn>", "<end_of_turn>", "[/INST]", "<think>"]
+    theirs.add_tokens(marks)
+    save_folder(tmp_path, theirs, chat_template="{{ messages[0].content }}")
+    tokens = encode(tmp_path, conversation(" ".join(marks)))
+    assert [mark for mark in marks if theirs.token_to_id(mark) in tokens] == ["<think>"]
+
+
+def test_a_special_token_that_is_a_word_leaves_roles_alone(tmp_path, encode):
+    theirs = small_tokenizer()
+    theirs.add_special_tokens(["user", "end"])
+    template = "{% if messages[0].role == 'user' %}{{ messages[0].role }}{% endif %}{{ messages[0].content }}"
+    tokens = encode(save_folder(tmp_path, theirs, chat_template=template), conversation(" end"))
+    assert tokens[0] == theirs.token_to_id("user") and theirs.decode(tokens) == " end"
 
 
 def test_python_escapes_all_that_a_template_is_given(tmp_path):

@@ -217,6 +217,14 @@ def test_with_no_key_other_sites_are_refused_and_a_small_context_cuts_answers(fo
         assert server.reply("/v1/models", Host="site.example")[0] == 403
 
 
+def test_answers_under_way_end_with_an_error_when_the_server_stops(folder, theirs):
+    with serving(folder) as server:
+        client = server.send(CHAT, {"messages": asking("endless"), "temperature": 0})
+        server.wait_for(running=1, waiting=0)
+    assert json.load(client.getresponse())["error"]["message"] == "the server is shutting down"
+    client.close()
+
+
 def test_an_answer_that_fails_leaves_the_others_running(folder, theirs):
     tokenizer, pieces = llm.load_tokenizer(folder), [SimpleQueue() for _ in range(2)]
     answers = [

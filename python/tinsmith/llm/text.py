@@ -97,12 +97,14 @@ class Tokenizer:
 
         return ChatTemplate(self._source)
 
-    def _escape(self, value: Any) -> Any:
+    def _escape(self, value: Any, is_name: bool = False) -> Any:
         """Escapes every string in `value`. An escape is the byte 0xff, which Python holds as a lone surrogate."""
+        if is_name and isinstance(value, str) and value.isascii() and value.isidentifier():
+            return value  # a plain key, role or type stays as it is, for the template to compare
         if isinstance(value, str):
             return _core.tokenizer_escape(self._handle, value.encode()).decode(errors="surrogateescape")
         if isinstance(value, Mapping):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
+            return {self._escape(key, True): self._escape(item, key in ("role", "type")) for key, item in value.items()}
         return [self._escape(item) for item in value] if isinstance(value, list | tuple) else value
 
 

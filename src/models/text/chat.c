@@ -14,7 +14,10 @@ static tn_jinja_table *variables(tn_jinja *j, const tin_tokenizer *t, const tin_
   tn_jinja_value list = {TN_JINJA_LIST, .items = {0}}, none = {TN_JINJA_NONE};
   for (int i = 0; i < n_messages; i++) {
     tn_jinja_value message = tn_jinja_table_new(j, TN_JINJA_DICT);
-    tn_jinja_define(j, message.table, "role", escaped(j, t, messages[i].role));
+    /* A plain role stays as it is, for the template to compare. */
+    const char *role = messages[i].role;
+    tn_jinja_define(j, message.table, "role",
+                    role && tn_is_identifier(role) ? tn_jinja_string(tn_str_of(role)) : escaped(j, t, role));
     tn_jinja_define(j, message.table, "content", escaped(j, t, messages[i].content));
     TN_JINJA_PUSH(j, &list.items, message);
   }

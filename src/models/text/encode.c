@@ -135,14 +135,6 @@ static bool starts_with_control(const tin_tokenizer *t, const tn_lexicon *lexico
   return false;
 }
 
-/* Whether what follows a message could complete a control token that starts with its `end`. */
-static bool is_start_of_control(const tin_tokenizer *t, tn_str end) {
-  if (end.length >= t->added.longest || !t->added.starts[(uint8_t)end.at[0]]) return false;
-  for (int i = 0; i < t->tokens.count; i++)
-    if (t->tokens.at[i].is_control && tn_str_starts(t->tokens.at[i].spelling, end)) return true;
-  return false;
-}
-
 /* Whether the normalizer would make a control token of `text`, as by putting it in lower case. */
 static tin_status normalizes_to_control(const tin_tokenizer *t, tn_str text, bool *does) {
   if (!t->normalizer.count || !t->added_normalized.count) return TIN_OK;
@@ -170,9 +162,10 @@ const char *tin_tokenizer_escape(const tin_tokenizer *t, const char *bytes, size
   size_t done = 0;
   for (size_t at = 0, next; at < length; at = next) {
     next = tn_utf8_next(text, at);
-    if (!(needs_escape && !is_space(text, at)) && !starts_with_control(t, &t->added, tn_str_from(text, at)) &&
-        !(at < trimmed.length && is_start_of_control(t, tn_str_from(trimmed, at))))
-      continue;
+    /* What follows the message may complete a token that its end starts. */
+    bool is_open = at < trimmed.length && tn_lexicon_get(&t->control_starts, tn_str_from(trimmed, at)) >= 0;
+    bool is_whole = starts_with_control(t, &t->added, tn_str_from(text, at));
+    if (!is_open && !is_whole && !(needs_escape && !is_space(text, at))) continue;
     tn_str_add(&escaped, tn_str_part(text, done, next));
     tn_str_add(&escaped, tn_str_of(TN_ESCAPE));
     done = next;

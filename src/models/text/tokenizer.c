@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-enum { MOST_TOKENS = 1 << 22 };
+enum { MOST_TOKENS = 1 << 22, LONGEST_CONTROL_START = 128 };
 
 /* Many files name only one of the tokens with which their model ends a turn. */
 static const char *const turn_ends[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",   "<|eot_id|>",
@@ -35,10 +35,6 @@ tin_status tn_tokenizer_set_token(tin_tokenizer *t, int64_t number, tn_str spell
   return store_token(t, number, (tn_token){spelling, score}, &t->vocabulary);
 }
 
-static bool is_enclosed(tn_str spelling, const char *left, const char *right) {
-  return tn_str_starts(spelling, tn_str_of(left)) && tn_str_ends(spelling, tn_str_of(right));
-}
-
 tin_status tn_tokenizer_add_token(tin_tokenizer *t, int64_t number, tn_token token) {
   const tn_token *earlier = tn_tokenizer_token(t, number);
   if (earlier && !earlier->is_added && !tn_str_equal(earlier->spelling, token.spelling))
@@ -48,9 +44,6 @@ tin_status tn_tokenizer_add_token(tin_tokenizer *t, int64_t number, tn_token tok
     return tin_fail(TIN_ERR_FORMAT, "the added token %lld is not UTF-8", (long long)number);
   token.score = earlier ? earlier->score : 0;
   token.is_added = true;
-  /* DeepSeek's marks of a turn, among others, are not listed as special. */
-  token.is_control =
-      token.is_special || is_enclosed(token.spelling, "<|", "|>") || is_enclosed(token.spelling, "<｜", "｜>");
   return store_token(t, number, token, &t->added);
 }
 
@@ -74,6 +67,27 @@ static tin_status list_normalized_tokens(tin_tokenizer *t) {
   return status;
 }
 
+static bool is_enclosed(tn_str spelling, const char *left, const char *right) {
+  return tn_str_starts(spelling, tn_str_of(left)) && tn_str_ends(spelling, tn_str_of(right));
+}
+
+/* DeepSeek's marks of a turn are not listed as special, nor are Gemma's and Mistral's in some files. */
+static bool marks_turn(const tn_token *token) {
+  tn_str spelling = token->spelling;
+  return token->ends_turn || is_enclosed(spelling, "<|", "|>") || is_enclosed(spelling, "<｜", "｜>") ||
+         is_enclosed(spelling, "<", "_of_turn>") || is_enclosed(spelling, "[", "INST]");
+}
+
+static tin_status list_control_tokens(tin_tokenizer *t) {
+  for (int i = 0; i < t->tokens.count; i++) {
+    tn_token *token = &t->tokens.at[i];
+    token->is_control = token->is_added && (token->is_special || marks_turn(token));
+    for (size_t end = 1; token->is_control && end <= TN_MIN(token->spelling.length, LONGEST_CONTROL_START); end++)
+      if (!tn_lexicon_set(&t->control_starts, tn_str_part(token->spelling, 0, end), i)) return TIN_ERR_MEMORY;
+  }
+  return TIN_OK;
+}
+
 static tin_status finish(tin_tokenizer *t) {
   TN_TRY(tn_subwords_prepare(t));
   TN_TRY(list_normalized_tokens(t));
@@ -81,6 +95,7 @@ static tin_status finish(tin_tokenizer *t) {
     tn_token *end = tn_tokenizer_token(t, tn_tokenizer_find(t, tn_str_of(turn_ends[i])));
     if (end) end->ends_turn = true;
   }
+  TN_TRY(list_control_tokens(t));
 
   size_t length = json_dumpb(t->named, NULL, 0, 0);
   char *named = tn_arena_alloc(&t->arena, length + 1, 1);
@@ -98,7 +113,7 @@ static tin_status read_any(tin_tokenizer *t, const char *path) {
 
 static void destroy(void *object) {
   tin_tokenizer *t = object;
-  tn_lexicon *lexicons[] = {&t->vocabulary, &t->added, &t->added_normalized, &t->continuations};
+  tn_lexicon *lexicons[] = {&t->vocabulary, &t->added, &t->added_normalized, &t->control_starts, &t->continuations};
   for (int i = 0; i < TN_COUNT(lexicons); i++) tn_lexicon_free(lexicons[i]);
   tn_text_steps_free(&t->normalizer);
   tn_text_steps_free(&t->pre_tokenizer);

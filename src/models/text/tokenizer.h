@@ -19,7 +19,7 @@ typedef struct tn_token {
   tn_str spelling; /* `at` is NULL for a number that no token has */
   double score;
   bool is_special; /* has no text in an answer */
-  bool is_control; /* special, or spelled like <|User|>: no message may give it */
+  bool is_control; /* special, or a mark of a turn such as <|User|>: no message may give it */
   bool ends_turn;
   /* For an added token: */
   bool is_added;
@@ -45,6 +45,7 @@ struct tin_tokenizer {
   TN_LIST(tn_token) tokens;
   tn_lexicon vocabulary; /* of the subword model */
   tn_lexicon added, added_normalized;
+  tn_lexicon control_starts; /* each text that a control token starts with */
   tn_text_steps normalizer, pre_tokenizer, decoder;
   tn_token_list before, after;
 

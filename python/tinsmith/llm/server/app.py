@@ -95,7 +95,7 @@ class Service:
         self.model, self.tokenizer, self.limits, self.defaults = model, tokenizer, limits, defaults
         self.name, self.created = name, int(time.time())
         self.batch = Batch(model, model.session(limits.context).context, limits.parallel, limits.queue)
-        self.watchers: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
+        self.replies: dict[asyncio.Task[None], Reply] = {}  # by the task that waits for the client to go
 
     @asynccontextmanager
     async def lifespan(self, _: Starlette) -> AsyncIterator[None]:
@@ -128,8 +128,8 @@ class Service:
                 reply.cancel()
 
         watcher = asyncio.create_task(watch())
-        self.watchers.add(watcher)
-        watcher.add_done_callback(self.watchers.discard)
+        self.replies[watcher] = reply
+        watcher.add_done_callback(self.replies.pop)
 
     async def complete(self, is_chat: bool, request: Request) -> Response:
         body, sizes = await read_body(request, self.limits.body_bytes), (self.model.vocabulary_size, self.batch.context)
@@ -177,7 +177,18 @@ def make_app(
         route("GET", "/health", service.health),
     ]
     handlers: dict[Any, Any] = dict.fromkeys([RequestError, HTTPException, Exception], error_response)
-    return Starlette(routes=routes, exception_handlers=handlers, lifespan=service.lifespan)
+    app = Starlette(routes=routes, exception_handlers=handlers, lifespan=service.lifespan)
+    app.state.service = service
+    return app
+
+
+class Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """An answer can take minutes, so those under way end with an error, and are not waited for."""
+        app: Any = self.config.app
+        for reply in app.state.service.replies.values():
+            reply.fail("the server is shutting down")
+        await super().shutdown(sockets)
 
 
 def serve(
@@ -199,4 +210,4 @@ def serve(
         if api_key is None and not is_loopback(url):
             print("with no --api-key, anyone who can reach this address can use the model", file=sys.stderr)
         print(f"serving {name} at {url}", file=sys.stderr, flush=True)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
+        Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])

@@ -38,6 +38,9 @@ class Reply:
         except ValueError as error:
             raise RequestError(str(error)) from None
 
+    def fail(self, message: str) -> None:
+        self.pieces.put_nowait((0, Piece(message, "error")))
+
     def cancel(self) -> None:
         for answer in self.answers:
             answer.is_cancelled = True

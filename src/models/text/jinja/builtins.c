@@ -46,6 +46,18 @@ static tn_str own_text(call *c) { return tn_jinja_print(c->jinja, c->self); }
 
 static value to_string(call *c) { return tn_jinja_string(own_text(c)); }
 
+static value to_int(call *c) {
+  if (tn_jinja_is_number(c->self)) return tn_jinja_int(c->self.number);
+  tn_str digits = tn_jinja_as_string(c->jinja, c->self);
+  int64_t number = 0;
+  for (size_t i = 0; i < digits.length; i++) {
+    if (digits.at[i] < '0' || digits.at[i] > '9' || i == 18)
+      tn_jinja_refuse(c->jinja, "on more than digits the filter ", c->name);
+    number = 10 * number + digits.at[i] - '0';
+  }
+  return tn_jinja_int(number);
+}
+
 static value strip(call *c) {
   value given = optional(c, 0, "chars", none);
   tn_str set = given.type == TN_JINJA_NONE ? tn_str_of("") : tn_jinja_as_string(c->jinja, given);
@@ -255,6 +267,12 @@ static value entries(call *c) {
   return list;
 }
 
+static value items_filter(call *c) {
+  value pairs = entries(c);
+  pairs.type = TN_JINJA_GENERATOR;
+  return pairs;
+}
+
 static value attribute(call *c, value x, value name) {
   if (tn_str_find(tn_jinja_as_string(c->jinja, name), 0, tn_str_of(".")) != SIZE_MAX)
     tn_jinja_refuse(c->jinja, "a dotted attribute in ", c->name);
@@ -312,6 +330,10 @@ static value range(call *c) {
 /* namespace and dict */
 static value gather_keywords(call *c) {
   value made = tn_jinja_table_new(c->jinja, is_named(c, "dict") ? TN_JINJA_DICT : TN_JINJA_NAMESPACE);
+  const value *copied =
+      c->count && c->arguments[0].type == TN_JINJA_DICT ? tn_jinja_argument(c, 0, tn_str_of("")) : NULL;
+  for (int i = 0; copied && i < copied->table->entries.count; i++)
+    TN_JINJA_PUSH(c->jinja, &made.table->entries, copied->table->entries.at[i]);
   for (int i = 0; i < c->count; i++)
     if (c->keywords[i].length)
       tn_jinja_set(c->jinja, made.table, tn_jinja_string(c->keywords[i]), *tn_jinja_argument(c, -1, c->keywords[i]));
@@ -349,7 +371,8 @@ static const builtin filters[] = {
     {"d", with_default},
     {"default", with_default},
     {"first", first_or_last},
-    {"items", entries},
+    {"int", to_int},
+    {"items", items_filter},
     {"join", join_filter},
     {"last", first_or_last},
     {"length", length},
@@ -411,6 +434,8 @@ static value run_builtin(call *c, const builtin *table, const char *what) {
   const builtin *found = table ? find_builtin(table, c->name) : NULL;
   if (!found) tn_jinja_refuse(c->jinja, what, c->name);
   value result = found->run(c);
+  if (result.type == TN_JINJA_GENERATOR && !result.is_spent)
+    result.is_spent = tn_jinja_alloc(c->jinja, 1, sizeof(bool));
   tn_jinja_check_taken(c);
   return result;
 }

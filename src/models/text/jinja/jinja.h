@@ -58,6 +58,7 @@ typedef enum tn_jinja_type {
 
 typedef struct tn_jinja_value {
   tn_jinja_type type;
+  bool *is_spent; /* of a generator, which Python can go through only once */
   union {
     int64_t number;
     tn_str text;

@@ -93,6 +93,8 @@ tn_str tn_jinja_print(tn_jinja *j, value x) {
 
 value tn_jinja_iterate(tn_jinja *j, value x) {
   value list = {TN_JINJA_LIST, .items = {0}};
+  if (x.is_spent && *x.is_spent) tn_jinja_refuse(j, "twice ", tn_str_of(type_names[x.type]));
+  if (x.is_spent) *x.is_spent = true;
   if (tn_jinja_is_array(x) || x.type == TN_JINJA_GENERATOR) {
     tn_jinja_spend(j, (size_t)x.items.count);
     list.items = x.items;
