@@ -14,8 +14,10 @@ from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
+import onnx_files
 import processes
 import report
 import zoo
@@ -241,21 +243,34 @@ class Session:
         yield from rows
 
     def onnx_models(self) -> Iterator[Row]:
-        def run(path: str, library: str, cache: Path) -> dict[str, Any]:
-            request = {"library": library, "device": self.device, "path": path, "seconds": self.options.seconds}
+        def run(model: str, path: str, library: str, cache: Path) -> dict[str, Any]:
+            request = dict(library=library, device=self.device, model=model, path=path, seconds=self.options.seconds)
             return processes.run_worker(request, cache, "onnx_worker.py")
 
-        models = run(str(self.scratch / "resnet18.onnx"), "convert", self.empty_cache())
-        if "error" in models:
-            print(f"\nThe ONNX models are left out, as they could not be fetched: {models['error']}")
-            return
-        libraries = [OURS, "ONNX Runtime"] if self.options.peers and self.device == "CPU" else [OURS]
-        table = Table("milliseconds per run", libraries, "seconds")
-        for label, path in models.items():
-            row = Row(label, tolerance=1e-4)
-            self.measure(row, libraries, partial(run, path))
-            table.add(row)
-            yield row
+        libraries = [OURS, "ONNX Runtime", "OpenVINO"] if self.options.peers and self.device == "CPU" else [OURS]
+        table, rows = Table("milliseconds per run", libraries, "seconds"), []
+        for model, published in onnx_files.TIMED.items():
+            fetched = run(model, str(self.scratch), "fetch", self.empty_cache())
+            if "error" in fetched:
+                print(f"{model} is left out, as it could not be fetched: {fetched['error']}")
+                continue
+            rows.append(Row(model, tolerance=published.tolerance))
+            self.measure(rows[-1], libraries, partial(run, model, fetched["path"]))
+            table.add(rows[-1])
+        for peer in libraries[1:]:
+            times = [row.values("seconds") for row in rows]
+            if ratios := [each[peer] / each[OURS] for each in times if {peer, OURS} <= each.keys()]:
+                print(
+                    f"beside {peer}: a geometric mean of {geometric_mean(ratios):.2f}x, and at least {min(ratios):.2f}x"
+                )
+        for title, key, show in [
+            ("milliseconds at a size not seen before", "unseen", report.milliseconds),
+            ("peak MB, over the imported library's", "peak", report.megabytes),
+        ]:
+            table = Table(title, libraries, key, show)
+            for row in rows:
+                table.add(row)
+        yield from rows
 
 
 SUITES = {

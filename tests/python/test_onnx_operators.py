@@ -39,7 +39,9 @@ def check_graph(nodes, opset, feeds, constants=None, outputs=("y",), axes=None, 
     inputs = [helper.make_tensor_value_info(k, code(v.dtype), (axes or {}).get(k, v.shape)) for k, v in feeds.items()]
     stored = [numpy_helper.from_array(np.asarray(v), k) for k, v in (constants or {}).items()]
     graph = helper.make_graph(nodes, "case", inputs, list(map(helper.make_empty_tensor_value_info, outputs)), stored)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)], ir_version=10
+    )
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     wanted = session.run(None, feeds)
     for output, value in zip(model.graph.output, wanted):
@@ -130,3 +132,181 @@ def check_quantized_convolution(weight_scale, weight_zero, **attributes):
 
 def test_quantized_convolution():
     check_quantized_convolution(np.float32(0.125), np.uint8(128))
+
+
+def check_contrib(op, inputs, n_outputs=1, n_fed=1, tolerance=1e-4, **attributes):
+    """One node of ONNX Runtime's own. The first `n_fed` inputs are fed, and None leaves one out."""
+    names = ["" if value is None else f"x{i}" for i, value in enumerate(inputs)]
+    outputs = [f"y{i}" for i in range(n_outputs)]
+    feeds, constants = (
+        {k: np.asarray(v) for k, v in list(zip(names, inputs))[part] if k}
+        for part in (slice(n_fed), slice(n_fed, None))
+    )
+    node = helper.make_node(op, names, outputs, domain="com.microsoft", **attributes)
+    check_graph([node], 21, feeds, constants, outputs, tolerance=tolerance)
+
+
+def codes(*shape, dtype=np.uint8):
+    """Seven bits, since ONNX Runtime's sums of products saturate on some processors."""
+    return RANDOM.integers(0, 128, shape).astype(dtype)
+
+
+def i32(*values):
+    return np.array(values, np.int32)
+
+
+SCALE, ZERO = np.float32(0.0371), np.uint8(61)
+
+
+@pytest.mark.parametrize(
+    "op, attributes",
+    [
+        ("LSTM", {"direction": "bidirectional", "clip": 0.7, "input_forget": 1}),
+        (
+            "LSTM",
+            {
+                "activations": ["HardSigmoid", "Softsign", "LeakyRelu"],
+                "activation_alpha": [0.3, 0.1],
+                "activation_beta": [0.4],
+            },
+        ),
+        ("GRU", {"direction": "reverse", "linear_before_reset": 1}),
+        ("GRU", {"direction": "bidirectional", "clip": 0.5}),
+        ("RNN", {"activations": ["Relu"]}),
+    ],
+)
+def test_recurrent_attributes(op, attributes):
+    ways, width = 1 + (attributes.get("direction") == "bidirectional"), 3 * {"LSTM": 4, "GRU": 3, "RNN": 1}[op]
+    constants = {"w": noise(ways, width, 2), "r": noise(ways, width, 3), "b": noise(ways, 2 * width), "n": i32(4, 2)}
+    node = helper.make_node(op, ["x", *constants, "h"], ["y", "last"], hidden_size=3, **attributes)
+    check_graph([node], 14, {"x": noise(4, 2, 2), "h": noise(ways, 2, 3)}, constants, ("y", "last"))
+
+
+@pytest.mark.parametrize(
+    "transformation", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn"]
+)
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
+def test_nearest_resize(transformation, rounding):
+    rule = {"coordinate_transformation_mode": transformation, "nearest_mode": rounding}
+    check_node("Resize", 12, noise(1, 1, 5, 8), f32(), f32(1, 1, 2, 0.5), **rule)
+    check_node("Resize", 12, noise(1, 1, 3, 6), f32(), f32(), i64(1, 1, 9, 12), **rule)
+
+
+@pytest.mark.parametrize("mode, ratio", [("avg", 0), ("avg", 2), ("max", 0)])
+def test_roi_align_of_regions_that_overhang(mode, ratio):
+    regions = f32([-4, -3, 9, 7], [2, 1, 30, 12], [3, 3, 3.2, 3.1])
+    sizes = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5}
+    check_node("RoiAlign", 16, noise(2, 2, 6, 7), regions, i64(1, 0, 1), mode=mode, sampling_ratio=ratio, **sizes)
+
+
+def test_quantized_convolution_with_a_scale_for_each_channel():
+    check_quantized_convolution(f32(0.125, 0.03), np.uint8([128, 128]), pads=[1, 1, 1, 1], strides=[2, 1])
+
+
+def test_fused_products_and_activations():
+    check_contrib("FusedMatMul", [noise(3, 2, 4), noise(2, 5, 4)], alpha=0.5, transBatchA=1, transB=1)
+    check_contrib("FusedGemm", [noise(3, 4), noise(4, 2), noise(2)], activation="LeakyRelu", activation_alpha=0.2)
+    check_contrib(
+        "FusedConv",
+        [noise(1, 2, 4, 4), noise(3, 2, 3, 3), noise(3), noise(1, 3, 2, 2)],
+        activation="Clip",
+        activation_params=[-1.0, 2.0],
+    )
+    for op in ("BiasGelu", "FastGelu"):
+        check_contrib(op, [noise(2, 3), noise(3)])
+    check_contrib("QuickGelu", [noise(2, 3)])
+    check_contrib("SkipSimplifiedLayerNormalization", [noise(1, 3, 4), noise(1, 3, 4), noise(4), noise(4)])
+    tables = [noise(9, 4), noise(5, 4), noise(2, 4), noise(4), noise(4)]
+    check_contrib("EmbedLayerNormalization", [i32([1, 8, 2]), i32([0, 1, 1]), *tables, i32([1, 1, 0])], 2)
+
+
+@pytest.mark.parametrize("mask", [None, i32(5, 3), i32(5, 4, 0, 1), i32([1, 1, 1, 1, 1], [0, 1, 1, 1, 0])])
+def test_fused_attention(mask):
+    check_contrib(
+        "Attention",
+        [noise(2, 3, 8), noise(8, 24), noise(24), mask, noise(2, 2, 2, 2, 4)],
+        2,
+        num_heads=2,
+        unidirectional=1,
+    )
+    if mask is None or len(mask) == 2:
+        parts, past = [noise(2, 3, 8) for _ in "qkv"], [noise(2, 2, 2, 4) for _ in "kv"]
+        check_contrib("MultiHeadAttention", [*parts, noise(24), mask, noise(1, 2, 3, 5), *past], 3, num_heads=2)
+
+
+@pytest.mark.parametrize("n_past, length", [(0, 4), (3, 1), (3, 2)])
+@pytest.mark.parametrize(
+    "attributes", [{}, {"local_window_size": 2, "softcap": 3.0}, {"do_rotary": 1}, {"smooth_softmax": 1}]
+)
+def test_group_query_attention(n_past, length, attributes):
+    parts, past = [noise(1, length, 16 * n) for n in (4, 2, 2)], [noise(1, 2, n_past, 16) for _ in "kv"]
+    angles = [noise(8, 8) for _ in "cs"] if "do_rotary" in attributes else []
+    inputs = [*parts, *past, i32(n_past + length - 1), np.int32(n_past + length), *angles]
+    check_contrib("GroupQueryAttention", inputs, 3, 6, num_heads=4, kv_num_heads=2, **attributes)
+
+
+def test_rotary_embedding():
+    check_contrib("RotaryEmbedding", [noise(2, 3, 8), i64(2), noise(6, 2), noise(6, 2)], interleaved=1)
+    check_contrib(
+        "RotaryEmbedding",
+        [noise(1, 2, 3, 8), i64([4, 0, 1]), noise(6, 2), noise(6, 2)],
+        rotary_embedding_dim=4,
+        num_heads=2,
+    )
+
+
+def test_the_qlinear_family():
+    def operand(*shape):
+        return [codes(*shape), SCALE, ZERO]
+
+    result = [np.float32(0.0533), np.uint8(100)]
+    for op in ("QLinearAdd", "QLinearMul"):
+        check_contrib(op, [*operand(2, 3), *operand(3), *result])
+    for op in ("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool"):
+        check_contrib(op, [*operand(1, 2, 3, 3), *result])
+    check_contrib("QLinearAveragePool", [*operand(1, 4, 4, 2), *result], kernel_shape=[2, 2], channels_last=1)
+    check_contrib("QLinearSoftmax", [*operand(2, 5), np.float32(1 / 256), np.uint8(0)], axis=-1, opset=13)
+    check_contrib("QLinearConcat", [*result, *operand(2, 3), *operand(1, 3)], axis=0)
+    check_contrib("QLinearWhere", [noise(4) > 0, *operand(4), *operand(4), *result])
+    check_contrib("QGemm", [*operand(2, 4), *operand(3, 4), i32(5, -70, 900), *result], transB=1)
+
+
+def test_dynamic_quantization():
+    weight = [codes(8, 3, dtype=np.int8), f32(0.01, 0.02, 0.03), np.int8([0, 1, 2])]
+    check_contrib("DynamicQuantizeMatMul", [noise(2, 4, 8), *weight, noise(3)])
+    check_contrib("MatMulIntegerToFloat", [codes(4, 8), weight[0], SCALE, weight[1], ZERO, weight[2]])
+    weights, scales = [codes(1, 4, 12), codes(1, 3, 12)], [f32(0.01), np.uint8([64])] * 2
+    check_contrib(
+        "DynamicQuantizeLSTM", [noise(3, 1, 4), *weights, noise(1, 24), *[None] * 4, *scales], 3, hidden_size=3
+    )
+
+
+@pytest.mark.parametrize(
+    "bits, k, zeros", [(4, 64, None), (4, 80, "packed"), (8, 64, "packed"), (4, 64, "float"), (2, 64, None)]
+)
+def test_weights_in_blocks_of_a_few_bits(bits, k, zeros):
+    blocks = -(-k // 32)
+    zero = {"packed": codes(5, -(-blocks * bits // 8)), "float": noise(5, blocks) + 8}.get(zeros)
+    inputs = [noise(3, k), codes(5, blocks, 4 * bits) * 2 + 1, noise(5 * blocks) / 16, zero]
+    check_contrib("MatMulNBits", inputs, K=k, N=5, bits=bits, block_size=32)
+
+
+def test_other_4_bit_weights():
+    for kind in (0, 1):
+        check_contrib(
+            "MatMulBnb4", [noise(2, 32), codes(48) * 2 + 1, noise(6)], K=32, N=3, block_size=16, quant_type=kind
+        )
+    check_contrib("GatherBlockQuantized", [codes(5, 16), i64([4, -1, 0]), noise(5, 2)], block_size=16)
+
+
+def test_random_operators_have_their_distribution_and_a_seed_repeats_them():
+    text = """<ir_version: 8, opset_import: ["" : 17]> g (float[4000] x) => (float[] a, float[] b) {
+        a = RandomNormalLike<mean = 3.0, scale = 2.0, seed = 5.0>(x)
+        b = RandomUniform<low = -1.0, high = 3.0, shape = [4000]>() }"""
+    first, second = (OnnxRunner(onnx.parser.parse_model(text)) for _ in range(2))
+    with Context(JIT=1):
+        runs = [[y.numpy() for y in runner({"x": np.zeros(4000, "f")}).values()] for runner in [first] * 4 + [second]]
+    (a, b), again = runs[0], runs[-1]
+    assert_allclose([a.mean(), a.std(), b.min(), b.max()], [3, 2, -1, 3], atol=0.1)
+    assert_array_equal(again[0], a)
+    assert len({y[0] for run in runs for y in run}) == 9

@@ -79,8 +79,23 @@ static tin_tensor *roi_align(tn_onnx_call *c) {
   return tin_cast(tn_onnx_move_axis(y, 3, 1), tin_dtype_of(x));
 }
 
+static tin_tensor *non_max_suppression(tn_onnx_call *c) {
+  tin_tensor *boxes = tn_onnx_input(c, 0), *scores = tn_onnx_input(c, 1);
+  if (!tn_onnx_has_rank(c, boxes, 3, 3) || !tn_onnx_has_rank(c, scores, 3, 3) || !tn_onnx_may_read(c)) return NULL;
+  if (tn_onnx_int(c, "center_point_box", 0)) {
+    tin_tensor *center = tin_narrow(boxes, 2, 0, 2), *half = tin_mul(tin_narrow(boxes, 2, 2, 2), tin_float(0.5));
+    boxes = tin_cat(TIN_TENSORS(tin_sub(center, half), tin_add(center, half)), 2);
+  }
+  tin_tensor *most = tn_onnx_has(c, 2) ? tn_onnx_input(c, 2) : tin_int(0),
+             *overlap = tn_onnx_has(c, 3) ? tn_onnx_input(c, 3) : tin_float(0);
+  return tin_cast(
+      tin_non_max_suppression(tin_unsqueeze(boxes, 1), scores, overlap, tn_onnx_optional(c, 4), most, TIN_NONE),
+      TIN_INT64);
+}
+
 const tn_onnx_operator tn_onnx_detection_operators[] = {
     {"RoiAlign", 3, "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale",
      roi_align},
+    {"NonMaxSuppression", 5, "center_point_box", non_max_suppression, .settings = TN_ONNX_FROM(2)},
     {0},
 };

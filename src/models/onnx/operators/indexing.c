@@ -41,9 +41,12 @@ static tin_tensor *gather_nd(tn_onnx_call *c) {
 }
 
 static tin_tensor *scatter(tn_onnx_call *c, tin_tensor *x, int axis, tin_tensor *indices, tin_tensor *updates) {
-  static const tin_combine ways[] = {0, TIN_COMBINE_SUM, TIN_COMBINE_PROD, TIN_COMBINE_AMAX, TIN_COMBINE_AMIN};
-  int way = tn_onnx_choice(c, "reduction", "none add mul max min");
-  return way ? tin_scatter_reduce(x, axis, indices, updates, ways[way], true) : tin_scatter(x, axis, indices, updates);
+  static const tin_combine ways[] = {
+      0, TIN_COMBINE_SUM, TIN_COMBINE_PROD, TIN_COMBINE_AMAX, TIN_COMBINE_AMIN, TIN_COMBINE_MEAN};
+  int way = tn_onnx_choice(c, "reduction", "none add mul max min mean");
+  if (!way) return tin_scatter(x, axis, indices, updates);
+  tin_tensor *y = tin_scatter_reduce(x, axis, indices, updates, ways[way], true);
+  return tin_dtype_of(y) == tin_dtype_of(x) ? y : tin_cast(tin_floor(y), tin_dtype_of(x)); /* a mean of integers */
 }
 
 static tin_tensor *scatter_elements(tn_onnx_call *c) {
