@@ -24,7 +24,7 @@ static tin_tuple *step_function(void *context, tin_tensor *const *arguments, int
                   .is_long = tin_narrow(table, 1, IS_LONG, 1),
                   .pages = tin_narrow(table, 1, first_page, tin_size(arguments[0], 1) - first_page),
                   .keys = {r.sizes[KEYS + TN_FULL], r.sizes[KEYS + TN_WINDOWED]}};
-  return step.tokens ? tin_tuple_of(TIN_TENSORS(tin_contiguous(tn_transform(r.model, &step)))) : NULL;
+  return step.tokens ? tin_tuple_of(TIN_TENSORS(tin_contiguous(tin_detach(tn_transform(r.model, &step))))) : NULL;
 }
 
 tin_jit *tn_step_jit(void) { return tin_jit_new(step_function, NULL); }

@@ -81,7 +81,8 @@ static tin_tensor *rotate(const pass *p, const outlook *o, tin_tensor *x) {
  * width). */
 static tin_tensor *remember(const pass *p, tin_tensor *cache, tin_tensor *fresh) {
   tin_dim shape[] = {tin_dim_mul(p->sessions, p->length), tin_size(cache, 1)};
-  tin_tensor *rows = tin_reshape(tin_cast(fresh, tin_dtype_of(cache)), shape, 2);
+  tin_tensor *rows =
+      tin_reshape(tin_cast(tin_detach(fresh), tin_dtype_of(cache)), shape, 2); /* a cache has no history */
   tin_tensor *places = tin_expand(tin_reshape(p->new_cells, TIN_DIMS(shape[0], 1)), shape, 2);
   cache = tin_assign(cache, tin_scatter_ex(cache, 0, places, rows, TIN_OUT_OF_RANGE_IGNORE));
   return tin_unflatten(cache, 1, TIN_DIMS(2 * p->settings->kv_heads, p->settings->head_width));
