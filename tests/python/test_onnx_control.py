@@ -14,7 +14,8 @@ CONSTANTS = """<float zero = {0}, float limit = {40}, int64 start = {0}, int64 o
 TRIP = "body (int64 i, bool go, float[] s) => (bool again, float[] next"
 GRAPHS = {
     "branch": """total = ReduceSum<keepdims = 0>(x)  c = Greater(total, zero)
-        y = If(c) <then_branch = a () => (float[] t) { t = Exp(x) }, else_branch = b () => (float[] e) { e = Neg(x) }>""",
+        y = If(c) <then_branch = a () => (float[] t) { t = Exp(x) },
+                   else_branch = b () => (float[] e) { e = Neg(x) }>""",
     "counted": f"""last, y = Loop(three, yes, x) <body = {TRIP}, float[] row) {{
         again = Identity(go)  picked = Gather(x, i)  next = Add(s, picked)  row = Mul(s, s) }}>""",
     "while": f"""y = Loop("", yes, x) <body = {TRIP}) {{
@@ -23,9 +24,11 @@ GRAPHS = {
         body = body (float s, float row) => (float next, float kept) { next = Add(s, row)  kept = Sin(next) }>""",
     "while that collects": f"""last, y = Loop("", yes, x) <body = {TRIP}, float[] row) {{
         next = Add(s, s)  size = ReduceL1<keepdims = 0>(next)  again = Less(size, limit)  row = Neg(s) }}>""",
-    "carry that grows": f"""y = Loop(three, yes, x) <body = {TRIP}) {{ again = Identity(go)  next = Concat<axis = 0>(s, x) }}>""",
+    "carry that grows": f"""y = Loop(three, yes, x) <body = {TRIP}) {{
+        again = Identity(go)  next = Concat<axis = 0>(s, x) }}>""",
     "branches of two shapes": """first = Gather(x, start)  c = Greater(first, zero)  y = If(c) <
-        then_branch = a () => (float[] t) { t = Concat<axis = 0>(x, x) }, else_branch = b () => (float[] e) { e = Neg(x) }>""",
+        then_branch = a () => (float[] t) { t = Concat<axis = 0>(x, x) },
+        else_branch = b () => (float[] e) { e = Neg(x) }>""",
     "sizes from values": """parts = SplitToSequence(x)  best = ArgMax<keepdims = 0>(x)  part = SequenceAt(parts, best)
         end = Add(best, one)  numbers = Range(start, end, one)  floats = Cast<to = 1>(numbers)
         keep = Greater(x, zero)  kept = Compress(x, keep)  more = SequenceInsert(parts, kept)
