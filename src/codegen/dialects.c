@@ -3,7 +3,8 @@
 
 extern const char tn_embedded_scalars[], tn_embedded_preamble[], tn_embedded_basics[], tn_embedded_math[],
     tn_embedded_algorithms[], tn_embedded_attend[], tn_embedded_attend_paged[], tn_embedded_winograd[],
-    tn_embedded_dots[], tn_embedded_amx[], tn_embedded_sort[], tn_embedded_merges[], tn_embedded_launches[];
+    tn_embedded_dots[], tn_embedded_amx[], tn_embedded_attend_products[], tn_embedded_sort[], tn_embedded_merges[],
+    tn_embedded_launches[];
 
 #define COMMON_TYPES                                                                                                   \
   "typedef unsigned char u8; typedef short i16; typedef unsigned short u16;\n"                                         \
@@ -17,7 +18,7 @@ const tn_syntax tn_syntaxes[] = {
     [TN_DIALECT_C] = {.preamble = {C_TYPES, tn_embedded_preamble},
                       .library = {tn_embedded_basics, tn_embedded_math, tn_embedded_scalars, tn_embedded_algorithms,
                                   tn_embedded_attend, tn_embedded_attend_paged, tn_embedded_winograd, tn_embedded_dots,
-                                  tn_embedded_amx, tn_embedded_sort},
+                                  tn_embedded_amx, tn_embedded_attend_products, tn_embedded_sort},
                       .entry = "QUICKLY void",
                       .helper = "static inline __attribute__((always_inline))",
                       .spaces = {"", "", ""},

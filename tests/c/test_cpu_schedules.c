@@ -88,6 +88,15 @@ static tin_tensor *convolved_halves(void) {
   return tin_conv(x, halves(TIN_DIMS(20, 22, 3, 3)), NULL, 1, TIN_INTS(1), TIN_INTS(1), TIN_INTS(1), TIN_FLOAT32);
 }
 
+/* The result and the gradients, added up. The head size is odd, and longer than one block of pairs. */
+static tin_tensor *attended_halves(void) {
+  tin_tensor *q = halves(TIN_DIMS(1, 2, 45, 71)), *k = tin_mul(halves(TIN_DIMS(1, 2, 45, 71)), tin_float(0.125));
+  tin_tensor *v = tin_flip(q, TIN_INTS(2)), *out = tin_attention(q, k, v, NULL, 0, true, false, NAN);
+  tin_tensor *weighted = tin_mul(out, q), *all = tin_cast(out, TIN_FLOAT32);
+  all = tin_add(all, tin_add(tin_cast(gradient_for(weighted, k), TIN_FLOAT32), gradient_for(weighted, v)));
+  return tin_add(all, gradient_for(weighted, q));
+}
+
 /* Codes from -126 to 126, or up to 252 if they are unsigned. */
 static tin_tensor *codes(tin_dtype dtype, const tin_dim *shape, int rank) {
   return stored_as(dtype, tin_mul(tin_add(draw(shape, rank), tin_int(dtype == TIN_UINT8 ? 3 : 0)), tin_int(42)));
@@ -136,6 +145,9 @@ static schedule schedules[] = {
     {"GEMM by tdpbf16ps", odd_halves, .features = TN_CPU_AMX},
     {"GEMM by tdpbf16ps", deep_halves, .features = TN_CPU_AMX},
     {"rows in place", convolved_halves, .features = TN_CPU_AMX},
+    {"attention by vdpbf16ps", attended_halves, 0.25, TN_CPU_BF16_DOT},
+    {"attention by bfdot", attended_halves, 0.25, TN_CPU_NEON_BF16},
+    {"attention by tdpbf16ps", attended_halves, 0.25, TN_CPU_AMX},
     {"GEMM by pmaddwd", bytes_with_zero_points},
     {"GEMM by vpmaddubsw", many_rows_of_groups, .features = TN_CPU_BYTE_PAIRS},
     {"GEMM by vpdpbusd", few_rows_of_groups, .features = TN_CPU_VNNI},

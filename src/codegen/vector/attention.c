@@ -2,7 +2,7 @@
  * and chooses its tile, tasks and scratch memory. */
 #include "ir/attention.h"
 
-#include "codegen/vector/phase.h"
+#include "codegen/vector/gemm.h"
 #include "ir/paged_attention.h"
 
 enum {
@@ -14,6 +14,7 @@ enum {
 typedef struct cpu_attention {
   tn_attention_site site;
   const tn_score_kernel *expressions;
+  const tn_matrix_instruction *instruction;
   int lanes, vectors;       /* in a block of queries */
   int staged[TN_MAX_TERMS]; /* the numbers of those terms */
   int n_staged;
@@ -148,7 +149,7 @@ static tn_formula *describe(tn_writer *w, const cpu_attention *a, int64_t n_spli
                        site->last_diagonal, form->masked_is_nan,
                        form->has_seen,      form->parts,
                        form->sums_heads,    n_splits,
-                       a->n_staged};
+                       a->n_staged,         a->instruction->k > 1};
   tn_formula *items[TN_COUNT(numbers) + 5 + TN_N_ROLES];
   int count = 0;
   for (int i = 0; i < TN_COUNT(numbers); i++) items[count++] = tn_number(w, numbers[i]);
@@ -177,6 +178,14 @@ static tn_formula *open_phase(tn_writer *w, const cpu_attention *a, int64_t n_sp
   return description;
 }
 
+static void run_pass(tn_writer *w, const cpu_attention *a, tn_formula *call) {
+  NOTE("attention by %s", a->instruction->helper);
+  bool has_tiles = tn_takes_whole_tiles(a->instruction);
+  if (has_tiles) DO("configure_tiles()");
+  DO("$", call);
+  if (has_tiles) DO("release_tiles()");
+}
+
 static void write_passes(tn_writer *w, cpu_attention *a) {
   const tn_phase *phase = w->phase;
   const tn_attention_site *site = &a->site;
@@ -188,6 +197,7 @@ static void write_passes(tn_writer *w, cpu_attention *a) {
   int rows = most <= 2 ? 6 : TN_MAX(vectors, across) <= 2 ? 8 : 4;
   int64_t blocks = tn_ceil_div(site->queries, (int64_t)vectors * lanes);
   tn_type type = {TIN_FLOAT32, lanes};
+  a->instruction = tn_choose_instruction(w->cpu, site->operands[TN_Q].dtype, site->keys, BLOCK_KEYS);
   choose_staged_terms(a);
   a->functions[0] = write_expression(w, a, "score", a->expressions->score, TN_LEAF_PRODUCT);
   a->functions[1] = write_expression(w, a, "factor", a->expressions->factor, TN_LEAF_PRODUCT);
@@ -204,8 +214,9 @@ static void write_passes(tn_writer *w, cpu_attention *a) {
     if (!is_forward) phase->code->local_bytes += (size_t)(site->keys + SPARE_ROWS) * BLOCK_KEYS * 4;
     tn_formula *per_head = F("($ + $) / $", size_at_launch(w, a, TN_Q, TN_ROW), vectors * lanes - 1, vectors * lanes);
     tn_formula *description = open_phase(w, a, 1, output, F("$ * $", per_head, site->operands[output].shape[TN_HEAD]));
-    DO("$<$, $, $>($, $, $, $)", is_forward ? "attend" : "attend_back_to_term", rows, vectors, type, description,
-       phase->buffers, phase->local, phase->task);
+    run_pass(w, a,
+             F("$<$, $, $, $>($, $, $, $)", is_forward ? "attend" : "attend_back_to_term", rows, vectors,
+               a->instruction->helper, type, description, phase->buffers, phase->local, phase->task));
     return;
   }
 
@@ -213,8 +224,9 @@ static void write_passes(tn_writer *w, cpu_attention *a) {
   int64_t n_splits = groups >= 4 * threads || groups % threads == 0 ? 1 : tn_ceil_div(2 * threads, groups);
   n_splits = TN_MIN(n_splits, blocks * (site->heads / site->key_heads));
   tn_formula *description = open_phase(w, a, n_splits, TN_Q, tn_number(w, site->key_heads * n_splits));
-  DO("attend_back<$, $, $, $>($, $, $, $, $)", rows, vectors, across, type, description, phase->buffers, phase->shared,
-     phase->local, phase->task);
+  run_pass(w, a,
+           F("attend_back<$, $, $, $, $>($, $, $, $, $)", rows, vectors, across, a->instruction->helper, type,
+             description, phase->buffers, phase->shared, phase->local, phase->task));
   if (n_splits == 1) {
     phase->code->local_bytes += (size_t)tn_round_up((sums + SPARE_ROWS) * 4, 64);
     return;

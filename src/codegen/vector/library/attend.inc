@@ -4,6 +4,8 @@
  * and values are the broadcast side of every product, which is read where it lies. The register tile is $1 rows by $2
  * vectors, which makes a block $2 * $N queries wide. A block has KEYS keys, the most whole tiles that 64 holds.
  *
+ * The last parameter of a pass is the instruction of its products: see attend_products.inc.
+ *
  * A term that varies along both queries and keys is staged: each block of it is transposed to lie as the scores do. */
 
 HELPER matrix matrix_at_$V(void *const *buffers, const operand *of, i64 batch, i64 head, i64 row) {
@@ -31,6 +33,8 @@ SHARED $V read_any_$V(const matrix *from, i64 at, i64 count) {
 
 HELPER $V read_vector_$V(const matrix *from, i64 row, i64 column, i64 n_columns) {
   const i64 at = from->offset + row * from->row_step + column * from->column_step;
+  if (from->stored == STORED_BF16 && from->column_step == 1 && n_columns - column >= $N)
+    return from_bf16_$V(load_u16x$N((const u16 *)from->base + at));
   if (from->stored != STORED_F32 || from->column_step != 1) return read_any_$V(from, at, n_columns - column);
   const f32 *start = (const f32 *)from->base + at;
   return n_columns - column >= $N ? load_$V(start) : load_where_$V(start, first_$M(n_columns - column));
@@ -87,12 +91,15 @@ HELPER void *take_$V(char **scratch, i64 rows, i64 stride) {
 
 HELPER i64 padded_$V(i64 size, i64 unit) { return (size + unit - 1) / unit * unit; }
 
-/* The rows as float32: where they lie if they are that already, else in `room`. */
-HELPER matrix as_floats_$V(matrix from, i64 n_rows, i64 n_columns, f32 *room) {
-  if (from.stored == STORED_F32) return from;
+/* The rows as a product takes them: where they lie if it can, else as float32 in `room`. */
+HELPER matrix as_operand_$V(const attention *a, matrix from, i64 n_rows, i64 n_columns, f32 *room) {
+  if (from.stored == STORED_F32 || a->is_paired) return from;
   read_rows_$V(room, padded_$V(n_columns, $N), from, n_rows, n_columns, 1);
   return (matrix){room, STORED_F32, 0, padded_$V(n_columns, $N), 1};
 }
+
+/* Queries that are multiplied as bfloat16 must stay exact, so then the products are scaled. */
+HELPER f32 query_scale_$V(const attention *a) { return a->is_paired ? 1 : a->scale; }
 
 HELPER matrix transposed_$V(matrix m) { return (matrix){m.base, m.stored, m.offset, m.column_step, m.row_step}; }
 
@@ -156,7 +163,7 @@ HELPER $V weight_$V($V x) {
 }
 
 /* A task is one block of the queries of one head. */
-SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *local, i64 task) {
+SHARED void attend_$1_$2_$3_$V(const attention *a, void *const *buffers, char *local, i64 task) {
   enum { WIDE = $2 * $N, KEYS = 64 / $1 * $1 };
   const i64 blocks = (a->queries + WIDE - 1) / WIDE, first = task % blocks * WIDE;
   const i64 batch = task / blocks / a->heads, head = task / blocks % a->heads, group = head / (a->heads / a->groups);
@@ -165,7 +172,7 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
   $V *queries = take_$V(&local, a->width, WIDE), *out = take_$V(&local, a->value_width, WIDE);
   $V *scores = take_$V(&local, KEYS, WIDE), *factors = take_$V(&local, KEYS, WIDE);
   f32 *room = (f32 *)local;
-  read_transposed_$V(queries, $2, matrix_at_$V(buffers, &a->q, batch, head, first), at.n_queries, a->width, a->scale);
+  read_transposed_$V(queries, $2, matrix_at_$V(buffers, &a->q, batch, head, first), at.n_queries, a->width, query_scale_$V(a));
 
   const $V lowest = splat_$V(-__builtin_inff()), zero = {0};
   $V peak[$2], total[$2];
@@ -173,8 +180,8 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
   __builtin_memset(out, 0, (a->value_width + $1) * WIDE * 4);
   while (next_keys_$V(a, buffers, &at, KEYS)) {
     const i64 key = at.key, n_keys = at.n_keys;
-    const matrix keys = as_floats_$V(matrix_at_$V(buffers, &a->k, batch, group, key), n_keys, a->width, room);
-    product_$1_$2_$V(scores, keys, queries, n_keys, a->width, WIDE, 0);
+    const matrix keys = as_operand_$V(a, matrix_at_$V(buffers, &a->k, batch, group, key), n_keys, a->width, room);
+    $3_product_$1_$2_$V(scores, keys, queries, n_keys, a->width, WIDE, 0, a->scale);
     find_scores_$V(a, buffers, &at, scores, scores, $2);
 
     $V highest[$2], shift[$2], fade[$2], sum[$2];
@@ -198,8 +205,8 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
     for (i64 i = 0; key > 0 && i < a->value_width; i++) {
       UNROLL for (int j = 0; j < $2; j++) out[i * $2 + j] *= fade[j];
     }
-    const matrix values = as_floats_$V(matrix_at_$V(buffers, &a->v, batch, group, key), n_keys, a->value_width, room);
-    product_$1_$2_$V(out, transposed_$V(values), scores, a->value_width, n_keys, WIDE, 1);
+    const matrix values = as_operand_$V(a, matrix_at_$V(buffers, &a->v, batch, group, key), n_keys, a->value_width, room);
+    $3_product_$1_$2_$V(out, transposed_$V(values), scores, a->value_width, n_keys, WIDE, 1, 1);
   }
 
   const matrix peaks = statistics_$V(buffers, &a->peak, &at), log_totals = statistics_$V(buffers, &a->log_total, &at);
@@ -215,13 +222,13 @@ SHARED void attend_$1_$2_$V(const attention *a, void *const *buffers, char *loca
 
 /* Sets a block of `weights`, times their factors, and of the expression `gradient`. Gives false in their place if all
  * are zero. `notes` are the queries' peaks, log totals and dots. */
-SHARED int differentiate_scores_$1_$2_$V(const attention *a, void *const *buffers, char *local, const score_block *at,
+SHARED int differentiate_scores_$1_$2_$3_$V(const attention *a, void *const *buffers, char *local, const score_block *at,
                                          matrix keys, const $V *queries, const $V *d_out, const $V *notes, $V *weights,
                                          $V *gradients) {
   enum { WIDE = $2 * $N };
   const i64 n_keys = at->n_keys, group = at->head / (a->heads / a->groups);
   $V *products = a->score ? take_$V(&local, 64, WIDE) : weights, *factors = take_$V(&local, 64, WIDE);
-  product_$1_$2_$V(products, keys, queries, n_keys, a->width, WIDE, 0);
+  $3_product_$1_$2_$V(products, keys, queries, n_keys, a->width, WIDE, 0, a->scale);
   find_scores_$V(a, buffers, at, weights, products, $2);
   $V peak[$2], log_total[$2], dot[$2], sum[$2];
   UNROLL for (int j = 0; j < $2; j++)
@@ -233,8 +240,8 @@ SHARED int differentiate_scores_$1_$2_$V(const attention *a, void *const *buffer
   if (!has_weight_$V(at, sum, $2)) return 0;
 
   const matrix values = matrix_at_$V(buffers, &a->v, at->batch, group, at->key);
-  product_$1_$2_$V(gradients, as_floats_$V(values, n_keys, a->value_width, (f32 *)local), d_out, n_keys, a->value_width,
-                   WIDE, 0);
+  $3_product_$1_$2_$V(gradients, as_operand_$V(a, values, n_keys, a->value_width, (f32 *)local), d_out, n_keys, a->value_width,
+                   WIDE, 0, 1);
   if (a->factor) a->factor(buffers, at, (f32 *)factors, 0, 0);
   for (i64 i = 0; a->factor && i < n_keys * $2; i++) gradients[i] *= factors[i];
   for (i64 i = 0; i < n_keys; i++) {
@@ -259,7 +266,7 @@ SHARED void read_notes_$V(const attention *a, void *const *buffers, const score_
 
 /* Writes d_q for one block of a head's queries, and adds its share to `d_keys` and `d_values`. Those two have rows of
  * whole tiles of $3 vectors. */
-static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffers, char *local, i64 batch, i64 head,
+static void attend_back_block_$1_$2_$3_$4_$V(const attention *a, void *const *buffers, char *local, i64 batch, i64 head,
                                           i64 first, f32 *d_keys, f32 *d_values) {
   enum { WIDE = $2 * $N, KEYS = 64 / $1 * $1 };
   const i64 n_queries = least(WIDE, a->queries - first), group = head / (a->heads / a->groups);
@@ -270,7 +277,7 @@ static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffe
   $V *weights = take_$V(&local, KEYS, WIDE), *d_products = take_$V(&local, KEYS, WIDE);
   f32 *query_rows = take_$V(&local, WIDE, key_stride), *d_out_rows = take_$V(&local, WIDE, value_stride);
   f32 *key_room = take_$V(&local, KEYS, key_stride);
-  read_rows_$V(query_rows, key_stride, matrix_at_$V(buffers, &a->q, batch, head, first), n_queries, a->width, a->scale);
+  read_rows_$V(query_rows, key_stride, matrix_at_$V(buffers, &a->q, batch, head, first), n_queries, a->width, query_scale_$V(a));
   read_rows_$V(d_out_rows, value_stride, matrix_at_$V(buffers, &a->d_out, batch, head, first), n_queries,
                a->value_width, 1);
   read_transposed_$V(queries, $2, (matrix){query_rows, STORED_F32, 0, key_stride, 1}, n_queries, a->width, 1);
@@ -290,20 +297,20 @@ static void attend_back_block_$1_$2_$3_$V(const attention *a, void *const *buffe
   while (next_keys_$V(a, buffers, &at, KEYS)) {
     /* The products below add to whole tiles of rows, so the keys of the last must all be real or past the end. */
     const i64 key = at.key, n_keys = at.n_keys = least(padded_$V(at.n_keys, $1), a->keys - key);
-    const matrix keys = as_floats_$V(matrix_at_$V(buffers, &a->k, batch, group, key), n_keys, a->width, key_room);
-    if (!differentiate_scores_$1_$2_$V(a, buffers, local, &at, keys, queries, d_out, notes, weights, d_products))
+    const matrix keys = as_operand_$V(a, matrix_at_$V(buffers, &a->k, batch, group, key), n_keys, a->width, key_room);
+    if (!differentiate_scores_$1_$2_$4_$V(a, buffers, local, &at, keys, queries, d_out, notes, weights, d_products))
       continue;
-    product_$1_$2_$V(d_queries, transposed_$V(keys), d_products, a->width, n_keys, WIDE, 1);
-    product_$1_$3_$V(d_keys + key * key_stride, (matrix){d_products, STORED_F32, 0, WIDE, 1}, query_rows, n_keys,
-                     n_queries, key_stride, 1);
-    product_$1_$3_$V(d_values + key * value_stride, (matrix){weights, STORED_F32, 0, WIDE, 1}, d_out_rows, n_keys,
-                     n_queries, value_stride, 1);
+    $4_product_$1_$2_$V(d_queries, transposed_$V(keys), d_products, a->width, n_keys, WIDE, 1, 1);
+    $4_product_$1_$3_$V(d_keys + key * key_stride, (matrix){d_products, STORED_F32, 0, WIDE, 1}, query_rows, n_keys,
+                     n_queries, key_stride, 1, a->scale);
+    $4_product_$1_$3_$V(d_values + key * value_stride, (matrix){weights, STORED_F32, 0, WIDE, 1}, d_out_rows, n_keys,
+                     n_queries, value_stride, 1, 1);
   }
   write_transposed_$V(matrix_at_$V(buffers, &a->d_q, batch, head, first), n_queries, a->width, d_queries, $2, scales);
 }
 
 /* A task is one block of the queries of one matrix of a term's gradient. */
-SHARED void attend_back_to_term_$1_$2_$V(const attention *a, void *const *buffers, char *local, i64 task) {
+SHARED void attend_back_to_term_$1_$2_$3_$V(const attention *a, void *const *buffers, char *local, i64 task) {
   enum { WIDE = $2 * $N, KEYS = 64 / $1 * $1 };
   const i64 blocks = (a->queries + WIDE - 1) / WIDE, first = task % blocks * WIDE;
   const i64 n_queries = least(WIDE, a->queries - first), summed = a->sums_heads ? a->heads : 1;
@@ -318,13 +325,13 @@ SHARED void attend_back_to_term_$1_$2_$V(const attention *a, void *const *buffer
     score_block at = {batch, first_head + term % summed, first, 0, n_queries, 0, terms, a->scalars};
     const matrix q = matrix_at_$V(buffers, &a->q, at.batch, at.head, first);
     const matrix d_out_rows = matrix_at_$V(buffers, &a->d_out, at.batch, at.head, first);
-    read_transposed_$V(queries, $2, q, n_queries, a->width, a->scale);
+    read_transposed_$V(queries, $2, q, n_queries, a->width, query_scale_$V(a));
     read_transposed_$V(d_out, $2, d_out_rows, n_queries, a->value_width, 1);
     read_notes_$V(a, buffers, &at, notes, $2, 3);
     while (next_keys_$V(a, buffers, &at, KEYS)) {
       const matrix stored = matrix_at_$V(buffers, &a->k, at.batch, at.head / (a->heads / a->groups), at.key);
-      const matrix keys = as_floats_$V(stored, at.n_keys, a->width, key_room);
-      if (!differentiate_scores_$1_$2_$V(a, buffers, local, &at, keys, queries, d_out, notes, weights, d_terms)) continue;
+      const matrix keys = as_operand_$V(a, stored, at.n_keys, a->width, key_room);
+      if (!differentiate_scores_$1_$2_$3_$V(a, buffers, local, &at, keys, queries, d_out, notes, weights, d_terms)) continue;
       for (i64 i = 0; i < at.n_keys * $2; i++) sums[at.key * $2 + i] += d_terms[i];
     }
   }
@@ -354,13 +361,13 @@ SHARED void write_sums_$1_$V(const attention *a, void *const *buffers, const f32
 }
 
 /* A task is one group of heads, or every `n_splits`-th of its blocks of queries. */
-SHARED void attend_back_$1_$2_$3_$V(const attention *a, void *const *buffers, char *shared, char *local, i64 task) {
+SHARED void attend_back_$1_$2_$3_$4_$V(const attention *a, void *const *buffers, char *shared, char *local, i64 task) {
   const i64 size = sums_size_$3_$V(a), group = task / a->n_splits, sharers = a->heads / a->groups;
   const i64 blocks = (a->queries + $2 * $N - 1) / ($2 * $N);
   f32 *sums = a->n_splits > 1 ? (f32 *)shared + task * size : take_$V(&local, size, 1);
   __builtin_memset(sums, 0, size * 4);
   for (i64 block = task % a->n_splits; block < sharers * blocks; block += a->n_splits)
-    attend_back_block_$1_$2_$3_$V(a, buffers, local, group / a->groups, group % a->groups * sharers + block / blocks,
+    attend_back_block_$1_$2_$3_$4_$V(a, buffers, local, group / a->groups, group % a->groups * sharers + block / blocks,
                                   block % blocks * $2 * $N, sums, sums + (a->keys + 16) * padded_$V(a->width, $3 * $N));
   if (a->n_splits == 1) write_sums_$3_$V(a, buffers, sums, group);
 }

@@ -72,7 +72,7 @@ typedef void score_function(void *const *buffers, const score_block *at, f32 *to
 /* See ir/attention.h. A function is NULL where the score is the product, or there is no factor. */
 typedef struct {
   i64 batch, heads, groups, queries, keys, width, value_width, first_diagonal, last_diagonal;
-  int masked_is_nan, has_seen, parts, sums_heads, n_splits, n_staged;
+  int masked_is_nan, has_seen, parts, sums_heads, n_splits, n_staged, is_paired;
   f32 scale;
   score_function *score, *factor, *gradient;
   const scalar *scalars;
