@@ -70,6 +70,12 @@ static void add_input(tn_scheduler *s, tn_value *v, tn_value *input) {
   TN_APPEND(s, &v->inputs, input);
 }
 
+/* Whether `v` only chooses among large stored arrays, such as the matrices of experts. */
+static bool picks_matrices(const tn_value *v) {
+  return v->op == TIN_OP_GATHER && !v->windowed && v->src[0]->base->stored &&
+         v->src[1]->base->elements * MIN_PICKED <= v->elements;
+}
+
 void tn_collect_inputs(tn_scheduler *s, tn_value *v) {
   int64_t cost = 0;
   v->inputs.count = 0;
@@ -87,7 +93,7 @@ void tn_collect_inputs(tn_scheduler *s, tn_value *v) {
     v->reach = TN_MAX(v->reach, operand->reach);
     v->index_copies = TN_MAX(v->index_copies, operand->index_copies);
   }
-  v->cost = cost + tn_op_row(v->op)->cost;
+  v->cost = cost + (picks_matrices(v) ? 0 : tn_op_row(v->op)->cost);
   if (v->op == v->node->op)
     v->index_copies = TN_MIN(v->index_copies * tn_index_copies(v->node), TN_MAX_INDEX_COPIES + 1);
 }
@@ -136,12 +142,6 @@ static bool reads_only_bytes(const tn_value *v) {
 static bool joins_bytes(const tn_value *v) {
   while (!v->stored && (v->op == TIN_OP_CAST || v->op == TIN_OP_RESHAPE)) v = v->src[0];
   return !v->stored && v->op == TIN_OP_BITCAST && v->cost <= MAX_JOINED && reads_only_bytes(v);
-}
-
-/* Whether `v` only chooses among large stored arrays, such as the matrices of experts. */
-static bool picks_matrices(const tn_value *v) {
-  return v->op == TIN_OP_GATHER && !v->windowed && v->src[0]->base->stored &&
-         v->src[1]->base->elements * MIN_PICKED <= v->elements;
 }
 
 static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {

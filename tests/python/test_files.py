@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tinsmith import Context, Device, GlobalCounters, Tensor
+from tinsmith import Context, Device, GlobalCounters, Tensor, _core
 from tinsmith.llm.gguf import gguf_load
 from tinsmith.nn.state import safe_load, safe_save, torch_load
 
@@ -293,6 +293,18 @@ def test_quantized_weights_are_unpacked_inside_the_product(path, kind, shape, de
             GlobalCounters.reset()
             assert_allclose((Tensor(x) @ weight.T).numpy(), x @ expected.T, atol=1e-4 * np.abs(expected).max())
             assert weight.device == device and GlobalCounters.global_mem < most_bytes
+
+
+@pytest.mark.parametrize("rows", [(1, 1), (3, 8)])
+def test_quantized_matrices_that_are_picked_are_unpacked_inside_the_product_too(path, rows):
+    expected = write_weights(path, "Q4_K", 4 * 256, 512).reshape(4, 256, 512)[[3, 0, 3]]
+    blocks = _core.archive_get_stored(_core.archive_load(path), "w").to(None).reshape(4, 256, -1).realize()
+    x = Tensor.randn(*rows, 512).quantize_activations()
+    wanted = x.numpy() @ expected.swapaxes(1, 2)
+    GlobalCounters.reset()
+    found = x @ _core.dequantize(blocks.embedding(Tensor([3, 0, 3])), "Q4_K").transpose(1, 2)
+    assert_allclose(found.numpy(), wanted, atol=1e-4 * np.abs(wanted).max())
+    assert GlobalCounters.global_mem < expected.nbytes / 2
 
 
 def test_a_split_gguf_model_is_read_whole_or_not_at_all(tmp_path):

@@ -212,6 +212,9 @@ static tn_quantized_gemm plan(tn_writer *w, const tin_kernel *kernel, const tin_
   tn_nest *rows = &gemm.rows.side.nest, *columns = &gemm.columns.side.nest;
   if (!tn_read_quantized(kernel, b, &gemm.columns.factor)) return gemm;
   tin_affine address = tn_main_address(w, kernel, gemm.columns.factor.codes);
+  /* An axis that picks among matrices, such as experts, is a batch even where the rows are the same for all. */
+  if (columns->axes & ~address.irregular) gemm.batch |= columns->axes & address.irregular;
+  *columns = tn_nest_over(kernel, columns->axes & ~gemm.batch, -1);
   tn_sort_by_stride(columns, &address);
   if (columns->size < gemm.lanes / 2 || !has_one_axis(w, kernel, &gemm.columns.side)) return gemm;
 

@@ -60,7 +60,7 @@ static tin_tensor *run_in_blocks(const tin_llm *model, const tn_layer *layer, ti
 }
 
 static tin_tensor *mixture(const tin_llm *model, const tn_layer *layer, tin_tensor *x) {
-  enum { LEAST_BLOCK = 4 };
+  enum { FEWEST_TASKS = 4 }; /* of an expert, on average, that are worth dealing into blocks */
   const tn_llm_settings *settings = &model->settings;
   tin_dim n_tokens = tin_size(x, 0), n_chosen = settings->chosen_experts;
   tin_tensor *liking = tn_project(model, x, &layer->router, NULL, TIN_FLOAT32);
@@ -69,9 +69,12 @@ static tin_tensor *mixture(const tin_llm *model, const tn_layer *layer, tin_tens
   if (settings->normalizes_shares) shares = tin_div(shares, tin_sum(shares, TIN_INTS(1), TIN_KEEP_DIMS));
   if (!shares) return NULL;
 
-  int64_t size = 1; /* a quarter to a half of an expert's tasks, on average */
-  while (4 * size * settings->experts <= tin_dim_hi(n_tokens) * n_chosen) size *= 2;
-  tin_tensor *results = size < LEAST_BLOCK
+  /* Each block pays for reading its matrices, as much as for some rows, and each expert has a block that is not full.
+   */
+  int64_t tasks_each = tin_dim_hi(n_tokens) * n_chosen / settings->experts, rows_for_reading = model->on_gpu ? 64 : 16;
+  int64_t size = 1;
+  while (2 * size * size <= rows_for_reading * tasks_each) size *= 2;
+  tin_tensor *results = tasks_each < FEWEST_TASKS
                             ? network(model, layer, tin_reshape(x, TIN_DIMS(n_tokens, 1, 1, model->width)), chosen)
                             : run_in_blocks(model, layer, x, tin_flatten(chosen, 0, 1), size);
   results = tin_reshape(results, TIN_DIMS(n_tokens, n_chosen, model->width));
