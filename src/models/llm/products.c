@@ -56,7 +56,7 @@ static tin_tensor *run_in_blocks(const tin_llm *model, const tn_layer *layer, ti
 
   tin_tensor *has_ended = tin_cast(tin_ge(tin_unsqueeze(count_up(n_blocks), 1), ends), TIN_INT32);
   tin_tensor *experts = tin_sum_as(has_ended, TIN_INTS(1), TIN_DROP_DIMS, TIN_INT32);
-  return take(tin_flatten(network(model, layer, take(x, tokens), experts), 0, 1), rows);
+  return experts ? take(tin_flatten(network(model, layer, take(x, tokens), experts), 0, 1), rows) : NULL;
 }
 
 static tin_tensor *mixture(const tin_llm *model, const tn_layer *layer, tin_tensor *x) {
