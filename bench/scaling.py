@@ -90,11 +90,16 @@ def simulate(kernel: Kernel, bandwidth: float) -> float:
     return max(sum(replay(tasks, threads) for threads, tasks in kernel.phases), kernel.bytes / bandwidth / 1e3)
 
 
-def measure(model: str, threads: int, options: argparse.Namespace) -> list[Kernel]:
-    with Context(DEV="CPU", NUM_CPU_THREADS=threads, INTERPRET=0):
+def measure(model: str, options: argparse.Namespace) -> dict[int, list[Kernel]]:
+    """For each count of threads, each kernel's quickest run. The counts take turns, so that all meet the same noise."""
+    runs = collections.defaultdict(list)
+    with Context(DEV="CPU", INTERPRET=0):
         step = MODELS[model](options.batch, options.depth)
         step()
-        return record(step)
+        for threads in [1, *options.threads] * options.repeats:
+            with Context(NUM_CPU_THREADS=threads):
+                runs[threads].append(record(step))
+    return {threads: [min(same, key=lambda each: each.work) for same in zip(*steps, strict=True)] for threads, steps in runs.items()}
 
 
 def show_worst(alone: list[Kernel], kernels: list[Kernel], threads: int, options: argparse.Namespace) -> None:
@@ -121,17 +126,19 @@ def main() -> None:
     parser.add_argument("--bandwidth", type=float, default=200, help="GB/s, of all the threads together")
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--depth", type=int, default=12, help="the most layers of BERT, or blocks in a stage of ResNet")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--worst", type=int, default=0, help="list so many kernels that lose the most time")
     options = parser.parse_args()
     print(
         f"Simulated training steps at a batch of {options.batch}, with {options.bandwidth:g} GB/s of memory bandwidth"
     )
     for model in options.models:
-        alone = measure(model, 1, options)
+        measured = measure(model, options)
+        alone = measured[1]
         serial = sum(kernel.work for kernel in alone)
         print(f"{model}: {serial / 1e3:.0f} ms measured on one thread", flush=True)
         for threads in options.threads:
-            kernels = measure(model, threads, options)
+            kernels = measured[threads]
             time, halved = (sum(simulate(each, options.bandwidth / cut) for each in kernels) for cut in (1, 2))
             print(
                 f"  {threads} threads: {time / 1e3:.1f} ms, {serial / time / threads:.0%} efficient"

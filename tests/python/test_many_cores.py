@@ -72,6 +72,27 @@ def test_the_last_write_to_a_large_table_wins(computed, rows, width):
     np.testing.assert_array_equal(got, table)
 
 
+@pytest.mark.parametrize(
+    "rows, depth, columns, note", [(700, 1500, 150, "shared panels"), (40, 9001, 70, "split-K"), (333, 300, 500, "GEMM")]
+)
+def test_a_product_for_many_threads(computed, rows, depth, columns, note):
+    a, b = draw(rows, depth) / 100, draw(columns, depth) / 100
+    np.testing.assert_allclose(computed((Tensor(a) @ Tensor(b).T).relu(), note), np.maximum(a @ b.T, 0), atol=2e-3)
+
+
+def test_a_convolution_and_its_gradients_agree_with_one_thread():
+    x, w = Tensor(draw(5, 70, 9, 11) / 100), Tensor(draw(90, 70, 3, 3) / 100)
+
+    def results():
+        y = x.conv2d(w, padding=1)
+        return [each.numpy() for each in (y, *y.square().sum().gradient(x, w))]
+
+    with Context(NUM_CPU_THREADS=1):
+        expected = results()
+    for got, wanted in zip(results(), expected):
+        np.testing.assert_allclose(got, wanted, atol=1e-5 * abs(wanted).max())
+
+
 def test_small_kernels_side_by_side_keep_the_order_of_reads_and_writes():
     arrays = [draw(2000 + 16 * i) / 100 for i in range(6)]
     tensors = [Tensor(each).realize() for each in arrays]

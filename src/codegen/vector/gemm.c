@@ -282,22 +282,24 @@ static gemm_task begin_task(const tn_gemm *gemm) {
                      .depth = {gemm->dtype, gemm->depth, .steps = tn_block_points(&gemm->depth, gemm->depth.count)}};
 }
 
-static tn_formula *last_buffer(tn_writer *w, const gemm_task *t) {
-  return F("($ *)$", t->element, w->buffers[w->phase->n_given - 1]);
+/* The columns that are packed before the tasks: in the `shared` array, or else in the last buffer. */
+static tn_formula *packed_columns(tn_writer *w, const gemm_task *t, tn_formula *shared) {
+  return shared ? shared : F("($ *)$", t->element, w->buffers[w->phase->n_given - 1]);
 }
 
 /* Writes a phase that packs all the columns. A task is a point of the batch, a block of depth and some panels. */
-static void write_packing(tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
+static void write_packing(tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm, tn_formula *shared) {
   gemm_task t = begin_task(gemm);
   tn_gemm_side columns = gemm->columns;
   columns.block = columns.transposed.count ? columns.panel : tn_round_up(PACKED_AT_ONCE, columns.panel);
   tn_nest batches = tn_nest_over(kernel, kernel->contraction.batch, -1);
   tn_cut_nest(kernel, &batches, 1);
-  int64_t column_blocks = tn_ceil_div(columns.nest.size, columns.block);
   int64_t depth_blocks = tn_count_blocks(kernel, &gemm->depth);
+  if (batches.size * depth_blocks * columns.nest.size < 4 * columns.block * w->cpu->threads) columns.block = columns.panel;
+  int64_t column_blocks = tn_ceil_div(columns.nest.size, columns.block);
 
   t.at = tn_open_phase(w, kernel, batches.size * depth_blocks * column_blocks);
-  t.packed = last_buffer(w, &t);
+  t.packed = packed_columns(w, &t, shared);
   LET(batch, I64, "(u64)$ / $", w->phase->task, depth_blocks * column_blocks);
   t.block = tn_constant(w, "block", I64, F("(u64)$ / $ % $", w->phase->task, column_blocks, depth_blocks));
   t.columns = tn_find_range(w, &t.at, &columns, "column", F("1"));
@@ -309,7 +311,7 @@ static void write_packing(tn_writer *w, const tin_kernel *kernel, const tn_gemm 
 
 static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
   static const char *const stores[] = {"stores by tiles", "transposed stores", "stores in a later phase"};
-  static const char *const times[] = {"", "columns packed ahead, "};
+  static const char *const times[] = {"", "shared panels, ", "columns packed ahead, "};
   gemm_task t = begin_task(gemm);
   tn_nest batches = tn_nest_over(kernel, kernel->contraction.batch, -1);
   tn_cut_nest(kernel, &batches, 1);
@@ -317,6 +319,9 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
   bool keeps_block = depth_blocks > 1 || gemm->storing == TN_STORE_TRANSPOSED,
        stores_later = gemm->storing == TN_STORE_LATER;
   tn_partials partials = stores_later ? lay_out_sums(w, kernel, &t, &batches) : (tn_partials){0};
+  tn_formula *shared = NULL;
+  if (gemm->packing_time == TN_PACK_FIRST)
+    write_packing(w, kernel, gemm, shared = tn_take_shared(w, t.element, tn_packed_elements(kernel, gemm)));
 
   t.at = tn_begin_phase(w, kernel);
   tn_formula *row_blocks = tn_count_ranges(w, &t.at, &gemm->rows);
@@ -325,7 +330,7 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
   NOTE("GEMM by %s on tiles of %d x %d, rows %s, %s%s%s%s", gemm->instruction->helper, gemm->tile_rows,
        (int)gemm->columns.panel, gemm->rows.panel ? "packed" : "in place", gemm->streams_columns ? "streaming, " : "",
        times[gemm->packing_time], gemm->n_splits > 1 ? "split-K, " : "", stores[gemm->storing]);
-  if (gemm->packing_time == TN_PACK_AHEAD) t.packed = last_buffer(w, &t);
+  if (gemm->packing_time != TN_PACK_IN_TASK) t.packed = packed_columns(w, &t, shared);
   declare_arrays(w, &t, keeps_block);
   LET(batch, I64, "(u64)$ / $", w->phase->task, per_batch);
   LET(split, I64, "(u64)$ / $ % $", w->phase->task, row_blocks, gemm->n_splits);
@@ -407,5 +412,8 @@ void tn_write_contraction(tn_writer *w, const tin_kernel *kernel) {
   if (way == WINOGRAD) tn_write_winograd(w, kernel, &winograd);
   if (way != GEMM) return;
   if (gemm.kernel != kernel) tn_name_pair_buffers(w, kernel);
-  (kernel->only_packs ? write_packing : write_gemm)(w, gemm.kernel, &gemm);
+  if (kernel->only_packs)
+    write_packing(w, gemm.kernel, &gemm, NULL);
+  else
+    write_gemm(w, gemm.kernel, &gemm);
 }

@@ -36,6 +36,7 @@ typedef enum tn_storing {
 /* When the columns are packed. */
 typedef enum tn_packing_time {
   TN_PACK_IN_TASK, /* a block at a time, by each thread that needs it */
+  TN_PACK_FIRST, /* all of them, in a phase of their own: the threads share them */
   TN_PACK_AHEAD,   /* all of them, by another kernel: they are constant */
 } tn_packing_time;
 
@@ -71,6 +72,17 @@ static inline int64_t tn_packed_elements(const tin_kernel *kernel, const tn_gemm
   return tn_count_points(kernel, kernel->contraction.batch) * tn_count_blocks(kernel, &gemm->depth) *
          tn_round_up(gemm->columns.nest.size, gemm->columns.panel) * tn_block_points(&gemm->depth, gemm->depth.count);
 }
+
+/* The cycles of the parts of a tiling, each done once for the whole product. */
+typedef struct tn_gemm_prices {
+  double sweep;                /* of the microkernels */
+  double rows, columns;        /* of getting those ready for them */
+  double stores, later_stores; /* in the best way for sums that are not split, and in a phase of their own */
+} tn_gemm_prices;
+/* balance.c. Changes the blocks, the splits and the packing time where that makes the longest thread quicker. Gives
+ * its time multiplied by the threads. A block of rows is a multiple of `row_unit`. */
+double tn_balance(const tn_cpu *cpu, const tin_kernel *kernel, tn_gemm *gemm, const tn_gemm_prices *prices,
+                  int64_t row_unit);
 
 enum { TN_GEMM_CHOICES = 8 };
 

@@ -177,7 +177,8 @@ static double waiting_cost(const tn_cpu *cpu, const tin_kernel *kernel, const bo
   return cost;
 }
 
-static double plan_stores(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm) {
+/* Chooses how sums are stored if they are not split. */
+static void plan_stores(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, tn_gemm_prices *prices) {
   const bool *reached = tn_reach_epilogue(w, kernel);
   tn_nest all = tn_nest_over(kernel, tn_kept_axes(kernel), -1);
   double points = (double)all.size;
@@ -185,20 +186,20 @@ static double plan_stores(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm)
       [TN_STORE_TILES] = tn_price_stores(w, kernel, &gemm->columns.nest),
       [TN_STORE_TRANSPOSED] = tn_price_stores(w, kernel, &gemm->rows.nest) + 6 * points / gemm->lanes +
                               waiting_cost(w->cpu, kernel, reached),
-      [TN_STORE_LATER] = tn_price_stores(w, kernel, &all) + points * (0.8 + 0.1 * (double)gemm->n_splits) + PHASE_COST,
+      [TN_STORE_LATER] = tn_price_stores(w, kernel, &all) + 0.9 * points + PHASE_COST,
   };
   if (!can_store_later(kernel)) costs[TN_STORE_LATER] = INFINITY;
   gemm->storing = TN_STORE_LATER;
-  for (tn_storing way = TN_STORE_TILES; way < TN_STORE_LATER && gemm->n_splits == 1; way++)
+  for (tn_storing way = TN_STORE_TILES; way < TN_STORE_LATER; way++)
     if (costs[way] < costs[gemm->storing]) gemm->storing = way;
-  if (gemm->storing == TN_STORE_TRANSPOSED) {
+  if (gemm->storing == TN_STORE_TRANSPOSED && gemm->n_splits == 1) {
     /* The sums of all a task's rows wait in cache, and its vectors start at whole multiples. */
     int64_t most = w->cpu->cache_bytes / 4 / tin_dtype_size(gemm->dtype) / gemm->columns.block;
     if (tn_count_blocks(kernel, &gemm->depth) == 1) gemm->rows.block = TN_MIN(gemm->rows.block, TN_MAX(most, 1));
     gemm->rows.block = tn_round_up(gemm->rows.block, strip_rows(gemm));
-    gemm->streams_columns = false;
   }
-  return costs[gemm->storing];
+  prices->stores = costs[gemm->storing];
+  prices->later_stores = costs[TN_STORE_LATER];
 }
 
 /* The points of a side's operand, and the elements behind them: fewer, if it is read through windows. */
@@ -212,26 +213,27 @@ static int64_t count_elements(const tin_kernel *kernel, const tn_gemm_side *side
                 operand->op == TIN_OP_LOAD ? kernel->buffers[operand->slot].size : INT64_MAX);
 }
 
-/* Whether a side's operand is too large for the cores' own caches. */
+/* Whether a side's operand is too large for a core's own cache. More cores do not help much, as most of it then lies in
+ * the others'. */
 static bool is_far(const tn_cpu *cpu, const tin_kernel *kernel, const tn_gemm_side *side) {
   int64_t bytes = count_elements(kernel, side) * tin_dtype_size(kernel->exprs[side->operand].dtype);
-  return bytes > cpu->threads * cpu->cache_bytes;
+  return bytes > TN_MIN(cpu->threads, 2) * cpu->cache_bytes;
 }
 
-/* The cost of reading the row operand in place, once for each block of columns. */
-static double in_place_cost(const tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
+/* Prices reading the row operand in place. */
+static void price_in_place(const tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm, tn_gemm_prices *prices) {
   int64_t segments = tn_count_segments(gemm) * tn_count_blocks(kernel, &gemm->depth);
   double rows = (double)tn_count_points(kernel, kernel->contraction.batch | gemm->rows.nest.axes);
   double panels = (double)tn_ceil_div(gemm->columns.nest.size, gemm->columns.panel);
   double each = kernel->exprs[gemm->rows.operand].src[1] >= 0 ? 4 : 1;
-  double cost = rows * (double)segments * (each * (double)count_blocks(&gemm->columns) + panels);
+  prices->rows = rows * (double)segments * each;
+  prices->sweep += rows * (double)segments * panels;
   /* Long steps defeat the prefetchers, which an operand in far memory misses most. They crowd into few sets of the
    * cache, as do any that span it. */
   int64_t step = llabs(gemm->row_step) * tin_dtype_size(gemm->dtype);
   if (step > (is_far(w->cpu, kernel, &gemm->rows) ? 128 : 1024) ||
       step * tn_block_points(&gemm->depth, gemm->depth.count) >= w->cpu->cache_bytes)
-    cost += rows * (double)gemm->depth.size * panels / 2;
-  return cost;
+    prices->sweep += rows * (double)gemm->depth.size * panels / 2;
 }
 
 static bool can_stream(tn_writer *w, const tin_kernel *kernel, const tn_gemm_side *side) {
@@ -289,17 +291,18 @@ static void complete(tn_writer *w, const tin_kernel *kernel, tn_gemm *gemm, bool
     choose_blocks(w->cpu, kernel, gemm, work + column_packing);
   }
 
-  int64_t sharers = tn_ceil_div(w->cpu->threads, (int64_t)batch * count_blocks(&gemm->columns));
-  int64_t repeats = depth_blocks > 1 ? count_blocks(&gemm->rows) : TN_MIN(count_blocks(&gemm->rows), sharers);
-  gemm->cost = work + column_packing * (double)repeats + plan_stores(w, kernel, gemm);
-  gemm->prefetches_rows = !packs_rows && !gemm->streams_columns && has_scattered_segments(w, kernel, gemm);
+  tn_gemm_prices prices = {work, .columns = column_packing};
+  plan_stores(w, kernel, gemm, &prices);
   if (packs_rows)
-    gemm->cost += 2 * packing_cost(w, kernel, gemm, &gemm->rows) * (double)count_blocks(&gemm->columns);
+    prices.rows = 2 * packing_cost(w, kernel, gemm, &gemm->rows);
   else
-    gemm->cost += in_place_cost(w, kernel, gemm);
+    price_in_place(w, kernel, gemm, &prices);
   if (tn_takes_whole_tiles(gemm->instruction)) /* the rows are gathered for each block of columns */
-    gemm->cost += batch * (double)(gemm->rows.nest.size * depth * count_blocks(&gemm->columns)) * (packs_rows ? 8 : 3) /
-                  gemm->lanes;
+    prices.rows += batch * (double)(gemm->rows.nest.size * depth) * (packs_rows ? 8 : 3) / gemm->lanes;
+  bool has_strips = packs_rows || gemm->storing == TN_STORE_TRANSPOSED;
+  gemm->cost = tn_balance(w->cpu, kernel, gemm, &prices, has_strips ? strip_rows(gemm) : gemm->tile_rows);
+  if (gemm->storing == TN_STORE_TRANSPOSED) gemm->streams_columns = false;
+  gemm->prefetches_rows = !packs_rows && !gemm->streams_columns && has_scattered_segments(w, kernel, gemm);
 }
 
 static tn_gemm_side make_side(tn_writer *w, const tin_kernel *kernel, int operand, uint32_t axes,

@@ -125,9 +125,9 @@ class Weights:
         due = [i for i in self.slots if i not in self.watches and self.retry_at[i] <= self.calls]
         may_begin = not (due and tensors[due[0]].is_cuda and any_cuda_graph())
         for position in due:
-            if watch := Watch.of(tensors[position]) or (may_begin and begin_watch(tensors[position])):
-                watch.users.add(self)
-                self.watches[position] = watch, self.calls
+            if found := Watch.of(tensors[position]) or (begin_watch(tensors[position]) if may_begin else None):
+                found.users.add(self)
+                self.watches[position] = found, self.calls
             else:
                 self.put_off(position)
 
