@@ -99,7 +99,10 @@ def measure(model: str, options: argparse.Namespace) -> dict[int, list[Kernel]]:
         for threads in [1, *options.threads] * options.repeats:
             with Context(NUM_CPU_THREADS=threads):
                 runs[threads].append(record(step))
-    return {threads: [min(same, key=lambda each: each.work) for same in zip(*steps, strict=True)] for threads, steps in runs.items()}
+    return {
+        threads: [min(same, key=lambda each: each.work) for same in zip(*steps, strict=True)]
+        for threads, steps in runs.items()
+    }
 
 
 def show_worst(alone: list[Kernel], kernels: list[Kernel], threads: int, options: argparse.Namespace) -> None:

@@ -94,8 +94,9 @@ typedef struct tin_kernel {
   bool allows_tf32;     /* the contraction may round float32 operands to TF32, even without the option ALLOW_TF32 */
   /* Only the CPU's own back end is given these. Bit 0 marks a contraction's `a` as constant, and bit 1 its `b`. The
    * last buffer then holds one of those packed: the kernel reads it there, or with `only_packs` puts it there.
-   * Both are planned for `packing_threads`, so that they agree on its layout. */
-  int constant_operands, packing_threads;
+   * Both are planned for `packing_cpu`, so that they agree on its layout. */
+  int constant_operands;
+  const struct tn_cpu *packing_cpu;
   bool only_packs;
 } tin_kernel;
 

@@ -3,6 +3,7 @@
 #define TN_PACKING_H
 
 #include "base/containers.h"
+#include "codegen/vector/cpu.h"
 #include "tinsmith/kernel.h"
 
 typedef struct tn_packed_axis {
@@ -16,7 +17,7 @@ typedef struct tn_packing {
   tn_digest digest; /* equal for kernels that pack the same buffers, in the order of their loads, to the same bytes */
   int source;       /* a buffer whose every element the array holds unchanged, or -1 */
 
-  int threads; /* that it was planned for */
+  tn_cpu cpu; /* that it was planned for */
 
   int element_bytes;
   int64_t panel, steps; /* the width and the length of a panel */

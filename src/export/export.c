@@ -7,6 +7,7 @@
 #include "backend/cpu/host.h"
 #include "export/model.h"
 #include "realize/capture.h"
+#include "runtime/constants.h"
 #include "tensor/build.h"
 
 enum { MAX_NAME = 40, MAX_THREADS = 1024, MAX_RECORDINGS = 2 };
@@ -81,6 +82,14 @@ static bool is_written(const tn_model *model, int allocation) {
   return false;
 }
 
+static bool is_written_by_a_step(const tn_model *model, int allocation) {
+  const tn_recording *recording = model->recording;
+  for (const tn_step_record *step = recording->steps.at; step < recording->steps.at + recording->steps.count; step++)
+    for (int i = 0; i < step->n_slots; i++)
+      if (step->slots[i] == allocation && tn_plan_writes(step->plan, i)) return true;
+  return false;
+}
+
 static tin_status add_carry(tn_model *model, const tn_storage_record *from, const tin_tensor *to) {
   if (!from->form || from->allocation < 0)
     return tin_fail(TIN_ERR_UNSUPPORTED,
@@ -114,12 +123,12 @@ static tin_status find_ports(tn_model *model, tin_tensor *const *arguments, int 
     tn_port port = {arguments[i]->storage->node, model->inputs.count, allocation_of(model, arguments[i])};
     port.written = is_written(model, port.allocation);
     if (!TN_PUSH(&model->inputs, port)) return TIN_ERR_MEMORY;
-    if (port.allocation >= 0) model->sites[port.allocation] = (tn_site){TN_SITE_INPUT, (size_t)port.number};
+    if (port.allocation >= 0) model->sites.at[port.allocation] = (tn_site){TN_SITE_INPUT, (size_t)port.number};
   }
   for (int i = 0; i < recording->results.count; i++) {
     const tn_storage_record *result = &recording->storages.at[recording->handles.at[recording->results.at[i]].storage];
     if (!TN_PUSH(&model->outputs, (tn_port){result->form, i, result->allocation, true})) return TIN_ERR_MEMORY;
-    model->sites[result->allocation] = (tn_site){TN_SITE_OUTPUT, (size_t)i};
+    model->sites.at[result->allocation] = (tn_site){TN_SITE_OUTPUT, (size_t)i};
   }
   return TIN_OK;
 }
@@ -128,25 +137,87 @@ static tin_status find_ports(tn_model *model, tin_tensor *const *arguments, int 
 static tin_status check_closures(const tn_model *model) {
   for (int i = 0; i < model->recording->allocations.count; i++) {
     int leaf = model->recording->allocations.at[i].leaf;
-    if (leaf >= 0 && model->sites[i].kind == TN_SITE_NONE && tn_has_symbolic_size(model->trace.leaves.at[leaf]))
+    if (leaf >= 0 && model->sites.at[i].kind == TN_SITE_NONE && tn_has_symbolic_size(model->trace.leaves.at[leaf]))
       return tin_fail(TIN_ERR_UNSUPPORTED, "export: a tensor of symbolic shape must be an argument, not a closure");
   }
   return TIN_OK;
 }
 
-static void allocation_the_rest(tn_model *model) {
-  model->weights_bytes = TN_EXPORT_ALIGNMENT; /* the file's header */
-  for (int i = 0; i < model->recording->allocations.count; i++) {
-    const tn_allocation_record *allocation = &model->recording->allocations.at[i];
-    tn_buffer *buffer = allocation->leaf < 0
-                            ? allocation->fixed
-                            : tn_version_of(model->trace.leaves.at[allocation->leaf])->buffers[allocation->part];
-    if (model->sites[i].kind != TN_SITE_NONE) continue;
-    size_t *used = buffer ? &model->weights_bytes : &model->workspace_bytes;
-    model->sites[i] = (tn_site){buffer ? TN_SITE_WEIGHTS : TN_SITE_WORKSPACE, *used, buffer};
-    model->writes_weights |= buffer && is_written(model, i);
-    *used += tn_export_aligned(buffer ? buffer->bytes : allocation->bytes);
+/* What the weights file would hold for an allocation, or NULL. */
+static tn_buffer *stored_values(const tn_model *model, int number) {
+  const tn_allocation_record *allocation = &model->recording->allocations.at[number];
+  if (model->sites.at[number].kind != TN_SITE_NONE) return NULL;
+  return allocation->leaf < 0 ? allocation->fixed
+                              : tn_version_of(model->trace.leaves.at[allocation->leaf])->buffers[allocation->part];
+}
+
+/* Does the work of a step that depends on weights alone. Its results become weights. */
+static tin_status fold_step(tn_model *model, tn_step_record *step) {
+  int most = step->n_slots + step->plan->actions.count;
+  tn_buffer **buffers = TN_SCRATCH(tn_buffer *, most);
+  int *slots = TN_SCRATCH(int, most);
+  tin_scalar *scalars = TN_SCRATCH(tin_scalar, step->n_scalars);
+  if (!buffers || !slots || !scalars) return TIN_ERR_MEMORY;
+  for (int i = 0; i < step->n_scalars; i++) /* no setup depends on a size */
+    scalars[i] = step->scalars[i].variable < 0 ? step->scalars[i].value : (tin_scalar){.i = 1};
+  for (int i = 0; i < step->n_slots; i++) {
+    slots[i] = step->slots[i];
+    if (!is_written(model, slots[i]) && !is_written_by_a_step(model, slots[i]))
+      buffers[i] = stored_values(model, slots[i]);
   }
+  step->plan = tn_plan_fold(step->plan, &model->cpu, buffers, scalars);
+  step->slots = slots;
+  for (; step->n_slots < step->plan->n_slots; step->n_slots++) {
+    slots[step->n_slots] = model->sites.count;
+    if (!TN_PUSH(&model->sites, (tn_site){.buffer = buffers[step->n_slots]})) return TIN_ERR_MEMORY;
+  }
+  return TIN_OK;
+}
+
+static tin_status fold_steps(tn_model *model) {
+  int count = model->recording->steps.count;
+  if (!(model->steps = TN_SCRATCH(tn_step_record, count))) return TIN_ERR_MEMORY;
+  for (int i = 0; i < count; i++) {
+    model->steps[i] = model->recording->steps.at[i];
+    if (tn_option(TN_OPTION_CONSTANTS_MB) > 0) TN_TRY(fold_step(model, &model->steps[i]));
+  }
+  return TIN_OK;
+}
+
+/* For each site, whether the exported code names it. */
+static bool *find_used_sites(const tn_model *model) {
+  bool *used = TN_SCRATCH(bool, model->sites.count);
+  if (!used) return NULL;
+  for (const tn_step_record *step = model->steps; step < model->steps + model->recording->steps.count; step++) {
+    uint8_t *uses = TN_SCRATCH(uint8_t, step->n_slots);
+    if (!uses) return NULL;
+    tn_find_slot_uses(step->plan, uses);
+    for (int i = 0; i < step->n_slots; i++) used[step->slots[i]] |= uses[i] != 0;
+  }
+  for (int i = 0; i < model->carries.count; i++) used[model->carries.at[i].from] = used[model->carries.at[i].to] = true;
+  for (int i = 0; i < model->recording->found_sizes.count; i++)
+    used[model->recording->found_sizes.at[i].allocation] = true;
+  return used;
+}
+
+static tin_status place_the_rest(tn_model *model) {
+  const bool *is_used = find_used_sites(model);
+  if (!is_used) return TIN_ERR_MEMORY;
+  model->weights_bytes = TN_EXPORT_ALIGNMENT; /* the file's header */
+  for (int i = 0; i < model->sites.count; i++) {
+    if (model->sites.at[i].kind != TN_SITE_NONE) continue;
+    bool is_recorded = i < model->recording->allocations.count;
+    tn_buffer *buffer = is_recorded ? stored_values(model, i) : model->sites.at[i].buffer;
+    if (buffer && !is_used[i]) {
+      model->sites.at[i] = (tn_site){TN_SITE_WEIGHTS};
+      continue;
+    }
+    size_t *used = buffer ? &model->weights_bytes : &model->workspace_bytes;
+    model->sites.at[i] = (tn_site){buffer ? TN_SITE_WEIGHTS : TN_SITE_WORKSPACE, *used, buffer};
+    model->writes_weights |= buffer && is_recorded && is_written(model, i);
+    *used += tn_export_aligned(buffer ? buffer->bytes : model->recording->allocations.at[i].bytes);
+  }
+  return TIN_OK;
 }
 
 static tin_status choose_cpu(tn_model *model, const char *name, int threads) {
@@ -181,11 +252,13 @@ static tin_status export_model(tn_model *model, wrapped *user, tin_tensor *const
   tin_tensor **arguments = own_copies(examples, count, true), **inputs = NULL;
   if (!arguments) return tn_failure("export");
   TN_TRY(record(model, user, arguments, count, &inputs));
-  if (!(model->sites = TN_NEW(tn_site, model->recording->allocations.count))) return TIN_ERR_MEMORY;
+  while (model->sites.count < model->recording->allocations.count)
+    if (!TN_PUSH(&model->sites, (tn_site){0})) return TIN_ERR_MEMORY;
   TN_TRY(find_carries(model, inputs));
   TN_TRY(find_ports(model, arguments, count));
   TN_TRY(check_closures(model));
-  allocation_the_rest(model);
+  TN_TRY(fold_steps(model));
+  TN_TRY(place_the_rest(model));
   return tn_model_source(model, source);
 }
 
@@ -206,7 +279,7 @@ tin_status tin_export(tin_function function, void *context, tin_tensor *const *a
   if (status == TIN_OK) status = tn_model_save(&model, &source, folder);
   tn_text_free(&source);
   tn_trace_free(&model.trace);
-  tn_free(model.sites);
+  tn_free(model.sites.at);
   tn_free(model.inputs.at);
   tn_free(model.outputs.at);
   tn_free(model.carries.at);

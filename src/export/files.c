@@ -90,8 +90,8 @@ static tin_status write_weights(FILE *file, const void *context) {
   uint64_t header[3] = {0, TN_WEIGHTS_VERSION, model->identity};
   memcpy(header, TN_WEIGHTS_MAGIC, sizeof header[0]);
   write_padded(file, header, sizeof header);
-  for (int i = 0; i < model->recording->allocations.count; i++) {
-    tn_buffer *buffer = model->sites[i].buffer;
+  for (int i = 0; i < model->sites.count; i++) {
+    tn_buffer *buffer = model->sites.at[i].buffer;
     if (buffer) TN_TRY(tn_buffer_restore(buffer));
     if (buffer) write_padded(file, (const char *)buffer->memory.base + buffer->memory.offset, buffer->bytes);
   }
@@ -115,8 +115,8 @@ static tin_status save(const tn_model *model, const char *folder, const char *ex
 }
 
 tin_status tn_model_save(const tn_model *model, const tn_text *source, const char *folder) {
-  for (int i = 0; i < model->recording->allocations.count; i++) {
-    const tn_buffer *buffer = model->sites[i].buffer;
+  for (int i = 0; i < model->sites.count; i++) {
+    const tn_buffer *buffer = model->sites.at[i].buffer;
     if (buffer && !tn_device_target(buffer->device)->host_memory)
       return tin_fail(TIN_ERR_UNSUPPORTED, "export: a tensor is on %s, not on the CPU", tn_device_name(buffer->device));
   }

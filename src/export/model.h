@@ -33,8 +33,9 @@ typedef struct tn_model {
   const char *name;
   tn_cpu cpu;
   const tn_recording *recording;
-  tn_trace trace; /* of the inputs: its variables are the function's */
-  tn_site *sites;
+  tn_trace trace;         /* of the inputs: its variables are the function's */
+  TN_LIST(tn_site) sites; /* for each allocation of the recording, and then for each result of a setup */
+  tn_step_record *steps;  /* the recording's, less their setups */
   TN_LIST(tn_port) inputs, outputs;
   TN_LIST(tn_carry) carries;
   bool writes_weights;

@@ -86,7 +86,7 @@ static void write_address(source_writer *w, int allocation) {
                                       [TN_SITE_OUTPUT] = "output",
                                       [TN_SITE_WEIGHTS] = "(char *)weights + ",
                                       [TN_SITE_WORKSPACE] = "(char *)workspace + "};
-  tn_text_add(&w->body, "%s%zu", bases[w->model->sites[allocation].kind], w->model->sites[allocation].at);
+  tn_text_add(&w->body, "%s%zu", bases[w->model->sites.at[allocation].kind], w->model->sites.at[allocation].at);
 }
 
 static tin_status write_program(source_writer *w, const tn_program *program, int number) {
@@ -221,7 +221,7 @@ static tin_status write_body(source_writer *w) {
   const tn_model *model = w->model;
   TN_TRY(write_size_checks(w));
   for (int i = 0; i < model->recording->steps.count; i++) {
-    const tn_step_record *step = &model->recording->steps.at[i];
+    const tn_step_record *step = &model->steps[i];
     const tn_plan *plan = step->plan;
     if (plan->workspaces.count > 1) return tin_fail(TIN_ERR_UNSUPPORTED, "export: the function uses several devices");
     if (plan->workspaces.count) w->plan_bytes = TN_MAX(w->plan_bytes, tn_export_aligned(plan->workspaces.at[0].bytes));

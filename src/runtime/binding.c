@@ -106,7 +106,8 @@ static bool keep_values(choice *c, int action, tn_buffer *values) {
 }
 
 /* Results with no source would never be freed, and those that two actions share are computed by the first. */
-static bool consider(choice *c, int a) {
+static bool consider(void *context, int a) {
+  choice *c = context;
   tn_setup_action *actions = c->setup.actions;
   tn_kept *kept = tn_kept_find(actions[a].key);
   if (kept) {
@@ -128,21 +129,6 @@ static bool consider(choice *c, int a) {
   }
   tn_leave(entry);
   return sources && (!c->is_missing[a] || keep_values(c, a, NULL));
-}
-
-/* Packed operands come first. Then each constant action that the main plan would still run is tried, the last first,
- * since keeping its results spares those before it. */
-static bool choose(choice *c) {
-  int n_actions = c->setup.plan->actions.count;
-  for (int a = 0; a < n_actions; a++)
-    if (c->setup.actions[a].packed && !consider(c, a)) return false;
-  bool *is_read = TN_SCRATCH(bool, n_actions);
-  for (int a = n_actions - 1; is_read && a >= 0; a--) {
-    const tn_setup_action *action = &c->setup.actions[a];
-    if (action->is_constant && is_read[a] && !consider(c, a)) return false;
-    if (!action->is_constant || (is_read[a] && action->kept < 0)) tn_setup_mark_inputs(&c->setup, a, false, is_read);
-  }
-  return is_read;
 }
 
 /* The plan that runs the rest, which becomes the first of `mains`. */
@@ -309,7 +295,8 @@ static tin_status bind_anew(tn_binding *binding, const uint64_t *stamps, tn_dige
               TN_SCRATCH(bool, plan->actions.count)};
   if (!c.slots || !c.is_missing) return TIN_ERR_MEMORY;
   memcpy(c.slots, binding->given, (size_t)plan->n_slots * sizeof(tn_buffer *));
-  if (!tn_setup_find(&c.setup, plan->bindings->launches, is_all_constant) || !choose(&c)) return TIN_ERR_MEMORY;
+  if (!tn_setup_find(&c.setup, plan->bindings->launches, is_all_constant) || !tn_setup_choose(&c.setup, consider, &c))
+    return TIN_ERR_MEMORY;
   if (c.setup.n_kept > 0) {
     const main_plan *main = find_main(&c.setup);
     if (!main || !take_main(binding, main)) return TIN_ERR_MEMORY;

@@ -4,7 +4,8 @@
  *   constants.c   which buffers are constants, and the cache of kept results
  *   setup.c       finds a plan's setup, and makes the plans that run it and that run the rest
  *   packed.c      the kernels that pack an operand ahead, and that read it so
- *   binding.c     before each run: finds or computes the kept results, and picks the plan */
+ *   binding.c     before each run: finds or computes the kept results, and picks the plan
+ *   fold.c        does a setup for good, for a program that runs elsewhere */
 #ifndef TN_CONSTANTS_H
 #define TN_CONSTANTS_H
 
@@ -71,8 +72,10 @@ bool tn_might_pack(const tn_action *action);
 /* Sets `loaded[i]` for each buffer i that the expression `root` loads from, or with -1 that the kernel does. Does not
  * look into the expression `except`, which may be -1. */
 bool tn_find_loads(const tin_kernel *kernel, int root, int except, bool *loaded);
-/* Gives the caller a reference. `packing` is NULL, or that of an earlier call for the same program and operands. */
-tn_packed_launch *tn_plan_packed_launch(const tn_action *action, int operands, const tn_packing *packing);
+/* Gives the caller a reference. `cpu` is NULL for the host's. `packing` is NULL, or that of an earlier call for the
+ * same program and operands. */
+tn_packed_launch *tn_plan_packed_launch(const tn_action *action, int operands, const tn_cpu *cpu,
+                                        const tn_packing *packing);
 
 /* setup.c */
 
@@ -88,6 +91,7 @@ typedef struct tn_setup_action {
 typedef struct tn_setup {
   tn_plan *plan;
   const uint64_t *stamps; /* for each slot, what tn_note_read gave; 0 if the plan writes it */
+  const tn_cpu *cpu;      /* to pack for, or NULL for the host's */
   tn_setup_action *actions;
   int *writers; /* for each temporary, the one action that writes it, or -1 */
   int n_kept;
@@ -96,8 +100,8 @@ typedef struct tn_setup {
 /* All arrays of a setup are temporaries of the pool. `launches` has an entry for each action, which this may set.
  * With `is_all_constant`, only maps join the setup: see binding.c. */
 bool tn_setup_find(tn_setup *setup, tn_packed_launch **launches, bool is_all_constant);
-/* Marks the constant actions whose results an action reads, in the main plan or in one of the setup. */
-void tn_setup_mark_inputs(const tn_setup *setup, int action, bool is_setup, bool *is_read);
+/* Offers each action whose results are worth keeping to `consider`, which may set its `kept`, or fail. */
+bool tn_setup_choose(tn_setup *setup, bool (*consider)(void *context, int action), void *context);
 /* Sets `is_source[slot]` for the slots that the results of an action come from. */
 bool tn_setup_sources(const tn_setup *setup, int action, bool *is_source);
 /* The main plan or, given a mark on each action whose results are `wanted`, the plan that computes those. It is a
@@ -107,5 +111,12 @@ tn_plan *tn_setup_plan(const tn_setup *setup, const bool *wanted);
 /* binding.c */
 
 void tn_plan_forget_bindings(tn_plan *plan);
+
+/* fold.c */
+
+/* The main plan for `cpu`, or `plan` itself if nothing is gained or anything fails. `slots` has room for an entry for
+ * each slot and each action. It starts with a buffer for each constant and NULL for the other slots, and gets the kept
+ * results. Those and the plan are temporaries of the pool. */
+tn_plan *tn_plan_fold(tn_plan *plan, const tn_cpu *cpu, tn_buffer **slots, const tin_scalar *scalars);
 
 #endif

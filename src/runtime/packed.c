@@ -56,10 +56,13 @@ static bool derive_kernel(tn_packed_launch *launch, const tn_step *step, bool on
   kernel->buffers = buffers;
   kernel->constant_operands = launch->operands;
   kernel->only_packs = only_packs;
-  kernel->packing_threads = launch->packing.threads;
+  const tn_cpu *cpu = kernel->packing_cpu = &launch->packing.cpu;
   if (only_packs) kernel->name = "pack", kernel->flops = 0, kernel->bytes = 2 * buffers[n].size;
   tn_digest digest = {{plain->digest[0], plain->digest[1]}};
-  tn_digest_int(&digest, (uint64_t)launch->packing.threads << 3 | (uint64_t)launch->operands << 1 | only_packs);
+  int64_t facts[] = {launch->operands, only_packs,   cpu->vector_bytes, cpu->vector_registers,
+                     cpu->cache_bytes, cpu->threads, cpu->features,     cpu->follows_long_rows};
+  tn_digest_bytes(&digest, facts, sizeof facts);
+  tn_digest_bytes(&digest, &launch->packing.digest, sizeof digest);
   memcpy(kernel->digest, digest.word, sizeof kernel->digest);
 
   launch->steps[only_packs] = *step;
@@ -74,7 +77,8 @@ static void destroy_launch(tn_object *object) {
   tn_free(object);
 }
 
-tn_packed_launch *tn_plan_packed_launch(const tn_action *action, int operands, const tn_packing *packing) {
+tn_packed_launch *tn_plan_packed_launch(const tn_action *action, int operands, const tn_cpu *cpu,
+                                        const tn_packing *packing) {
   static const tn_class launch_class = {"packed launch", destroy_launch};
   tin_kernel kernel = *action->program->job.kernel;
   size_t buffers_bytes = 2 * ((size_t)kernel.n_buffers + 1) * sizeof(tin_kernel_buffer);
@@ -83,7 +87,7 @@ tn_packed_launch *tn_plan_packed_launch(const tn_action *action, int operands, c
   launch->operands = kernel.constant_operands = operands;
   launch->plain = tn_ref(action->program);
   if (packing) launch->packing = *packing;
-  bool ok = packing || tn_host_plan_packing(&kernel, &launch->packing) == TIN_OK;
+  bool ok = packing || tn_host_plan_packing(cpu, &kernel, &launch->packing) == TIN_OK;
   for (int i = 0; ok && launch->packing.bytes && i < 2; i++) ok = derive_kernel(launch, action->step, i);
   if (ok) return launch;
   tn_unref(launch);

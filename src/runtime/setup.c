@@ -101,13 +101,13 @@ static bool digest_operand(const tn_setup *setup, int a, int operand, tn_digest 
   return true;
 }
 
-static bool plan_packed_launch(tn_plan *plan, tn_packed_launch **launches, int a, int operands) {
-  const tn_action *action = &plan->actions.at[a];
+static bool plan_packed_launch(const tn_setup *setup, tn_packed_launch **launches, int a, int operands) {
+  const tn_action *action = &setup->plan->actions.at[a];
   const tn_packing *known = NULL;
   for (int i = 0; i < a && !known; i++)
     if (launches[i] && launches[i]->plain == action->program && launches[i]->operands == operands)
       known = &launches[i]->packing;
-  tn_packed_launch *launch = tn_plan_packed_launch(action, operands, known);
+  tn_packed_launch *launch = tn_plan_packed_launch(action, operands, setup->cpu, known);
   if (!launch) return false;
   tn_unref(launches[a]);
   launches[a] = launch;
@@ -125,7 +125,7 @@ static bool find_packing(tn_setup *setup, tn_packed_launch **launches, int a) {
   }
   if (!operands) return true;
   bool is_planned = launches[a] && launches[a]->operands == operands;
-  if (!is_planned && !plan_packed_launch(setup->plan, launches, a, operands)) return false;
+  if (!is_planned && !plan_packed_launch(setup, launches, a, operands)) return false;
   const tn_packing *packing = &launches[a]->packing;
   if (packing->bytes == 0) return true;
 
@@ -163,11 +163,27 @@ static const tn_step *step_in(const tn_setup *setup, int a, bool is_setup) {
                                                          : setup->plan->actions.at[a].step;
 }
 
-void tn_setup_mark_inputs(const tn_setup *setup, int action, bool is_setup, bool *is_read) {
+/* Marks the constant actions whose results an action reads. */
+static void mark_inputs(const tn_setup *setup, int action, bool is_setup, bool *is_read) {
   for (int i = 0; i < tn_count_locations(setup->plan, action); i++) {
     int writer = constant_writer(setup, &tn_locations_of(setup->plan, action)[i]);
     if (writer >= 0 && tn_use_of(step_in(setup, action, is_setup), i) & TN_READ) is_read[writer] = true;
   }
+}
+
+/* Packed operands come first. Then each constant action that the main plan would still run is tried, the last first,
+ * since keeping its results spares those before it. */
+bool tn_setup_choose(tn_setup *setup, bool (*consider)(void *context, int action), void *context) {
+  int n_actions = setup->plan->actions.count;
+  for (int a = 0; a < n_actions; a++)
+    if (setup->actions[a].packed && !consider(context, a)) return false;
+  bool *is_read = TN_SCRATCH(bool, n_actions);
+  for (int a = n_actions - 1; is_read && a >= 0; a--) {
+    const tn_setup_action *action = &setup->actions[a];
+    if (action->is_constant && is_read[a] && !consider(context, a)) return false;
+    if (!action->is_constant || (is_read[a] && action->kept < 0)) mark_inputs(setup, a, false, is_read);
+  }
+  return is_read;
 }
 
 /* Marks the actions that a plan runs. One of the setup reads no kept result that it does not write, so that each
@@ -177,7 +193,7 @@ static bool *select_actions(const tn_setup *setup, const bool *wanted) {
   for (int a = setup->plan->actions.count - 1; runs && a >= 0; a--) {
     const tn_setup_action *found = &setup->actions[a];
     runs[a] = wanted ? runs[a] || wanted[a] : !found->is_constant || (runs[a] && found->kept < 0);
-    if (runs[a]) tn_setup_mark_inputs(setup, a, wanted, runs);
+    if (runs[a]) mark_inputs(setup, a, wanted, runs);
   }
   return runs;
 }

@@ -69,6 +69,22 @@ def test_a_network_with_two_results(tmp_path, cpu, flags):
     assert "malloc" not in (tmp_path / "model.c").read_text()
 
 
+@pytest.mark.parametrize("cpu", [None, "neon"])
+def test_work_on_weights_is_done_by_the_export(tmp_path, cpu):
+    w, v = Tensor(normal(72, 80, 3, 3) / 30).realize(), Tensor(normal(72, 200)).realize()
+
+    def network(x):
+        return x.conv2d(w, padding=1).relu().mean((2, 3)) @ v.softmax()
+
+    export(network, Tensor.zeros(2, 80, 4, 4), folder=tmp_path, cpu=cpu, threads=3)
+    x, y = normal(2, 80, 4, 4), np.zeros((2, 200), np.float32)
+    built, source = Built(tmp_path), (tmp_path / "model.c").read_text()
+    assert built(x, y) == OK
+    np.testing.assert_allclose(y, network(Tensor(x)).numpy(), atol=1e-5)
+    assert "columns packed ahead" in source and "exp_f32" not in source
+    assert built.weights.size < 1.4 * (w.nbytes() + v.nbytes())
+
+
 def test_loops_and_branches(tmp_path):
     w = Tensor(normal(12, 12) / 4)
 

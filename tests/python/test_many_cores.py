@@ -73,7 +73,8 @@ def test_the_last_write_to_a_large_table_wins(computed, rows, width):
 
 
 @pytest.mark.parametrize(
-    "rows, depth, columns, note", [(700, 1500, 150, "shared panels"), (40, 9001, 70, "split-K"), (333, 300, 500, "GEMM")]
+    "rows, depth, columns, note",
+    [(700, 1500, 150, "shared panels"), (40, 9001, 70, "split-K"), (333, 300, 500, "GEMM")],
 )
 def test_a_product_for_many_threads(computed, rows, depth, columns, note):
     a, b = draw(rows, depth) / 100, draw(columns, depth) / 100

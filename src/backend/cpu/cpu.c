@@ -188,9 +188,9 @@ static bool claims(void *device, const tin_call_site *call) {
   return tn_option(TN_OPTION_INTERPRET) != 1 && tn_can_generate_call(call) && tn_compiler_exists();
 }
 
-tin_status tn_host_plan_packing(const tin_kernel *kernel, tn_packing *packing) {
+tin_status tn_host_plan_packing(const tn_cpu *cpu, const tin_kernel *kernel, tn_packing *packing) {
   tn_cpu host = tn_host_cpu(tn_host_instruction_set());
-  return tn_cpu_plan_packing(&host, kernel, packing);
+  return tn_cpu_plan_packing(cpu ? cpu : &host, kernel, packing);
 }
 
 const tin_backend tn_cpu_backend = {

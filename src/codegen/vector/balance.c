@@ -118,8 +118,12 @@ static sharing search(const balancing *b, const tn_cpu *cpu, const tin_kernel *k
 double tn_balance(const tn_cpu *cpu, const tin_kernel *kernel, tn_gemm *gemm, const tn_gemm_prices *prices,
                   int64_t row_unit) {
   int64_t threads = (int64_t)TN_MAX(TN_MIN((prices->sweep + prices->columns) / (2 * TN_TASK_COST), cpu->threads), 1);
-  balancing b = {gemm, prices, threads, tn_count_points(kernel, kernel->contraction.batch),
-                 tn_count_blocks(kernel, &gemm->depth), row_unit};
+  balancing b = {gemm,
+                 prices,
+                 threads,
+                 tn_count_points(kernel, kernel->contraction.batch),
+                 tn_count_blocks(kernel, &gemm->depth),
+                 row_unit};
   sharing chosen = {gemm->rows.block, gemm->columns.block, gemm->n_splits};
   if (threads > 1) chosen = search(&b, cpu, kernel, chosen);
   double cost = (double)threads * longest_thread(&b, chosen, 0);

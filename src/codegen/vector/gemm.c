@@ -295,7 +295,8 @@ static void write_packing(tn_writer *w, const tin_kernel *kernel, const tn_gemm 
   tn_nest batches = tn_nest_over(kernel, kernel->contraction.batch, -1);
   tn_cut_nest(kernel, &batches, 1);
   int64_t depth_blocks = tn_count_blocks(kernel, &gemm->depth);
-  if (batches.size * depth_blocks * columns.nest.size < 4 * columns.block * w->cpu->threads) columns.block = columns.panel;
+  if (batches.size * depth_blocks * columns.nest.size < 4 * columns.block * w->cpu->threads)
+    columns.block = columns.panel;
   int64_t column_blocks = tn_ceil_div(columns.nest.size, columns.block);
 
   t.at = tn_open_phase(w, kernel, batches.size * depth_blocks * column_blocks);

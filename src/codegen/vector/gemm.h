@@ -36,7 +36,7 @@ typedef enum tn_storing {
 /* When the columns are packed. */
 typedef enum tn_packing_time {
   TN_PACK_IN_TASK, /* a block at a time, by each thread that needs it */
-  TN_PACK_FIRST, /* all of them, in a phase of their own: the threads share them */
+  TN_PACK_FIRST,   /* all of them, in a phase of their own: the threads share them */
   TN_PACK_AHEAD,   /* all of them, by another kernel: they are constant */
 } tn_packing_time;
 

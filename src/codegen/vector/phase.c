@@ -255,6 +255,7 @@ static void write_job(tn_writer *w, const void *subject) {
 
 tin_status tn_cpu_generate(const tn_cpu *cpu, const tin_job *job, const char *name, tn_cpu_code *code) {
   *code = (tn_cpu_code){0};
+  if (job->kernel && job->kernel->packing_cpu) cpu = job->kernel->packing_cpu;
   tn_phase phase = {name, code, .n_given = job->kernel ? job->kernel->n_buffers : 0};
   return tn_write_unit(&(tn_writer){&tn_syntaxes[TN_DIALECT_C], .cpu = cpu, .phase = &phase}, write_job, job,
                        &code->unit);

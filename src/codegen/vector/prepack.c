@@ -34,10 +34,6 @@ static bool grows(tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
 }
 
 tn_gemm tn_plan_prepacked(tn_writer *w, const tin_kernel *kernel) {
-  tn_cpu *cpu = NEW(tn_cpu, 1);
-  *cpu = *w->cpu;
-  if (kernel->packing_threads) cpu->threads = kernel->packing_threads;
-  w->cpu = cpu;
   tn_gemm plain = tn_choose_gemm(w, kernel), best = {.cost = INFINITY};
   for (int i = 0; i < TN_GEMM_CHOICES && plain.cost < INFINITY; i++) {
     tn_gemm gemm = tn_plan_gemm(w, kernel, i, &plain);
@@ -120,7 +116,7 @@ static void describe(tn_writer *w, const void *subject) {
 }
 
 tin_status tn_cpu_plan_packing(const tn_cpu *cpu, const tin_kernel *kernel, tn_packing *packing) {
-  *packing = (tn_packing){.source = -1, .threads = cpu->threads};
+  *packing = (tn_packing){.source = -1, .cpu = *cpu};
   tn_phase phase = {.packing = packing};
   tn_unit unit = {0};
   tin_status status =
