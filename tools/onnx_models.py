@@ -77,7 +77,11 @@ def quantize_statically(form: quantization.QuantFormat, source: Path, target: Pa
 def quantize_to_4_bits(source: Path, target: Path) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    quantizer = MatMulNBitsQuantizer(onnx.version_converter.convert_version(onnx.load(source), 21), block_size=32, op_types_to_quantize=("MatMul", "Gather"))
+    quantizer = MatMulNBitsQuantizer(
+        onnx.version_converter.convert_version(onnx.load(source), 21),
+        block_size=32,
+        op_types_to_quantize=("MatMul", "Gather"),
+    )
     quantizer.process()
     quantizer.model.save_model_to_file(str(target))
 

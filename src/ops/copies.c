@@ -96,17 +96,17 @@ static tin_tensor *pad_constant(tin_tensor *x, const tn_dims *widths, tin_tensor
 
 /* The `width` elements that go before `axis`, or after it. */
 static tin_tensor *border(tin_tensor *x, int axis, int64_t width, bool before, tin_pad_mode mode) {
-  int64_t size = tin_size(x, axis);
-  if (width <= 0) return tin_narrow(x, axis, 0, 0);
-  if (size == 0 || (mode == TIN_PAD_REFLECT && width >= size) || (mode == TIN_PAD_CIRCULAR && width > size))
+  tin_dim size = tin_size(x, axis), last = tin_dim_sub(size, 1);
+  int64_t most = tin_dim_hi(size);
+  if (most == 0 || (mode == TIN_PAD_REFLECT && width >= most) || (mode == TIN_PAD_CIRCULAR && width > most))
     return tn_fail(TIN_ERR_VALUE, "pad: axis %d has %lld elements, too few to fill a border of %lld", axis,
-                   (long long)size, (long long)width);
-  if (mode == TIN_PAD_CIRCULAR) return tin_narrow(x, axis, before ? size - width : 0, width);
+                   (long long)most, (long long)width);
+  if (mode == TIN_PAD_CIRCULAR) return tin_narrow(x, axis, before ? tin_dim_sub(size, width) : 0, width);
   if (mode == TIN_PAD_REFLECT)
-    return tin_flip(tin_narrow(x, axis, before ? 1 : size - 1 - width, width), TIN_INTS(axis));
+    return tin_flip(tin_narrow(x, axis, before ? 1 : tin_dim_sub(last, width), width), TIN_INTS(axis));
   tn_dims shape = tn_dims_of(x);
   shape.at[axis] = width;
-  return tin_expand(tin_narrow(x, axis, before ? 0 : size - 1, 1), TN_DIMS(shape));
+  return tin_expand(tin_narrow(x, axis, before ? 0 : last, 1), TN_DIMS(shape));
 }
 
 static tin_tensor *pad_from_edges(tin_tensor *x, const tn_dims *widths, tin_pad_mode mode) {
@@ -117,8 +117,9 @@ static tin_tensor *pad_from_edges(tin_tensor *x, const tn_dims *widths, tin_pad_
     if (before == 0 && after == 0) continue;
     if (tin_dim_is_symbolic(before) || tin_dim_is_symbolic(after))
       return tn_fail(TIN_ERR_VALUE, "pad: only the constant mode takes symbolic widths");
-    if (!tn_check_concrete("pad", x, 1u << axis)) return NULL;
-    x = join(TIN_TENSORS(border(x, axis, before, true, mode), x, border(x, axis, after, false, mode)), axis);
+    tin_tensor *pieces[] = {before > 0 ? border(x, axis, before, true, mode) : NULL, x,
+                            after > 0 ? border(x, axis, after, false, mode) : NULL};
+    x = join(pieces + (before <= 0), 1 + (before > 0) + (after > 0), axis);
   }
   return tn_fresh(mode == TIN_PAD_CIRCULAR ? x : crop(x, widths));
 }

@@ -62,6 +62,7 @@ static tin_tensor *scatter_nd(tn_onnx_call *c) {
   tn_onnx_dims shape = tn_onnx_shape_of(x), index_shape = tn_onnx_shape_of(indices);
   tin_dim n_rows = tn_onnx_product(&index_shape, 0, index_shape.count - 1),
           width = tn_onnx_product(&shape, count, shape.count);
+  if (n_rows == 0) return x;
   indices = tin_reshape(indices, TIN_DIMS(n_rows, count));
   tin_tensor *rows = tin_const((tin_scalar){0}, TIN_INT64);
   for (int i = 0; i < count; i++) {
