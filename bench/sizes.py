@@ -103,6 +103,7 @@ def through_torch(name: str, device: str) -> tuple[Run, Run]:
     import torch
     import transformers
 
+    torch.compiler.reset()
     torch.set_grad_enabled(False)
     if name == "minilm":
         sizes = dict(hidden_size=WIDTH, num_attention_heads=HEADS, intermediate_size=HIDDEN, num_hidden_layers=LAYERS)

@@ -15,7 +15,10 @@ typedef struct tin_executable tin_executable;
  *  Input i is a tin_param for slot i on that device. If it has been assigned to, the forward pass writes its memory.
  *  The last `n_backward` results are those of the backward pass. Other tensors that the results read are constants,
  * with the values that they have now. `rounded` lists results of products and convolutions that may round their float32
- *  operands to TF32. Fails with TIN_ERR_UNSUPPORTED for other devices and for symbolic sizes.
+ *  operands to TF32. Fails with TIN_ERR_UNSUPPORTED for other devices.
+ *
+ *  Sizes may be symbolic. Each of their variables is then an input too, as tin_from_dim gives it, and has a value once
+ *  tin_executable_at has set it.
  *  @python _core.executable(device, inputs, results, n_backward, rounded) waits */
 TIN_API tin_executable *tin_executable_new(const char *device, tin_tensor *const *inputs, int n_inputs,
                                            tin_tensor *const *results, int n_results, int n_backward,
@@ -31,6 +34,11 @@ TIN_API tin_executable *tin_executable_new(const char *device, tin_tensor *const
  *  @python _core.executable_bind(executable, slots, constants) */
 TIN_API tin_executable *tin_executable_bind(tin_executable *executable, const int64_t *slots, int n_slots,
                                             tin_tensor *const *constants, int n_constants);
+
+/** The same executable, with `values` for its variables in the order of the inputs. It compiles nothing. Fails with
+ *  TIN_ERR_VALUE if a value is outside its bounds, or takes a slice outside its tensor.
+ *  @python _core.executable_at(executable, values) */
+TIN_API tin_executable *tin_executable_at(tin_executable *executable, const int64_t *values, int n_values);
 
 /** The size of the saved memory.
  *  @python _core.executable_saved_bytes(executable) */

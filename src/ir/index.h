@@ -60,6 +60,9 @@ int64_t tn_elements_in_use(const tn_node *node);
 /* The bytes that each of its devices holds of `node` in `dtype`. */
 tn_node *tn_size_in_bytes(const tn_node *node, tin_dtype dtype);
 
+/* Lists expressions that are all at least 0 wherever the sizes and views that `roots` reach are in range. */
+bool tn_find_requirements(tn_node *const *roots, int n_roots, tn_nodes *requirements);
+
 /* "(32, 10)", for messages: tn_fail(kind, "... %s", tn_shape_text(shape, rank).text). */
 typedef struct tn_label {
   char text[200];

@@ -22,19 +22,35 @@ struct tin_executable {
   size_t *input_bytes, saved_bytes;
   tn_buffers constants; /* for each slot, NULL or a buffer with a reference */
   bool has_constants, has_backward;
+  tn_nodes variables;          /* a SCALAR for each input that is one; these and the next have a reference */
+  tn_nodes requirements;       /* each must be at least 0 */
+  tn_scalars scalars;          /* one for each slot, then those of a general plan */
+  tin_executable *unsized;     /* with a reference: what tin_executable_at made this from */
+  bool lacks_values, has_zero; /* a value of 0 may leave tensors with no memory */
   tn_digest options;
   bool has_run, is_captured;
 };
 
+static bool keep_node(tn_nodes *nodes, tn_node *node) { return node && TN_PUSH(nodes, node) && tn_ref(node); }
+
+static void free_nodes(tn_nodes *nodes) {
+  for (int i = 0; i < nodes->count; i++) tn_unref(nodes->at[i]);
+  tn_free(nodes->at);
+}
+
 static void destroy_executable(tn_object *object) {
   tin_executable *executable = (tin_executable *)object;
-  if (executable->has_constants && executable->device->streams)
+  if (executable->has_constants && !executable->unsized && executable->device->streams)
     executable->device->streams->wait_for_all(executable->device->handle);
   for (int i = 0; i < executable->constants.count; i++) tn_unref(executable->constants.at[i]);
   for (int i = 0; i < N_PASSES; i++) {
     tn_unref(executable->plans[i]);
     tn_free(executable->uses[i]);
   }
+  tn_unref(executable->unsized);
+  free_nodes(&executable->variables);
+  free_nodes(&executable->requirements);
+  tn_free(executable->scalars.at);
   tn_free(executable->constants.at);
   tn_free(executable->input_bytes);
   tn_free(executable);
@@ -65,9 +81,16 @@ static bool is_pending(const tn_enclosure *enclosure, const tn_node *node) {
 static bool add_roots(builder *build, tin_tensor *const *tensors, int count) {
   for (int i = 0; i < count; i++) {
     tn_node *node = tn_node_of(tensors[i]);
-    if (node && tn_has_symbolic_size(node))
-      return tn_fail(TIN_ERR_UNSUPPORTED, "executable: the shape %s is symbolic", tn_shape_of(tensors[i]).text);
     if (!node || !TN_PUSH(&build->roots, node)) return false;
+  }
+  return true;
+}
+
+static bool add_inputs(builder *build, tin_tensor *const *inputs, int count) {
+  for (int i = 0; i < count; i++) {
+    tn_node *index = tn_index_of(inputs[i]);
+    if (!(index && index->op == TIN_OP_VARIABLE ? TN_PUSH(&build->roots, index) : add_roots(build, &inputs[i], 1)))
+      return false;
   }
   return true;
 }
@@ -79,8 +102,10 @@ static tn_node *parameter(const builder *build, int slot, const tn_node *like) {
 /* Copies what the graph read from outside, and has `moved` take its parameter to the executable's device. */
 static bool add_constant(builder *build, int slot, tn_map *moved) {
   tn_node *node = build->enclosure.arguments.at[slot];
-  if (node->op != TIN_OP_BUFFER)
-    return tn_fail(TIN_ERR_UNSUPPORTED, "executable: the results need a variable, or a parameter that is no input");
+  if (node->op != TIN_OP_BUFFER || tn_has_symbolic_size(node))
+    return tn_fail(
+        TIN_ERR_UNSUPPORTED,
+        "executable: the results need a variable or a parameter that is no input, or a constant of symbolic shape");
   tin_tensor *copy = tin_clone(tn_tensor_new(node), build->executable->device->name);
   if (tin_realize(&copy, 1) != TIN_OK) return false;
   tn_buffer *buffer = tn_version_of(copy->storage->node)->buffers[0];
@@ -99,9 +124,13 @@ static bool enclose(builder *build, int n_inputs) {
   int saved_slot = build->executable->saved_slot;
   size_t *bytes = build->executable->input_bytes = TN_NEW(size_t, n_inputs);
   if (!bytes) return false;
-  for (int i = 0; i < n_inputs; i++) bytes[i] = tn_stored_bytes(inputs[i], inputs[i]->dtype);
+  for (int i = 0; i < n_inputs; i++)
+    bytes[i] = inputs[i]->symbolic && (inputs[i]->op == TIN_OP_VARIABLE || tn_has_symbolic_size(inputs[i]))
+                   ? SIZE_MAX
+                   : tn_stored_bytes(inputs[i], inputs[i]->dtype);
   for (int slot = 0; slot <= saved_slot; slot++) {
-    tn_node *input = slot < n_inputs ? parameter(build, slot, inputs[slot]) : NULL;
+    tn_node *input = slot < n_inputs ? inputs[slot] : NULL;
+    if (input && input->op != TIN_OP_VARIABLE) input = parameter(build, slot, input);
     if ((slot < n_inputs && !input) || !tn_enclosure_add(&build->enclosure, input, input)) return false;
     if (!TN_PUSH(&build->executable->constants, NULL)) return false;
   }
@@ -120,10 +149,30 @@ static bool enclose(builder *build, int n_inputs) {
 static bool keep_effects(builder *build, int n_inputs) {
   int first = build->roots.count -= n_inputs;
   for (int slot = 0; slot < n_inputs; slot++) {
-    tn_node *latest = build->roots.at[first + slot], *input = build->enclosure.arguments.at[slot];
+    tn_node *latest = build->roots.at[first + slot];
+    if (latest->op == TIN_OP_SCALAR) {
+      if (!keep_node(&build->executable->variables, latest)) return false;
+      continue;
+    }
+    tn_node *input = parameter(build, slot, latest);
     if (latest != input && !(build->roots.at[build->roots.count++] = tn_stored(input, input, latest))) return false;
   }
   return true;
+}
+
+static tin_status measure(tin_executable *executable) {
+  for (int i = 0; i < N_PASSES; i++)
+    TN_TRY(tn_plan_measure(executable->plans[i], executable->scalars.at, &executable->workspace_bytes[i],
+                           &executable->saved_bytes));
+  return TIN_OK;
+}
+
+static bool add_requirements(tin_executable *executable, const tn_nodes *roots) {
+  tn_nodes found = {0};
+  bool ok = !executable->lacks_values || tn_find_requirements(roots->at, roots->count, &found);
+  for (int i = 0; ok && i < found.count; i++) ok = keep_node(&executable->requirements, found.at[i]);
+  tn_free(found.at);
+  return ok;
 }
 
 static bool make_plans(builder *build, tn_graph *graph, int n_inputs) {
@@ -136,7 +185,8 @@ static bool make_plans(builder *build, tn_graph *graph, int n_inputs) {
     devices[i] = build->placement->devices[0];
     if (!(roots[i] = tn_placed(roots[i], build->placement))) return false;
   }
-  if (!tn_lower(roots, build->roots.count)) return false;
+  executable->lacks_values = executable->variables.count > 0;
+  if (!tn_lower(roots, build->roots.count) || !add_requirements(executable, &build->roots)) return false;
 
   graph->n_params = build->enclosure.arguments.count;
   graph->results = roots;
@@ -145,9 +195,11 @@ static bool make_plans(builder *build, tn_graph *graph, int n_inputs) {
   graph->rounded = roots + graph->n_results;
   graph->effects = graph->rounded + graph->n_rounded;
   graph->n_effects = build->roots.count - graph->n_results - graph->n_rounded;
+  while (executable->scalars.count < graph->n_params)
+    if (!TN_PUSH(&executable->scalars, (tin_scalar){0})) return false;
   tn_arena arena = {0};
-  bool ok = tn_lower_checks(graph, &arena) &&
-            tn_plan_make_passes(graph, executable->device, executable->plans, &executable->saved_bytes);
+  bool ok = tn_lower_checks(graph, &arena) && tn_family_passes(graph, executable->device, executable->plans,
+                                                               &executable->saved_bytes, &executable->scalars);
   tn_arena_free(&arena);
   return ok;
 }
@@ -173,7 +225,7 @@ static tin_executable *make_executable(builder *build, tn_graph *graph, int n_in
     ok = executable->uses[i] != NULL;
     if (ok) executable->workspace_bytes[i] = tn_plan_needs(executable->plans[i], executable->uses[i]);
   }
-  if (ok) return tn_to_scope(executable);
+  if (ok && (executable->lacks_values || measure(executable) == TIN_OK)) return tn_to_scope(executable);
   tn_unref(executable);
   return NULL;
 }
@@ -196,14 +248,14 @@ tin_executable *tin_executable_new(const char *device, tin_tensor *const *inputs
                     .saved_slot = n_inputs + n_results,
                     .n_rounded = n_rounded};
   bool ok = build.placement && add_roots(&build, results, n_results) && add_roots(&build, rounded, n_rounded) &&
-            add_roots(&build, inputs, n_inputs);
+            add_inputs(&build, inputs, n_inputs);
   tin_executable *executable = ok ? make_executable(&build, &graph, n_inputs) : NULL;
   tn_enclosure_free(&build.enclosure);
   tn_free(build.roots.at);
   return tn_leave_with(entry, executable);
 }
 
-/* Binding constants. */
+/* Binding constants and sizes. */
 
 static tin_executable *copy_executable(const tin_executable *original) {
   tin_executable *copy = tn_to_pool(tn_object_new(&executable_class, sizeof *copy));
@@ -212,7 +264,10 @@ static tin_executable *copy_executable(const tin_executable *original) {
   *copy = *original;
   copy->object = object;
   copy->is_captured = false;
+  copy->unsized = NULL;
   copy->constants = (tn_buffers){0};
+  copy->variables = copy->requirements = (tn_nodes){0};
+  copy->scalars = (tn_scalars){0};
   int n_slots = original->constants.count;
   bool ok = (copy->input_bytes = TN_NEW(size_t, copy->n_inputs));
   if (ok) memcpy(copy->input_bytes, original->input_bytes, (size_t)copy->n_inputs * sizeof(size_t));
@@ -223,6 +278,10 @@ static tin_executable *copy_executable(const tin_executable *original) {
   }
   for (int i = 0; ok && i < n_slots; i++)
     if ((ok = TN_PUSH(&copy->constants, original->constants.at[i]))) tn_ref(copy->constants.at[i]);
+  for (int i = 0; ok && i < original->variables.count; i++) ok = keep_node(&copy->variables, original->variables.at[i]);
+  for (int i = 0; ok && i < original->requirements.count; i++)
+    ok = keep_node(&copy->requirements, original->requirements.at[i]);
+  for (int i = 0; ok && i < original->scalars.count; i++) ok = TN_PUSH(&copy->scalars, original->scalars.at[i]);
   return ok ? copy : NULL;
 }
 
@@ -239,6 +298,7 @@ static bool bind_constant(tin_executable *executable, int64_t slot, const tin_te
   size_t bytes = executable->input_bytes[slot];
   if (tn_plan_writes(executable->plans[0], (int)slot))
     return tn_fail(TIN_ERR_VALUE, "executable_bind: input %lld is written", (long long)slot);
+  if (bytes == SIZE_MAX) return tn_fail(TIN_ERR_VALUE, "executable_bind: input %lld is symbolic", (long long)slot);
   if (bytes != buffer->bytes)
     return tn_fail(TIN_ERR_VALUE, "executable_bind: input %lld has %zu bytes, not %zu", (long long)slot, bytes,
                    buffer->bytes);
@@ -260,6 +320,36 @@ tin_executable *tin_executable_bind(tin_executable *executable, const int64_t *s
   for (int i = 0; bound && i < n_slots; i++)
     if (!bind_constant(bound, slots[i], constants[i])) bound = NULL;
   return tn_leave_with(entry, bound ? tn_to_scope(tn_ref(bound)) : NULL);
+}
+
+static tin_status set_values(tin_executable *executable, const int64_t *values) {
+  for (int i = 0; i < executable->variables.count; i++) {
+    const tn_node *variable = executable->variables.at[i];
+    if (values[i] < variable->lo || values[i] > variable->hi)
+      return tin_fail(TIN_ERR_VALUE, "executable_at: %lld is outside the bounds of input %lld, %lld to %lld",
+                      (long long)values[i], (long long)variable->args[0], (long long)variable->lo,
+                      (long long)variable->hi);
+    executable->scalars.at[variable->args[0]].i = values[i];
+    executable->has_zero = values[i] == 0 || (i > 0 && executable->has_zero);
+  }
+  for (int64_t i = 0, room; i < executable->requirements.count; i++) {
+    TN_TRY(tn_index_evaluate(executable->requirements.at[i], executable->scalars.at, &room));
+    if (room < 0)
+      return tin_fail(TIN_ERR_VALUE, "executable_at: a slice or a size is out of range by %lld", -(long long)room);
+  }
+  executable->lacks_values = false;
+  return measure(executable);
+}
+
+tin_executable *tin_executable_at(tin_executable *executable, const int64_t *values, int n_values) {
+  if (!executable || !tn_check_list("executable_at", values, n_values)) return tn_failure("executable_at"), NULL;
+  if (n_values != executable->variables.count)
+    return tn_fail(TIN_ERR_VALUE, "executable_at: %d variables need as many values, not %d",
+                   executable->variables.count, n_values);
+  tn_entry entry = tn_enter();
+  tin_executable *sized = copy_executable(executable);
+  if (sized) sized->unsized = tn_ref(executable->unsized ? executable->unsized : executable), sized->has_run = true;
+  return tn_leave_with(entry, sized && set_values(sized, values) == TIN_OK ? tn_to_scope(tn_ref(sized)) : NULL);
 }
 
 /* Asking. */
@@ -286,6 +376,7 @@ bool tin_executable_is_current(const tin_executable *executable) {
 static tin_status check_addresses(const tin_executable *executable, bool backward, const int64_t *addresses,
                                   int count) {
   int saved_slot = executable->saved_slot;
+  if (executable->lacks_values) return tin_fail(TIN_ERR_STATE, "executable: its variables need tin_executable_at");
   if (count != saved_slot + 2)
     return tin_fail(TIN_ERR_VALUE, "executable: %d addresses are needed, not %d", saved_slot + 2, count);
   bool on_host = executable->device->target.host_memory;
@@ -294,7 +385,8 @@ static tin_status check_addresses(const tin_executable *executable, bool backwar
     int alignment = slot < executable->n_inputs ? (on_host ? 1 : 16) : (on_host ? 64 : 256);
     if (addresses[slot] % alignment)
       return tin_fail(TIN_ERR_VALUE, "executable: address %d is no multiple of %d", slot, alignment);
-    if (!addresses[slot] && !(on_host && slot > saved_slot))
+    bool may_be_empty = executable->has_zero;
+    if (!addresses[slot] && !may_be_empty && !(on_host && slot > saved_slot))
       return tin_fail(TIN_ERR_VALUE, "executable: address %d is 0, but the pass uses it", slot);
   }
   return TIN_OK;
@@ -314,8 +406,10 @@ static tin_status run(tin_executable *executable, bool backward, const int64_t *
   if (!slots) return TIN_ERR_MEMORY;
   for (int i = 0; i < n_given; i++) slots[i].base = as_pointer((uint64_t)addresses[i]);
 
-  tn_loan loan = {slots, as_pointer((uint64_t)addresses[n_given]), {.handle = as_pointer(stream)}};
-  tn_binding bound = {executable->plans[backward], executable->constants.at, .loan = &loan, .compiles_all = compiles};
+  tn_loan loan = {
+      slots, as_pointer((uint64_t)addresses[n_given]), {.handle = as_pointer(stream)}, executable->scalars.at};
+  tn_binding bound = {executable->plans[backward], executable->constants.at, loan.scalars, .loan = &loan,
+                      .compiles_all = compiles};
   /* The replays of a captured graph would go on reading kept results after their constants had changed. */
   bound.forgoes_setup = executable->has_backward || !executable->has_constants;
   const tn_device *device = executable->device;

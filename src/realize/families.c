@@ -29,7 +29,9 @@ typedef struct table_entry {
 
 typedef struct general_plan {
   tn_pattern pattern;
-  tn_digest key; /* in the cache of plans */
+  tn_digest key;      /* in the cache of plans, */
+  tn_plan *passes[2]; /* or else those of an executable */
+  size_t saved_bytes;
 } general_plan;
 
 typedef struct family {
@@ -91,10 +93,15 @@ void tn_families_forget(void) {
   memset(families, 0, sizeof families);
 }
 
+static void free_general(general_plan *general) {
+  tn_pattern_free(&general->pattern);
+  for (int i = 0; i < 2; i++) tn_unref(general->passes[i]);
+}
+
 static void destroy_family(tn_object *object) {
   family *f = (family *)object;
   for (int i = 0; i < f->n_samples; i++) tn_free(f->samples[i]);
-  for (int i = 0; i < f->n_generals; i++) tn_pattern_free(&f->generals[i].pattern);
+  for (int i = 0; i < f->n_generals; i++) free_general(&f->generals[i]);
   tn_free(f);
 }
 
@@ -142,18 +149,16 @@ tn_plan *tn_family_find(tn_digest key, tn_scalars *scalars, tn_member **member) 
   return known ? serve(known, scalars, member) : NULL;
 }
 
-/* NULL unless the general plan is still there and fits. */
-static tn_member *join(family *f, const general_plan *general, tn_digest key, const tn_outline *outline) {
+/* `scalars` has those of the general plan last. */
+static tn_member *join(family *f, const general_plan *general, tn_digest key, double work, const tin_scalar *scalars) {
   const tn_pattern *pattern = &general->pattern;
-  tin_scalar *scalars = TN_SCRATCH(tin_scalar, pattern->first_scalar + pattern->n_scalars);
-  if (!scalars || !tn_pattern_matches(pattern, &outline->numbers, scalars) || !tn_plan_find(general->key)) return NULL;
   size_t bytes = (size_t)pattern->n_scalars * sizeof *scalars;
   tn_member *member = add_entry(members, N_MEMBERS, key, &member_class, sizeof *member + bytes);
   if (!member) return NULL;
   member->family = tn_ref(f);
   member->plan = general->key;
   member->family_runs_before = f->runs;
-  member->work = outline->work;
+  member->work = work;
   member->n_scalars = pattern->n_scalars;
   memcpy(member->scalars, scalars + pattern->first_scalar, bytes);
   return member;
@@ -186,61 +191,100 @@ static void note_plan(family *f, const tn_plan *plan, bool compiles) {
   }
 }
 
+/* One graph that is looking for a general plan. */
+typedef struct request {
+  const tn_graph *graph;
+  const tn_device *device; /* of an executable */
+  int n_scalars;           /* that it has already */
+  tn_outline outline;
+  family *family;
+  tin_scalar *scalars; /* those and the general plan's, in the pool */
+} request;
+
+static bool make_general(const request *r, general_plan *general) {
+  const family *f = r->family;
+  tn_graph graph = *r->graph;
+  if (!tn_generalize(&graph, &r->outline, f->samples, f->n_samples, &general->pattern)) return false;
+  if (graph.has_passes) return tn_plan_make_passes(&graph, r->device, general->passes, &general->saved_bytes);
+  tn_plan *plan = tn_plan_make(general->key, &graph);
+  return plan && (f->is_on_host || tn_plan_compile(plan, false) == TIN_OK);
+}
+
 /* Nothing is lost where a graph cannot be made general, or a back end cannot take it so, and so that is no error. */
-static const general_plan *add_general(family *f, tn_graph graph, const tn_outline *outline, int n_scalars) {
+static const general_plan *add_general(const request *r) {
   static uint64_t n_made;
-  general_plan made = {{.first_scalar = n_scalars}, f->entry.key};
+  family *f = r->family;
+  general_plan made = {{.first_scalar = r->n_scalars}, f->entry.key};
   tn_digest_int(&made.key, ++n_made);
-  bool was_muted = tn_mute_errors(true);
-  bool ok = tn_generalize(&graph, outline, f->samples, f->n_samples, &made.pattern);
-  tn_plan *plan = ok ? tn_plan_make(made.key, &graph) : NULL;
-  ok = plan && (f->is_on_host || tn_plan_compile(plan, false) == TIN_OK);
+  bool was_muted = tn_mute_errors(true), is_made = make_general(r, &made);
   tn_mute_errors(was_muted);
-  if (!ok) {
-    f->n_failures++;
-    tn_pattern_free(&made.pattern);
+  if (!is_made) {
+    free_general(&made);
     return NULL;
   }
   if (f->n_generals == MOST_GENERAL_PLANS) {
-    tn_pattern_free(&f->generals[0].pattern);
+    free_general(f->generals);
     memmove(f->generals, f->generals + 1, (size_t)--f->n_generals * sizeof made);
   }
   f->generals[f->n_generals] = made;
   return &f->generals[f->n_generals++];
 }
 
-static tn_member *find_general(family *f, tn_digest key, const tn_graph *graph, const tn_outline *outline,
-                               int n_scalars) {
-  if (f->n_samples > 0 && outweighs_compiling(f, outline->work)) return NULL;
-  for (int i = 0; i < f->n_generals; i++) {
-    tn_member *member = join(f, &f->generals[i], key, outline);
-    if (member) return member;
-  }
-  if (!add_sample(f, &outline->numbers)) return NULL;
-  if (f->n_samples < FEWEST_SAMPLES || f->cost < TN_WORTH_A_COMPILE || f->n_failures >= MOST_FAILURES) return NULL;
-  const general_plan *general = add_general(f, *graph, outline, n_scalars);
-  tn_member *member = general ? join(f, general, key, outline) : NULL;
-  f->n_failures += general && !member;
-  return member;
+static bool fits(request *r, const general_plan *general) {
+  r->scalars = TN_SCRATCH(tin_scalar, r->n_scalars + general->pattern.n_scalars);
+  return r->scalars && tn_pattern_matches(&general->pattern, &r->outline.numbers, r->scalars) &&
+         (general->passes[0] || tn_plan_find(general->key));
 }
 
-static family *family_of(const tn_outline *outline, int n_scalars) {
-  tn_digest key = outline->structure;
-  tn_digest_int(&key, (uint64_t)n_scalars);
-  tn_digest_options(&key);
-  family *f = find_entry(families, N_FAMILIES, key);
-  return f ? f : add_entry(families, N_FAMILIES, key, &family_class, sizeof *f);
+static const general_plan *choose_general(request *r) {
+  family *f = r->family;
+  if (f->n_samples > 0 && outweighs_compiling(f, r->outline.work)) return NULL;
+  for (int i = 0; i < f->n_generals; i++)
+    if (fits(r, &f->generals[i])) return &f->generals[i];
+  if (!add_sample(f, &r->outline.numbers)) return NULL;
+  if (f->n_samples < FEWEST_SAMPLES || f->cost < TN_WORTH_A_COMPILE || f->n_failures >= MOST_FAILURES) return NULL;
+  const general_plan *general = add_general(r);
+  if (general && fits(r, general)) return general;
+  f->n_failures++;
+  return NULL;
+}
+
+/* Sets the request's family, if it has one. */
+static const general_plan *find_general(request *r) {
+  if (is_enabled() && tn_outline_graph(r->graph, &r->outline) && r->outline.is_plain) {
+    tn_digest key = r->outline.structure;
+    tn_digest_int(&key, (uint64_t)r->n_scalars);
+    tn_digest_options(&key);
+    r->family = find_entry(families, N_FAMILIES, key);
+    if (!r->family) r->family = add_entry(families, N_FAMILIES, key, &family_class, sizeof(family));
+  }
+  const general_plan *general = r->family ? choose_general(r) : NULL;
+  tn_outline_free(&r->outline);
+  return general;
 }
 
 tn_plan *tn_family_plan(tn_digest key, const tn_graph *graph, bool compiles, tn_scalars *scalars, tn_member **served) {
   const tn_member *known = find_entry(members, N_MEMBERS, key);
-  if (!is_enabled() || (known && known->is_due)) return tn_plan_make(key, graph);
-  tn_outline outline = {0};
-  bool ok = tn_outline_graph(graph, &outline);
-  family *f = ok && outline.is_plain ? family_of(&outline, scalars->count) : NULL;
-  tn_member *member = f ? find_general(f, key, graph, &outline, scalars->count) : NULL;
-  tn_outline_free(&outline);
+  request r = {graph, .n_scalars = scalars->count};
+  const general_plan *general = known && known->is_due ? NULL : find_general(&r);
+  tn_member *member = general ? join(r.family, general, key, r.outline.work, r.scalars) : NULL;
   tn_plan *plan = member ? serve(member, scalars, served) : NULL;
-  if (!plan && ok && (plan = tn_plan_make(key, graph)) && f) note_plan(f, plan, compiles);
+  if (!plan && (plan = tn_plan_make(key, graph)) && r.family) note_plan(r.family, plan, compiles);
   return plan;
+}
+
+bool tn_family_passes(const tn_graph *graph, const tn_device *device, tn_plan *passes[2], size_t *saved_bytes,
+                      tn_scalars *scalars) {
+  request r = {graph, device, scalars->count};
+  const general_plan *general = find_general(&r);
+  if (!general) {
+    bool is_made = tn_plan_make_passes(graph, device, passes, saved_bytes);
+    if (is_made && r.family) note_plan(r.family, passes[0], true);
+    return is_made;
+  }
+  for (int i = 0; i < 2; i++) passes[i] = tn_ref(general->passes[i]);
+  *saved_bytes = general->saved_bytes;
+  for (int i = 0; i < general->pattern.n_scalars; i++)
+    if (!TN_PUSH(scalars, r.scalars[r.n_scalars + i])) return false;
+  return true;
 }

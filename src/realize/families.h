@@ -19,6 +19,9 @@ typedef TN_LIST(tin_scalar) tn_scalars;
 tn_plan *tn_family_find(tn_digest key, tn_scalars *scalars, tn_member **member);
 /* A plan for `graph`: a general one, or else a new one under `key`. With `compiles`, no kernel will be interpreted. */
 tn_plan *tn_family_plan(tn_digest key, const tn_graph *graph, bool compiles, tn_scalars *scalars, tn_member **member);
+/* Likewise for tn_plan_make_passes, whose caller must count the runs itself. */
+bool tn_family_passes(const tn_graph *graph, const struct tn_device *device, tn_plan *passes[2], size_t *saved_bytes,
+                      tn_scalars *scalars);
 /* Counts a further run. False if the member should have its own plan by now, which the next job for it then makes. */
 bool tn_member_runs_again(tn_member *member);
 void tn_families_forget(void);

@@ -77,15 +77,18 @@ static bool outline_node(tn_outline *outline, const tn_node *node, const int *pl
   return ok;
 }
 
+static int count_roots(const tn_graph *graph) { return graph->n_results + graph->n_effects + graph->n_rounded; }
+
 static tn_node **list_roots(const tn_graph *graph) {
-  tn_node **roots = TN_SCRATCH(tn_node *, graph->n_results + graph->n_effects);
-  for (int i = 0; roots && i < graph->n_results; i++) roots[i] = graph->results[i];
-  for (int i = 0; roots && i < graph->n_effects; i++) roots[graph->n_results + i] = graph->effects[i];
+  tn_node **roots = TN_SCRATCH(tn_node *, count_roots(graph)), **next = roots;
+  for (int i = 0; roots && i < graph->n_results; i++) *next++ = graph->results[i];
+  for (int i = 0; roots && i < graph->n_effects; i++) *next++ = graph->effects[i];
+  for (int i = 0; roots && i < graph->n_rounded; i++) *next++ = graph->rounded[i];
   return roots;
 }
 
 bool tn_outline_graph(const tn_graph *graph, tn_outline *outline) {
-  int n_roots = graph->n_results + graph->n_effects;
+  int n_roots = count_roots(graph);
   tn_node **roots = list_roots(graph);
   if (!roots || !tn_toposort(roots, n_roots, false, &outline->order)) return false;
   int *places = TN_SCRATCH(int, outline->order.count);
@@ -98,7 +101,8 @@ bool tn_outline_graph(const tn_graph *graph, tn_outline *outline) {
   }
   tn_digest *digest = &outline->structure;
   for (int i = 0; i < n_roots; i++) digest_operand(digest, roots[i], places);
-  int header[] = {graph->n_params, graph->n_results, graph->has_record, graph->record_device};
+  int header[] = {graph->n_params,           graph->n_results,  graph->n_effects,  graph->has_passes,
+                  graph->n_backward_results, graph->saved_slot, graph->has_record, graph->record_device};
   tn_digest_bytes(digest, header, sizeof header);
   tn_digest_bytes(digest, graph->result_slots, (size_t)graph->n_results * sizeof(int));
   tn_digest_bytes(digest, graph->result_devices, (size_t)graph->n_results * sizeof(int));
@@ -265,10 +269,11 @@ static bool rebuild(generalizer *g, tn_graph *graph, const tn_nodes *order) {
   }
   tn_node **roots = list_roots(graph);
   if (!roots) return false;
-  for (int i = 0; i < graph->n_results + graph->n_effects; i++) roots[i] = general_form(g, roots[i]);
+  for (int i = 0; i < count_roots(graph); i++) roots[i] = general_form(g, roots[i]);
   graph->results = roots;
   graph->effects = roots + graph->n_results;
-  return tn_verify("generalizing", roots, graph->n_results + graph->n_effects) == TIN_OK;
+  graph->rounded = graph->effects + graph->n_effects;
+  return tn_verify("generalizing", roots, count_roots(graph)) == TIN_OK;
 }
 
 bool tn_generalize(tn_graph *graph, const tn_outline *outline, int64_t *const *samples, int n_samples,

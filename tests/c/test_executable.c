@@ -71,9 +71,30 @@ static void a_position_out_of_range_fails_only_its_own_run(void **state) {
   assert_true(result == 6);
 }
 
+/* y = table[:n] * sum(x) */
+static void one_executable_serves_every_size(void **state) {
+  (void)state;
+  tin_dim n = tin_variable("n", 0, 8);
+  tin_tensor *inputs[] = {tin_param(0, TIN_DIMS(n), TIN_FLOAT32, "CPU"), tin_from_dim(n)};
+  tin_tensor *table = tin_from_data((const float[]){1, 2, 3, 4, 5, 6}, TIN_DIMS(6), TIN_FLOAT32, "CPU");
+  tin_tensor *y = tin_mul(tin_narrow(table, 0, 0, n), total_of(inputs[0]));
+  tin_executable *general = tin_executable_new("CPU", inputs, 2, &y, 1, 0, NULL, 0);
+  float x[6] = {1, 1, 1, 1, 1, 1};
+  _Alignas(64) float result[7] = {0};
+  int64_t addresses[] = {address(x), 0, address(result), 0, 0};
+  assert_failure(tin_executable_run(general, false, addresses, 5, 0), TIN_ERR_STATE, "tin_executable_at");
+  for (int64_t size = 0; size <= 6; size++) {
+    assert_ok(tin_executable_run(tin_executable_at(general, &size, 1), false, addresses, 5, 0));
+    assert_true(result[0] == (float)size && result[size] == 0);
+    assert_true(size == 0 || result[size - 1] == (float)(size * size));
+  }
+  assert_failure(!tin_executable_at(general, (const int64_t[]){7}, 1), TIN_ERR_VALUE, "out of range");
+  assert_failure(!tin_executable_at(general, (const int64_t[]){9}, 1), TIN_ERR_VALUE, "bounds");
+}
+
 int main(void) {
-  const struct CMUnitTest tests[] = {SCOPED_TEST(two_passes_share_only_the_saved_memory),
-                                     SCOPED_TEST(bad_addresses_and_graphs_are_errors),
-                                     SCOPED_TEST(a_position_out_of_range_fails_only_its_own_run)};
+  const struct CMUnitTest tests[] = {
+      SCOPED_TEST(two_passes_share_only_the_saved_memory), SCOPED_TEST(bad_addresses_and_graphs_are_errors),
+      SCOPED_TEST(one_executable_serves_every_size), SCOPED_TEST(a_position_out_of_range_fails_only_its_own_run)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

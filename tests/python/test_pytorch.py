@@ -25,7 +25,7 @@ def test_eager(route):
     run(*PYTEST, *(HERE / f"pytorch/{name}_cases.py" for name in files), ROUTE=route)
 
 
-@pytest.mark.parametrize("cases", ["compile", "backend", "saved", "attention", "control"])
+@pytest.mark.parametrize("cases", ["compile", "backend", "saved", "attention", "control", "size"])
 def test_compile(cases):
     run(*PYTEST, HERE / f"pytorch/{cases}_cases.py")
 

@@ -89,14 +89,13 @@ def max_pool_backward(rank: int) -> Function:
         kernel, stride, padding, dilation = (
             per_axis(each, rank) for each in (kernel, stride or kernel, padding, dilation)
         )
-        axes = zip(x.shape[-rank:], gradient.shape[-rank:], kernel, stride, padding, dilation)
-        widths = [
-            (pad, (size - 1) * step + (window - 1) * gap + 1 - length - pad)
-            for length, size, window, step, pad, gap in axes
-        ]
+        axes = zip(gradient.shape[-rank:], kernel, stride, dilation)
+        spans = [(0, (size - 1) * step + (window - 1) * gap + 1) for size, window, step, gap in axes]
+        widths = [(pad, pad + step) for pad, step in zip(padding, stride)]
 
         def windows(y: Tensor) -> Tensor:
-            return y.pad([None] * (y.ndim - rank) + widths)._pool(kernel, stride, dilation)
+            batch = [None] * (y.ndim - rank)
+            return y.pad(batch + widths).shrink(batch + spans)._pool(kernel, stride, dilation)
 
         numbers = Tensor.arange(math.prod(x.shape[-rank:])).reshape(x.shape[-rank:])
         shape = (*gradient.shape, *[1] * rank)

@@ -16,6 +16,7 @@ from .. import _core
 from ..dtype import DType, _to_torch_dtype, dtypes
 from ..tensor import Tensor
 from ..transforms import with_gradients
+from ..uop.ops import UOp
 
 Function = Callable[..., Any]
 
@@ -118,7 +119,7 @@ def dtype_of(value: Any) -> DType:
         return value.dtype
     if isinstance(value, complex):
         return _core.promote(dtypes.complex64, default_float())
-    return dtypes.bool if isinstance(value, bool) else dtypes.int64 if isinstance(value, int) else default_float()
+    return dtypes.bool if isinstance(value, bool) else dtypes.int64 if isinstance(value, int | UOp) else default_float()
 
 
 def result_type(*operands: Any) -> DType:
@@ -144,6 +145,8 @@ def working_type(dtype: DType) -> DType:
 
 
 def to_type(value: Any, dtype: DType) -> Tensor:
+    if isinstance(value, UOp):
+        return to_type(Tensor(value).cast(dtypes.int64), dtype)
     if not isinstance(value, Tensor):
         return _core.from_number(value, dtype)
     if value.dtype is dtype:

@@ -5,11 +5,12 @@ memory of PyTorch's own tensors and on its stream.
 
     formulas.py   PyTorch's decompositions of the ops that the table lacks
     traced.py     what a node of such a graph says of its value
+    sizes.py      its symbolic sizes, as numbers and as variables
     recurrent.py  PyTorch's recurrent layers, kept whole
     control.py    its loops and branches
     translate.py  nodes as lazy tensors
     coverage.py   which nodes those are
-    part.py       a run of them as an executable, one for each set of sizes
+    part.py       a run of them as executables, for one set of sizes or for many
     constants.py  which weights have not changed since the last call
     passes.py     calling an executable
     program.py    a graph as parts, with PyTorch running the other ops between them

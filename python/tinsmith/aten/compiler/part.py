@@ -1,7 +1,13 @@
-"""Nodes that the table covers, as an executable for each set of sizes."""
+"""Nodes that the table covers, as executables.
+
+The first sizes get an executable of their own, and so do those that keep coming. For others the nodes are translated
+once, with variables for the symbols that have changed. If an op cannot take those, each size is translated, and the
+library finds the kernels that they can share.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,13 +17,16 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from ... import _core
-from ...context import Context
+from ...context import Context, setting
 from .constants import picker
 from .passes import Operand, Outputs, Pass
+from .sizes import Sizes, Symbols, evaluate, layout_at, variables_for
 from .traced import Layout, aten, device_name, is_static, is_tensor, layout_of, tensors_of, traced_layout, value_of
-from .translate import Translation, is_draw
+from .translate import Refusal, Translation, is_draw
 
+DYNAMIC = setting("DYNAMIC")
 MAX_VARIANTS = 32
+FREQUENT, RARE = 64, 8  # sizes get their own kernels after so many calls, unless they have only one call in so many
 # What a graph computes does not depend on how the program has set up Tinsmith's own tensors.
 TABLE_SETTINGS = {"DEFAULT_FLOAT": "float32", "DEFAULT_INT": "int32", "NO_GRAD": False}
 CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
@@ -38,8 +47,11 @@ def could_use_tf32(node: Node) -> bool:
 class Variant:
     """A part at one set of sizes."""
 
-    def __init__(self, executable: Any, forward: Pass) -> None:
-        self.executable, self.forward = executable, forward
+    def __init__(self, forward: Pass) -> None:
+        self.forward = forward
+        self.is_special = False  # whether its kernels are known to be for these sizes alone
+        self.calls = self.first_call = 0
+        self.successor: Variant | None = None
 
 
 class Part:
@@ -63,7 +75,10 @@ class Part:
         self.pick_tensors = picker([i for i, node in enumerate(inputs) if is_tensor(node)])
         self.draws = any(map(is_draw, nodes))
         self.products = list(filter(could_use_tf32, nodes))
-        self.variants = functools.lru_cache(MAX_VARIANTS)(self.compile)
+        self.sizes = Sizes([inputs[i] for i in self.watched])
+        self.calls = 0
+        self.variants = functools.lru_cache(MAX_VARIANTS)(self.new_variant)
+        self.generals = functools.lru_cache(MAX_VARIANTS)(self.new_general)
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
         forward = self.variant_for([layout_of(args[i]) for i in self.watched]).forward
@@ -72,10 +87,18 @@ class Part:
     def variant_for(self, watched: Sequence[Any]) -> Any:
         key = ops_allowed_tf32() if self.products else (), *watched
         variant = self.variants(*key)
-        if _core.executable_is_current(variant.executable):
-            return variant
-        self.variants.cache_clear()
-        return self.variants(*key)
+        if not _core.executable_is_current(variant.forward.executable):
+            self.variants.cache_clear()
+            self.generals.cache_clear()
+            self.calls = 0
+            variant = self.variants(*key)
+        self.calls += 1
+        if variant.is_special or variant.successor:
+            return variant.successor or variant
+        variant.calls += 1
+        if variant.calls >= FREQUENT and variant.calls * RARE > self.calls - variant.first_call:
+            variant.successor = self.new_variant(*key, is_special=True)
+        return variant.successor or variant
 
     def tensors_among(self, args: Sequence[Any]) -> Sequence[torch.Tensor]:
         """With a key for the random numbers, from PyTorch's generator for the device."""
@@ -83,25 +106,72 @@ class Part:
             return self.pick_tensors(args)
         return *self.pick_tensors(args), torch.empty((), dtype=torch.int64, device=self.device).random_()
 
-    def compile(self, allowed_tf32: tuple[Any, ...], *watched: Any) -> Variant:
-        translation = Translation(device_name(self.device))
-        layouts = dict(zip(self.watched, watched))
+    @functools.cached_property
+    def traced_layouts(self) -> list[Any]:
+        return list(map(traced_layout, self.inputs))
+
+    def new_variant(self, allowed_tf32: tuple[Any, ...], *watched: Any, is_special: bool = False) -> Variant:
+        is_special = is_special or self.calls == 0 or not DYNAMIC.value
+        layouts = list(self.traced_layouts)
+        for i, layout in zip(self.watched, watched):
+            layouts[i] = layout
+        symbols = self.sizes.read(watched)
+        translation = None if is_special else self.general_at(allowed_tf32, symbols, watched)
+        if translation is None:
+            with Context(DYNAMIC=not is_special):
+                translation = self.translate(allowed_tf32, layouts, {})
+
         operands = []
+        for i, (node, layout) in enumerate(zip(self.inputs, layouts)):
+            if isinstance(layout, Layout):
+                may_differ = node not in self.guarded or value_of(node).device != self.device
+                is_weight = "is_weight" in node.meta and not (translation.numbers and i in self.watched)
+                operands.append(Operand(node, translation.input_slots[node], layout, may_differ, is_weight))
+        if self.draws:
+            operands.append(Operand(None, translation.input_slots[None], Layout((), (), False, torch.int64)))
+        variant = self.passes(translation, operands)
+        variant.is_special, variant.first_call = is_special, self.calls
+        return variant
+
+    def general_at(self, allowed_tf32: tuple[Any, ...], symbols: Symbols, watched: Sequence[Any]) -> Translation | None:
+        """None unless a translation with variables serves these sizes."""
+        classes = self.sizes.classes(symbols)
+        traced = map(value_of, self.sizes.inputs)
+        others = (None if isinstance(x, torch.Tensor | torch.SymInt) else now for x, now in zip(traced, watched))
+        with contextlib.suppress(KeyError, ValueError):
+            if classes != symbols and self.sizes.explain(symbols, watched):
+                general = self.generals(allowed_tf32, tuple(classes.items()), *others)
+                return general and general.at(symbols)
+        return None
+
+    def new_general(self, allowed_tf32: tuple[Any, ...], classes: Any, *others: Any) -> Translation | None:
+        symbols, layouts = variables_for(classes), list(self.traced_layouts)
+        for i, other in zip(self.watched, others):
+            value = value_of(node := self.inputs[i])
+            if isinstance(value, torch.Tensor):
+                layouts[i] = layout_at(node, symbols)
+            else:
+                layouts[i] = evaluate(value, symbols) if isinstance(value, torch.SymInt) else other
+        with contextlib.suppress(Refusal, KeyError, NotImplementedError, TypeError, ValueError), Context(DYNAMIC=0):
+            return self.translate(allowed_tf32, layouts, symbols)
+        return None
+
+    def translate(self, allowed_tf32: tuple[Any, ...], layouts: Sequence[Any], symbols: Symbols) -> Translation:
+        translation = Translation(device_name(self.device), symbols)
         with Context(DEV=translation.device, **TABLE_SETTINGS), unset_fake_temporarily():
-            for i, node in enumerate(self.inputs):
-                layout = layouts[i] if i in layouts else traced_layout(node)
+            for node, layout in zip(self.inputs, layouts):
                 if isinstance(layout, Layout):
-                    may_differ = node not in self.guarded or value_of(node).device != self.device
-                    slot = translation.add_input(node, layout)
-                    operands.append(Operand(node, slot, layout, may_differ, "is_weight" in node.meta))
+                    translation.add_input(node, layout)
                 else:
                     translation.values[node] = layout
             if self.draws:
-                operands.append(Operand(None, translation.add_key(), Layout((), (), False, torch.int64)))
-            rounded = [node for node in self.products if node.target in allowed_tf32]
-            return self.finish(translation, operands, rounded)
+                translation.add_key()
+            self.compile(translation, [node for node in self.products if node.target in allowed_tf32])
+        return translation
 
-    def finish(self, translation: Translation, operands: list[Operand], rounded: list[Node]) -> Variant:
+    def compile(self, translation: Translation, rounded: list[Node]) -> None:
         translation.add(self.nodes)
-        executable = translation.compile(self.outputs.results, [], rounded)
-        return Variant(executable, Pass(executable, False, operands, self.outputs, translation, self.device))
+        translation.compile(self.outputs.results, [], rounded)
+
+    def passes(self, translation: Translation, operands: list[Operand]) -> Variant:
+        return Variant(Pass(translation, False, operands, self.outputs, self.device))

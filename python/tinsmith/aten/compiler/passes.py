@@ -63,14 +63,14 @@ class Pass:
 
     def __init__(
         self,
-        executable: Any,
+        translation: Translation,
         backward: bool,
         operands: Sequence[Operand],
         outputs: Outputs,
-        translation: Translation,
         device: torch.device,
     ) -> None:
-        self.executable, self.backward = executable, backward
+        executable, general = translation.executable, translation.general or translation
+        self.executable, self.numbers, self.backward = executable, translation.numbers, backward
         self.workspace_bytes = _core.executable_workspace_bytes(executable, backward)
         self.operands, self.device = operands, device
         self.used = [i for i, each in enumerate(operands) if _core.executable_uses(executable, backward, each.slot)]
@@ -83,8 +83,10 @@ class Pass:
         self.written = {i for i in self.used if operands[i].node in translation.writes}
         weights = (i for i in self.used if operands[i].is_weight and not operands[i].may_differ)
         candidates = {i: operands[i].slot for i in weights if i not in self.written}
-        self.constants = Constants(executable, candidates) if candidates else None
-        self.makers = [result_maker(node, translation.values[node].shape, device) for node in outputs.results]
+        if candidates and not general.constants:
+            general.constants = Constants(general.executable, candidates)
+        self.constants = general.constants if candidates else None
+        self.makers = [result_maker(node, translation.shape(node), device) for node in outputs.results]
 
         slots = [each.slot for each in operands] + [translation.slots[backward, node] for node in outputs.results]
         others = [i for i in range(len(slots)) if i not in candidates]
@@ -106,6 +108,8 @@ class Pass:
         pool = [*tensors, *[make() for make in self.makers]]
         if self.constants:
             executable = self.constants(tensors)
+            if self.numbers:
+                executable = _core.executable_at(executable, self.numbers)
             addresses = list(self.merge([*map(address_of, self.pick_others(pool)), *self.constants.addresses(tensors)]))
         else:
             executable, addresses = self.executable, list(map(address_of, pool))

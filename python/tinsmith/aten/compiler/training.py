@@ -32,10 +32,10 @@ SAVED_ALIGNMENT = {"cpu": 64, "cuda": 256}
 
 
 class TrainingVariant(Variant):
-    def __init__(self, executable: Any, forward: Pass, backward: Pass, kept: list[int], copied: list[int]) -> None:
-        super().__init__(executable, forward)
+    def __init__(self, forward: Pass, backward: Pass, kept: list[int], copied: list[int]) -> None:
+        super().__init__(forward)
         self.backward = backward
-        self.saved_bytes = _core.executable_saved_bytes(executable)
+        self.saved_bytes = _core.executable_saved_bytes(forward.executable)
         self.n_kept, self.pick_kept = len(kept), picker(kept)
         self.copied = copied  # the inputs of which the backward pass gets a copy
         self.nothing = torch.empty(0, device="cpu")
@@ -74,35 +74,39 @@ class TrainingPart(Part):
         self.is_settled = bool(self.watched)
         self.receipts: weakref.WeakValueDictionary[int, Receipt] = weakref.WeakValueDictionary()
 
-    def finish(self, translation: Translation, operands: list[Operand], rounded: list[Node]) -> TrainingVariant:
+    def compile(self, translation: Translation, rounded: list[Node]) -> None:
         later = set(self.tangents)
         for node in self.nodes:
             if not later.isdisjoint(node.all_input_nodes):
                 later.add(node)
         translation.add([node for node in self.nodes if node not in later])
-        tangents = []
         for node in self.tangents:
-            layout = dense_layout(node, translation.shape_like(node))
-            tangents.append(Operand(node, translation.add_input(node, layout), layout, may_differ=True))
+            translation.add_input(node, dense_layout(node, translation.shape(node)))
         translation.add([node for node in self.nodes if node in later])
 
-        executable = translation.compile(self.outputs.results, self.gradients.results, rounded)
-        if any(_core.executable_uses(executable, False, tangent.slot) for tangent in tangents):
+        translation.compile(self.outputs.results, self.gradients.results, rounded)
+        if any(_core.executable_uses(translation.executable, False, translation.input_slots[x]) for x in self.tangents):
             raise Refusal(self.nodes)  # the forward pass makes all checks, and one needs a gradient
+
+    def passes(self, translation: Translation, operands: list[Operand]) -> TrainingVariant:
+        tangents = [
+            Operand(node, translation.input_slots[node], dense_layout(node, translation.shape(node)), may_differ=True)
+            for node in self.tangents
+        ]
         results = [
-            Operand(node, translation.slots[False, node], dense_layout(node, translation.values[node].shape))
+            Operand(node, translation.slots[False, node], dense_layout(node, translation.shape(node)))
             for node in self.outputs.results
         ]
         pool = operands + results
-        needed = [i for i, each in enumerate(pool) if _core.executable_uses(executable, True, each.slot)]
+        needed = [i for i, each in enumerate(pool) if _core.executable_uses(translation.executable, True, each.slot)]
         if not self.is_settled:
             self.n_kept, self.is_settled = len(needed), True
         # A hook on saved tensors, or an assignment to `data`, may change how one lies in memory.
         kept = [Operand(None, pool[i].slot, pool[i].layout, may_differ=True) for i in needed]
         copied = [i for i in needed if i < len(operands) and protective_clones(pool[i].node)]
-        forward = Pass(executable, False, operands, self.outputs, translation, self.device)
-        backward = Pass(executable, True, tangents + kept, self.gradients, translation, self.device)
-        return TrainingVariant(executable, forward, backward, needed, copied)
+        forward = Pass(translation, False, operands, self.outputs, self.device)
+        backward = Pass(translation, True, tangents + kept, self.gradients, self.device)
+        return TrainingVariant(forward, backward, needed, copied)
 
     def forward(self, *args: Any) -> tuple[Any, ...]:
         variant = self.variant_for([layout_of(args[i]) for i in self.watched])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -15,10 +16,12 @@ from torch.utils._pytree import tree_leaves
 from ... import _core
 from ...dtype import dtypes
 from ...tensor import Tensor
+from ...uop.ops import UOp
 from ..draws import DRAWING, Draws
 from ..storage import Window, dense_strides, stride_order, view_of
 from ..table import PLACEMENT, TABLE, check, from_torch_dtype, to_type
 from .control import is_body, loop_of
+from .sizes import Symbols, evaluate, evaluate_all
 from .traced import (
     SYMBOLIC,
     Layout,
@@ -43,6 +46,7 @@ QUESTIONS: dict[Any, Callable[..., Any]] = {
 }
 # These count in a storage, so they need to know how their first argument lies in it.
 STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default)
+ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
 ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 
 
@@ -70,17 +74,36 @@ def is_arithmetic(node: Node) -> bool:
 
 
 class Translation:
-    """The values of nodes on one device, in terms of placeholders for the memory of their inputs."""
+    """The values of nodes on one device, in terms of placeholders for the memory of their inputs.
 
-    def __init__(self, device: str) -> None:
-        self.device = device
+    With `symbols`, sizes are what PyTorch's expressions make of those, and the variables among them are parameters.
+    """
+
+    def __init__(self, device: str, symbols: Symbols | None = None) -> None:
+        self.device, self.symbols = device, symbols or {}
         self.values: dict[Node, Any] = {}
-        self.parameters: list[Tensor] = []
+        self.parameters: list[Any] = [each for each in self.symbols.values() if isinstance(each, UOp)]
+        self.input_slots: dict[Node | None, int] = {}  # None has that of the key
         self.targets: dict[Node, tuple[Tensor, bool]] = {}  # the view that writes an input, and whether it is negated
         self.writes: dict[Node, Tensor] = {}
         self.assertions: list[Tensor] = []
         self.draws: Draws | None = None
         self.slots: dict[tuple[bool, Node], int] = {}  # of each result, by whether it is the backward pass's
+        self.sizes: set[Any] = set()  # the expressions for those of all values
+        self.numbers: list[int] = []  # for the variables
+        self.general: Translation | None = None  # what this is one size of
+        self.executable: Any = None
+        self.constants: Any = None
+
+    def at(self, symbols: Symbols) -> Translation | None:
+        """A compiled translation at these values of its variables. None if an axis has no elements, or just one."""
+        if any(evaluate(size, symbols) < 2 for size in self.sizes):
+            return None
+        sized = copy.copy(self)
+        sized.general, sized.symbols = self, symbols
+        sized.numbers = [symbols[symbol] for symbol, each in self.symbols.items() if isinstance(each, UOp)]
+        sized.executable = _core.executable_at(self.executable, sized.numbers)
+        return sized
 
     @property
     def n_slots(self) -> int:
@@ -90,34 +113,50 @@ class Translation:
         self.parameters.append(_core.param(len(self.parameters), shape, dtype, self.device))
         return self.parameters[-1]
 
-    def add_input(self, node: Node, layout: Layout) -> int:
-        """Gives its slot. An op that ran in PyTorch may have given another dtype than it did while tracing."""
+    def add_input(self, node: Node, layout: Layout) -> None:
+        """An op that ran in PyTorch may have given another dtype than it did while tracing."""
         shape, strides, dtype = tuple(layout.shape), layout.strides, from_torch_dtype(layout.dtype)
-        order = stride_order(strides)
+        order = traced_order(node) if self.symbols else stride_order(strides)
+        self.input_slots[node] = len(self.parameters)
         if 0 in shape or has_strides(shape, strides, dense_strides(shape)):
             view = self.add_parameter(shape, dtype)
         elif has_strides(shape, strides, dense_strides(shape, order)):
             view = from_order(self.add_parameter(tuple(shape[axis] for axis in order), dtype), order)
         else:
             count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
-            view = view_of(self.add_parameter((count,), dtype), Window(shape, strides, 0))
+            elements, window = self.add_parameter((count,), dtype), Window(shape, strides, 0)
+            is_symbolic = isinstance(count, UOp)
+            view = _core.as_strided(elements, *window) if is_symbolic else view_of(elements, window)
         self.targets[node] = view, layout.negated
         self.values[node] = to_type(-view if layout.negated else view, from_torch_dtype(value_of(node).dtype))
-        return len(self.parameters) - 1
+        self.check_shape(node)
 
-    def add_key(self) -> int:
+    def add_key(self) -> None:
+        self.input_slots[None] = len(self.parameters)
         self.draws = Draws(self.add_parameter((), dtypes.uint64))
-        return len(self.parameters) - 1
 
     def add(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             try:
                 self.values[node] = self.evaluate(node)
+                self.check_shape(node)
             except Exception as error:  # if the arguments are wrong, PyTorch will say so in its own words
                 raise Refusal({node}) from error
 
-    def shape_like(self, node: Node) -> tuple[int, ...]:
-        """The shape of a tensor that has no value yet, from one that was traced with the same sizes."""
+    def check_shape(self, node: Node) -> None:
+        if not (self.symbols and is_tensor(node) and isinstance(self.values[node], Tensor)):
+            return
+        shape = self.shape(node)
+        if self.values[node].shape != shape:
+            raise NotImplementedError("a shape is not known to be the traced one")
+        self.sizes.update(x.node.expr for x, size in zip(value_of(node).shape, shape) if isinstance(size, UOp))
+
+    def shape(self, node: Node) -> tuple[Any, ...]:
+        """That of a tensor that has no value yet is the shape of one that was traced with the same sizes."""
+        if self.symbols:
+            return evaluate_all(value_of(node).shape, self.symbols)
+        if node in self.values:
+            return self.values[node].shape
         if is_static(node):
             return tuple(value_of(node).shape)
         sizes = str(value_of(node).shape)
@@ -126,8 +165,8 @@ class Translation:
                 return value.shape
         raise Refusal({node})
 
-    def compile(self, forward: Sequence[Node], backward: Sequence[Node], rounded: Sequence[Node]) -> Any:
-        """The executable with these results. The products and convolutions of `rounded` may use TF32."""
+    def compile(self, forward: Sequence[Node], backward: Sequence[Node], rounded: Sequence[Node]) -> None:
+        """Makes the executable with these results. The products and convolutions of `rounded` may use TF32."""
         results = [(False, node) for node in forward] + [(True, node) for node in backward]
         self.slots = {result: slot for slot, result in enumerate(results, len(self.parameters))}
         # Of a convolution's gradients, the third is the bias's.
@@ -137,7 +176,7 @@ class Translation:
             stored = [self.stored(node) for _, node in results]
             self.attach_assertions(stored, len(forward))
             self.write_inputs()
-            return _core.executable(self.device, self.parameters, stored, len(backward), sums)
+            self.executable = _core.executable(self.device, self.parameters, stored, len(backward), sums)
         except (NotImplementedError, ValueError) as error:  # such as a kernel of too many loops
             raise Refusal(self.values) from error
 
@@ -147,7 +186,7 @@ class Translation:
 
     def attach_assertions(self, stored: list[Tensor], n_forward: int) -> None:
         """An assertion is computed only if a result depends on it, so the smallest of the forward pass is made to."""
-        carriers = sorted((x.numel(), i) for i, x in enumerate(stored[:n_forward]) if x.numel())
+        carriers = sorted((x.max_numel(), i) for i, x in enumerate(stored[:n_forward]) if x.max_numel())
         if self.assertions and not carriers:
             raise Refusal({node for node in self.values if node.target in ASSERTIONS})
         for holds in self.assertions:
@@ -164,11 +203,14 @@ class Translation:
         return torch.fx.map_arg(arguments, self.value)
 
     def value(self, node: Node) -> Any:
+        if self.numbers and isinstance(self.values.get(node), UOp):
+            return evaluate(value_of(node), self.symbols)
         return functools.partial(self.run_body, value_of(node)) if is_body(node) else self.values[node]
 
     def run_body(self, body: GraphModule, *args: Any) -> list[Any]:
         """The results of a graph inside this one."""
-        inner = Translation(self.device)
+        inner = Translation(self.device, self.symbols)
+        inner.sizes = self.sizes
         inner.values.update(zip(body.graph.find_nodes(op="placeholder"), args, strict=True))
         inner.add([node for node in body.graph.nodes if node.op in ("call_function", "get_attr") and not is_body(node)])
         return [inner.typed(x) if isinstance(x, Node) else x for x in tree_leaves(body.graph.output_node().args)]
@@ -183,6 +225,12 @@ class Translation:
         if node.op == "get_attr":
             return constant(value_of(node))
         args, kwargs = self.resolve((node.args, node.kwargs))
+        if is_arithmetic(node) and any(isinstance(each, UOp) for each in args):
+            if op in ORDERINGS:
+                return bool(op(*args))  # which fails unless the bounds decide
+            if not isinstance(value_of(node), torch.SymInt):
+                raise NotImplementedError("a variable is taken only to compute integers")
+            return evaluate(value_of(node), self.symbols)
         if op is operator.getitem or is_arithmetic(node):
             return QUESTIONS.get(op, op)(*args, **kwargs)
         if loop := loop_of(node):
