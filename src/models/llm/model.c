@@ -68,12 +68,12 @@ static tin_status complete_from_archive(tin_llm *model, tin_archive *archive) {
   tin_status status = tensors ? TIN_OK : tin_error_kind();
   for (int i = 0; i < count && tensors && status == TIN_OK; i++) {
     const char *name = tin_archive_name(archive, i);
-    /* Getting its values, which are lazy, refuses a type that cannot be unpacked. */
-    tin_tensor *values = tin_archive_get(archive, name),
-               *stored = values ? tin_archive_get_stored(archive, name) : NULL;
+    tin_tensor *stored = tin_archive_get_stored(archive, name);
+    /* Getting the values of bytes, which are lazy, refuses a type that cannot be unpacked. */
+    tin_tensor *values = tin_dtype_of(stored) == TIN_UINT8 ? tin_archive_get(archive, name) : stored;
     bool is_quantized = tin_dtype_of(values) != tin_dtype_of(stored);
     tensors[i] = (tn_named_tensor){name, is_quantized ? tin_archive_type(archive, name) : "", stored};
-    if (!stored) status = tin_error_kind();
+    if (!values) status = tin_error_kind();
   }
   if (status == TIN_OK) status = complete(model, tensors, count);
   tn_free(tensors);
