@@ -73,8 +73,9 @@ typedef struct tn_step {
   tin_tensor *pages;          /* (sessions, any): its pages of the cache, in order */
   tin_dim keys[TN_N_REACHES]; /* the most tokens that any session attends to */
 } tn_step;
-/* Writes the tokens' keys and values to the cache, and scores each session's next token: (sessions, vocabulary). */
-tin_tensor *tn_transform(const tin_llm *model, const tn_step *step);
+/* Runs the layers from `first` to `end` - 1, which write the tokens' keys and values to the cache. `x` is what the
+ * layers before gave, or NULL. The last layer gives the scores of each session's next token: (sessions, vocabulary). */
+tin_tensor *tn_transform(const tin_llm *model, const tn_step *step, tin_tensor *x, int64_t first, int64_t end);
 
 /* step.c */
 

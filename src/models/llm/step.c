@@ -10,9 +10,10 @@ enum { START, IS_LONG, TOKENS }; /* the columns of the table. The pages follow t
 typedef struct request {
   const tin_llm *model;
   tin_dim sizes[N_SIZES];
+  int64_t first_layer, end_layer;
 } request;
 
-/* The arguments are the table, and then those sizes that are symbolic. */
+/* The arguments are the table, what any earlier layers gave, and then those sizes that are symbolic. */
 static tin_tuple *step_function(void *context, tin_tensor *const *arguments, int n_arguments) {
   request r = *(request *)context;
   for (int i = N_SIZES - 1; i >= 0; i--)
@@ -24,7 +25,9 @@ static tin_tuple *step_function(void *context, tin_tensor *const *arguments, int
                   .is_long = tin_narrow(table, 1, IS_LONG, 1),
                   .pages = tin_narrow(table, 1, first_page, tin_size(arguments[0], 1) - first_page),
                   .keys = {r.sizes[KEYS + TN_FULL], r.sizes[KEYS + TN_WINDOWED]}};
-  return step.tokens ? tin_tuple_of(TIN_TENSORS(tin_contiguous(tin_detach(tn_transform(r.model, &step))))) : NULL;
+  if (!step.tokens) return NULL;
+  tin_tensor *y = tn_transform(r.model, &step, r.first_layer ? arguments[1] : NULL, r.first_layer, r.end_layer);
+  return tin_tuple_of(TIN_TENSORS(tin_contiguous(tin_detach(y))));
 }
 
 tin_jit *tn_step_jit(void) { return tin_jit_new(step_function, NULL); }
@@ -75,19 +78,30 @@ static tin_tensor *table_for(const request *r, const tn_reading *readings, int n
   return table;
 }
 
+/* Runs the layers from the last that `r` has run, which gave `x`, up to `end`. */
+static tin_tensor *run_layers(request *r, tin_tensor *table, tin_tensor *x, int64_t end) {
+  r->first_layer = r->end_layer;
+  r->end_layer = end;
+  tin_tensor *arguments[2 + N_SIZES] = {table, x};
+  int n_arguments = r->first_layer ? 2 : 1;
+  tin_jit_request call = {.context = r, .key = end};
+  for (int i = 0; i < N_SIZES; i++) {
+    bool is_symbolic = tin_dim_is_symbolic(r->sizes[i]);
+    if (is_symbolic) arguments[n_arguments++] = tin_from_dim(r->sizes[i]);
+    call.key = (int64_t)tn_mix((uint64_t)call.key, is_symbolic ? 0 : (uint64_t)r->sizes[i]);
+  }
+  return tin_tuple_get(tin_jit_call_with(r->model->step, arguments, n_arguments, &call), 0);
+}
+
 tin_tensor *tn_run_step(tin_llm *model, const tn_reading *readings, int n_readings, int64_t length) {
   tin_scope scope = tin_scope_begin();
   request r = request_for(model, readings, n_readings, length);
   for (int i = 0; i < N_SIZES; i++)
     if (r.sizes[i] == TIN_DIM_INVALID) return tin_scope_return(scope, NULL);
-  tin_tensor *arguments[1 + N_SIZES] = {table_for(&r, readings, n_readings, length)};
-  int n_arguments = 1;
-  tin_jit_request call = {.context = &r};
-  for (int i = 0; i < N_SIZES; i++) {
-    bool is_symbolic = tin_dim_is_symbolic(r.sizes[i]);
-    if (is_symbolic) arguments[n_arguments++] = tin_from_dim(r.sizes[i]);
-    call.key = (int64_t)tn_mix((uint64_t)call.key, is_symbolic ? 0 : (uint64_t)r.sizes[i]);
-  }
-  tin_tuple *results = tin_jit_call_with(model->step, arguments, n_arguments, &call);
-  return tin_scope_return(scope, tin_narrow(tin_tuple_get(results, 0), 0, 0, n_readings));
+  tin_tensor *table = table_for(&r, readings, n_readings, length), *x = NULL;
+  /* Launching all layers takes an eighth of the time that a GPU needs to decode, so it is first given some to do. */
+  int64_t head_start = model->on_gpu && length == 1 ? model->settings.layers / 6 : 0;
+  if (head_start) x = run_layers(&r, table, NULL, head_start);
+  x = run_layers(&r, table, x, model->settings.layers);
+  return tin_scope_return(scope, tin_narrow(x, 0, 0, n_readings));
 }

@@ -124,7 +124,16 @@ static tin_tensor *run_layer(const pass *p, int64_t number, tin_tensor *x) {
   return tin_scope_return(scope, tin_add(x, normalize(p, fed, &layer->after_feed_norm)));
 }
 
-tin_tensor *tn_transform(const tin_llm *model, const tn_step *step) {
+/* (tokens, width) */
+static tin_tensor *embed(const pass *p, tin_tensor *tokens) {
+  const tin_llm *model = p->model;
+  tin_tensor *x = widen(tn_values_of(&model->embeddings, tokens));
+  if (tn_has_trait(p->settings, TN_OUTER_NORMS)) x = tin_mul(x, tin_float(sqrt((double)model->width)));
+  if (model->position_embeddings.stored) x = tin_add(x, widen(tn_values_of(&model->position_embeddings, p->positions)));
+  return tin_contiguous(tin_flatten(x, 0, 1));
+}
+
+tin_tensor *tn_transform(const tin_llm *model, const tn_step *step, tin_tensor *x, int64_t first, int64_t end) {
   const tn_llm_settings *settings = &model->settings;
   pass p = {model, settings, tin_size(step->tokens, 0), tin_size(step->tokens, 1)};
   p.positions = tin_add(step->starts, tin_iota(p.length, TIN_INT32));
@@ -134,11 +143,9 @@ tin_tensor *tn_transform(const tin_llm *model, const tn_step *step) {
   for (tn_reach reach = 0; reach < n_reaches; reach++)
     if (!p.new_cells || (p.length != 1 && !p.outlooks[reach].sees)) return NULL;
 
-  tin_tensor *x = widen(tn_values_of(&model->embeddings, step->tokens));
-  if (tn_has_trait(settings, TN_OUTER_NORMS)) x = tin_mul(x, tin_float(sqrt((double)model->width)));
-  if (model->position_embeddings.stored) x = tin_add(x, widen(tn_values_of(&model->position_embeddings, p.positions)));
-  x = tin_contiguous(tin_flatten(x, 0, 1)); /* (tokens, width) */
-  for (int64_t number = 0; number < settings->layers && x; number++) x = run_layer(&p, number, x);
+  if (first == 0) x = embed(&p, step->tokens);
+  for (int64_t number = first; number < end && x; number++) x = run_layer(&p, number, x);
+  if (end < settings->layers) return x;
   x = normalize(&p, x, &model->final_norm);
   return soft_cap(tn_project(model, x, &model->scorer, NULL, TIN_FLOAT32), settings->score_cap);
 }
