@@ -2,6 +2,7 @@
 #include "tinsmith/control.h"
 
 #include "tensor/build.h"
+#include "tensor/history.h"
 #include "tensor/journal.h"
 #include "tensor/write.h"
 #include "transform/control.h"
@@ -96,10 +97,26 @@ static tn_node *make_call(tracer *t) {
   return tn_loop_call(&t->maker);
 }
 
+/* To a gradient, each output of a call follows from all its inputs. State outlives the loop, and must not take along
+ * the history of weights that it only saw detached. Lowering makes the two calls one again. */
+static tn_node *last_state(tn_node *call, int carry) {
+  tn_node *output = tn_loop_output(call, carry), **arguments = TN_SCRATCH(tn_node *, call->n_src);
+  bool *needed = TN_SCRATCH(bool, call->n_src);
+  if (!output || !arguments || !needed) return NULL;
+  if (!tn_is_inexact(output->dtype)) return output;
+  needed[tn_carry_slot(carry)] = true;
+  if (!tn_find_needed_slots(call, tn_gradient_edge, needed)) return NULL;
+  for (int slot = 0; slot < call->n_src - 1; slot++) {
+    tn_node *x = call->src[1 + slot];
+    arguments[slot] = slot < tn_n_loop_inputs(call) && !needed[slot] && tn_is_inexact(x->dtype) ? tn_detached(x) : x;
+  }
+  return tn_loop_output(tn_call_node(tn_callee_of(call), call->src[0], arguments), carry);
+}
+
 static bool write_state(const tracer *t, tn_node *call) {
   for (int i = 0; i < t->journal.entries.count; i++) {
     tn_storage *storage = t->journal.entries.at[i].storage;
-    if (!tn_write(storage, storage->node, tn_loop_output(call, t->first_state + i))) return false;
+    if (!tn_write(storage, storage->node, last_state(call, t->first_state + i))) return false;
   }
   return true;
 }

@@ -44,6 +44,8 @@ static inline tn_node *tn_loop_output(tn_node *call, int position) {
 }
 /* Whether the body gives `carry` back as it got it. */
 bool tn_keeps_carry(const tn_node *call, int carry);
+/* Given some slots, marks those that they need along the body's `edge`s. The two slots of a carry go together. */
+bool tn_find_needed_slots(const tn_node *call, tn_edge_function edge, bool *needed);
 
 /* Making one. */
 

@@ -75,6 +75,25 @@ bool tn_keeps_carry(const tn_node *call, int carry) {
   return next->op == TIN_OP_PARAM && next->args[0] == tn_carry_slot(carry);
 }
 
+bool tn_find_needed_slots(const tn_node *call, tn_edge_function edge, bool *needed) {
+  const tn_node *body = call->src[0];
+  int n_inputs = tn_n_loop_inputs(call), n_seen = 0;
+  tn_order order = {0};
+  bool ok = true;
+  for (bool grew = true; ok && grew;) {
+    for (int i = 0; ok && i < body->n_src; i++) {
+      if (i < tn_loop_of(call)->n_carries) needed[tn_carry_slot(i)] = needed[n_inputs + i] |= needed[tn_carry_slot(i)];
+      if (needed[n_inputs + i]) ok = tn_order_add(&order, body->src[i], edge, NULL);
+    }
+    for (grew = n_seen < order.nodes.count; n_seen < order.nodes.count; n_seen++) {
+      const tn_node *node = order.nodes.at[n_seen];
+      if (node->op == TIN_OP_PARAM || node->op == TIN_OP_SCALAR) needed[node->args[0]] = true;
+    }
+  }
+  tn_order_free(&order);
+  return ok;
+}
+
 /* The call. */
 
 static bool add_saved_values(const tn_loop *loop, tn_node *const *inputs, tn_nodes *values) {

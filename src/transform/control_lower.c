@@ -9,33 +9,9 @@
 
 enum { MAX_STACK_ELEMENTS = 1 << 30 }; /* up to here a GPU computes addresses in 32 bits */
 
-/* What is needed. */
-
 static tn_node *plain_edge(void *unused, tn_node *node, int i) {
   (void)unused;
   return tn_plain_edge(node, i);
-}
-
-/* Given the outputs that are read, marks the other slots that they need: a carry's output stands for its next value. */
-static bool find_needed_slots(tn_node *call, bool *needed) {
-  const tn_loop *loop = tn_loop_of(call);
-  const tn_node *body = call->src[0];
-  int n_inputs = tn_n_loop_inputs(call), n_seen = 0;
-  tn_order order = {0};
-  bool ok = needed[0] = true;
-  if (loop->repetition.is_tested) needed[n_inputs + TN_FLAG_CARRY] = true;
-  for (bool grew = true; ok && grew;) {
-    for (int i = 0; ok && i < body->n_src; i++) {
-      if (i < loop->n_carries) needed[tn_carry_slot(i)] = needed[n_inputs + i] |= needed[tn_carry_slot(i)];
-      if (needed[n_inputs + i]) ok = tn_order_add(&order, body->src[i], plain_edge, NULL);
-    }
-    for (grew = n_seen < order.nodes.count; n_seen < order.nodes.count; n_seen++) {
-      const tn_node *node = order.nodes.at[n_seen];
-      if (node->op == TIN_OP_PARAM || node->op == TIN_OP_SCALAR) needed[node->args[0]] = true;
-    }
-  }
-  tn_order_free(&order);
-  return ok;
 }
 
 /* The repeated function. */
@@ -236,7 +212,12 @@ static bool mark_operands(lowering *l, int position) {
     l->needed[call][node->args[0]] |= passed < 0;
     return true;
   }
-  if (tn_loop_of(node) && !find_needed_slots(node, l->needed[position])) return false;
+  if (tn_loop_of(node)) {
+    bool *needed = l->needed[position];
+    needed[0] = true;
+    needed[tn_carry_slot(TN_FLAG_CARRY)] |= tn_loop_of(node)->repetition.is_tested;
+    if (!tn_find_needed_slots(node, plain_edge, needed)) return false;
+  }
   for (int i = 0; (edge = tn_plain_edge(node, i)); i++)
     if (!tn_loop_of(node) || l->needed[position][i]) mark_live(l, edge);
   return true;

@@ -212,6 +212,17 @@ def test_each_trip_draws_and_writes_as_plain_code_does():
     close(run(scan), run(unrolled), 1e-4)
 
 
+def test_detached_state_takes_no_history_from_one_replay_to_the_next():
+    w, average = draw(4).realize(), Tensor.zeros(4).contiguous().realize()
+
+    def step(h, x):
+        average[1:] = (average * 0.5 + h * w).detach()[1:]
+        return h * w + x - average.detach(), None
+
+    train = TinyJit(lambda xs: scan(step, xs[0], xs)[0].sum().gradient(w)[0])
+    assert np.isfinite([train(draw(3, 4, seed=seed)).numpy() for seed in range(4)]).all() and train.replays == 2
+
+
 def test_a_failed_body_changes_nothing():
     state = Tensor([1.0]).realize()
 
@@ -350,6 +361,7 @@ def test_sharded_tensors():
         (lambda x: scan(lambda h, _: (h, None), x), ValueError, "neither a sequence nor a length"),
         (lambda x: scan(lambda h, _: (h, None), x, length=-1), ValueError, "scan"),
         (lambda x: while_loop(lambda h: h > 0, lambda h: h, x), ValueError, "one element"),
+        (lambda x: scan(lambda h, _: (h[h > 0], None), x, length=1), RuntimeError, "cannot depend on the arguments"),
         (lambda x: cond(x[0] > 0, lambda: x, lambda: x[0]), ValueError, "result 0"),
     ],
 )
