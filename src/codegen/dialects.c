@@ -19,7 +19,7 @@ const tn_syntax tn_syntaxes[] = {
                       .library = {tn_embedded_basics, tn_embedded_math, tn_embedded_scalars, tn_embedded_algorithms,
                                   tn_embedded_attend, tn_embedded_attend_paged, tn_embedded_winograd, tn_embedded_dots,
                                   tn_embedded_amx, tn_embedded_attend_products, tn_embedded_sort},
-                      .entry = "QUICKLY void",
+                      .entry = "void",
                       .helper = "static inline __attribute__((always_inline))",
                       .spaces = {"", "", ""},
                       .restricted = "restrict ",

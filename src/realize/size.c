@@ -49,8 +49,9 @@ static tin_status compute_count(tn_node *count) {
   bool ok = tn_order_add(&s.needed, count, tn_value_edge, NULL) && find_shared(&s) && TN_PUSH(&wanted, count);
   for (int i = 0; ok && i < s.needed.nodes.count; i++)
     if (s.needed.nodes.at[i]->op == TIN_OP_PARAM)
-      ok = tn_fail(TIN_ERR_STATE, "a size, or the trips of a while loop that collects or has a gradient, cannot depend on "
-                                  "the arguments of a loop's body or of vmap; give a fixed `size`, or use scan and cond");
+      ok = tn_fail(TIN_ERR_STATE,
+                   "a size, or the trips of a while loop that collects or has a gradient, cannot depend on "
+                   "the arguments of a loop's body or of vmap; give a fixed `size`, or use scan and cond");
   const bool *costly = ok ? tn_find_costly(&s.needed) : NULL;
   for (int i = 0; (ok = ok && costly) && i < s.needed.nodes.count; i++) {
     tn_node *node = s.needed.nodes.at[i];

@@ -29,7 +29,9 @@ tn_simd tn_begin_phase(tn_writer *w, const tin_kernel *kernel) {
   static const tin_kernel nothing;
   tn_phase *phase = w->phase;
   if (!kernel) kernel = &nothing;
-  tn_open_function(w, w->syntax->entry, tn_format(w, "%s_%d", phase->name, phase->code->n_phases),
+  const char *effort = kernel->kind == TIN_KERNEL_CONTRACTION ? "MORE_QUICKLY" : "QUICKLY"; /* see preamble.inc */
+  tn_open_function(w, tn_format(w, "%s %s", effort, w->syntax->entry),
+                   tn_format(w, "%s_%d", phase->name, phase->code->n_phases),
                    SERIES(phase->buffers, phase->scalars, phase->shared, phase->local, phase->first, phase->last));
   phase->local_bytes = TN_CACHE_LINE;
   declare_arguments(w, kernel);

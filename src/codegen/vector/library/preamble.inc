@@ -39,11 +39,20 @@ typedef union {
   double f;
 } scalar;
 
-/* A kernel comes vectorized and unrolled, so gcc's -O2 would only take longer. The second flag fuses multiply-adds. */
+/* A kernel comes vectorized and unrolled, so gcc's -O2 would only take longer, and so would the passes of -O1 that are
+ * left out here. The second flag fuses multiply-adds. A contraction spends its time in its microkernel, so its many
+ * loops around that can do with less still. */
 #if defined(__clang__) || __GNUC__ < 12
 #define QUICKLY
+#define MORE_QUICKLY
 #else
-#define QUICKLY __attribute__((optimize("O1", "expensive-optimizations")))
+#define FEW_PASSES                                                                                                     \
+  "O1", "expensive-optimizations", "no-dse", "no-ssa-backprop", "no-tree-bit-ccp", "no-tree-dse",                      \
+      "no-tree-loop-ivcanon", "no-tree-pta", "no-tree-scev-cprop", "no-tree-sink"
+#define QUICKLY __attribute__((optimize(FEW_PASSES)))
+#define MORE_QUICKLY                                                                                                   \
+  __attribute__((optimize(FEW_PASSES, "ira-region=one", "no-shrink-wrap", "no-thread-jumps", "no-tree-dominator-opts", \
+                          "no-tree-reassoc", "no-tree-slsr")))
 #endif
 
 HELPER i64 least(i64 a, i64 b) { return a < b ? a : b; }
