@@ -130,15 +130,15 @@ def test_a_model_holds_its_weights_once_for_any_batch_and_frees_them():
     def run(rows):
         x = given(rows, 256)
         for w in weights:
-            x = (x @ w.T).tanh()
+            x = (x @ w).tanh()
         x.realize()
 
     held = memory()
-    with Context(NO_GRAD=1, CONSTANTS_MB=1, DEBUG=0):
-        for rows in (48, 48, 48, 96, 96, 48):
+    with Context(NO_GRAD=1, CONSTANTS_MB=1):
+        assert [kernels_of(lambda: run(24)) for _ in range(3)] == [8, 16, 8]  # the second run packs
+        for rows in (24, 36, 36, 24):
             run(rows)
             assert memory() == held
-    assert kernels_of(lambda: run(48)) == 8
     weights.clear()
     assert memory() == start
 

@@ -71,13 +71,13 @@ def test_a_network_with_two_results(tmp_path, cpu, flags):
 
 @pytest.mark.parametrize("cpu", [None, "neon"])
 def test_work_on_weights_is_done_by_the_export(tmp_path, cpu):
-    w, v = Tensor(normal(72, 80, 3, 3) / 30).realize(), Tensor(normal(72, 200)).realize()
+    w, v = Tensor(normal(256, 192) / 16).realize(), Tensor(normal(192, 100)).realize()
 
     def network(x):
-        return x.conv2d(w, padding=1).relu().mean((2, 3)) @ v.softmax()
+        return (x @ w).relu() @ v.softmax()
 
-    export(network, Tensor.zeros(2, 80, 4, 4), folder=tmp_path, cpu=cpu, threads=3)
-    x, y = normal(2, 80, 4, 4), np.zeros((2, 200), np.float32)
+    export(network, Tensor.zeros(24, 256), folder=tmp_path, cpu=cpu, threads=3)
+    x, y = normal(24, 256), np.zeros((24, 100), np.float32)
     built, source = Built(tmp_path), (tmp_path / "model.c").read_text()
     assert built(x, y) == OK
     np.testing.assert_allclose(y, network(Tensor(x)).numpy(), atol=1e-5)
