@@ -159,6 +159,7 @@ def test_seeds_and_bad_settings():
 
     assert draws(1) == draws(1) != draws(2) and draws(None) != draws(None)
     assert llm.Sampler()(Tensor([1, -np.inf, 3, 3])) == 2
+    assert llm.Sampler(1e30, top_k=1)(Tensor([1.0, 2, 4, 3])) == llm.Sampler(1e-30)(Tensor([1.0, 2, 4, 3])) == 2
     with pytest.raises(ValueError, match="NaN"):
         llm.Sampler()(Tensor([1, np.nan]))
     for name, value in {"temperature": -1, "top_k": -1, "top_p": 0, "min_p": 2, "repetition_penalty": 0}.items():

@@ -14,6 +14,7 @@ static const struct row {
   unsigned trait; /* that the architecture must have */
 } rows[] = {
     {"vocab_size", IMPLIED},
+    {"tensor_data_layout", IMPLIED},
     {"feed_forward_length", IMPLIED},
     {"expert_feed_forward_length", IMPLIED},
     {"expert_shared_feed_forward_length", IMPLIED},

@@ -37,7 +37,7 @@ struct tin_llm {
   tin_tensor *frequencies[TN_N_REACHES]; /* (2, pairs) */
   TN_LIST(tin_tensor *) kept;            /* the references to all of those */
 
-  pthread_mutex_t turn; /* held during a feed */
+  pthread_mutex_t turn; /* held during a feed or a rewind */
   tn_cache cache;
   tin_jit *step;
 };

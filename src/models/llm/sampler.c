@@ -1,4 +1,5 @@
 /* Choosing a token. It runs on the host, where a few passes over the scores leave only a few candidates to sort. */
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +18,7 @@ struct tin_llm_sampler {
 };
 
 typedef struct candidate {
-  float weight; /* its probability, as a share of the likeliest token's */
+  float score, weight; /* the second is its probability, as a share of the likeliest token's */
   int32_t token;
 } candidate;
 
@@ -64,7 +65,7 @@ static tin_status penalize(float *scores, int64_t count, const tin_llm_session *
 
 static int likeliest_first(const void *left, const void *right) {
   const candidate *a = left, *b = right;
-  return a->weight != b->weight ? (a->weight < b->weight ? 1 : -1) : a->token - b->token;
+  return a->score != b->score ? (a->score < b->score ? 1 : -1) : a->token - b->token;
 }
 
 /* Leaves the `most` likeliest, in order, and gives their count. */
@@ -98,20 +99,21 @@ static int64_t draw(tin_llm_sampler *s, const float *scores, int64_t n_scores, f
   float floor = -INFINITY;
   for (int64_t token = 0; token < n_scores; token++) {
     if (scores[token] <= floor) continue;
-    float weight = expf((float)((scores[token] - peak) / s->temperature));
-    if (weight > 0) candidates[count++] = (candidate){weight, (int32_t)token};
+    candidates[count++] = (candidate){scores[token], .token = (int32_t)token};
     if (count < 2 * top_k) continue;
     count = keep_likeliest(candidates, count, top_k);
-    floor = scores[candidates[count - 1].token];
+    floor = candidates[count - 1].score;
   }
   if (count > top_k) count = keep_likeliest(candidates, count, top_k);
+  for (int64_t i = 0; i < count; i++)
+    candidates[i].weight = expf((float)((candidates[i].score - peak) / s->temperature));
   if (s->top_p < 1) {
     /* Those below this weight cannot together make up what top_p leaves out, and need not be sorted. */
     double total = total_weight(candidates, count);
     count = keep_at_least(candidates, count, fmin(1, (1 - s->top_p) * total / (double)count));
     count = 1 + reaching(candidates, keep_likeliest(candidates, count, count), s->top_p * total);
   }
-  count = keep_at_least(candidates, count, s->min_p);
+  count = keep_at_least(candidates, count, fmax(s->min_p, FLT_MIN));
   return candidates[reaching(candidates, count, next_uniform(s) * total_weight(candidates, count))].token;
 }
 

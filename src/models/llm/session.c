@@ -55,14 +55,19 @@ static void uncache(tin_llm_session *session, int64_t length) {
   session->cached = length;
 }
 
-tin_status tin_llm_rewind(tin_llm_session *session, int64_t length) {
-  if (!session) return tn_failure("llm_rewind");
-  if (length < 0 || length > session->tokens.count)
-    return tin_fail(TIN_ERR_VALUE, "cannot rewind to %lld tokens: the session has %d", (long long)length,
-                    session->tokens.count);
+static void shorten(tin_llm_session *session, int64_t length) {
   session->tokens.count = (int)length;
   uncache(session, length);
-  return TIN_OK;
+}
+
+tin_status tin_llm_rewind(tin_llm_session *session, int64_t length) {
+  if (!session) return tn_failure("llm_rewind");
+  pthread_mutex_lock(&session->model->turn);
+  int count = session->tokens.count;
+  if (length >= 0 && length <= count) shorten(session, length);
+  pthread_mutex_unlock(&session->model->turn);
+  if (length >= 0 && length <= count) return TIN_OK;
+  return tin_fail(TIN_ERR_VALUE, "cannot rewind to %lld tokens: the session has %d", (long long)length, count);
 }
 
 /* Reading. */
@@ -191,20 +196,15 @@ static tin_tensor *feed(tin_llm_session *const *sessions, int n_sessions, const 
       if (!TN_PUSH(&sessions[i]->tokens, *tokens++)) return NULL;
   tin_llm *model = sessions[0]->model;
   tally scores = {n_sessions};
-  pthread_mutex_lock(&model->turn);
   tin_status status = read_all(sessions, n_sessions, &scores);
-  pthread_mutex_unlock(&model->turn);
   if (status == TIN_OK && !scores.whole)
     scores.whole = tin_from_data(scores.rows, TIN_DIMS(n_sessions, model->vocabulary_size), TIN_FLOAT32, model->device);
   tn_free(scores.rows);
   return scores.whole;
 }
 
-tin_tensor *tin_llm_feed_batch(tin_llm_session *const *sessions, int n_sessions, const int64_t *tokens, int n_tokens,
-                               const int64_t *counts, int n_counts) {
-  if (!sessions || !counts || n_sessions < 1 || n_counts != n_sessions)
-    return tn_fail(TIN_ERR_VALUE, "feed: needs one or more sessions, and tokens for each");
-  if (check_feed(sessions, n_sessions, tokens, n_tokens, counts) != TIN_OK) return NULL;
+static tin_tensor *feed_all_or_none(tin_llm_session *const *sessions, int n_sessions, const int64_t *tokens,
+                                    int n_tokens, const int64_t *counts) {
   /* The tokens may be a session's own, which move as it grows, so they are copied. The old lengths follow them. */
   int64_t *copy = TN_NEW(int64_t, (int64_t)n_tokens + n_sessions);
   if (!copy) return NULL;
@@ -213,9 +213,21 @@ tin_tensor *tin_llm_feed_batch(tin_llm_session *const *sessions, int n_sessions,
 
   tin_scope scope = tin_scope_begin();
   tin_tensor *scores = feed(sessions, n_sessions, copy, counts);
-  for (int i = 0; i < n_sessions && !scores; i++) tin_llm_rewind(sessions[i], copy[n_tokens + i]);
+  for (int i = 0; i < n_sessions && !scores; i++) shorten(sessions[i], copy[n_tokens + i]);
   tn_free(copy);
   return tin_scope_return(scope, scores);
+}
+
+tin_tensor *tin_llm_feed_batch(tin_llm_session *const *sessions, int n_sessions, const int64_t *tokens, int n_tokens,
+                               const int64_t *counts, int n_counts) {
+  if (!sessions || !counts || n_sessions < 1 || n_counts != n_sessions)
+    return tn_fail(TIN_ERR_VALUE, "feed: needs one or more sessions, and tokens for each");
+  if (!sessions[0]) return tn_failure("feed"), NULL;
+  pthread_mutex_lock(&sessions[0]->model->turn);
+  bool is_valid = check_feed(sessions, n_sessions, tokens, n_tokens, counts) == TIN_OK;
+  tin_tensor *scores = is_valid ? feed_all_or_none(sessions, n_sessions, tokens, n_tokens, counts) : NULL;
+  pthread_mutex_unlock(&sessions[0]->model->turn);
+  return scores;
 }
 
 tin_tensor *tin_llm_feed(tin_llm_session *session, const int64_t *tokens, int n_tokens) {
