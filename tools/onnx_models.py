@@ -1,8 +1,8 @@
 """Runs published ONNX models, which it downloads, with tin_onnx_run and with ONNX Runtime.
 
 MiniLM also runs in each form that ONNX Runtime's optimizers and quantizers give it. Beside each difference stands ONNX
-Runtime's own, between its graph optimizations off and on, which shows how much the model magnifies rounding. The exit
-status is 1 if any check fails.
+Runtime's own, with its graph optimizations on or with the last bits of the inputs changed, which shows how much the
+model magnifies rounding. The exit status is 1 if any check fails.
 """
 
 from __future__ import annotations
@@ -137,11 +137,12 @@ def check(name: str, folder: Path) -> bool:
     published = MODELS[name]
     path, feeds = published.fetch(folder), published.feeds(0)
     model, feeds = with_given_phases(path, feeds) if name.startswith("Kokoro") else (path, feeds)
-    expected, optimized = (
-        open_session(model, level).run(None, feeds) for level in (LEVELS.ORT_DISABLE_ALL, LEVELS.ORT_ENABLE_ALL)
-    )
+    plain = open_session(model, LEVELS.ORT_DISABLE_ALL)
+    expected = plain.run(None, feeds)
     ours = difference([y.numpy() for y in OnnxRunner(model).run(feeds).values()], expected)
-    theirs = difference(optimized, expected)
+    nudged = {key: np.nextafter(x, 2 * x) if x.dtype.kind == "f" else x for key, x in feeds.items()}
+    others = [open_session(model, LEVELS.ORT_ENABLE_ALL).run(None, feeds), plain.run(None, nudged)]
+    theirs = max(difference(other, expected) for other in others)
     agrees = ours <= max(published.tolerance, 2 * theirs if np.isfinite(theirs) else 0)
     print(f"{name:28} {ours:8.1e} {theirs:14.1e}  {'ok' if agrees else 'FAILED'}", flush=True)
     return agrees

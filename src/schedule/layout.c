@@ -55,15 +55,31 @@ const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, u
   return lead;
 }
 
-/* The kept axes that only one factor has, if they are fewer than those of the other. A pixel that only
- * picks the taps of a strided kernel does not count. */
+/* The axes of a load that reads elements more than once as it sums, as one through a convolution's windows does. */
+static uint32_t overlapping_axes(const tn_group *g) {
+  for (int i = 0; i < g->loads.count; i++) {
+    const tn_node *address = g->loads.at[i]->src[0];
+    uint32_t axes = paced_axes(address, &g->loops);
+    if (axes & g->loops.inner && points_in(&g->loops, axes) > (double)address->hi - (double)address->lo + 1)
+      return axes;
+  }
+  return 0;
+}
+
+/* The kept axes that only one factor has, if they are fewer than those of the other. A pixel that only picks the taps
+ * of a strided kernel does not count. A convolution along one axis has as many on each side, and its windows tell which
+ * is which. */
 static uint32_t simpler_side(const tn_group *g, const tn_node *expr) {
   while (expr->op == TIN_OP_CAST || expr->op == TIN_OP_REDUCE) expr = expr->src[0];
   if (expr->op != TIN_OP_MUL) return 0;
   uint32_t a = expr->src[0]->main_axes & ~g->loops.inner, b = expr->src[1]->main_axes & ~g->loops.inner;
   int only_a = __builtin_popcount(a & ~b), only_b = __builtin_popcount(b & ~a);
   uint32_t side = only_a < only_b ? a & ~b : b & ~a;
-  return only_a != only_b && points_in(&g->loops, side) >= MIN_INNERMOST ? side : 0;
+  if (only_a == only_b) {
+    uint32_t windowed = overlapping_axes(g);
+    side = windowed & a & ~b ? b & ~a : windowed & b & ~a ? a & ~b : 0;
+  }
+  return points_in(&g->loops, side) >= MIN_INNERMOST ? side : 0;
 }
 
 void tn_estimate_loop_strides(tn_group *g, const tn_node *expr) {

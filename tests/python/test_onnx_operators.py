@@ -310,3 +310,11 @@ def test_random_operators_have_their_distribution_and_a_seed_repeats_them():
     assert_allclose([a.mean(), a.std(), b.min(), b.max()], [3, 2, -1, 3], atol=0.1)
     assert_array_equal(again[0], a)
     assert len({y[0] for run in runs for y in run}) == 9
+
+
+@pytest.mark.parametrize(
+    "length, stride, dilation, pads",
+    [(1, 1, 1, [1, 1]), (2, 2, 1, [1, 1]), (3, 1, 4, [4, 4]), (1, 3, 2, [4, 2]), (2, 1, 1, [0, 1])],
+)
+def test_convolution_of_an_input_shorter_than_its_kernel(length, stride, dilation, pads):
+    check_node("Conv", 13, noise(1, 2, length), noise(3, 2, 3), strides=[stride], dilations=[dilation], pads=pads)

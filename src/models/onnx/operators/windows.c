@@ -83,8 +83,30 @@ static tn_onnx_dims paired_pads(const window *w) {
 
 /* Convolutions. */
 
+/* Leaves out the taps of the kernel that meet only padding, as they do where the input is shorter than the kernel. */
+static tin_tensor *drop_idle_taps(window *w, const tin_tensor *x, tin_tensor *weight) {
+  tin_tensor *kept = weight;
+  for (int axis = 0; axis < w->rank; axis++) {
+    tin_dim size = tin_size(x, 2 + axis), *before = &w->pads.at[axis], *after = &w->pads.at[w->rank + axis];
+    tin_dim n_taps = w->kernel.at[axis], dilation = w->dilation.at[axis],
+            slack = tin_dim_sub(padded_size(w, axis, size), span_of(w, axis));
+    if (size < 1 || n_taps < 1 || slack < 0) continue; /* symbolic, or an error */
+    int64_t last_start = slack - slack % w->stride.at[axis];
+    int64_t first = TN_MAX((*before - last_start + dilation - 1) / dilation, 0),
+            end = TN_MIN((*before + size + dilation - 1) / dilation, n_taps);
+    int64_t new_before = *before - first * dilation, new_after = *after - (n_taps - end) * dilation;
+    if (first >= end || end - first == n_taps || new_before < 0 || new_after < 0) continue;
+    kept = tin_narrow(kept, 2 + axis, first, end - first);
+    *before = new_before;
+    *after = new_after;
+  }
+  return kept == weight || !tin_is_realized(weight) ? kept : tin_contiguous(kept);
+}
+
 tin_tensor *tn_onnx_convolve(tn_onnx_call *c, tin_tensor *x, tin_tensor *weight, tin_tensor *bias, tin_dtype dtype) {
   window w = sliding_window(c, x, weight);
+  if (c->failure != TIN_OK || !weight) return NULL;
+  weight = drop_idle_taps(&w, x, weight);
   tn_onnx_dims pads = paired_pads(&w);
   return tin_conv(x, weight, bias, tn_onnx_count(c, TN_ONNX_NO_INPUT, "group", 1), TN_ONNX_DIMS(w.stride),
                   TN_ONNX_DIMS(w.dilation), TN_ONNX_DIMS(pads), dtype);
