@@ -5,6 +5,7 @@
 #include "ops/ops.h"
 
 enum { LEFT, KEPT, TRIP, N_CARRIES }; /* the scores of the boxes in play, else -inf; positions, else -1; a count */
+enum { FEWEST_BOXES = 64, MOST_PADDED_BOXES = 1 << 14 };
 
 typedef struct boxes_in_rows {
   tin_tensor *low[2], *high[2]; /* along x and y, each in the shape of the scores */
@@ -53,8 +54,18 @@ static tin_tensor *first_scores(tin_tensor *scores, tin_tensor *threshold) {
   return threshold ? tin_where(tin_gt(scores, tin_reshape(threshold, NULL, 0)), ranked, tin_float(-INFINITY)) : ranked;
 }
 
+/* Boxes are often what a mask has left, so their number keeps changing. A loop for each power of two serves all. */
+static tin_dim padding_for(tin_dim n_boxes) {
+  int64_t padded = FEWEST_BOXES;
+  while (padded < n_boxes) padded *= 2;
+  return tin_dim_is_symbolic(n_boxes) || n_boxes > MOST_PADDED_BOXES ? 0 : padded - n_boxes;
+}
+
 /* For each row, the positions of the boxes that are kept, best first, and then -1. */
 static tin_tensor *kept_positions(tin_tensor *corners, tin_tensor *scores, boxes_in_rows boxes) {
+  tin_dim padding = padding_for(tin_size(scores, -1));
+  scores = tin_pad(scores, TIN_DIMS(0, padding), false, TIN_PAD_CONSTANT, tin_float(-INFINITY));
+  corners = tin_pad(corners, TIN_DIMS(0, 0, 0, padding), false, TIN_PAD_CONSTANT, NULL);
   for (int i = 0; i < 2; i++) {
     tin_tensor *one = tin_squeeze(tin_narrow(corners, -1, i, 1), -1);
     tin_tensor *other = tin_squeeze(tin_narrow(corners, -1, 2 + i, 1), -1);
@@ -65,7 +76,7 @@ static tin_tensor *kept_positions(tin_tensor *corners, tin_tensor *scores, boxes
   tin_tensor *none = tin_const_like(scores, tin_int(-1), tn_position_dtype(tin_size(scores, -1)));
   if (tin_numel(scores) == 0) return none;
   tin_tensor *carries[] = {[LEFT] = scores, [KEPT] = none, [TRIP] = tin_cast(tin_int(0), TIN_INT64)};
-  return tin_tuple_get(tin_while_loop(has_more, keep_best, &boxes, carries, N_CARRIES, TIN_NONE), KEPT);
+  return tin_tuple_get(tin_while_loop(has_more, keep_best, &boxes, carries, N_CARRIES, tin_size(scores, -1)), KEPT);
 }
 
 tin_tensor *tin_non_max_suppression(tin_tensor *boxes, tin_tensor *scores, tin_tensor *iou_threshold,
@@ -84,6 +95,8 @@ tin_tensor *tin_non_max_suppression(tin_tensor *boxes, tin_tensor *scores, tin_t
   tin_tensor *is_kept = tin_ge(kept, tin_int(0)), *places = tin_nonzero(is_kept, size, -1);
   if (!places) return tin_scope_return(scope, NULL);
   tin_tensor *last = tin_unsqueeze(tin_masked_select(kept, is_kept, tin_size(places, 0), tin_int(-1)), 1);
-  tin_tensor *columns[] = {tin_narrow(places, 1, 0, tin_rank(scores) - 1), tin_cast(last, tin_dtype_of(places))};
+  last = tin_cast(last, tin_dtype_of(places));
+  if (tin_rank(scores) == 1) return tin_scope_return(scope, last);
+  tin_tensor *columns[] = {tin_narrow(places, 1, 0, tin_rank(scores) - 1), last};
   return tin_scope_return(scope, tin_cat(columns, 2, 1));
 }

@@ -10,8 +10,14 @@ enum { MOST_IN_A_BATCH = 64 };
 
 /* Where the numbers of a node are: first its operands that are constants, then args, then sizes that follow. */
 
+static bool is_loop(const tn_node *node) {
+  return node->op == TIN_OP_CALL && tn_callee_of(node)->runtime.repetition.repeats;
+}
+
+/* A loop's are its trips. */
 static bool is_number(const tn_node *user, int operand) {
   const tn_node *x = user->src[operand];
+  if (is_loop(user)) return x->op == TIN_OP_CONST && x->dtype == TIN_INDEX;
   return x->op == TIN_OP_CONST && x->dtype != TIN_INDEX && !tn_is_complex(x->dtype) && user->op != TIN_OP_CALL;
 }
 
@@ -177,7 +183,8 @@ static tn_node *new_variable(generalizer *g, tin_dtype dtype, int64_t lo, int64_
 static tn_node *general_constant(generalizer *g, tin_dtype dtype) {
   int number = g->next++;
   tn_node *known = known_formula(g, number, dtype);
-  return assign(g, number, known ? known : new_variable(g, dtype, 0, 0));
+  int64_t hi = dtype == TIN_INDEX ? tn_size_class(value_of(g, number)) : 0;
+  return assign(g, number, known ? known : new_variable(g, dtype, 0, hi));
 }
 
 /* The first of several sizes that change in an input. Scratch memory and counters suit the product of all bounds, so
@@ -228,11 +235,12 @@ static tn_node *with_known_sizes(generalizer *g, tn_node *x) {
   return x;
 }
 
-/* Other calls have bodies, or a user's code, for the shapes that they came with. */
+/* The body of a loop takes any number of rows. Other calls have bodies, or a user's code, for the shapes that they came
+ * with. */
 static bool can_call(const tn_node *call, const tn_node *before) {
   bool is_symbolic = false;
   for (int i = 1; i < call->n_src; i++) is_symbolic |= tn_has_symbolic_size(call->src[i]);
-  return !is_symbolic || (tn_callee_of(before)->named && tn_is_claimed(call));
+  return !is_symbolic || is_loop(call) || (tn_callee_of(before)->named && tn_is_claimed(call));
 }
 
 static tn_node *general_form(const generalizer *g, tn_node *node) {

@@ -341,6 +341,22 @@ def test_a_new_length_compiles_no_body():
     assert compiles(4) > 0 and compiles(300) == 0
 
 
+def test_lengths_come_to_share_the_kernels_around_a_loop_too():
+    h, w, u = draw(3, 12).realize(), draw(12, 12).realize(), draw(5, 12).realize()
+
+    def gradients(loop, xs):
+        ys = loop(lambda h, x: ((h @ w * 0.3 + x).tanh(), h), h, xs @ u, reverse=True)[1]
+        return ys.square().sum().gradient(w, u)
+
+    for steps in (4, 5, 7, 9, 2, 12):
+        xs, before = draw(steps, 3, 5), GlobalCounters.compile_count
+        with Context(INTERPRET=0):
+            Tensor.realize(*(found := gradients(scan, xs)))
+        assert GlobalCounters.compile_count == before or steps in (4, 5, 7)
+        with Context(INTERPRET=1):
+            close(found, gradients(unrolled, xs), 1e-4)
+
+
 def test_sharded_tensors():
     h, xs, w, b = operands(batch=4)
     devices = ("CPU:0", "CPU:1")
