@@ -68,6 +68,7 @@ static tin_status reserve_state(tn_plan *plan) {
   for (int i = 0; i < plan->actions.count; i++) {
     state->launches[i].buffers = state->memories + plan->actions.at[i].first_location;
     state->launches[i].scalars = state->scalars + plan->actions.at[i].first_scalar;
+    state->launches[i].may_shift = plan->by_start != NULL;
   }
   plan->idle_state = state;
   return plan->by_start ? TIN_OK : tn_fit_temporaries(plan, NULL, state->offsets, state->workspace_bytes);

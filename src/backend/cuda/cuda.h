@@ -72,7 +72,9 @@ tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const t
                         tn_cuda_arguments *arguments);
 /* Completes the parameters, which is needed only if they are to reach the driver. */
 tin_status tn_cuda_encode_maps(tn_cuda_arguments *arguments);
-tin_status tn_cuda_launch_kernel(const tn_cuda_kernel_call *kernel, tn_cuda_arguments *arguments, void *stream);
+/* One of the routine's kernels, with these arguments and the grid that they need. */
+tin_status tn_cuda_kernel_for(tn_cuda_arguments *arguments, int number, tn_cuda_kernel_call *kernel);
+tin_status tn_cuda_launch_kernel(tn_cuda_arguments *arguments, int number, void *stream);
 /* Binds and launches. */
 tin_status tn_cuda_start(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch);
 size_t tn_cuda_scratch_bytes(const void *program);

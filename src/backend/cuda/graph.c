@@ -6,7 +6,7 @@
  * time is recorded. Until then the launches are made one by one.
  *
  * A launch waits only for those that touch the same memory, so small kernels run beside large ones. Which buffers of a
- * plan overlap is the same in every run, wherever they lie. */
+ * plan overlap is the same in every run, wherever they lie, unless they shift with sizes. Then launches go in order. */
 #include <string.h>
 
 #include "backend/cuda/cuda.h"
@@ -56,6 +56,7 @@ typedef struct step {
 typedef struct history {
   TN_LIST(step) steps;
   TN_LIST(address_range) ranges;
+  bool may_shift;
 } history;
 
 static address_range range_of(const tn_cuda_arguments *arguments, int slot) {
@@ -73,6 +74,7 @@ static address_range range_of(const tn_cuda_arguments *arguments, int slot) {
 }
 
 static bool conflict(const history *h, const step *a, const step *b) {
+  if (h->may_shift) return true;
   for (const address_range *x = h->ranges.at + a->first_range; x < h->ranges.at + a->end_range; x++)
     for (const address_range *y = h->ranges.at + b->first_range; y < h->ranges.at + b->end_range; y++)
       if ((x->written || y->written) && x->start < y->end && y->start < x->end) return true;
@@ -127,7 +129,7 @@ static tin_status record_launch(const tn_cuda_device *device, tn_cuda_arguments 
     TN_TRY(find_latest_node(stream, last_node));
   }
   for (int i = 0; i < routine->kernels.count; i++) {
-    TN_TRY(tn_cuda_launch_kernel(&routine->kernels.at[i], arguments, stream));
+    TN_TRY(tn_cuda_launch_kernel(arguments, i, stream));
     TN_TRY(find_latest_node(stream, last_node));
     if (!TN_PUSH(&r->nodes, *last_node)) return TIN_ERR_MEMORY;
   }
@@ -151,7 +153,7 @@ static tin_status record(const launch_request *run, recording *r) {
   TN_TRY(tn_cuda_check(tn_cuda.cuStreamBeginCapture_v2(stream, TN_CU_STREAM_CAPTURE_MODE_RELAXED), "record a graph"));
   tin_status status = TIN_OK;
   tn_cuda_arguments arguments;
-  history h = {0};
+  history h = {.may_shift = run->launches[0].may_shift};
   size_t cursor = 0;
   for (int i = 0; i < run->count && status == TIN_OK; i++) {
     status = bind(run, i, &cursor, &arguments);
@@ -177,8 +179,8 @@ static tin_status update(const launch_request *run, recording *r) {
     bool differs = bytes && memcmp(r->words.at + word, arguments.words, bytes) != 0;
     if (differs) TN_TRY(tn_cuda_encode_maps(&arguments));
     for (int k = 0; differs && k < routine->kernels.count; k++) {
-      tn_cuda_kernel_call kernel = routine->kernels.at[k];
-      kernel.parameters = arguments.pointers;
+      tn_cuda_kernel_call kernel;
+      TN_TRY(tn_cuda_kernel_for(&arguments, k, &kernel));
       TN_TRY(tn_cuda_check(tn_cuda.cuGraphExecKernelNodeSetParams_v2(r->executable, r->nodes.at[node + k], &kernel),
                            "update a graph"));
     }

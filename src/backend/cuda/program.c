@@ -74,9 +74,8 @@ static tin_status load_routine(const cuda_program *p, tn_cuda_routine *routine, 
   if (custom_kernel(p)) TN_TRY(add_custom_kernel(p, routine));
   for (int i = 0; i < routine->code.passes.count; i++) {
     const tn_gpu_pass *pass = &routine->code.passes.at[i];
-    tn_cuda_kernel_call kernel = {.grid = {(unsigned)pass->blocks, 1, 1},
-                                  .block = {(unsigned)pass->threads, 1, 1},
-                                  .shared_bytes = (unsigned)pass->shared_bytes};
+    tn_cuda_kernel_call kernel = {
+        .grid = {1, 1, 1}, .block = {(unsigned)pass->threads, 1, 1}, .shared_bytes = (unsigned)pass->shared_bytes};
     TN_TRY(add_kernel(routine, pass->entry, kernel));
   }
   tn_text_free(&routine->code.source);
@@ -219,14 +218,24 @@ tin_status tn_cuda_encode_maps(tn_cuda_arguments *arguments) {
   return TIN_OK;
 }
 
-tin_status tn_cuda_launch_kernel(const tn_cuda_kernel_call *kernel, tn_cuda_arguments *arguments, void *stream) {
-  const unsigned *grid = kernel->grid, *block = kernel->block;
+tin_status tn_cuda_kernel_for(tn_cuda_arguments *arguments, int number, tn_cuda_kernel_call *kernel) {
+  const tn_cuda_routine *routine = arguments->routine;
+  *kernel = routine->kernels.at[number];
+  kernel->parameters = arguments->pointers;
+  if (routine->code.passes.count == 0) return TIN_OK;
+  return tn_gpu_count_blocks(&routine->code.passes.at[number], arguments->job->kernel, arguments->scalars,
+                             kernel->grid);
+}
+
+tin_status tn_cuda_launch_kernel(tn_cuda_arguments *arguments, int number, void *stream) {
+  tn_cuda_kernel_call kernel;
+  TN_TRY(tn_cuda_kernel_for(arguments, number, &kernel));
+  const unsigned *grid = kernel.grid, *block = kernel.block;
   tn_cuda_launch_attribute early = {TN_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
   tn_cuda_launch launch = {
-      {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, kernel->shared_bytes, stream, &early,
+      {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, kernel.shared_bytes, stream, &early,
       arguments->routine->overlaps};
-  return tn_cuda_check(tn_cuda.cuLaunchKernelEx(&launch, kernel->function, arguments->pointers, NULL),
-                       "launch a kernel");
+  return tn_cuda_check(tn_cuda.cuLaunchKernelEx(&launch, kernel.function, kernel.parameters, NULL), "launch a kernel");
 }
 
 tin_status tn_cuda_start(tn_cuda_device *device, const tn_stream *stream, const tin_launch *launch) {
@@ -235,7 +244,6 @@ tin_status tn_cuda_start(tn_cuda_device *device, const tn_stream *stream, const 
   const tn_cuda_routine *routine = arguments.routine;
   TN_TRY(tn_cuda_encode_maps(&arguments));
   if (routine->product) TN_TRY(tn_cublas_launch(device, &arguments, stream->handle));
-  for (int i = 0; i < routine->kernels.count; i++)
-    TN_TRY(tn_cuda_launch_kernel(&routine->kernels.at[i], &arguments, stream->handle));
+  for (int i = 0; i < routine->kernels.count; i++) TN_TRY(tn_cuda_launch_kernel(&arguments, i, stream->handle));
   return TIN_OK;
 }

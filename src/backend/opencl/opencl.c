@@ -299,7 +299,9 @@ static tin_status launch_pass(const cl_device *device, const cl_compiled *p, con
     else
       TN_TRY(pass_argument(kernel, &position, &launch->scalars[i], sizeof(tin_scalar)));
   }
-  size_t block = (size_t)b->code.passes.at[pass].threads, total = block * (size_t)b->code.passes.at[pass].blocks;
+  unsigned blocks;
+  TN_TRY(tn_gpu_count_blocks(&b->code.passes.at[pass], p->job.kernel, launch->scalars, &blocks));
+  size_t block = (size_t)b->code.passes.at[pass].threads, total = block * blocks;
   return check(cl.clEnqueueNDRangeKernel(device->queue, kernel, 1, NULL, &total, &block, NO_EVENTS), "launch a kernel");
 }
 

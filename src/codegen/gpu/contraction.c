@@ -23,20 +23,21 @@ int64_t tn_product_tiles(const tn_product *product) {
 /* Blocks that run together go down a band of tiles before they go across, so they share both operands in the cache. */
 static void locate_tile(tn_writer *w, tn_product *product) {
   tn_side *m = &product->m, *n = &product->n;
-  int64_t down = tn_ceil_div(m->rows.size, m->tile), across = tn_ceil_div(n->rows.size, n->tile);
+  if (output_nest(product).is_symbolic)
+    IF ("$ <= 0 || $ <= 0 || $ <= 0", product->batch.points, m->rows.points, n->rows.points) ADD(TN_RETURN);
+  tn_formula *down = tn_count_spans(w, product->kernel, &m->rows, m->tile);
+  tn_formula *across = tn_count_spans(w, product->kernel, &n->rows, n->tile);
+  tn_formula *batches = tn_count_spans(w, product->kernel, &product->batch, 1);
   tn_type m_type = tn_counter_type(m->rows.size), n_type = tn_counter_type(n->rows.size);
-  LET(tile, I32, "$ % $", w->grid->block, down * across);
-  LET(band, I32, "$ / $ * $", tile, BAND * across, BAND);
+  LET(tile, I32, "$ % ($ * $)", w->grid->block, down, across);
+  LET(band, I32, "$ / ($ * $) * $", tile, BAND, across, BAND);
   LET(height, I32, "min($, $ - $)", BAND, down, band);
-  LET(within, U32, "$ % $", tile, BAND * across);
+  LET(within, U32, "$ % ($ * $)", tile, BAND, across);
   m->first = tn_constant(w, "first_m", m_type, F("($)($ + $ % $) * $", m_type, band, within, height, m->tile));
   n->first = tn_constant(w, "first_n", n_type, F("($)($ / $) * $", n_type, within, height, n->tile));
-  LET(batch, I32, "$ / $ % $", w->grid->block, down * across, product->batch.size);
+  LET(batch, I32, "$ / ($ * $) % $", w->grid->block, down, across, batches);
   product->batch_position = batch;
-  product->part = tn_constant(w, "part", I32, F("$ / $", w->grid->block, tn_product_tiles(product)));
-  if (output_nest(product).is_symbolic)
-    IF ("$ >= $ || $ >= $ || $ >= $", batch, product->batch.points, m->first, m->rows.points, n->first, n->rows.points)
-      ADD(TN_RETURN);
+  product->part = tn_constant(w, "part", I32, F("$ / ($ * $ * $)", w->grid->block, down, across, batches));
   tn_locate(w, &product->at, &product->batch, batch);
 }
 
@@ -58,8 +59,8 @@ void tn_split_product(tn_writer *w, tn_product *product, int64_t parts) {
   product->n_parts = (int)TN_MAX(tn_ceil_div(product->k.size, tiles_in_part(product, parts) * product->depth), 1);
   /* A second pass pays also where the stores would be scattered, if the sums are deep and so few beside the work. */
   tin_affine address = tin_kernel_affine(kernel, kernel->exprs[kernel->stores[0]].src[0]);
-  if (product->n_parts > 1 ||
-      (address.stride[tn_last_axis(columns)] > 1 && kernel->n_stores > 1 && product->k.size >= 512)) {
+  bool is_scattered = address.stride[tn_last_axis(columns)] > 1 && kernel->n_stores > 1;
+  if (product->n_parts > 1 || (is_scattered && product->k.size >= 512 && !output_nest(product).is_symbolic)) {
     product->partials = take_partials(w, product);
     product->store_width = !columns->is_symbolic && columns->size % 4 == 0 ? 4 : 1;
   } else {

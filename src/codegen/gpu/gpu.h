@@ -26,12 +26,20 @@ enum { TN_GPU_VECTOR_BYTES = 16 };
 /* What to tell the scheduler of such a device, but for its description. */
 tin_target tn_gpu_target(const tn_gpu *gpu, int max_buffers);
 
+/* A factor of a grid that follows symbolic sizes: the spans that cover `times` the points of `axes`. */
+typedef struct tn_gpu_cut {
+  uint32_t axes;
+  int64_t times, span;
+} tn_gpu_cut;
+
 /* One launch, on a one-dimensional grid. Every pass takes the same parameters: the job's buffers, the scratch memory,
  * its scalars in 8 bytes each, and then the tensor maps if it needs them. In OpenCL a buffer is two parameters, a
  * memory object and a 64-bit byte offset. */
 typedef struct tn_gpu_pass {
   char entry[80];
-  int64_t blocks;
+  int64_t blocks; /* at the upper bounds */
+  tn_gpu_cut cuts[3];
+  int n_cuts;
   int threads;
   int shared_bytes;             /* CUDA asks for them at launch; OpenCL source declares them */
   int cluster, resident_blocks; /* the source declares these, if they are not 0: blocks that run together, and that a
@@ -64,6 +72,9 @@ tin_status tn_gpu_generate(const tn_gpu *gpu, const tin_job *job, tn_gpu_code *c
  * in the order batch, M, N. */
 tin_status tn_gpu_generate_epilogue(const tn_gpu *gpu, const tin_kernel *kernel, tn_gpu_code *code);
 void tn_gpu_code_free(tn_gpu_code *code);
+/* The blocks to launch with these scalars, one at least. */
+tin_status tn_gpu_count_blocks(const tn_gpu_pass *pass, const tin_kernel *kernel, const tin_scalar *scalars,
+                               unsigned *count);
 
 /* Whether tn_gpu_generate takes this named call. */
 bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call);

@@ -14,6 +14,7 @@ static void map_in_order(tn_writer *w, const tin_kernel *kernel, int axis) {
   int per_block = threads * width * n_packets;
 
   tn_begin_pass(w, tn_ceil_div(nest.size, per_block), threads, 0);
+  tn_cut_grid(w, kernel, &nest, 1, per_block);
   NOTE("map in order, by vectors of %d", width);
   tn_iteration at = tn_iteration_new(w, kernel);
   tn_measure(w, &at, &nest, true);
@@ -43,15 +44,16 @@ static void map_in_squares(tn_writer *w, const tin_kernel *kernel, int along, in
   int width = tn_vector_width(w, kernel, stores, along);
   int height = TN_MIN(tn_vector_width(w, kernel, stores, across), SQUARE_SIDE);
   int threads = tn_block_size(w), wide = tn_power_of_two(columns.size / width, 1, 8), tall = threads / wide;
-  int64_t blocks_along = tn_ceil_div(columns.size / width, wide);
 
-  tn_begin_pass(w, blocks_along * tn_ceil_div(rows.size / height, tall), threads, 0);
+  tn_begin_pass(w, tn_ceil_div(columns.size, wide * width) * tn_ceil_div(rows.size, tall * height), threads, 0);
+  tn_cut_grid(w, kernel, &rows, 1, tall * height);
   NOTE("map by transposed squares of %d x %d", height, width);
   tn_iteration at = tn_iteration_new(w, kernel);
   tn_measure(w, &at, &columns, true);
   tn_measure(w, &at, &rows, true);
   tn_type type = tn_counter_type(TN_MAX(rows.size, columns.size));
   tn_formula *block = F("($)$", type, w->grid->block), *thread = w->grid->thread;
+  tn_formula *blocks_along = tn_count_spans(w, kernel, &columns, wide * width);
   LET(x, type, "($ % $ * $ + $ % $) * $", block, blocks_along, wide, thread, wide, width);
   LET(y, type, "($ / $ * $ + $ / $) * $", block, blocks_along, tall, thread, wide, height);
   IF ("$ >= $ || $ >= $", x, columns.points, y, rows.points) ADD(TN_RETURN);

@@ -26,12 +26,14 @@ void tn_pack_side(tn_writer *w, tn_product *product, tn_side *side) {
   tn_measure(w, &at, &product->batch, true);
   tn_measure(w, &at, &side->rows, true);
   tn_measure(w, &at, &product->k, true);
+  tn_nest lines = tn_nest_over(product->kernel, product->batch.axes | side->rows.axes, -1);
+  tn_cut_grid(w, product->kernel, &lines, chunks, tn_block_size(w));
   LET(number, type, "($)$ * $ + $", type, w->grid->block, tn_block_size(w), w->grid->thread);
-  LET(row, type, "$ / $ % $", number, near, n_rows);
-  LET(rest, type, "$ / $ / $", number, near, n_rows);
+  LET(row, type, "$ / $ % $", number, near, side->rows.points);
+  LET(rest, type, "$ / $ / $", number, near, side->rows.points);
   LET(k, type, "($ % $ * $ + $ % $) * $", rest, chunks / near, near, number, near, chunk);
   LET(batch, type, "$ / $", rest, chunks / near);
-  IF ("$ >= $ || $ >= $", batch, product->batch.points, row, side->rows.points) ADD(TN_RETURN);
+  IF ("$ >= $", batch, product->batch.points) ADD(TN_RETURN);
   tn_locate(w, &at, &product->batch, batch);
   tn_locate(w, &at, &side->rows, row);
   tn_formula *values[TN_GPU_VECTOR_BYTES];

@@ -22,6 +22,7 @@ void tn_locate(tn_writer *w, tn_iteration *at, const tn_nest *nest, tn_formula *
 tn_iteration tn_begin_pass_by_points(tn_writer *w, const tin_kernel *kernel, tn_nest *kept, tn_nest *inner,
                                      int threads) {
   tn_begin_pass(w, tn_ceil_div(kept->size, threads), threads, 0);
+  tn_cut_grid(w, kernel, kept, 1, threads);
   tn_iteration at = tn_iteration_new(w, kernel);
   tn_measure(w, &at, kept, true);
   tn_measure(w, &at, inner, true);

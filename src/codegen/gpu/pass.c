@@ -82,8 +82,6 @@ void tn_open_pass(tn_writer *w, tn_gpu_pass pass) {
   const char *job = grid->job->kernel ? grid->job->kernel->name : grid->job->call->name;
   const char *entry = tn_format(w, "%.60s_pass%d", job, code->passes.count);
   snprintf(pass.entry, sizeof pass.entry, "%s", entry);
-  if (pass.blocks > INT32_MAX)
-    tn_give_up(w, tin_fail(TIN_ERR_UNSUPPORTED, "%s needs more blocks than a grid can hold", entry));
   if (!TN_PUSH(&code->passes, pass)) tn_give_up(w, TIN_ERR_MEMORY);
 
   tn_formula **parameters = NEW(tn_formula *, 2 * code->n_buffers + 1 + code->n_scalars + code->n_maps);

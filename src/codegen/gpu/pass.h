@@ -49,6 +49,14 @@ tn_formula *tn_take_scratch(tn_writer *w, tin_dtype dtype, int64_t count);
 /* Makes a tensor map a parameter of the passes that follow. */
 tn_formula *tn_take_tensor_map(tn_writer *w, tn_gpu_tensor_map map);
 
+/* grid.c */
+
+/* Says that one factor of the open pass's blocks is the spans that cover `times` the points of `nest`. Gives whether
+ * launches will count those by the points in use. If there are none, a block still starts, and must leave. */
+bool tn_cut_grid(tn_writer *w, const tin_kernel *kernel, const tn_nest *nest, int64_t times, int64_t span);
+/* The same for a nest that is measured. Gives the factor as it is launched. */
+tn_formula *tn_count_spans(tn_writer *w, const tin_kernel *kernel, const tn_nest *nest, int64_t span);
+
 /* packets.c */
 
 /* Sets the nest's `points`. With `leave_if_empty`, the thread returns if there are none. */

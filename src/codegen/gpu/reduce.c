@@ -44,18 +44,19 @@ static int count_reduces(const tin_kernel *kernel) {
 static void begin_pass(tn_writer *w, team *t) {
   int n_teams = t->threads / t->size, stride = t->is_adjacent ? 1 : n_teams;
   int most_totals = count_reduces(t->kernel) * t->kept_width;
-  int64_t groups = tn_ceil_div(t->kept.size / t->kept_width, n_teams);
+  int span = n_teams * t->kept_width;
   t->totals = NEW(total, most_totals);
   bool shuffles_suffice = t->size == 1 || t->size * stride <= w->syntax->warp;
   t->shared_bytes = shuffles_suffice ? 0 : TN_MIN(t->threads * 8 * most_totals, EXCHANGE_BYTES);
-  tn_begin_pass(w, groups * t->n_parts, t->threads, t->shared_bytes);
+  tn_begin_pass(w, tn_ceil_div(t->kept.size, span) * t->n_parts, t->threads, t->shared_bytes);
 
   tn_iteration at = tn_iteration_new(w, t->kernel);
   tn_measure(w, &at, &t->kept, true);
   tn_measure(w, &at, &t->inner, false);
   tn_type type = tn_counter_type(t->kept.size);
   tn_formula *thread = w->grid->thread, *block = w->grid->block;
-  LET(first, type, "($)($ % $) * $", type, block, groups, n_teams * t->kept_width);
+  tn_formula *groups = tn_count_spans(w, t->kernel, &t->kept, span);
+  LET(first, type, "($)($ % $) * $", type, block, groups, span);
   if (t->kept.is_symbolic)
     IF ("$ >= $", first, t->kept.points) ADD(TN_RETURN);
   t->part = tn_constant(w, "part", I32, F("$ / $", block, groups));

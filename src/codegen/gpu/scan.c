@@ -63,6 +63,7 @@ static tn_formula *scan_block(tn_writer *w, const scan *s, tn_formula *mine) {
 /* Starts a pass with a block for each part, whose points go from `begin` to `end`. */
 static tn_iteration begin_part(tn_writer *w, scan *s) {
   tn_begin_pass(w, s->kept.size * s->n_parts, s->threads, s->threads * 8);
+  tn_cut_grid(w, s->kernel, &s->kept, 1, 1);
   tn_iteration at = tn_iteration_new(w, s->kernel);
   tn_measure(w, &at, &s->kept, true);
   tn_measure(w, &at, &s->inner, true);

@@ -76,6 +76,7 @@ static void sort_runs(tn_writer *w, tn_sorter *s, sorting_block *b, int run) {
   bool is_last = run >= s->inner.size;
   if (!is_last || s->kernel->kind != TIN_KERNEL_SORT) reserve_output(w, s);
   begin_pass(w, s, b, tn_ceil_div(s->rows.size * tn_round_up(s->inner.size, run), b->slots));
+  tn_cut_grid(w, s->kernel, &s->rows, tn_round_up(s->inner.size, run), b->slots);
   NOTE("sort of runs of %d", run);
   SCOPE {
     tn_formula *exists = open_slots(w, s, b, run);
@@ -96,6 +97,7 @@ static void sort_runs(tn_writer *w, tn_sorter *s, sorting_block *b, int run) {
 static void merge_runs(tn_writer *w, tn_sorter *s, const tn_sorter *from, sorting_block *b, int64_t length) {
   int64_t per_row = tn_ceil_div(s->inner.size, b->slots);
   begin_pass(w, s, b, s->rows.size * per_row);
+  tn_cut_grid(w, s->kernel, &s->rows, 1, 1);
   NOTE("merge of sorted runs");
   tn_formula *thread = w->grid->thread, *row = F("$ / $", w->grid->block, per_row);
   LET(first, I32, "$ % $ * $", w->grid->block, per_row, b->slots);

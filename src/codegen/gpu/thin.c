@@ -81,8 +81,10 @@ static void write_pass(tn_writer *w, thin_product *t, int shared_bytes) {
   tn_measure(w, &product->at, rows, true);
   /* The phases of a transposed convolution are batches that read the same memory, so batches run side by side. */
   tn_type type = tn_counter_type(rows->size);
-  LET(batch, type, "$ % $", w->grid->block, product->batch.size);
-  LET(first, type, "($)($ / $) * $", type, w->grid->block, product->batch.size, tile);
+  tn_formula *batches = tn_count_spans(w, product->kernel, &product->batch, 1);
+  tn_cut_grid(w, product->kernel, rows, 1, tile);
+  LET(batch, type, "$ % $", w->grid->block, batches);
+  LET(first, type, "($)($ / $) * $", type, w->grid->block, batches, tile);
   IF ("$ >= $ || $ >= $", batch, product->batch.points, first, rows->points) ADD(TN_RETURN);
   tn_locate(w, &product->at, &product->batch, batch);
   stage_thin_operand(w, t, threads);
