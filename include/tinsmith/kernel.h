@@ -70,7 +70,8 @@ typedef struct tin_kernel_buffer {
 } tin_kernel_buffer;
 
 /* The sum over the inner (K) axes of a * b, both widened to the dtype of `sum` first. The masks split the kept axes:
- * only `a` varies along `m`, only `b` along `n`. `n` holds the innermost axis of the first store if either does. */
+ * only `a` varies along `m`, only `b` along `n`. `n` holds the innermost axis of the first store if either does.
+ * A REDUCE kernel that is one matrix times a vector has this too, with no `m`; in any other kernel it is all 0. */
 typedef struct tin_contraction {
   int a, b, sum;
   uint32_t batch, m, n;

@@ -45,6 +45,9 @@ static void unpack_block(const tn_packing *p, const tn_packed_axis *depth, char 
     for (int i = 0; i < count; i++) offsets[i] = offset_of(columns, p->n_columns, first + i) * p->element_bytes;
     for (int64_t step = 0; step < n_steps; step++) {
       char *to = source + offset_of(depth, p->n_depth, step) * p->element_bytes;
+      const char *word = packed + (first - within) * p->steps + (step / 4 * p->panel + within) * 4 + step % 4;
+      for (int64_t i = 0; p->element_bytes == 1 && i < count; i++) to[offsets[i]] = (char)(word[4 * i] ^ p->flip);
+      if (p->element_bytes == 1) continue;
       const char *from = packed + ((first - within) * p->steps + step * p->panel + within) * p->element_bytes;
       for (int64_t i = 0; i < count; i++) copy_element(to + offsets[i], from + i * p->element_bytes, p->element_bytes);
     }

@@ -19,7 +19,8 @@ typedef struct tn_packing {
 
   tn_cpu cpu; /* that it was planned for */
 
-  int element_bytes;
+  int element_bytes; /* those of 1 byte lie four steps to a column, and have had the bits of `flip` flipped */
+  int flip;
   int64_t panel, steps; /* the width and the length of a panel */
   int n_batch, n_columns, n_depth;
   tn_packed_axis axes[TIN_MAX_AXES]; /* in that order */

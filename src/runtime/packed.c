@@ -8,7 +8,7 @@ enum { LEAST_FLOPS = 1 << 20 }; /* that pay for two more compiles */
 
 bool tn_might_pack(const tn_action *action) {
   const tin_kernel *kernel = action->step->kernel;
-  return kernel && kernel->kind == TIN_KERNEL_CONTRACTION && kernel->flops >= LEAST_FLOPS &&
+  return kernel && kernel->contraction.n && kernel->flops >= LEAST_FLOPS &&
          action->device->backend == &tn_cpu_backend && kernel->n_buffers < action->device->target.max_buffers &&
          action->program->may_compile && action->program->retry_at == 0 && !tn_option(TN_OPTION_BEAM);
 }

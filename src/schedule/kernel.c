@@ -91,15 +91,15 @@ static int unwidened(const tin_kernel *k, int factor) {
 
 static bool find_contraction(tin_kernel *k, int sum) {
   const tin_expr *product = &k->exprs[k->exprs[sum].src[0]];
-  if (k->exprs[sum].combine != TIN_OP_ADD || product->op != TIN_OP_MUL || k->n_kept < 2) return false;
+  if (k->exprs[sum].combine != TIN_OP_ADD || product->op != TIN_OP_MUL || k->n_kept < 1) return false;
   uint32_t kept = ~(uint32_t)0 >> (32 - k->n_kept);
   int a = unwidened(k, product->src[0]), b = unwidened(k, product->src[1]);
   uint32_t m = kept & k->exprs[a].axes & ~k->exprs[b].axes, n = kept & k->exprs[b].axes & ~k->exprs[a].axes;
-  if (!m || !n) return false;
+  if (!m && !n) return false;
   /* Of the two, the one with the higher bit has the axis of the smaller stride. */
   k->contraction =
       m > n ? (tin_contraction){b, a, sum, kept & ~(m | n), n, m} : (tin_contraction){a, b, sum, kept & ~(m | n), m, n};
-  return true;
+  return m && n;
 }
 
 /* Simplifying may have removed a reduction or a product, so the kind is read off the finished expressions. */

@@ -196,6 +196,7 @@ int main(void) {
   backend.name = "FORCED";
   backend.compile = compile_as_wanted;
   if (tin_backend_register(&backend) != TIN_OK || tin_option_set("WINO", 1) != TIN_OK) return 1;
+  if (tin_option_set("DYNAMIC", 0) != TIN_OK) return 1; /* each schedule is meant for its program's own sizes */
   struct CMUnitTest tests[TN_COUNT(schedules)];
   for (int i = 0; i < TN_COUNT(schedules); i++)
     tests[i] = (struct CMUnitTest){schedules[i].note, agrees_with_the_interpreter, .initial_state = &schedules[i]};

@@ -134,7 +134,7 @@ def test_gguf_weights_times_codes(kind, rows, bits, capfd):
     assert_close(result, x.numpy() @ values.T)
 
 
-@pytest.mark.parametrize("kind, rows", [("Q4_K", 1), ("IQ4_NL", 5)])
+@pytest.mark.parametrize("kind, rows", [("Q4_K", 1), ("IQ4_NL", 5), ("Q6_K", 21)])
 def test_gguf_weights_times_floats(kind, rows, capfd):
     weight, values = gguf_blocks(kind, 133, 512)
     x = Tensor.randn(rows, 512).realize()
@@ -164,6 +164,14 @@ def test_a_padded_convolution_with_zero_points(channels, groups, stride, capfd):
     assert_close(result, Tensor(x.numpy()).conv2d(Tensor(weight.numpy()), **options).relu().numpy())
 
 
+def test_padding_whose_zero_point_is_no_code():
+    x = Tensor(draw_codes(np.int8, 1, 16, 9, 9)).dequantize_linear(zero_point=Tensor(np.array([200], np.uint8)))
+    weight = Tensor(draw_codes(np.int8, 32, 16, 3, 3)).dequantize_linear()
+    with Context(INTERPRET=0):
+        result = x.conv2d(weight, padding=1, dtype=dtypes.int32).numpy()
+    assert_array_equal(result, Tensor(x.numpy()).conv2d(Tensor(weight.numpy()), padding=1).numpy())
+
+
 def test_chosen_experts_and_a_symbolic_count_of_rows(capfd):
     blocks = Tensor(gguf.quantize(rng.standard_normal((4, 256, 256), np.float32), gguf.GGMLQuantizationType.Q8_0))
     chosen, x = Tensor([3, 1]).realize(), Tensor.randn(2, 20, 256).realize()
@@ -173,13 +181,13 @@ def test_chosen_experts_and_a_symbolic_count_of_rows(capfd):
     assert_close(compiled(result, capfd, ""), (x.quantize_activations().numpy()[:, :7] @ weights.mT).sum(1))
 
 
-@pytest.mark.parametrize("rows", [1, 40])
-def test_weights_that_have_become_constants(rows):
-    codes, scale = draw_codes(np.int8, 96, 80), draw_scales(80)
-    operands = Tensor(codes).realize(), Tensor(scale).realize()
+@pytest.mark.parametrize("rows, zero", [(1, None), (80, None), (80, np.array(-3, np.int8))])
+def test_weights_that_have_become_constants(rows, zero):
+    codes, scale = draw_codes(np.int8, 512, 1100), draw_scales(1100)
+    operands = [each if each is None else Tensor(each).realize() for each in (codes, scale, zero)]
     with Context(INTERPRET=0):
         for _ in range(4):
-            x = Tensor.randn(rows, 96).realize().quantize_activations(0)
-            result = (x @ operands[0].dequantize_linear(operands[1])).numpy()
-            assert_close(result, x.numpy() @ (codes * scale))
+            x = Tensor.randn(rows, 512).realize().quantize_activations(0)
+            result = (x @ operands[0].dequantize_linear(*operands[1:])).numpy()
+            assert_close(result, x.numpy() @ ((codes.astype(int) - (zero or 0)) * scale))
     assert_array_equal(operands[0].numpy(), codes)

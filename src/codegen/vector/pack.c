@@ -8,7 +8,7 @@ enum {
   PREFETCH_FAR_AHEAD = 16, /* steps, where microkernels prefetch little */
 };
 
-tin_affine tn_main_address(tn_writer *w, const tin_kernel *kernel, int operand) {
+const tin_expr *tn_main_load(tn_writer *w, const tin_kernel *kernel, int operand) {
   const bool *reached = tn_reach(w, kernel, TN_ROOT(operand), NULL);
   const tin_expr *best = NULL;
   for (int i = 0; i <= operand; i++) {
@@ -17,7 +17,12 @@ tin_affine tn_main_address(tn_writer *w, const tin_kernel *kernel, int operand) 
         (!best || tn_count_points(kernel, load->axes) > tn_count_points(kernel, best->axes)))
       best = load;
   }
-  return best ? tin_kernel_affine(kernel, best->src[0]) : (tin_affine){0};
+  return best;
+}
+
+tin_affine tn_main_address(tn_writer *w, const tin_kernel *kernel, int operand) {
+  const tin_expr *load = tn_main_load(w, kernel, operand);
+  return load ? tin_kernel_affine(kernel, load->src[0]) : (tin_affine){0};
 }
 
 static int64_t distance(const tin_affine *address, int axis) {

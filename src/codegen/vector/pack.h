@@ -30,7 +30,8 @@ static inline int64_t tn_spread_stride(int64_t words) {
   return (tn_ceil_div(words, TN_CACHE_LINE / 4) | 1) * (TN_CACHE_LINE / 4);
 }
 
-/* The address of the operand's largest load, which decides what order suits it. */
+/* The operand's largest load, or NULL, and its address, which decides what order suits the operand. */
+const tin_expr *tn_main_load(tn_writer *w, const tin_kernel *kernel, int operand);
 tin_affine tn_main_address(tn_writer *w, const tin_kernel *kernel, int operand);
 /* Puts the axes with the shortest strides last, and otherwise keeps their order. */
 void tn_sort_by_stride(tn_nest *nest, const tin_affine *address);

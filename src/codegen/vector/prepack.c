@@ -9,11 +9,12 @@ enum { SMALL_BYTES = 64 << 10 }; /* that a packed operand may grow by in any cas
 static const double LEAST_SAVING = 0.03;
 
 /* Whether an operand is the same in every launch. */
-static bool is_constant(tn_writer *w, const tin_kernel *kernel, const tn_gemm *gemm) {
-  int operand = gemm->columns.operand;
+static bool is_constant(tn_writer *w, const tin_kernel *kernel, const tn_gemm_side *columns) {
+  int operand = columns->operand;
   if (!(kernel->constant_operands & (operand == kernel->contraction.a ? 1 : 2))) return false;
   tn_nest batches = tn_nest_over(kernel, kernel->contraction.batch, -1);
-  if (batches.is_symbolic || gemm->columns.nest.is_symbolic || gemm->depth.is_symbolic) return false;
+  if (batches.is_symbolic || columns->nest.is_symbolic || tn_nest_over(kernel, tn_inner_axes(kernel), -1).is_symbolic)
+    return false;
   const bool *reached = tn_reach(w, kernel, TN_ROOT(operand), NULL);
   for (int i = 0; i <= operand; i++)
     if (reached[i] && kernel->exprs[i].op == TIN_OP_SCALAR) return false;
@@ -38,7 +39,7 @@ tn_gemm tn_plan_prepacked(tn_writer *w, const tin_kernel *kernel) {
   for (int i = 0; i < TN_GEMM_CHOICES && plain.cost < INFINITY; i++) {
     tn_gemm gemm = tn_plan_gemm(w, kernel, i, &plain);
     bool is_better = gemm.cost < TN_MIN(best.cost, (1 - LEAST_SAVING) * plain.cost);
-    if (is_better && is_constant(w, gemm.kernel, &gemm) && !grows(w, gemm.kernel, &gemm)) best = gemm;
+    if (is_better && is_constant(w, gemm.kernel, &gemm.columns) && !grows(w, gemm.kernel, &gemm)) best = gemm;
   }
   return best;
 }
@@ -80,10 +81,47 @@ static tn_digest digest_operand(tn_writer *w, const tin_kernel *kernel, int oper
   return digests[operand];
 }
 
+/* Whole bytes with one scale for each column take as much room in panels as they do anyway. */
+static void describe_codes(tn_writer *w, const tin_kernel *kernel, const tn_quantized_gemm *gemm) {
+  const tn_gemm_side *columns = &gemm->columns.side;
+  const tin_expr *load = &kernel->exprs[gemm->columns.factor.codes];
+  bool is_plain = load->op == TIN_OP_LOAD && gemm->n_groups == 1 && gemm->batch == kernel->contraction.batch;
+  if (!gemm->instruction || !gemm->has_panels || !is_plain || !is_constant(w, kernel, columns)) return;
+  tn_packing *packing = w->phase->packing;
+  tin_affine address = tin_kernel_affine(kernel, load->src[0]);
+  tn_nest batches = tn_nest_over(kernel, gemm->batch, -1);
+  int places[TIN_MAX_AXES] = {0};
+  packing->operand = columns->operand;
+  packing->element_bytes = 1;
+  packing->flip = gemm->columns.bias ? 0x80 : 0;
+  packing->panel = columns->panel;
+  packing->steps = (gemm->steps + TN_GROUP_TERMS) * TN_WORD_CODES;
+  packing->bytes = (size_t)(batches.size * tn_round_up(columns->nest.size, columns->panel) * packing->steps);
+  packing->n_batch = add_axes(kernel, &batches, &address, packing, places);
+  packing->n_columns = add_axes(kernel, &columns->nest, &address, packing, places);
+  packing->n_depth = add_axes(kernel, &gemm->depth, &address, packing, places);
+
+  int n_axes = packing->n_batch + packing->n_columns + packing->n_depth;
+  bool is_copied = address.exact && address.offset == 0 && tn_predicate_of(load) < 0 &&
+                   gemm->steps * TN_WORD_CODES == gemm->depth.size;
+  if (is_copied && visits_each_once(packing->axes, n_axes, kernel->buffers[load->slot].size))
+    packing->source = load->slot;
+  packing->digest = digest_operand(w, kernel, columns->operand, places);
+  int64_t form[] = {gemm->flags, packing->flip, packing->panel, packing->n_batch, packing->n_columns};
+  tn_digest_bytes(&packing->digest, form, sizeof form);
+  tn_digest_bytes(&packing->digest, packing->axes, (size_t)n_axes * sizeof *packing->axes);
+}
+
 static void describe(tn_writer *w, const void *subject) {
   const tin_kernel *given = subject;
+  tn_quantized_gemm quantized = tn_plan_quantized(w, given);
+  if (quantized.cost < INFINITY) {
+    describe_codes(w, given, &quantized);
+    return;
+  }
+  if (given->kind != TIN_KERNEL_CONTRACTION) return;
   tn_gemm gemm = tn_plan_prepacked(w, given);
-  if (gemm.cost == INFINITY || tn_plan_quantized(w, given).cost < INFINITY) return;
+  if (gemm.cost == INFINITY) return;
   const tin_kernel *kernel = gemm.kernel;
   tn_packing *packing = w->phase->packing;
   const tin_expr *load = &kernel->exprs[gemm.columns.operand];

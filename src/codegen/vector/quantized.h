@@ -17,6 +17,7 @@
 #include "codegen/vector/gemm.h"
 
 enum { TN_WORD_CODES = 4, TN_GROUP_TERMS = 4, TN_KEYS = 16 };
+enum { TN_FEW_ROWS = 4 }; /* that multiply columns as they are unpacked */
 /* Which terms count. library/preamble.inc has the same flags. */
 enum { TN_HAS_COLUMN_ZERO = 1, TN_HAS_ROW_ZERO = 2, TN_HAS_SCALES = 4, TN_HAS_OFFSET = 8 };
 
@@ -27,7 +28,7 @@ typedef struct tn_coded_side {
 } tn_coded_side;
 
 typedef struct tn_quantized_gemm {
-  /* NULL if the rows are floats. The columns are then dequantized in registers, and there are no groups. */
+  /* NULL if the rows are floats. The columns are then dequantized as they are read, and groups have no terms. */
   const tn_matrix_instruction *instruction;
   const tn_matrix_instruction *word_instruction; /* the same, or one for a single row and word, with the same signs */
   tn_coded_side rows, columns;
@@ -38,9 +39,19 @@ typedef struct tn_quantized_gemm {
   int64_t n_groups, steps; /* the words of a group */
   int flags;
   int lanes, tile_rows, tile_vectors;
+  bool is_dense; /* neighbouring columns are neighbours in memory */
   bool has_panels, packs_rows_first, stores_transposed;
   double cost;
 } tn_quantized_gemm;
+
+/* The words of one group of a packed row or column, and of all of it. A float is a word. */
+static inline int64_t tn_group_words(const tn_quantized_gemm *gemm) {
+  return gemm->instruction ? gemm->steps + TN_GROUP_TERMS : gemm->steps * TN_WORD_CODES;
+}
+static inline int64_t tn_packed_words(const tn_quantized_gemm *gemm) { return gemm->n_groups * tn_group_words(gemm); }
+static inline int64_t tn_panel_vectors(const tn_quantized_gemm *gemm) {
+  return tn_packed_words(gemm) * gemm->tile_vectors;
+}
 
 /* instructions.c. The quickest for columns of such codes, and so many rows and terms of each sum. */
 const tn_matrix_instruction *tn_choose_byte_instruction(const tn_cpu *cpu, tn_code_range columns, int64_t rows,
@@ -58,13 +69,14 @@ typedef struct tn_column_visitor {
   void (*start_group)(tn_writer *w, void *context, tn_formula *group);
   /* `count` is how many of the word's codes lie within the depth. */
   void (*visit_word)(tn_writer *w, void *context, tn_column_reader *reader, tn_formula *step, int count);
-  void (*end_group)(tn_writer *w, void *context, tn_column_reader *reader, tn_formula *group);
-  bool prefetches; /* the next vector of columns */
+  void (*end_group)(tn_writer *w, void *context, tn_column_reader *reader, tn_formula *group); /* or NULL */
 } tn_column_visitor;
 
 /* Visits the columns from `first`. Lanes past the last column repeat it. */
 void tn_read_columns(tn_writer *w, const tn_simd *task, const tn_quantized_gemm *gemm, tn_formula *first,
                      const tn_column_visitor *visitor);
+/* A reader at the same depth of the columns from `first`, for the open block. */
+tn_column_reader *tn_reader_beside(tn_writer *w, const tn_column_reader *reader, tn_formula *first);
 /* The current word, with its bias. Codes past the depth are 0. */
 tn_formula *tn_read_word(tn_writer *w, tn_column_reader *reader);
 /* The value of `expr`, which is the same for the whole group, as `dtype`. */

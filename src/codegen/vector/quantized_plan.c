@@ -5,9 +5,9 @@
 #include "codegen/vector/quantized.h"
 
 enum {
-  FEW_ROWS = 4,        /* that multiply columns as they are unpacked */
-  FEW_FLOAT_ROWS = 12, /* that are quicker so than through a GEMM's panels of floats */
-  MOST_COLUMNS = 512,  /* of a task */
+  FEW_FLOAT_ROWS = 8, /* that are quicker without panels, though they take several passes */
+  TYPICAL_ROWS = 512, /* at most, where their number is symbolic */
+  MOST_COLUMNS = 512, /* of a task */
 };
 
 /* The product under the kernel's only REDUCE, or NULL. */
@@ -111,10 +111,16 @@ static bool order_depth(tn_writer *w, const tin_kernel *kernel, tn_quantized_gem
   return length >= TN_WORD_CODES - 1;
 }
 
-static tn_code_range biased_range(const tin_kernel *kernel, tn_coded_side *side, tin_dtype wanted) {
+/* False if the codes, and the zero point where it stands in for `masked` ones, do not fit one `wanted` byte. */
+static bool choose_bias(const tin_kernel *kernel, tn_coded_side *side, tin_dtype wanted, bool masked) {
   tn_code_range range = tn_range_of_codes(kernel, side->factor.codes);
+  if (masked && side->factor.zero >= 0) {
+    tn_code_range zero = tn_range_of_codes(kernel, side->factor.zero);
+    range = (tn_code_range){TN_MIN(range.lo, zero.lo), TN_MAX(range.hi, zero.hi)};
+  }
   side->bias = wanted == TIN_INT8 && range.hi > INT8_MAX ? -128 : wanted == TIN_UINT8 && range.lo < 0 ? 128 : 0;
-  return (tn_code_range){range.lo + side->bias, range.hi + side->bias};
+  int least = wanted == TIN_INT8 ? INT8_MIN : 0;
+  return range.lo + side->bias >= least && range.hi + side->bias <= least + UINT8_MAX;
 }
 
 /* Of a code less its zero point. */
@@ -124,12 +130,14 @@ static double largest_difference(const tin_kernel *kernel, const tn_quantized *f
   return TN_MAX((double)codes.hi - (double)zero.lo, (double)zero.hi - (double)codes.lo);
 }
 
-/* False if a sum that must not wrap around could. */
+/* False if the rows do not fit bytes, or a sum that must not wrap around could. */
 static bool choose_terms(const tin_kernel *kernel, tn_quantized_gemm *gemm, tin_dtype sum) {
   const tn_quantized *row = &gemm->rows.factor, *column = &gemm->columns.factor;
-  biased_range(kernel, &gemm->rows, gemm->instruction->operands);
-  biased_range(kernel, &gemm->columns, gemm->instruction->columns);
-  if (axes_of(kernel, column->zero) & gemm->columns.side.nest.axes) gemm->flags |= TN_HAS_COLUMN_ZERO;
+  if (!choose_bias(kernel, &gemm->rows, gemm->instruction->operands, row->predicate >= 0)) return false;
+  choose_bias(kernel, &gemm->columns, gemm->instruction->columns, false);
+  /* A kernel whose columns are packed ahead reads none of their buffers. */
+  bool is_packed = kernel->constant_operands && column->zero >= 0 && kernel->exprs[column->zero].op != TIN_OP_CONST;
+  if (is_packed || (axes_of(kernel, column->zero) & gemm->columns.side.nest.axes)) gemm->flags |= TN_HAS_COLUMN_ZERO;
   if (row->zero >= 0 || gemm->rows.bias) gemm->flags |= TN_HAS_ROW_ZERO;
   if (sum == TIN_FLOAT32) gemm->flags |= TN_HAS_SCALES;
   if (column->offset >= 0) gemm->flags |= TN_HAS_OFFSET;
@@ -141,15 +149,17 @@ static bool choose_terms(const tin_kernel *kernel, tn_quantized_gemm *gemm, tin_
 static void choose_tile(const tn_cpu *cpu, tn_quantized_gemm *gemm) {
   int64_t m = gemm->rows.side.nest.size, vectors = tn_ceil_div(gemm->columns.side.nest.size, gemm->lanes);
   const tn_matrix_instruction *instruction = gemm->instruction;
-  int unit = instruction ? instruction->m : 1, most_rows = FEW_ROWS;
+  int unit = instruction ? instruction->m : 1, most_rows = TN_FEW_ROWS;
   int most_vectors = !gemm->has_panels ? 1 : unit > 1 ? 2 : cpu->vector_registers / 8;
+  bool is_deep = 4 * tn_packed_words(gemm) * most_vectors * gemm->lanes > cpu->cache_bytes * 2 / 3;
+  if (is_deep) most_vectors = TN_MIN(most_vectors, 2);
   gemm->tile_vectors = (int)tn_even_block(vectors, most_vectors, 1);
-  if (gemm->has_panels && tn_takes_whole_tiles(instruction)) {
+  if (gemm->has_panels && instruction && tn_takes_whole_tiles(instruction)) {
     most_rows = 2 * unit;
   } else if (gemm->has_panels) {
     /* What stands in for a dot instruction needs registers for its parts. */
     tn_cpu left = *cpu;
-    left.vector_registers -= (int)(instruction->cycles - 1) * gemm->tile_vectors;
+    if (instruction) left.vector_registers -= (int)(instruction->cycles - 1) * gemm->tile_vectors;
     most_rows = tn_most_tile_rows(&left, gemm->tile_vectors);
   }
   gemm->tile_rows = (int)tn_even_block(m, most_rows, unit);
@@ -160,7 +170,8 @@ static void choose_tile(const tn_cpu *cpu, tn_quantized_gemm *gemm) {
 static void choose_blocks(const tn_cpu *cpu, const tin_kernel *kernel, tn_quantized_gemm *gemm, double work) {
   tn_gemm_side *rows = &gemm->rows.side, *columns = &gemm->columns.side;
   int64_t m = rows->nest.size, n = columns->nest.size, batch = tn_count_points(kernel, gemm->batch);
-  int64_t bytes = gemm->n_groups * (gemm->steps + TN_GROUP_TERMS) * 4; /* of a row or a column */
+  if (rows->nest.is_symbolic) m = TN_MIN(m, TYPICAL_ROWS);
+  int64_t bytes = 4 * tn_packed_words(gemm);
   int64_t tasks = tn_ceil_div((int64_t)TN_MAX(TN_MIN(work / TN_TASK_COST, 32.0 * cpu->threads), 1), batch);
   int64_t room = TN_MIN(cpu->cache_bytes / 2 / bytes, MOST_COLUMNS);
   bool is_tall = gemm->has_panels && n <= room && m >= 4 * n;
@@ -175,7 +186,7 @@ static void choose_blocks(const tn_cpu *cpu, const tin_kernel *kernel, tn_quanti
   /* Threads that share out the rows of a block each unpack its columns. */
   int64_t column_blocks = tn_ceil_div(n, columns->block), unit = gemm->tile_rows;
   int64_t row_blocks = gemm->has_panels && column_blocks < 4 * cpu->threads ? tn_ceil_div(tasks, column_blocks) : 1;
-  rows->block = tn_ceil_div(m, row_blocks);
+  rows->block = row_blocks > 1 ? tn_ceil_div(m, row_blocks) : rows->nest.size;
   if (gemm->stores_transposed) {
     while (unit % gemm->lanes != 0) unit += gemm->tile_rows;
     rows->block = TN_MIN(rows->block, TN_MAX(cpu->cache_bytes / 16 / columns->block, 1));
@@ -190,7 +201,7 @@ static double price_along(tn_writer *w, const tin_kernel *kernel, int expr, int 
 
 static double plan_stores(tn_writer *w, const tin_kernel *kernel, tn_quantized_gemm *gemm) {
   double by_rows = tn_price_stores(w, kernel, &gemm->columns.side.nest);
-  if (!gemm->has_panels) return by_rows;
+  if (!gemm->has_panels || gemm->rows.side.nest.count == 0) return by_rows;
   double transposed = tn_price_stores(w, kernel, &gemm->rows.side.nest) +
                       6 * (double)tn_count_points(kernel, tn_kept_axes(kernel)) / gemm->lanes;
   gemm->stores_transposed = transposed < by_rows;
@@ -221,12 +232,13 @@ static tn_quantized_gemm plan(tn_writer *w, const tin_kernel *kernel, const tin_
   tn_code_range codes = tn_range_of_codes(kernel, gemm.columns.factor.codes);
   if (tn_read_quantized(kernel, a, &gemm.rows.factor) && can_multiply_codes(kernel, &gemm, product->dtype))
     gemm.instruction = gemm.word_instruction = tn_choose_byte_instruction(w->cpu, codes, 1, TN_WORD_CODES);
-  bool is_dense = address.stride[tn_last_axis(columns)] == 1; /* and so needs no transposing for floats */
-  if (!gemm.instruction && (product->dtype != TIN_FLOAT32 || rows->size > FEW_FLOAT_ROWS || is_dense)) return gemm;
+  /* Columns that are dense need no transposing, so the ordinary schedules suit floats. Codes want whole cache lines. */
+  gemm.is_dense = address.stride[tn_last_axis(columns)] == 1;
+  if (!gemm.instruction && (product->dtype != TIN_FLOAT32 || gemm.is_dense)) return gemm;
   if (!order_depth(w, kernel, &gemm) || !can_read(w, kernel, &gemm)) return gemm;
   if (gemm.instruction && !choose_terms(kernel, &gemm, product->dtype)) return gemm;
-  gemm.has_panels = gemm.instruction && rows->size > FEW_ROWS;
-  if (gemm.has_panels) {
+  gemm.has_panels = gemm.is_dense || rows->size > (gemm.instruction ? TN_FEW_ROWS : FEW_FLOAT_ROWS);
+  if (gemm.has_panels && gemm.instruction) {
     const tn_matrix_instruction *wider =
         tn_choose_byte_instruction(w->cpu, codes, rows->size, gemm.steps * TN_WORD_CODES);
     if (wider->columns == gemm.instruction->columns) gemm.instruction = wider;

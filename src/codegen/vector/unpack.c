@@ -7,7 +7,7 @@
 
 #include "codegen/vector/quantized.h"
 
-enum { STRETCH = 256, CHUNK_BYTES = 16 };
+enum { STRETCH = 256, CHUNK_BYTES = 16, ROWS_AHEAD = 48 };
 
 typedef struct chunk {
   struct chunk *earlier;
@@ -24,6 +24,7 @@ struct tn_column_reader {
   tn_formula *last_lane; /* that is a real column */
   tn_formula *table;     /* of the codes for each key, or NULL */
 
+  int64_t stretch;                                   /* the most points that are written out */
   tn_iteration origin;                               /* the first point of the stretch, */
   int64_t spans[TIN_MAX_AXES], shifts[TIN_MAX_AXES]; /* its size, and the current point's place in it */
   chunk *chunks;
@@ -76,7 +77,7 @@ static uint64_t identify_base(const tn_column_reader *r, int index) {
 /* The columns of the next vector follow these in memory. Each chunk prefetches its share of them, in order. */
 static void prefetch_share(tn_writer *w, tn_column_reader *r, const place *p, tn_formula *from) {
   const tin_kernel_buffer *buffer = &r->at.first.kernel->buffers[p->load->slot];
-  if (!r->visitor->prefetches || buffer->size * p->size < TN_MIN_PREFETCHED_BYTES) return;
+  if (buffer->size * p->size < TN_MIN_PREFETCHED_BYTES) return;
   int64_t stride = p->address.stride[r->at.axis] * p->size;
   tn_formula *along = F("0");
   for (int i = 0; i < r->gemm->depth.count; i++) {
@@ -191,6 +192,7 @@ static tn_formula *join_bytes(tn_writer *w, tn_column_reader *r, int expr) {
   tn_formula *word = NULL;
   for (int i = 0, count = count_codes(r); i < count; i++) {
     shift_to(w, r, word_axis(r), first + i);
+    if (expr_at(r, expr)->op == TIN_OP_LOAD) tn_prefetch_ahead(w, &r->at, TN_ROOT(expr), word_axis(r), ROWS_AHEAD);
     tn_formula *byte = F("($)$ & 255", r->type, read_value(w, r, expr));
     word = i == 0 ? byte : F("$ | $ << $", word, byte, 8 * i);
   }
@@ -320,7 +322,7 @@ static void walk_loop(tn_writer *w, tn_column_reader *r, progress so_far) {
     return;
   }
   /* Equal stretches spare a second copy of it for the rest. */
-  int64_t span = TN_MAX(STRETCH / inside, 1);
+  int64_t span = TN_MAX(r->stretch / inside, 1);
   for (int64_t fewer = span; fewer > span / 4 && size % span != 0; fewer -= unit)
     if (size % fewer == 0) span = fewer;
   FOR (counter, I32, 0, size / span * span / unit, span / unit) write_out(w, enter(w, r), so_far, counter, span);
@@ -336,7 +338,19 @@ static void walk(tn_writer *w, tn_column_reader *r, progress so_far) {
     visitor->visit_word(w, visitor->context, r, so_far.step, count_codes(r));
   else
     walk_loop(w, r, so_far);
-  if (is_group) visitor->end_group(w, visitor->context, r, so_far.group);
+  if (is_group && visitor->end_group) visitor->end_group(w, visitor->context, r, so_far.group);
+}
+
+static void move_to_column(tn_writer *w, tn_column_reader *r, tn_formula *first) {
+  tn_simd_move(w, &r->at, r->at.axis, first);
+  tn_move(&r->origin, r->at.axis, first);
+  if (r->at.mask) r->last_lane = tn_let(w, I64, F("$ - 1 - $", tn_extent(w, &r->at.first, r->at.axis), first));
+}
+
+tn_column_reader *tn_reader_beside(tn_writer *w, const tn_column_reader *reader, tn_formula *first) {
+  tn_column_reader *r = enter(w, reader);
+  move_to_column(w, r, first);
+  return r;
 }
 
 void tn_read_columns(tn_writer *w, const tn_simd *task, const tn_quantized_gemm *gemm, tn_formula *first,
@@ -346,14 +360,14 @@ void tn_read_columns(tn_writer *w, const tn_simd *task, const tn_quantized_gemm 
   const bool *reached = tn_reach(w, task->first.kernel, TN_ROOT(side->operand), NULL);
   tn_column_reader r = {gemm, visitor, tn_along_side(w, task, side, reached, gemm->lanes, &merged),
                         (tn_type){TIN_UINT32, gemm->lanes}, tn_number(w, gemm->lanes - 1)};
-  tn_simd_move(w, &r.at, r.at.axis, first);
-  if (r.at.mask) r.last_lane = tn_let(w, I64, F("$ - 1 - $", tn_extent(w, &r.at.first, r.at.axis), first));
   r.origin = tn_iteration_copy(w, &r.at.first);
+  move_to_column(w, &r, first);
+  r.stretch = gemm->is_dense ? TN_WORD_CODES : STRETCH;
   int64_t points = 1;
   for (int i = gemm->depth.count - 1; i >= 0; i--) {
     const tn_loop *loop = &gemm->depth.loops[i];
     tn_move(&r.origin, loop->axis, F("0"));
-    if ((points *= loop->block) <= STRETCH) r.spans[loop->axis] = loop->block;
+    if ((points *= loop->block) <= r.stretch) r.spans[loop->axis] = loop->block;
   }
   if (gemm->key >= 0) make_table(w, &r);
   walk(w, &r, (progress){0, F("0"), F("0")});
