@@ -8,7 +8,9 @@
 enum {
   MAX_GROUP_COST = 1000,
   MAX_GROUP_OUTPUTS = 64,
-  MAX_SIBLINGS = 4, /* recent readers of an input to try */
+  MAX_CAST = 1 << 22, /* elements */
+  MAX_CASTS = 12,     /* in a kernel, and recent kernels of them to try */
+  MAX_SIBLINGS = 4,   /* recent readers of an input to try */
 };
 
 tn_group *tn_new_group(tn_scheduler *s, tn_step_kind kind, int device) {
@@ -272,6 +274,12 @@ static uint32_t reduced_axes(const tn_group *g, const tn_value *v, const tn_poin
   return separate && (!g->loops.inner || reduced == g->loops.inner) ? reduced : 0;
 }
 
+/* Such as of a weight under autocast. On a GPU its launch would cost as much as its work. */
+static bool is_small_cast(const tn_scheduler *s, const tn_value *v) {
+  return v->op == TIN_OP_CAST && v->src[0]->stored && !v->src[0]->group && v->elements <= MAX_CAST &&
+         tn_target(s, v->device)->plain_operands;
+}
+
 static bool try_join(tn_scheduler *s, tn_group *g, tn_value *v) {
   tn_point point;
   if (!g || !may_join(s, g, v) || !guess_point(s, g, v, &point)) return false;
@@ -286,7 +294,8 @@ static bool try_join(tn_scheduler *s, tn_group *g, tn_value *v) {
     if (v->node->args[1] >> i & 1) w.point.at[i] = tn_index(0);
   if (!conclude(&l, &w, v->node->rank)) return false;
   if (l.used_member && v->reduces && !row_fits(s, g, inner)) return false;
-  if (!l.used_member && g->loops.count > 0 && !shares_load(&l.loads, &g->loads)) return false;
+  bool are_casts = g->kind == TIN_KERNEL_MAP && is_small_cast(s, g->first) && is_small_cast(s, v);
+  if (!l.used_member && g->loops.count > 0 && !are_casts && !shares_load(&l.loads, &g->loads)) return false;
 
   g->loops.inner = inner;
   if (v->reduces) g->kind = TIN_KERNEL_REDUCE;
@@ -309,6 +318,8 @@ static bool join_any(tn_scheduler *s, tn_value *v) {
     for (int j = readers->count - 1; j >= TN_MAX(readers->count - MAX_SIBLINGS, 0); j--)
       if (readers->at[j]->kind == kind && try_join(s, readers->at[j], v)) return true;
   }
+  for (int i = s->casts.count - 1; i >= TN_MAX(s->casts.count - MAX_CASTS, 0) && is_small_cast(s, v); i--)
+    if (s->casts.at[i]->outputs.count < MAX_CASTS && try_join(s, s->casts.at[i], v)) return true;
   return try_join(s, s->scalars, v);
 }
 
@@ -355,6 +366,7 @@ static bool start_group(tn_scheduler *s, tn_value *v) {
   commit(&l, v, &w);
   tn_estimate_loop_strides(g, w.expr);
   if (g->loops.count == 0) s->scalars = g;
+  if (is_small_cast(s, v)) TN_APPEND(s, &s->casts, g);
   return true;
 }
 

@@ -167,6 +167,7 @@ typedef struct tn_scheduler {
   tn_values values;  /* operands before users */
   tn_groups groups;
   tn_group *scalars; /* the latest kernel with no loops, which any other single number may join */
+  tn_groups casts;   /* that start with a small cast of an input */
   TN_LIST(tn_array *) arrays;
   int stamp;
 } tn_scheduler;
