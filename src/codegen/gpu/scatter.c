@@ -5,7 +5,7 @@
  * run of 32 such totals, and so on. A segment takes the longest runs that it covers. */
 #include "codegen/gpu/sort.h"
 
-enum { SHORT_SCATTER = 32, RUN = 32, MAX_LEVELS = 8 };
+enum { SHORT_SCATTER = 32, RUN = 32, MAX_LEVELS = 8, SHARED_ROWS = 64 };
 
 /* An item of level 0 is a sorted write, and one of the next level is the total of a run of them. */
 typedef struct scatter {
@@ -35,6 +35,50 @@ static void scatter_by_threads(tn_writer *w, const tin_kernel *kernel, tn_nest k
   OPEN_FOR(write, tn_counter_type(inner.size), 0, inner.points, 1);
   tn_locate(w, &at, &inner, write);
   tn_store_at(w, &at, tn_stores_of(kernel));
+}
+
+/* The length of the dense rows that kept points write, one each, or 0. */
+static int64_t length_of_rows(const tin_kernel *kernel) {
+  const tin_expr *store = store_of(kernel), *address = &kernel->exprs[store->src[0]];
+  if (kernel->n_kept != 1 || kernel->axes[0].extent >= 0) return 0;
+  for (int i = 0; i < kernel->n_exprs; i++)
+    if (kernel->exprs[i].op == TIN_OP_LOAD && kernel->exprs[i].slot == store->slot) return 0;
+  int64_t length = tin_kernel_affine(kernel, store->src[0]).stride[0], size = length * kernel->axes[0].size;
+  return address->lo >= 0 && address->hi < size && size <= kernel->buffers[store->slot].size ? length : 0;
+}
+
+/* Threads with a short row each would touch a cache line apiece, so a block's rows pass through shared memory. */
+static void scatter_in_shared_rows(tn_writer *w, const tin_kernel *kernel, tn_nest inner, int length) {
+  const tin_expr *store = store_of(kernel);
+  tin_dtype dtype = kernel->buffers[store->slot].dtype;
+  int64_t n_rows = kernel->axes[0].size, pitch = length | 1;
+  tn_begin_pass(w, tn_ceil_div(n_rows, SHARED_ROWS), SHARED_ROWS, (int)(SHARED_ROWS * pitch * tin_dtype_size(dtype)));
+  NOTE("scatter in shared rows");
+  tn_iteration at = tn_iteration_new(w, kernel);
+  tn_measure(w, &at, &inner, false);
+  LET(first, I64, "(i64)$ * $", w->grid->block, SHARED_ROWS);
+  LET(count, I32, "min($ - $, (i64)$)", n_rows, first, SHARED_ROWS);
+  tn_formula *rows = tn_shared_as(w, dtype, 0), *stored = F("$ + $ * $", w->buffers[store->slot], first, length);
+  FOR (i, U32, w->grid->thread, F("$ * $", count, length), SHARED_ROWS) {
+    w->block->unroll = 8;
+    DO("$[$ / $ * $ + $ % $] = $[$]", rows, i, length, pitch, i, length, stored, i);
+  }
+  ADD(TN_BARRIER);
+  IF ("$ < $", w->grid->thread, count) {
+    LET(row, I64, "$ + $", first, w->grid->thread);
+    tn_move(&at, 0, row);
+    OPEN_FOR(write, tn_counter_type(inner.size), 0, inner.points, 1);
+    w->block->unroll = 8;
+    tn_locate(w, &at, &inner, write);
+    tn_formula *value = tn_value_at(w, &at, store->src[1]);
+    tn_formula *element =
+        F("$[$ * $ + (i32)($ - $ * $)]", rows, w->grid->thread, pitch, tn_value_at(w, &at, store->src[0]), row, length);
+    IF ("$", tn_value_at(w, &at, store->src[2]))
+      DO("$ = $", element, store->combine ? tn_combine_stored(w, store->combine, dtype, element, value) : value);
+  }
+  ADD(TN_BARRIER);
+  FOR (i, U32, w->grid->thread, F("$ * $", count, length), SHARED_ROWS)
+    DO("$[$] = $[$ / $ * $ + $ % $]", stored, i, rows, i, length, pitch, i, length);
 }
 
 /* Starts a pass with a thread for each packet of shifts and each item of `level`, whose `span` writes must all take
@@ -148,6 +192,13 @@ void tn_gpu_scatter(tn_writer *w, const tin_kernel *kernel) {
   tn_nest kept = tn_nest_over(kernel, tn_kept_axes(kernel), -1),
           inner = tn_nest_over(kernel, tn_inner_axes(kernel), -1);
   if (inner.size == 0) return;
+  int64_t length = length_of_rows(kernel), row_bytes = (length + 1) * tin_dtype_size(buffer->dtype);
+  bool has_many_rows = kept.size >= (int64_t)w->gpu->multiprocessors * SHARED_ROWS;
+  if (length > 1 && length <= 8 * inner.size && SHARED_ROWS * row_bytes <= TN_MIN(w->gpu->shared_bytes / 2, 1 << 17) &&
+      has_many_rows && inner.size <= 1024) {
+    scatter_in_shared_rows(w, kernel, inner, (int)length);
+    return;
+  }
   if (inner.size <= SHORT_SCATTER || kept.size >= tn_full_load(w)) {
     scatter_by_threads(w, kernel, kept, inner);
     return;
