@@ -96,8 +96,10 @@ bool tn_start_thread(void *(*serve)(void *), void *context);
   X(NO_GRAD, 0, 0, 1)             /* results have no gradient history */                                               \
   X(HISTORY_MB, 64, 0, INT32_MAX) /* what old graphs may hold */                                                       \
   X(ALLOW_TF32, 0, 0, INT32_MAX)                                                                                       \
-  X(CUBLAS, 1, 0, INT32_MAX) /* 0: only generated kernels on CUDA */                                                   \
-  X(NCCL, 1, 0, 2)           /* collectives on CUDA: 0 through the host, 1 on NCCL, 2 even in a job of one rank */     \
+  X(CUBLAS, 1, 0, INT32_MAX)          /* 0: only generated kernels on CUDA */                                          \
+  X(CUDA_CAPABILITY, 0, 0, INT32_MAX) /* such as 80: schedule as for that one; 0: the GPU's own */                     \
+  X(GPU_TILING, 0, 0, INT32_MAX)      /* n: the nth best tiling of each product, with its costs in the source */       \
+  X(NCCL, 1, 0, 2) /* collectives on CUDA: 0 through the host, 1 on NCCL, 2 even in a job of one rank */               \
   X(BUCKET_KB, 4096, 0, INT32_MAX)    /* how much ranks exchange at a time */                                          \
   X(NUM_CPU_THREADS, 0, 0, INT32_MAX) /* 0: as many as the affinity mask allows */                                     \
   X(DYNAMIC, 1, 0, 1)                 /* sizes and offsets that change become arguments of one plan */                 \

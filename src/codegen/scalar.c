@@ -142,12 +142,28 @@ static tn_formula *operate_on_indices(tn_writer *w, const tin_expr *exprs, const
   return F("$ $ $", is_wide ? F("(i64)$", a) : a, tn_spellings[expr->op].sign, b);
 }
 
-/* 1 / (exp(x) + y), as in a sigmoid. It is inexact in any case, so a GPU need not round the quotient exactly. */
+/* 1 / (exp(x) + 1), as in a sigmoid. It is inexact in any case, so a GPU need not round the quotient exactly. */
 static bool is_logistic(const tin_expr *exprs, const tin_expr *expr) {
   if (expr->op != TIN_OP_DIV || expr->dtype != TIN_FLOAT32) return false;
   const tin_expr *top = &exprs[expr->src[0]], *bottom = &exprs[expr->src[1]];
   return top->op == TIN_OP_CONST && top->value.f == 1 && bottom->op == TIN_OP_ADD &&
-         exprs[bottom->src[0]].op == TIN_OP_EXP;
+         exprs[bottom->src[0]].op == TIN_OP_EXP && exprs[bottom->src[1]].op == TIN_OP_CONST &&
+         exprs[bottom->src[1]].value.f == 1;
+}
+
+static bool has_narrow_results(const tin_kernel *kernel) {
+  for (int i = 0; i < kernel->n_buffers; i++)
+    if (kernel->buffers[i].written && !narrow_names[kernel->buffers[i].dtype]) return false;
+  return true;
+}
+
+/* In a product's epilogue there is little to hide the work behind, and 16-bit results need few of its digits. */
+static tn_formula *logistic(tn_writer *w, const tn_iteration *at, int bottom) {
+  const tin_expr *exprs = at->kernel->exprs, *sum = &exprs[bottom];
+  tn_formula *exponent = at->values[exprs[sum->src[0]].src[0]];
+  if (at->kernel->kind == TIN_KERNEL_CONTRACTION && has_narrow_results(at->kernel) && exponent)
+    return F("rough_logistic<f32>($)", exponent);
+  return F("near_reciprocal<f32>($)", at->values[bottom]);
 }
 
 tn_formula *tn_elementwise_at(tn_writer *w, const tn_iteration *at, const tin_expr *expr) {
@@ -157,7 +173,7 @@ tn_formula *tn_elementwise_at(tn_writer *w, const tn_iteration *at, const tin_ex
   if (expr->op == TIN_OP_CAST && expr->dtype == TIN_FLOAT32 && operand == TIN_BFLOAT16 && narrow->op == TIN_OP_CAST &&
       exprs[narrow->src[0]].dtype == TIN_FLOAT32 && at->values[narrow->src[0]])
     return F("round_to_bf16<f32>($)", at->values[narrow->src[0]]);
-  if (w->gpu && is_logistic(exprs, expr)) return F("near_reciprocal<f32>($)", b);
+  if (w->gpu && is_logistic(exprs, expr)) return logistic(w, at, expr->src[1]);
   if (expr->op == TIN_OP_CAST) return tn_convert(w, expr->dtype, operand, a);
   if (expr->op == TIN_OP_BITCAST) return tn_reinterpret(w, expr->dtype, operand, a);
   if (expr->op == TIN_OP_WHERE) return F("$ ? $ : $", a, b, at->values[expr->src[2]]);

@@ -33,6 +33,17 @@ HELPER f32 near_reciprocal_f32(f32 x) {
 #endif
 }
 
+/* 1 / (exp(x) + 1) to five digits. Scaling by 2^-8 keeps every result that bfloat16 can hold from being flushed to 0. */
+HELPER f32 rough_logistic_f32(f32 x) {
+#if __CUDA_ARCH__
+  x = x * 1.44269504f - 8;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3b800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x * 0x1p-8f;
+#else
+  return 1 / (exp(x) + 1);
+#endif
+}
+
 HELPER u64 integer_from_$E($E x) {
   return x >= -0x1p63f && x < 0x1p63f ? (u64)(i64)x : x > 0 && x < 0x1p64f ? (u64)x : 0;
 }

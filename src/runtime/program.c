@@ -20,9 +20,16 @@ enum {
 static tn_map programs_by_key; /* holds no references */
 
 void tn_digest_options(tn_digest *digest) {
-  static const tn_option_id options[] = {
-      TN_OPTION_NOOPT,           TN_OPTION_BEAM, TN_OPTION_ALLOW_TF32, TN_OPTION_CUBLAS, TN_OPTION_NUM_CPU_THREADS,
-      TN_OPTION_CPU_VECTOR_BITS, TN_OPTION_WINO, TN_OPTION_INTERPRET};
+  static const tn_option_id options[] = {TN_OPTION_NOOPT,
+                                         TN_OPTION_BEAM,
+                                         TN_OPTION_ALLOW_TF32,
+                                         TN_OPTION_CUBLAS,
+                                         TN_OPTION_CUDA_CAPABILITY,
+                                         TN_OPTION_GPU_TILING,
+                                         TN_OPTION_NUM_CPU_THREADS,
+                                         TN_OPTION_CPU_VECTOR_BITS,
+                                         TN_OPTION_WINO,
+                                         TN_OPTION_INTERPRET};
   for (int i = 0; i < TN_COUNT(options); i++) tn_digest_int(digest, (uint64_t)tn_option(options[i]));
 }
 

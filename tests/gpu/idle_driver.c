@@ -30,7 +30,10 @@ GIVE_HANDLE(cuModuleLoadData) GIVE_HANDLE(cuModuleGetFunction) GIVE_HANDLE(cuGra
     /* clang-format on */
 
     static int shared_bytes(void) {
-  return 1024 * (ARCHITECTURE < 80 ? 64 : ARCHITECTURE % 10 ? 99 : ARCHITECTURE == 80 ? 163 : 227);
+  return 1024 * (ARCHITECTURE < 80                          ? 64
+                 : ARCHITECTURE % 10 || ARCHITECTURE == 120 ? 99
+                 : ARCHITECTURE == 80                       ? 163
+                                                            : 227);
 }
 
 int cuDriverGetVersion(int *version) {

@@ -87,6 +87,18 @@ def padded_and_causal(q, k, v):
     return q.scaled_dot_product_attention(k, v, real & (positions <= positions.unsqueeze(1)))
 
 
+def symbolic_attention(q, k, v, bias, d_out):
+    """With a band, and with a bias. The sums along the queries give results a constant shape."""
+    queries, keys = Variable("queries", 1, 300).bind(141), Variable("keys", 1, 400).bind(333)
+    inputs = q, k, v, bias
+    q, k, v = q[:, :, :queries].contiguous(), k[:, :, :keys], v[:, :, :keys].contiguous()
+    banded = q.scaled_dot_product_attention(k, v, is_causal=True, enable_gqa=True)
+    biased = q.scaled_dot_product_attention(k, v, bias[:queries, :keys], enable_gqa=True)
+    decoded = inputs[0][:, :, :2].scaled_dot_product_attention(k, v, enable_gqa=True)
+    result = banded + biased
+    return [result.sum(2), decoded, *result.gradient(*inputs, gradient=d_out[:, :, :queries])]
+
+
 def packed_heads(qkv):
     q, k, v = (part.reshape(2, 192, 3, 64).transpose(1, 2) for part in qkv.chunk(3, -1))
     return q.scaled_dot_product_attention(k, v, is_causal=True).transpose(1, 2).reshape(2, 192, 192)
@@ -215,6 +227,9 @@ CASES = {
     "embedding": Case(lambda t, i, g: t[indices(i, 50)].gradient(t, gradient=g), ((50, 24), (5000,), (5000, 24))),
     "scatter_skewed": Case(skewed_scatters, ((3, 40), (3, 9001), (3, 9001))),
     "scatter_last_wins": Case(lambda x, i, y: x.scatter(1, indices(i, 40), y), ((5, 40), (5, 300), (5, 300))),
+    "scatter_short_rows": Case(
+        lambda x, i, y: x.scatter_reduce(1, indices(i, 10), y, "sum"), ((9001, 10), (9001, 7), (9001, 7))
+    ),
     "scatter_short": Case(lambda x, i, y: x.scatter_reduce(0, indices(i, 9), y, "sum"), ((9, 70), (20, 70), (20, 70))),
     "product": Case(lambda a, b, c: (a @ b + c).relu(), ((130, 72), (72, 200), (200,))),
     "product_odd": Case(lambda a, b: a.transpose(1, 2) @ b.transpose(1, 2), ((3, 37, 65), (3, 19, 37))),
@@ -228,6 +243,7 @@ CASES = {
     "product_of_e4m3_exactly": byte_products("fp8e4m3", "float32"),
     "product_of_e5m2": byte_products("fp8e5m2", "float32", tf32=True),
     "quantized_vector": quantized("Q4_K", 1, 300, 4608),
+    "quantized_vector_of_sixes": quantized("Q6_K", 1, 50, 2304, "float16"),
     "quantized_vectors": quantized("Q4_K", 16, 4000, 512, "float16"),
     "quantized_float32": quantized("Q4_K", 13, 70, 1024, "float32"),
     "quantized_skewed": quantized("Q6_K", 3, 37, 9984),
@@ -252,6 +268,12 @@ CASES = {
     "attention_float32": attention(2, 4, 2, 70, 90, 24, 40, "float32", is_causal=True),
     "attention_float32_masked": attention(1, 2, 2, 130, 67, 64, 64, "float32", mask="bool"),
     "attention_float32_wide": attention(1, 2, 2, 100, 150, 128, 128, "float32"),
+    "attention_paged_long": Case(
+        paged, ((1, 1, 14, 96), (500, 2, 96), (500, 2, 96), (1, 3001)), "float16", tensor_cores=True
+    ),
+    "attention_paged_many": Case(
+        paged, ((70, 1, 2, 256), (500, 2, 256), (500, 2, 256), (70, 37)), "bfloat16", tensor_cores=True
+    ),
     "attention_paged": Case(paged, ((3, 1, 8, 128), (500, 2, 128), (500, 2, 128), (3, 300)), "bfloat16"),
     "attention_in_bands": attention(1, 3, 3, 16, 14_000, 64, 64, "float32", is_causal=True),
     "attention_causal": attention(2, 3, 3, 256, 256, 64, 64, is_causal=True),
@@ -269,6 +291,15 @@ CASES = {
     "attention_decoding": attention(2, 8, 2, 1, 1000, 128, 128, mask="bool"),
     "attention_decoding_short": attention(3, 6, 1, 13, 77, 40, 24, "float16", is_causal=True),
     "attention_decoding_long": attention(1, 4, 4, 3, 9000, 64, 256, mask="bias"),
+    **{
+        f"attention_symbolic_{width}": Case(
+            symbolic_attention,
+            ((2, 4, 300, width), *[(2, 2, 400, width)] * 2, (300, 400), (2, 4, 300, width)),
+            dtype,
+            tensor_cores=True,
+        )
+        for width, dtype in ((24, "float32"), (64, "bfloat16"), (128, "float16"))
+    },
     "attention_learned": learned_bias(6, 4, 2, 200, 328, 64),
     "attention_learned_short": learned_bias(512, 3, 3, 49, 49, 32, dtype="float16"),
     "attention_dropped": learned_bias(2, 2, 2, 256, 256, 128, bias_batch=2, dropout=0.2),
@@ -300,6 +331,7 @@ SCHEDULES = {
     "scan_in_parts": "totals of a scan's parts",
     "sort_short": "sort of runs",
     "sort_merged": "merge of sorted runs",
+    "scatter_short_rows": "scatter in shared rows",
     "scatter_short": "scatter by threads",
     "embedding": "scatter by sorted segments",
     "scatter_crowded": "totals of runs of 1024 writes",
@@ -330,6 +362,8 @@ PRODUCTS = {
     "deep_epilogue": (lambda a, b, c: (a.T @ b).gelu() * c, (2048, 256), (2048, 192), (256, 192)),
     "straddling": (lambda a, b: (a @ b).relu(), (1030, 72), (72, 1048)),
     "many_tiles": (lambda a, b, c: a @ b + c, (2700, 136), (136, 3080), (2700, 3080)),
+    "pointwise": (lambda x, w, b: x.conv2d(w, b), (3, 40, 24, 25), (72, 40, 1, 1), (72,)),
+    "wide_sums": (lambda a, b, c, d: (a @ b.T + c * d).float() * (d > 0), (520, 64), (1000, 64), (1000,), (520, 1000)),
     "few_rows": (lambda a, b: a @ b.T, (5, 4096), (1000, 4096)),
     "odd_columns": (lambda a, b: a @ b.T, (1500, 64), (2051, 64)),
     "experts": (

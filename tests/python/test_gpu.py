@@ -46,6 +46,30 @@ def test_schedule_matches_the_interpreter(gpu, name, capfd):
         assert np.abs(got - wanted).max() <= 3 * tolerance * np.abs(wanted).max()
 
 
+@pytest.mark.parametrize(
+    "name", ["nn_bfloat16", "tn_tf32", "convolutions_bfloat16", "product_of_int8", "attention_wide"]
+)
+def test_schedules_of_older_gpus_match_those_of_this_one(gpu, name, capfd):
+    if gpu != "CUDA":
+        pytest.skip("only CUDA has tensor cores")
+    with Context(CUDA_CAPABILITY=80, CUBLAS=0, DEBUG=4):
+        older = CASES[name].run(gpu)
+    assert " with mma" in capfd.readouterr().err
+    for got, wanted in zip(older, CASES[name].run(gpu), strict=True):
+        assert np.linalg.norm(got - wanted) <= 5e-3 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("name", ["many_tiles_bfloat16", "wide_sums_bfloat16", "tn_bfloat16", "symbolic_bfloat16"])
+def test_tilings_agree(gpu, name):
+    if gpu != "CUDA":
+        pytest.skip("only CUDA has tensor cores")
+    expected = CASES[name].run(gpu)
+    for rank in (2, 5, 11, 23, 47, 95):
+        with Context(GPU_TILING=rank, CUBLAS=0):
+            for got, wanted in zip(CASES[name].run(gpu), expected, strict=True):
+                assert np.abs(got - wanted).max() <= 1e-2 * np.abs(wanted).max()
+
+
 def test_replay_follows_new_buffers_and_sizes(gpu):
     generator = np.random.default_rng(0)
     weight = generator.standard_normal((256, 512), dtype=np.float32) / 16
@@ -116,9 +140,17 @@ HOPPER_SAMPLE += ["attention_widest", "attention_lopsided", "attention_learned",
 HOPPER_SAMPLE += ["attention_wide", "attention_decoding", "quantized_skewed", "product_of_int8"]
 
 
-@pytest.mark.parametrize(
-    "architecture, instruction, names", [(75, "fma", SAMPLE), (86, "mma", SAMPLE), (90, "wgmma", HOPPER_SAMPLE)]
-)
+# Those without wgmma share their schedules, but differ in shared memory and in overlapping launches.
+MMA_SAMPLE = ["nt_bfloat16", "attention_ragged", "quantized_vector"]
+FAMILIES = [
+    (75, "fma", SAMPLE),
+    (86, "mma", SAMPLE + ["product_of_int8", "attention_decoding"]),
+    (90, "wgmma", HOPPER_SAMPLE),
+]
+FAMILIES += [(architecture, "mma", MMA_SAMPLE) for architecture in (80, 89, 100, 120)]
+
+
+@pytest.mark.parametrize("architecture, instruction, names", FAMILIES)
 def test_cuda_compiles(tmp_path, architecture, instruction, names):
     source, driver = ROOT / "tests/gpu/idle_driver.c", tmp_path / "libcuda.so.1"
     subprocess.run([CC, "-shared", "-fPIC", f"-DARCHITECTURE={architecture}", source, "-o", driver], check=True)

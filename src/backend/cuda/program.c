@@ -111,6 +111,12 @@ static tin_status compile_all(tn_cuda_device *device, const tin_job *jobs, int n
     if (!p) return TIN_ERR_MEMORY;
     *p = (cuda_program){.job = jobs[i], .gpu = device->gpu};
     p->gpu.allow_tf32 = tn_option(TN_OPTION_ALLOW_TF32) || (p->job.kernel && p->job.kernel->allows_tf32);
+    p->gpu.tiling = (int)tn_option(TN_OPTION_GPU_TILING);
+    int capability = (int)tn_option(TN_OPTION_CUDA_CAPABILITY);
+    if (capability >= 80 && capability < p->gpu.architecture) {
+      p->gpu.architecture = capability;
+      p->gpu.overlaps &= capability >= 90;
+    }
     tn_cuda_enter(device);
     TN_TRY(tn_cuda_leave(device, write_routine(device, p, &p->aligned, &cubins[i])));
   }
@@ -141,7 +147,7 @@ tin_status tn_cuda_compile(void *handle, const tin_job *jobs, int n_jobs, void *
 static tin_status build_unaligned(tn_cuda_device *device, cuda_program *p) {
   tn_cubin cubin = {0};
   tin_status status = write_routine(device, p, &p->unaligned, &cubin);
-  if (status == TIN_OK) status = tn_nvrtc_compile(p->gpu.architecture, &cubin, 1);
+  if (status == TIN_OK) status = tn_nvrtc_compile(device->gpu.architecture, &cubin, 1);
   if (status == TIN_OK) status = load_routine(p, &p->unaligned, cubin.image);
   if (status != TIN_OK) free_routine(&p->unaligned);
   tn_free(cubin.image);
@@ -189,23 +195,25 @@ tin_status tn_cuda_bind(tn_cuda_device *device, const tn_stream *stream, const t
   return TIN_OK;
 }
 
+static int64_t at_launch(const tn_cuda_arguments *arguments, tn_gpu_multiple number) {
+  const tin_kernel *kernel = arguments->job->kernel;
+  if (number.of < 0) return number.times;
+  return number.times *
+         (kernel ? tin_kernel_evaluate(kernel, number.of, arguments->scalars) : arguments->scalars[number.of].i);
+}
+
 static tin_status encode_map(const tn_cuda_arguments *arguments, const tn_gpu_tensor_map *map, tn_cuda_tensor_map *to) {
   static const int types[] = {[1] = TN_CU_TENSOR_MAP_DATA_TYPE_UINT8,
                               [2] = TN_CU_TENSOR_MAP_DATA_TYPE_UINT16,
                               [4] = TN_CU_TENSOR_MAP_DATA_TYPE_UINT32};
-  uint64_t sizes[] = {0, 0, (uint64_t)map->bytes / TN_GPU_VECTOR_BYTES + 1};
+  uint64_t sizes[] = {0, 0, INT32_MAX};
   uint64_t strides[] = {(uint64_t)map->line_bytes, TN_GPU_VECTOR_BYTES};
-  for (int i = 0; i < 2; i++) {
-    const tin_axis *axis = &map->dimensions[i];
-    int64_t times =
-        axis->extent < 0 ? 1 : tin_kernel_evaluate(arguments->job->kernel, axis->extent, arguments->scalars);
-    sizes[i] = (uint64_t)TN_MAX(axis->size * times, 1);
-  }
+  for (int i = 0; i < 2; i++) sizes[i] = (uint64_t)TN_MAX(at_launch(arguments, map->dimensions[i]), 1);
+  tn_cuda_address start = arguments->words[map->slot] + (uint64_t)at_launch(arguments, map->offset);
   uint32_t box[] = {(uint32_t)map->box[0], (uint32_t)map->box[1], 1}, steps[] = {1, 1, 1};
   int result = tn_cuda.cuTensorMapEncodeTiled(
-      to, types[map->element_bytes], 3, arguments->words[map->slot] + map->offset, sizes, strides, box, steps,
-      TN_CU_TENSOR_MAP_INTERLEAVE_NONE, TN_CU_TENSOR_MAP_SWIZZLE_128B, TN_CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      TN_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      to, types[map->element_bytes], 3, start, sizes, strides, box, steps, TN_CU_TENSOR_MAP_INTERLEAVE_NONE,
+      TN_CU_TENSOR_MAP_SWIZZLE_128B, TN_CU_TENSOR_MAP_L2_PROMOTION_L2_128B, TN_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return tn_cuda_check(result, "describe a matrix to the copy engine");
 }
 

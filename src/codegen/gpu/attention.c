@@ -11,7 +11,8 @@ extern const char tn_embedded_attention_common[], tn_embedded_attention_terms[],
 enum {
   WIDEST = 128,
   WIDEST_ON_HOPPER = 256,
-  FEWEST_QUERIES = 16,
+  FEWEST_QUERIES = 8,
+  FEW_QUERIES = 16,
   MAX_SPLITS = 32,
   PERSISTENT_ROWS = 128,
   BAND_BYTES = 16 << 20,
@@ -34,8 +35,8 @@ static const pass by_tile = {"differentiate_term", {TN_PEAK, TN_LOG_TOTAL, TN_DO
 static bool is_forward(const tn_attention_site *site) { return site->form->pass == TN_ATTEND; }
 
 static bool is_decoding(const tn_attention_site *site) {
-  return is_forward(site) &&
-         (site->queries < FEWEST_QUERIES || (site->queries <= 2 * FEWEST_QUERIES && site->keys >= 512));
+  return is_forward(site) && site->at_launch[TN_Q].shape[TN_ROW] < 0 &&
+         (site->queries < FEW_QUERIES || (site->queries <= 2 * FEW_QUERIES && site->keys >= 512));
 }
 
 static bool may_be_causal(const tn_attention_site *site) {
@@ -100,7 +101,7 @@ bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call) {
   if (!tn_read_attention(call, &site) || site.operands[TN_Q].dtype == TIN_FLOAT64 || !has_room(gpu, &site))
     return false;
   /* A few queries would leave the other schedules' tiles empty, and their scores are small enough to store. */
-  bool decodes = is_decoding(&site) && instruction_for(gpu, &site) && site.keys >= FEWEST_QUERIES;
+  bool decodes = is_decoding(&site) && instruction_for(gpu, &site) && site.keys >= 16;
   return (site.queries >= FEWEST_QUERIES || decodes) && TN_MAX(site.queries, site.keys) < 1 << 29;
 }
 
@@ -114,31 +115,42 @@ typedef struct gpu_attention {
   int key_tile;
 } gpu_attention;
 
-static bool is_in_chunks(const tn_gpu *gpu, const tin_operand *operand) {
+static bool is_in_chunks(const tn_gpu *gpu, const tn_attention_site *site, int role) {
+  const tin_operand *operand = &site->operands[role];
+  const tin_operand_scalars *scalars = &site->at_launch[role];
   int chunk = 16 / tin_dtype_size(operand->dtype);
   bool in_chunks = gpu->aligned && operand->strides[TN_COLUMN] == 1 && operand->shape[TN_COLUMN] % chunk == 0 &&
-                   operand->offset % chunk == 0;
+                   operand->offset % chunk == 0 && scalars->strides[TN_COLUMN] < 0 && scalars->shape[TN_COLUMN] < 0;
   for (int axis = TN_BATCH; axis < TN_COLUMN; axis++) in_chunks &= operand->strides[axis] % chunk == 0;
   return in_chunks;
 }
 
-static tn_formula *tensor_operand(tn_writer *w, const tin_operand *operand, tn_formula *buffer) {
-  tn_type element = tn_type_of(operand->dtype);
-  const char *parameters = tn_type_text(w, element);
-  for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++)
-    parameters = tn_format(w, "%s, %lld", parameters, (long long)operand->strides[axis]);
-  return tn_let(w, NAMED_TYPE("Operand<%s, %d>", parameters, is_in_chunks(w->gpu, operand)),
-                F("{($ *)$ + $}", element, buffer, operand->offset));
+/* The numbers of an operand. Symbolic ones come from the Place `at`. */
+static tn_formula *step_of(tn_writer *w, tn_formula *at, int64_t step, int scalar) {
+  return scalar < 0 ? tn_number(w, step) : F("$.scalars[$] * $", at, scalar, step);
 }
 
-static tn_formula *operand_of(tn_writer *w, const gpu_attention *a, tn_attention_role role) {
-  const tin_operand *operand = &a->site.operands[role];
-  const int64_t *strides = operand->strides;
-  tn_formula *buffer = w->buffers[a->site.slots[role]];
-  if (a->instruction) return tensor_operand(w, operand, buffer);
-  return tn_let(w, NAMED_TYPE("Strided"),
-                F("{$, $, $, $, $, $}", buffer, operand->offset, strides[TN_BATCH], strides[TN_HEAD], strides[TN_ROW],
-                  strides[TN_COLUMN]));
+static tn_formula *stride_of(tn_writer *w, tn_formula *at, const tn_attention_site *site, int role, int axis) {
+  return step_of(w, at, site->operands[role].strides[axis], site->at_launch[role].strides[axis]);
+}
+
+static tn_formula *offset_of(tn_writer *w, tn_formula *at, const tn_attention_site *site, int role) {
+  return step_of(w, at, site->operands[role].offset, site->at_launch[role].offset);
+}
+
+static tn_formula *size_of(tn_writer *w, tn_formula *at, const tn_attention_site *site, int role, int axis) {
+  int scalar = site->at_launch[role].shape[axis];
+  return scalar < 0 ? tn_number(w, site->operands[role].shape[axis]) : F("(i32)$.scalars[$]", at, scalar);
+}
+
+static tn_formula *operand_of(tn_writer *w, const gpu_attention *a, tn_formula *at, int role, tn_formula *buffer) {
+  tn_type element = tn_type_of(a->site.operands[role].dtype);
+  tn_formula *strides[TN_COLUMN + 1], *offset = offset_of(w, at, &a->site, role);
+  for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++) strides[axis] = stride_of(w, at, &a->site, role, axis);
+  tn_formula *all = tn_series(w, strides, TN_COUNT(strides));
+  if (!a->instruction) return tn_let(w, NAMED_TYPE("Strided"), F("{$, $, $}", buffer, offset, all));
+  return tn_let(w, NAMED_TYPE("Operand<%s, %d>", tn_type_text(w, element), is_in_chunks(w->gpu, &a->site, role)),
+                F("{($ *)$ + $, $}", element, buffer, offset, all));
 }
 
 static void define_conversion(tn_writer *w, const char *name, tin_dtype to, tin_dtype from) {
@@ -151,15 +163,15 @@ static void define_conversion(tn_writer *w, const char *name, tin_dtype to, tin_
 static void define_sizes(tn_writer *w, const gpu_attention *a) {
   const tn_attention_site *site = &a->site;
   const tn_attention *form = site->form;
-  const int64_t *seen = site->operands[TN_SEEN].strides;
   const struct {
     const char *name;
     int64_t value;
-  } sizes[] = {{"BATCH", site->batch},
-               {"HEADS", site->heads},
+  } sizes[] = {{"HEADS", site->heads},
                {"KEY_HEADS", site->key_heads},
-               {"QUERIES", site->queries},
-               {"KEYS", site->keys},
+               {"MOST_QUERIES", site->queries},
+               {"MOST_KEYS", site->keys},
+               {"RAGGED_QUERIES", site->queries % 128 || site->at_launch[TN_Q].shape[TN_ROW] >= 0},
+               {"RAGGED_KEYS", site->keys % a->key_tile || site->at_launch[TN_V].shape[TN_ROW] >= 0},
                {"KEY_WIDTH", site->key_width},
                {"VALUE_WIDTH", site->value_width},
                {"FIRST_DIAGONAL", site->first_diagonal},
@@ -168,15 +180,16 @@ static void define_sizes(tn_writer *w, const gpu_attention *a) {
                {"PARTS", TN_MAX(form->parts, 1)},
                {"SUMS_HEADS", form->sums_heads},
                {"N_TERMS", form->n_terms},
+               {"N_SCALARS", site->n_scalars},
                {"HAS_SEEN", form->has_seen},
-               {"SEEN_BY_BATCH", seen[TN_BATCH]},
-               {"SEEN_BY_HEAD", seen[TN_HEAD]},
-               {"SEEN_BY_QUERY", seen[TN_ROW]},
-               {"SEEN_BY_KEY", seen[TN_COLUMN]},
-               {"PLAIN", tn_is_leaf(form, form->score, TN_LEAF_PRODUCT)},
-               {"QUERY_TILE", 128},
-               {"KEY_TILE", a->key_tile}};
+               {"PLAIN", tn_is_leaf(form, form->score, TN_LEAF_PRODUCT)}};
   for (int i = 0; i < TN_COUNT(sizes); i++) DEFINE(sizes[i].name, "$", sizes[i].value);
+  static const char *const seen[] = {"SEEN_BY_BATCH", "SEEN_BY_HEAD", "SEEN_BY_QUERY", "SEEN_BY_KEY"};
+  tn_formula *at = tn_word(w, "at");
+  for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++) DEFINE(seen[axis], "$", stride_of(w, at, site, TN_SEEN, axis));
+  DEFINE("BATCH", "$", size_of(w, at, site, TN_Q, TN_BATCH));
+  DEFINE("QUERIES", "$", size_of(w, at, site, TN_Q, TN_ROW));
+  DEFINE("KEYS", "$", size_of(w, at, site, TN_V, TN_ROW));
   DEFINE("SCALE", "$", tn_literal(w, TIN_FLOAT32, (tin_scalar){.f = form->scale}));
   DEFINE("Element", "$", tn_type_of(site->operands[TN_Q].dtype));
   define_conversion(w, "widen", TIN_FLOAT32, site->operands[TN_Q].dtype);
@@ -201,6 +214,7 @@ static void define_expression(tn_writer *w, const gpu_attention *a, const char *
                    SERIES(place, product, d_score));
   tn_iteration at = tn_iteration_new(w, &a->expressions->kernel);
   for (int axis = 0; axis < TN_SCORE_AXES; axis++) at.counters[axis] = F("$.$", place, axes[axis]);
+  for (int i = 0; i < a->site.n_scalars; i++) ADD(TN_DECLARE, w->scalars[i], F("$.scalars[$]", place, i));
   if (leaves[TN_LEAF_PRODUCT] >= 0) at.values[leaves[TN_LEAF_PRODUCT]] = product;
   if (leaves[TN_LEAF_D_SCORE] >= 0) at.values[leaves[TN_LEAF_D_SCORE]] = d_score;
   for (int i = 0; i < a->site.form->n_terms; i++) {
@@ -227,12 +241,14 @@ static void define_expressions(tn_writer *w, const gpu_attention *a) {
  * Causal tiles differ in length, and a long one that starts late keeps the device waiting. So the tiles of a band of
  * heads, as many as the cache holds, go longest first together. Bands are counted from the end, to keep the last whole.
  */
-static tn_formula *find_task(tn_writer *w, const tn_attention_site *site, int64_t heads, int64_t tiles) {
-  if (!may_be_causal(site) || site->form->pass == TN_ATTEND_TERM_GRADIENT) return w->grid->block;
+static tn_formula *find_task(tn_writer *w, const tn_attention_site *site, tn_formula *number, tn_formula *heads,
+                             tn_formula *tiles) {
+  if (!may_be_causal(site) || site->form->pass == TN_ATTEND_TERM_GRADIENT) return number;
   int64_t head_bytes = 2 * site->keys * widest(site) * tin_dtype_size(site->operands[TN_K].dtype);
-  int64_t per_band = TN_MIN(TN_MAX(BAND_BYTES / head_bytes, 1), heads), last = heads * tiles - 1;
-  LET(band, I32, "($ - $) / $ * $", last, w->grid->block, per_band * tiles, per_band);
-  LET(within, I32, "($ - $) % $", last, w->grid->block, per_band * tiles);
+  LET(per_band, I32, "min($, $)", TN_MAX(BAND_BYTES / head_bytes, 1), heads);
+  LET(last, I32, "$ * $ - 1", heads, tiles);
+  LET(band, I32, "($ - $) / ($ * $) * $", last, number, per_band, tiles, per_band);
+  LET(within, I32, "($ - $) % ($ * $)", last, number, per_band, tiles);
   LET(height, I32, "min($, $ - $)", per_band, heads, band);
   return tn_constant(w, "task", I32,
                      F("$ - ($ + $ % $) * $ - $ / $", last, band, within, height, tiles, within, height));
@@ -244,33 +260,54 @@ typedef struct launch {
   const char *parameters;
   tn_formula *notes;
   int resident_blocks;
-  int64_t blocks; /* if they are not one for each tile */
+  int64_t per_batch; /* the tasks, if they are not one for each tile */
+  int64_t blocks;    /* if they find their own tasks */
 } launch;
 
-/* A pass with a block for every `own` rows of each head of `output`, or for every tile of a term's gradient. */
+static tn_formula *make_place(tn_writer *w, const gpu_attention *a, tn_formula *stage) {
+  const tn_attention_site *site = &a->site;
+  tn_formula *terms[TN_MAX_TERMS];
+  for (int i = 0; i < site->form->n_terms; i++) terms[i] = w->buffers[site->slots[TN_TERM + i]];
+  VAR(at, NAMED_TYPE("Place"), "{{$, 0}, 0, 0, 0, 0, 0, $, 0, 0, {$, 0}}", tn_series(w, terms, site->form->n_terms),
+      stage, tn_series(w, w->scalars, site->n_scalars));
+  if (site->form->has_seen) DO("$.seen = $ + $", at, w->buffers[site->slots[TN_SEEN]], offset_of(w, at, site, TN_SEEN));
+  return at;
+}
+
+/* A pass with a task for every `own` rows of each head of `output`, or for every tile of a term's gradient. A block
+ * takes one, unless their number is symbolic. */
 static void write_pass(tn_writer *w, const gpu_attention *a, const pass *which, tn_attention_role output, launch how) {
   const tn_attention_site *site = &a->site;
   const int64_t *shape = site->operands[output].shape;
-  int64_t heads = shape[TN_BATCH] * shape[TN_HEAD], tiles = tn_ceil_div(shape[TN_ROW], how.own);
-  if (output == TN_D_TERM) tiles *= tn_ceil_div(site->keys, how.own);
-  tn_open_pass(w, (tn_gpu_pass){.blocks = how.blocks ? how.blocks : heads * tiles,
+  int64_t per_batch = shape[TN_HEAD] * tn_ceil_div(shape[TN_ROW], how.own) *
+                      (output == TN_D_TERM ? tn_ceil_div(site->keys, how.own) : 1);
+  int64_t blocks = how.blocks ? how.blocks : shape[TN_BATCH] * (how.per_batch ? how.per_batch : per_batch);
+  if (site->is_symbolic) blocks = TN_MIN(blocks, (int64_t)w->gpu->multiprocessors * 24);
+  tn_open_pass(w, (tn_gpu_pass){.blocks = blocks,
                                 .threads = how.threads,
                                 .shared_bytes = how.tile_bytes + how.threads / 32 * a->stage_bytes,
                                 .resident_blocks = how.resident_blocks});
   tn_await_earlier_passes(w);
   NOTE("attention with %s", a->instruction ? a->instruction->helper : "fma");
-  tn_formula *task = how.blocks ? w->grid->block : find_task(w, site, heads, tiles), *terms[TN_MAX_TERMS],
-             *seen = F("0"), *operands[11];
-
-  tn_formula *shared = w->grid->shared ? w->grid->shared : F("(u8 *)0");
-  for (int i = 0; i < site->form->n_terms; i++) terms[i] = w->buffers[site->slots[TN_TERM + i]];
-  if (site->form->has_seen) seen = F("$ + $", w->buffers[site->slots[TN_SEEN]], site->operands[TN_SEEN].offset);
-  LET(at, NAMED_TYPE("Place"), "{{$, 0}, $, 0, 0, 0, 0, $ + $ + $ / 32 * $, 0, 0}",
-      tn_series(w, terms, site->form->n_terms), seen, shared, a->stage_bytes ? how.tile_bytes : 0, w->grid->thread,
-      a->stage_bytes);
+  tn_formula *shared = w->grid->shared ? w->grid->shared : F("(u8 *)0"), *task = w->grid->block, *operands[11];
+  tn_formula *at = make_place(
+      w, a, F("$ + $ + $ / 32 * $", shared, a->stage_bytes ? how.tile_bytes : 0, w->grid->thread, a->stage_bytes));
+  LET(heads, I32, "$ * $", size_of(w, at, site, output, TN_BATCH), how.per_batch ? how.per_batch : shape[TN_HEAD]);
+  tn_formula *tiles =
+      how.per_batch ? F("1") : F("($ + $) / $", size_of(w, at, site, output, TN_ROW), how.own - 1, how.own);
+  if (output == TN_D_TERM)
+    tiles = F("$ * (($ + $) / $)", tiles, size_of(w, at, site, TN_V, TN_ROW), how.own - 1, how.own);
+  if (site->is_symbolic && !how.blocks) {
+    task = tn_open_for(w, "number", I32, task, F("$ * $", heads, tiles), F("$", blocks));
+    w->block->unroll = 1;
+    ADD(TN_BARRIER);
+  }
+  if (!how.blocks && !how.per_batch) task = find_task(w, site, task, heads, tiles);
   int count = 0;
-  for (int role = TN_Q; role <= TN_V; role++) operands[count++] = operand_of(w, a, role);
-  for (int i = 0; which->operands[i] != TN_Q; i++) operands[count++] = operand_of(w, a, which->operands[i]);
+  for (int role = TN_Q; role <= TN_V; role++)
+    operands[count++] = operand_of(w, a, at, role, w->buffers[site->slots[role]]);
+  for (int i = 0; which->operands[i] != TN_Q; i++)
+    operands[count++] = operand_of(w, a, at, which->operands[i], w->buffers[site->slots[which->operands[i]]]);
   tn_formula *first =
       a->instruction ? SERIES(task, shared) : SERIES(w->grid->thread, task, tn_shared_as(w, TIN_FLOAT32, 0));
   DO("$($, $, $, $)", NAME("%s%s", which->function, how.parameters), first, at, tn_series(w, operands, count),
@@ -280,7 +317,8 @@ static void write_pass(tn_writer *w, const gpu_attention *a, const pass *which, 
 static bool gains_by_stage(const gpu_attention *a, int i) {
   const tin_operand *term = &a->site.operands[TN_TERM + i];
   return load_of(a, i) >= 0 && term->strides[TN_ROW] != 0 && term->strides[TN_COLUMN] == 1 &&
-         tin_dtype_size(term->dtype) <= 4 && !is_decoding(&a->site);
+         a->site.at_launch[TN_TERM + i].strides[TN_COLUMN] < 0 && tin_dtype_size(term->dtype) <= 4 &&
+         !is_decoding(&a->site);
 }
 
 /* Gives a stage to each term that gains by one, while there is room, and defines copy_terms. */
@@ -295,7 +333,8 @@ static void stage_terms(tn_writer *w, gpu_attention *a, tensor_shape shape) {
     a->staged[i] = tn_format(w, "Staged<%s, %d, BY_KEY>", tn_type_text(w, tn_type_of(term->dtype)), a->stage_bytes);
     a->stage_bytes += bytes;
     count++;
-    DO("$($, $)", NAME("%s::copy", a->staged[i]), place, tensor_operand(w, term, F("$.terms[$]", place, i)));
+    DO("$($, $)", NAME("%s::copy", a->staged[i]), place,
+       operand_of(w, a, place, TN_TERM + i, F("$.terms[$]", place, i)));
   }
   tn_close_function(w);
   DEFINE("STAGED_TERMS", "$", count);
@@ -306,7 +345,7 @@ static launch define_for_tensor_cores(tn_writer *w, gpu_attention *a) {
   tensor_shape shape = choose_tensor_shape(site);
   DEFINE("KEY_SPAN", "$", shape.key_span);
   DEFINE("VALUE_SPAN", "$", shape.value_span);
-  tn_include_tiles(w, a->instruction);
+  tn_include_tiles(w, a->instruction, 64, WIDEST_ON_HOPPER);
   tn_include(w, tn_embedded_attention_terms);
   stage_terms(w, a, shape);
   define_expressions(w, a);
@@ -347,20 +386,21 @@ static void write_decoding(tn_writer *w, const gpu_attention *a, launch how) {
   tn_include(w, tn_embedded_attention_decode);
   how.notes = tn_take_scratch(w, TIN_FLOAT32, splits > 1 ? queries * splits * (2 + value_span) : 0);
   how.parameters = "";
-  how.blocks = tiles * splits;
+  how.per_batch = tiles / site->batch * splits;
   write_pass(w, a, &by_split, TN_OUT, how);
-  if (splits > 1) write_pass(w, a, &joining, TN_OUT, (launch){1, value_span, 0, "", how.notes, .blocks = queries});
+  if (splits > 1)
+    write_pass(w, a, &joining, TN_OUT, (launch){1, value_span, 0, "", how.notes, .per_batch = queries / site->batch});
 }
 
-static int64_t last_element(const tin_operand *operand) {
-  int64_t last = 0;
-  for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++) last += (operand->shape[axis] - 1) * operand->strides[axis];
-  return last;
-}
-
-static bool suits_copy_engine(const tn_gpu *gpu, const tin_operand *operand) {
-  return is_in_chunks(gpu, operand) && operand->strides[TN_ROW] > 0 && operand->strides[TN_HEAD] >= 0 &&
-         operand->strides[TN_BATCH] >= 0 && last_element(operand) / 8 < INT32_MAX;
+static bool suits_copy_engine(const tn_gpu *gpu, const tn_attention_site *site, int role) {
+  const tin_operand *operand = &site->operands[role];
+  double reach = 0, elements = 1;
+  for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++) {
+    if (operand->strides[axis] < 0) return false;
+    reach += (double)operand->shape[axis] * (double)operand->strides[axis], elements *= (double)operand->shape[axis];
+  }
+  return is_in_chunks(gpu, site, role) && operand->strides[TN_ROW] > 0 && site->at_launch[role].strides[TN_ROW] < 0 &&
+         TN_MAX(reach, elements) / 8 < INT32_MAX;
 }
 
 static bool runs_persistently(const tn_gpu *gpu, const gpu_attention *a) {
@@ -369,25 +409,24 @@ static bool runs_persistently(const tn_gpu *gpu, const gpu_attention *a) {
   if (!a->instruction || !tn_is_async(a->instruction) || site->operands[TN_Q].dtype == TIN_FLOAT32 ||
       site->queries <= 64)
     return false;
-  bool suits =
-      is_backward ? widest(site) <= WIDEST && suits_copy_engine(gpu, &site->operands[TN_D_OUT]) : is_forward(site);
+  bool suits = is_backward ? widest(site) <= WIDEST && suits_copy_engine(gpu, site, TN_D_OUT) : is_forward(site);
   /* Several small blocks on a multiprocessor hide more of a short task's start and end. */
-  suits &= widest(site) > 64 || site->keys >= 1024;
-  for (int role = TN_Q; role <= TN_V; role++) suits &= suits_copy_engine(gpu, &site->operands[role]);
+  suits &= widest(site) > 64 || (site->keys >= 1024 && !site->is_symbolic) || site->keys > 1024;
+  for (int role = TN_Q; role <= TN_V; role++) suits &= suits_copy_engine(gpu, site, role);
   for (int i = 0; i < site->form->n_terms; i++) suits &= !gains_by_stage(a, i);
   return suits;
 }
 
 static tn_formula *map_operand(tn_writer *w, const tn_attention_site *site, tn_attention_role role) {
   const tin_operand *operand = &site->operands[role];
-  int size = tin_dtype_size(operand->dtype);
-  tn_gpu_tensor_map map = {.slot = site->slots[role],
-                           .offset = (size_t)(operand->offset * size),
-                           .element_bytes = size,
-                           .line_bytes = operand->strides[TN_ROW] * size,
-                           .bytes = (last_element(operand) + 1) * size,
-                           .dimensions = {{operand->shape[TN_COLUMN], -1}, {operand->shape[TN_ROW], -1}},
-                           .box = {TN_LINE_BYTES / size, 64}};
+  int size = tin_dtype_size(operand->dtype), rows = site->at_launch[role].shape[TN_ROW];
+  tn_gpu_tensor_map map = {
+      .slot = site->slots[role],
+      .offset = {operand->offset * size, site->at_launch[role].offset},
+      .element_bytes = size,
+      .line_bytes = operand->strides[TN_ROW] * size,
+      .dimensions = {{operand->shape[TN_COLUMN], -1}, {rows < 0 ? operand->shape[TN_ROW] : 1, rows}},
+      .box = {TN_LINE_BYTES / size, 64}};
   return F("&$", tn_take_tensor_map(w, map));
 }
 
@@ -399,7 +438,7 @@ static void write_persistent_pass(tn_writer *w, const gpu_attention *a, pass whi
   which.function = tn_format(w, "%s_persistently", which.function);
   write_pass(w, a, &which, output,
              (launch){PERSISTENT_ROWS, 3 * 128, w->gpu->shared_bytes, tn_format(w, "<%d>", other), arguments, 1,
-                      TN_MIN(tasks, w->gpu->multiprocessors)});
+                      .blocks = TN_MIN(tasks, w->gpu->multiprocessors)});
 }
 
 static void write_persistent(tn_writer *w, const gpu_attention *a, tn_formula *notes) {

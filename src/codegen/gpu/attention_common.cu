@@ -1,9 +1,13 @@
 /* What attention_tensor.cu and attention_fma.cu share, in the C of both CUDA and OpenCL. ir/attention.h has the formulas.
  *
- * The text before this defines the sizes (BATCH, HEADS, KEY_HEADS, QUERIES, KEYS, KEY_WIDTH, VALUE_WIDTH), multiples of
- * the tiles that pass their ends (QUERY_TILE, KEY_TILE), the band (FIRST_DIAGONAL, LAST_DIAGONAL), SCALE, MASKED_IS_NAN, PARTS, SUMS_HEADS, N_TERMS, HAS_SEEN and the strides of the
- * tiles that are seen (SEEN_BY_BATCH, SEEN_BY_HEAD, SEEN_BY_QUERY, SEEN_BY_KEY). The text after it defines the
- * expressions, as score_of, factor_of and gradient_of, which each take a Place, the product and d_score. */
+ * The text before this defines the sizes (BATCH, HEADS, KEY_HEADS, QUERIES, KEYS, KEY_WIDTH, VALUE_WIDTH), the band
+ * (FIRST_DIAGONAL, LAST_DIAGONAL), SCALE, MASKED_IS_NAN, PARTS, SUMS_HEADS, N_TERMS, N_SCALARS, HAS_SEEN and the strides
+ * of the tiles that are seen (SEEN_BY_BATCH, SEEN_BY_HEAD, SEEN_BY_QUERY, SEEN_BY_KEY). Those strides, BATCH, QUERIES and
+ * KEYS may be symbolic, and then read the scalars of a Place named `at`. MOST_QUERIES and MOST_KEYS are constant bounds.
+ * RAGGED_QUERIES and RAGGED_KEYS say that a tile may pass their end.
+ *
+ * The text after it defines the expressions, as score_of, factor_of and gradient_of, which each take a Place, the product
+ * and d_score. */
 
 #define SHARING (HEADS / KEY_HEADS)
 #define HIDDEN (-$f32_from_bits(0x7f800000u))
@@ -18,12 +22,13 @@ typedef struct Place {
   i32 batch, head, query, key;
   LOCAL const u8 *stage; /* of the terms that the tensor cores' kernels copy ahead, */
   i32 row, column;       /* and the query and key there */
+  i64 scalars[N_SCALARS + 1];
 } Place;
 
-HELPER bool is_hidden(i32 query, i32 key) {
-  return (QUERIES % QUERY_TILE && query >= QUERIES) || (KEYS % KEY_TILE && key >= KEYS) ||
-         (FIRST_DIAGONAL > -QUERIES && key - query < FIRST_DIAGONAL) ||
-         (LAST_DIAGONAL < KEYS && key - query > LAST_DIAGONAL);
+HELPER bool is_hidden(Place at, i32 query, i32 key) {
+  return (RAGGED_QUERIES && query >= QUERIES) || (RAGGED_KEYS && key >= KEYS) ||
+         (FIRST_DIAGONAL > -MOST_QUERIES && key - query < FIRST_DIAGONAL) ||
+         (LAST_DIAGONAL < MOST_KEYS && key - query > LAST_DIAGONAL);
 }
 
 HELPER bool is_seen(Place at, i32 head, i32 query_tile, i32 key_tile) {
@@ -58,22 +63,22 @@ HELPER Range trimmed(Range range, i32 step, Place at, i32 heads, Range own, bool
 }
 
 /* The keys that `count` queries from `first` on may see: by the band alone, and by all that is known. */
-HELPER Range keys_in_band(i32 first, i32 count) {
-  const Range band = {FIRST_DIAGONAL > -QUERIES ? max(first + FIRST_DIAGONAL, 0) : 0,
-                      LAST_DIAGONAL < KEYS ? min(min(first + count, QUERIES) + LAST_DIAGONAL, KEYS) : KEYS};
+HELPER Range keys_in_band(Place at, i32 first, i32 count) {
+  const Range band = {FIRST_DIAGONAL > -MOST_QUERIES ? max(first + FIRST_DIAGONAL, 0) : 0,
+                      LAST_DIAGONAL < MOST_KEYS ? min(min(first + count, QUERIES) + LAST_DIAGONAL, KEYS) : KEYS};
   return band;
 }
 
 HELPER Range keys_in_sight(Place at, i32 first, i32 count, i32 step) {
   const Range own = {first, min(first + count, QUERIES)};
-  return trimmed(keys_in_band(first, count), step, at, 1, own, false);
+  return trimmed(keys_in_band(at, first, count), step, at, 1, own, false);
 }
 
 /* The reverse, for the heads from that of `at` on which share their keys. */
 HELPER Range queries_in_sight(Place at, i32 first, i32 count, i32 step) {
   const Range own = {first, min(first + count, KEYS)};
-  const Range band = {LAST_DIAGONAL < KEYS ? max(first - LAST_DIAGONAL, 0) : 0,
-                      FIRST_DIAGONAL > -QUERIES ? min(own.end - FIRST_DIAGONAL, QUERIES) : QUERIES};
+  const Range band = {LAST_DIAGONAL < MOST_KEYS ? max(first - LAST_DIAGONAL, 0) : 0,
+                      FIRST_DIAGONAL > -MOST_QUERIES ? min(own.end - FIRST_DIAGONAL, QUERIES) : QUERIES};
   return trimmed(band, step, at, SHARING, own, true);
 }
 

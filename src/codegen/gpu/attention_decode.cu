@@ -1,9 +1,10 @@
 /* Attention for a few queries, as in decoding. The text before this has attention_tensor.cu, and defines SPLITS.
+ * The queries are not symbolic.
  *
  * The queries of all the heads that share their keys are the rows of one tile, so keys and values are read once. Those
  * are split among SPLITS blocks, and a second pass weighs the blocks' results by their peaks. */
 
-constexpr i32 FEW_ROWS = SHARING * QUERIES, ROW_TILES = TILES_OF(FEW_ROWS, 64);
+constexpr i32 FEW_ROWS = SHARING * MOST_QUERIES, ROW_TILES = TILES_OF(FEW_ROWS, 64);
 
 /* What a split leaves of one query. */
 struct __align__(8) Share {
@@ -15,7 +16,7 @@ template <class T> struct Stacked {
   static constexpr bool in_chunks = T::in_chunks;
   T operand;
   i32 batch, head;
-  __device__ auto at(i32 row, i32 column) const { return operand.of(batch, head + row / QUERIES).at(row % QUERIES, column); }
+  __device__ auto at(i32 row, i32 column) const { return operand.of(batch, head + row / MOST_QUERIES).at(row % MOST_QUERIES, column); }
 };
 
 template <class Q, class K, class V, class Out, class Peak, class LogTotal>
@@ -25,16 +26,16 @@ HELPER void attend_to_split(u32 task, u8 *shared, Place at, Q q, K k, V v, Out o
   const i32 per_split = TILES_OF(TILES_OF(KEYS, 64), SPLITS) * 64;
   const Tile<64, true> queries{shared_address(shared)};
   at.batch = matrix / KEY_HEADS, at.head = matrix % KEY_HEADS * SHARING;
-  copy_tile<128, FEW_ROWS, KEY_WIDTH>(queries, Stacked<Q>{q, at.batch, at.head}, first);
+  copy_tile<128, KEY_WIDTH>(queries, Stacked<Q>{q, at.batch, at.head}, first, Rows{FEW_ROWS, true});
   QueryBlock<64, 64> block(at, queries.base + 64 * KEY_SPAN * ELEMENT_BYTES);
-  const Range band = keys_in_band(0, QUERIES), own = {max(band.first, split * per_split), min(band.end, (split + 1) * per_split)};
-  block.sight = trimmed(own, 64, at, SHARING, {0, QUERIES}, false);
+  const Range band = keys_in_band(at, 0, MOST_QUERIES), own = {max(band.first, split * per_split), min(band.end, (split + 1) * per_split)};
+  block.sight = trimmed(own, 64, at, SHARING, {0, MOST_QUERIES}, false);
   block.copy_stage(k, v, block.sight.first);
 
   Place rows[2] = {at, at};
   EACH (half, 2) {
     const i32 row = min(first + sum_row(2 * half), FEW_ROWS - 1);
-    rows[half].head += row / QUERIES, rows[half].query = row % QUERIES;
+    rows[half].head += row / MOST_QUERIES, rows[half].query = row % MOST_QUERIES;
   }
   f32 outputs[VALUE_SPAN / 2] = {};
   Softmax softmax;
@@ -54,7 +55,7 @@ HELPER void attend_to_split(u32 task, u8 *shared, Place at, Q q, K k, V v, Out o
     if (first + warp_row() < FEW_ROWS) {
       EACH (i, 32) {
         const f32 level = level_of<false>(place(i), levels[i]);
-        levels[i] = is_hidden(place(i).query, key + sum_column(i)) ? HIDDEN : level;
+        levels[i] = is_hidden(at, place(i).query, key + sum_column(i)) ? HIDDEN : level;
       }
       softmax.soften(levels);
       softmax.rescale(outputs);
@@ -67,7 +68,7 @@ HELPER void attend_to_split(u32 task, u8 *shared, Place at, Q q, K k, V v, Out o
   await_copies<0>();
 
   if constexpr (SPLITS == 1)
-    return softmax.finish<FEW_ROWS>(outputs, first, Stacked<Out>{out, at.batch, at.head}, Stacked<Peak>{peak, at.batch, at.head},
+    return softmax.finish(outputs, FEW_ROWS, first, Stacked<Out>{out, at.batch, at.head}, Stacked<Peak>{peak, at.batch, at.head},
                                     Stacked<LogTotal>{log_total, at.batch, at.head});
   EACH (half, 2) {
     const i32 row = first + sum_row(2 * half);
@@ -84,7 +85,7 @@ HELPER void attend_to_split(u32 task, u8 *shared, Place at, Q q, K k, V v, Out o
 template <class Q, class K, class V, class Out, class Peak, class LogTotal>
 HELPER void join_splits(u32 task, u8 *, Place, Q, K, V, Out out, Peak peak, LogTotal log_total, const void *all_shares) {
   const Share *shares = (const Share *)all_shares + (i64)task * SPLITS;
-  const i32 query = task % QUERIES, head = task / QUERIES % HEADS, batch = task / QUERIES / HEADS;
+  const i32 query = task % MOST_QUERIES, head = task / MOST_QUERIES % HEADS, batch = task / MOST_QUERIES / HEADS;
   f32 outputs[SPLITS];
   EACH (i, SPLITS) outputs[i] = shares[i].outputs[threadIdx.x];
   const f32 own_peak = lane() < SPLITS ? shares[lane()].peak : HIDDEN, own_total = lane() < SPLITS ? shares[lane()].total : 0;

@@ -137,7 +137,7 @@ HELPER void attend(i32 thread, i32 task, LOCAL f32 *shared, Place at, Strided q,
       EACH (j, HELD) {
         const i32 query = first + MY_ROW(i), key = first_key + MY_COLUMN(j);
         const f32 score = score_of(at_score(at, query, key), scores[i][j] * SCALE, 0);
-        scores[i][j] = is_hidden(query, key) ? HIDDEN : score;
+        scores[i][j] = is_hidden(at, query, key) ? HIDDEN : score;
         higher[i] = fmax(higher[i], scores[i][j]);
       }
     }
@@ -183,8 +183,8 @@ HELPER void differentiate_score(Place at, i32 query, i32 key, Note note, f32 *pr
   const f32 scaled = *product * SCALE, factor = factor_of(at, 0, 0);
   const f32 weight = exp(score_of(at, scaled, 0) - note.peak - note.log_total);
   const f32 gradient = gradient_of(at, scaled, weight * (factor * *d_weight - note.dot));
-  *product = is_hidden(query, key) ? 0 : weight * factor;
-  *d_weight = is_hidden(query, key) ? 0 : gradient;
+  *product = is_hidden(at, query, key) ? 0 : weight * factor;
+  *d_weight = is_hidden(at, query, key) ? 0 : gradient;
 }
 
 /* Also writes `dots`, for the later passes. */

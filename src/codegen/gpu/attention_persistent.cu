@@ -66,28 +66,28 @@ template <i32 OWN_BYTES, i32 OTHER_BYTES, i32 FEWEST> struct Pipeline {
     BARRIER();
   }
 
-  /* Calls `work` for the block's tasks, with the batch, the head and the first of the ROWS that it owns. If IN_PAIRS, the
+  /* Calls `work` for the block's tasks, with the batch, the head and the first of the `rows` that it owns. If IN_PAIRS, the
    * block takes a tile from each end, which together have the same work under a causal mask. */
-  template <i32 N_HEADS, i32 ROWS, class Work> __device__ void for_each_task(Work work) {
-    const i32 tiles = TILES_OF(ROWS, OWN), per_head = IN_PAIRS ? TILES_OF(tiles, 2) : tiles;
+  template <i32 N_HEADS, class Work> __device__ void for_each_task(i32 batch, i32 rows, Work work) {
+    const i32 tiles = TILES_OF(rows, OWN), per_head = IN_PAIRS ? TILES_OF(tiles, 2) : tiles;
 #pragma unroll 1
     for (u32 round = 0;; round++) {
       const u32 task = blockIdx.x + (IN_PAIRS ? round / 2 : round) * gridDim.x, tile = task % per_head;
-      if (task >= BATCH * N_HEADS * per_head) return;
+      if (task >= batch * N_HEADS * per_head) return;
       const bool is_second = IN_PAIRS && round % 2;
       if (is_second && 2 * tile + 1 == tiles) continue;
       work(task / per_head / N_HEADS, task / per_head % N_HEADS, (is_second ? tile : tiles - 1 - tile) * OWN);
     }
   }
 
-  template <i32 N_HEADS, i32 ROWS, class Produce, class Consume> __device__ void run(Produce produce, Consume consume) {
+  template <i32 N_HEADS, class Produce, class Consume> __device__ void run(i32 batch, i32 rows, Produce produce, Consume consume) {
     if (group == GROUPS) {
       become_producer();
-      if (threadIdx.x % 128 == 0) for_each_task<N_HEADS, ROWS>(produce);
+      if (threadIdx.x % 128 == 0) for_each_task<N_HEADS>(batch, rows, produce);
     } else {
       become_consumer();
       if (group == GROUPS - 1) pass_turn();
-      for_each_task<N_HEADS, ROWS>(consume);
+      for_each_task<N_HEADS>(batch, rows, consume);
     }
   }
 
@@ -113,7 +113,7 @@ HELPER void attend_persistently(u32, u8 *shared, Place at, Q q, K k, V v, Out ou
       if (key > sight.first) p.others.template fill<OTHER>(Mapped<VALUE_SPAN, V>{v, v_map}, batch, head / SHARING, key - OTHER);
     }
   };
-  p.template run<HEADS, QUERIES>(produce, [&](i32 batch, i32 head, i32 first) {
+  p.template run<HEADS>(BATCH, QUERIES, produce, [&](i32 batch, i32 head, i32 first) {
     at.batch = batch, at.head = head;
     const Range sight = keys_in_sight(at, first, OWN, OTHER);
     at.query = first + p.group * 64, at.key = sight.first;
@@ -152,7 +152,7 @@ HELPER void attend_persistently(u32, u8 *shared, Place at, Q q, K k, V v, Out ou
       await_products<0>(), pin(outputs);
       p.others.release();
     }
-    softmax.finish<QUERIES>(outputs, at.query, out.of(batch, head), peak.of(batch, head), log_total.of(batch, head));
+    softmax.finish(outputs, QUERIES, at.query, out.of(batch, head), peak.of(batch, head), log_total.of(batch, head));
   });
 }
 
@@ -186,7 +186,7 @@ HELPER void differentiate_queries_persistently(u32, u8 *shared, Place at, Q q, K
         slot.copy(Mapped<KEY_SPAN, K>{k, k_map}, Mapped<VALUE_SPAN, V>{v, v_map}, batch, head / SHARING, key, full);
       });
   };
-  p.template run<HEADS, QUERIES>(produce, [&](i32 batch, i32 head, i32 first) {
+  p.template run<HEADS>(BATCH, QUERIES, produce, [&](i32 batch, i32 head, i32 first) {
     at.batch = batch, at.head = head;
     const Range sight = keys_in_sight(at, first, OWN, OTHER);
     at.query = first + p.group * 64, at.key = sight.first;
@@ -227,7 +227,7 @@ HELPER void differentiate_queries_persistently(u32, u8 *shared, Place at, Q q, K
       await_products<0>(), pin(sums);
       p.others.release();
     }
-    write<QUERIES, KEY_WIDTH>(d_q.of(batch, head), at.query, sums, SCALE, SCALE);
+    write<KEY_WIDTH>(d_q.of(batch, head), QUERIES, at.query, sums, SCALE, SCALE);
   });
 }
 
@@ -251,7 +251,7 @@ HELPER void differentiate_keys_persistently(u32, u8 *shared, Place at, Q q, K k,
         copy_bytes(slot + Pair<OTHER>::BYTES, (const Note *)notes + (i64)(batch * HEADS + head) * NOTED + query, NOTE_BYTES, full);
       });
   };
-  p.template run<KEY_HEADS, KEYS>(produce, [&](i32 batch, i32 key_head, i32 first) {
+  p.template run<KEY_HEADS>(BATCH, KEYS, produce, [&](i32 batch, i32 key_head, i32 first) {
     at.batch = batch, at.head = key_head * SHARING;
     const Range sight = queries_in_sight(at, first, OWN, OTHER);
     const Pair<OWN> own = p.own.await();
@@ -275,7 +275,7 @@ HELPER void differentiate_keys_persistently(u32, u8 *shared, Place at, Q q, K k,
       p.others.release();
     }
     p.own.release();
-    write<KEYS, KEY_WIDTH>(d_k.of(batch, key_head), at.key, key_sums, SCALE, SCALE);
-    write<KEYS, VALUE_WIDTH>(d_v.of(batch, key_head), at.key, value_sums, 1, 1);
+    write<KEY_WIDTH>(d_k.of(batch, key_head), KEYS, at.key, key_sums, SCALE, SCALE);
+    write<VALUE_WIDTH>(d_v.of(batch, key_head), KEYS, at.key, value_sums, 1, 1);
   });
 }

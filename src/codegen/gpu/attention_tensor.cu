@@ -9,21 +9,28 @@
 
 constexpr f32 LOG2_E = 1.4426950408889634f;
 
-/* Starts to fill a tile with the rows from `first` on, and with zeros beyond the ROWS by WIDTH that there are. */
-template <i32 THREADS, i32 ROWS, i32 WIDTH, i32 LINES, class From>
-HELPER void copy_tile(Tile<LINES, true> tile, From from, i32 first) {
+struct Rows {
+  i32 count;
+  bool are_ragged;
+};
+HELPER Rows queries_of(Place at) { return {QUERIES, RAGGED_QUERIES}; }
+HELPER Rows keys_of(Place at) { return {KEYS, RAGGED_KEYS}; }
+
+/* Starts to fill a tile with the rows from `first` on, and with zeros beyond the `rows` by WIDTH that there are. */
+template <i32 THREADS, i32 WIDTH, i32 LINES, class From>
+HELPER void copy_tile(Tile<LINES, true> tile, From from, i32 first, Rows rows) {
   constexpr i32 SPAN = WIDTH == KEY_WIDTH ? KEY_SPAN : VALUE_SPAN, PER_LINE = SPAN / CHUNK;
   if constexpr (From::in_chunks) {
     EACH (i, LINES * PER_LINE / THREADS) {
       const i32 line = threadIdx.x / PER_LINE + i * (THREADS / PER_LINE), column = threadIdx.x % PER_LINE * CHUNK;
-      const bool valid = (ROWS % LINES == 0 || first + line < ROWS) && (WIDTH == SPAN || column < WIDTH);
+      const bool valid = (!rows.are_ragged || first + line < rows.count) && (WIDTH == SPAN || column < WIDTH);
       copy_chunk(tile.at(line, column), from.at(first + line, column), valid);
     }
   } else {
     for (i32 i = threadIdx.x; i < LINES * SPAN; i += THREADS) {
       const i32 line = i / SPAN, column = i % SPAN;
       *(Element *)__cvta_shared_to_generic(tile.at(line, column)) =
-          first + line < ROWS && column < WIDTH ? *from.at(first + line, column) : 0;
+          first + line < rows.count && column < WIDTH ? *from.at(first + line, column) : 0;
     }
   }
 }
@@ -45,9 +52,9 @@ HELPER void transpose_in_row(u32 (&words)[4]) {
   }
 }
 
-/* Writes a group's sums, times a factor for each of the thread's two rows, to a ROWS by WIDTH matrix. */
-template <i32 ROWS, i32 WIDTH, i32 N, class To>
-HELPER void write(To to, i32 first, const f32 (&sums)[N], f32 upper, f32 lower) {
+/* Writes a group's sums, times a factor for each of the thread's two rows, to a `rows` by WIDTH matrix. */
+template <i32 WIDTH, i32 N, class To>
+HELPER void write(To to, i32 rows, i32 first, const f32 (&sums)[N], f32 upper, f32 lower) {
   EACH (half, 2) {
     const i32 row = first + sum_row(2 * half);
     const f32 factor = half ? lower : upper;
@@ -58,12 +65,12 @@ HELPER void write(To to, i32 first, const f32 (&sums)[N], f32 upper, f32 lower) 
         u32 pairs[4];
         EACH (i, 4) pairs[i] = narrow_pair(own[4 * i] * factor, own[4 * i + 1] * factor);
         transpose_in_row(pairs);
-        if (row < ROWS && column < WIDTH) *(uint4 *)to.at(row, column) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        if (row < rows && column < WIDTH) *(uint4 *)to.at(row, column) = {pairs[0], pairs[1], pairs[2], pairs[3]};
       }
     } else {
       EACH (j, N / 2) {
         const i32 i = j / 2 * 4 + 2 * half + j % 2;
-        if (row < ROWS && sum_column(i) < WIDTH) *to.at(row, sum_column(i)) = narrow_one(sums[i] * factor);
+        if (row < rows && sum_column(i) < WIDTH) *to.at(row, sum_column(i)) = narrow_one(sums[i] * factor);
       }
     }
   }
@@ -92,15 +99,15 @@ template <bool BY_KEY> struct Scores {
 
   __device__ i32 query(i32 i) const { return at.query + (BY_KEY ? sum_column(i) : sum_row(i)); }
   __device__ i32 key(i32 i) const { return at.key + (BY_KEY ? sum_row(i) : sum_column(i)); }
-  __device__ bool hides(i32 i) const { return is_hidden(query(i), key(i)); }
+  __device__ bool hides(i32 i) const { return is_hidden(at, query(i), key(i)); }
   __device__ bool hides_any(i32 columns) const {
-    return is_hidden(at.query + (BY_KEY ? columns : 64) - 1, at.key) || is_hidden(at.query, at.key + (BY_KEY ? 64 : columns) - 1);
+    return is_hidden(at, at.query + (BY_KEY ? columns : 64) - 1, at.key) || is_hidden(at, at.query, at.key + (BY_KEY ? 64 : columns) - 1);
   }
 
   __device__ Place place(i32 i) const {
     Place one = at;
-    one.query = QUERIES % QUERY_TILE ? min(query(i), QUERIES - 1) : query(i);
-    one.key = KEYS % KEY_TILE ? min(key(i), KEYS - 1) : key(i);
+    one.query = RAGGED_QUERIES ? min(query(i), QUERIES - 1) : query(i);
+    one.key = RAGGED_KEYS ? min(key(i), KEYS - 1) : key(i);
     one.row = BY_KEY ? sum_column(i) : sum_row(i) - warp_row();
     one.column = BY_KEY ? sum_row(i) - warp_row() : sum_column(i);
     return one;
@@ -129,7 +136,7 @@ HELPER f32 row_max(f32 x) {
 
 /* The queries of a block, and the two stages in which keys and values pass them. */
 template <i32 OWN, i32 OTHER> struct QueryBlock {
-  static constexpr i32 TILES = TILES_OF(QUERIES, OWN), STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * ELEMENT_BYTES;
+  static constexpr i32 STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * ELEMENT_BYTES;
   Place at; /* of the group's first query */
   u32 stages;
   i32 first;
@@ -138,8 +145,9 @@ template <i32 OWN, i32 OTHER> struct QueryBlock {
   __device__ QueryBlock(Place at, u32 stages) : at(at), stages(stages) {}
 
   __device__ QueryBlock(u32 task, Place memory, u32 stages) : at(memory), stages(stages) {
-    first = (TILES - 1 - task % TILES) * OWN; /* causal blocks further down have more to do, so they go first */
-    at.batch = task / TILES / HEADS, at.head = task / TILES % HEADS, at.query = first + group() * 64;
+    const u32 tiles = TILES_OF(QUERIES, OWN);
+    first = (tiles - 1 - task % tiles) * OWN; /* causal blocks further down have more to do, so they go first */
+    at.batch = task / tiles / HEADS, at.head = task / tiles % HEADS, at.query = first + group() * 64;
   }
 
   __device__ Tile<OTHER, true> keys(i32 key) const { return {stages + key / OTHER % 2 * STAGE_BYTES}; }
@@ -153,8 +161,8 @@ template <i32 OWN, i32 OTHER> struct QueryBlock {
 
   template <class K, class V> __device__ void copy_stage(K k, V v, i32 key) const {
     if (key < sight.end) {
-      copy_tile<2 * OWN, KEYS, KEY_WIDTH>(keys(key), k.of(at.batch, at.head / SHARING), key);
-      copy_tile<2 * OWN, KEYS, VALUE_WIDTH>(values(key), v.of(at.batch, at.head / SHARING), key);
+      copy_tile<2 * OWN, KEY_WIDTH>(keys(key), k.of(at.batch, at.head / SHARING), key, keys_of(at));
+      copy_tile<2 * OWN, VALUE_WIDTH>(values(key), v.of(at.batch, at.head / SHARING), key, keys_of(at));
     }
     end_copies();
   }
@@ -217,21 +225,21 @@ struct Softmax {
   /* Brings what was summed before the last tile to its peak. */
   template <i32 M> __device__ void rescale(f32 (&outputs)[M]) const { EACH (i, M) outputs[i] *= shrinks[i / 2 % 2]; }
 
-  template <i32 ROWS, i32 M, class Out, class Peak, class LogTotal>
-  __device__ void finish(const f32 (&outputs)[M], i32 first, Out out, Peak peak, LogTotal log_total) const {
+  template <i32 M, class Out, class Peak, class LogTotal>
+  __device__ void finish(const f32 (&outputs)[M], i32 rows, i32 first, Out out, Peak peak, LogTotal log_total) const {
     const f32 whole[2] = {row_sum(totals[0]), row_sum(totals[1])};
-    write<ROWS, VALUE_WIDTH>(out, first, outputs, normalizing(whole[0]), normalizing(whole[1]));
+    write<VALUE_WIDTH>(out, rows, first, outputs, normalizing(whole[0]), normalizing(whole[1]));
     const i32 half = lane() % 2, row = first + sum_row(2 * half);
-    if (lane() % 4 < 2 && row < ROWS) save_row(peak, log_total, row, half ? peaks[1] : peaks[0], half ? whole[1] : whole[0]);
+    if (lane() % 4 < 2 && row < rows) save_row(peak, log_total, row, half ? peaks[1] : peaks[0], half ? whole[1] : whole[0]);
   }
 };
 
 template <i32 OWN, i32 OTHER, class Q, class K, class V, class Out, class Peak, class LogTotal>
-HELPER void attend(u32 task, u8 *shared, Place memory, Q q, K k, V v, Out out, Peak peak, LogTotal log_total) {
+HELPER void attend(u32 task, u8 *shared, Place at, Q q, K k, V v, Out out, Peak peak, LogTotal log_total) {
   const Tile<OWN, true> queries{shared_address(shared)};
-  QueryBlock<OWN, OTHER> block(task, memory, queries.base + OWN * KEY_SPAN * ELEMENT_BYTES);
+  QueryBlock<OWN, OTHER> block(task, at, queries.base + OWN * KEY_SPAN * ELEMENT_BYTES);
   const i32 batch = block.at.batch, head = block.at.head;
-  copy_tile<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(batch, head), block.first);
+  copy_tile<2 * OWN, KEY_WIDTH>(queries, q.of(batch, head), block.first, queries_of(at));
   block.start(k, v);
 
   f32 outputs[VALUE_SPAN / 2] = {};
@@ -251,7 +259,7 @@ HELPER void attend(u32 task, u8 *shared, Place memory, Q q, K k, V v, Out out, P
     await_products<0>(), pin(outputs);
   }
   if (block.sight.end == 0) await_copies<0>();
-  softmax.finish<QUERIES>(outputs, block.at.query, out.of(batch, head), peak.of(batch, head), log_total.of(batch, head));
+  softmax.finish(outputs, QUERIES, block.at.query, out.of(batch, head), peak.of(batch, head), log_total.of(batch, head));
 }
 
 /* sum(d_out * out) along one row, shared among the four threads that have it. */
@@ -289,7 +297,7 @@ template <> struct __align__(16) NoteOf<false> {
 };
 
 typedef NoteOf<SCALES_LATE> Note;
-constexpr i32 NOTED = TILES_OF(QUERIES, 128) * 128;
+#define NOTED (TILES_OF(QUERIES, 128) * 128)
 
 template <class Peak, class LogTotal> HELPER Note note_of(Peak peak, LogTotal log_total, Place at, i32 query, f32 dot) {
   return Note::of(*peak.of(at.batch, at.head).at(query, 0), *log_total.of(at.batch, at.head).at(query, 0) * LOG2_E, dot);
@@ -326,13 +334,13 @@ HELPER void differentiate_scores(Scores<BY_KEY> tile, const Note *notes, f32 (&w
 
 template <i32 OWN, i32 OTHER, class Q, class K, class V, class Out, class Peak, class LogTotal, class Dots,
           class Gradient, class DQ>
-HELPER void differentiate_queries(u32 task, u8 *shared, Place memory, Q q, K k, V v, Out out, Peak peak,
+HELPER void differentiate_queries(u32 task, u8 *shared, Place at, Q q, K k, V v, Out out, Peak peak,
                                   LogTotal log_total, Dots dots, Gradient d_out, DQ d_q, void *notes) {
   const Tile<OWN, true> queries{shared_address(shared)}, gradients{queries.base + OWN * KEY_SPAN * ELEMENT_BYTES};
-  QueryBlock<OWN, OTHER> block(task, memory, gradients.base + OWN * VALUE_SPAN * ELEMENT_BYTES);
+  QueryBlock<OWN, OTHER> block(task, at, gradients.base + OWN * VALUE_SPAN * ELEMENT_BYTES);
   const i32 batch = block.at.batch, head = block.at.head;
-  copy_tile<2 * OWN, QUERIES, KEY_WIDTH>(queries, q.of(batch, head), block.first);
-  copy_tile<2 * OWN, QUERIES, VALUE_WIDTH>(gradients, d_out.of(batch, head), block.first);
+  copy_tile<2 * OWN, KEY_WIDTH>(queries, q.of(batch, head), block.first, queries_of(at));
+  copy_tile<2 * OWN, VALUE_WIDTH>(gradients, d_out.of(batch, head), block.first, queries_of(at));
   block.start(k, v);
   Note mine[2];
   take_notes(mine, block.at, out, peak, log_total, dots, d_out, notes);
@@ -354,19 +362,20 @@ HELPER void differentiate_queries(u32 task, u8 *shared, Place memory, Q q, K k, 
     await_products<0>(), pin(sums);
   }
   if (block.sight.end == 0) await_copies<0>();
-  write<QUERIES, KEY_WIDTH>(d_q.of(batch, head), block.at.query, sums, SCALE, SCALE);
+  write<KEY_WIDTH>(d_q.of(batch, head), QUERIES, block.at.query, sums, SCALE, SCALE);
 }
 
 /* The keys of a block, and the two stages in which the queries of all heads that share them pass, a tile each trip. */
 template <i32 OWN, i32 OTHER> struct KeyBlock {
-  static constexpr i32 TILES = TILES_OF(KEYS, OWN), STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * ELEMENT_BYTES + 1024;
+  static constexpr i32 STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * ELEMENT_BYTES + 1024;
   Place at; /* of the group's first key, in the first of the heads */
   u32 stages;
   i32 first, key_head, first_query, trips;
 
   __device__ KeyBlock(u32 task, Place memory, u32 stages) : at(memory), stages(stages) {
-    first = task % TILES * OWN, key_head = task / TILES % KEY_HEADS;
-    at.batch = task / TILES / KEY_HEADS, at.head = key_head * SHARING, at.key = first + group() * 64;
+    const u32 tiles = TILES_OF(KEYS, OWN);
+    first = task % tiles * OWN, key_head = task / tiles % KEY_HEADS;
+    at.batch = task / tiles / KEY_HEADS, at.head = key_head * SHARING, at.key = first + group() * 64;
   }
 
   __device__ Tile<OTHER, true> queries(i32 trip) const { return {stages + trip % 2 * STAGE_BYTES}; }
@@ -383,8 +392,8 @@ template <i32 OWN, i32 OTHER> struct KeyBlock {
   __device__ void copy_stage(Q q, Gradient d_out, const void *all_notes, i32 trip) const {
     const i32 head = scores(trip).at.head, query = scores(trip).at.query;
     if (trip < trips) {
-      copy_tile<2 * OWN, QUERIES, KEY_WIDTH>(queries(trip), q.of(at.batch, head), query);
-      copy_tile<2 * OWN, QUERIES, VALUE_WIDTH>(gradients(trip), d_out.of(at.batch, head), query);
+      copy_tile<2 * OWN, KEY_WIDTH>(queries(trip), q.of(at.batch, head), query, queries_of(at));
+      copy_tile<2 * OWN, VALUE_WIDTH>(gradients(trip), d_out.of(at.batch, head), query, queries_of(at));
       const u8 *from = (const u8 *)((const Note *)all_notes + (i64)(at.batch * HEADS + head) * NOTED + query);
       if (16 * threadIdx.x < OTHER * sizeof(Note))
         copy_chunk(notes(trip) + 16 * threadIdx.x, from + 16 * threadIdx.x, true);
@@ -404,13 +413,13 @@ template <i32 OWN, i32 OTHER> struct KeyBlock {
 
 /* Registers hold both gradients of heads up to 128 wide. Wider ones take a pass each. */
 template <i32 OWN, i32 OTHER, bool OF_KEYS, bool OF_VALUES, class Q, class K, class V, class Gradient, class DK, class DV>
-HELPER void differentiate_keys(u32 task, u8 *shared, Place memory, Q q, K k, V v, Gradient d_out, DK d_k, DV d_v,
+HELPER void differentiate_keys(u32 task, u8 *shared, Place at, Q q, K k, V v, Gradient d_out, DK d_k, DV d_v,
                                const void *notes) {
   const Tile<OWN, true> keys{shared_address(shared)}, values{keys.base + OWN * KEY_SPAN * ELEMENT_BYTES};
-  KeyBlock<OWN, OTHER> block(task, memory, values.base + OWN * VALUE_SPAN * ELEMENT_BYTES);
+  KeyBlock<OWN, OTHER> block(task, at, values.base + OWN * VALUE_SPAN * ELEMENT_BYTES);
   const i32 batch = block.at.batch;
-  copy_tile<2 * OWN, KEYS, KEY_WIDTH>(keys, k.of(batch, block.key_head), block.first);
-  if (OF_KEYS) copy_tile<2 * OWN, KEYS, VALUE_WIDTH>(values, v.of(batch, block.key_head), block.first);
+  copy_tile<2 * OWN, KEY_WIDTH>(keys, k.of(batch, block.key_head), block.first, keys_of(at));
+  if (OF_KEYS) copy_tile<2 * OWN, VALUE_WIDTH>(values, v.of(batch, block.key_head), block.first, keys_of(at));
   block.start(q, d_out, notes);
 
   f32 key_sums[KEY_SPAN / 2] = {}, value_sums[VALUE_SPAN / 2] = {};
@@ -434,8 +443,8 @@ HELPER void differentiate_keys(u32 task, u8 *shared, Place memory, Q q, K k, V v
     if (OF_KEYS) pin(key_sums);
   }
   await_copies<0>();
-  if (OF_KEYS) write<KEYS, KEY_WIDTH>(d_k.of(batch, block.key_head), block.at.key, key_sums, SCALE, SCALE);
-  if (OF_VALUES) write<KEYS, VALUE_WIDTH>(d_v.of(batch, block.key_head), block.at.key, value_sums, 1, 1);
+  if (OF_KEYS) write<KEY_WIDTH>(d_k.of(batch, block.key_head), KEYS, block.at.key, key_sums, SCALE, SCALE);
+  if (OF_VALUES) write<VALUE_WIDTH>(d_v.of(batch, block.key_head), KEYS, block.at.key, value_sums, 1, 1);
 }
 
 /* The four tiles of one trip of a term's gradient, in one of two stages. */
@@ -452,10 +461,10 @@ struct TermStage {
   template <class Q, class K, class V, class Gradient>
   __device__ void copy_if(bool wanted, Place at, Q q, K k, V v, Gradient d_out) const {
     if (wanted) {
-      copy_tile<128, QUERIES, KEY_WIDTH>(queries, q.of(at.batch, at.head), at.query);
-      copy_tile<128, KEYS, KEY_WIDTH>(keys, k.of(at.batch, at.head / SHARING), at.key);
-      copy_tile<128, QUERIES, VALUE_WIDTH>(gradients, d_out.of(at.batch, at.head), at.query);
-      copy_tile<128, KEYS, VALUE_WIDTH>(values, v.of(at.batch, at.head / SHARING), at.key);
+      copy_tile<128, KEY_WIDTH>(queries, q.of(at.batch, at.head), at.query, queries_of(at));
+      copy_tile<128, KEY_WIDTH>(keys, k.of(at.batch, at.head / SHARING), at.key, keys_of(at));
+      copy_tile<128, VALUE_WIDTH>(gradients, d_out.of(at.batch, at.head), at.query, queries_of(at));
+      copy_tile<128, VALUE_WIDTH>(values, v.of(at.batch, at.head / SHARING), at.key, keys_of(at));
     }
     end_copies();
   }
@@ -465,9 +474,9 @@ struct TermStage {
 template <class Q, class K, class V, class Peak, class LogTotal, class Dots, class Gradient, class DTerm>
 HELPER void differentiate_term(u32 task, u8 *shared, Place at, Q q, K k, V v, Peak peak, LogTotal log_total, Dots dots,
                                Gradient d_out, DTerm d_term) {
-  constexpr i32 QUERY_TILES = TILES_OF(QUERIES, 64), KEY_TILES = TILES_OF(KEYS, 64);
-  const i32 matrix = task / KEY_TILES / QUERY_TILES;
-  at.key = task % KEY_TILES * 64, at.query = task / KEY_TILES % QUERY_TILES * 64;
+  const i32 query_tiles = TILES_OF(QUERIES, 64), key_tiles = TILES_OF(KEYS, 64);
+  const i32 matrix = task / key_tiles / query_tiles;
+  at.key = task % key_tiles * 64, at.query = task / key_tiles % query_tiles * 64;
   TermStage(shared, 0).copy_if(true, at_term_trip(at, matrix, 0), q, k, v, d_out);
   copy_terms_if<false>(true, at_term_trip(at, matrix, 0));
 

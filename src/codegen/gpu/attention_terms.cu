@@ -6,12 +6,13 @@
  * The text after this defines STAGED_TERMS, and copy_terms<BY_KEY>(Place), which copies each. */
 
 /* An operand of shape (batch, head, row, column). IN_CHUNKS says that its rows can be read 16 bytes at a time. */
-template <class T, i64 BY_BATCH, i64 BY_HEAD, i64 BY_ROW, i64 BY_COLUMN, bool IN_CHUNKS> struct Operand {
+template <class T, bool IN_CHUNKS> struct Operand {
   static constexpr bool in_chunks = IN_CHUNKS;
   T *data;
-  __device__ i64 offset(i32 batch, i32 head) const { return batch * BY_BATCH + head * BY_HEAD; }
-  __device__ Operand of(i32 batch, i32 head) const { return {data + offset(batch, head)}; }
-  __device__ T *at(i32 row, i32 column) const { return data + row * BY_ROW + column * BY_COLUMN; }
+  i64 by_batch, by_head, by_row, by_column;
+  __device__ i64 offset(i32 batch, i32 head) const { return batch * by_batch + head * by_head; }
+  __device__ Operand of(i32 batch, i32 head) const { return {data + offset(batch, head), 0, 0, by_row, by_column}; }
+  __device__ T *at(i32 row, i32 column) const { return data + row * by_row + column * by_column; }
 };
 
 /* The stage of a term of type T, which starts at OFFSET. The padding keeps a warp's reads in different banks. */
@@ -27,7 +28,7 @@ template <class T, i32 OFFSET, bool BY_KEY> struct Staged {
     EACH (i, ROWS * PER_ROW / 32) {
       const i32 row = (lane() + 32 * i) / PER_ROW, column = (lane() + 32 * i) % PER_ROW * (BYTES / (i32)sizeof(T));
       const i32 query = at.query + (BY_KEY ? 0 : warp_row()) + row, key = at.key + (BY_KEY ? warp_row() : 0) + column;
-      const bool valid = (QUERIES % QUERY_TILE == 0 || query < QUERIES) && (KEYS % KEY_TILE == 0 || key < KEYS);
+      const bool valid = (!RAGGED_QUERIES || query < QUERIES) && (!RAGGED_KEYS || key < KEYS);
       T *to = (T *)(at.stage + OFFSET + row * STRIDE) + column;
       const T *from = term.of(at.batch, at.head).at(query, key);
       if constexpr (BYTES >= 4)

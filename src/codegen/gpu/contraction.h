@@ -80,6 +80,7 @@ const tn_matrix_instruction *tn_gpu_instruction(const tn_gpu *gpu, tin_dtype a, 
 static inline bool tn_is_async(const tn_matrix_instruction *row) { return row->features & TN_GPU_WGMMA; }
 /* The sums of fp8 keep few bits, so each tile along K is summed apart, in further registers, and then added. */
 static inline bool tn_sums_in_steps(const tn_matrix_instruction *row) { return row->features & TN_GPU_FP8; }
-void tn_include_tiles(tn_writer *w, const tn_matrix_instruction *instruction);
+/* For products whose columns are `narrowest` times a power of two, up to `widest`. */
+void tn_include_tiles(tn_writer *w, const tn_matrix_instruction *instruction, int narrowest, int widest);
 
 #endif

@@ -17,6 +17,7 @@ typedef struct tn_gpu {
   int shared_bytes;    /* for a block; 32 KiB at least */
   bool has_float64;    /* without it, float scalars are passed as f32 */
   bool allow_tf32;
+  int tiling;    /* the option GPU_TILING */
   bool overlaps; /* a pass may start before those that it follows have ended, and must wait for them itself */
   bool aligned;  /* every buffer starts at a multiple of TN_GPU_VECTOR_BYTES */
 } tn_gpu;
@@ -46,14 +47,20 @@ typedef struct tn_gpu_pass {
                                    multiprocessor must have registers for */
 } tn_gpu_pass;
 
-/* How Hopper's copy engine sees an operand: as a matrix of dense lines, which may start at any multiple of 16 bytes
- * within `bytes`. A box of it arrives with the swizzle of 128 bytes. */
+/* A constant, times a kernel's expression or a call's scalar unless `of` is -1. */
+typedef struct tn_gpu_multiple {
+  int64_t times;
+  int of;
+} tn_gpu_multiple;
+
+/* How Hopper's copy engine sees an operand: as a matrix of dense lines, which may start any multiple of 16 bytes after
+ * `offset`. A box of it arrives with the swizzle of 128 bytes. */
 typedef struct tn_gpu_tensor_map {
   int slot; /* of the parameter that holds its memory */
-  size_t offset;
+  tn_gpu_multiple offset;
   int element_bytes;
-  int64_t line_bytes, bytes;
-  tin_axis dimensions[2]; /* the elements of a line, and the lines: `size`, times the `extent` if there is one */
+  int64_t line_bytes;
+  tn_gpu_multiple dimensions[2]; /* the elements of a line, and the lines */
   int box[2];
 } tn_gpu_tensor_map;
 enum { TN_GPU_MAX_MAPS = 4 };

@@ -32,10 +32,25 @@ const tn_matrix_instruction *tn_gpu_instruction(const tn_gpu *gpu, tin_dtype a, 
   return !row && are_fp8 ? tn_gpu_instruction(gpu, TIN_FLOAT16, TIN_FLOAT16, sum) : row;
 }
 
-void tn_include_tiles(tn_writer *w, const tn_matrix_instruction *instruction) {
+static void define_shapes(tn_writer *w, int narrowest, int widest) {
+  const char *shapes = "";
+  for (int columns = narrowest; columns <= widest; columns *= 2) {
+    const char *list = "";
+    int n = columns / 2;
+    for (int i = 1; i < n; i++) list = tn_format(w, "%s X(%d)", list, i);
+    DEFINE(tn_format(w, "UP_TO_%d(X)", n), "$", tn_word(w, list));
+    shapes = tn_format(w, "%s DEFINE_WGMMA(%d, %d, %d, %d, %d, %d, %d, %d)", shapes, columns, n, n + 1, n + 2, n + 3,
+                       n + 4, n + 5, n + 6);
+  }
+  DEFINE("WGMMA_SHAPES", "$", tn_word(w, shapes));
+}
+
+void tn_include_tiles(tn_writer *w, const tn_matrix_instruction *instruction, int narrowest, int widest) {
   static const char *const ptx_names[] = {
       [TIN_FLOAT16] = "f16", [TIN_BFLOAT16] = "bf16", [TIN_FLOAT32] = "tf32", [TIN_INT8] = "s8",
       [TIN_UINT8] = "u8",    [TIN_FP8E4M3] = "e4m3",  [TIN_FP8E5M2] = "e5m2"};
+  tn_close_function(w);
+  define_shapes(w, narrowest, widest);
   DEFINE("ELEMENT", "$", tn_word(w, tn_format(w, "\"%s\"", ptx_names[instruction->operands])));
   DEFINE("ELEMENT_BYTES", "$", tin_dtype_size(instruction->operands));
   DEFINE("IS_INTEGER", "$", instruction->sum == TIN_INT32);

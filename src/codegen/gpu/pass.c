@@ -9,6 +9,7 @@ tin_target tn_gpu_target(const tn_gpu *gpu, int max_buffers) {
   return (tin_target){.dtypes = gpu->has_float64 ? ~0u : ~(1u << TIN_FLOAT64),
                       .plain_operands = tn_gpu_instruction(gpu, TIN_FLOAT16, TIN_FLOAT16, TIN_FLOAT32) != NULL,
                       .loops_products = true,
+                      .symbolic_calls = true,
                       .max_buffers = max_buffers,
                       .max_row = 65536,
                       .min_rows = TN_MAX(gpu->multiprocessors / 4, 2)};
@@ -113,7 +114,7 @@ void tn_open_pass(tn_writer *w, tn_gpu_pass pass) {
  * multiprocessors that finish first. Only a small pass lets them start before it ends. */
 void tn_await_earlier_passes(tn_writer *w) {
   const tn_gpu_pass *pass = &w->grid->code->passes.at[w->grid->code->passes.count - 1];
-  bool is_small = pass->blocks <= w->gpu->multiprocessors && pass->shared_bytes <= 16384;
+  bool is_small = pass->blocks <= w->gpu->multiprocessors && pass->shared_bytes <= 40000;
   if (w->gpu->overlaps)
     IF ("!follow_earlier<$, u32>()", is_small) ADD(TN_RETURN);
 }

@@ -5,33 +5,31 @@
  * warpgroups, the consumers, multiply. They either share each tile, or *alternate*: one runs the epilogue of a tile
  * while the other multiplies the next. The two blocks of a cluster take tiles above each other, and share the copies of
  * N's operand. */
-#include "codegen/gpu/contraction.h"
+#include "codegen/gpu/costs.h"
+#include "codegen/gpu/pieces.h"
 
 extern const char tn_embedded_copy_engine[], tn_embedded_ring[];
 
 enum {
   GROUP_THREADS = 128,
   SLAB = 64, /* the rows of one instruction */
-  PIECE_ROWS = 16,
-  PIECE_COLUMNS = 64,
-  PIECES_BYTES = 8 * PIECE_ROWS * PIECE_COLUMNS * 4,
   BARRIER_BYTES = 256,
   MAX_STAGES = 8,
-  MAX_HELD = 8, /* packets in the epilogue */
   BAND = 16,
 };
 
-/* A way to cut up a product. */
-typedef struct ring_shape {
-  int tall, wide, parts, cluster;
-  bool alternates;
-} ring_shape;
+static int count_slabs(tn_gpu_tiling t) { return t.tall / SLAB / (t.alternates ? 1 : 2); }
+/* Across K, the copies are whole panels. */
+static int wide_lines(const tn_product *product, tn_gpu_tiling t) {
+  return product->n.along_k ? t.wide : (int)tn_round_up(t.wide, product->depth);
+}
 
-static int count_slabs(ring_shape t) { return t.tall / SLAB / (t.alternates ? 1 : 2); }
-static int stage_bytes(ring_shape t) { return (t.tall + t.wide) * TN_LINE_BYTES; }
+static int stage_bytes(const tn_product *product, tn_gpu_tiling t) {
+  return (t.tall + wide_lines(product, t)) * TN_LINE_BYTES;
+}
 
-static int count_stages(const tn_writer *w, ring_shape t) {
-  return TN_MIN((w->gpu->shared_bytes - PIECES_BYTES - BARRIER_BYTES) / stage_bytes(t), MAX_STAGES);
+static int count_stages(const tn_writer *w, const tn_product *product, tn_gpu_tiling t) {
+  return TN_MIN((w->gpu->shared_bytes - TN_PIECES_BYTES - BARRIER_BYTES) / stage_bytes(product, t), MAX_STAGES);
 }
 
 /* Operands. */
@@ -74,15 +72,15 @@ static bool is_worth_packing(tn_writer *w, const tn_product *product, const tn_s
 static tn_formula *map_side(tn_writer *w, const tn_product *product, const tn_side *side, int sharers) {
   const tin_kernel *kernel = product->kernel;
   int size = tin_dtype_size(product->instruction->operands);
-  tn_gpu_tensor_map map = {.element_bytes = size,
+  tn_gpu_tensor_map map = {.offset = {0, -1},
+                           .element_bytes = size,
                            .box = {product->depth, (side->along_k ? side->tile : product->depth) / sharers}};
   if (side->packed) {
     map.slot = kernel->n_buffers;
-    map.offset = side->packed_at;
-    map.dimensions[0] = (tin_axis){tn_packed_depth(product), -1};
-    map.dimensions[1] = (tin_axis){side->rows.size, -1};
+    map.offset.times = (int64_t)side->packed_at;
+    map.dimensions[0] = (tn_gpu_multiple){tn_packed_depth(product), -1};
+    map.dimensions[1] = (tn_gpu_multiple){side->rows.size, -1};
     map.line_bytes = tn_packed_depth(product) * size;
-    map.bytes = product->batch.size * side->rows.size * map.line_bytes;
     return tn_take_tensor_map(w, map);
   }
   const tin_expr *load = &kernel->exprs[side->expr];
@@ -90,11 +88,10 @@ static tn_formula *map_side(tn_writer *w, const tn_product *product, const tn_si
   const tn_nest *nests[] = {elements_of(product, side), lines_of(product, side)};
   for (int i = 0; i < 2; i++) {
     const tin_axis *first = &kernel->axes[nests[i]->loops[0].axis];
-    map.dimensions[i] = (tin_axis){nests[i]->size / (first->extent < 0 ? 1 : first->size), first->extent};
+    map.dimensions[i] = (tn_gpu_multiple){nests[i]->size / (first->extent < 0 ? 1 : first->size), first->extent};
   }
   map.slot = load->slot;
   map.line_bytes = tn_even_stride(kernel, &address, nests[1]) * size;
-  map.bytes = kernel->buffers[load->slot].size * size;
   return tn_take_tensor_map(w, map);
 }
 
@@ -112,18 +109,18 @@ static tn_formula *offset_of(tn_writer *w, const tn_product *product, const tn_s
 
 /* Tasks. */
 
-static int64_t count_tasks(const tn_product *product, ring_shape t) {
+static int64_t count_tasks(const tn_product *product, tn_gpu_tiling t) {
   return product->batch.size * tn_ceil_div(product->m.rows.size, (int64_t)t.tall * t.cluster) *
          tn_ceil_div(product->n.rows.size, t.wide) * t.parts;
 }
 
-static int64_t count_clusters(const tn_writer *w, const tn_product *product, ring_shape t) {
+static int64_t count_clusters(const tn_writer *w, const tn_product *product, tn_gpu_tiling t) {
   return TN_MIN(count_tasks(product, t), w->gpu->multiprocessors / t.cluster);
 }
 
 /* Opens the loop over the block's tasks, and gives the number of the round. Tasks go down a band of tiles before they
  * go across, so that those which run together share both operands in the cache. */
-static tn_formula *open_tasks(tn_writer *w, tn_product *product, ring_shape t) {
+static tn_formula *open_tasks(tn_writer *w, tn_product *product, tn_gpu_tiling t) {
   tn_side *m = &product->m, *n = &product->n;
   int64_t clusters = count_clusters(w, product, t), band_height = BAND / t.cluster;
   LET(down, U32, "($ + $) / $", m->rows.points, t.tall * t.cluster - 1, t.tall * t.cluster);
@@ -147,59 +144,9 @@ static tn_formula *open_tasks(tn_writer *w, tn_product *product, ring_shape t) {
   return tn_constant(w, "round", U32, F("$ / $", task, clusters));
 }
 
-/* The epilogue. */
-
-/* Runs the stores of the piece that starts at `first_row` and `first_column`, several packets at a time so that their
- * loads are in flight together. */
-static void store_piece(tn_writer *w, const tn_product *product, tn_formula *piece, int columns, tn_formula *first_row,
-                        tn_formula *first_column) {
-  const tn_nest *rows = &product->m.rows, *across = &product->n.rows;
-  tn_roots stores = tn_stores_of(product->kernel);
-  int width = product->store_width, per_row = columns / width, n_packets = PIECE_ROWS * per_row / 32;
-  int held = TN_MIN(n_packets, product->kernel->n_exprs > 150 ? 2 : width >= 4 ? 4 : MAX_HELD);
-  bool rows_overrun = rows->size % PIECE_ROWS != 0, columns_overrun = across->size % columns != 0;
-  tn_packet packets[MAX_HELD];
-  OPEN_FOR(first, I32, 0, n_packets, held);
-  w->block->unroll = 1;
-  for (int i = 0; i < held; i++) {
-    LET(number, U32, "($ + $) * 32 + $()", first, i, NAME("lane"));
-    LET(row, I32, "$ / $", number, per_row);
-    LET(column, I32, "$ % $ * $", number, per_row, width);
-    tn_formula *sums[TN_MAX_LANES], *m = F("$ + $", first_row, row), *n = F("$ + $", first_column, column);
-    for (int lane = 0; lane < width; lane += 4)
-      tn_read_vector(w, TN_LOCAL, F("$.at($, $ + $)", piece, row, column, lane), product->sum_type.dtype,
-                     TN_MIN(width, 4), NULL, sums + lane);
-    if (product->partials) {
-      IF ("$ < $ && $ < $", m, rows->points, n, across->points) tn_store_partials(w, product, m, n, sums);
-      continue;
-    }
-    tn_packet at_row = tn_packet_at(w, &product->at, rows, m, 1, rows_overrun);
-    packets[i] = tn_packet_at(w, &at_row.lanes[0], across, n, width, columns_overrun);
-    packets[i].valid = F("$ && $", at_row.valid, packets[i].valid);
-    for (int lane = 0; lane < width; lane++)
-      packets[i].lanes[lane].values[product->kernel->contraction.sum] = sums[lane];
-    tn_packet_compute(w, &packets[i], stores);
-  }
-  for (int i = 0; i < held && !product->partials; i++) tn_packet_store(w, &packets[i], stores);
-}
-
-static void write_epilogue(tn_writer *w, const tn_product *product, ring_shape t, tn_formula *sums) {
-  int columns = TN_MIN(t.wide, PIECE_COLUMNS), per_slab = t.wide / columns, slabs = count_slabs(t);
-  tn_formula *memory = tn_shared_as(w, product->sum_type.dtype, count_stages(w, t) * stage_bytes(t) + BARRIER_BYTES);
-  LET(piece, NAMED_TYPE("Piece<%d>", columns), "{$ + $ / 32 * $}", memory, w->grid->thread, PIECE_ROWS * columns);
-  OPEN_FOR(number, I32, 0, slabs * per_slab, 1);
-  w->block->unroll = 1;
-  LET(row, I32, "$ + ($() * $ + $ / $) * $ + $()", product->m.first, NAME("group"), t.alternates ? 0 : slabs, number,
-      per_slab, SLAB, NAME("warp_row"));
-  LET(column, I32, "$ + $ % $ * $", product->n.first, number, per_slab, columns);
-  IF ("$ >= $ || $ >= $", row, product->m.rows.points, column, product->n.rows.points) ADD(TN_CONTINUE);
-  DO("$.fill($, $)", piece, sums, number);
-  store_piece(w, product, piece, columns, row, column);
-}
-
 /* The pass. */
 
-static void write_pass(tn_writer *w, tn_product *product, ring_shape t) {
+static void write_pass(tn_writer *w, tn_product *product, tn_gpu_tiling t) {
   tn_side *sides[] = {&product->m, &product->n};
   tn_formula *maps[2];
   const char *sources[2];
@@ -208,12 +155,13 @@ static void write_pass(tn_writer *w, tn_product *product, ring_shape t) {
   t.parts = product->n_parts;
   for (int i = 0; i < 2; i++) {
     maps[i] = map_side(w, product, sides[i], i ? t.cluster : 1);
-    sources[i] = tn_format(w, "Source<%d, %d, %d>", sides[i]->tile, sides[i]->along_k, i ? t.cluster : 1);
+    sources[i] =
+        tn_format(w, "Source<%d, %d, %d>", i ? wide_lines(product, t) : t.tall, sides[i]->along_k, i ? t.cluster : 1);
   }
-  int stages = count_stages(w, t);
+  int stages = count_stages(w, product, t);
   tn_open_pass(w, (tn_gpu_pass){.blocks = count_clusters(w, product, t) * t.cluster,
                                 .threads = 3 * GROUP_THREADS,
-                                .shared_bytes = stages * stage_bytes(t) + BARRIER_BYTES + PIECES_BYTES,
+                                .shared_bytes = stages * stage_bytes(product, t) + BARRIER_BYTES + TN_PIECES_BYTES,
                                 .cluster = t.cluster,
                                 .resident_blocks = 1});
   NOTE("persistent GEMM with %s, %s tiles of %d x %d in %d stages, %d parts, clusters of %d",
@@ -250,61 +198,85 @@ static void write_pass(tn_writer *w, tn_product *product, ring_shape t) {
       ADD(TN_CONTINUE);
     }
   tn_formula *sums = tn_declare_array(w, "sums", NAMED_TYPE("Sums<%d>", t.wide / 2), count_slabs(t), NULL);
+  tn_pieces *pieces = tn_begin_pieces(w, product, t.alternates);
   DO("$.consume($, $, $)", ring, sums, tiles, round);
-  write_epilogue(w, product, t, sums);
+  tn_store_pieces(w, pieces, sums, stages * stage_bytes(product, t) + BARRIER_BYTES);
   tn_finish_product(w, product);
 }
 
-/* The choice of a shape. */
+/* The choice of a tiling. */
 
-/* The cycles that the busiest multiprocessor takes. */
-static double estimate_cycles(const tn_writer *w, const tn_product *product, ring_shape t) {
+static tn_costs count_costs(const tn_writer *w, const tn_tilings *all, tn_gpu_tiling t) {
+  enum { BYTES_PER_CYCLE = 44, LANES = 128 }; /* from the cache, for each multiprocessor when all are busy */
+  const tn_product *product = all->product;
+  double tasks = (double)count_tasks(product, t), mean_tasks = tasks * t.cluster / w->gpu->multiprocessors;
   double rounds = (double)tn_ceil_div(count_tasks(product, t), count_clusters(w, product, t));
   double k_tiles = (double)tn_ceil_div(tn_ceil_div(product->k.size, product->depth), t.parts);
-  double multiplying = t.tall * t.wide / 32.0, copying = (t.tall + (double)t.wide / t.cluster) * TN_LINE_BYTES / 42;
-  double main_loop = k_tiles * TN_MAX(multiplying, copying);
-  double epilogue = t.tall * t.wide * 0.12 * (t.alternates ? 1.5 : 1);
-  double cycles = t.alternates ? main_loop + epilogue + (rounds - 1) * TN_MAX(main_loop, (main_loop + epilogue) / 2)
-                               : rounds * (main_loop + epilogue);
-  double partial_sums = (double)count_tasks(product, t) * t.cluster * t.tall * t.wide;
-  cycles += t.cluster > 1 ? 800 : 0;
-  return t.parts > 1 ? cycles + 4000 + partial_sums * 0.4 / w->gpu->multiprocessors : cycles;
+  double products = t.tall * t.wide / 32.0, wide = (double)wide_lines(product, t) / t.cluster, lines = t.tall + wide;
+  double straddling = t.tall * tn_straddles(product, &product->m) +
+                      wide * (tn_straddles(product, &product->n) || (!product->n.along_k && t.wide % product->depth));
+  double copying = (lines + straddling / 2) * TN_LINE_BYTES / BYTES_PER_CYCLE * TN_MAX(TN_MIN(mean_tasks, 1), 0.7);
+  double sums = (double)t.tall * (double)tn_round_up(t.wide, tn_piece_columns(t.wide));
+  double bytes = t.parts > 1 ? 4 : all->epilogue_bytes, ops = 4 + (t.parts > 1 ? 0 : all->epilogue_ops);
+  double exposed = t.alternates ? 1.5 : rounds, overlapped = t.alternates ? rounds - 1 : 0;
+  double epilogue = sums * (ops * 2 / LANES + bytes / 20);
+  return (tn_costs){.products = rounds * k_tiles * products,
+                    .mean_products = mean_tasks * k_tiles * products,
+                    .stages = rounds * k_tiles,
+                    .lines = rounds * k_tiles * lines,
+                    .mean_lines = mean_tasks * k_tiles * lines,
+                    .straddling = mean_tasks * k_tiles * straddling,
+                    .read_lines = rounds * k_tiles * (SLAB + t.wide) * t.tall / SLAB,
+                    .tasks = rounds,
+                    .stored_bytes = exposed * sums * bytes,
+                    .stored_ops = exposed * sums * ops,
+                    .overlapped_ops = overlapped * sums * ops,
+                    .overrun = overlapped * TN_MAX(epilogue - k_tiles * TN_MAX(products, copying), 0) / 2,
+                    .ragged_stores = t.wide % 64 ? mean_tasks * t.tall * t.wide * bytes : 0,
+                    .clusters = t.cluster > 1};
 }
 
-static bool is_possible(const tn_writer *w, const tn_product *product, ring_shape t) {
-  bool splits_panels = !product->n.along_k && t.wide % product->depth != 0;
+static tn_gpu_tiling choose_tiling(tn_writer *w, const tn_product *product) {
+  tn_tilings all = {TN_PERSISTENT_COSTS, product, count_costs};
   int most_sums = tn_sums_in_steps(product->instruction) ? 64 : 128;
-  return !splits_panels && count_slabs(t) * t.wide / 2 <= most_sums && count_stages(w, t) >= 3 &&
-         t.cluster <= w->gpu->multiprocessors;
+  for (int wide = 32; wide <= product->instruction->n && wide < TN_MAX(product->n.rows.size, 32) + 16; wide += 16)
+    for (int i = 0; i < 8; i++) {
+      tn_gpu_tiling t = {.wide = wide, .parts = 1, .cluster = 1 + i % 2, .alternates = i / 2 % 2};
+      t.tall = (1 + i / 4) * (t.alternates ? SLAB : 2 * SLAB);
+      bool has_pairs = product->m.rows.size > t.tall && w->gpu->multiprocessors > 1;
+      if (count_slabs(t) * wide / 2 <= most_sums && (t.cluster == 1 || has_pairs))
+        tn_offer_tiling(w, &all, t, count_tasks(product, t) * t.cluster);
+    }
+  return tn_cheapest_tiling(w, &all);
 }
 
-static ring_shape choose_shape(const tn_writer *w, const tn_product *product) {
-  static const int widths[] = {32, 64, 128, 192, 256};
-  int64_t most_parts = TN_MIN(product->k.size / (4 * product->depth), w->gpu->multiprocessors);
-  ring_shape best = {SLAB, SLAB, 1, 1, true};
-  for (int i = 0; i < 8 * TN_COUNT(widths); i++) {
-    ring_shape t = {.wide = widths[i / 8], .cluster = 1 + i % 2, .alternates = i / 2 % 2};
-    t.tall = (1 + i / 4 % 2) * (t.alternates ? SLAB : 2 * SLAB);
-    for (t.parts = 1; t.parts <= TN_MAX(most_parts, 1) && is_possible(w, product, t); t.parts++)
-      if (estimate_cycles(w, product, t) < estimate_cycles(w, product, best)) best = t;
-  }
-  return best;
+/* Rows that lie in long runs, as the pixels of row-major images do, are a batch of matrices. */
+static void batch_outer_rows(tn_writer *w, tn_product *product, bool of_n) {
+  tn_product batched = *product;
+  tn_nest *rows = &(of_n ? &batched.n : &batched.m)->rows;
+  int last = tn_last_axis(rows);
+  if (product->kernel->axes[last].size < 512 || is_matrix(w, product, of_n ? &product->n : &product->m)) return;
+  for (int i = 0; i < rows->count - 1; i++) tn_add_loop(product->kernel, &batched.batch, rows->loops[i].axis);
+  *rows = tn_nest_over(product->kernel, 1u << last, last);
+  if (is_matrix(w, &batched, &batched.m) && is_matrix(w, &batched, &batched.n)) *product = batched;
 }
 
 bool tn_multiply_persistently(tn_writer *w, tn_product *product) {
   tn_side *sides[] = {&product->m, &product->n};
   if (!tn_is_async(product->instruction) || product->k.size > INT32_MAX / 2 ||
-      count_tasks(product, (ring_shape){SLAB, 32, 1, 1}) > INT32_MAX / 256)
+      count_tasks(product, (tn_gpu_tiling){SLAB, 32, 1, 1}) > INT32_MAX / 256)
     return false;
+  for (int i = 0; i < 2; i++) batch_outer_rows(w, product, i);
   for (int i = 0; i < 2; i++)
     if (sides[i]->rows.size > INT32_MAX / 2 ||
         !(is_matrix(w, product, sides[i]) || is_worth_packing(w, product, sides[i])))
       return false;
-  tn_include_tiles(w, product->instruction);
-  tn_include(w, tn_embedded_copy_engine);
-  tn_include(w, tn_embedded_ring);
   for (int i = 0; i < 2; i++)
     if (!is_matrix(w, product, sides[i])) tn_pack_side(w, product, sides[i]);
-  write_pass(w, product, choose_shape(w, product));
+  tn_gpu_tiling tiling = choose_tiling(w, product);
+  tn_include_tiles(w, product->instruction, tiling.wide, tiling.wide);
+  tn_include(w, tn_embedded_copy_engine);
+  tn_include(w, tn_embedded_ring);
+  write_pass(w, product, tiling);
   return true;
 }

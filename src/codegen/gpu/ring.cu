@@ -94,14 +94,15 @@ template <i32 COLUMNS> struct Piece {
 
   /* Registers have no addresses, so each piece has code of its own. */
   template <i32 SLABS, i32 N> __device__ void fill(const Sum (&sums)[SLABS][N], i32 number) const {
-    constexpr i32 EACH_HAS = COLUMNS / 2;
+    constexpr i32 EACH_HAS = COLUMNS / 2, PER_SLAB = (N + EACH_HAS - 1) / EACH_HAS;
     __syncwarp();
-    EACH (piece, SLABS * N / EACH_HAS)
+    EACH (piece, SLABS * PER_SLAB)
       if (piece == number)
         EACH (pair, EACH_HAS / 2) {
-          const i32 i = piece * EACH_HAS + 2 * pair;
-          asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(shared_address(at(lane() / 4 + pair % 2 * 8, sum_column(2 * pair)))),
-                       SUM_REGISTER(sums[i / N][i % N]), SUM_REGISTER(sums[i / N][i % N + 1]) : "memory");
+          const i32 slab = piece / PER_SLAB, i = piece % PER_SLAB * EACH_HAS + 2 * pair;
+          if (i < N)
+            asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(shared_address(at(lane() / 4 + pair % 2 * 8, sum_column(2 * pair)))),
+                         SUM_REGISTER(sums[slab][i % N]), SUM_REGISTER(sums[slab][i % N + 1]) : "memory");
         }
     __syncwarp();
   }

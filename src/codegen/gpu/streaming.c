@@ -3,7 +3,11 @@
  *
  * A block takes 16 or 32 rows of weights, and its warps share out the steps along K. Codes are widened exactly, and
  * multiplied a *group* at a time: 16 or 32 positions with one scale and offset, which are applied to the group's sums.
- * The vectors are the instruction's columns. One of float32 is split into three of bfloat16 first. */
+ * The vectors are the instruction's columns. One of float32 is split into three of bfloat16 first.
+ *
+ * A lone vector is *spread* instead: each of eight columns has one group of it, and zeros. A thread then gives the
+ * weights of the two groups whose sums it gets, so threads need not pass scales to each other, and scale an eighth as
+ * many sums. */
 #include "codegen/gpu/contraction.h"
 #include "codegen/gpu/streams.h"
 #include "codegen/quantized.h"
@@ -30,7 +34,7 @@ typedef struct streamed_product {
   tn_nest batch, vectors;
   tin_dtype element;
   int group, terms; /* the columns that a vector takes */
-  bool packs;
+  bool packs, spreads;
   int row_tiles, column_tiles, warps, stages;
 
   /* Set while the pass is written. */
@@ -172,7 +176,8 @@ static tn_formula *locate_column(tn_writer *w, const streamed_product *p, const 
     start = tn_address_at(w, &at, &p->kernel->exprs[p->x]);
   }
   return tn_constant(w, "column", tn_pointer_to_const(tn_type_of(p->element)),
-                     F("$ + $() % $ * $", start, NAME("lane"), QUAD, p->group / QUAD));
+                     p->spreads ? F("$ + $ * $", start, column, p->group)
+                                : F("$ + $() % $ * $", start, NAME("lane"), QUAD, p->group / QUAD));
 }
 
 /* A zero point that is a constant is subtracted from each code, if the differences are exact. Others join the offset.
@@ -198,13 +203,10 @@ typedef struct group_terms {
   tn_formula *scale, *offset;
 } group_terms;
 
-/* The four threads of a row each work out those of one group, from group `first` on. */
 static group_terms compute_terms(tn_writer *w, const streamed_product *p, int row, tn_formula *stage, tn_formula *step,
-                                 int first) {
+                                 tn_formula *group) {
   const tn_streams *s = &p->streams;
   const tn_quantized *q = &p->q;
-  tn_formula *group = F("$() % $ + $", NAME("lane"), QUAD, first);
-  if (first + QUAD > s->step / p->group) group = F("min($, $)", group, s->step / p->group - 1);
   tn_staged_point point = tn_staged_point_at(w, s, &p->rows[row], stage, step, F("$ * $", group, p->group));
   tn_formula *scale = q->scale < 0 ? F("1") : tn_staged_value(w, s, &point, q->scale);
   tn_formula *offset = q->offset < 0 ? F("0") : tn_staged_value(w, s, &point, q->offset);
@@ -217,11 +219,10 @@ static group_terms compute_terms(tn_writer *w, const streamed_product *p, int ro
                        tn_constant(w, "offset", F32, F("$ ? $ : 0", holds, offset))};
 }
 
-/* The thread's weights of a row in one group, by fours. */
+/* `length` weights of a row, by fours. */
 static void read_weights(tn_writer *w, const streamed_product *p, int row, tn_formula *stage, tn_formula *step,
-                         int group, tn_formula **fours) {
-  int length = p->group / QUAD;
-  tn_formula *words[MAX_WORDS], *position = F("$() % $ * $ + $", NAME("lane"), QUAD, length, group * p->group);
+                         tn_formula *position, int length, tn_formula **fours) {
+  tn_formula *words[MAX_WORDS];
   tn_staged_point point = tn_staged_point_at(w, &p->streams, &p->rows[row], stage, step, position);
   tn_staged_words(w, &p->streams, &point, position, p->q.codes < 0 ? p->weights : p->q.codes, length, words);
   for (int i = 0; i < length / 4 && p->q.codes < 0; i++)
@@ -267,22 +268,56 @@ static void multiply_step(tn_writer *w, const streamed_product *p, tn_formula *s
   tn_formula *(*columns)[MAX_COLUMN_TILES][2] = tn_writer_alloc(w, n_groups, sizeof *columns),
              *weights[2 * MAX_ROW_TILES][2];
   group_terms own[2 * MAX_ROW_TILES] = {0}, terms[2 * MAX_ROW_TILES] = {0};
-  /* The first tile of columns is read while the copies are still in flight. */
-  for (int group = 0; group < n_groups; group++) read_column(w, p, 0, step, group, columns[group][0]);
+  /* The first tiles of columns are read while the copies are still in flight. */
+  int early = TN_MIN(p->column_tiles, 2);
+  tn_formula *quad_lane = F("$() % $", NAME("lane"), QUAD);
+  for (int group = 0; group < n_groups; group++)
+    for (int j = 0; j < early; j++) read_column(w, p, j, step, group, columns[group][j]);
   DO("$()", NAME("await_own_copies<%d>", p->stages - 1));
   for (int group = 0; group < n_groups; group++) {
-    for (int j = 1; j < p->column_tiles; j++) read_column(w, p, j, step, group, columns[group][j]);
+    for (int j = early; j < p->column_tiles; j++) read_column(w, p, j, step, group, columns[group][j]);
     for (int row = 0; row < 2 * p->row_tiles; row++) {
-      read_weights(w, p, row, stage, step, group, weights[row]);
+      read_weights(w, p, row, stage, step, F("$ * $ + $", quad_lane, p->group / QUAD, group * p->group),
+                   p->group / QUAD, weights[row]);
       if (p->q.codes < 0) continue;
-      if (group % QUAD == 0) own[row] = compute_terms(w, p, row, stage, step, group);
+      /* The four threads of a row each work out the terms of one group. */
+      if (group % QUAD == 0)
+        own[row] = compute_terms(w, p, row, stage, step, F("min($ + $, $)", quad_lane, group, n_groups - 1));
       terms[row].scale = tn_let(w, F32, F("$($, $)", NAME("from_neighbour"), own[row].scale, group % QUAD));
       if (has_offset(p))
         terms[row].offset = tn_let(w, F32, F("$($, $)", NAME("from_neighbour"), own[row].offset, group % QUAD));
     }
     multiply_group(w, p, weights, columns[group], terms);
   }
-  DO("$()", NAME("meet_warp"));
+}
+
+/* The eight groups from `first` on, with a vector that is spread. */
+static void multiply_spread(tn_writer *w, const streamed_product *p, tn_formula *stage, tn_formula *step, int first) {
+  enum { RUN = 16 };
+  tn_formula *words[2 * RUN / 2], *column[2 * RUN / 4], *weights[2][RUN / 4], *sums = p->sums[0][0];
+  tn_formula *quad_lane = F("$() % $", NAME("lane"), QUAD),
+             *start = F("$ + $ * $ + $", p->columns[0], step, p->streams.step, first * p->group);
+  tn_read_vector(w, TN_GLOBAL, start, TIN_UINT32, p->group / 2, F("$() / $ == $", NAME("lane"), 2 * QUAD, quad_lane),
+                 words);
+  VAR(of_ones, NAMED_TYPE("Fragment"), "{}");
+  if (first == 0) DO("$()", NAME("await_own_copies<%d>", p->stages - 1));
+  for (int i = 0; i < p->group / 4; i++) {
+    column[i] = F("make_uint2($, $)", words[2 * i], words[2 * i + 1]);
+    if (has_offset(p)) DO("$.add_ones($)", of_ones, column[i]);
+  }
+  for (int own = 0; own < 2; own++) {
+    tn_formula *group = F("2 * $ + $", quad_lane, first + own);
+    VAR(of_codes, NAMED_TYPE("Fragment"), "{}");
+    for (int run = 0; run < p->group; run += RUN) {
+      for (int row = 0; row < 2; row++)
+        read_weights(w, p, row, stage, step, F("$ * $ + $", group, p->group, run), RUN, weights[row]);
+      for (int i = 0; i < RUN / 4; i++)
+        DO("$.add($, $, $)", of_codes, weights[0][i], weights[1][i], column[run / 4 + i]);
+    }
+    group_terms upper = compute_terms(w, p, 0, stage, step, group), lower = compute_terms(w, p, 1, stage, step, group);
+    DO("$.add_column($, $, $, $)", sums, of_codes, own, upper.scale, lower.scale);
+    if (has_offset(p)) DO("$.add_column($, $, $, $)", sums, of_ones, own, upper.offset, lower.offset);
+  }
 }
 
 static void write_main_loop(tn_writer *w, streamed_product *p, const tn_iteration *at) {
@@ -303,7 +338,10 @@ static void write_main_loop(tn_writer *w, streamed_product *p, const tn_iteratio
   w->block->unroll = 1;
   LET(stage, tn_pointer_in(TN_LOCAL, TIN_UINT8), "$ + (u32)$ / $ % $ * $", stages, step, p->warps, p->stages,
       s->stage_bytes);
-  multiply_step(w, p, stage, step);
+  if (!p->spreads) multiply_step(w, p, stage, step);
+  for (int group = 0; p->spreads && group < s->step / p->group; group += TILE_COLUMNS)
+    multiply_spread(w, p, stage, step, group);
+  DO("$()", NAME("meet_warp"));
   tn_formula *later = F("$ + $", step, p->stages * p->warps);
   if (p->stages * p->warps < n_steps)
     IF ("$ < $", later, n_steps) tn_copy_step(w, s, copied, stage, later);
@@ -314,6 +352,7 @@ static void write_main_loop(tn_writer *w, streamed_product *p, const tn_iteratio
 static void write_epilogue(tn_writer *w, streamed_product *p, tn_iteration *at) {
   int rows = p->streams.n_rows, of_warp = p->column_tiles * TILE_COLUMNS * rows;
   tn_formula *memory = tn_shared_as(w, TIN_FLOAT32, 0);
+  if (p->spreads) DO("$.join_columns()", p->sums[0][0]);
   ADD(TN_BARRIER);
   for (int i = 0; i < p->row_tiles; i++)
     for (int j = 0; j < p->column_tiles; j++)
@@ -348,8 +387,8 @@ static void write_pass(tn_writer *w, streamed_product *p) {
                              .threads = 32 * p->warps,
                              .shared_bytes = count_shared_bytes(p),
                              .resident_blocks = TN_MAX((p->row_tiles * p->column_tiles > 2 ? 8 : 16) / p->warps, 1)});
-  NOTE("streamed weights, %d rows by %d warps in steps of %d, groups of %d", p->streams.n_rows, p->warps,
-       p->streams.step, p->group);
+  NOTE("streamed weights%s, %d rows by %d warps in steps of %d, groups of %d", p->spreads ? " and a spread vector" : "",
+       p->streams.n_rows, p->warps, p->streams.step, p->group);
   tn_iteration at = tn_iteration_new(w, p->kernel);
   tn_measure(w, &at, &p->batch, false);
   tn_measure(w, &at, &p->vectors, false);
@@ -374,6 +413,9 @@ static void choose_shape(const tn_writer *w, streamed_product *p) {
   int64_t steps = p->streams.k.size / p->streams.step;
   p->column_tiles = (int)TN_MIN(tn_ceil_div(p->vectors.size * p->terms, TILE_COLUMNS), MAX_COLUMN_TILES);
   p->row_tiles = p->vectors.size * p->terms > 4 && tiles >= 1.8 * (double)multiprocessors ? 2 : 1;
+  p->spreads = p->vectors.size * p->terms == 1 && p->q.codes >= 0 && p->streams.step % (TILE_COLUMNS * p->group) == 0 &&
+               p->streams.at[0].stride * p->streams.trips < p->streams.step &&
+               p->streams.at[0].stride % TN_GPU_VECTOR_BYTES == 0;
   tn_lay_out_stage(&p->streams, p->row_tiles * TILE_ROWS);
   p->warps = tn_power_of_two(14 * multiprocessors / tiles, 2, 16 / p->row_tiles);
   p->warps = (int)tn_ceil_div(steps, tn_ceil_div(steps, p->warps));
@@ -386,7 +428,7 @@ bool tn_stream_weights(tn_writer *w, const tin_kernel *kernel) {
   if (w->gpu->architecture < 80 || !w->gpu->aligned || !match(w, &p)) return false;
   choose_shape(w, &p);
   if (count_shared_bytes(&p) > w->gpu->shared_bytes) return false;
-  tn_include_tiles(w, tn_gpu_instruction(w->gpu, p.element, p.element, TIN_FLOAT32));
+  tn_include_tiles(w, tn_gpu_instruction(w->gpu, p.element, p.element, TIN_FLOAT32), 16, 16);
   tn_include(w, tn_embedded_streaming);
   if (p.packs) pack_vectors(w, &p);
   write_pass(w, &p);

@@ -49,6 +49,13 @@ struct Fragment {
 
   __device__ void add_scaled(Fragment other, f32 upper, f32 lower) { EACH (i, 4) at[i] += other.at[i] * (i < 2 ? upper : lower); }
 
+  /* Of the thread's column `i` alone, into its first. */
+  __device__ void add_column(Fragment other, i32 i, f32 upper, f32 lower) { at[0] += other.at[i] * upper, at[2] += other.at[2 + i] * lower; }
+
+  __device__ void join_columns() {
+    EACH (i, 4) at[i % 2 * 2] += __shfl_xor_sync(~0u, at[i % 2 * 2], 1 + i / 2);
+  }
+
   __device__ void write(f32 *to, i32 column_stride) const {
     EACH (i, 4) to[sum_column(i) * column_stride + lane() / 4 + i / 2 * 8] = at[i];
   }

@@ -3,7 +3,7 @@
  * Tiles come from memory by async copies of 16-byte chunks, several stages ahead of the products. A chunk's address and
  * predicate are the operand's own, so a convolution is a product like any other. An operand that cannot be read in such
  * chunks is first packed into scratch memory. */
-#include "codegen/gpu/contraction.h"
+#include "codegen/gpu/costs.h"
 
 enum { SECTOR_BYTES = 32, GROUP_ROWS = 64, GROUP_THREADS = 128 };
 
@@ -43,6 +43,10 @@ static void copy_chunk(tn_writer *w, const pipeline *p, const tn_side *side, tn_
                        tn_formula *row, tn_formula *k) {
   tn_formula *first_k = F("($)$ * $", tn_counter_type(p->product->k.size), tile, p->product->depth), *from,
              *valid = NULL;
+  /* Rows past the end are not copied, or every block would wait on the one that they stand on. */
+  tn_formula *exists = side->rows.is_symbolic || side->rows.size % side->tile
+                           ? F("$ + $ < $", side->first, row, side->rows.points)
+                           : NULL;
   if (side->packed) {
     row = F("min($ + $, ($)$ - 1)", side->first, row, tn_counter_type(side->rows.size), side->rows.points);
     from = F("$ + ((i64)$ * $ + $) * $ + $ + $", side->packed, p->product->batch_position, side->rows.size, row,
@@ -53,6 +57,7 @@ static void copy_chunk(tn_writer *w, const pipeline *p, const tn_side *side, tn_
     from = tn_address_at(w, &packet.lanes[0], load);
     valid = F("$ && $", packet.valid, tn_value_at(w, &packet.lanes[0], load->src[1]));
   }
+  valid = F("$ && $", valid, exists);
   DO("$($, $, $)", NAME("copy_chunk<%d>", side->width * p->size), to, from, valid ? valid : F("1"));
 }
 
@@ -118,48 +123,55 @@ static void lay_out_sums(tn_writer *w, const pipeline *p, tn_formula *sums) {
   }
 }
 
-/* A way to cut up a product. */
-typedef struct gemm_shape {
-  int tall, wide, parts;
-} gemm_shape;
-
-static int stages_for(const tn_writer *w, gemm_shape t) {
-  int bytes = (t.tall + t.wide) * TN_LINE_BYTES;
-  return 4 * bytes <= w->gpu->shared_bytes && t.tall + t.wide != 256 ? 4 : 3;
+static int64_t count_tiles(const pipeline *p, tn_gpu_tiling t) {
+  return p->product->batch.size * tn_ceil_div(p->tall->rows.size, t.tall) * tn_ceil_div(p->wide->rows.size, t.wide);
 }
 
-/* The cycles that the busiest multiprocessor takes, by a model fitted to an H100. Shared memory is what limits it: a
- * line costs two cycles to fill, and one for each group that reads it. */
-static double estimate_cycles(const tn_writer *w, const pipeline *p, gemm_shape t) {
-  int multiprocessors = w->gpu->multiprocessors;
-  int64_t tiles =
-      p->product->batch.size * tn_ceil_div(p->tall->rows.size, t.tall) * tn_ceil_div(p->wide->rows.size, t.wide);
-  double blocks = (double)tn_ceil_div(tiles * t.parts, multiprocessors);
+/* Whether a block has its multiprocessor to itself, and so must overlap its own products. */
+static bool runs_alone(const tn_writer *w, const pipeline *p, tn_gpu_tiling t) {
+  return tn_is_async(p->product->instruction) &&
+         (t.wide == 256 || count_tiles(p, t) * t.parts <= w->gpu->multiprocessors);
+}
+
+static int stages_for(const tn_writer *w, const pipeline *p, tn_gpu_tiling t) {
+  int room = w->gpu->shared_bytes / ((t.tall + t.wide) * TN_LINE_BYTES);
+  return runs_alone(w, p, t) ? TN_MIN(room, 6) : room >= 4 && t.tall + t.wide != 256 ? 4 : 3;
+}
+
+/* A block waits at each tile along K, at its start and in its stores, and only other blocks can make use of that time.
+ */
+static tn_costs count_costs(const tn_writer *w, const tn_tilings *all, tn_gpu_tiling t) {
+  const pipeline *p = all->context;
+  double mean_blocks = (double)count_tiles(p, t) * t.parts / w->gpu->multiprocessors;
+  double blocks = (double)tn_ceil_div(count_tiles(p, t) * t.parts, w->gpu->multiprocessors);
   double k_tiles = (double)tn_ceil_div(tn_ceil_div(p->product->k.size, p->product->depth), t.parts);
-  double filling = 2.0 * p->chunk * ((double)t.tall / p->tall->width + (double)t.wide / p->wide->width);
-  double busy = k_tiles * (filling + t.tall + (double)t.wide * t.tall / GROUP_ROWS);
-  /* A block waits at each tile along K, at its start and in its stores, and only other blocks can make use of that
-   * time. */
-  double waiting = 2500 + k_tiles * (t.wide == 256 ? 0 : 300) + t.tall * t.wide * (t.parts > 1 ? 0.1 : 0.25);
-  int room = w->gpu->shared_bytes / (stages_for(w, t) * (t.tall + t.wide) * TN_LINE_BYTES);
-  double cycles = blocks * busy + blocks * waiting / TN_MIN(blocks, room > 1 ? 4 : 1);
-  double partial_sums = (double)tiles * t.tall * t.wide * t.parts;
-  return t.parts > 1 ? cycles + 4000 + partial_sums * 0.4 / multiprocessors : cycles;
+  double lines = p->chunk * ((double)t.tall / p->tall->width + (double)t.wide / p->wide->width);
+  int room = w->gpu->shared_bytes / (stages_for(w, p, t) * (t.tall + t.wide) * TN_LINE_BYTES);
+  double waits = blocks / TN_MIN(blocks, room > 1 ? 4 : 1), sums = (double)t.tall * t.wide;
+  return (tn_costs){.products = blocks * k_tiles * sums / 32,
+                    .mean_products = mean_blocks * k_tiles * sums / 32,
+                    .stages = runs_alone(w, p, t) ? 0 : waits * k_tiles,
+                    .lone_stages = runs_alone(w, p, t) ? blocks * k_tiles : 0,
+                    .lines = blocks * k_tiles * lines,
+                    .mean_lines = mean_blocks * k_tiles * lines,
+                    .read_lines = blocks * k_tiles * (t.tall + sums / GROUP_ROWS),
+                    .tasks = waits,
+                    .stored_bytes = waits * sums * (t.parts > 1 ? 1 : all->epilogue_bytes),
+                    .stored_ops = t.parts > 1 ? 0 : waits * sums * all->epilogue_ops};
 }
 
-static gemm_shape choose_shape(const tn_writer *w, const pipeline *p) {
-  int64_t most_parts = TN_MIN(p->product->k.size / (2 * p->product->depth), 2 * (int64_t)w->gpu->multiprocessors);
+static tn_gpu_tiling choose_tiling(tn_writer *w, const pipeline *p) {
+  const tn_matrix_instruction *instruction = p->product->instruction;
+  tn_tilings all = {tn_is_async(instruction) ? TN_WGMMA_COSTS : TN_MMA_COSTS, p->product, count_costs, p};
   int narrowest = p->wide->along_k ? 32 : p->product->depth;
-  int widest = !p->product->instruction->layout || (p->tall->along_k && p->wide->along_k)
-                   ? TN_MAX(p->product->instruction->n, 128)
-                   : 128;
-  if (tn_sums_in_steps(p->product->instruction)) widest = 64;
-  gemm_shape best = {GROUP_ROWS, narrowest, 1}, t;
-  for (t.tall = GROUP_ROWS; t.tall <= 2 * GROUP_ROWS; t.tall *= 2)
-    for (t.wide = narrowest; t.wide <= TN_MIN(widest, 2 * t.tall); t.wide *= 2)
-      for (t.parts = 1; t.parts <= TN_MAX(most_parts, 1); t.parts++)
-        if (estimate_cycles(w, p, t) < estimate_cycles(w, p, best)) best = t;
-  return best;
+  int widest = !instruction->layout || (p->tall->along_k && p->wide->along_k) ? TN_MAX(instruction->n, 128) : 128;
+  if (tn_sums_in_steps(instruction)) widest = 64;
+  for (int tall = GROUP_ROWS; tall <= 2 * GROUP_ROWS; tall *= 2)
+    for (int wide = narrowest; wide <= TN_MIN(widest, 2 * tall); wide *= 2) {
+      tn_gpu_tiling t = {tall, wide, 1, 1};
+      tn_offer_tiling(w, &all, t, count_tiles(p, t));
+    }
+  return tn_cheapest_tiling(w, &all);
 }
 
 bool tn_multiply_on_tensor_cores(tn_writer *w, tn_product *product) {
@@ -175,19 +187,20 @@ bool tn_multiply_on_tensor_cores(tn_writer *w, tn_product *product) {
   for (int i = 0; i < 2; i++)
     if (needs_packing(w, &p, sides[i]) && !tn_can_pack(product, sides[i])) return false;
 
-  tn_include_tiles(w, product->instruction);
   for (int i = 0; i < 2; i++)
     if (needs_packing(w, &p, sides[i]) || is_worth_packing(&p, sides[i])) tn_pack_side(w, product, sides[i]);
-  gemm_shape t = choose_shape(w, &p);
+  tn_gpu_tiling t = choose_tiling(w, &p);
+  tn_include_tiles(w, product->instruction, t.wide, t.wide);
   p.tall->tile = t.tall;
   p.wide->tile = t.wide;
-  p.stages = stages_for(w, t);
-  p.overlap = t.wide == 256;
+  p.stages = stages_for(w, &p, t);
+  p.overlap = runs_alone(w, &p, t);
   product->threads = t.tall / GROUP_ROWS * GROUP_THREADS;
   product->shared_bytes = p.stages * (t.tall + t.wide) * TN_LINE_BYTES;
   product->stride = product->n.tile + (is_upright ? 8 : 4);
   tn_product_begin(w, product, t.parts);
-  NOTE("GEMM with %s, tiles of %d x %d in %d stages", product->instruction->helper, t.tall, t.wide, p.stages);
+  NOTE("GEMM with %s, tiles of %d x %d in %d stages, %d parts", product->instruction->helper, t.tall, t.wide, p.stages,
+       product->n_parts);
   tn_formula *sums = tn_declare_array(w, "sums", product->sum_type, t.wide / 2, F("0"));
   write_main_loop(w, &p, sums);
   lay_out_sums(w, &p, sums);

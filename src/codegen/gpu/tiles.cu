@@ -5,7 +5,8 @@
  * registers: a thread's sum number i is that of row sum_row(i) and column sum_column(i).
  *
  * The text before this defines ELEMENT (the operands' type, as PTX spells it), ELEMENT_BYTES, IS_INTEGER, STEP (along K,
- * in one instruction), SUMS_IN_STEPS and HAS_WGMMA. */
+ * in one instruction), SUMS_IN_STEPS and HAS_WGMMA. WGMMA_SHAPES has a DEFINE_WGMMA for each width that is needed, and
+ * UP_TO_N(X) is X(1) ... X(N - 1) for each of their numbers of sums. */
 
 #if IS_INTEGER
 typedef i32 Sum;
@@ -134,13 +135,6 @@ HELPER void mma(Sum *sums, const u32 (&a)[4], u32 b_low, u32 b_high) {
 
 /* wgmma names each register of its sums, so there is one function for each number N of them, whose further operands are
  * numbered from N on. `a` is a descriptor or four registers. Only 16-bit operands can be transposed (TA, TB). */
-#define TEN(X, t) X(t##0) X(t##1) X(t##2) X(t##3) X(t##4) X(t##5) X(t##6) X(t##7) X(t##8) X(t##9)
-#define UP_TO_16(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)
-#define UP_TO_32(X) UP_TO_16(X) X(16) X(17) X(18) X(19) TEN(X, 2) X(30) X(31)
-#define UP_TO_64(X) UP_TO_16(X) X(16) X(17) X(18) X(19) TEN(X, 2) TEN(X, 3) TEN(X, 4) TEN(X, 5) X(60) X(61) X(62) X(63)
-#define UP_TO_96(X) UP_TO_64(X) X(64) X(65) X(66) X(67) X(68) X(69) TEN(X, 7) TEN(X, 8) X(90) X(91) X(92) X(93) X(94) X(95)
-#define UP_TO_128(X) UP_TO_64(X) X(64) X(65) X(66) X(67) X(68) X(69) TEN(X, 7) TEN(X, 8) TEN(X, 9) TEN(X, 10) TEN(X, 11) \
-  X(120) X(121) X(122) X(123) X(124) X(125) X(126) X(127)
 #define IN_TEXT(i) ", %" #i
 #define AS_OUTPUT(i) , "+" SUM_REGISTER(d[i])
 #if ELEMENT_BYTES == 2
@@ -160,11 +154,7 @@ HELPER void mma(Sum *sums, const u32 (&a)[4], u32 b_low, u32 b_high) {
     WGMMA(COLUMNS, N, ADD, ", {%" #A0 IN_TEXT(A1) IN_TEXT(A2) IN_TEXT(A3) "}" IN_TEXT(N), IN_TEXT(TB_AT), "r"(a[0]),   \
           "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                                            \
   }
-DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
-DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
-DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
-DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
-DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+WGMMA_SHAPES
 
 /* Waits for the group's products, but for the latest PENDING. Pin their sums before using them. */
 template <i32 PENDING> HELPER void await_products() {
