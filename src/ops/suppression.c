@@ -1,11 +1,11 @@
 /* Non-maximum suppression. Each trip of a loop keeps the best box that is left in every row, and drops those that it
- * overlaps. So the work is the number of boxes times the number kept, and no size in the loop depends on a value. */
+ * overlaps. So the work is the number of boxes in play times the number kept. */
 #include <float.h>
 
 #include "ops/ops.h"
 
 enum { LEFT, KEPT, TRIP, N_CARRIES }; /* the scores of the boxes in play, else -inf; positions, else -1; a count */
-enum { FEWEST_BOXES = 64, MOST_PADDED_BOXES = 1 << 14 };
+enum { FEWEST_BOXES = 64 };
 
 typedef struct boxes_in_rows {
   tin_tensor *low[2], *high[2]; /* along x and y, each in the shape of the scores */
@@ -54,29 +54,49 @@ static tin_tensor *first_scores(tin_tensor *scores, tin_tensor *threshold) {
   return threshold ? tin_where(tin_gt(scores, tin_reshape(threshold, NULL, 0)), ranked, tin_float(-INFINITY)) : ranked;
 }
 
-/* Boxes are often what a mask has left, so their number keeps changing. A loop for each power of two serves all. */
-static tin_dim padding_for(tin_dim n_boxes) {
-  int64_t padded = FEWEST_BOXES;
-  while (padded < n_boxes) padded *= 2;
-  return tin_dim_is_symbolic(n_boxes) || n_boxes > MOST_PADDED_BOXES ? 0 : padded - n_boxes;
+/* The number of boxes in play keeps changing. Rounded up, it needs few different loops. */
+static tin_dim rounded_up(tin_dim count) {
+  int64_t unit = FEWEST_BOXES;
+  while (2 * unit < count) unit *= 2;
+  return tin_dim_is_symbolic(count) ? count : (TN_MAX(count, 1) + unit - 1) / unit * unit;
+}
+
+/* For each row, the positions of the boxes in play, and then -1. With `counts`, there is room only for the most that a
+ * row has: a threshold on the scores leaves few. */
+static tin_tensor *positions_in_play(tin_tensor *scores, bool counts) {
+  tin_tensor *positions = tn_positions(tin_size(scores, -1), 0), *in_play = is_in_play(scores);
+  if (!positions) return NULL;
+  tin_tensor *ones = tin_cast(in_play, tin_dtype_of(positions));
+  tin_tensor *slots = tin_sub(tin_where(in_play, tin_scan(ones, -1, TIN_OP_ADD), tin_int(0)), tin_int(1));
+  tn_dims shape = tn_dims_of(scores);
+  tin_dim *width = &shape.at[shape.count - 1];
+  if (counts) {
+    tin_tensor *totals = tn_reduce(ones, TIN_OP_ADD, tn_last_axes(scores, 1), TIN_DROP_DIMS);
+    *width = tin_size_from(tin_maximum(tin_max(totals, TIN_ALL_AXES, TIN_DROP_DIMS), tin_int(0)), *width);
+  }
+  *width = rounded_up(*width);
+  tin_tensor *none = tin_expand(tin_cast(tin_int(-1), tin_dtype_of(positions)), TN_DIMS(shape));
+  return tn_scatter(none, -1, slots, tn_expand_like(positions, scores), TIN_OP_NONE);
 }
 
 /* For each row, the positions of the boxes that are kept, best first, and then -1. */
-static tin_tensor *kept_positions(tin_tensor *corners, tin_tensor *scores, boxes_in_rows boxes) {
-  tin_dim padding = padding_for(tin_size(scores, -1));
-  scores = tin_pad(scores, TIN_DIMS(0, padding), false, TIN_PAD_CONSTANT, tin_float(-INFINITY));
-  corners = tin_pad(corners, TIN_DIMS(0, 0, 0, padding), false, TIN_PAD_CONSTANT, NULL);
+static tin_tensor *kept_positions(tin_tensor *corners, tin_tensor *scores, boxes_in_rows boxes, bool counts) {
+  if (tin_numel(scores) == 0) return tin_const_like(scores, tin_int(-1), TIN_INT32);
+  tin_tensor *chosen = positions_in_play(scores, counts), *numbers[4];
+  for (int i = 0; i < 4; i++)
+    numbers[i] = tn_gather(tn_expand_like(tin_squeeze(tin_narrow(corners, -1, i, 1), -1), scores), -1, chosen);
   for (int i = 0; i < 2; i++) {
-    tin_tensor *one = tin_squeeze(tin_narrow(corners, -1, i, 1), -1);
-    tin_tensor *other = tin_squeeze(tin_narrow(corners, -1, 2 + i, 1), -1);
-    boxes.low[i] = tn_expand_like(tin_minimum(one, other), scores);
-    boxes.high[i] = tn_expand_like(tin_maximum(one, other), scores);
+    boxes.low[i] = tin_minimum(numbers[i], numbers[2 + i]);
+    boxes.high[i] = tin_maximum(numbers[i], numbers[2 + i]);
     if (!boxes.low[i] || !boxes.high[i]) return NULL;
   }
-  tin_tensor *none = tin_const_like(scores, tin_int(-1), tn_position_dtype(tin_size(scores, -1)));
-  if (tin_numel(scores) == 0) return none;
-  tin_tensor *carries[] = {[LEFT] = scores, [KEPT] = none, [TRIP] = tin_cast(tin_int(0), TIN_INT64)};
-  return tin_tuple_get(tin_while_loop(has_more, keep_best, &boxes, carries, N_CARRIES, tin_size(scores, -1)), KEPT);
+  tin_tensor *carries[N_CARRIES];
+  carries[LEFT] = tin_where(tin_lt(chosen, tin_int(0)), tin_float(-INFINITY), tn_gather(scores, -1, chosen));
+  carries[KEPT] = tin_const_like(chosen, tin_int(-1), tin_dtype_of(chosen));
+  carries[TRIP] = tin_cast(tin_int(0), TIN_INT64);
+  tin_tuple *last = tin_while_loop(has_more, keep_best, &boxes, carries, N_CARRIES, tin_size(chosen, -1));
+  tin_tensor *kept = tin_tuple_get(last, KEPT);
+  return tin_where(tin_lt(kept, tin_int(0)), kept, tn_gather(chosen, -1, kept));
 }
 
 tin_tensor *tin_non_max_suppression(tin_tensor *boxes, tin_tensor *scores, tin_tensor *iou_threshold,
@@ -91,7 +111,7 @@ tin_tensor *tin_non_max_suppression(tin_tensor *boxes, tin_tensor *scores, tin_t
                           .max_kept = max_kept ? tin_reshape(max_kept, NULL, 0) : NULL};
   scores = first_scores(tn_widen(tin_detach(scores)), score_threshold);
   if (!scores || (max_kept && !limits.max_kept)) return tin_scope_return(scope, NULL);
-  tin_tensor *kept = tin_contiguous(kept_positions(tn_widen(tin_detach(boxes)), scores, limits));
+  tin_tensor *kept = tin_contiguous(kept_positions(tn_widen(tin_detach(boxes)), scores, limits, score_threshold && size == TIN_NONE));
   tin_tensor *is_kept = tin_ge(kept, tin_int(0)), *places = tin_nonzero(is_kept, size, -1);
   if (!places) return tin_scope_return(scope, NULL);
   tin_tensor *last = tin_unsqueeze(tin_masked_select(kept, is_kept, tin_size(places, 0), tin_int(-1)), 1);
