@@ -26,6 +26,10 @@ GRAPHS = {
         next = Add(s, s)  size = ReduceL1<keepdims = 0>(next)  again = Less(size, limit)  row = Neg(s) }}>""",
     "carry that grows": f"""y = Loop(three, yes, x) <body = {TRIP}) {{
         again = Identity(go)  next = Concat<axis = 0>(s, x) }}>""",
+    "long loop with a carry that grows": f"""trips = Constant<value_int = 19>()
+        last, y = Loop(trips, yes, x) <body = {TRIP}, float[] row) {{
+        again = Identity(go)  more = Sin(x)  next = Concat<axis = 0>(s, more)  row = ReduceSum(s) }}>""",
+    "range": """best = ArgMax<keepdims = 0>(x)  numbers = Range(start, best, one)  y = Cast<to = 1>(numbers)""",
     "branches of two shapes": """first = Gather(x, start)  c = Greater(first, zero)  y = If(c) <
         then_branch = a () => (float[] t) { t = Concat<axis = 0>(x, x) },
         else_branch = b () => (float[] e) { e = Neg(x) }>""",
@@ -34,7 +38,7 @@ GRAPHS = {
         keep = Greater(x, zero)  kept = Compress(x, keep)  more = SequenceInsert(parts, kept)
         all = ConcatFromSequence<axis = 0>(more)  y = Concat<axis = 0>(all, part, floats)""",
 }
-IN_ONE_PLAN = ["branch", "counted", "while", "scan"]
+IN_ONE_PLAN = ["branch", "counted", "while", "scan", "range"]
 
 
 @pytest.mark.parametrize("name", GRAPHS)

@@ -318,3 +318,8 @@ def test_random_operators_have_their_distribution_and_a_seed_repeats_them():
 )
 def test_convolution_of_an_input_shorter_than_its_kernel(length, stride, dilation, pads):
     check_node("Conv", 13, noise(1, 2, length), noise(3, 2, 3), strides=[stride], dilations=[dilation], pads=pads)
+
+
+def test_max_roi_pool():
+    regions = f32([1, -4, -3, 9, 7], [0, 3, 1, 30, 12], [1, 40, 3, 50, 3])
+    check_node("MaxRoiPool", 13, noise(2, 2, 6, 7), regions, pooled_shape=[2, 3], spatial_scale=0.5)

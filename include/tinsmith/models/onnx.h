@@ -70,7 +70,7 @@ TIN_API const char *tin_onnx_metadata(const tin_onnx *model, const char *key);
 TIN_API tin_tuple *tin_onnx_run(tin_onnx *model, const char *const *names, int n_names, tin_tensor *const *inputs,
                                 int n_inputs);
 /** The outputs as lazy tensors, to differentiate, export or build on. Sizes may be symbolic. Where the model takes a
- *  shape from the values of a tensor, that tensor is computed at once, which a JIT cannot record.
+ *  shape from the values of a tensor, that tensor is computed at once; docs/onnx.md says which a JIT records.
  *  @python _core.onnx_apply(model, names, inputs) waits */
 TIN_API tin_tuple *tin_onnx_apply(tin_onnx *model, const char *const *names, int n_names, tin_tensor *const *inputs,
                                   int n_inputs);

@@ -11,66 +11,23 @@
 
 #include <string.h>
 
-/* A state is flat, so that a replay can give it back: `words` says in which slots the tensors belong, and spells out
- * the host values. */
-typedef struct state {
-  TN_LIST(int64_t) words;
-  TN_LIST(tin_tensor *) tensors;
-} state;
-
-enum { TENSOR, HOST_VALUE, SEQUENCE };
 enum { RUNS_ALONE = 0 }; /* in place of the slot that a blocked node wants */
 
-static bool add_word(tn_arena *arena, state *s, int64_t word) { return TN_ARENA_PUSH(arena, &s->words, word); }
-
-static bool pack_value(tn_arena *arena, state *s, const tn_onnx_value *x) {
-  if (x->items) {
-    bool ok = add_word(arena, s, SEQUENCE) && add_word(arena, s, x->count);
-    for (int i = 0; ok && i < x->count; i++) ok = pack_value(arena, s, x->items[i]);
-    return ok;
-  }
-  if (!x->numbers || x->is_symbolic) {
-    tin_tensor *tensor = tn_onnx_to_tensor(x, NULL);
-    return tensor && add_word(arena, s, TENSOR) && TN_ARENA_PUSH(arena, &s->tensors, tensor);
-  }
-  bool ok = add_word(arena, s, HOST_VALUE) && add_word(arena, s, x->dtype) && add_word(arena, s, x->rank);
-  for (int i = 0; ok && i < x->rank; i++) ok = add_word(arena, s, x->shape[i]);
-  for (int i = 0; ok && i < x->count; i++) ok = add_word(arena, s, x->numbers[i].i);
-  return ok;
-}
-
-static bool pack(tn_onnx_run *run, const tn_onnx_slots *slots, state *s) {
+/* In a state, each value comes after the number of its slot. */
+static bool pack(tn_onnx_run *run, const tn_onnx_slots *slots, tn_onnx_packed *state) {
   for (int i = 0; i < slots->count; i++)
-    if (!add_word(&run->arena, s, slots->at[i]) || !pack_value(&run->arena, s, run->values[slots->at[i]])) return false;
+    if (!TN_ARENA_PUSH(&run->arena, &state->words, slots->at[i]) ||
+        !tn_onnx_pack(&run->arena, state, run->values[slots->at[i]]))
+      return false;
   return true;
 }
 
-typedef struct cursor {
-  const int64_t *word, *end;
-  tin_tensor *const *tensor;
-} cursor;
-
-static const tn_onnx_value *unpack_value(tn_arena *arena, cursor *at) {
-  int64_t kind = *at->word++;
-  if (kind == TENSOR) return tn_onnx_of_tensor(arena, *at->tensor++);
-  if (kind == SEQUENCE) {
-    const tn_onnx_value **items, *sequence = tn_onnx_new_sequence(arena, (int)*at->word++, &items);
-    for (int i = 0; sequence && i < sequence->count; i++)
-      if (!(items[i] = unpack_value(arena, at))) return NULL;
-    return sequence;
-  }
-  tin_scalar *numbers;
-  const tn_onnx_value *x = tn_onnx_new_host(arena, (tin_dtype)at->word[0], at->word + 2, (int)at->word[1], &numbers);
-  at->word += 2 + at->word[1];
-  for (int i = 0; x && i < x->count; i++) numbers[i].i = *at->word++;
-  return x;
-}
-
 /* Fills in the slots, and adds them to `filled`. */
-static bool unpack(tn_onnx_run *run, cursor at, tn_onnx_slots *filled) {
-  while (at.word < at.end) {
+static bool unpack(tn_onnx_run *run, const int64_t *words, size_t n_words, tin_tensor *const *tensors,
+                   tn_onnx_slots *filled) {
+  for (tn_onnx_cursor at = {words, tensors}; n_words && at.word < words + n_words;) {
     int slot = (int)*at.word++;
-    if (!(run->values[slot] = unpack_value(&run->arena, &at)) || !TN_ARENA_PUSH(&run->arena, filled, slot))
+    if (!(run->values[slot] = tn_onnx_unpack(&run->arena, &at)) || !TN_ARENA_PUSH(&run->arena, filled, slot))
       return false;
   }
   return true;
@@ -81,7 +38,7 @@ static bool unpack(tn_onnx_run *run, cursor at, tn_onnx_slots *filled) {
 typedef struct stage_call {
   tin_onnx *model;
   int start;
-  const state *given;
+  const tn_onnx_packed *given;
   tin_jit_request *request; /* whose tag is set to where the stage ends */
   bool has_run;
 } stage_call;
@@ -126,8 +83,8 @@ static tin_tuple *blocked_results(tn_onnx_run *run, int start, int end) {
   for (int i = start; i < end; i++)
     if (!graph->nodes.at[i]->is_constant && !add_outputs(run, graph->nodes.at[i], end, &made)) return NULL;
 
-  state s = {0};
-  if (!add_word(&run->arena, &s, wanted) || !pack(run, &made, &s)) return NULL;
+  tn_onnx_packed s = {0};
+  if (!TN_ARENA_PUSH(&run->arena, &s.words, wanted) || !pack(run, &made, &s)) return NULL;
   tin_tensor *words = tin_from_data(s.words.at, TIN_DIMS(s.words.count), TIN_INT64, "CPU");
   if (wanted && !TN_ARENA_PUSH(&run->arena, &s.tensors, tn_onnx_to_tensor(run->wanted, NULL))) return NULL;
   return TN_ARENA_PUSH(&run->arena, &s.tensors, words) ? tin_tuple_of(s.tensors.at, s.tensors.count) : NULL;
@@ -156,10 +113,9 @@ static tin_tuple *stage_function(void *context, tin_tensor *const *arguments, in
   (void)n_arguments;
   stage_call *call = context;
   call->has_run = true;
-  const int64_t *words = call->given->words.at;
   tn_onnx_run run;
   bool ok = tn_onnx_begin_run(&run, call->model, false) &&
-            (!words || unpack(&run, (cursor){words, words + call->given->words.count, arguments}, &(tn_onnx_slots){0}));
+            unpack(&run, call->given->words.at, (size_t)call->given->words.count, arguments, &(tn_onnx_slots){0});
   tin_tuple *results = ok ? build_stage(&run, call) : NULL;
   tn_onnx_end_run(&run);
   return results;
@@ -188,7 +144,7 @@ static void count_call(tin_onnx *model, int start, bool replayed) {
 
 /* Moves `*position` to the stage's end. */
 static tin_tuple *call_stage(tn_onnx_run *run, const tn_onnx_slots *live, int *position) {
-  state given = {0};
+  tn_onnx_packed given = {0};
   if (!pack(run, live, &given)) return NULL;
   tn_digest digest = {0};
   for (int i = 0; i < given.words.count; i++) tn_digest_int(&digest, (uint64_t)given.words.at[i]);
@@ -217,7 +173,7 @@ static bool unblock(tn_onnx_run *run, tin_tuple *results, tn_onnx_slots *live, i
   size_t n_words = tensors && tensors[count - 1] ? (size_t)tin_numel(tensors[count - 1]) : 0;
   int64_t *words = n_words ? TN_ARENA_NEW(&run->arena, int64_t, n_words) : NULL;
   if (!words || tin_read(tensors[count - 1], words, n_words * sizeof *words) != TIN_OK) return false;
-  if (!unpack(run, (cursor){words + 1, words + n_words, tensors}, live)) return false;
+  if (!unpack(run, words + 1, n_words - 1, tensors, live)) return false;
 
   int wanted = (int)words[0];
   if (wanted != RUNS_ALONE) {
@@ -233,13 +189,11 @@ static bool unblock(tn_onnx_run *run, tin_tuple *results, tn_onnx_slots *live, i
 
 /* Ends `scope`, and with it the tensors of earlier stages, but for those of the live slots. */
 static bool keep_live(tn_onnx_run *run, tn_onnx_slots *live, tin_scope scope) {
-  state s = {0};
-  tin_tuple *kept = tin_scope_return(scope, pack(run, live, &s) ? tin_tuple_of(s.tensors.at, s.tensors.count) : NULL);
-  if (!kept) return false;
-  for (int i = 0; i < s.tensors.count; i++) s.tensors.at[i] = tin_tuple_get(kept, i);
+  tn_onnx_packed s = {0};
+  if (!pack(run, live, &s) || !tn_onnx_outlive(scope, &s)) return false;
   memcpy(run->values, run->model->stored_values, (size_t)run->model->slots.count * sizeof *run->values);
   live->count = 0;
-  return !s.words.at || unpack(run, (cursor){s.words.at, s.words.at + s.words.count, s.tensors.at}, live);
+  return unpack(run, s.words.at, (size_t)s.words.count, s.tensors.at, live);
 }
 
 static tin_tuple *run_stages(tn_onnx_run *run) {

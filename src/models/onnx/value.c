@@ -127,3 +127,47 @@ const tn_onnx_value *tn_onnx_read(tn_arena *arena, const tn_onnx_value *x) {
   for (int i = 0; i < host->count; i++) numbers[i] = tin_scalar_load(x->dtype, data, i);
   return host;
 }
+
+/* Packing. */
+
+enum { TENSOR, HOST_VALUE, SEQUENCE };
+
+static bool add_word(tn_arena *arena, tn_onnx_packed *s, int64_t word) { return TN_ARENA_PUSH(arena, &s->words, word); }
+
+bool tn_onnx_pack(tn_arena *arena, tn_onnx_packed *s, const tn_onnx_value *x) {
+  if (x->items) {
+    bool ok = add_word(arena, s, SEQUENCE) && add_word(arena, s, x->count);
+    for (int i = 0; ok && i < x->count; i++) ok = tn_onnx_pack(arena, s, x->items[i]);
+    return ok;
+  }
+  if (!x->numbers || x->is_symbolic) {
+    tin_tensor *tensor = tn_onnx_to_tensor(x, NULL);
+    return tensor && add_word(arena, s, TENSOR) && TN_ARENA_PUSH(arena, &s->tensors, tensor);
+  }
+  bool ok = add_word(arena, s, HOST_VALUE) && add_word(arena, s, x->dtype) && add_word(arena, s, x->rank);
+  for (int i = 0; ok && i < x->rank; i++) ok = add_word(arena, s, x->shape[i]);
+  for (int i = 0; ok && i < x->count; i++) ok = add_word(arena, s, x->numbers[i].i);
+  return ok;
+}
+
+const tn_onnx_value *tn_onnx_unpack(tn_arena *arena, tn_onnx_cursor *at) {
+  int64_t kind = *at->word++;
+  if (kind == TENSOR) return tn_onnx_of_tensor(arena, *at->tensor++);
+  if (kind == SEQUENCE) {
+    const tn_onnx_value **items, *sequence = tn_onnx_new_sequence(arena, (int)*at->word++, &items);
+    for (int i = 0; sequence && i < sequence->count; i++)
+      if (!(items[i] = tn_onnx_unpack(arena, at))) return NULL;
+    return sequence;
+  }
+  tin_scalar *numbers;
+  const tn_onnx_value *x = tn_onnx_new_host(arena, (tin_dtype)at->word[0], at->word + 2, (int)at->word[1], &numbers);
+  at->word += 2 + at->word[1];
+  for (int i = 0; x && i < x->count; i++) numbers[i].i = *at->word++;
+  return x;
+}
+
+bool tn_onnx_outlive(tin_scope scope, tn_onnx_packed *packed) {
+  tin_tuple *kept = tin_scope_return(scope, tin_tuple_of(packed->tensors.at, packed->tensors.count));
+  for (int i = 0; kept && i < packed->tensors.count; i++) packed->tensors.at[i] = tin_tuple_get(kept, i);
+  return kept;
+}

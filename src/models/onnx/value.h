@@ -62,4 +62,20 @@ tin_tensor *tn_onnx_to_tensor(const tn_onnx_value *x, const char *device);
 /* Computes a tensor, and gives it as a host value. */
 const tn_onnx_value *tn_onnx_read(tn_arena *arena, const tn_onnx_value *x);
 
+/* Values laid out flat, to cross a JIT or the end of a scope: their tensors, and words that say all the rest. */
+typedef struct tn_onnx_packed {
+  TN_LIST(int64_t) words;
+  TN_LIST(tin_tensor *) tensors;
+} tn_onnx_packed;
+/* Where the next value starts. */
+typedef struct tn_onnx_cursor {
+  const int64_t *word;
+  tin_tensor *const *tensor;
+} tn_onnx_cursor;
+
+bool tn_onnx_pack(tn_arena *arena, tn_onnx_packed *packed, const tn_onnx_value *x);
+const tn_onnx_value *tn_onnx_unpack(tn_arena *arena, tn_onnx_cursor *at);
+/* Ends `scope`, and hands the tensors to the one around it. */
+bool tn_onnx_outlive(tin_scope scope, tn_onnx_packed *packed);
+
 #endif

@@ -5,6 +5,7 @@
  * the lazy graph, with its conditions read on the host. */
 #include "models/onnx/operator.h"
 
+enum { TRIPS_KEPT = 8 };            /* of an unrolled loop, before their values are freed */
 enum { MOST_RESERVED_ROWS = 4096 }; /* that a loop which may end early sets aside for what it collects */
 
 /* The graph in the attribute `name`, which must take and give as many values. */
@@ -175,29 +176,73 @@ static tin_tensor *no_rows(tn_onnx_call *c, const tn_onnx_graph *body, const tn_
   return c->run->is_blocked ? NULL : tin_zeros(TN_ONNX_DIMS(shape), dtype, c->run->model->device);
 }
 
-static bool unroll_loop(tn_onnx_call *c, const tn_onnx_graph *body, int n_carries) {
+/* A loop that is being unrolled. */
+typedef struct unrolling {
+  const tn_onnx_value **arguments;
+  TN_LIST(tin_tensor *) rows; /* what each trip has collected, retained */
+  tn_arena outer_arena;       /* the run's, while the trips use one of their own */
+  tin_scope scope;
+} unrolling;
+
+/* Frees all that the trips have made but the carries, which move to `arena`. */
+static bool keep_carries(tn_onnx_call *c, unrolling *u, tn_arena arena) {
+  tn_arena spent = *c->arena;
+  tn_onnx_packed packed = {0};
+  bool ok = true;
+  for (int i = 1; ok && i < c->n_inputs; i++) ok = tn_onnx_pack(&spent, &packed, u->arguments[i]);
+  *c->arena = arena;
+  ok = ok && tn_onnx_outlive(u->scope, &packed);
+  tn_onnx_cursor at = {packed.words.at, packed.tensors.at};
+  for (int i = 1; ok && i < c->n_inputs; i++) ok = (u->arguments[i] = tn_onnx_unpack(c->arena, &at));
+  tn_arena_free(&spent);
+  return ok;
+}
+
+static bool run_trips(tn_onnx_call *c, const tn_onnx_graph *body, int n_carries, unrolling *u) {
   int64_t most_trips = tn_onnx_int_at(c, 0, NULL, INT64_MAX);
-  const tn_onnx_value **arguments = TN_ARENA_NEW(c->arena, const tn_onnx_value *, c->n_inputs);
-  TN_LIST(tin_tensor *) *rows = tn_arena_alloc(c->arena, (size_t)c->n_outputs, sizeof *rows);
-  if (!arguments || !rows) return false;
-  for (int i = 1; i < c->n_inputs; i++) arguments[i] = c->inputs[i];
-  if (!arguments[1] && !(arguments[1] = host_bool(c, true))) return false;
-  for (int64_t trip = 0;
-       (arguments[0] = tn_onnx_of_dims(c->arena, &trip, 1, 0)) && trip < most_trips && is_true(c, arguments[1]);
-       trip++) {
-    if (!tn_onnx_run_graph(c->run, body, arguments, c->n_inputs)) return false;
-    for (int i = 0; i <= n_carries; i++) arguments[1 + i] = result_of(c, body, i);
-    for (int i = n_carries; i < c->n_outputs; i++)
-      if (!TN_ARENA_PUSH(c->arena, &rows[i], tn_onnx_tensor(c, result_of(c, body, 1 + i)))) return false;
+  for (int64_t trip = 0; trip < most_trips && is_true(c, u->arguments[1]); trip++) {
+    u->arguments[0] = tn_onnx_of_dims(c->arena, &trip, 1, 0);
+    if (!u->arguments[0] || !tn_onnx_run_graph(c->run, body, u->arguments, c->n_inputs)) return false;
+    for (int i = 0; i <= n_carries; i++) u->arguments[1 + i] = result_of(c, body, i);
+    for (int i = n_carries; i < c->n_outputs; i++) {
+      if (!TN_PUSH(&u->rows, NULL)) return false;
+      u->rows.at[u->rows.count - 1] = tin_retain(tn_onnx_tensor(c, result_of(c, body, 1 + i)));
+    }
+    if (trip % TRIPS_KEPT == TRIPS_KEPT - 1 && !keep_carries(c, u, (tn_arena){0})) return false;
   }
-  if (!arguments[0] || c->failure != TIN_OK) return false;
-  for (int i = 0; i < c->n_outputs; i++) {
-    if (i < n_carries)
-      c->outputs[i] = arguments[2 + i];
-    else
-      tn_onnx_give(c, i, rows[i].count ? tin_stack(rows[i].at, rows[i].count, 0) : no_rows(c, body, arguments, 1 + i));
+  return c->failure == TIN_OK;
+}
+
+static bool give_unrolled(tn_onnx_call *c, const tn_onnx_graph *body, int n_carries, const unrolling *u) {
+  int width = c->n_outputs - n_carries, n_trips = width ? u->rows.count / width : 0;
+  tin_tensor **column = TN_ARENA_NEW(c->arena, tin_tensor *, n_trips);
+  if (!column || !(u->arguments[0] = tn_onnx_of_dims(c->arena, &(tin_dim){0}, 1, 0))) return false;
+  for (int i = 0; i < n_carries; i++) c->outputs[i] = u->arguments[2 + i];
+  for (int i = 0; i < width; i++) {
+    for (int trip = 0; trip < n_trips; trip++) column[trip] = u->rows.at[trip * width + i];
+    tn_onnx_give(c, n_carries + i,
+                 n_trips ? tin_stack(column, n_trips, 0) : no_rows(c, body, u->arguments, 1 + n_carries + i));
   }
   return true;
+}
+
+static bool unroll_loop(tn_onnx_call *c, const tn_onnx_graph *body, int n_carries) {
+  unrolling u = {TN_ARENA_NEW(c->arena, const tn_onnx_value *, c->n_inputs)};
+  if (!u.arguments || !(u.arguments[1] = c->inputs[1] ? c->inputs[1] : host_bool(c, true))) return false;
+  for (int i = 2; i < c->n_inputs; i++)
+    if (!(u.arguments[i] = c->inputs[i])) return tn_onnx_refuse(c, TIN_ERR_VALUE, "input %d is missing", i);
+  u.outer_arena = *c->arena;
+  *c->arena = (tn_arena){0};
+  u.scope = tin_scope_begin();
+  bool ok = run_trips(c, body, n_carries, &u);
+  if (!ok) {
+    tn_arena_free(c->arena);
+    *c->arena = u.outer_arena;
+  }
+  ok = ok && keep_carries(c, &u, u.outer_arena) && give_unrolled(c, body, n_carries, &u);
+  for (int i = 0; i < u.rows.count; i++) tin_release(u.rows.at[i]);
+  tn_free(u.rows.at);
+  return ok;
 }
 
 static bool loop(tn_onnx_call *c) {

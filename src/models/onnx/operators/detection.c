@@ -79,6 +79,33 @@ static tin_tensor *roi_align(tn_onnx_call *c) {
   return tin_cast(tn_onnx_move_axis(y, 3, 1), tin_dtype_of(x));
 }
 
+/* Which pixels of one axis each bin of each region covers: (regions, bins, pixels). */
+static tin_tensor *covered_pixels(tn_onnx_call *c, int coordinate, int64_t n_bins, tin_dim size) {
+  tin_tensor *boxes = tin_mul(tn_onnx_widen(tn_onnx_input(c, 1)), tin_float(tn_onnx_float(c, "spatial_scale", 1)));
+  boxes = tn_onnx_with_trailing_axes(tin_trunc(tin_add(boxes, tin_copysign(tin_float(0.5), boxes))), 2);
+  tin_tensor *start = tn_onnx_select(boxes, 1, 1 + coordinate),
+             *extent = tin_sub(tn_onnx_select(boxes, 1, 3 + coordinate), start);
+  tin_tensor *width = tin_div(tin_add(tin_relu(extent), tin_int(1)), tin_int(n_bins));
+  tin_tensor *bin = tin_unsqueeze(tin_iota(n_bins, TIN_FLOAT32), 1),
+             *pixel = tin_sub(tin_iota(size, TIN_FLOAT32), start);
+  return tin_bitwise_and(tin_ge(pixel, tin_floor(tin_mul(bin, width))),
+                         tin_lt(pixel, tin_ceil(tin_mul(tin_add(bin, tin_int(1)), width))));
+}
+
+static tin_tensor *max_roi_pool(tn_onnx_call *c) {
+  tin_tensor *x = tn_onnx_input(c, 0), *regions = tn_onnx_input(c, 1);
+  tn_onnx_dims bins = tn_onnx_ints(c, TN_ONNX_NO_INPUT, "pooled_shape");
+  if (!tn_onnx_has_rank(c, x, 4, 4) || !tn_onnx_has_rank(c, regions, 2, 2)) return NULL;
+  tin_tensor *y = tin_embedding(x, tin_cast(tn_onnx_select(regions, 1, 0), TIN_INT64));
+  for (int coordinate = 0; coordinate < 2; coordinate++) { /* pools the last axis, and swaps it with the one before */
+    tin_tensor *covers = tin_unsqueeze(
+        tin_unsqueeze(covered_pixels(c, coordinate, bins.at[1 - coordinate], tin_size(x, 3 - coordinate)), 1), 1);
+    y = tin_transpose(tin_max(tin_where(covers, tin_unsqueeze(y, 3), tin_float(-INFINITY)), TIN_INTS(4), TIN_DROP_DIMS),
+                      2, 3);
+  }
+  return tin_where(tin_eq(y, tin_float(-INFINITY)), tin_int(0), y);
+}
+
 static tin_tensor *non_max_suppression(tn_onnx_call *c) {
   tin_tensor *boxes = tn_onnx_input(c, 0), *scores = tn_onnx_input(c, 1);
   if (!tn_onnx_has_rank(c, boxes, 3, 3) || !tn_onnx_has_rank(c, scores, 3, 3) || !tn_onnx_may_read(c)) return NULL;
@@ -96,6 +123,7 @@ static tin_tensor *non_max_suppression(tn_onnx_call *c) {
 const tn_onnx_operator tn_onnx_detection_operators[] = {
     {"RoiAlign", 3, "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale",
      roi_align},
+    {"MaxRoiPool", 2, "pooled_shape spatial_scale", max_roi_pool},
     {"NonMaxSuppression", 5, "center_point_box", non_max_suppression, .settings = TN_ONNX_FROM(2)},
     {0},
 };

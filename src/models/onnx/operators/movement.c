@@ -223,23 +223,41 @@ static tin_dim range_length(tn_onnx_call *c, const tn_onnx_value *start, const t
   return tin_dim_max(tin_dim_floordiv(tin_dim_add(span, step - 1), step), 0);
 }
 
+static tin_tensor *number_of(tn_onnx_call *c, const tn_onnx_value *x) {
+  return tn_onnx_widen(tin_reshape(tn_onnx_tensor(c, x), NULL, 0));
+}
+
+static bool give_range(tn_onnx_call *c, const tn_onnx_value *start, const tn_onnx_value *delta, tin_dim length) {
+  tin_tensor *first = number_of(c, start);
+  return tn_onnx_give(
+      c, 0,
+      tin_cast(tin_add(tin_mul(tin_iota(length, tin_dtype_of(first)), number_of(c, delta)), first), start->dtype));
+}
+
+/* A JIT of the caller's can replay a length that is found this way. */
+static bool range_of_tensors(tn_onnx_call *c) {
+  const tn_onnx_value *start = tn_onnx_input_value(c, 0), *delta = tn_onnx_input_value(c, 2);
+  tin_tensor *span = tin_sub(number_of(c, start), number_of(c, tn_onnx_input_value(c, 1)));
+  tin_tensor *count = tin_cast(tin_neg(tin_floordiv(span, number_of(c, delta))), TIN_INT64);
+  return tn_onnx_may_read(c) && give_range(c, start, delta, tin_size_from(tin_maximum(count, tin_int(0)), TIN_NONE));
+}
+
 static bool range(tn_onnx_call *c) {
   const tn_onnx_value *bounds[3];
+  for (int i = 0; c->run->is_traced && i < 3; i++)
+    if (!tn_onnx_input_value(c, i)->numbers) return range_of_tensors(c);
   for (int i = 0; i < 3; i++)
     if (!(bounds[i] = tn_onnx_host(c, tn_onnx_input_value(c, i))) || bounds[i]->count != 1)
       return tn_onnx_refuse(c, TIN_ERR_VALUE, "input %d must be one number", i);
   tin_dim length = range_length(c, bounds[0], bounds[1], bounds[2]);
-  tin_dtype dtype = bounds[0]->dtype;
-  if (dtype == TIN_INT64 && !bounds[0]->is_symbolic && length >= 0 && length <= 8) { /* such as a list of axes */
+  if (bounds[0]->dtype == TIN_INT64 && !bounds[0]->is_symbolic && length >= 0 &&
+      length <= 8) { /* such as a list of axes */
     tn_onnx_dims numbers = {0};
     for (int i = 0; i < length; i++)
       tn_onnx_append(&numbers, tn_onnx_dim_at(bounds[0], 0) + i * tn_onnx_dim_at(bounds[2], 0));
     return tn_onnx_give_value(c, 0, tn_onnx_of_dims(c->arena, TN_ONNX_DIMS(numbers), 1));
   }
-  tin_tensor *start = tn_onnx_widen(tin_reshape(tn_onnx_tensor(c, bounds[0]), NULL, 0));
-  tin_tensor *steps =
-      tin_mul(tin_iota(length, tin_dtype_of(start)), tn_onnx_widen(tin_reshape(tn_onnx_tensor(c, bounds[2]), NULL, 0)));
-  return tn_onnx_give(c, 0, tin_cast(tin_add(steps, start), dtype));
+  return give_range(c, bounds[0], bounds[2], length);
 }
 
 static tin_tensor *eye_like(tn_onnx_call *c) {

@@ -139,6 +139,41 @@ static tin_tensor *conv_transpose(tn_onnx_call *c) {
                             TN_ONNX_DIMS(w.stride), TN_ONNX_DIMS(w.dilation), TN_ONNX_DIMS(pads), TN_ONNX_DIMS(extra));
 }
 
+/* Where each tap of each window lies along `axis`, before its offset, as (taps, positions...). */
+static tin_tensor *tap_places(const window *w, int axis, const tin_tensor *offsets) {
+  tin_tensor *tap = tin_floordiv(tin_iota(tn_onnx_product(&w->kernel, 0, w->rank), TIN_INT32),
+                                 tin_from_dim(tn_onnx_product(&w->kernel, axis + 1, w->rank)));
+  tap = tin_mul(tin_mod(tap, tin_from_dim(w->kernel.at[axis])), tin_int(w->dilation.at[axis]));
+  tin_tensor *start = tin_sub(tin_mul(tin_iota(tin_size(offsets, 2 + axis), TIN_INT32), tin_int(w->stride.at[axis])),
+                              tin_int(w->pads.at[axis]));
+  return tin_add(tn_onnx_with_trailing_axes(tap, w->rank), tn_onnx_with_trailing_axes(start, w->rank - 1 - axis));
+}
+
+/* Samples the input at each tap, and then convolves the samples with a kernel of one element. */
+static tin_tensor *deformable_conv(tn_onnx_call *c) {
+  tin_tensor *x = tn_onnx_input(c, 0), *weight = tn_onnx_input(c, 1), *offsets = tn_onnx_input(c, 2),
+             *mask = tn_onnx_optional(c, 4), *grid[2];
+  if (!tn_onnx_has_rank(c, x, 4, 4) || !tn_onnx_has_rank(c, offsets, 4, 4)) return NULL;
+  window w = read_window(c, x, weight);
+  tin_dim batch = tin_size(x, 0), rows = tin_size(offsets, 2), columns = tin_size(offsets, 3),
+          n_taps = tn_onnx_product(&w.kernel, 0, w.rank);
+  tin_dim n_images = tin_dim_mul(batch, tn_onnx_count(c, TN_ONNX_NO_INPUT, "offset_group", 1));
+  if (c->failure != TIN_OK) return NULL;
+  for (int axis = 0; axis < 2; axis++) {
+    tin_tensor *shift =
+        tn_onnx_select(tin_reshape(tn_onnx_widen(offsets), TIN_DIMS(n_images, n_taps, 2, rows, columns)), 2, axis);
+    tin_tensor *center = tin_add(tin_add(shift, tap_places(&w, axis, offsets)), tin_float(0.5));
+    grid[1 - axis] = tin_sub(tin_div(tin_add(center, center), tin_from_dim(tin_size(x, 2 + axis))), tin_int(1));
+  }
+  tin_tensor *images = tin_reshape(x, TIN_DIMS(n_images, -1, tin_size(x, 2), tin_size(x, 3)));
+  tin_tensor *samples =
+      tin_grid_sample(images, tin_flatten(tin_stack(grid, 2, -1), 1, 2), TIN_SAMPLING_LINEAR, TIN_BORDER_ZEROS, false);
+  if (mask) samples = tin_mul(samples, tin_reshape(mask, TIN_DIMS(n_images, 1, -1, columns)));
+  samples = tin_reshape(tin_cast(samples, tin_dtype_of(x)), TIN_DIMS(batch, -1, rows, columns));
+  return tin_conv(samples, tn_onnx_with_trailing_axes(tin_flatten(weight, 1, 3), 2), tn_onnx_optional(c, 3),
+                  tn_onnx_count(c, TN_ONNX_NO_INPUT, "group", 1), TIN_INTS(1), TIN_INTS(1), TIN_INTS(0), TIN_AUTO);
+}
+
 static tin_tensor *col2im(tn_onnx_call *c) {
   tin_tensor *x = tn_onnx_input(c, 0);
   tn_onnx_dims image = tn_onnx_sizes(c, 1, NULL);
@@ -271,6 +306,7 @@ const tn_onnx_operator tn_onnx_window_operators[] = {
     {"Conv", 3, TN_ONNX_WINDOW " group", conv},
     {"com.microsoft.FusedConv", 4, TN_ONNX_WINDOW " group activation activation_params", fused_conv},
     {"ConvTranspose", 3, TN_ONNX_WINDOW " group output_padding output_shape", conv_transpose},
+    {"DeformConv", 5, "dilations group kernel_shape offset_group pads strides", deformable_conv},
     {"Col2Im", 3, "dilations pads strides", col2im},
     {"AveragePool", 1, TN_ONNX_WINDOW " ceil_mode count_include_pad", average_pool},
     {"LpPool", 1, TN_ONNX_WINDOW " ceil_mode p", lp_pool},
