@@ -54,4 +54,4 @@ def main(kinds: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["Q8_0", "Q4_K_M", "Q4_0", "Q3_K_M", "IQ4_XS"])
+    main(sys.argv[1:] or ["Q8_0", "Q4_K_M", "IQ4_XS", "Q4_0", "Q2_K"])
