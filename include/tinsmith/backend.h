@@ -97,7 +97,7 @@ typedef struct tin_backend {
   /* Whether `compile` takes this named call whole. Strides are not final yet: it must then take any. */
   bool (*claims)(void *device, const tin_call_site *call);
   /* Runs a list of launches as one unit. `*batch` starts as NULL and is the back end's to keep between runs of the
-   * same programs, whose buffers and scalars may change. */
+   * same programs, whose buffers and scalars may change, as may the number of times a loop repeats them. */
   tin_status (*launch_batch)(void *device, void **batch, const tin_launch *launches, int n_launches);
   void (*discard_batch)(void *device, void *batch);
   /* Copies from another device of this back end, in the order of both devices' work. */

@@ -26,4 +26,14 @@ void tn_link_loops(tn_plan *plan);
 tin_status tn_jump(const tn_plan *plan, const tin_launch *launches, tin_scalar *scalars, tn_trips *trips,
                    int *position);
 
+/* All the trips of a loop as one list of launches, which a device can take as a batch. Starts as {0}. */
+typedef struct tn_unrolled {
+  TN_LIST(tin_launch) launches;
+  TN_LIST(tin_scalar) scalars;
+} tn_unrolled;
+
+/* Fills `unrolled` and counts the trips, if the action at `position` starts a loop that is not tested, not too long,
+ * and only launches kernels on its own device, which has batches. Needs no lock. */
+bool tn_unroll(const tn_plan *plan, const tin_launch *launches, tn_trips *trips, int position, tn_unrolled *unrolled);
+
 #endif

@@ -31,6 +31,7 @@ typedef struct tn_run_state {
   const tin_backend **runners; /* the device's back end, or the interpreter */
   void **batches;              /* the batch that starts there */
   tn_trips *trips;             /* of the loop that starts there */
+  tn_unrolled unrolled;        /* the latest loop that was launched as a batch */
   tn_waves waves;              /* found when the plan is first batched */
 } tn_run_state;
 
@@ -40,6 +41,8 @@ void tn_run_state_free(const tn_plan *plan, tn_run_state *state) {
     const tn_device *device = plan->actions.at[i].device;
     if (state->batches[i]) device->backend->discard_batch(device->handle, state->batches[i]);
   }
+  tn_free(state->unrolled.launches.at);
+  tn_free(state->unrolled.scalars.at);
   tn_arena_free(&state->arena);
   tn_free(state);
 }
@@ -256,6 +259,11 @@ static tin_status jump(const tn_plan *plan, const tn_run_state *state, int *posi
   return tn_jump(plan, state->launches, state->scalars, state->trips, position);
 }
 
+static bool unroll(const tn_plan *plan, tn_run_state *state, int position) {
+  return tn_is_jump(&plan->actions.at[position]) &&
+         tn_unroll(plan, state->launches, state->trips, position, &state->unrolled);
+}
+
 /* How many actions from `first` on are launches that one device can take as a batch. */
 static int batch_length(const tn_plan *plan, int first) {
   const tn_device *device = plan->actions.at[first].device;
@@ -276,6 +284,12 @@ static tin_status act_on_all(const tn_plan *plan, tn_run_state *state, bool batc
   for (int i = 0; i < plan->actions.count;) {
     if (i > 0 && wants_to_stop && wants_to_stop()) return tin_fail(TIN_ERR_CALLBACK, "the computation was interrupted");
     const tn_device *device = plan->actions.at[i].device;
+    if (batched && unroll(plan, state, i)) {
+      TN_TRY(device->backend->launch_batch(device->handle, &state->batches[i], state->unrolled.launches.at,
+                                           state->unrolled.launches.count));
+      i = plan->actions.at[i].partner + 1;
+      continue;
+    }
     if (tn_is_jump(&plan->actions.at[i])) {
       TN_TRY(jump(plan, state, &i));
       continue;
@@ -405,6 +419,12 @@ static tin_status act_on_stream(const tn_plan *plan, tn_run_state *state, tn_loa
   const tn_device *device = plan->actions.at[0].device;
   for (int i = 0; i < plan->actions.count;) {
     const tn_action *action = &plan->actions.at[i];
+    if (unroll(plan, state, i)) {
+      TN_TRY(device->streams->launch_batch(device->handle, &loan->stream, &state->batches[i],
+                                           state->unrolled.launches.at, state->unrolled.launches.count));
+      i = action->partner + 1;
+      continue;
+    }
     if (tn_is_jump(action)) {
       if (tn_repetition_of(action)->is_tested) TN_TRY(await_flag(device, loan));
       TN_TRY(jump(plan, state, &i));

@@ -93,6 +93,7 @@ def test_loops_and_branches(gpu):
             return cond(x.sum() > 0, lambda: (h @ w + x).tanh(), lambda: h * x), h
 
         h, ys = scan(step, xs[0], xs, reverse=True)
+        h, ys = scan(lambda h, y: ((h @ w + y).tanh(), h), h, ys)
         loss = h.sum() + ys.square().sum()
         return while_loop(lambda y: y.abs().sum() > 1, lambda y: y / 2, h), *loss.gradient(w, xs)
 
