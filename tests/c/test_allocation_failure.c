@@ -94,6 +94,25 @@ static void through_sorts_writes_and_copies(void **state) {
   fail_each_allocation(use_the_other_kinds);
 }
 
+static tin_status keep_work_on_a_weight(double *result) {
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *w = tin_clone(tin_reshape(tin_iota(1 << 15, TIN_FLOAT32), TIN_DIMS(64, 512)), "INTERP");
+  tin_status status = tin_realize(&w, 1);
+  for (int i = 0; status == TIN_OK && i < 3; i++) {
+    tin_tensor *x = tin_from_data(&(float){2}, TIN_DIMS(1), TIN_FLOAT32, NULL);
+    tin_tensor *peaks = tin_max(tin_sqrt(w), TIN_INTS(0), TIN_DROP_DIMS);
+    status = tin_item_float(tin_sum(tin_mul(x, tin_flip(peaks, TIN_INTS(0))), TIN_ALL_AXES, TIN_DROP_DIMS), result);
+  }
+  tin_scope_end(scope);
+  return status;
+}
+
+static void through_a_setup(void **state) {
+  (void)state;
+  assert_int_equal(tin_device_set_default("INTERP"), TIN_OK);
+  fail_each_allocation(keep_work_on_a_weight);
+}
+
 static tin_status use_two_devices(double *result) {
   tin_scope scope = tin_scope_begin();
   tin_tensor *x = tin_from_data((const float[]){3, 1, 2, 8, 6, 7, 5, 4}, TIN_DIMS(2, 4), TIN_FLOAT32, NULL);
@@ -307,6 +326,7 @@ static void through_loops_and_branches(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(through_sorts_writes_and_copies),
+                                     cmocka_unit_test(through_a_setup),
                                      cmocka_unit_test(through_sharding),
                                      cmocka_unit_test(through_calls_and_custom_kernels),
                                      cmocka_unit_test(through_loops_and_branches),

@@ -22,6 +22,7 @@ from .traced import device_name
 
 MAX_MODELS = 128  # sets of weights that one graph runs with, such as the layers of a model
 LONGEST_WAIT = 1024  # calls, before a weight that keeps changing is tried again
+NEVER = 1 << 62
 PAYING_LIFE = 4  # calls that make up for the setup
 
 is_untouched = torch._C._is_cow_tensor
@@ -123,9 +124,14 @@ class Weights:
                     self.waits[position] = 1
 
         due = [i for i in self.slots if i not in self.watches and self.retry_at[i] <= self.calls]
-        may_begin = not (due and tensors[due[0]].is_cuda and any_cuda_graph())
+        if (
+            any(tensors[i].is_cuda and not Watch.of(tensors[i]) and is_private(tensors[i]) for i in due)
+            and any_cuda_graph()
+        ):
+            self.retry_at |= dict.fromkeys(due, NEVER)
+            due = []
         for position in due:
-            if found := Watch.of(tensors[position]) or (begin_watch(tensors[position]) if may_begin else None):
+            if found := Watch.of(tensors[position]) or begin_watch(tensors[position]):
                 found.users.add(self)
                 self.watches[position] = found, self.calls
             else:
@@ -134,7 +140,7 @@ class Weights:
         counted = [i for i in self.watches if not tensors[i].is_inference()]
         self.pick_watched, self.pick_counted = picker(list(self.watches)), picker(counted)
         self.versions = [tensors[i]._version for i in counted]
-        self.review_at = min((at for i, at in self.retry_at.items() if i not in self.watches), default=1 << 62)
+        self.review_at = min((at for i, at in self.retry_at.items() if i not in self.watches), default=NEVER)
         if self.watches:
             memories = [watch.memory for watch, _ in self.watches.values()]
             self.bound = _core.executable_bind(executable, [self.slots[i] for i in self.watches], memories)
