@@ -204,6 +204,13 @@ static bool check_implicit(const call_maker *maker, int n_arguments) {
   return true;
 }
 
+/* An older float that somebody holds stays outside even if it has no device, since its gradient may be asked for. */
+static bool is_in_function(const tn_enclosure *enclosure, const tn_node *node) {
+  const tn_version *version = tn_version_of(node);
+  bool is_held = version->storage && version->storage->handles && !tn_is_own_since(version, enclosure->start);
+  return !(is_held && tn_is_inexact(node->dtype)) && tn_made_since(enclosure, node);
+}
+
 static tin_tuple *call_function(call_maker *maker, tin_function function, void *context, tin_tensor *const *arguments,
                                 int n_arguments) {
   if (!function) return tn_fail(TIN_ERR_VALUE, "%s: the function is NULL", maker->name);
@@ -212,7 +219,7 @@ static tin_tuple *call_function(call_maker *maker, tin_function function, void *
     tn_node *node = tn_node_of(arguments[i]), *index = node ? tn_index_of(arguments[i]) : NULL;
     if (!node || !tn_enclosure_add(&maker->enclosure, index && index->symbolic ? index : node, NULL)) return NULL;
   }
-  maker->enclosure.is_inside = tn_made_since;
+  maker->enclosure.is_inside = is_in_function;
   maker->enclosure.keeps_view = tn_is_held_outside;
   maker->enclosure.passes_numbers = true;
   maker->enclosure.start = tn_next_serial();

@@ -355,3 +355,13 @@ def test_gradient_for_a_view_that_a_function_closes_over():
     first = rows[0]
     y = function(lambda x: x * first, allow_implicit=True)(rows[1])
     assert [each.tolist() for each in y.sum().gradient(first, rows)] == [[3, 4], [[3, 4], [1, 2]]]
+
+
+@pytest.mark.parametrize("precompile", [False, True])
+def test_gradient_for_a_tensor_with_no_device_that_a_function_closes_over(precompile):
+    ramp, weak = Tensor.arange(3).float(), Tensor(2.0) * Tensor(1.5)
+    y = function(lambda x: x * ramp * ramp + weak * x, precompile=precompile)(Tensor([1.0, 2.0, 3.0]))
+    assert [each.tolist() for each in y.sum().gradient(ramp, weak)] == [[0, 4, 12], 6]
+    assert y.tolist() == [3, 8, 21]
+    assert function(lambda: ramp * weak, precompile=precompile)().tolist() == [0, 3, 6]
+    assert function(lambda x: x * weak, precompile=precompile)(Tensor([1.0]).half()).dtype == dtypes.half
