@@ -20,6 +20,8 @@ from worker import median_seconds, sample
 Model = Callable[[Feeds], list[np.ndarray]]
 WARM_UP_SIZES, UNSEEN_SIZES = range(1, 4), range(4, 9)
 
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing OpenVINO would report to its makers
+
 
 def on_tinsmith(path: str) -> Model:
     from tinsmith.nn.onnx import OnnxRunner

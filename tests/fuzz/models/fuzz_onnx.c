@@ -25,7 +25,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   tin_scope scope = tin_scope_begin();
   tin_option_set("INTERPRET", 1);
   tin_onnx *model = tin_onnx_parse(data, size, NULL, "CPU");
-  if (model) tin_vmap(build, model, TIN_TENSORS(tin_ones(TIN_DIMS(2), TIN_FLOAT32, "CPU")), (int64_t[]){0}, 1);
+  tin_tensor *numbers = tin_ones(TIN_DIMS(2), TIN_FLOAT32, "CPU");
+  if (model) tin_vmap(build, model, &numbers, (int64_t[]){0}, 1);
   tin_error_clear();
   tin_scope_end(scope);
   return 0;
