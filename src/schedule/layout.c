@@ -55,6 +55,13 @@ const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, u
   return lead;
 }
 
+/* Such a product reads each byte of codes several times, though it has no windows. */
+static bool only_unpacks(const tn_value *sum) {
+  if (!sum->is_quantized) return false;
+  while (!sum->is_product) sum = sum->src[0];
+  return !sum->src[0]->has_windows && !sum->src[1]->has_windows;
+}
+
 /* The axes of a load that reads elements more than once as it sums, as one through a convolution's windows does. */
 static uint32_t overlapping_axes(const tn_group *g) {
   for (int i = 0; i < g->loads.count; i++) {
@@ -76,7 +83,7 @@ static uint32_t simpler_side(const tn_group *g, const tn_node *expr) {
   int only_a = __builtin_popcount(a & ~b), only_b = __builtin_popcount(b & ~a);
   uint32_t side = only_a < only_b ? a & ~b : b & ~a;
   if (only_a == only_b) {
-    uint32_t windowed = overlapping_axes(g);
+    uint32_t windowed = only_unpacks(g->first) ? 0 : overlapping_axes(g);
     side = windowed & a & ~b ? b & ~a : windowed & b & ~a ? a & ~b : 0;
   }
   return points_in(&g->loops, side) >= MIN_INNERMOST ? side : 0;

@@ -191,3 +191,15 @@ def test_weights_that_have_become_constants(rows, zero):
             result = (x @ operands[0].dequantize_linear(*operands[1:])).numpy()
             assert_close(result, x.numpy() @ ((codes.astype(int) - (zero or 0)) * scale))
     assert_array_equal(operands[0].numpy(), codes)
+
+
+def test_a_product_with_packed_codes_leaves_its_rows_dense(capfd):
+    codes, scale = (
+        Tensor.ones(512, 128, dtype="uint8").contiguous().realize(),
+        Tensor.ones(512, 8).contiguous().realize(),
+    )
+    weight = codes.unpack_bits(4).dequantize_linear(scale, group=32)
+    x = Tensor.ones(16, 256).contiguous().realize()
+    with Context(DEBUG=2, DYNAMIC=0):
+        (x @ weight.T).softmax().realize()
+    assert "contraction_16_512_" in capfd.readouterr().err
