@@ -6,7 +6,7 @@
  *
  * The text before this has tiles.cu, and defines the sizes, SCALE, CAP and Heads. */
 
-constexpr i32 WARPS = THREADS / 32, RUNS = WIDTH / 32; /* a lane has 8 features of each run of 32 */
+constexpr i32 AHEAD = WIDTH <= 64 ? 4 : 2, WARPS = THREADS / 32, RUNS = WIDTH / 32; /* a lane has 8 features of each run of 32 */
 #define HIDDEN (-__int_as_float(0x7f800000))
 
 /* Of a softmax over some of the keys. */
@@ -27,6 +27,11 @@ HELPER void read_features(u32 (&words)[4 * RUNS], Heads of, i32 row, i32 head, b
     const uint4 some = exists ? __ldg(from + 4 * run) : uint4{};
     EACH (i, 4) words[4 * run + i] = (&some.x)[i];
   }
+}
+
+HELPER void prefetch_features(Heads of, i32 row, i32 head) {
+  EACH (line, (WIDTH + 63) / 64)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"((const u16 *)of.data + row * of.by_row + head * of.by_head + 64 * line));
 }
 
 /* Calls `take` with the head, the feature and the joined peak, total and sum, for each of the thread's results. */
@@ -56,6 +61,13 @@ HELPER void attend_in_cluster(u8 *shared, Heads q, Heads k, Heads v, const i32 *
   for (i32 first = start; first < n_keys; first += stride) end = row_of(first + lane() % 16) < N_ROWS ? first + 1 : end;
   end = __reduce_max_sync(~0u, end);
 
+  /* Registers hold one trip's keys, too few to keep memory busy, so the cache is asked for those of the next AHEAD. */
+  const auto prefetch = [&](i32 first) {
+    const u32 row = first < end ? row_of(first + lane() % 16) : ~0u;
+    if (row < N_ROWS) prefetch_features(lane() < 16 ? k : v, row, first_head / SHARING);
+  };
+  for (i32 trip = 1; trip < AHEAD; trip++) prefetch(start + trip * stride);
+
   f32 sums[2 * RUNS][4] = {}, peaks[2] = {HIDDEN, HIDDEN}, totals[2] = {};
 #pragma unroll 1
   for (i32 first = start; first < end; first += stride) {
@@ -63,6 +75,7 @@ HELPER void attend_in_cluster(u8 *shared, Heads q, Heads k, Heads v, const i32 *
     u32 keys[2][4 * RUNS], values[2][4 * RUNS];
     EACH (half, 2) read_features(keys[half], k, at[half], first_head / SHARING, at[half] < N_ROWS);
     EACH (half, 2) read_features(values[half], v, at[half], first_head / SHARING, at[half] < N_ROWS);
+    prefetch(first + AHEAD * stride);
     f32 scores[4] = {};
     EACH (i, 2 * RUNS)
       mma(scores, {keys[0][2 * i], keys[1][2 * i], keys[0][2 * i + 1], keys[1][2 * i + 1]}, queries[2 * i], queries[2 * i + 1]);

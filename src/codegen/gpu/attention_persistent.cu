@@ -47,6 +47,7 @@ template <i32 SLOTS, i32 BYTES> struct Slots {
 
   /* The one that was awaited `back` before the last. */
   __device__ void release(i32 back = 0) const {
+    __syncwarp();
     if (lane() == 0) empty(count - 1 - back).arrive();
   }
 };

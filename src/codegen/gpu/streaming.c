@@ -389,6 +389,7 @@ static void write_pass(tn_writer *w, streamed_product *p) {
                              .resident_blocks = TN_MAX((p->row_tiles * p->column_tiles > 2 ? 8 : 16) / p->warps, 1)});
   NOTE("streamed weights%s, %d rows by %d warps in steps of %d, groups of %d", p->spreads ? " and a spread vector" : "",
        p->streams.n_rows, p->warps, p->streams.step, p->group);
+  tn_cut_grid(w, p->kernel, &p->batch, 1, 1);
   tn_iteration at = tn_iteration_new(w, p->kernel);
   tn_measure(w, &at, &p->batch, false);
   tn_measure(w, &at, &p->vectors, false);
