@@ -14,8 +14,9 @@ enum {
 static const double TRAFFIC_COST = 0.2;
 /* A thread that is late delays the end by this part of a task. */
 static const double TAIL = 0.1;
+
 /* The blocks that a tiling comes with are the measured best on few threads, and give way only to a clear gain. */
-static const double LEAST_GAIN = 0.04;
+static double least_gain(int64_t threads) { return 0.02 + 0.3 / (double)threads; }
 
 /* The choices that this file makes. */
 typedef struct sharing {
@@ -101,7 +102,7 @@ static sharing search(const balancing *b, const tn_cpu *cpu, const tin_kernel *k
   int64_t sums = b->batch * gemm->rows.nest.size * n * size;
   int64_t most_splits = TN_MIN(TN_MIN(b->depth_blocks, 2 * b->threads), MOST_SHARED_BYTES / sums);
   sharing best = given;
-  double least = (1 - LEAST_GAIN) * longest_thread(b, given, TRAFFIC_COST);
+  double least = (1 - least_gain(b->threads)) * longest_thread(b, given, TRAFFIC_COST);
   for (int shares = 0; shares <= can_share_panels(b, kernel); shares++) {
     int64_t widest = is_ahead || gemm->streams_columns ? given.columns : TN_MIN(fitting >> shares, WIDEST_BLOCK);
     for (int64_t columns = panel; columns <= TN_MAX(widest, panel); columns += panel) {
