@@ -38,6 +38,7 @@ typedef struct family {
   table_entry entry;
   int64_t *samples[MOST_SAMPLES]; /* of its numbers */
   int n_samples, n_generals, n_failures, n_specialized;
+  int64_t serial; /* of its latest plan for one size */
   general_plan generals[MOST_GENERAL_PLANS]; /* a later one serves more, or larger sizes */
   int n_programs;                            /* of its latest plan */
   bool is_on_host;
@@ -182,6 +183,7 @@ static bool add_sample(family *f, const tn_numbers *numbers) {
 
 static void note_plan(family *f, const tn_plan *plan, bool compiles) {
   f->n_programs = plan->programs.count;
+  f->serial = plan->serial;
   f->is_on_host = true;
   for (int i = 0; i < plan->programs.count; i++) {
     const tn_program *program = plan->programs.at[i];
@@ -207,6 +209,7 @@ static bool make_general(const request *r, general_plan *general) {
   if (!tn_generalize(&graph, &r->outline, f->samples, f->n_samples, &general->pattern)) return false;
   if (graph.has_passes) return tn_plan_make_passes(&graph, r->device, general->passes, &general->saved_bytes);
   tn_plan *plan = tn_plan_make(general->key, &graph);
+  if (plan) plan->serial = f->serial; /* the weights that it reads are being read again, and so are constants */
   return plan && (f->is_on_host || tn_plan_compile(plan, false) == TIN_OK);
 }
 

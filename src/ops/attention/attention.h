@@ -33,7 +33,7 @@ static inline bool tn_is_hidden(const tn_attention *a, int step) {
   return a->steps[step].op == TIN_OP_CONST && a->steps[step].value.f == -INFINITY;
 }
 
-/* seen.c. Sets TN_SEEN and `has_seen`, if the terms can hide whole tiles. The shapes are constant. */
+/* seen.c. Sets TN_SEEN and `has_seen`, if the terms can hide whole tiles. */
 bool tn_find_seen_tiles(tn_attention *a, tn_node **inputs);
 
 /* formula.c. Each sets the outputs of its pass, with their axes in the usual order. */

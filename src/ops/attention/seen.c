@@ -29,9 +29,10 @@ static tn_node *any_in_tiles(tn_node *x, int axis) {
   if (!x || x->shape[axis] == 1) return x;
   tin_dim tiles = tn_dim_floordiv(tn_dim_add(x->shape[axis], TN_SEEN_TILE - 1), TN_SEEN_TILE), split[5], shape[4],
           widths[8] = {0};
+  /* Short rows have two tiles, and whole tiles have a pad, so that all lengths give one graph and can share a plan. */
+  if (tiles == 1) tiles = 2;
   for (int i = 0; i < 4; i++) split[i + (i > axis)] = shape[i] = i == axis ? tiles : x->shape[i];
   split[axis + 1] = TN_SEEN_TILE;
-  /* Whole tiles have the pad too, so that they share a plan with other lengths. */
   widths[2 * axis + 1] = tn_dim_sub(tn_dim_mul(tiles, TN_SEEN_TILE), x->shape[axis]);
   tn_node *padded = tn_apply(TIN_OP_PAD, x, widths, TN_COUNT(widths));
   return tn_reshaped(tn_reduced(tn_reshaped(padded, split, 5), TIN_OP_MAX, 1u << (axis + 1)), shape, 4);
@@ -40,7 +41,7 @@ static tn_node *any_in_tiles(tn_node *x, int axis) {
 bool tn_find_seen_tiles(tn_attention *a, tn_node **inputs) {
   int mask = find_mask(a);
   tin_dim keys = inputs[TN_K]->shape[TN_ROW];
-  if (mask < 0 || tn_dim_hi(keys) <= 2 * TN_SEEN_TILE) return true;
+  if (mask < 0) return true;
   tn_node *leaves[TN_N_LEAVES] = {0};
   for (int i = 0; i < a->n_terms; i++) leaves[TN_LEAF_TERM + i] = inputs[TN_TERM + i];
   if (!tn_set_positions(leaves, inputs[TN_Q]->shape[TN_ROW], keys, 4)) return false;

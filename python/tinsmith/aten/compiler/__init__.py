@@ -32,6 +32,7 @@ from ..attention import fuse_attention
 from .formulas import formulas
 from .program import compile_for_inference, compile_graph
 from .recurrent import allow_recurrent_modules, keep_layers_whole
+from .sizes import History
 from .training import partition, partition_in_pytorch
 
 MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -51,6 +52,7 @@ def backend(
     if draws:
         fuse_attention(module)
     keep_layers_whole(module)
+    History.begin_graph()
     # AOTAutograd also partitions the bodies of nested regions, and reads what they save.
     has_regions = any(node.target is torch.ops.higher_order.invoke_subgraph for node in module.graph.nodes)
     compiler = aot_autograd(

@@ -111,13 +111,14 @@ class Part:
         return list(map(traced_layout, self.inputs))
 
     def new_variant(self, allowed_tf32: tuple[Any, ...], *watched: Any, is_special: bool = False) -> Variant:
-        is_special = is_special or self.calls == 0 or not DYNAMIC.value
+        is_special = is_special or not DYNAMIC.value
         layouts = list(self.traced_layouts)
         for i, layout in zip(self.watched, watched):
             layouts[i] = layout
         symbols = self.sizes.read(watched)
         translation = None if is_special else self.general_at(allowed_tf32, symbols, watched)
         if translation is None:
+            is_special = is_special or self.calls == 0
             with Context(DYNAMIC=not is_special):
                 translation = self.translate(allowed_tf32, layouts, {})
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch._guards import CompileContext
 from torch.fx import Node
 
 from ...uop.ops import UOp, Variable
@@ -69,13 +70,37 @@ def numbers_in(node: Node, layout: Any) -> Iterator[tuple[Any, Any]]:
         yield value, layout
 
 
+class History:
+    """The first value of each symbol, and which have had another.
+
+    PyTorch traces a function again when a guard fails, and names its symbols as before. So all its graphs share this.
+    """
+
+    of_frames: ClassVar[dict[int | None, History]] = {}
+
+    def __init__(self) -> None:
+        self.first: Symbols = {}
+        self.changed: set[Any] = set()
+
+    @classmethod
+    def begin_graph(cls) -> None:
+        if (graph := CompileContext.current_compile_id()) and not graph.frame_compile_id:
+            cls.of_frames[graph.frame_id] = cls()
+
+    @classmethod
+    def current(cls) -> History:
+        graph = CompileContext.current_compile_id()
+        return cls.of_frames.get(graph.frame_id, cls()) if graph else cls()
+
+    def add(self, symbols: Symbols) -> None:
+        self.changed.update(each for each, number in symbols.items() if self.first.setdefault(each, number) != number)
+
+
 class Sizes:
     """Follows the symbols in the inputs of a part from call to call. Those that have changed become variables."""
 
     def __init__(self, inputs: Sequence[Node]) -> None:
-        self.inputs = inputs
-        self.first: Symbols = {}
-        self.changed: set[Any] = set()
+        self.inputs, self.history = inputs, History.current()
         self.ranges: dict[Any, Any] = {}  # to which PyTorch's guards hold them
 
     def read(self, layouts: Sequence[Any]) -> Symbols:
@@ -84,7 +109,7 @@ class Sizes:
             for size, number in numbers_in(node, layout):
                 if isinstance(size, torch.SymInt) and (symbol := size.node.expr).is_Symbol and symbol not in symbols:
                     symbols[symbol], self.ranges[symbol] = number, size.node.shape_env.var_to_range[symbol]
-        self.changed.update(each for each, number in symbols.items() if self.first.setdefault(each, number) != number)
+        self.history.add(symbols)
         return symbols
 
     def explain(self, symbols: Symbols, layouts: Sequence[Any]) -> bool:
@@ -101,7 +126,7 @@ class Sizes:
 
     def classes(self, symbols: Symbols) -> Symbols:
         """The bounds of each symbol that is to be a variable, and the value of any other."""
-        moving = [each for each, number in symbols.items() if each in self.changed and 2 <= number <= LARGEST]
+        moving = [each for each, number in symbols.items() if each in self.history.changed and 2 <= number <= LARGEST]
         shapes = (value_of(node).shape for node in self.inputs if isinstance(value_of(node), torch.Tensor))
         axes = (
             [isinstance(x, torch.SymInt) and x.node.expr in moving and x.node.expr for x in each] for each in shapes
