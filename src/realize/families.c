@@ -38,7 +38,7 @@ typedef struct family {
   table_entry entry;
   int64_t *samples[MOST_SAMPLES]; /* of its numbers */
   int n_samples, n_generals, n_failures, n_specialized;
-  int64_t serial; /* of its latest plan for one size */
+  int64_t serial;                            /* of its latest plan for one size */
   general_plan generals[MOST_GENERAL_PLANS]; /* a later one serves more, or larger sizes */
   int n_programs;                            /* of its latest plan */
   bool is_on_host;

@@ -18,6 +18,7 @@ typedef struct jit_entry {
   int64_t tag;             /* that goes with the recording */
   tn_footprint footprint;  /* of the last run, while there is no recording */
   bool is_first_run;
+  uint64_t shapes; /* a hash of those of the arguments */
 } jit_entry;
 
 struct tin_jit {
@@ -141,15 +142,18 @@ static void warn_once(tin_jit *jit, const char *message) {
   jit->has_warned = true;
 }
 
-/* Where to note a call of the function: the key's entry from its first call, or else the least recently used. */
-static jit_entry *entry_to_fill(tin_jit *jit, tn_digest key) {
+/* Where to note a call of the function: the key's entry from its first call, or else the least recently used.
+ * New shapes earn no warning, since they share a general plan. */
+static jit_entry *entry_to_fill(tin_jit *jit, tn_digest key, uint64_t shapes) {
   jit_entry *oldest = jit->entries;
+  bool has_known_shapes = false;
   for (jit_entry *entry = jit->entries; entry < jit->entries + TIN_JIT_CAPACITY; entry++) {
     if (has_key(entry, key) && !entry->recording) return entry;
     if (entry->last_used < oldest->last_used) oldest = entry;
+    has_known_shapes |= entry->shapes == shapes;
   }
-  if (oldest->last_used > 0 && ++jit->evictions >= TIN_JIT_CAPACITY)
-    warn_once(jit, "it keeps meeting new shapes, slices or numbers. Pass what changes as a tensor or a bound variable");
+  if (oldest->last_used > 0 && has_known_shapes && ++jit->evictions >= TIN_JIT_CAPACITY)
+    warn_once(jit, "it keeps meeting new slices or numbers. Pass what changes as a tensor or a bound variable");
   clear_entry(oldest);
   return oldest;
 }
@@ -193,7 +197,11 @@ static const char *why_stale(const jit_call *call, tn_captured_run *run, jit_ent
 }
 
 static void note_run(tin_jit *jit, jit_call *call, tn_captured_run *run) {
-  jit_entry *entry = entry_to_fill(jit, call->key);
+  uint64_t shapes = 0;
+  for (int i = 0; i < call->count - call->request->n_reached; i++)
+    for (int axis = 0; axis < tin_rank(call->arguments[i]); axis++)
+      shapes = tn_mix(shapes, (uint64_t)tn_dim_hi(tin_size(call->arguments[i], axis)));
+  jit_entry *entry = entry_to_fill(jit, call->key, shapes);
   const char *reason = why_stale(call, run, entry);
   if (reason && ++jit->discards >= DISCARDS_BEFORE_WARNING) warn_once(jit, reason);
   clear_entry(entry);
@@ -201,8 +209,9 @@ static void note_run(tin_jit *jit, jit_call *call, tn_captured_run *run) {
   /* The next run starts afresh. Its variable might equal an argument by chance, and a recording would mix them up. */
   if (run->uses_outer_variable) return;
 
-  *entry =
-      (jit_entry){call->key, call->variant, ++jit->clock, .tag = call->request->tag, .is_first_run = !run->records};
+  *entry = (jit_entry){
+      call->key,       call->variant, ++jit->clock, .tag = call->request->tag, .is_first_run = !run->records,
+      .shapes = shapes};
   if (run->recording && !reason && entry->tag >= 0) {
     entry->recording = tn_ref(run->recording);
   } else {

@@ -56,11 +56,20 @@ static const char *find_command(void) {
   return names[0];
 }
 
+/* Each attention in each new graph asks, so a search that succeeded holds while the environment is the same. */
 bool tn_compiler_exists(void) {
+  static _Atomic uint64_t found_in;
+  tn_digest environment = {0};
+  const char *variables[] = {tn_secure_getenv("CC"), given_path()};
+  for (int i = 0; i < TN_COUNT(variables); i++)
+    tn_digest_bytes(&environment, variables[i] ? variables[i] : "", variables[i] ? strlen(variables[i]) + 1 : 1);
+  if (found_in == environment.word[0]) return true;
   const char *command = find_command();
   tn_path name, found;
   snprintf(name.text, sizeof name.text, "%.*s", (int)strcspn(command, " \t"), command);
-  return find_program(name.text, &found);
+  if (!find_program(name.text, &found)) return false;
+  found_in = environment.word[0];
+  return true;
 }
 
 /* Size and time stand for a compiler's version, which would take a run to learn. A wrapper may name the real one. */

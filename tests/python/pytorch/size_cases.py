@@ -46,14 +46,14 @@ def test_a_new_length_compiles_nothing(dynamic):
     costs_of(compiled, function, [[torch.randn(n, 96)] for n in (2, 1, 0, 1025)])
 
 
-def test_a_branch_on_a_size_shares_the_kernels_of_both_ways():
+def test_the_other_way_of_a_branch_on_a_size_is_general_at_once():
     def function(x):
         y = (x @ x.T).relu().sum(1)
         return y if x.shape[0] < 20 else y[None]
 
     compiled = torch.compile(function, backend=backend, dynamic=True)
-    costs_of(compiled, function, [[torch.randn(n, 40)] for n in (10, 11, 12)])
-    assert costs_of(compiled, function, [[torch.randn(n, 40)] for n in (25, 13, 30)])[0] == 0
+    costs_of(compiled, function, [[torch.randn(n, 40)] for n in (10, 11, 25)])
+    assert costs_of(compiled, function, [[torch.randn(n, 40)] for n in (27, 13, 30)]) == (0, 0)
 
 
 class Encoder(nn.Module):
