@@ -35,10 +35,12 @@ static void note_use(tn_value *v, tn_value *operand) {
   operand->uses += is_see_through ? v->uses : 1;
   operand->user = v;
   operand->repeated |= repeats_operand(v, operand) || (is_see_through && v->repeated);
-  if (tn_widens(v)) operand->windowed |= v->windowed;
+  bool decodes = v->in_quantized && v->coding == TN_DECODED && tn_is_elementwise(v->op) && operand->coding &&
+                 operand->base->elements == v->elements;
+  if (tn_widens(v) || decodes) operand->windowed |= v->windowed;
   if (is_view && v->windowed) operand->windowed |= tn_source_axes(v->node, v->windowed);
   if (v->op == TIN_OP_WINDOW) operand->windowed |= TN_BIT(v->node->args[0]);
-  operand->is_operand |= (is_view || v->op == TIN_OP_CAST) && v->is_operand;
+  operand->is_operand |= (is_view || decodes || v->op == TIN_OP_CAST) && v->is_operand;
   operand->in_quantized |= v->in_quantized && v->coding != TN_COMPUTED_CODES && can_inline(v) && !v->reduces;
   if (v->op == TIN_OP_CALL) operand->n_calls += ((const tn_call *)v->node->payload)->takes_strides;
   if (is_view) operand->n_calls += v->n_calls;

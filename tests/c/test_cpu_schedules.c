@@ -57,6 +57,7 @@ static tin_tensor *convolve(tin_tensor *x, tin_tensor *weight) {
 }
 
 static tin_tensor *product(void) { return tin_matmul(draw(TIN_DIMS(67, 129)), draw(TIN_DIMS(129, 83))); }
+static tin_tensor *small_product(void) { return tin_matmul(draw(TIN_DIMS(45, 129)), draw(TIN_DIMS(129, 51))); }
 static tin_tensor *by_transpose(void) { return tin_matmul(draw(TIN_DIMS(67, 45)), transposed(draw(TIN_DIMS(83, 45)))); }
 static tin_tensor *deep_product(void) { return tin_matmul(draw(TIN_DIMS(20, 3001)), draw(TIN_DIMS(3001, 37))); }
 static tin_tensor *thin_product(void) { return tin_matmul(draw(TIN_DIMS(9, 300)), draw(TIN_DIMS(300, 1100))); }
@@ -135,8 +136,8 @@ static schedule schedules[] = {
     {"rows in place, stores by tiles", convolution},
     {"rows packed, stores by tiles", product},
     {"pack by transposed squares", by_transpose},
-    {"transposed stores", product},
-    {"transposed stores", convolution},
+    {"transposed stores", small_product},
+    {"transposed stores", few_pixels},
     {"split-K", deep_product},
     {"streaming", thin_product},
     {"GEMM by vdpbf16ps", odd_halves, .features = TN_CPU_BF16_DOT},

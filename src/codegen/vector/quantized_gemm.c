@@ -80,16 +80,27 @@ static void pack_row(tn_writer *w, const quantized_task *t, tn_formula *row, tn_
   tn_simd_locate(w, &at, &gemm->rows.side.nest, row);
   tn_type element = gemm->instruction ? tn_type_of(TIN_INT8) : F32;
   VAR(to, tn_pointer_to(element), "($ *)$", element, array);
+  const tn_quantized *factor = &gemm->rows.factor;
+  int needed[] = {gemm->instruction ? factor->codes : gemm->rows.side.operand, factor->predicate};
+  tn_roots roots = {needed, 1 + (gemm->instruction && factor->predicate >= 0)};
   tn_box box = tn_find_block(w, &at, depth, F("0"));
   for (int i = 0; i < gemm->n_group_axes; i++) tn_open_loop(w, &at, &depth->loops[i], &box);
   VAR(sums, tn_simd_type(&at, TIN_INT32), "$", tn_simd_splat(w, &at, TIN_INT32, F("0")));
   SCOPE {
     tn_simd within = tn_simd_copy(w, &at);
-    for (int i = gemm->n_group_axes; i < depth->count - 1; i++) tn_open_loop(w, &within, &depth->loops[i], &box);
     tn_loop run = depth->loops[depth->count - 1];
     run.step = gemm->lanes;
+    /* A short run is one vector, whose masks the loops around it can share. */
+    tn_formula *counter = run.block <= run.step ? tn_open_loop(w, &within, &run, &box) : NULL;
+    uint32_t left = 0;
+    for (int i = gemm->n_group_axes; i < depth->count - !!counter; i++) left |= 1u << depth->loops[i].axis;
+    for (int i = gemm->n_group_axes; i < depth->count - 1; i++) {
+      tn_simd_hoist(w, &within, roots, left);
+      tn_open_loop(w, &within, &depth->loops[i], &box);
+      left &= ~(1u << depth->loops[i].axis);
+    }
     SCOPE {
-      tn_formula *counter = tn_open_loop(w, &within, &run, &box);
+      if (!counter) counter = tn_open_loop(w, &within, &run, &box);
       tn_formula *values = row_values(w, gemm, &within);
       DO("store<$>($ + $, $)", ((tn_type){element.dtype, gemm->lanes}), to, counter, values);
       if (gemm->instruction) DO("$ += $", sums, values);

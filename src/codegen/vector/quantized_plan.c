@@ -6,6 +6,7 @@
 
 enum {
   FEW_FLOAT_ROWS = 8, /* that are quicker without panels, though they take several passes */
+  SHORT_ROWS = 32,
   TYPICAL_ROWS = 512, /* at most, where their number is symbolic */
   MOST_COLUMNS = 512, /* of a task */
 };
@@ -78,12 +79,15 @@ static bool can_multiply_codes(const tin_kernel *kernel, const tn_quantized_gemm
   return column->predicate < 0 || (sum == TIN_FLOAT32 && !(axes_of(kernel, column->predicate) & ~gemm->batch));
 }
 
-/* Words lie along a long axis, at best one that is dense in the columns' memory. */
-static int choose_word_axis(const tin_kernel *kernel, uint32_t candidates, const tin_affine *columns) {
+/* Words lie along a long axis, at best one that is dense in the columns' memory, or else in the rows'. */
+static int choose_word_axis(const tin_kernel *kernel, uint32_t candidates, const tin_affine *rows,
+                            const tin_affine *columns) {
   int best = -1;
   int64_t most = 0;
   for (int axis = kernel->n_kept; axis < kernel->n_axes; axis++) {
-    int64_t size = kernel->axes[axis].size, merit = size * (columns->stride[axis] == 1 && size >= 8 ? 16 : 1);
+    int64_t size = kernel->axes[axis].size, merit = size;
+    if (columns->stride[axis] == 1 && size >= 2 * (int64_t)TN_WORD_CODES) merit *= 16;
+    if (rows->stride[axis] == 1 && size >= TN_WORD_CODES - 1) merit *= 4;
     if ((candidates >> axis & 1) && merit > most) best = axis, most = merit;
   }
   return best;
@@ -95,7 +99,7 @@ static bool order_depth(tn_writer *w, const tin_kernel *kernel, tn_quantized_gem
   if (gemm->instruction) grouped |= inner & gemm->rows.factor.group_axes;
   tin_affine rows = tn_main_address(w, kernel, gemm->rows.side.operand);
   tin_affine columns = tn_main_address(w, kernel, gemm->columns.factor.codes);
-  int word_axis = choose_word_axis(kernel, inner & ~grouped, &columns);
+  int word_axis = choose_word_axis(kernel, inner & ~grouped, &rows, &columns);
   tn_nest outer = tn_nest_over(kernel, grouped, -1), within = tn_nest_over(kernel, inner & ~grouped, -1);
   if (word_axis < 0 || outer.is_symbolic || within.is_symbolic) return false;
   tn_sort_by_stride(&outer, &rows);
@@ -163,6 +167,9 @@ static void choose_tile(const tn_cpu *cpu, tn_quantized_gemm *gemm) {
     most_rows = tn_most_tile_rows(&left, gemm->tile_vectors);
   }
   gemm->tile_rows = (int)tn_even_block(m, most_rows, unit);
+  /* Few rows come in fours as a rule, and a taller tile would multiply padding. */
+  bool is_ragged = gemm->rows.side.nest.is_symbolic || (m % gemm->tile_rows != 0 && m % 4 == 0);
+  if (is_ragged && m <= SHORT_ROWS && unit <= 4) gemm->tile_rows = TN_MIN(gemm->tile_rows, 4);
   gemm->columns.side.panel = (int64_t)gemm->tile_vectors * gemm->lanes;
 }
 
