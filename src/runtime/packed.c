@@ -4,11 +4,11 @@
 
 #include <string.h>
 
-enum { LEAST_FLOPS = 1 << 20 }; /* that pay for two more compiles */
+enum { LEAST_FLOPS = 1 << 20, LEAST_BYTES = 64 << 10 }; /* either pays for two more compiles */
 
 bool tn_might_pack(const tn_action *action) {
   const tin_kernel *kernel = action->step->kernel;
-  return kernel && kernel->contraction.n && kernel->flops >= LEAST_FLOPS &&
+  return kernel && kernel->contraction.n && (kernel->flops >= LEAST_FLOPS || kernel->bytes >= LEAST_BYTES) &&
          action->device->backend == &tn_cpu_backend && kernel->n_buffers < action->device->target.max_buffers &&
          action->program->may_compile && action->program->retry_at == 0 && !tn_option(TN_OPTION_BEAM);
 }

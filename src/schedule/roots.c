@@ -50,6 +50,9 @@ static void note_use(tn_value *v, tn_value *operand) {
   tn_value *owner = is_kernel ? v : v->owner;
   operand->shared |= (v->shared && !is_kernel) || (operand->owner && operand->owner != owner);
   operand->owner = owner;
+  const tn_value *junction = is_kernel || v->forks ? v : v->junction;
+  operand->forks |= (is_see_through && v->forks) || (operand->junction && operand->junction != junction);
+  operand->junction = junction;
 
   /* What belongs to no device is computed on that of its first user. */
   if (operand->device < 0) operand->device = v->device;
@@ -155,7 +158,7 @@ static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
   if (!s->fuses) return true;
   if (v->in_quantized && v->coding == TN_COMPUTED_CODES) return true;
   if (v->in_quantized && (v->coding == TN_DECODED || reads_only_bytes(v)) && !v->in_epilogue) return false;
-  if (v->in_epilogue && (has_many_readers || v->ends_chain)) return true;
+  if (v->in_epilogue && ((has_many_readers && v->forks) || v->ends_chain)) return true;
   if (v->repeated && v->is_operand) return !picks_matrices(v);
   if (v->repeated && joins_bytes(v)) return false;
   if (v->repeated && v->cost > (v->inputs.count ? CHEAP : CHEAP_PATTERN)) return true;
@@ -166,7 +169,7 @@ static bool continues_epilogue(const tn_value *v) {
   if (!tn_is_elementwise(v->op) && v->op != TIN_OP_RESHAPE && v->op != TIN_OP_PERMUTE) return false;
   for (int i = 0; i < v->n_src; i++) {
     const tn_value *operand = v->src[i];
-    bool starts = operand->reduces && !operand->is_sink && !(operand->uses > 1 && operand->shared);
+    bool starts = operand->reduces && !operand->is_sink && !(operand->uses > 1 && operand->shared && operand->forks);
     if (operand->node->rank > 0 && (operand->stored ? starts : operand->in_epilogue)) return true;
   }
   return false;

@@ -62,10 +62,11 @@ struct tn_value {
 
   /* How the graph uses it. Uses are counted through views. */
   int uses;
-  int n_calls;     /* the uses that are operands of calls which take any strides */
-  tn_value *user;  /* the last one */
-  tn_value *owner; /* the one kernel-to-be that needs it, unless `shared` */
-  bool is_sink, shared;
+  int n_calls;              /* the uses that are operands of calls which take any strides */
+  tn_value *user;           /* the last one */
+  tn_value *owner;          /* the one kernel-to-be that needs it, unless `shared` */
+  const tn_value *junction; /* the next kernel-to-be or fork that all its uses lead to, unless it `forks` itself */
+  bool is_sink, shared, forks;
   bool is_forward;   /* the forward pass needs it */
   bool is_awaited;   /* the fault record needs it, and the host waits for that while the rest runs */
   bool allows_tf32;  /* it is one of the graph's `rounded` contractions */

@@ -51,6 +51,20 @@ static void test_elementwise_results_share_a_kernel(void **state) {
   assert_int_equal(work_of(TIN_TENSORS(tin_relu(sum), tin_exp(sum), tin_neg(a))).kernels, 1);
 }
 
+/* The activation reads its input twice, and two kernels read the activation. */
+static void test_an_epilogue_runs_on_to_where_its_readers_part(void **state) {
+  (void)state;
+  tin_tensor *x = input(TIN_INTS(30, 40)), *w = input(TIN_INTS(40, 50)), *bias = input(TIN_INTS(50));
+  int64_t work[2];
+  for (int is_forced = 0; is_forced < 2; is_forced++) {
+    tin_tensor *y = tin_add(tin_matmul(x, w), bias);
+    y = tin_mul(y, tin_erf(y));
+    if (is_forced) y = tin_contiguous(y);
+    work[is_forced] = (int64_t)work_of(TIN_TENSORS(tin_div(y, tin_max(y, TIN_INTS(0), TIN_KEEP_DIMS)))).ops;
+  }
+  assert_int_equal(work[0], work[1]);
+}
+
 static void test_a_reshaped_scan_or_scatter_is_not_copied(void **state) {
   (void)state;
   tin_tensor *table = input(TIN_INTS(30, 40)), *gradient;
@@ -164,6 +178,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       SCOPED(test_elementwise_results_share_a_kernel),
       SCOPED(test_softmax_and_layernorm_are_one_kernel_each_way),
+      SCOPED(test_an_epilogue_runs_on_to_where_its_readers_part),
       SCOPED(test_a_reshaped_scan_or_scatter_is_not_copied),
       SCOPED(test_a_strided_transposed_conv_of_one_image_is_a_contraction),
       SCOPED(test_sibling_reductions_read_their_input_once),
