@@ -5,13 +5,13 @@
 #include "tinsmith/backend.h"
 
 extern const tin_backend tn_interpreter_backend; /* "INTERP" */
-/* "CPU". Its `compile` fails with TIN_ERR_UNSUPPORTED where there is no C compiler; the runtime then warns once and
- * interprets. */
+/* "CPU". Its `compile` fails with TIN_ERR_UNSUPPORTED where there is no C compiler and the disk cache lacks a job; the runtime then warns once and interprets. */
 extern const tin_backend tn_cpu_backend;
 /* How "CPU" would pack one of a contraction's `constant_operands` ahead: for `cpu`, or with NULL for this one
  * under the current options. */
 struct tn_packing;
 tin_status tn_host_plan_packing(const struct tn_cpu *cpu, const tin_kernel *kernel, struct tn_packing *packing);
+bool tn_cpu_has_compiler(void);
 /* The threads that "CPU" plans for, and those that one of its programs can keep busy. */
 int tn_cpu_threads(void);
 int tn_cpu_width(const void *program);

@@ -230,15 +230,9 @@ static tin_executable *make_executable(builder *build, tn_graph *graph, int n_in
   return NULL;
 }
 
-tin_executable *tin_executable_new(const char *device, tin_tensor *const *inputs, int n_inputs,
-                                   tin_tensor *const *results, int n_results, int n_backward,
-                                   tin_tensor *const *rounded, int n_rounded) {
-  if (!tn_check_tensors("executable", inputs, n_inputs) || !tn_check_tensors("executable", results, n_results) ||
-      !tn_check_tensors("executable", rounded, n_rounded))
-    return NULL;
-  if (n_backward < 0 || n_backward > n_results)
-    return tn_fail(TIN_ERR_VALUE, "executable: %d of %d results cannot be the backward pass", n_backward, n_results);
-
+static tin_executable *new_executable(const char *device, tin_tensor *const *inputs, int n_inputs,
+                                      tin_tensor *const *results, int n_results, int n_backward,
+                                      tin_tensor *const *rounded, int n_rounded) {
   tn_entry entry = tn_enter();
   builder build = {.placement = tn_placement_named(device), .enclosure.is_inside = is_pending};
   tn_graph graph = {.n_results = n_results,
@@ -253,6 +247,27 @@ tin_executable *tin_executable_new(const char *device, tin_tensor *const *inputs
   tn_enclosure_free(&build.enclosure);
   tn_free(build.roots.at);
   return tn_leave_with(entry, executable);
+}
+
+tin_executable *tin_executable_new(const char *device, tin_tensor *const *inputs, int n_inputs,
+                                   tin_tensor *const *results, int n_results, int n_backward,
+                                   tin_tensor *const *rounded, int n_rounded) {
+  if (!tn_check_tensors("executable", inputs, n_inputs) || !tn_check_tensors("executable", results, n_results) ||
+      !tn_check_tensors("executable", rounded, n_rounded))
+    return NULL;
+  if (n_backward < 0 || n_backward > n_results)
+    return tn_fail(TIN_ERR_VALUE, "executable: %d of %d results cannot be the backward pass", n_backward, n_results);
+
+  tin_executable *executable =
+      new_executable(device, inputs, n_inputs, results, n_results, n_backward, rounded, n_rounded);
+  if (executable || tin_error_kind() != TIN_ERR_UNSUPPORTED || tn_can_compile_for_host()) return executable;
+
+  /* The cache may lack a named call, whose body can still be interpreted. */
+  tn_thread_option earlier = tn_swap_option(TN_OPTION_INTERPRET, (tn_thread_option){.is_set = true, .value = 1});
+  executable = new_executable(device, inputs, n_inputs, results, n_results, n_backward, rounded, n_rounded);
+  tn_swap_option(TN_OPTION_INTERPRET, earlier);
+  if (executable) executable->options = current_options();
+  return executable;
 }
 
 /* Binding constants and sizes. */

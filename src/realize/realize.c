@@ -221,9 +221,19 @@ static void note_training(const tn_job *job, tn_plan *plan) {
   }
 }
 
+static tn_plan *runnable_plan(tn_job *job) {
+  tn_plan *plan = tn_job_plan(job);
+  if (!plan || !tn_plan_lacks_call(plan)) return plan;
+  job->scalars.count = 0;
+  tn_thread_option earlier = tn_swap_option(TN_OPTION_INTERPRET, (tn_thread_option){.is_set = true, .value = 1});
+  plan = tn_job_plan(job);
+  tn_swap_option(TN_OPTION_INTERPRET, earlier);
+  return plan;
+}
+
 static tin_status run(tn_job *job) {
   int first_result_slot = job->slots.count;
-  tn_plan *plan = tn_job_plan(job);
+  tn_plan *plan = runnable_plan(job);
   if (!plan || !allocate_results(job) || !tn_record_job(job, plan)) return tn_failure(job->op);
   bool may_stop = job->effects.count == 0; /* everything is then as lazy as it was */
   note_training(job, plan);

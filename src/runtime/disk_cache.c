@@ -68,8 +68,9 @@ static bool ancestors_are_safe(tn_path path) {
   return true;
 }
 
+/* Root's counts too, as when a cache was warmed while an image was built. */
 static bool is_private(const struct stat *status) {
-  return status->st_uid == geteuid() && !(status->st_mode & (S_IWGRP | S_IWOTH));
+  return (status->st_uid == geteuid() || status->st_uid == 0) && !(status->st_mode & (S_IWGRP | S_IWOTH));
 }
 
 /* Gives the cache's folder, free of symbolic links, if it exists or can be made and is ours alone. */

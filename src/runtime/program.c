@@ -5,6 +5,7 @@
  * of the same plan that are on their way there go along. Other devices compile everything at once. */
 #include "runtime/program.h"
 
+#include "backend/builtin.h"
 #include "backend/interpreter/interpreter.h"
 #include "runtime/call.h"
 #include "runtime/report.h"
@@ -170,11 +171,19 @@ static tin_status compile_batch(tn_device *device, tn_program *const *batch, int
   return status;
 }
 
+static void warn_of_interpreting(void) {
+  static bool warned;
+  if (!warned)
+    tin_log_message(TIN_LOG_WARNING, "kernels will be interpreted, which is slow, until they compile: %s",
+                    tin_error_message());
+  warned = true;
+  tin_error_clear();
+}
+
 /* A compiler that is there may still be of no use: without the C library's files, say, or a folder to work in. Whoever
  * asked for compiled code with INTERPRET=0 hears of that as an error. The cause may pass, as a full disk does, so the
  * kernels are tried again once they have doubled their work. */
 static tin_status go_on_interpreting(tin_status failure, tn_program *const *batch, int count) {
-  static bool warned;
   if (failure == TIN_ERR_MEMORY) return failure;
   for (int i = 0; i < count; i++)
     if (!batch[i]->job.kernel || (!batch[i]->may_interpret && failure != TIN_ERR_UNSUPPORTED)) return failure;
@@ -182,12 +191,20 @@ static tin_status go_on_interpreting(tin_status failure, tn_program *const *batc
     int64_t work = batch[i]->work, backoff = TN_MIN(TN_MAX(work, TN_WORTH_A_COMPILE), LONGEST_BACKOFF);
     batch[i]->retry_at = TN_MIN(work, INT64_MAX - backoff) + backoff;
   }
-  if (!warned)
-    tin_log_message(TIN_LOG_WARNING, "kernels will be interpreted, which is slow, until they compile: %s",
-                    tin_error_message());
-  warned = true;
-  tin_error_clear();
+  warn_of_interpreting();
   return TIN_OK;
+}
+
+/* With no compiler, the cache may still have some of a batch. Leaves the others in it. */
+static tin_status load_each(tn_device *device, tn_program **batch, int *count) {
+  int n_missing = 0;
+  for (int i = 0; i < *count; i++) {
+    tin_status status = compile_batch(device, &batch[i], 1);
+    if (status != TIN_OK && status != TIN_ERR_UNSUPPORTED) return status;
+    if (status != TIN_OK) batch[n_missing++] = batch[i];
+  }
+  *count = n_missing;
+  return n_missing ? TIN_ERR_UNSUPPORTED : TIN_OK;
 }
 
 static tin_status compile_due_on(tn_device *device, tn_program *const *programs, const int *uses, int count,
@@ -199,9 +216,22 @@ static tin_status compile_due_on(tn_device *device, tn_program *const *programs,
     if (programs[i]->device == device && is_due(programs[i], uses[i], threshold)) batch[size++] = programs[i];
 
   tin_status status = compile_batch(device, batch, size);
+  if (status == TIN_ERR_UNSUPPORTED && device->can_interpret && size > 1) status = load_each(device, batch, &size);
   if (status != TIN_OK && device->can_interpret) status = go_on_interpreting(status, batch, size);
   tn_free(batch);
   return status;
+}
+
+bool tn_programs_lack_call(tn_program *const *programs, int count) {
+  for (int i = 0; i < count; i++) {
+    const tin_call_site *call = programs[i]->job.call;
+    if (programs[i]->compiled || !call || call->source || !programs[i]->device->can_interpret) continue;
+    if (tn_cpu_has_compiler()) return false;
+    if (compile_batch(programs[i]->device, &programs[i], 1) != TIN_ERR_UNSUPPORTED) continue;
+    warn_of_interpreting();
+    return true;
+  }
+  return false;
 }
 
 tin_status tn_programs_prepare(tn_program *const *programs, const int *uses, int count, bool compile_all) {

@@ -37,5 +37,8 @@ tn_program *tn_program_for(void *owner, const tn_step *step, const char *source)
  * that can be, and readies the interpreter for the rest. `uses[i]` is how often the coming run launches programs[i].
  * May let go of the lock. */
 tin_status tn_programs_prepare(tn_program *const *programs, const int *uses, int count, bool compile_all);
+/* Whether one of them is a named call that has no code: there is no compiler, and the disk cache lacks it. Only its
+ * body can be interpreted, so the graph must be lowered again under INTERPRET=1. May let go of the lock. */
+bool tn_programs_lack_call(tn_program *const *programs, int count);
 
 #endif

@@ -100,6 +100,12 @@ tin_status tn_plan_compile(tn_plan *plan, bool compile_all) {
   return TIN_OK;
 }
 
+bool tn_can_compile_for_host(void) { return tn_cpu_has_compiler(); }
+
+bool tn_plan_lacks_call(const tn_plan *plan) {
+  return !plan->all_compiled && tn_programs_lack_call(plan->programs.at, plan->programs.count);
+}
+
 static tin_status reserve_scratch(const tn_plan *plan) {
   const tn_device *latest = NULL;
   for (int i = 0; plan->scratch_bytes > 0 && i < plan->programs.count; i++) {

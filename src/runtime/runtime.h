@@ -74,6 +74,10 @@ tn_plan *tn_plan_make(tn_digest key, const tn_graph *graph);
 void tn_plans_forget(void);
 /* Compiles what is due. With `compile_all`, leaves nothing to the interpreter that a compiler could take. */
 tin_status tn_plan_compile(tn_plan *plan, bool compile_all);
+/* See tn_programs_lack_call. */
+bool tn_plan_lacks_call(const tn_plan *plan);
+/* Whether the CPU can compile, and does not depend on the disk cache alone. */
+bool tn_can_compile_for_host(void);
 /* Does all that can fail before a launch: tn_plan_compile, and reserving the workspace. */
 tin_status tn_plan_prepare(tn_plan *plan, const tin_scalar *scalars, bool compile_all);
 /* Raises the fault that one of the plan's inputs follows from, if any is known. */

@@ -84,6 +84,22 @@ def test_without_a_compiler_kernels_are_interpreted(run):
     assert result.stdout.strip() == ANSWER
 
 
+def test_a_warm_cache_serves_without_a_compiler(run):
+    assert run(INTERPRET="-1").stdout.strip() == ANSWER
+    warm = run(CC="no-such-compiler", INTERPRET="-1")
+    assert (warm.stdout.strip(), warm.stderr) == (ANSWER, "")
+
+    partly = f"""{INPUTS}
+from tinsmith import GlobalCounters
+x = Tensor(image).conv2d(Tensor(weight)).realize()
+print(GlobalCounters.compile_count)
+"""
+    cached = run(partly).stdout
+    both = partly.replace(".realize()", "; other = Tensor(image).cumsum(2); Tensor.realize(x, other)")
+    result = run(both, CC="no-such-compiler")
+    assert result.stdout == cached != "0\n" and "interpreted" in result.stderr
+
+
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 def test_the_schedules_for_neon_compile_for_it(run, tmp_path):
     result = run(f"{INPUTS}export(model, Tensor(image), folder={str(tmp_path)!r}, cpu='neon')")

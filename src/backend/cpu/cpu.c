@@ -152,6 +152,8 @@ static tin_status launch(void *device, const tin_launch *launch) {
   return TIN_OK;
 }
 
+bool tn_cpu_has_compiler(void) { return tn_compiler_exists(); }
+
 int tn_cpu_width(const void *program) { return ((const tn_cpu_program *)program)->threads; }
 
 int tn_cpu_threads(void) { return tn_host_cpu(tn_host_instruction_set()).threads; }
@@ -185,7 +187,7 @@ tin_status tn_cpu_launch_together(const tin_launch *launches, const int *chosen,
 
 static bool claims(void *device, const tin_call_site *call) {
   (void)device;
-  return tn_option(TN_OPTION_INTERPRET) != 1 && tn_can_generate_call(call) && tn_compiler_exists();
+  return tn_option(TN_OPTION_INTERPRET) != 1 && tn_can_generate_call(call);
 }
 
 tin_status tn_host_plan_packing(const tn_cpu *cpu, const tin_kernel *kernel, tn_packing *packing) {

@@ -2,8 +2,8 @@
  *
  * What is built is a list of units: the kernels, and the shared helpers that they call and the process lacks. Starting
  * a compiler costs as much as several units, so they are dealt into one file for each core. The cache holds each such
- * library once, and for each unit the key of a library that has it. A unit calls a shared helper through a pointer,
- * which is set once all are loaded. */
+ * library once, and for each unit the libraries that have it, one for each compiler. Where there is no compiler, any of
+ * them serves. A unit calls a shared helper through a pointer, which is set once all are loaded. */
 #include "backend/cpu/program.h"
 
 #include <dlfcn.h>
@@ -21,6 +21,7 @@ enum {
   TEXT_PER_COMPILER = 3000, /* the bytes of units that make another compiler worth starting */
   HELPER_WEIGHT = 8,        /* how much longer a helper's text takes to compile than a kernel's, as it is unrolled */
   MAX_KNOWN_HELPERS = 1024,
+  MAX_EDITIONS = 4,
 };
 
 typedef enum unit_kind { KERNEL, USERS_SOURCE, SHARED_HELPER } unit_kind;
@@ -43,9 +44,16 @@ typedef struct cached_library {
   tn_path path;
 } cached_library;
 
+/* What one compiler made of a unit. A unit's entry in the cache is a list of these, the latest first. */
+typedef struct edition {
+  tn_digest compiler, library;
+} edition;
+
 typedef struct build_state {
+  const char *flags;
+  bool has_compiler;
   tn_compiler compiler;
-  tn_digest context; /* all that code depends on besides its own text */
+  tn_digest context; /* all that code depends on besides its own text and the compiler */
   TN_LIST(build_unit) units;
   TN_LIST(cached_library) libraries; /* those found intact */
   int n_files;
@@ -115,8 +123,14 @@ static tn_digest key_of(const build_state *build, const char *text) {
   return key;
 }
 
+static tn_digest key_with_compiler(const build_state *build, const char *text) {
+  tn_digest key = key_of(build, text);
+  tn_digest_bytes(&key, &build->compiler.identity, sizeof key);
+  return key;
+}
+
 static tn_phase_function *find_known_helper(const build_state *build, const char *name) {
-  tn_digest key = key_of(build, name);
+  tn_digest key = key_with_compiler(build, name);
   for (int i = 0; i < TN_MIN(n_known_helpers, MAX_KNOWN_HELPERS); i++)
     if (known_helpers[i].function && tn_digest_equal(known_helpers[i].key, key)) return known_helpers[i].function;
   return NULL;
@@ -169,17 +183,29 @@ static tin_status load_library(build_state *build, build_unit *unit, tn_digest k
 
 /* A miss is no failure: it leaves the unit to be compiled. */
 static tin_status load_from_cache(build_state *build, build_unit *unit) {
-  size_t length;
-  tn_digest *key = tn_cache_read(unit->key, &length);
-  tin_status status = key && length == sizeof *key ? load_library(build, unit, *key) : TIN_OK;
-  tn_free(key);
+  size_t length = 0;
+  edition *editions = tn_cache_read(unit->key, &length);
+  tin_status status = TIN_OK;
+  for (size_t i = 0; editions && i < length / sizeof *editions && status == TIN_OK && !unit->program->library; i++)
+    if (!build->has_compiler || tn_digest_equal(editions[i].compiler, build->compiler.identity))
+      status = load_library(build, unit, editions[i].library);
+  tn_free(editions);
   return status;
+}
+
+static void add_edition(const build_unit *unit, edition latest) {
+  size_t length = 0, count = 1;
+  edition *earlier = tn_cache_read(unit->key, &length), all[MAX_EDITIONS] = {latest};
+  for (size_t i = 0; earlier && i < length / sizeof *earlier && count < MAX_EDITIONS; i++)
+    if (!tn_digest_equal(earlier[i].compiler, latest.compiler)) all[count++] = earlier[i];
+  tn_free(earlier);
+  tn_cache_write(unit->key, all, count * sizeof *all);
 }
 
 /* Loads from the cache's copy where there is one, because profilers look for symbols in the file later. */
 static tin_status load_file(build_state *build, const tn_path *folder, int file) {
   tn_path made = tn_compiler_output(folder, file), cached;
-  tn_digest key = key_of(build, build->sources[file].at);
+  tn_digest key = key_with_compiler(build, build->sources[file].at);
   bool is_stored = false, is_cached = false;
   for (int i = 0; i < build->units.count; i++) {
     build_unit *unit = &build->units.at[i];
@@ -193,7 +219,7 @@ static tin_status load_file(build_state *build, const tn_path *folder, int file)
       const char *reason = dlerror();
       return tin_fail(TIN_ERR_COMPILE, "cannot load a compiled kernel: %s", reason ? reason : "it lacks its function");
     }
-    if (is_cached) tn_cache_write(unit->key, &key, sizeof key);
+    if (is_cached) add_edition(unit, (edition){build->compiler.identity, key});
   }
   return TIN_OK;
 }
@@ -213,7 +239,7 @@ static void keep_helper(const build_state *build, const build_unit *unit) {
   unit->program->library = NULL; /* so it is never closed */
   int place = n_known_helpers < MAX_KNOWN_HELPERS ? n_known_helpers++ : MAX_KNOWN_HELPERS;
   if (place >= MAX_KNOWN_HELPERS) return;
-  known_helpers[place].key = key_of(build, unit->name);
+  known_helpers[place].key = key_with_compiler(build, unit->name);
   known_helpers[place].function = unit->program->phases[0];
 }
 
@@ -274,6 +300,7 @@ static tin_status write_sources(build_state *build) {
 
 static tin_status compile_sources(build_state *build) {
   tn_path folder;
+  if (!build->has_compiler) TN_TRY(tn_compiler_find(&build->compiler, build->flags)); /* which says what is missing */
   TN_TRY(tn_scratch_make(&folder));
   tin_status status = tn_compiler_run(&build->compiler, &folder, build->sources, build->n_files, tn_count_processors());
   for (int i = 0; i < build->n_files && status == TIN_OK; i++) status = load_file(build, &folder, i);
@@ -306,8 +333,9 @@ static tin_status prepare_unit(build_state *build, int number) {
 static tin_status build_all(build_state *build, const tin_job *jobs, const tn_cpu *cpus, int n_jobs) {
   const tn_instruction_set *set = tn_host_instruction_set();
   tn_cpu host = tn_host_cpu(set);
-  TN_TRY(tn_compiler_find(&build->compiler, set->flags));
-  build->context = build->compiler.identity;
+  build->flags = set->flags;
+  if ((build->has_compiler = tn_compiler_exists())) TN_TRY(tn_compiler_find(&build->compiler, set->flags));
+  tn_digest_bytes(&build->context, set->flags, strlen(set->flags));
   tn_digest_library(&build->context, TN_DIALECT_C);
   for (int i = 0; i < n_jobs; i++) TN_TRY(add_job(build, &jobs[i], cpus ? &cpus[i] : &host));
   for (int i = 0; i < build->units.count; i++) TN_TRY(prepare_unit(build, i));
