@@ -7,15 +7,13 @@
 #include "verbs.h"
 
 static const verb *const verbs[] = {
-    &devices_verb,
-    &inspect_verb,
+    &devices_verb, &inspect_verb, &run_verb,  &bench_verb,
 #ifdef TINSMITH_MODELS
-    &chat_verb,
-    &generate_verb,
+    &compile_verb, &export_verb,  &chat_verb, &generate_verb,
 #endif
 };
 
-enum { SUMMARY_COLUMN = 42 };
+enum { SUMMARY_COLUMN = 51 };
 
 static void print_usage(FILE *file) {
   for (int i = 0; i < COUNT(verbs); i++) {

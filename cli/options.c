@@ -3,9 +3,12 @@
 
 #include <errno.h>
 #include <getopt.h>
+#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
 
 #include "verbs.h"
 
@@ -24,6 +27,16 @@ void usage_error(const verb *v, const char *format, ...) {
 int report_failure(void) {
   fprintf(stderr, "tinsmith: %s\n", tin_error_message());
   return 1;
+}
+
+tin_status make_folders(const char *path) {
+  char part[PATH_MAX];
+  for (size_t length = 1; length <= strlen(path) && length < sizeof part; length++) {
+    if (path[length] && path[length] != '/') continue;
+    snprintf(part, sizeof part, "%.*s", (int)length, path);
+    if (mkdir(part, 0777) != 0 && errno != EEXIST) return tin_fail(TIN_ERR_IO, "cannot make the folder %s: %m", part);
+  }
+  return *path ? TIN_OK : tin_fail(TIN_ERR_VALUE, "the folder's name is empty");
 }
 
 static _Noreturn void print_help(const verb *v, const verb_option *options, int n_options) {
@@ -63,7 +76,11 @@ char **parse_options(const verb *v, const verb_option *options, int n_options, i
     table[i + 1] =
         (struct option){options[i].name, options[i].flag ? no_argument : required_argument, NULL, FIRST_OPTION + i};
 
-  for (int found; (found = getopt_long(argc, argv, ":h", table, NULL)) != -1;) {
+  int output = 0; /* which may also be -o */
+  while (output < n_options && strcmp(options[output].name, "output") != 0) output++;
+
+  for (int found; (found = getopt_long(argc, argv, output < n_options ? ":ho:" : ":h", table, NULL)) != -1;) {
+    if (found == 'o') found = FIRST_OPTION + output;
     if (found == 'h') print_help(v, options, n_options);
     if (found == ':') usage_error(v, "%s needs a value", argv[optind - 1]);
     if (found == '?' && optopt > 0 && optopt < FIRST_OPTION)

@@ -5,7 +5,15 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "tinsmith/core.h"
+
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
+/* Returns early with the status of a call that failed. */
+#define TRY(call)                                                                                                      \
+  do {                                                                                                                 \
+    tin_status status_ = (call);                                                                                       \
+    if (status_ != TIN_OK) return status_;                                                                             \
+  } while (0)
 
 typedef struct verb {
   const char *name, *operands, *summary; /* as the help shows them */
@@ -13,7 +21,7 @@ typedef struct verb {
   int least_operands, most_operands;
 } verb;
 
-extern const verb devices_verb, inspect_verb, chat_verb, generate_verb;
+extern const verb devices_verb, inspect_verb, run_verb, bench_verb, compile_verb, export_verb, chat_verb, generate_verb;
 
 typedef struct text_list {
   const char *at[64];
@@ -38,5 +46,9 @@ char **parse_options(const verb *v, const verb_option *options, int n_options, i
 _Noreturn void usage_error(const verb *v, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* Reports the library's latest failure, and returns the exit status 1. */
 int report_failure(void);
+/* Makes a folder, and those above it. */
+tin_status make_folders(const char *path);
+/* Prints what an ONNX or compiled model declares, and returns the exit status. */
+int inspect_model(const char *path);
 
 #endif

@@ -18,6 +18,12 @@ file(RELATIVE_PATH pkgconfig_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig $
 configure_file(cmake/tinsmith.pc.in tinsmith.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/tinsmith.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
+if(TARGET tinsmith_runtime)
+  install(TARGETS tinsmith_runtime EXPORT tinsmith-targets)
+  configure_file(cmake/tinsmith-runtime.pc.in tinsmith-runtime.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/tinsmith-runtime.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endif()
+
 if(TARGET tinsmith_models)
   install(TARGETS tinsmith_models tinsmith_models_static EXPORT tinsmith-targets)
   list(JOIN models_packages ", " models_requires)

@@ -8,6 +8,7 @@
 #include "tinsmith/autograd.h"
 #include "tinsmith/call.h"
 #include "tinsmith/cherry.h"
+#include "tinsmith/compiled.h"
 #include "tinsmith/complex_numbers.h"
 #include "tinsmith/control.h"
 #include "tinsmith/core.h"

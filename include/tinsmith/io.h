@@ -1,4 +1,4 @@
-/* Files of tensors: safetensors, GGUF and IDX.
+/* Files of tensors: safetensors, GGUF, IDX and NumPy's .npy.
  *
  * What is read lies on the CPU; tin_to moves it. A file that cannot be read fails with TIN_ERR_IO; one that is damaged,
  * of another kind or over a limit (docs/files.md) with TIN_ERR_FORMAT. */
@@ -10,6 +10,12 @@
 /** Reads an IDX file, the format of MNIST, plain or gzipped.
  *  @python _core.idx_load(path) waits */
 TIN_API tin_tensor *tin_idx_load(const char *path);
+
+/** Reads a .npy file, as numpy.save writes it, in any byte order and either order of axes. */
+TIN_API tin_tensor *tin_npy_load(const char *path);
+/** Computes `x` and writes it as one. Floats that NumPy lacks, such as bfloat16, become float32. `path` keeps its old
+ *  contents until the new are whole on disk. */
+TIN_API tin_status tin_npy_save(const char *path, tin_tensor *x);
 
 /** The named tensors and the metadata of a file. Text that it gives out is valid for as long as it lives. */
 typedef struct tin_archive tin_archive;

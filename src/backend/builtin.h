@@ -5,7 +5,8 @@
 #include "tinsmith/backend.h"
 
 extern const tin_backend tn_interpreter_backend; /* "INTERP" */
-/* "CPU". Its `compile` fails with TIN_ERR_UNSUPPORTED where there is no C compiler and the disk cache lacks a job; the runtime then warns once and interprets. */
+/* "CPU". Its `compile` fails with TIN_ERR_UNSUPPORTED where there is no C compiler and the disk cache lacks a job; the
+ * runtime then warns once and interprets. */
 extern const tin_backend tn_cpu_backend;
 /* How "CPU" would pack one of a contraction's `constant_operands` ahead: for `cpu`, or with NULL for this one
  * under the current options. */

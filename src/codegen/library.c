@@ -179,12 +179,8 @@ tin_status tn_write_shared_helper(tn_unit *unit, const tn_helper *helper) {
   return tn_write_unit(&(tn_writer){&tn_syntaxes[TN_DIALECT_C]}, build_shared_helper, helper, unit);
 }
 
-static void build_prelude(tn_writer *w, const void *subject) {
+static void build_helpers(tn_writer *w, const void *subject) {
   const tn_unit *unit = subject;
-  const tn_syntax *syntax = w->syntax;
-  tn_text_add(&w->unit->text, "#define HELPER %s\n#define GLOBAL %s\n#define LOCAL %s\n#define BARRIER() %s\n%s%s\n",
-              syntax->helper, syntax->spaces[TN_GLOBAL], syntax->spaces[TN_LOCAL], syntax->barrier, syntax->preamble[0],
-              syntax->preamble[1]);
   for (int i = 0; w->defines_shared && i < unit->helpers.count; i++) tn_request(w, unit->helpers.at[i].name);
   if (w->defines_shared) unit = w->unit;
   for (int i = 0; i < unit->helpers.count; i++) {
@@ -198,6 +194,14 @@ static void build_prelude(tn_writer *w, const void *subject) {
   }
 }
 
+static void build_prelude(tn_writer *w, const void *subject) {
+  const tn_syntax *syntax = w->syntax;
+  tn_text_add(&w->unit->text, "#define HELPER %s\n#define GLOBAL %s\n#define LOCAL %s\n#define BARRIER() %s\n%s%s\n",
+              syntax->helper, syntax->spaces[TN_GLOBAL], syntax->spaces[TN_LOCAL], syntax->barrier, syntax->preamble[0],
+              syntax->preamble[1]);
+  build_helpers(w, subject);
+}
+
 tin_status tn_write_file(tn_text *file, tn_dialect dialect, const tn_unit *unit, bool links_shared) {
   tn_unit prelude = {0};
   if (unit->text.failed) return TIN_ERR_MEMORY;
@@ -205,6 +209,18 @@ tin_status tn_write_file(tn_text *file, tn_dialect dialect, const tn_unit *unit,
                        &prelude));
   tn_text_add(file, "%s\n%s", prelude.text.at, unit->text.at ? unit->text.at : "");
   tn_unit_free(&prelude);
+  return file->failed ? TIN_ERR_MEMORY : TIN_OK;
+}
+
+tin_status tn_write_part(tn_text *file, const tn_unit *unit, const char *suffix) {
+  tn_unit all = {0};
+  if (unit->text.failed) return TIN_ERR_MEMORY;
+  TN_TRY(tn_write_unit(&(tn_writer){&tn_syntaxes[TN_DIALECT_C], .defines_shared = true}, build_helpers, unit, &all));
+  for (int i = 0; suffix && i < all.helpers.count; i++)
+    tn_text_add(file, "#define %s %s_%s\n", all.helpers.at[i].name, all.helpers.at[i].name, suffix);
+  tn_text_add(file, "%s\n%s", all.text.at ? all.text.at : "", unit->text.at ? unit->text.at : "");
+  for (int i = 0; suffix && i < all.helpers.count; i++) tn_text_add(file, "#undef %s\n", all.helpers.at[i].name);
+  tn_unit_free(&all);
   return file->failed ? TIN_ERR_MEMORY : TIN_OK;
 }
 

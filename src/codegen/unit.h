@@ -25,6 +25,9 @@ void tn_unit_append(tn_unit *unit, const tn_unit *more);
 /* Appends to `file` a whole source that needs no header. With `links_shared`, a shared helper is only a global pointer
  * of its name, which the loader must set. */
 tin_status tn_write_file(tn_text *file, tn_dialect dialect, const tn_unit *unit, bool links_shared);
+/* Appends the helpers and functions of a unit in C, to a file that tn_write_file has started. The helpers' names get
+ * `suffix`, unless that is NULL, so that the file can have them again for another instruction set. */
+tin_status tn_write_part(tn_text *file, const tn_unit *unit, const char *suffix);
 /* Makes the unit that defines a shared helper, as the C function NAME_0. */
 tin_status tn_write_shared_helper(tn_unit *unit, const tn_helper *helper);
 /* Adds to `digest` all that tn_write_file may put around a unit. */

@@ -1,6 +1,7 @@
 /* Movement ops whose results are new tensors: joining, padding, rolling, repeating and masking. They choose between
  * elements with `where`, never by adding zeros, so that every value arrives unchanged, -0.0 too. */
 #include "ops/ops.h"
+#include "tensor/equal_sizes.h"
 
 /* Except on a CPU, every element of a join tests every piece, so more pieces than this are joined in levels, through
  * memory. */
@@ -27,7 +28,7 @@ static bool check_pieces(const char *op, tin_tensor *const *tensors, int n_tenso
   for (int i = 0; i < n_tensors; i++) {
     bool fits = tin_rank(tensors[i]) == tin_rank(tensors[0]);
     for (int axis = 0; fits && axis < tin_rank(tensors[0]); axis++)
-      fits = axis == free_axis || tin_shape(tensors[i])[axis] == tin_shape(tensors[0])[axis];
+      fits = axis == free_axis || tn_sizes_agree(tin_shape(tensors[i])[axis], tin_shape(tensors[0])[axis]);
     if (!fits)
       return tn_fail(TIN_ERR_VALUE, "%s: tensor %d has shape %s, which does not fit %s", op, i,
                      tn_shape_of(tensors[i]).text, tn_shape_of(tensors[0]).text);

@@ -1,5 +1,6 @@
 /* Matrix products. All of them, and convolutions too, are a sum over a broadcast product. */
 #include "ops/ops.h"
+#include "tensor/equal_sizes.h"
 
 tin_tensor *tn_contract(tin_tensor *a, tin_tensor *b, uint32_t mask, tin_dtype dtype) {
   if (tn_is_complex(tn_promoted_dtype(a, b)))
@@ -18,7 +19,7 @@ tin_tensor *tin_matmul(tin_tensor *a, tin_tensor *b) { return tin_matmul_as(a, b
 
 tin_tensor *tin_matmul_as(tin_tensor *a, tin_tensor *b, tin_dtype dtype) {
   if (!tn_check_tensor("matmul", a) || !tn_check_tensor("matmul", b)) return NULL;
-  if (tin_rank(a) == 0 || tin_rank(b) == 0 || tin_size(a, -1) != tin_size(b, tin_rank(b) > 1 ? -2 : -1))
+  if (tin_rank(a) == 0 || tin_rank(b) == 0 || !tn_sizes_agree(tin_size(a, -1), tin_size(b, tin_rank(b) > 1 ? -2 : -1)))
     return tn_fail(TIN_ERR_VALUE, "matmul: cannot multiply shapes %s and %s", tn_shape_of(a).text, tn_shape_of(b).text);
   tin_scope scope = tin_scope_begin();
   tin_dtype working = dtype;

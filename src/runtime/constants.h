@@ -92,6 +92,7 @@ typedef struct tn_setup {
   tn_plan *plan;
   const uint64_t *stamps; /* for each slot, what tn_note_read gave; 0 if the plan writes it */
   const tn_cpu *cpu;      /* to pack for, or NULL for the host's */
+  bool packs_nothing;
   tn_setup_action *actions;
   int *writers; /* for each temporary, the one action that writes it, or -1 */
   int n_kept;
@@ -114,9 +115,9 @@ void tn_plan_forget_bindings(tn_plan *plan);
 
 /* fold.c */
 
-/* The main plan for `cpu`, or `plan` itself if nothing is gained or anything fails. `slots` has room for an entry for
- * each slot and each action. It starts with a buffer for each constant and NULL for the other slots, and gets the kept
- * results. Those and the plan are temporaries of the pool. */
+/* The main plan for `cpu`, or with NULL for any, which packs nothing; or `plan` itself if nothing is gained or anything
+ * fails. `slots` has room for an entry for each slot and each action. It starts with a buffer for each constant and
+ * NULL for the other slots, and gets the kept results. Those and the plan are temporaries of the pool. */
 tn_plan *tn_plan_fold(tn_plan *plan, const tn_cpu *cpu, tn_buffer **slots, const tin_scalar *scalars);
 
 #endif

@@ -1,5 +1,6 @@
 /* Fault records, the runs that have not settled yet, and the buffers that depend on those. See fault.h. */
 #include "runtime/fault.h"
+#include "runtime/fault_message.h"
 
 #include "backend/builtin.h"
 #include "ir/evaluate.h"
@@ -46,17 +47,16 @@ int64_t tn_check_number(tn_check_kind kind, const char *text) {
   return number;
 }
 
+const char *tn_check_text(int64_t number) {
+  const check *known = find_check(number);
+  return known ? known->text : NULL;
+}
+
 tin_status tn_raise_fault(tn_fault fault) {
   if (!fault.check) return TIN_OK;
-  const check *failed = find_check(fault.check);
-  if (!failed) return tin_fail(TIN_ERR_DEVICE, "a device has overwritten its fault record");
-  if (fault.check % TN_CHECK_KINDS == TN_CHECK_POSITION)
-    return tin_fail(TIN_ERR_INDEX, "%s: index %lld is out of bounds for an axis of size %lld", failed->text,
-                    (long long)fault.value, (long long)fault.bound);
-  if (fault.check % TN_CHECK_KINDS == TN_CHECK_INTEGER)
-    return tin_fail(TIN_ERR_VALUE, "%s (got %lld)", failed->text, (long long)fault.value);
-  return tin_fail(TIN_ERR_VALUE, "%s (got %g)", failed->text,
-                  tn_scalar_from_bits(TIN_FLOAT32, (uint64_t)fault.value).f);
+  const char *text = tn_check_text(fault.check);
+  if (!text) return tin_fail(TIN_ERR_DEVICE, "a device has overwritten its fault record");
+  return tn_fail_check(text, fault.check, fault.value, fault.bound);
 }
 
 /* Each device's records. */

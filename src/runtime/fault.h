@@ -13,6 +13,8 @@
 
 /* TIN_OK for no fault. */
 tin_status tn_raise_fault(tn_fault fault);
+/* The text of a check, or NULL if no check has that number. */
+const char *tn_check_text(int64_t number);
 
 /* Running a plan. */
 

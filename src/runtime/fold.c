@@ -68,7 +68,8 @@ tn_plan *tn_plan_fold(tn_plan *plan, const tn_cpu *cpu, tn_buffer **slots, const
     if (!plan->actions.at[i].device->target.host_memory) return plan;
   bool was_muted = tn_mute_errors(true);
   tn_packed_launch **launches = TN_SCRATCH(tn_packed_launch *, plan->actions.count);
-  tn_plan *main = launches ? fold(&(folding){{plan, .cpu = cpu}, slots}, launches, scalars) : NULL;
+  tn_plan *main =
+      launches ? fold(&(folding){{plan, .cpu = cpu, .packs_nothing = !cpu}, slots}, launches, scalars) : NULL;
   for (int i = 0; launches && i < plan->actions.count; i++) tn_unref(launches[i]);
   tn_mute_errors(was_muted);
   return main ? main : plan;

@@ -1,5 +1,6 @@
 /* The primitives that make complex tensors and take them apart. */
 #include "tensor/build.h"
+#include "tensor/equal_sizes.h"
 #include "tensor/storage.h"
 #include "tinsmith/complex_numbers.h"
 
@@ -27,8 +28,8 @@ tin_tensor *tin_complex(tin_tensor *real, tin_tensor *imag) {
   tin_dtype part = is_plain || tn_strong_dtype(given) == TIN_FLOAT64 ? TIN_FLOAT64 : TIN_FLOAT32;
 
   tn_entry entry = tn_enter();
-  tn_node *x = tn_expanded(tn_cast(tn_node_of(real), part), shape, rank);
-  tn_node *y = tn_expanded(tn_cast(tn_node_of(imag), part), shape, rank);
+  tn_node *x = tn_expanded(tn_cast(tn_node_of(tn_with_equal_sizes(real, shape, rank)), part), shape, rank);
+  tn_node *y = tn_expanded(tn_cast(tn_node_of(tn_with_equal_sizes(imag, shape, rank)), part), shape, rank);
   tin_tensor *z = tn_tensor_new(tn_binary(TIN_OP_COMPLEX, x, y));
   if (z) tn_version_of(z->storage->node)->wide_number = is_plain;
   return tn_leave_with(entry, z);

@@ -1,6 +1,7 @@
 /* The elementwise primitives: promotion, broadcasting, and arithmetic on numbers that are known already. */
 #include "ir/evaluate.h"
 #include "tensor/build.h"
+#include "tensor/equal_sizes.h"
 #include "tensor/storage.h"
 #include "tinsmith/complex_numbers.h"
 #include "tinsmith/movement.h"
@@ -34,7 +35,7 @@ static tin_tensor *apply(const char *name, tin_op op, tin_dtype dtype, tin_tenso
   bool known = true, plain = true;
   for (int i = 0; i < count; i++) {
     tin_dtype wanted = op == TIN_OP_WHERE && i == 0 ? TIN_BOOL : dtype;
-    src[i] = tn_cast(tn_node_of(operands[i]), wanted);
+    src[i] = tn_cast(tn_node_of(tn_with_equal_sizes(operands[i], shape, rank)), wanted);
     if (operands[i]->rank > 0) src[i] = tn_expanded(src[i], shape, rank);
     known = known && known_value(operands[i], wanted, &values[i]);
     plain = plain && known && (wanted == TIN_BOOL || tn_is_plain_int(operands[i]));

@@ -1,5 +1,6 @@
 /* The movement primitives: each checks its arguments and adds one op to a view. */
 #include "tensor/build.h"
+#include "tensor/equal_sizes.h"
 #include "tensor/observer.h"
 
 static tin_tensor *view_of(tin_tensor *x, bool changes, tin_op op, const int64_t *args, int n_args) {
@@ -38,6 +39,11 @@ static tin_dim inferred_size(const tin_tensor *x, const tin_dim *sizes, int rank
                                                                      : elements / divisor;
 }
 
+/* For a count of `elements` that is assumed to be that of `x`. */
+static tin_tensor *reshape_equal(tin_tensor *x, const tin_dim *shape, int rank, tin_dim elements) {
+  return tin_reshape(tin_shrink(tin_reshape(x, TIN_DIMS(tin_numel(x))), TIN_DIMS(0, elements)), shape, rank);
+}
+
 tin_tensor *tin_reshape(tin_tensor *x, const tin_dim *shape, int rank) {
   if (!tn_check_tensor("reshape", x) || !tn_check_list("reshape", shape, rank)) return NULL;
   tin_dim sizes[TIN_MAX_RANK];
@@ -54,6 +60,7 @@ tin_tensor *tin_reshape(tin_tensor *x, const tin_dim *shape, int rank) {
 
   tin_dim elements = product(sizes, rank), had = tin_numel(x);
   if (elements == TIN_DIM_INVALID || had == TIN_DIM_INVALID) return NULL;
+  if (elements != had && tn_is_assumed_equal(elements, had)) return reshape_equal(x, sizes, rank, elements);
   if (elements != had || (unknown >= 0 && sizes[unknown] == -1))
     return tn_fail(TIN_ERR_VALUE, "reshape: cannot reshape %s to %s", tn_shape_of(x).text,
                    tn_shape_text(shape, rank).text);
@@ -67,12 +74,12 @@ tin_tensor *tin_expand(tin_tensor *x, const tin_dim *shape, int rank) {
   for (int axis = 0, from = x->rank - rank; axis < TN_MIN(rank, TIN_MAX_RANK); axis++, from++) {
     tin_dim had = from < 0 ? 1 : x->shape[from];
     sizes[axis] = shape[axis] == -1 || shape[axis] == TIN_NONE ? had : shape[axis];
-    fits = fits && (had == 1 || had == sizes[axis]);
+    fits = fits && (had == 1 || had == sizes[axis] || tn_is_assumed_equal(had, sizes[axis]));
   }
   if (!fits)
     return tn_fail(TIN_ERR_VALUE, "expand: cannot broadcast %s to %s", tn_shape_of(x).text,
                    tn_shape_text(shape, rank).text);
-  if (!tn_check_shape("expand", sizes, rank)) return NULL;
+  if (!tn_check_shape("expand", sizes, rank) || !(x = tn_with_equal_sizes(x, sizes, rank))) return NULL;
   return view_of(x, differs_from_shape(x, sizes, rank), TIN_OP_EXPAND, sizes, rank);
 }
 

@@ -1,5 +1,6 @@
 /* What can be asked of a tensor without computing it, and the argument checks that ops share. */
 #include "tensor/build.h"
+#include "tensor/equal_sizes.h"
 #include "tensor/storage.h"
 
 #include <inttypes.h>
@@ -173,6 +174,10 @@ bool tn_broadcast_shape(const char *op, tin_tensor *const *tensors, int n_tensor
       int own_axis = axis - (*rank - tensors[i]->rank);
       tin_dim size = own_axis < 0 ? 1 : tensors[i]->shape[own_axis];
       if (size == 1 || size == shape[axis]) continue;
+      if (decider && tn_is_assumed_equal(size, shape[axis])) {
+        shape[axis] = tn_simpler_size(shape[axis], size);
+        continue;
+      }
       if (decider)
         return tn_fail(TIN_ERR_INDEX, "%s: shapes %s and %s do not broadcast", op, tn_shape_of(decider).text,
                        tn_shape_of(tensors[i]).text);

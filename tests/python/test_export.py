@@ -2,9 +2,12 @@
 
 import ctypes
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,7 +72,7 @@ def test_a_network_with_two_results(tmp_path, cpu, flags):
     assert "malloc" not in (tmp_path / "model.c").read_text()
 
 
-@pytest.mark.parametrize("cpu", [None, "neon"])
+@pytest.mark.parametrize("cpu", [None, "avx512", "neon"])
 def test_work_on_weights_is_done_by_the_export(tmp_path, cpu):
     w, v = Tensor(normal(256, 192) / 16).realize(), Tensor(normal(192, 100)).realize()
 
@@ -81,7 +84,7 @@ def test_work_on_weights_is_done_by_the_export(tmp_path, cpu):
     built, source = Built(tmp_path), (tmp_path / "model.c").read_text()
     assert built(x, y) == OK
     np.testing.assert_allclose(y, network(Tensor(x)).numpy(), atol=1e-5)
-    assert "columns packed ahead" in source and "exp_f32" not in source
+    assert ("columns packed ahead" in source) == (cpu is not None) and "exp_f32" not in source
     assert built.weights.size < 1.4 * (w.nbytes() + v.nbytes())
 
 
@@ -267,3 +270,116 @@ def test_exporting_again_leaves_mapped_weights_alone(tmp_path):
     before = bytes(mapped)
     export(lambda x: x + weight, Tensor.zeros(4), folder=tmp_path)
     assert bytes(mapped) == before != (tmp_path / "model.weights").read_bytes()
+
+
+def signature(folder):
+    """The names of the parameters after the workspace."""
+    return re.findall(
+        r"(\w+)(?:\[\d+\])?[,)]", (folder / "model.h").read_text().split("void *workspace,")[1].split(";")[0]
+    )
+
+
+def test_parameters_have_the_functions_names(tmp_path):
+    class Network:
+        def __init__(self):
+            self.layers = [nn.Linear(3, 2)]
+
+        def __call__(self, weights, state, NULL):
+            y = self.layers[0](weights + state["int"] + state["a b"][0] + NULL)
+            return {"/head/Add:0": y, "2nd": y + 1, "*/": y + 2, "weights": y + 3, "größe": None}
+
+    x, network = Tensor.zeros(Variable("class", 1, 4).bind(2), 3), Network()
+    export(network, x, {"int": x, "a b": [x]}, x, folder=tmp_path, cpu="portable")
+    inputs = ["class_", "weights_", "state_int", "state_a_b_0", "NULL_"]
+    assert signature(tmp_path) == [*inputs, "head_Add_0", "output2nd", "output", "weights_2_"]
+    subprocess.run(["c++", "-fsyntax-only", "-xc++", "-include", "cstdio", "model.h"], cwd=tmp_path, check=True)
+
+    header = (tmp_path / "model.h").read_text()
+    assert "head_Add_0: out, float32[class_][2]" in header
+    offset = int(re.search(r"(\d+)  layers.0.weight: float32\[2\]\[3\]", header)[1])
+    stored = np.fromfile(tmp_path / "model.weights", np.float32, 6, offset=offset)
+    np.testing.assert_array_equal(stored, network.layers[0].weight.numpy().ravel())
+
+
+MAIN = r"""
+#include <stdio.h>
+#include "model.h"
+
+static _Alignas(64) char weights[model_weights_bytes], workspace[model_workspace_bytes];
+static float x[3 * 20 * 16], y[3 * 20 * 24];
+
+int main(void) {
+  if (!fread(weights, sizeof weights, 1, stdin) || !fread(x, sizeof *x, 2 * 7 * 16, stdin)) return 9;
+  int status = model_run(weights, sizeof weights, workspace, 2, 7, x, y);
+  printf("%s", model_instruction_set());
+  for (int i = 0; i < 2 * 7 * 24; i++) printf(" %g", y[i]);
+  return status;
+}
+"""
+RUN_WASM = """
+import sys, wasmtime
+store, wasi = wasmtime.Store(), wasmtime.WasiConfig()
+wasi.inherit_stdin(), wasi.inherit_stdout(), store.set_wasi(wasi)
+linker = wasmtime.Linker(store.engine)
+linker.define_wasi()
+linker.instantiate(store, wasmtime.Module.from_file(store.engine, sys.argv[1])).exports(store)["_start"](store)
+"""
+
+
+@pytest.fixture(scope="module")
+def portable_program(tmp_path_factory):
+    """The folder of a program with two dynamic axes, what it reads, and what it should print."""
+    folder, x = tmp_path_factory.mktemp("program"), normal(2, 7, 16)
+    with Context(DEV="CPU"):
+        weight = Tensor(normal(16, 24))
+
+        def network(x):
+            return (x @ weight).gelu().softmax(1)
+
+        export(
+            network, Tensor.zeros(Variable("batch", 1, 3).bind(1), Variable("length", 1, 20).bind(4), 16), folder=folder
+        )
+        wanted = network(Tensor(x)).numpy().ravel()
+    (folder / "main.c").write_text(MAIN)
+    (folder / "input").write_bytes((folder / "model.weights").read_bytes() + x.tobytes())
+    return folder, wanted
+
+
+def build(folder, compiler):
+    if not shutil.which(compiler[0]):
+        pytest.skip(f"needs {compiler[0]}")
+    warnings = ["-Wall", "-Wextra", "-Werror"]
+    subprocess.run([*compiler, *warnings, "-O1", "main.c", "model.c", "-lm", "-o", "program"], cwd=folder, check=True)
+
+
+def run_program(folder, wanted, *runner):
+    """Gives the instruction set that ran."""
+    with (folder / "input").open() as given:
+        name, *values = subprocess.check_output([*runner, "./program"], stdin=given, cwd=folder, text=True).split()
+    np.testing.assert_allclose(np.float32(values), wanted, atol=1e-5)
+    return name
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu for x86-64")
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_one_program_picks_the_instruction_set_of_each_processor(portable_program, compiler):
+    build(portable_program[0], [compiler])
+    flags = Path("/proc/cpuinfo").read_text()
+    assert run_program(*portable_program) == (
+        "avx512" if "avx512vl" in flags else "avx2" if "avx2" in flags else "portable"
+    )
+    assert run_program(*portable_program, "qemu-x86_64", "-cpu", "Nehalem") == "portable"
+    assert run_program(*portable_program, "qemu-x86_64", "-cpu", "max,-avx512f") == "avx2"
+
+
+@pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu for arm64")
+def test_it_runs_on_arm64(portable_program):
+    build(portable_program[0], ["aarch64-linux-gnu-gcc", "-static"])
+    assert run_program(*portable_program, "qemu-aarch64") == "neon"
+
+
+@pytest.mark.skipif(not Path("/usr/lib/wasm32-wasi").exists(), reason="needs wasi-libc")
+def test_it_runs_as_webassembly(portable_program):
+    pytest.importorskip("wasmtime")
+    build(portable_program[0], ["clang", "--target=wasm32-wasi", "--sysroot=/usr", "-msimd128"])
+    assert run_program(*portable_program, sys.executable, "-c", RUN_WASM) == "portable"

@@ -60,6 +60,8 @@ TIN_API int tin_onnx_find_output(const tin_onnx *model, const char *name);
 /** The model's metadata under `key`; NULL, with no failure recorded, if there is none.
  *  @python _core.onnx_metadata(model, key) */
 TIN_API const char *tin_onnx_metadata(const tin_onnx *model, const char *key);
+/** Key number `position` of the metadata; NULL past the last. */
+TIN_API const char *tin_onnx_metadata_key(const tin_onnx *model, int position);
 
 /* Running. `names` has a name for each of `inputs`, or is empty if they are in the model's order. An input must have
  * the declared shape, where a dynamic axis takes any size, and is converted to the declared dtype unless that would
@@ -94,5 +96,23 @@ TIN_API tin_tensor *tin_onnx_weight(const tin_onnx *model, const char *name);
  *  a second file beside it. `path` keeps its old contents until the new are whole on disk.
  *  @python _core.onnx_save(model, path) waits */
 TIN_API tin_status tin_onnx_save(tin_onnx *model, const char *path);
+
+/* Shipping a model that is on the CPU: see docs/shipping.md. Each of `axes` sets a dynamic axis, as in "batch=4",
+ * "length=1:512" or "total=past+length", or fixes an input of one integer, as in "sr=16000". `cpu` and `threads` are as
+ * in tin_export_options. */
+
+/** What `axes` calls a dynamic axis of an input: its own name, or else one like "pixels.0". NULL, with no failure
+ *  recorded, for any other axis. The text belongs to the current scope.
+ *  @python _core.onnx_axis_name(model, input, axis) */
+TIN_API const char *tin_onnx_axis_name(const tin_onnx *model, int input, int axis);
+/** Makes the file `path` for tin_compiled_load. An axis goes from 1 to 1024 unless it is set, and may have several
+ *  sizes or ranges, as in "batch=1,2:64", which each get kernels of their own.
+ *  @python _core.onnx_compile(model, path, axes, cpu?, threads) waits */
+TIN_API tin_status tin_onnx_compile(tin_onnx *model, const char *path, const char *const *axes, int n_axes,
+                                    const char *cpu, int threads);
+/** Writes the model as tin_export does, with its own names. An axis that is not set has the size 1.
+ *  @python _core.onnx_export(model, folder, name, axes, cpu?, threads) waits */
+TIN_API tin_status tin_onnx_export(tin_onnx *model, const char *folder, const char *name, const char *const *axes,
+                                   int n_axes, const char *cpu, int threads);
 
 #endif

@@ -84,8 +84,11 @@ static void digest_programs(tn_compiler *compiler) {
 }
 
 tin_status tn_compiler_find(tn_compiler *compiler, const char *flags) {
-  const char *command = find_command();
-  *compiler = (tn_compiler){0};
+  return tn_compiler_find_other(compiler, find_command(), flags);
+}
+
+tin_status tn_compiler_find_other(tn_compiler *compiler, const char *command, const char *flags) {
+  *compiler = (tn_compiler){.library = "-lm"};
   tn_text_add(&compiler->words, "%s %s %s", command, common_flags, flags);
   if (compiler->words.failed) return TIN_ERR_MEMORY;
   tn_digest_bytes(&compiler->identity, compiler->words.at, compiler->words.length);
@@ -151,7 +154,7 @@ static int spawn(const char *program, char *const *arguments, const char *log, p
 static tin_status start(tn_compiler *compiler, const tn_path *folder, int index, const tn_text *source, pid_t *child) {
   tn_path input = file_of(folder, index, "c"), output = tn_compiler_output(folder, index);
   TN_TRY(write_source(input.text, source));
-  char *files[FILE_ARGUMENTS] = {input.text, "-o", output.text, "-lm", NULL};
+  char *files[FILE_ARGUMENTS] = {input.text, "-o", output.text, compiler->library, NULL};
   memcpy(&compiler->arguments[compiler->n_arguments], files, sizeof files);
   int error = spawn(compiler->program.text, compiler->arguments, file_of(folder, index, "log").text, child);
   if (!error) return TIN_OK;
@@ -188,18 +191,19 @@ static tin_status finish(tn_compiler *compiler, const tn_path *folder, int index
   return report_failure(compiler, file_of(folder, index, "log").text);
 }
 
-tin_status tn_compiler_run(tn_compiler *compiler, const tn_path *folder, const tn_text *sources, int count, int width) {
+tin_status tn_compiler_run(tn_compiler *compilers, int n_compilers, const tn_path *folder, const tn_text *sources,
+                           int count, int width) {
   pid_t *children = TN_NEW(pid_t, count);
   if (!children) return TIN_ERR_MEMORY;
   tin_status status = TIN_OK;
   for (int started = 0, ended = 0;; ended++) {
     while (status == TIN_OK && started < TN_MIN(count, ended + width)) {
-      status = start(compiler, folder, started, &sources[started], &children[started]);
+      status = start(&compilers[started % n_compilers], folder, started, &sources[started], &children[started]);
       started += status == TIN_OK;
     }
     if (ended == started) break;
     if (status == TIN_OK)
-      status = finish(compiler, folder, ended, &sources[ended], children[ended]);
+      status = finish(&compilers[ended % n_compilers], folder, ended, &sources[ended], children[ended]);
     else
       wait_for(children[ended]);
   }

@@ -36,9 +36,6 @@ static void add_feature(bool is_present, uint32_t feature, const char *name, con
 }
 
 #if defined(__x86_64__)
-#define AVX2_FLAGS "-mavx2 -mfma -mf16c -mbmi2"
-#define AVX512_FLAGS AVX2_FLAGS " -mavx512f -mavx512vl -mavx512bw -mavx512dq"
-
 /* A bit of CPUID's extended features, for those that not every compiler has a name for. */
 static bool has_extended_feature(unsigned subleaf, int register_number, int bit) {
   unsigned r[4];
@@ -49,12 +46,12 @@ static void find_sets(void) {
   enum { EAX, EBX, ECX, EDX };
   add_set("SSE2", 16, 16, "");
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) return;
-  add_set("AVX2", 32, 16, AVX2_FLAGS);
+  add_set("AVX2", 32, 16, TN_AVX2_FLAGS);
   add_feature(true, TN_CPU_BYTE_PAIRS, NULL, NULL);
   add_feature(has_extended_feature(1, EAX, 4), TN_CPU_VNNI, "VNNI", " -DVNNI");
   if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq"))
     return;
-  add_set("AVX-512", 64, 32, AVX512_FLAGS);
+  add_set("AVX-512", 64, 32, TN_AVX512_FLAGS);
   add_feature(true, TN_CPU_BYTE_PAIRS, NULL, NULL);
   add_feature(__builtin_cpu_supports("avx512vnni"), TN_CPU_VNNI, "VNNI", " -DVNNI");
   add_feature(__builtin_cpu_supports("avx512bf16"), TN_CPU_BF16_DOT, "BF16", " -DBF16_DOT");
@@ -89,14 +86,23 @@ const tn_instruction_set *tn_host_instruction_set(void) {
   return &sets[chosen];
 }
 
+bool tn_host_has(int vector_bytes, uint32_t features) {
+  for (const tn_instruction_set *set = tn_host_instruction_set(), *each = sets; each <= set; each++)
+    if (each->vector_bytes == vector_bytes && (each->features & features) == features) return true;
+  return false;
+}
+
+int tn_host_threads(void) {
+  int64_t threads = TN_MIN(tn_option(TN_OPTION_NUM_CPU_THREADS), TN_MAX_THREADS);
+  return threads > 0 ? (int)threads : tn_pool_threads();
+}
+
 static int64_t private_cache_bytes(void) {
   long bytes = tn_level2_cache_bytes();
   return bytes >= USUAL_CACHE / 2 ? TN_MIN(bytes, LARGEST_CACHE) : USUAL_CACHE;
 }
 
 tn_cpu tn_host_cpu(const tn_instruction_set *set) {
-  int64_t threads = TN_MIN(tn_option(TN_OPTION_NUM_CPU_THREADS), TN_MAX_THREADS);
-  return (tn_cpu){set->vector_bytes,     set->vector_registers,
-                  private_cache_bytes(), threads > 0 ? (int)threads : tn_pool_threads(),
-                  set->features,         follows_long_rows()};
+  return (tn_cpu){set->vector_bytes, set->vector_registers, private_cache_bytes(),
+                  tn_host_threads(), set->features,         follows_long_rows()};
 }

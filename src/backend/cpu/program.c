@@ -302,7 +302,8 @@ static tin_status compile_sources(build_state *build) {
   tn_path folder;
   if (!build->has_compiler) TN_TRY(tn_compiler_find(&build->compiler, build->flags)); /* which says what is missing */
   TN_TRY(tn_scratch_make(&folder));
-  tin_status status = tn_compiler_run(&build->compiler, &folder, build->sources, build->n_files, tn_count_processors());
+  tin_status status =
+      tn_compiler_run(&build->compiler, 1, &folder, build->sources, build->n_files, tn_count_processors());
   for (int i = 0; i < build->n_files && status == TIN_OK; i++) status = load_file(build, &folder, i);
   tn_scratch_remove(&folder);
   return status;

@@ -152,3 +152,7 @@ const char *tin_onnx_metadata(const tin_onnx *model, const char *key) {
     if (strcmp(model->file.metadata.at[i].key, key) == 0) return model->file.metadata.at[i].text;
   return NULL;
 }
+
+const char *tin_onnx_metadata_key(const tin_onnx *model, int position) {
+  return model && position >= 0 && position < model->file.metadata.count ? model->file.metadata.at[position].key : NULL;
+}

@@ -4,6 +4,8 @@
 
 #if defined(__AVX512VL__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__BMI2__)
 #define AVX512 1
+#else
+#define AVX512 0
 #endif
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define AVX2 1
@@ -21,18 +23,21 @@
 #define SHUFFLE(indices, a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
 #endif
 
-#if AVX512
-#define MASK_OF(lanes) u16
+/* These two follow AVX512 as it is where they are used, since exported source changes it from part to part. */
+#define JOIN(a, b) a##b
+#define JOIN_VALUE(a, b) JOIN(a, b)
+#define MASK_OF(lanes) JOIN_VALUE(MASK_OF_, AVX512)(lanes)
+#define COMPARE(...) JOIN_VALUE(COMPARE_, AVX512)(__VA_ARGS__)
+
+#define MASK_OF_1(lanes) u16
 #define COMPARE_PREFIX_0 "vpcmp"
 #define COMPARE_PREFIX_1 "vcmp"
-#define COMPARE(mask, is_float, relation, suffix, portable)                                                            \
+#define COMPARE_1(mask, is_float, relation, suffix, portable)                                                          \
   mask result;                                                                                                         \
   __asm__(COMPARE_PREFIX_##is_float relation suffix " %2, %1, %0" : "=k"(result) : "v"(a), "v"(b));                    \
   return result
-#else
-#define MASK_OF(lanes) i32 __attribute__((vector_size(4 * lanes)))
-#define COMPARE(mask, is_float, relation, suffix, portable) return __builtin_convertvector(portable, mask)
-#endif
+#define MASK_OF_0(lanes) i32 __attribute__((vector_size(4 * lanes)))
+#define COMPARE_0(mask, is_float, relation, suffix, portable) return __builtin_convertvector(portable, mask)
 
 typedef union {
   i64 i;
