@@ -162,7 +162,9 @@ static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
   if (v->repeated && v->is_operand) return !picks_matrices(v);
   if (v->repeated && joins_bytes(v)) return false;
   if (v->repeated && v->cost > (v->inputs.count ? CHEAP : CHEAP_PATTERN)) return true;
-  return has_many_readers && (v->cost > MAX_RECOMPUTED || read_ratio(v) >= 2);
+  /* A CPU loads each tap of a window by itself, which takes longer than reading the result from memory. */
+  bool is_wide_window = v->reach >= MAX_UNROLLED && tn_target(s, v->device)->host_memory;
+  return has_many_readers && (is_wide_window || v->cost > MAX_RECOMPUTED || read_ratio(v) >= 2);
 }
 
 static bool continues_epilogue(const tn_value *v) {
