@@ -142,10 +142,10 @@ HOPPER_SAMPLE += ["attention_wide", "attention_decoding", "quantized_skewed", "p
 
 
 # Those without wgmma share their schedules, but differ in shared memory and in overlapping launches.
-MMA_SAMPLE = ["nt_bfloat16", "attention_ragged", "quantized_vector"]
+MMA_SAMPLE = ["nt_bfloat16", "attention_ragged"]
 FAMILIES = [
     (75, "fma", SAMPLE),
-    (86, "mma", SAMPLE + ["product_of_int8", "attention_decoding"]),
+    (86, "mma", SAMPLE + ["product_of_int8", "quantized_vector"]),
     (90, "wgmma", HOPPER_SAMPLE),
 ]
 FAMILIES += [(architecture, "mma", MMA_SAMPLE) for architecture in (80, 89, 100, 120)]

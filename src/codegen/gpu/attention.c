@@ -1,12 +1,9 @@
-/* Takes the passes of attention, and fits attention_tensor.cu or attention_fma.cu to their shapes and expressions. */
-#include "ir/attention.h"
-
-#include "codegen/gpu/contraction.h"
+/* Takes the passes of attention, and chooses the template, the tiles and the launches for each. */
+#include "codegen/gpu/attention.h"
 #include "ir/paged_attention.h"
 
-extern const char tn_embedded_attention_common[], tn_embedded_attention_terms[], tn_embedded_attention_tensor[],
-    tn_embedded_attention_fma[], tn_embedded_attention_decode[], tn_embedded_attention_persistent[],
-    tn_embedded_copy_engine[];
+extern const char tn_embedded_attention_terms[], tn_embedded_attention_tensor[], tn_embedded_attention_fma[],
+    tn_embedded_attention_decode[], tn_embedded_attention_persistent[], tn_embedded_copy_engine[];
 
 enum {
   WIDEST = 128,
@@ -35,7 +32,8 @@ static const pass by_tile = {"differentiate_term", {TN_PEAK, TN_LOG_TOTAL, TN_DO
 static bool is_forward(const tn_attention_site *site) { return site->form->pass == TN_ATTEND; }
 
 static bool is_decoding(const tn_attention_site *site) {
-  return is_forward(site) && site->at_launch[TN_Q].shape[TN_ROW] < 0 &&
+  return is_forward(site) && tin_dtype_size(site->operands[TN_Q].dtype) == 2 &&
+         site->at_launch[TN_Q].shape[TN_ROW] < 0 &&
          (site->queries < FEW_QUERIES || (site->queries <= 2 * FEW_QUERIES && site->keys >= 512));
 }
 
@@ -105,137 +103,6 @@ bool tn_gpu_claims(const tn_gpu *gpu, const tin_call_site *call) {
   return (site.queries >= FEWEST_QUERIES || decodes) && TN_MAX(site.queries, site.keys) < 1 << 29;
 }
 
-/* One call that is being written. */
-typedef struct gpu_attention {
-  tn_attention_site site;
-  const tn_score_kernel *expressions;
-  const tn_matrix_instruction *instruction;
-  const char *staged[TN_MAX_TERMS]; /* the type of a term's stage, or NULL */
-  int stage_bytes;                  /* of each warp */
-  int key_tile;
-} gpu_attention;
-
-static bool is_in_chunks(const tn_gpu *gpu, const tn_attention_site *site, int role) {
-  const tin_operand *operand = &site->operands[role];
-  const tin_operand_scalars *scalars = &site->at_launch[role];
-  int chunk = 16 / tin_dtype_size(operand->dtype);
-  bool in_chunks = gpu->aligned && operand->strides[TN_COLUMN] == 1 && operand->shape[TN_COLUMN] % chunk == 0 &&
-                   operand->offset % chunk == 0 && scalars->strides[TN_COLUMN] < 0 && scalars->shape[TN_COLUMN] < 0;
-  for (int axis = TN_BATCH; axis < TN_COLUMN; axis++) in_chunks &= operand->strides[axis] % chunk == 0;
-  return in_chunks;
-}
-
-/* The numbers of an operand. Symbolic ones come from the Place `at`. */
-static tn_formula *step_of(tn_writer *w, tn_formula *at, int64_t step, int scalar) {
-  return scalar < 0 ? tn_number(w, step) : F("$.scalars[$] * $", at, scalar, step);
-}
-
-static tn_formula *stride_of(tn_writer *w, tn_formula *at, const tn_attention_site *site, int role, int axis) {
-  return step_of(w, at, site->operands[role].strides[axis], site->at_launch[role].strides[axis]);
-}
-
-static tn_formula *offset_of(tn_writer *w, tn_formula *at, const tn_attention_site *site, int role) {
-  return step_of(w, at, site->operands[role].offset, site->at_launch[role].offset);
-}
-
-static tn_formula *size_of(tn_writer *w, tn_formula *at, const tn_attention_site *site, int role, int axis) {
-  int scalar = site->at_launch[role].shape[axis];
-  return scalar < 0 ? tn_number(w, site->operands[role].shape[axis]) : F("(i32)$.scalars[$]", at, scalar);
-}
-
-static tn_formula *operand_of(tn_writer *w, const gpu_attention *a, tn_formula *at, int role, tn_formula *buffer) {
-  tn_type element = tn_type_of(a->site.operands[role].dtype);
-  tn_formula *strides[TN_COLUMN + 1], *offset = offset_of(w, at, &a->site, role);
-  for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++) strides[axis] = stride_of(w, at, &a->site, role, axis);
-  tn_formula *all = tn_series(w, strides, TN_COUNT(strides));
-  if (!a->instruction) return tn_let(w, NAMED_TYPE("Strided"), F("{$, $, $}", buffer, offset, all));
-  return tn_let(w, NAMED_TYPE("Operand<%s, %d>", tn_type_text(w, element), is_in_chunks(w->gpu, &a->site, role)),
-                F("{($ *)$ + $, $}", element, buffer, offset, all));
-}
-
-static void define_conversion(tn_writer *w, const char *name, tin_dtype to, tin_dtype from) {
-  tn_formula *x = tn_new_variable(w, "x", tn_type_of(from));
-  tn_open_function(w, tn_format(w, "HELPER %s", tn_type_text(w, tn_type_of(to))), name, SERIES(x));
-  ADD(TN_RETURN, .value = tn_convert(w, to, from, x));
-  tn_close_function(w);
-}
-
-static void define_sizes(tn_writer *w, const gpu_attention *a) {
-  const tn_attention_site *site = &a->site;
-  const tn_attention *form = site->form;
-  const struct {
-    const char *name;
-    int64_t value;
-  } sizes[] = {{"HEADS", site->heads},
-               {"KEY_HEADS", site->key_heads},
-               {"MOST_QUERIES", site->queries},
-               {"MOST_KEYS", site->keys},
-               {"RAGGED_QUERIES", site->queries % 128 || site->at_launch[TN_Q].shape[TN_ROW] >= 0},
-               {"RAGGED_KEYS", site->keys % a->key_tile || site->at_launch[TN_V].shape[TN_ROW] >= 0},
-               {"KEY_WIDTH", site->key_width},
-               {"VALUE_WIDTH", site->value_width},
-               {"FIRST_DIAGONAL", site->first_diagonal},
-               {"LAST_DIAGONAL", site->last_diagonal},
-               {"MASKED_IS_NAN", form->masked_is_nan},
-               {"PARTS", TN_MAX(form->parts, 1)},
-               {"SUMS_HEADS", form->sums_heads},
-               {"N_TERMS", form->n_terms},
-               {"N_SCALARS", site->n_scalars},
-               {"HAS_SEEN", form->has_seen},
-               {"PLAIN", tn_is_leaf(form, form->score, TN_LEAF_PRODUCT)}};
-  for (int i = 0; i < TN_COUNT(sizes); i++) DEFINE(sizes[i].name, "$", sizes[i].value);
-  static const char *const seen[] = {"SEEN_BY_BATCH", "SEEN_BY_HEAD", "SEEN_BY_QUERY", "SEEN_BY_KEY"};
-  tn_formula *at = tn_word(w, "at");
-  for (int axis = TN_BATCH; axis <= TN_COLUMN; axis++) DEFINE(seen[axis], "$", stride_of(w, at, site, TN_SEEN, axis));
-  DEFINE("BATCH", "$", size_of(w, at, site, TN_Q, TN_BATCH));
-  DEFINE("QUERIES", "$", size_of(w, at, site, TN_Q, TN_ROW));
-  DEFINE("KEYS", "$", size_of(w, at, site, TN_V, TN_ROW));
-  DEFINE("SCALE", "$", tn_literal(w, TIN_FLOAT32, (tin_scalar){.f = form->scale}));
-  DEFINE("Element", "$", tn_type_of(site->operands[TN_Q].dtype));
-  define_conversion(w, "widen", TIN_FLOAT32, site->operands[TN_Q].dtype);
-  define_conversion(w, "narrow_one", site->operands[TN_Q].dtype, TIN_FLOAT32);
-  tn_include(w, tn_embedded_attention_common);
-}
-
-/* The LOAD of a term, or -1. */
-static int load_of(const gpu_attention *a, int term) {
-  int leaf = a->expressions->leaves[TN_LEAF_TERM + term];
-  const tin_expr *exprs = a->expressions->kernel.exprs;
-  return leaf >= 0 && exprs[leaf].op == TIN_OP_CAST ? exprs[leaf].src[0] : leaf;
-}
-
-/* Defines an expression as a function. One that the pass lacks is 1. */
-static void define_expression(tn_writer *w, const gpu_attention *a, const char *name, int root) {
-  static const char *const axes[TN_SCORE_AXES] = {"batch", "head", "key", "query"};
-  const int *leaves = a->expressions->leaves;
-  tn_formula *place = tn_new_variable(w, "at", NAMED_TYPE("Place")), *product = tn_new_variable(w, "product", F32);
-  tn_formula *d_score = tn_new_variable(w, "d_score", F32);
-  tn_open_function(w, a->instruction ? "template <bool BY_KEY> HELPER f32" : "HELPER f32", name,
-                   SERIES(place, product, d_score));
-  tn_iteration at = tn_iteration_new(w, &a->expressions->kernel);
-  for (int axis = 0; axis < TN_SCORE_AXES; axis++) at.counters[axis] = F("$.$", place, axes[axis]);
-  for (int i = 0; i < a->site.n_scalars; i++) ADD(TN_DECLARE, w->scalars[i], F("$.scalars[$]", place, i));
-  if (leaves[TN_LEAF_PRODUCT] >= 0) at.values[leaves[TN_LEAF_PRODUCT]] = product;
-  if (leaves[TN_LEAF_D_SCORE] >= 0) at.values[leaves[TN_LEAF_D_SCORE]] = d_score;
-  for (int i = 0; i < a->site.form->n_terms; i++) {
-    tn_formula *buffer = w->buffers[a->site.slots[TN_TERM + i]];
-    tn_type type = buffer->type;
-    type.is_restrict = false;
-    if (a->staged[i])
-      at.values[load_of(a, i)] = F("$($)", NAME("%s::read", a->staged[i]), place);
-    else
-      ADD(TN_DECLARE, buffer, F("($)$.terms[$]", type, place, i));
-  }
-  ADD(TN_RETURN, .value = root < 0 ? F("1") : tn_value_at(w, &at, root));
-  tn_close_function(w);
-}
-
-static void define_expressions(tn_writer *w, const gpu_attention *a) {
-  define_expression(w, a, "score_of", a->expressions->score);
-  define_expression(w, a, "factor_of", a->expressions->factor);
-  define_expression(w, a, "gradient_of", a->expressions->gradient);
-}
-
 /* The block's task, which counts through `heads` times `tiles`, with a head's longest tiles first.
  *
  * Causal tiles differ in length, and a long one that starts late keeps the device waiting. So the tiles of a band of
@@ -264,19 +131,21 @@ typedef struct launch {
   int64_t blocks;    /* if they find their own tasks */
 } launch;
 
-static tn_formula *make_place(tn_writer *w, const gpu_attention *a, tn_formula *stage) {
+static tn_formula *make_place(tn_writer *w, const tn_gpu_attention_call *a, tn_formula *stage) {
   const tn_attention_site *site = &a->site;
   tn_formula *terms[TN_MAX_TERMS];
   for (int i = 0; i < site->form->n_terms; i++) terms[i] = w->buffers[site->slots[TN_TERM + i]];
   VAR(at, NAMED_TYPE("Place"), "{{$, 0}, 0, 0, 0, 0, 0, $, 0, 0, {$, 0}}", tn_series(w, terms, site->form->n_terms),
       stage, tn_series(w, w->scalars, site->n_scalars));
-  if (site->form->has_seen) DO("$.seen = $ + $", at, w->buffers[site->slots[TN_SEEN]], offset_of(w, at, site, TN_SEEN));
+  if (site->form->has_seen)
+    DO("$.seen = $ + $", at, w->buffers[site->slots[TN_SEEN]], tn_attention_offset(w, at, site, TN_SEEN));
   return at;
 }
 
 /* A pass with a task for every `own` rows of each head of `output`, or for every tile of a term's gradient. A block
  * takes one, unless their number is symbolic. */
-static void write_pass(tn_writer *w, const gpu_attention *a, const pass *which, tn_attention_role output, launch how) {
+static void write_pass(tn_writer *w, const tn_gpu_attention_call *a, const pass *which, tn_attention_role output,
+                       launch how) {
   const tn_attention_site *site = &a->site;
   const int64_t *shape = site->operands[output].shape;
   int64_t per_batch = shape[TN_HEAD] * tn_ceil_div(shape[TN_ROW], how.own) *
@@ -292,11 +161,12 @@ static void write_pass(tn_writer *w, const gpu_attention *a, const pass *which, 
   tn_formula *shared = w->grid->shared ? w->grid->shared : F("(u8 *)0"), *task = w->grid->block, *operands[11];
   tn_formula *at = make_place(
       w, a, F("$ + $ + $ / 32 * $", shared, a->stage_bytes ? how.tile_bytes : 0, w->grid->thread, a->stage_bytes));
-  LET(heads, I32, "$ * $", size_of(w, at, site, output, TN_BATCH), how.per_batch ? how.per_batch : shape[TN_HEAD]);
+  LET(heads, I32, "$ * $", tn_attention_size(w, at, site, output, TN_BATCH),
+      how.per_batch ? how.per_batch : shape[TN_HEAD]);
   tn_formula *tiles =
-      how.per_batch ? F("1") : F("($ + $) / $", size_of(w, at, site, output, TN_ROW), how.own - 1, how.own);
+      how.per_batch ? F("1") : F("($ + $) / $", tn_attention_size(w, at, site, output, TN_ROW), how.own - 1, how.own);
   if (output == TN_D_TERM)
-    tiles = F("$ * (($ + $) / $)", tiles, size_of(w, at, site, TN_V, TN_ROW), how.own - 1, how.own);
+    tiles = F("$ * (($ + $) / $)", tiles, tn_attention_size(w, at, site, TN_V, TN_ROW), how.own - 1, how.own);
   if (site->is_symbolic && !how.blocks) {
     task = tn_open_for(w, "number", I32, task, F("$ * $", heads, tiles), F("$", blocks));
     w->block->unroll = 1;
@@ -305,24 +175,24 @@ static void write_pass(tn_writer *w, const gpu_attention *a, const pass *which, 
   if (!how.blocks && !how.per_batch) task = find_task(w, site, task, heads, tiles);
   int count = 0;
   for (int role = TN_Q; role <= TN_V; role++)
-    operands[count++] = operand_of(w, a, at, role, w->buffers[site->slots[role]]);
+    operands[count++] = tn_attention_operand(w, a, at, role, w->buffers[site->slots[role]]);
   for (int i = 0; which->operands[i] != TN_Q; i++)
-    operands[count++] = operand_of(w, a, at, which->operands[i], w->buffers[site->slots[which->operands[i]]]);
+    operands[count++] = tn_attention_operand(w, a, at, which->operands[i], w->buffers[site->slots[which->operands[i]]]);
   tn_formula *first =
       a->instruction ? SERIES(task, shared) : SERIES(w->grid->thread, task, tn_shared_as(w, TIN_FLOAT32, 0));
   DO("$($, $, $, $)", NAME("%s%s", which->function, how.parameters), first, at, tn_series(w, operands, count),
      how.notes);
 }
 
-static bool gains_by_stage(const gpu_attention *a, int i) {
+static bool gains_by_stage(const tn_gpu_attention_call *a, int i) {
   const tin_operand *term = &a->site.operands[TN_TERM + i];
-  return load_of(a, i) >= 0 && term->strides[TN_ROW] != 0 && term->strides[TN_COLUMN] == 1 &&
+  return tn_load_of_term(a, i) >= 0 && term->strides[TN_ROW] != 0 && term->strides[TN_COLUMN] == 1 &&
          a->site.at_launch[TN_TERM + i].strides[TN_COLUMN] < 0 && tin_dtype_size(term->dtype) <= 4 &&
          !is_decoding(&a->site);
 }
 
 /* Gives a stage to each term that gains by one, while there is room, and defines copy_terms. */
-static void stage_terms(tn_writer *w, gpu_attention *a, tensor_shape shape) {
+static void stage_terms(tn_writer *w, tn_gpu_attention_call *a, tensor_shape shape) {
   int room = TN_MIN((w->gpu->shared_bytes - shape.tile_bytes) / (shape.own / 16), MAX_STAGE_BYTES), count = 0;
   tn_formula *place = tn_new_variable(w, "at", NAMED_TYPE("Place"));
   tn_open_function(w, "template <bool BY_KEY> HELPER void", "copy_terms", SERIES(place));
@@ -334,13 +204,13 @@ static void stage_terms(tn_writer *w, gpu_attention *a, tensor_shape shape) {
     a->stage_bytes += bytes;
     count++;
     DO("$($, $)", NAME("%s::copy", a->staged[i]), place,
-       operand_of(w, a, place, TN_TERM + i, F("$.terms[$]", place, i)));
+       tn_attention_operand(w, a, place, TN_TERM + i, F("$.terms[$]", place, i)));
   }
   tn_close_function(w);
   DEFINE("STAGED_TERMS", "$", count);
 }
 
-static launch define_for_tensor_cores(tn_writer *w, gpu_attention *a) {
+static launch define_for_tensor_cores(tn_writer *w, tn_gpu_attention_call *a) {
   const tn_attention_site *site = &a->site;
   tensor_shape shape = choose_tensor_shape(site);
   DEFINE("KEY_SPAN", "$", shape.key_span);
@@ -348,7 +218,7 @@ static launch define_for_tensor_cores(tn_writer *w, gpu_attention *a) {
   tn_include_tiles(w, a->instruction, 64, WIDEST_ON_HOPPER);
   tn_include(w, tn_embedded_attention_terms);
   stage_terms(w, a, shape);
-  define_expressions(w, a);
+  tn_define_attention_expressions(w, a);
   tn_include(w, tn_embedded_attention_tensor);
 
   launch how = {shape.own, 2 * shape.own, shape.tile_bytes, tn_format(w, "<%d, 64>", shape.own)};
@@ -362,18 +232,18 @@ static launch define_for_tensor_cores(tn_writer *w, gpu_attention *a) {
   return how;
 }
 
-static launch define_for_fma(tn_writer *w, const gpu_attention *a) {
+static launch define_for_fma(tn_writer *w, const tn_gpu_attention_call *a) {
   const tn_attention_site *site = &a->site;
   fma_shape shape = choose_fma_shape(w->gpu, site, is_forward(site));
   DEFINE("SIDE", "$", shape.side);
   DEFINE("TILE", "$", shape.tile);
   DEFINE("SPAN", "$", shape.span);
-  define_expressions(w, a);
+  tn_define_attention_expressions(w, a);
   tn_include(w, tn_embedded_attention_fma);
   return (launch){shape.tile, shape.side * shape.side, fma_shared_bytes(shape, is_forward(site)), ""};
 }
 
-static void write_decoding(tn_writer *w, const gpu_attention *a, launch how) {
+static void write_decoding(tn_writer *w, const tn_gpu_attention_call *a, launch how) {
   const tn_attention_site *site = &a->site;
   int64_t tiles = site->batch * site->key_heads * tn_ceil_div(site->heads / site->key_heads * site->queries, 64);
   int64_t key_tiles = tn_ceil_div(site->keys, 64), queries = site->batch * site->heads * site->queries;
@@ -399,11 +269,11 @@ static bool suits_copy_engine(const tn_gpu *gpu, const tn_attention_site *site, 
     if (operand->strides[axis] < 0) return false;
     reach += (double)operand->shape[axis] * (double)operand->strides[axis], elements *= (double)operand->shape[axis];
   }
-  return is_in_chunks(gpu, site, role) && operand->strides[TN_ROW] > 0 && site->at_launch[role].strides[TN_ROW] < 0 &&
-         TN_MAX(reach, elements) / 8 < INT32_MAX;
+  return tn_attention_in_chunks(gpu, site, role) && operand->strides[TN_ROW] > 0 &&
+         site->at_launch[role].strides[TN_ROW] < 0 && TN_MAX(reach, elements) / 8 < INT32_MAX;
 }
 
-static bool runs_persistently(const tn_gpu *gpu, const gpu_attention *a) {
+static bool runs_persistently(const tn_gpu *gpu, const tn_gpu_attention_call *a) {
   const tn_attention_site *site = &a->site;
   bool is_backward = site->form->pass == TN_ATTEND_BACKWARD;
   if (!a->instruction || !tn_is_async(a->instruction) || site->operands[TN_Q].dtype == TIN_FLOAT32 ||
@@ -430,8 +300,8 @@ static tn_formula *map_operand(tn_writer *w, const tn_attention_site *site, tn_a
   return F("&$", tn_take_tensor_map(w, map));
 }
 
-static void write_persistent_pass(tn_writer *w, const gpu_attention *a, pass which, tn_attention_role output, int other,
-                                  bool in_pairs, tn_formula *arguments) {
+static void write_persistent_pass(tn_writer *w, const tn_gpu_attention_call *a, pass which, tn_attention_role output,
+                                  int other, bool in_pairs, tn_formula *arguments) {
   const int64_t *shape = a->site.operands[output].shape;
   int64_t tiles = tn_ceil_div(shape[TN_ROW], PERSISTENT_ROWS),
           tasks = shape[TN_BATCH] * shape[TN_HEAD] * (in_pairs ? tn_ceil_div(tiles, 2) : tiles);
@@ -441,7 +311,7 @@ static void write_persistent_pass(tn_writer *w, const gpu_attention *a, pass whi
                       .blocks = TN_MIN(tasks, w->gpu->multiprocessors)});
 }
 
-static void write_persistent(tn_writer *w, const gpu_attention *a, tn_formula *notes) {
+static void write_persistent(tn_writer *w, const tn_gpu_attention_call *a, tn_formula *notes) {
   const tn_attention_site *site = &a->site;
   int64_t tasks = site->batch * (notes ? site->key_heads : site->heads) * tn_ceil_div(site->queries, PERSISTENT_ROWS);
   bool in_pairs = may_be_causal(site) && tasks > w->gpu->multiprocessors;
@@ -465,7 +335,7 @@ static void write_persistent(tn_writer *w, const gpu_attention *a, tn_formula *n
   write_persistent_pass(w, a, by_key_with_notes, TN_D_K, other, in_pairs, rest);
 }
 
-static void write_gradients(tn_writer *w, const gpu_attention *a, launch how) {
+static void write_gradients(tn_writer *w, const tn_gpu_attention_call *a, launch how) {
   write_pass(w, a, &by_query, TN_D_Q, how);
   if (!a->instruction) {
     write_pass(w, a, &by_key, TN_D_K, how);
@@ -479,13 +349,13 @@ static void write_gradients(tn_writer *w, const gpu_attention *a, launch how) {
 }
 
 void tn_gpu_attention(tn_writer *w, const tin_call_site *call) {
-  gpu_attention a = {0};
+  tn_gpu_attention_call a = {0};
   tn_read_attention(call, &a.site);
   if (!(a.expressions = tn_score_kernel_of(&a.site, &w->arena))) tn_give_up(w, TIN_ERR_MEMORY);
   a.instruction = instruction_for(w->gpu, &a.site);
   bool is_persistent = runs_persistently(w->gpu, &a);
   a.key_tile = is_persistent ? PERSISTENT_ROWS : 64;
-  define_sizes(w, &a);
+  tn_define_attention_sizes(w, &a);
   launch how = a.instruction ? define_for_tensor_cores(w, &a) : define_for_fma(w, &a);
   if (is_persistent)
     write_persistent(w, &a, how.notes);

@@ -16,7 +16,9 @@ template <class T> struct Stacked {
   static constexpr bool in_chunks = T::in_chunks;
   T operand;
   i32 batch, head;
-  __device__ auto at(i32 row, i32 column) const { return operand.of(batch, head + row / MOST_QUERIES).at(row % MOST_QUERIES, column); }
+  __device__ auto at(i32 row, i32 column) const {
+    return operand.of(batch, head + row / MOST_QUERIES).at(row % MOST_QUERIES, column);
+  }
 };
 
 template <class Q, class K, class V, class Out, class Peak, class LogTotal>
@@ -28,7 +30,8 @@ HELPER void attend_to_split(u32 task, u8 *shared, Place at, Q q, K k, V v, Out o
   at.batch = matrix / KEY_HEADS, at.head = matrix % KEY_HEADS * SHARING;
   copy_tile<128, KEY_WIDTH>(queries, Stacked<Q>{q, at.batch, at.head}, first, Rows{FEW_ROWS, true});
   QueryBlock<64, 64> block(at, queries.base + 64 * KEY_SPAN * ELEMENT_BYTES);
-  const Range band = keys_in_band(at, 0, MOST_QUERIES), own = {max(band.first, split * per_split), min(band.end, (split + 1) * per_split)};
+  const Range band = keys_in_band(at, 0, MOST_QUERIES),
+              own = {max(band.first, split * per_split), min(band.end, (split + 1) * per_split)};
   block.sight = trimmed(own, 64, at, SHARING, {0, MOST_QUERIES}, false);
   block.copy_stage(k, v, block.sight.first);
 
@@ -68,8 +71,8 @@ HELPER void attend_to_split(u32 task, u8 *shared, Place at, Q q, K k, V v, Out o
   await_copies<0>();
 
   if constexpr (SPLITS == 1)
-    return softmax.finish(outputs, FEW_ROWS, first, Stacked<Out>{out, at.batch, at.head}, Stacked<Peak>{peak, at.batch, at.head},
-                                    Stacked<LogTotal>{log_total, at.batch, at.head});
+    return softmax.finish(outputs, FEW_ROWS, first, Stacked<Out>{out, at.batch, at.head},
+                          Stacked<Peak>{peak, at.batch, at.head}, Stacked<LogTotal>{log_total, at.batch, at.head});
   EACH (half, 2) {
     const i32 row = first + sum_row(2 * half);
     const f32 total = row_sum(softmax.totals[half]);
@@ -77,7 +80,8 @@ HELPER void attend_to_split(u32 task, u8 *shared, Place at, Q q, K k, V v, Out o
     Share &share = ((Share *)shares)[((i64)matrix * FEW_ROWS + row) * SPLITS + split];
     if (lane() % 4 == 0) share.peak = softmax.peaks[half], share.total = total;
 #pragma unroll
-    for (i32 i = 2 * half; i < VALUE_SPAN / 2; i += 4) *(float2 *)&share.outputs[sum_column(i)] = {outputs[i], outputs[i + 1]};
+    for (i32 i = 2 * half; i < VALUE_SPAN / 2; i += 4)
+      *(float2 *)&share.outputs[sum_column(i)] = {outputs[i], outputs[i + 1]};
   }
 }
 
@@ -88,7 +92,8 @@ HELPER void join_splits(u32 task, u8 *, Place, Q, K, V, Out out, Peak peak, LogT
   const i32 query = task % MOST_QUERIES, head = task / MOST_QUERIES % HEADS, batch = task / MOST_QUERIES / HEADS;
   f32 outputs[SPLITS];
   EACH (i, SPLITS) outputs[i] = shares[i].outputs[threadIdx.x];
-  const f32 own_peak = lane() < SPLITS ? shares[lane()].peak : HIDDEN, own_total = lane() < SPLITS ? shares[lane()].total : 0;
+  const f32 own_peak = lane() < SPLITS ? shares[lane()].peak : HIDDEN,
+            own_total = lane() < SPLITS ? shares[lane()].total : 0;
   f32 highest = own_peak;
   EACH (i, 5) highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1 << i));
   const f32 shrink = shrinking(own_peak, highest);

@@ -6,7 +6,8 @@
  *
  * The text before this has tiles.cu, and defines the sizes, SCALE, CAP and Heads. */
 
-constexpr i32 AHEAD = WIDTH <= 64 ? 4 : 2, WARPS = THREADS / 32, RUNS = WIDTH / 32; /* a lane has 8 features of each run of 32 */
+constexpr i32 AHEAD = WIDTH <= 64 ? 4 : 2, WARPS = THREADS / 32,
+              RUNS = WIDTH / 32; /* a lane has 8 features of each run of 32 */
 #define HIDDEN (-__int_as_float(0x7f800000))
 
 /* Of a softmax over some of the keys. */
@@ -48,7 +49,8 @@ template <i32 COUNT, class Take> HELPER void join(const Share *shares, Take take
   }
 }
 
-HELPER void attend_in_cluster(u8 *shared, Heads q, Heads k, Heads v, const i32 *rows, i64 by_batch, i64 by_key, i32 n_keys, u16 *out) {
+HELPER void attend_in_cluster(u8 *shared, Heads q, Heads k, Heads v, const i32 *rows, i64 by_batch, i64 by_key,
+                              i32 n_keys, u16 *out) {
   const i32 split = blockIdx.x % SPLITS, first_head = blockIdx.x / SPLITS % (HEADS / OWN_HEADS) * OWN_HEADS;
   const i32 batch = blockIdx.x / SPLITS / (HEADS / OWN_HEADS), warp = threadIdx.x / 32, own = lane() / 4;
   const i32 start = (warp * SPLITS + split) * 16, stride = WARPS * SPLITS * 16;
@@ -78,7 +80,8 @@ HELPER void attend_in_cluster(u8 *shared, Heads q, Heads k, Heads v, const i32 *
     prefetch(first + AHEAD * stride);
     f32 scores[4] = {};
     EACH (i, 2 * RUNS)
-      mma(scores, {keys[0][2 * i], keys[1][2 * i], keys[0][2 * i + 1], keys[1][2 * i + 1]}, queries[2 * i], queries[2 * i + 1]);
+      mma(scores, {keys[0][2 * i], keys[1][2 * i], keys[0][2 * i + 1], keys[1][2 * i + 1]}, queries[2 * i],
+          queries[2 * i + 1]);
     EACH (i, 4) {
       const f32 score = CAP != 0 ? CAP * tanhf(scores[i] * (SCALE / (CAP != 0 ? CAP : 1))) : scores[i] * SCALE;
       scores[i] = at[i / 2] < N_ROWS ? score : HIDDEN;
@@ -93,7 +96,9 @@ HELPER void attend_in_cluster(u8 *shared, Heads q, Heads k, Heads v, const i32 *
     }
     const u32 weights[2] = {transposed(narrow_pair(scores[0], scores[1])), transposed(narrow_pair(scores[2], scores[3]))};
     EACH (i, 2 * RUNS)
-      mma(sums[i], {transposed(values[0][2 * i]), transposed(values[0][2 * i + 1]), transposed(values[1][2 * i]), transposed(values[1][2 * i + 1])},
+      mma(sums[i],
+          {transposed(values[0][2 * i]), transposed(values[0][2 * i + 1]), transposed(values[1][2 * i]),
+           transposed(values[1][2 * i + 1])},
           weights[0], weights[1]);
   }
 
@@ -103,7 +108,9 @@ HELPER void attend_in_cluster(u8 *shared, Heads q, Heads k, Heads v, const i32 *
     EACH (i, 3) totals[h] += __shfl_xor_sync(~0u, totals[h], 4 << i);
     if (head >= OWN_HEADS) continue;
     if (own == 0) of_warps[warp].peaks[head] = peaks[h], of_warps[warp].totals[head] = totals[h];
-    EACH (word, 4 * RUNS) of_warps[warp].sums[head][word / 4 * 32 + own / 2 * 8 + word % 4 * 2 + own % 2] = sums[word / 2][word % 2 * 2 + h];
+    EACH (word, 4 * RUNS)
+      of_warps[warp].sums[head][word / 4 * 32 + own / 2 * 8 + word % 4 * 2 + own % 2] =
+          sums[word / 2][word % 2 * 2 + h];
   }
   BARRIER();
   const auto finish = [&](i32 head, i32 feature, f32, f32 total, f32 sum) {

@@ -15,7 +15,8 @@ template <i32 SPAN, class T> struct Mapped {
   template <i32 LINES> __device__ void copy(Tile<LINES, true> tile, i32 batch, i32 head, i32 row, Barrier full) const {
     EACH (panel, SPAN / PANEL)
       EACH (box, LINES / 64)
-        copy_box<1>(tile.at(64 * box, panel * PANEL), map, panel * PANEL, row + 64 * box, operand.offset(batch, head) / CHUNK, full);
+        copy_box<1>(tile.at(64 * box, panel * PANEL), map, panel * PANEL, row + 64 * box,
+                    operand.offset(batch, head) / CHUNK, full);
   }
 };
 
@@ -81,7 +82,8 @@ template <i32 OWN_BYTES, i32 OTHER_BYTES, i32 FEWEST> struct Pipeline {
     }
   }
 
-  template <i32 N_HEADS, class Produce, class Consume> __device__ void run(i32 batch, i32 rows, Produce produce, Consume consume) {
+  template <i32 N_HEADS, class Produce, class Consume>
+  __device__ void run(i32 batch, i32 rows, Produce produce, Consume consume) {
     if (group == GROUPS) {
       become_producer();
       if (threadIdx.x % 128 == 0) for_each_task<N_HEADS>(batch, rows, produce);
@@ -111,7 +113,8 @@ HELPER void attend_persistently(u32, u8 *shared, Place at, Q q, K k, V v, Out ou
 #pragma unroll 1
     for (i32 key = sight.first; key < sight.end + OTHER; key += OTHER) {
       if (key < sight.end) p.others.template fill<OTHER>(Mapped<KEY_SPAN, K>{k, k_map}, batch, head / SHARING, key);
-      if (key > sight.first) p.others.template fill<OTHER>(Mapped<VALUE_SPAN, V>{v, v_map}, batch, head / SHARING, key - OTHER);
+      if (key > sight.first)
+        p.others.template fill<OTHER>(Mapped<VALUE_SPAN, V>{v, v_map}, batch, head / SHARING, key - OTHER);
     }
   };
   p.template run<HEADS>(BATCH, QUERIES, produce, [&](i32 batch, i32 head, i32 first) {
@@ -169,10 +172,12 @@ template <i32 LINES> struct Pair {
   }
 };
 
-template <i32 OTHER, class Q, class K, class V, class Out, class Peak, class LogTotal, class Dots, class Gradient, class DQ>
-HELPER void differentiate_queries_persistently(u32, u8 *shared, Place at, Q q, K k, V v, Out out, Peak peak, LogTotal log_total,
-                                               Dots dots, Gradient d_out, DQ d_q, void *notes, const TensorMap *q_map,
-                                               const TensorMap *k_map, const TensorMap *v_map, const TensorMap *d_out_map) {
+template <i32 OTHER, class Q, class K, class V, class Out, class Peak, class LogTotal, class Dots, class Gradient,
+          class DQ>
+HELPER void differentiate_queries_persistently(u32, u8 *shared, Place at, Q q, K k, V v, Out out, Peak peak,
+                                               LogTotal log_total, Dots dots, Gradient d_out, DQ d_q, void *notes,
+                                               const TensorMap *q_map, const TensorMap *k_map, const TensorMap *v_map,
+                                               const TensorMap *d_out_map) {
   Pipeline<Pair<OWN>::BYTES, Pair<OTHER>::BYTES, 3> p(shared);
   const auto produce = [&](i32 batch, i32 head, i32 first) {
     at.batch = batch, at.head = head;
@@ -248,8 +253,10 @@ HELPER void differentiate_keys_persistently(u32, u8 *shared, Place at, Q q, K k,
     for (u32 trip = 0; trip < TILES_OF(sight.end - sight.first, OTHER) * SHARING; trip++)
       p.others.fill(Pair<OTHER>::BYTES + NOTE_BYTES, [&](u32 slot, Barrier full) {
         const i32 head = at.head + trip % SHARING, query = sight.first + trip / SHARING * OTHER;
-        Pair<OTHER>(slot).copy(Mapped<KEY_SPAN, Q>{q, q_map}, Mapped<VALUE_SPAN, Gradient>{d_out, d_out_map}, batch, head, query, full);
-        copy_bytes(slot + Pair<OTHER>::BYTES, (const Note *)notes + (i64)(batch * HEADS + head) * NOTED + query, NOTE_BYTES, full);
+        Pair<OTHER>(slot).copy(Mapped<KEY_SPAN, Q>{q, q_map}, Mapped<VALUE_SPAN, Gradient>{d_out, d_out_map}, batch,
+                               head, query, full);
+        copy_bytes(slot + Pair<OTHER>::BYTES, (const Note *)notes + (i64)(batch * HEADS + head) * NOTED + query,
+                   NOTE_BYTES, full);
       });
   };
   p.template run<KEY_HEADS>(BATCH, KEYS, produce, [&](i32 batch, i32 key_head, i32 first) {
@@ -268,7 +275,8 @@ HELPER void differentiate_keys_persistently(u32, u8 *shared, Place at, Q q, K k,
       multiply<KEY_SPAN>(weights, own.first, p.group * 64, other.first, false);
       multiply<VALUE_SPAN>(d_products, own.second, p.group * 64, other.second, false);
       await_products<0>(), pin(weights), pin(d_products);
-      differentiate_scores(Scores<true>{at}, (const Note *)(shared + (slot + other.BYTES - p.own.base)), weights, d_products);
+      differentiate_scores(Scores<true>{at}, (const Note *)(shared + (slot + other.BYTES - p.own.base)), weights,
+                           d_products);
       narrow(weight_parts, weights), narrow(gradient_parts, d_products);
       multiply(value_sums, weight_parts, other.second.transposed(), true);
       multiply(key_sums, gradient_parts, other.first.transposed(), true);

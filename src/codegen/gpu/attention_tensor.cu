@@ -101,7 +101,8 @@ template <bool BY_KEY> struct Scores {
   __device__ i32 key(i32 i) const { return at.key + (BY_KEY ? sum_row(i) : sum_column(i)); }
   __device__ bool hides(i32 i) const { return is_hidden(at, query(i), key(i)); }
   __device__ bool hides_any(i32 columns) const {
-    return is_hidden(at, at.query + (BY_KEY ? columns : 64) - 1, at.key) || is_hidden(at, at.query, at.key + (BY_KEY ? 64 : columns) - 1);
+    return is_hidden(at, at.query + (BY_KEY ? columns : 64) - 1, at.key) ||
+           is_hidden(at, at.query, at.key + (BY_KEY ? 64 : columns) - 1);
   }
 
   __device__ Place place(i32 i) const {
@@ -230,7 +231,8 @@ struct Softmax {
     const f32 whole[2] = {row_sum(totals[0]), row_sum(totals[1])};
     write<VALUE_WIDTH>(out, rows, first, outputs, normalizing(whole[0]), normalizing(whole[1]));
     const i32 half = lane() % 2, row = first + sum_row(2 * half);
-    if (lane() % 4 < 2 && row < rows) save_row(peak, log_total, row, half ? peaks[1] : peaks[0], half ? whole[1] : whole[0]);
+    if (lane() % 4 < 2 && row < rows)
+      save_row(peak, log_total, row, half ? peaks[1] : peaks[0], half ? whole[1] : whole[0]);
   }
 };
 
@@ -305,7 +307,8 @@ template <class Peak, class LogTotal> HELPER Note note_of(Peak peak, LogTotal lo
 
 /* Works out the notes of a thread's two queries, and saves them and their dots. */
 template <class Out, class Peak, class LogTotal, class Dots, class Gradient>
-HELPER void take_notes(Note (&mine)[2], Place at, Out out, Peak peak, LogTotal log_total, Dots dots, Gradient d_out, void *notes) {
+HELPER void take_notes(Note (&mine)[2], Place at, Out out, Peak peak, LogTotal log_total, Dots dots, Gradient d_out,
+                       void *notes) {
   EACH (half, 2) {
     const i32 row = min(at.query + sum_row(2 * half), QUERIES - 1);
     mine[half] = note_of(peak, log_total, at, row, row_dot(out.of(at.batch, at.head), d_out.of(at.batch, at.head), row));
@@ -379,7 +382,9 @@ template <i32 OWN, i32 OTHER> struct KeyBlock {
   }
 
   __device__ Tile<OTHER, true> queries(i32 trip) const { return {stages + trip % 2 * STAGE_BYTES}; }
-  __device__ Tile<OTHER, true> gradients(i32 trip) const { return {queries(trip).base + OTHER * KEY_SPAN * ELEMENT_BYTES}; }
+  __device__ Tile<OTHER, true> gradients(i32 trip) const {
+    return {queries(trip).base + OTHER * KEY_SPAN * ELEMENT_BYTES};
+  }
   __device__ u32 notes(i32 trip) const { return gradients(trip).base + OTHER * VALUE_SPAN * ELEMENT_BYTES; }
 
   __device__ Scores<true> scores(i32 trip) const {
@@ -433,7 +438,8 @@ HELPER void differentiate_keys(u32 task, u8 *shared, Place at, Q q, K k, V v, Gr
     block.copy_stage(q, d_out, notes, trip + 1);
     await_products<0>(), pin(weights);
     if (OF_KEYS) pin(d_products);
-    differentiate_scores(block.scores(trip), (const Note *)(shared + (block.notes(trip) - keys.base)), weights, d_products);
+    differentiate_scores(block.scores(trip), (const Note *)(shared + (block.notes(trip) - keys.base)), weights,
+                         d_products);
     block.copy_terms(trip + 1);
     narrow(weight_parts, weights), narrow(gradient_parts, d_products);
     if (OF_VALUES) multiply(value_sums, weight_parts, block.gradients(trip).transposed(), true);

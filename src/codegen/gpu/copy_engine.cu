@@ -38,7 +38,8 @@ struct Barrier {
 HELPER void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 /* Starts to copy a box to the same place in each of the cluster's SHARERS blocks. What is outside the matrix is 0. */
-template <i32 SHARERS> HELPER void copy_box(u32 to, const TensorMap *map, i32 element, i32 line, i32 offset, Barrier full) {
+template <i32 SHARERS>
+HELPER void copy_box(u32 to, const TensorMap *map, i32 element, i32 line, i32 offset, Barrier full) {
   if constexpr (SHARERS == 1)
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes "
                  "[%0], [%1, {%2, %3, %4}], [%5];"

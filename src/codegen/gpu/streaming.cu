@@ -40,17 +40,23 @@ struct Fragment {
   f32 at[4];
 
   /* Each thread gives the same four positions along K of its two rows, and of column lane() / 4. */
-  __device__ void add(uint2 upper, uint2 lower, uint2 column) { mma(at, {upper.x, lower.x, upper.y, lower.y}, column.x, column.y); }
+  __device__ void add(uint2 upper, uint2 lower, uint2 column) {
+    mma(at, {upper.x, lower.x, upper.y, lower.y}, column.x, column.y);
+  }
 
   __device__ void add_ones(uint2 column) {
     const u32 ones = narrow_pair(1, 1);
     add({ones, ones}, {ones, ones}, column);
   }
 
-  __device__ void add_scaled(Fragment other, f32 upper, f32 lower) { EACH (i, 4) at[i] += other.at[i] * (i < 2 ? upper : lower); }
+  __device__ void add_scaled(Fragment other, f32 upper, f32 lower) {
+    EACH (i, 4) at[i] += other.at[i] * (i < 2 ? upper : lower);
+  }
 
   /* Of the thread's column `i` alone, into its first. */
-  __device__ void add_column(Fragment other, i32 i, f32 upper, f32 lower) { at[0] += other.at[i] * upper, at[2] += other.at[2 + i] * lower; }
+  __device__ void add_column(Fragment other, i32 i, f32 upper, f32 lower) {
+    at[0] += other.at[i] * upper, at[2] += other.at[2 + i] * lower;
+  }
 
   __device__ void join_columns() {
     EACH (i, 4) at[i % 2 * 2] += __shfl_xor_sync(~0u, at[i % 2 * 2], 1 + i / 2);

@@ -73,7 +73,8 @@ template <i32 LINES, bool ALONG_K> struct Tile {
   /* How wgmma is told of the part that starts at `row` and `k`. An address's high bits name a block of a cluster. */
   __device__ u64 descriptor(u32 row, u32 k) const {
     const u64 between_panels = ALONG_K ? 1 : LINES * 128 / 16, between_eight_lines = 1024 / 16, swizzle = 1;
-    const u32 start = (base % (1 << 18) / 16 | between_panels << 16) + (ALONG_K ? Tile{0}.at(row, k) : Tile{0}.at(k, row)) / 16;
+    const u32 start =
+        (base % (1 << 18) / 16 | between_panels << 16) + (ALONG_K ? Tile{0}.at(row, k) : Tile{0}.at(k, row)) / 16;
     return start | between_eight_lines << 32 | swizzle << 62;
   }
 
