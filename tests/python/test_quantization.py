@@ -203,3 +203,12 @@ def test_a_product_with_packed_codes_leaves_its_rows_dense(capfd):
     with Context(DEBUG=2, DYNAMIC=0):
         (x @ weight.T).softmax().realize()
     assert "contraction_16_512_" in capfd.readouterr().err
+
+
+def test_sizes_with_large_bounds_take_little_scratch():
+    a, b = draw_codes(np.int8, 2, 3, 5, 64), draw_codes(np.int8, 600, 64)
+    sizes = [Variable(name, 1, 4096).bind(size) for name, size in zip("ijk", a.shape, strict=False)]
+    with Context(INTERPRET=0):
+        rows = Tensor(a).realize()[:1, :1, :1].expand(*sizes, 64) ^ Tensor(a[0, 0, 1]).realize()
+        result = rows.contiguous().matmul(Tensor(b).realize().T, dtype=dtypes.int32).numpy()
+    assert_array_equal(result, np.broadcast_to((a[0, 0, 0] ^ a[0, 0, 1]).astype(int) @ b.T, (2, 3, 5, 600)))

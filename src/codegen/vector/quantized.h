@@ -53,11 +53,27 @@ static inline int64_t tn_panel_vectors(const tn_quantized_gemm *gemm) {
   return tn_packed_words(gemm) * gemm->tile_vectors;
 }
 
+/* In words. A packed row has room for a vector that spills past its end. */
+static inline int64_t tn_row_stride(const tn_quantized_gemm *gemm) {
+  return tn_spread_stride(tn_packed_words(gemm) + TN_CACHE_LINE / 4);
+}
+
 /* instructions.c. The quickest for columns of such codes, and so many rows and terms of each sum. */
 const tn_matrix_instruction *tn_choose_byte_instruction(const tn_cpu *cpu, tn_code_range columns, int64_t rows,
                                                         int64_t depth);
 /* quantized_plan.c. The cost is infinite if the kernel is no such contraction. */
 tn_quantized_gemm tn_plan_quantized(tn_writer *w, const tin_kernel *kernel);
+
+/* quantized_rows.c */
+
+/* Packs the tile of rows from `m`. */
+void tn_pack_tile(tn_writer *w, tn_simd *task, const tn_quantized_gemm *gemm, tn_formula *m, tn_formula *tile);
+/* Writes a phase that packs all the tiles to shared scratch, and gives that. */
+tn_formula *tn_write_row_packing(tn_writer *w, const tin_kernel *kernel, const tn_quantized_gemm *gemm,
+                                 tn_nest *batches);
+/* The tile from row `m` among `all` those. */
+tn_formula *tn_find_tile(tn_writer *w, const tn_simd *task, const tn_quantized_gemm *gemm, tn_formula *all,
+                         tn_formula *batch, tn_formula *m);
 
 /* unpack.c: reads one vector of columns along the whole depth. */
 

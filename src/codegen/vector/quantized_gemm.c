@@ -29,127 +29,6 @@ typedef struct quantized_task {
   tn_formula *totals[TN_FEW_ROWS], *sums[TN_FEW_ROWS][TN_WORD_CODES], *column_sum, *group;
 } quantized_task;
 
-static tn_formula *side_extent(tn_writer *w, quantized_task *t, const tn_coded_side *side) {
-  return tn_nest_extent(w, &t->at.first, &side->side.nest, I64);
-}
-
-/* Rows. */
-
-/* A term that is the same in all columns, as a scalar. */
-static tn_formula *scalar_term(tn_writer *w, tn_simd *at, int expr, tin_dtype dtype, const char *absent) {
-  if (expr < 0) return F(absent);
-  return tn_convert(w, dtype, at->first.kernel->exprs[expr].dtype, tn_value_at(w, &at->first, expr));
-}
-
-static tn_formula *zero_point(tn_writer *w, tn_simd *at, const tn_coded_side *side) {
-  return F("(u32)$ + $", scalar_term(w, at, side->factor.zero, TIN_INT32, "0"), side->bias);
-}
-
-/* The rows' codes with their bias, or their floats. Lanes past the end are 0. */
-static tn_formula *row_values(tn_writer *w, const tn_quantized_gemm *gemm, tn_simd *at) {
-  const tn_quantized *factor = &gemm->rows.factor;
-  tin_dtype dtype = gemm->instruction ? TIN_INT32 : TIN_FLOAT32;
-  tn_formula *values = tn_simd_value(w, at, gemm->instruction ? factor->codes : gemm->rows.side.operand);
-  if (gemm->instruction && factor->predicate >= 0) {
-    tn_formula *zero = tn_simd_splat(w, at, dtype, scalar_term(w, at, factor->zero, dtype, "0"));
-    values = tn_simd_select(w, at, dtype, tn_simd_value(w, at, factor->predicate), values, zero);
-  }
-  values = F("$ + $", values, gemm->rows.bias);
-  if (at->mask) values = tn_simd_select(w, at, dtype, at->mask, values, tn_simd_splat(w, at, dtype, F("0")));
-  return tn_constant(w, "values", tn_simd_type(at, dtype), values);
-}
-
-static void write_row_terms(tn_writer *w, const quantized_task *t, tn_simd *at, tn_formula *terms, tn_formula *sums) {
-  const tn_quantized_gemm *gemm = t->gemm;
-  LET(zero, U32, "$", zero_point(w, at, &gemm->rows));
-  LET(sum, U32, "$ - $ * $", tn_simd_reduce(w, at, TIN_OP_ADD, TIN_INT32, sums), zero,
-      gemm->depth.size / gemm->n_groups);
-  DO("$[0] = -$ * $", terms, sum, gemm->flags & TN_HAS_COLUMN_ZERO ? F("1") : zero_point(w, at, &gemm->columns));
-  DO("$[1] = $", terms, zero);
-  if (!(gemm->flags & TN_HAS_SCALES)) return;
-  LET(scale, F32, "$", scalar_term(w, at, gemm->rows.factor.scale, TIN_FLOAT32, "1"));
-  DO("((f32 *)$)[2] = $", terms, scale);
-  DO("((f32 *)$)[3] = $ * (i32)$", terms, gemm->columns.factor.subtracts_offset ? F("-$", scale) : scale, sum);
-}
-
-/* Each run along the axis of the words is padded with zeros to whole words, and may spill onto what comes next. */
-static void pack_row(tn_writer *w, const quantized_task *t, tn_formula *row, tn_formula *array) {
-  const tn_quantized_gemm *gemm = t->gemm;
-  const tn_nest *depth = &gemm->depth;
-  tn_simd at = tn_simd_along(w, &t->at, tn_last_axis(depth), gemm->lanes);
-  tn_simd_locate(w, &at, &gemm->rows.side.nest, row);
-  tn_type element = gemm->instruction ? tn_type_of(TIN_INT8) : F32;
-  VAR(to, tn_pointer_to(element), "($ *)$", element, array);
-  const tn_quantized *factor = &gemm->rows.factor;
-  int needed[] = {gemm->instruction ? factor->codes : gemm->rows.side.operand, factor->predicate};
-  tn_roots roots = {needed, 1 + (gemm->instruction && factor->predicate >= 0)};
-  tn_box box = tn_find_block(w, &at, depth, F("0"));
-  for (int i = 0; i < gemm->n_group_axes; i++) tn_open_loop(w, &at, &depth->loops[i], &box);
-  VAR(sums, tn_simd_type(&at, TIN_INT32), "$", tn_simd_splat(w, &at, TIN_INT32, F("0")));
-  SCOPE {
-    tn_simd within = tn_simd_copy(w, &at);
-    tn_loop run = depth->loops[depth->count - 1];
-    run.step = gemm->lanes;
-    /* A short run is one vector, whose masks the loops around it can share. */
-    tn_formula *counter = run.block <= run.step ? tn_open_loop(w, &within, &run, &box) : NULL;
-    uint32_t left = 0;
-    for (int i = gemm->n_group_axes; i < depth->count - !!counter; i++) left |= 1u << depth->loops[i].axis;
-    for (int i = gemm->n_group_axes; i < depth->count - 1; i++) {
-      tn_simd_hoist(w, &within, roots, left);
-      tn_open_loop(w, &within, &depth->loops[i], &box);
-      left &= ~(1u << depth->loops[i].axis);
-    }
-    SCOPE {
-      if (!counter) counter = tn_open_loop(w, &within, &run, &box);
-      tn_formula *values = row_values(w, gemm, &within);
-      DO("store<$>($ + $, $)", ((tn_type){element.dtype, gemm->lanes}), to, counter, values);
-      if (gemm->instruction) DO("$ += $", sums, values);
-    }
-    DO("$ += $", to, tn_round_up(run.block, TN_WORD_CODES));
-  }
-  if (!gemm->instruction) return;
-  write_row_terms(w, t, &at, F("(u32 *)$", to), sums);
-  DO("$ += $", to, 4 * TN_GROUP_TERMS);
-}
-
-/* Rows that only fill up a tile are multiplied and dropped. Left as they were, they might hold slow subnormals. */
-static void pack_tile(tn_writer *w, quantized_task *t, tn_formula *m, tn_formula *tile) {
-  NOTE("pack rows");
-  LET(count, I64, "min($, $ - $)", t->gemm->tile_rows, side_extent(w, t, &t->gemm->rows), m);
-  FOR (row, I64, 0, count, 1)
-    pack_row(w, t, tn_let(w, I64, F("$ + $", m, row)), F("$ + $ * $", tile, row, t->row_words));
-  IF ("$ < $", count, t->gemm->tile_rows)
-    DO("memset($ + $ * $, 0, ($ - $) * $)", tile, count, t->row_words, t->gemm->tile_rows, count, 4 * t->row_words);
-}
-
-static int64_t count_tiles(const tn_quantized_gemm *gemm) {
-  return tn_ceil_div(gemm->rows.side.nest.size, gemm->tile_rows);
-}
-
-static tn_formula *find_tile(tn_writer *w, const quantized_task *t, tn_formula *all, tn_formula *batch, tn_formula *m) {
-  tn_iteration at = tn_iteration_copy(w, &t->at.first);
-  int64_t unit = t->gemm->tile_rows;
-  tn_formula *rows = tn_nest_extent(w, &at, &t->gemm->rows.side.nest, I64);
-  return F("$ + ($ * (($ + $) / $ * $) + $) * $", all, batch, rows, unit - 1, unit, unit, m, t->row_words);
-}
-
-static tn_formula *write_row_packing(tn_writer *w, const tin_kernel *kernel, quantized_task *t, tn_nest *batches) {
-  const tn_quantized_gemm *gemm = t->gemm;
-  int64_t tiles = count_tiles(gemm);
-  tn_gemm_side rows = gemm->rows.side;
-  rows.block = tn_even_block(tiles, 4 * TN_TASK_COST / t->row_words / gemm->tile_rows, 1) * gemm->tile_rows;
-  tn_formula *all = tn_take_shared(w, U32, batches->size * tiles * gemm->tile_rows * t->row_words);
-  t->at = tn_begin_phase(w, kernel);
-  tn_formula *blocks = tn_count_ranges(w, &t->at, &rows);
-  tn_open_tasks(w, batches->size * tn_ceil_div(rows.nest.size, rows.block),
-                F("$ * $", tn_count_blocks_in_use(w, &t->at, batches), blocks));
-  LET(batch, I64, "(u64)$ / $", w->phase->task, blocks);
-  tn_interval range = tn_find_range(w, &t->at, &rows, "row", F("1"));
-  tn_open_block(w, &t->at, batches, batch);
-  FOR (m, I64, range.start, range.end, gemm->tile_rows) pack_tile(w, t, m, find_tile(w, t, all, batch, m));
-  return all;
-}
-
 /* Columns. */
 
 static tn_formula *zeros(tn_writer *w, tn_type type) { return F("splat<$>(0)", type); }
@@ -444,7 +323,7 @@ static void write_tasks(tn_writer *w, const tin_kernel *kernel, quantized_task *
   const tn_gemm_side *rows = &gemm->rows.side, *columns = &gemm->columns.side;
   tn_nest batches = tn_nest_over(kernel, gemm->batch, -1);
   tn_cut_nest(kernel, &batches, 1);
-  tn_formula *packed = gemm->packs_rows_first ? write_row_packing(w, kernel, t, &batches) : NULL;
+  tn_formula *packed = gemm->packs_rows_first ? tn_write_row_packing(w, kernel, gemm, &batches) : NULL;
 
   t->at = tn_begin_phase(w, kernel);
   tn_formula *row_blocks = tn_count_ranges(w, &t->at, rows);
@@ -471,9 +350,9 @@ static void write_tasks(tn_writer *w, const tin_kernel *kernel, quantized_task *
   if (has_tiles) DO("configure_tiles()");
   FOR (m, I64, t->rows.start, t->rows.end, gemm->tile_rows) {
     if (packed)
-      t->tile = tn_constant(w, "tile", tn_pointer_to(U32), find_tile(w, t, packed, batch, m));
+      t->tile = tn_constant(w, "tile", tn_pointer_to(U32), tn_find_tile(w, &t->at, gemm, packed, batch, m));
     else
-      pack_tile(w, t, m, t->tile);
+      tn_pack_tile(w, &t->at, gemm, m, t->tile);
     tn_sums sums = all;
     sums.row_range = tn_declare_interval(w, "row", m, gemm->tile_rows, t->rows.end);
     if (gemm->stores_transposed) sums.array = F("$ + ($ - $) * $", all.array, m, t->rows.start, all.stride);
@@ -494,7 +373,7 @@ bool tn_write_quantized(tn_writer *w, const tin_kernel *kernel) {
   if (gemm.cost == INFINITY) return false;
   quantized_task t = {&gemm, .type = {TIN_UINT32, gemm.lanes}};
   t.group_words = tn_group_words(&gemm);
-  t.row_words = tn_spread_stride(tn_packed_words(&gemm) + TN_CACHE_LINE / 4); /* with room for a spill */
+  t.row_words = tn_row_stride(&gemm);
   (kernel->only_packs ? write_packing : write_tasks)(w, kernel, &t);
   return true;
 }

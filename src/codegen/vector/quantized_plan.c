@@ -5,10 +5,11 @@
 #include "codegen/vector/quantized.h"
 
 enum {
-  FEW_FLOAT_ROWS = 8, /* that are quicker without panels, though they take several passes */
-  SHORT_ROWS = 32,
-  TYPICAL_ROWS = 512, /* at most, where their number is symbolic */
-  MOST_COLUMNS = 512, /* of a task */
+  FEW_FLOAT_ROWS = 8,           /* that are quicker without panels, though they take several passes */
+  SHORT_ROWS = 32,              /* for which a tile's padding matters */
+  TYPICAL_ROWS = 512,           /* at most, where their number is symbolic */
+  MOST_PACKED_BYTES = 64 << 20, /* of all the rows */
+  MOST_COLUMNS = 512,           /* of a task */
 };
 
 /* The product under the kernel's only REDUCE, or NULL. */
@@ -179,16 +180,18 @@ static void choose_blocks(const tn_cpu *cpu, const tin_kernel *kernel, tn_quanti
   int64_t m = rows->nest.size, n = columns->nest.size, batch = tn_count_points(kernel, gemm->batch);
   if (rows->nest.is_symbolic) m = TN_MIN(m, TYPICAL_ROWS);
   int64_t bytes = 4 * tn_packed_words(gemm);
-  int64_t tasks = tn_ceil_div((int64_t)TN_MAX(TN_MIN(work / TN_TASK_COST, 32.0 * cpu->threads), 1), batch);
+  int64_t tasks = (int64_t)TN_MAX(TN_MIN(work / TN_TASK_COST, 32.0 * cpu->threads), 1);
+  if (!tn_nest_over(kernel, gemm->batch, -1).is_symbolic) tasks = tn_ceil_div(tasks, batch);
   int64_t room = TN_MIN(cpu->cache_bytes / 2 / bytes, MOST_COLUMNS);
   bool is_tall = gemm->has_panels && n <= room && m >= 4 * n;
-  bool rows_stay = m * bytes <= cpu->cache_bytes / 2;
+  /* Scratch memory is reserved for the upper bounds of symbolic sizes. */
+  gemm->packs_rows_first = !is_tall && (double)batch * (double)rows->nest.size * (double)bytes <= MOST_PACKED_BYTES;
+  bool rows_stay = gemm->packs_rows_first && m * bytes <= cpu->cache_bytes / 2;
   int64_t widest = !gemm->has_panels ? TN_MIN(n / tasks, MOST_COLUMNS)
                    : is_tall         ? n + columns->panel
                    : rows_stay       ? columns->panel
                                      : TN_MIN(room, n / cpu->threads);
   columns->block = tn_even_block(n, widest, columns->panel);
-  gemm->packs_rows_first = !is_tall;
 
   /* Threads that share out the rows of a block each unpack its columns. */
   int64_t column_blocks = tn_ceil_div(n, columns->block), unit = gemm->tile_rows;
