@@ -281,7 +281,8 @@ static bool runs_persistently(const tn_gpu *gpu, const tn_gpu_attention_call *a)
     return false;
   bool suits = is_backward ? widest(site) <= WIDEST && suits_copy_engine(gpu, site, TN_D_OUT) : is_forward(site);
   /* Several small blocks on a multiprocessor hide more of a short task's start and end. */
-  suits &= widest(site) > 64 || (site->keys >= 1024 && !site->is_symbolic) || site->keys > 1024;
+  suits &=
+      widest(site) > 64 || site->keys > 1024 || (site->keys == 1024 && !(site->is_symbolic && may_be_causal(site)));
   for (int role = TN_Q; role <= TN_V; role++) suits &= suits_copy_engine(gpu, site, role);
   for (int i = 0; i < site->form->n_terms; i++) suits &= !gains_by_stage(a, i);
   return suits;
