@@ -47,6 +47,8 @@ class Harvest(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
+        if "batch_norm" in op.__name__ and args[5] is True:  # in training it would write its running statistics
+            args = (*args[:3], None, None, *args[5:])
         given, made = ([x for x in tree_leaves(each) if isinstance(x, torch.Tensor)] for each in (args, result))
         if given and made and computes(op) and max(x.numel() for x in given + made) >= LEAST_ELEMENTS:
             label = " ".join([op.overloadpacket.__name__, *map(describe, [*args, *(kwargs or {}).values()])])
