@@ -98,6 +98,13 @@ static bool split_axes(kernel_body *k) {
   return true;
 }
 
+/* A sum, or a multiple by a number or by a symbolic size. A product of two axes is neither. */
+static bool is_linear(const tn_node *node) {
+  for (int i = 0; node->op == TIN_OP_MUL && i < 2; i++)
+    if (node->src[i]->symbolic && !tn_axes_in(node->src[i])) return true;
+  return node->op == TIN_OP_ADD || is_scaled(node);
+}
+
 /* Whether a step along `outer` moves `sum` as far as all the steps along `inner` do. */
 static bool steps_evenly(const tn_loops *loops, tn_node *sum, int outer, int inner) {
   tin_dim extent = loops->extents[inner];
@@ -115,7 +122,7 @@ static bool can_merge(const kernel_body *k, int outer, int inner) {
   if (!same_role || is_fixed(k, inner)) return false;
   for (int i = 0; i < k->order.count; i++) {
     const tn_node *user = k->order.at[i];
-    if (user->dtype == TIN_INDEX && (user->op == TIN_OP_ADD || user->op == TIN_OP_MUL)) continue;
+    if (user->dtype == TIN_INDEX && is_linear(user)) continue;
     for (int j = 0; j < user->n_src; j++)
       if (user->src[j]->dtype == TIN_INDEX && !steps_evenly(k->loops, user->src[j], outer, inner)) return false;
   }
