@@ -15,6 +15,7 @@ typedef struct benchmark {
   model_inputs inputs;
   text_list axes;
   bool is_axis_used[64];
+  tin_array arrays[256]; /* the inputs of a compiled model, which is timed as a program would call it */
 } benchmark;
 
 static double milliseconds(void) {
@@ -107,14 +108,29 @@ static tin_status complete_inputs(benchmark *b) {
   return TIN_OK;
 }
 
+static tin_status make_arrays(benchmark *b) {
+  for (int i = 0; b->m.compiled && i < b->inputs.count; i++) {
+    const tin_compiled_port *port =
+        tin_compiled_input(b->m.compiled, tin_compiled_find_input(b->m.compiled, b->inputs.names[i]));
+    tin_tensor *x = port ? tin_clone(tin_cast(b->inputs.tensors[i], port->dtype), "CPU") : NULL;
+    tin_layout layout;
+    if (!port) return tin_fail(TIN_ERR_VALUE, "the model has no input %s", b->inputs.names[i]);
+    TRY(tin_expose(x, &layout));
+    b->arrays[i] = (tin_array){port->name, (char *)layout.base + layout.offset * tin_dtype_size(port->dtype),
+                               port->dtype, tin_shape(x), tin_rank(x)};
+  }
+  return TIN_OK;
+}
+
 /* Timing. */
 
 /* Negative after a failure. */
 static double time_run(const benchmark *b) {
   double start = milliseconds();
   tin_scope scope = tin_scope_begin();
-  bool ok = call_model(&b->m, b->inputs.names, b->inputs.tensors, b->inputs.count) &&
-            (b->m.compiled || tin_device_synchronize(NULL) == TIN_OK);
+  bool ok = b->m.compiled ? tin_compiled_run(b->m.compiled, b->arrays, b->inputs.count) != NULL
+                          : call_model(&b->m, b->inputs.names, b->inputs.tensors, b->inputs.count) &&
+                                tin_device_synchronize(NULL) == TIN_OK;
   tin_scope_end(scope);
   return ok ? milliseconds() - start : -1;
 }
@@ -158,7 +174,7 @@ static int bench(int argc, char **argv) {
   if (!open_model(&b.m, operands[0], true)) return 1;
   double load = milliseconds() - start;
   if (!read_inputs(&bench_verb, &b.m, operands + 1, &b.inputs)) return 1;
-  if (complete_inputs(&b) != TIN_OK) return report_failure();
+  if (complete_inputs(&b) != TIN_OK || make_arrays(&b) != TIN_OK) return report_failure();
   printf("runs on     %s\nload        %.3f ms\n",
          b.m.compiled ? tin_compiled_chosen_set(b.m.compiled) : tin_device_description(NULL), load);
   return time_runs(&b, seconds, runs) == TIN_OK ? 0 : report_failure();

@@ -129,3 +129,17 @@ def test_export_keeps_the_names(tinsmith, tmp_path):
     assert Built(tmp_path / "out")(4, np.float32(X), np.array(2), y, shape) == OK
     assert_allclose(y, 2 * X @ WEIGHT)
     assert shape.tolist() == [4, 3]
+
+
+def test_sizes_that_the_model_limits_are_found_and_checked(tinsmith, tmp_path):
+    graph = """(float[batch, length] x) => (float[batch, length] y)
+        <float[1, 6] positions = {0, 1, 2, 3, 4, 5}, int64[1] zero = {0}, int64[1] one = {1}>
+        { length = Shape<start = 1>(x)  used = Slice(positions, zero, length, one)  y = Add(x, used) }"""
+    save(tmp_path / "limited.onnx", graph)
+    tinsmith("compile", "limited.onnx", "--cpu", "portable")
+    for shape in (1, 6), (3, 4):
+        np.save(tmp_path / "x.npy", np.ones(shape))
+        tinsmith("run", "limited.tin", "x.npy", "-o", ".")
+        assert_array_equal(np.load(tmp_path / "y.npy"), np.ones(shape) + np.arange(shape[1]))
+    np.save(tmp_path / "x.npy", np.ones((1, 7)))
+    assert "would not fit together: x (1, 7)" in tinsmith("run", "limited.tin", "x.npy", status=1)

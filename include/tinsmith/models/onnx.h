@@ -106,7 +106,8 @@ TIN_API tin_status tin_onnx_save(tin_onnx *model, const char *path);
  *  @python _core.onnx_axis_name(model, input, axis) */
 TIN_API const char *tin_onnx_axis_name(const tin_onnx *model, int input, int axis);
 /** Makes the file `path` for tin_compiled_load. An axis goes from 1 to 1024 unless it is set, and may have several
- *  sizes or ranges, as in "batch=1,2:64", which each get kernels of their own.
+ *  sizes or ranges, as in "batch=1,2:64", which each get kernels of their own. A batch that is not set gets
+ *  such kernels for the size 1.
  *  @python _core.onnx_compile(model, path, axes, cpu?, threads) waits */
 TIN_API tin_status tin_onnx_compile(tin_onnx *model, const char *path, const char *const *axes, int n_axes,
                                     const char *cpu, int threads);

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_CHOICES = 16, MOST_VARIANTS = 64, USUAL_MOST = 1024, USUAL_EXAMPLE = 64, MOST_EXAMPLE_ELEMENTS = 1 << 28 };
+enum { MOST_CHOICES = 16, MOST_VARIANTS = 64, USUAL_MOST = 1024, MOST_EXAMPLE_ELEMENTS = 1 << 28 };
 
 typedef struct size_range {
   int64_t least, most;
@@ -14,7 +14,7 @@ typedef struct size_range {
 
 typedef struct dynamic_axis {
   const char *name;
-  bool is_leading; /* in some input, as a batch is */
+  bool is_batch; /* as far as can be told: it leads some input */
   bool is_set;
   const char *sum; /* such as "past + new", or NULL for the choices */
   size_range choices[MOST_CHOICES];
@@ -22,8 +22,13 @@ typedef struct dynamic_axis {
   tin_dim dim; /* in the current variant; TIN_DIM_INVALID until it is known */
 } dynamic_axis;
 
-/* The sizes at which the model runs while it is recorded. They need only be valid, so each is tried in turn. */
-typedef enum example_sizes { MODERATE_SIZES, LEAST_SIZES, MOST_SIZES, N_EXAMPLE_SIZES } example_sizes;
+/* One way to record the model. The sizes at which it runs meanwhile need only be valid, so several are tried. */
+typedef struct trial {
+  int64_t batch, other; /* those sizes, as far as the bounds allow */
+  bool adds_single;     /* a first variant, in which each batch that is not set is a plain 1 */
+} trial;
+
+static const trial trials[] = {{1, 64, true}, {1, 1, true}, {64, 64}, {1, INT64_MAX}, {INT64_MAX, INT64_MAX}};
 
 typedef struct shipment {
   tin_onnx *model;
@@ -32,6 +37,7 @@ typedef struct shipment {
   const tn_onnx_value **fixed; /* for each input, the value that it is fixed at, or NULL */
   TN_LIST(const char *) input_names, output_names, metadata;
   int n_variants;
+  bool has_failed; /* in building the model's graph */
 } shipment;
 
 /* Axes. */
@@ -72,7 +78,7 @@ static tin_status list_axes(shipment *s, size_range usual) {
       if (!find_axis(s, name, strlen(name)) &&
           !TN_ARENA_PUSH(&s->arena, &s->axes, (dynamic_axis){name, .choices = {usual}, .n_choices = 1}))
         return TIN_ERR_MEMORY;
-      find_axis(s, name, strlen(name))->is_leading |= axis == 0;
+      find_axis(s, name, strlen(name))->is_batch |= axis == 0 && (port->rank > 1 || strstr(name, "batch"));
     }
   }
   return TIN_OK;
@@ -179,17 +185,20 @@ static tin_status set_axes(shipment *s, const char *const *settings, int n_setti
 
 /* Examples. */
 
-static tin_dim dim_for(const dynamic_axis *axis, size_range range, example_sizes sizes) {
+static bool is_usual_batch(const dynamic_axis *axis) { return axis->is_batch && !axis->is_set && !axis->sum; }
+
+static tin_dim dim_for(const dynamic_axis *axis, size_range range, trial t) {
+  if (t.adds_single && is_usual_batch(axis)) return 1;
   if (range.least == range.most) return range.least;
-  int64_t wanted = sizes == MOST_SIZES ? range.most : sizes == LEAST_SIZES || axis->is_leading ? 1 : USUAL_EXAMPLE;
+  int64_t wanted = axis->is_batch ? t.batch : t.other;
   return tin_bind(tin_variable(axis->name, range.least, range.most), TN_MIN(TN_MAX(wanted, range.least), range.most));
 }
 
 /* The last axis changes fastest from one variant to the next. */
-static bool choose_dims(shipment *s, int variant, example_sizes sizes) {
+static bool choose_dims(shipment *s, int variant, trial t) {
   for (int i = s->axes.count - 1; i >= 0; variant /= s->axes.at[i--].n_choices) {
     dynamic_axis *axis = &s->axes.at[i];
-    axis->dim = axis->sum ? TIN_DIM_INVALID : dim_for(axis, axis->choices[variant % axis->n_choices], sizes);
+    axis->dim = axis->sum ? TIN_DIM_INVALID : dim_for(axis, axis->choices[variant % axis->n_choices], t);
     if (!axis->sum && axis->dim == TIN_DIM_INVALID) return false;
   }
   for (int round = 0; round <= s->axes.count; round++)
@@ -219,9 +228,9 @@ static tin_tensor *make_example(const shipment *s, int input) {
   return tin_ones(shape, port->rank, port->dtype, "CPU");
 }
 
-static tin_tuple *make_examples(shipment *s, int variant, example_sizes sizes) {
+static tin_tuple *make_examples(shipment *s, int variant, trial t) {
   tin_tensor **examples = TN_ARENA_NEW(&s->arena, tin_tensor *, s->model->n_required);
-  if (!examples || !choose_dims(s, variant, sizes)) return NULL;
+  if (!examples || !choose_dims(s, variant, t)) return NULL;
   int count = 0;
   for (int i = 0; i < s->model->n_required; i++)
     if (!s->fixed[i] && !(examples[count++] = make_example(s, i))) return NULL;
@@ -231,7 +240,7 @@ static tin_tuple *make_examples(shipment *s, int variant, example_sizes sizes) {
 /* Shipping. */
 
 static tin_tuple *apply_model(void *context, tin_tensor *const *arguments, int n_arguments) {
-  const shipment *s = context;
+  shipment *s = context;
   tin_onnx *model = s->model;
   tn_onnx_run run;
   bool ok = tn_onnx_begin_run(&run, model, true);
@@ -241,6 +250,7 @@ static tin_tuple *apply_model(void *context, tin_tensor *const *arguments, int n
        tn_onnx_run_graph(&run, &model->graph, NULL, 0);
   tin_tuple *outputs = ok ? tn_onnx_model_outputs(&run) : NULL;
   tn_onnx_end_run(&run);
+  s->has_failed = !outputs;
   return outputs;
 }
 
@@ -263,12 +273,16 @@ static bool describe(shipment *s, tin_export_options *options) {
 }
 
 /* Exports if there is a `name`, and else compiles. */
-static tin_status attempt(shipment *s, example_sizes sizes, const char *path, const char *name,
-                          const tin_export_options *options) {
-  tin_tuple *examples[MOST_VARIANTS];
-  for (int i = 0; i < s->n_variants; i++)
-    if (!(examples[i] = make_examples(s, i, sizes))) return tn_failure("onnx");
-  if (!name) return tin_compile(apply_model, s, examples, s->n_variants, path, options);
+static tin_status attempt(shipment *s, trial t, const char *path, const char *name, const tin_export_options *options) {
+  tin_tuple *examples[2 * MOST_VARIANTS];
+  int n_single = 0;
+  for (int i = 0; i < s->axes.count && t.adds_single && !name; i++)
+    if (is_usual_batch(&s->axes.at[i])) n_single = s->n_variants;
+  for (int i = 0; i < n_single + s->n_variants; i++) {
+    t.adds_single = i < n_single;
+    if (!(examples[i] = make_examples(s, i % s->n_variants, t))) return tn_failure("onnx");
+  }
+  if (!name) return tin_compile(apply_model, s, examples, n_single + s->n_variants, path, options);
   if (s->n_variants > 1) return tin_fail(TIN_ERR_VALUE, "exported C takes one size or one range for each axis");
   int count = tin_tuple_count(examples[0]);
   tin_tensor **arguments = TN_ARENA_NEW(&s->arena, tin_tensor *, count);
@@ -283,18 +297,28 @@ static bool has_range(const shipment *s) {
   return false;
 }
 
+static bool may_be_of_sizes(tin_status status) { return status == TIN_ERR_VALUE || status == TIN_ERR_INDEX; }
+
+/* Only a failure of the model's own operators is worth another trial, or advice. */
 static tin_status try_examples(shipment *s, const char *path, const char *name, const tin_export_options *options) {
-  tin_status first = attempt(s, MODERATE_SIZES, path, name, options);
-  if (!has_range(s) || (first != TIN_ERR_VALUE && first != TIN_ERR_INDEX && first != TIN_ERR_UNSUPPORTED)) return first;
+  tin_status first = attempt(s, trials[0], path, name, options);
+  if (first == TIN_OK || first == TIN_ERR_MEMORY || !s->has_failed) return first;
   char cause[1024];
   snprintf(cause, sizeof cause, "%s", tin_error_message());
-  for (int sizes = LEAST_SIZES; sizes < N_EXAMPLE_SIZES && first != TIN_ERR_UNSUPPORTED; sizes++) {
-    tin_status status = attempt(s, (example_sizes)sizes, path, name, options);
-    if (status != TIN_ERR_VALUE && status != TIN_ERR_INDEX) return status;
+  for (int i = 1; i < TN_COUNT(trials) && has_range(s) && may_be_of_sizes(first); i++) {
+    tin_status status = attempt(s, trials[i], path, name, options);
+    if (!may_be_of_sizes(status)) return status;
   }
+  if (first == TIN_ERR_STATE)
+    return tin_fail(
+        TIN_ERR_UNSUPPORTED,
+        "%.*s: a shape or a branch depends on values or on a dynamic axis here. Give that axis plain sizes, or "
+        "fix the input that decides it, as in NAME=16000",
+        (int)(strstr(cause, ": read: ") ? strstr(cause, ": read: ") - cause : INT32_MAX), cause);
   return tin_fail(
-      first, "%s\nIf a dynamic axis is the cause, give it narrower bounds or plain sizes, or equate it with another",
-      cause);
+      first, "%s%s", cause,
+      has_range(s) ? "\nIf a dynamic axis is the cause, give it other bounds or plain sizes, or equate it with another"
+                   : "");
 }
 
 static tin_status ship(tin_onnx *model, const char *path, const char *name, const char *const *axes, int n_axes,
