@@ -36,6 +36,21 @@ static bool check_pieces(const char *op, tin_tensor *const *tensors, int n_tenso
   return true;
 }
 
+/* Where sizes are only assumed to agree, the pieces take the simplest of them. */
+static void give_one_shape(tin_tensor **pieces, int count, int free_axis) {
+  for (int i = 0; i < count; i++)
+    if (!pieces[i]) return;
+  tn_dims shape = {0};
+  tn_dims_of_axes(&shape, pieces[0], 0, tin_rank(pieces[0]));
+  for (int i = 1; i < count; i++)
+    for (int axis = 0; axis < shape.count; axis++)
+      shape.at[axis] = tn_simpler_size(shape.at[axis], tin_size(pieces[i], axis));
+  for (int i = 0; i < count; i++) {
+    shape.at[free_axis] = tin_size(pieces[i], free_axis);
+    pieces[i] = tn_with_equal_sizes(pieces[i], TN_DIMS(shape));
+  }
+}
+
 tin_tensor *tin_cat(tin_tensor *const *tensors, int n_tensors, int axis) {
   if (!tn_check_tensors("cat", tensors, n_tensors)) return NULL;
   if (n_tensors < 1) return tn_fail(TIN_ERR_VALUE, "cat: there are no tensors to join");
@@ -51,6 +66,7 @@ tin_tensor *tin_cat(tin_tensor *const *tensors, int n_tensors, int axis) {
   int count = 0;
   for (int i = 0; i < n_tensors; i++)
     if (tin_size(tensors[i], axis) != 0 || i == 0) level[count++] = tin_cast(tensors[i], dtype);
+  if (tn_assumes_equal_sizes) give_one_shape(level, count, axis);
 
   while (count > PIECES_PER_JOIN) {
     int n_joined = 0;

@@ -6,7 +6,7 @@
 _Thread_local bool tn_assumes_equal_sizes;
 
 bool tn_is_assumed_equal(tin_dim a, tin_dim b) {
-  if (!tn_assumes_equal_sizes || a == 1 || b == 1 || !(tn_dim_is_symbolic(a) || tn_dim_is_symbolic(b))) return false;
+  if (!tn_assumes_equal_sizes || !(tn_dim_is_symbolic(a) || tn_dim_is_symbolic(b))) return false;
   int64_t difference;
   tn_entry entry = tn_enter();
   bool was_muted = tn_mute_errors(true);
@@ -22,7 +22,7 @@ tin_tensor *tn_with_equal_sizes(tin_tensor *x, const tin_dim *shape, int rank) {
   bool changes = false;
   for (int axis = 0; axis < tin_rank(x); axis++) {
     tin_dim own = tin_size(x, axis), other = shape[rank - tin_rank(x) + axis];
-    sizes[axis] = own != other && tn_is_assumed_equal(own, other) ? other : own;
+    sizes[axis] = own != other && own != 1 && tn_is_assumed_equal(own, other) ? other : own;
     changes |= sizes[axis] != own;
   }
   return changes ? tin_shrink_to(x, sizes, tin_rank(x)) : x;

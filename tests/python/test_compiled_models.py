@@ -226,7 +226,13 @@ def test_a_model_for_another_architecture_is_made_and_refused(tmp_path):
 def test_sizes_that_must_be_equal_are_checked_in_each_run(tmp_path):
     def function(x):
         doubled = x[: x.shape[0] // 2].unsqueeze(1).expand(-1, 2).flatten()
-        return x + doubled, Tensor.stack(x, doubled), x.reshape(-1, 2), x @ doubled
+        return (
+            x + doubled,
+            Tensor.stack(x, doubled),
+            x.reshape(-1, 2),
+            x @ doubled,
+            x[: (x.shape[0] + 15) // 16, None].cat(x[None, :2], dim=1),
+        )
 
     model = compiled(tmp_path, function, Tensor.zeros(Variable("n", 1, 20).bind(4)))
     for x in normal(2), normal(14):
