@@ -9,6 +9,7 @@
 static const char quiet[] = "#pragma GCC diagnostic ignored \"-Wpragmas\"\n"
                             "#ifdef __clang__\n#pragma clang diagnostic ignored \"-Wunknown-warning-option\"\n#endif\n"
                             "#pragma GCC diagnostic ignored \"-Wpsabi\"\n"
+                            "#pragma GCC diagnostic ignored \"-Wsign-compare\"\n"
                             "#pragma GCC diagnostic ignored \"-Wunused-function\"\n"
                             "#pragma GCC diagnostic ignored \"-Wunused-parameter\"\n"
                             "#pragma GCC diagnostic ignored \"-Wunused-variable\"\n\n";

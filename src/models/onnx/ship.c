@@ -302,7 +302,7 @@ static bool may_be_of_sizes(tin_status status) { return status == TIN_ERR_VALUE 
 /* Only a failure of the model's own operators is worth another trial, or advice. */
 static tin_status try_examples(shipment *s, const char *path, const char *name, const tin_export_options *options) {
   tin_status first = attempt(s, trials[0], path, name, options);
-  if (first == TIN_OK || first == TIN_ERR_MEMORY || !s->has_failed) return first;
+  if (first == TIN_OK || !s->has_failed) return first;
   char cause[1024];
   snprintf(cause, sizeof cause, "%s", tin_error_message());
   for (int i = 1; i < TN_COUNT(trials) && has_range(s) && may_be_of_sizes(first); i++) {
