@@ -67,6 +67,7 @@ typedef struct tin_kernel_buffer {
   tin_dtype dtype;
   int64_t size; /* in elements */
   bool read, written;
+  bool is_symbolic; /* `size` is an upper bound, and only the elements in use at a launch have memory */
 } tin_kernel_buffer;
 
 /* The sum over the inner (K) axes of a * b, both widened to the dtype of `sum` first. The masks split the kept axes:

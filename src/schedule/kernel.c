@@ -33,7 +33,8 @@ static int buffer_number(writer *w, const tn_node *access) {
   int number = 0;
   while (number < w->kernel->n_buffers && w->group->arguments.at[number] != array) number++;
   if (number == w->kernel->n_buffers && !TN_APPEND(w->s, &w->group->arguments, array))
-    w->buffers[w->kernel->n_buffers++] = (tin_kernel_buffer){array->like->dtype, tn_max_elements(array->like)};
+    w->buffers[w->kernel->n_buffers++] = (tin_kernel_buffer){array->like->dtype, tn_max_elements(array->like),
+                                                             .is_symbolic = tn_has_symbolic_size(array->like)};
   bool is_store = access->op == TIN_OP_STORE;
   w->buffers[number].written |= is_store;
   w->buffers[number].read |= !is_store || access->args[1] != TIN_OP_NONE;

@@ -59,7 +59,7 @@ void tn_digest_kernel(tin_kernel *kernel) {
     tn_digest_bytes(&digest, axis, sizeof axis);
   }
   for (int i = 0; i < kernel->n_buffers; i++) {
-    int64_t buffer[] = {kernel->buffers[i].dtype, kernel->buffers[i].size};
+    int64_t buffer[] = {kernel->buffers[i].dtype, kernel->buffers[i].size, kernel->buffers[i].is_symbolic};
     tn_digest_bytes(&digest, buffer, sizeof buffer);
   }
   for (int i = 0; i < kernel->n_exprs; i++) {

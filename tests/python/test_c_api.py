@@ -21,11 +21,13 @@ OPTIONAL = {
     "options": {"tin_call_graph"},
     "path": {"tin_profile_save"},
     "peepholes": {"tin_lstm_step"},
+    "pool": {"tin_set_thread_pool"},
     "positions": {"tin_call_graph"},
     "positive_weight": {"tin_binary_crossentropy_logits"},
     "stride": {"tin_avg_pool", "tin_max_pool", "tin_argmax_pool"},
     "weight": {"tin_nn_rms_norm"},
     "window": {"tin_stft"},
+    "zero_point": {"tin_dequantize_linear"},
 }
 
 

@@ -297,7 +297,7 @@ static void place_buffers(cherry_program *program, int64_t free_sram) {
     for (const cherry_step *step = program->steps; step < program->steps + program->n_steps; step++)
       if (step->kind == STEP_LOAD && step->regular && step->expr->slot == slot) reads += points;
     int64_t size = kernel->buffers[slot].size;
-    bool resident = size > 0 && size <= free_sram - used && (double)size <= reads;
+    bool resident = size > 0 && size <= free_sram - used && (double)size <= reads && !kernel->buffers[slot].is_symbolic;
     program->residences[slot] = resident ? used : -1;
     used += resident ? size : 0;
   }

@@ -15,7 +15,7 @@ enum {
 static int64_t row_length(const tin_kernel *kernel, int slot, int axis) {
   const tin_kernel_buffer *buffer = &kernel->buffers[slot];
   int64_t rows = kernel->axes[axis].size, length = buffer->size / rows;
-  if (buffer->written || length < 2 || length * rows != buffer->size) return 0;
+  if (buffer->written || buffer->is_symbolic || length < 2 || length * rows != buffer->size) return 0;
   if (buffer->size > tn_count_points(kernel, UINT32_MAX) / LEAST_REUSE) return 0;
   for (const tin_expr *load = kernel->exprs; load < kernel->exprs + kernel->n_exprs; load++) {
     if (load->op != TIN_OP_LOAD || load->slot != slot) continue;
