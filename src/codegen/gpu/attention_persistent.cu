@@ -27,7 +27,7 @@ template <i32 SLOTS, i32 BYTES> struct Slots {
 
   __device__ Barrier full(u32 number) const { return {barriers + number % SLOTS * 16}; }
   __device__ Barrier empty(u32 number) const { return {barriers + number % SLOTS * 16 + 8}; }
-  __device__ void set_up(i32 warps) const { EACH (i, SLOTS) full(i).set_up(1), empty(i).set_up(warps); }
+  __device__ void set_up(i32 threads) const { EACH (i, SLOTS) full(i).set_up(1), empty(i).set_up(threads); }
 
   /* `copy` is given the next slot, and the barrier at which `bytes` are to arrive. */
   template <class Copy> __device__ void fill(u32 bytes, Copy copy) {
@@ -47,10 +47,7 @@ template <i32 SLOTS, i32 BYTES> struct Slots {
   }
 
   /* The one that was awaited `back` before the last. */
-  __device__ void release(i32 back = 0) const {
-    __syncwarp();
-    if (lane() == 0) empty(count - 1 - back).arrive();
-  }
+  __device__ void release(i32 back = 0) const { empty(count - 1 - back).arrive(); }
 };
 
 /* The slots of what a task owns and of what streams past it, as many as fit in SHARED_BYTES. */
@@ -64,7 +61,7 @@ template <i32 OWN_BYTES, i32 OTHER_BYTES, i32 FEWEST> struct Pipeline {
   __device__ Pipeline(u8 *shared) : group(own_group()) {
     const u32 base = shared_address(shared);
     own = {base, base + ROOM}, others = {base + OWN_SLOTS * OWN_BYTES, base + ROOM + 16 * OWN_SLOTS};
-    if (threadIdx.x == 0) own.set_up(4 * GROUPS), others.set_up(4 * GROUPS), publish_barriers();
+    if (threadIdx.x == 0) own.set_up(128 * GROUPS), others.set_up(128 * GROUPS), publish_barriers();
     BARRIER();
   }
 
