@@ -323,3 +323,42 @@ def test_convolution_of_an_input_shorter_than_its_kernel(length, stride, dilatio
 def test_max_roi_pool():
     regions = f32([1, -4, -3, 9, 7], [0, 3, 1, 30, 12], [1, 40, 3, 50, 3])
     check_node("MaxRoiPool", 13, noise(2, 2, 6, 7), regions, pooled_shape=[2, 3], spatial_scale=0.5)
+
+
+@pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1, -(2**63)])
+@pytest.mark.parametrize("length", [0, 5])
+def test_a_backward_slice_with_no_end(end, length):
+    assert len(check_node("Slice", 13, noise(length, 2), i64(-1), i64(end), i64(0), i64(-1))) == length
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32])
+def test_linear_resize_of_integers_cuts_off_fractions(dtype):
+    check_node("Resize", 13, RANDOM.integers(-99, 99, (1, 1, 5, 5)).astype(dtype), None, f32(1, 1, 2, 2), mode="linear")
+
+
+def test_resize_that_changes_no_size_changes_nothing():
+    check_node("Resize", 13, noise(1, 1, 4, 4), None, f32(1, 1, 1.1, 1.1), mode="linear")
+
+
+def test_half_pools_means_and_scaled_products_do_not_overflow_inside():
+    x = np.full((1, 1, 2, 2), 300, np.float16)
+    check_node("GlobalLpPool", 13, x)
+    check_node("LpPool", 18, x, kernel_shape=[2, 2])
+    check_node("Mean", 13, x * 200, x * 200)
+    check_node("Gemm", 13, x[0, 0], x[0, 0], alpha=0.125, tolerance=1e-3)
+    check_node("FusedMatMul", 13, x, x, alpha=0.125, domain="com.microsoft", tolerance=1e-3)
+
+
+@pytest.mark.parametrize("op, gates", [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_an_empty_sequence_ends_in_zeros(op, gates):
+    stored = {"w": noise(1, 2 * gates, 2), "r": noise(1, 2 * gates, 2), "n": np.int32([0, 2]), "h": noise(1, 2, 2)}
+    node = helper.make_node(op, ["x", "w", "r", "", "n", "h"], ["y", "last"], hidden_size=2)
+    check_graph([node], 14, {"x": noise(3, 2, 2)}, stored, ("y", "last"))
+
+
+def test_a_reduction_may_name_an_axis_twice():
+    check_node("ReduceSum", 11, noise(2, 3), axes=[1, -1])
+
+
+def test_bounds_of_one_element_leave_a_clipped_scalar_a_scalar():
+    check_node("Clip", 13, np.array(2, np.float32), f32(0), f32(1))

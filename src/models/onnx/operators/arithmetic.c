@@ -59,9 +59,9 @@ static tin_tensor *power(tn_onnx_call *c) {
 }
 
 static tin_tensor *mean(tn_onnx_call *c) {
-  tin_tensor *total = tn_onnx_input(c, 0);
+  tin_tensor *first = tn_onnx_input(c, 0), *total = tn_onnx_widen(first);
   for (int i = 1; i < c->n_inputs; i++) total = tin_add(total, tn_onnx_input(c, i));
-  return tin_div(total, tin_int(c->n_inputs));
+  return tin_cast(tin_div(total, tin_int(c->n_inputs)), tin_dtype_of(first));
 }
 
 static tin_tensor *bit_shift(tn_onnx_call *c) {
@@ -78,7 +78,9 @@ static tin_tensor *where(tn_onnx_call *c) {
 }
 
 static tin_tensor *clip_bound(tn_onnx_call *c, int position, const char *name) {
-  return tn_onnx_find_attribute(c, name) ? tin_float(tn_onnx_float(c, name, 0)) : tn_onnx_optional(c, position);
+  if (tn_onnx_find_attribute(c, name)) return tin_float(tn_onnx_float(c, name, 0));
+  tin_tensor *bound = tn_onnx_optional(c, position);
+  return bound && tin_numel(bound) == 1 ? tn_onnx_checked(c, tin_reshape(bound, NULL, 0)) : bound;
 }
 
 static tin_tensor *clip(tn_onnx_call *c) {
@@ -199,12 +201,18 @@ static tin_tensor *matmul(tin_tensor *a, tin_tensor *b) {
   return tin_matmul_as(a, b, tin_dtype_is_int(tin_dtype_of(a)) ? tin_dtype_of(a) : TIN_AUTO);
 }
 
+/* A product may outgrow a half before "alpha" brings it back, so then it is float32. */
+static tin_tensor *scaled_product(tn_onnx_call *c, tin_tensor *a, tin_tensor *b) {
+  double alpha = tn_onnx_float(c, "alpha", 1);
+  bool is_half = tin_dtype_of(a) == TIN_FLOAT16;
+  return scaled(is_half && alpha != 1 ? tin_matmul_as(a, b, TIN_FLOAT32) : matmul(a, b), alpha);
+}
+
 static tin_tensor *gemm(tn_onnx_call *c) {
   tin_tensor *a = tn_onnx_input(c, 0), *term = tn_onnx_optional(c, 2);
   double beta = tn_onnx_float(c, "beta", 1);
   tin_tensor *y =
-      scaled(matmul(tn_onnx_transposed_if(c, "transA", a), tn_onnx_transposed_if(c, "transB", tn_onnx_input(c, 1))),
-             tn_onnx_float(c, "alpha", 1));
+      scaled_product(c, tn_onnx_transposed_if(c, "transA", a), tn_onnx_transposed_if(c, "transB", tn_onnx_input(c, 1)));
   return tin_cast(term && beta != 0 ? tin_add(y, scaled(term, beta)) : y, tin_dtype_of(a));
 }
 
@@ -222,8 +230,8 @@ static tin_tensor *fused_factor(tn_onnx_call *c, int position, const char *batch
 }
 
 static tin_tensor *fused_matmul(tn_onnx_call *c) {
-  return scaled(matmul(fused_factor(c, 0, "transBatchA", "transA"), fused_factor(c, 1, "transBatchB", "transB")),
-                tn_onnx_float(c, "alpha", 1));
+  tin_tensor *a = fused_factor(c, 0, "transBatchA", "transA");
+  return tin_cast(scaled_product(c, a, fused_factor(c, 1, "transBatchB", "transB")), tin_dtype_of(a));
 }
 
 static tin_tensor *einsum(tn_onnx_call *c) {

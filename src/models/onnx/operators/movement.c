@@ -130,8 +130,10 @@ static tin_dim slice_bound(tin_dim bound, tin_dim size, tin_dim least, tin_dim m
 static const tn_onnx_value *slice_axis(tn_onnx_call *c, const tn_onnx_value *x, int axis, tin_dim start, tin_dim end,
                                        int64_t step) {
   tin_dim size = x->shape[axis], most = step > 0 ? size : tin_dim_sub(size, 1);
+  if (size == 0) return x;
+  bool has_no_end = end == INT32_MAX || end >= (tin_dim)1 << 60; /* to ONNX Runtime, also when it goes backward */
   start = slice_bound(start, size, 0, most);
-  end = slice_bound(end, size, step > 0 ? 0 : -1, most);
+  end = step < 0 && has_no_end ? -1 : slice_bound(end, size, step > 0 ? 0 : -1, most);
   tin_dim span = tin_dim_max(step > 0 ? tin_dim_sub(end, start) : tin_dim_sub(start, end), 0);
   int64_t stride = step > 0 ? step : -step;
   return tn_onnx_slice(c, x, axis, start, stride == 1 ? span : tin_dim_floordiv(tin_dim_add(span, stride - 1), stride),

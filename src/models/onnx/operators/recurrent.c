@@ -148,6 +148,8 @@ static bool recurrent(tn_onnx_call *c) {
     tin_tuple *made = run_direction(c, &d, x, number, way == REVERSE || number == 1);
     if (!made) return false;
     for (int i = 0; i <= kind->n_states; i++) results[i][number] = tin_tuple_get(made, i);
+    for (int i = 0; d.lengths && i < kind->n_states; i++) /* as in ONNX Runtime, an empty sequence ends in zeros */
+      results[i][number] = tin_where(tin_gt(d.lengths, tin_int(0)), results[i][number], tin_int(0));
   }
   for (int i = 0; i < kind->n_states; i++) tn_onnx_give(c, 1 + i, tin_stack(results[i], n_directions, batch_first));
   tin_tensor *y = tin_stack(results[kind->n_states], n_directions, 1);

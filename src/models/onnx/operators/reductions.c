@@ -36,10 +36,21 @@ typedef struct reduction {
   tin_dim (*on_host)(tin_dim a, tin_dim b);
 } reduction;
 
+static tn_onnx_dims distinct_axes(tn_onnx_call *c, tn_onnx_dims listed, int rank) {
+  tn_onnx_dims axes = {0};
+  uint64_t seen = 0;
+  for (int i = 0; i < listed.count; i++) {
+    int axis = tn_onnx_axis(c, listed.at[i], TN_MAX(rank, 1));
+    if (!(seen >> axis & 1)) tn_onnx_append(&axes, axis);
+    seen |= (uint64_t)1 << axis;
+  }
+  return axes;
+}
+
 static bool reduce(tn_onnx_call *c) {
   const reduction *r = c->node->op->detail;
   const tn_onnx_value *input = tn_onnx_input_value(c, 0);
-  tn_onnx_dims axes = tn_onnx_ints(c, 1, "axes");
+  tn_onnx_dims axes = distinct_axes(c, tn_onnx_ints(c, 1, "axes"), input->rank);
   bool keep_dims = tn_onnx_int(c, "keepdims", 1);
   if (axes.count == 0 && !tn_onnx_int(c, "noop_with_empty_axes", 0)) axes = tn_onnx_axes(0, input->rank);
 

@@ -168,6 +168,17 @@ static int read_axes(tn_onnx_call *c, const tin_tensor *x, bool is_old, bool cro
   return c->failure == TIN_OK ? count : 0;
 }
 
+static bool keeps_every_size(const resized_axis *axes, int count) {
+  for (int i = 0; i < count; i++)
+    if (axes[i].size != axes[i].length) return false;
+  return true;
+}
+
+/* ONNX Runtime cuts off the fractions of a plain linear filter. The margin keeps 254.99998 from becoming 254. */
+static tin_tensor *whole_numbers(tin_tensor *y, bool cuts) {
+  return cuts ? tin_trunc(tin_add(y, tin_mul(tin_sign(y), tin_float(1e-4)))) : tin_round(y);
+}
+
 static tin_tensor *resize_as(tn_onnx_call *c, bool is_old) {
   enum { NEAREST, LINEAR, BILINEAR, CUBIC } filter = tn_onnx_choice(c, "mode", "nearest linear bilinear cubic");
   transformation mode =
@@ -180,6 +191,7 @@ static tin_tensor *resize_as(tn_onnx_call *c, bool is_old) {
   tin_dtype working = tin_dtype_of(x) == TIN_FLOAT64 ? TIN_FLOAT64 : TIN_FLOAT32;
   resized_axis axes[TIN_MAX_RANK] = {0};
   int count = read_axes(c, x, is_old, mode == CROP, axes);
+  if (mode != CROP && keeps_every_size(axes, count)) return x; /* whatever the scales, as in ONNX Runtime and PyTorch */
   for (const resized_axis *a = axes; a < axes + count; a++) {
     if (a->size == a->length && (a->scale == 1 || a->size == 0) && a->region[0] == 0 && a->region[1] == 1) continue;
     tin_tensor *where = filter != NEAREST || mode == CROP ? as_floats(find_places(a, mode, working), working) : NULL;
@@ -202,8 +214,9 @@ static tin_tensor *resize_as(tn_onnx_call *c, bool is_old) {
                           tn_onnx_float(c, "cubic_coeff_a", -0.75), width, tn_onnx_int(c, "exclude_outside", 0));
   }
   if (is_outside) y = tin_where(is_outside, tin_float(tn_onnx_float(c, "extrapolation_value", 0)), y);
-  return tin_cast(tin_dtype_is_float(tin_dtype_of(x)) || tin_dtype_of(y) == tin_dtype_of(x) ? y : tin_round(y),
-                  tin_dtype_of(x));
+  if (!tin_dtype_is_float(tin_dtype_of(x)) && tin_dtype_of(y) != tin_dtype_of(x))
+    y = whole_numbers(y, filter != CUBIC && !tn_onnx_int(c, "antialias", 0));
+  return tin_cast(y, tin_dtype_of(x));
 }
 
 static tin_tensor *resize(tn_onnx_call *c) { return resize_as(c, c->node->opset < 11); }

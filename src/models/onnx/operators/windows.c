@@ -229,8 +229,9 @@ static tin_tensor *lp_pool(tn_onnx_call *c) {
       w.pads.at[w.rank + axis] = tin_dim_sub(reach_of(&w, axis, tin_size(counted, 2 + axis)),
                                              tin_dim_add(tin_size(x, 2 + axis), w.pads.at[axis]));
   }
-  tin_tensor *mean = mean_of_windows(tin_pow(tin_abs(x), tin_float(p)), &w, false, true);
-  return tin_pow(tin_mul(mean, tin_from_dim(tn_onnx_product(&w.kernel, 0, w.rank))), tin_float(1 / p));
+  tin_tensor *mean = mean_of_windows(tin_pow(tin_abs(tn_onnx_widen(x)), tin_float(p)), &w, false, true);
+  tin_tensor *total = tin_mul(mean, tin_from_dim(tn_onnx_product(&w.kernel, 0, w.rank)));
+  return tin_cast(tin_pow(total, tin_float(1 / p)), tin_dtype_of(x));
 }
 
 /* The flat position at which each channel of each image starts. */
@@ -299,7 +300,8 @@ static tin_tensor *global_lp_pool(tn_onnx_call *c) {
   tin_tensor *x = tn_onnx_input(c, 0);
   tn_onnx_dims axes = tn_onnx_axes(2, tin_rank(x));
   double p = tn_onnx_float(c, "p", 2);
-  return tin_pow(tin_sum(tin_pow(tin_abs(x), tin_float(p)), TN_ONNX_DIMS(axes), TIN_KEEP_DIMS), tin_float(1 / p));
+  tin_tensor *total = tin_sum(tin_pow(tin_abs(tn_onnx_widen(x)), tin_float(p)), TN_ONNX_DIMS(axes), TIN_KEEP_DIMS);
+  return tin_cast(tin_pow(total, tin_float(1 / p)), tin_dtype_of(x));
 }
 
 const tn_onnx_operator tn_onnx_window_operators[] = {
