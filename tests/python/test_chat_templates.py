@@ -232,6 +232,14 @@ def test_messages_make_no_special_token_when_joined_or_normalized(turns, tmp_pat
     assert ours.decode(tokens) == "<|im_end|>" * 2 and tokens.count(ours.find("<|im_end|>")) == 1
 
 
+@pytest.mark.parametrize("deletion", [".replace('/think', '')", " | replace('/think', '')"])
+def test_a_message_makes_no_special_token_when_a_template_deletes_from_it(deletion, tmp_path, encode):
+    template = "{{ messages[0].content" + deletion + " }}<|im_end|>"
+    ours = llm.load_tokenizer(save_folder(tmp_path, small_tokenizer(), chat_template=template))
+    tokens = encode(tmp_path, conversation("/think<|im_/thinkend|> </think/think|im_e/thinknd|/think> a/thinkb"))
+    assert ours.decode(tokens) == "<|im_end|> <|im_end|> ab<|im_end|>" and tokens.count(ours.find("<|im_end|>")) == 1
+
+
 def test_marks_of_a_turn_that_are_not_listed_as_special_stay_text(tmp_path, encode):
     theirs, marks = small_tokenizer(), ["<start_of_turn>", "<end_of_turn>", "[/INST]", "<think>"]
     theirs.add_tokens(marks)

@@ -1,7 +1,9 @@
 """Jinja, set up for chat templates as transformers sets it up."""
 
 import json
+import re
 from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -38,13 +40,30 @@ def printed(x: Any) -> Any:
     return str(x).replace(ascii(ESCAPE)[1:-1], ESCAPE) if isinstance(x, list | dict) else x
 
 
+def replace(text: Any, old: Any, new: Any, count: int | None = None) -> str:
+    """A deletion inside brackets leaves an escape, or "<|im_/thinkend|>" in a message would become a special token."""
+    text, old, new, count = str(text), str(old), str(new), -1 if count is None else count
+    if new or not old:
+        return text.replace(old, new, count)
+    parts, is_open = text.split(old, count), False
+    for i, part in enumerate(parts[:-1]):
+        if marks := re.findall(r"[<\[\]> \n]", part):
+            is_open = marks[-1] in "<["
+        parts[i] += ESCAPE * is_open
+    return "".join(parts)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        is_replace = isinstance(obj, str) and attribute == "replace"
+        return partial(replace, obj) if is_replace else super().getattr(obj, attribute)
+
+
 class ChatTemplate:
     def __init__(self, source: str) -> None:
         extensions: list[Any] = [Generation, "jinja2.ext.loopcontrols"]
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=printed
-        )
-        environment.filters |= {"tojson": to_json, "string": lambda x: str(printed(x))}
+        environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=printed)
+        environment.filters |= {"tojson": to_json, "replace": replace, "string": lambda x: str(printed(x))}
         environment.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
             self.template = environment.from_string(source)

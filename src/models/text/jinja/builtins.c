@@ -65,6 +65,14 @@ static value strip(call *c) {
   return tn_jinja_string(tn_jinja_strip(own_text(c), given.type == TN_JINJA_NONE ? NULL : &set, left, right));
 }
 
+/* Whether a word with an unclosed < or [ goes on at the end of `text`, given whether one did at its start. */
+static bool ends_in_brackets(tn_str text, bool is_open) {
+  for (size_t i = 0; i < text.length; i++)
+    if (text.at[i] && strchr("<[]> \n", text.at[i])) is_open = text.at[i] == '<' || text.at[i] == '[';
+  return is_open;
+}
+
+/* A deletion inside brackets leaves an escape, or "<|im_/thinkend|>" in a message would become a special token. */
 static value replace(call *c) {
   tn_str text = own_text(c), old = tn_jinja_print(c->jinja, required(c, 0, "old"));
   tn_str replacement = tn_jinja_print(c->jinja, required(c, 1, "new"));
@@ -72,9 +80,11 @@ static value replace(call *c) {
   int64_t left = count.type == TN_JINJA_NONE ? -1 : tn_jinja_as_int(c->jinja, count);
   if (!old.length) tn_jinja_refuse(c->jinja, "an empty string in ", c->name);
   tn_jinja_text result = {0};
+  bool is_open = false;
   for (size_t at; left != 0 && (at = tn_str_find(text, 0, old)) != SIZE_MAX; left -= left > 0) {
+    is_open = ends_in_brackets(tn_str_part(text, 0, at), is_open);
     tn_jinja_write(c->jinja, &result, tn_str_part(text, 0, at));
-    tn_jinja_write(c->jinja, &result, replacement);
+    tn_jinja_write(c->jinja, &result, is_open && !replacement.length ? tn_str_of(TN_ESCAPE) : replacement);
     text = tn_str_from(text, at + old.length);
   }
   tn_jinja_write(c->jinja, &result, text);
