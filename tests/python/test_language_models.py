@@ -13,6 +13,8 @@ from numpy.testing import assert_allclose
 from small_language_models import SIZES, edit_json, save_chat_model, small_model, their_tokens, write_gguf
 from small_tokenizers import small_tokenizer
 
+from tinsmith import _core, llm
+
 
 class Chat:
     """A small chat model, in a folder and as `transformers` runs it."""
@@ -157,3 +159,10 @@ def test_the_fine_tuning_example_matches_pytorch_and_resumes(tmp_path, built):
         optimizer.zero_grad()
         expected.backward()
         optimizer.step()
+
+
+def test_a_build_without_the_models_library_says_so(monkeypatch, tmp_path):
+    monkeypatch.delattr(_core, "llm_load")
+    for start in llm.load, llm.load_tokenizer, lambda _: llm.Sampler(), lambda _: llm.Model.from_tensors({}, {}):
+        with pytest.raises(ImportError, match="no models library"):
+            start(tmp_path)

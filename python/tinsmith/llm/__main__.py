@@ -68,6 +68,8 @@ def parse_options() -> argparse.Namespace:
         Sampler(**sampling(options))
     except (ValueError, OverflowError) as error:
         parser.error(str(error))
+    except ImportError as error:
+        sys.exit(f"tinsmith.llm: {error}")
     return options
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import Tensor, _core
 from ..dtype import DType
+from .library import require_models_library
 from .locating import locate
 
 Tokens = Iterable[int] | Tensor
@@ -24,6 +25,7 @@ def load(name_or_path: str | os.PathLike[str], dtype: DType | str | None = None,
 
     `dtype` is that of the activations and the cache. By default it follows from the weights and the device.
     """
+    require_models_library()
     return Model(_core.llm_load(locate(name_or_path), dtype, device))
 
 
@@ -44,6 +46,7 @@ class Model:
         device: str | None = None,
     ) -> Model:
         """From the contents of a config.json, and tensors by Hugging Face's names. `types` names any quantized ones."""
+        require_models_library()
         names, kinds = list(tensors), [(types or {}).get(name, "") for name in tensors]
         return Model(
             _core.llm_from_tensors(json.dumps(dict(config)), names, list(tensors.values()), kinds, dtype, device)
@@ -124,6 +127,7 @@ class Sampler:
         repetition_penalty: float = 1.0,
         seed: int | None = None,
     ) -> None:
+        require_models_library()
         self._handle = _core.llm_sampler_new(temperature, top_k, top_p, min_p, repetition_penalty, seed)
 
     def __call__(self, scores: Tensor, session: Session | None = None) -> int:

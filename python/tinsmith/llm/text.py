@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from .. import _core
+from .library import require_models_library
 from .locating import locate
 
 BARE, PLAIN, ESCAPED = 1, 2, 4  # tin_encode_flags
@@ -41,6 +42,7 @@ class Tokenizer:
     """A model's tokenizer and chat template. Threads may share one."""
 
     def __init__(self, path: "str | os.PathLike[str]") -> None:
+        require_models_library()
         self._handle = _core.tokenizer_load(path)
         self._source: str = _core.tokenizer_chat_template(self._handle).decode()
 
