@@ -1,13 +1,15 @@
 """What a size that was never seen before costs: kernels compiled, speed beside fixed shapes, and memory.
 
-    python bench/sizes.py [minilm resnet18 attention] [--through torch jit lazy] [--device cpu|cuda]
+    python bench/sizes.py [minilm resnet18 attention] [--through torch jit variable lazy] [--device cpu|cuda]
 
 A model sees three sizes, and then each further one once, in random order. Fixed shapes are timed at five of the sizes,
 each with kernels of its own, and interpolated between those. Weights are random.
 """
 
 import argparse
+import functools
 import itertools
+import math
 import random
 import resource
 import statistics
@@ -21,6 +23,7 @@ from tinsmith import Context, Device, GlobalCounters, Tensor, TinyJit, Variable,
 
 Run = Callable[[int], Callable[[], Any]]  # from a size to a call with an input of that size
 SIZES = {"minilm": range(20, 223), "resnet18": range(150, 309, 3)}
+WAYS = ["torch", "jit", "variable", "lazy"]  # the third is the JIT with sizes declared
 WIDTH, HEADS, HIDDEN, LAYERS, WORDS = 384, 12, 1536, 6, 30522
 
 
@@ -84,17 +87,28 @@ def input_for(name: str, size: int) -> np.ndarray:
     return draws.standard_normal((1, 3, size, size * 5 // 4), dtype=np.float32)
 
 
-def through_tinsmith(name: str, jits: bool) -> tuple[Run, Run]:
+def declared(x: Tensor) -> Tensor:
+    """With variables for its length, or for its height and width."""
+    fixed = x.ndim // 2
+    shape = (*x.shape[:fixed], *(Variable(f"size{i}", 16).bind(size) for i, size in enumerate(x.shape[fixed:])))
+    return x.flatten()[: math.prod(shape)].reshape(shape).clone()
+
+
+def through_tinsmith(name: str, way: str) -> tuple[Run, Run]:
     model = MiniLM() if name == "minilm" else ResNet18()
     Tensor.realize(*nn.state.get_parameters(model))
-    general, fixed = (TinyJit(model) if jits else model for _ in range(2))
+    general, fixed = (model if way == "lazy" else TinyJit(model) for _ in range(2))
 
     def runs(function: Any, is_dynamic: bool) -> Run:
         def call(x: Tensor) -> Any:
             with Context(DYNAMIC=is_dynamic):
                 return function(x).numpy()
 
-        return lambda size: (lambda x: lambda: call(x))(Tensor(input_for(name, size)).realize())
+        def prepare(size: int) -> Callable[[], Any]:
+            x = Tensor(input_for(name, size))
+            return functools.partial(call, (declared(x) if is_dynamic and way == "variable" else x).realize())
+
+        return prepare
 
     return runs(general, True), runs(fixed, False)
 
@@ -185,7 +199,7 @@ def measure_attention() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=[*SIZES, "attention"])
-    parser.add_argument("--through", nargs="+", choices=["torch", "jit", "lazy"], default=["torch", "jit", "lazy"])
+    parser.add_argument("--through", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     with Context(DEV=options.device.upper()):
@@ -193,7 +207,7 @@ def main() -> None:
             if name == "attention":
                 measure_attention()
             for way in options.through if name != "attention" else ():
-                runs = through_torch(name, options.device) if way == "torch" else through_tinsmith(name, way == "jit")
+                runs = through_torch(name, options.device) if way == "torch" else through_tinsmith(name, way)
                 measure_model(f"{name} through {way}", SIZES[name], *runs)
 
 

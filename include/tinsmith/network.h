@@ -72,13 +72,13 @@ TIN_API tin_status tin_adaptive_max_pool(tin_tensor *x, const int64_t *size, int
 /* Resizing. */
 
 /** Resizes the last axes to `size`. With `align_corners`, if linear or cubic, the end samples stay in place. */
-TIN_API tin_tensor *tin_interpolate(tin_tensor *x, const int64_t *size, int n_size, tin_resample mode,
+TIN_API tin_tensor *tin_interpolate(tin_tensor *x, const tin_dim *size, int n_size, tin_resample mode,
                                     bool align_corners);
 /** Resizes the last axes to `size`, as PyTorch does. With `align_corners` the end samples stay in place, and with
  *  `antialias` a smaller result is blurred as Pillow blurs it; both are for the linear and cubic modes. A `scale` for
  *  each axis, unless it is 0, spaces the samples in place of the ratio of the sizes.
  *  @python interpolate(self, size, mode="linear", align_corners=False, antialias=False, scale=()) */
-TIN_API tin_tensor *tin_interpolate_ex(tin_tensor *x, const int64_t *size, int n_size, tin_resample mode,
+TIN_API tin_tensor *tin_interpolate_ex(tin_tensor *x, const tin_dim *size, int n_size, tin_resample mode,
                                        bool align_corners, bool antialias, const double *scale, int n_scale);
 /** The values between the elements of `axis`, at the vector `places`, for resizing by any convention. The filter is
  *  linear, or the cubic whose slope at a distance of 1 is `cubic_slope`, and is stretched by `width`, which is at least

@@ -9,9 +9,10 @@ typedef struct adaptive_windows {
 } adaptive_windows;
 
 static bool check_sizes(const char *op, tin_tensor *x, const int64_t *size, int n_size) {
-  if (!tn_check_list(op, size, n_size) || !tn_check_concrete(op, x, tn_last_axes(x, n_size))) return false;
+  if (!tn_check_list(op, size, n_size) || !tn_check_tensor(op, x)) return false;
   bool fits = n_size >= 1 && n_size <= TN_MIN(tin_rank(x), TIN_MAX_RANK / 2);
-  for (int i = 0; fits && i < n_size; i++) fits = size[i] >= 0 && size[i] <= INT32_MAX && tin_size(x, i - n_size) > 0;
+  for (int i = 0; fits && i < n_size; i++)
+    fits = size[i] >= 0 && size[i] <= INT32_MAX && tin_dim_hi(tin_size(x, i - n_size)) > 0;
   return fits || tn_fail(TIN_ERR_VALUE, "%s: cannot pool shape %s to %s", op, tn_shape_of(x).text,
                          tn_shape_text(size, n_size).text);
 }
@@ -19,7 +20,8 @@ static bool check_sizes(const char *op, tin_tensor *x, const int64_t *size, int 
 /* Whether these are the windows of an ordinary pool, and if so its kernel. */
 static bool divides_evenly(const tin_tensor *x, const int64_t *size, int n_size, int64_t *kernel) {
   for (int i = 0; i < n_size; i++) {
-    if (size[i] == 0 || tin_size(x, i - n_size) % size[i] != 0) return false;
+    if (size[i] == 0 || tin_dim_is_symbolic(tin_size(x, i - n_size)) || tin_size(x, i - n_size) % size[i] != 0)
+      return false;
     kernel[i] = tin_size(x, i - n_size) / size[i];
   }
   return true;
@@ -37,13 +39,13 @@ static tin_tensor *take(tin_tensor *planes, tin_tensor *index) {
 static adaptive_windows windows_of(tin_tensor *x, const int64_t *size, int n_size) {
   tin_tensor *positions = tin_int(0), *is_new = tin_bool(true);
   for (int i = 0; i < n_size; i++) {
-    int64_t length = tin_size(x, i - n_size), count = TN_MAX(size[i], 1);
-    int64_t widest = TN_MIN((length + 2 * count - 2) / count, length);
-    tin_tensor *edge = tin_mul(tin_cast(tn_positions(size[i], 2 * n_size - 1 - i), TIN_INT64), tin_int(length));
-    tin_tensor *last = tin_floordiv(tin_add(edge, tin_int(length - 1)), tin_int(count));
+    tin_dim length = tin_size(x, i - n_size), count = TN_MAX(size[i], 1);
+    tin_dim widest = tin_dim_min(tin_dim_floordiv(tin_dim_add(length, 2 * count - 2), count), length);
+    tin_tensor *edge = tin_mul(tin_cast(tn_positions(size[i], 2 * n_size - 1 - i), TIN_INT64), tin_from_dim(length));
+    tin_tensor *last = tin_floordiv(tin_add(edge, tin_from_dim(tin_dim_sub(length, 1))), tin_int(count));
     tin_tensor *place = tin_add(tin_floordiv(edge, tin_int(count)), tn_positions(widest, n_size - 1 - i));
     is_new = tin_bitwise_and(is_new, tin_le(place, last));
-    positions = tin_add(tin_mul(positions, tin_int(length)), tin_minimum(place, last));
+    positions = tin_add(tin_mul(positions, tin_from_dim(length)), tin_minimum(place, last));
   }
   positions = tin_cast(positions, tn_position_dtype(tn_reduced_count(x, tn_last_axes(x, n_size))));
   positions = tin_flatten(tin_flatten(positions, n_size, -1), 0, n_size - 1);
@@ -54,6 +56,10 @@ static adaptive_windows windows_of(tin_tensor *x, const int64_t *size, int n_siz
 tin_tensor *tin_adaptive_avg_pool(tin_tensor *x, const int64_t *size, int n_size) {
   int64_t kernel[TIN_MAX_RANK];
   if (!check_sizes("adaptive_avg_pool", x, size, n_size)) return NULL;
+  if (tn_dims_product(size, n_size) == 1) {
+    for (int i = 0; i < n_size; i++) kernel[i] = i - n_size;
+    return tin_mean(x, kernel, n_size, TIN_KEEP_DIMS);
+  }
   if (divides_evenly(x, size, n_size, kernel))
     return tin_avg_pool(x, kernel, n_size, NULL, -1, TIN_INTS(1), TIN_INTS(0), false, true);
   tin_scope scope = tin_scope_begin();

@@ -7,7 +7,14 @@ static tin_tensor *sample(tin_tensor *x, int axis, tin_tensor *positions) {
   tn_dims along = {1, {tin_size(positions, 0)}}, shape = tn_dims_of(x);
   tn_dims_repeat(&along, 1, tin_rank(x) - 1 - axis);
   shape.at[axis] = along.at[0];
-  tin_tensor *inside = tin_minimum(tin_relu(positions), tin_int(tin_size(x, axis) - 1));
+  tin_tensor *inside = tin_minimum(tin_relu(positions), tin_from_dim(tin_dim_sub(tin_size(x, axis), 1)));
+  if (tin_dim_lo(tin_size(x, axis)) < 1) { /* an axis that turns out empty gives zeros */
+    tn_dims widths = {0};
+    tn_dims_repeat(&widths, 0, 2 * (tin_rank(x) - axis) - 1);
+    tn_dims_push(&widths, 1);
+    x = tin_pad(x, TN_DIMS(widths), false, TIN_PAD_CONSTANT, tin_int(0));
+    inside = tin_relu(inside);
+  }
   return tn_gather(x, axis, tin_expand(tin_reshape(inside, TN_DIMS(along)), TN_DIMS(shape)));
 }
 
@@ -37,7 +44,7 @@ static tin_tensor *mix(tin_tensor *x, int axis, tin_tensor *whole, tin_tensor *f
   tin_tensor *offsets = tin_add(tn_positions(2 * reach, 0), tin_int(1 - reach));
   tin_tensor *taps = tin_add(tin_unsqueeze(whole, 1), offsets); /* (results, taps) */
   tin_tensor *weights = tap_weight(f, offsets, tin_unsqueeze(fraction, 1));
-  if (f.inside_only) weights = tin_mul(weights, tn_is_within(taps, tin_int(tin_size(x, axis))));
+  if (f.inside_only) weights = tin_mul(weights, tn_is_within(taps, tin_from_dim(tin_size(x, axis))));
   if (f.inside_only || f.width != 1) weights = tin_div(weights, tin_sum(weights, TIN_INTS(1), TIN_KEEP_DIMS));
 
   tn_dims shape = {2, {tin_size(whole, 0), 2 * reach}};
@@ -50,7 +57,7 @@ static tin_tensor *mix_at(tin_tensor *x, int axis, tin_tensor *places, filter f)
   if (!x) return NULL;
   tin_tensor *whole = tin_floor(places), *fraction = tin_cast(tin_sub(places, whole), tin_dtype_of(x));
   /* Further out, all taps are past the end anyway, and the cast would overflow. */
-  double length = (double)tin_size(x, axis), margin = 2 * f.width + 2;
+  double length = (double)tin_dim_hi(tin_size(x, axis)), margin = 2 * f.width + 2;
   whole = tin_minimum(tin_maximum(whole, tin_float(-margin)), tin_float(length + margin));
   return mix(x, axis, tin_cast(whole, tn_position_dtype((int64_t)(2 * (length + margin)))), fraction, f);
 }
@@ -60,7 +67,6 @@ tin_tensor *tin_resample_axis(tin_tensor *x, int axis, tin_tensor *places, bool 
   const char *op = "resample_axis";
   if (!tn_check_rank(op, x, 1) || !tn_check_axis(op, x, axis) || !tn_check_tensor(op, places)) return NULL;
   axis = tn_axis_of(x, axis);
-  if (!tn_check_concrete(op, x, 1u << axis)) return NULL;
   if (tin_rank(places) != 1 || tin_size(x, axis) == 0 || !(width >= 1 && width <= INT32_MAX))
     return tn_fail(TIN_ERR_VALUE, "%s: cannot sample axis %d of shape %s at places of shape %s with a width of %g", op,
                    axis, tn_shape_of(x).text, tn_shape_of(places).text, width);
@@ -74,44 +80,59 @@ tin_tensor *tin_resample_axis(tin_tensor *x, int axis, tin_tensor *places, bool 
 typedef struct resizing {
   tin_resample mode;
   bool align_corners, antialias;
-  int64_t size;
+  tin_dim size;
   double scale; /* 0 to take it from the sizes */
 } resizing;
 
+/* The distance between results for a given scale. Equal sizes change nothing, even if they are equal only at launch. */
+static tin_tensor *scaled_step(tin_dim length, resizing r, tin_dtype dtype) {
+  tin_tensor *step = tin_cast(tin_float(1 / r.scale), dtype);
+  if (!tin_dim_is_symbolic(length) && !tin_dim_is_symbolic(r.size)) return step;
+  return tin_where(tin_eq(tin_from_dim(length), tin_from_dim(r.size)), tin_int(1), step);
+}
+
 static tin_tensor *resize_nearest(tin_tensor *x, int axis, resizing r) {
-  int64_t length = tin_size(x, axis);
-  if (r.size % length == 0 && (r.scale == 0 || r.scale * (double)length == (double)r.size))
-    return tin_repeat_interleave(x, r.size / length, axis);
+  tin_dim length = tin_size(x, axis);
+  int64_t times = tin_dim_hi(r.size) / tin_dim_hi(length);
+  if (tin_dim_mul(length, times) == r.size && (r.scale == 0 || r.scale == (double)times))
+    return tin_repeat_interleave(x, times, axis);
   /* In float32, as PyTorch does it: exact arithmetic would now and then choose the other neighbour. */
-  float step = r.scale > 0 ? (float)(1 / r.scale) : (float)length / (float)r.size;
+  tin_tensor *step =
+      r.scale > 0 ? scaled_step(length, r, TIN_FLOAT32)
+                  : tin_div(tin_cast(tin_from_dim(length), TIN_FLOAT32), tin_cast(tin_from_dim(r.size), TIN_FLOAT32));
   tin_tensor *i =
       tn_plus(tin_cast(tn_positions(r.size, 0), TIN_FLOAT32), r.mode == TIN_RESAMPLE_NEAREST_EXACT ? 0.5 : 0);
-  return sample(x, axis, tin_cast(tn_times(i, step), tn_position_dtype(length)));
+  return sample(x, axis, tin_cast(tin_mul(i, step), tn_position_dtype(length)));
 }
 
 static tin_tensor *resize_smoothly(tin_tensor *x, int axis, resizing r) {
-  int64_t length = tin_size(x, axis);
+  tin_dim length = tin_size(x, axis);
   /* The results lie `rise / run` apart. */
-  int64_t rise = r.align_corners ? (r.size > 1 ? length - 1 : 0) : length, run = TN_MAX(r.size - r.align_corners, 1);
+  tin_dim rise = !r.align_corners ? length : r.size == 1 ? 0 : tin_dim_sub(length, 1);
+  tin_dim run = tin_dim_max(tin_dim_sub(r.size, r.align_corners), 1);
   bool is_scaled = r.scale > 0 && !r.align_corners, is_centered = !r.align_corners || r.antialias;
-  double step = is_scaled ? 1 / r.scale : (double)rise / (double)run;
-  filter f = {r.mode == TIN_RESAMPLE_CUBIC, r.antialias ? -0.5 : -0.75, r.antialias ? fmax(step, 1) : 1, r.antialias};
+  if (r.antialias && !is_scaled && (tin_dim_is_symbolic(rise) || tin_dim_is_symbolic(run)))
+    return tn_fail(TIN_ERR_VALUE, "interpolate: to antialias a symbolic size, give a scale and do not align corners");
+  double width = !r.antialias ? 1 : fmax(is_scaled ? 1 / r.scale : (double)rise / (double)run, 1);
+  filter f = {r.mode == TIN_RESAMPLE_CUBIC, r.antialias ? -0.5 : -0.75, width, r.antialias};
   if (is_scaled) {
     tin_tensor *centers = tn_plus(tin_cast(tn_positions(r.size, 0), tin_dtype_of(x)), 0.5);
-    return mix_at(x, axis, tn_plus(tn_times(centers, step), -0.5), f);
+    return mix_at(x, axis, tn_plus(tin_mul(centers, scaled_step(length, r, tin_dtype_of(x))), -0.5), f);
   }
-  tin_tensor *i = tin_cast(tn_positions(r.size, 0), tn_position_dtype(tin_dim_mul(2 * r.size, length + 1)));
-  tin_tensor *numerator = tin_add(tin_mul(i, tin_int(2 * rise)), tin_int(is_centered ? rise - run : 0));
-  tin_tensor *fraction = tin_div(tin_cast(tin_mod(numerator, tin_int(2 * run)), tin_dtype_of(x)), tin_int(2 * run));
-  return mix(x, axis, tin_floordiv(numerator, tin_int(2 * run)), fraction, f);
+  tin_dim most = tin_dim_mul(tin_dim_mul(r.size, 2), tin_dim_add(length, 1));
+  tin_tensor *i = tin_cast(tn_positions(r.size, 0), tn_position_dtype(most)),
+             *denominator = tin_from_dim(tin_dim_mul(run, 2));
+  tin_tensor *numerator =
+      tin_add(tin_mul(i, tin_from_dim(tin_dim_mul(rise, 2))), tin_from_dim(is_centered ? tin_dim_sub(rise, run) : 0));
+  tin_tensor *fraction = tin_div(tin_cast(tin_mod(numerator, denominator), tin_dtype_of(x)), denominator);
+  return mix(x, axis, tin_floordiv(numerator, denominator), fraction, f);
 }
 
-static bool check_sizes(tin_tensor *x, const int64_t *size, int n_size, const double *scale, int n_scale) {
-  if (!tn_check_list("interpolate", size, n_size) || !tn_check_list("interpolate", scale, n_scale) ||
-      !tn_check_concrete("interpolate", x, tn_last_axes(x, n_size)))
-    return false;
+static bool check_sizes(tin_tensor *x, const tin_dim *size, int n_size, const double *scale, int n_scale) {
+  if (!tn_check_list("interpolate", size, n_size) || !tn_check_list("interpolate", scale, n_scale)) return false;
   bool fits = n_size >= 1 && n_size <= tin_rank(x);
-  for (int i = 0; fits && i < n_size; i++) fits = size[i] > 0 && size[i] <= INT32_MAX && tin_size(x, i - n_size) > 0;
+  for (int i = 0; fits && i < n_size; i++)
+    fits = tin_dim_hi(size[i]) > 0 && tin_dim_lo(size[i]) <= INT32_MAX && tin_dim_hi(tin_size(x, i - n_size)) > 0;
   if (!fits)
     return tn_fail(TIN_ERR_VALUE, "interpolate: cannot resize shape %s to %s", tn_shape_of(x).text,
                    tn_shape_text(size, n_size).text);
@@ -120,9 +141,9 @@ static bool check_sizes(tin_tensor *x, const int64_t *size, int n_size, const do
   return fits || tn_fail(TIN_ERR_VALUE, "interpolate: there must be no scales, or a positive one for each size");
 }
 
-tin_tensor *tin_interpolate_ex(tin_tensor *x, const int64_t *size, int n_size, tin_resample mode, bool align_corners,
+tin_tensor *tin_interpolate_ex(tin_tensor *x, const tin_dim *size, int n_size, tin_resample mode, bool align_corners,
                                bool antialias, const double *scale, int n_scale) {
-  if (!check_sizes(x, size, n_size, scale, n_scale)) return NULL;
+  if (!tn_check_tensor("interpolate", x) || !check_sizes(x, size, n_size, scale, n_scale)) return NULL;
   bool is_smooth = mode == TIN_RESAMPLE_LINEAR || mode == TIN_RESAMPLE_CUBIC;
   if ((align_corners || antialias) && !is_smooth)
     return tn_fail(TIN_ERR_VALUE, "interpolate: only the linear and cubic modes can align corners or antialias");
@@ -139,6 +160,6 @@ tin_tensor *tin_interpolate_ex(tin_tensor *x, const int64_t *size, int n_size, t
   return tin_scope_return(scope, tn_fresh(tin_cast(resized, tin_dtype_of(x))));
 }
 
-tin_tensor *tin_interpolate(tin_tensor *x, const int64_t *size, int n_size, tin_resample mode, bool align_corners) {
+tin_tensor *tin_interpolate(tin_tensor *x, const tin_dim *size, int n_size, tin_resample mode, bool align_corners) {
   return tin_interpolate_ex(x, size, n_size, mode, align_corners, false, NULL, 0);
 }

@@ -14,14 +14,17 @@ static bool read_pool(const char *op, tin_tensor *x, const tn_window_lists *list
   if (tin_rank(x) < rank)
     return tn_fail(TIN_ERR_VALUE, "%s: cannot pool %d axes of shape %s", op, rank, tn_shape_of(x).text);
   read->reached = read->given;
-  if (!ceil_mode) return true;
-  if (!tn_check_concrete(op, x, tn_last_axes(x, rank))) return false;
+  /* A last window may overhang by less than a stride, but not start in the padding. */
+  for (tn_window_axis *axis = read->reached.axes; ceil_mode && axis < read->reached.axes + rank; axis++)
+    axis->after += TN_MAX(TN_MIN(axis->stride, tn_window_span(axis) - axis->after) - 1, 0);
+  return true;
+}
 
-  for (int i = 0; i < rank; i++) {
-    tn_window_axis *axis = &read->reached.axes[i];
-    int64_t input_end = axis->before + tin_size(x, i - rank), slack = input_end + axis->after - tn_window_span(axis);
-    int64_t overhang = (axis->stride - slack % axis->stride) % axis->stride;
-    if (slack + overhang < input_end) axis->after += overhang; /* a window may not start in the padding */
+static bool is_global(const tin_tensor *x, const tn_windows *windows) {
+  for (int i = 0; i < windows->rank; i++) {
+    const tn_window_axis *axis = &windows->axes[i];
+    if (axis->size != tin_size(x, i - windows->rank) || axis->dilation != 1 || axis->before || axis->after)
+      return false;
   }
   return true;
 }
@@ -30,6 +33,10 @@ static bool read_pool(const char *op, tin_tensor *x, const tn_window_lists *list
 static tin_tensor *windows_of(tin_tensor *x, const pool *read, tin_op combine) {
   tin_tensor *padding = tn_neutral(combine, tin_dtype_of(x));
   if (!padding) return NULL;
+  if (is_global(x, &read->reached)) { /* as a reshape, it is one graph for all sizes */
+    for (int i = 0; i < read->reached.rank; i++) x = tin_unsqueeze(x, -1 - read->reached.rank);
+    return x;
+  }
   return tn_slide_windows(read->op, tn_pad_for_windows(x, &read->reached, padding), &read->reached);
 }
 

@@ -117,9 +117,11 @@ def default_float() -> DType:
 def dtype_of(value: Any) -> DType:
     if isinstance(value, Tensor):
         return value.dtype
+    if isinstance(value, UOp):  # a size, or a float that follows from one
+        return default_float() if dtypes.is_float(value.dtype) else dtypes.int64
     if isinstance(value, complex):
         return _core.promote(dtypes.complex64, default_float())
-    return dtypes.bool if isinstance(value, bool) else dtypes.int64 if isinstance(value, int | UOp) else default_float()
+    return dtypes.bool if isinstance(value, bool) else dtypes.int64 if isinstance(value, int) else default_float()
 
 
 def result_type(*operands: Any) -> DType:
@@ -146,7 +148,7 @@ def working_type(dtype: DType) -> DType:
 
 def to_type(value: Any, dtype: DType) -> Tensor:
     if isinstance(value, UOp):
-        return to_type(Tensor(value).cast(dtypes.int64), dtype)
+        return to_type(Tensor(value).cast(dtypes.float64 if dtypes.is_float(value.dtype) else dtypes.int64), dtype)
     if not isinstance(value, Tensor):
         return _core.from_number(value, dtype)
     if value.dtype is dtype:

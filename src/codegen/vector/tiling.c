@@ -330,17 +330,19 @@ static tn_gemm plan_choice(tn_writer *w, const tin_kernel *kernel, tin_dtype ope
   return gemm;
 }
 
-/* Shrinks the symbolic ones among `axes` until their points are a likely number. */
+/* Shrinks the symbolic ones among `axes` until their points are a likely number, which is seldom one of whole tiles. */
 static void make_typical(tin_kernel *kernel, uint32_t axes, int64_t fewest, int64_t most) {
   int64_t typical = TN_MIN(TN_MAX(tn_count_points(kernel, axes) / 8, fewest), most);
+  tin_axis *shrunk = NULL;
   while (tn_count_points(kernel, axes) > typical) {
     tin_axis *largest = NULL;
     for (tin_axis *axis = kernel->axes; axis < kernel->axes + kernel->n_kept; axis++)
       if (axes >> (axis - kernel->axes) & 1 && axis->extent >= 0 && axis->size > (largest ? largest->size : 3))
         largest = axis;
-    if (!largest) return;
-    largest->size /= 2;
+    if (!largest) break;
+    (shrunk = largest)->size /= 2;
   }
+  if (shrunk) shrunk->size -= shrunk->size * 3 / 16;
 }
 
 /* A launch counts its own blocks of rows and columns, so those are cut for a typical size, not for an upper bound. */

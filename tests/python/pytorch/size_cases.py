@@ -56,6 +56,23 @@ def test_the_other_way_of_a_branch_on_a_size_is_general_at_once():
     assert costs_of(compiled, function, [[torch.randn(n, 40)] for n in (27, 13, 30)]) == (0, 0)
 
 
+@torch.library.custom_op("size_cases::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x[: len(x) // 2].clone()
+
+
+halve.register_fake(lambda x: x.new_empty(x.shape[0] // 2))
+
+
+def test_a_part_after_an_op_of_pytorchs_knows_its_symbols():
+    def function(x):
+        return halve(x.sin()).cos()
+
+    compiled = torch.compile(function, backend=backend, dynamic=True)
+    costs_of(compiled, function, [[torch.randn(n)] for n in (10, 12)])
+    assert costs_of(compiled, function, [[torch.randn(n)] for n in (15, 40)]) == (0, 0)
+
+
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
@@ -119,6 +136,7 @@ def test_backward_passes_of_several_sizes_may_wait_together():
         lambda x, n: x * x.shape[0] ** 0.5 + (x.shape[0] == n),
         lambda x, n: x[: x.shape[0] // 4].sum(0) + x[-n:].sum(),
         lambda x, n: F.interpolate(x[None], scale_factor=1.5) + n % 3,
+        lambda x, n: F.interpolate(x[None, None], (n + 3, 9), mode="bilinear") / x.shape[0] ** 0.5 + n / len(x),
         lambda x, n: torch.cat([x, x.flip(0)]).roll(n, 0).tril(n - 4),
         lambda x, n: x[x[:, 0] > 0].exp() * n,
     ],

@@ -18,6 +18,7 @@ from torch.fx import Node
 
 from ... import _core
 from ...context import Context, setting
+from ...uop.ops import UOp
 from .constants import picker
 from .passes import Operand, Outputs, Pass
 from .sizes import Sizes, Symbols, evaluate, layout_at, variables_for
@@ -71,7 +72,8 @@ class Part:
     ) -> None:
         self.device, self.nodes, self.inputs, self.guarded = device, nodes, inputs, guarded
         self.outputs = Outputs(outputs, set(inputs))
-        self.watched = [i for i, node in enumerate(inputs) if node.users and not (node in guarded and is_static(node))]
+        needed = ((i, node) for i, node in enumerate(inputs) if node.users or isinstance(value_of(node), torch.SymInt))
+        self.watched = [i for i, node in needed if not (node in guarded and is_static(node))]
         self.pick_tensors = picker([i for i, node in enumerate(inputs) if is_tensor(node)])
         self.draws = any(map(is_draw, nodes))
         self.products = list(filter(could_use_tf32, nodes))
@@ -168,6 +170,9 @@ class Part:
             if self.draws:
                 translation.add_key()
             self.compile(translation, [node for node in self.products if node.target in allowed_tf32])
+        numbers = (x for x in self.outputs.nodes if isinstance(x, Node) and isinstance(value_of(x), torch.SymFloat))
+        if any(isinstance(translation.values[node], UOp) for node in numbers):
+            raise NotImplementedError("a float that follows from a variable cannot leave its part")
         return translation
 
     def compile(self, translation: Translation, rounded: list[Node]) -> None:

@@ -17,6 +17,7 @@ from ..fallback import fallback_counts
 from .control import is_body
 from .coverage import devices_of
 from .part import Part
+from .sizes import sources_of_sizes
 from .traced import is_view, value_of
 from .translate import Refusal, is_arithmetic
 
@@ -37,7 +38,8 @@ class PartStep:
     def __init__(self, device: torch.device, nodes: list[Node], guarded: Collection[Node]) -> None:
         inside = set(nodes)
         self.nodes = nodes
-        self.inputs = sorted({operand for node in nodes for operand in operands_of(node)} - inside)
+        operands = {operand for node in nodes for operand in operands_of(node)} - inside
+        self.inputs = sorted(operands | sources_of_sizes(operands))
         self.outputs = [node for node in nodes if not inside.issuperset(node.users)]
         self.part = Part(device, nodes, self.inputs, self.outputs, guarded)
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch._guards import CompileContext
 from torch.fx import Node
 
+from ...dtype import dtypes
 from ...uop.ops import UOp, Variable
 from .traced import Layout, has_strides, value_of
 
@@ -39,6 +41,11 @@ OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a % b),
     **dict.fromkeys(("Pow", "PowByNatural"), power),
 }
+ON_FLOATS: dict[Any, Callable[..., Any]] = {
+    **{op: op for op in (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, operator.neg)},
+    torch.sym_float: operator.pos,
+    torch._sym_sqrt: UOp.sqrt,
+}
 
 
 def evaluate(size: Any, symbols: Symbols) -> Any:
@@ -55,6 +62,18 @@ def evaluate_all(sizes: Iterable[Any], symbols: Symbols) -> tuple[Any, ...]:
     return tuple(evaluate(size, symbols) for size in sizes)
 
 
+def calculate(node: Node, args: Sequence[Any], symbols: Symbols) -> Any:
+    """Arithmetic on sizes, of which some are variables. A comparison fails unless their bounds decide it."""
+    value, op = value_of(node), node.target
+    if isinstance(value, torch.SymInt):
+        return evaluate(value, symbols)
+    if op in (operator.lt, operator.le, operator.gt, operator.ge):
+        return bool(op(*args))
+    if not isinstance(value, torch.SymFloat):
+        raise NotImplementedError(f"{op} needs plain numbers")
+    return ON_FLOATS[op](*(each.cast(dtypes.float64) if isinstance(each, UOp) else each for each in args))
+
+
 def layout_at(node: Node, symbols: Symbols) -> Layout:
     value = value_of(node)
     strides = evaluate_all(value.stride(), symbols)
@@ -68,6 +87,15 @@ def numbers_in(node: Node, layout: Any) -> Iterator[tuple[Any, Any]]:
         yield from zip((*value.shape, *value.stride()), (*layout.shape, *layout.strides))
     elif isinstance(value, torch.SymInt):
         yield value, layout
+
+
+def sources_of_sizes(nodes: Collection[Node]) -> set[Node]:
+    """The graph's integer inputs that give those symbols which the shapes of `nodes` have only inside expressions."""
+    shapes = (value_of(node).shape for node in nodes if isinstance(value_of(node), torch.Tensor))
+    sizes = {size.node.expr for shape in shapes for size in shape if isinstance(size, torch.SymInt)}
+    hidden = {symbol for size in sizes for symbol in size.free_symbols} - sizes
+    inputs = next(iter(nodes)).graph.find_nodes(op="placeholder") if hidden else ()
+    return {node for node in inputs if isinstance(value_of(node), torch.SymInt) and value_of(node).node.expr in hidden}
 
 
 class History:
@@ -125,7 +153,11 @@ class Sizes:
         return True
 
     def classes(self, symbols: Symbols) -> Symbols:
-        """The bounds of each symbol that is to be a variable, and the value of any other."""
+        """The bounds of each symbol that is to be a variable, and the value of any other.
+
+        PyTorch may guard that two symbols are equal and still keep both. So one that has had the values of another is
+        given that symbol.
+        """
         moving = [each for each, number in symbols.items() if each in self.history.changed and 2 <= number <= LARGEST]
         shapes = (value_of(node).shape for node in self.inputs if isinstance(value_of(node), torch.Tensor))
         axes = (
@@ -133,14 +165,21 @@ class Sizes:
         )
         batches = {each[0] for each in axes if any(each[1:])}
         classes = dict(symbols)
+        leaders: dict[tuple[int, int], Any] = {}
         for symbol in moving:
             number, known = symbols[symbol], self.ranges[symbol]
             bound = MOST_IN_A_BATCH if symbol in batches and number <= MOST_IN_A_BATCH else FIRST_CLASS
             while bound < number:
                 bound *= CLASS_RATIO
             classes[symbol] = int(max(2, min(known.lower, number))), int(min(bound, max(known.upper, number)))
+            if (leader := leaders.setdefault((self.history.first[symbol], number), symbol)) != symbol:
+                classes[symbol] = leader
         return classes
 
 
 def variables_for(classes: Iterable[tuple[Any, Any]]) -> Symbols:
-    return {symbol: Variable(str(symbol), *each) if isinstance(each, tuple) else each for symbol, each in classes}
+    symbols: Symbols = {}
+    for symbol, each in classes:
+        is_bounds = isinstance(each, tuple)
+        symbols[symbol] = Variable(str(symbol), *each) if is_bounds else evaluate(each, symbols)
+    return symbols

@@ -21,7 +21,7 @@ from ..draws import DRAWING, Draws
 from ..storage import Window, dense_strides, stride_order, view_of
 from ..table import PLACEMENT, TABLE, check, from_torch_dtype, to_type
 from .control import is_body, loop_of
-from .sizes import Symbols, evaluate, evaluate_all
+from .sizes import Symbols, calculate, evaluate, evaluate_all
 from .traced import (
     SYMBOLIC,
     Layout,
@@ -46,7 +46,6 @@ QUESTIONS: dict[Any, Callable[..., Any]] = {
 }
 # These count in a storage, so they need to know how their first argument lies in it.
 STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default)
-ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
 ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 
 
@@ -82,7 +81,8 @@ class Translation:
     def __init__(self, device: str, symbols: Symbols | None = None) -> None:
         self.device, self.symbols = device, symbols or {}
         self.values: dict[Node, Any] = {}
-        self.parameters: list[Any] = [each for each in self.symbols.values() if isinstance(each, UOp)]
+        self.variables = {each: symbol for symbol, each in self.symbols.items() if isinstance(each, UOp)}
+        self.parameters: list[Any] = list(self.variables)
         self.input_slots: dict[Node | None, int] = {}  # None has that of the key
         self.targets: dict[Node, tuple[Tensor, bool]] = {}  # the view that writes an input, and whether it is negated
         self.writes: dict[Node, Tensor] = {}
@@ -101,7 +101,7 @@ class Translation:
             return None
         sized = copy.copy(self)
         sized.general, sized.symbols = self, symbols
-        sized.numbers = [symbols[symbol] for symbol, each in self.symbols.items() if isinstance(each, UOp)]
+        sized.numbers = [symbols[symbol] for symbol in self.variables.values()]
         sized.executable = _core.executable_at(self.executable, sized.numbers)
         return sized
 
@@ -226,11 +226,7 @@ class Translation:
             return constant(value_of(node))
         args, kwargs = self.resolve((node.args, node.kwargs))
         if is_arithmetic(node) and any(isinstance(each, UOp) for each in args):
-            if op in ORDERINGS:
-                return bool(op(*args))  # which fails unless the bounds decide
-            if not isinstance(value_of(node), torch.SymInt):
-                raise NotImplementedError("a variable is taken only to compute integers")
-            return evaluate(value_of(node), self.symbols)
+            return calculate(node, args, self.symbols)
         if op is operator.getitem or is_arithmetic(node):
             return QUESTIONS.get(op, op)(*args, **kwargs)
         if loop := loop_of(node):
