@@ -19,7 +19,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+import onnx_files
 import sweep_cases
+import sweep_onnx
 from sweep_cases import Case
 from tinsmith import Context
 from tinsmith.aten.compiler.formulas import formulas
@@ -118,6 +120,7 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
     sources += [
         lambda seed=seed: sweep_cases.random_cases(seed, options.device, dtype) for seed in range(options.random)
     ]
+    sources += [lambda name=name: sweep_onnx.file_cases(name, options.device, dtype) for name in options.files]
     seen = set()
     for source in sources[options.shard[0] :: options.shard[1]]:
         for case in source():
@@ -151,6 +154,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", type=str.lower, choices=LEAST_SECONDS, default="cpu")
     parser.add_argument("--bfloat16", action="store_true", help="as on CUDA")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--files", nargs="*", choices=onnx_files.TIMED, default=list(onnx_files.TIMED))
     parser.add_argument("--random", type=int, default=170, help="how many seeds")
     parser.add_argument("--only", default="", help="a regular expression for the labels")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
@@ -169,7 +173,7 @@ def main() -> None:
     results: dict[str, dict[str, Any]] = {}
     for path in options.summarize or ():
         results |= json.loads(path.read_text())
-    with Context(NUM_CPU_THREADS=options.threads, INTERPRET=0):
+    with Context(NUM_CPU_THREADS=options.threads, INTERPRET=0, DYNAMIC=0):
         for case in () if options.summarize else cases(options):
             try:
                 with torch.no_grad():
