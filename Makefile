@@ -114,14 +114,14 @@ bench: python
 	@$(PYTHON) -m compileall -qq -j $(JOBS) "$(TINSMITH_ENV)/lib" python || true
 	$(PYTHON) bench/run.py $(BENCH_ARGS)
 
-JANSSON_LICENSE ?= /usr/share/doc/libjansson4/copyright
+CARRIED_PACKAGES := libjansson-dev;libnanopb-dev;libpcre2-dev;libutf8proc-dev
 
-# auditwheel copies Jansson into the wheel, and tags it with the oldest C library that has all that it calls.
+# auditwheel copies those libraries into the wheel, and tags it with the oldest C library that has all that it calls.
 wheel:
 	@tools/setup build wheel
 	rm -f $(BUILD)-wheel/*.whl dist/tinsmith-*.whl
 	"$(BIN)/python" -m pip wheel . --quiet --no-deps --wheel-dir $(BUILD)-wheel --config-settings build-dir=$(BUILD)-wheel \
-	  --config-settings cmake.define.JANSSON_LICENSE="$(JANSSON_LICENSE)"
+	  --config-settings cmake.define.CARRIED_PACKAGES="$(CARRIED_PACKAGES)"
 	PATH="$(BIN):$$PATH" auditwheel repair --wheel-dir dist $(BUILD)-wheel/*.whl
 
 MACOS_ROOT = $(abspath $(BUILD))-macos/root

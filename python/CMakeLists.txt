@@ -37,7 +37,7 @@ set_target_properties(tinsmith_python PROPERTIES OUTPUT_NAME _core PREFIX "" SUF
 if(SKBUILD)
   install(TARGETS tinsmith_python LIBRARY DESTINATION tinsmith)
   install(FILES ${package}/_core.pyi DESTINATION tinsmith)
-  if(JANSSON_LICENSE) # for a wheel that will carry Jansson
-    install(FILES ${JANSSON_LICENSE} DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME LICENSE.jansson)
-  endif()
+  foreach(carried ${CARRIED_PACKAGES}) # Debian's, whose libraries the wheel will carry
+    install(FILES /usr/share/doc/${carried}/copyright DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME LICENSE.${carried})
+  endforeach()
 endif()
