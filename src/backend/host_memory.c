@@ -15,8 +15,7 @@ tin_status tn_host_allocate(void *device, size_t bytes, void **base) {
 
 void tn_host_free(void *device, void *base, size_t bytes) {
   (void)device;
-  (void)bytes;
-  tn_free(base);
+  tn_free_pages(base, bytes);
 }
 
 tin_status tn_host_upload(void *device, tin_memory to, const void *from, size_t bytes) {

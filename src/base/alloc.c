@@ -1,6 +1,7 @@
 /* Host memory. It all passes through here, so that a program can supply it, and a test can fail any one allocation
  * and count what is left. */
 #include "base/base.h"
+#include "base/system.h"
 #include "tinsmith/hooks.h"
 
 #include <stdatomic.h>
@@ -100,6 +101,11 @@ char *tn_strdup(const char *text) {
   size_t size = strlen(text) + 1;
   char *copy = tn_alloc(size, 1);
   return copy ? memcpy(copy, text, size) : NULL;
+}
+
+void tn_free_pages(void *block, size_t bytes) {
+  if (block && !has_hooks()) tn_discard_pages(block, bytes);
+  tn_free(block);
 }
 
 void tn_free(void *block) {

@@ -47,6 +47,11 @@ void tn_advise_huge_pages(void *block, size_t bytes) {
   madvise((char *)block + lead, (bytes - lead) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
 }
 
+void tn_discard_pages(void *block, size_t bytes) {
+  size_t page = (size_t)sysconf(_SC_PAGESIZE), lead = -(uintptr_t)block % page;
+  if (bytes >= lead + 16 * page) madvise((char *)block + lead, (bytes - lead) / page * page, MADV_DONTNEED);
+}
+
 void tn_name_thread(pthread_t thread, const char *name) { pthread_setname_np(thread, name); }
 
 int tn_thread_id(void) { return gettid(); }

@@ -45,6 +45,8 @@ long tn_level2_cache_bytes(void) { return 0; }
 
 void tn_advise_huge_pages(void *block, size_t bytes) { (void)block, (void)bytes; }
 
+void tn_discard_pages(void *block, size_t bytes) { (void)block, (void)bytes; }
+
 void tn_name_thread(pthread_t thread, const char *name) { (void)thread, (void)name; }
 
 int tn_thread_id(void) { return (int)pthread_mach_thread_np(pthread_self()); }

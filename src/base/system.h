@@ -30,6 +30,10 @@ typedef struct tn_arm_features {
 tn_arm_features tn_find_arm_features(void);
 /* Huge pages spare a large tensor most of its page faults and TLB misses. It is only advice, so it cannot fail. */
 void tn_advise_huge_pages(void *block, size_t bytes);
+/* Gives the whole pages of a large block back to the system, which `free` may not. Their contents are lost. */
+void tn_discard_pages(void *block, size_t bytes);
+/* tn_free, after that for a block of malloc's. It is in alloc.c. */
+void tn_free_pages(void *block, size_t bytes);
 /* For debuggers and profilers, where one thread can name another. */
 void tn_name_thread(pthread_t thread, const char *name);
 /* The number that those show for the calling thread. */

@@ -252,6 +252,13 @@ static bool add_action(const tn_setup *setup, const bool *wanted, int a, tn_plan
   return true;
 }
 
+/* A setup that only packs needs no workspace, and the whole plan's is sized for the upper bounds of symbolic sizes. */
+static void drop_idle_workspaces(tn_plan *part) {
+  for (int i = 0; i < part->locations.count; i++)
+    if (part->locations.at[i].slot < 0) return;
+  for (int i = 0; i < part->workspaces.count; i++) part->workspaces.at[i].bytes = 0;
+}
+
 tn_plan *tn_setup_plan(const tn_setup *setup, const bool *wanted) {
   const tn_plan *plan = setup->plan;
   const bool *runs = select_actions(setup, wanted);
@@ -264,5 +271,6 @@ tn_plan *tn_setup_plan(const tn_setup *setup, const bool *wanted) {
   for (int i = 0; ok && i < plan->workspaces.count; i++) ok = TN_PUSH(&part->workspaces, plan->workspaces.at[i]);
   for (int i = 0; ok && !wanted && i < plan->outputs.count; i++) ok = TN_PUSH(&part->outputs, plan->outputs.at[i]);
   for (int a = 0; ok && a < plan->actions.count; a++) ok = !runs[a] || add_action(setup, wanted, a, part);
+  if (ok && wanted) drop_idle_workspaces(part);
   return ok && tn_plan_finish(part) ? part : NULL;
 }

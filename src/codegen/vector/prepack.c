@@ -6,7 +6,9 @@
 
 enum { SMALL_BYTES = 64 << 10 }; /* that a packed operand may grow by in any case */
 
-static const double LEAST_SAVING = 0.03;
+/* The most that a product may cost with its operand packed, beside its plain cost. A large weight is packed unless that
+ * clearly loses: if one size packed it and the next did not, it would be held twice. */
+static const double SMALL_COST_RATIO = 0.97, LARGE_COST_RATIO = 1.15;
 
 /* Whether an operand is the same in every launch. */
 static bool is_constant(tn_writer *w, const tin_kernel *kernel, const tn_gemm_side *columns) {
@@ -38,8 +40,9 @@ tn_gemm tn_plan_prepacked(tn_writer *w, const tin_kernel *kernel) {
   tn_gemm plain = tn_choose_gemm(w, kernel), best = {.cost = INFINITY};
   for (int i = 0; i < TN_GEMM_CHOICES && plain.cost < INFINITY; i++) {
     tn_gemm gemm = tn_plan_gemm(w, kernel, i, &plain);
-    bool is_better = gemm.cost < TN_MIN(best.cost, (1 - LEAST_SAVING) * plain.cost);
-    if (is_better && is_constant(w, gemm.kernel, &gemm.columns) && !grows(w, gemm.kernel, &gemm)) best = gemm;
+    if (gemm.cost >= best.cost || !is_constant(w, gemm.kernel, &gemm.columns) || grows(w, gemm.kernel, &gemm)) continue;
+    bool is_large = tn_packed_elements(gemm.kernel, &gemm) * tin_dtype_size(gemm.dtype) >= 4 * (int64_t)SMALL_BYTES;
+    if (gemm.cost < (is_large ? LARGE_COST_RATIO : SMALL_COST_RATIO) * plain.cost) best = gemm;
   }
   return best;
 }

@@ -10,6 +10,7 @@ enum {
   DEPTH_BLOCK = 512,
   MIN_SPLIT_DEPTH = 256,
   FEW_ROWS = 192,
+  MANY_ROWS = 4096,
   WIDE_COLUMNS = 1024,
   STREAMED_DEPTH = 64,
   MOST_ZEROS = 1 << 22,
@@ -77,7 +78,10 @@ static double sweep_cost(const tn_gemm *gemm) {
                          tn_ceil_div(gemm->columns.nest.size, (int64_t)vectors * gemm->lanes));
 }
 
+/* Panels that are packed ahead have the width that suits many rows, so that plans for all sizes share them. */
 static void choose_tile(const tn_cpu *cpu, tn_gemm *gemm) {
+  int64_t rows = gemm->rows.nest.size;
+  if (gemm->packing_time == TN_PACK_AHEAD) gemm->rows.nest.size = MANY_ROWS;
   tn_gemm best = *gemm;
   bool is_whole = tn_takes_whole_tiles(gemm->instruction);
   int m = gemm->instruction->m;
@@ -90,6 +94,8 @@ static void choose_tile(const tn_cpu *cpu, tn_gemm *gemm) {
     if (vectors == 1 || is_better) best = *gemm;
   }
   *gemm = best;
+  gemm->rows.nest.size = rows;
+  if (rows < 8 * (int64_t)gemm->tile_rows) gemm->tile_rows = (int)tn_even_block(rows, gemm->tile_rows, m);
   gemm->columns.panel = (int64_t)gemm->tile_vectors * gemm->lanes;
 }
 

@@ -105,9 +105,11 @@ typedef struct tn_onnx_file {
 bool tn_onnx_spend(tn_onnx_file *file, size_t bytes);
 void *tn_onnx_allocate(tn_onnx_file *file, size_t count, size_t size);
 #define TN_ONNX_NEW(file, type, count) ((type *)tn_onnx_allocate(file, (size_t)(count), sizeof(type)))
-/* A list that doubles leaves its old arrays behind, so an item may come to take four times its size. */
+/* TN_ARENA_PUSH under that cap. A list starts with room for one item, as most of a file's have no more. */
+bool tn_onnx_grow(tn_onnx_file *file, void *at_pointer, int *capacity, size_t size);
 #define TN_ONNX_PUSH(file, list, ...)                                                                                  \
-  (tn_onnx_spend(file, 4 * sizeof *(list)->at) && TN_ARENA_PUSH(&(file)->arena, list, __VA_ARGS__))
+  (((list)->count < (list)->capacity || tn_onnx_grow(file, &(list)->at, &(list)->capacity, sizeof(*(list)->at))) &&    \
+   ((list)->at[(list)->count] = (__VA_ARGS__), ++(list)->count))
 
 struct tn_onnx_external_file {
   uint64_t device, inode, bytes_read;

@@ -35,6 +35,16 @@ void *tn_onnx_allocate(tn_onnx_file *file, size_t count, size_t size) {
   return tn_onnx_spend(file, count * size + 16) ? tn_arena_alloc(&file->arena, count, size) : NULL;
 }
 
+bool tn_onnx_grow(tn_onnx_file *file, void *at_pointer, int *capacity, size_t size) {
+  void *old, *grown = tn_onnx_allocate(file, (size_t)TN_MAX(2 * *capacity, 1), size);
+  if (!grown) return false;
+  memcpy(&old, at_pointer, sizeof old);
+  if (old) memcpy(grown, old, (size_t)*capacity * size);
+  memcpy(at_pointer, &grown, sizeof grown);
+  *capacity = TN_MAX(2 * *capacity, 1);
+  return true;
+}
+
 /* Fields of each wire type. */
 
 static bool read_bytes(pb_istream_t *stream, pb_byte_t *bytes, size_t count) {
@@ -132,9 +142,7 @@ static bool read_message(field *f, field_reader *read, void *message) {
   tn_onnx_file *file = f->r->file;
   size_t start = file->skeleton.length, length;
   if (!message || !read_length(f, &length)) return false;
-  if (!TN_ARENA_PUSH(&file->arena, &file->marks,
-                     (tn_onnx_mark){TN_ONNX_MESSAGE_START, start, file->skeleton.length - start}))
-    return false;
+  if (!add_mark(file, (tn_onnx_mark){TN_ONNX_MESSAGE_START, start, file->skeleton.length - start})) return false;
   int n_marks = file->marks.count;
   if (!read_within(f, length, read_field, &(typed_message){read, message})) return false;
   if (file->marks.count > n_marks) return add_mark(file, (tn_onnx_mark){TN_ONNX_MESSAGE_END, file->skeleton.length});
