@@ -1,6 +1,7 @@
 """The ONNX runner, against the node tests of the onnx package and on small generated models."""
 
 import re
+import subprocess
 import warnings
 from pathlib import Path
 
@@ -168,17 +169,22 @@ def test_an_input_that_nothing_gives_is_named():
         OnnxRunner(model("g (float x) => (float y) { y = Add(x, lost) }"))({"x": 1.0})
 
 
-def test_a_published_encoder_matches_onnx_runtime():
-    onnxruntime, hub = pytest.importorskip("onnxruntime"), pytest.importorskip("huggingface_hub")
+def test_the_example_embeds_sentences_as_onnx_runtime_does(built):
+    onnxruntime, hub, tokenizers = map(pytest.importorskip, ("onnxruntime", "huggingface_hub", "tokenizers"))
     try:
-        path = hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+        paths = [hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in ("onnx/model.onnx", "tokenizer.json")]
     except OSError as error:
         pytest.skip(f"cannot download the model: {error}")
-    tokens = np.random.default_rng(0).integers(1000, 30000, (2, 19))
-    mask = (np.arange(19) < [[19], [11]]).astype(np.int64)
-    feeds = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": np.zeros_like(tokens)}
-    (expected,) = onnxruntime.InferenceSession(path).run(None, feeds)
-    assert_allclose(OnnxRunner(path)(feeds)["last_hidden_state"].numpy(), expected, atol=1e-4, rtol=0)
+    sentences = ["A cat naps.", "The kitten sleeps all day.", "Interest rates rose."]
+    printed = subprocess.check_output([built("embed_sentences"), *paths, *sentences], text=True)
+
+    session, tokenizer = onnxruntime.InferenceSession(paths[0]), tokenizers.Tokenizer.from_file(paths[1])
+    padded = tokenizer.encode_batch(sentences)
+    ids, mask = np.array([each.ids for each in padded]), np.array([each.attention_mask for each in padded])
+    (states,) = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})
+    sums = (states * mask[..., None]).sum(1)
+    first, *others = sums / np.linalg.norm(sums, axis=1, keepdims=True)
+    assert_allclose([float(line.split()[0]) for line in printed.splitlines()], others @ first, atol=1e-3)
 
 
 def run_node(op, opset, x, *operands, **attributes):
