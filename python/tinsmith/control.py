@@ -68,7 +68,7 @@ def scan(
         return carry.like(carries, "scan: the carry changes its form") + output.tensors
 
     results = iter(_core.scan_loop(trip, carries.tensors, sequences.tensors, length, reverse))
-    return fill(carries.form, results), fill(outputs[0], results)
+    return fill(carries.form, results), fill(outputs[-1], results)
 
 
 def while_loop(
@@ -95,7 +95,7 @@ def while_loop(
 
     results = iter(_core.while_loop(test, trip, carries.tensors, max_trips))
     last = fill(carries.form, results)
-    return (last, fill(outputs[0], results)) if collect else last
+    return (last, fill(outputs[-1], results)) if collect else last
 
 
 def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:

@@ -9,8 +9,16 @@ void tn_journal_begin(tn_journal *journal, int64_t start) {
 }
 
 /* The random counter is outside even if the body's draw was the one that made it. */
+static bool is_outside(const tn_journal *journal, const tn_storage *storage) {
+  return tn_version_of(storage->node)->lineage < journal->start || storage->keeps_versions;
+}
+
+void tn_journal_note_placing(tn_journal *journal, const tn_storage *storage) {
+  for (; journal; journal = journal->outer) journal->read_a_number |= is_outside(journal, storage);
+}
+
 void tn_journal_note(tn_journal *journal, tn_storage *storage) {
-  if (tn_version_of(storage->node)->lineage >= journal->start && !storage->keeps_versions) return;
+  if (!is_outside(journal, storage)) return;
   for (int i = 0; i < journal->entries.count; i++)
     if (journal->entries.at[i].storage == storage) return;
   if (!TN_PUSH(&journal->entries, (tn_journal_entry){storage, storage->node})) {

@@ -31,6 +31,7 @@ bool tn_make_writable(tn_storage *storage, const tn_placement *placement) {
   if (placement && placement != node->placement) placement = tn_with_axis(placement, -1);
   node = placement ? tn_version_pending(tn_placed(tn_cast(node, tn_strong_dtype(node->dtype)), placement)) : NULL;
   tn_journal *journal = tn_current_journal; /* the values stay the same */
+  tn_journal_note_placing(journal, storage);
   tn_current_journal = NULL;
   if (node) tn_storage_advance(storage, node);
   tn_current_journal = journal;
@@ -97,8 +98,11 @@ static bool assign(tin_tensor *x, tin_tensor *value) {
     return tn_fail(TIN_ERR_VALUE, "assign: this view of shape %s repeats elements of its storage; clone it first",
                    tn_shape_of(x).text);
 
-  /* A broadcast number is nobody's memory. */
-  return move_to_new_storage(x, view) && tn_write(x->storage, tn_peek(x), source);
+  /* A broadcast number is nobody's memory. To a loop's body the tensor is still as old as it was. */
+  int64_t lineage = tn_version_of(x->storage->node)->lineage;
+  if (!move_to_new_storage(x, view)) return false;
+  if (tn_current_journal) tn_version_of(x->storage->node)->lineage = lineage;
+  return tn_write(x->storage, tn_peek(x), source);
 }
 
 /* A plain number is converted, but `t += 0.5` must not truncate an integer tensor unnoticed. */

@@ -46,7 +46,7 @@ static tn_node *flag_of(const char *op, tin_tensor *x) {
 static tin_tensor *as_argument(tn_node *inside) { return tn_tensor_new(inside); }
 
 static const tin_tuple *run_body(tracer *t, tin_function body, void *context, tin_tensor *const *arguments, int count) {
-  if (!tn_check_tensors(t->maker.name, arguments, count)) return NULL;
+  tn_free(t->journal.entries.at);
   tn_journal_begin(&t->journal, t->maker.enclosure.start);
   const tin_tuple *results = tn_run_function(t->maker.name, body, context, arguments, count);
   /* A view in the results shows its storage as the body left it. */
@@ -54,6 +54,17 @@ static const tin_tuple *run_body(tracer *t, tin_function body, void *context, ti
   for (int i = 0; values && i < results->count; i++) values[i] = tn_tensor_new(tn_node_of(results->at[i]));
   results = values ? tin_tuple_of(values, results->count) : NULL;
   return tn_journal_end(&t->journal) ? results : NULL;
+}
+
+/* A tensor with no device, such as Tensor(0.0), is folded into what reads it. If the body writes one, that gives it
+ * memory, and the body runs again to read it from there. */
+static const tin_tuple *run_trip(tracer *t, tin_function body, void *context, tin_tensor *const *arguments, int count) {
+  tin_tensor **spares = tn_check_tensors(t->maker.name, arguments, count) ? TN_SCRATCH(tin_tensor *, count) : NULL;
+  if (!spares) return NULL;
+  for (int i = 0; i < count; i++)
+    if (!(spares[i] = as_argument(tn_node_of(arguments[i])))) return NULL;
+  const tin_tuple *results = run_body(t, body, context, arguments, count);
+  return results && t->journal.read_a_number ? run_body(t, body, context, spares, count) : results;
 }
 
 /* `x` in the form of `like`, which it must have but for a weak dtype and a missing device. */
@@ -163,7 +174,7 @@ static tin_tuple *scan(tracer *t, tin_function body, void *context, tin_tensor *
   for (int i = 0; i < n_carries; i++) arguments[i] = as_argument(tn_add_carry(&t->maker, tn_node_of(carries[i]), NULL));
   for (int i = 0; i < n_sequences; i++)
     arguments[n_carries + i] = as_argument(tn_add_sequence(&t->maker, tn_node_of(sequences[i]), NULL));
-  if (!take_results(t, run_body(t, body, context, arguments, n_carries + n_sequences), n_carries)) return NULL;
+  if (!take_results(t, run_trip(t, body, context, arguments, n_carries + n_sequences), n_carries)) return NULL;
   return hand_out(t, make_call(t), n_carries);
 }
 
@@ -247,7 +258,7 @@ static tin_tuple *while_loop(tracer *t, while_functions user, tin_tensor *const 
   for (int i = 0; i < count; i++)
     if (!(arguments[i] = as_argument(tn_add_carry(maker, tn_node_of(arguments[i]), NULL)))) return NULL;
   user.carries = maker->carries.at + n_own;
-  if (!take_results(t, run_body(t, while_body, &user, arguments, count), count)) return NULL;
+  if (!take_results(t, run_trip(t, while_body, &user, arguments, count), count)) return NULL;
   tn_node *call = make_call(t);
   return maker->collected.count > 0 && call ? hand_out_rows(t, call, n_carries) : hand_out(t, call, n_carries);
 }

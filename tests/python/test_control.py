@@ -212,6 +212,50 @@ def test_each_trip_draws_and_writes_as_plain_code_does():
     close(run(scan), run(unrolled), 1e-4)
 
 
+COUNTERS = {
+    "number": lambda: Tensor(1.0),
+    "integer": lambda: Tensor(1),
+    "pattern": lambda: Tensor.arange(3),
+    "broadcast": lambda: Tensor(1.0).expand(3),
+}
+
+
+@pytest.mark.parametrize("name", COUNTERS)
+def test_a_body_may_write_to_a_tensor_that_has_no_device(name):
+    def run(loop):
+        count = COUNTERS[name]()
+
+        def inner(h, x):
+            h += count.sum() * x
+            count.assign(count + 1)
+            return h, None
+
+        def outer(h, xs):
+            return loop(inner, h * count.sum(), xs)[0], h
+
+        return *loop(outer, Tensor([0.5]), draw(2, 3)), count
+
+    close(run(scan), run(lambda step, h, xs: unrolled(lambda h, x: (step(h.clone(), x)[0], h), h, xs)))
+
+    def climb(h):
+        count.assign(count + 1)
+        return h + 1
+
+    count, first = COUNTERS[name](), COUNTERS[name]().numpy()
+    cond(Tensor([False]), lambda: climb(0), lambda: 0)
+    close([count], [first])
+    count = COUNTERS[name]()
+    while_loop(lambda h: h < 4, climb, Tensor([0]))
+    close([count], [first + 4])
+
+
+def test_a_body_that_draws_runs_once():
+    Tensor.manual_seed(0)
+    runs = []
+    scan(lambda h, _: runs.append(h) or (h + Tensor.rand(()), None), 0.0, length=3)
+    assert len(runs) == 1
+
+
 def test_detached_state_takes_no_history_from_one_replay_to_the_next():
     w, average = draw(4).realize(), Tensor.zeros(4).contiguous().realize()
 
