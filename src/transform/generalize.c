@@ -223,14 +223,24 @@ static tn_node *general_reshape(generalizer *g, const tn_node *node, tn_node *x)
   return x ? tn_apply(TIN_OP_RESHAPE, x, shape, node->rank) : NULL;
 }
 
-/* Likewise, a slice gives a size that follows from an operand the formula that equal sizes have. */
+/* Notes that `node` must give the number too, whichever formula stands for it. */
+static void require(generalizer *g, int number, tn_node *node) {
+  if (TN_PUSH(&g->pattern->formulas, (tn_size_formula){node, number, -1}))
+    tn_ref(node);
+  else
+    g->failed = true;
+}
+
+/* Likewise, a slice gives a size that follows from an operand the formula that equal sizes have. They may have been
+ * equal by chance, so the number is held to both. */
 static tn_node *with_known_sizes(generalizer *g, tn_node *x) {
   for (int i = 0; x && i < x->rank; i++) {
     int number = g->next++;
-    tin_dim size = x->shape[i];
-    const tn_node *own = assign(g, number, tn_index(size));
-    tn_node *known = known_formula(g, number, TIN_INDEX);
-    if (known != own) x = known ? tn_narrowed(x, i, 0, tn_dim(known)) : NULL;
+    tn_node *own = assign(g, number, tn_index(x->shape[i])), *known = known_formula(g, number, TIN_INDEX);
+    if (!own || !known) return NULL;
+    if (known == own) continue;
+    require(g, number, known);
+    x = tn_narrowed(x, i, 0, tn_dim(known));
   }
   return x;
 }
