@@ -35,5 +35,8 @@ TIN_API tin_dim tin_size_from(tin_tensor *count, tin_dim most);
  *  run again in the next call.
  *  @python _core.jit_has_found_sizes() */
 TIN_API bool tin_jit_has_found_sizes(void);
+/** Whether `x` is a symbolic integer that depends on such a variable.
+ *  @python _core.is_found_size(x) */
+TIN_API bool tin_is_found_size(tin_tensor *x);
 
 #endif

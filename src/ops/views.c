@@ -1,5 +1,8 @@
 /* Movement ops whose results share the storage of their input. */
 #include "ops/ops.h"
+#include "tensor/observer.h"
+
+#include <string.h>
 
 tin_tensor *tin_transpose(tin_tensor *x, int first, int second) {
   if (!tn_check_axis("transpose", x, first) || !tn_check_axis("transpose", x, second)) return NULL;
@@ -19,12 +22,26 @@ static tin_tensor *reshape_axes(tin_tensor *x, int first, int end, const tin_dim
   return tin_reshape(x, TN_DIMS(shape));
 }
 
+/* The rank then follows from a size that depends on values, so that size is read, as by code that branches on it. */
+static tin_status read_found_size(tin_dim *size) {
+  if (!tn_is_found_size(*size) || tn_dim_lo(*size) > 1) return TIN_OK;
+  TN_TRY(tn_report_read("squeeze"));
+  return tin_dim_value(*size, size);
+}
+
 tin_tensor *tin_squeeze(tin_tensor *x, int axis) {
   if (!tn_check_axis("squeeze", x, axis == TIN_NONE ? 0 : axis)) return NULL;
-  tn_dims shape = {0};
-  for (int i = 0; i < tin_rank(x); i++)
-    if (tin_shape(x)[i] != 1 || (axis != TIN_NONE && i != tn_axis_of(x, axis))) tn_dims_push(&shape, tin_shape(x)[i]);
-  return tin_reshape(x, TN_DIMS(shape));
+  tn_dims cut = {0}, shape = {0};
+  for (int i = 0; i < tin_rank(x); i++) {
+    tin_dim size = tin_shape(x)[i];
+    bool is_chosen = axis == TIN_NONE || i == tn_axis_of(x, axis);
+    if (is_chosen && read_found_size(&size) != TIN_OK) return NULL;
+    tn_dims_push(&cut, size == 1 ? 1 : tin_shape(x)[i]);
+    if (size != 1 || !is_chosen) tn_dims_push(&shape, tin_shape(x)[i]);
+  }
+  if (memcmp(cut.at, tin_shape(x), (size_t)cut.count * sizeof(tin_dim)) == 0) return tin_reshape(x, TN_DIMS(shape));
+  tin_scope scope = tin_scope_begin();
+  return tin_scope_return(scope, tin_reshape(tin_shrink_to(x, TN_DIMS(cut)), TN_DIMS(shape)));
 }
 
 tin_tensor *tin_unsqueeze(tin_tensor *x, int axis) {

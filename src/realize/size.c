@@ -153,6 +153,15 @@ bool tin_jit_has_found_sizes(void) {
   return r && r->found.count > 0;
 }
 
+bool tin_is_found_size(tin_tensor *x) {
+  if (!x || !tin_jit_has_found_sizes()) return false;
+  tn_entry entry = tn_enter();
+  tn_node *index = tn_index_of(x);
+  bool is_found = index && tn_is_found_size(tn_dim(index));
+  tn_leave(entry);
+  return is_found;
+}
+
 tin_tuple *tn_with_plain_sizes(const tin_tuple *results) {
   tin_tensor **plain = TN_SCRATCH(tin_tensor *, results->count);
   for (int i = 0; plain && i < results->count; i++) {

@@ -63,9 +63,27 @@ def test_replays(name):
     assert agrees(CASES[name]) >= len(SHIFTS) - 3
 
 
-@pytest.mark.parametrize("size", [len, lambda y: 2 if y.shape[0] > 10 else 3])
-def test_code_that_reads_a_size_runs_in_every_call(size):
-    assert agrees(lambda x: (y := x[x > 0]) * size(y)) == 0
+READS = {
+    "len": len,
+    "order": lambda y: 2 if y.shape[0] > 10 else 3,
+    "equality": lambda y: 2 if y.numel() == 0 else 3,
+    "shape": lambda y: 2 if y.shape != (30,) else 3,
+    "two sizes": lambda y: 2 if y.shape == y[y > 1].shape else 3,
+    "used again": lambda y: y.reshape(n, 1).sum() if (n := y.shape[0]) != 0 and int(n) > 1 else 3,
+    "key": lambda y: {0: 2, 30: 4}.get(y.shape[0], 3),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_code_that_reads_a_size_runs_in_every_call(name):
+    assert agrees(lambda x: x * READS[name](x[x > 0])) == 0
+
+
+def test_squeeze_drops_a_size_that_turns_out_to_be_one():
+    where = TinyJit(lambda x: (x > 0).nonzero().squeeze())
+    for values, expected in [([1, 0, 1], [0, 2]), ([0, 1, 1], [1, 2]), ([0, 1, 0], 1), ([0, 0, 0], [])] * 2:
+        assert where(Tensor(values)).tolist() == expected
+    assert agrees(lambda x: (x[0] > 0).nonzero().squeeze(1)) > 0
 
 
 def test_beside_a_bound_variable():

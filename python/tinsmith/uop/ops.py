@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import numbers
 import operator
 import weakref
 
@@ -144,7 +145,7 @@ class UOp(_core.Handle):
     def __index__(self) -> int:
         if self.vmin != self.vmax:
             if _core.jit_has_found_sizes():
-                return int(self.item())
+                return int(self.cast(dtypes.int64).item())  # to compute this very node would make it no size
             raise NotOneNumberError(f"a symbolic integer from {self.vmin} to {self.vmax} is not one number; see `val`")
         return self.vmin
 
@@ -226,17 +227,24 @@ class UOp(_core.Handle):
         return as_node(_core.node_sink(nodes))
 
     def __eq__(self, other: object) -> bool:
+        """A size that depends on values is a plain integer in any run but the JIT's, so it compares as one."""
         if isinstance(other, UOp):
-            return _core.node_id(self) == _core.node_id(other)
-        if isinstance(other, int | float):
-            return self.op is Ops.CONST and self.item() == other
-        return NotImplemented
+            if _core.node_id(self) == _core.node_id(other):
+                return True
+            return _core.is_found_size(self) and _core.is_found_size(other) and int(self) == int(other)
+        if not isinstance(other, numbers.Real):
+            return NotImplemented
+        if _core.is_found_size(self):
+            return self.vmin <= float(other) <= self.vmax and int(self) == other
+        return self.op is Ops.CONST and self.item() == other
 
     def __ne__(self, other: object) -> bool:
         same = self.__eq__(other)
         return same if same is NotImplemented else not same
 
     def __hash__(self) -> int:
+        if _core.is_found_size(self):
+            return hash(int(self))
         if "_hash" not in vars(self):  # a node's identity changes when it is computed
             self._hash = _core.node_id(self)
         return self._hash
