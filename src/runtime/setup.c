@@ -67,8 +67,9 @@ static bool dequantizes(const tin_kernel *kernel) {
 /* Calls may have effects that nothing here knows of. */
 static bool may_run_once(const tn_action *action, bool is_all_constant) {
   const tin_kernel *kernel = action->step->kernel;
+  if (action->step->n_scalars > 0) return false;
   if (action->kind == TN_ACTION_COPY) return true;
-  if (action->kind != TN_ACTION_LAUNCH || !kernel || action->step->n_scalars > 0 || dequantizes(kernel)) return false;
+  if (action->kind != TN_ACTION_LAUNCH || !kernel || dequantizes(kernel)) return false;
   return kernel->kind == TIN_KERNEL_MAP || !is_all_constant;
 }
 

@@ -56,6 +56,15 @@ def test_a_product_gives_the_same_bits_and_its_weight_reads_back(name):
     assert np.array_equal(w.numpy(), values)
 
 
+@pytest.mark.parametrize("size", [int, Variable("n", 1, 64).bind], ids=["plain", "variable"])
+def test_a_copy_of_a_changing_part_of_a_weight_is_not_kept(size):
+    values = draw(64)
+    w = Tensor(values, device="CPU").realize()
+    for n in (3, 4, 5, 6, 7, 30):
+        with Context(INTERPRET=0):
+            close((w[: size(n)].to("CPU:1") * Tensor([2.0], device="CPU:1")).numpy(), 2 * values[:n])
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, TinyJit])
 def test_what_depends_on_weights_alone_runs_once(wrap):
     w = given(200, 256)
