@@ -329,6 +329,7 @@ tin_status tn_materialize(const char *op, tn_node *const *nodes, int n_nodes) {
 }
 
 tin_status tn_materialize_for_read(const char *op, tn_node *const *nodes, int n_nodes) {
+  if (!tn_journal_note_read(tn_current_journal, op, nodes, n_nodes)) return tn_failure(op);
   return materialize(op, TN_TO_READ, nodes, n_nodes);
 }
 

@@ -1,24 +1,27 @@
 /* Noting the writes of a body, and undoing them. */
 #include "tensor/journal.h"
 
+#include "tensor/order.h"
+#include "tensor/pending.h"
+
 _Thread_local tn_journal *tn_current_journal;
 
-void tn_journal_begin(tn_journal *journal, int64_t start) {
-  *journal = (tn_journal){.start = start, .outer = tn_current_journal};
+void tn_journal_begin(tn_journal *journal, int64_t start, bool repeats) {
+  *journal = (tn_journal){.start = start, .repeats = repeats, .outer = tn_current_journal};
   tn_current_journal = journal;
 }
 
 /* The random counter is outside even if the body's draw was the one that made it. */
-static bool is_outside(const tn_journal *journal, const tn_storage *storage) {
+bool tn_journal_is_outside(const tn_journal *journal, const tn_storage *storage) {
   return tn_version_of(storage->node)->lineage < journal->start || storage->keeps_versions;
 }
 
 void tn_journal_note_placing(tn_journal *journal, const tn_storage *storage) {
-  for (; journal; journal = journal->outer) journal->read_a_number |= is_outside(journal, storage);
+  for (; journal; journal = journal->outer) journal->read_a_number |= tn_journal_is_outside(journal, storage);
 }
 
 void tn_journal_note(tn_journal *journal, tn_storage *storage) {
-  if (!is_outside(journal, storage)) return;
+  if (!tn_journal_is_outside(journal, storage)) return;
   for (int i = 0; i < journal->entries.count; i++)
     if (journal->entries.at[i].storage == storage) return;
   if (!TN_PUSH(&journal->entries, (tn_journal_entry){storage, storage->node})) {
@@ -29,8 +32,44 @@ void tn_journal_note(tn_journal *journal, tn_storage *storage) {
   tn_ref(storage->node);
 }
 
-bool tn_journal_end(tn_journal *journal) {
+/* A branch may use its draws, since the counter's old versions stay. */
+static bool check_reads(const tn_journal *journal, const char *op, int first) {
+  for (const tn_journal_entry *entry = journal->entries.at; entry < journal->entries.at + journal->entries.count;
+       entry++)
+    for (int i = first; i < journal->reads.count && (journal->repeats || !entry->storage->keeps_versions); i++)
+      if (journal->reads.at[i] == tn_version_of(entry->before)->lineage)
+        return tn_fail(TIN_ERR_STATE,
+                       "%s: the body of a loop or branch cannot read a value, or take a size, that comes from a tensor "
+                       "which it writes or from its random numbers; return it instead",
+                       op);
+  return true;
+}
+
+static tn_node *edge_in_body(void *journal, tn_node *node, int i) {
+  const tn_version *version = tn_version_of(node);
+  return version && version->serial < ((tn_journal *)journal)->start ? NULL : tn_value_edge(NULL, node, i);
+}
+
+bool tn_journal_note_read(tn_journal *journal, const char *op, tn_node *const *nodes, int n_nodes) {
+  bool ok = true;
+  for (; ok && journal; journal = journal->outer) {
+    tn_order order = {0};
+    int first = journal->reads.count;
+    for (int i = 0; ok && i < n_nodes; i++) ok = tn_order_add(&order, nodes[i], edge_in_body, journal);
+    for (int i = 0; ok && i < order.nodes.count; i++) {
+      const tn_version *version = tn_version_of(order.nodes.at[i]);
+      ok = !version || TN_PUSH(&journal->reads, version->lineage);
+    }
+    tn_order_free(&order);
+    ok = ok && check_reads(journal, op, first);
+  }
+  return ok;
+}
+
+bool tn_journal_end(tn_journal *journal, const char *op) {
   tn_current_journal = journal->outer;
+  journal->failed |= journal->repeats && !check_reads(journal, op, 0);
+  tn_free(journal->reads.at);
   for (int i = 0; i < journal->entries.count; i++) {
     tn_journal_entry *entry = &journal->entries.at[i];
     entry->after = tn_ref(entry->storage->node);

@@ -136,6 +136,9 @@ tin_tensor *tin_replace(tin_tensor *x, tin_tensor *other) {
   tn_node *view = tn_node_of(other);
   if (view && !tn_has_shape(view, x->shape, x->rank))
     view = tn_fail(TIN_ERR_VALUE, "replace: shapes %s and %s differ", tn_shape_of(x).text, tn_shape_of(other).text);
+  if (view && tn_current_journal && tn_journal_is_outside(tn_current_journal, x->storage) &&
+      (x->placement || other->placement))
+    view = tn_fail(TIN_ERR_STATE, "replace: in the body of a loop or branch this would happen once; use assign");
   tin_tensor *result = view && tn_report_use(x) ? tn_tensor_same(x) : NULL;
   if (result) tn_tensor_rebind(x, other->storage, view);
   return tn_leave_with(entry, result);

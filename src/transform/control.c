@@ -47,13 +47,13 @@ static tin_tensor *as_argument(tn_node *inside) { return tn_tensor_new(inside); 
 
 static const tin_tuple *run_body(tracer *t, tin_function body, void *context, tin_tensor *const *arguments, int count) {
   tn_free(t->journal.entries.at);
-  tn_journal_begin(&t->journal, t->maker.enclosure.start);
+  tn_journal_begin(&t->journal, t->maker.enclosure.start, t->maker.n_trips != 1);
   const tin_tuple *results = tn_run_function(t->maker.name, body, context, arguments, count);
   /* A view in the results shows its storage as the body left it. */
   tin_tensor **values = results ? TN_SCRATCH(tin_tensor *, results->count) : NULL;
   for (int i = 0; values && i < results->count; i++) values[i] = tn_tensor_new(tn_node_of(results->at[i]));
   results = values ? tin_tuple_of(values, results->count) : NULL;
-  return tn_journal_end(&t->journal) ? results : NULL;
+  return tn_journal_end(&t->journal, t->maker.name) ? results : NULL;
 }
 
 /* A tensor with no device, such as Tensor(0.0), is folded into what reads it. If the body writes one, that gives it

@@ -249,6 +249,39 @@ def test_a_body_may_write_to_a_tensor_that_has_no_device(name):
     close([count], [first + 4])
 
 
+ONCE_ONLY = {
+    "read, then write": lambda state: (state.sum().item(), state.assign(state + 1)),
+    "write, then read": lambda state: state.assign(state + 1).tolist(),
+    "size": lambda state: (state[state > 0], state.assign(state + 1)),
+    "draw": lambda state: Tensor.rand(()).item(),
+    "replace": lambda state: state.replace(state + 1),
+}
+
+
+@pytest.mark.parametrize("name", ONCE_ONLY)
+def test_a_body_cannot_do_once_what_changes_with_each_trip(name):
+    state = Tensor([1.0, -1.0]).realize()
+    with pytest.raises(RuntimeError, match="body of a loop"):
+        scan(lambda h, _: (ONCE_ONLY[name](state), (h, None))[1], 0.0, length=3)
+    assert state.tolist() == [1, -1]
+
+
+def test_reads_in_a_body_that_no_write_bears_on():
+    state, other = Tensor([1.0]).realize(), Tensor([5.0]).realize()
+    doubled = state * 2
+
+    def step(h, _):
+        h = h + other.item() + doubled.item()
+        state.assign(state + 1)
+        return h, None
+
+    assert (scan(step, 0.0, length=3)[0].item(), state.item()) == (21, 4)
+    cond(other > 0, lambda: state.assign(state + state.item()), lambda: state)
+    with pytest.raises(RuntimeError, match="body of a loop"):
+        cond(other < 0, lambda: state.assign(state + 1).item(), lambda: 0.0)
+    assert state.item() == 8
+
+
 def test_a_body_that_draws_runs_once():
     Tensor.manual_seed(0)
     runs = []
