@@ -215,17 +215,30 @@ static const char *spell_given_size(driver *d, int argument, int axis) {
   return tn_spell(&d->steps, "context->input_shapes[%d][%d]", argument, axis);
 }
 
+/* Whether `size` is `*factor` times the variable, plus `*offset`. */
+static bool is_multiple(const tn_node *size, const tn_node *variable, int64_t *factor, int64_t *offset) {
+  *factor = 1, *offset = 0;
+  if (size && size->op == TIN_OP_ADD && size->src[1]->op == TIN_OP_CONST)
+    *offset = size->src[1]->lo, size = size->src[0];
+  if (size && size->op == TIN_OP_MUL && size->src[1]->op == TIN_OP_CONST)
+    *factor = size->src[1]->lo, size = size->src[0];
+  return size == variable && *factor > 0;
+}
+
+/* A size that the division does not give back is refused later, with any other that is not as recorded. */
 static tin_status write_variable(driver *d, int number) {
   const tn_model *model = d->steps.model;
+  const tn_node *variable = model->trace.variables.at[number];
   for (int i = 0; i < model->n_arguments; i++)
     for (int axis = 0; axis < count_sizes(model->arguments[i]); axis++) {
-      if (size_of(model->arguments[i], axis) != model->trace.variables.at[number]) continue;
-      tn_text_add(&d->steps.body, "  const i64 size%d = %s;\n", number, spell_given_size(d, i, axis));
+      int64_t factor, offset;
+      if (!is_multiple(size_of(model->arguments[i], axis), variable, &factor, &offset)) continue;
+      tn_text_add(&d->steps.body, "  const i64 size%d = (i64)((u64)%s - (%" PRId64 ")) / %" PRId64 ";\n", number,
+                  spell_given_size(d, i, axis), offset, factor);
       return TIN_OK;
     }
-  return tin_fail(TIN_ERR_UNSUPPORTED,
-                  "compile: the variable %s must be an argument, or by itself the size of an argument's axis",
-                  tn_variable_name(model->trace.variables.at[number]));
+  return tin_fail(TIN_ERR_UNSUPPORTED, "compile: the variable %s cannot be told from any one argument or axis",
+                  tn_variable_name(variable));
 }
 
 static tin_status write_variant(driver *d, int number) {

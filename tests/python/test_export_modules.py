@@ -63,13 +63,17 @@ class Reader(torch.nn.Module):
 
 def test_a_compiled_module_keeps_its_buffers_and_leaves_the_original_alone(tmp_path):
     module = Reader().eval()
-    program = torch.export.export(module, (torch.zeros(2, 1, 9, 25),), dynamic_shapes=[{0: Dim("batch", max=8)}])
+    program = torch.export.export(
+        module, (torch.zeros(5, 1, 9, 25),), dynamic_shapes=[{0: 2 * Dim("pairs", min=1, max=4) + 1}]
+    )
     compile_model(program, path=tmp_path / "model.tin", cpu="portable")
     assert module.calls == 0
     model, image = CompiledModel(tmp_path / "model.tin"), torch.randn(3, 1, 9, 25)
     (_, before), (states, after) = (model({"image": image.numpy()}).values() for _ in range(2))
     assert_allclose(states.numpy(), module(image)[0].detach(), atol=1e-5)
     assert after.item() == before.item() + 1
+    with pytest.raises(ValueError, match="not compiled for"):
+        model({"image": np.zeros((4, 1, 9, 25))})
 
 
 def test_an_axis_needs_a_bound(tmp_path):

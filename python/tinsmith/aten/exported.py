@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dynamo.source import ConstantSource
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
@@ -41,6 +42,13 @@ def name_of(path: Any) -> str:
     """Of a result, from the keys on the way to it. Positions alone make no name."""
     keys = [getattr(entry, "key", getattr(entry, "name", getattr(entry, "idx", ""))) for entry in path]
     return ".".join(map(str, keys)) if any(isinstance(key, str) for key in keys) else ""
+
+
+def declared_name(sizes: Any, symbol: sympy.Symbol) -> str | None:
+    """That of its `Dim`. One that only appears in a multiple, as in `32 * rows`, has a source of its own."""
+    names = sizes.source_name_to_debug_name
+    sources = sizes.var_to_sources.get(symbol, ())
+    return next(filter(None, (x.name if isinstance(x, ConstantSource) else names.get(x.name) for x in sources)), None)
 
 
 def is_guarded(sizes: Any, symbol: sympy.Symbol) -> bool:
@@ -90,18 +98,18 @@ class ExportedModule:
         for axis, size in enumerate(value_of(node).shape):
             for symbol in size.node.expr.free_symbols - self.variables.keys() if isinstance(size, torch.SymInt) else ():
                 sizes = size.node.shape_env
-                names = (
-                    sizes.source_name_to_debug_name.get(source.name) for source in sizes.var_to_sources.get(symbol, ())
-                )
-                declared = next(filter(None, names), None)
+                declared = declared_name(sizes, symbol)
                 name = declared or f"{node.name}.{axis}"
                 if not declared and is_guarded(sizes, symbol):  # which PyTorch checks only for an axis with a name
                     raise ValueError(f"export: the module branches on the axis {name}; give it as Dim(name, max=N)")
-                bounds = program.range_constraints[symbol]
+                bounds = program.range_constraints[size.node.expr]  # that of a multiple's root starts at 2
                 if not isinstance(bounds.upper, sympy.Integer):
                     raise ValueError(f"export: the axis {name} has no upper bound; give it as Dim(..., max=N)")
-                (value,) = sympy.solve(size.node.expr - example.shape[axis], symbol)
-                self.variables[symbol] = Variable(name, max(int(bounds.lower), 1), int(bounds.upper)).bind(int(value))
+                least, most, value = (
+                    int(sympy.ceiling(sympy.solve(size.node.expr - each, symbol)[0]))
+                    for each in (max(int(bounds.lower), 1), bounds.upper, example.shape[axis])
+                )
+                self.variables[symbol] = Variable(name, least, most).bind(value)
 
     def copy_weights(self) -> dict[str, Tensor]:
         """By placeholder. Tied weights stay one tensor."""
