@@ -362,3 +362,11 @@ def test_a_reduction_may_name_an_axis_twice():
 
 def test_bounds_of_one_element_leave_a_clipped_scalar_a_scalar():
     check_node("Clip", 13, np.array(2, np.float32), f32(0), f32(1))
+
+
+def test_prelu_of_integers_gives_integers():
+    check_node("PRelu", 16, i64(2**53 + 1, -3), i64(2, 2))
+
+
+def test_compress_flattens_its_condition():
+    check_node("Compress", 11, noise(2, 3), noise(2, 3) > 0)

@@ -167,6 +167,11 @@ static tin_tensor *activation(tn_onnx_call *c) {
   return tn_onnx_activate(a, tn_onnx_input(c, 0));
 }
 
+static tin_tensor *parametric_relu(tin_tensor *x, tin_tensor *slope) {
+  if (tin_dtype_is_float(tin_dtype_of(x))) return tin_leaky_relu(x, slope);
+  return tin_where(tin_lt(x, tin_int(0)), tin_mul(x, slope), x);
+}
+
 static tin_tensor *shrink(tn_onnx_call *c) {
   tin_tensor *x = tn_onnx_input(c, 0), *bias = tin_float(tn_onnx_float(c, "bias", 0));
   double limit = tn_onnx_float(c, "lambd", 0.5);
@@ -310,7 +315,7 @@ const tn_onnx_operator tn_onnx_arithmetic_operators[] = {
     {"Mish", 1, .unary = tin_mish},
     {"Softplus", 1, .unary = softplus},
     {"Softsign", 1, .unary = tin_softsign},
-    {"PRelu", 2, .binary = tin_leaky_relu},
+    {"PRelu", 2, .binary = parametric_relu},
     {"LeakyRelu", 1, "alpha", activation},
     {"ThresholdedRelu", 1, "alpha", activation},
     {"Elu", 1, "alpha", activation},
