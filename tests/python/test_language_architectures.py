@@ -195,3 +195,20 @@ def test_published_models_give_the_same_50_tokens(name):
     assert list(llm.load(folder, "float32").session().generate(prompt, max_tokens=50)) == their_tokens(
         theirs, prompt, 50
     )
+
+
+@pytest.mark.parametrize(
+    "kind, settings, stray",
+    [
+        ("mistral", {"sliding_window": 8}, {"use_sliding_window": False}),
+        ("mixtral", {"num_local_experts": 4}, {"norm_topk_prob": False}),
+        ("gemma2", {"head_dim": 16, "sliding_window": 8}, {"sliding_window_pattern": 1, "layer_types": None}),
+        ("gemma3_text", {"head_dim": 16}, {"attn_logit_softcapping": 0.5}),
+        ("llama", {}, {"n_positions": 16, "n_head": 2, "max_time": float("inf"), "model_max_length": 10**30}),
+    ],
+)
+def test_keys_that_an_architecture_does_not_read_change_nothing(kind, settings, stray, tmp_path):
+    theirs = small_model(kind, LLAMA | settings)
+    theirs.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **stray)
+    check_scores(llm.load(tmp_path), theirs, (20,))

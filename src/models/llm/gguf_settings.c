@@ -185,9 +185,9 @@ tin_status tn_read_gguf_settings(tn_llm_settings *settings, tin_archive *archive
   translate_widths(&t);
   set(&t, t.top, "rope_scaling", t.rope);
 
+  settings->from_gguf = true;
   if (t.status == TIN_OK) t.status = tn_read_settings(settings, t.top);
   tn_config top = {t.top, &t.status};
-  settings->from_gguf = true;
   settings->pairs_side_by_side = strcmp(name, "llama") == 0;
   settings->attention_scale = tn_config_number(top, "attention.scale", settings->attention_scale);
   for (tn_reach reach = 0; reach < TN_N_REACHES; reach++)

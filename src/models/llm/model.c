@@ -5,6 +5,8 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "models/text/json_file.h"
+
 static void destroy_model(void *object) {
   tin_llm *model = object;
   tin_release(model->step);
@@ -97,10 +99,8 @@ static location file_in(const char *folder, const char *name) {
 
 static tin_status read_json(tn_llm_settings *settings, location file,
                             tin_status (*read)(tn_llm_settings *, const json_t *)) {
-  json_error_t error;
-  json_t *config = json_load_file(file.text, 0, &error);
-  if (!config && json_error_code(&error) == json_error_cannot_open_file) return tin_fail(TIN_ERR_IO, "%s", error.text);
-  if (!config) return tin_fail(TIN_ERR_FORMAT, "%s: line %d: %s", file.text, error.line, error.text);
+  json_t *config = tn_read_json_object(file.text);
+  if (!config) return tin_error_kind();
   tin_status status = read(settings, config);
   json_decref(config);
   return status;

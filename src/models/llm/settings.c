@@ -6,12 +6,14 @@
 #include <string.h>
 #include <strings.h>
 
+#include "models/text/json_file.h"
+
 #define JSON(...) #__VA_ARGS__
 
 /* clang-format off */
 static const char llama_defaults[] = JSON({
     "num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096, "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6, "rope_theta": 1e4, "use_sliding_window": true});
+    "rms_norm_eps": 1e-6, "rope_theta": 1e4});
 
 static const tn_architecture architectures[] = {
     {"gpt2", "GPT2", "gpt2", TN_LEARNED_POSITIONS,
@@ -22,7 +24,8 @@ static const tn_architecture architectures[] = {
      JSON({"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096})},
     {"mixtral", "Mixtral", NULL, TN_WINDOWS | TN_EXPERTS,
      JSON({"num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
-           "num_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": true})},
+           "num_experts": 8, "num_experts_per_tok": 2}),
+     JSON({"norm_topk_prob": true})},
     {"qwen2", "Qwen2", "qwen2", TN_WINDOWS,
      JSON({"max_position_embeddings": 32768, "use_sliding_window": false, "sliding_window": 4096,
            "max_window_layers": 28})},
@@ -36,11 +39,13 @@ static const tn_architecture architectures[] = {
      JSON({"num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
            "max_position_embeddings": 8192, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
            "sliding_window": 4096, "sliding_window_pattern": 2, "attn_logit_softcapping": 50,
-           "final_logit_softcapping": 30})},
+           "final_logit_softcapping": 30}),
+     JSON({"sliding_window_pattern": 2})},
     {"gemma3_text", "Gemma3", "gemma3", TN_WINDOWS | TN_OUTER_NORMS | TN_HEAD_NORMS | TN_LOCAL_ROTARY,
      JSON({"num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
            "max_position_embeddings": 131072, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
-           "sliding_window": 4096, "sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4})},
+           "sliding_window": 4096, "sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4}),
+     JSON({"attn_logit_softcapping": null})},
     {"phi3", "Phi3", "phi3", TN_WINDOWS | TN_PARTIAL_ROTARY,
      JSON({"hidden_size": 3072, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
            "rms_norm_eps": 1e-5})},
@@ -128,7 +133,9 @@ static void check_unsupported(tn_config config, const tn_llm_settings *s) {
 }
 
 static void read_reaches(tn_llm_settings *s, tn_config config, const json_t *own_defaults) {
-  bool has_window = tn_has_trait(s, TN_WINDOWS) && json_is_true(tn_config_get(config, "use_sliding_window"));
+  bool has_switch = json_object_get(own_defaults, "use_sliding_window");
+  bool has_window =
+      tn_has_trait(s, TN_WINDOWS) && (!has_switch || json_is_true(tn_config_get(config, "use_sliding_window")));
   s->window = has_window ? tn_config_count(config, "sliding_window", 0) : 0;
   /* Only an architecture with a rule for mixing the two kinds of layer heeds layer_types. */
   bool by_pattern = json_object_get(own_defaults, "sliding_window_pattern");
@@ -185,17 +192,31 @@ static tin_status read_all(tn_llm_settings *s, tn_config config, const json_t *o
   return *config.status;
 }
 
-/* Some settings have a second name. */
-static int use_first_names(json_t *values) {
-  static const char *const names[][2] = {
-      {"num_hidden_layers", "n_layer"},           {"num_attention_heads", "n_head"},    {"hidden_size", "n_embd"},
-      {"max_position_embeddings", "n_positions"}, {"num_experts", "num_local_experts"},
+/* Some settings have a second name in some architectures. */
+static int use_first_names(const tn_llm_settings *s, json_t *values) {
+  static const struct {
+    const char *first, *second;
+    unsigned trait;
+  } names[] = {
+      {"num_hidden_layers", "n_layer", TN_LEARNED_POSITIONS},
+      {"num_attention_heads", "n_head", TN_LEARNED_POSITIONS},
+      {"hidden_size", "n_embd", TN_LEARNED_POSITIONS},
+      {"max_position_embeddings", "n_positions", TN_LEARNED_POSITIONS},
+      {"num_experts", "num_local_experts", TN_EXPERTS},
   };
   int failed = 0;
   for (int i = 0; i < TN_COUNT(names); i++) {
-    json_t *value = json_object_get(values, names[i][1]);
-    if (value) failed |= json_object_set(values, names[i][0], value);
+    json_t *value = json_object_get(values, names[i].second);
+    if (value && tn_has_trait(s, names[i].trait)) failed |= json_object_set(values, names[i].first, value);
   }
+  return failed;
+}
+
+static int use_fixed_values(const tn_llm_settings *s, json_t *values) {
+  if (!s->architecture->fixed || s->from_gguf) return 0;
+  json_t *fixed = json_loads(s->architecture->fixed, 0, NULL);
+  int failed = json_object_update(values, fixed);
+  json_decref(fixed);
   return failed;
 }
 
@@ -210,7 +231,8 @@ tin_status tn_read_settings(tn_llm_settings *settings, const json_t *config) {
   json_t *text = has_vision ? json_object_get(config, "text_config") : NULL;
   tin_status status = TIN_OK;
   if (json_object_update(values, own) || json_object_update(values, (json_t *)config) ||
-      (json_is_object(text) && json_object_update(values, text)) || use_first_names(values))
+      (json_is_object(text) && json_object_update(values, text)) || use_first_names(settings, values) ||
+      use_fixed_values(settings, values))
     status = tin_fail(TIN_ERR_MEMORY, "out of memory for JSON");
   check_class((tn_config){config, &status}, settings->architecture);
   if (status == TIN_OK) status = read_all(settings, (tn_config){values, &status}, own);
@@ -224,8 +246,8 @@ tin_status tn_read_settings(tn_llm_settings *settings, const json_t *config) {
 tin_status tn_add_turn_ends(tn_llm_settings *settings, const json_t *config) {
   const json_t *tokens = json_object_get(config, "eos_token_id");
   for (size_t i = 0; i < TN_MAX(json_array_size(tokens), 1); i++) {
-    const json_t *token = json_is_array(tokens) ? json_array_get(tokens, i) : tokens;
-    if (json_is_integer(token) && !TN_PUSH(&settings->turn_ends, json_integer_value(token))) return TIN_ERR_MEMORY;
+    int token = tn_json_index(json_is_array(tokens) ? json_array_get(tokens, i) : tokens);
+    if (token >= 0 && !TN_PUSH(&settings->turn_ends, token)) return TIN_ERR_MEMORY;
   }
   return TIN_OK;
 }

@@ -24,6 +24,7 @@ typedef struct tn_architecture {
   const char *model_type, *class_name, *gguf_name;
   unsigned traits;
   const char *defaults; /* as JSON: what transformers assumes where config.json is silent, if not as for Llama */
+  const char *fixed;    /* likewise, whatever config.json says, which may have keys of another architecture; or NULL */
 } tn_architecture;
 
 /* A layer attends to all earlier tokens, or to a sliding window of them. */
