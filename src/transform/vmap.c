@@ -264,9 +264,38 @@ static bool begin_loop(batching *b, const tn_node *call, tn_loop_maker *maker, t
   return true;
 }
 
+/* The batch `x`, where examples that are not `active` have the values of example `leader`. */
+static tn_node *follow_leader(tn_node *x, tn_node *active, tn_node *leader) {
+  tin_dim column[TIN_MAX_RANK], row[TIN_MAX_RANK];
+  for (int axis = 0; axis < x->rank; axis++) {
+    column[axis] = axis == 0 ? x->shape[0] : 1;
+    row[axis] = axis == 0 ? 1 : x->shape[axis];
+  }
+  tn_node *led = tn_gathered(tn_detached(x), tn_expanded(leader, row, x->rank), 0);
+  active = tn_expanded(tn_reshaped(active, column, x->rank), x->shape, x->rank);
+  return tn_where(active, x, tn_expanded(led, x->shape, x->rank));
+}
+
+/* An example whose test has failed repeats the work of one that goes on. Its own values might be just those that the
+ * test keeps from the body, and give a bad index, or a NaN that reaches a gradient. */
+static tn_node *guarded_body(batching *b, tn_node *call, tn_node *const *inputs) {
+  const tn_loop *loop = tn_loop_of(call);
+  if (!loop->repetition.is_tested || tn_dim_hi(b->size) < 2) return tn_instantiate(call, inputs);
+  tn_node *active = goes_on(loop, with_axis(b, inputs[tn_carry_slot(TN_FLAG_CARRY)]));
+  tn_node *numbers = tn_where(active, tn_iota_along(&b->size, 1, 0, TIN_INT64), tn_const_int(TIN_INT64, 0));
+  tn_node *leader = tn_reshaped(tn_reduced(numbers, TIN_OP_MAX, 1), NULL, 0);
+  tn_node **guarded = leader ? TN_SCRATCH(tn_node *, call->n_src) : NULL;
+  for (int slot = 0; guarded && slot < tn_n_loop_inputs(call); slot++) {
+    tn_node *x = guarded[slot] = inputs[slot];
+    if (slot <= tn_carry_slot(TN_FLAG_CARRY) || x->dtype == TIN_INDEX || !varies(b, x)) continue;
+    if (!(guarded[slot] = add_example(b, follow_leader(with_axis(b, x), active, leader)))) return NULL;
+  }
+  return guarded ? tn_instantiate(call, guarded) : NULL;
+}
+
 static bool batch_trip(batching *b, tn_node *call, tn_loop_maker *maker, tn_node *const *inputs) {
   const tn_loop *loop = tn_loop_of(call);
-  const tn_node *body = tn_instantiate(call, inputs);
+  const tn_node *body = guarded_body(b, call, inputs);
   tn_loop_operand *own = maker->carries.at, *carries = own + maker->carries.count - loop->n_carries;
   for (int i = 0; body && i < body->n_src; i++) {
     tn_node *value = body->src[i];

@@ -383,6 +383,18 @@ def test_vmap():
     assert (chosen.tolist(), chosen.sum().gradient(x)[0].tolist()) == ([-10, 9], [5, 6])
 
 
+def test_under_vmap_a_test_still_guards_its_body():
+    x, w, table = Tensor([-1.0, 4, 0]), Tensor([3.0]), Tensor([1.0, 2, 3])
+    roots = vmap(lambda x: cond(x > 0, lambda: x.sqrt() * w[0], lambda: x * 2))(x)
+    close([roots, *roots.sum().gradient(x, w)], [[-2, 6, 0], [2, 0.75, 2], [2]])
+    assert vmap(lambda i: cond(i < 3, lambda: table[i], lambda: -table[0]))(Tensor([7, 1])).tolist() == [-1, 2]
+
+    def rest(first, row):
+        return while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + row[c[0]]), (first, 0.0))[1]
+
+    assert vmap(rest)(Tensor([0, 2, 5]), Tensor.stack(table, table * 10, table)).tolist() == [6, 30, 0]
+
+
 def test_the_jit_replays_them():
     traces = []
 
