@@ -47,8 +47,7 @@ static tin_status save(const tn_model *model, const char *folder, const char *ex
 
 static tin_status write_files(tn_model *model, const char *folder, const tin_export_options *options,
                               const tn_targets *targets) {
-  tn_cpu cpu;
-  TN_TRY(tn_model_lay_out(model, tn_find_sole_cpu(targets, &cpu) ? &cpu : NULL));
+  tn_model_lay_out(model);
   tn_text source = {0}, header = {0};
   tin_status status = tn_model_source(model, targets, &source);
   if (status == TIN_OK) status = tn_model_header(model, options, targets->threads, &header);

@@ -47,8 +47,7 @@ typedef struct tn_model {
   int n_arguments;
   const tn_recording *recording;
   tn_trace trace;         /* of the inputs: its variables are the function's */
-  TN_LIST(tn_site) sites; /* for each allocation of the recording, and then for each result of a setup */
-  tn_step_record *steps;  /* the recording's, less their setups */
+  TN_LIST(tn_site) sites; /* for each allocation of the recording */
   TN_LIST(tn_port) inputs, outputs;
   TN_LIST(tn_carry) carries;
   bool writes_weights;
@@ -91,8 +90,8 @@ bool tn_find_sole_cpu(const tn_targets *targets, tn_cpu *cpu);
 const char *tn_input_name(const tin_export_options *options, int argument, int number);
 const char *tn_output_name(const tin_export_options *options, int number);
 
-/* layout.c. Weights are stored packed for `cpu`, or as they are if that is NULL. */
-tin_status tn_model_lay_out(tn_model *model, const tn_cpu *cpu);
+/* layout.c */
+void tn_model_lay_out(tn_model *model);
 
 /* source.c. Adds the kernels' own needs to the workspace, and sets the identity. */
 tin_status tn_model_source(tn_model *model, const tn_targets *targets, tn_text *source);

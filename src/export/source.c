@@ -65,7 +65,7 @@ static tin_status write_body(source_writer *s) {
   tn_write_size_checks(w, "bad_size");
   tn_write_requirements(w);
   for (int i = 0; i < model->recording->steps.count; i++) {
-    const tn_step_record *step = &model->steps[i];
+    const tn_step_record *step = &model->recording->steps.at[i];
     const char **slots = TN_SCRATCH(const char *, step->n_slots);
     if (!slots) return TIN_ERR_MEMORY;
     for (int slot = 0; slot < step->n_slots; slot++) slots[slot] = addresses[step->slots[slot]];

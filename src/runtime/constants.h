@@ -4,8 +4,7 @@
  *   constants.c   which buffers are constants, and the cache of kept results
  *   setup.c       finds a plan's setup, and makes the plans that run it and that run the rest
  *   packed.c      the kernels that pack an operand ahead, and that read it so
- *   binding.c     before each run: finds or computes the kept results, and picks the plan
- *   fold.c        does a setup for good, for a program that runs elsewhere */
+ *   binding.c     before each run: finds or computes the kept results, and picks the plan */
 #ifndef TN_CONSTANTS_H
 #define TN_CONSTANTS_H
 
@@ -92,7 +91,6 @@ typedef struct tn_setup {
   tn_plan *plan;
   const uint64_t *stamps; /* for each slot, what tn_note_read gave; 0 if the plan writes it */
   const tn_cpu *cpu;      /* to pack for, or NULL for the host's */
-  bool packs_nothing;
   tn_setup_action *actions;
   int *writers; /* for each temporary, the one action that writes it, or -1 */
   int n_kept;
@@ -112,12 +110,5 @@ tn_plan *tn_setup_plan(const tn_setup *setup, const bool *wanted);
 /* binding.c */
 
 void tn_plan_forget_bindings(tn_plan *plan);
-
-/* fold.c */
-
-/* The main plan for `cpu`, or with NULL for any, which packs nothing; or `plan` itself if nothing is gained or anything
- * fails. `slots` has room for an entry for each slot and each action. It starts with a buffer for each constant and
- * NULL for the other slots, and gets the kept results. Those and the plan are temporaries of the pool. */
-tn_plan *tn_plan_fold(tn_plan *plan, const tn_cpu *cpu, tn_buffer **slots, const tin_scalar *scalars);
 
 #endif

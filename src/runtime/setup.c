@@ -150,8 +150,7 @@ bool tn_setup_find(tn_setup *setup, tn_packed_launch **launches, bool is_all_con
     found->kept = -1;
     found->is_constant = may_run_once(action, is_all_constant) && is_constant(setup, a, &found->key);
     if (found->is_constant) found->bytes = offset_in_results(plan, a, 0);
-    if (!found->is_constant && !setup->packs_nothing && tn_might_pack(action) && !find_packing(setup, launches, a))
-      return false;
+    if (!found->is_constant && tn_might_pack(action) && !find_packing(setup, launches, a)) return false;
   }
   return true;
 }

@@ -73,7 +73,7 @@ def test_a_network_with_two_results(tmp_path, cpu, flags):
 
 
 @pytest.mark.parametrize("cpu", [None, "avx512", "neon"])
-def test_work_on_weights_is_done_by_the_export(tmp_path, cpu):
+def test_weights_are_stored_as_they_are(tmp_path, cpu):
     w, v = Tensor(normal(256, 192) / 16).realize(), Tensor(normal(192, 100)).realize()
 
     def network(x):
@@ -81,11 +81,11 @@ def test_work_on_weights_is_done_by_the_export(tmp_path, cpu):
 
     export(network, Tensor.zeros(24, 256), folder=tmp_path, cpu=cpu, threads=3)
     x, y = normal(24, 256), np.zeros((24, 100), np.float32)
-    built, source = Built(tmp_path), (tmp_path / "model.c").read_text()
+    built = Built(tmp_path)
     assert built(x, y) == OK
     np.testing.assert_allclose(y, network(Tensor(x)).numpy(), atol=1e-5)
-    assert ("columns packed ahead" in source) == (cpu is not None) and "exp_f32" not in source
-    assert built.weights.size < 1.4 * (w.nbytes() + v.nbytes())
+    assert all(each.numpy().tobytes() in built.weights.tobytes() for each in (w, v))
+    assert built.weights.size == 64 + w.nbytes() + v.nbytes()
 
 
 def test_loops_and_branches(tmp_path):

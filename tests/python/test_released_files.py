@@ -60,7 +60,7 @@ def test_training_resumes_with_the_same_losses(optimizer):
 
 
 def export_network(seed, folder):
-    with Context(DEV="CPU", CONSTANTS_MB=0):  # which stores the weights as they are
+    with Context(DEV="CPU"):
         model = Network(seed)
         Tensor.realize(*get_parameters(model))
         export(model, Tensor(IMAGES), folder=folder, cpu="portable", threads=1)
