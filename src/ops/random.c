@@ -65,7 +65,9 @@ static void choose_child_seed(void) {
   tn_leave(entry);
 }
 
-static void seed_child(void) { tin_manual_seed((int64_t)child_seed); }
+static tin_status reseed(int64_t seed);
+
+static void seed_child(void) { reseed((int64_t)child_seed); }
 
 /* Call this under the lock. The lock's own handlers are then older, so these run outside them. */
 static bool watch_forks(void) {
@@ -74,7 +76,7 @@ static bool watch_forks(void) {
   return watches || tn_fail(TIN_ERR_MEMORY, "out of memory for the random generator");
 }
 
-tin_status tin_manual_seed(int64_t seed) {
+static tin_status reseed(int64_t seed) {
   tin_scope scope = tin_scope_begin();
   tn_entry entry = tn_enter();
   generator.seeded = true;
@@ -90,6 +92,13 @@ tin_status tin_manual_seed(int64_t seed) {
   tn_leave(entry);
   tin_scope_end(scope);
   return restarted ? TIN_OK : tn_failure("manual_seed");
+}
+
+tin_status tin_manual_seed(int64_t seed) {
+  if (tn_current_journal)
+    return tin_fail(TIN_ERR_STATE,
+                    "manual_seed: in the body of a loop or branch this would happen once; seed before it");
+  return reseed(seed);
 }
 
 static bool ensure_seed(void) {

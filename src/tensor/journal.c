@@ -66,10 +66,33 @@ bool tn_journal_note_read(tn_journal *journal, const char *op, tn_node *const *n
   return ok;
 }
 
+/* Trips agree if each starts by clearing the gradients of the weights, as a training step does. */
+static bool may_set_grad(const tn_journal *journal, const tin_tensor *x, const tin_tensor *gradient) {
+  if (journal->is_branch) return gradient == x->grad;
+  for (int i = 0; i < journal->cleared.count; i++)
+    if (journal->cleared.at[i] == x) return true;
+  if (gradient) return journal->cleared.count > 0 && x->requires_grad != 1 && !x->is_optimized;
+  for (int i = 0; x->grad && i < journal->entries.count; i++)
+    if (journal->entries.at[i].storage == x->grad->storage) return false;
+  return true;
+}
+
+bool tn_journal_note_grad(tn_journal *journal, const tin_tensor *x, const tin_tensor *gradient) {
+  for (; journal && tn_journal_is_outside(journal, x->storage); journal = journal->outer) {
+    if (!may_set_grad(journal, x, gradient))
+      return tn_fail(TIN_ERR_STATE,
+                     "grad: in the body of a loop or branch, setting that of a tensor from outside would happen once; "
+                     "use gradient, or in a loop start the body with zero_grad");
+    if (!gradient && !TN_PUSH(&journal->cleared, x)) return false;
+  }
+  return true;
+}
+
 bool tn_journal_end(tn_journal *journal, const char *op) {
   tn_current_journal = journal->outer;
   journal->failed |= journal->repeats && !check_reads(journal, op, 0);
   tn_free(journal->reads.at);
+  tn_free(journal->cleared.at);
   for (int i = 0; i < journal->entries.count; i++) {
     tn_journal_entry *entry = &journal->entries.at[i];
     entry->after = tn_ref(entry->storage->node);

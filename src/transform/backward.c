@@ -2,6 +2,7 @@
 #include "tinsmith/autograd.h"
 
 #include "tensor/build.h"
+#include "tensor/journal.h"
 #include "tensor/observer.h"
 #include "tensor/order.h"
 #include "transform/gradient.h"
@@ -132,7 +133,7 @@ tin_status tin_set_grad(tin_tensor *x, tin_tensor *gradient) {
     if (held == x)
       return tin_fail(TIN_ERR_VALUE, "set_grad: a tensor cannot be its own gradient; pass a detach() of it");
   tn_entry entry = tn_enter();
-  bool ok = tn_report_grad_access(x, true);
+  bool ok = tn_journal_note_grad(tn_current_journal, x, gradient) && tn_report_grad_access(x, true);
   if (ok) tn_store_grad(x, gradient);
   x->grad_cleared |= ok && !gradient;
   return tn_leave_status(entry, ok ? TIN_OK : tn_failure("set_grad"));

@@ -3,6 +3,7 @@
 
 #include "tensor/build.h"
 #include "tensor/history.h"
+#include "tensor/integers.h"
 #include "tensor/journal.h"
 #include "tensor/write.h"
 #include "transform/control.h"
@@ -11,6 +12,7 @@ typedef struct tracer {
   tn_loop_maker maker;
   tn_journal journal;
   int first_state; /* the carries from here on are the tensors from outside that the body writes */
+  bool is_branch;
   tn_entry entry;
   tin_scope scope;
 } tracer;
@@ -48,10 +50,14 @@ static tin_tensor *as_argument(tn_node *inside) { return tn_tensor_new(inside); 
 static const tin_tuple *run_body(tracer *t, tin_function body, void *context, tin_tensor *const *arguments, int count) {
   tn_free(t->journal.entries.at);
   tn_journal_begin(&t->journal, t->maker.enclosure.start, t->maker.n_trips != 1);
+  t->journal.is_branch = t->is_branch;
   const tin_tuple *results = tn_run_function(t->maker.name, body, context, arguments, count);
   /* A view in the results shows its storage as the body left it. */
   tin_tensor **values = results ? TN_SCRATCH(tin_tensor *, results->count) : NULL;
-  for (int i = 0; values && i < results->count; i++) values[i] = tn_tensor_new(tn_node_of(results->at[i]));
+  for (int i = 0; values && i < results->count; i++) {
+    tin_tensor *x = results->at[i];
+    values[i] = x->dtype == TIN_WEAKINT && tn_constant_of(x, &(tin_scalar){0}) ? x : tn_tensor_new(tn_node_of(x));
+  }
   results = values ? tin_tuple_of(values, results->count) : NULL;
   return tn_journal_end(&t->journal, t->maker.name) ? results : NULL;
 }
@@ -67,6 +73,18 @@ static const tin_tuple *run_trip(tracer *t, tin_function body, void *context, ti
   return results && t->journal.read_a_number ? run_body(t, body, context, spares, count) : results;
 }
 
+/* A weak integer as `dtype`. One that does not fit is an error, or a fault if only the run can tell. */
+static tin_tensor *narrowed(const char *op, const char *what, int number, tin_tensor *x, tin_dtype dtype) {
+  tin_scalar value;
+  if (!tn_constant_of(x, &value))
+    return dtype == TIN_INT32 || tin_dtype_size(dtype) == 8 ? tin_cast(x, dtype)
+                                                            : tn_exact_total(op, tin_cast(x, TIN_INT64), dtype);
+  tin_tensor *narrow = tin_cast(x, dtype);
+  if (!narrow || tn_dtype_holding(x, narrow) == dtype) return narrow;
+  return tn_fail(TIN_ERR_VALUE, "%s: %s %d is %s, which cannot hold %lld", op, what, number, tin_dtype_name(dtype),
+                 (long long)value.i);
+}
+
 /* `x` in the form of `like`, which it must have but for a weak dtype and a missing device. */
 static tn_node *conformed(const char *op, const char *what, int number, tin_tensor *x, const tn_node *like) {
   bool converts = tn_is_weak(x->dtype) && tin_dtype_promote(x->dtype, like->dtype) == like->dtype;
@@ -80,6 +98,8 @@ static tn_node *conformed(const char *op, const char *what, int number, tin_tens
   if (node->placement && like->placement && !tn_same_devices(node->placement, like->placement))
     return tn_fail(TIN_ERR_VALUE, "%s: %s %d is on %s, and then on %s", op, what, number,
                    tn_placement_name(like->placement), tn_placement_name(node->placement));
+  if (x->dtype == TIN_WEAKINT && tin_dtype_is_int(like->dtype) && !tn_is_weak(like->dtype))
+    node = tn_node_of(narrowed(op, what, number, x, like->dtype));
   return tn_to_pool(tn_ref(tn_cast(node, like->dtype)));
 }
 
@@ -308,6 +328,7 @@ static tin_tuple *guarded(tracer *t, tn_node *flag, const branch *taken, const t
 static tin_tuple *run_guarded(tn_node *flag, const branch *taken, const tin_tuple *otherwise) {
   tracer t;
   begin(&t, "cond", 1, (tn_repetition){.is_tested = true, .is_negated = otherwise != NULL});
+  t.is_branch = true;
   return finish(&t, guarded(&t, flag, taken, otherwise));
 }
 

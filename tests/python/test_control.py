@@ -468,8 +468,61 @@ def test_sharded_tensors():
         (lambda x: while_loop(lambda h: h > 0, lambda h: h, x), ValueError, "one element"),
         (lambda x: scan(lambda h, _: (h[h > 0], None), x, length=1), RuntimeError, "cannot depend on the arguments"),
         (lambda x: cond(x[0] > 0, lambda: x, lambda: x[0]), ValueError, "result 0"),
+        (lambda x: cond(x[0] > 9, lambda: x[0].cast("uint8"), lambda: 300), ValueError, "uint8, which cannot hold 300"),
+        (lambda x: scan(lambda h, _: (-1, None), x[0].cast("uint8"), length=2), ValueError, "cannot hold -1"),
+        (lambda x: while_loop(lambda h: h < 9, lambda h: 128, x[0].cast("int8")), ValueError, "cannot hold 128"),
+        (lambda x: scan(lambda h, _: (h, Tensor.manual_seed(5)), x, length=2), RuntimeError, "seed before it"),
     ],
 )
 def test_mistakes(run, kind, message):
     with pytest.raises(kind, match=message):
         run(Tensor([1.0, 2.0]))
+
+
+def test_integers_take_a_narrow_dtype_only_if_they_fit():
+    def last(xs):
+        return scan(lambda _, x: ((x > 0).where(300, 255), None), Tensor(1, dtype="uint8"), Tensor(xs))[0].item()
+
+    assert cond(Tensor([0]), lambda: Tensor([1], dtype="uint8")[0], lambda: 255).item() == last([0, 0]) == 255
+    with pytest.raises((ValueError, TypeError), match="uint8"):
+        last([0, 1])
+
+
+@pytest.mark.parametrize(
+    ("run", "times"),
+    [
+        (lambda body: cond(Tensor([0]), body, lambda: None), 0),
+        (lambda body: cond(Tensor([1]), body, lambda: None), 1),
+        (lambda body: scan(lambda *_: (None, body()), None, length=3), 3),
+    ],
+)
+def test_backward_in_a_body_adds_to_a_grad_but_sets_none(run, times):
+    w = Tensor([1.0, 2.0], requires_grad=True).realize()
+
+    def body():
+        w.square().sum().backward()
+
+    with pytest.raises(RuntimeError, match="would happen once"):
+        run(body)
+    assert w.grad is None
+    w.grad = Tensor([0.0, 0.0]).realize()
+    run(body)
+    assert w.grad.tolist() == [2 * times, 4 * times]
+
+
+def test_a_training_step_as_a_body():
+    def train(loop):
+        w, offset = Tensor([1.0, 2.0]).realize(), Tensor([0.5, 0.25]).realize()
+        optimizer = nn.optim.SGD([w], lr=0.1)
+
+        def step(carry, x):
+            optimizer.zero_grad()
+            (w * x + offset).square().sum().backward()
+            optimizer.step()
+            return carry, x
+
+        with Context(TRAINING=1):
+            loop(step, offset, Tensor([[1.0, 2.0], [0.5, 1.0], [2.0, 0.5]]))
+        return w
+
+    close([train(scan)], [train(unrolled)])
