@@ -345,3 +345,46 @@ def test_a_gguf_model_stops_at_every_token_that_ends_a_turn(tmp_path):
 def test_other_kinds_of_gguf_tokenizer_are_refused_by_name(settings, tmp_path):
     with pytest.raises(NotImplementedError, match=f'"{list(settings.values())[-1]}"'):
         gguf_tokenizer(tmp_path, tokens=["a"], **settings)
+
+
+BERT_NAMES = {"unk_token": "<unk>", "cls_token": "<s>", "sep_token": "</s>"}
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "settings", "model_type"),
+    [
+        ("llama2", "Llama", {}, None),
+        ("llama2", "Llama", {"legacy": True}, "llama"),
+        ("llama2", "Llama", {"legacy": False}, "llama"),
+        ("llama2", "Llama", {"legacy": False}, "phi3"),
+        ("llama2", "Llama", {"legacy": False}, "mistral"),
+        ("llama2", "PreTrained", {"legacy": False}, None),
+        ("mistral", "Llama", {"add_prefix_space": False}, None),
+        ("llama3", "Llama", {"legacy": True}, "llama"),
+        ("gpt2", "GPT2", {"add_prefix_space": True}, None),
+        ("gpt2", "GPTNeoX", {"add_prefix_space": True}, None),
+        ("qwen2", "Qwen2", {"add_prefix_space": True}, "qwen2"),
+        ("gpt2", "PreTrained", {"add_prefix_space": True}, None),
+        ("gpt2", "PreTrained", {"split_special_tokens": True}, None),
+        ("cased bert", "Bert", BERT_NAMES, None),
+        ("cased bert", "Bert", BERT_NAMES | {"do_lower_case": True, "strip_accents": False}, None),
+        ("bert", "DistilBert", BERT_NAMES | {"do_lower_case": False, "tokenize_chinese_chars": False}, None),
+    ],
+)
+def test_settings_that_disagree_with_the_steps_count_as_in_transformers(tmp_path, family, name, settings, model_type):
+    transformers = pytest.importorskip("transformers")
+    save_folder(tmp_path, small_tokenizer(family), tokenizer_class=f"{name}TokenizerFast", **settings)
+    if model_type:
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    ours, theirs = llm.load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ["Tin cup", " Café 锡a", "a</s>b c", "<s> a </s> b"]:
+        assert ours.encode(text) == theirs.encode(text)
+        assert ours.encode(text, split_special_tokens=False) == theirs.encode(text, split_special_tokens=False)
+        if "bert" not in family:
+            assert ours.decode(ours.encode(text, False)) == theirs.decode(ours.encode(text, False))
+
+
+def test_an_unknown_class_whose_files_disagree_is_refused(tmp_path):
+    save_folder(tmp_path, small_tokenizer(), tokenizer_class="OtherTokenizer", add_prefix_space=True)
+    with pytest.raises(Exception, match="disagree on add_prefix_space"):
+        llm.load_tokenizer(tmp_path)

@@ -27,6 +27,7 @@ typedef enum tin_encode_flags {
   TIN_ENCODE_BARE = 1,    /* adds nothing around the text, such as <s> or [CLS] and [SEP] */
   TIN_ENCODE_PLAIN = 2,   /* special tokens that the text spells stay text */
   TIN_ENCODE_ESCAPED = 4, /* the text has parts from tin_tokenizer_escape, and those stay text */
+  TIN_ENCODE_SPECIAL = 8, /* special tokens count even where the folder sets split_special_tokens */
 } tin_encode_flags;
 
 /** The tokens of `length` bytes of `text`, and their `count`. `flags` is 0 or a sum of tin_encode_flags. Nothing is

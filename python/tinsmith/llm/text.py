@@ -11,7 +11,7 @@ from .. import _core
 from .library import require_models_library
 from .locating import locate
 
-BARE, PLAIN, ESCAPED = 1, 2, 4  # tin_encode_flags
+BARE, PLAIN, ESCAPED, SPECIAL = 1, 2, 4, 8  # tin_encode_flags
 
 
 def as_tokens(tokens: Any) -> list[int]:
@@ -61,12 +61,14 @@ class Tokenizer:
     def ends_turn(self, token: int) -> bool:
         return _core.tokenizer_ends_turn(self._handle, token)
 
-    def encode(self, text: str, add_special_tokens: bool = True, split_special_tokens: bool = False) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, split_special_tokens: bool | None = None) -> list[int]:
         """The tokens of `text`, within those that the model wants around it, such as <s> or [CLS] and [SEP].
 
-        With `split_special_tokens`, special tokens that the text spells stay text.
+        With `split_special_tokens`, special tokens that the text spells stay text. The default is the folder's.
         """
-        flags = (0 if add_special_tokens else BARE) | (PLAIN if split_special_tokens else 0)
+        flags = (0 if add_special_tokens else BARE) | (
+            0 if split_special_tokens is None else PLAIN if split_special_tokens else SPECIAL
+        )
         return _core.tokenizer_encode(self._handle, str.encode(text), flags)
 
     def decode(self, tokens: Iterable[int], skip_special_tokens: bool = False) -> str:

@@ -113,6 +113,7 @@ static tin_status encode(encoder *e, tn_str text) {
 const int64_t *tin_tokenizer_encode(const tin_tokenizer *t, const char *text, size_t length, int flags, int *count) {
   if (count) *count = 0;
   if (!t || !text || !count) return tn_failure("tokenizer_encode"), NULL;
+  if (t->splits_special && !(flags & (TIN_ENCODE_ESCAPED | TIN_ENCODE_SPECIAL))) flags |= TIN_ENCODE_PLAIN;
   encoder e = {t, flags, .speller = {t, .avoids_control = flags & (TIN_ENCODE_PLAIN | TIN_ENCODE_ESCAPED)}};
   const int64_t *tokens = NULL;
   if (encode(&e, (tn_str){text, length}) == TIN_OK) {

@@ -1,5 +1,6 @@
 /* A tokenizer from tokenizer.json, and from the files beside it in a Hugging Face folder. The truncation and padding
  * that a file may remember from training are left out. */
+#include "models/text/class_settings.h"
 #include "models/text/json_file.h"
 #include "models/text/json_steps.h"
 
@@ -248,12 +249,15 @@ static tin_status read_chat_template(tin_tokenizer *t, const char *folder, const
   return (t->chat_template = tn_json_text(&t->arena, chosen, "").at) ? TIN_OK : TIN_ERR_MEMORY;
 }
 
-static tin_status read_settings(reader *r, const char *folder, json_t *settings) {
+static tin_status read_folder(reader *r, const char *folder, json_t *description, json_t *settings) {
   tin_tokenizer *t = r->tokenizer;
   TN_TRY(gather(settings, folder, "config.json"));
   TN_TRY(gather(settings, folder, "generation_config.json"));
   TN_TRY(gather(settings, folder, "tokenizer_config.json"));
   if (!json_object_get(settings, "added_tokens_decoder")) TN_TRY(gather(settings, folder, "special_tokens_map.json"));
+  TN_TRY(tn_apply_class_settings(description, settings));
+  TN_TRY(read_description(r, description));
+  t->splits_special = is_set(settings, "split_special_tokens");
   TN_TRY(read_special_tokens(r, settings));
 
   mark_turn_ends(t, json_object_get(settings, "eos_token_id"));
@@ -267,11 +271,14 @@ tin_status tn_tokenizer_read_folder(tin_tokenizer *t, const char *folder) {
   char path[PATH_MAX];
   if (!has_file(folder, "tokenizer.json", path))
     return tin_fail(TIN_ERR_IO, "there is no tokenizer.json; save_pretrained of transformers writes one");
-  TN_TRY(tn_tokenizer_read_json(t, path));
+  json_t *description = tn_read_json_object(path);
+  if (!description) return tin_error_kind();
   reader r = {t};
   json_t *settings = json_object();
-  tin_status status = settings ? read_settings(&r, folder, settings) : tin_fail(TIN_ERR_MEMORY, "out of memory");
+  tin_status status =
+      settings ? read_folder(&r, folder, description, settings) : tin_fail(TIN_ERR_MEMORY, "out of memory");
   json_decref(settings);
+  json_decref(description);
   tn_arena_free(&r.texts);
   return status;
 }

@@ -48,6 +48,7 @@ struct tin_tokenizer {
   tn_lexicon control_starts; /* each text that a control token starts with */
   tn_text_steps normalizer, pre_tokenizer, decoder;
   tn_token_list before, after;
+  bool splits_special; /* TIN_ENCODE_PLAIN is the default */
 
   tn_subword_model model;
   int unknown; /* -1 if there is no such token */

@@ -1,6 +1,7 @@
 /* Casts, elementwise math, activations and products. */
 #include "models/onnx/operator.h"
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 #include <strings.h>
@@ -85,6 +86,11 @@ static tin_tensor *clip_bound(tn_onnx_call *c, int position, const char *name) {
 
 static tin_tensor *clip(tn_onnx_call *c) {
   tin_tensor *x = tn_onnx_input(c, 0), *low = clip_bound(c, 1, "min"), *high = clip_bound(c, 2, "max");
+  double largest = tin_dtype_of(x) == TIN_FLOAT32 ? FLT_MAX : tin_dtype_of(x) == TIN_FLOAT64 ? DBL_MAX : 0;
+  if (largest > 0) { /* a bound that is left out is finite */
+    if (!low) low = tin_float(-largest);
+    if (!high) high = tin_float(largest);
+  }
   return low || high ? tin_clamp(x, low, high) : x;
 }
 

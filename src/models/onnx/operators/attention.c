@@ -183,7 +183,14 @@ static tin_tensor *attend_with_masks(tn_onnx_call *c, attention *a, tin_dim n_pa
   if (!a->query || !a->key) return NULL;
   if (tn_onnx_has(c, mask)) apply_key_mask(c, a, tn_onnx_input(c, mask));
   if (tn_onnx_has(c, bias)) add_bias(c, a, tn_onnx_input(c, bias));
-  if (tn_onnx_int(c, "unidirectional", 0) && tin_size(a->query, 2) != 1) see_no_later_keys(c, a, n_past);
+  tin_dim last = tin_dim_sub(tin_size(a->query, 2), 1);
+  bool is_causal = tn_onnx_int(c, "unidirectional", 0) && last != 0;
+  if (is_causal && n_past == 0 && tin_size(a->key, 2) != tin_size(a->query, 2)) {
+    tin_tensor *places = query_places(a, tin_int(0)); /* ONNX Runtime hides no key from the last query */
+    see_only(c, a, tin_bitwise_or(tin_le(key_places(a), places), tin_eq(places, tin_from_dim(last))));
+  } else if (is_causal) {
+    see_no_later_keys(c, a, n_past);
+  }
   return merge_heads(attend(c, a));
 }
 

@@ -117,9 +117,12 @@ static bool compress(tn_onnx_call *c) {
   const tn_onnx_value *x = tn_onnx_input_value(c, 0);
   if (!tn_onnx_find_attribute(c, "axis")) x = tn_onnx_reshape(c, x, (tn_onnx_dims){1, {-1}});
   if (!x || !tn_onnx_may_read(c)) return false;
+  int axis = tn_onnx_axis(c, tn_onnx_int(c, "axis", 0), x->rank);
+  if (c->failure != TIN_OK) return false;
   tin_tensor *condition = tin_reshape(tn_onnx_input(c, 1), TIN_DIMS(tin_numel(tn_onnx_input(c, 1))));
+  condition = tin_narrow(condition, 0, 0, tin_dim_min(tin_numel(condition), tin_size(tn_onnx_tensor(c, x), axis)));
   const tn_onnx_value *kept = tn_onnx_of_tensor(c->arena, tn_onnx_select(tin_nonzero(condition, TIN_NONE, 0), 1, 0));
-  return tn_onnx_give_value(c, 0, tn_onnx_take(c, x, tn_onnx_axis(c, tn_onnx_int(c, "axis", 0), x->rank), kept));
+  return tn_onnx_give_value(c, 0, tn_onnx_take(c, x, axis, kept));
 }
 
 /* For each row of a matrix, its place among the distinct rows in rising order. */

@@ -236,9 +236,16 @@ static bool give_range(tn_onnx_call *c, const tn_onnx_value *start, const tn_onn
       tin_cast(tin_add(tin_mul(tin_iota(length, tin_dtype_of(first)), number_of(c, delta)), first), start->dtype));
 }
 
+/* The delta, which com.microsoft.Range may leave out, is then 1. */
+static const tn_onnx_value *range_input(tn_onnx_call *c, int position) {
+  static const tin_scalar number = {.i = 1};
+  static const tn_onnx_value one = {TIN_INT64, .numbers = &number, .count = 1};
+  return position == 2 && !tn_onnx_has(c, 2) ? &one : tn_onnx_input_value(c, position);
+}
+
 /* A JIT of the caller's can replay a length that is found this way. */
 static bool range_of_tensors(tn_onnx_call *c) {
-  const tn_onnx_value *start = tn_onnx_input_value(c, 0), *delta = tn_onnx_input_value(c, 2);
+  const tn_onnx_value *start = tn_onnx_input_value(c, 0), *delta = range_input(c, 2);
   tin_tensor *span = tin_sub(number_of(c, start), number_of(c, tn_onnx_input_value(c, 1)));
   tin_tensor *count = tin_cast(tin_neg(tin_floordiv(span, number_of(c, delta))), TIN_INT64);
   return tn_onnx_may_read(c) && give_range(c, start, delta, tin_size_from(tin_maximum(count, tin_int(0)), TIN_NONE));
@@ -247,9 +254,9 @@ static bool range_of_tensors(tn_onnx_call *c) {
 static bool range(tn_onnx_call *c) {
   const tn_onnx_value *bounds[3];
   for (int i = 0; c->run->is_traced && i < 3; i++)
-    if (!tn_onnx_input_value(c, i)->numbers) return range_of_tensors(c);
+    if (!range_input(c, i)->numbers) return range_of_tensors(c);
   for (int i = 0; i < 3; i++)
-    if (!(bounds[i] = tn_onnx_host(c, tn_onnx_input_value(c, i))) || bounds[i]->count != 1)
+    if (!(bounds[i] = tn_onnx_host(c, range_input(c, i))) || bounds[i]->count != 1)
       return tn_onnx_refuse(c, TIN_ERR_VALUE, "input %d must be one number", i);
   tin_dim length = range_length(c, bounds[0], bounds[1], bounds[2]);
   if (bounds[0]->dtype == TIN_INT64 && !bounds[0]->is_symbolic && length >= 0 &&

@@ -17,12 +17,23 @@ static tin_tensor *product(tin_tensor *x, const int64_t *axes, int n_axes, bool 
   return tin_prod_as(x, axes, n_axes, keep_dims, own_if_integer(x));
 }
 
-/* A float would lose the low bits of integers. */
+/* A float would lose the low bits of integers. The mean of nothing is 0, as in ONNX Runtime. */
 static tin_tensor *mean(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims) {
-  if (!tin_dtype_is_int(tin_dtype_of(x))) return tin_mean(x, axes, n_axes, keep_dims);
+  tin_dim count = 1;
+  for (int i = 0; i < n_axes && tin_rank(x) > 0; i++) count = tin_dim_mul(count, tin_size(x, (int)axes[i]));
+  tin_tensor *divisor = tin_from_dim(tin_dim_max(count, 1));
+  if (!tin_dtype_is_int(tin_dtype_of(x)))
+    return tin_dim_lo(count) > 0 ? tin_mean(x, axes, n_axes, keep_dims)
+                                 : tin_div(tin_sum(x, axes, n_axes, keep_dims), divisor);
   tin_tensor *total = tin_sum_as(x, axes, n_axes, keep_dims, tin_dtype_of(x) == TIN_UINT64 ? TIN_UINT64 : TIN_INT64);
-  tin_dim count = tin_dim_max(tin_dim_floordiv(tin_numel(x), tin_dim_max(tin_numel(total), 1)), 1);
-  return total ? tin_div_rounded(total, tin_from_dim(count), TIN_ROUND_TRUNC) : NULL;
+  return tin_div_rounded(total, divisor, TIN_ROUND_TRUNC);
+}
+
+/* For integers, ONNX Runtime truncates each exp(x - max), so only the largest count. */
+static tin_tensor *log_sum_exp(tin_tensor *x, const int64_t *axes, int n_axes, bool keep_dims) {
+  if (!tin_dtype_is_int(tin_dtype_of(x)) || tin_numel(x) == 0) return tin_logsumexp(x, axes, n_axes, keep_dims);
+  tin_tensor *ties = tin_sum(tin_eq(x, tin_max(x, axes, n_axes, TIN_KEEP_DIMS)), axes, n_axes, keep_dims);
+  return tin_add(tin_log(tin_cast(ties, TIN_FLOAT64)), tin_cast(tin_max(x, axes, n_axes, keep_dims), TIN_FLOAT64));
 }
 
 static tin_tensor *float_square(tin_tensor *x) {
@@ -68,17 +79,27 @@ static bool reduce(tn_onnx_call *c) {
   return tn_onnx_give(c, 0, tin_cast(r->after ? r->after(y) : y, input->dtype));
 }
 
-static tin_tensor *position_of(tn_onnx_call *c, tin_tensor *(*find)(tin_tensor *x, int axis, bool keep_dims)) {
+/* As in ONNX Runtime, a NaN is passed over, unless it comes first: then nothing beats it. */
+static tin_tensor *position_of(tn_onnx_call *c, bool is_max) {
   tin_tensor *x = tn_onnx_input(c, 0);
   int axis = tn_onnx_axis(c, tn_onnx_int(c, "axis", 0), tin_rank(x));
   bool keep_dims = tn_onnx_int(c, "keepdims", 1), from_end = tn_onnx_int(c, "select_last_index", 0);
-  tin_tensor *position = tin_cast(find(from_end ? tin_flip(x, TIN_INTS(axis)) : x, axis, keep_dims), TIN_INT64);
-  return from_end && position ? tin_sub(tin_from_dim(tin_dim_sub(tin_size(x, axis), 1)), position) : position;
+  bool is_float = tin_dtype_is_float(tin_dtype_of(x));
+  tin_tensor *numbers = is_float ? tin_where(tin_isnan(x), tin_float(is_max ? -INFINITY : INFINITY), x) : x, *position;
+  if (from_end) {
+    tin_tensor *is_best = tin_eq(x, (is_max ? tin_max : tin_min)(numbers, TIN_INTS(axis), TIN_KEEP_DIMS));
+    position = tin_argmax(tin_flip(tin_cast(is_best, TIN_INT32), TIN_INTS(axis)), axis, keep_dims);
+    if (position) position = tin_sub(tin_from_dim(tin_dim_sub(tin_size(x, axis), 1)), tin_cast(position, TIN_INT64));
+  } else {
+    position = tin_cast((is_max ? tin_argmax : tin_argmin)(numbers, axis, keep_dims), TIN_INT64);
+  }
+  if (!is_float || !position) return position;
+  return tin_where(tin_isnan(keep_dims ? tin_narrow(x, axis, 0, 1) : tn_onnx_select(x, axis, 0)), tin_int(0), position);
 }
 
-static tin_tensor *arg_max(tn_onnx_call *c) { return position_of(c, tin_argmax); }
+static tin_tensor *arg_max(tn_onnx_call *c) { return position_of(c, true); }
 
-static tin_tensor *arg_min(tn_onnx_call *c) { return position_of(c, tin_argmin); }
+static tin_tensor *arg_min(tn_onnx_call *c) { return position_of(c, false); }
 
 static tin_tensor *running(tn_onnx_call *c, tin_tensor *(*scan)(tin_tensor *x, int axis), tin_tensor *identity) {
   tin_tensor *x = tn_onnx_input(c, 0);
@@ -171,7 +192,7 @@ const tn_onnx_operator tn_onnx_reduction_operators[] = {
     REDUCTION("ReduceMax", tin_max, .on_host = tin_dim_max),
     REDUCTION("ReduceMin", tin_min, .on_host = tin_dim_min),
     REDUCTION("ReduceMean", mean),
-    REDUCTION("ReduceLogSumExp", tin_logsumexp),
+    REDUCTION("ReduceLogSumExp", log_sum_exp),
     REDUCTION("ReduceL1", sum, tin_abs),
     REDUCTION("ReduceL2", sum, float_square, tin_sqrt),
     REDUCTION("ReduceSumSquare", sum, tin_square),

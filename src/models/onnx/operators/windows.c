@@ -61,12 +61,19 @@ static void split_padding(tn_onnx_call *c, window *w, int axis, tin_dim total) {
   w->pads.at[w->rank + axis] = total - w->pads.at[axis];
 }
 
-/* The same, with the pads that "auto_pad" gives for `x`. */
-static window sliding_window(tn_onnx_call *c, const tin_tensor *x, const tin_tensor *weight) {
+/* The same, with the pads that "auto_pad" gives for `x`. As in ONNX Runtime, windows that leave much of the input over
+ * start inside it. That pads pools as if they had no dilation, which the standard's tests forbid for AveragePool. */
+static window sliding_window(tn_onnx_call *c, const tin_tensor *x, const tin_tensor *weight, bool pads_dilation) {
   window w = read_window(c, x, weight);
   for (int axis = 0; w.auto_pad >= SAME_UPPER && axis < w.rank; axis++) {
     tin_dim covered = tin_dim_add(tin_dim_mod(tin_dim_sub(tin_size(x, 2 + axis), 1), w.stride.at[axis]), 1);
-    split_padding(c, &w, axis, tin_dim_max(tin_dim_sub(span_of(&w, axis), covered), 0));
+    tin_dim total = tin_dim_sub(pads_dilation ? span_of(&w, axis) : w.kernel.at[axis], covered);
+    int64_t lead = (weight != NULL) + (w.auto_pad == SAME_LOWER);
+    bool starts_inside = tin_dim_lo(total) + lead < -1;
+    split_padding(c, &w, axis, starts_inside ? total : tin_dim_max(total, 0));
+    if (!starts_inside || c->failure != TIN_OK) continue;
+    w.pads.at[axis] = (total + lead) / 2;
+    w.pads.at[w.rank + axis] = 0;
   }
   return w;
 }
@@ -104,7 +111,7 @@ static tin_tensor *drop_idle_taps(window *w, const tin_tensor *x, tin_tensor *we
 }
 
 tin_tensor *tn_onnx_convolve(tn_onnx_call *c, tin_tensor *x, tin_tensor *weight, tin_tensor *bias, tin_dtype dtype) {
-  window w = sliding_window(c, x, weight);
+  window w = sliding_window(c, x, weight, true);
   if (c->failure != TIN_OK || !weight) return NULL;
   weight = drop_idle_taps(&w, x, weight);
   tn_onnx_dims pads = paired_pads(&w);
@@ -201,6 +208,17 @@ static tin_tensor *col2im(tn_onnx_call *c) {
 
 /* Pools. */
 
+/* A kernel that overhangs the padded input by less than a stride still has one window, as in ONNX Runtime. */
+static window pool_window(tn_onnx_call *c, const tin_tensor *x, bool pads_dilation) {
+  window w = sliding_window(c, x, NULL, pads_dilation);
+  for (int axis = 0; c->failure == TIN_OK && axis < w.rank; axis++) {
+    tin_dim overhang = tin_dim_sub(span_of(&w, axis), padded_size(&w, axis, tin_size(x, 2 + axis)));
+    if (!tin_dim_is_symbolic(overhang) && overhang > 0 && overhang < w.stride.at[axis])
+      w.pads.at[w.rank + axis] += overhang;
+  }
+  return w;
+}
+
 static tin_tensor *mean_of_windows(tin_tensor *x, const window *w, bool ceil_mode, bool count_padding) {
   tn_onnx_dims pads = paired_pads(w);
   return tin_avg_pool(x, TN_ONNX_DIMS(w->kernel), TN_ONNX_DIMS(w->stride), TN_ONNX_DIMS(w->dilation),
@@ -208,8 +226,9 @@ static tin_tensor *mean_of_windows(tin_tensor *x, const window *w, bool ceil_mod
 }
 
 tin_tensor *tn_onnx_average_pool(tn_onnx_call *c, tin_tensor *x) {
-  window w = sliding_window(c, x, NULL);
   bool ceil_mode = tn_onnx_int(c, "ceil_mode", 0), count_padding = tn_onnx_int(c, "count_include_pad", 0);
+  /* An overhang must not count as padding. */
+  window w = count_padding ? sliding_window(c, x, NULL, true) : pool_window(c, x, true);
   for (int axis = 0; axis < w.rank; axis++)
     if (ceil_mode && count_padding && w.dilation.at[axis] > 1)
       return tn_onnx_refuse(c, TIN_ERR_UNSUPPORTED,
@@ -221,7 +240,7 @@ static tin_tensor *average_pool(tn_onnx_call *c) { return tn_onnx_average_pool(c
 
 static tin_tensor *lp_pool(tn_onnx_call *c) {
   tin_tensor *x = tn_onnx_input(c, 0);
-  window w = sliding_window(c, x, NULL);
+  window w = pool_window(c, x, false);
   double p = tn_onnx_float(c, "p", 2);
   if (tn_onnx_int(c, "ceil_mode", 0)) { /* an overhanging window must not be averaged over fewer elements */
     tin_tensor *counted = mean_of_windows(x, &w, true, true);
@@ -253,7 +272,7 @@ static tin_tensor *column_major(tin_tensor *positions, const tn_onnx_dims *shape
 }
 
 static tin_tensor *max_pool_of(tn_onnx_call *c, tin_tensor *x) {
-  window w = sliding_window(c, x, NULL);
+  window w = pool_window(c, x, false);
   tn_onnx_dims pads = paired_pads(&w), shape = tn_onnx_shape_of(x);
   bool ceil_mode = tn_onnx_int(c, "ceil_mode", 0);
   if (tn_onnx_wants(c, 1)) {
