@@ -370,3 +370,66 @@ def test_prelu_of_integers_gives_integers():
 
 def test_compress_flattens_its_condition():
     check_node("Compress", 11, noise(2, 3), noise(2, 3) > 0)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(2, 5), (3, 5), (3, 2), (1, 4)])
+def test_causal_attention_to_another_number_of_keys(queries, keys):
+    operands = noise(1, queries, 4), noise(1, keys, 4), noise(1, keys, 4)
+    check_node("MultiHeadAttention", 17, *operands, num_heads=2, unidirectional=1, domain="com.microsoft")
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("op", ["MaxPool", "LpPool"])
+def test_same_padding_of_a_dilated_pool(op, auto_pad):
+    check_node(op, 19, noise(1, 2, 8, 7), kernel_shape=[3, 2], dilations=[2, 2], strides=[1, 2], auto_pad=auto_pad)
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("op", ["Conv", "AveragePool"])
+def test_same_padding_with_a_stride_above_the_kernel(op, auto_pad):
+    for kernel in (1, 2):
+        for stride in range(3, 8):
+            weights = [noise(2, 1, kernel, kernel)] if op == "Conv" else []
+            window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "auto_pad": auto_pad}
+            check_node(op, 19, noise(1, 1, 2 * stride, 3 * stride - 1), *weights, **window)
+
+
+def test_the_mean_of_nothing_is_zero():
+    assert_array_equal(check_node("ReduceMean", 13, noise(0, 3), axes=[0]), [[0, 0, 0]])
+
+
+@pytest.mark.parametrize("op", ["ArgMax", "ArgMin"])
+@pytest.mark.parametrize("last", [0, 1])
+def test_the_position_of_an_extreme_passes_over_nan(op, last):
+    nan, inf = np.nan, np.inf
+    x = f32([1, nan, 3, 3], [nan, 1, 3, 0], [1, 3, 0, nan], [-inf, nan, -inf, nan], [inf, nan, inf, nan])
+    check_node(op, 13, x, axis=1, select_last_index=last, keepdims=last)
+
+
+@pytest.mark.parametrize("opset", [10, 11, 13])
+def test_clip_of_infinity(opset):
+    x = f32(np.inf, -np.inf, 1)
+    check_node("Clip", opset, x)
+    check_node("Clip", opset, x, min=0.0) if opset < 11 else check_node("Clip", opset, x, np.float32(0))
+
+
+def test_log_sum_exp_of_integers():
+    check_node(
+        "ReduceLogSumExp", 13, i64([1, 1, 1], [5, 4, 4], [-3, -3, -3], [-3, -4, -9], [2**30 + 1, 0, 0]), axes=[1]
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.float32])
+def test_range_without_a_delta(dtype):
+    check_node("Range", 13, np.array(2, dtype), np.array(6, dtype), domain="com.microsoft")
+
+
+def test_compress_with_a_condition_longer_than_the_axis():
+    check_node("Compress", 11, noise(3, 2), np.array([1, 0, 1, 1], bool), axis=0)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize("ceil_mode", [0, 1])
+@pytest.mark.parametrize("opset", [18, 19])
+def test_a_pool_with_a_kernel_larger_than_its_input(op, ceil_mode, opset):
+    check_node(op, opset, noise(1, 2, 2, 6), kernel_shape=[3, 3], strides=[2, 2], ceil_mode=ceil_mode)
