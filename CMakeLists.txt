@@ -33,6 +33,8 @@ endif()
 if(TINSMITH_SANITIZE)
   add_compile_options(-fsanitize=${TINSMITH_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${TINSMITH_SANITIZE})
+else()
+  set(no_undefined LINKER:--no-undefined) # a sanitizer's functions are left for the program to bring
 endif()
 if(TINSMITH_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)

@@ -34,5 +34,5 @@ add_library(tinsmith::models ALIAS tinsmith_models)
 add_library(tinsmith::models_static ALIAS tinsmith_models_static)
 if(NOT APPLE)
   target_link_options(tinsmith_models PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map
-                                              $<$<NOT:$<BOOL:${TINSMITH_SANITIZE}>>:LINKER:--no-undefined>)
+                                              ${no_undefined})
 endif()

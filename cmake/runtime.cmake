@@ -12,4 +12,4 @@ set_target_properties(tinsmith_runtime PROPERTIES OUTPUT_NAME tinsmith-runtime E
                                                   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_link_options(tinsmith_runtime PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map
                                              LINKER:-Bsymbolic-functions LINKER:-z,nodelete
-                                             $<$<NOT:$<BOOL:${TINSMITH_SANITIZE}>>:LINKER:--no-undefined>)
+                                             ${no_undefined})

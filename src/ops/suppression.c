@@ -111,7 +111,8 @@ tin_tensor *tin_non_max_suppression(tin_tensor *boxes, tin_tensor *scores, tin_t
                           .max_kept = max_kept ? tin_reshape(max_kept, NULL, 0) : NULL};
   scores = first_scores(tn_widen(tin_detach(scores)), score_threshold);
   if (!scores || (max_kept && !limits.max_kept)) return tin_scope_return(scope, NULL);
-  tin_tensor *kept = tin_contiguous(kept_positions(tn_widen(tin_detach(boxes)), scores, limits, score_threshold && size == TIN_NONE));
+  tin_tensor *kept =
+      tin_contiguous(kept_positions(tn_widen(tin_detach(boxes)), scores, limits, score_threshold && size == TIN_NONE));
   tin_tensor *is_kept = tin_ge(kept, tin_int(0)), *places = tin_nonzero(is_kept, size, -1);
   if (!places) return tin_scope_return(scope, NULL);
   tin_tensor *last = tin_unsqueeze(tin_masked_select(kept, is_kept, tin_size(places, 0), tin_int(-1)), 1);
