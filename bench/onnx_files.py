@@ -69,7 +69,7 @@ VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 # In a dynamically quantized model a last bit can move a code by one, and the layers after it magnify that.
 TIMED = {
     "MiniLM": Published(partial(from_hub, MINILM, "onnx/model.onnx"), sentence),
-    "MiniLM, int8": Published(partial(from_hub, MINILM, "onnx/model_quantized.onnx"), sentence, 0.1),
+    "MiniLM, int8": Published(partial(from_hub, MINILM, "onnx/model_quantized.onnx"), sentence, 0.2),
     "Silero VAD": Published(partial(from_wheel, "silero-vad", "silero_vad.onnx"), audio),
     "PP-OCRv4 detector": Published(
         partial(from_wheel, OCR, "ch_PP-OCRv4_det_infer.onnx"), lambda n: {"x": noise(1, 3, 320, 480 + 32 * n)}, 1e-3

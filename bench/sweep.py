@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ from zoo_models import MODELS
 
 Call = Callable[[], Any]
 LEAST_SECONDS = {"cpu": 200e-6, "cuda": 20e-6}  # quicker cases stay out of the summary
-ROUNDS = 5
+SETTLING_SECONDS = 0.02  # for the other library's idle threads to stop spinning
 LOCK = Path(tempfile.gettempdir()) / "tinsmith-sweep.lock"  # shards compile side by side, and time one by one
 
 
@@ -84,8 +84,9 @@ def gpu_timer(call: Call, count: int = 4) -> Callable[[], float]:
 
 
 def least_seconds(timer: Callable[[], float], budget: float) -> float:
-    timings = [timer()]
-    while sum(timings) < budget and len(timings) < 20:
+    sleep(SETTLING_SECONDS)
+    timings = [timer(), timer()]
+    while sum(timings) < budget and len(timings) < 100:
         timings.append(timer())
     return min(timings)
 
@@ -107,8 +108,7 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
         if not (gap := difference(*(call() for call in calls))) < 0.03:
             return {"error": f"the answer differs by {gap:.1e}"}
         timers = list(map(gpu_timer if options.device == "cuda" else cpu_timer, calls))
-        rounds = [[least_seconds(timer, options.seconds / ROUNDS) for timer in timers] for _ in range(ROUNDS)]
-    return dict(zip(("torch", "tinsmith"), map(min, zip(*rounds))))
+        return {way: least_seconds(timer, options.seconds) for way, timer in zip(("torch", "tinsmith"), timers)}
 
 
 def cases(options: argparse.Namespace) -> Iterator[Case]:
