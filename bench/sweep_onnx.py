@@ -57,6 +57,7 @@ def file_cases(name: str, device: str, dtype: torch.dtype) -> Iterator[Case]:
             node.name = str(number)
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")  # the profile omits packed inputs
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
         session.run(None, onnx_files.TIMED[name].feeds(0))
