@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
 
 enum { ROWS = 24, WIDTH = 192, N_THREADS = 3 };
 
@@ -54,7 +55,11 @@ static void *multiply(void *writes) {
     tin_scope scope = tin_scope_begin();
     int least = shared.written;
     double result = 0;
-    if (apply(shared.w, shared.v, &result) != TIN_OK || result < WIDTH * (least + 9)) shared.failed = true;
+    /* A product that only a scope holds is refused if the write overtakes it, and is then built again. */
+    tin_status status = apply(shared.w, shared.v, &result);
+    while (status == TIN_ERR_STATE && !writes && strstr(tin_error_message(), "a write has since replaced"))
+      status = apply(shared.w, shared.v, &result);
+    if (status != TIN_OK || result < WIDTH * (least + 9)) shared.failed = true;
     if (writes && i % 30 == 0) {
       tin_tensor *w = tin_assign(shared.w, filled(WIDTH, i));
       if (tin_realize(&w, 1) != TIN_OK) shared.failed = true;
