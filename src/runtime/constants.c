@@ -9,13 +9,10 @@
 
 #include "backend/builtin.h"
 
-#include <string.h>
-
 enum {
   MANY_REPEATS = 32, /* of a read, which have paid for a setup */
   SHORT_WHILE = 64,  /* runs */
   LONG_WHILE = 4096,
-  N_SAMPLES = 6,
   MOST_RESTORES = 12, /* that lengthen the wait before the next replacement */
 };
 
@@ -168,23 +165,8 @@ uint64_t tn_note_read(tn_buffer *buffer, const tn_plan *plan) {
   return tn_buffer_is_shared(buffer) || c->repeats <= c->patience ? 0 : stamp_of(c);
 }
 
-static uint64_t sample_of(const tn_buffer *buffer) {
-  uint64_t sample = 0, word = 0;
-  size_t size = TN_MIN(buffer->bytes, sizeof word), span = buffer->bytes - size;
-  for (size_t i = 0; size > 0 && i < N_SAMPLES; i++) {
-    memcpy(&word, (const char *)tn_host_address(buffer->memory) + span * i / (N_SAMPLES - 1), size);
-    sample = tn_mix(sample, word);
-  }
-  return sample;
-}
-
-/* The owner may not know of an address that someone has kept. A few words show whether they wrote it all. */
 uint64_t tn_note_promised_read(tn_buffer *buffer) {
   tn_constancy *c = &buffer->constancy;
-  bool is_foreign = tn_buffer_is_shared(buffer) && tn_devices[buffer->device]->target.host_memory;
-  uint64_t sample = is_foreign ? sample_of(buffer) : 0;
-  if (sample != c->sample) drop_derived(c);
-  c->sample = sample;
   if (c->reads++ == 0) c->first_read = cache.clock;
   return stamp_of(c);
 }

@@ -16,7 +16,6 @@ typedef struct tn_constancy {
   int64_t reads, first_read;         /* since it was written, and when */
   int64_t reader, repeats;           /* the serial of one plan among those, and how often that came again */
   int64_t patience;                  /* the repeats that do not yet make it a constant */
-  uint64_t sample;                   /* of its values, where it is one only by its owner's promise */
   TN_LIST(struct tn_kept *) derived; /* the kept results that it is a source of */
   struct tn_kept *stand_in;          /* the one that has its values while it has no memory */
   int64_t needed_until;              /* it keeps its memory until then, */

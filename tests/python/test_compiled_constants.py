@@ -1,4 +1,4 @@
-"""A compiled model keeps its work on weights, and sees each way in which PyTorch lets them change."""
+"""A compiled model keeps its work on frozen weights, and sees each way in which PyTorch lets them change."""
 
 import copy
 import ctypes
@@ -26,11 +26,9 @@ class Model(torch.nn.Module):
         return x @ self.weight.T + x @ self.scale.tanh().T
 
 
-@pytest.fixture(scope="module")
-def run():
+def runner(**options):
     """Runs any Model through one compiled graph, checks it, and gives the count of kernels."""
-    torch._dynamo.reset()
-    compiled = torch.compile(lambda model, x: model(x), backend=backend)
+    compiled = torch.compile(lambda model, x: model(x), backend=backend, options=options)
 
     def run(model, calls=1):
         x = torch.randn(40, 256, device=model.weight.device)
@@ -44,6 +42,12 @@ def run():
         return count
 
     return run
+
+
+@pytest.fixture(scope="module")
+def run():
+    torch._dynamo.reset()
+    return runner(freezing=True)
 
 
 def settle(run, model):
@@ -115,12 +119,18 @@ def test_a_way_in_that_was_made_before_the_first_call_is_seen(run, name):
         run(model)
 
 
-def test_a_bare_address_that_was_kept_is_seen_to_overwrite_a_weight_or_to_count_its_write(run):
+def test_by_default_a_write_through_a_bare_address_is_seen():
+    run, model = runner(), Model()
+    for array in (raw(model.weight), raw(model.scale)):
+        run(model, 20)
+        poke(array)
+        run(model)
+
+
+def test_a_write_through_a_bare_address_is_seen_once_it_is_counted(run):
     model = Model()
-    weight, scale = raw(model.weight), raw(model.scale)
+    scale = raw(model.scale)
     settle(run, model)
-    weight *= 2
-    run(model)
     poke(scale)
     torch.autograd.graph.increment_version(model.scale)
     run(model)
@@ -164,7 +174,7 @@ def test_inference_tensors_have_no_counter_and_are_seen_to_change(run):
 @needs_cuda
 def test_casts_under_autocast_are_kept_on_a_gpu_and_graphs_see_new_weights(run):
     model = torch.nn.Linear(256, 256).cuda()
-    compiled, x = torch.compile(model, backend=backend), torch.randn(64, 256, device="cuda")
+    compiled, x = torch.compile(model, backend=backend, options={"freezing": True}), torch.randn(64, 256, device="cuda")
 
     def check():
         before = GlobalCounters.kernel_count

@@ -89,7 +89,8 @@ class Encoder(nn.Module):
 
 def test_weights_stay_constants_and_changes_to_them_show():
     model = Encoder().requires_grad_(False)
-    compiled, ids = torch.compile(model, backend=backend, dynamic=True), torch.randint(50, (9, 64))
+    compiled = torch.compile(model, backend=backend, dynamic=True, options={"freezing": True})
+    ids = torch.randint(50, (9, 64))
     calls = [[ids[: 2 + n % 7, :n].contiguous()] for n in range(10, 65, 3)]
     costs_of(compiled, model, calls[:6])
     assert costs_of(compiled, model, calls[6:]) == (0, 0)

@@ -11,7 +11,7 @@ memory of PyTorch's own tensors and on its stream.
     translate.py  nodes as lazy tensors
     coverage.py   which nodes those are
     part.py       a run of them as executables, for one set of sizes or for many
-    constants.py  which weights have not changed since the last call
+    constants.py  which frozen weights have not changed since the last call
     passes.py     calling an executable
     program.py    a graph as parts, with PyTorch running the other ops between them
     training.py   a forward and a backward graph as the two passes of one part
@@ -44,11 +44,12 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="tinsmith")` finds.
 
-    Every mode gives the same code. Of the default backend's options, one changes results, and so holds here too.
+    Every mode gives the same code. Of the default backend's options, two can change results, and so hold here too.
     """
     if mode not in MODES:
         raise ValueError(f"the mode {mode!r} is none of {', '.join(filter(None, MODES))}")
-    draws = not (options or {}).get("fallback_random")
+    options = options or {}
+    draws, freezes = not options.get("fallback_random"), bool(options.get("freezing"))
     if draws:
         fuse_attention(module)
     keep_layers_whole(module)
@@ -57,7 +58,7 @@ def backend(
     has_regions = any(node.target is torch.ops.higher_order.invoke_subgraph for node in module.graph.nodes)
     compiler = aot_autograd(
         fw_compiler=functools.partial(compile_graph, draws=draws, is_guarded=True),
-        inference_compiler=functools.partial(compile_for_inference, draws=draws),
+        inference_compiler=functools.partial(compile_for_inference, draws=draws, freezes=freezes),
         bw_compiler=functools.partial(compile_graph, draws=draws, is_guarded=False),
         partition_fn=functools.partial(partition_in_pytorch if has_regions else partition, draws=draws),
         decompositions=formulas(),

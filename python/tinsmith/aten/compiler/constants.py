@@ -1,4 +1,4 @@
-"""Which of a model's weights have certainly not changed, so that an executable may keep its work on them.
+"""Which of a model's frozen weights have not changed, so that an executable may keep its work on them.
 
 A version counter is not enough, since a write through `.data`, NumPy or DLPack moves none. But each of those must first
 ask the storage for a writable address, and a copy-on-write storage ceases to be one when it is asked. So a weight's

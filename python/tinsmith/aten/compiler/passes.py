@@ -33,7 +33,7 @@ class Operand(NamedTuple):
     slot: int  # of the executable
     layout: Layout
     may_differ: bool = False  # from that layout, or be on another device
-    is_weight: bool = False  # a parameter or a buffer, in a graph for inference
+    is_weight: bool = False  # a frozen parameter or buffer, in a graph for inference
 
 
 class Outputs:

@@ -142,10 +142,11 @@ def compile_graph(
 
 
 def compile_for_inference(
-    module: GraphModule, example_inputs: Sequence[Any], draws: bool
+    module: GraphModule, example_inputs: Sequence[Any], draws: bool, freezes: bool
 ) -> Callable[[list[Any]], Any]:
+    """Native code can write to PyTorch's memory unseen, so only weights that the user freezes may be constants."""
     inputs = module.graph.find_nodes(op="placeholder")
     metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
-    for position in metadata.static_input_indices if metadata else ():
+    for position in metadata.static_input_indices if metadata and freezes else ():
         inputs[position].meta["is_weight"] = True
     return compile_graph(module, example_inputs, draws, is_guarded=True)
