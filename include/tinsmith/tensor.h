@@ -32,7 +32,8 @@ TIN_API tin_tensor *tin_from_data(const void *data, const tin_dim *shape, int ra
                                   const char *device);
 /** A tensor over the dense, row-major elements at `data`, which is memory of `device` that somebody else allocated,
  *  aligned to one element. Calls release(owner), if not NULL, once it is no longer needed, but not if this fails.
- *  Memory that is not `writable` is never written: the first write moves the tensor to a copy. */
+ *  Memory that is not `writable` is never written: the first write moves the tensor to a copy. Before you write to it
+ *  yourself, call tin_settle_shared_reads. */
 TIN_API tin_tensor *tin_from_memory(void *data, const tin_dim *shape, int rank, tin_dtype dtype, const char *device,
                                     bool writable, void (*release)(void *owner), void *owner);
 /** Storage whose values are not set.
@@ -84,6 +85,14 @@ typedef struct tin_layout {
  *  cannot express, such as a reshaped transpose, is exposed as a copy. Lazy tensors that read `x` are computed first,
  * and so do not see the caller's writes. */
 TIN_API tin_status tin_expose(tin_tensor *x, tin_layout *layout);
+
+/** Keeps the lazy tensors that this thread has made from seeing later writes to memory that tin_from_memory or
+ *  tin_expose shares. It copies the operands that lie there or, if those are much larger than the results, computes the
+ *  results. Writes to such memory are carried out. Inside a JIT or a transform it does nothing. Python calls it after
+ *  every op. */
+TIN_API tin_status tin_settle_shared_reads(void);
+/** Whether that has anything to do. It runs no kernel. */
+TIN_API bool tin_has_shared_reads(void);
 
 /* Writing. The first three change `x` and return it. */
 

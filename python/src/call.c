@@ -31,9 +31,22 @@ void py_begin(py_call *call, const char *name, PyObject *self) {
   if (locator) label_with_source_line();
 }
 
+/* The program is about to go on, and may then write to an array whose memory it shares with us. */
+static bool settle_shared_reads(void) {
+  if (!tin_has_shared_reads()) return true;
+  PyThreadState *thread = PyEval_SaveThread();
+  tin_status status = tin_settle_shared_reads();
+  PyEval_RestoreThread(thread);
+  return status == TIN_OK;
+}
+
 PyObject *py_end(py_call *call, PyObject *result) {
   tin_scope_end(call->scope);
   Py_XDECREF(call->kept);
+  if (!call->failed && !settle_shared_reads()) {
+    Py_XDECREF(result);
+    result = py_raise(call);
+  }
   py_run_releases();
   return result;
 }

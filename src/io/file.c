@@ -159,5 +159,6 @@ tin_tensor *tn_file_tensor(tn_file *file, uint64_t offset, const tin_dim *shape,
     return tin_from_data(data, shape, rank, dtype, "CPU");
   tin_tensor *x = tin_from_memory(data, shape, rank, dtype, "CPU", false, tin_release, file);
   if (x) tin_retain(file);
+  tn_mark_mapped(x);
   return x;
 }

@@ -8,7 +8,8 @@
  *   buffer_lock.c      keeps threads from using memory that another is writing
  *   retention.c        how much gradient history computed versions keep
  *   backlog.c          computes the lazy tensors that hold on to too much data
- *   read.c, upload.c   values to the host and from it; sharing.c, memory that others can write
+ *   read.c, upload.c   values to the host and from it
+ *   sharing.c          memory that others can write; shared_reads.c, the lazy tensors that read it
  *   size.c             sizes that depend on values
  *   jit.c              the JIT's cache; capture.c and record.c record a run; replay.c and replay_history.c repeat it */
 #ifndef TN_REALIZE_H

@@ -11,19 +11,28 @@ static bool lies_in_shared_memory(const tn_node *node) {
 
 static bool is_shared(const tin_tensor *x) { return lies_in_shared_memory(x->storage->node); }
 
+/* An exchange needs all ranks, and the others may share nothing. */
+bool tn_can_compute_alone(tn_node *const *nodes, int n_nodes) {
+  tn_trace trace = {0};
+  for (int i = 0; i < n_nodes; i++) tn_trace_add(&trace, nodes[i]); /* out of memory, computing them fails too */
+  bool can = !trace.obstacle;
+  for (int i = 0; can && tin_world_size() > 1 && i < trace.order.nodes.count; i++) {
+    const tn_node *part = trace.order.nodes.at[i];
+    can = part->op != TIN_OP_CALL && !(part->placement && part->placement->n_ranks);
+  }
+  tn_trace_free(&trace);
+  return can;
+}
+
 /* A jitted function's copies are all made before it returns, so they stay in its plan. */
 static tin_tensor *snapshot(const char *op, tin_tensor *copy) {
   if (tn_current_observer) return copy;
   tn_node *node = tn_to_pool(tn_ref(copy->storage->node));
   tn_trace trace = {0};
   bool traced = node && tn_trace_add(&trace, node), is_due = false;
-  for (int i = 0; i < trace.leaves.count && !trace.obstacle; i++) is_due |= lies_in_shared_memory(trace.leaves.at[i]);
-  /* An exchange needs all ranks, and the others may share nothing. */
-  for (int i = 0; is_due && tin_world_size() > 1 && i < trace.order.nodes.count; i++) {
-    const tn_node *part = trace.order.nodes.at[i];
-    is_due = part->op != TIN_OP_CALL && !(part->placement && part->placement->n_ranks);
-  }
+  for (int i = 0; i < trace.leaves.count; i++) is_due |= lies_in_shared_memory(trace.leaves.at[i]);
   tn_trace_free(&trace);
+  is_due = is_due && tn_can_compute_alone(&node, 1);
   return traced && (!is_due || tn_materialize_for_read(op, &node, 1) == TIN_OK) ? copy : NULL;
 }
 

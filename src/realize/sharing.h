@@ -10,5 +10,7 @@ void tn_note_sharing(void);
 /* Computes the lazy tensors that read the computed BUFFER node `base`, and then shares its memory for as long as the
  * result lives, which is in the current scope. */
 void *tn_lend(const char *op, tn_node *base);
+/* Whether this process can compute `nodes` now, with no help from other ranks. */
+bool tn_can_compute_alone(tn_node *const *nodes, int n_nodes);
 
 #endif

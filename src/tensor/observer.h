@@ -91,7 +91,7 @@ typedef struct tn_sharing_methods {
 } tn_sharing_methods;
 
 /* NULL until some memory is shared. Most programs share none, and their copies then need no walk. */
-extern const tn_sharing_methods *tn_sharing;
+extern const tn_sharing_methods *_Atomic tn_sharing;
 
 /* Whether the storage of `x` lies in shared memory. */
 static inline bool tn_is_shared(const tin_tensor *x) { return tn_sharing && tn_sharing->is_shared(x); }

@@ -7,7 +7,7 @@
 #include "tensor/observer.h"
 
 _Thread_local tn_observer *tn_current_observer;
-const tn_sharing_methods *tn_sharing;
+const tn_sharing_methods *_Atomic tn_sharing;
 
 static tn_storage *lazy_storages;
 

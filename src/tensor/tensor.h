@@ -65,6 +65,8 @@ bool tn_constant_of(const tin_tensor *x, tin_scalar *value);
 /* From now on every lazy tensor that reads an old version of `x` stays readable, retained or not, at the cost of a
  * copy. For small state that ops advance on their own, such as the random counter. */
 void tn_keep_versions(tin_tensor *x);
+/* Says that `x`, from tin_from_memory, lies in a mapped file, which nobody writes. */
+void tn_mark_mapped(tin_tensor *x);
 /* tin_gather for positions that have been checked. If one is out of range after all, a float is NaN: a library that
  * shares our memory may read the result before the fault is raised. */
 tin_tensor *tn_gather_checked(tin_tensor *x, int axis, tin_tensor *index);

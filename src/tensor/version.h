@@ -85,6 +85,10 @@ struct tn_version {
   bool is_contiguous; /* it ends fusion: the user asked for that, or a write needs its memory */
   bool was_used;      /* a plan has computed or read it */
 
+  /* See realize/shared_reads.c. */
+  bool is_settled; /* its expression was found to read no memory that others can write */
+  bool is_mapped;  /* its memory is that of a file, which the program has promised to leave alone */
+
   int64_t sound_at; /* tn_losses() when its expression was last found to need no lost version */
   tin_dtype stored; /* the dtype in the buffers, which is never weak */
   int n_buffers;    /* one for each device */

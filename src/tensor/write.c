@@ -197,3 +197,10 @@ void tn_keep_versions(tin_tensor *x) {
   x->storage->keeps_versions = true;
   tn_leave(entry);
 }
+
+void tn_mark_mapped(tin_tensor *x) {
+  if (!x) return;
+  tn_entry entry = tn_enter();
+  tn_version_of(x->storage->node)->is_mapped = true;
+  tn_leave(entry);
+}
