@@ -52,14 +52,16 @@ set(dependencies Threads::Threads ZLIB::ZLIB ${JANSSON_LIBRARY} ${CMAKE_DL_LIBS}
 
 # Both libraries are made from one set of objects.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER sources EXCLUDE REGEX "/src/models/")
+list(FILTER sources EXCLUDE REGEX "/src/(models|backend/cpu/prebuilt)/")
 include(cmake/embed.cmake)
 add_library(tinsmith_objects OBJECT ${sources})
 target_include_directories(tinsmith_objects PRIVATE include src ${JANSSON_INCLUDE_DIR})
 target_link_libraries(tinsmith_objects PRIVATE ${dependencies})
+include(cmake/prebuilt.cmake)
 
-add_library(tinsmith SHARED $<TARGET_OBJECTS:tinsmith_objects>)
-add_library(tinsmith_static STATIC $<TARGET_OBJECTS:tinsmith_objects>)
+set(objects $<TARGET_OBJECTS:tinsmith_objects> $<TARGET_OBJECTS:tinsmith_prebuilt>)
+add_library(tinsmith SHARED ${objects})
+add_library(tinsmith_static STATIC ${objects})
 foreach(library tinsmith tinsmith_static)
   target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                                   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

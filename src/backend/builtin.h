@@ -13,6 +13,14 @@ extern const tin_backend tn_cpu_backend;
 struct tn_packing;
 tin_status tn_host_plan_packing(const struct tn_cpu *cpu, const tin_kernel *kernel, struct tn_packing *packing);
 bool tn_cpu_has_compiler(void);
+/* Work to do while compilers run. `step` is called again and again with a program for each job, or NULL for one that is
+ * not built yet. It does a little with those, and returns false if it cannot until more are built. */
+typedef struct tn_meanwhile {
+  bool (*step)(void *context, void *const *programs);
+  void *context;
+} tn_meanwhile;
+/* The `compile` of "CPU", which builds the first jobs soonest. `meanwhile` may be NULL. */
+tin_status tn_cpu_compile(const tin_job *jobs, int n_jobs, const tn_meanwhile *meanwhile, void **programs);
 /* The threads that "CPU" plans for, and those that one of its programs can keep busy. */
 int tn_cpu_threads(void);
 int tn_cpu_width(const void *program);

@@ -126,7 +126,7 @@ static tin_status compile_sources(compilation *c) {
   }
   tn_path folder;
   TN_TRY(tn_scratch_make(&folder));
-  tin_status status = tn_compiler_run(c->compilers, c->n_sets, &folder, c->sources, c->n_sets, tn_count_processors());
+  tin_status status = tn_compiler_run(c->compilers, &folder, c->sources, c->n_sets, tn_count_processors());
   for (int i = 0; i < c->n_sets && status == TIN_OK; i++) {
     status = read_object(tn_compiler_output(&folder, i).text, &c->objects[i]);
     if (status == TIN_OK) status = check_object(c, i);

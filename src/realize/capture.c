@@ -7,10 +7,10 @@
 #include "realize/recorder.h"
 #include "tensor/build.h"
 
-tin_status tn_run_unobserved(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop) {
+tin_status tn_run_unobserved(tn_binding *binding, bool may_stop) {
   tn_observer *suspended = tn_current_observer;
   tn_current_observer = NULL;
-  tin_status status = tn_plan_run(plan, slots, scalars, may_stop);
+  tin_status status = tn_binding_run(binding, may_stop);
   tn_current_observer = suspended;
   return status;
 }

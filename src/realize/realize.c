@@ -237,10 +237,16 @@ static tin_status run(tn_job *job) {
   if (!plan || !allocate_results(job) || !tn_record_job(job, plan)) return tn_failure(job->op);
   bool may_stop = job->effects.count == 0; /* everything is then as lazy as it was */
   note_training(job, plan);
-  tn_binding bound = {plan, job->slots.at, job->scalars.at, .compiles_all = tn_current_observer != NULL};
+  tn_binding bound = {plan,
+                      job->slots.at,
+                      job->scalars.at,
+                      .compiles_all = tn_current_observer != NULL,
+                      .n_new_slots = job->slots.count - first_result_slot,
+                      .may_start_early = true};
   tin_status status = tn_plan_bind(&bound);
   if (status == TIN_OK) status = tn_plan_admit(plan, job->slots.at);
-  if (status == TIN_OK && (status = tn_run_unobserved(bound.plan, bound.slots, bound.scalars, may_stop)) != TIN_OK) {
+  if (status == TIN_OK) status = tn_run_unobserved(&bound, may_stop);
+  if (status != TIN_OK && bound.has_written) {
     invalidate(&job->targets);
     invalidate(&job->effects);
   }

@@ -158,7 +158,7 @@ static tin_status run_bound(replay *r, tn_binding *bound, bool *launched) {
   TN_TRY(tn_plan_admit(bound->whole, bound->given));
   if (!*launched) commit_storages(r, true);
   *launched = true;
-  tin_status status = tn_plan_run(bound->plan, bound->slots, bound->scalars, false);
+  tin_status status = tn_binding_run(bound, false);
   if (status != TIN_OK) invalidate_storages(r);
   return status;
 }

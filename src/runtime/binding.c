@@ -196,8 +196,9 @@ static tin_status run_part(const choice *c, tn_plan *part) {
     return wait_for_streams(part->actions.at[0].device);
   }
   for (int i = 0; i < part->n_slots; i++) slots[i] = c->slots[i] ? c->slots[i] : c->slots[0]; /* which it ignores */
-  TN_TRY(tn_plan_prepare(part, binding->scalars, false));
-  return tn_plan_run(part, slots, binding->scalars, false);
+  tn_binding bound = {part, slots, binding->scalars, .plan = part, .slots = slots};
+  TN_TRY(tn_binding_prepare(&bound));
+  return tn_binding_run(&bound, false);
 }
 
 /* Another thread may have been quicker, or have shared a source meanwhile, whose values then have no stamp. */
@@ -254,7 +255,7 @@ static tin_status compile_parts(tn_plan *const parts[2], bool compile_all) {
       programs[count] = parts[part]->programs.at[i];
       uses[count++] = parts[part]->uses.at[i];
     }
-  TN_TRY(tn_programs_prepare(programs, uses, count, compile_all));
+  TN_TRY(tn_programs_prepare(programs, uses, count, compile_all, NULL));
   for (int i = 0; i < count; i++)
     if (!programs[i]->compiled && !programs[i]->may_interpret) return TIN_ERR_COMPILE;
   return TIN_OK;
@@ -382,8 +383,7 @@ static tin_status bind(tn_binding *binding) {
     known->has_failed = status != TIN_OK && status != TIN_ERR_MEMORY;
   }
   TN_TRY(restore_used(binding->given, binding->uses, plan->n_slots));
-  return binding->loan ? tn_plan_compile(binding->plan, binding->compiles_all)
-                       : tn_plan_prepare(binding->plan, binding->scalars, binding->compiles_all);
+  return binding->loan ? tn_plan_compile(binding->plan, binding->compiles_all) : tn_binding_prepare(binding);
 }
 
 static void pin(const tn_binding *binding, int change) {

@@ -8,6 +8,7 @@
 #include "backend/builtin.h"
 #include "backend/interpreter/interpreter.h"
 #include "runtime/call.h"
+#include "runtime/head_start.h"
 #include "runtime/report.h"
 #include "tinsmith/hooks.h"
 
@@ -153,7 +154,7 @@ static void adopt(tn_program *program, void *code) {
   program->device->counters.compiles++;
 }
 
-static tin_status compile_batch(tn_device *device, tn_program *const *batch, int count) {
+static tin_status compile_batch(tn_device *device, tn_program *const *batch, int count, tn_head_start *head) {
   tin_job *jobs = TN_NEW(tin_job, count);
   void **code = TN_NEW(void *, count);
   tin_status status = jobs && code ? TIN_OK : TIN_ERR_MEMORY;
@@ -161,7 +162,8 @@ static tin_status compile_batch(tn_device *device, tn_program *const *batch, int
     for (int i = 0; i < count; i++) jobs[i] = batch[i]->job;
     double start = tn_span_begin();
     int depth = tn_unlock();
-    status = device->backend->compile(device->handle, jobs, count, code);
+    status = head ? tn_cpu_compile(jobs, count, &(tn_meanwhile){tn_head_start_launch, head}, code)
+                  : device->backend->compile(device->handle, jobs, count, code);
     tn_relock(depth);
     tn_span_end(start, device, "compile", "kernels", count);
   }
@@ -199,7 +201,7 @@ static tin_status go_on_interpreting(tin_status failure, tn_program *const *batc
 static tin_status load_each(tn_device *device, tn_program **batch, int *count) {
   int n_missing = 0;
   for (int i = 0; i < *count; i++) {
-    tin_status status = compile_batch(device, &batch[i], 1);
+    tin_status status = compile_batch(device, &batch[i], 1, NULL);
     if (status != TIN_OK && status != TIN_ERR_UNSUPPORTED) return status;
     if (status != TIN_OK) batch[n_missing++] = batch[i];
   }
@@ -207,15 +209,33 @@ static tin_status load_each(tn_device *device, tn_program **batch, int *count) {
   return n_missing ? TIN_ERR_UNSUPPORTED : TIN_OK;
 }
 
+static tin_status ready_interpreter(tn_program *program) {
+  if (program->compiled || program->interpreted) return TIN_OK;
+  return tn_interpreter_backend.compile(NULL, &program->job, 1, &program->interpreted);
+}
+
+/* The batch is in the order of `programs`. */
+static tin_status begin_head_start(tn_head_start *head, tn_program *const *programs, int count, tn_program **batch,
+                                   int size) {
+  for (int i = 0, next = 0; i < count; i++)
+    if (next < size && programs[i] == batch[next])
+      next++;
+    else
+      TN_TRY(ready_interpreter(programs[i]));
+  return tn_head_start_begin(head, batch, size);
+}
+
 static tin_status compile_due_on(tn_device *device, tn_program *const *programs, const int *uses, int count,
-                                 int64_t threshold) {
+                                 int64_t threshold, tn_head_start *head) {
   tn_program **batch = TN_NEW(tn_program *, count);
   if (!batch) return TIN_ERR_MEMORY;
   int size = 0;
   for (int i = 0; i < count; i++)
     if (programs[i]->device == device && is_due(programs[i], uses[i], threshold)) batch[size++] = programs[i];
 
-  tin_status status = compile_batch(device, batch, size);
+  tin_status status = head ? begin_head_start(head, programs, count, batch, size) : TIN_OK;
+  if (status == TIN_OK) status = compile_batch(device, batch, size, head);
+  if (status != TIN_OK && head) tn_head_start_undo(head);
   if (status == TIN_ERR_UNSUPPORTED && device->can_interpret && size > 1) status = load_each(device, batch, &size);
   if (status != TIN_OK && device->can_interpret) status = go_on_interpreting(status, batch, size);
   tn_free(batch);
@@ -227,20 +247,18 @@ bool tn_programs_lack_call(tn_program *const *programs, int count) {
     const tin_call_site *call = programs[i]->job.call;
     if (programs[i]->compiled || !call || call->source || !programs[i]->device->can_interpret) continue;
     if (tn_cpu_has_compiler()) return false;
-    if (compile_batch(programs[i]->device, &programs[i], 1) != TIN_ERR_UNSUPPORTED) continue;
+    if (compile_batch(programs[i]->device, &programs[i], 1, NULL) != TIN_ERR_UNSUPPORTED) continue;
     warn_of_interpreting();
     return true;
   }
   return false;
 }
 
-tin_status tn_programs_prepare(tn_program *const *programs, const int *uses, int count, bool compile_all) {
+tin_status tn_programs_prepare(tn_program *const *programs, const int *uses, int count, bool compile_all,
+                               tn_head_start *head) {
   for (int i = 0; i < count; i++)
     if (is_due(programs[i], uses[i], compile_all ? 0 : TN_WORTH_A_COMPILE))
-      TN_TRY(compile_due_on(programs[i]->device, programs, uses, count, compile_all ? 0 : WORTH_JOINING));
-
-  for (int i = 0; i < count; i++)
-    if (!programs[i]->compiled && !programs[i]->interpreted)
-      TN_TRY(tn_interpreter_backend.compile(NULL, &programs[i]->job, 1, &programs[i]->interpreted));
+      TN_TRY(compile_due_on(programs[i]->device, programs, uses, count, compile_all ? 0 : WORTH_JOINING, head));
+  for (int i = 0; i < count; i++) TN_TRY(ready_interpreter(programs[i]));
   return TIN_OK;
 }

@@ -33,10 +33,13 @@ void tn_digest_options(tn_digest *digest);
  * step, and `source` a custom kernel's text. */
 tn_program *tn_program_for(void *owner, const tn_step *step, const char *source);
 
+struct tn_head_start;
+
 /* Makes each program runnable: compiles, in one batch for each device, those that are due or with `compile_all` all
  * that can be, and readies the interpreter for the rest. `uses[i]` is how often the coming run launches programs[i].
- * May let go of the lock. */
-tin_status tn_programs_prepare(tn_program *const *programs, const int *uses, int count, bool compile_all);
+ * `head` is NULL, or for a plan on the CPU makes its first launches meanwhile. May let go of the lock. */
+tin_status tn_programs_prepare(tn_program *const *programs, const int *uses, int count, bool compile_all,
+                               struct tn_head_start *head);
 /* Whether one of them is a named call that has no code: there is no compiler, and the disk cache lacks it. Only its
  * body can be interpreted, so the graph must be lowered again under INTERPRET=1. May let go of the lock. */
 bool tn_programs_lack_call(tn_program *const *programs, int count);

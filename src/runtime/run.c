@@ -7,6 +7,7 @@
 #include "runtime/call.h"
 #include "runtime/custom.h"
 #include "runtime/fault.h"
+#include "runtime/head_start.h"
 #include "runtime/overlap.h"
 #include "runtime/repeat.h"
 #include "runtime/report.h"
@@ -90,15 +91,17 @@ static size_t scratch_needed(const tn_plan *plan) {
   return TN_MIN(total, most + SPARE_SCRATCH_BYTES);
 }
 
-tin_status tn_plan_compile(tn_plan *plan, bool compile_all) {
+static tin_status compile(tn_plan *plan, bool compile_all, tn_head_start *head) {
   if (plan->all_compiled) return TIN_OK;
-  TN_TRY(tn_programs_prepare(plan->programs.at, plan->uses.at, plan->programs.count, compile_all));
+  TN_TRY(tn_programs_prepare(plan->programs.at, plan->uses.at, plan->programs.count, compile_all, head));
   if (plan->record_device >= 0) TN_TRY(tn_faults_prepare(plan->record_device));
   plan->all_compiled = true;
   for (int i = 0; i < plan->programs.count; i++) plan->all_compiled &= plan->programs.at[i]->compiled != NULL;
   plan->scratch_bytes = scratch_needed(plan);
   return TIN_OK;
 }
+
+tin_status tn_plan_compile(tn_plan *plan, bool compile_all) { return compile(plan, compile_all, NULL); }
 
 bool tn_can_compile_for_host(void) { return tn_cpu_has_compiler(); }
 
@@ -129,11 +132,23 @@ tin_status tn_plan_measure(tn_plan *plan, const tin_scalar *scalars, size_t *wor
   return TIN_OK;
 }
 
-tin_status tn_plan_prepare(tn_plan *plan, const tin_scalar *scalars, bool compile_all) {
-  TN_TRY(tn_plan_compile(plan, compile_all));
+static bool compiles_as_it_runs(const tn_binding *binding) {
+  const tn_plan *plan = binding->plan;
+  if (!binding->may_start_early || plan->all_compiled || plan->brief || plan != binding->whole) return false;
+  for (int i = 0; i < plan->programs.count; i++)
+    if (plan->programs.at[i]->device != plan->programs.at[0]->device) return false;
+  return plan->programs.count > 1 && plan->programs.at[0]->device->backend == &tn_cpu_backend;
+}
+
+tin_status tn_binding_prepare(const tn_binding *binding) {
+  tn_plan *plan = binding->plan;
+  if (!compiles_as_it_runs(binding))
+    TN_TRY(tn_plan_compile(plan, binding->compiles_all));
+  else if (plan->record_device >= 0)
+    TN_TRY(tn_faults_prepare(plan->record_device));
   TN_TRY(reserve_state(plan));
   TN_TRY(reserve_scratch(plan));
-  TN_TRY(fit(plan, plan->idle_state, scalars));
+  TN_TRY(fit(plan, plan->idle_state, binding->scalars));
   for (int i = 0; i < plan->workspaces.count; i++)
     TN_TRY(tn_workspace_reserve(tn_devices[plan->workspaces.at[i].device], plan->idle_state->workspace_bytes[i]));
   return TIN_OK;
@@ -286,8 +301,9 @@ static interrupt_check *_Atomic users_check;
 
 void tin_set_interrupt_check(bool (*wants_to_stop)(void)) { users_check = wants_to_stop; }
 
-static tin_status act_on_all(const tn_plan *plan, tn_run_state *state, bool batched, interrupt_check *wants_to_stop) {
-  for (int i = 0; i < plan->actions.count;) {
+static tin_status act_on_all(const tn_plan *plan, tn_run_state *state, int first, bool batched,
+                             interrupt_check *wants_to_stop) {
+  for (int i = first; i < plan->actions.count;) {
     if (i > 0 && wants_to_stop && wants_to_stop()) return tin_fail(TIN_ERR_CALLBACK, "the computation was interrupted");
     const tn_device *device = plan->actions.at[i].device;
     if (batched && unroll(plan, state, i)) {
@@ -377,35 +393,59 @@ static void outlast_background(const tn_plan *plan, const tn_run_state *state) {
   tn_mute_errors(was_muted);
 }
 
-static tin_status run_bound(tn_plan *plan, tn_run_state *state, bool may_stop) {
-  bool batched = plan->runs++ >= RUNS_BEFORE_BATCHING && plan->all_compiled;
+static tin_status run_bound(tn_plan *plan, tn_run_state *state, int first, bool may_stop) {
+  bool batched = plan->runs++ >= RUNS_BEFORE_BATCHING && plan->all_compiled && first == 0;
   if (tn_report_wants_timings()) return run_timed(plan, state);
-  if (plan->brief) return act_on_all(plan, state, false, NULL);
+  if (plan->brief) return act_on_all(plan, state, first, false, NULL);
   if (batched && !state->waves.threads) tn_find_waves(plan, &state->waves);
   int depth = tn_unlock();
-  tin_status status = act_on_all(plan, state, batched, may_stop && !plan->calls_host ? users_check : NULL);
+  tin_status status = act_on_all(plan, state, first, batched, may_stop && !plan->calls_host ? users_check : NULL);
   tn_relock(depth);
   return status;
 }
 
-static tin_status run_actions(tn_plan *plan, tn_run_state *state, bool may_stop) {
+static tin_status run_actions(tn_plan *plan, tn_run_state *state, int first, bool may_stop) {
   bind_programs(plan, state);
-  tin_status status = run_bound(plan, state, may_stop);
+  tin_status status = run_bound(plan, state, first, may_stop);
   count_work(plan, state, 0, plan->actions.count, 1);
   return status;
 }
 
-tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop) {
+/* Sets `*n_done` to the number of actions that are over by then. */
+static tin_status compile_and_start(const tn_binding *binding, const tn_run_state *state, int *n_done) {
+  if (!compiles_as_it_runs(binding)) return TIN_OK;
+  tn_head_start head = {binding, state->launches};
+  tin_status status = compile(binding->plan, binding->compiles_all, tn_report_wants_timings() ? NULL : &head);
+  if (status != TIN_OK) tn_head_start_undo(&head);
+  *n_done = head.n_done;
+  tn_arena_free(&head.arena);
+  return status;
+}
+
+static tin_status fill_and_run(tn_binding *binding, tn_run_state *state, tin_memory record, bool may_stop) {
+  tn_plan *plan = binding->plan;
+  int n_done = 0;
+  binding->has_written = true;
+  TN_TRY(fit(plan, state, binding->scalars));
+  TN_TRY(bind_memory(plan, state, binding->slots, record));
+  TN_TRY(bind_scalars(plan, state, binding->scalars));
+  tin_status status = compile_and_start(binding, state, &n_done);
+  if (status != TIN_OK)
+    binding->has_written = false;
+  else if ((status = run_actions(plan, state, n_done, may_stop)) != TIN_OK)
+    outlast_background(plan, state);
+  return status;
+}
+
+tin_status tn_binding_run(tn_binding *binding, bool may_stop) {
+  tn_plan *plan = binding->plan;
   tn_checked_run run;
   tn_run_state *state = take_state(plan);
   if (!state) return TIN_ERR_MEMORY;
   tin_status status = tn_faults_begin_run(plan, &run);
   if (status == TIN_OK) {
-    status = fit(plan, state, scalars);
-    if (status == TIN_OK) status = bind_memory(plan, state, slots, run.record);
-    if (status == TIN_OK) status = bind_scalars(plan, state, scalars);
-    if (status == TIN_OK && (status = run_actions(plan, state, may_stop)) != TIN_OK) outlast_background(plan, state);
-    tn_faults_end_run(plan, slots, &run);
+    status = fill_and_run(binding, state, run.record, may_stop);
+    if (binding->has_written) tn_faults_end_run(plan, binding->slots, &run);
   }
   return_state(plan, state);
   return status;
@@ -449,7 +489,7 @@ static tin_status run_on_stream(tn_plan *plan, tn_run_state *state, tn_loan *loa
   /* Timed launches go to the device's own stream, and are waited for. */
   if (tn_report_wants_timings()) {
     TN_TRY(device->streams->wait_for_all(device->handle));
-    return run_actions(plan, state, false);
+    return run_actions(plan, state, 0, false);
   }
   bind_programs(plan, state);
   plan->runs++;
@@ -478,7 +518,7 @@ static tin_status run_lent(tn_plan *plan, tn_run_state *state, tn_loan *loan, ti
     state->memories[i].offset += state->offsets[i];
   }
   TN_TRY(bind_scalars(plan, state, loan->scalars));
-  return has_streams ? run_on_stream(plan, state, loan) : run_actions(plan, state, false);
+  return has_streams ? run_on_stream(plan, state, loan) : run_actions(plan, state, 0, false);
 }
 
 static tin_status run_lent_and_check(tn_plan *plan, tn_run_state *state, tn_loan *loan) {

@@ -77,13 +77,8 @@ tin_status tn_plan_compile(tn_plan *plan, bool compile_all);
 bool tn_plan_lacks_call(const tn_plan *plan);
 /* Whether the CPU can compile, and does not depend on the disk cache alone. */
 bool tn_can_compile_for_host(void);
-/* Does all that can fail before a launch: tn_plan_compile, and reserving the workspace. */
-tin_status tn_plan_prepare(tn_plan *plan, const tin_scalar *scalars, bool compile_all);
 /* Raises the fault that one of the plan's inputs follows from, if any is known. */
 tin_status tn_plan_admit(const tn_plan *plan, tn_buffer *const *slots);
-/* Runs a prepared plan, with the lock released unless the work is tiny. After a failure the slots that it writes hold
- * no valid values. With `may_stop` it heeds tin_set_interrupt_check, unless it calls a host function. */
-tin_status tn_plan_run(tn_plan *plan, tn_buffer *const *slots, const tin_scalar *scalars, bool may_stop);
 /* Raises the fault that this thread's latest run met on the host. That run did not fail: the slots that it could not
  * give good values are marked. */
 tin_status tn_plan_verdict(void);
@@ -117,15 +112,24 @@ typedef struct tn_binding {
   const tin_scalar *scalars;
   tn_loan *loan; /* or NULL */
   bool compiles_all, forgoes_setup;
+  bool may_start_early; /* while its kernels compile: see head_start.h */
+  int n_new_slots;      /* then, the last so many are buffers with no values yet */
 
   /* What to run in its place, which lasts as long as the pool's temporaries do. */
   tn_plan *plan;
   tn_buffer *const *slots;
   uint8_t *uses;
+
+  bool has_written; /* whether the run came so far that, if it failed, the slots that it writes hold no valid values */
 } tn_binding;
-/* Sets the last three, and prepares that plan. Call tn_plan_unbind after the run, or after a failure. */
+/* Sets what to run, and prepares that plan. Call tn_plan_unbind after the run, or after a failure. */
 tin_status tn_plan_bind(tn_binding *binding);
 void tn_plan_unbind(const tn_binding *binding);
+/* Does all that can fail before a launch: reserving the workspace, and compiling, unless that is left to the run. */
+tin_status tn_binding_prepare(const tn_binding *binding);
+/* Runs a prepared plan, with the lock released unless the work is tiny. With `may_stop` it heeds
+ * tin_set_interrupt_check, unless it calls a host function. */
+tin_status tn_binding_run(tn_binding *binding, bool may_stop);
 tin_status tn_binding_run_lent(const tn_binding *binding);
 /* For a plan that trains: it keeps nothing between runs. */
 void tn_plan_forgo_setup(tn_plan *plan);

@@ -36,7 +36,7 @@ static tin_status compile_as_wanted(void *device, const tin_job *jobs, int n_job
     n_forced += cpus[i].rank < N_RANKS;
     cpus[i].rank %= N_RANKS;
   }
-  return tn_cpu_build(jobs, cpus, n_jobs, (tn_cpu_program **)programs);
+  return tn_cpu_build(jobs, cpus, n_jobs, NULL, (tn_cpu_program **)programs);
 }
 
 /* Small integers, whose sums are exact in any order. */

@@ -1,6 +1,8 @@
 """How the CPU device finds, runs and spares the C compiler."""
 
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -151,3 +153,106 @@ print(GlobalCounters.compile_count - compiles)
 def test_a_compile_is_tried_again_when_the_trouble_has_passed(run, trouble):
     result = run(RECOVERY % f"x.numpy(); {trouble}", INTERPRET="-1", CC=None)
     assert result.stdout.strip() == "1" and result.stderr.count("interpreted") == 1, result.stderr
+
+
+PRODUCTS = """
+import numpy as np
+from tinsmith import Tensor
+for rows, width in (3, 16), (29, 40), (70, 64), (200, 100):
+    x = Tensor(np.ones((1, 2, rows, width), "f"))
+    y = x.scaled_dot_product_attention(x, x) @ Tensor(np.ones((width, 90), "f"))
+    assert np.allclose(y.numpy(), width) and np.allclose(y.sum().gradient(x)[0].numpy(), 90, atol=0.1)
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="helpers are prebuilt for x86-64")
+@pytest.mark.parametrize("bits", ["256", "512"])
+def test_the_helpers_of_products_and_attention_come_with_the_library(run, tmp_path, bits):
+    log = tmp_path / "log"
+    result = run(PRODUCTS, CC=wrapper(tmp_path, f"cat $f >> {log}"), CPU_VECTOR_BITS=bits)
+    assert result.returncode == 0, result.stderr
+    assert "(*microkernel_" in log.read_text() and "(*attend_back_" in log.read_text()
+    assert not re.findall(r"(?:microkernel|attend)_\w+_0\(", log.read_text())
+
+
+TRAINING = """
+import os, sys, threading
+import numpy as np
+from tinsmith import Tensor
+draws = np.random.default_rng(0)
+sizes = [96 + 8 * i for i in range(9)]
+first = [draws.standard_normal(pair, "f") / 10 for pair in zip(sizes, sizes[1:])]
+x, weights = Tensor(draws.standard_normal((256, 96), "f")), [Tensor(each).realize() for each in first]
+count = Tensor([1.0]).realize()
+count += 1
+loss = (x / count).sequential([lambda x, w=w: (x @ w).tanh() for w in weights]).square().sum()
+for w, gradient in zip(weights, loss.gradient(*weights)):
+    w -= gradient / 1000
+%s
+Tensor.realize(count, loss, *weights)
+print(*(repr(each.numpy().sum(dtype="d").item()) for each in (count, loss, *weights)))
+"""
+on_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core compiles all in one file")
+
+
+def held_back(folder, then):
+    """A compiler that does `then` for a build's second file, once a kernel has run and so started the pool."""
+    has_run = "grep -qsx tinsmith /proc/$PPID/task/*/comm"
+    wait = f"for i in $(seq 600); do {has_run} && break; sleep 0.05; done; {has_run} && touch {folder}/ran"
+    return {"CC": wrapper(folder, f"case $f in */1.c) {wait}; {then};; esac"), "NUM_CPU_THREADS": "2"}
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """What the step prints when all its kernels are there before it starts."""
+    command = [sys.executable, "-c", TRAINING % ""]
+    environment = os.environ | {"DEV": "CPU", "INTERPRET": "0", "NUM_CPU_THREADS": "2"}
+    return [subprocess.check_output(command, env=environment, text=True) for _ in range(2)][1]
+
+
+@on_two_cores
+def test_the_first_kernels_run_while_later_ones_compile(run, tmp_path, trained):
+    result = run(TRAINING % "", **held_back(tmp_path, "true"))
+    assert (result.stdout, result.stderr) == (trained, "") and (tmp_path / "ran").exists()
+
+
+@on_two_cores
+def test_a_compile_that_fails_after_kernels_have_run_loses_nothing(run, tmp_path, trained):
+    attempt = """
+try:
+    Tensor.realize(count, loss, *weights)
+except RuntimeError as error:
+    print("out of ink" in str(error), file=sys.stderr)
+"""
+    once = f"! mkdir {tmp_path}/failed 2> /dev/null || ! echo out of ink"
+    result = run(TRAINING % attempt, **held_back(tmp_path, once))
+    assert (result.stdout, result.stderr) == (trained, "True\n") and (tmp_path / "ran").exists()
+
+
+@on_two_cores
+def test_interpreted_results_do_not_depend_on_how_far_compiled_kernels_came(run, tmp_path):
+    late = run(TRAINING % "", **held_back(tmp_path, "false"), INTERPRET="-1")
+    never = run(TRAINING % "", CC="false", NUM_CPU_THREADS="2", INTERPRET="-1")
+    assert late.stdout == never.stdout != "" and "interpreted" in late.stderr and (tmp_path / "ran").exists()
+
+
+@on_two_cores
+def test_other_threads_and_forks_work_while_a_run_waits_for_its_compiler(run, tmp_path, trained):
+    meanwhile = f"""
+import time, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+def is_right():
+    return np.allclose((Tensor(np.ones((256, 96), "f")) @ Tensor(first[0])).numpy(), first[0].sum(0), atol=1e-4)
+def work():
+    while not os.path.exists("{tmp_path}/ran"):
+        time.sleep(0.01)
+    if not (child := os.fork()):
+        os._exit(not is_right())
+    print(is_right(), os.waitpid(child, 0)[1], file=sys.stderr)
+    os.mkdir("{tmp_path}/done")
+threading.Thread(target=work, daemon=True).start()
+"""
+    until_done = f"timeout 60 sh -c 'until [ -d {tmp_path}/done ]; do sleep 0.05; done'"
+    wait = f"! mkdir {tmp_path}/held 2> /dev/null || {until_done}"
+    result = run(TRAINING % meanwhile, **held_back(tmp_path, wait))
+    assert (result.stdout, result.stderr) == (trained, "True 0\n")

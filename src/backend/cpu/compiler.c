@@ -11,9 +11,10 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { FILE_ARGUMENTS = 5, SHOWN_BYTES = 1500 };
+enum { FILE_ARGUMENTS = 5, SHOWN_BYTES = 1500, POLL_NANOSECONDS = 500000 };
 
 /* The code comes vectorized, and does not count on errno or on the types through which it reads memory. */
 static const char common_flags[] = "-std=gnu11 -O2 -fPIC -shared -pipe -w -ffp-contract=fast -fno-math-errno "
@@ -151,23 +152,36 @@ static int spawn(const char *program, char *const *arguments, const char *log, p
   return error;
 }
 
-static tin_status start(tn_compiler *compiler, const tn_path *folder, int index, const tn_text *source, pid_t *child) {
-  tn_path input = file_of(folder, index, "c"), output = tn_compiler_output(folder, index);
-  TN_TRY(write_source(input.text, source));
+typedef struct tn_compile_task {
+  tn_compiler *compiler;
+  pid_t child; /* or 0 while none runs */
+  bool was_restarted;
+} compile_task;
+
+static tin_status start(tn_compile_queue *queue, int index) {
+  compile_task *task = &queue->tasks.at[index];
+  tn_compiler *compiler = task->compiler;
+  tn_path input = file_of(queue->folder, index, "c"), output = tn_compiler_output(queue->folder, index);
   char *files[FILE_ARGUMENTS] = {input.text, "-o", output.text, compiler->library, NULL};
   memcpy(&compiler->arguments[compiler->n_arguments], files, sizeof files);
-  int error = spawn(compiler->program.text, compiler->arguments, file_of(folder, index, "log").text, child);
-  if (!error) return TIN_OK;
-  return tin_fail(error == ENOMEM ? TIN_ERR_MEMORY : TIN_ERR_COMPILE, "cannot run %s: %s", compiler->program.text,
-                  strerror(error));
+  pid_t child;
+  int error = spawn(compiler->program.text, compiler->arguments, file_of(queue->folder, index, "log").text, &child);
+  if (error)
+    return tin_fail(error == ENOMEM ? TIN_ERR_MEMORY : TIN_ERR_COMPILE, "cannot run %s: %s", compiler->program.text,
+                    strerror(error));
+  task->child = child;
+  return TIN_OK;
 }
 
-/* A program that ignores SIGCHLD, or reaps children itself, leaves no status. Then the output is the only sign. */
-static int wait_for(pid_t child) {
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  return status;
+static tin_status start_waiting(tn_compile_queue *queue) {
+  while (queue->n_started < TN_MIN(queue->tasks.count, queue->n_finished + queue->width))
+    TN_TRY(start(queue, queue->n_started++));
+  return TIN_OK;
+}
+
+tin_status tn_queue_add(tn_compile_queue *queue, tn_compiler *compiler, const tn_text *source) {
+  TN_TRY(write_source(file_of(queue->folder, queue->tasks.count, "c").text, source));
+  return TN_PUSH(&queue->tasks, (compile_task){compiler}) ? start_waiting(queue) : TIN_ERR_MEMORY;
 }
 
 static tin_status report_failure(const tn_compiler *compiler, const char *log) {
@@ -180,33 +194,45 @@ static tin_status report_failure(const tn_compiler *compiler, const char *log) {
   return tin_fail(TIN_ERR_COMPILE, "%s could not compile a kernel:\n%s", compiler->program.text, message);
 }
 
-/* Ctrl-C goes to the compiler too. That says nothing about the source, so one that a signal ended runs once more. */
-static tin_status finish(tn_compiler *compiler, const tn_path *folder, int index, const tn_text *source, pid_t child) {
-  int outcome = wait_for(child);
-  if (WIFSIGNALED(outcome)) {
-    TN_TRY(start(compiler, folder, index, source, &child));
-    outcome = wait_for(child);
+/* A program that ignores SIGCHLD, or reaps children itself, leaves no status. Then the output is the only sign.
+ * Ctrl-C goes to the compiler too. That says nothing about the source, so one that a signal ended runs once more. */
+static tin_status check_task(tn_compile_queue *queue, int index, int *finished) {
+  compile_task *task = &queue->tasks.at[index];
+  int outcome = 0;
+  if (!task->child || waitpid(task->child, &outcome, WNOHANG) == 0) return TIN_OK;
+  task->child = 0;
+  if (WIFSIGNALED(outcome) && !task->was_restarted) {
+    task->was_restarted = true;
+    return start(queue, index);
   }
-  if (outcome == 0 && access(tn_compiler_output(folder, index).text, R_OK) == 0) return TIN_OK;
-  return report_failure(compiler, file_of(folder, index, "log").text);
+  if (outcome != 0 || access(tn_compiler_output(queue->folder, index).text, R_OK) != 0)
+    return report_failure(task->compiler, file_of(queue->folder, index, "log").text);
+  *finished = index;
+  queue->n_finished++;
+  return start_waiting(queue);
 }
 
-tin_status tn_compiler_run(tn_compiler *compilers, int n_compilers, const tn_path *folder, const tn_text *sources,
-                           int count, int width) {
-  pid_t *children = TN_NEW(pid_t, count);
-  if (!children) return TIN_ERR_MEMORY;
-  tin_status status = TIN_OK;
-  for (int started = 0, ended = 0;; ended++) {
-    while (status == TIN_OK && started < TN_MIN(count, ended + width)) {
-      status = start(&compilers[started % n_compilers], folder, started, &sources[started], &children[started]);
-      started += status == TIN_OK;
-    }
-    if (ended == started) break;
-    if (status == TIN_OK)
-      status = finish(&compilers[ended % n_compilers], folder, ended, &sources[ended], children[ended]);
-    else
-      wait_for(children[ended]);
+/* To wait for whichever child ends first would take the program's own children too. */
+tin_status tn_queue_poll(tn_compile_queue *queue, bool may_wait, int *finished) {
+  for (*finished = -1;; nanosleep(&(struct timespec){.tv_nsec = POLL_NANOSECONDS}, NULL)) {
+    for (int i = 0; i < queue->n_started && *finished < 0; i++) TN_TRY(check_task(queue, i, finished));
+    if (*finished >= 0 || !may_wait || queue->n_finished == queue->tasks.count) return TIN_OK;
   }
-  tn_free(children);
+}
+
+void tn_queue_free(tn_compile_queue *queue) {
+  for (int i = 0; i < queue->n_started; i++)
+    while (queue->tasks.at[i].child && waitpid(queue->tasks.at[i].child, NULL, 0) < 0 && errno == EINTR) {
+    }
+  tn_free(queue->tasks.at);
+}
+
+tin_status tn_compiler_run(tn_compiler *compilers, const tn_path *folder, const tn_text *sources, int count,
+                           int width) {
+  tn_compile_queue queue = {folder, width};
+  tin_status status = TIN_OK;
+  for (int i = 0; i < count && status == TIN_OK; i++) status = tn_queue_add(&queue, &compilers[i], &sources[i]);
+  for (int finished = 0; finished >= 0 && status == TIN_OK;) status = tn_queue_poll(&queue, true, &finished);
+  tn_queue_free(&queue);
   return status;
 }

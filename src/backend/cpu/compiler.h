@@ -22,11 +22,25 @@ tin_status tn_compiler_find(tn_compiler *compiler, const char *flags);
 tin_status tn_compiler_find_other(tn_compiler *compiler, const char *command, const char *flags);
 void tn_compiler_free(tn_compiler *compiler);
 
-/* Compiles each source to a shared library in `folder`, with up to `width` compilers running at once. There is one
- * of `compilers` for all, or one for each. */
-tin_status tn_compiler_run(tn_compiler *compilers, int n_compilers, const tn_path *folder, const tn_text *sources,
-                           int count, int width);
-/* Where that leaves the library of source number `index`. */
+/* Sources that are being compiled to shared libraries in `folder`, by up to `width` compilers at once. They are
+ * numbered from 0, and start in that order. */
+typedef struct tn_compile_queue {
+  const tn_path *folder;
+  int width;
+  TN_LIST(struct tn_compile_task) tasks;
+  int n_started, n_finished;
+} tn_compile_queue;
+
+tin_status tn_queue_add(tn_compile_queue *queue, tn_compiler *compiler, const tn_text *source);
+/* Sets `*finished` to the number of a source whose library is newly there, or to -1. With `may_wait`, it is -1 only if
+ * none is left. */
+tin_status tn_queue_poll(tn_compile_queue *queue, bool may_wait, int *finished);
+/* Waits for the compilers that still run, and starts no more. */
+void tn_queue_free(tn_compile_queue *queue);
+
+/* Compiles each source with its own one of `compilers`, on up to `width` cores. */
+tin_status tn_compiler_run(tn_compiler *compilers, const tn_path *folder, const tn_text *sources, int count, int width);
+/* Where the library of source number `index` is left. */
 tn_path tn_compiler_output(const tn_path *folder, int index);
 
 #endif

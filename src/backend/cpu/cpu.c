@@ -83,13 +83,13 @@ static void discard(void *device, void *program) {
   tn_cpu_program_free(program);
 }
 
-static tin_status compile(void *device, const tin_job *jobs, int n_jobs, void **programs) {
+tin_status tn_cpu_compile(const tin_job *jobs, int n_jobs, const tn_meanwhile *meanwhile, void **programs) {
   for (int i = 0; i < n_jobs; i++)
     if (jobs[i].call && jobs[i].call->n_operands > MAX_BUFFERS)
       return tin_fail(TIN_ERR_VALUE, "kernel %s has %d tensors, and the CPU takes %d", jobs[i].call->name,
                       jobs[i].call->n_operands, MAX_BUFFERS);
   TN_TRY(tn_option(TN_OPTION_BEAM) > 0 ? tn_cpu_build_searching(jobs, n_jobs, (tn_cpu_program **)programs)
-                                       : tn_cpu_build(jobs, NULL, n_jobs, (tn_cpu_program **)programs));
+                                       : tn_cpu_build(jobs, NULL, n_jobs, meanwhile, (tn_cpu_program **)programs));
   size_t bytes = 0;
   for (int i = 0; i < n_jobs; i++) bytes = TN_MAX(bytes, scratch_bytes(programs[i]));
   if (bytes == 0) return TIN_OK;
@@ -98,8 +98,13 @@ static tin_status compile(void *device, const tin_job *jobs, int n_jobs, void **
     put_scratch_back(reserved);
     return TIN_OK;
   }
-  for (int i = 0; i < n_jobs; i++) discard(device, programs[i]);
+  for (int i = 0; i < n_jobs; i++) tn_cpu_program_free(programs[i]);
   return TIN_ERR_MEMORY;
+}
+
+static tin_status compile(void *device, const tin_job *jobs, int n_jobs, void **programs) {
+  (void)device;
+  return tn_cpu_compile(jobs, n_jobs, NULL, programs);
 }
 
 /* Launching. */

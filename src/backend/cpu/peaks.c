@@ -66,7 +66,7 @@ void tn_cpu_peaks(void *device, double *flops, double *bytes) {
   tn_cpu_program *program = NULL;
   void *data;
   *flops = *bytes = 0;
-  if (!text.failed && tn_cpu_build(&(tin_job){.call = &call}, NULL, 1, &program) == TIN_OK &&
+  if (!text.failed && tn_cpu_build(&(tin_job){.call = &call}, NULL, 1, NULL, &program) == TIN_OK &&
       tn_host_allocate(device, MEMORY_BYTES, &data) == TIN_OK) {
     measure(&cpu, program->phases[0], data, flops, bytes);
     tn_host_free(device, data, MEMORY_BYTES);

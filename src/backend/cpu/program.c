@@ -1,9 +1,13 @@
 /* Generates each job's source, looks for it in the disk cache, and compiles the rest.
  *
- * What is built is a list of units: the kernels, and the shared helpers that they call and the process lacks. Starting
- * a compiler costs as much as several units, so they are dealt into one file for each core. The cache holds each such
- * library once, and for each unit the libraries that have it, one for each compiler. Where there is no compiler, any of
- * them serves. A unit calls a shared helper through a pointer, which is set once all are loaded. */
+ * What is built is a list of units: the kernels, and the shared helpers that they call and that are neither prebuilt
+ * nor loaded. Starting a compiler costs as much as several units, so a file has many. The first units of a long list go
+ * to compilers while the rest are generated, and can run while those compile. The rest are dealt into one file for each
+ * core.
+ *
+ * The cache holds each file's library once, and for each unit the libraries that have it, one for each compiler. Where
+ * there is no compiler, any of them serves. A unit calls a shared helper through a pointer, which is set once that
+ * helper can run. */
 #include "backend/cpu/program.h"
 
 #include <dlfcn.h>
@@ -15,10 +19,13 @@
 #include "backend/cpu/compiler.h"
 #include "backend/cpu/host.h"
 #include "backend/cpu/pool.h"
+#include "backend/cpu/prebuilt/table.h"
 #include "runtime/call.h"
 
 enum {
   TEXT_PER_COMPILER = 3000, /* the bytes of units that make another compiler worth starting */
+  USUAL_WEIGHT = 4000,      /* of a kernel */
+  STARTING_WEIGHT = 12000,  /* the bytes that compile in the time that a compiler takes to start and link */
   HELPER_WEIGHT = 8,        /* how much longer a helper's text takes to compile than a kernel's, as it is unrolled */
   MAX_KNOWN_HELPERS = 1024,
   MAX_EDITIONS = 4,
@@ -31,13 +38,17 @@ typedef struct build_unit {
   tn_cpu_program *program;
   char name[128];
   tn_digest key;
+  int job;  /* or -1 for a helper */
   int file; /* that it is compiled in, or -1 */
+  bool is_linked;
 } build_unit;
 
-typedef struct build_file {
-  tn_unit body;
+/* What one core compiles: perhaps an early file, and then its part of the rest. */
+typedef struct core_share {
   size_t weight;
-} build_file;
+  tn_unit body; /* of the file that is being filled */
+  int file;     /* its number */
+} core_share;
 
 typedef struct cached_library {
   tn_digest key;
@@ -50,14 +61,19 @@ typedef struct edition {
 } edition;
 
 typedef struct build_state {
-  const char *flags;
+  const tn_instruction_set *set;
   bool has_compiler;
   tn_compiler compiler;
   tn_digest context; /* all that code depends on besides its own text and the compiler */
   TN_LIST(build_unit) units;
   TN_LIST(cached_library) libraries; /* those found intact */
-  int n_files;
-  tn_text *sources;
+  void **linked;                     /* for each job its program, once that can run */
+
+  int n_cores, n_early_files;
+  core_share *cores;
+  tn_path folder;
+  tn_compile_queue queue;
+  TN_LIST(tn_digest) file_keys;
 } build_state;
 
 /* The shared helpers that this process has loaded, which stay loaded. An entry is ready once it has its function. */
@@ -76,9 +92,9 @@ void tn_cpu_program_free(tn_cpu_program *program) {
 
 /* Writing units. */
 
-static build_unit *add_unit(build_state *build, unit_kind kind) {
+static build_unit *add_unit(build_state *build, unit_kind kind, int job) {
   tn_cpu_program *program = TN_NEW(tn_cpu_program, 1);
-  if (program && TN_PUSH(&build->units, (build_unit){kind, program, .file = -1}))
+  if (program && TN_PUSH(&build->units, (build_unit){kind, program, .job = job, .file = -1}))
     return &build->units.at[build->units.count - 1];
   tn_free(program);
   return NULL;
@@ -99,10 +115,10 @@ static tin_status wrap_source(const tin_call_site *call, const char *name, tn_cp
   return text->failed ? TIN_ERR_MEMORY : TIN_OK;
 }
 
-static tin_status add_job(build_state *build, const tin_job *job, const tn_cpu *cpu) {
+static tin_status add_job(build_state *build, const tin_job *job, int number, const tn_cpu *cpu) {
   const tin_kernel *kernel = job->kernel;
   const tin_call_site *call = job->call;
-  build_unit *unit = add_unit(build, !kernel && call->source ? USERS_SOURCE : KERNEL);
+  build_unit *unit = add_unit(build, !kernel && call->source ? USERS_SOURCE : KERNEL, number);
   if (!unit) return TIN_ERR_MEMORY;
   tn_cpu_program *program = unit->program;
   program->threads = cpu->threads;
@@ -133,10 +149,10 @@ static tn_phase_function *find_known_helper(const build_state *build, const char
   tn_digest key = key_with_compiler(build, name);
   for (int i = 0; i < TN_MIN(n_known_helpers, MAX_KNOWN_HELPERS); i++)
     if (known_helpers[i].function && tn_digest_equal(known_helpers[i].key, key)) return known_helpers[i].function;
-  return NULL;
+  return tn_find_prebuilt(build->set->vector_bytes, name);
 }
 
-static const build_unit *find_unit(const build_state *build, const char *name) {
+static build_unit *find_unit(const build_state *build, const char *name) {
   for (int i = 0; i < build->units.count; i++)
     if (strcmp(build->units.at[i].name, name) == 0) return &build->units.at[i];
   return NULL;
@@ -144,7 +160,7 @@ static const build_unit *find_unit(const build_state *build, const char *name) {
 
 static tin_status add_helper(build_state *build, const tn_helper *helper) {
   if (!helper->is_shared || find_known_helper(build, helper->name) || find_unit(build, helper->name)) return TIN_OK;
-  build_unit *unit = add_unit(build, SHARED_HELPER);
+  build_unit *unit = add_unit(build, SHARED_HELPER, -1);
   if (!unit) return TIN_ERR_MEMORY;
   snprintf(unit->name, sizeof unit->name, "%s", helper->name);
   unit->program->code.n_phases = 1;
@@ -203,9 +219,9 @@ static void add_edition(const build_unit *unit, edition latest) {
 }
 
 /* Loads from the cache's copy where there is one, because profilers look for symbols in the file later. */
-static tin_status load_file(build_state *build, const tn_path *folder, int file) {
-  tn_path made = tn_compiler_output(folder, file), cached;
-  tn_digest key = key_with_compiler(build, build->sources[file].at);
+static tin_status load_file(build_state *build, int file) {
+  tn_path made = tn_compiler_output(&build->folder, file), cached;
+  tn_digest key = build->file_keys.at[file];
   bool is_stored = false, is_cached = false;
   for (int i = 0; i < build->units.count; i++) {
     build_unit *unit = &build->units.at[i];
@@ -224,23 +240,32 @@ static tin_status load_file(build_state *build, const tn_path *folder, int file)
   return TIN_OK;
 }
 
-static void link_unit(const build_state *build, const build_unit *unit) {
-  const tn_unit *code = &unit->program->code.unit;
-  for (int i = 0; i < code->helpers.count; i++) {
-    if (!code->helpers.at[i].is_shared) continue;
-    const char *name = code->helpers.at[i].name;
-    const build_unit *helper = find_unit(build, name);
-    tn_phase_function *_Atomic *pointer = dlsym(unit->program->library, name);
-    if (pointer && !*pointer) *pointer = helper ? helper->program->phases[0] : find_known_helper(build, name);
-  }
-}
-
 static void keep_helper(const build_state *build, const build_unit *unit) {
   unit->program->library = NULL; /* so it is never closed */
   int place = n_known_helpers < MAX_KNOWN_HELPERS ? n_known_helpers++ : MAX_KNOWN_HELPERS;
   if (place >= MAX_KNOWN_HELPERS) return;
   known_helpers[place].key = key_with_compiler(build, unit->name);
   known_helpers[place].function = unit->program->phases[0];
+}
+
+/* Callees come first, and stay loaded even if the build fails: another program may have the same library, and run what
+ * is linked. Returns whether the unit can run. */
+static bool link_unit(build_state *build, build_unit *unit) {
+  if (unit->is_linked || !unit->program->library) return unit->is_linked;
+  const tn_unit *code = &unit->program->code.unit;
+  for (int i = 0; i < code->helpers.count; i++) {
+    if (!code->helpers.at[i].is_shared) continue;
+    const char *name = code->helpers.at[i].name;
+    build_unit *helper = find_unit(build, name);
+    if (helper && !link_unit(build, helper)) return false;
+    tn_phase_function *_Atomic *pointer = dlsym(unit->program->library, name);
+    if (pointer && !*pointer) *pointer = helper ? helper->program->phases[0] : find_known_helper(build, name);
+  }
+  if (unit->kind == SHARED_HELPER)
+    keep_helper(build, unit);
+  else
+    build->linked[unit->job] = unit->program;
+  return unit->is_linked = true;
 }
 
 /* Compiling. */
@@ -250,6 +275,12 @@ static size_t weight_left(const build_unit *unit) {
   return unit->program->code.unit.text.length * (unit->kind == SHARED_HELPER ? HELPER_WEIGHT : 1);
 }
 
+static size_t total_weight_left(const build_state *build) {
+  size_t total = 0;
+  for (int i = 0; i < build->units.count; i++) total += weight_left(&build->units.at[i]);
+  return total;
+}
+
 static build_unit *heaviest_left(const build_state *build) {
   build_unit *heaviest = NULL;
   for (int i = 0; i < build->units.count; i++)
@@ -257,56 +288,93 @@ static build_unit *heaviest_left(const build_state *build) {
   return heaviest;
 }
 
-/* Gives each unit, heaviest first, to the file that has least so far. */
-static void deal_to_files(build_state *build, build_file *files) {
-  size_t total = 0;
-  for (int i = 0; i < build->units.count; i++) total += weight_left(&build->units.at[i]);
-  int width = (int)TN_MIN((size_t)tn_count_processors(), total / TEXT_PER_COMPILER + 1);
-  for (build_unit *unit; (unit = heaviest_left(build));) {
-    const build_unit *twin = find_unit(build, unit->name);
-    if (twin->file >= 0) {
-      unit->file = twin->file;
-      continue;
-    }
-    if (build->n_files < width) build->n_files++;
-    int lightest = 0;
-    for (int i = 0; i < build->n_files; i++)
-      if (files[i].weight < files[lightest].weight) lightest = i;
-    files[lightest].weight += weight_left(unit);
-    tn_unit_append(&files[lightest].body, &unit->program->code.unit);
-    unit->file = lightest;
+static tin_status start_file(build_state *build, const tn_text *source) {
+  if (!build->has_compiler)
+    TN_TRY(tn_compiler_find(&build->compiler, build->set->flags)); /* which says what is missing */
+  if (!build->queue.folder) {
+    TN_TRY(tn_scratch_make(&build->folder));
+    build->queue = (tn_compile_queue){&build->folder, build->n_cores};
   }
+  if (!TN_PUSH(&build->file_keys, key_with_compiler(build, source->at))) return TIN_ERR_MEMORY;
+  return tn_queue_add(&build->queue, &build->compiler, source);
 }
 
-static tin_status write_sources(build_state *build) {
-  build->sources = TN_NEW(tn_text, build->units.count);
-  build_file *files = TN_NEW(build_file, build->units.count);
-  tin_status status = files && build->sources ? TIN_OK : TIN_ERR_MEMORY;
-  if (status == TIN_OK) deal_to_files(build, files);
-  for (int i = 0; files && i < build->n_files; i++) {
-    if (status == TIN_OK) status = tn_write_file(&build->sources[i], TN_DIALECT_C, &files[i].body, true);
-    tn_unit_free(&files[i].body);
+static tin_status start_share(build_state *build, core_share *core) {
+  tn_text source = {0};
+  tin_status status = tn_write_file(&source, TN_DIALECT_C, &core->body, true);
+  if (status == TIN_OK) status = start_file(build, &source);
+  tn_text_free(&source);
+  tn_unit_free(&core->body);
+  return status;
+}
+
+static void give_to_core(build_state *build, build_unit *unit, core_share *core) {
+  const build_unit *twin = find_unit(build, unit->name);
+  if (twin->file < 0) {
+    core->weight += weight_left(unit);
+    tn_unit_append(&core->body, &unit->program->code.unit);
   }
-  tn_free(files);
-  for (int i = 0; status == TIN_OK && i < build->units.count; i++) {
+  unit->file = twin->file < 0 ? core->file : twin->file;
+}
+
+/* Starts on the units so far if they look like a core's share of all. That is a guess, so half of the cores are left
+ * to even it out. */
+static tin_status start_early_file(build_state *build, int n_generated, int n_jobs) {
+  if (build->n_early_files == build->n_cores / 2 || n_generated == n_jobs) return TIN_OK;
+  size_t left = total_weight_left(build), total = left;
+  for (int i = 0; i < build->n_early_files; i++) total += build->cores[i].weight - STARTING_WEIGHT;
+  size_t full = TN_MIN(total / (size_t)n_generated, USUAL_WEIGHT) * (size_t)n_jobs / (size_t)build->n_cores;
+  if (left < (full = TN_MAX(full, STARTING_WEIGHT))) return TIN_OK;
+  core_share *core = &build->cores[build->n_early_files];
+  core->file = build->n_early_files++;
+  for (int i = 0; i < build->units.count && core->weight < full; i++)
+    if (weight_left(&build->units.at[i])) give_to_core(build, &build->units.at[i], core);
+  core->weight += STARTING_WEIGHT;
+  return start_share(build, core);
+}
+
+/* Gives each unit, heaviest first, to the core that has least so far. So files get their numbers, and start, in the
+ * order in which their cores come free. */
+static tin_status start_other_files(build_state *build) {
+  size_t wanted = (size_t)build->n_early_files + total_weight_left(build) / TEXT_PER_COMPILER + 1;
+  int width = (int)TN_MIN((size_t)build->n_cores, wanted), n_files = build->n_early_files;
+  for (build_unit *unit; (unit = heaviest_left(build));) {
+    core_share *lightest = build->cores;
+    for (int i = 0; i < width; i++)
+      if (build->cores[i].weight < lightest->weight) lightest = &build->cores[i];
+    if (!lightest->body.text.length) lightest->file = n_files;
+    give_to_core(build, unit, lightest);
+    if (lightest->body.text.failed) return TIN_ERR_MEMORY;
+    n_files += unit->file == n_files;
+  }
+  for (int file = build->n_early_files; file < n_files; file++)
+    for (int i = 0; i < width; i++)
+      if (build->cores[i].file == file && build->cores[i].body.text.length)
+        TN_TRY(start_share(build, &build->cores[i]));
+  for (int i = 0; i < build->units.count; i++) {
     build_unit *unit = &build->units.at[i];
     if (unit->kind != USERS_SOURCE) continue;
-    unit->file = build->n_files++;
-    build->sources[unit->file] = unit->program->code.unit.text;
-    unit->program->code.unit.text = (tn_text){0};
+    unit->file = n_files++;
+    TN_TRY(start_file(build, &unit->program->code.unit.text));
   }
-  return status;
+  return TIN_OK;
 }
 
-static tin_status compile_sources(build_state *build) {
-  tn_path folder;
-  if (!build->has_compiler) TN_TRY(tn_compiler_find(&build->compiler, build->flags)); /* which says what is missing */
-  TN_TRY(tn_scratch_make(&folder));
-  tin_status status =
-      tn_compiler_run(&build->compiler, 1, &folder, build->sources, build->n_files, tn_count_processors());
-  for (int i = 0; i < build->n_files && status == TIN_OK; i++) status = load_file(build, &folder, i);
-  tn_scratch_remove(&folder);
-  return status;
+static void link_loaded(build_state *build) {
+  for (int i = 0; i < build->units.count; i++) link_unit(build, &build->units.at[i]);
+}
+
+static tin_status finish_files(build_state *build, const tn_meanwhile *meanwhile) {
+  link_loaded(build);
+  while (build->queue.n_finished < build->queue.tasks.count) {
+    bool has_stepped = meanwhile && meanwhile->step(meanwhile->context, build->linked);
+    int file;
+    TN_TRY(tn_queue_poll(&build->queue, !has_stepped, &file));
+    if (file < 0) continue;
+    TN_TRY(load_file(build, file));
+    link_loaded(build);
+  }
+  return TIN_OK;
 }
 
 /* Each thread takes scratch memory, so a program asks for no more than it has tasks for. */
@@ -331,38 +399,44 @@ static tin_status prepare_unit(build_state *build, int number) {
   return TIN_OK;
 }
 
-static tin_status build_all(build_state *build, const tin_job *jobs, const tn_cpu *cpus, int n_jobs) {
+static tin_status start_all(build_state *build, const tin_job *jobs, const tn_cpu *cpus, int n_jobs) {
   const tn_instruction_set *set = tn_host_instruction_set();
   tn_cpu host = tn_host_cpu(set);
-  build->flags = set->flags;
+  build->set = set;
   if ((build->has_compiler = tn_compiler_exists())) TN_TRY(tn_compiler_find(&build->compiler, set->flags));
   tn_digest_bytes(&build->context, set->flags, strlen(set->flags));
   tn_digest_library(&build->context, TN_DIALECT_C);
-  for (int i = 0; i < n_jobs; i++) TN_TRY(add_job(build, &jobs[i], cpus ? &cpus[i] : &host));
-  for (int i = 0; i < build->units.count; i++) TN_TRY(prepare_unit(build, i));
-  TN_TRY(write_sources(build));
-  if (build->n_files > 0) TN_TRY(compile_sources(build));
-  /* Callees first: another thread may have the same library, and run what is linked. */
-  for (int i = build->units.count - 1; i >= 0; i--) link_unit(build, &build->units.at[i]);
-  for (int i = n_jobs; i < build->units.count; i++) keep_helper(build, &build->units.at[i]);
-  return TIN_OK;
+  for (int job = 0, unit = 0; job < n_jobs; job++) {
+    TN_TRY(add_job(build, &jobs[job], job, cpus ? &cpus[job] : &host));
+    while (unit < build->units.count) TN_TRY(prepare_unit(build, unit++));
+    TN_TRY(start_early_file(build, job + 1, n_jobs));
+  }
+  return start_other_files(build);
 }
 
-tin_status tn_cpu_build(const tin_job *jobs, const tn_cpu *cpus, int n_jobs, tn_cpu_program **programs) {
-  build_state build = {0};
-  tin_status status = build_all(&build, jobs, cpus, n_jobs);
+static void free_build(build_state *build) {
+  tn_queue_free(&build->queue);
+  if (build->queue.folder) tn_scratch_remove(&build->folder);
+  for (int i = 0; build->cores && i < build->n_cores; i++) tn_unit_free(&build->cores[i].body);
+  tn_compiler_free(&build->compiler);
+  void *lists[] = {build->units.at, build->libraries.at, build->linked, build->cores, build->file_keys.at};
+  for (int i = 0; i < TN_COUNT(lists); i++) tn_free(lists[i]);
+}
+
+tin_status tn_cpu_build(const tin_job *jobs, const tn_cpu *cpus, int n_jobs, const tn_meanwhile *meanwhile,
+                        tn_cpu_program **programs) {
+  int n_cores = tn_count_processors();
+  build_state build = {.linked = TN_NEW(void *, n_jobs), .n_cores = n_cores, .cores = TN_NEW(core_share, n_cores)};
+  tin_status status = build.linked && build.cores ? start_all(&build, jobs, cpus, n_jobs) : TIN_ERR_MEMORY;
+  if (status == TIN_OK) status = finish_files(&build, meanwhile);
   for (int i = 0; i < build.units.count; i++) {
     build_unit *unit = &build.units.at[i];
     tn_unit_free(&unit->program->code.unit);
-    if (status == TIN_OK && i < n_jobs)
-      programs[i] = unit->program;
+    if (status == TIN_OK && unit->job >= 0)
+      programs[unit->job] = unit->program;
     else
       tn_cpu_program_free(unit->program);
   }
-  for (int i = 0; i < build.n_files; i++) tn_text_free(&build.sources[i]);
-  tn_compiler_free(&build.compiler);
-  tn_free(build.units.at);
-  tn_free(build.libraries.at);
-  tn_free(build.sources);
+  free_build(&build);
   return status;
 }

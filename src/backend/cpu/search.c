@@ -75,7 +75,7 @@ static tin_status search(const tin_job *job, int count, int *winner) {
     jobs[i] = *job;
     cpus[i] = cpu_for(i);
   }
-  TN_TRY(tn_cpu_build(jobs, cpus, count, programs));
+  TN_TRY(tn_cpu_build(jobs, cpus, count, NULL, programs));
   tin_status status = race_on_zeros(job->kernel, programs, count, winner);
   for (int i = 0; i < count; i++) tn_cpu_program_free(programs[i]);
   return status;
@@ -115,7 +115,7 @@ tin_status tn_cpu_build_searching(const tin_job *jobs, int n_jobs, tn_cpu_progra
     status = choose_variant(&jobs[i], &variant);
     cpus[i] = cpu_for(variant);
   }
-  if (status == TIN_OK) status = tn_cpu_build(jobs, cpus, n_jobs, programs);
+  if (status == TIN_OK) status = tn_cpu_build(jobs, cpus, n_jobs, NULL, programs);
   tn_free(cpus);
   return status;
 }

@@ -186,15 +186,32 @@ static void run_pass(tn_writer *w, const cpu_attention *a, tn_formula *call) {
   if (has_tiles) DO("release_tiles()");
 }
 
+static int most_vectors(const tn_cpu *cpu) { return cpu->vector_registers / 8; }
+
+static int tile_rows(const tn_cpu *cpu, int vectors, int across) {
+  return most_vectors(cpu) <= 2 ? 6 : TN_MAX(vectors, across) <= 2 ? 8 : 4;
+}
+
+void tn_request_attention_helpers(tn_writer *w) {
+  int lanes = w->cpu->vector_bytes / 4, most = most_vectors(w->cpu);
+  for (int vectors = 1; vectors <= most; vectors++)
+    for (int across = 1; across <= most; across++) {
+      int rows = tile_rows(w->cpu, vectors, across);
+      tn_request(w, tn_format(w, "attend_%d_%d_fma_f32x%d", rows, vectors, lanes));
+      tn_request(w, tn_format(w, "attend_back_%d_%d_%d_fma_f32x%d", rows, vectors, across, lanes));
+      tn_request(w, tn_format(w, "write_sums_%d_f32x%d", across, lanes));
+    }
+}
+
 static void write_passes(tn_writer *w, cpu_attention *a) {
   const tn_phase *phase = w->phase;
   const tn_attention_site *site = &a->site;
-  int lanes = a->lanes = w->cpu->vector_bytes / 4, most = w->cpu->vector_registers / 8;
+  int lanes = a->lanes = w->cpu->vector_bytes / 4, most = most_vectors(w->cpu);
   /* A narrow block wastes few lanes, however many queries there turn out to be. */
   int widest = site->at_launch[TN_Q].shape[TN_ROW] < 0 ? most : TN_MIN(most, 2);
   int vectors = a->vectors = (int)tn_even_block(tn_ceil_div(site->queries, lanes), widest, 1);
   int across = (int)tn_even_block(tn_ceil_div(TN_MAX(site->key_width, site->value_width), lanes), most, 1);
-  int rows = most <= 2 ? 6 : TN_MAX(vectors, across) <= 2 ? 8 : 4;
+  int rows = tile_rows(w->cpu, vectors, across);
   int64_t blocks = tn_ceil_div(site->queries, (int64_t)vectors * lanes);
   tn_type type = {TIN_FLOAT32, lanes};
   a->instruction = tn_choose_instruction(w->cpu, site->operands[TN_Q].dtype, site->keys, BLOCK_KEYS);

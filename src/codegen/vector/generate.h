@@ -27,6 +27,8 @@ typedef struct tn_cpu_code {
 bool tn_can_generate_call(const tin_call_site *call);
 /* Fills `code`, whose unit the caller frees. */
 tin_status tn_cpu_generate(const tn_cpu *cpu, const tin_job *job, const char *name, tn_cpu_code *code);
+/* Makes a unit with no functions that lists the helpers which float32 products and attention may call. */
+tin_status tn_cpu_usual_helpers(const tn_cpu *cpu, tn_unit *unit);
 /* Which of the `constant_operands` of a contraction is best packed ahead, if any, and how it then lies. */
 tin_status tn_cpu_plan_packing(const tn_cpu *cpu, const tin_kernel *kernel, tn_packing *packing);
 

@@ -262,3 +262,14 @@ tin_status tn_cpu_generate(const tn_cpu *cpu, const tin_job *job, const char *na
   return tn_write_unit(&(tn_writer){&tn_syntaxes[TN_DIALECT_C], .cpu = cpu, .phase = &phase}, write_job, job,
                        &code->unit);
 }
+
+static void request_usual_helpers(tn_writer *w, const void *subject) {
+  (void)subject;
+  tn_request_microkernels(w);
+  tn_request_attention_helpers(w);
+}
+
+tin_status tn_cpu_usual_helpers(const tn_cpu *cpu, tn_unit *unit) {
+  return tn_write_unit(&(tn_writer){&tn_syntaxes[TN_DIALECT_C], .cpu = cpu, .defines_shared = true},
+                       request_usual_helpers, NULL, unit);
+}

@@ -30,6 +30,9 @@ void tn_write_scan(tn_writer *w, const tin_kernel *kernel);
 void tn_write_sort(tn_writer *w, const tin_kernel *kernel);
 void tn_write_scatter(tn_writer *w, const tin_kernel *kernel);
 void tn_write_attention(tn_writer *w, const tin_call_site *call);
+/* Ask for every form of a schedule's shared helpers, in float32. */
+void tn_request_attention_helpers(tn_writer *w);
+void tn_request_microkernels(tn_writer *w);
 bool tn_can_generate_paged_attention(const tin_call_site *call);
 void tn_write_paged_attention(tn_writer *w, const tin_call_site *call);
 const char *tn_stored_name(tin_dtype dtype); /* as attention's templates call it; NULL if they cannot read it */

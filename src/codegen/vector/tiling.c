@@ -78,6 +78,15 @@ static double sweep_cost(const tn_gemm *gemm) {
                          tn_ceil_div(gemm->columns.nest.size, (int64_t)vectors * gemm->lanes));
 }
 
+static int most_tile_vectors(const tn_cpu *cpu) { return cpu->vector_registers / 8 + 1; }
+
+void tn_request_microkernels(tn_writer *w) {
+  for (int vectors = 1; vectors <= most_tile_vectors(w->cpu); vectors++)
+    for (int rows = 1; rows <= tn_most_tile_rows(w->cpu, vectors); rows++)
+      tn_request(w, tn_format(w, "microkernel_%d_%d_fma_%d_f32x%d", rows, vectors, tn_prefetches_each_step(w->cpu),
+                              w->cpu->vector_bytes / 4));
+}
+
 /* Panels that are packed ahead have the width that suits many rows, so that plans for all sizes share them. */
 static void choose_tile(const tn_cpu *cpu, tn_gemm *gemm) {
   int64_t rows = gemm->rows.nest.size;
@@ -85,7 +94,7 @@ static void choose_tile(const tn_cpu *cpu, tn_gemm *gemm) {
   tn_gemm best = *gemm;
   bool is_whole = tn_takes_whole_tiles(gemm->instruction);
   int m = gemm->instruction->m;
-  for (int vectors = 1; vectors <= (is_whole ? 2 : cpu->vector_registers / 8 + 1); vectors++) {
+  for (int vectors = 1; vectors <= (is_whole ? 2 : most_tile_vectors(cpu)); vectors++) {
     int most = is_whole ? 2 * m : tn_most_tile_rows(cpu, vectors);
     gemm->tile_vectors = vectors;
     gemm->tile_rows = gemm->rows.nest.size < 8 * most ? (int)tn_even_block(gemm->rows.nest.size, most, m) : most;
