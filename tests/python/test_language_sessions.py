@@ -1,6 +1,8 @@
 """Sessions of a language model, alone and in batches, and sampling."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ from numpy.testing import assert_allclose
 from small_language_models import LLAMA, check_scores, small_model, some_tokens, their_scores, their_tokens
 
 from tinsmith import Tensor, TinyJit, llm
+
+STATUS = Path("/proc/self/status")
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +92,24 @@ def test_the_cache_grows_under_its_sessions_and_reuses_what_they_leave(model, th
     for seed in range(20):
         check(model.session().feed(some_tokens(500, seed)), theirs, some_tokens(500, seed))
     check(sessions[0].feed([7]), theirs, [0, 1, 7])
+
+
+@pytest.mark.skipif(not STATUS.exists(), reason="needs Linux's account of resident memory")
+def test_the_cache_takes_little_more_memory_than_its_sessions_hold():
+    def resident_megabytes():
+        return int(re.search(r"RssAnon:\s+(\d+)", STATUS.read_text())[1]) / 1024
+
+    wide = small_model("llama", LLAMA | {"num_hidden_layers": 2, "num_key_value_heads": 4, "head_dim": 256})
+    tensors = {name: Tensor(x.numpy()) for name, x in wide.state_dict().items()}
+    model = llm.Model.from_tensors(wide.config.to_dict(), tensors, device="CPU")
+    model.session().feed(some_tokens(32))
+    before = resident_megabytes()
+    for first in 0, 130:  # sessions of one page, half a megabyte: just more than the cache starts with
+        sessions = [model.session() for _ in range(130)]
+        for seed, session in enumerate(sessions, first):
+            session.feed(some_tokens(32, seed))
+        del sessions, session
+    assert resident_megabytes() - before < 1.7 * 65
 
 
 def test_threads_share_a_model(model, theirs):

@@ -22,7 +22,8 @@ static void drop_user(tn_cache *cache, int number) {
 
 /* Memory. */
 
-/* Makes each tensor hold `n_pages`, one at a time, so that little is held twice. */
+/* Makes each tensor hold `n_pages`, one at a time, so that little is held twice. The allocator would keep the old ones,
+ * though nothing will ask for their size again. */
 static tin_status enlarge_cells(tn_cache *cache, int n_pages) {
   if (!cache->cells && !(cache->cells = TN_NEW(tin_tensor *, cache->layers))) return TIN_ERR_MEMORY;
   tin_dim n_cells = (tin_dim)n_pages * TN_PAGE_CELLS;
@@ -40,19 +41,23 @@ static tin_status enlarge_cells(tn_cache *cache, int n_pages) {
       tin_release(old);
     }
     tin_scope_end(scope);
+    if (old) tin_device_trim();
   }
   return status;
 }
 
-/* Doubles the cache until `wanted` pages have no user. */
+/* Makes sure that `wanted` pages have no user. The tensors double, since each size has kernels of its own. The host
+ * gives them memory only where they are written, so there the pages stop a quarter above the most that sessions have
+ * held. */
 static tin_status make_room(tn_cache *cache, int64_t wanted) {
   pthread_mutex_lock(&cache->lock);
   for (int i = 0; i < cache->n_pages; i++) wanted += cache->pages[i].users > 0;
   pthread_mutex_unlock(&cache->lock);
   if (wanted > MAX_PAGES) return tin_fail(TIN_ERR_MEMORY, "the sessions hold too many tokens");
-  int n_pages = TN_MAX(cache->n_pages, FIRST_PAGES);
-  while (n_pages < wanted) n_pages *= 2;
+  int least = TN_MAX(cache->n_pages, FIRST_PAGES), n_pages = FIRST_PAGES;
+  while (n_pages < TN_MAX(least, wanted)) n_pages *= 2;
   TN_TRY(enlarge_cells(cache, n_pages));
+  if (cache->on_host) n_pages = (int)TN_MIN(n_pages, TN_MAX(least, wanted + wanted / 4));
   if (n_pages == cache->n_pages) return TIN_OK;
 
   pthread_mutex_lock(&cache->lock);

@@ -23,6 +23,7 @@ typedef struct tn_cache {
   int64_t layers, cell_width;
   tin_dtype dtype;
   const char *device;
+  bool on_host;
   tin_tensor **cells; /* (cells, cell_width) for each layer */
   tin_jit *reader;    /* which holds on to those tensors, and must forget them when they go */
   int64_t losses;     /* how often all contents were lost */

@@ -61,6 +61,7 @@ static tin_status complete(tin_llm *model, const tn_named_tensor *tensors, int n
   model->cache.layers = settings->layers;
   model->cache.cell_width = 2 * settings->kv_heads * settings->head_width;
   model->cache.device = model->device;
+  model->cache.on_host = strncmp(model->device, "CPU", 3) == 0;
   return (model->cache.reader = model->step = tin_retain(tn_step_jit())) ? TIN_OK : tin_error_kind();
 }
 
