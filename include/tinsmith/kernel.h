@@ -68,6 +68,7 @@ typedef struct tin_kernel_buffer {
   int64_t size; /* in elements */
   bool read, written;
   bool is_symbolic; /* `size` is an upper bound, and only the elements in use at a launch have memory */
+  bool is_picked;   /* see `has_siblings` */
 } tin_kernel_buffer;
 
 /* The sum over the inner (K) axes of a * b, both widened to the dtype of `sum` first. The masks split the kept axes:
@@ -100,6 +101,10 @@ typedef struct tin_kernel {
   int constant_operands;
   const struct tn_cpu *packing_cpu;
   bool only_packs;
+  /* Only a back end whose target has `sibling_flops` is given this. Axis 0 is then a batch of up to four products that
+   * share a factor. Every access varies along it, and one of a buffer that `is_picked` goes to buffer `slot` + axis 0.
+   */
+  bool has_siblings;
 } tin_kernel;
 
 /** An INDEX expression as offset + sum(stride[i] * axis i) + a remainder. */

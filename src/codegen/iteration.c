@@ -24,6 +24,17 @@ void tn_borrow(const tin_kernel *kernel, tn_formula **to, tn_formula *const *val
     if (values[i] && !(kernel->exprs[i].axes & axes)) to[i] = values[i];
 }
 
+tn_formula *tn_pick(tn_writer *w, const tn_iteration *at, const tin_expr *access, tn_formula *const *choices) {
+  tn_formula *picked = choices[0];
+  for (int i = 1; i < tn_count_choices(at->kernel, access); i++)
+    picked = F("$ == $ ? $ : $", at->counters[0], i, choices[i], picked);
+  return picked;
+}
+
+tn_formula *tn_buffer_at(tn_writer *w, const tn_iteration *at, const tin_expr *access) {
+  return tn_pick(w, at, access, w->buffers + access->slot);
+}
+
 /* One expression whose operands all have values. */
 static tn_formula *compute(tn_writer *w, tn_iteration *at, const tin_expr *expr) {
   tn_type type = tn_type_of(tn_held_dtype(expr));
@@ -33,7 +44,8 @@ static tn_formula *compute(tn_writer *w, tn_iteration *at, const tin_expr *expr)
   case TIN_OP_SCALAR: return tn_let(w, type, F("($)$", type, w->scalars[expr->slot]));
   case TIN_OP_LOAD:
     return tn_let(
-        w, type, F("$ ? $[$] : 0", tn_value_at(w, at, expr->src[1]), w->buffers[expr->slot], at->values[expr->src[0]]));
+        w, type,
+        F("$ ? $[$] : 0", tn_value_at(w, at, expr->src[1]), tn_buffer_at(w, at, expr), at->values[expr->src[0]]));
   default: return tn_let(w, type, tn_elementwise_at(w, at, expr));
   }
 }
@@ -47,7 +59,7 @@ tn_formula *tn_value_at(tn_writer *w, tn_iteration *at, int expr) {
 }
 
 tn_formula *tn_address_at(tn_writer *w, tn_iteration *at, const tin_expr *access) {
-  return F("$ + $", w->buffers[access->slot], tn_value_at(w, at, access->src[0]));
+  return F("$ + $", tn_buffer_at(w, at, access), tn_value_at(w, at, access->src[0]));
 }
 
 void tn_hoist(tn_writer *w, tn_iteration *at, int expr, uint32_t axes) {
@@ -65,7 +77,7 @@ void tn_store_at(tn_writer *w, tn_iteration *at, tn_roots stores) {
     for (int s = 0; s < 3; s++) tn_value_at(w, at, at->kernel->exprs[stores.at[i]].src[s]);
   for (int i = 0; i < stores.count; i++) {
     const tin_expr *store = &at->kernel->exprs[stores.at[i]];
-    tn_formula *element = F("$[$]", w->buffers[store->slot], at->values[store->src[0]]);
+    tn_formula *element = F("$[$]", tn_buffer_at(w, at, store), at->values[store->src[0]]);
     tn_formula *value = at->values[store->src[1]];
     if (store->combine)
       value = tn_combine_stored(w, store->combine, at->kernel->buffers[store->slot].dtype, element, value);

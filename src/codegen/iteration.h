@@ -25,6 +25,9 @@ void tn_borrow(const tin_kernel *kernel, tn_formula **to, tn_formula *const *val
 
 /* NULL for an `expr` of -1. Any REDUCE, SCAN or ARGSORT on the way must have a value. */
 tn_formula *tn_value_at(tn_writer *w, tn_iteration *at, int expr);
+/* The pointer to the buffer of a LOAD or STORE, and the one of `choices` that goes with it, if its buffer is picked. */
+tn_formula *tn_buffer_at(tn_writer *w, const tn_iteration *at, const tin_expr *access);
+tn_formula *tn_pick(tn_writer *w, const tn_iteration *at, const tin_expr *access, tn_formula *const *choices);
 /* The pointer to the element of a LOAD or STORE. */
 tn_formula *tn_address_at(tn_writer *w, tn_iteration *at, const tin_expr *access);
 /* Computes what `expr` needs that varies along none of `axes` and waits for no REDUCE, SCAN or ARGSORT. Call it before

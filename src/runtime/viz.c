@@ -73,6 +73,10 @@ static void add_ops(picture *p, const tin_kernel *kernel, int step) {
   }
 }
 
+static int64_t count_choices(const tin_kernel *kernel, int slot) {
+  return kernel->buffers[slot].is_picked ? kernel->axes[0].size : 1;
+}
+
 static void add_kernel(picture *p, const tn_step *step, int number) {
   const tin_kernel *kernel = step->kernel;
   tn_text_add(&p->text, "  subgraph cluster%d {\n    style=filled fillcolor=cornsilk ", number);
@@ -82,11 +86,13 @@ static void add_kernel(picture *p, const tn_step *step, int number) {
   tn_text_add(&p->text, "  }\n");
   for (int i = 0; i < kernel->n_exprs; i++) {
     const tin_expr *expr = &kernel->exprs[i];
-    if (expr->op == TIN_OP_LOAD) add_read(p, step->buffers[expr->slot], expr->dtype, number, i);
+    for (int j = 0; expr->op == TIN_OP_LOAD && j < count_choices(kernel, expr->slot); j++)
+      add_read(p, step->buffers[expr->slot + j], expr->dtype, number, i);
   }
   for (int i = 0; i < kernel->n_exprs; i++) {
     int slot = kernel->exprs[i].slot;
-    if (kernel->exprs[i].op == TIN_OP_STORE) add_write(p, step->buffers[slot], kernel->buffers[slot].dtype, number, i);
+    for (int j = 0; kernel->exprs[i].op == TIN_OP_STORE && j < count_choices(kernel, slot); j++)
+      add_write(p, step->buffers[slot + j], kernel->buffers[slot].dtype, number, i);
   }
 }
 

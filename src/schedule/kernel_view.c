@@ -59,7 +59,8 @@ void tn_digest_kernel(tin_kernel *kernel) {
     tn_digest_bytes(&digest, axis, sizeof axis);
   }
   for (int i = 0; i < kernel->n_buffers; i++) {
-    int64_t buffer[] = {kernel->buffers[i].dtype, kernel->buffers[i].size, kernel->buffers[i].is_symbolic};
+    int64_t buffer[] = {kernel->buffers[i].dtype, kernel->buffers[i].size, kernel->buffers[i].is_symbolic,
+                        kernel->buffers[i].is_picked};
     tn_digest_bytes(&digest, buffer, sizeof buffer);
   }
   for (int i = 0; i < kernel->n_exprs; i++) {

@@ -148,8 +148,7 @@ static bool merge(tn_scheduler *s, family *members) {
   for (int i = 0; i < old->n_axes; i++)
     if (old->axes[i].extent >= 0) kernel->axes[i].extent = moved[old->axes[i].extent] - 1;
   int *factors[] = {&kernel->contraction.a, &kernel->contraction.b, &kernel->contraction.sum};
-  for (int i = 0; kernel->kind == TIN_KERNEL_CONTRACTION && i < TN_COUNT(factors); i++)
-    *factors[i] = moved[*factors[i]] - 1;
+  for (int i = 0; old->contraction.sum && i < TN_COUNT(factors); i++) *factors[i] = moved[*factors[i]] - 1;
   tn_digest_kernel(kernel);
 
   for (const member *each = members->at; each < members->at + members->count; each++) {

@@ -3,7 +3,7 @@
  * Groups run in the order in which they were made, which is depth first from the results. One that takes no workspace,
  * such as a weight's gradient, runs as soon as it can: its inputs are then still in cache, and are freed sooner.
  * Work in the background starts as early, and is waited for as late, as can be. */
-#include "schedule/scheduler.h"
+#include "schedule/siblings.h"
 
 enum { NEGLIGIBLE = 2048 }; /* elements, as in a scalar or the statistics of a layer */
 
@@ -135,5 +135,5 @@ bool tn_emit_steps(tn_scheduler *s) {
   mark_urgent(&s->groups);
   if (!emit_pass(&e, true)) return false;
   schedule->n_forward_steps = schedule->n_steps;
-  return emit_pass(&e, false) && tn_merge_offsets(s) && tn_plan_memory(schedule, s->graph);
+  return emit_pass(&e, false) && tn_merge_offsets(s) && tn_join_siblings(s) && tn_plan_memory(schedule, s->graph);
 }

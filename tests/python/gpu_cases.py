@@ -160,20 +160,52 @@ BLOCKS = {"Q4_0": (32, 18), "Q5_1": (32, 24), "Q8_0": (32, 34), "IQ4_NL": (32, 1
 BLOCKS |= {"Q4_K": (256, 144), "Q5_K": (256, 176), "Q6_K": (256, 210)}
 
 
-def quantized(kind, vectors, rows, depth, dtype="bfloat16", experts=()):
-    """Vectors times GGUF blocks. Odd bytes lack their second bit, which keeps float16 scales under 2."""
+def random_blocks(kind, shape, device, seed=1):
+    """GGUF blocks. Odd bytes lack their second bit, which keeps float16 scales under 2."""
     length, size = BLOCKS[kind]
+    blocks = np.random.default_rng(seed).integers(0, 256, (*shape[:-1], shape[-1] // length * size), np.uint8)
+    blocks[..., 1::2] &= 0xBF
+    return Tensor(blocks, device=device).realize()
 
+
+def quantized(kind, vectors, rows, depth, dtype="bfloat16", experts=()):
     def multiply(x, picks):
-        blocks = np.random.default_rng(1).integers(0, 256, (*experts, rows, depth // length * size), np.uint8)
-        blocks[..., 1::2] &= 0xBF
-        blocks = Tensor(blocks, device=x.device).realize()
+        blocks = random_blocks(kind, (*experts, rows, depth), x.device)
         weights = _core.dequantize(blocks.embedding(indices(picks, 6), "ignore") if experts else blocks, kind).cast(
             x.dtype
         )
         return x.matmul(weights.transpose(-1, -2), dtype="float32").relu()
 
     return Case(multiply, ((vectors, depth), (3,)), dtype, tensor_cores=True)
+
+
+def quantized_projections(kinds, vectors, rows, depth, dtype="bfloat16", join=list):
+    def project(x):
+        blocks = [random_blocks(kind, (rows, depth), x.device, seed) for seed, kind in enumerate(kinds)]
+        weights = [_core.dequantize(each, kind).cast(x.dtype) for each, kind in zip(blocks, kinds, strict=True)]
+        return join([x.matmul(weight.T, dtype="float32") for weight in weights])
+
+    return Case(project, ((vectors, depth),), dtype)
+
+
+def projections(count, rows, depth, columns, dtype="float32"):
+    def project(x, *parts):
+        return [(x @ weight.T + bias).relu() for weight, bias in zip(parts[::2], parts[1::2], strict=True)]
+
+    return Case(project, ((rows, depth), *[(columns, depth), (columns,)] * count), dtype, False, dtype != "float32")
+
+
+def symbolic_projections(x, *weights):
+    rows = x[: Variable("rows", 1, 90).bind(41)]
+    return [(rows @ weight).contiguous().square().sum(0) for weight in weights]
+
+
+def projections_between_writes(x, a, b, c, d):
+    """Like products that cannot all run together: one needs another, and their shared factor changes between them."""
+    first = (x @ a).contiguous()
+    second, third = x @ (first @ b).contiguous(), (x @ c).contiguous()
+    x.assign(first + third)
+    return first, second, third, x @ d
 
 
 def linearly_quantized(x, codes, scales, zeros):
@@ -251,6 +283,19 @@ CASES = {
     "quantized_experts": quantized("Q4_0", 1, 100, 768, experts=(5,)),
     **{f"quantized_{kind}": quantized(kind, 2, 129, 768, "float32") for kind in ("Q5_1", "IQ4_NL", "Q2_K", "Q5_K")},
     "quantized_linearly": Case(linearly_quantized, ((2, 640), (250, 320), (250, 10), (250, 10)), tensor_cores=True),
+    "siblings": projections(3, 37, 72, 50),
+    "siblings_of_five": projections(5, 16, 4096, 24),
+    "siblings_symbolic": Case(symbolic_projections, ((90, 40), (40, 24), (40, 24))),
+    "siblings_between_writes": Case(projections_between_writes, ((32, 32),) * 5),
+    "siblings_with_gradients": Case(
+        with_gradients(lambda x, q, k, v: ((x @ q) @ (x @ k).T / 999).softmax() @ (x @ v)),
+        ((40, 48), *[(48, 32)] * 3, (40, 32)),
+    ),
+    "siblings_bfloat16": projections(4, 200, 328, 264, "bfloat16"),
+    "siblings_packed": projections(2, 131, 77, 203, "float16"),
+    "siblings_streamed": projections(3, 5, 512, 200, "bfloat16"),
+    "siblings_quantized": quantized_projections(["Q4_K", "Q6_K", "Q4_K"], 9, 260, 512, "float32"),
+    "siblings_quantized_vector": quantized_projections(["Q4_K"] * 3, 1, 260, 512),
     "product_of_doubles": Case(lambda a, b: a @ b, ((70, 40), (40, 90)), "float64"),
     "convolutions": Case(
         with_gradients(two_convolutions), ((2, 3, 13, 13), (8, 3, 3, 3), (12, 8, 3, 3), (2, 12, 7, 7))
@@ -337,6 +382,16 @@ SCHEDULES = {
     "scatter_crowded": "totals of runs of 1024 writes",
     "product": "GEMM with fma",
     "product_deep": "split-K",
+    "siblings": "3 siblings",
+    "siblings_of_five": "4 siblings",
+    "siblings_symbolic": "2 siblings",
+    "siblings_between_writes": "2 siblings",
+    "siblings_with_gradients": "3 siblings",
+    "siblings_bfloat16": "4 siblings",
+    "siblings_packed": "2 siblings",
+    "siblings_streamed": "3 siblings",
+    "siblings_quantized": "2 siblings",
+    "siblings_quantized_vector": "3 siblings",
     "thin_groups": "thin product",
     "thin_phases": "thin product",
     "attention_float32": "attention with fma",

@@ -38,7 +38,7 @@ def test_schedule_matches_the_interpreter(gpu, name, capfd):
     with Context(DEBUG=4):
         results = case.run(gpu)
     sources = capfd.readouterr().err
-    if gpu == "CL" and name in SCHEDULES:  # on CUDA, cuBLASLt takes some
+    if name in SCHEDULES and (gpu == "CL" or "siblings" in name):  # on CUDA, cuBLASLt takes some others
         assert f"/* {SCHEDULES[name]}" in sources
     for got, again, wanted in zip(results, case.run(gpu), expected, strict=True):
         np.testing.assert_array_equal(got, again)
@@ -139,6 +139,7 @@ SAMPLE = ["map_halves", "layernorm", "nt_bfloat16", "tn_tf32", "attention_ragged
 HOPPER_SAMPLE = SAMPLE + "transpose sum_columns scan_in_parts sort_merged embedding product_odd thin_phases".split()
 HOPPER_SAMPLE += ["attention_widest", "attention_lopsided", "attention_learned", "attention_paged"]
 HOPPER_SAMPLE += ["attention_wide", "attention_decoding", "quantized_skewed", "product_of_int8"]
+HOPPER_SAMPLE += ["siblings_bfloat16", "siblings_quantized_vector"]
 
 
 # Those without wgmma share their schedules, but differ in shared memory and in overlapping launches.

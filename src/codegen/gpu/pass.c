@@ -11,6 +11,9 @@ tin_target tn_gpu_target(const tn_gpu *gpu, int max_buffers) {
                       .loops_products = true,
                       .symbolic_calls = true,
                       .max_buffers = max_buffers,
+                      /* Joined products are lost to cuBLASLt, which takes those from 2^27 operations on. */
+                      .sibling_flops = INT64_C(1) << 27,
+                      .narrow_sibling_flops = INT64_C(1) << (gpu->architecture == 90 ? 32 : 27),
                       .max_row = 65536,
                       .min_rows = TN_MAX(gpu->multiprocessors / 4, 2)};
 }
@@ -101,6 +104,7 @@ void tn_open_pass(tn_writer *w, tn_gpu_pass pass) {
   if (pass.cluster > 1) qualifiers = tn_format(w, "%s __cluster_dims__(%d, 1, 1)", qualifiers, pass.cluster);
   tn_open_function(w, qualifiers, entry, tn_series(w, parameters, count));
 
+  if (grid->job->kernel && grid->job->kernel->has_siblings) NOTE("%d siblings", (int)grid->job->kernel->axes[0].size);
   tn_type bytes = {TIN_UINT8, .space = TN_LOCAL};
   grid->shared = pass.shared_bytes ? tn_declare_array(w, "shared", bytes, pass.shared_bytes, NULL) : NULL;
   for (int i = 0; !w->syntax->has_pointers && i < code->n_buffers; i++)

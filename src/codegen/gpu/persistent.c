@@ -69,7 +69,12 @@ static bool is_worth_packing(tn_writer *w, const tn_product *product, const tn_s
          (size == 4 && readers >= 1024);
 }
 
-static tn_formula *map_side(tn_writer *w, const tn_product *product, const tn_side *side, int sharers) {
+static int count_maps(const tn_product *product, const tn_side *side) {
+  return side->packed ? 1 : tn_count_choices(product->kernel, &product->kernel->exprs[side->expr]);
+}
+
+/* Gives a pointer to the map. */
+static tn_formula *map_side(tn_writer *w, const tn_product *product, const tn_side *side, int choice, int sharers) {
   const tin_kernel *kernel = product->kernel;
   int size = tin_dtype_size(product->instruction->operands);
   tn_gpu_tensor_map map = {.offset = {0, -1},
@@ -81,7 +86,7 @@ static tn_formula *map_side(tn_writer *w, const tn_product *product, const tn_si
     map.dimensions[0] = (tn_gpu_multiple){tn_packed_depth(product), -1};
     map.dimensions[1] = (tn_gpu_multiple){side->rows.size, -1};
     map.line_bytes = tn_packed_depth(product) * size;
-    return tn_take_tensor_map(w, map);
+    return F("&$", tn_take_tensor_map(w, map));
   }
   const tin_expr *load = &kernel->exprs[side->expr];
   tin_affine address = tin_kernel_affine(kernel, load->src[0]);
@@ -90,9 +95,13 @@ static tn_formula *map_side(tn_writer *w, const tn_product *product, const tn_si
     const tin_axis *first = &kernel->axes[nests[i]->loops[0].axis];
     map.dimensions[i] = (tn_gpu_multiple){nests[i]->size / (first->extent < 0 ? 1 : first->size), first->extent};
   }
-  map.slot = load->slot;
+  map.slot = load->slot + choice;
   map.line_bytes = tn_even_stride(kernel, &address, nests[1]) * size;
-  return tn_take_tensor_map(w, map);
+  return F("&$", tn_take_tensor_map(w, map));
+}
+
+static tn_formula *pick_map(tn_writer *w, const tn_product *task, const tn_side *side, tn_formula *const *maps) {
+  return side->packed ? maps[0] : tn_pick(w, &task->at, &task->kernel->exprs[side->expr], maps);
 }
 
 /* Where the task's matrix starts, in chunks. -1 is outside the map, and so gives zeros. */
@@ -148,13 +157,14 @@ static tn_formula *open_tasks(tn_writer *w, tn_product *product, tn_gpu_tiling t
 
 static void write_pass(tn_writer *w, tn_product *product, tn_gpu_tiling t) {
   tn_side *sides[] = {&product->m, &product->n};
-  tn_formula *maps[2];
+  tn_formula *maps[2][TN_GPU_MAX_MAPS];
   const char *sources[2];
   product->m.tile = t.tall, product->n.tile = t.wide;
   tn_split_product(w, product, t.parts);
   t.parts = product->n_parts;
   for (int i = 0; i < 2; i++) {
-    maps[i] = map_side(w, product, sides[i], i ? t.cluster : 1);
+    for (int j = 0; j < count_maps(product, sides[i]); j++)
+      maps[i][j] = map_side(w, product, sides[i], j, i ? t.cluster : 1);
     sources[i] =
         tn_format(w, "Source<%d, %d, %d>", i ? wide_lines(product, t) : t.tall, sides[i]->along_k, i ? t.cluster : 1);
   }
@@ -170,7 +180,8 @@ static void write_pass(tn_writer *w, tn_product *product, tn_gpu_tiling t) {
   VAR(ring, NAMED_TYPE("Ring<%s, %s, %d, %d, %d>", sources[0], sources[1], stages, t.cluster, t.alternates), "{$}",
       w->grid->shared);
   IF ("$ == $", w->grid->thread, 2 * GROUP_THREADS)
-    for (int i = 0; i < 2; i++) DO("$(&$)", NAME("prefetch_map"), maps[i]);
+    for (int i = 0; i < 2; i++)
+      for (int j = 0; j < count_maps(product, sides[i]); j++) DO("$($)", NAME("prefetch_map"), maps[i][j]);
   DO("$.set_up()", ring);
   tn_await_earlier_passes(w);
   tn_measure_product(w, product);
@@ -183,8 +194,8 @@ static void write_pass(tn_writer *w, tn_product *product, tn_gpu_tiling t) {
         task.at = tn_iteration_copy(w, &product->at);
         open_tasks(w, &task, t);
         tn_formula *tall = offset_of(w, &task, &task.m), *wide = offset_of(w, &task, &task.n);
-        DO("$.produce({&$, $, $}, {&$, $, $}, $, $)", ring, maps[0], task.m.first, tall, maps[1], task.n.first, wide,
-           task.first_tile, task.end_tile);
+        DO("$.produce({$, $, $}, {$, $, $}, $, $)", ring, pick_map(w, &task, &task.m, maps[0]), task.m.first, tall,
+           pick_map(w, &task, &task.n, maps[1]), task.n.first, wide, task.first_tile, task.end_tile);
       }
       DO("$.drain()", ring);
     }

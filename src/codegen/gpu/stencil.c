@@ -37,7 +37,7 @@ static void pack_weights(tn_writer *w, tn_jam *j, int dense) {
 const tin_kernel *tn_tile_windows(tn_writer *w, const tin_kernel *kernel, int dense) {
   bool is_large = tn_count_points(kernel, ~0u) >= 8 * tn_full_load(w);
   uint32_t sliding = is_large && kernel->n_exprs <= TN_MOST_JAMMED_EXPRS ? tn_find_sliding_axes(kernel, dense) : 0;
-  if (!sliding || dense < 0) return kernel;
+  if (!sliding || dense < 0 || kernel->has_siblings) return kernel;
   tn_jam j = tn_jam_begin(w, kernel);
   j.weights = find_weights(kernel, dense);
   int n_kept = tn_choose_tile(&j, sliding & tn_kept_axes(kernel), MAX_TILE);

@@ -92,8 +92,8 @@ static int64_t buffer_bytes(const tn_streams *s, const tn_row_stream *stream) {
   return s->kernel->buffers[stream->load->slot].size * tin_dtype_size(stream->load->dtype);
 }
 
-static tn_formula *byte_at(tn_writer *w, const tn_row_stream *stream, tn_formula *offset) {
-  return F("($)$ + $", tn_pointer_to_const(tn_type_of(TIN_UINT8)), w->buffers[stream->load->slot], offset);
+static tn_formula *byte_at(tn_writer *w, const tn_iteration *at, const tn_row_stream *stream, tn_formula *offset) {
+  return F("($)$ + $", tn_pointer_to_const(tn_type_of(TIN_UINT8)), tn_buffer_at(w, at, stream->load), offset);
 }
 
 static tn_formula *total_of(tn_writer *w, tn_iteration *at, const tn_addends *addends, tn_type type) {
@@ -152,7 +152,7 @@ void tn_copy_step(tn_writer *w, const tn_streams *s, tn_streamed_row *rows, tn_f
         if (stream->is_skewed || buffer_bytes(s, stream) % CHUNK)
           bytes = F("(i32)max(min($ - $, ($)$), ($)0)", buffer_bytes(s, stream), from, type, CHUNK, type);
         DO("$($ + $ + $ * $ + $, $, $ ? $ : 0)", NAME("copy_bytes"), stage, stream->offset, rows->number, stream->pitch,
-           within, byte_at(w, stream, from), tn_value_at(w, &at, stream->load->src[1]), bytes);
+           within, byte_at(w, &at, stream, from), tn_value_at(w, &at, stream->load->src[1]), bytes);
       }
 }
 
