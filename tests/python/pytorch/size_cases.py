@@ -120,6 +120,19 @@ def test_training_on_images_of_many_sizes():
     assert costs_of(*steps, [[torch.randn(2, 3, *size)] for size in ((9, 40), (37, 11))])[0] == 0
 
 
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_and_pools_are_traced_once_for_all_sizes(memory_format):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.MaxPool2d(3, 2), nn.Conv2d(8, 4, 3)).requires_grad_(False)
+    compiled = torch.compile(model, backend=backend, dynamic=True)
+    images = [torch.randn(1, 8, *size).to(memory_format=memory_format) for size in ((20, 24), (71, 90), (13, 15))]
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        costs_of(compiled, model, [[x] for x in images])
+        assert all(compiled(x).stride() == model(x).stride() for x in images)
+    for shape in (1, 7, 20, 24), (1, 8, 5, 24):
+        with pytest.raises(RuntimeError, match=r"channels|[Kk]ernel size|too small"):
+            compiled(torch.randn(shape).to(memory_format=memory_format))
+
+
 def test_backward_passes_of_several_sizes_may_wait_together():
     def function(x):
         return (x.sin() * x.shape[0]).cumsum(0).square().sum()

@@ -6,6 +6,7 @@ memory of PyTorch's own tensors and on its stream.
     formulas.py   PyTorch's decompositions of the ops that the table lacks
     traced.py     what a node of such a graph says of its value
     sizes.py      its symbolic sizes, as numbers and as variables
+    guards.py     sparing PyTorch's guards on sizes that make no difference here
     recurrent.py  PyTorch's recurrent layers, kept whole
     control.py    its loops and branches
     translate.py  nodes as lazy tensors
@@ -30,6 +31,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..attention import fuse_attention
 from .formulas import formulas
+from .guards import avoid_needless_guards
 from .program import compile_for_inference, compile_graph
 from .recurrent import allow_recurrent_modules, keep_layers_whole
 from .sizes import History
@@ -37,6 +39,7 @@ from .training import partition, partition_in_pytorch
 
 MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 allow_recurrent_modules()
+avoid_needless_guards()
 
 
 def backend(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._dynamo.symbolic_convert import tls
 from torch.fx import GraphModule
 
 from ..sequences import padded_layers
+from .guards import is_tracing_for_tinsmith
 
 FUNCTIONS = {"lstm": torch.lstm, "gru": torch.gru, "tanh": torch.rnn_tanh, "relu": torch.rnn_relu}
 CELLS = {function: cell for cell, function in FUNCTIONS.items()}
@@ -20,11 +20,7 @@ class WhenTracingForTinsmith(int):
     its settings down, it is 0."""
 
     def __bool__(self) -> bool:
-        compiler = getattr(getattr(getattr(tls, "current_tx", None), "output", None), "compiler_fn", None)
-        while inner := getattr(compiler, "_torchdynamo_orig_backend", None) or getattr(compiler, "compiler_fn", None):
-            compiler = inner
-        is_ours = getattr(compiler, "__module__", None) == __package__
-        return is_ours and not torch.cuda.is_initialized() and not torch.is_autocast_enabled("cpu")
+        return is_tracing_for_tinsmith() and not torch.cuda.is_initialized() and not torch.is_autocast_enabled("cpu")
 
 
 def allow_recurrent_modules() -> None:
