@@ -67,7 +67,7 @@ TIN_API tin_tensor *tin_matrix_exp(tin_tensor *x);
  *  @python qr(self) */
 TIN_API tin_status tin_qr(tin_tensor *x, tin_tensor **q, tin_tensor **r);
 /** Factors x = u @ diag(s) @ vt, with `s` in falling order. The columns of `u` and the rows of `vt` are orthonormal;
- *  with `full_matrices` both are square.
+ *  with `full_matrices` both are square. A matrix on which the method does not converge is a fault.
  *  @python svd(self, full_matrices=True) */
 TIN_API tin_status tin_svd(tin_tensor *x, bool full_matrices, tin_tensor **u, tin_tensor **s, tin_tensor **vt);
 /** Moves a matrix towards an orthogonal one. Divides it by its norm plus `eps`, then `steps` times replaces it by

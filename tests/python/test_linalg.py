@@ -117,3 +117,45 @@ def test_on_each_device(device):
     Tensor.realize(*results)
     for got, wanted in zip(results, [*expected, np.exp(np.fft.fft(signal[0])).sum()], strict=True):
         assert_allclose(got.numpy(), wanted, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_svd_of_badly_conditioned_matrices(dtype):
+    n, random = 32, np.random.default_rng(0)
+    left, right = np.linalg.qr(random.normal(size=(2, n, n)))[0]
+    matrices = [left * np.logspace(0, -digits, n) @ right for digits in (3, 6, 14)]
+    matrices += [left * np.logspace(0, -digits, n)[:, None] for digits in (5, 12)]
+    matrices += [left * np.repeat([1, 1e-3], n // 2) @ right, np.triu(np.ones((n, n))), np.vander(np.linspace(0, 1, n))]
+    matrices = np.stack([each / np.linalg.norm(each, 2) for each in matrices]).astype(dtype)
+    u, s, vt = (x.numpy() for x in Tensor(matrices).svd())
+    tolerance = 200 * np.finfo(dtype).eps
+    assert_allclose(s, np.linalg.svd(matrices, compute_uv=False), atol=tolerance)
+    assert_allclose(u * s[:, None] @ vt, matrices, atol=tolerance)
+
+
+def test_equal_singular_values_have_a_gradient():
+    orthogonal = np.linalg.qr(noise((5, 5), 1))[0]
+    x = Tensor(orthogonal)
+    assert_allclose(x.svd()[1].sum().gradient(x)[0].numpy(), orthogonal, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 5, 3), (2, 4)])
+@pytest.mark.parametrize("full", [False, True])
+def test_derivatives_of_singular_vectors(shape, full):
+    def loss(x):
+        """It depends neither on their signs, nor on the basis for those past the values."""
+        u, s, vt = x.svd(full)
+        terms = [s.square().square(), (u[..., : s.shape[-1]] @ vt[..., : s.shape[-1], :]).exp()]
+        for basis in (u, vt.transpose(-1, -2)):
+            for part in (basis[..., :1], basis[..., s.shape[-1] :]):
+                terms.append((part @ part.transpose(-1, -2)).exp())
+        return sum(term.sum() for term in terms)
+
+    def first(x):
+        return (loss(x).gradient(x)[0] * Tensor(way)).sum()
+
+    a, way, step = noise(shape, 2, dtype=np.float64), noise(shape, 5, dtype=np.float64), 1e-6
+    for function in (loss, first):
+        x = Tensor(a)
+        slope = (function(Tensor(a + step * way)) - function(Tensor(a - step * way))).item() / (2 * step)
+        assert_allclose((function(x).gradient(x)[0].numpy() * way).sum(), slope, rtol=1e-5)

@@ -9,6 +9,7 @@
 
 static inline tin_tensor *tn_transposed(tin_tensor *x) { return tin_transpose(x, -1, -2); }
 static inline tin_tensor *tn_diagonal(tin_tensor *x) { return tin_diagonal(x, 0, -2, -1); }
+static inline tin_tensor *tn_sum_along(tin_tensor *x, int axis) { return tin_sum(x, TIN_INTS(axis), TIN_KEEP_DIMS); }
 /* The dtype of the factors of `x`. */
 static inline tin_dtype tn_factor_dtype(const tin_tensor *x) {
   return tn_strong_dtype(tn_float_dtype(tin_dtype_of(x)));
@@ -48,6 +49,9 @@ tin_tensor *tn_solve_triangular(tin_tensor *a, tin_tensor *b, bool upper, bool u
 bool tn_align_system(const char *op, tin_tensor **a, tin_tensor **b);
 /* Ends `scope` with the solution `x` in the rank and dtype that the arguments `a` and `b` call for. */
 tin_tensor *tn_return_solution(tin_scope scope, tin_tensor *x, const tin_tensor *a, const tin_tensor *b);
+
+/* tin_qr with no checks. */
+void tn_reflect_to_triangle(tin_tensor *x, tin_tensor **q, tin_tensor **r);
 
 /* Who meets whom, as (n, 1), in `round` of a tournament in which all pairs meet once in tn_n_rounds(n). If `n` is odd,
  * one sits out and meets itself. */
