@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import inspect
 import itertools
 import os
@@ -64,14 +65,20 @@ class FlatFunction:
 
     def __call__(self, *given: Tensor) -> list[Tensor]:
         walk, stand_ins = Walk([self.function], {}, Experience()), StandIns(iter(given))
-        result = self.function(*stand_ins.make(0, self.examples))
+        call = functools.partial(self.function, *stand_ins.make(0, self.examples))
+        is_first = not next(self.runs)  # it may set things up
+        result, source = (call(), None) if is_first else walk.sources.watch(call)
         outputs: list[Tensor] = []
         result_form(result, outputs, (type(None),))
         self.output_names[:] = [name for name, leaf in named_leaves(result, "") if leaf is not None]
-        rebound = Variant(walk).rebound_state(walk.values)
-        if next(self.runs) and rebound:
+        if source:
             raise _core.StateError(
-                f"export: the function carries state by rebinding {rebound[0]}; update it with assign"
+                f"export: the function reads {source}, which exported code cannot; pass the value in"
+            )
+        if not is_first and (carried := Variant(walk).carried_state(walk.values)):
+            raise _core.StateError(
+                f"export: the function carries state by rebinding {carried[0]}, or by changing it in Python; "
+                "keep it in a Tensor, and update it with assign"
             )
         return outputs
 
@@ -108,7 +115,7 @@ def export(
     """Writes `function` as NAME.c, NAME.h and NAME.weights. The tensors in what it returns are the outputs, in order.
 
     The examples give the shapes and dtypes; bound variables among them or in their shapes become parameters. The
-    function runs two or three times, and the tensors that it reaches by closure are saved as they are after that.
+    function runs two or three times. The tensors that it updates then get their earlier values back, and are saved so.
     The code picks its instruction set as it runs, unless `cpu` is "avx512", "avx2", "neon" or "portable".
 
     A PyTorch module takes PyTorch's tensors, and `dynamic_shapes` and `kwargs` as `torch.export.export` does.
@@ -156,7 +163,8 @@ class CompiledModel:
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Inputs are tensors, arrays, lists or numbers."""
-        tensors = [x if isinstance(x, Tensor) else Tensor(x, "CPU") for x in inputs.values()]
+        with Context(DEFAULT_FLOAT="float64"):  # Python's floats are rounded once, to the input's dtype
+            tensors = [x if isinstance(x, Tensor) else Tensor(x, "CPU") for x in inputs.values()]
         return dict(zip(self.outputs, _core.compiled_call(self.model, list(inputs), tensors)))
 
 

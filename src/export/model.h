@@ -1,6 +1,7 @@
 /* A recorded function on its way to standalone C, or to a compiled model.
  *
  *   record.c    records it, and places its memory
+ *   state.c     puts back what those runs changed
  *   options.c   the instruction sets and the names that the caller asks for
  *   steps.c     its plans as C statements, and their kernels
  *   layout.c    the offsets of the weights and the workspace

@@ -1,6 +1,7 @@
 /* Records a function as the JIT does, and decides where each of its buffers lies in the exported program: with the
  * caller, in the weights or in the workspace. */
 #include "export/model.h"
+#include "export/state.h"
 #include "realize/capture.h"
 #include "tensor/build.h"
 #include "tensor/equal_sizes.h"
@@ -10,6 +11,7 @@ enum { MAX_RECORDINGS = 2 };
 typedef struct wrapped {
   tin_function function;
   void *context;
+  tn_export_state state;
 } wrapped;
 
 /* Dense copies on the CPU. Dims stay as they are if `keep_dims`. */
@@ -25,8 +27,8 @@ static tin_tensor **own_copies(tin_tensor *const *tensors, int count, bool keep_
 
 /* Each result gets memory of its own, which the caller of the exported function will provide. */
 static tin_tuple *call_for_copies(void *context, tin_tensor *const *arguments, int n_arguments) {
-  const wrapped *user = context;
-  tin_tuple *results = user->function(user->context, arguments, n_arguments);
+  wrapped *user = context;
+  tin_tuple *results = tn_run_saving_state(&user->state, user->function, user->context, arguments, n_arguments);
   tn_entry entry = tn_enter();
   tin_tensor **copies = results ? own_copies(results->at, results->count, false) : NULL;
   return tn_leave_with(entry, copies ? tin_tuple_of(copies, results->count) : NULL);
@@ -81,8 +83,13 @@ tin_status tn_model_record(tn_model *model, tin_function function, void *context
   tn_thread_option off = {.is_set = true, .value = 0};
   tn_thread_option dynamic = tn_swap_option(TN_OPTION_DYNAMIC, off), kept = tn_swap_option(TN_OPTION_CONSTANTS_MB, off);
   tn_assumes_equal_sizes = true;
-  tin_status status = record(model, &(wrapped){function, context});
+  wrapped user = {function, context};
+  tin_status status = record(model, &user);
   tn_assumes_equal_sizes = false;
+  bool was_muted = tn_mute_errors(status != TIN_OK); /* the first failure is the one to report */
+  tin_status restored = tn_restore_state(&user.state);
+  tn_mute_errors(was_muted);
+  if (status == TIN_OK) status = restored;
   tn_swap_option(TN_OPTION_DYNAMIC, dynamic);
   tn_swap_option(TN_OPTION_CONSTANTS_MB, kept);
   return status;

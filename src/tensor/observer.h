@@ -19,6 +19,7 @@ typedef struct tn_observer_methods {
   bool (*binding)(tn_observer *observer, tn_node *variable);
   bool (*literal)(tn_observer *observer, const void *data, size_t bytes);
   tin_status (*read)(tn_observer *observer, const char *op);
+  void (*write)(tn_observer *observer, tn_storage *storage); /* may be NULL */
 } tn_observer_methods;
 
 struct tn_observer {
@@ -82,6 +83,12 @@ static inline bool tn_report_literal(const void *data, size_t bytes) {
 static inline tin_status tn_report_read(const char *op) {
   tn_observer *observer = tn_current_observer;
   return observer ? observer->methods->read(observer, op) : TIN_OK;
+}
+
+/* It is about to give `storage` a later version. */
+static inline void tn_report_write(tn_storage *storage) {
+  tn_observer *observer = tn_current_observer;
+  if (observer && observer->methods->write) observer->methods->write(observer, storage);
 }
 
 /* Memory that another library can write at any time. A copy of it cannot wait to be computed. */

@@ -158,7 +158,9 @@ def test_a_training_step_goes_on_from_the_saved_state(tmp_path):
         return loss
 
     x, loss = normal(8, 7), np.zeros((), np.float32)
+    before = layer.weight.tolist()
     export(step, Tensor(x), folder=tmp_path)
+    assert layer.weight.tolist() == before and not optimizer.m[0].numpy().any()
     model = Built(tmp_path)
     for _ in range(4):
         assert model(x, loss) == OK

@@ -153,10 +153,10 @@ class Variant:
             if now is not before and not (by_value and _core.is_same_value(now, before)):
                 yield number, now
 
-    def rebound_state(self, values: list[Any]) -> list[str]:
-        """The places that the function both reads and has given other tensors."""
-        changed = [(self.guards[number], now) for number, now in self.changes(values)]
-        return [guard.place for guard, now in changed if guard.use is Use.READ and may_hold_tensors(now)]
+    def carried_state(self, values: list[Any]) -> list[str]:
+        """The places that the function both reads and has changed."""
+        changed = [self.guards[number] for number, _ in self.changes(values)]
+        return [guard.place for guard in changed if guard.use is Use.READ]
 
     def find_writes(self, values: list[Any], results: list[Tensor]) -> Writes | None:
         """What a replay must assign, as the function just did, or None if it cannot. New tensors join `results`."""
