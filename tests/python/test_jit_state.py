@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import io
 import itertools
+import multiprocessing
 import os
 import queue
 import random
@@ -693,3 +694,20 @@ def test_threads_share_the_first_calls():
     for _ in range(20):
         f = TinyJit(lambda batch: (batch.x @ w).relu() @ w)
         assert serve(lambda rng, f=f: f(Batch(Tensor(np.ones((8, 256), "f")))).numpy().min(), 4) == {1}
+
+
+@pytest.mark.parametrize("kind", ["shared number", "tensor", "scheduler"])
+def test_a_value_that_another_package_gives(kind):
+    torch = pytest.importorskip("torch")
+    number, tensor = multiprocessing.Value("d", 2), torch.tensor([2.0])
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=2)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 2.5)
+    step, change = {
+        "shared number": (lambda x: x * number.value, lambda: setattr(number, "value", 5)),
+        "tensor": (lambda x: x * tensor.item(), lambda: tensor.data.fill_(5)),
+        "scheduler": (lambda x: x * scheduler.get_last_lr()[0], lambda: (optimizer.step(), scheduler.step())),
+    }[kind]
+    jitted = TinyJit(step)
+    assert [jitted(Tensor([1.0])).item() for _ in range(4)] == [2] * 4 and jitted.replays == 2
+    change()
+    assert jitted(Tensor([1.0])).item() == 5

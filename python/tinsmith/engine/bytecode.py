@@ -83,6 +83,7 @@ class Summary:
         self.accesses: dict[Access, None] = {}  # an ordered set
         self.imports: list[str] = []
         self.stores: set[Any] = set()  # the names that it may assign or ANY_NAME, and ANY_KEY for items
+        self.queries: set[str] = set()  # the attributes that it uses for a value, and not as in `log.write(x)`
         self.reflections = 0  # places where it may use an attribute that it does not name
 
         self._code = [*instructions(code), *[Instruction("RETURN", None)] * 5]
@@ -102,6 +103,7 @@ class Summary:
             self.accesses[access if is_ours else access._replace(variable=None)] = None
         self.imports += inner.imports
         self.stores |= inner.stores
+        self.queries |= inner.queries
         self.reflections += inner.reflections
 
     def _peek(self, ahead: int = 0) -> Instruction:
@@ -130,7 +132,7 @@ class Summary:
         elif op in COPIES:  # the value goes to a second place too
             self._end_statement()
         if op.startswith(("STORE", "POP_", "RETURN", "YIELD")) or "JUMP" in op:
-            self._end_statement()
+            self._end_statement(is_command=op == "POP_TOP")
 
     def _parse_link(self) -> tuple[Link, Use] | None:
         op, argument = self._peek()
@@ -199,7 +201,10 @@ class Summary:
             self._log = access
         self._statement.append(access)
 
-    def _end_statement(self) -> None:
+    def _end_statement(self, is_command: bool = False) -> None:
+        for access in self._statement[is_command:]:
+            if access.use is Use.READ:
+                self.queries.update(link.key for link in access.links if not link.is_item)
         targets = [access[:3] for access in self._statement if access.use is Use.STORED]
         for position, access in enumerate(self._statement):
             # x.n = x.n + 1, but not x.n = advance(x.n), which may act on it.

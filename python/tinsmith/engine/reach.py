@@ -42,6 +42,7 @@ GETTERS: dict[type, Callable[[Any], Any]] = {
 }
 FEW_ITEMS = 16  # more plain ones than this share a guard
 SMALL_ARRAY = 1 << 20  # bytes; of a larger one a guard keeps only a checksum
+SMALL_TENSOR = 1024  # elements of one of PyTorch's
 ARRAY_METADATA = ("shape", "dtype", "ndim", "size")
 # Special methods that using an object does not call.
 LIFE_CYCLE = {"__init__", "__new__", "__post_init__", "__del__", "__init_subclass__", "__setattr__", "__delattr__"}
@@ -52,6 +53,18 @@ def array_contents(values: Any) -> tuple[Any, ...]:
     if values.nbytes <= SMALL_ARRAY:
         return values.dtype, values.shape, values.tobytes()
     return values.dtype, values.shape, zlib.crc32(values.ravel().view("u1"))
+
+
+def torch_contents(tensor: Any) -> Any:
+    """Writes through `.data` or NumPy leave its version alone, so a small one is compared by value."""
+    if tensor.numel() <= SMALL_TENSOR and tensor.is_cpu and not tensor.is_sparse:
+        return tensor.dtype, repr(tensor.tolist())  # NaN is not equal to itself
+    return tensor.shape, 0 if tensor.is_inference() else tensor._version
+
+
+def has_base(value: Any, module: str, name: str) -> bool:
+    """isinstance, for a class whose module may not be imported."""
+    return any(base.__name__ == name and base.__module__ == module for base in type(value).__mro__)
 
 
 def dict_contents(items: dict[Any, Any]) -> tuple[Any, ...]:
@@ -184,6 +197,7 @@ class Walk(GuardList):
     def __init__(self, roots: list[Any], arguments: dict[Any, Any], experience: Experience) -> None:
         super().__init__(roots, experience)
         self.stores: set[Any] = set()
+        self.queries: set[str] = set()
         self.sources = Sources()
         self.reflects = False
         self.paths_by_attribute: dict[str, dict[tuple[tuple[Link, ...], Use], None]] = {}
@@ -295,7 +309,9 @@ class Walk(GuardList):
         if name in fields_of(owner) and not isinstance(found, property):
             return [self.field(number, name, use)]
         if base and is_opaque_class(base):
-            self.escape(number)
+            is_ours = str(base.__module__).partition(".")[0] == "tinsmith"
+            answers_from_fields = name in self.queries and not is_ours and not is_transparent_class(type(owner))
+            self.escape_all([number], whole=answers_from_fields)
             return []
         has_length_guard = number in self.escaped and callable(found)
         if hasattr(owner, "__dict__") and not has_length_guard:
@@ -399,6 +415,7 @@ class Walk(GuardList):
     def take_in(self, summary: Summary, package: str | None) -> None:
         self.summaries.add(summary)
         self.stores |= summary.stores
+        self.queries |= summary.queries
         self.reflects |= summary.reflections > 0
         for access in summary.accesses:
             for start, link in enumerate(access.links):
@@ -435,8 +452,10 @@ class Walk(GuardList):
             self.escape_all(self.constant(item) for item in list(value) if not is_plain(item))
         elif is_numpy(value):
             self.snapshot(number, array_contents)
-        elif isinstance(value, bytearray | memoryview | array.array):
+        elif isinstance(value, bytearray | memoryview | array.array) or has_base(value, "_ctypes", "_CData"):
             self.snapshot(number, bytes)
+        elif has_base(value, "torch", "Tensor"):
+            self.snapshot(number, torch_contents)
         elif isinstance(value, functools.partial):
             self.escape_all(self.member(number, name) for name in ("func", "args", "keywords"))
         elif isinstance(value, DICT_VIEWS):
