@@ -49,6 +49,7 @@ static const tn_class storage_class = {"storage", destroy_storage};
 void tn_storage_advance(tn_storage *storage, tn_node *node) {
   tn_node *old = storage->node;
   tn_version *version = tn_version_of(node);
+  if (old) tn_report_write(storage);
   if (old && tn_current_journal) tn_journal_note(tn_current_journal, storage);
   storage->node = tn_ref(node);
   version->storage = storage;
@@ -102,14 +103,31 @@ static void unbind(tin_tensor *x) {
   tn_unref(x->storage);
 }
 
+static tin_tensor *replaced_tensors;
+
+tin_tensor *tn_replaced_tensors(void) { return replaced_tensors; }
+
+static void note_replaced(tin_tensor *x) {
+  if (!x->replaced_at) {
+    x->next_replaced = replaced_tensors;
+    if (replaced_tensors) replaced_tensors->previous_replaced = x;
+    replaced_tensors = x;
+  }
+  tn_version_of(x->storage->node)->history.left_by = x->number;
+  x->replaced_lineage = tn_version_of(x->storage->node)->lineage;
+  x->replaced_at = tn_next_serial();
+}
+
+static void forget_replaced(const tin_tensor *x) {
+  *(x->previous_replaced ? &x->previous_replaced->next_replaced : &replaced_tensors) = x->next_replaced;
+  if (x->next_replaced) x->next_replaced->previous_replaced = x->previous_replaced;
+}
+
 void tn_tensor_rebind(tin_tensor *x, tn_storage *storage, tn_node *view) {
   if (view == storage->node) view = NULL;
   tn_ref(storage);
   tn_ref(view);
-  if (x->storage && x->storage != storage) {
-    x->replaced_lineage = tn_version_of(x->storage->node)->lineage;
-    x->replaced_at = tn_next_serial();
-  }
+  if (x->storage && x->storage != storage) note_replaced(x);
   x->needs_detach &= x->storage == storage && view;
   unbind(x);
   x->storage = storage;
@@ -135,6 +153,7 @@ void tn_store_grad(tin_tensor *x, tin_tensor *gradient) {
 static void destroy_tensor(tn_object *object) {
   tin_tensor *x = (tin_tensor *)object;
   tn_store_grad(x, NULL);
+  if (x->replaced_at) forget_replaced(x);
   unbind(x);
   tn_free(x);
 }

@@ -41,9 +41,10 @@ struct tin_tensor {
   /* A view that was made under NO_GRAD. It gets its DETACH only if it is used outside, so that inference has the very
    * graphs that it has otherwise. */
   bool needs_detach;
-  int64_t replaced_lineage, replaced_at; /* of the storage that it had before, and the next serial then; or 0 */
-  bool is_optimized;                     /* see tin_mark_optimized */
-  bool grad_cleared;                     /* which shows that somebody wants the next one */
+  int64_t replaced_lineage, replaced_at;         /* of the storage that it had before, and the next serial then; or 0 */
+  tin_tensor *next_replaced, *previous_replaced; /* among tn_replaced_tensors */
+  bool is_optimized;                             /* see tin_mark_optimized */
+  bool grad_cleared;                             /* which shows that somebody wants the next one */
   int64_t observer; /* the number of the last one that saw it made or used; negated if it has a stand-in there */
 
   /* Copies of what the node says, for queries that take no lock. */
@@ -112,6 +113,8 @@ tin_tensor *tn_note_view(tin_tensor *x);
 static inline tin_tensor *tn_tensor_same(tin_tensor *x) { return tn_to_scope(tn_ref(x)); }
 /* Makes `x` a handle on `storage`, seen through `view`, which has the shape of `x`. */
 void tn_tensor_rebind(tin_tensor *x, tn_storage *storage, tn_node *view);
+/* The first of the handles that have ever moved to another storage. Follow `next_replaced` for the rest. */
+tin_tensor *tn_replaced_tensors(void);
 /* What `x` holds now, for use in an expression. It reports the use to the observer. */
 tn_node *tn_node_of(tin_tensor *x);
 /* The same, with no report. */

@@ -60,6 +60,7 @@ typedef struct tn_history {
   tn_cut cut;                /* why its expression went; TN_CUT_BY_REALIZE too if that outlasted a realize */
   tn_ancestors *ancestors;   /* NULL until they are looked for, and for a leaf */
   int64_t plan;              /* the number of the plan that computed it */
+  int64_t left_by;           /* the number of the last handle that moved from it to another storage, or 0 */
   tn_version *newer, *older; /* among tn_kept_histories */
 } tn_history;
 

@@ -106,14 +106,15 @@ bool tn_check_complete(tn_node *const *outputs, int n_outputs, tn_node *const *t
 
 bool tn_check_not_replaced(tn_node *output, const tin_tensor *x) {
   if (!x->replaced_at) return true;
-  path_search s = {.oldest = x->replaced_lineage};
+  path_search s = {0};
   bool ok = tn_order_add(&s.order, output, search_edge, &s);
   for (int i = 0; ok && i < s.order.nodes.count; i++) {
     const tn_version *version = tn_version_of(s.order.nodes.at[i]);
-    if (!version || version->serial < x->replaced_lineage || version->serial >= x->replaced_at) continue;
+    if (!version || version->serial >= x->replaced_at) continue;
     /* Ancestors forget a storage that has died. */
-    bool may_hide_it = !version->expression && version->history.ancestors && version->history.ancestors->size > 0;
-    if (version->lineage == x->replaced_lineage || may_hide_it)
+    bool may_hide_it = version->serial >= x->replaced_lineage && !version->expression && version->history.ancestors &&
+                       version->history.ancestors->size > 0;
+    if (version->lineage == x->replaced_lineage || version->history.left_by == x->number || may_hide_it)
       ok = tn_explain_cut("gradient", x->storage->node, TN_CUT_BY_WRITE) == TIN_OK;
   }
   free_search(&s);
@@ -160,9 +161,30 @@ static bool mark_views(tn_ancestor ancestor, tn_cut why, const path_search *spar
 
 bool tn_mark_views_incomplete(tn_ancestor ancestor, tn_cut why) { return mark_views(ancestor, why, NULL); }
 
+/* The tensors that have moved to other storages since, if the search reaches only what they held before. */
+static bool mark_replaced(const path_search *s) {
+  tn_map left = {0}; /* by their numbers */
+  TN_LIST(tin_tensor *) missed = {0};
+  bool ok = true;
+  for (int i = 0; ok && i < s->order.nodes.count; i++) {
+    tn_version *version = tn_version_of(s->order.nodes.at[i]);
+    if (version && version->history.left_by)
+      ok = tn_map_set(&left, (void *)(intptr_t)version->history.left_by, version);
+  }
+  for (tin_tensor *x = left.count ? tn_replaced_tensors() : NULL; ok && x; x = x->next_replaced) {
+    if (!tn_map_get(&left, (void *)(intptr_t)x->number) || !tn_wants_gradient(x)) continue;
+    tn_node *root = tn_gradient_root(tn_peek(x));
+    if (!root || tn_order_find(&s->order, root) < 0) ok = root && tn_to_pool(tn_ref(x)) && TN_PUSH(&missed, x);
+  }
+  for (int i = 0; ok && i < missed.count; i++) ok = mark_incomplete(missed.at[i], TN_CUT_BY_WRITE);
+  tn_map_free(&left);
+  tn_free(missed.at);
+  return ok;
+}
+
 bool tn_mark_incomplete(tn_node *output) {
   path_search s = {.is_backward = true};
-  bool ok = find_missing_paths(&s, &output, 1);
+  bool ok = find_missing_paths(&s, &output, 1) && mark_replaced(&s);
   for (int i = 0; ok && i < s.paths.count; i++) {
     const missing_path *path = &s.paths.at[i];
     ok = tn_is_current(path->to) ? mark_views(path->to, path->why, NULL) : mark_views(path->to, TN_CUT_BY_WRITE, &s);

@@ -475,3 +475,20 @@ def test_random_programs_give_the_right_gradient_or_an_error():
                 assert got is None or got == pytest.approx(want, rel=1e-4, abs=1e-6), seed
                 n_right, n_errors = n_right + (got is not None), n_errors + (got is None)
     assert n_right > n_errors > 0
+
+
+@pytest.mark.parametrize("swaps", [1, 2])
+def test_backward_after_the_weights_were_replaced(swaps):
+    weight, other = parameter(), parameter()
+    (weight * 2).sum().backward()
+    loss = (weight * other).sum()
+    for _ in range(swaps):
+        nn.state.load_state_dict([weight], {"0": Tensor([2.0])})
+    loss.backward()
+    assert other.grad.item() == 2
+    for ask in (lambda: weight.grad, lambda: loss.gradient(weight)):
+        with pytest.raises(RuntimeError, match="before the write"):
+            ask()
+    weight.grad = None
+    (weight * 3).sum().backward()
+    assert weight.grad.item() == 3
