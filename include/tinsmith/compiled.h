@@ -73,7 +73,8 @@ typedef struct tin_array {
  *  scope. Fails with TIN_ERR_TYPE for an input of another dtype, with TIN_ERR_VALUE for sizes that the model was not
  *  compiled for, and as the ops do for bad data. */
 TIN_API const tin_array *tin_compiled_run(tin_compiled *model, const tin_array *inputs, int n_inputs);
-/** The same on tensors, which are converted to the declared dtypes unless that would make integers of floats. `names`
+/** The same on tensors, which are converted to the declared dtypes unless that would make integers of floats, or
+ *  an integer does not fit. `names`
  *  has a name for each input, or is empty if they are in order. The outputs lie on the CPU.
  *  @python _core.compiled_call(model, names, inputs) waits */
 TIN_API tin_tuple *tin_compiled_call(tin_compiled *model, const char *const *names, int n_names,

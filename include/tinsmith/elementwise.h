@@ -37,6 +37,10 @@ TIN_API tin_tensor *tin_copysign(tin_tensor *a, tin_tensor *b);
 /** As tin_cast, except that a value too large for an fp8 type overflows: to infinity, or to NaN if the type has none.
  *  @python _core.cast_unsaturated(x, dtype) */
 TIN_API tin_tensor *tin_cast_unsaturated(tin_tensor *x, tin_dtype dtype);
+/** As tin_cast, except that an integer which another integer type cannot hold is a fault (see tin_require). Its message
+ *  starts with `what`.
+ *  @python _core.cast_checked(x, dtype, what) */
+TIN_API tin_tensor *tin_cast_checked(tin_tensor *x, tin_dtype dtype, const char *what);
 /** start + (end - start) * weight. Between uint8 pixels, with weights of a float type that is not weak, it is uint8.
  *  @python lerp(self, end, weight) */
 TIN_API tin_tensor *tin_lerp(tin_tensor *start, tin_tensor *end, tin_tensor *weight);

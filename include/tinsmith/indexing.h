@@ -1,6 +1,6 @@
 /* Choosing elements by position, by mask or by order. A position held in a tensor never reaches other memory: out of
  * range, it is a fault (see tin_require), unless `out_of_range` says to ignore it. Positions that these functions give
- * are int32. */
+ * are int32, or int64 where they need that. */
 #ifndef TINSMITH_INDEXING_H
 #define TINSMITH_INDEXING_H
 

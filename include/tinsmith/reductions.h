@@ -1,5 +1,5 @@
 /* Reductions and running totals beyond the primitives. TIN_ALL_AXES means every axis, and an empty list none. Narrow
- * floats are computed in float32 and rounded once. Positions are int32. */
+ * floats are computed in float32 and rounded once. Positions are int32, or int64 where they need that. */
 #ifndef TINSMITH_REDUCTIONS_H
 #define TINSMITH_REDUCTIONS_H
 

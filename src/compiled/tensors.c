@@ -17,7 +17,7 @@ static bool read_input(const tin_compiled *model, tin_array *array, int position
   if (!memory) return false;
   for (int i = 0; i < tin_rank(x); i++) memory[i] = shape[i];
   *array = (tin_array){array->name, memory + TIN_MAX_RANK, dtype, memory, tin_rank(x)};
-  return tin_read(tin_cast(x, dtype), memory + TIN_MAX_RANK, bytes) == TIN_OK;
+  return tin_read(tin_cast_checked(x, dtype, "compiled_call: an input"), memory + TIN_MAX_RANK, bytes) == TIN_OK;
 }
 
 static tin_tuple *call(tin_compiled *model, const char *const *names, tin_tensor *const *inputs, int n_inputs) {

@@ -55,6 +55,11 @@ static tin_tensor *first_state(tin_tensor *given, const tin_tensor *from_input, 
   return tin_expand(tin_cast(tin_int(0), dtype), TIN_DIMS(tin_size(from_input, 1), width));
 }
 
+static tin_tensor *required_lengths(tin_tensor *lengths, const tin_tensor *x) {
+  tin_tensor *fits = tin_bitwise_and(tin_ge(lengths, tin_int(0)), tin_le(lengths, tin_from_dim(tin_size(x, 0))));
+  return tin_require(lengths, fits, lengths, "recurrent: a length must be between 0 and the number of steps");
+}
+
 tin_status tin_nn_recurrent(tin_cell kind, tin_tensor *x, tin_tensor *input_weight, tin_tensor *hidden_weight,
                             tin_tensor *input_bias, tin_tensor *hidden_bias, tin_tensor *hidden, tin_tensor *cell,
                             tin_tensor *peepholes, tin_tensor *projection, tin_tensor *lengths, bool reverse,
@@ -95,7 +100,7 @@ tin_status tin_nn_recurrent(tin_cell kind, tin_tensor *x, tin_tensor *input_weig
   l.recurrence = tin_contiguous(tin_transpose(tn_autocast(hidden_weight), 0, 1));
 
   tin_tensor *sequences[2] = {tin_nn_linear(x, input_weight, input_bias)}; /* (steps, batch, rows) */
-  if (lengths) sequences[1] = tin_lt(tn_positions(tin_size(x, 0), 2), tin_unsqueeze(lengths, 1));
+  if (lengths) sequences[1] = tin_lt(tn_positions(tin_size(x, 0), 2), tin_unsqueeze(required_lengths(lengths, x), 1));
   tin_tensor *states[] = {first_state(hidden, sequences[0], n_outputs), first_state(cell, sequences[0], width)};
   int n_states = count_states(kind);
   bool is_built = l.recurrence && (input_bias || !hidden_bias || kind == TIN_CELL_GRU);

@@ -2,6 +2,8 @@
  * units in the last place on its whole range, and to have a finite gradient wherever the function has one. */
 #include "ops/ops.h"
 
+#include <stdio.h>
+
 tin_tensor *tin_sign(tin_tensor *x) {
   tin_scope scope = tin_scope_begin();
   tin_tensor *zero = tin_cast(tin_int(0), tin_dtype_of(x)), *one = tin_cast(tin_int(1), tin_dtype_of(x));
@@ -113,6 +115,20 @@ tin_tensor *tin_cast_unsaturated(tin_tensor *x, tin_dtype dtype) {
   tin_tensor *overflows = tin_gt(tn_times(quarter, 4), tn_widen(tin_cast(tin_float(1e9), dtype)));
   tin_tensor *infinity = tn_times(tin_cast(tn_side_of(wide), tin_dtype_of(wide)), INFINITY);
   return tin_scope_return(scope, tin_cast(tin_where(overflows, infinity, wide), dtype));
+}
+
+tin_tensor *tin_cast_checked(tin_tensor *x, tin_dtype dtype, const char *what) {
+  if (!what) return tn_fail(TIN_ERR_VALUE, "cast_checked: the text for its message is NULL");
+  tin_dtype given = tn_strong_dtype(tin_dtype_of(x));
+  if (!tin_dtype_is_int(given) || !tin_dtype_is_int(dtype) || tin_dtype_promote(given, dtype) == dtype)
+    return tin_cast(x, dtype);
+  tin_scope scope = tin_scope_begin();
+  tin_tensor *wide = tin_cast(x, given), *narrow = tin_cast(wide, dtype);
+  tin_tensor *keeps_sign = tin_eq(tin_lt(narrow, tin_int(0)), tin_lt(wide, tin_int(0)));
+  tin_tensor *fits = tin_bitwise_and(keeps_sign, tin_eq(tin_cast(narrow, given), wide));
+  char message[160];
+  snprintf(message, sizeof message, "%.120s does not fit in %s", what, tin_dtype_name(dtype));
+  return tin_scope_return(scope, tin_require(narrow, fits, wide, message));
 }
 
 tin_tensor *tin_lerp(tin_tensor *start, tin_tensor *end, tin_tensor *weight) {

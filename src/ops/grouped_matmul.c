@@ -90,16 +90,21 @@ static bool check_groups(tin_tensor *a, tin_tensor *b, tin_tensor *ends) {
          tn_check_concrete(op, ends, 1);
 }
 
+static tin_tensor *grouped_product(tin_tensor *a, tin_tensor *b, tin_tensor *ends, tin_dtype dtype) {
+  if (tin_rank(b) == 3) return grouped_rows(a, b, ends, dtype);
+  if (tin_rank(a) == 2) return grouped_terms(a, b, ends, dtype);
+  return tn_fresh(tin_transpose(grouped_rows(tin_transpose(b, 0, 1), tin_transpose(a, 1, 2), ends, dtype), 0, 1));
+}
+
 tin_tensor *tin_grouped_matmul(tin_tensor *a, tin_tensor *b, tin_tensor *ends, tin_dtype dtype) {
   if (!check_groups(a, b, ends)) return NULL;
   tin_scope scope = tin_scope_begin();
+  tin_dtype working = dtype;
   if (dtype == TIN_AUTO) {
     a = tn_autocast(a);
     b = tn_autocast(b);
     dtype = tn_promoted_dtype(a, b);
+    working = tn_exact_dtype(dtype, tn_contraction_bound(a, b, tin_size(a, -1)));
   }
-  if (tin_rank(b) == 3) return tin_scope_return(scope, grouped_rows(a, b, ends, dtype));
-  if (tin_rank(a) == 2) return tin_scope_return(scope, grouped_terms(a, b, ends, dtype));
-  tin_tensor *transposed = grouped_rows(tin_transpose(b, 0, 1), tin_transpose(a, 1, 2), ends, dtype);
-  return tin_scope_return(scope, tn_fresh(tin_transpose(transposed, 0, 1)));
+  return tin_scope_return(scope, tn_exact_total("grouped_matmul", grouped_product(a, b, ends, working), dtype));
 }

@@ -22,5 +22,5 @@ tin_tensor *tin_histc(tin_tensor *x, int64_t bins, double low, double high) {
                               tin_int(bins - 1));
   tin_tensor *zeros = tin_zeros(TIN_DIMS(bins), tn_position_dtype(tin_dim_add(tin_numel(x), 1)), tin_device_of(x));
   tin_tensor *counts = tn_scatter(zeros, 0, bin, tin_cast(inside, tin_dtype_of(zeros)), TIN_OP_ADD);
-  return tin_scope_return(scope, tin_cast(counts, tin_dtype_of(x)));
+  return tin_scope_return(scope, tin_cast_checked(counts, tin_dtype_of(x), "histc: a count"));
 }

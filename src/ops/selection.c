@@ -87,13 +87,17 @@ tin_tensor *tin_scatter_reduce_ex(tin_tensor *x, int axis, tin_tensor *index, ti
 
   tin_dtype dtype = tn_strong_dtype(tin_dtype_of(x));
   if (combine == TIN_COMBINE_MEAN) dtype = tn_float_dtype(dtype);
-  tin_tensor *result = tin_dtype_is_float(dtype) ? tin_cast(x, tn_wide_dtype(dtype)) : x;
+  tin_dtype working = tin_dtype_is_float(dtype) ? tn_wide_dtype(dtype) : dtype;
+  if (combine == TIN_COMBINE_SUM && tin_dtype_is_int(dtype))
+    working = tn_exact_dtype(dtype, ((double)tin_dim_hi(length_of(index, axis)) + 1) * tn_magnitude(dtype));
+  tin_tensor *result = tin_cast(x, working);
   if (!include_self) result = scatter(result, axis, index, tn_neutral(ops[combine], tin_dtype_of(result)), TIN_OP_NONE);
   result = scatter(result, axis, index, values, ops[combine]);
   if (combine == TIN_COMBINE_MEAN) {
     tin_tensor *own = tin_const_like(x, tin_int(include_self), TIN_INT32);
     result = tin_div(result, tin_maximum(scatter(own, axis, index, tin_int(1), TIN_OP_ADD), tin_int(1)));
   }
+  if (tin_dtype_is_int(dtype)) result = tn_exact_total("scatter_reduce", result, dtype);
   return tin_scope_return(scope, tin_cast(result, dtype));
 }
 

@@ -88,7 +88,7 @@ def test_threads_share_a_model(encoder):
         ({"ids": [[1, 50]]}, IndexError, "index 50 is out of bounds for an axis of size 50"),
         ({"ids": np.zeros((1, 4001), int)}, ValueError, "compiled for length from 1 to 4000"),
         ({"ids": [1, 2]}, ValueError, "must have 2 axes, not 1"),
-        ({"ids": [[1.5]]}, TypeError, "must hold int64, not float32"),
+        ({"ids": [[1.5]]}, TypeError, "must hold int64, not float64"),
         ({"tokens": [[1]]}, ValueError, "no input tokens"),
         ({}, ValueError, "ids is missing"),
     ],
@@ -240,3 +240,63 @@ def test_sizes_that_must_be_equal_are_checked_in_each_run(tmp_path):
             assert_allclose(output.numpy(), wanted.numpy(), rtol=1e-5, strict=True)
     with pytest.raises(ValueError, match=r"would not fit together: x \(7\)"):
         model({"x": normal(7)})
+
+
+def test_the_examples_leave_no_trace_in_state(tmp_path):
+    total, count, previous = Tensor([10.0]), Tensor(0), Tensor([[1.0, 2.0]]).realize()[0]
+    weight, table, is_set_up = Tensor([2.0], requires_grad=True), Tensor([0.0]), []
+
+    def step(x):
+        if not is_set_up:
+            is_set_up.append(table.assign(100.0))
+        (weight * x).sum().backward()
+        previous.replace(previous * 2)
+        return total.assign(total + x) + table, count.assign(count + 1), previous, weight.grad
+
+    model = compiled(tmp_path, step, Tensor([5.0]))
+    assert [x.tolist() for x in (total, count, previous, weight.grad)] == [[10], 0, [1, 2], [0]]
+    assert [x.tolist() for x in model({"x": [1.0]}).values()] == [[111], 1, [2, 4], [1]]
+    assert [x.tolist() for x in model({"x": [1.0]}).values()] == [[112], 2, [4, 8], [2]]
+
+
+def test_an_integer_input_that_does_not_fit_is_refused(tmp_path):
+    model = compiled(tmp_path, lambda x: x * 1, Tensor([0], dtype="uint8"))
+    assert model({"x": [255]})["output0"].tolist() == [255]
+    for value in (256, -1):
+        with pytest.raises(ValueError, match=f"does not fit in uint8.*{value}"):
+            model({"x": [value]})
+
+
+def test_state_that_the_function_creates_starts_afresh(tmp_path):
+    state = {}
+
+    def step(x):
+        if not state:
+            state["total"] = Tensor.zeros(1).contiguous().realize()
+            state["total"] += 10
+        return state["total"].add_(x).add_(x) * 1
+
+    model = compiled(tmp_path, step, Tensor([5.0]))
+    assert [model({"x": [value]})["output0"].item() for value in (1.0, 2.0)] == [12, 16]
+
+
+def test_state_that_a_file_cannot_carry_is_refused(tmp_path):
+    cache, state, position = Tensor.zeros(8).contiguous(), {}, 0
+
+    def counts_in_python(x):
+        nonlocal position
+        cache[position : position + 1].assign(x)
+        position += 1
+        return cache * 1
+
+    def starts_from_the_example(x):
+        return state["mean"].assign((state["mean"] + x) / 2) if state else state.setdefault("mean", x * 1)
+
+    for function, cause in [
+        (counts_in_python, "rebinding position"),
+        (lambda x: x + float(np.random.rand()), "numpy.random"),
+        (starts_from_the_example, "only its later calls update"),
+    ]:
+        with pytest.raises(RuntimeError, match=cause):
+            compiled(tmp_path, function, Tensor([5.0]))
+    assert not cache.numpy().any()

@@ -526,3 +526,9 @@ def test_a_training_step_as_a_body():
         return w
 
     close([train(scan)], [train(unrolled)])
+
+
+@pytest.mark.parametrize("length", [-1, 4])
+def test_a_length_outside_the_steps_is_refused(length):
+    with pytest.raises(ValueError, match="a length must be between"):
+        nn.GRU(2, 1)(draw(3, 1, 2), lengths=Tensor([length]))[0].tolist()

@@ -111,3 +111,25 @@ def test_a_divisor_or_a_limit_does_not_wrap():
 def test_a_number_that_does_not_fit_is_refused(store):
     with pytest.raises(ValueError, match="does not fit"):
         store(Tensor([1, 2]))
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda x: Tensor([0]).scatter_reduce(0, Tensor([0, 0]), x, "sum"),
+        lambda x: Tensor([0, 0]).bincount(x),
+        lambda x: x.reshape(2, 1).embedding_bag(Tensor([0, 1]), Tensor([0]), mode="sum"),
+        lambda x: x.reshape(1, 2).grouped_matmul(Tensor([[[1], [1]]]), Tensor([1])),
+        lambda x: x.reshape(1, 2).grouped_matmul(Tensor([[1], [1]]), Tensor([2])),
+    ],
+)
+def test_sums_by_group_fit_or_raise(total):
+    check(total(Tensor([TOP - 1, 1])).flatten(), dtypes.int32, [TOP])
+    with pytest.raises(ValueError, match="does not fit in int32"):
+        total(Tensor([TOP, 1])).tolist()
+
+
+def test_the_counts_of_a_histogram_fit_or_raise():
+    check(Tensor.ones(255, dtype="uint8").histc(1), dtypes.uint8, [255])
+    with pytest.raises(ValueError, match="does not fit in uint8"):
+        Tensor.ones(256, dtype="uint8").histc(1).tolist()

@@ -186,3 +186,14 @@ def test_an_input_may_replace_its_default_and_an_output_is_not_the_weight_itself
         y = runner({})["y"]
         assert_array_equal(y.numpy(), 1)
         y.assign(y + 5).realize()
+
+
+@pytest.mark.parametrize(
+    "given", [np.array([2**32 + 5]), [2**32 + 5], Tensor([2**32 + 5]), np.array([2**31], np.uint32)]
+)
+def test_an_integer_input_that_does_not_fit_is_refused(given):
+    runner = OnnxRunner(model("g (int32[1] x) => (int32[1] y) { y = Identity(x) }").SerializeToString())
+    for _ in range(3):
+        assert runner({"x": np.array([-7])})["y"].tolist() == [-7]
+    with pytest.raises(ValueError, match="does not fit in int32"):
+        runner({"x": given})["y"].tolist()

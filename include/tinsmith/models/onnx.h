@@ -65,7 +65,7 @@ TIN_API const char *tin_onnx_metadata_key(const tin_onnx *model, int position);
 
 /* Running. `names` has a name for each of `inputs`, or is empty if they are in the model's order. An input must have
  * the declared shape, where a dynamic axis takes any size, and is converted to the declared dtype unless that would
- * make integers of floats. The outputs come in the model's order. */
+ * make integers of floats, or an integer does not fit. The outputs come in the model's order. */
 
 /** Computes the outputs. Sizes that come again replay a recorded plan.
  *  @python _core.onnx_run(model, names, inputs) waits */

@@ -50,7 +50,7 @@ static tin_tensor *checked_input(const tin_onnx *model, const tin_onnx_port *por
                    tin_dtype_name(dtype));
   if (!fits(port, x)) return refuse_shape(port, x);
   if (tin_device_of(x)) x = tin_to(x, model->device);
-  return port->dtype == TIN_AUTO || port->dtype == dtype ? x : tin_cast(x, port->dtype);
+  return port->dtype == TIN_AUTO || port->dtype == dtype ? x : tin_cast_checked(x, port->dtype, "an input");
 }
 
 bool tn_onnx_feed(tn_onnx_run *run, const char *const *names, int n_names, tin_tensor *const *inputs, int n_inputs) {

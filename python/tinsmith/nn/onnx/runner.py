@@ -117,7 +117,9 @@ class OnnxRunner:
         if isinstance(value, Tensor):
             return value
         if not hasattr(value, "dtype"):
-            return Tensor(value, self.device, self.port(_core.onnx_find_input(self.model, name), False).dtype)
+            dtype, plain = self.port(_core.onnx_find_input(self.model, name), False).dtype, Tensor(value, self.device)
+            is_checked = dtype is None or (dtypes.is_int(dtype) and plain.numel() != 0)  # as it is converted
+            return plain if is_checked else Tensor(value, self.device, dtype)
         if value.dtype.isbuiltin != 1 and value.dtype.name in NARROW_FLOATS:
             return Tensor(value.tobytes(), self.device, NARROW_FLOATS[value.dtype.name]).reshape(value.shape)
         return Tensor(value if value.shape else value.__array__(), self.device)
