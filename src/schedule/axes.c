@@ -4,13 +4,19 @@
 
 #include <math.h>
 
-enum { MIN_STRETCH = 16 }; /* whole vectors on any device */
+#include "ir/walk.h"
+
+enum {
+  MIN_STRETCH = 16, /* whole vectors on any device */
+  MIN_PERIODS = 4,  /* in an axis that is worth padding to a whole number of them */
+};
 
 typedef struct kernel_body {
   tin_kernel_kind kind;
   tn_loops *loops;
   tn_node **stores;
   int n_stores;
+  bool may_pad;
   tn_nodes order;
 } kernel_body;
 
@@ -55,7 +61,8 @@ static int64_t useful_split(const kernel_body *k, const tn_node *node, int axis)
   if (scale == 0 || divisor % scale != 0) return 0;
   int64_t factor = divisor / scale;
   if (tn_dim_is_symbolic(extent)) return factor > 1 && tn_common_factor(tn_index(extent)) % factor == 0 ? factor : 0;
-  return factor > 1 && factor < extent && extent % factor == 0 ? factor : 0;
+  bool fits = extent % factor == 0 || (k->may_pad && node->op == TIN_OP_MOD && extent >= MIN_PERIODS * factor);
+  return factor > 1 && factor < extent && fits ? factor : 0;
 }
 
 /* The length of the stretches of `axis` in which no comparison of it changes, as where tensors are joined; else 0. */
@@ -72,13 +79,38 @@ static int64_t steady_stretch(const kernel_body *k, int axis) {
   return !tn_dim_is_symbolic(extent) && stretch < extent && stretch % MIN_STRETCH == 0 ? stretch : 0;
 }
 
+typedef struct padding {
+  int axis; /* that counts the periods. A load that does not vary along it reads only what real points read */
+  tn_node *is_real;
+} padding;
+
+static tn_node *mask_access(tn_node *node, void *context) {
+  const padding *pad = context;
+  tn_node *is_real = pad->is_real;
+  if (node->op == TIN_OP_LOAD) return tn_axes_in(node) & TN_BIT(pad->axis) ? tn_masked(node, is_real) : node;
+  if (node->op != TIN_OP_STORE) return node;
+  tn_node *src[] = {node->src[0], node->src[1], node->n_src > 2 ? tn_both(node->src[2], is_real) : is_real};
+  return tn_node_make(&(tn_node_spec){TIN_OP_STORE, TIN_VOID, .n_src = 3, .src = src, .n_args = 2, .args = node->args});
+}
+
+/* Keeps the points where `is_real` is false away from memory. */
+static bool mask_accesses(kernel_body *k, padding pad) {
+  tn_map rebuilt = {0};
+  bool ok = pad.is_real && tn_rebuild(k->stores, k->n_stores, &rebuilt, mask_access, &pad);
+  tn_map_free(&rebuilt);
+  return ok && list_nodes(k);
+}
+
 static bool split(kernel_body *k, int axis, int64_t factor) {
   tn_loops to = *k->loops;
-  to.extents[axis] = tn_dim_floordiv(to.extents[axis], factor);
+  tin_dim extent = to.extents[axis];
+  bool pads = !tn_dim_is_symbolic(extent) && extent % factor != 0;
+  to.extents[axis] = pads ? extent / factor + 1 : tn_dim_floordiv(extent, factor);
   tn_node *indices[TIN_MAX_AXES];
   for (int i = 0; i < to.count; i++) indices[i] = tn_axis(i, to.extents[i]);
   indices[axis] = tn_add(tn_mul_int(indices[axis], factor), tn_new_axis(&to, factor, to.inner & TN_BIT(axis)));
-  return change_loops(k, &to, indices);
+  return change_loops(k, &to, indices) &&
+         (!pads || mask_accesses(k, (padding){axis, tn_within(indices[axis], extent)}));
 }
 
 static bool split_axes(kernel_body *k) {
@@ -179,8 +211,9 @@ static bool order_and_merge(kernel_body *k) {
   return change_loops(k, &to, indices);
 }
 
-bool tn_arrange_axes(tin_kernel_kind kind, tn_loops *loops, tn_node **stores, int n_stores) {
-  kernel_body k = {kind, loops, stores, n_stores};
+/* A remainder makes a CPU's loads gathers, so there a map's axis is split even if it has to be padded for that. */
+bool tn_arrange_axes(const tin_target *target, tn_group *g, tn_node **stores, int n_stores) {
+  kernel_body k = {g->kind, &g->loops, stores, n_stores, .may_pad = target->host_memory && g->kind == TIN_KERNEL_MAP};
   bool ok = list_nodes(&k) && split_axes(&k) && order_and_merge(&k);
   tn_free(k.order.at);
   return ok;

@@ -237,7 +237,8 @@ bool tn_build_kernel(tn_scheduler *s, tn_group *g) {
     if ((array->needed || array->slot >= 0) && !(roots[n_stores++] = store_node(s, &g->outputs.at[i]))) return false;
   }
   if (n_stores == 0) return true;
-  if (!tn_rewrite(&tn_simplify_pass, roots, n_stores) || !tn_arrange_axes(g->kind, &g->loops, roots, n_stores))
+  if (!tn_rewrite(&tn_simplify_pass, roots, n_stores) ||
+      !tn_arrange_axes(tn_target(s, g->step.device), g, roots, n_stores))
     return false;
 
   return write_group(s, g, s->arrays.at, roots, n_stores);

@@ -2,7 +2,7 @@
  *
  * An array follows the memory that its kernel reads, so elementwise work never transposes. A contraction puts the
  * axes of its simpler operand innermost: for a convolution those are the channels. What a convolution reads has its
- * channels innermost too. */
+ * channels innermost too. One with too few output channels for that reads and writes row-major. */
 #include "schedule/scheduler.h"
 
 #include <math.h>
@@ -95,6 +95,7 @@ void tn_estimate_loop_strides(tn_group *g, const tn_node *expr) {
   const tn_node *lead = contracts ? NULL : tn_lead_access(&g->loads, loops, ~(uint32_t)0);
   bool covers = lead && __builtin_popcount(paced_axes(lead->src[0], loops)) == loops->count;
   uint32_t innermost = contracts ? simpler_side(g, expr) : loops->inner;
+  if (g->first->is_narrow && overlapping_axes(g)) innermost = 0;
   for (int i = 0; i < loops->count; i++) {
     double row_major = loops->count - i + (innermost & TN_BIT(i) ? 0 : TIN_MAX_AXES);
     g->loop_strides[i] = covers ? tn_estimate_stride(lead->src[0], i) : row_major;
@@ -109,17 +110,22 @@ static double stride_of_index(const tn_group *g, const tn_node *index) {
 }
 
 int tn_channel_axis(const tn_value *v) {
-  if (!v->is_operand || !v->windowed) return -1;
+  if (!(v->feeds & TN_FEEDS_WIDE) || !v->windowed) return -1;
   int axis = __builtin_ctz(v->windowed) - 1;
   return axis > 0 && tn_dim_hi(v->node->shape[axis]) >= MIN_INNERMOST ? axis : -1;
+}
+
+static bool feeds_only_narrow_convolutions(const tn_value *v) {
+  return !(v->feeds & TN_FEEDS_WIDE) && (v->feeds & TN_FEEDS_NARROW_FOLD || (v->feeds && v->windowed));
 }
 
 static bool lay_out(tn_scheduler *s, tn_array *array) {
   const tn_value *origin = array->origin;
   int rank = array->like->rank, order[TIN_MAX_RANK];
   double distance[TIN_MAX_RANK];
+  bool is_row_major = array->dense || !origin->point || feeds_only_narrow_convolutions(origin);
   for (int i = 0; i < rank; i++) {
-    distance[i] = array->dense || !origin->point ? 0 : stride_of_index(origin->group, origin->point->at[i]);
+    distance[i] = is_row_major ? 0 : stride_of_index(origin->group, origin->point->at[i]);
     if (!array->dense && i == tn_channel_axis(origin)) distance[i] = -1;
     int j = i;
     for (; j > 0 && distance[order[j - 1]] < distance[i]; j--) order[j] = order[j - 1];

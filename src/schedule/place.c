@@ -14,7 +14,7 @@ static tn_value *place_copy(tn_scheduler *s, tn_value *from, int device, bool de
   copy->stored = copy->placed = true;
   copy->device = copy->array->device = device;
   copy->array->dense = dense;
-  copy->is_operand = from->is_operand;
+  copy->feeds = from->feeds;
   copy->windowed = from->windowed;
   tn_collect_inputs(s, copy);
   return place(s, copy) ? copy : NULL;

@@ -40,7 +40,7 @@ static void note_use(tn_value *v, tn_value *operand) {
   if (tn_widens(v) || decodes) operand->windowed |= v->windowed;
   if (is_view && v->windowed) operand->windowed |= tn_source_axes(v->node, v->windowed);
   if (v->op == TIN_OP_WINDOW) operand->windowed |= TN_BIT(v->node->args[0]);
-  operand->is_operand |= (is_view || decodes || v->op == TIN_OP_CAST) && v->is_operand;
+  if (is_view || decodes || v->op == TIN_OP_CAST) operand->feeds |= v->feeds;
   operand->in_quantized |= v->in_quantized && v->coding != TN_COMPUTED_CODES && can_inline(v) && !v->reduces;
   if (v->op == TIN_OP_CALL) operand->n_calls += ((const tn_call *)v->node->payload)->takes_strides;
   if (is_view) operand->n_calls += v->n_calls;
@@ -152,14 +152,14 @@ static bool joins_bytes(const tn_value *v) {
 static bool is_worth_storing(const tn_scheduler *s, const tn_value *v) {
   bool has_many_readers = v->uses > 1 && v->shared;
   bool is_broadcast = v->elements > 1 && !v->varies;
-  if (is_broadcast || (v->is_product && v->src[0]->is_operand && v->src[1]->is_operand)) return false;
+  if (is_broadcast || (v->is_product && v->src[0]->feeds && v->src[1]->feeds)) return false;
   if (v->n_calls > 1) return true;
   if (tn_widens(v) || (v->is_product && v->uses == 1)) return false;
   if (!s->fuses) return true;
   if (v->in_quantized && v->coding == TN_COMPUTED_CODES) return true;
   if (v->in_quantized && (v->coding == TN_DECODED || reads_only_bytes(v)) && !v->in_epilogue) return false;
   if (v->in_epilogue && ((has_many_readers && v->forks) || v->ends_chain)) return true;
-  if (v->repeated && v->is_operand) return !picks_matrices(v);
+  if (v->repeated && v->feeds) return !picks_matrices(v);
   if (v->repeated && joins_bytes(v)) return false;
   if (v->repeated && v->cost > (v->inputs.count ? CHEAP : CHEAP_PATTERN)) return true;
   /* A CPU loads each tap of a window by itself, which takes longer than reading the result from memory. */

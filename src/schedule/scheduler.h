@@ -50,6 +50,8 @@ typedef enum tn_coding {
   TN_DECODED,        /* codes that are unpacked, or any that are viewed, widened, looked up, scaled or shifted */
 } tn_coding;
 
+enum { TN_FEEDS_WIDE = 1, TN_FEEDS_NARROW = 2, TN_FEEDS_NARROW_FOLD = 4 };
+
 /* A node of the graph, or a copy that the scheduler adds, with what is known about it. */
 struct tn_value {
   int id;
@@ -71,7 +73,7 @@ struct tn_value {
   bool is_awaited;   /* the fault record needs it, and the host waits for that while the rest runs */
   bool allows_tf32;  /* it is one of the graph's `rounded` contractions */
   bool repeated;     /* some element is read more than once by one user */
-  bool is_operand;   /* of a contraction */
+  uint8_t feeds;     /* the kinds of contraction of which it is an operand */
   bool is_product;   /* the MUL that a sum adds up */
   bool ends_chain;   /* some user cannot run as an epilogue of this value's kernel */
   uint32_t varies;   /* the axes along which it is not merely broadcast */
@@ -90,6 +92,7 @@ struct tn_value {
   bool reduces;       /* it runs a loop, which covers the `merged` values below it */
   bool merged;        /* a sum, or a view of one, that runs in its user's loop */
   bool sums_products; /* its terms are products */
+  bool is_narrow;     /* a contraction on a CPU with too few output channels to lay its vectors along */
   bool contracts;     /* the loop is a contraction */
   bool in_epilogue;   /* it follows from a reduction that nothing else needs */
   int64_t terms;      /* in the loop, at most */
@@ -292,7 +295,7 @@ bool tn_describe_operands(tn_scheduler *s, tn_step *step, const tn_view *views);
 bool tn_place_roots(tn_scheduler *s);
 
 /* axes.c. Rewrites `stores` over the loops that the kernel will have. */
-bool tn_arrange_axes(tin_kernel_kind kind, tn_loops *loops, tn_node **stores, int n_stores);
+bool tn_arrange_axes(const tin_target *target, tn_group *g, tn_node **stores, int n_stores);
 
 /* kernel.c. Fills the step's kernel and scalars, and lists the arrays behind its buffers in `arguments`. */
 bool tn_build_kernel(tn_scheduler *s, tn_group *g);

@@ -6,6 +6,14 @@
 
 /* Longer chains of views are left alone, which keeps these walks linear in the graph. */
 enum { MAX_VIEWS = 16 };
+/* A CPU convolves with its vectors along the pixels if a group has no more output channels than this. */
+enum { FEW_OUTPUTS = 16 };
+
+static int64_t points_along(const tn_node *node, uint32_t axes) {
+  int64_t points = 1;
+  for (int i = 0; i < node->rank; i++) points *= axes >> i & 1 ? tn_dim_hi(node->shape[i]) : 1;
+  return points;
+}
 
 static uint32_t long_axes(const tn_node *node) {
   uint32_t mask = 0;
@@ -130,6 +138,20 @@ static void merge_into(tn_value *inner, tn_value *outer) {
   inner->reduces = false;
 }
 
+/* Tells the factors of a contraction, and the sum that it has become part of, which layout suits them. */
+static void mark_operands(const tn_scheduler *s, tn_value *v, factor_axes found) {
+  bool is_folded = false;
+  while (v->merged) {
+    v = v->user;
+    is_folded |= v->op == TIN_OP_FOLD;
+    for (int i = 0; i < 2; i++) found.only[i] = carry_axes(v->node, found.only[i]);
+  }
+  int64_t outputs = TN_MIN(points_along(v->node, found.only[0]), points_along(v->node, found.only[1]));
+  v->is_narrow = outputs <= FEW_OUTPUTS && !v->is_quantized && tn_target(s, v->device)->host_memory;
+  for (int i = 0; i < 2; i++)
+    found.product->src[i]->feeds |= !v->is_narrow ? TN_FEEDS_WIDE : is_folded ? TN_FEEDS_NARROW_FOLD : TN_FEEDS_NARROW;
+}
+
 /* Call this on users before their operands, once `uses` is known. */
 void tn_classify_sum(const tn_scheduler *s, tn_value *v) {
   tin_dim extents[TIN_MAX_RANK];
@@ -144,7 +166,6 @@ void tn_classify_sum(const tn_scheduler *s, tn_value *v) {
   v->contracts = found.only[0] && found.only[1];
   v->sums_products = found.product != NULL;
   if (found.product) found.product->is_product = true;
-  for (int i = 0; v->contracts && i < 2; i++) found.product->src[i]->is_operand = true;
   if (found.only[0] || found.only[1]) tn_find_quantized_factors(s, v, found.product);
 
   tn_value *slice = NULL, *outer = sole_user(v, &slice);
@@ -154,4 +175,5 @@ void tn_classify_sum(const tn_scheduler *s, tn_value *v) {
     /* Only a part is wanted, as of the gradient of a padded convolution: compute just that. */
     merge_into(v, slice);
   }
+  if (v->contracts) mark_operands(s, v, found);
 }

@@ -18,7 +18,7 @@ static int n_forced;
 
 static bool has_wanted_note(const tn_cpu *cpu, const tin_job *job) {
   tn_cpu_code code;
-  assert_ok(tn_cpu_generate(cpu, job, "kernel", &code));
+  assert_ok(tn_cpu_generate(cpu, job, job->kernel ? job->kernel->name : "call", &code));
   bool found = strstr(code.unit.text.at, wanted);
   tn_unit_free(&code.unit);
   return found;
@@ -67,6 +67,23 @@ static tin_tensor *rolled(void) { return tin_contiguous(tin_roll(draw(TIN_DIMS(7
 static tin_tensor *running_sum(void) { return tin_cumsum(draw(TIN_DIMS(301)), 0); }
 static tin_tensor *convolution(void) { return convolve(draw(TIN_DIMS(3, 17, 23, 21)), draw(TIN_DIMS(20, 17, 3, 3))); }
 static tin_tensor *few_pixels(void) { return convolve(draw(TIN_DIMS(1, 43, 9, 10)), draw(TIN_DIMS(37, 43, 3, 3))); }
+
+static tin_tensor *narrow_groups(void) {
+  return tin_conv(draw(TIN_DIMS(2, 22, 9, 37)), draw(TIN_DIMS(10, 11, 3, 5)), NULL, 2, TIN_INTS(1, 2), TIN_INTS(2, 1),
+                  TIN_INTS(2), TIN_AUTO);
+}
+
+static tin_tensor *narrow_transposed(void) {
+  return tin_conv_transpose(draw(TIN_DIMS(2, 19, 7, 21)), draw(TIN_DIMS(19, 3, 5, 5)), NULL, 1, TIN_INTS(2),
+                            TIN_INTS(1), TIN_INTS(1), TIN_INTS(0));
+}
+
+/* Its axes are no whole number of strides. */
+static tin_tensor *odd_strided_gradient(void) {
+  tin_tensor *x = draw(TIN_DIMS(3, 2, 11, 37));
+  tin_tensor *y = tin_conv(x, draw(TIN_DIMS(2, 1, 3, 3)), NULL, 2, TIN_INTS(2, 3), TIN_INTS(1), TIN_INTS(0), TIN_AUTO);
+  return gradient_for(tin_mul(y, draw(TIN_DIMS(3, 2, 5, 12))), x);
+}
 
 static tin_tensor *weights_gradient(void) {
   tin_tensor *weight = draw(TIN_DIMS(20, 17, 5, 5)), *y = convolve(draw(TIN_DIMS(2, 17, 13, 15)), weight);
@@ -132,6 +149,9 @@ static schedule schedules[] = {
     {"scan within a vector", running_sum},
     {"reduction, split among tasks", long_sum},
     {"reduction, whole in each task", product},
+    {"direct convolution", narrow_groups},
+    {"direct convolution", narrow_transposed},
+    {"map_3_2_6_2_13_3", odd_strided_gradient},
     {"rows in place, stores by tiles", product},
     {"rows in place, stores by tiles", convolution},
     {"rows packed, stores by tiles", product},

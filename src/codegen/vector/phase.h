@@ -121,6 +121,17 @@ const tin_kernel *tn_transpose_weights(tn_writer *w, const tin_kernel *kernel);
 /* For a REDUCE. */
 const tin_kernel *tn_tile_sliding_windows(tn_writer *w, const tin_kernel *kernel);
 
+/* direct.c */
+
+/* The axis of output channels, if lanes along `vector_axis` make the kernel a direct convolution; else -1. */
+int tn_direct_copy_axis(const tin_kernel *kernel, int vector_axis);
+/* Its inner loops, in blocks of about `trips`. */
+tn_nest tn_direct_nest(const tin_kernel *kernel, int vector_axis, int64_t trips);
+double tn_direct_cost(tn_writer *w, const tin_kernel *kernel, tn_vector_choice vectors, int copy_axis, int copies);
+/* False where both factors are masked all along `axes`, as for the taps that a transposed convolution does not have at
+ * this place within its stride. NULL if there are no such taps. */
+tn_formula *tn_direct_has_tap(tn_writer *w, tn_simd *at, uint32_t axes);
+
 /* derive.c */
 
 /* Folds the axis `outer` into `inner`, and leaves it a size of 1, if the `reached` expressions cannot tell. */

@@ -41,7 +41,7 @@ typedef struct inner_pass {
   unrolling unroll;
   const row_cache *cache; /* or NULL */
   int number;
-  bool prefetches_next_row;
+  bool prefetches_next_row, is_direct;
   accumulators *totals; /* for each of `reduces`, once the pass is written */
 } inner_pass;
 
@@ -169,7 +169,12 @@ static void write_body(tn_writer *w, tn_simd *at, const inner_pass *pass, accumu
   tn_simd_store(w, at, pass->stores);
 }
 
-/* Each copy computes what it can before the innermost loop, and in it takes what it can from the first copy. */
+static void borrow_from_first(tn_simd *copies, int copy, const unrolling *unroll) {
+  tn_borrow(copies->first.kernel, copies[copy].vectors, copies->vectors, 1u << unroll->axis);
+  tn_borrow(copies->first.kernel, copies[copy].first.values, copies->first.values, 1u << unroll->axis);
+}
+
+/* Each copy computes what it can before the innermost loop, and takes what it can from the first copy. */
 static void write_block(tn_writer *w, const tn_simd *row, const inner_pass *pass, tn_formula *block,
                         accumulators *sums) {
   const tn_nest *nest = &pass->nest;
@@ -180,15 +185,17 @@ static void write_block(tn_writer *w, const tn_simd *row, const inner_pass *pass
   for (int i = 0; i < nest->count - hoists; i++) tn_open_loop(w, copies, &nest->loops[i], &box);
   for (int copy = 1; copy < unroll->copies; copy++) copies[copy] = move_to_copy(w, copies, unroll, copy);
   if (hoists) {
-    for (int copy = 0; copy < unroll->copies; copy++)
+    for (int copy = 0; copy < unroll->copies; copy++) {
+      if (copy > 0) borrow_from_first(copies, copy, unroll);
       tn_simd_hoist(w, &copies[copy], pass->roots, 1u << tn_last_axis(nest));
+    }
+    if (pass->is_direct) tn_open_if(w, tn_direct_has_tap(w, copies, 1u << tn_last_axis(nest) | 1u << unroll->axis));
     tn_formula *counter = tn_open_loop(w, copies, &nest->loops[nest->count - 1], &box);
     for (int copy = 1; copy < unroll->copies; copy++) tn_simd_move(w, &copies[copy], tn_last_axis(nest), counter);
   }
   write_body(w, copies, pass, sums, 0);
   for (int copy = 1; copy < unroll->copies; copy++) {
-    tn_borrow(row->first.kernel, copies[copy].vectors, copies->vectors, 1u << unroll->axis);
-    tn_borrow(row->first.kernel, copies[copy].first.values, copies->first.values, 1u << unroll->axis);
+    borrow_from_first(copies, copy, unroll);
     write_body(w, &copies[copy], pass, sums, copy);
   }
 }
@@ -279,6 +286,8 @@ static int find_invariant_axis(const tin_kernel *kernel, int vector_axis, int le
 }
 
 static unrolling choose_unrolling(tn_writer *w, const tin_kernel *kernel, tn_vector_choice vectors, int n_reduces) {
+  int outputs = tn_direct_copy_axis(kernel, vectors.axis);
+  if (outputs >= 0) return (unrolling){outputs, (int)tn_even_block(kernel->axes[outputs].size, MAX_COPIES, 1), 1};
   const bool *reached = tn_reach(w, kernel, tn_stores_of(kernel), NULL);
   int size = TN_MAX(tn_count_work(kernel, reached, tn_inner_axes(kernel)), 1);
   int limit = TN_MIN(MAX_COPIES, TN_MIN(48 / size, w->cpu->vector_registers / 2 / TN_MAX(n_reduces, 1)));
@@ -296,7 +305,9 @@ static unrolling choose_unrolling(tn_writer *w, const tin_kernel *kernel, tn_vec
 /* Most of what a padded window costs is its masks, which the copies along a kept axis share. */
 double tn_reduce_cost(tn_writer *w, const tin_kernel *kernel) {
   tn_vector_choice vectors = tn_choose_vectors(w, kernel, UINT32_MAX);
-  int shared = is_inner(kernel, vectors.axis) ? -1 : find_shared_axis(kernel, vectors.axis);
+  int outputs = tn_direct_copy_axis(kernel, vectors.axis);
+  if (outputs >= 0) return tn_direct_cost(w, kernel, vectors, outputs, choose_unrolling(w, kernel, vectors, 1).copies);
+  int shared = find_shared_axis(kernel, vectors.axis);
   bool is_padded = false;
   for (int i = 0; i < kernel->n_exprs; i++)
     is_padded |= kernel->exprs[i].op == TIN_OP_LOAD && kernel->exprs[i].src[1] >= 0 &&
@@ -336,7 +347,7 @@ static int64_t count_splits(tn_writer *w, const tin_kernel *kernel, tn_vector_ch
   /* Lanes along a kept axis walk down columns. Short stretches of rows keep that walk close to the order in memory. */
   bool walks_columns = vectors.axis >= 0 && !is_inner(kernel, vectors.axis) && wanted > 1 &&
                        kernel->axes[vectors.axis].size > kept->loops[kept->count - 1].step &&
-                       inner->size >= BLOCK_TRIPS;
+                       inner->size >= BLOCK_TRIPS && tn_direct_copy_axis(kernel, vectors.axis) < 0;
   if (walks_columns) tn_cut_nest(kernel, inner, 32);
   int64_t blocks = tn_count_blocks(kernel, inner);
   if (walks_columns) splits = TN_MIN(blocks, (1 << 21) / kept->size);
@@ -381,6 +392,8 @@ void tn_write_reduce(tn_writer *w, const tin_kernel *kernel) {
   pass.nest = nest_with_steps(kernel, tn_inner_axes(kernel), vectors, pass.unroll);
   put_masking_loop_outside(kernel, &pass.nest, vectors.axis);
   tn_cut_nest(kernel, &pass.nest, BLOCK_TRIPS);
+  pass.is_direct = tn_direct_copy_axis(kernel, vectors.axis) >= 0;
+  if (pass.is_direct) pass.nest = tn_direct_nest(kernel, vectors.axis, BLOCK_TRIPS);
   tn_nest kept = nest_with_steps(kernel, tn_kept_axes(kernel), vectors, pass.unroll);
   tn_cut_tasks(kernel, &kept, vectors.cost);
 
@@ -396,7 +409,8 @@ void tn_write_reduce(tn_writer *w, const tin_kernel *kernel) {
   tn_formula *n_kept = tn_count_blocks_in_use(w, &task, &kept), *blocks = tn_count_blocks_in_use(w, &task, &pass.nest);
   tn_formula *share = F("($ + $) / $", blocks, partials.n_splits - 1, partials.n_splits);
   tn_open_tasks(w, partials.n_splits * tn_count_blocks(kernel, &kept), F("$ * $", n_kept, partials.n_splits));
-  NOTE("reduction, %s", splits ? "split among tasks" : "whole in each task");
+  NOTE("%s, %s", pass.is_direct ? "direct convolution" : "reduction",
+       splits ? "split among tasks" : "whole in each task");
   LET(split, I64, "$", splits ? F("$ / $", w->phase->task, n_kept) : F("0"));
   tn_simd at = tn_simd_along(w, &task, vectors.axis, vectors.lanes);
   at.walks_in_order = true;
