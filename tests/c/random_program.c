@@ -206,6 +206,28 @@ static twin *sort(generator *g, twin *x) {
 
 /* Patterns. */
 
+static twin *positions_along_any_axis(generator *g, const twin *x) {
+  shape along = shape_of(x);
+  int axis = below(g, along.rank);
+  for (int i = 0; i < along.rank; i++) along.at[i] = i == axis ? along.at[i] : 1;
+  return reshaped(g, twin_iota(&g->run, along.at[axis], TIN_INT32), along);
+}
+
+/* Adds a function of the positions, which becomes index arithmetic, as a causal mask or a table of twiddles does. */
+static twin *add_pattern(generator *g, twin *x) {
+  twin *pattern = positions_along_any_axis(g, x);
+  for (int i = below(g, 3); i >= 0; i--) {
+    tin_op op =
+        (tin_op)PICK(g, TIN_OP_MUL, TIN_OP_MUL, TIN_OP_ADD, TIN_OP_SUB, TIN_OP_MAX, TIN_OP_MOD, TIN_OP_FLOORDIV);
+    bool divides = op == TIN_OP_MOD || op == TIN_OP_FLOORDIV;
+    twin *other =
+        divides ? twin_const(&g->run, TIN_INT32, (tin_scalar){.i = 2 + below(g, 5)}) : positions_along_any_axis(g, x);
+    pattern = twin_elementwise(&g->run, op, pattern, other);
+  }
+  x = as_number(g, x);
+  return twin_elementwise(&g->run, TIN_OP_ADD, x, twin_cast(&g->run, pattern, dtype_of(x)));
+}
+
 /* Sums the product of `x` and weights over `axes`. The weights bring a new axis, and lack some of those of `x`. */
 static twin *contract_over(generator *g, twin *x, uint32_t axes) {
   shape left = shape_of(x), right = left;
@@ -399,7 +421,7 @@ static const struct {
     {fold, 2, 1},    {scan, 2, 1},          {gather, 2, 1},   {scatter, 2, 1},
     {sort, 1, 1},    {contract, 7, 1},      {convolve, 3, 1}, {transposed_convolve, 1, 1},
     {pool, 2, 1},    {normalize, 5, 1},     {assign, 8, 1},   {call, 3, 1},
-    {shard, 3, 1},   {differentiate, 3, 1}, {replay, 3, 1},
+    {shard, 3, 1},   {differentiate, 3, 1}, {replay, 3, 1},   {add_pattern, 4, 1},
 };
 
 static twin *any_statement(generator *g, twin *x) {
