@@ -6,7 +6,6 @@ Usage: python tools/compare_tokenizers.py [--texts N] [NAME_OR_FOLDER...]
 import argparse
 import random
 import sys
-import unicodedata
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
@@ -32,12 +31,6 @@ SPACES = [" "] * 12 + ["", "", "  ", "   ", "\n", "\n\n", "\r\n", "\t", " \n ", 
 SPACES += [*"\u2028\u3000\ufeff\ufffd"]
 
 
-def is_settled(character: str) -> bool:
-    """The package's parts have the tables of several versions of Unicode, so only what never changed is compared."""
-    category = unicodedata.ucd_3_2_0.category(character)
-    return category == unicodedata.category(character) and category not in ("Cn", "Cs", "Co")
-
-
 def random_texts(seed: int, count: int, extra_words: Sequence[str] = ()) -> Iterator[str]:
     draw = random.Random(seed)
 
@@ -45,7 +38,8 @@ def random_texts(seed: int, count: int, extra_words: Sequence[str] = ()) -> Iter
         if draw.random() < 0.7:
             return draw.choice(extra_words if extra_words and draw.random() < 0.15 else WORDS)
         start = draw.randrange(draw.choice([0x80, 0x400, 0x3400, 0x10000, 0x21000]))
-        return "".join(filter(is_settled, (chr(start + draw.randrange(48)) for _ in range(draw.randint(1, 6)))))
+        codes = [start + draw.randrange(48) for _ in range(draw.randint(1, 6))]
+        return "".join(chr(code) for code in codes if not 0xD800 <= code < 0xE000)
 
     for _ in range(count):
         yield "".join(word() if draw.random() < 0.55 else draw.choice(SPACES) for _ in range(draw.randrange(24)))

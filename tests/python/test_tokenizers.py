@@ -55,7 +55,7 @@ def train_sentencepiece(**options):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=texts,
         model_writer=model,
-        vocab_size=1600,
+        vocab_size=2400,
         character_coverage=0.98,
         minloglevel=2,
         num_threads=1,
@@ -117,9 +117,33 @@ def test_each_pre_tokenizer(pre_tokenizer, tmp_path):
     assert first_difference(load(tmp_path, theirs), theirs, 150) is None
 
 
+RARE = [*range(0x80, 0x3400), *range(0xA000, 0xAC00), *range(0xFB00, 0x12600), *range(0x16100, 0x16200)]
+RARE += [*range(0x16A00, 0x17000), *range(0x1CC00, 0x1FC00), *range(0x2EBE0, 0x2EC00), *range(0x31340, 0x31360)]
+
+
+@pytest.mark.parametrize(
+    "normalizer, pre_tokenizer",
+    [
+        (normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()),
+        (normalizers.NFKC(), pre_tokenizers.ByteLevel()),
+        (normalizers.StripAccents(), pre_tokenizers.Digits()),
+        (None, pre_tokenizers.Whitespace()),
+        (None, pre_tokenizers.Split(Regex(r"\p{Lu}|\p{Han}+|\d+|[\p{S}\p{M}]+|\P{L}"), "isolated")),
+    ],
+    ids=str,
+)
+def test_characters_of_every_version_of_unicode(normalizer, pre_tokenizer, tmp_path):
+    theirs = spelling_tokenizer(normalizer, pre_tokenizer)
+    ours = load(tmp_path, theirs)
+    for start in range(0, len(RARE), 64):
+        text = "\U00011935\U00011930" + "".join(f"a{chr(code)}\u0334" for code in RARE[start : start + 64])
+        assert ours.encode(text) == theirs.encode(text).ids, f"from U+{RARE[start]:X}"
+
+
 def test_the_character_map_of_sentencepiece(tmp_path):
     theirs = spelling_tokenizer(normalizers.Precompiled(character_map(train_sentencepiece())))
-    assert first_difference(load(tmp_path, theirs), theirs) is None
+    ours, marked = load(tmp_path, theirs), "".join(f" \xaa{chr(code)}" for code in (0x897, *range(0x1AB0, 0x1B00)))
+    assert first_difference(ours, theirs) is None and ours.encode(marked) == theirs.encode(marked).ids
 
 
 @pytest.mark.parametrize(

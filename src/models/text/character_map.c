@@ -56,12 +56,20 @@ static void add_cluster(tn_text *result, tn_str map, tn_str cluster) {
   }
 }
 
+/* The marks of Unicode 16 and 17 that fit in a short cluster, which an older utf8proc does not know, act as others do.
+ */
+static int32_t code_for_clusters(tn_str text, size_t at) {
+  int32_t code = tn_utf8_code(text, at);
+  bool is_recent_mark = code == 0x897 || (code >= 0x1acf && code <= 0x1add) || (code >= 0x1ae0 && code <= 0x1aeb);
+  return is_recent_mark ? 0x301 : code;
+}
+
 void tn_character_map_apply(tn_text *result, tn_str map, tn_str text) {
   int32_t state = 0;
   for (size_t start = 0, at = 0, next; at < text.length; at = next) {
     next = tn_utf8_next(text, at);
     if (next < text.length &&
-        !utf8proc_grapheme_break_stateful(tn_utf8_code(text, at), tn_utf8_code(text, next), &state))
+        !utf8proc_grapheme_break_stateful(code_for_clusters(text, at), code_for_clusters(text, next), &state))
       continue;
     add_cluster(result, map, tn_str_part(text, start, next));
     start = next;

@@ -3,7 +3,7 @@
 
 #include "models/text/json_file.h"
 
-#define PUNCTUATION "[\\p{P}!-/:-@\\[-`{-~]"
+#define PUNCTUATION "\\p{own_punctuation}" /* see unicode_tables.h */
 #define IDEOGRAPH                                                                                                      \
   "[\\x{4e00}-\\x{9fff}\\x{3400}-\\x{4dbf}\\x{20000}-\\x{2a6df}\\x{2a700}-\\x{2b81f}\\x{2b920}-\\x{2ceaf}"             \
   "\\x{f900}-\\x{faff}\\x{2f800}-\\x{2fa1f}]"
@@ -73,11 +73,11 @@ static tin_status strip_spaces(reader *r) {
   return flag(r, "strip_right", true) ? tn_text_steps_add_replace(r->steps, "(?<!\\s)\\s++\\z", "") : TIN_OK;
 }
 
-static tin_status strip_accents(reader *r) { return tn_text_steps_add_replace(r->steps, "\\p{M}+", ""); }
+static tin_status strip_accents(reader *r) { return tn_text_steps_add_replace(r->steps, "\\p{own_mark}+", ""); }
 
 static tin_status bert_normalizer(reader *r) {
   if (flag(r, "clean_text", true)) {
-    TN_TRY(tn_text_steps_add_replace(r->steps, "(?![\\t\\n\\r])[\\p{Cc}\\p{Cf}\\p{Co}\\x{fffd}]", ""));
+    TN_TRY(tn_text_steps_add_replace(r->steps, "[\\p{own_control}\\p{Co}]", ""));
     TN_TRY(tn_text_steps_add_replace(r->steps, "(?! )\\s", " "));
   }
   if (flag(r, "handle_chinese_chars", true))
@@ -85,7 +85,7 @@ static tin_status bert_normalizer(reader *r) {
   bool lowers = flag(r, "lowercase", true);
   if (flag(r, "strip_accents", lowers)) {
     TN_TRY(add_kind(r, TN_TEXT_NFD));
-    TN_TRY(tn_text_steps_add_replace(r->steps, "\\p{Mn}+", ""));
+    TN_TRY(tn_text_steps_add_replace(r->steps, "\\p{own_accent}+", ""));
   }
   return lowers ? add_kind(r, TN_TEXT_LOWER_CASE) : TIN_OK;
 }
@@ -135,7 +135,7 @@ static tin_status punctuation(reader *r) {
 }
 
 static tin_status digits(reader *r) {
-  return tn_text_steps_add_split(r->steps, flag(r, "individual_digits", false) ? "\\p{N}" : "\\p{N}+",
+  return tn_text_steps_add_split(r->steps, flag(r, "individual_digits", false) ? "\\p{own_digit}" : "\\p{own_digit}+",
                                  TN_SPLIT_ISOLATED);
 }
 

@@ -1,6 +1,8 @@
 /* Oniguruma and PCRE2 agree on most of their syntax. The rest is respelled or refused. */
 #include "models/text/pattern.h"
 
+#include "models/text/unicode_tables.h"
+
 #define SPACES "\\t-\\r\\x{85}\\p{Z}"
 #define WORD_CHARACTERS                                                                                                \
   "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{24b6}-\\x{24e9}\\x{1f130}-\\x{1f149}\\x{1f150}-\\x{1f169}\\x{1f170}-\\x{"      \
@@ -16,6 +18,8 @@ static const struct respelling {
     {"\\S", "[^" SPACES "]", "\\S\\x{180e}"},
     {"\\w", WORD, WORD_CHARACTERS},
     {"\\W", "[^" WORD_CHARACTERS LATIN_NUMBERS "]", NULL},
+    {"\\d", "[\\p{Nd}]", "\\p{Nd}"},
+    {"\\D", "[^\\p{Nd}]", "\\D"},
     {"\\b", "(?:(?<=" WORD ")(?!" WORD ")|(?<!" WORD ")(?=" WORD "))", "\\x08"},
     {"\\h", "[0-9a-fA-F]", "0-9a-fA-F"},
     {"\\v", "\\x0b", "\\x0b"},
@@ -31,13 +35,36 @@ static const struct respelling {
     {"(?x", NULL, "(?x"},
 };
 
+/* Appends the property `name` as the inside of a class. By itself, a script's name would also take in the characters
+ * that it shares with others. */
+static void add_property(tn_text *result, tn_str name) {
+  if (!tn_str_starts(name, tn_str_of("own_")))
+    tn_text_add(result, "\\p{%s%.*s}", name.length > 2 ? "sc:" : "", TN_SHOWN(name));
+  for (const tn_code_class *class = tn_code_classes; class->name; class ++) {
+    bool is_part = name.length == 1 && strlen(class->name) == 2 && class->name[0] == name.at[0];
+    for (int i = 0; (is_part || tn_str_is(name, class->name)) && i < class->count; i++)
+      tn_text_add(result, "\\x{%x}-\\x{%x}", (unsigned)class->ranges[i].first, (unsigned)class->ranges[i].last);
+  }
+}
+
+/* Appends one of the spellings above, whose properties all stand inside a class. */
+static void add_spelling(tn_text *result, tn_str spelling) {
+  for (size_t start; (start = tn_str_find(spelling, 0, tn_str_of("\\p{"))) != SIZE_MAX;) {
+    size_t end = tn_str_find(spelling, start, tn_str_of("}"));
+    tn_str_add(result, tn_str_part(spelling, 0, start));
+    add_property(result, tn_str_part(spelling, start + 3, end));
+    spelling = tn_str_from(spelling, end + 1);
+  }
+  tn_str_add(result, spelling);
+}
+
 /* Appends PCRE2's spelling of what `rest` starts with, and returns how long that was; 0 for a refusal. `depth` counts
  * the open brackets. */
 static size_t respell(tn_text *result, tn_str rest, int *depth) {
   for (const struct respelling *r = respellings; r < respellings + TN_COUNT(respellings); r++) {
     if (!tn_str_starts(rest, tn_str_of(r->source))) continue;
     const char *spelling = *depth ? r->inside : r->outside;
-    if (spelling) tn_str_add(result, tn_str_of(spelling));
+    if (spelling) add_spelling(result, tn_str_of(spelling));
     *depth += r->source[0] == '[';
     return spelling ? strlen(r->source) : 0;
   }
@@ -48,9 +75,16 @@ static size_t respell(tn_text *result, tn_str rest, int *depth) {
     tn_text_add(result, "\\x{%.4s}", rest.at + 2);
     return 6;
   }
-  if (has_braces && (rest.at[1] | 0x20) == 'p' && brace > 5 && rest.at[3] != '^') {
-    /* By itself, a script's name would also take in the characters that it shares with others. */
-    tn_text_add(result, "\\%c{sc:%.*s}", rest.at[1], (int)brace - 3, rest.at + 3);
+  if (has_braces && (rest.at[1] | 0x20) == 'p' && brace > 3) {
+    bool has_caret = rest.at[3] == '^', is_negated = (rest.at[1] == 'P') != has_caret;
+    tn_str name = tn_str_part(rest, 3 + has_caret, brace);
+    if (*depth && is_negated) { /* a class cannot take characters away, so this has PCRE2's own */
+      tn_text_add(result, "\\P{%s%.*s}", name.length > 2 ? "sc:" : "", TN_SHOWN(name));
+      return brace + 1;
+    }
+    if (!*depth) tn_str_add(result, tn_str_of(is_negated ? "[^" : "["));
+    add_property(result, name);
+    if (!*depth) tn_str_add(result, tn_str_of("]"));
     return brace + 1;
   }
   if (has_braces && strchr("pPx", rest.at[1]))

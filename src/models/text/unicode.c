@@ -1,6 +1,8 @@
 /* Stretches of UTF-8 text, and their characters. */
 #include "models/text/unicode.h"
 
+#include "models/text/unicode_tables.h"
+
 #include <stdlib.h>
 #include <utf8proc.h>
 
@@ -75,13 +77,19 @@ bool tn_is_white_space(int32_t code) {
   return code == 0x85 || (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
 }
 
+static int32_t lower_case(int32_t code) {
+  for (const tn_case_pair *pair = tn_recent_cases; pair->upper && pair->upper <= code; pair++)
+    if (pair->upper == code) return pair->lower;
+  return utf8proc_tolower(code);
+}
+
 void tn_add_lower_case(tn_text *result, tn_str text) {
   for (size_t at = 0; at < text.length; at = tn_utf8_next(text, at)) {
     int32_t code = tn_utf8_code(text, at);
     if (code < 0)
       tn_text_add_bytes(result, text.at + at, 1);
     else
-      tn_utf8_add(result, utf8proc_tolower(code));
+      tn_utf8_add(result, lower_case(code));
     if (code == 0x130) tn_utf8_add(result, 0x307); /* the only letter that becomes two: İ keeps its dot */
   }
 }
@@ -91,7 +99,21 @@ void tn_add_lower_case(tn_text *result, tn_str text) {
 typedef TN_LIST(int32_t) code_list;
 enum { CODE_BITS = 21, POSITION_BITS = 31, LONGEST_DECOMPOSITION = 18 };
 
-static int combining_class(int32_t code) { return utf8proc_get_property(code)->combining_class; }
+static int compare_to_range(const void *code, const void *range) {
+  int32_t wanted = *(const int32_t *)code;
+  return (wanted > ((const tn_code_range *)range)->last) - (wanted < ((const tn_code_range *)range)->first);
+}
+
+static bool is_left_alone(int32_t code) {
+  const tn_code_range *ranges = tn_not_normalized.ranges;
+  return code >= ranges->first &&
+         bsearch(&code, ranges, (size_t)tn_not_normalized.count, sizeof *ranges, compare_to_range);
+}
+
+static int combining_class(int32_t code) {
+  int class = utf8proc_get_property(code)->combining_class;
+  return class && !is_left_alone(code) ? class : 0;
+}
 
 static int compare_keys(const void *a, const void *b) {
   uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
@@ -113,8 +135,9 @@ static bool order_marks(int32_t *marks, int count) {
 static bool decompose(code_list *codes, tn_str text, bool is_compatible) {
   utf8proc_option_t options = UTF8PROC_DECOMPOSE | (is_compatible ? UTF8PROC_COMPAT : 0);
   for (size_t at = 0; at < text.length; at = tn_utf8_next(text, at)) {
-    int32_t parts[LONGEST_DECOMPOSITION];
-    utf8proc_ssize_t count = utf8proc_decompose_char(tn_utf8_code(text, at), parts, TN_COUNT(parts), options, NULL);
+    int32_t code = tn_utf8_code(text, at), parts[LONGEST_DECOMPOSITION] = {code};
+    utf8proc_ssize_t count =
+        is_left_alone(code) ? 1 : utf8proc_decompose_char(code, parts, TN_COUNT(parts), options, NULL);
     for (int i = 0; i < TN_MIN(count, TN_COUNT(parts)); i++)
       if (!TN_PUSH(codes, parts[i])) return false;
   }
@@ -130,7 +153,8 @@ void tn_add_normal_form(tn_text *result, tn_str text, bool is_compatible, bool i
   if (!decompose(&codes, text, is_compatible)) result->failed = true;
   for (int start = 0, end; start < codes.count; start = end) {
     /* utf8proc 2.8 would swallow the vowel U+11A7 after a syllable. It composes with nothing, so cut before it. */
-    for (end = start + 1; end < codes.count && codes.at[end] != 0x11a7;) end++;
+    for (end = start + 1; end < codes.count && codes.at[end] != 0x11a7; end++)
+      if (is_composed && (is_left_alone(codes.at[end - 1]) || is_left_alone(codes.at[end]))) break;
     utf8proc_ssize_t count = end - start;
     if (is_composed) count = utf8proc_normalize_utf32(codes.at + start, count, UTF8PROC_COMPOSE | UTF8PROC_STABLE);
     for (int i = 0; i < count; i++) tn_utf8_add(result, codes.at[start + i]);
