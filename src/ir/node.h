@@ -87,6 +87,7 @@ struct tn_node {
   uint64_t serial;    /* counts up as nodes are made; it orders nodes of equal structure */
   const char *origin; /* for profiles: where the user first made it, or NULL */
   bool symbolic;      /* a VARIABLE or SCALAR is among the nodes that it reaches */
+  int order_place;    /* see tensor/order.h */
   uint64_t buffers;   /* a filter of the BUFFERs that it reaches: the union of the bits that their makers gave them */
   uint32_t axes;      /* the numbers of the AXIS nodes that it reaches, as a mask */
   uint32_t main_axes; /* those that it reaches through no MOD, which only picks one of a few values in turn */

@@ -4,9 +4,13 @@
 #include "ir/index.h"
 
 static bool append(tn_order *order, tn_node *node) {
+  bool is_taken = node->order_place > 0;
   if (!TN_PUSH(&order->nodes, node)) return false;
+  if (is_taken && !tn_map_set(&order->positions, node, (void *)(intptr_t)order->nodes.count))
+    return order->nodes.count--, false;
+  if (!is_taken) node->order_place = order->nodes.count;
   tn_ref(node);
-  return tn_map_set(&order->positions, node, (void *)(intptr_t)order->nodes.count);
+  return true;
 }
 
 bool tn_order_add(tn_order *order, tn_node *root, tn_edge_function edge, void *context) {
@@ -30,13 +34,15 @@ bool tn_order_add(tn_order *order, tn_node *root, tn_edge_function edge, void *c
 void tn_order_clear(tn_order *order) {
   while (order->nodes.count > 0) {
     tn_node *node = order->nodes.at[--order->nodes.count];
-    tn_map_remove(&order->positions, node);
+    size_t n_mapped = order->positions.count;
+    if (n_mapped > 0) tn_map_remove(&order->positions, node);
+    if (order->positions.count == n_mapped) node->order_place = 0;
     tn_unref(node);
   }
 }
 
 void tn_order_free(tn_order *order) {
-  while (order->nodes.count > 0) tn_unref(order->nodes.at[--order->nodes.count]);
+  tn_order_clear(order);
   tn_free(order->nodes.at);
   tn_free(order->stack.at);
   tn_map_free(&order->positions);

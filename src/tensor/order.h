@@ -13,10 +13,12 @@ typedef struct tn_order_frame {
   int next_edge;
 } tn_order_frame;
 
-/* Starts as {0}. It holds a reference to each node. */
+/* Starts as {0}. It holds a reference to each node.
+ *
+ * A node is mostly in one order at a time. The first to take it notes its position, plus 1, in its `order_place`. */
 typedef struct tn_order {
   tn_nodes nodes; /* edges first */
-  tn_map positions;
+  tn_map positions; /* likewise, of the nodes that another order had taken */
   TN_LIST(tn_order_frame) stack;
 } tn_order;
 
@@ -24,7 +26,9 @@ typedef struct tn_order {
 bool tn_order_add(tn_order *order, tn_node *root, tn_edge_function edge, void *context);
 /* The position of `node`, or -1. */
 static inline int tn_order_find(const tn_order *order, const tn_node *node) {
-  return (int)(intptr_t)tn_map_get(&order->positions, node) - 1;
+  int place = node ? node->order_place : 0;
+  if (place > 0 && place <= order->nodes.count && order->nodes.at[place - 1] == node) return place - 1;
+  return order->positions.count ? (int)(intptr_t)tn_map_get(&order->positions, node) - 1 : -1;
 }
 /* Empties the order and keeps its memory. */
 void tn_order_clear(tn_order *order);

@@ -148,9 +148,10 @@ class Variant:
         for number, (guard, before) in enumerate(zip(self.guards, values)):
             if guard.use is None or guard.load <= Load.CONSTANT:
                 continue
-            now = _core.load_guarded(guard.load, values[guard.parent], guard.key)
+            if (now := _core.load_guarded(guard.load, values[guard.parent], guard.key)) is before:
+                continue
             by_value = guard.test is Test.VALUE or is_plain(before) or isinstance(before, types.MethodType)
-            if now is not before and not (by_value and _core.is_same_value(now, before)):
+            if not (by_value and _core.is_same_value(now, before)):
                 yield number, now
 
     def carried_state(self, values: list[Any]) -> list[str]:
@@ -160,10 +161,13 @@ class Variant:
 
     def find_writes(self, values: list[Any], results: list[Tensor]) -> Writes | None:
         """What a replay must assign, as the function just did, or None if it cannot. New tensors join `results`."""
+        changes = list(self.changes(values))
+        if not changes:
+            return []
         known = {id(value): number for number, value in enumerate(values) if self.guards[number].use is Use.READ}
         writes: dict[tuple[int, Any], tuple[int, Any]] = {}
         can_replay = True
-        for number, now in list(self.changes(values)):
+        for number, now in changes:
             guard = self.guards[number]
             if guard.load is Load.CALL or now is MISSING or self.stores.isdisjoint((guard.name, ANY_NAME)):
                 can_replay = False  # a container has grown, say, or another thread made the change
