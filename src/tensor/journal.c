@@ -66,33 +66,61 @@ bool tn_journal_note_read(tn_journal *journal, const char *op, tn_node *const *n
   return ok;
 }
 
+static tn_journal_grad *grad_entry(tn_journal *journal, tin_tensor *x) {
+  for (int i = 0; i < journal->grads.count; i++)
+    if (journal->grads.at[i].x == x) return &journal->grads.at[i];
+  if (!TN_PUSH(&journal->grads, (tn_journal_grad){x, x->grad})) return NULL;
+  tn_ref(x);
+  tn_ref(x->grad);
+  return &journal->grads.at[journal->grads.count - 1];
+}
+
 /* Trips agree if each starts by clearing the gradients of the weights, as a training step does. */
-static bool may_set_grad(const tn_journal *journal, const tin_tensor *x, const tin_tensor *gradient) {
+static bool may_set_grad(const tn_journal *journal, const tn_journal_grad *entry, tn_grad_access access,
+                         const tin_tensor *gradient) {
+  const tin_tensor *x = entry->x;
   if (journal->is_branch) return gradient == x->grad;
-  for (int i = 0; i < journal->cleared.count; i++)
-    if (journal->cleared.at[i] == x) return true;
-  if (gradient) return journal->cleared.count > 0 && x->requires_grad != 1 && !x->is_optimized;
+  if (entry->is_replaced) return true;
+  if (entry->is_read && journal->repeats) return false;
+  bool has_old = entry->before && !tn_is_lost(tn_version_of(entry->before->storage->node));
+  if (gradient)
+    return journal->clears_grads && x->requires_grad != 1 && !x->is_optimized && !(access == TN_GRAD_START && has_old);
   for (int i = 0; x->grad && i < journal->entries.count; i++)
     if (journal->entries.at[i].storage == x->grad->storage) return false;
   return true;
 }
 
-bool tn_journal_note_grad(tn_journal *journal, const tin_tensor *x, const tin_tensor *gradient) {
+bool tn_journal_note_grad(tn_journal *journal, tin_tensor *x, tn_grad_access access, const tin_tensor *gradient) {
   for (; journal && tn_journal_is_outside(journal, x->storage); journal = journal->outer) {
-    if (!may_set_grad(journal, x, gradient))
+    tn_journal_grad *entry = grad_entry(journal, x);
+    if (!entry) return false;
+    bool is_partial = entry->is_started && !entry->is_replaced && journal->repeats;
+    if (access == TN_GRAD_READ ? is_partial : !may_set_grad(journal, entry, access, gradient))
       return tn_fail(TIN_ERR_STATE,
                      "grad: in the body of a loop or branch, setting that of a tensor from outside would happen once; "
                      "use gradient, or in a loop start the body with zero_grad");
-    if (!gradient && !TN_PUSH(&journal->cleared, x)) return false;
+    if (journal->is_branch) continue;
+    entry->is_read |= access == TN_GRAD_READ && x->grad;
+    entry->is_replaced |= access == TN_GRAD_REPLACE;
+    entry->is_started |= access == TN_GRAD_START;
+    journal->clears_grads |= access == TN_GRAD_REPLACE && !gradient;
   }
   return true;
+}
+
+static bool rewind_grad(tn_journal_grad *entry) {
+  entry->after = tn_ref(entry->x->grad);
+  if (entry->is_replaced || entry->is_started) tn_store_grad(entry->x, entry->before);
+  bool ok = tn_to_pool(entry->x);
+  ok &= !entry->before || tn_to_pool(entry->before);
+  return (!entry->after || tn_to_pool(entry->after)) && ok;
 }
 
 bool tn_journal_end(tn_journal *journal, const char *op) {
   tn_current_journal = journal->outer;
   journal->failed |= journal->repeats && !check_reads(journal, op, 0);
   tn_free(journal->reads.at);
-  tn_free(journal->cleared.at);
+  for (int i = 0; i < journal->grads.count; i++) journal->failed |= !rewind_grad(&journal->grads.at[i]);
   for (int i = 0; i < journal->entries.count; i++) {
     tn_journal_entry *entry = &journal->entries.at[i];
     entry->after = tn_ref(entry->storage->node);

@@ -17,7 +17,7 @@ typedef struct tn_order_frame {
  *
  * A node is mostly in one order at a time. The first to take it notes its position, plus 1, in its `order_place`. */
 typedef struct tn_order {
-  tn_nodes nodes; /* edges first */
+  tn_nodes nodes;   /* edges first */
   tn_map positions; /* likewise, of the nodes that another order had taken */
   TN_LIST(tn_order_frame) stack;
 } tn_order;

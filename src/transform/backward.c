@@ -72,6 +72,15 @@ static bool can_hold(const tin_tensor *old, const tin_tensor *sum) {
          !(old->view && tn_view_repeats(old->view));
 }
 
+bool tn_change_grad(tin_tensor *x, tin_tensor *gradient, bool starts_sum) {
+  if (!tn_journal_note_grad(tn_current_journal, x, starts_sum ? TN_GRAD_START : TN_GRAD_REPLACE, gradient) ||
+      !tn_report_grad_access(x, true))
+    return false;
+  tn_store_grad(x, gradient);
+  x->grad_cleared |= !gradient;
+  return true;
+}
+
 static bool accumulate(tn_recipient to, bool outlasts_update) {
   if (!tn_report_grad_access(to.x, false)) return false;
   tin_tensor *old = to.x->grad;
@@ -84,7 +93,7 @@ static bool accumulate(tn_recipient to, bool outlasts_update) {
   tn_storage *storage = in_place ? old->storage : sum->storage;
   storage->is_gradient = true;
   storage->outlasts_update = outlasts_update || to.x->grad_cleared;
-  return in_place ? tin_assign(old, sum) != NULL : tin_set_grad(to.x, sum) == TIN_OK;
+  return in_place ? tin_assign(old, sum) != NULL : tn_change_grad(to.x, sum, true);
 }
 
 tin_status tin_backward(tin_tensor *y, tin_tensor *seed) {
@@ -106,6 +115,7 @@ tin_status tin_backward(tin_tensor *y, tin_tensor *seed) {
 
 static tin_tensor *grad(tin_tensor *x) {
   if (!tn_report_grad_access(x, false) || !x->grad) return NULL;
+  if (!tn_journal_note_grad(tn_current_journal, x, TN_GRAD_READ, NULL)) return NULL;
   tn_report_gradient_request(x);
   if (!tn_has_incomplete_grad(x)) return tn_tensor_same(x->grad);
   const tn_node *node = x->grad->storage->node;
@@ -133,10 +143,7 @@ tin_status tin_set_grad(tin_tensor *x, tin_tensor *gradient) {
     if (held == x)
       return tin_fail(TIN_ERR_VALUE, "set_grad: a tensor cannot be its own gradient; pass a detach() of it");
   tn_entry entry = tn_enter();
-  bool ok = tn_journal_note_grad(tn_current_journal, x, gradient) && tn_report_grad_access(x, true);
-  if (ok) tn_store_grad(x, gradient);
-  x->grad_cleared |= ok && !gradient;
-  return tn_leave_status(entry, ok ? TIN_OK : tn_failure("set_grad"));
+  return tn_leave_status(entry, tn_change_grad(x, gradient, false) ? TIN_OK : tn_failure("set_grad"));
 }
 
 tin_status tin_set_requires_grad(tin_tensor *x, bool requires_grad) {

@@ -7,11 +7,12 @@
 #include "tensor/journal.h"
 #include "tensor/write.h"
 #include "transform/control.h"
+#include "transform/gradient.h"
 
 typedef struct tracer {
   tn_loop_maker maker;
   tn_journal journal;
-  int first_state; /* the carries from here on are the tensors from outside that the body writes */
+  int first_state; /* the carries from here on are the tensors from outside that the body writes, then their `grad`s */
   bool is_branch;
   tn_entry entry;
   tin_scope scope;
@@ -25,6 +26,7 @@ static void begin(tracer *t, const char *op, tin_dim n_trips, tn_repetition repe
 static tin_tuple *finish(tracer *t, tin_tuple *results) {
   tn_loop_maker_free(&t->maker);
   tn_free(t->journal.entries.at);
+  tn_free(t->journal.grads.at);
   return tn_leave_with(t->entry, tin_scope_return(t->scope, results));
 }
 
@@ -49,6 +51,7 @@ static tin_tensor *as_argument(tn_node *inside) { return tn_tensor_new(inside); 
 
 static const tin_tuple *run_body(tracer *t, tin_function body, void *context, tin_tensor *const *arguments, int count) {
   tn_free(t->journal.entries.at);
+  tn_free(t->journal.grads.at);
   tn_journal_begin(&t->journal, t->maker.enclosure.start, t->maker.n_trips != 1);
   t->journal.is_branch = t->is_branch;
   const tin_tuple *results = tn_run_function(t->maker.name, body, context, arguments, count);
@@ -118,6 +121,36 @@ static bool take_results(tracer *t, const tin_tuple *results, int n_carries) {
   return true;
 }
 
+static tn_node *values_of(tin_tensor *gradient) {
+  bool has_values = gradient && !tn_is_lost(tn_version_of(gradient->storage->node));
+  return has_values ? tn_to_pool(tn_ref(tn_node_of(gradient))) : NULL;
+}
+
+static bool changes_grad(const tracer *t, const tn_journal_grad *grad) {
+  return (grad->is_replaced || grad->is_started) && t->maker.n_trips != 0;
+}
+
+static bool may_skip(const tn_loop_maker *maker) {
+  return maker->repetition.is_tested || tn_dim_lo(maker->n_trips) < 1;
+}
+
+/* Where the run decides whether there is a trip, zeros stand for no `grad`. */
+static bool carries_grad(const tracer *t, const tn_journal_grad *grad) {
+  if (!changes_grad(t, grad)) return false;
+  if (grad->after) return values_of(grad->after);
+  return values_of(grad->before) && may_skip(&t->maker);
+}
+
+static bool add_grad(tn_loop_maker *maker, const tn_journal_grad *grad) {
+  tn_node *before = values_of(grad->before), *after = values_of(grad->after), *like = after ? after : before;
+  tn_node *zeros = like ? tn_to_pool(tn_ref(tn_placed(tn_filled_like(like, 0), like->placement))) : NULL;
+  if (!zeros) return false;
+  bool fits = before && may_skip(maker) && tn_has_shape(before, like->shape, like->rank);
+  tn_node *inside = tn_add_carry(maker, fits ? tn_cast(before, like->dtype) : zeros, NULL);
+  tn_node *next = !after ? zeros : grad->is_replaced ? after : tn_binary(TIN_OP_ADD, inside, after);
+  return inside && (maker->carries.at[maker->carries.count - 1].next = tn_to_pool(tn_ref(next)));
+}
+
 static tn_node *make_call(tracer *t) {
   t->first_state = t->maker.carries.count;
   for (int i = 0; i < t->journal.entries.count; i++) {
@@ -125,6 +158,8 @@ static tn_node *make_call(tracer *t) {
     if (!tn_add_carry(&t->maker, state->before, state->before)) return NULL;
     t->maker.carries.at[t->first_state + i].next = state->after;
   }
+  for (int i = 0; i < t->journal.grads.count; i++)
+    if (carries_grad(t, &t->journal.grads.at[i]) && !add_grad(&t->maker, &t->journal.grads.at[i])) return NULL;
   return tn_loop_call(&t->maker);
 }
 
@@ -144,12 +179,28 @@ static tn_node *last_state(tn_node *call, int carry) {
   return tn_loop_output(tn_call_node(tn_callee_of(call), call->src[0], arguments), carry);
 }
 
+static bool set_grads(const tracer *t, tn_node *call) {
+  for (int i = 0, carry = t->first_state + t->journal.entries.count; i < t->journal.grads.count; i++) {
+    const tn_journal_grad *grad = &t->journal.grads.at[i];
+    tin_tensor *last = grad->after;
+    if (carries_grad(t, grad)) {
+      const tn_storage *like = (grad->after ? grad->after : grad->before)->storage;
+      tn_node *values = last_state(call, carry++);
+      if (!values || !(last = tn_gradient_tensor(values, values))) return false;
+      last->storage->is_gradient = like->is_gradient;
+      last->storage->outlasts_update = like->outlasts_update;
+    }
+    if (changes_grad(t, grad) && !tn_change_grad(grad->x, last, !grad->is_replaced)) return false;
+  }
+  return true;
+}
+
 static bool write_state(const tracer *t, tn_node *call) {
   for (int i = 0; i < t->journal.entries.count; i++) {
     tn_storage *storage = t->journal.entries.at[i].storage;
     if (!tn_write(storage, storage->node, last_state(call, t->first_state + i))) return false;
   }
-  return true;
+  return set_grads(t, call);
 }
 
 /* Tensors for the last `n_carries` of the user's, and then for what it collects. They are computed together. */

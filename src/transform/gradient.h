@@ -22,6 +22,8 @@ bool tn_differentiate_all(tn_node *output, tn_node *seed, tn_recipients *found);
 
 /* backward.c: a tensor for the gradient of `target`, which is zeros for NULL. */
 tin_tensor *tn_gradient_tensor(const tn_node *target, tn_node *gradient);
+/* tin_set_grad. With `starts_sum` it is the first term of what backward adds up. */
+bool tn_change_grad(tin_tensor *x, tin_tensor *gradient, bool starts_sum);
 
 /* gradient_rules.c: the gradient for operand `i` of `node`, whose own is `g`. `y` has the values of `node`; it may be a
  * version that holds them already. Gives TN_NO_FLOW for an operand that has none. */

@@ -532,3 +532,97 @@ def test_a_training_step_as_a_body():
 def test_a_length_outside_the_steps_is_refused(length):
     with pytest.raises(ValueError, match="a length must be between"):
         nn.GRU(2, 1)(draw(3, 1, 2), lengths=Tensor([length]))[0].tolist()
+
+
+LOOPS = {
+    "scan": lambda step, n: scan(lambda _, x: (step(x), None), None, Tensor.arange(n) + 1.0),
+    "symbolic": lambda step, n: scan(lambda x, _: (step(x) or x + 1, None), 1.0, length=Variable("n", 0, 5).bind(n)),
+    "while": lambda step, n: while_loop(lambda x: x <= Tensor([n]), lambda x: step(x) or x + 1, 1.0),
+    "nested": lambda step, n: scan(lambda *_: (None, LOOPS["scan"](step, n)[0]), None, length=1),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("trips", [0, 3])
+@pytest.mark.parametrize(("has_grad", "ends_cleared"), [(False, False), (True, False), (True, True)])
+def test_a_loop_leaves_the_grad_that_its_trips_would(loop, trips, has_grad, ends_cleared):
+    def train(loop):
+        w, offset = Tensor([1.0, 2.0], requires_grad=True), Tensor([0.5, -1.0])
+        optimizer = nn.optim.SGD([w], lr=0.01)
+        if has_grad:
+            (w * 7).sum().backward()
+
+        def step(x):
+            optimizer.zero_grad()
+            (w * x + offset).square().sum().backward()
+            optimizer.step()
+            if ends_cleared:
+                optimizer.zero_grad()
+
+        with Context(TRAINING=1):
+            loop(step, trips)
+        return w, Tensor.zeros(2) if w.grad is None else w.grad
+
+    close(train(LOOPS[loop]), train(lambda step, n: [step(x + 1.0) for x in range(n)]))
+
+
+def test_a_grad_that_no_trip_clears_adds_up():
+    w, other, xs = Tensor([1.0, 2.0]), Tensor([3.0, 4.0]), Tensor([1.0, 10.0, 100.0])
+
+    def step(_, x):
+        w.grad = None
+        (w * other * x).sum().backward()
+        return None, None
+
+    scan(step, None, xs[:0])
+    assert w.grad is None and other.grad is None
+    scan(step, None, xs)
+    assert (w.grad.tolist(), other.grad.tolist()) == ([300, 400], [111, 222])
+
+
+def test_a_body_cannot_use_a_grad_before_it_clears_it():
+    w = Tensor([1.0, 2.0], requires_grad=True)
+    (w * 7).sum().backward()
+
+    def step(total, x):
+        total, w.grad = total + w.grad.sum(), None
+        (w * x).sum().backward()
+        return total, None
+
+    with pytest.raises(RuntimeError, match="start the body with zero_grad"):
+        scan(step, 0.0, Tensor([1.0, 2.0]))
+    assert w.grad.tolist() == [7, 7]
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("is_tested", [False, True])
+def test_loops_of_training_steps_between_plain_ones(jit, is_tested):
+    first, second, xs = draw(4, 5), draw(5, 1), draw(3, 6, 4)
+
+    def train(is_unrolled):
+        weights = [Tensor(each.numpy()) for each in (first, second)]
+        optimizer = nn.optim.Adam(weights, lr=0.01)
+
+        def step(x):
+            optimizer.zero_grad()
+            ((x @ weights[0]).tanh() @ weights[1]).square().mean().backward()
+            optimizer.step()
+
+        def epoch(xs):
+            if is_unrolled:
+                [step(x) for x in xs]
+            elif is_tested:
+                while_loop(lambda i: i < 3, lambda i: step(xs[i]) or i + 1, 0)
+            else:
+                scan(lambda _, x: (step(x), None), None, xs)
+            return weights[0].grad.sum()
+
+        run, totals = TinyJit(epoch) if jit and not is_unrolled else epoch, []
+        with Context(TRAINING=1):
+            for i in range(6):
+                totals.append(run((xs + i).realize()).realize())
+                if i == 3:
+                    step(xs[0])
+        return *totals, *weights, *(w.grad for w in weights)
+
+    close(train(False), train(True), 1e-4)
