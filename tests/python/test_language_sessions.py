@@ -1,5 +1,6 @@
 """Sessions of a language model, alone and in batches, and sampling."""
 
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -187,3 +188,31 @@ def test_seeds_and_bad_settings():
     for name, value in {"temperature": -1, "top_k": -1, "top_p": 0, "min_p": 2, "repetition_penalty": 0}.items():
         with pytest.raises(ValueError, match=name[:5]):
             llm.Sampler(**{name: value})
+
+
+def test_a_model_keeps_the_weights_that_it_was_given(theirs):
+    tensors = {name: Tensor(x.numpy()) for name, x in theirs.state_dict().items()}
+    model, tokens = llm.Model.from_tensors(theirs.config.to_dict(), tensors), some_tokens(70)
+    model.session().feed(tokens)
+    Tensor.realize(*(x.assign(x * 3) for x in tensors.values()))
+    check(model.session().feed(tokens), theirs, tokens)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_children_draw_other_tokens_unless_there_is_a_seed():
+    def draws_in_a_child(sampler):
+        reader, writer = os.pipe()
+        if not (child := os.fork()):
+            try:
+                os.write(writer, bytes(sampler(scores) for _ in range(8)))
+            finally:
+                os._exit(0)
+        os.close(writer)
+        os.waitpid(child, 0)
+        with open(reader, "rb") as pipe:
+            return pipe.read()
+
+    scores = Tensor([0.0] * 256, device="CPU").realize()
+    for seed, kinds in ((None, 2), (7, 1)):
+        sampler = llm.Sampler(temperature=1, seed=seed)
+        assert len({draws_in_a_child(sampler), draws_in_a_child(sampler)} - {b""}) == kinds

@@ -29,7 +29,7 @@ typedef struct tin_llm_sampler tin_llm_sampler;
  *  @python _core.llm_load(path, dtype=None, device=None) waits */
 TIN_API tin_llm *tin_llm_load(const char *path, tin_dtype dtype, const char *device);
 /** A model from the text of a config.json and tensors with Hugging Face's names. `types` has an entry for each: ""
- *  for plain values, or the GGUF type of uint8 blocks, such as "Q4_K".
+ *  for plain values, or the GGUF type of uint8 blocks, such as "Q4_K". It keeps copies of them.
  *  @python _core.llm_from_tensors(config, names, tensors, types, dtype=None, device=None) waits */
 TIN_API tin_llm *tin_llm_from_tensors(const char *config, const char *const *names, int n_names,
                                       tin_tensor *const *tensors, int n_tensors, const char *const *types, int n_types,
@@ -86,7 +86,8 @@ TIN_API tin_tensor *tin_llm_feed_batch(tin_llm_session *const *sessions, int n_s
  *  divided by `repetition_penalty`, or multiplied if negative. A `temperature` of 0 then takes the highest; any other
  *  divides the scores. It keeps the `top_k` likeliest tokens (0 for all), then the likeliest that together reach
  *  `top_p`, then those at least `min_p` times as likely as the first, and draws one. The same `seed` gives the same
- *  draws; TIN_NONE takes one from the system. Fails with TIN_ERR_VALUE for a setting out of its range.
+ *  draws; TIN_NONE takes one from the system, and another in a forked child. Fails with TIN_ERR_VALUE for a setting out
+ * of its range.
  *  @python _core.llm_sampler_new(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0, seed=None) */
 TIN_API tin_llm_sampler *tin_llm_sampler_new(double temperature, int64_t top_k, double top_p, double min_p,
                                              double repetition_penalty, int64_t seed);

@@ -154,7 +154,8 @@ tin_llm *tin_llm_from_tensors(const char *config, const char *const *names, int 
   tin_scope scope = tin_scope_begin();
   tin_llm *model = new_model(dtype, device);
   tn_named_tensor *named = model ? TN_NEW(tn_named_tensor, n_tensors) : NULL;
-  for (int i = 0; named && i < n_tensors; i++) named[i] = (tn_named_tensor){names[i], types[i], tin_detach(tensors[i])};
+  for (int i = 0; named && i < n_tensors; i++)
+    named[i] = (tn_named_tensor){names[i], types[i], tin_clone(tin_detach(tensors[i]), NULL)};
   bool loaded = named && load_tensors(model, config, named, n_tensors) == TIN_OK;
   tn_free(named);
   return tin_scope_return(scope, loaded ? model : NULL);

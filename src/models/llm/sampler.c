@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
+#include <unistd.h>
 
 #include "base/base.h"
 #include "tinsmith.h"
@@ -15,6 +16,7 @@ struct tin_llm_sampler {
   double temperature, top_p, min_p, repetition_penalty;
   int64_t top_k;
   uint64_t state;
+  pid_t drawer; /* the process that the system gave a seed, or 0 if the caller gave one */
 };
 
 typedef struct candidate {
@@ -34,15 +36,21 @@ tin_llm_sampler *tin_llm_sampler_new(double temperature, int64_t top_k, double t
   if (!(min_p >= 0 && min_p <= 1)) return tn_fail(TIN_ERR_VALUE, "min_p is %g, and must be from 0 to 1", min_p);
   if (!(repetition_penalty > 0 && repetition_penalty < INFINITY))
     return tn_fail(TIN_ERR_VALUE, "the repetition penalty is %g, and must be above 0", repetition_penalty);
-  if (seed == TIN_NONE && getentropy(&seed, sizeof seed) != 0) return tn_fail(TIN_ERR_IO, "the system gave no seed");
+  pid_t drawer = seed == TIN_NONE ? getpid() : 0;
+  if (drawer && getentropy(&seed, sizeof seed) != 0) return tn_fail(TIN_ERR_IO, "the system gave no seed");
   tin_llm_sampler *sampler = tin_object_new(sizeof *sampler, destroy_sampler);
   if (sampler)
-    *sampler = (tin_llm_sampler){sampler->object, temperature, top_p, min_p, repetition_penalty, top_k, (uint64_t)seed};
+    *sampler = (tin_llm_sampler){sampler->object,    temperature, top_p,          min_p,
+                                 repetition_penalty, top_k,       (uint64_t)seed, drawer};
   return sampler;
 }
 
 /* From 0 up to 1, by SplitMix64. */
 static double next_uniform(tin_llm_sampler *sampler) {
+  if (sampler->drawer && sampler->drawer != getpid()) { /* a forked child is not to repeat its siblings' draws */
+    sampler->drawer = getpid();
+    sampler->state = (sampler->state ^ (uint64_t)sampler->drawer) * 0xbf58476d1ce4e5b9;
+  }
   uint64_t bits = sampler->state += 0x9e3779b97f4a7c15;
   bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
   bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
