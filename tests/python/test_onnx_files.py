@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tinsmith import Tensor
 from tinsmith.nn.onnx import OnnxRunner
 from tinsmith.nn.optim import SGD
+from tinsmith.nn.state import get_parameters, load_state_dict
 
 onnx = pytest.importorskip("onnx")
 from onnx import helper, numpy_helper  # noqa: E402
@@ -197,3 +198,22 @@ def test_an_integer_input_that_does_not_fit_is_refused(given):
         assert runner({"x": np.array([-7])})["y"].tolist() == [-7]
     with pytest.raises(ValueError, match="does not fit in int32"):
         runner({"x": given})["y"].tolist()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda runner, w: load_state_dict({"net": runner}, {"net.weights.w": w}),
+        lambda runner, w: get_parameters(runner)[0].assign(w),
+        lambda runner, w: runner.weights.__setitem__("w", w),
+        lambda runner, w: runner.weights.update(w=w),
+        lambda runner, w: setattr(runner, "weights", {"w": w}),
+    ],
+)
+def test_every_way_to_set_a_weight_reaches_the_model(change):
+    text = "g (float[2] x) => (float[2] y) <float[2] w = {1, 1}> { y = Mul(x, w) }"
+    runner, inputs = OnnxRunner(model(text).SerializeToString()), {"x": [1.0, 2.0]}
+    for _ in range(3):
+        runner(inputs)
+    change(runner, Tensor([3.0, 4.0]))
+    assert runner(inputs)["y"].tolist() == runner.run(inputs)["y"].tolist() == [3, 8]

@@ -38,6 +38,8 @@ def _children(obj: Any) -> Iterable[tuple[Any, Any]]:
         return enumerate(obj)
     if isinstance(obj, dict):
         return [*obj.items(), *getattr(obj, "__dict__", {}).items()]
+    if hasattr(type(obj), "_state_children"):
+        return obj._state_children()
     return () if isinstance(obj, type | types.ModuleType) else getattr(obj, "__dict__", {}).items()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +11,7 @@ from ... import _core
 from ...context import NO_GRAD
 from ...dtype import DType, dtypes
 from ...tensor import Tensor
+from ..state import load_state_dict
 
 if TYPE_CHECKING:
     import onnx
@@ -51,6 +51,24 @@ def load(source: str | os.PathLike[str] | bytes) -> Any:
     return _core.onnx_parse(expanded, len(expanded), folder)
 
 
+class Weights(dict[str, Tensor]):
+    """A model's own tensors. Setting an entry gives that tensor the values."""
+
+    def __setitem__(self, name: str, values: Tensor) -> None:
+        self.update({name: values})
+
+    def update(self, *args: Any, **kwargs: Tensor) -> None:
+        given = {name: values for name, values in dict(*args, **kwargs).items() if values is not self[name]}
+        load_state_dict(self, given, strict=False)
+
+    def __ior__(self, other: Any) -> Weights:  # type: ignore[override, misc]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class OnnxRunner:
     """A model that is called with a dictionary of inputs and gives a dictionary of tensors.
 
@@ -65,6 +83,7 @@ class OnnxRunner:
             model_path = model_path.SerializeToString()
         self.model = load(model_path)
         self.device: str | None = None
+        self._weights: Weights | None = None
         inputs = [self.port(i, False) for i in range(_core.onnx_input_count(self.model))]
         self.graph_inputs = {port.name: port for port in inputs}
         self.graph_outputs = tuple(self.port(i, True).name for i in range(_core.onnx_output_count(self.model)))
@@ -72,11 +91,21 @@ class OnnxRunner:
     def port(self, position: int, is_output: bool) -> Port:
         return Port(*_core.onnx_port(self.model, position, is_output))
 
-    @functools.cached_property
+    @property
     def weights(self) -> dict[str, Tensor]:
         """The model's own tensors, to train or to assign to. Once they have been asked for, every call is lazy."""
-        names = [_core.onnx_weight_name(self.model, i) for i in range(_core.onnx_weight_count(self.model))]
-        return {name: _core.onnx_weight(self.model, name) for name in names}
+        if self._weights is None:
+            names = [_core.onnx_weight_name(self.model, i) for i in range(_core.onnx_weight_count(self.model))]
+            self._weights = Weights({name: _core.onnx_weight(self.model, name) for name in names})
+        return self._weights
+
+    @weights.setter
+    def weights(self, values: Mapping[str, Tensor]) -> None:
+        self.weights.update(values)
+
+    def _state_children(self) -> list[tuple[str, Any]]:
+        """What `get_state_dict` finds here: the weights, and any attributes that the program has added."""
+        return [("weights", self.weights), *(item for item in vars(self).items() if item[0] != "_weights")]
 
     def metadata(self, key: str) -> str | None:
         return _core.onnx_metadata(self.model, key)
@@ -99,7 +128,7 @@ class OnnxRunner:
         if debug:
             raise NotImplementedError("ONNX: debug= is not supported; Context(DEBUG=2) prints each kernel")
         tensors = [x for x in inputs.values() if isinstance(x, Tensor)]
-        has_targets = "weights" in vars(self) or any(x.is_floating_point() for x in tensors)
+        has_targets = self._weights is not None or any(x.is_floating_point() for x in tensors)
         is_symbolic = not all(isinstance(size, int) for x in tensors for size in x.shape)
         is_lazy = is_symbolic or (has_targets and not NO_GRAD)
         return self.through(_core.onnx_apply if is_lazy else _core.onnx_run, inputs)
