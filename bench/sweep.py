@@ -32,6 +32,7 @@ from zoo_models import MODELS
 Call = Callable[[], Any]
 LEAST_SECONDS = {"cpu": 200e-6, "cuda": 20e-6}  # quicker cases stay out of the summary
 SETTLING_SECONDS = 0.02  # for the other library's idle threads to stop spinning
+MOST_CACHED = 1 << 30  # bytes of a GPU that one shard leaves idle
 LOCK = Path(tempfile.gettempdir()) / "tinsmith-sweep.lock"  # shards compile side by side, and time one by one
 
 
@@ -57,6 +58,8 @@ def difference(theirs: Any, ours: list[torch.Tensor]) -> float:
 
 
 def cpu_timer(call: Call) -> Callable[[], float]:
+    sleep(SETTLING_SECONDS)
+
     def once() -> float:
         start = perf_counter()
         call()
@@ -68,9 +71,12 @@ def cpu_timer(call: Call) -> Callable[[], float]:
 def gpu_timer(call: Call, count: int = 4) -> Callable[[], float]:
     """Calls are captured in a CUDA graph, so that the host's time does not count."""
     graph, (start, end) = torch.cuda.CUDAGraph(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    with torch.cuda.graph(graph):
+    graph.capture_begin()  # torch.cuda.graph would empty the allocator's cache for each case
+    try:
         for _ in range(count):
             call()
+    finally:
+        graph.capture_end()
 
     def once() -> float:
         graph.replay()
@@ -84,7 +90,6 @@ def gpu_timer(call: Call, count: int = 4) -> Callable[[], float]:
 
 
 def least_seconds(timer: Callable[[], float], budget: float) -> float:
-    sleep(SETTLING_SECONDS)
     timings = [timer(), timer()]
     while sum(timings) < budget and len(timings) < 100:
         timings.append(timer())
@@ -101,13 +106,14 @@ def device_to_ourselves() -> Iterator[None]:
 def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
     fallback_counts.clear()
     calls = both_ways(case)
-    calls[1]()
+    for call in calls:  # either may compile
+        call()
     if fallback_counts:
         return {"error": f"PyTorch ran {', '.join(fallback_counts)}"}
     with device_to_ourselves():
         if not (gap := difference(*(call() for call in calls))) < 0.03:
             return {"error": f"the answer differs by {gap:.1e}"}
-        timers = list(map(gpu_timer if options.device == "cuda" else cpu_timer, calls))
+        timers = map(gpu_timer if options.device == "cuda" else cpu_timer, calls)
         return {way: least_seconds(timer, options.seconds) for way, timer in zip(("torch", "tinsmith"), timers)}
 
 
@@ -170,6 +176,8 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     torch.set_num_threads(options.threads)
+    if options.device == "cuda" and not options.summarize:
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
     results: dict[str, dict[str, Any]] = {}
     for path in options.summarize or ():
         results |= json.loads(path.read_text())
@@ -185,6 +193,8 @@ def main() -> None:
                 f"{theirs / ours:6.2f}x {theirs * 1e3:8.3f} {ours * 1e3:8.3f} ms  {case.label}", result.get("error", "")
             )
             sys.stdout.flush()
+            if options.device == "cuda" and torch.cuda.memory_reserved() > torch.cuda.memory_allocated() + MOST_CACHED:
+                torch.cuda.empty_cache()
             if options.json:
                 options.json.write_text(json.dumps(results))
     summarize(results, LEAST_SECONDS[options.device])
