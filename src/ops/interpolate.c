@@ -1,12 +1,18 @@
 /* Resizing, one axis at a time. Each result mixes the elements around its place on the input's axis, its taps. */
 #include "ops/ops.h"
 
-/* The elements of `axis` at the vector `positions`, each of which is first moved inside the axis. */
-static tin_tensor *sample(tin_tensor *x, int axis, tin_tensor *positions) {
+/* The elements of `axis` at the vector `positions`, and 0 for those outside it. */
+static tin_tensor *take(tin_tensor *x, int axis, tin_tensor *positions) {
   if (!x || !positions) return NULL;
   tn_dims along = {1, {tin_size(positions, 0)}}, shape = tn_dims_of(x);
   tn_dims_repeat(&along, 1, tin_rank(x) - 1 - axis);
   shape.at[axis] = along.at[0];
+  return tn_gather(x, axis, tin_expand(tin_reshape(positions, TN_DIMS(along)), TN_DIMS(shape)));
+}
+
+/* Likewise, but each position is first moved inside the axis. */
+static tin_tensor *sample(tin_tensor *x, int axis, tin_tensor *positions) {
+  if (!x || !positions) return NULL;
   tin_tensor *inside = tin_minimum(tin_relu(positions), tin_from_dim(tin_dim_sub(tin_size(x, axis), 1)));
   if (tin_dim_lo(tin_size(x, axis)) < 1) { /* an axis that turns out empty gives zeros */
     tn_dims widths = {0};
@@ -15,7 +21,83 @@ static tin_tensor *sample(tin_tensor *x, int axis, tin_tensor *positions) {
     x = tin_pad(x, TN_DIMS(widths), false, TIN_PAD_CONSTANT, tin_int(0));
     inside = tin_relu(inside);
   }
-  return tn_gather(x, axis, tin_expand(tin_reshape(inside, TN_DIMS(along)), TN_DIMS(shape)));
+  return take(x, axis, inside);
+}
+
+/* `taps` and `weights` are (results, taps). Without weights there is one tap. */
+static tin_tensor *sum_taps(tin_tensor *x, int axis, tin_tensor *taps, tin_tensor *weights) {
+  if (!taps) return NULL;
+  tin_tensor *samples = sample(x, axis, tin_flatten(taps, 0, 1));
+  if (!samples || !weights) return samples;
+  tn_dims shape = tn_dims_of(taps);
+  samples = tin_unflatten(samples, axis, TN_DIMS(shape));
+  tn_dims_repeat(&shape, 1, tin_rank(x) - 1 - axis);
+  return tin_sum(tin_mul(samples, tin_reshape(weights, TN_DIMS(shape))), TIN_INTS(axis + 1), TIN_DROP_DIMS);
+}
+
+/* Where results lie evenly, those that read element j are among the `count` from ceil(start + j * pace) on. */
+typedef struct readers {
+  int64_t count; /* 0 if that is not known */
+  double start, pace;
+} readers;
+
+/* Result i lies at origin + i * step, and reads the `span` elements that end `ahead` after its place. The last element
+ * also has the results that lie past the end. The slack covers the rounding of places in float32. */
+static readers find_readers(tin_dim length, tin_dim size, double origin, double step, int ahead, int span) {
+  if (tin_dim_is_symbolic(length) || tin_dim_is_symbolic(size)) return (readers){0};
+  if (step == 0) return (readers){size};
+  double overshoot = fmax(origin + (double)(size - 1) * step - (double)(length - 1 - ahead + span), 0);
+  double slack = 0x1p-20 * ((double)size + (double)(length + span) / step);
+  double count = ceil((span + overshoot) / step + 2 * slack);
+  if (count >= (double)size) return (readers){size};
+  return (readers){(int64_t)count, -(ahead + origin) / step - slack, 1 / step};
+}
+
+enum { AXIS, COUNT, START, PACE, N_ATTRIBUTES };
+
+static void resize_body(tn_named_operands *call) {
+  tin_tensor *weights = call->n_inputs > 2 ? call->inputs[2] : NULL;
+  call->outputs[0] = sum_taps(call->inputs[0], (int)call->attributes[AXIS].i, call->inputs[1], weights);
+}
+
+/* Each element gathers from its readers, which needs no scatter. */
+static void resize_gradient(const tn_named_operands *call, tin_tensor *const *output_gradients, const bool *wanted,
+                            tin_tensor **input_gradients) {
+  if (!wanted[0]) return;
+  const tin_scalar *given = call->attributes;
+  int axis = (int)given[AXIS].i;
+  tin_tensor *x = call->inputs[0], *taps = call->inputs[1];
+  tin_dim length = tin_size(x, axis), size = tin_size(taps, 0);
+  tin_tensor *first = tn_plus(tn_times(tin_cast(tn_positions(length, 1), TIN_FLOAT32), given[PACE].f), given[START].f);
+  first = tin_minimum(tin_relu(tin_ceil(first)), tin_float(2 * (double)size));
+  tin_tensor *candidates = tin_add(tin_cast(first, tn_position_dtype(4 * size)), tn_positions(given[COUNT].i, 0));
+  tin_tensor *flat = tin_flatten(candidates, 0, 1);
+
+  tn_dims shape = {2, {length, given[COUNT].i}};
+  taps = tin_minimum(tin_relu(tin_unflatten(sample(taps, 0, flat), 0, TN_DIMS(shape))), tin_int(length - 1));
+  tin_tensor *hits = tin_eq(taps, tn_positions(length, 2)); /* (elements, candidates, taps) */
+  tin_tensor *reads = tin_bitwise_and(tin_any(hits, TIN_INTS(2), TIN_DROP_DIMS), tin_lt(candidates, tin_int(size)));
+  tin_tensor *sources = tin_flatten(tin_where(reads, candidates, tin_int(-1)), 0, 1);
+  tin_tensor *terms = tin_unflatten(take(output_gradients[0], axis, sources), axis, TN_DIMS(shape));
+  tn_dims along = shape;
+  tn_dims_repeat(&along, 1, tin_rank(x) - 1 - axis);
+  if (call->n_inputs > 2) {
+    tin_tensor *weights = tin_unflatten(sample(call->inputs[2], 0, flat), 0, TN_DIMS(shape));
+    weights = tin_sum(tin_where(hits, weights, tin_int(0)), TIN_INTS(2), TIN_DROP_DIMS);
+    /* The mask changes no value, but a bare sum of products would stay a loop on a GPU, however short. */
+    terms = tin_where(tin_ge(tin_reshape(sources, TN_DIMS(along)), tin_int(0)),
+                      tin_mul(terms, tin_reshape(weights, TN_DIMS(along))), tin_int(0));
+  }
+  input_gradients[0] = tin_sum(terms, TIN_INTS(axis + 1), TIN_DROP_DIMS);
+}
+
+static tin_tensor *resize_by_taps(tin_tensor *x, int axis, tin_tensor *taps, tin_tensor *weights, readers r) {
+  static const tn_named_op op = {"resize", resize_body, resize_gradient};
+  if (r.count == 0 || !tin_dtype_is_float(tin_dtype_of(x))) return sum_taps(x, axis, taps, weights);
+  tin_scalar attributes[N_ATTRIBUTES] = {[AXIS].i = axis, [COUNT].i = r.count, [START].f = r.start, [PACE].f = r.pace};
+  tin_tensor *inputs[] = {x, taps, weights}, *resized;
+  tn_named_call(&op, attributes, N_ATTRIBUTES, inputs, weights ? 3 : 2, &resized, 1);
+  return resized;
 }
 
 typedef struct filter {
@@ -23,6 +105,7 @@ typedef struct filter {
   double cubic_slope; /* at a distance of 1 */
   double width;       /* 1, or more to blur away what a smaller result cannot hold */
   bool inside_only;   /* taps past the ends are left out, and do not repeat the end */
+  readers readers;
 } filter;
 
 /* `side` is -1 for a tap at or before the place and 1 for one after it, so that a place on a tap has a gradient. */
@@ -46,11 +129,7 @@ static tin_tensor *mix(tin_tensor *x, int axis, tin_tensor *whole, tin_tensor *f
   tin_tensor *weights = tap_weight(f, offsets, tin_unsqueeze(fraction, 1));
   if (f.inside_only) weights = tin_mul(weights, tn_is_within(taps, tin_from_dim(tin_size(x, axis))));
   if (f.inside_only || f.width != 1) weights = tin_div(weights, tin_sum(weights, TIN_INTS(1), TIN_KEEP_DIMS));
-
-  tn_dims shape = {2, {tin_size(whole, 0), 2 * reach}};
-  tin_tensor *samples = tin_unflatten(sample(x, axis, tin_flatten(taps, 0, 1)), axis, TN_DIMS(shape));
-  tn_dims_repeat(&shape, 1, tin_rank(x) - 1 - axis);
-  return tin_sum(tin_mul(samples, tin_reshape(weights, TN_DIMS(shape))), TIN_INTS(axis + 1), TIN_DROP_DIMS);
+  return weights ? resize_by_taps(x, axis, taps, weights, f.readers) : NULL;
 }
 
 static tin_tensor *mix_at(tin_tensor *x, int axis, tin_tensor *places, filter f) {
@@ -100,9 +179,11 @@ static tin_tensor *resize_nearest(tin_tensor *x, int axis, resizing r) {
   tin_tensor *step =
       r.scale > 0 ? scaled_step(length, r, TIN_FLOAT32)
                   : tin_div(tin_cast(tin_from_dim(length), TIN_FLOAT32), tin_cast(tin_from_dim(r.size), TIN_FLOAT32));
-  tin_tensor *i =
-      tn_plus(tin_cast(tn_positions(r.size, 0), TIN_FLOAT32), r.mode == TIN_RESAMPLE_NEAREST_EXACT ? 0.5 : 0);
-  return sample(x, axis, tin_cast(tin_mul(i, step), tn_position_dtype(length)));
+  double center = r.mode == TIN_RESAMPLE_NEAREST_EXACT ? 0.5 : 0;
+  tin_tensor *i = tn_plus(tin_cast(tn_positions(r.size, 0), TIN_FLOAT32), center);
+  tin_tensor *taps = tin_unsqueeze(tin_cast(tin_mul(i, step), tn_position_dtype(length)), 1);
+  double distance = r.scale > 0 ? 1 / r.scale : (double)length / (double)r.size;
+  return resize_by_taps(x, axis, taps, NULL, find_readers(length, r.size, center * distance, distance, 0, 1));
 }
 
 static tin_tensor *resize_smoothly(tin_tensor *x, int axis, resizing r) {
@@ -113,8 +194,10 @@ static tin_tensor *resize_smoothly(tin_tensor *x, int axis, resizing r) {
   bool is_scaled = r.scale > 0 && !r.align_corners, is_centered = !r.align_corners || r.antialias;
   if (r.antialias && !is_scaled && (tin_dim_is_symbolic(rise) || tin_dim_is_symbolic(run)))
     return tn_fail(TIN_ERR_VALUE, "interpolate: to antialias a symbolic size, give a scale and do not align corners");
-  double width = !r.antialias ? 1 : fmax(is_scaled ? 1 / r.scale : (double)rise / (double)run, 1);
-  filter f = {r.mode == TIN_RESAMPLE_CUBIC, r.antialias ? -0.5 : -0.75, width, r.antialias};
+  double step = is_scaled ? 1 / r.scale : (double)rise / (double)run;
+  filter f = {r.mode == TIN_RESAMPLE_CUBIC, r.antialias ? -0.5 : -0.75, r.antialias ? fmax(step, 1) : 1, r.antialias};
+  int reach = f.cubic ? 2 : 1;
+  if (f.width == 1) f.readers = find_readers(length, r.size, is_centered ? (step - 1) / 2 : 0, step, reach, 2 * reach);
   if (is_scaled) {
     tin_tensor *centers = tn_plus(tin_cast(tn_positions(r.size, 0), tin_dtype_of(x)), 0.5);
     return mix_at(x, axis, tn_plus(tin_mul(centers, scaled_step(length, r, tin_dtype_of(x))), -0.5), f);

@@ -1,12 +1,15 @@
 """The ops that the front ends share, from medians to recurrent steps, against PyTorch's values and derivatives."""
 
+import itertools
+import math
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from op_checks import case, check, floats, integers, noise
 
-from tinsmith import Tensor, TinyJit, Variable, _core
+from tinsmith import Context, Tensor, TinyJit, Variable, _core
 
 NAN = float("nan")
 WITH_NAN = floats(3, NAN, 1, 2, 5, 4, 0, 7, NAN, NAN, NAN, NAN).reshape(3, 4)
@@ -104,6 +107,35 @@ TABLES = {
 @pytest.mark.parametrize("topic", TABLES)
 def test_values_and_derivatives(topic):
     check(TABLES[topic], compiled=False)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear", "cubic"])
+def test_the_gradient_of_a_resize_is_its_transpose(mode):
+    settings = [{}, {"scale": 0.5}, {"scale": 1.7}, {"scale": 3}, {"scale": 1e300}]
+    settings += [{"align_corners": True}, {"align_corners": True, "antialias": True}] * ("nearest" not in mode)
+    for (length, size), options in itertools.product(
+        [(1, 5), (9, 1), (2, 31), (17, 8), (12, 36), (30, 51), (40, 3), (24, 12)], settings
+    ):
+        with Context(DEV="INTERP"):
+            matrix = Tensor.eye(length).interpolate(size, mode, **options)
+            x = Tensor.zeros(size, length).contiguous()
+            (gradient,) = x.interpolate(size, mode, **options).gradient(x, gradient=Tensor.eye(size))
+            np.testing.assert_allclose(
+                gradient.numpy(), matrix.numpy().T, atol=1e-6, err_msg=f"{length, size, options}"
+            )
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_the_gradient_of_a_long_resize_loses_nothing_to_rounding(mode):
+    x = Tensor.zeros(3_000_001).contiguous()
+    (gradient,) = x.interpolate(2_100_000, mode, scale=0.7).sum().gradient(x)
+    assert gradient.numpy().sum(dtype=np.float64) == pytest.approx(2_100_000, abs=0.1)
+
+
+def test_an_infinite_gradient_of_a_resize_reaches_only_what_was_read():
+    x = Tensor.zeros(8).contiguous()
+    (gradient,) = x.interpolate(4, "linear").gradient(x, gradient=Tensor([1, math.inf, 1, 1]))
+    assert gradient.tolist() == [0.5, 0.5, math.inf, math.inf, 0.5, 0.5, 0.5, 0.5]
 
 
 @pytest.mark.parametrize(
