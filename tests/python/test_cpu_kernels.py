@@ -191,7 +191,7 @@ MACHINES = {"host": (None, 0, 0), "avx2": (None, 256, 5), "clang": ("clang", 0, 
 
 
 def compute(case, **options):
-    with Context(**options):
+    with Context(DEV="CPU", **options):
         results = case()
         Tensor.realize(*results)
         return [result.numpy() for result in results]

@@ -39,6 +39,7 @@ def test_print_is_numpys(array):
     assert str(Tensor(array)) == f"{Tensor(array)}" == str(array)
 
 
+@Context(DEV="CPU")
 def test_repr_has_values_and_dtype():
     assert repr(Tensor([[1.0, 2], [3, 4]]) * 2) == "Tensor([[2., 4.],\n        [6., 8.]], dtype=float32)"
     assert (
@@ -59,6 +60,7 @@ def test_repr_never_raises_and_hides_no_fault():
         str(faulty)
 
 
+@Context(DEV="CPU")
 def test_printing_changes_no_jit_transform_or_gradient(capsys):
     def loud(x):
         y = (x * x).sum()

@@ -609,6 +609,7 @@ def test_the_environment_is_seen(monkeypatch):
     assert f.replays == 2
 
 
+@Context(DEV="CPU")
 def test_export_refuses_state_that_is_rebound(tmp_path):
     model = types.SimpleNamespace(total=number(0))
 

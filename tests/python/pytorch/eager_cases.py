@@ -190,6 +190,7 @@ def test_an_uncovered_op_is_named_and_can_fall_back():
     assert sum(route.fallback_counts.values()) == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="PyTorch 2.11 carries no context to its threads")
 def test_a_backward_pass_has_its_callers_settings():
     x = torch.ones(2, device=DEVICE, requires_grad=True)
     y = x * 2
