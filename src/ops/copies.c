@@ -3,12 +3,15 @@
 #include "ops/ops.h"
 #include "tensor/equal_sizes.h"
 
-/* Except on a CPU, every element of a join tests every piece, so more pieces than this are joined in levels, through
- * memory. */
-#define PIECES_PER_JOIN 16
+/* The scheduler keeps a value whole if each of its operands reads no more arrays than half of this. More pieces are
+ * joined in levels, through memory. */
+#define PIECES_PER_JOIN 32
 
 static tin_tensor *join(tin_tensor *const *pieces, int n_pieces, int axis) {
   if (n_pieces == 1) return tn_fresh(pieces[0]);
+  int half = PIECES_PER_JOIN / 2;
+  if (n_pieces > half)
+    return join(TIN_TENSORS(join(pieces, half, axis), join(pieces + half, n_pieces - half, axis)), axis);
   tin_dim total = 0, start = 0;
   for (int i = 0; i < n_pieces; i++) {
     if (!pieces[i]) return NULL;

@@ -93,6 +93,7 @@ struct tn_value {
   bool merged;        /* a sum, or a view of one, that runs in its user's loop */
   bool sums_products; /* its terms are products */
   bool is_narrow;     /* a contraction on a CPU with too few output channels to lay its vectors along */
+  bool is_thin;       /* one on another device with too few to repay a copy of its input */
   bool contracts;     /* the loop is a contraction */
   bool in_epilogue;   /* it follows from a reduction that nothing else needs */
   int64_t terms;      /* in the loop, at most */

@@ -8,6 +8,8 @@
 enum { MAX_VIEWS = 16 };
 /* A CPU convolves with its vectors along the pixels if a group has no more output channels than this. */
 enum { FEW_OUTPUTS = 16 };
+/* With so few, a GPU does not use its tensor cores, and reads any layout. */
+enum { THIN_OUTPUTS = 8 };
 
 static int64_t points_along(const tn_node *node, uint32_t axes) {
   int64_t points = 1;
@@ -138,16 +140,34 @@ static void merge_into(tn_value *inner, tn_value *outer) {
   inner->reduces = false;
 }
 
+/* The axes of `v` along which the folds that it is merged into overlap. */
+static uint32_t folded_axes(const tn_value *v) {
+  if (!v->merged) return 0;
+  const tn_node *user = v->user->node;
+  bool overlaps = user->op == TIN_OP_FOLD && tn_dim_hi(v->node->shape[v->node->rank - 1]) > user->args[2];
+  return tn_source_axes(user, folded_axes(v->user)) | (overlaps ? TN_BIT(user->args[0]) : 0);
+}
+
+/* Such a fold reads a factor through windows too. Tensor cores copy those in place only by pairs of channels. */
+static void mark_folded_windows(const tn_value *sum, tn_value *product) {
+  uint32_t axes = sum->terms % 2 == 0 ? folded_axes(sum) : 0;
+  for (const tn_value *v = sum; v != product; v = v->src[0]) axes = tn_source_axes(v->node, axes);
+  for (int i = 0; i < 2; i++) product->src[i]->windowed |= axes & product->src[i]->varies;
+}
+
 /* Tells the factors of a contraction, and the sum that it has become part of, which layout suits them. */
 static void mark_operands(const tn_scheduler *s, tn_value *v, factor_axes found) {
-  bool is_folded = false;
+  const tn_value *sum = v;
+  bool is_folded = false, is_cpu = tn_target(s, v->device)->host_memory;
   while (v->merged) {
     v = v->user;
     is_folded |= v->op == TIN_OP_FOLD;
     for (int i = 0; i < 2; i++) found.only[i] = carry_axes(v->node, found.only[i]);
   }
   int64_t outputs = TN_MIN(points_along(v->node, found.only[0]), points_along(v->node, found.only[1]));
-  v->is_narrow = outputs <= FEW_OUTPUTS && !v->is_quantized && tn_target(s, v->device)->host_memory;
+  v->is_narrow = outputs <= FEW_OUTPUTS && !v->is_quantized && is_cpu;
+  v->is_thin = outputs <= THIN_OUTPUTS && !is_cpu;
+  if (!is_cpu && !v->is_thin) mark_folded_windows(sum, found.product);
   for (int i = 0; i < 2; i++)
     found.product->src[i]->feeds |= !v->is_narrow ? TN_FEEDS_WIDE : is_folded ? TN_FEEDS_NARROW_FOLD : TN_FEEDS_NARROW;
 }

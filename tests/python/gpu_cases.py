@@ -310,6 +310,21 @@ CASES = {
     "thin_phases": Case(
         lambda x, w: x.conv_transpose2d(w, stride=2, padding=1), ((5, 2, 121, 115), (2, 3, 4, 4)), "bfloat16"
     ),
+    "thin_pointwise": Case(lambda x, w: x.conv2d(w), ((5, 24, 90, 91), (10, 24, 1, 1)), "bfloat16"),
+    "thin_gradients": Case(
+        with_gradients(lambda x, w: x.conv2d(w, padding=(1, 0), groups=3)),
+        ((5, 12, 61, 29), (9, 4, 3, 2), (5, 9, 61, 28)),
+        "bfloat16",
+    ),
+    "thin_channels_last": Case(
+        with_gradients(lambda x, w: x.permute(0, 3, 1, 2).conv2d(w, padding=1, groups=6).permute(0, 2, 3, 1)),
+        ((3, 30, 23, 24), (42, 4, 3, 3), (3, 30, 23, 42)),
+        "bfloat16",
+    ),
+    "stack_many": Case(lambda *xs: Tensor.stack(*xs, dim=1) * 2, ((70, 16),) * 29, "bfloat16"),
+    "cat_ragged": Case(
+        lambda *xs: (y := Tensor.cat(*xs, dim=1), y.softmax()), tuple((50, 1 + i % 7) for i in range(37))
+    ),
     "attention_float32": attention(2, 4, 2, 70, 90, 24, 40, "float32", is_causal=True),
     "attention_float32_masked": attention(1, 2, 2, 130, 67, 64, 64, "float32", mask="bool"),
     "attention_float32_wide": attention(1, 2, 2, 100, 150, 128, 128, "float32"),
@@ -394,6 +409,11 @@ SCHEDULES = {
     "siblings_quantized_vector": "3 siblings",
     "thin_groups": "thin product",
     "thin_phases": "thin product",
+    "thin_pointwise": "thin product",
+    "thin_gradients": "windows in tiles",
+    "thin_channels_last": "windows in tiles",
+    "stack_many": "one piece of a join",
+    "cat_ragged": "one piece of a join",
     "attention_float32": "attention with fma",
     "attention_paged": "paged attention",
 }
@@ -435,6 +455,7 @@ for name, (function, *shapes) in PRODUCTS.items():
         CASES[f"{name}_{kind}"] = Case(function, tuple(shapes), dtype, kind == "tf32", tensor_cores=True)
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or CASES:
-        CASES[name].run(None)
+    for name in CASES if sys.argv[1:] in ([], ["--list"]) else sys.argv[1:]:
+        if "--list" not in sys.argv:
+            CASES[name].run(None)
         print(name, flush=True)

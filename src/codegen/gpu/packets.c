@@ -225,6 +225,7 @@ void tn_write_vector(tn_writer *w, tn_address_space space, tn_formula *pointer, 
 }
 
 void tn_packet_load(tn_writer *w, tn_packet *packet, tn_roots roots) {
+  tn_load_joins(w, packet, roots);
   if (packet->width == 1) return;
   tn_iteration *first = &packet->lanes[0];
   const tin_kernel *kernel = first->kernel;

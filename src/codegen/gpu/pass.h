@@ -117,9 +117,12 @@ void tn_read_vector(tn_writer *w, tn_address_space space, tn_formula *pointer, t
 void tn_write_vector(tn_writer *w, tn_address_space space, tn_formula *pointer, tin_dtype dtype, int width,
                      tn_formula *const *values);
 
+/* joins.c. Gives a value to each concatenation of many pieces that `roots` need. */
+void tn_load_joins(tn_writer *w, tn_packet *packet, tn_roots roots);
+
 /* The schedules. */
 void tn_gpu_map(tn_writer *w, const tin_kernel *kernel);
-void tn_gpu_reduce(tn_writer *w, const tin_kernel *kernel); /* REDUCE and ROWS */
+void tn_gpu_reduce(tn_writer *w, const tin_kernel *kernel); /* REDUCE and ROWS, and a CONTRACTION as a REDUCE */
 void tn_gpu_contraction(tn_writer *w, const tin_kernel *kernel);
 void tn_gpu_contraction_epilogue(tn_writer *w, const tin_kernel *kernel);
 /* Takes a REDUCE or a CONTRACTION, or writes nothing and returns false. */
@@ -131,7 +134,7 @@ void tn_gpu_attention(tn_writer *w, const tin_call_site *call);
 bool tn_gpu_claims_paged_attention(const tn_gpu *gpu, const tin_call_site *call);
 void tn_gpu_paged_attention(tn_writer *w, const tin_call_site *call);
 
-/* stencil.c. A REDUCE kernel that does the same with fewer loads, or `kernel` itself. May write a pass. Call it before
+/* stencil.c. A kernel that does the same with fewer loads, or `kernel` itself. May write a pass. Call it before
  * any question about vectors, whose answers the grid keeps. */
 const tin_kernel *tn_tile_windows(tn_writer *w, const tin_kernel *kernel, int dense);
 

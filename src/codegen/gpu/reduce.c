@@ -334,10 +334,11 @@ static void peel_odd_row(tn_writer *w, const tin_kernel *kernel, int axis) {
 void tn_gpu_reduce(tn_writer *w, const tin_kernel *kernel) {
   if (kernel->kind == TIN_KERNEL_REDUCE && tn_stream_weights(w, kernel)) return;
   int axis = tn_densest_axis(w, kernel, tn_stores_of(kernel), ~0u);
-  if (kernel->kind == TIN_KERNEL_REDUCE) kernel = tn_tile_windows(w, kernel, axis);
+  if (kernel->kind != TIN_KERNEL_ROWS) kernel = tn_tile_windows(w, kernel, axis);
   if (axis >= 0) peel_odd_row(w, kernel, axis);
   int width = tn_vector_width(w, kernel, tn_stores_of(kernel), axis);
-  while (width > 1 && width * count_reduces(kernel) > MAX_TOTALS) width /= 2;
+  bool has_total_per_lane = axis < kernel->n_kept || kernel->kind != TIN_KERNEL_CONTRACTION;
+  while (width > 1 && has_total_per_lane && width * count_reduces(kernel) > MAX_TOTALS) width /= 2;
   team t = {kernel, tn_nest_over(kernel, tn_kept_axes(kernel), axis),
             tn_nest_over(kernel, tn_inner_axes(kernel), axis)};
   t.one_sweep = takes_one_sweep(w, kernel);

@@ -4,7 +4,7 @@
 #include "codegen/gpu/pass.h"
 #include "codegen/jam.h"
 
-enum { MAX_TILE = 9 };
+enum { MAX_TILE = 9, MAX_SUMS = 36 };
 
 /* A small operand's value, after its casts, if threads that are neighbours along `dense` would read it from different
  * cache lines, as they do weights whose taps lie together. Else -1. */
@@ -34,14 +34,26 @@ static void pack_weights(tn_writer *w, tn_jam *j, int dense) {
   DO("$[$] = $", w->buffers[slot], tn_position_in(w, &at, &j->packed), tn_value_at(w, &at, j->weights));
 }
 
+/* A contraction also reuses each window for the few rows of its other operand. Gives the results in the tile. */
+static int widen_tile(tn_jam *j, int n_kept, int dense) {
+  const tin_contraction *c = &j->old->contraction;
+  uint32_t thin = tn_count_points(j->old, c->m) < tn_count_points(j->old, c->n) ? c->m : c->n;
+  n_kept *= tn_choose_tile(j, (c->m | c->n) & ~(thin | j->tiled | 1u << dense), MAX_TILE / n_kept);
+  return n_kept * tn_choose_tile(j, thin & ~(j->tiled | 1u << dense), MAX_SUMS / n_kept);
+}
+
 const tin_kernel *tn_tile_windows(tn_writer *w, const tin_kernel *kernel, int dense) {
   bool is_large = tn_count_points(kernel, ~0u) >= 8 * tn_full_load(w);
-  uint32_t sliding = is_large && kernel->n_exprs <= TN_MOST_JAMMED_EXPRS ? tn_find_sliding_axes(kernel, dense) : 0;
-  if (!sliding || dense < 0 || kernel->has_siblings) return kernel;
+  if (!is_large || kernel->n_exprs > TN_MOST_JAMMED_EXPRS || dense < 0 || kernel->has_siblings) return kernel;
+  bool contracts = kernel->kind == TIN_KERNEL_CONTRACTION;
+  uint32_t sliding = tn_find_sliding_axes(kernel, dense);
+  if (!sliding && !contracts) return kernel;
   tn_jam j = tn_jam_begin(w, kernel);
   j.weights = find_weights(kernel, dense);
   int n_kept = tn_choose_tile(&j, sliding & tn_kept_axes(kernel), MAX_TILE);
-  int n_inner = tn_choose_tile(&j, 1u << (31 - __builtin_clz(sliding)), MAX_TILE); /* more would not fit in registers */
+  if (contracts) n_kept = widen_tile(&j, n_kept, dense);
+  /* More than one inner axis would not fit in registers. */
+  int n_inner = sliding ? tn_choose_tile(&j, 1u << (31 - __builtin_clz(sliding)), MAX_TILE) : 1;
   NOTE("windows in tiles of %d results by %d terms", n_kept, n_inner);
   if (j.weights >= 0) pack_weights(w, &j, dense);
   return tn_unroll_and_jam(&j, n_kept, n_inner);

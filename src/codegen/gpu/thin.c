@@ -1,4 +1,4 @@
-/* A convolution with few output channels in a group, whose tiles would be mostly padding.
+/* A convolution with few output channels in a group, or another product whose tiles would be mostly padding.
  *
  * A block keeps the whole thin operand in shared memory. Each thread takes a few rows of the other, reads them where
  * they lie, and holds their sums with every thin row in registers. Neighbouring threads' windows overlap, so most of
@@ -6,6 +6,7 @@
 #include "codegen/gpu/contraction.h"
 
 enum { THREADS = 128, MAX_THIN_ROWS = 16, MAX_HELD = 4, GROUP = 4, MAX_UNROLLED = 16, MAX_SHARED_BYTES = 32768 };
+enum { SHALLOW = 64, MAX_REDUCED_ROWS = 8 };
 
 typedef struct thin_product {
   tn_product *product;
@@ -97,18 +98,30 @@ static void write_pass(tn_writer *w, thin_product *t, int shared_bytes) {
     IF ("$", t->held[i].valid) store_sums(w, t, i);
 }
 
+/* Gives false if the thin operand does not fit in shared memory, or the rows are too few to keep the device busy. */
+static bool multiply_by_rows(tn_writer *w, thin_product *t) {
+  const tn_product *product = t->product;
+  t->stride = (int)tn_round_up(t->thin->rows.size, GROUP);
+  int64_t shared_bytes = product->k.size * t->stride * tin_dtype_size(product->sum_type.dtype);
+  if (product->k.is_symbolic || shared_bytes > MAX_SHARED_BYTES || t->tall->rows.size < (int64_t)THREADS * MAX_HELD ||
+      product->batch.size * t->tall->rows.size < tn_full_load(w) / 4)
+    return false;
+  write_pass(w, t, (int)shared_bytes);
+  return true;
+}
+
 bool tn_multiply_thin(tn_writer *w, tn_product *product) {
   bool is_upright = product->m.rows.size >= product->n.rows.size;
   thin_product t = {product, is_upright ? &product->n : &product->m, is_upright ? &product->m : &product->n};
   const tin_expr *tall = &product->kernel->exprs[t.tall->expr];
-  if (t.thin->rows.size > MAX_THIN_ROWS || t.thin->rows.is_symbolic || product->k.is_symbolic) return false;
-  if (t.tall->along_k || tall->op != TIN_OP_LOAD || !tn_has_windows(product->kernel, tall)) return false;
-  t.stride = (int)tn_round_up(t.thin->rows.size, GROUP);
-  int64_t shared_bytes = product->k.size * t.stride * tin_dtype_size(product->sum_type.dtype);
-  /* K is never split, so the rows alone must keep the device busy. */
-  if (shared_bytes > MAX_SHARED_BYTES || t.tall->rows.size < (int64_t)THREADS * MAX_HELD ||
-      product->batch.size * t.tall->rows.size < tn_full_load(w) / 4)
-    return false;
-  write_pass(w, &t, (int)shared_bytes);
+  if (t.thin->rows.size > MAX_THIN_ROWS || t.thin->rows.is_symbolic || tall->op != TIN_OP_LOAD) return false;
+  bool has_windows = tn_has_windows(product->kernel, tall);
+  if (!t.tall->along_k && (has_windows || product->k.size <= SHALLOW) && multiply_by_rows(w, &t)) return true;
+
+  /* Tensor cores would need the windows written out, or copied in small parts. Tiles in registers read them less often.
+   */
+  bool is_narrow = t.tall->width * tin_dtype_size(tall->dtype) < TN_GPU_VECTOR_BYTES;
+  if (!has_windows || !is_narrow || t.thin->rows.size > MAX_REDUCED_ROWS) return false;
+  tn_gpu_reduce(w, product->kernel);
   return true;
 }
