@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tinsmith import Context, GlobalCounters, Tensor, TinyJit, Variable, function, grad, nn, scan, vmap
+from tinsmith import Context, Device, GlobalCounters, Tensor, TinyJit, Variable, function, grad, nn, scan, vmap
 
 SMALL, LARGE = 8, 512  # a square matrix of float32 that is copied, and one that is not
 
@@ -141,3 +141,16 @@ def test_a_jitted_function_reads_shared_memory_in_place():
         array[...] = value
         assert peak_bytes(lambda: total(x)) < array.nbytes / 8
         assert total(x)[0].item() == LARGE * (2 * value + 1)
+
+
+@pytest.mark.parametrize("size", [SMALL, 4 * LARGE])
+def test_a_refill_on_cuda_comes_after_the_ops_before_it(size):
+    if "CUDA" not in Device.get_available_devices():
+        pytest.skip("needs CUDA")
+    torch = pytest.importorskip("torch")
+    buffer = torch.zeros(size, size, device="cuda")
+    x, results = Tensor.from_dlpack(buffer), []
+    for value in range(20):
+        buffer.fill_(value)
+        results.append((x.max(1), (x + 1).min()))
+    assert [(a.mean().item(), b.item()) for a, b in results] == [(value, value + 1) for value in range(20)]
