@@ -113,8 +113,13 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
     with device_to_ourselves():
         if not (gap := difference(*(call() for call in calls))) < 0.03:
             return {"error": f"the answer differs by {gap:.1e}"}
-        timers = map(gpu_timer if options.device == "cuda" else cpu_timer, calls)
-        return {way: least_seconds(timer, options.seconds) for way, timer in zip(("torch", "tinsmith"), timers)}
+        timers = dict(zip(("torch", "tinsmith"), map(gpu_timer if options.device == "cuda" else cpu_timer, calls)))
+        best = dict.fromkeys(timers, math.inf)
+        for _ in range(options.rounds):
+            best = {way: min(best[way], least_seconds(timer, options.seconds)) for way, timer in timers.items()}
+            if max(best.values()) < LEAST_SECONDS[options.device]:
+                break
+        return best
 
 
 def cases(options: argparse.Namespace) -> Iterator[Case]:
@@ -165,6 +170,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--only", default="", help="a regular expression for the labels")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=0.03, help="how long to time each case each way")
+    parser.add_argument("--rounds", type=int, default=1, help="how often to time both ways in turn, keeping the best")
     parser.add_argument(
         "--shard", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="every Nth model and seed"
     )
