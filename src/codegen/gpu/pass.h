@@ -134,8 +134,7 @@ void tn_gpu_attention(tn_writer *w, const tin_call_site *call);
 bool tn_gpu_claims_paged_attention(const tn_gpu *gpu, const tin_call_site *call);
 void tn_gpu_paged_attention(tn_writer *w, const tin_call_site *call);
 
-/* stencil.c. A kernel that does the same with fewer loads, or `kernel` itself. May write a pass. Call it before
- * any question about vectors, whose answers the grid keeps. */
+/* stencil.c. A kernel that does the same with fewer loads, or `kernel` itself. May write a pass. */
 const tin_kernel *tn_tile_windows(tn_writer *w, const tin_kernel *kernel, int dense);
 
 /* Writes a pass that combines the `n_parts` partial results of each REDUCE, and runs the stores. `partials` has for

@@ -56,5 +56,6 @@ const tin_kernel *tn_tile_windows(tn_writer *w, const tin_kernel *kernel, int de
   int n_inner = sliding ? tn_choose_tile(&j, 1u << (31 - __builtin_clz(sliding)), MAX_TILE) : 1;
   NOTE("windows in tiles of %d results by %d terms", n_kept, n_inner);
   if (j.weights >= 0) pack_weights(w, &j, dense);
+  memset(w->grid->zero_bits, 0, sizeof w->grid->zero_bits); /* they describe the old kernel */
   return tn_unroll_and_jam(&j, n_kept, n_inner);
 }
