@@ -262,7 +262,7 @@ static bool may_join(tn_scheduler *s, const tn_group *g, const tn_value *v) {
   bool is_open = g->kind == TIN_KERNEL_MAP || g->kind == TIN_KERNEL_REDUCE || g->kind == TIN_KERNEL_CONTRACTION;
   if (g->step.kind != TN_STEP_KERNEL || g->step.device != v->device || !is_open) return false;
   if (g->is_forward != s->is_forward || g->is_awaited != s->is_awaited) return false;
-  if (v->reduces && g->kind == TIN_KERNEL_CONTRACTION) return false;
+  if (v->reduces && !v->is_quantized && g->kind == TIN_KERNEL_CONTRACTION) return false;
   if (is_write(v) && v->src[0]->group == g) return false;
   return has_room(s, g, v) && keeps_order(s, g, v);
 }
@@ -298,12 +298,37 @@ static bool try_join(tn_scheduler *s, tn_group *g, tn_value *v) {
   if (!l.used_member && g->loops.count > 0 && !are_casts && !shares_load(&l.loads, &g->loads)) return false;
 
   g->loops.inner = inner;
-  if (v->reduces) g->kind = TIN_KERNEL_REDUCE;
+  if (v->reduces && !v->is_quantized) g->kind = TIN_KERNEL_REDUCE;
   commit(&l, v, &w);
   return true;
 }
 
+static bool is_quantized_by_vector(const tn_value *v) {
+  return v->op == TIN_OP_REDUCE && v->is_quantized && !v->contracts && !v->src[0]->merged;
+}
+
+/* Whether two such products seem to decode weights of one kind. */
+static bool are_twins(const tn_value *a, const tn_value *b) {
+  bool same = is_quantized_by_vector(a) && a->cost == b->cost && a->inputs.count == b->inputs.count;
+  for (int i = 0; same && i < a->inputs.count; i++)
+    same = a->inputs.at[i]->elements == b->inputs.at[i]->elements &&
+           a->inputs.at[i]->node->dtype == b->inputs.at[i]->node->dtype;
+  return same;
+}
+
+/* A GPU runs two of them in one loop if a value needs both, as silu(gate) * up does. */
+static bool join_twin(tn_scheduler *s, tn_value *v) {
+  if (!tn_target(s, v->device)->sibling_flops || v->dependents.count != 1) return false;
+  const tn_values *others = &v->dependents.at[0]->inputs;
+  for (int i = 0; i < others->count; i++) {
+    tn_group *g = others->at[i]->group;
+    if (g && g->first && g->outputs.count == 1 && are_twins(g->first, v) && try_join(s, g, v)) return true;
+  }
+  return false;
+}
+
 static bool join_any(tn_scheduler *s, tn_value *v) {
+  if (s->fuses && is_quantized_by_vector(v)) return join_twin(s, v);
   bool is_plain_reduce = v->op == TIN_OP_REDUCE && !v->contracts && !v->is_quantized && !v->src[0]->merged;
   bool has_own_loop = v->op == TIN_OP_SCAN || v->op == TIN_OP_ARGSORT || v->op == TIN_OP_SCATTER;
   if (!s->fuses || has_own_loop || (v->reduces && !is_plain_reduce)) return false;

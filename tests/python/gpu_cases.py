@@ -188,6 +188,17 @@ def quantized_projections(kinds, vectors, rows, depth, dtype="bfloat16", join=li
     return Case(project, ((vectors, depth),), dtype)
 
 
+def gate(both):
+    return (both[0] / 1e4).silu() * both[1]
+
+
+def gated_experts(x, scales, picks):
+    """Each product has the vector in a scale of its own."""
+    stacks = [random_blocks("Q4_0", (5, 150, 512), x.device, seed) for seed in range(2)]
+    weights = [_core.dequantize(stack.embedding(indices(picks, 5), "ignore"), "Q4_0") for stack in stacks]
+    return gate([x.float() * scale.float() @ w.transpose(1, 2) for scale, w in zip(scales, weights, strict=True)])
+
+
 def projections(count, rows, depth, columns, dtype="float32"):
     def project(x, *parts):
         return [(x @ weight.T + bias).relu() for weight, bias in zip(parts[::2], parts[1::2], strict=True)]
@@ -296,6 +307,10 @@ CASES = {
     "siblings_streamed": projections(3, 5, 512, 200, "bfloat16"),
     "siblings_quantized": quantized_projections(["Q4_K", "Q6_K", "Q4_K"], 9, 260, 512, "float32"),
     "siblings_quantized_vector": quantized_projections(["Q4_K"] * 3, 1, 260, 512),
+    "gated": quantized_projections(["Q4_K"] * 2, 1, 700, 3584, join=gate),
+    "gated_float32": quantized_projections(["Q6_K"] * 2, 1, 130, 2304, "float32", join=gate),
+    "gated_bytes": quantized_projections(["Q8_0"] * 2, 1, 4300, 1152, "float16", join=gate),
+    "gated_experts": Case(gated_experts, ((1, 512), (2, 512), (3,)), "bfloat16"),
     "product_of_doubles": Case(lambda a, b: a @ b, ((70, 40), (40, 90)), "float64"),
     "convolutions": Case(
         with_gradients(two_convolutions), ((2, 3, 13, 13), (8, 3, 3, 3), (12, 8, 3, 3), (2, 12, 7, 7))

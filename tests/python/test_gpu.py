@@ -4,6 +4,7 @@ The CUDA code is also compiled for each family of GPUs, under a driver that runs
 """
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -68,6 +69,13 @@ def test_tilings_agree(gpu, name):
         with Context(GPU_TILING=rank, CUBLAS=0):
             for got, wanted in zip(CASES[name].run(gpu), expected, strict=True):
                 assert np.abs(got - wanted).max() <= 1e-2 * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize("name", ["gated", "gated_float32", "gated_bytes"])
+def test_a_gate_and_what_it_gates_are_one_kernel(gpu, name, capfd):
+    with Context(DEBUG=2):
+        CASES[name].run(gpu)
+    assert len(re.findall(r"GB/s +reduce_", capfd.readouterr().err)) == 1
 
 
 def test_replay_follows_new_buffers_and_sizes(gpu):
@@ -139,7 +147,7 @@ SAMPLE = ["map_halves", "layernorm", "nt_bfloat16", "tn_tf32", "attention_ragged
 HOPPER_SAMPLE = SAMPLE + "transpose sum_columns scan_in_parts sort_merged embedding product_odd thin_phases".split()
 HOPPER_SAMPLE += ["attention_widest", "attention_lopsided", "attention_learned", "attention_paged"]
 HOPPER_SAMPLE += ["attention_wide", "attention_decoding", "quantized_skewed", "product_of_int8"]
-HOPPER_SAMPLE += ["siblings_bfloat16", "siblings_quantized_vector"]
+HOPPER_SAMPLE += ["siblings_bfloat16", "siblings_quantized_vector", "gated"]
 
 
 # Those without wgmma share their schedules, but differ in shared memory and in overlapping launches.

@@ -7,7 +7,9 @@
  *
  * A lone vector is *spread* instead: each of eight columns has one group of it, and zeros. A thread then gives the
  * weights of the two groups whose sums it gets, so threads need not pass scales to each other, and scale an eighth as
- * many sums. */
+ * many sums.
+ *
+ * Two sums with the same rows, as in silu(gate) * up, take their steps in turn in one loop. */
 #include "codegen/gpu/contraction.h"
 #include "codegen/gpu/streams.h"
 #include "codegen/quantized.h"
@@ -24,6 +26,7 @@ enum {
   FEWEST_WEIGHTS = 1 << 16,
   QUAD = 4, /* the threads that share a row */
   MAX_WORDS = 4,
+  MAX_SUMS = 2,
 };
 
 typedef struct streamed_product {
@@ -35,12 +38,16 @@ typedef struct streamed_product {
   tin_dtype element;
   int group, terms; /* the columns that a vector takes */
   bool packs, spreads;
-  int row_tiles, column_tiles, warps, stages;
+  int row_tiles, column_tiles;
+  int pending; /* the lots of copies that may be in flight behind the one that it needs */
+
+  /* Of the whole kernel. Its sums follow each other in an array, and only the first has these. */
+  int n_sums, warps, stages, stage_bytes;
 
   /* Set while the pass is written. */
   tn_formula *packed, *batch_position, *first_row, *first_vector, *columns[MAX_COLUMN_TILES];
   tn_formula *sums[MAX_ROW_TILES][MAX_COLUMN_TILES];
-  tn_streamed_row rows[2 * MAX_ROW_TILES];
+  tn_streamed_row rows[2 * MAX_ROW_TILES], *copied;
 } streamed_product;
 
 static int vectors_in_block(const streamed_product *p) { return p->column_tiles * TILE_COLUMNS / p->terms; }
@@ -125,15 +132,27 @@ static bool match_factors(tn_writer *w, streamed_product *p, int weights, int x)
   return p->q.codes >= 0 || (!p->packs && p->streams.at[0].stride * p->streams.trips == 2 * (int64_t)p->streams.step);
 }
 
-static bool match(tn_writer *w, streamed_product *p) {
+static bool match_sum(tn_writer *w, streamed_product *p) {
   const tin_kernel *kernel = p->kernel;
-  p->sum = tn_find_op(kernel, TIN_OP_REDUCE);
-  for (int i = p->sum + 1; i < kernel->n_exprs; i++)
-    if (kernel->exprs[i].op == TIN_OP_REDUCE) return false;
   const tin_expr *sum = &kernel->exprs[p->sum], *product = &kernel->exprs[sum->src[0]];
   return sum->combine == TIN_OP_ADD && sum->dtype == TIN_FLOAT32 && product->op == TIN_OP_MUL &&
          (match_factors(w, p, product->src[0], product->src[1]) ||
           match_factors(w, p, product->src[1], product->src[0]));
+}
+
+/* Sums of one kernel take their steps together, so they must have the same rows and steps, and vectors of one type. */
+static bool match(tn_writer *w, const tin_kernel *kernel, streamed_product *all) {
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    if (kernel->exprs[i].op != TIN_OP_REDUCE) continue;
+    if (all->n_sums == MAX_SUMS) return false;
+    streamed_product *p = &all[all->n_sums++];
+    p->kernel = kernel, p->sum = i;
+    if (!match_sum(w, p) || p->element != all->element || p->terms != all->terms ||
+        p->streams.rows.axes != all->streams.rows.axes || p->batch.axes != all->batch.axes ||
+        p->streams.step != all->streams.step || (p != all && p->q.codes < 0))
+      return false;
+  }
+  return all->n_sums > 0;
 }
 
 /* The passes. */
@@ -273,7 +292,7 @@ static void multiply_step(tn_writer *w, const streamed_product *p, tn_formula *s
   tn_formula *quad_lane = F("$() % $", NAME("lane"), QUAD);
   for (int group = 0; group < n_groups; group++)
     for (int j = 0; j < early; j++) read_column(w, p, j, step, group, columns[group][j]);
-  DO("$()", NAME("await_own_copies<%d>", p->stages - 1));
+  DO("$()", NAME("await_own_copies<%d>", p->pending));
   for (int group = 0; group < n_groups; group++) {
     for (int j = early; j < p->column_tiles; j++) read_column(w, p, j, step, group, columns[group][j]);
     for (int row = 0; row < 2 * p->row_tiles; row++) {
@@ -300,7 +319,7 @@ static void multiply_spread(tn_writer *w, const streamed_product *p, tn_formula 
   tn_read_vector(w, TN_GLOBAL, start, TIN_UINT32, p->group / 2, F("$() / $ == $", NAME("lane"), 2 * QUAD, quad_lane),
                  words);
   VAR(of_ones, NAMED_TYPE("Fragment"), "{}");
-  if (first == 0) DO("$()", NAME("await_own_copies<%d>", p->stages - 1));
+  if (first == 0) DO("$()", NAME("await_own_copies<%d>", p->pending));
   for (int i = 0; i < p->group / 4; i++) {
     column[i] = F("make_uint2($, $)", words[2 * i], words[2 * i + 1]);
     if (has_offset(p)) DO("$.add_ones($)", of_ones, column[i]);
@@ -320,63 +339,78 @@ static void multiply_spread(tn_writer *w, const streamed_product *p, tn_formula 
   }
 }
 
-static void write_main_loop(tn_writer *w, streamed_product *p, const tn_iteration *at) {
-  const tn_streams *s = &p->streams;
-  int64_t n_steps = s->k.size / s->step;
+static void write_main_loop(tn_writer *w, streamed_product *all, const tn_iteration *at) {
+  int64_t n_steps = all->streams.k.size / all->streams.step;
   LET(warp, I32, "$ / 32", w->grid->thread);
-  tn_formula *stages = F("$ + $ * $", w->grid->shared, warp, p->stages * s->stage_bytes);
-  tn_streamed_row *copied = tn_rows_to_copy(w, s, at, p->first_row);
-  for (int i = 0; i < p->stages; i++) {
-    tn_formula *step = F("$ + $", warp, i * p->warps);
-    IF ("$ < $", step, n_steps) tn_copy_step(w, s, copied, F("$ + $", stages, i * s->stage_bytes), step);
+  tn_formula *stages = F("$ + $ * $", w->grid->shared, warp, all->stages * all->stage_bytes);
+  for (streamed_product *p = all; p < all + all->n_sums; p++)
+    p->copied = tn_rows_to_copy(w, &p->streams, at, all->first_row);
+  for (int i = 0; i < all->stages; i++) {
+    tn_formula *step = F("$ + $", warp, i * all->warps);
+    for (streamed_product *p = all; p < all + all->n_sums; p++) {
+      IF ("$ < $", step, n_steps)
+        tn_copy_step(w, &p->streams, p->copied, F("$ + $", stages, i * all->stage_bytes), step);
+      DO("$()", NAME("end_copies"));
+    }
+  }
+  for (streamed_product *p = all; p < all + all->n_sums; p++) {
+    for (int j = 0; j < p->column_tiles; j++) p->columns[j] = locate_column(w, p, at, j);
+    for (int row = 0; row < 2 * p->row_tiles; row++)
+      p->rows[row] =
+          tn_streamed_row_at(w, &p->streams, at, all->first_row, F("$() / $ + $", NAME("lane"), QUAD, 8 * row));
+  }
+  OPEN_FOR(step, I32, warp, n_steps, all->warps);
+  w->block->unroll = 1;
+  LET(stage, tn_pointer_in(TN_LOCAL, TIN_UINT8), "$ + (u32)$ / $ % $ * $", stages, step, all->warps, all->stages,
+      all->stage_bytes);
+  tn_formula *later = F("$ + $", step, all->stages * all->warps);
+  for (streamed_product *p = all; p < all + all->n_sums; p++) {
+    if (!p->spreads) multiply_step(w, p, stage, step);
+    for (int group = 0; p->spreads && group < p->streams.step / p->group; group += TILE_COLUMNS)
+      multiply_spread(w, p, stage, step, group);
+    DO("$()", NAME("meet_warp"));
+    if (all->stages * all->warps < n_steps)
+      IF ("$ < $", later, n_steps) tn_copy_step(w, &p->streams, p->copied, stage, later);
     DO("$()", NAME("end_copies"));
   }
-  for (int j = 0; j < p->column_tiles; j++) p->columns[j] = locate_column(w, p, at, j);
-  for (int row = 0; row < 2 * p->row_tiles; row++)
-    p->rows[row] = tn_streamed_row_at(w, s, at, p->first_row, F("$() / $ + $", NAME("lane"), QUAD, 8 * row));
-  OPEN_FOR(step, I32, warp, n_steps, p->warps);
-  w->block->unroll = 1;
-  LET(stage, tn_pointer_in(TN_LOCAL, TIN_UINT8), "$ + (u32)$ / $ % $ * $", stages, step, p->warps, p->stages,
-      s->stage_bytes);
-  if (!p->spreads) multiply_step(w, p, stage, step);
-  for (int group = 0; p->spreads && group < s->step / p->group; group += TILE_COLUMNS)
-    multiply_spread(w, p, stage, step, group);
-  DO("$()", NAME("meet_warp"));
-  tn_formula *later = F("$ + $", step, p->stages * p->warps);
-  if (p->stages * p->warps < n_steps)
-    IF ("$ < $", later, n_steps) tn_copy_step(w, s, copied, stage, later);
-  DO("$()", NAME("end_copies"));
 }
 
-/* The warps' sums meet in shared memory as (warp, column, row). */
-static void write_epilogue(tn_writer *w, streamed_product *p, tn_iteration *at) {
-  int rows = p->streams.n_rows, of_warp = p->column_tiles * TILE_COLUMNS * rows;
-  tn_formula *memory = tn_shared_as(w, TIN_FLOAT32, 0);
-  if (p->spreads) DO("$.join_columns()", p->sums[0][0]);
+/* The warps' sums meet in shared memory as (sum, warp, column, row). */
+static void write_epilogue(tn_writer *w, streamed_product *all, tn_iteration *at) {
+  int rows = all->streams.n_rows, of_warp = all->column_tiles * TILE_COLUMNS * rows;
+  tn_formula *memory[MAX_SUMS];
+  for (streamed_product *p = all; p < all + all->n_sums; p++) {
+    memory[p - all] = tn_shared_as(w, TIN_FLOAT32, 4 * (int)(p - all) * all->warps * of_warp);
+    if (p->spreads) DO("$.join_columns()", p->sums[0][0]);
+  }
   ADD(TN_BARRIER);
-  for (int i = 0; i < p->row_tiles; i++)
-    for (int j = 0; j < p->column_tiles; j++)
-      DO("$.write($ + $ / 32 * $ + $, $)", p->sums[i][j], memory, w->grid->thread, of_warp,
-         j * TILE_COLUMNS * rows + i * TILE_ROWS, rows);
+  for (streamed_product *p = all; p < all + all->n_sums; p++)
+    for (int i = 0; i < p->row_tiles; i++)
+      for (int j = 0; j < p->column_tiles; j++)
+        DO("$.write($ + $ / 32 * $ + $, $)", p->sums[i][j], memory[p - all], w->grid->thread, of_warp,
+           j * TILE_COLUMNS * rows + i * TILE_ROWS, rows);
   ADD(TN_BARRIER);
-  OPEN_FOR(result, I32, w->grid->thread, rows * vectors_in_block(p), 32 * p->warps);
+  OPEN_FOR(result, I32, w->grid->thread, rows * vectors_in_block(all), 32 * all->warps);
   w->block->unroll = 1;
-  LET(row, I32, "$ + $ % $", p->first_row, result, rows);
-  LET(vector, I32, "$ + $ / $", p->first_vector, result, rows);
-  IF ("$ >= $ || $ >= $", row, p->streams.rows.size, vector, p->vectors.points) ADD(TN_CONTINUE);
-  VAR(total, F32, "0");
-  FOR (term, I32, 0, p->terms, 1)
-    FOR (warp, I32, 0, p->warps, 1)
-      DO("$ += $[$ * $ + ($ / $ * $ + $) * $ + $ % $]", total, memory, warp, of_warp, result, rows, p->terms, term,
-         rows, result, rows);
-  tn_locate(w, at, &p->streams.rows, row);
-  tn_locate(w, at, &p->vectors, vector);
-  at->values[p->sum] = total;
-  tn_store_at(w, at, tn_stores_of(p->kernel));
+  LET(row, I32, "$ + $ % $", all->first_row, result, rows);
+  LET(vector, I32, "$ + $ / $", all->first_vector, result, rows);
+  IF ("$ >= $ || $ >= $", row, all->streams.rows.size, vector, all->vectors.points) ADD(TN_CONTINUE);
+  tn_locate(w, at, &all->streams.rows, row);
+  tn_locate(w, at, &all->vectors, vector);
+  for (streamed_product *p = all; p < all + all->n_sums; p++) {
+    VAR(total, F32, "0");
+    FOR (term, I32, 0, p->terms, 1)
+      FOR (warp, I32, 0, all->warps, 1)
+        DO("$ += $[$ * $ + ($ / $ * $ + $) * $ + $ % $]", total, memory[p - all], warp, of_warp, result, rows, p->terms,
+           term, rows, result, rows);
+    at->values[p->sum] = total;
+  }
+  tn_store_at(w, at, tn_stores_of(all->kernel));
 }
 
 static int count_shared_bytes(const streamed_product *p) {
-  return p->warps * TN_MAX(p->stages * p->streams.stage_bytes, 4 * p->column_tiles * TILE_COLUMNS * p->streams.n_rows);
+  return p->warps *
+         TN_MAX(p->stages * p->stage_bytes, 4 * p->n_sums * p->column_tiles * TILE_COLUMNS * p->streams.n_rows);
 }
 
 static void write_pass(tn_writer *w, streamed_product *p) {
@@ -389,6 +423,7 @@ static void write_pass(tn_writer *w, streamed_product *p) {
                              .resident_blocks = TN_MAX((p->row_tiles * p->column_tiles > 2 ? 8 : 16) / p->warps, 1)});
   NOTE("streamed weights%s, %d rows by %d warps in steps of %d, groups of %d", p->spreads ? " and a spread vector" : "",
        p->streams.n_rows, p->warps, p->streams.step, p->group);
+  if (p->n_sums > 1) NOTE("%d sums in step", p->n_sums);
   tn_cut_grid(w, p->kernel, &p->batch, 1, 1);
   tn_iteration at = tn_iteration_new(w, p->kernel);
   tn_measure(w, &at, &p->batch, false);
@@ -400,38 +435,51 @@ static void write_pass(tn_writer *w, streamed_product *p) {
   if (p->batch.is_symbolic || p->vectors.is_symbolic)
     IF ("$ >= $ || $ >= $", p->batch_position, p->batch.points, p->first_vector, p->vectors.points) ADD(TN_RETURN);
   tn_locate(w, &at, &p->batch, p->batch_position);
-  for (int i = 0; i < p->row_tiles; i++)
-    for (int j = 0; j < p->column_tiles; j++) p->sums[i][j] = tn_mutable(w, "sums", NAMED_TYPE("Fragment"), F("{}"));
+  for (streamed_product *each = p; each < p + p->n_sums; each++) {
+    each->vectors = p->vectors;
+    each->batch_position = p->batch_position, each->first_vector = p->first_vector;
+    for (int i = 0; i < p->row_tiles; i++)
+      for (int j = 0; j < p->column_tiles; j++)
+        each->sums[i][j] = tn_mutable(w, "sums", NAMED_TYPE("Fragment"), F("{}"));
+  }
   SCOPE
     write_main_loop(w, p, &at);
   write_epilogue(w, p, &at);
 }
 
 /* Enough warps to keep memory busy. Where the vectors are many, twice the rows halve the reads of them. */
-static void choose_shape(const tn_writer *w, streamed_product *p) {
-  int64_t tiles = p->batch.size * tn_ceil_div(p->streams.rows.size, TILE_ROWS),
-          multiprocessors = w->gpu->multiprocessors;
-  int64_t steps = p->streams.k.size / p->streams.step;
-  p->column_tiles = (int)TN_MIN(tn_ceil_div(p->vectors.size * p->terms, TILE_COLUMNS), MAX_COLUMN_TILES);
-  p->row_tiles = p->vectors.size * p->terms > 4 && tiles >= 1.8 * (double)multiprocessors ? 2 : 1;
-  p->spreads = p->vectors.size * p->terms == 1 && p->q.codes >= 0 && p->streams.step % (TILE_COLUMNS * p->group) == 0 &&
-               p->streams.at[0].stride * p->streams.trips < p->streams.step &&
-               p->streams.at[0].stride % TN_GPU_VECTOR_BYTES == 0;
-  tn_lay_out_stage(&p->streams, p->row_tiles * TILE_ROWS);
-  p->warps = tn_power_of_two(14 * multiprocessors / tiles, 2, 16 / p->row_tiles);
-  p->warps = (int)tn_ceil_div(steps, tn_ceil_div(steps, p->warps));
-  p->stages = (int)TN_MIN(tn_ceil_div(steps, p->warps), 2);
-  while (p->warps > 1 && count_shared_bytes(p) > w->gpu->shared_bytes) p->warps /= 2;
+static void choose_shape(const tn_writer *w, streamed_product *all) {
+  int64_t tiles = all->batch.size * tn_ceil_div(all->streams.rows.size, TILE_ROWS),
+          multiprocessors = w->gpu->multiprocessors, columns = all->vectors.size * all->terms;
+  int64_t steps = all->streams.k.size / all->streams.step;
+  for (streamed_product *p = all; p < all + all->n_sums; p++) {
+    p->column_tiles = (int)TN_MIN(tn_ceil_div(columns, TILE_COLUMNS), MAX_COLUMN_TILES);
+    p->row_tiles = columns > 4 && all->n_sums == 1 && tiles >= 1.8 * (double)multiprocessors ? 2 : 1;
+    p->spreads = columns == 1 && p->q.codes >= 0 && p->streams.step % (TILE_COLUMNS * p->group) == 0 &&
+                 p->streams.at[0].stride * p->streams.trips < p->streams.step &&
+                 p->streams.at[0].stride % TN_GPU_VECTOR_BYTES == 0;
+    p->streams.stage_bytes = all->stage_bytes;
+    tn_lay_out_stage(&p->streams, p->row_tiles * TILE_ROWS);
+    all->stage_bytes = p->streams.stage_bytes;
+  }
+  all->warps = tn_power_of_two(14 * multiprocessors / tiles, 2, 16 / all->row_tiles);
+  all->warps = (int)tn_ceil_div(steps, tn_ceil_div(steps, all->warps));
+  all->stages = (int)TN_MIN(tn_ceil_div(steps, all->warps), 2);
+  while (all->warps > 1 && count_shared_bytes(all) > w->gpu->shared_bytes) all->warps /= 2;
+  for (streamed_product *p = all; p < all + all->n_sums; p++) p->pending = all->stages * all->n_sums - 1;
 }
 
 bool tn_stream_weights(tn_writer *w, const tin_kernel *kernel) {
-  streamed_product p = {kernel};
-  if (w->gpu->architecture < 80 || !w->gpu->aligned || !match(w, &p)) return false;
-  choose_shape(w, &p);
-  if (count_shared_bytes(&p) > w->gpu->shared_bytes) return false;
-  tn_include_tiles(w, tn_gpu_instruction(w->gpu, p.element, p.element, TIN_FLOAT32), 16, 16);
+  streamed_product *p = NEW(streamed_product, MAX_SUMS);
+  if (w->gpu->architecture < 80 || !w->gpu->aligned || !match(w, kernel, p)) return false;
+  choose_shape(w, p);
+  if (count_shared_bytes(p) > w->gpu->shared_bytes) return false;
+  tn_include_tiles(w, tn_gpu_instruction(w->gpu, p->element, p->element, TIN_FLOAT32), 16, 16);
   tn_include(w, tn_embedded_streaming);
-  if (p.packs) pack_vectors(w, &p);
-  write_pass(w, &p);
+  for (streamed_product *each = p; each < p + p->n_sums; each++) {
+    if (each->x == p->x) each->packed = p->packed;
+    if (each->packs && !each->packed) pack_vectors(w, each);
+  }
+  write_pass(w, p);
   return true;
 }
