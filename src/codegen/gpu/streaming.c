@@ -7,7 +7,8 @@
  *
  * A lone vector is *spread* instead: each of eight columns has one group of it, and zeros. A thread then gives the
  * weights of the two groups whose sums it gets, so threads need not pass scales to each other, and scale an eighth as
- * many sums.
+ * many sums. A lone vector is also copied to the stage beside the weights: a load from memory would come back only
+ * after the copies that were started before it, which are those of later steps.
  *
  * Two sums with the same rows, as in silu(gate) * up, take their steps in turn in one loop. */
 #include "codegen/gpu/contraction.h"
@@ -37,7 +38,8 @@ typedef struct streamed_product {
   tn_nest batch, vectors;
   tin_dtype element;
   int group, terms; /* the columns that a vector takes */
-  bool packs, spreads;
+  bool packs, spreads, stages_vector;
+  int vector_offset; /* in a stage */
   int row_tiles, column_tiles;
   int pending; /* the lots of copies that may be in flight behind the one that it needs */
 
@@ -180,7 +182,7 @@ static void pack_vectors(tn_writer *w, streamed_product *p) {
        p->terms > 1 ? F("$($, $)", NAME("term_of"), value, term) : value);
 }
 
-/* The thread's elements of the first group of its column in a tile. Columns past the last stand on it. */
+/* The start of the thread's column in a tile. Columns past the last stand on it. */
 static tn_formula *locate_column(tn_writer *w, const streamed_product *p, const tn_iteration *outer, int tile) {
   LET(column, I32, "$() / $ + $", NAME("lane"), QUAD, tile * TILE_COLUMNS);
   LET(vector, I32, "min($ + $ / $, (i32)$ - 1)", p->first_vector, column, p->terms, p->vectors.points);
@@ -194,9 +196,26 @@ static tn_formula *locate_column(tn_writer *w, const streamed_product *p, const 
     tn_locate(w, &at, &p->streams.k, F("0"));
     start = tn_address_at(w, &at, &p->kernel->exprs[p->x]);
   }
-  return tn_constant(w, "column", tn_pointer_to_const(tn_type_of(p->element)),
-                     p->spreads ? F("$ + $ * $", start, column, p->group)
-                                : F("$ + $() % $ * $", start, NAME("lane"), QUAD, p->group / QUAD));
+  return tn_constant(w, "column", tn_pointer_to_const(tn_type_of(p->element)), start);
+}
+
+/* Starts the copies of one step. */
+static void copy_step(tn_writer *w, const streamed_product *p, tn_formula *stage, tn_formula *step) {
+  enum { CHUNK = TN_GPU_VECTOR_BYTES / 2 };
+  tn_copy_step(w, &p->streams, p->copied, stage, step);
+  if (!p->stages_vector) return;
+  LET(first, I32, "$() * $", NAME("lane"), CHUNK);
+  IF ("$ < $", first, p->streams.step)
+    DO("$($ + $ + 2 * $, $ + $ * $ + $)", NAME("copy_common_chunk"), stage, p->vector_offset, first, p->columns[0],
+       step, p->streams.step, first);
+}
+
+/* `length` elements of the thread's column, from `position` in a step on, as words. */
+static void read_elements(tn_writer *w, const streamed_product *p, int tile, tn_formula *stage, tn_formula *step,
+                          tn_formula *position, int length, tn_formula *predicate, tn_formula **words) {
+  tn_formula *start = p->stages_vector ? F("$ + $ + 2 * $", stage, p->vector_offset, position)
+                                       : F("$ + $ * $ + $", p->columns[tile], step, p->streams.step, position);
+  tn_read_vector(w, p->stages_vector ? TN_LOCAL : TN_GLOBAL, start, TIN_UINT32, length / 2, predicate, words);
 }
 
 /* A zero point that is a constant is subtracted from each code, if the differences are exact. Others join the offset.
@@ -257,11 +276,10 @@ static void read_weights(tn_writer *w, const streamed_product *p, int row, tn_fo
                         is_signed ? F("$ ^ $", words[i], tn_word(w, "0x80808080u")) : words[i]));
 }
 
-static void read_column(tn_writer *w, const streamed_product *p, int tile, tn_formula *step, int group,
-                        tn_formula **fours) {
-  tn_formula *words[MAX_WORDS],
-      *pointer = F("$ + $ * $ + $", p->columns[tile], step, p->streams.step, group * p->group);
-  tn_read_vector(w, TN_GLOBAL, pointer, TIN_UINT32, p->group / QUAD / 2, NULL, words);
+static void read_column(tn_writer *w, const streamed_product *p, int tile, tn_formula *stage, tn_formula *step,
+                        int group, tn_formula **fours) {
+  tn_formula *words[MAX_WORDS], *position = F("$() % $ * $ + $", NAME("lane"), QUAD, p->group / QUAD, group * p->group);
+  read_elements(w, p, tile, stage, step, position, p->group / QUAD, NULL, words);
   for (int i = 0; i < p->group / 16; i++) fours[i] = F("make_uint2($, $)", words[2 * i], words[2 * i + 1]);
 }
 
@@ -288,13 +306,13 @@ static void multiply_step(tn_writer *w, const streamed_product *p, tn_formula *s
              *weights[2 * MAX_ROW_TILES][2];
   group_terms own[2 * MAX_ROW_TILES] = {0}, terms[2 * MAX_ROW_TILES] = {0};
   /* The first tiles of columns are read while the copies are still in flight. */
-  int early = TN_MIN(p->column_tiles, 2);
+  int early = p->stages_vector ? 0 : TN_MIN(p->column_tiles, 2);
   tn_formula *quad_lane = F("$() % $", NAME("lane"), QUAD);
   for (int group = 0; group < n_groups; group++)
-    for (int j = 0; j < early; j++) read_column(w, p, j, step, group, columns[group][j]);
+    for (int j = 0; j < early; j++) read_column(w, p, j, stage, step, group, columns[group][j]);
   DO("$()", NAME("await_own_copies<%d>", p->pending));
   for (int group = 0; group < n_groups; group++) {
-    for (int j = early; j < p->column_tiles; j++) read_column(w, p, j, step, group, columns[group][j]);
+    for (int j = early; j < p->column_tiles; j++) read_column(w, p, j, stage, step, group, columns[group][j]);
     for (int row = 0; row < 2 * p->row_tiles; row++) {
       read_weights(w, p, row, stage, step, F("$ * $ + $", quad_lane, p->group / QUAD, group * p->group),
                    p->group / QUAD, weights[row]);
@@ -314,12 +332,11 @@ static void multiply_step(tn_writer *w, const streamed_product *p, tn_formula *s
 static void multiply_spread(tn_writer *w, const streamed_product *p, tn_formula *stage, tn_formula *step, int first) {
   enum { RUN = 16 };
   tn_formula *words[2 * RUN / 2], *column[2 * RUN / 4], *weights[2][RUN / 4], *sums = p->sums[0][0];
-  tn_formula *quad_lane = F("$() % $", NAME("lane"), QUAD),
-             *start = F("$ + $ * $ + $", p->columns[0], step, p->streams.step, first * p->group);
-  tn_read_vector(w, TN_GLOBAL, start, TIN_UINT32, p->group / 2, F("$() / $ == $", NAME("lane"), 2 * QUAD, quad_lane),
-                 words);
-  VAR(of_ones, NAMED_TYPE("Fragment"), "{}");
+  tn_formula *quad_lane = F("$() % $", NAME("lane"), QUAD);
   if (first == 0) DO("$()", NAME("await_own_copies<%d>", p->pending));
+  read_elements(w, p, 0, stage, step, F("($() / $ + $) * $", NAME("lane"), QUAD, first, p->group), p->group,
+                F("$() / $ == $", NAME("lane"), 2 * QUAD, quad_lane), words);
+  VAR(of_ones, NAMED_TYPE("Fragment"), "{}");
   for (int i = 0; i < p->group / 4; i++) {
     column[i] = F("make_uint2($, $)", words[2 * i], words[2 * i + 1]);
     if (has_offset(p)) DO("$.add_ones($)", of_ones, column[i]);
@@ -343,22 +360,21 @@ static void write_main_loop(tn_writer *w, streamed_product *all, const tn_iterat
   int64_t n_steps = all->streams.k.size / all->streams.step;
   LET(warp, I32, "$ / 32", w->grid->thread);
   tn_formula *stages = F("$ + $ * $", w->grid->shared, warp, all->stages * all->stage_bytes);
-  for (streamed_product *p = all; p < all + all->n_sums; p++)
+  for (streamed_product *p = all; p < all + all->n_sums; p++) {
     p->copied = tn_rows_to_copy(w, &p->streams, at, all->first_row);
+    for (int j = 0; j < p->column_tiles; j++) p->columns[j] = locate_column(w, p, at, j);
+  }
   for (int i = 0; i < all->stages; i++) {
     tn_formula *step = F("$ + $", warp, i * all->warps);
     for (streamed_product *p = all; p < all + all->n_sums; p++) {
-      IF ("$ < $", step, n_steps)
-        tn_copy_step(w, &p->streams, p->copied, F("$ + $", stages, i * all->stage_bytes), step);
+      IF ("$ < $", step, n_steps) copy_step(w, p, F("$ + $", stages, i * all->stage_bytes), step);
       DO("$()", NAME("end_copies"));
     }
   }
-  for (streamed_product *p = all; p < all + all->n_sums; p++) {
-    for (int j = 0; j < p->column_tiles; j++) p->columns[j] = locate_column(w, p, at, j);
+  for (streamed_product *p = all; p < all + all->n_sums; p++)
     for (int row = 0; row < 2 * p->row_tiles; row++)
       p->rows[row] =
           tn_streamed_row_at(w, &p->streams, at, all->first_row, F("$() / $ + $", NAME("lane"), QUAD, 8 * row));
-  }
   OPEN_FOR(step, I32, warp, n_steps, all->warps);
   w->block->unroll = 1;
   LET(stage, tn_pointer_in(TN_LOCAL, TIN_UINT8), "$ + (u32)$ / $ % $ * $", stages, step, all->warps, all->stages,
@@ -370,7 +386,7 @@ static void write_main_loop(tn_writer *w, streamed_product *all, const tn_iterat
       multiply_spread(w, p, stage, step, group);
     DO("$()", NAME("meet_warp"));
     if (all->stages * all->warps < n_steps)
-      IF ("$ < $", later, n_steps) tn_copy_step(w, &p->streams, p->copied, stage, later);
+      IF ("$ < $", later, n_steps) copy_step(w, p, stage, later);
     DO("$()", NAME("end_copies"));
   }
 }
@@ -455,12 +471,14 @@ static void choose_shape(const tn_writer *w, streamed_product *all) {
   for (streamed_product *p = all; p < all + all->n_sums; p++) {
     p->column_tiles = (int)TN_MIN(tn_ceil_div(columns, TILE_COLUMNS), MAX_COLUMN_TILES);
     p->row_tiles = columns > 4 && all->n_sums == 1 && tiles >= 1.8 * (double)multiprocessors ? 2 : 1;
+    p->stages_vector = columns == 1;
     p->spreads = columns == 1 && p->q.codes >= 0 && p->streams.step % (TILE_COLUMNS * p->group) == 0 &&
                  p->streams.at[0].stride * p->streams.trips < p->streams.step &&
                  p->streams.at[0].stride % TN_GPU_VECTOR_BYTES == 0;
     p->streams.stage_bytes = all->stage_bytes;
     tn_lay_out_stage(&p->streams, p->row_tiles * TILE_ROWS);
-    all->stage_bytes = p->streams.stage_bytes;
+    p->vector_offset = p->streams.stage_bytes;
+    all->stage_bytes = p->vector_offset + (p->stages_vector ? 2 * p->streams.step : 0);
   }
   all->warps = tn_power_of_two(14 * multiprocessors / tiles, 2, 16 / all->row_tiles);
   all->warps = (int)tn_ceil_div(steps, tn_ceil_div(steps, all->warps));

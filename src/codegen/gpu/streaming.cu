@@ -6,6 +6,11 @@ HELPER void copy_bytes(const void *to, const void *from, i32 bytes) {
                : "memory");
 }
 
+/* Likewise for a whole chunk that other warps will want too, and may find in the multiprocessor's cache. */
+HELPER void copy_common_chunk(const void *to, const void *from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 HELPER void meet_warp() { __syncwarp(); }
 
 /* Waits until the warp's copies have arrived, but for the latest PENDING lots. */
