@@ -3,11 +3,13 @@
     python bench/sizes.py [minilm resnet18 attention] [--through torch jit variable lazy] [--device cpu|cuda]
 
 A model sees three sizes, and then each further one once, in random order. Fixed shapes are timed at five of the sizes,
-each with kernels of its own, and interpolated between those. Weights are random.
+each with kernels of its own, and interpolated between those. They take turns with the new sizes, so that a machine
+whose speed drifts slows both alike. Weights are random.
 """
 
 import argparse
 import functools
+import gc
 import itertools
 import math
 import random
@@ -151,18 +153,24 @@ def megabytes() -> float:
 
 def measure_model(title: str, all_sizes: range, general: Run, fixed: Run) -> None:
     sizes = random.Random(0).sample(all_sizes, len(all_sizes))
+    probes = [all_sizes[i * (len(all_sizes) - 1) // 4] for i in range(5)]
+    fixed_calls, fixed_times = [fixed(size) for size in probes], [list[float]() for _ in probes]
     for size in sizes[:3]:
         general(size)()
+    for call in fixed_calls:
+        steady_seconds(call)
+    gc.collect()  # what tracing left, which takes half a second in whichever call it falls
     sizes, compiled, times, memory = sizes[3:], GlobalCounters.compile_count, [], []
-    for size in sizes:
+    for size, (call, taken) in zip(sizes, itertools.cycle(zip(fixed_calls, fixed_times))):
         times.append(seconds(general(size)))
         memory.append(megabytes())
+        call()
+        taken.append(seconds(call))
     compiled = GlobalCounters.compile_count - compiled
-    probes = [all_sizes[i * (len(all_sizes) - 1) // 4] for i in range(5)]
-    expected = np.interp(sizes, probes, [steady_seconds(fixed(size)) for size in probes])
+    mean, median = (np.interp(sizes, probes, list(map(average, fixed_times))) for average in (np.mean, np.median))
     print(
         f"{title}: {len(sizes)} new sizes compile {compiled} kernels, {1e3 * statistics.mean(times):.1f} ms each, "
-        f"{sum(expected) / sum(times):.2f}x the speed of fixed shapes (median {np.median(expected / times):.2f}x); "
+        f"{sum(mean) / sum(times):.2f}x the speed of fixed shapes (median {np.median(median / times):.2f}x); "
         f"memory {memory[len(sizes) // 4]:.0f} MB after a quarter of them, {memory[-1]:.0f} MB after all"
     )
 

@@ -112,6 +112,12 @@ class Part:
     def traced_layouts(self) -> list[Any]:
         return list(map(traced_layout, self.inputs))
 
+    @functools.cached_property
+    def trusted(self) -> set[Node]:
+        """The tensors that are always as traced, and on this device."""
+        tensors = filter(is_tensor, self.inputs)
+        return {node for node in tensors if node in self.guarded and value_of(node).device == self.device}
+
     def new_variant(self, allowed_tf32: tuple[Any, ...], *watched: Any, is_special: bool = False) -> Variant:
         is_special = is_special or not DYNAMIC.value
         layouts = list(self.traced_layouts)
@@ -127,7 +133,7 @@ class Part:
         operands = []
         for i, (node, layout) in enumerate(zip(self.inputs, layouts)):
             if isinstance(layout, Layout):
-                may_differ = node not in self.guarded or value_of(node).device != self.device
+                may_differ = node not in self.trusted
                 is_weight = "is_weight" in node.meta and not (translation.numbers and i in self.watched)
                 operands.append(Operand(node, translation.input_slots[node], layout, may_differ, is_weight))
         if self.draws:
