@@ -69,24 +69,35 @@ class Pass:
         outputs: Outputs,
         device: torch.device,
     ) -> None:
-        executable, general = translation.executable, translation.general or translation
-        self.executable, self.numbers, self.backward = executable, translation.numbers, backward
-        self.workspace_bytes = _core.executable_workspace_bytes(executable, backward)
+        if translation.general and backward in translation.passes:
+            vars(self).update(vars(translation.passes[backward]))
+        else:
+            self.arrange(translation, backward, operands, outputs)
+        if translation.general:
+            translation.passes.setdefault(backward, self)
+        self.executable, self.numbers, self.backward = translation.executable, translation.numbers, backward
+        self.workspace_bytes = _core.executable_workspace_bytes(self.executable, backward)
         self.operands, self.device = operands, device
-        self.used = [i for i, each in enumerate(operands) if _core.executable_uses(executable, backward, each.slot)]
-        self.unsure = [i for i in self.used if operands[i].may_differ]
-        self.pick_unsure = picker(self.unsure)
         layouts = (operands[i].layout for i in self.unsure)
         self.expected = [
             (each.strides, each.negated, False, False, (each.shape, each.dtype, device)) for each in layouts
         ]
+        self.makers = [result_maker(node, translation.shape(node), device) for node in outputs.results]
+        self.views = [(i, view_maker(node, translation)) for i, node in zip(self.view_sources, outputs.views)]
+        self.others = list(translation.resolve(self.other_nodes))
+
+    def arrange(self, translation: Translation, backward: bool, operands: Sequence[Operand], outputs: Outputs) -> None:
+        """Finds where each value goes, which is the same at all sizes of a general translation."""
+        executable, general = translation.executable, translation.general or translation
+        self.used = [i for i, each in enumerate(operands) if _core.executable_uses(executable, backward, each.slot)]
+        self.unsure = [i for i in self.used if operands[i].may_differ]
+        self.pick_unsure = picker(self.unsure)
         self.written = {i for i in self.used if operands[i].node in translation.writes}
         weights = (i for i in self.used if operands[i].is_weight and not operands[i].may_differ)
         candidates = {i: operands[i].slot for i in weights if i not in self.written}
         if candidates and not general.constants:
             general.constants = Constants(general.executable, candidates)
         self.constants = general.constants if candidates else None
-        self.makers = [result_maker(node, translation.shape(node), device) for node in outputs.results]
 
         slots = [each.slot for each in operands] + [translation.slots[backward, node] for node in outputs.results]
         others = [i for i in range(len(slots)) if i not in candidates]
@@ -98,9 +109,9 @@ class Pass:
 
         pool = [*(each.node for each in operands), *outputs.results, *outputs.views]
         position = {node: i for i, node in enumerate(pool) if node}
-        self.views = [(position[node.args[0]], view_maker(node, translation)) for node in outputs.views]
-        self.others = list(translation.resolve([node for node in outputs.nodes if node not in position]))
-        rest = iter(range(len(pool), len(pool) + len(self.others)))
+        self.view_sources = [position[node.args[0]] for node in outputs.views]
+        self.other_nodes = [node for node in outputs.nodes if node not in position]
+        rest = iter(range(len(pool), len(pool) + len(self.other_nodes)))
         self.pick_outputs = picker([position[node] if node in position else next(rest) for node in outputs.nodes])
 
     def __call__(self, tensors: Sequence[torch.Tensor], saved: torch.Tensor | None = None) -> list[Any]:

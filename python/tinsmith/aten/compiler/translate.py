@@ -94,6 +94,7 @@ class Translation:
         self.general: Translation | None = None  # what this is one size of
         self.executable: Any = None
         self.constants: Any = None
+        self.passes: dict[bool, Any] = {}  # the first that were made for its sizes, which share this
 
     def at(self, symbols: Symbols) -> Translation | None:
         """A compiled translation at these values of its variables. None if an axis has no elements, or just one."""
