@@ -68,7 +68,6 @@ typedef struct tin_launch {
   void *program;
   const tin_memory *buffers;
   const tin_scalar *scalars;
-  bool may_shift; /* which buffers of a batch overlap may change from run to run, with symbolic sizes */
 } tin_launch;
 
 typedef struct tin_backend {

@@ -15,8 +15,10 @@ typedef struct tn_stream_backend {
   size_t (*scratch_bytes)(const void *program);
   /* Makes sure that the device's own stream has so much. */
   tin_status (*reserve_scratch)(void *device, size_t bytes);
-  /* The table's launch_batch, on `stream`. A launch that needs scratch memory has it as one more buffer. */
-  tin_status (*launch_batch)(void *device, tn_stream *stream, void **batch, const tin_launch *launches, int n_launches);
+  /* The table's launch_batch, on `stream`, or for NULL on the device's own. On another's stream, a launch that needs
+   * scratch memory has it as one more buffer. Without `may_shift`, the same buffers overlap in every run. */
+  tin_status (*launch_batch)(void *device, tn_stream *stream, void **batch, const tin_launch *launches, int n_launches,
+                             bool may_shift);
   /* Waits for the work on every stream of the device. */
   tin_status (*wait_for_all)(void *device);
   /* Whether the owner of a stream is capturing it, and whether all its work is done. Neither waits. */

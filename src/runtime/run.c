@@ -72,7 +72,6 @@ static tin_status reserve_state(tn_plan *plan) {
   for (int i = 0; i < plan->actions.count; i++) {
     state->launches[i].buffers = state->memories + plan->actions.at[i].first_location;
     state->launches[i].scalars = state->scalars + plan->actions.at[i].first_scalar;
-    state->launches[i].may_shift = plan->by_start != NULL;
   }
   plan->idle_state = state;
   return plan->by_start ? TIN_OK : tn_fit_temporaries(plan, NULL, state->offsets, state->workspace_bytes);
@@ -296,6 +295,15 @@ static int batch_length(const tn_plan *plan, int first) {
   return end - first;
 }
 
+/* The batch that starts at action `first`. `stream` is NULL for the device's own. */
+static tin_status launch_batch(const tn_plan *plan, tn_run_state *state, int first, tn_stream *stream,
+                               const tin_launch *launches, int count) {
+  const tn_device *device = plan->actions.at[first].device;
+  void **batch = &state->batches[first];
+  if (!device->streams) return device->backend->launch_batch(device->handle, batch, launches, count);
+  return device->streams->launch_batch(device->handle, stream, batch, launches, count, plan->by_start != NULL);
+}
+
 typedef bool interrupt_check(void);
 static interrupt_check *_Atomic users_check;
 
@@ -305,10 +313,8 @@ static tin_status act_on_all(const tn_plan *plan, tn_run_state *state, int first
                              interrupt_check *wants_to_stop) {
   for (int i = first; i < plan->actions.count;) {
     if (i > 0 && wants_to_stop && wants_to_stop()) return tin_fail(TIN_ERR_CALLBACK, "the computation was interrupted");
-    const tn_device *device = plan->actions.at[i].device;
     if (batched && unroll(plan, state, i)) {
-      TN_TRY(device->backend->launch_batch(device->handle, &state->batches[i], state->unrolled.launches.at,
-                                           state->unrolled.launches.count));
+      TN_TRY(launch_batch(plan, state, i, NULL, state->unrolled.launches.at, state->unrolled.launches.count));
       i = plan->actions.at[i].partner + 1;
       continue;
     }
@@ -323,7 +329,7 @@ static tin_status act_on_all(const tn_plan *plan, tn_run_state *state, int first
       continue;
     }
     int length = batched ? batch_length(plan, i) : 0;
-    TN_TRY(length > 1 ? device->backend->launch_batch(device->handle, &state->batches[i], &state->launches[i], length)
+    TN_TRY(length > 1 ? launch_batch(plan, state, i, NULL, &state->launches[i], length)
                       : act(plan, state, batched ? waves->order[i] : i));
     i += TN_MAX(length, 1);
   }
@@ -466,8 +472,7 @@ static tin_status act_on_stream(const tn_plan *plan, tn_run_state *state, tn_loa
   for (int i = 0; i < plan->actions.count;) {
     const tn_action *action = &plan->actions.at[i];
     if (unroll(plan, state, i)) {
-      TN_TRY(device->streams->launch_batch(device->handle, &loan->stream, &state->batches[i],
-                                           state->unrolled.launches.at, state->unrolled.launches.count));
+      TN_TRY(launch_batch(plan, state, i, &loan->stream, state->unrolled.launches.at, state->unrolled.launches.count));
       i = action->partner + 1;
       continue;
     }
@@ -477,8 +482,7 @@ static tin_status act_on_stream(const tn_plan *plan, tn_run_state *state, tn_loa
       continue;
     }
     int length = batch_length(plan, i);
-    TN_TRY(
-        device->streams->launch_batch(device->handle, &loan->stream, &state->batches[i], &state->launches[i], length));
+    TN_TRY(launch_batch(plan, state, i, &loan->stream, &state->launches[i], length));
     i += length;
   }
   return TIN_OK;

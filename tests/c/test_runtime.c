@@ -153,6 +153,16 @@ static void bad_back_ends_are_refused(void **state) {
   assert_int_equal(tin_backend_register(&other), TIN_ERR_UNSUPPORTED);
 }
 
+/* A back end that is already built steps through arrays of these, so their sizes change only with TIN_BACKEND_ABI. */
+static void arrays_keep_their_strides(void **state) {
+  (void)state;
+  assert_int_equal(TIN_BACKEND_ABI, 1);
+  assert_int_equal(sizeof(tin_launch), 3 * sizeof(void *));
+  assert_int_equal(sizeof(tin_job), 2 * sizeof(void *));
+  assert_int_equal(sizeof(tin_memory), 2 * sizeof(void *));
+  assert_int_equal(sizeof(tin_kernel_buffer), 3 * sizeof(int64_t));
+}
+
 static void freed_memory_is_reused(void **state) {
   (void)state;
   int allocations = toy.allocations;
@@ -314,6 +324,7 @@ int main(void) {
       TEST(names_have_one_spelling),
       TEST(the_environment_chooses_the_default),
       TEST(bad_back_ends_are_refused),
+      TEST(arrays_keep_their_strides),
       TEST(freed_memory_is_reused),
       TEST(kept_memory_is_bounded),
       TEST(running_out_gives_back_and_then_fails_cleanly),

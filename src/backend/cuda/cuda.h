@@ -83,7 +83,7 @@ size_t tn_cuda_scratch_bytes(const void *program);
 tin_status tn_cuda_compile(void *handle, const tin_job *jobs, int n_jobs, void **programs);
 void tn_cuda_discard(void *handle, void *program);
 tin_status tn_cuda_launch_batch(void *handle, tn_stream *stream, void **batch, const tin_launch *launches,
-                                int n_launches);
+                                int n_launches, bool may_shift);
 void tn_cuda_discard_batch(void *handle, void *batch);
 tin_status tn_cuda_is_capturing(void *device, void *stream, bool *is_capturing);
 tin_status tn_cuda_is_idle(void *device, void *stream, bool *is_idle);

@@ -235,7 +235,7 @@ static tin_status launch_program(void *handle, const tin_launch *launch) {
 }
 
 static tin_status launch_batch(void *device, void **batch, const tin_launch *launches, int n_launches) {
-  return tn_cuda_launch_batch(device, &((tn_cuda_device *)device)->stream, batch, launches, n_launches);
+  return tn_cuda_launch_batch(device, NULL, batch, launches, n_launches, true);
 }
 
 static tin_status time_launch(tn_cuda_device *device, const tin_launch *launch, double *seconds) {

@@ -142,6 +142,7 @@ typedef struct launch_request {
   tn_stream *stream;
   const tin_launch *launches;
   int count;
+  bool may_shift;
 } launch_request;
 
 static tin_status bind(const launch_request *run, int number, size_t *cursor, tn_cuda_arguments *arguments) {
@@ -153,7 +154,7 @@ static tin_status record(const launch_request *run, recording *r) {
   TN_TRY(tn_cuda_check(tn_cuda.cuStreamBeginCapture_v2(stream, TN_CU_STREAM_CAPTURE_MODE_RELAXED), "record a graph"));
   tin_status status = TIN_OK;
   tn_cuda_arguments arguments;
-  history h = {.may_shift = run->launches[0].may_shift};
+  history h = {.may_shift = run->may_shift};
   size_t cursor = 0;
   for (int i = 0; i < run->count && status == TIN_OK; i++) {
     status = bind(run, i, &cursor, &arguments);
@@ -258,10 +259,11 @@ static tin_status launch(const launch_request *run, batch *b) {
 }
 
 tin_status tn_cuda_launch_batch(void *handle, tn_stream *stream, void **kept, const tin_launch *launches,
-                                int n_launches) {
+                                int n_launches, bool may_shift) {
+  if (!stream) stream = &((tn_cuda_device *)handle)->stream;
   if (!*kept && !(*kept = TN_NEW(batch, 1))) return TIN_ERR_MEMORY;
   tn_cuda_enter(handle);
-  return tn_cuda_leave(handle, launch(&(launch_request){handle, stream, launches, n_launches}, *kept));
+  return tn_cuda_leave(handle, launch(&(launch_request){handle, stream, launches, n_launches, may_shift}, *kept));
 }
 
 void tn_cuda_discard_batch(void *handle, void *kept) {
