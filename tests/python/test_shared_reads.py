@@ -8,6 +8,12 @@ from tinsmith import Context, Device, GlobalCounters, Tensor, TinyJit, Variable,
 SMALL, LARGE = 8, 512  # a square matrix of float32 that is copied, and one that is not
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with Context(DEV="CPU"):
+        yield
+
+
 def imported(size):
     array = np.zeros((size, size), np.float32)
     return array, Tensor.from_dlpack(array)
