@@ -3,28 +3,30 @@
 #include "ops/ops.h"
 #include "tensor/equal_sizes.h"
 
-/* The scheduler keeps a value whole if each of its operands reads no more arrays than half of this. More pieces are
- * joined in levels, through memory. */
-#define PIECES_PER_JOIN 32
+/* A kernel can read only so many arrays, so more pieces than this are joined in levels, through memory. */
+#define PIECES_PER_JOIN 64
+
+/* A binary search for the piece that has each `position`. The first piece begins at `*start`, which moves past them. */
+static tin_tensor *choose_piece(tin_tensor *const *pieces, int count, int axis, tin_tensor *position, tin_dim *start) {
+  if (count == 1) {
+    tin_dim before = *start;
+    *start = tin_dim_add(before, tin_size(pieces[0], axis));
+    return tn_pad_axis(pieces[0], axis, before, tin_dim_sub(tin_size(position, 0), *start));
+  }
+  tin_tensor *lower = choose_piece(pieces, count / 2, axis, position, start);
+  tin_tensor *is_lower = tin_lt(position, tin_from_dim(*start));
+  return tin_where(is_lower, lower, choose_piece(pieces + count / 2, count - count / 2, axis, position, start));
+}
 
 static tin_tensor *join(tin_tensor *const *pieces, int n_pieces, int axis) {
   if (n_pieces == 1) return tn_fresh(pieces[0]);
-  int half = PIECES_PER_JOIN / 2;
-  if (n_pieces > half)
-    return join(TIN_TENSORS(join(pieces, half, axis), join(pieces + half, n_pieces - half, axis)), axis);
   tin_dim total = 0, start = 0;
   for (int i = 0; i < n_pieces; i++) {
     if (!pieces[i]) return NULL;
     total = tin_dim_add(total, tin_size(pieces[i], axis));
   }
-  tin_tensor *position = tn_positions(total, tin_rank(pieces[0]) - 1 - axis), *joined = NULL;
-  for (int i = 0; i < n_pieces; i++) {
-    tin_dim end = tin_dim_add(start, tin_size(pieces[i], axis));
-    tin_tensor *placed = tn_pad_axis(pieces[i], axis, start, tin_dim_sub(total, end));
-    joined = i == 0 ? placed : tin_where(tin_lt(position, tin_from_dim(start)), joined, placed);
-    start = end;
-  }
-  return joined;
+  tin_tensor *position = tn_positions(total, tin_rank(pieces[0]) - 1 - axis);
+  return position ? choose_piece(pieces, n_pieces, axis, position, &start) : NULL;
 }
 
 static bool check_pieces(const char *op, tin_tensor *const *tensors, int n_tensors, int free_axis) {

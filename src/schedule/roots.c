@@ -125,10 +125,15 @@ static double read_ratio(const tn_value *v) {
   return bytes / TN_MAX(elements * tin_dtype_size(v->node->dtype), 1);
 }
 
+/* Whether `v` is a concatenation, or a part of one, of which each element reads a single piece. */
+static bool joins_pieces(const tn_value *v) {
+  return v->op == TIN_OP_PAD || (v->op == TIN_OP_WHERE && v->src[1]->is_join && v->src[2]->is_join);
+}
+
 static bool is_too_big(const tn_scheduler *s, const tn_value *v) {
   /* Three operands of this size still fit in one kernel. */
   int max_inputs = (tn_target(s, v->device)->max_buffers - 2) / 3;
-  return v->cost > MAX_COST || v->depth > MAX_DEPTH || v->inputs.count > TN_MIN(max_inputs, 16);
+  return v->cost > MAX_COST || v->depth > MAX_DEPTH || v->inputs.count > TN_MIN(max_inputs, v->is_join ? 32 : 16);
 }
 
 /* Storing a value that is read out of bytes, such as the scale of a quantized block, would take a pass of its own over
@@ -192,6 +197,7 @@ static void decide(tn_scheduler *s, tn_value *v) {
     v->cost = (v->cost + (v->op == TIN_OP_FOLD && v->terms > 1 ? PREDICATE_COST : 0)) * v->terms;
     v->reach *= v->terms;
   }
+  v->is_join = joins_pieces(v);
   v->in_epilogue = continues_epilogue(v);
   v->stored = must_store(s, v);
   if (v->stored && !v->array && v->op != TIN_OP_CALL) v->array = tn_new_array(s, v);

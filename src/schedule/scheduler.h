@@ -11,6 +11,7 @@
  *   lower.c         as a scalar expression of that group's axes (with views.c, scalar.c and layout.c)
  *   steps.c       orders the groups and makes a kernel of each (with axes.c and kernel.c)
  *   offsets.c     makes one kernel of those that differ only in offsets
+ *   siblings.c    and one of products that share an operand
  *   memory.c      gives each intermediate array a part of the workspace
  *
  * A graph with a backward pass is scheduled as a whole, so what to store, and in which layout, is chosen for both
@@ -95,6 +96,7 @@ struct tn_value {
   bool is_narrow;     /* a contraction on a CPU with too few output channels to lay its vectors along */
   bool is_thin;       /* one on another device with too few to repay a copy of its input */
   bool contracts;     /* the loop is a contraction */
+  bool is_join;       /* it only chooses among padded pieces */
   bool in_epilogue;   /* it follows from a reduction that nothing else needs */
   int64_t terms;      /* in the loop, at most */
   int64_t cost, depth, reach;
