@@ -336,9 +336,15 @@ CASES = {
         ((3, 30, 23, 24), (42, 4, 3, 3), (3, 30, 23, 42)),
         "bfloat16",
     ),
+    "phases": Case(lambda x, w: x.conv_transpose2d(w, stride=2), ((3, 24, 17, 20), (24, 40, 4, 4)), "bfloat16"),
+    "narrow_groups": Case(
+        lambda x, w: x.permute(0, 3, 1, 2).conv2d(w, padding=1, groups=5).permute(0, 2, 3, 1),
+        ((3, 19, 21, 40), (80, 8, 3, 3)),
+        "bfloat16",
+    ),
     "stack_many": Case(lambda *xs: Tensor.stack(*xs, dim=1) * 2, ((70, 16),) * 29, "bfloat16"),
     "cat_ragged": Case(
-        lambda *xs: (y := Tensor.cat(*xs, dim=1), y.softmax()), tuple((50, 1 + i % 7) for i in range(37))
+        lambda *xs: (y := Tensor.cat(*xs, dim=1), y.softmax()), tuple((50, 1 + i % 7) for i in range(70))
     ),
     "attention_float32": attention(2, 4, 2, 70, 90, 24, 40, "float32", is_causal=True),
     "attention_float32_masked": attention(1, 2, 2, 130, 67, 64, 64, "float32", mask="bool"),

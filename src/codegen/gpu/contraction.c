@@ -20,6 +20,15 @@ int64_t tn_product_tiles(const tn_product *product) {
          tn_ceil_div(product->n.rows.size, product->n.tile);
 }
 
+/* Whether batches share cache lines of the result, as narrow groups of channels do. */
+static bool batches_interleave(const tn_product *product) {
+  const tin_kernel *kernel = product->kernel;
+  const tin_expr *store = &kernel->exprs[kernel->stores[0]];
+  int64_t stride =
+      product->batch.count ? tin_kernel_affine(kernel, store->src[0]).stride[tn_last_axis(&product->batch)] : 0;
+  return stride > 0 && stride * tin_dtype_size(kernel->buffers[store->slot].dtype) < TN_LINE_BYTES;
+}
+
 /* Blocks that run together go down a band of tiles before they go across, so they share both operands in the cache. */
 static void locate_tile(tn_writer *w, tn_product *product) {
   tn_side *m = &product->m, *n = &product->n;
@@ -29,13 +38,14 @@ static void locate_tile(tn_writer *w, tn_product *product) {
   tn_formula *across = tn_count_spans(w, product->kernel, &n->rows, n->tile);
   tn_formula *batches = tn_count_spans(w, product->kernel, &product->batch, 1);
   tn_type m_type = tn_counter_type(m->rows.size), n_type = tn_counter_type(n->rows.size);
-  LET(tile, I32, "$ % ($ * $)", w->grid->block, down, across);
+  bool interleaves = batches_interleave(product);
+  LET(tile, I32, "$ / $ % ($ * $)", w->grid->block, interleaves ? batches : F("1"), down, across);
   LET(band, I32, "$ / ($ * $) * $", tile, BAND, across, BAND);
   LET(height, I32, "min($, $ - $)", BAND, down, band);
   LET(within, U32, "$ % ($ * $)", tile, BAND, across);
   m->first = tn_constant(w, "first_m", m_type, F("($)($ + $ % $) * $", m_type, band, within, height, m->tile));
   n->first = tn_constant(w, "first_n", n_type, F("($)($ / $) * $", n_type, within, height, n->tile));
-  LET(batch, I32, "$ / ($ * $) % $", w->grid->block, down, across, batches);
+  LET(batch, I32, "$ / $ % $", w->grid->block, interleaves ? F("1") : F("$ * $", down, across), batches);
   product->batch_position = batch;
   product->part = tn_constant(w, "part", I32, F("$ / ($ * $ * $)", w->grid->block, down, across, batches));
   tn_locate(w, &product->at, &product->batch, batch);
@@ -128,20 +138,34 @@ void tn_finish_product(tn_writer *w, const tn_product *product) {
   if (product->partials) tn_finish_partials(w, product->kernel, &outputs, product->partials, product->n_parts);
 }
 
+/* The neighbouring threads that take one row of the epilogue. They are few where the result goes on in the next row
+ * after a few columns, as it does after the phases of a transposed convolution. */
+static int count_threads_across(const tn_product *product) {
+  const tin_kernel *kernel = product->kernel;
+  int most = TN_MIN(product->n.tile / product->store_width, product->threads), column = tn_last_axis(&product->n.rows);
+  tin_affine address = tin_kernel_affine(kernel, kernel->exprs[kernel->stores[0]].src[0]);
+  int64_t run = kernel->axes[column].size;
+  bool goes_on =
+      !product->partials && address.stride[column] == 1 && address.stride[tn_last_axis(&product->m.rows)] == run;
+  return goes_on ? tn_power_of_two(run / product->store_width, 1, most) : most;
+}
+
 void tn_product_end(tn_writer *w, tn_product *product) {
   const tn_side *m = &product->m, *n = &product->n;
   tn_type m_type = tn_counter_type(m->rows.size);
   tin_dtype dtype = product->sum_type.dtype;
   int sum = product->kernel->contraction.sum, width = product->store_width;
-  int across = TN_MIN(n->tile / width, product->threads);
+  int across = count_threads_across(product), down = TN_MIN(product->threads / across, m->tile);
   tn_formula *sums[TN_MAX_LANES];
 
   ADD(TN_BARRIER);
-  OPEN_FOR(column, I32, F("$ % $ * $", w->grid->thread, across, width), n->tile, across * width);
+  tn_formula *thread = w->grid->thread;
+  OPEN_FOR(column, I32, F("($ % $ + $ / $ * $) * $", thread, across, thread, across * down, across, width), n->tile,
+           product->threads / down * width);
   LET(n_position, tn_counter_type(n->rows.size), "$ + $", n->first, column);
   IF ("$ >= $", n_position, n->rows.points) ADD(TN_BREAK);
-  OPEN_FOR(row, I32, F("$ / $", w->grid->thread, across),
-           F("min(($)$, $ - $)", m_type, m->tile, m->rows.points, m->first), product->threads / across);
+  OPEN_FOR(row, I32, F("$ / $ % $", thread, across, down),
+           F("min(($)$, $ - $)", m_type, m->tile, m->rows.points, m->first), down);
   w->block->unroll = 2;
   LET(m_position, m_type, "$ + $", m->first, row);
   tn_read_vector(w, TN_LOCAL, F("$ + $ * $ + $", tn_shared_as(w, dtype, 0), row, product->stride, column), dtype, width,

@@ -58,13 +58,16 @@ static void copy_chunk(tn_writer *w, const pipeline *p, const tn_side *side, tn_
     valid = F("$ && $", packet.valid, tn_value_at(w, &packet.lanes[0], load->src[1]));
   }
   valid = F("$ && $", valid, exists);
-  DO("$($, $, $)", NAME("copy_chunk<%d>", side->width * p->size), to, from, valid ? valid : F("1"));
+  /* A narrow group uses part of each sector, once for each tap, so the multiprocessor's cache should keep it. */
+  int64_t run = p->product->kernel->axes[tn_last_axis(side->along_k ? &p->product->k : &side->rows)].size;
+  bool is_kept = side->width < p->chunk || (!side->packed && run * p->size < SECTOR_BYTES);
+  DO("$($, $, $)", NAME("copy_chunk<%d, %d>", side->width * p->size, is_kept), to, from, valid ? valid : F("1"));
 }
 
 /* Where `side` lies in the stage for tile number `tile` along K. */
 static tn_formula *staged_tile(tn_writer *w, const pipeline *p, const tn_side *side, tn_formula *tile) {
   LET(stage, U32, "$($) + (u32)($ - $) % $ * $", NAME("shared_address"), w->grid->shared, tile, p->product->first_tile,
-      p->stages, p->product->shared_bytes / p->stages);
+      p->stages, (p->tall->tile + p->wide->tile) * TN_LINE_BYTES);
   return tn_let(w, NAMED_TYPE("Tile<%d, %d>", side->along_k ? side->tile : p->product->depth, side->along_k),
                 F("{$ + $}", stage, side == p->tall ? 0 : p->tall->tile * TN_LINE_BYTES));
 }
@@ -196,7 +199,9 @@ bool tn_multiply_on_tensor_cores(tn_writer *w, tn_product *product) {
   p.stages = stages_for(w, &p, t);
   p.overlap = runs_alone(w, &p, t);
   product->threads = t.tall / GROUP_ROWS * GROUP_THREADS;
-  product->shared_bytes = p.stages * (t.tall + t.wide) * TN_LINE_BYTES;
+  /* A shallow product fills few stages, and leaves room for the further blocks that it needs to hide its latency. */
+  int filled = (int)TN_MIN(p.stages, tn_ceil_div(product->k.size, product->depth));
+  product->shared_bytes = filled * (t.tall + t.wide) * TN_LINE_BYTES;
   product->stride = product->n.tile + (is_upright ? 8 : 4);
   tn_product_begin(w, product, t.parts);
   NOTE("GEMM with %s, tiles of %d x %d in %d stages, %d parts", product->instruction->helper, t.tall, t.wide, p.stages,
