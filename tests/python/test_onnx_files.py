@@ -217,3 +217,17 @@ def test_every_way_to_set_a_weight_reaches_the_model(change):
         runner(inputs)
     change(runner, Tensor([3.0, 4.0]))
     assert runner(inputs)["y"].tolist() == runner.run(inputs)["y"].tolist() == [3, 8]
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_checkpoint_with_the_weights_as_constants_of_the_graph_loads(strict):
+    ones = ", ".join(["1"] * 2000)
+    stored = f"<float[2000] w = {{{ones}}}, float[2] b = {{1, 2}}>"
+    text = f"g (float[2] x) => (float[2] y) {stored} {{ s = ReduceSum(w) t = Mul(x, b) y = Add(t, s) }}"
+    both = {"net": OnnxRunner(model(text).SerializeToString()), "head": Tensor([0.0])}
+    with pytest.raises(KeyError, match=r"net\.weights\.w"):
+        load_state_dict(both, {"head": Tensor([5.0])})
+    checkpoint = {"net.graph.constants.w": Tensor.full((2000,), 2.0), "head": Tensor([5.0])}
+    load_state_dict(both, checkpoint, strict=strict, consume=True)
+    assert both["net"].run({"x": [1.0, 1.0]})["y"].tolist() == [4001, 4002]
+    assert both["head"].item() == 5 and not checkpoint

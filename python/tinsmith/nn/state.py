@@ -6,6 +6,7 @@ import functools
 import io
 import os
 import types
+from collections import ChainMap
 
 from .. import _core, conversion
 from ..dtype import dtypes
@@ -13,7 +14,7 @@ from ..tensor import Tensor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
+    from collections.abc import Callable, Iterable, Iterator, Mapping
     from typing import Any, TypeVar
 
     File = Tensor | str | os.PathLike[str]
@@ -67,7 +68,22 @@ class MismatchError(KeyError, ValueError, RuntimeError):
     __str__ = ValueError.__str__  # a KeyError would quote the message
 
 
-def _check_fit(targets: dict[str, Tensor], state_dict: dict[str, Tensor]) -> None:
+class Renamed:
+    """An object whose tensors a checkpoint may hold under other names than `get_state_dict` gives."""
+
+    def _stored_names(self, prefix: str, state_dict: Mapping[str, Tensor]) -> dict[str, str | None]:
+        """The name there of each such tensor, or None for one that such a checkpoint leaves as it is."""
+        raise NotImplementedError
+
+
+def _stored_names(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str, str | None]:
+    names: dict[str, str | None] = {}
+    for place, owner in _walk(model, "", Renamed, ()):
+        names |= owner._stored_names(f"{place}." if place else "", state_dict)
+    return names
+
+
+def _check_fit(targets: dict[str, Tensor], state_dict: Mapping[str, Tensor]) -> None:
     problems = []
     if missing := [name for name in targets if name not in state_dict]:
         problems.append(f"Missing from the state dict: {', '.join(missing)}.")
@@ -103,9 +119,12 @@ def load_state_dict(
     """
     from ..progress import tqdm  # which is slow to import
 
-    targets = {name: tensor for name, tensor in get_state_dict(model).items() if strict or name in state_dict}
-    _check_fit(targets, state_dict)
-    values = {name: _fit(state_dict[name], tensor) for name, tensor in targets.items()}
+    targets = get_state_dict(model)
+    stored = {} if all(name in state_dict for name in targets) else _stored_names(model, state_dict)
+    given = ChainMap({name: state_dict[key] for name, key in stored.items() if key}, state_dict)
+    targets = {name: tensor for name, tensor in targets.items() if name in given or (strict and name not in stored)}
+    _check_fit(targets, given)
+    values = {name: _fit(given[name], tensor) for name, tensor in targets.items()}
     for name, tensor in tqdm(targets.items(), disable=not verbose):
         value = values.pop(name).detach()
         is_split = _core.shard_axis(tensor) >= 0
@@ -113,7 +132,7 @@ def load_state_dict(
         if realize:
             tensor.realize()
         if consume:
-            del state_dict[name]
+            del state_dict[stored.get(name) or name]
     return list(targets.values())
 
 

@@ -11,7 +11,7 @@ from ... import _core
 from ...context import NO_GRAD
 from ...dtype import DType, dtypes
 from ...tensor import Tensor
-from ..state import load_state_dict
+from ..state import Renamed, load_state_dict
 
 if TYPE_CHECKING:
     import onnx
@@ -69,7 +69,7 @@ class Weights(dict[str, Tensor]):
         return dict, (dict(self),)
 
 
-class OnnxRunner:
+class OnnxRunner(Renamed):
     """A model that is called with a dictionary of inputs and gives a dictionary of tensors.
 
     `model_path` is a path, the bytes of a file (also as a Tensor) or an `onnx.ModelProto`. Loading fails with
@@ -106,6 +106,17 @@ class OnnxRunner:
     def _state_children(self) -> list[tuple[str, Any]]:
         """What `get_state_dict` finds here: the weights, and any attributes that the program has added."""
         return [("weights", self.weights), *(item for item in vars(self).items() if item[0] != "_weights")]
+
+    def _stored_names(self, prefix: str, state_dict: Mapping[str, Tensor]) -> dict[str, str | None]:
+        """A checkpoint may have the weights as `graph.constants`, and then lacks those of up to 64 elements."""
+        if any(f"{prefix}weights.{name}" in state_dict for name in self.weights):
+            return {}
+        names: dict[str, str | None] = {}
+        for name, weight in self.weights.items():
+            key = f"{prefix}graph.constants.{name}"
+            if key in state_dict or weight.numel() <= 64:
+                names[f"{prefix}weights.{name}"] = key if key in state_dict else None
+        return names
 
     def metadata(self, key: str) -> str | None:
         return _core.onnx_metadata(self.model, key)
