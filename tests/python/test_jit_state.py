@@ -712,3 +712,13 @@ def test_a_value_that_another_package_gives(kind):
     assert [jitted(Tensor([1.0])).item() for _ in range(4)] == [2] * 4 and jitted.replays == 2
     change()
     assert jitted(Tensor([1.0])).item() == 5
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_write_that_pytorch_does_not_count_ends_a_replay(dtype):
+    torch = pytest.importorskip("torch")
+    weight = torch.nn.Parameter(torch.ones(50, 40, dtype=getattr(torch, dtype)).T)
+    scaled, x = TinyJit(lambda x: x * weight[-1, -1].item()), Tensor([1.0]).realize()
+    assert [scaled(x).item() for _ in range(4)] == [1] * 4
+    weight.data[-1, -1] = 5
+    assert scaled(x).item() == 5
