@@ -35,10 +35,10 @@ static tin_tensor *sum_taps(tin_tensor *x, int axis, tin_tensor *taps, tin_tenso
   return tin_sum(tin_mul(samples, tin_reshape(weights, TN_DIMS(shape))), TIN_INTS(axis + 1), TIN_DROP_DIMS);
 }
 
-/* Where results lie evenly, those that read element j are among the `count` from ceil(start + j * pace) on. */
+/* Where results lie evenly, those that read element j are among the `count` from ceil(start + j * rate) on. */
 typedef struct readers {
   int64_t count; /* 0 if that is not known */
-  double start, pace;
+  double start, rate;
 } readers;
 
 /* Result i lies at origin + i * step, and reads the `span` elements that end `ahead` after its place. The last element
@@ -53,7 +53,7 @@ static readers find_readers(tin_dim length, tin_dim size, double origin, double 
   return (readers){(int64_t)count, -(ahead + origin) / step - slack, 1 / step};
 }
 
-enum { AXIS, COUNT, START, PACE, N_ATTRIBUTES };
+enum { AXIS, COUNT, START, RATE, N_ATTRIBUTES };
 
 static void resize_body(tn_named_operands *call) {
   tin_tensor *weights = call->n_inputs > 2 ? call->inputs[2] : NULL;
@@ -68,7 +68,7 @@ static void resize_gradient(const tn_named_operands *call, tin_tensor *const *ou
   int axis = (int)given[AXIS].i;
   tin_tensor *x = call->inputs[0], *taps = call->inputs[1];
   tin_dim length = tin_size(x, axis), size = tin_size(taps, 0);
-  tin_tensor *first = tn_plus(tn_times(tin_cast(tn_positions(length, 1), TIN_FLOAT32), given[PACE].f), given[START].f);
+  tin_tensor *first = tn_plus(tn_times(tin_cast(tn_positions(length, 1), TIN_FLOAT32), given[RATE].f), given[START].f);
   first = tin_minimum(tin_relu(tin_ceil(first)), tin_float(2 * (double)size));
   tin_tensor *candidates = tin_add(tin_cast(first, tn_position_dtype(4 * size)), tn_positions(given[COUNT].i, 0));
   tin_tensor *flat = tin_flatten(candidates, 0, 1);
@@ -94,7 +94,7 @@ static void resize_gradient(const tn_named_operands *call, tin_tensor *const *ou
 static tin_tensor *resize_by_taps(tin_tensor *x, int axis, tin_tensor *taps, tin_tensor *weights, readers r) {
   static const tn_named_op op = {"resize", resize_body, resize_gradient};
   if (r.count == 0 || !tin_dtype_is_float(tin_dtype_of(x))) return sum_taps(x, axis, taps, weights);
-  tin_scalar attributes[N_ATTRIBUTES] = {[AXIS].i = axis, [COUNT].i = r.count, [START].f = r.start, [PACE].f = r.pace};
+  tin_scalar attributes[N_ATTRIBUTES] = {[AXIS].i = axis, [COUNT].i = r.count, [START].f = r.start, [RATE].f = r.rate};
   tin_tensor *inputs[] = {x, taps, weights}, *resized;
   tn_named_call(&op, attributes, N_ATTRIBUTES, inputs, weights ? 3 : 2, &resized, 1);
   return resized;

@@ -26,7 +26,7 @@ double tn_estimate_stride(const tn_node *address, int axis) {
   }
 }
 
-static uint32_t paced_axes(const tn_node *address, const tn_loops *loops) {
+static uint32_t striding_axes(const tn_node *address, const tn_loops *loops) {
   uint32_t axes = 0;
   for (int i = 0; i < loops->count; i++)
     if (tn_estimate_stride(address, i) > 0) axes |= TN_BIT(i);
@@ -45,7 +45,7 @@ const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, u
   double most = 0;
   for (int i = 0; i < accesses->count; i++) {
     const tn_node *address = accesses->at[i]->src[0];
-    uint32_t moved = paced_axes(address, loops);
+    uint32_t moved = striding_axes(address, loops);
     /* Of two that cover the same points, the one that spans more memory matters more. */
     double weight = points_in(loops, moved) + 1 - 1 / (2 + (double)address->hi);
     if (!(moved & axes) || weight <= most) continue;
@@ -66,7 +66,7 @@ static bool only_unpacks(const tn_value *sum) {
 static uint32_t overlapping_axes(const tn_group *g) {
   for (int i = 0; i < g->loads.count; i++) {
     const tn_node *address = g->loads.at[i]->src[0];
-    uint32_t axes = paced_axes(address, &g->loops);
+    uint32_t axes = striding_axes(address, &g->loops);
     if (axes & g->loops.inner && points_in(&g->loops, axes) > (double)address->hi - (double)address->lo + 1)
       return axes;
   }
@@ -93,7 +93,7 @@ void tn_estimate_loop_strides(tn_group *g, const tn_node *expr) {
   const tn_loops *loops = &g->loops;
   bool contracts = g->kind == TIN_KERNEL_CONTRACTION;
   const tn_node *lead = contracts ? NULL : tn_lead_access(&g->loads, loops, ~(uint32_t)0);
-  bool covers = lead && __builtin_popcount(paced_axes(lead->src[0], loops)) == loops->count;
+  bool covers = lead && __builtin_popcount(striding_axes(lead->src[0], loops)) == loops->count;
   uint32_t innermost = contracts ? simpler_side(g, expr) : loops->inner;
   if (g->first->is_narrow && overlapping_axes(g)) innermost = 0;
   for (int i = 0; i < loops->count; i++) {
