@@ -6,7 +6,7 @@
 #ifndef TINSMITH_NETWORK_H
 #define TINSMITH_NETWORK_H
 
-#include "tensor.h"
+#include "primitives.h"
 
 typedef enum tin_resample {
   TIN_RESAMPLE_LINEAR,
@@ -117,11 +117,12 @@ TIN_API tin_tensor *tin_attention(tin_tensor *query, tin_tensor *key, tin_tensor
                                   double dropout, bool causal, bool grouped, double scale);
 /** Attention over a cache that many sequences share. `query` and the result are (batch, length, heads, features), and
  *  `keys` and `values` are tables of shape (rows, groups of heads, features). Sequence b attends to the rows that
- *  rows[b] lists; one that is outside the tables is hidden. So is a key where the optional bool `mask`, which
- *  broadcasts to (batch, length, listed rows), is false. A `cap` other than 0 turns each score into
- *  cap * tanh(score / cap). The result has the dtype of `query`, and the rest is as for tin_attention.
- *  @python paged_attention(self, keys, values, rows, mask=None, scale=None, cap=0.0) */
+ *  rows[b] lists. A negative one is hidden, and so is a key where the optional bool `mask`, which broadcasts to
+ *  (batch, length, listed rows), is false. A row past the tables is hidden only if `out_of_range` is to ignore it.
+ *  A `cap` other than 0 turns each score into cap * tanh(score / cap). The result has the dtype of `query`, and the
+ *  rest is as for tin_attention.
+ *  @python paged_attention(self, keys, values, rows, mask=None, scale=None, cap=0.0, out_of_range="raise") */
 TIN_API tin_tensor *tin_paged_attention(tin_tensor *query, tin_tensor *keys, tin_tensor *values, tin_tensor *rows,
-                                        tin_tensor *mask, double scale, double cap);
+                                        tin_tensor *mask, double scale, double cap, tin_out_of_range out_of_range);
 
 #endif

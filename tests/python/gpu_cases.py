@@ -105,7 +105,7 @@ def packed_heads(qkv):
 
 
 def paged(query, keys, values, rows):
-    return query.paged_attention(keys, values, indices(rows, 520) - 10)
+    return query.paged_attention(keys, values, indices(rows, 520) - 10, out_of_range="ignore")
 
 
 def two_convolutions(x, first, second):

@@ -30,8 +30,9 @@ def expected(query, cache, rows, mask=True, cap=0):
     return torch.einsum("bhls,bshe->blhe", scores.masked_fill(~sees, -1e30).softmax(-1) * sees, taken[..., width:])
 
 
-def attend(query, cache, rows, **options):
-    return query.paged_attention(cache[..., : query.shape[-1]], cache[..., query.shape[-1] :], rows, **options)
+def attend(query, cache, rows, out_of_range="ignore", **options):
+    keys, values = cache[..., : query.shape[-1]], cache[..., query.shape[-1] :]
+    return query.paged_attention(keys, values, rows, out_of_range=out_of_range, **options)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -80,6 +81,18 @@ def test_masks_and_gradients(length):
         result.square().sum().backward()
     for mine, other in zip([found, *(x.grad for x in ours)], [wanted.detach(), *(x.grad for x in theirs)]):
         assert_allclose(mine.numpy(), other, atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_row_past_the_tables_is_a_fault_and_a_negative_one_is_hidden(length):
+    query, cache, rows = draw(2, length, 4, 2, 8, 8, 50)
+    rows = rows.clip(max=399)
+    keys, values = Tensor(cache).chunk(2, -1)
+    found = Tensor(query).paged_attention(keys, values, Tensor(rows)).numpy()
+    assert_allclose(found, expected(torch.tensor(query), torch.tensor(cache), rows), atol=2e-5)
+    rows[0, 7] = 400
+    with pytest.raises(ValueError, match="paged_attention.*400"):
+        Tensor(query).paged_attention(keys, values, Tensor(rows)).numpy()
 
 
 def test_operands_that_do_not_fit_are_refused():

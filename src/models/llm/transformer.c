@@ -98,8 +98,9 @@ static tin_tensor *self_attention(const pass *p, int64_t number, tin_tensor *x) 
   tin_tensor *fresh = tin_contiguous(tin_cast(tin_cat(TIN_TENSORS(query, key, value), 2), p->model->dtype));
   tin_tensor *past = remember(p, p->model->cache.cells[number], tin_narrow(fresh, 2, heads, 2 * kv_heads));
   tin_tensor *keys = tin_narrow(past, 1, 0, kv_heads), *values = tin_narrow(past, 1, kv_heads, kv_heads);
-  tin_tensor *mixed = tin_paged_attention(tin_narrow(fresh, 2, 0, heads), keys, values, o->cells, o->sees,
-                                          p->settings->attention_scale, p->settings->attention_cap);
+  tin_tensor *mixed =
+      tin_paged_attention(tin_narrow(fresh, 2, 0, heads), keys, values, o->cells, o->sees, p->settings->attention_scale,
+                          p->settings->attention_cap, TIN_OUT_OF_RANGE_IGNORE);
   return tin_reshape(mixed, TIN_DIMS(tin_size(x, 0), p->settings->heads * p->settings->head_width));
 }
 

@@ -61,12 +61,16 @@ static bool check_operands(tin_tensor *query, tin_tensor *keys, tin_tensor *valu
 }
 
 tin_tensor *tin_paged_attention(tin_tensor *query, tin_tensor *keys, tin_tensor *values, tin_tensor *rows,
-                                tin_tensor *mask, double scale, double cap) {
+                                tin_tensor *mask, double scale, double cap, tin_out_of_range out_of_range) {
   static const tn_named_op op = {TN_PAGED_ATTENTION_NAME, body};
   tin_scope scope = tin_scope_begin();
   if (!check_operands(query, keys, values, rows, mask)) return tin_scope_return(scope, NULL);
   if (!(cap >= 0 && cap < INFINITY))
     return tin_scope_return(scope, tn_fail(TIN_ERR_VALUE, "paged_attention: the cap is %g", cap));
+  if (out_of_range != TIN_OUT_OF_RANGE_IGNORE)
+    rows = tin_require(rows, tin_lt(rows, tin_from_dim(tin_size(keys, 0))), rows,
+                       "paged_attention: a row must be less than the length of the tables");
+  if (!rows) return tin_scope_return(scope, NULL);
   if (isnan(scale)) scale = 1 / sqrt(fmax((double)tin_size(query, -1), 1));
 
   tin_tensor *inputs[] = {tin_size(query, 1) == 1 ? tin_squeeze(query, 1) : NULL, keys, values, rows}, *out;
