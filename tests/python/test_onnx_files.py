@@ -231,3 +231,12 @@ def test_a_checkpoint_with_the_weights_as_constants_of_the_graph_loads(strict):
     load_state_dict(both, checkpoint, strict=strict, consume=True)
     assert both["net"].run({"x": [1.0, 1.0]})["y"].tolist() == [4001, 4002]
     assert both["head"].item() == 5 and not checkpoint
+
+
+def test_an_unknown_name_raises_only_where_a_default_would_be_used():
+    text = "g (float[2] x, float[2] scale) => (float[2] y) <float[2] scale = {1, 1}> { y = Mul(x, scale) }"
+    runner, x = OnnxRunner(model(text).SerializeToString()), [1.0, 2.0]
+    with pytest.raises(ValueError, match="no input scael"):
+        runner({"x": x, "scael": x})
+    assert runner({"x": x, "scale": x, "other": x})["y"].tolist() == [1, 4]
+    assert runner({"x": x})["y"].tolist() == x

@@ -150,8 +150,21 @@ class OnnxRunner(Renamed):
 
     def through(self, function: Callable[..., Sequence[Tensor]], inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         names = [name for name in inputs if name in self.graph_inputs or _core.onnx_find_input(self.model, name) >= 0]
+        if len(names) < len(inputs) and self.has_more_inputs_than(len(names)):
+            unknown = ", ".join(str(name) for name in inputs if name not in names)
+            missing = [name for name in self.graph_inputs if name not in inputs]
+            if not missing:  # which is the more useful error
+                raise _core.BadValueError(f"ONNX: the model has no input {unknown}, and would use a stored default")
         outputs = function(self.model, names, [self.as_tensor(name, inputs[name]) for name in names])
         return dict(zip(self.graph_outputs, outputs))
+
+    def has_more_inputs_than(self, count: int) -> bool:
+        """Those with a stored default included."""
+        try:
+            self.port(count, False)
+        except IndexError:
+            return False
+        return True
 
     def as_tensor(self, name: str, value: Any) -> Tensor:
         if isinstance(value, Tensor):
