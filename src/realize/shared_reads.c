@@ -4,7 +4,7 @@
  *
  * so before the program goes on, y is *settled*: it stops depending on that memory. Either the operand is copied, and y
  * stays lazy and fuses, or y is computed, which copies nothing. The first suits operands that are small beside their
- * results, and the second a lookup in a large table, or its product with a vector. */
+ * results or that a gradient would read, and the second a lookup in a large table. */
 #include "realize/capture.h"
 #include "realize/realize.h"
 #include "realize/sharing.h"
@@ -90,26 +90,34 @@ static size_t bytes_of(const tn_nodes *nodes) {
   return bytes;
 }
 
-static bool is_being_trained(const tn_version *version) {
-  if (!version->storage || !tn_option(TN_OPTION_TRAINING) || tn_is_no_grad()) return false;
-  for (const tin_tensor *x = version->storage->handles; x; x = x->next)
-    if (x->is_optimized || x->requires_grad == 1) return true;
-  return false;
+/* Whether a gradient through `node`, which may be asked for much later, would read the shared memory. */
+static bool gradient_reads(const settlement *s, const tn_node *node) {
+  if (!tn_is_float(node->dtype) && !tn_is_complex(node->dtype)) return false;
+  switch (node->op) {
+  case TIN_OP_BUFFER: return tn_version_of(node)->history.uses_gradient;
+  case TIN_OP_REDUCE: return node->args[0] != TIN_OP_ADD;
+  case TIN_OP_GATHER: return reads(s, node->src[1]);
+  case TIN_OP_CAST:
+  case TIN_OP_ADD:
+  case TIN_OP_SUB:
+  case TIN_OP_CONTIGUOUS:
+  case TIN_OP_COPY: return false;
+  default: return !tn_is_movement(node->op);
+  }
 }
 
 typedef enum remedy { LEAVE_LAZY, COPY_OPERANDS, COMPUTE } remedy;
 
-/* Most gradients are never asked for, and a step of training is to stay one graph. */
 static remedy choose_remedy(const settlement *s) {
-  bool writes = false, trains = false;
+  bool writes = false, is_read_later = false;
   for (int i = 0; i < s->order.nodes.count; i++) {
     const tn_version *version = tn_version_of(s->order.nodes.at[i]);
-    if (!version || !s->reads[i]) continue;
-    writes |= version->previous && may_change(version->previous->node);
-    trains |= tn_is_computed(version) ? is_being_trained(version) : version->history.uses_gradient;
+    if (!s->reads[i]) continue;
+    writes |= version && version->previous && may_change(version->previous->node);
+    is_read_later |= !tn_is_no_grad() && gradient_reads(s, s->order.nodes.at[i]);
   }
   bool is_cheap = bytes_of(&s->operands) <= TN_MAX(SMALL_OPERAND_BYTES, 2 * bytes_of(&s->lazy));
-  if (!writes && (is_cheap || trains)) return COPY_OPERANDS;
+  if (!writes && (is_cheap || is_read_later)) return COPY_OPERANDS;
   return tn_can_compute_alone(s->lazy.at, s->lazy.count) ? COMPUTE : writes ? LEAVE_LAZY : COPY_OPERANDS;
 }
 

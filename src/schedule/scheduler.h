@@ -11,6 +11,7 @@
  *   lower.c         as a scalar expression of that group's axes (with views.c, scalar.c and layout.c)
  *   steps.c       orders the groups and makes a kernel of each (with axes.c and kernel.c)
  *   offsets.c     makes one kernel of those that differ only in offsets
+ *   siblings.c    and one launch of short products that share an operand
  *   siblings.c    and one of products that share an operand
  *   memory.c      gives each intermediate array a part of the workspace
  *

@@ -95,6 +95,17 @@ def test_gradients_add_up_over_refills(size):
 
 
 @pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_a_gradient_that_is_taken_after_the_refills(size):
+    array, x = imported(size)
+    w, losses = Tensor.ones(size).contiguous().realize(), []
+    for value in (1, 2, 4):
+        array[...] = value
+        losses.append((x @ w).mean() + x.max() * w.sum())
+    array[...] = 0
+    np.testing.assert_allclose(sum(losses).gradient(w)[0].numpy(), 7 + 7)
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
 def test_shared_tensors_and_their_views_get_gradients(size):
     array, x = imported(size)
     array[...] = 3
@@ -135,7 +146,9 @@ def peak_bytes(run):
 def test_a_large_operand_is_not_copied_and_a_large_result_is_not_stored():
     array, x = imported(2 * LARGE)
     vector = Tensor.ones(2 * LARGE).contiguous().realize()
-    assert peak_bytes(lambda: (x @ vector).relu().realize()) < array.nbytes / 8
+    assert peak_bytes(lambda: (x[Tensor([3, 1])] + x.sum(0)).relu().realize()) < array.nbytes / 8
+    with Context(NO_GRAD=1):
+        assert peak_bytes(lambda: (x @ vector).relu().realize()) < array.nbytes / 8
     points = x[:, :8]
     assert peak_bytes(lambda: (points[:, None] - points[None]).abs().max().realize()) < array.nbytes / 8
 
