@@ -271,7 +271,8 @@ static bool may_join(tn_scheduler *s, const tn_group *g, const tn_value *v) {
 static uint32_t reduced_axes(const tn_group *g, const tn_value *v, const tn_point *point) {
   uint32_t dims = (uint32_t)v->node->args[1], reduced = axes_at(point, v->node->rank, dims);
   bool separate = !(reduced & axes_at(point, v->node->rank, ~dims));
-  return separate && (!g->loops.inner || reduced == g->loops.inner) ? reduced : 0;
+  /* A reduction of one term has no row either, but would run over any that its group were given. */
+  return separate && (g->loops.inner ? reduced == g->loops.inner : g->kind == TIN_KERNEL_MAP) ? reduced : 0;
 }
 
 /* Such as of a weight under autocast. On a GPU its launch would cost as much as its work. */

@@ -342,6 +342,9 @@ CASES = {
         ((3, 19, 21, 40), (80, 8, 3, 3)),
         "bfloat16",
     ),
+    "sum_after_one_term": Case(
+        lambda x, w, y: (x * (x.unfold(0, 2, 3) * w).sum(1).gradient(x, gradient=y)[0]).sum(), ((11,), (2,), (4,))
+    ),
     "stack_many": Case(lambda *xs: Tensor.stack(*xs, dim=1) * 2, ((70, 16),) * 29, "bfloat16"),
     "cat_ragged": Case(
         lambda *xs: (y := Tensor.cat(*xs, dim=1), y.softmax()), tuple((50, 1 + i % 7) for i in range(70))
