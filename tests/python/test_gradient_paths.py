@@ -16,7 +16,7 @@ COMPUTE = {
     "realize": lambda h: h.realize(),
     "contiguous": lambda h: h.contiguous().realize(),
     "view": lambda h: h.reshape(1, 1).realize()[0],
-    "to": lambda h: h.to("CPU:1").realize().to("CPU"),
+    "to": lambda h: h.to("CPU:1").realize().to(h.device),
     "twice": lambda h: (h.realize() + 0).realize(),
     "write": lambda h: Tensor([0.0]).realize().assign(h).realize(),
     "beside a detach": lambda h: (h.detach().realize(), h)[1],
