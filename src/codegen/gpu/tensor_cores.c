@@ -58,10 +58,7 @@ static void copy_chunk(tn_writer *w, const pipeline *p, const tn_side *side, tn_
     valid = F("$ && $", packet.valid, tn_value_at(w, &packet.lanes[0], load->src[1]));
   }
   valid = F("$ && $", valid, exists);
-  /* A narrow group uses part of each sector, once for each tap, so the multiprocessor's cache should keep it. */
-  int64_t run = p->product->kernel->axes[tn_last_axis(side->along_k ? &p->product->k : &side->rows)].size;
-  bool is_kept = side->width < p->chunk || (!side->packed && run * p->size < SECTOR_BYTES);
-  DO("$($, $, $)", NAME("copy_chunk<%d, %d>", side->width * p->size, is_kept), to, from, valid ? valid : F("1"));
+  DO("$($, $, $)", NAME("copy_chunk<%d>", side->width * p->size), to, from, valid ? valid : F("1"));
 }
 
 /* Where `side` lies in the stage for tile number `tile` along K. */

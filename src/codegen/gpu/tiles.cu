@@ -97,9 +97,9 @@ template <i32 LINES, bool ALONG_K> struct Tile {
   }
 };
 
-/* Starts to copy a chunk or a part of one, or zeros. Only whole chunks can pass by the L1 cache. */
-template <i32 BYTES = 16, bool THROUGH_L1 = (BYTES < 16)> HELPER void copy_chunk(u32 to, const void *from, bool valid) {
-  if constexpr (THROUGH_L1)
+/* Starts to copy a chunk or a part of one, or zeros. */
+template <i32 BYTES = 16> HELPER void copy_chunk(u32 to, const void *from, bool valid) {
+  if constexpr (BYTES < 16)
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES),
                  "r"(valid ? BYTES : 0));
   else
