@@ -162,7 +162,7 @@ def test_copies_stay_under_the_cap_and_go_with_their_weights():
             close(sum(Tensor(x) @ w.tanh().T for w in weights).numpy(), expected)
     assert held < memory() <= held + (1 << 20)
     weights.clear()
-    assert memory() == start
+    assert memory() <= start  # the cap may also drop what earlier tests have left
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, TinyJit])
