@@ -58,8 +58,6 @@ def difference(theirs: Any, ours: list[torch.Tensor]) -> float:
 
 
 def cpu_timer(call: Call) -> Callable[[], float]:
-    sleep(SETTLING_SECONDS)
-
     def once() -> float:
         start = perf_counter()
         call()
@@ -89,9 +87,11 @@ def gpu_timer(call: Call, count: int = 4) -> Callable[[], float]:
     return once
 
 
-def least_seconds(timer: Callable[[], float], budget: float) -> float:
+def least_seconds(timer: Callable[[], float], options: argparse.Namespace) -> float:
+    if options.device == "cpu":
+        sleep(SETTLING_SECONDS)
     timings = [timer(), timer()]
-    while sum(timings) < budget and len(timings) < 100:
+    while sum(timings) < options.seconds and len(timings) < 100:
         timings.append(timer())
     return min(timings)
 
@@ -116,7 +116,7 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
         timers = dict(zip(("torch", "tinsmith"), map(gpu_timer if options.device == "cuda" else cpu_timer, calls)))
         best = dict.fromkeys(timers, math.inf)
         for _ in range(options.rounds):
-            best = {way: min(best[way], least_seconds(timer, options.seconds)) for way, timer in timers.items()}
+            best = {way: min(best[way], least_seconds(timer, options)) for way, timer in timers.items()}
             if max(best.values()) < LEAST_SECONDS[options.device]:
                 break
         return best
