@@ -1,4 +1,6 @@
 /* Resizing, one axis at a time. Each result mixes the elements around its place on the input's axis, its taps. */
+#include <string.h>
+
 #include "ops/ops.h"
 
 /* The elements of `axis` at the vector `positions`, and 0 for those outside it. */
@@ -93,7 +95,10 @@ static void resize_gradient(const tn_named_operands *call, tin_tensor *const *ou
 
 static tin_tensor *resize_by_taps(tin_tensor *x, int axis, tin_tensor *taps, tin_tensor *weights, readers r) {
   static const tn_named_op op = {"resize", resize_body, resize_gradient};
-  if (r.count == 0 || !tin_dtype_is_float(tin_dtype_of(x))) return sum_taps(x, axis, taps, weights);
+  /* A CPU scatters a few weighted taps in less time than it searches the readers. */
+  const char *device = tin_device_of(x);
+  bool scatters = r.count == 0 || (weights && device && strncmp(device, "CPU", 3) == 0);
+  if (scatters || !tin_dtype_is_float(tin_dtype_of(x))) return sum_taps(x, axis, taps, weights);
   tin_scalar attributes[N_ATTRIBUTES] = {[AXIS].i = axis, [COUNT].i = r.count, [START].f = r.start, [RATE].f = r.rate};
   tin_tensor *inputs[] = {x, taps, weights}, *resized;
   tn_named_call(&op, attributes, N_ATTRIBUTES, inputs, weights ? 3 : 2, &resized, 1);
