@@ -19,13 +19,18 @@ static const tin_expr *load_of(const tin_kernel *kernel, int factor) {
   return expr->op == TIN_OP_LOAD ? expr : NULL;
 }
 
+/* That of the factor which varies along the lanes. */
+static const tin_expr *input_of(const tin_kernel *kernel, int vector_axis) {
+  const tin_contraction *about = &kernel->contraction;
+  return load_of(kernel, about->m >> vector_axis & 1 ? about->a : about->b);
+}
+
 int tn_direct_copy_axis(const tin_kernel *kernel, int vector_axis) {
   const tin_contraction *about = &kernel->contraction;
   if (kernel->kind != TIN_KERNEL_CONTRACTION || kernel->n_axes < kernel->n_kept + 2 || vector_axis < 0) return -1;
   uint32_t along = 1u << vector_axis, others = about->m & along ? about->n : about->n & along ? about->m : 0;
-  const tin_expr *input = load_of(kernel, about->m & along ? about->a : about->b);
   if (!others || !load_of(kernel, about->a) || !load_of(kernel, about->b)) return -1;
-  tin_affine address = tin_kernel_affine(kernel, input->src[0]);
+  tin_affine address = tin_kernel_affine(kernel, input_of(kernel, vector_axis)->src[0]);
   if (address.irregular & along || llabs(address.stride[vector_axis]) > 2) return -1;
   int best = __builtin_ctz(others);
   for (int axis = best; axis < kernel->n_kept; axis++)
@@ -60,9 +65,7 @@ tn_nest tn_direct_nest(const tin_kernel *kernel, int vector_axis, int64_t trips)
 }
 
 double tn_direct_cost(tn_writer *w, const tin_kernel *kernel, tn_vector_choice vectors, int copy_axis, int copies) {
-  const tin_contraction *about = &kernel->contraction;
-  const tin_expr *input = load_of(kernel, about->m >> vectors.axis & 1 ? about->a : about->b);
-  bool is_dense = tin_kernel_affine(kernel, input->src[0]).stride[vectors.axis] == 1;
+  bool is_dense = tin_kernel_affine(kernel, input_of(kernel, vectors.axis)->src[0]).stride[vectors.axis] == 1;
   double steps = (double)tn_count_points(kernel, ~(1u << vectors.axis | 1u << copy_axis)) *
                  (double)tn_ceil_div(kernel->axes[vectors.axis].size, vectors.lanes) *
                  (double)tn_ceil_div(kernel->axes[copy_axis].size, copies);

@@ -389,11 +389,14 @@ void tn_write_reduce(tn_writer *w, const tin_kernel *kernel) {
   tn_vector_choice vectors = tn_choose_vectors(w, kernel, UINT32_MAX);
   inner_pass pass = gather_pass(w, kernel, NULL, 0);
   pass.unroll = choose_unrolling(w, kernel, vectors, pass.reduces.count);
-  pass.nest = nest_with_steps(kernel, tn_inner_axes(kernel), vectors, pass.unroll);
-  put_masking_loop_outside(kernel, &pass.nest, vectors.axis);
-  tn_cut_nest(kernel, &pass.nest, BLOCK_TRIPS);
   pass.is_direct = tn_direct_copy_axis(kernel, vectors.axis) >= 0;
-  if (pass.is_direct) pass.nest = tn_direct_nest(kernel, vectors.axis, BLOCK_TRIPS);
+  if (pass.is_direct) {
+    pass.nest = tn_direct_nest(kernel, vectors.axis, BLOCK_TRIPS);
+  } else {
+    pass.nest = nest_with_steps(kernel, tn_inner_axes(kernel), vectors, pass.unroll);
+    put_masking_loop_outside(kernel, &pass.nest, vectors.axis);
+    tn_cut_nest(kernel, &pass.nest, BLOCK_TRIPS);
+  }
   tn_nest kept = nest_with_steps(kernel, tn_kept_axes(kernel), vectors, pass.unroll);
   tn_cut_tasks(kernel, &kept, vectors.cost);
 
