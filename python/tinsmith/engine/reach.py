@@ -56,14 +56,14 @@ def array_contents(values: Any) -> tuple[Any, ...]:
 
 
 def torch_contents(tensor: Any) -> Any:
-    """Writes through `.data` or NumPy leave its version alone, so one on the CPU is compared by value."""
+    """Writes through `.data` or NumPy leave its version alone, so it is compared by value."""
     if tensor.numel() <= SMALL_TENSOR and tensor.is_cpu and not tensor.is_sparse:
         return tensor.dtype, repr(tensor.tolist())  # NaN is not equal to itself
     is_dense = str(tensor.layout) == "torch.strided" and not tensor.is_nested and not tensor.is_quantized
-    if tensor.is_cpu and is_dense and type(tensor).__module__ in ("torch", "torch.nn.parameter"):
+    if not tensor.is_meta and is_dense and type(tensor).__module__ in ("torch", "torch.nn.parameter"):
         import ctypes  # which PyTorch has loaded. Its `numpy` would forbid resizing the tensor
 
-        values = tensor.detach().contiguous()
+        values = tensor.detach().cpu().contiguous()
         return tensor.dtype, tensor.shape, zlib.crc32((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
     return tensor.shape, 0 if tensor.is_inference() else tensor._version
 
