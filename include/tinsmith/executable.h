@@ -10,7 +10,8 @@
 
 typedef struct tin_executable tin_executable;
 
-/** Compiles `results`, which are built from `inputs`, for `device`: a CPU or a CUDA device.
+/** Schedules `results`, which are built from `inputs`, for `device`: a CPU or a CUDA device. The first forward pass
+ *  compiles the kernels of both passes.
  *
  *  Input i is a tin_param for slot i on that device. If it has been assigned to, the forward pass writes its memory.
  *  The last `n_backward` results are those of the backward pass. Other tensors that the results read are constants,

@@ -4,6 +4,16 @@
 
 #include "tinsmith/backend.h"
 
+/* Work to do while compilers run. `step` is called again and again with a program for each job, or NULL for one that is
+ * not built yet. It does a little with those, and returns false if it cannot until more are built. */
+typedef struct tn_meanwhile {
+  bool (*step)(void *context, void *const *programs);
+  void *context;
+} tn_meanwhile;
+/* A back end's `compile` that builds the first jobs soonest. `meanwhile` may be NULL. */
+typedef tin_status tn_ordered_compile(void *device, const tin_job *jobs, int n_jobs, const tn_meanwhile *meanwhile,
+                                      void **programs);
+
 extern const tin_backend tn_interpreter_backend; /* "INTERP" */
 /* "CPU". Its `compile` fails with TIN_ERR_UNSUPPORTED where there is no C compiler and the disk cache lacks a job; the
  * runtime then warns once and interprets. */
@@ -13,14 +23,7 @@ extern const tin_backend tn_cpu_backend;
 struct tn_packing;
 tin_status tn_host_plan_packing(const struct tn_cpu *cpu, const tin_kernel *kernel, struct tn_packing *packing);
 bool tn_cpu_has_compiler(void);
-/* Work to do while compilers run. `step` is called again and again with a program for each job, or NULL for one that is
- * not built yet. It does a little with those, and returns false if it cannot until more are built. */
-typedef struct tn_meanwhile {
-  bool (*step)(void *context, void *const *programs);
-  void *context;
-} tn_meanwhile;
-/* The `compile` of "CPU", which builds the first jobs soonest. `meanwhile` may be NULL. */
-tin_status tn_cpu_compile(const tin_job *jobs, int n_jobs, const tn_meanwhile *meanwhile, void **programs);
+tn_ordered_compile tn_cpu_compile;
 /* The threads that "CPU" plans for, and those that one of its programs can keep busy. */
 int tn_cpu_threads(void);
 int tn_cpu_width(const void *program);
@@ -30,6 +33,7 @@ tin_status tn_cpu_launch_together(const tin_launch *launches, const int *chosen,
 extern const tin_backend tn_cuda_backend;   /* "CUDA" */
 extern const tin_backend tn_opencl_backend; /* "CL" */
 extern const tin_backend tn_cherry_backend; /* "CHERRY" */
+tn_ordered_compile tn_cuda_compile, tn_opencl_compile;
 
 /* Pinned host memory that a CUDA device reaches as `*base`. It is never freed. */
 tin_status tn_cuda_allocate_mapped(void *device, size_t bytes, void **address, void **base);

@@ -13,10 +13,14 @@ typedef struct tn_stream {
 typedef struct tn_stream_backend {
   /* The scratch memory that a program needs. */
   size_t (*scratch_bytes)(const void *program);
+  /* The same for a job that is not compiled yet. */
+  tin_status (*measure_scratch)(void *device, const tin_job *job, size_t *bytes);
   /* Makes sure that the device's own stream has so much. */
   tin_status (*reserve_scratch)(void *device, size_t bytes);
-  /* The table's launch_batch, on `stream`, or for NULL on the device's own. On another's stream, a launch that needs
-   * scratch memory has it as one more buffer. Without `may_shift`, the same buffers overlap in every run. */
+  /* The table's launch, on another's stream. One that needs scratch memory has it as one more buffer. */
+  tin_status (*launch)(void *device, const tn_stream *stream, const tin_launch *launch);
+  /* Likewise its launch_batch, or for NULL on the device's own stream. Without `may_shift`, the same buffers overlap in
+   * every run. */
   tin_status (*launch_batch)(void *device, tn_stream *stream, void **batch, const tin_launch *launches, int n_launches,
                              bool may_shift);
   /* Waits for the work on every stream of the device. */

@@ -411,9 +411,7 @@ static tin_status check_addresses(const tin_executable *executable, bool backwar
 static void *as_pointer(uint64_t address) { return (void *)(uintptr_t)address; }
 
 static tin_status run(tin_executable *executable, bool backward, const int64_t *addresses, uint64_t stream) {
-  /* Small kernels are interpreted only in a first call. */
-  bool compiles = !backward && executable->has_run && tin_executable_is_current(executable);
-  if (compiles) TN_TRY(tn_plan_compile(executable->plans[1], true));
+  bool compiles_all = !backward && executable->has_run; /* small kernels are interpreted only in a first call */
   executable->has_run = true;
 
   int n_given = executable->saved_slot + 1;
@@ -421,10 +419,13 @@ static tin_status run(tin_executable *executable, bool backward, const int64_t *
   if (!slots) return TIN_ERR_MEMORY;
   for (int i = 0; i < n_given; i++) slots[i].base = as_pointer((uint64_t)addresses[i]);
 
-  tn_loan loan = {
-      slots, as_pointer((uint64_t)addresses[n_given]), {.handle = as_pointer(stream)}, executable->scalars.at};
-  tn_binding bound = {executable->plans[backward], executable->constants.at, loan.scalars, .loan = &loan,
-                      .compiles_all = compiles};
+  tn_loan loan = {slots,
+                  as_pointer((uint64_t)addresses[n_given]),
+                  {.handle = as_pointer(stream)},
+                  executable->n_inputs,
+                  executable->input_bytes};
+  tn_binding bound = {executable->plans[backward],  executable->constants.at,    executable->scalars.at, &loan,
+                      .compiles_all = compiles_all, .may_start_early = !backward};
   /* The replays of a captured graph would go on reading kept results after their constants had changed. */
   bound.forgoes_setup = executable->has_backward || !executable->has_constants;
   const tn_device *device = executable->device;

@@ -165,18 +165,6 @@ static tin_status restore_used(tn_buffer *const *slots, const uint8_t *uses, int
   return TIN_OK;
 }
 
-static tin_status run_lent(tn_plan *plan, tn_buffer *const *slots, int n_lent, tn_loan *loan) {
-  tin_memory *memories = TN_SCRATCH(tin_memory, plan->n_slots);
-  if (!memories) return TIN_ERR_MEMORY;
-  for (int i = 0; i < plan->n_slots; i++)
-    memories[i] = slots[i] ? slots[i]->memory : i < n_lent ? loan->slots[i] : (tin_memory){0};
-  tn_loan whole = *loan;
-  whole.slots = memories;
-  tin_status status = tn_plan_run_lent(plan, &whole);
-  loan->stream = whole.stream;
-  return status;
-}
-
 /* The device's own stream may still use a new block, and any of the caller's may read the results. */
 static tin_status wait_for_streams(const tn_device *device) {
   return device->streams ? device->streams->wait_for_all(device->handle) : TIN_OK;
@@ -189,16 +177,15 @@ static tin_status run_part(const choice *c, tn_plan *part) {
   if (!uses || !slots) return TIN_ERR_MEMORY;
   tn_find_slot_uses(part, uses);
   TN_TRY(restore_used(c->slots, uses, part->n_slots));
-  if (binding->loan) {
-    TN_TRY(tn_plan_compile(part, true));
-    TN_TRY(wait_for_streams(part->actions.at[0].device));
-    TN_TRY(run_lent(part, c->slots, binding->whole->n_slots, binding->loan));
-    return wait_for_streams(part->actions.at[0].device);
-  }
-  for (int i = 0; i < part->n_slots; i++) slots[i] = c->slots[i] ? c->slots[i] : c->slots[0]; /* which it ignores */
-  tn_binding bound = {part, slots, binding->scalars, .plan = part, .slots = slots};
+  for (int i = 0; i < part->n_slots; i++) /* without a loan each slot needs a buffer, even one that is ignored */
+    slots[i] = c->slots[i] || binding->loan ? c->slots[i] : c->slots[0];
+  tn_binding bound = {part,         slots,         binding->scalars, binding->loan, .compiles_all = binding->loan,
+                      .plan = part, .slots = slots};
   TN_TRY(tn_binding_prepare(&bound));
-  return tn_binding_run(&bound, false);
+  if (!binding->loan) return tn_binding_run(&bound, false);
+  TN_TRY(wait_for_streams(part->actions.at[0].device));
+  TN_TRY(tn_binding_run_lent(&bound));
+  return wait_for_streams(part->actions.at[0].device);
 }
 
 /* Another thread may have been quicker, or have shared a source meanwhile, whose values then have no stamp. */
@@ -383,7 +370,7 @@ static tin_status bind(tn_binding *binding) {
     known->has_failed = status != TIN_OK && status != TIN_ERR_MEMORY;
   }
   TN_TRY(restore_used(binding->given, binding->uses, plan->n_slots));
-  return binding->loan ? tn_plan_compile(binding->plan, binding->compiles_all) : tn_binding_prepare(binding);
+  return tn_binding_prepare(binding);
 }
 
 static void pin(const tn_binding *binding, int change) {
@@ -397,7 +384,3 @@ tin_status tn_plan_bind(tn_binding *binding) {
 }
 
 void tn_plan_unbind(const tn_binding *binding) { pin(binding, -1); }
-
-tin_status tn_binding_run_lent(const tn_binding *binding) {
-  return run_lent(binding->plan, binding->slots, binding->whole->n_slots, binding->loan);
-}

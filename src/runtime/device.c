@@ -126,6 +126,10 @@ static int open_device(const tin_backend *backend, int ordinal) {
   snprintf(device->name, sizeof(device->name), ordinal ? "%s:%d" : "%s", backend->name, ordinal);
   device->backend = backend;
   device->streams = backend == &tn_cuda_backend ? &tn_cuda_streams : NULL;
+  device->compile_in_order = backend == &tn_cpu_backend      ? tn_cpu_compile
+                             : backend == &tn_cuda_backend   ? tn_cuda_compile
+                             : backend == &tn_opencl_backend ? tn_opencl_compile
+                                                             : NULL;
   device->ordinal = ordinal;
   device->can_interpret = strcmp(backend->name, "CPU") == 0;
   tn_devices[tn_n_devices] = device;

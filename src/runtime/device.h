@@ -2,6 +2,7 @@
 #ifndef TN_RUNTIME_DEVICE_H
 #define TN_RUNTIME_DEVICE_H
 
+#include "backend/builtin.h"
 #include "runtime/allocator.h"
 #include "runtime/runtime.h"
 #include "tinsmith/device.h"
@@ -9,8 +10,9 @@
 typedef struct tn_device {
   char name[48];
   const tin_backend *backend;
-  const tn_stream_backend *streams; /* or NULL */
-  void *handle;                     /* what the back end's `open` gave */
+  const tn_stream_backend *streams;     /* or NULL */
+  tn_ordered_compile *compile_in_order; /* or NULL */
+  void *handle;                         /* what the back end's `open` gave */
   int ordinal;
   tin_target target;
   bool can_interpret; /* kernels may run on the interpreter until they are worth compiling */

@@ -175,13 +175,17 @@ static uint64_t launched_on(int device, int64_t time) {
   return found;
 }
 
-/* Waits for a device, and settles its runs. Other threads may launch more meanwhile. */
-static tin_status settle_device(int number) {
-  const tn_device *device = tn_devices[number];
-  int64_t time = ticks;
+static tin_status wait_for(const tn_device *device) {
   int depth = tn_unlock();
   tin_status status = device->backend->synchronize ? device->backend->synchronize(device->handle) : TIN_OK;
   tn_relock(depth);
+  return status;
+}
+
+/* Waits for a device, and settles its runs. Other threads may launch more meanwhile. */
+static tin_status settle_device(int number) {
+  int64_t time = ticks;
+  tin_status status = wait_for(tn_devices[number]);
   for (uint64_t done = launched_on(number, time); done && status == TIN_OK; done &= done - 1)
     status = settle_ticket(__builtin_ctzll(done));
   return status;
@@ -284,6 +288,15 @@ void tn_faults_end_run(const tn_plan *plan, tn_buffer *const *slots, const tn_ch
     else
       buffer->fault = run->on_host;
   }
+}
+
+void tn_faults_abandon_run(const tn_checked_run *run) {
+  if (run->ticket < 0) return;
+  const tn_device *device = tn_devices[tickets[run->ticket].device];
+  bool was_muted = tn_mute_errors(true);
+  if (wait_for(device) == TIN_OK) take_fault(device, run->ticket, &(tn_fault){0});
+  tn_mute_errors(was_muted);
+  unsettled &= ~BIT(run->ticket);
 }
 
 tin_status tn_plan_verdict(void) { return tn_raise_fault(latest_fault); }

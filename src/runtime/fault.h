@@ -29,6 +29,8 @@ tin_status tn_faults_prepare(int device);
 /* These bracket the launches. The first may let go of the lock. */
 tin_status tn_faults_begin_run(const tn_plan *plan, tn_checked_run *run);
 void tn_faults_end_run(const tn_plan *plan, tn_buffer *const *slots, const tn_checked_run *run);
+/* In its place, for a run whose launches were undone. May let go of the lock. */
+void tn_faults_abandon_run(const tn_checked_run *run);
 /* For a buffer that is dying. */
 void tn_faults_forget(tn_buffer *buffer);
 

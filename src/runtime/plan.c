@@ -416,19 +416,29 @@ static bool check_launches(const tn_plan *plan, const tn_device *device) {
   return true;
 }
 
-/* Compiles all of a schedule in one batch, and gives each step its scratch memory. */
-static bool compile_whole(tn_plan *whole, tn_schedule *schedule, const tn_graph *graph, const tn_device *device) {
-  if (!check_launches(whole, device) || tn_plan_compile(whole, false) != TIN_OK) return false;
-  if (!device->streams) return true;
+/* Gives each step its scratch memory, on a device that cannot lend its own to another's stream. */
+static bool add_scratch(const tn_plan *whole, tn_schedule *schedule, const tn_graph *graph) {
   size_t *bytes = TN_NEW(size_t, schedule->n_steps);
-  for (int i = 0; bytes && i < whole->actions.count; i++) {
+  bool ok = bytes != NULL;
+  for (int i = 0; ok && i < whole->actions.count; i++) {
     const tn_action *action = &whole->actions.at[i];
-    size_t own = action->program ? device->streams->scratch_bytes(action->program->compiled) : 0;
+    size_t own = 0;
+    ok = !action->program || tn_program_scratch(action->program, &own) == TIN_OK;
     bytes[action->position] = TN_MAX(bytes[action->position], own);
   }
-  bool ok = bytes && tn_add_scratch(schedule, graph, bytes);
+  ok = ok && tn_add_scratch(schedule, graph, bytes);
   tn_free(bytes);
   return ok;
+}
+
+/* So that the first run of `forward` compiles both passes in one batch. */
+static bool take_all_programs(tn_plan *forward, tn_plan *whole) {
+  forward->programs.count = forward->uses.count = 0;
+  for (int i = 0; i < whole->programs.count; i++)
+    if (!TN_PUSH(&forward->programs, whole->programs.at[i]) || !TN_PUSH(&forward->uses, whole->uses.at[i]) ||
+        !tn_plan_hold(forward, tn_ref(whole->programs.at[i])))
+      return false;
+  return true;
 }
 
 bool tn_plan_make_passes(const tn_graph *graph, const tn_device *device, tn_plan *passes[2], size_t *saved_bytes) {
@@ -436,10 +446,11 @@ bool tn_plan_make_passes(const tn_graph *graph, const tn_device *device, tn_plan
   if (!schedule) return false;
   int bounds[] = {0, schedule->n_forward_steps, schedule->n_steps};
   tn_plan *whole = plan_steps(graph, schedule, 0, schedule->n_steps, 0); /* the passes share its programs */
-  bool ok = whole && compile_whole(whole, schedule, graph, device);
-  for (int i = 0; ok && i < 2; i++)
-    ok = (passes[i] = plan_steps(graph, schedule, bounds[i], bounds[i + 1], 0)) &&
-         tn_plan_compile(passes[i], false) == TIN_OK;
+  bool ok = whole && check_launches(whole, device) && (!device->streams || add_scratch(whole, schedule, graph));
+  for (int i = 0; ok && i < 2; i++) ok = (passes[i] = plan_steps(graph, schedule, bounds[i], bounds[i + 1], 0));
+  ok = ok && take_all_programs(passes[0], whole);
+  /* With no compiler, the caller learns now of a call that cannot run. */
+  if (ok && !device->streams && !tn_can_compile_for_host()) ok = tn_plan_compile(passes[0], false) == TIN_OK;
   *saved_bytes = schedule->saved_bytes;
   tn_unref(whole);
   tn_unref(schedule);

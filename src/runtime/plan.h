@@ -45,7 +45,7 @@ struct tn_plan {
   TN_LIST(tn_location) locations;
   tn_nodes scalars;
   TN_LIST(tn_workspace) workspaces;
-  TN_LIST(tn_program *) programs; /* each once */
+  TN_LIST(tn_program *) programs; /* each once; a forward pass has those of its backward pass too */
   TN_LIST(int) uses;              /* how often a run may launch each */
   TN_LIST(void *) held;           /* the objects that all of these point into */
 

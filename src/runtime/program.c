@@ -5,7 +5,6 @@
  * of the same plan that are on their way there go along. Other devices compile everything at once. */
 #include "runtime/program.h"
 
-#include "backend/builtin.h"
 #include "backend/interpreter/interpreter.h"
 #include "runtime/call.h"
 #include "runtime/head_start.h"
@@ -21,18 +20,41 @@ enum {
 
 static tn_map programs_by_key; /* holds no references */
 
+static const tn_option_id code_options[] = {
+    TN_OPTION_NOOPT,
+    TN_OPTION_BEAM,
+    TN_OPTION_ALLOW_TF32,
+    TN_OPTION_CUBLAS,
+    TN_OPTION_CUDA_CAPABILITY,
+    TN_OPTION_GPU_TILING,
+    TN_OPTION_NUM_CPU_THREADS,
+    TN_OPTION_CPU_VECTOR_BITS,
+    TN_OPTION_WINO,
+    TN_OPTION_INTERPRET,
+};
+_Static_assert(TN_COUNT(code_options) == TN_N_CODE_OPTIONS, "a program keeps each");
+
 void tn_digest_options(tn_digest *digest) {
-  static const tn_option_id options[] = {TN_OPTION_NOOPT,
-                                         TN_OPTION_BEAM,
-                                         TN_OPTION_ALLOW_TF32,
-                                         TN_OPTION_CUBLAS,
-                                         TN_OPTION_CUDA_CAPABILITY,
-                                         TN_OPTION_GPU_TILING,
-                                         TN_OPTION_NUM_CPU_THREADS,
-                                         TN_OPTION_CPU_VECTOR_BITS,
-                                         TN_OPTION_WINO,
-                                         TN_OPTION_INTERPRET};
-  for (int i = 0; i < TN_COUNT(options); i++) tn_digest_int(digest, (uint64_t)tn_option(options[i]));
+  for (int i = 0; i < TN_N_CODE_OPTIONS; i++) tn_digest_int(digest, (uint64_t)tn_option(code_options[i]));
+}
+
+/* These bracket a call of a program's back end, which runs under the program's options and without the lock. */
+typedef struct backend_call {
+  tn_thread_option callers[TN_N_CODE_OPTIONS];
+  int depth;
+} backend_call;
+
+static backend_call enter_backend(const tn_program *program) {
+  backend_call call;
+  for (int i = 0; i < TN_N_CODE_OPTIONS; i++)
+    call.callers[i] = tn_swap_option(code_options[i], (tn_thread_option){.is_set = true, .value = program->options[i]});
+  call.depth = tn_unlock();
+  return call;
+}
+
+static void leave_backend(const backend_call *call) {
+  tn_relock(call->depth);
+  for (int i = 0; i < TN_N_CODE_OPTIONS; i++) tn_swap_option(code_options[i], call->callers[i]);
 }
 
 /* Sharing. */
@@ -128,6 +150,8 @@ tn_program *tn_program_for(void *owner, const tn_step *step, const char *source)
   program->key = key;
   program->device = tn_devices[step->device];
   program->owner = tn_ref(owner);
+  program->promised_scratch = SIZE_MAX;
+  for (int i = 0; i < TN_N_CODE_OPTIONS; i++) program->options[i] = tn_option(code_options[i]);
   if (step->kernel)
     take_kernel(program, step->kernel);
   else
@@ -139,19 +163,34 @@ tn_program *tn_program_for(void *owner, const tn_step *step, const char *source)
 
 /* Compiling. */
 
+tin_status tn_program_scratch(tn_program *program, size_t *bytes) {
+  const tn_device *device = program->device;
+  *bytes = program->compiled ? device->streams->scratch_bytes(program->compiled) : program->promised_scratch;
+  if (*bytes != SIZE_MAX) return TIN_OK;
+  backend_call call = enter_backend(program);
+  tin_status status = device->streams->measure_scratch(device->handle, &program->job, bytes);
+  leave_backend(&call);
+  if (status == TIN_OK) program->promised_scratch = *bytes;
+  return status;
+}
+
 static bool is_due(const tn_program *program, int uses, int64_t threshold) {
   if (program->compiled || !program->may_compile || program->work < program->retry_at) return false;
   return !program->may_interpret || (double)program->work + (double)program->cost * uses >= (double)threshold;
 }
 
-/* Another thread may have compiled the same programs while the lock was free. */
-static void adopt(tn_program *program, void *code) {
-  if (program->compiled) {
-    program->device->backend->discard(program->device->handle, code);
-    return;
+/* Another thread may have compiled the same programs while the lock was free. A vendor's library that took a kernel
+ * when it was measured may since have failed to, and left it to code that needs more scratch memory. */
+static tin_status adopt(tn_program *program, void *code) {
+  tn_device *device = program->device;
+  bool fits = !device->streams || device->streams->scratch_bytes(code) <= program->promised_scratch;
+  if (program->compiled || !fits) {
+    device->backend->discard(device->handle, code);
+    return fits ? TIN_OK : tin_fail(TIN_ERR_MEMORY, "%s needs more scratch memory than was planned", program->name);
   }
   program->compiled = code;
-  program->device->counters.compiles++;
+  device->counters.compiles++;
+  return TIN_OK;
 }
 
 static tin_status compile_batch(tn_device *device, tn_program *const *batch, int count, tn_head_start *head) {
@@ -161,13 +200,15 @@ static tin_status compile_batch(tn_device *device, tn_program *const *batch, int
   if (status == TIN_OK) {
     for (int i = 0; i < count; i++) jobs[i] = batch[i]->job;
     double start = tn_span_begin();
-    int depth = tn_unlock();
-    status = head ? tn_cpu_compile(jobs, count, &(tn_meanwhile){tn_head_start_launch, head}, code)
-                  : device->backend->compile(device->handle, jobs, count, code);
-    tn_relock(depth);
+    backend_call call = enter_backend(batch[0]);
+    status =
+        head ? device->compile_in_order(device->handle, jobs, count, &(tn_meanwhile){tn_head_start_launch, head}, code)
+             : device->backend->compile(device->handle, jobs, count, code);
+    leave_backend(&call);
     tn_span_end(start, device, "compile", "kernels", count);
   }
-  for (int i = 0; i < count && status == TIN_OK; i++) adopt(batch[i], code[i]);
+  for (int i = 0, n_built = status == TIN_OK ? count : 0; i < n_built; i++)
+    if (adopt(batch[i], code[i]) != TIN_OK) status = TIN_ERR_MEMORY;
   tn_free(jobs);
   tn_free(code);
   return status;

@@ -2,7 +2,6 @@
  *
  * All that a run changes is in its state, which it takes from the plan and fills under the lock. So several threads can
  * run one plan at once, and a program can be compiled by one while another interprets it. */
-#include "backend/builtin.h"
 #include "ir/index.h"
 #include "runtime/call.h"
 #include "runtime/custom.h"
@@ -131,20 +130,13 @@ tin_status tn_plan_measure(tn_plan *plan, const tin_scalar *scalars, size_t *wor
   return TIN_OK;
 }
 
-static bool compiles_as_it_runs(const tn_binding *binding) {
-  const tn_plan *plan = binding->plan;
-  if (!binding->may_start_early || plan->all_compiled || plan->brief || plan != binding->whole) return false;
-  for (int i = 0; i < plan->programs.count; i++)
-    if (plan->programs.at[i]->device != plan->programs.at[0]->device) return false;
-  return plan->programs.count > 1 && plan->programs.at[0]->device->backend == &tn_cpu_backend;
-}
-
 tin_status tn_binding_prepare(const tn_binding *binding) {
   tn_plan *plan = binding->plan;
-  if (!compiles_as_it_runs(binding))
+  if (!tn_has_head_start(binding))
     TN_TRY(tn_plan_compile(plan, binding->compiles_all));
   else if (plan->record_device >= 0)
     TN_TRY(tn_faults_prepare(plan->record_device));
+  if (binding->loan) return TIN_OK;
   TN_TRY(reserve_state(plan));
   TN_TRY(reserve_scratch(plan));
   TN_TRY(fit(plan, plan->idle_state, binding->scalars));
@@ -417,29 +409,31 @@ static tin_status run_actions(tn_plan *plan, tn_run_state *state, int first, boo
   return status;
 }
 
-/* Sets `*n_done` to the number of actions that are over by then. */
-static tin_status compile_and_start(const tn_binding *binding, const tn_run_state *state, int *n_done) {
-  if (!compiles_as_it_runs(binding)) return TIN_OK;
+/* Compiles what was left to the run, and sets `*n_done` to the number of actions that are launched by then. */
+static tin_status compile_and_start(tn_binding *binding, const tn_run_state *state, bool may_launch, int *n_done) {
+  *n_done = 0;
+  if (!tn_has_head_start(binding)) return TIN_OK;
   tn_head_start head = {binding, state->launches};
-  tin_status status = compile(binding->plan, binding->compiles_all, tn_report_wants_timings() ? NULL : &head);
+  tin_status status =
+      compile(binding->plan, binding->compiles_all, may_launch && !tn_report_wants_timings() ? &head : NULL);
+  if (status == TIN_OK && !binding->loan) status = reserve_scratch(binding->plan);
   if (status != TIN_OK) tn_head_start_undo(&head);
-  *n_done = head.n_done;
   tn_arena_free(&head.arena);
-  return status;
+  *n_done = head.n_done;
+  binding->has_written = status == TIN_OK || head.has_lost_values;
+  return head.has_lost_values ? tin_fail(TIN_ERR_DEVICE, "the device failed while kernels were compiled") : status;
 }
 
 static tin_status fill_and_run(tn_binding *binding, tn_run_state *state, tin_memory record, bool may_stop) {
   tn_plan *plan = binding->plan;
-  int n_done = 0;
+  int n_done;
   binding->has_written = true;
   TN_TRY(fit(plan, state, binding->scalars));
   TN_TRY(bind_memory(plan, state, binding->slots, record));
   TN_TRY(bind_scalars(plan, state, binding->scalars));
-  tin_status status = compile_and_start(binding, state, &n_done);
-  if (status != TIN_OK)
-    binding->has_written = false;
-  else if ((status = run_actions(plan, state, n_done, may_stop)) != TIN_OK)
-    outlast_background(plan, state);
+  TN_TRY(compile_and_start(binding, state, true, &n_done));
+  tin_status status = run_actions(plan, state, n_done, may_stop);
+  if (status != TIN_OK) outlast_background(plan, state);
   return status;
 }
 
@@ -451,7 +445,10 @@ tin_status tn_binding_run(tn_binding *binding, bool may_stop) {
   tin_status status = tn_faults_begin_run(plan, &run);
   if (status == TIN_OK) {
     status = fill_and_run(binding, state, run.record, may_stop);
-    if (binding->has_written) tn_faults_end_run(plan, binding->slots, &run);
+    if (binding->has_written)
+      tn_faults_end_run(plan, binding->slots, &run);
+    else
+      tn_faults_abandon_run(&run);
   }
   return_state(plan, state);
   return status;
@@ -467,9 +464,9 @@ static tin_status await_flag(const tn_device *device, const tn_loan *loan) {
   return device->streams->wait_for_all(device->handle);
 }
 
-static tin_status act_on_stream(const tn_plan *plan, tn_run_state *state, tn_loan *loan) {
+static tin_status act_on_stream(const tn_plan *plan, tn_run_state *state, int first, tn_loan *loan) {
   const tn_device *device = plan->actions.at[0].device;
-  for (int i = 0; i < plan->actions.count;) {
+  for (int i = first; i < plan->actions.count;) {
     const tn_action *action = &plan->actions.at[i];
     if (unroll(plan, state, i)) {
       TN_TRY(launch_batch(plan, state, i, &loan->stream, state->unrolled.launches.at, state->unrolled.launches.count));
@@ -488,59 +485,75 @@ static tin_status act_on_stream(const tn_plan *plan, tn_run_state *state, tn_loa
   return TIN_OK;
 }
 
-static tin_status run_on_stream(tn_plan *plan, tn_run_state *state, tn_loan *loan) {
+static tin_status run_on_stream(tn_plan *plan, tn_run_state *state, int first, tn_loan *loan) {
   const tn_device *device = plan->actions.at[0].device;
   /* Timed launches go to the device's own stream, and are waited for. */
   if (tn_report_wants_timings()) {
     TN_TRY(device->streams->wait_for_all(device->handle));
-    return run_actions(plan, state, 0, false);
+    return run_actions(plan, state, first, false);
   }
   bind_programs(plan, state);
   plan->runs++;
   int depth = tn_unlock();
-  tin_status status = act_on_stream(plan, state, loan);
+  tin_status status = act_on_stream(plan, state, first, loan);
   tn_relock(depth);
   count_work(plan, state, 0, plan->actions.count, 1);
   return status;
 }
 
-static tin_status run_lent(tn_plan *plan, tn_run_state *state, tn_loan *loan, tin_memory record) {
-  bool has_streams = plan->actions.at[0].device->streams;
-  void *workspace = loan->workspace;
-  TN_TRY(fit(plan, state, loan->scalars));
-  if (!workspace && !has_streams && plan->workspaces.count > 0) {
+static tin_status bind_lent_memory(const tn_binding *binding, tn_run_state *state, tin_memory record) {
+  const tn_plan *plan = binding->plan;
+  void *workspace = binding->loan->workspace;
+  if (!workspace && !plan->actions.at[0].device->streams && plan->workspaces.count > 0) {
     TN_TRY(take_workspaces(plan, state));
     workspace = state->workspaces[0]->base;
   }
   for (int i = 0; i < plan->locations.count; i++) {
-    tn_location location = plan->locations.at[i];
-    if (location.slot < 0)
+    int slot = plan->locations.at[i].slot;
+    if (slot < 0)
       state->memories[i] = (tin_memory){workspace};
+    else if (slot < plan->n_slots)
+      state->memories[i] = binding->slots[slot] ? binding->slots[slot]->memory : binding->loan->slots[slot];
     else
-      state->memories[i] =
-          location.slot < plan->n_slots ? loan->slots[location.slot] : record_word(plan, record, location.slot);
+      state->memories[i] = record_word(plan, record, slot);
     state->memories[i].offset += state->offsets[i];
   }
-  TN_TRY(bind_scalars(plan, state, loan->scalars));
-  return has_streams ? run_on_stream(plan, state, loan) : run_actions(plan, state, 0, false);
+  return TIN_OK;
 }
 
-static tin_status run_lent_and_check(tn_plan *plan, tn_run_state *state, tn_loan *loan) {
-  tn_device *device = plan->actions.at[0].device;
+/* Launches that went into the caller's graph could not be undone. */
+static tin_status run_lent(tn_binding *binding, tn_run_state *state, tin_memory record) {
+  tn_plan *plan = binding->plan;
+  const tn_device *device = plan->actions.at[0].device;
+  bool is_capturing = false;
+  int n_done;
+  TN_TRY(fit(plan, state, binding->scalars));
+  TN_TRY(bind_lent_memory(binding, state, record));
+  TN_TRY(bind_scalars(plan, state, binding->scalars));
+  if (device->streams && !plan->all_compiled)
+    TN_TRY(device->streams->is_capturing(device->handle, binding->loan->stream.handle, &is_capturing));
+  TN_TRY(compile_and_start(binding, state, !is_capturing, &n_done));
+  return device->streams ? run_on_stream(plan, state, n_done, binding->loan) : run_actions(plan, state, n_done, false);
+}
+
+static tin_status run_lent_and_check(tn_binding *binding, tn_run_state *state) {
+  tn_device *device = binding->plan->actions.at[0].device;
+  void *stream = binding->loan->stream.handle;
   tn_checked_run run = {.record = {&run.on_host}};
-  if (!device->streams || plan->record_device < 0) {
-    TN_TRY(run_lent(plan, state, loan, run.record));
+  if (!device->streams || binding->plan->record_device < 0) {
+    TN_TRY(run_lent(binding, state, run.record));
     return tn_raise_fault(run.on_host);
   }
-  TN_TRY(tn_faults_begin_on_stream(device, loan->stream.handle, &run));
-  return tn_faults_end_on_stream(device, loan->stream.handle, &run, run_lent(plan, state, loan, run.record));
+  TN_TRY(tn_faults_begin_on_stream(device, stream, &run));
+  return tn_faults_end_on_stream(device, stream, &run, run_lent(binding, state, run.record));
 }
 
-tin_status tn_plan_run_lent(tn_plan *plan, tn_loan *loan) {
+tin_status tn_binding_run_lent(tn_binding *binding) {
+  tn_plan *plan = binding->plan;
   if (plan->actions.count == 0) return TIN_OK;
   tn_run_state *state = take_state(plan);
   if (!state) return TIN_ERR_MEMORY;
-  tin_status status = run_lent_and_check(plan, state, loan);
+  tin_status status = run_lent_and_check(binding, state);
   return_state(plan, state);
   return status;
 }

@@ -85,7 +85,7 @@ tin_status tn_plan_verdict(void);
 
 /* Plans that run on memory which their caller lends them. */
 
-/* Schedules and compiles a graph as a plan for each pass, which are not cached and have their scratch memory among
+/* Schedules a graph as a plan for each pass, which are not cached and have their scratch memory among
  * their buffers. The caller gets a reference to each that is set. Fails unless they only launch kernels, on `device`.
  */
 bool tn_plan_make_passes(const tn_graph *graph, const struct tn_device *device, tn_plan *passes[2],
@@ -100,10 +100,9 @@ typedef struct tn_loan {
   const tin_memory *slots;
   void *workspace;  /* NULL for the device's own */
   tn_stream stream; /* if the device has streams. The caller sets its handle */
-  const tin_scalar *scalars;
+  int n_inputs;     /* the first slots, and the only ones with values before a forward pass */
+  const size_t *input_bytes;
 } tn_loan;
-/* Runs a compiled plan. */
-tin_status tn_plan_run_lent(tn_plan *plan, tn_loan *loan);
 
 /* One run of a plan, with its setup done: see constants.h. All runs on buffers go through this. */
 typedef struct tn_binding {
@@ -113,7 +112,7 @@ typedef struct tn_binding {
   tn_loan *loan; /* or NULL */
   bool compiles_all, forgoes_setup;
   bool may_start_early; /* while its kernels compile: see head_start.h */
-  int n_new_slots;      /* then, the last so many are buffers with no values yet */
+  int n_new_slots;      /* then, with no loan, the last so many are buffers with no values yet */
 
   /* What to run in its place, which lasts as long as the pool's temporaries do. */
   tn_plan *plan;
@@ -130,7 +129,7 @@ tin_status tn_binding_prepare(const tn_binding *binding);
 /* Runs a prepared plan, with the lock released unless the work is tiny. With `may_stop` it heeds
  * tin_set_interrupt_check, unless it calls a host function. */
 tin_status tn_binding_run(tn_binding *binding, bool may_stop);
-tin_status tn_binding_run_lent(const tn_binding *binding);
+tin_status tn_binding_run_lent(tn_binding *binding);
 /* For a plan that trains: it keeps nothing between runs. */
 void tn_plan_forgo_setup(tn_plan *plan);
 

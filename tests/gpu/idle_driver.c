@@ -14,13 +14,14 @@
   }
 
 static void *handles;
+_Atomic int idle_launches; /* for a test to look at */
 
 /* clang-format off */
 ACCEPT(cuInit) ACCEPT(cuGetErrorString) ACCEPT(cuDeviceGet) ACCEPT(cuDevicePrimaryCtxRelease_v2)
 ACCEPT(cuCtxPushCurrent_v2) ACCEPT(cuCtxPopCurrent_v2) ACCEPT(cuStreamDestroy_v2) ACCEPT(cuStreamSynchronize)
 ACCEPT(cuStreamWaitEvent) ACCEPT(cuEventDestroy_v2) ACCEPT(cuEventRecord) ACCEPT(cuEventElapsedTime)
 ACCEPT(cuMemFree_v2) ACCEPT(cuMemGetInfo_v2) ACCEPT(cuPointerGetAttributes) ACCEPT(cuMemcpyHtoDAsync_v2)
-ACCEPT(cuMemcpyPeerAsync) ACCEPT(cuModuleUnload) ACCEPT(cuLaunchKernelEx) ACCEPT(cuStreamBeginCapture_v2)
+ACCEPT(cuMemcpyPeerAsync) ACCEPT(cuModuleUnload) ACCEPT(cuStreamBeginCapture_v2)
 ACCEPT(cuStreamEndCapture) ACCEPT(cuGraphExecKernelNodeSetParams_v2) ACCEPT(cuGraphLaunch) ACCEPT(cuGraphExecDestroy)
 ACCEPT(cuGraphDestroy) ACCEPT(cuDeviceGetUuid_v2) ACCEPT(cuStreamUpdateCaptureDependencies) ACCEPT(cuCtxSynchronize)
 ACCEPT(cuStreamQuery)
@@ -34,6 +35,11 @@ GIVE_HANDLE(cuModuleLoadData) GIVE_HANDLE(cuModuleGetFunction) GIVE_HANDLE(cuGra
                  : ARCHITECTURE % 10 || ARCHITECTURE == 120 ? 99
                  : ARCHITECTURE == 80                       ? 163
                                                             : 227);
+}
+
+int cuLaunchKernelEx(void) {
+  idle_launches++;
+  return 0;
 }
 
 int cuDriverGetVersion(int *version) {

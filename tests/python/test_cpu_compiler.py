@@ -229,6 +229,39 @@ except RuntimeError as error:
     assert (result.stdout, result.stderr) == (trained, "True\n") and (tmp_path / "ran").exists()
 
 
+PASSES = """
+import numpy as np
+from tinsmith import _core, dtypes
+def block(size):  # of floats, at a multiple of 64 bytes
+    memory = np.zeros(size + 16, "f")
+    return memory[-memory.ctypes.data % 64 // 4 :][:size]
+x, count = (_core.param(i, shape, dtypes.float32, "CPU") for i, shape in enumerate([(256, 200), (1,)]))
+count += 1
+y = x / count
+for width in range(192, 120, -8):
+    y = (y @ x[: y.shape[1], :width] / 100).tanh()
+executable = _core.executable("CPU", [x, count], [y, y.sum().gradient(x)[0]], 1, [])
+arrays = [block(size) for size in (256 * 200, 1, 256 * 128, 256 * 200, _core.executable_saved_bytes(executable) // 4)]
+arrays[0][:] = np.random.default_rng(0).random(256 * 200)
+addresses = [each.ctypes.data for each in arrays] + [0]
+try:
+    _core.executable_run(executable, False, addresses, 0)
+except RuntimeError:
+    print("failed at", arrays[1][0])
+    _core.executable_run(executable, False, addresses, 0)
+_core.executable_run(executable, True, addresses, 0)
+print(*(each.sum(dtype="d") for each in arrays[1:4]))
+"""
+
+
+@on_two_cores
+def test_an_executable_starts_while_it_compiles_and_loses_nothing_if_that_fails(run, tmp_path):
+    failed = run(PASSES, **held_back(tmp_path, f"! mkdir {tmp_path}/failed 2> /dev/null"))
+    right = run(PASSES, NUM_CPU_THREADS="2").stdout
+    assert right.startswith("1.0 ") and (tmp_path / "ran").exists()
+    assert (failed.stdout, failed.stderr) == ("failed at 0.0\n" + right, "")
+
+
 @on_two_cores
 def test_interpreted_results_do_not_depend_on_how_far_compiled_kernels_came(run, tmp_path):
     late = run(TRAINING % "", **held_back(tmp_path, "false"), INTERPRET="-1")

@@ -1,4 +1,4 @@
-"""Which NVRTC a GPU gets, and which grid. The driver here runs nothing, and the libraries compile nothing."""
+"""Which NVRTC a GPU gets, when it runs, and which grid. The driver runs nothing, and the libraries compile nothing."""
 
 import os
 import subprocess
@@ -37,11 +37,11 @@ print(x.device, "torch" in sys.modules)
 """
 
 
-def make_nvrtc(folder, major, minor, newest):
+def make_nvrtc(folder, major, minor, newest, source=NVRTC):
     folder.mkdir(parents=True)
     numbers = [f"-DMAJOR={major}", f"-DMINOR={minor}", f"-DNEWEST={newest}", f"-Wl,-soname,libnvrtc.so.{major}"]
     command = [CC, "-shared", "-fPIC", *numbers, "-xc", "-", "-o", folder / f"libnvrtc.so.{major}"]
-    subprocess.run(command, input=NVRTC, text=True, check=True)
+    subprocess.run(command, input=source, text=True, check=True)
     return folder
 
 
@@ -76,6 +76,44 @@ def test_the_first_that_serves_it_is_taken(run, tmp_path):
 def test_pips_is_found_and_an_older_one_gets_only_options_that_it_knows(run, tmp_path):
     make_nvrtc(tmp_path / "nvidia/cuda_nvrtc/lib", 12, 1, ODD_GPU)
     assert sorted(run().stdout.splitlines()) == ["12.1 -arch=sm_77 -std=c++17 -w", "CUDA False"]
+
+
+# Takes a second source only once the first compiles, and finishes the third only once a kernel has been launched.
+IMPATIENT_NVRTC = NVRTC.replace("nvrtcCreateProgram", "unused1").replace("nvrtcCompileProgram", "unused2")
+IMPATIENT_NVRTC += """
+#include <dlfcn.h>
+#include <unistd.h>
+static _Atomic int sources, compiles;
+static void await(_Atomic int *count, const char *what) {
+  for (int i = 0; i < 2000 && !*count; i++) usleep(10000);
+  if (*count) puts(what);
+}
+int nvrtcCreateProgram(long *program) {
+  if ((*program = ++sources) == 2) await(&compiles, "compiling");
+  return 0;
+}
+int nvrtcCompileProgram(long program) {
+  compiles++;
+  if (program == 3) await(dlsym(dlopen("libcuda.so.1", RTLD_NOW), "idle_launches"), "launched");
+  return 0;
+}
+"""
+THREE_KERNELS = """
+from tinsmith import Tensor, _core, dtypes
+def chain(x):
+    return x.cumsum(0).sort()[0].cumprod(0)
+"""
+PLAN = "chain(Tensor.empty(64)).realize()"
+EXECUTABLE = """
+x = _core.param(0, (64,), dtypes.float32, "CUDA")
+_core.executable_run(_core.executable("CUDA", [x], [chain(x)], 0, []), False, [4096, 8192, 0, 12288], 1)
+"""
+
+
+@pytest.mark.parametrize("program", [PLAN, EXECUTABLE], ids=["plan", "executable"])
+def test_kernels_are_written_compiled_and_launched_side_by_side(run, tmp_path, program):
+    result = run(make_nvrtc(tmp_path / "lib", 12, 1, ODD_GPU, IMPATIENT_NVRTC), program=THREE_KERNELS + program)
+    assert (result.stdout.split(), result.stderr) == (["compiling", "launched"], "")
 
 
 GRID = """

@@ -83,7 +83,9 @@ static void discard(void *device, void *program) {
   tn_cpu_program_free(program);
 }
 
-tin_status tn_cpu_compile(const tin_job *jobs, int n_jobs, const tn_meanwhile *meanwhile, void **programs) {
+tin_status tn_cpu_compile(void *device, const tin_job *jobs, int n_jobs, const tn_meanwhile *meanwhile,
+                          void **programs) {
+  (void)device;
   for (int i = 0; i < n_jobs; i++)
     if (jobs[i].call && jobs[i].call->n_operands > MAX_BUFFERS)
       return tin_fail(TIN_ERR_VALUE, "kernel %s has %d tensors, and the CPU takes %d", jobs[i].call->name,
@@ -103,8 +105,7 @@ tin_status tn_cpu_compile(const tin_job *jobs, int n_jobs, const tn_meanwhile *m
 }
 
 static tin_status compile(void *device, const tin_job *jobs, int n_jobs, void **programs) {
-  (void)device;
-  return tn_cpu_compile(jobs, n_jobs, NULL, programs);
+  return tn_cpu_compile(device, jobs, n_jobs, NULL, programs);
 }
 
 /* Launching. */

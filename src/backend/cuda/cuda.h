@@ -80,7 +80,7 @@ tin_status tn_cuda_start(tn_cuda_device *device, const tn_stream *stream, const 
 size_t tn_cuda_scratch_bytes(const void *program);
 
 /* Entries of the back end's tables, which enter the device themselves. */
-tin_status tn_cuda_compile(void *handle, const tin_job *jobs, int n_jobs, void **programs);
+tin_status tn_cuda_measure_scratch(void *handle, const tin_job *job, size_t *bytes);
 void tn_cuda_discard(void *handle, void *program);
 tin_status tn_cuda_launch_batch(void *handle, tn_stream *stream, void **batch, const tin_launch *launches,
                                 int n_launches, bool may_shift);

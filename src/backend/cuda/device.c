@@ -226,12 +226,19 @@ static tin_status copy(void *handle, tin_memory to, void *from_handle, tin_memor
   return order_after(source, device);
 }
 
-/* Launching. */
+/* Compiling and launching. */
 
-static tin_status launch_program(void *handle, const tin_launch *launch) {
-  tn_cuda_device *device = handle;
+static tin_status compile(void *device, const tin_job *jobs, int n_jobs, void **programs) {
+  return tn_cuda_compile(device, jobs, n_jobs, NULL, programs);
+}
+
+static tin_status launch_on(void *device, const tn_stream *stream, const tin_launch *launch) {
   tn_cuda_enter(device);
-  return tn_cuda_leave(device, tn_cuda_start(device, &device->stream, launch));
+  return tn_cuda_leave(device, tn_cuda_start(device, stream, launch));
+}
+
+static tin_status launch_program(void *device, const tin_launch *launch) {
+  return launch_on(device, &((tn_cuda_device *)device)->stream, launch);
 }
 
 static tin_status launch_batch(void *device, void **batch, const tin_launch *launches, int n_launches) {
@@ -276,7 +283,7 @@ const tin_backend tn_cuda_backend = {
     .free = free_memory,
     .upload = upload,
     .download = download,
-    .compile = tn_cuda_compile,
+    .compile = compile,
     .discard = tn_cuda_discard,
     .launch = launch_program,
     .synchronize = synchronize,
@@ -290,7 +297,9 @@ const tin_backend tn_cuda_backend = {
 
 const tn_stream_backend tn_cuda_streams = {
     .scratch_bytes = tn_cuda_scratch_bytes,
+    .measure_scratch = tn_cuda_measure_scratch,
     .reserve_scratch = reserve_scratch,
+    .launch = launch_on,
     .launch_batch = tn_cuda_launch_batch,
     .wait_for_all = wait_for_all,
     .is_capturing = tn_cuda_is_capturing,

@@ -100,94 +100,149 @@ void tn_nvrtc_warn_of_unserved_gpu(void) {
 /* Compiling. */
 
 typedef struct task {
+  const char *name;
   tn_digest key;
-  void *program; /* NULL if the cache had it */
+  void *program; /* NVRTC's; NULL if there is nothing to compile */
+  void *image;
   int result;
+  bool is_done;
 } task;
 
-typedef struct compile_queue {
+struct tn_nvrtc_queue {
   const nvrtc_release *by;
-  task *tasks;
-  int count;
-  atomic_int next;
+  char target[32];
   const char *options[4];
   int n_options;
-} compile_queue;
+  pthread_t helpers[MAX_THREADS];
+  int n_helpers, most_helpers;
 
-static void *compile_tasks(void *argument) {
-  compile_queue *w = argument;
-  for (int i; (i = atomic_fetch_add(&w->next, 1)) < w->count;)
-    if (w->tasks[i].program)
-      w->tasks[i].result = w->by->nvrtc.nvrtcCompileProgram(w->tasks[i].program, w->n_options, w->options);
+  pthread_mutex_t lock; /* guards what follows, and `is_done` */
+  pthread_cond_t has_work, has_result;
+  int count, next; /* the first that no thread has taken */
+  bool is_closed;
+  task tasks[];
+};
+
+tn_nvrtc_queue *tn_nvrtc_queue_new(int architecture, int capacity) {
+  tn_nvrtc_queue *q = tn_alloc(1, sizeof *q + (size_t)capacity * sizeof(task));
+  if (!q) return NULL;
+  *q = (tn_nvrtc_queue){compiler_for(architecture), .options = {q->target, "-std=c++17", "-w"}, .n_options = 3};
+  /* The `a` allows Hopper's own instructions. */
+  snprintf(q->target, sizeof q->target, "-arch=sm_%d%s", architecture, architecture == 90 ? "a" : "");
+  /* From 12.9 on, NVRTC would keep a second copy of each result in the driver's cache. */
+  if (q->by->version[0] * 100 + q->by->version[1] >= 1209) q->options[q->n_options++] = "-no-cache";
+  q->most_helpers = capacity > 1 ? TN_MIN(tn_count_processors(), MAX_THREADS) : 0;
+  pthread_mutex_init(&q->lock, NULL);
+  pthread_cond_init(&q->has_work, NULL);
+  pthread_cond_init(&q->has_result, NULL);
+  return q;
+}
+
+/* Lets go of the queue's lock meanwhile. */
+static void compile_next(tn_nvrtc_queue *q) {
+  task *t = &q->tasks[q->next++];
+  if (t->is_done) return;
+  pthread_mutex_unlock(&q->lock);
+  t->result = q->by->nvrtc.nvrtcCompileProgram(t->program, q->n_options, q->options);
+  pthread_mutex_lock(&q->lock);
+  t->is_done = true;
+  pthread_cond_signal(&q->has_result);
+}
+
+static void *help(void *queue) {
+  tn_nvrtc_queue *q = queue;
+  pthread_mutex_lock(&q->lock);
+  while (!q->is_closed)
+    if (q->next < q->count)
+      compile_next(q);
+    else
+      pthread_cond_wait(&q->has_work, &q->lock);
+  pthread_mutex_unlock(&q->lock);
   return NULL;
 }
 
-static void compile_together(compile_queue *w, int n_programs) {
-  int cores = tn_count_processors();
-  int wanted = TN_MIN(TN_MIN(cores, n_programs), MAX_THREADS) - 1, started = 0;
-  pthread_t helpers[MAX_THREADS];
-  while (started < wanted && pthread_create(&helpers[started], NULL, compile_tasks, w) == 0) started++;
-  compile_tasks(w);
-  while (started > 0) pthread_join(helpers[--started], NULL);
-}
-
-static tin_status start_task(const compile_queue *w, task *t, tn_cubin *cubin) {
-  if (!cubin->source) return TIN_OK;
-  if (tn_option(TN_OPTION_DEBUG) >= 4) tn_log("%s", cubin->source);
-  tn_digest_bytes(&t->key, w->by->version, sizeof w->by->version);
-  for (int i = 0; i < w->n_options; i++) tn_digest_bytes(&t->key, w->options[i], strlen(w->options[i]) + 1);
-  tn_digest_bytes(&t->key, cubin->source, strlen(cubin->source));
+static tin_status start_task(const tn_nvrtc_queue *q, task *t, const char *text) {
+  if (tn_option(TN_OPTION_DEBUG) >= 4) tn_log("%s", text);
+  tn_digest_bytes(&t->key, q->by->version, sizeof q->by->version);
+  for (int i = 0; i < q->n_options; i++) tn_digest_bytes(&t->key, q->options[i], strlen(q->options[i]) + 1);
+  tn_digest_bytes(&t->key, text, strlen(text));
   size_t length;
-  cubin->image = tn_cache_read(t->key, &length);
-  int result =
-      cubin->image ? 0 : w->by->nvrtc.nvrtcCreateProgram(&t->program, cubin->source, cubin->name, 0, NULL, NULL);
-  return result ? tin_fail(TIN_ERR_COMPILE, "NVRTC could not take %s: %s", cubin->name,
-                           w->by->nvrtc.nvrtcGetErrorString(result))
-                : TIN_OK;
+  t->image = tn_cache_read(t->key, &length);
+  int result = t->image ? 0 : q->by->nvrtc.nvrtcCreateProgram(&t->program, text, t->name, 0, NULL, NULL);
+  if (!result) return TIN_OK;
+  return tin_fail(TIN_ERR_COMPILE, "NVRTC could not take %s: %s", t->name, q->by->nvrtc.nvrtcGetErrorString(result));
 }
 
-static tin_status report_log(const compile_queue *w, const task *t, const char *name) {
+tin_status tn_nvrtc_add(tn_nvrtc_queue *q, tn_cuda_source source) {
+  task added = {source.name};
+  if (source.text) TN_TRY(start_task(q, &added, source.text));
+  added.is_done = !added.program;
+  pthread_mutex_lock(&q->lock);
+  q->tasks[q->count++] = added;
+  pthread_cond_signal(&q->has_work);
+  pthread_mutex_unlock(&q->lock);
+  if (added.program && q->n_helpers < q->most_helpers)
+    q->n_helpers += pthread_create(&q->helpers[q->n_helpers], NULL, help, q) == 0;
+  return TIN_OK;
+}
+
+static tin_status report_log(const tn_nvrtc_queue *q, const task *t) {
   size_t size = 0;
-  w->by->nvrtc.nvrtcGetProgramLogSize(t->program, &size);
+  q->by->nvrtc.nvrtcGetProgramLogSize(t->program, &size);
   char *log = TN_NEW(char, size + 1);
   if (!log) return TIN_ERR_MEMORY;
-  w->by->nvrtc.nvrtcGetProgramLog(t->program, log);
-  tin_fail(TIN_ERR_COMPILE, "NVRTC could not compile %s (%s):\n%s", name, w->by->nvrtc.nvrtcGetErrorString(t->result),
-           log);
+  q->by->nvrtc.nvrtcGetProgramLog(t->program, log);
+  tin_fail(TIN_ERR_COMPILE, "NVRTC could not compile %s (%s):\n%s", t->name,
+           q->by->nvrtc.nvrtcGetErrorString(t->result), log);
   tn_free(log);
   return TIN_ERR_COMPILE;
 }
 
-static tin_status finish_task(const compile_queue *w, const task *t, tn_cubin *cubin) {
+static tin_status take_image(const tn_nvrtc_queue *q, task *t) {
   size_t size = 0;
-  if (!t->program) return TIN_OK;
-  if (t->result || w->by->nvrtc.nvrtcGetCUBINSize(t->program, &size)) return report_log(w, t, cubin->name);
-  cubin->image = tn_alloc_aligned(size);
-  if (!cubin->image) return TIN_ERR_MEMORY;
-  if (w->by->nvrtc.nvrtcGetCUBIN(t->program, cubin->image)) return report_log(w, t, cubin->name);
-  tn_cache_write(t->key, cubin->image, size);
+  if (t->result || q->by->nvrtc.nvrtcGetCUBINSize(t->program, &size)) return report_log(q, t);
+  if (!(t->image = tn_alloc_aligned(size))) return TIN_ERR_MEMORY;
+  if (q->by->nvrtc.nvrtcGetCUBIN(t->program, t->image)) return report_log(q, t);
+  tn_cache_write(t->key, t->image, size);
   return TIN_OK;
 }
 
-tin_status tn_nvrtc_compile(int architecture, tn_cubin *cubins, int count) {
-  char target[32]; /* the `a` allows Hopper's own instructions */
-  snprintf(target, sizeof target, "-arch=sm_%d%s", architecture, architecture == 90 ? "a" : "");
-  const nvrtc_release *by = compiler_for(architecture);
-  compile_queue w = {by, TN_NEW(task, count), count, .options = {target, "-std=c++17", "-w"}, .n_options = 3};
-  /* From 12.9 on, NVRTC would keep a second copy of each result in the driver's cache. */
-  if (by->version[0] * 100 + by->version[1] >= 1209) w.options[w.n_options++] = "-no-cache";
-  if (!w.tasks) return TIN_ERR_MEMORY;
-  tin_status status = TIN_OK;
-  int n_programs = 0;
-  for (int i = 0; i < count && status == TIN_OK; i++) {
-    status = start_task(&w, &w.tasks[i], &cubins[i]);
-    n_programs += w.tasks[i].program != NULL;
+tin_status tn_nvrtc_await(tn_nvrtc_queue *q, int number, const void **image) {
+  task *t = &q->tasks[number];
+  pthread_mutex_lock(&q->lock);
+  while (!t->is_done)
+    if (q->n_helpers == 0)
+      compile_next(q);
+    else
+      pthread_cond_wait(&q->has_result, &q->lock);
+  pthread_mutex_unlock(&q->lock);
+  if (t->program && !t->image) TN_TRY(take_image(q, t));
+  *image = t->image;
+  return TIN_OK;
+}
+
+void tn_nvrtc_queue_free(tn_nvrtc_queue *q) {
+  if (!q) return;
+  pthread_mutex_lock(&q->lock);
+  q->is_closed = true;
+  pthread_cond_broadcast(&q->has_work);
+  pthread_mutex_unlock(&q->lock);
+  while (q->n_helpers > 0) pthread_join(q->helpers[--q->n_helpers], NULL);
+  for (task *t = q->tasks; t < q->tasks + q->count; t++) {
+    if (t->program) q->by->nvrtc.nvrtcDestroyProgram(&t->program);
+    tn_free(t->image);
   }
-  if (status == TIN_OK) compile_together(&w, n_programs);
-  for (int i = 0; i < count; i++) {
-    if (status == TIN_OK) status = finish_task(&w, &w.tasks[i], &cubins[i]);
-    if (w.tasks[i].program) by->nvrtc.nvrtcDestroyProgram(&w.tasks[i].program);
-  }
-  tn_free(w.tasks);
+  pthread_cond_destroy(&q->has_work);
+  pthread_cond_destroy(&q->has_result);
+  pthread_mutex_destroy(&q->lock);
+  tn_free(q);
+}
+
+tin_status tn_nvrtc_compile(int architecture, tn_cuda_source source, void **image) {
+  tn_nvrtc_queue *q = tn_nvrtc_queue_new(architecture, 1);
+  tin_status status = q ? tn_nvrtc_add(q, source) : TIN_ERR_MEMORY;
+  if (status == TIN_OK) status = tn_nvrtc_await(q, 0, (const void **)image);
+  if (status == TIN_OK) q->tasks[0].image = NULL;
+  tn_nvrtc_queue_free(q);
   return status;
 }

@@ -16,7 +16,8 @@ static const tin_call_site *custom_kernel(const cuda_program *p) {
 }
 
 /* Decides what a routine will run, and gives the source to compile for it; none if cuBLASLt does it all. */
-static tin_status write_routine(tn_cuda_device *device, cuda_program *p, tn_cuda_routine *routine, tn_cubin *cubin) {
+static tin_status write_routine(tn_cuda_device *device, cuda_program *p, tn_cuda_routine *routine,
+                                tn_cuda_source *source) {
   const tin_call_site *custom = custom_kernel(p);
   tn_gpu gpu = p->gpu;
   gpu.aligned = routine == &p->aligned;
@@ -27,10 +28,10 @@ static tin_status write_routine(tn_cuda_device *device, cuda_program *p, tn_cuda
     if (p->job.kernel && gpu.aligned) TN_TRY(tn_cublas_offer(device, &gpu, p->job.kernel, routine));
     if (!routine->product) TN_TRY(tn_gpu_generate(&gpu, &p->job, &routine->code));
   }
-  *cubin = (tn_cubin){p->job.kernel ? p->job.kernel->name : p->job.call->name,
-                      custom ? custom->source : routine->code.source.at};
+  *source = (tn_cuda_source){p->job.kernel ? p->job.kernel->name : p->job.call->name,
+                             custom ? custom->source : routine->code.source.at};
   if (routine->code.n_buffers + routine->code.n_scalars >= TN_CUDA_MAX_PARAMETERS)
-    return tin_fail(TIN_ERR_UNSUPPORTED, "%s has more than the %d arguments that CUDA allows", cubin->name,
+    return tin_fail(TIN_ERR_UNSUPPORTED, "%s has more than the %d arguments that CUDA allows", source->name,
                     TN_CUDA_MAX_PARAMETERS - 1);
   return TIN_OK;
 }
@@ -104,53 +105,72 @@ void tn_cuda_discard(void *handle, void *compiled) {
   tn_free(p);
 }
 
-static tin_status compile_all(tn_cuda_device *device, const tin_job *jobs, int n_jobs, cuda_program **programs,
-                              tn_cubin *cubins) {
-  for (int i = 0; i < n_jobs; i++) {
-    cuda_program *p = programs[i] = TN_NEW(cuda_program, 1);
-    if (!p) return TIN_ERR_MEMORY;
-    *p = (cuda_program){.job = jobs[i], .gpu = device->gpu};
-    p->gpu.allow_tf32 = tn_option(TN_OPTION_ALLOW_TF32) || (p->job.kernel && p->job.kernel->allows_tf32);
-    p->gpu.tiling = (int)tn_option(TN_OPTION_GPU_TILING);
-    int capability = (int)tn_option(TN_OPTION_CUDA_CAPABILITY);
-    if (capability >= 80 && capability < p->gpu.architecture) {
-      p->gpu.architecture = capability;
-      p->gpu.overlaps &= capability >= 90;
-    }
-    tn_cuda_enter(device);
-    TN_TRY(tn_cuda_leave(device, write_routine(device, p, &p->aligned, &cubins[i])));
+/* Sets `*made` even if it then fails. */
+static tin_status write_program(tn_cuda_device *device, const tin_job *job, cuda_program **made,
+                                tn_cuda_source *source) {
+  cuda_program *p = *made = TN_NEW(cuda_program, 1);
+  if (!p) return TIN_ERR_MEMORY;
+  *p = (cuda_program){.job = *job, .gpu = device->gpu};
+  p->gpu.allow_tf32 = tn_option(TN_OPTION_ALLOW_TF32) || (p->job.kernel && p->job.kernel->allows_tf32);
+  p->gpu.tiling = (int)tn_option(TN_OPTION_GPU_TILING);
+  int capability = (int)tn_option(TN_OPTION_CUDA_CAPABILITY);
+  if (capability >= 80 && capability < p->gpu.architecture) {
+    p->gpu.architecture = capability;
+    p->gpu.overlaps &= capability >= 90;
   }
-  TN_TRY(tn_nvrtc_compile(device->gpu.architecture, cubins, n_jobs));
+  tn_cuda_enter(device);
+  return tn_cuda_leave(device, write_routine(device, p, &p->aligned, source));
+}
+
+tin_status tn_cuda_measure_scratch(void *handle, const tin_job *job, size_t *bytes) {
+  cuda_program *p;
+  tin_status status = write_program(handle, job, &p, &(tn_cuda_source){0});
+  if (status == TIN_OK) *bytes = tn_cuda_scratch_bytes(p);
+  tn_cuda_discard(handle, p);
+  return status;
+}
+
+/* Each source goes to the compilers once it is written, and each program is loaded while the later ones compile. */
+static tin_status compile_all(tn_cuda_device *device, const tin_job *jobs, int n_jobs, const tn_meanwhile *meanwhile,
+                              tn_nvrtc_queue *queue, cuda_program **programs, void **loaded) {
   for (int i = 0; i < n_jobs; i++) {
+    tn_cuda_source source;
+    loaded[i] = NULL;
+    TN_TRY(write_program(device, &jobs[i], &programs[i], &source));
+    TN_TRY(tn_nvrtc_add(queue, source));
+  }
+  for (int i = 0; i < n_jobs; i++) {
+    while (meanwhile && meanwhile->step(meanwhile->context, loaded)) continue;
+    const void *image;
+    TN_TRY(tn_nvrtc_await(queue, i, &image));
     tn_cuda_enter(device);
-    TN_TRY(tn_cuda_leave(device, load_routine(programs[i], &programs[i]->aligned, cubins[i].image)));
+    TN_TRY(tn_cuda_leave(device, load_routine(programs[i], &programs[i]->aligned, image)));
+    loaded[i] = programs[i];
   }
   return TIN_OK;
 }
 
-tin_status tn_cuda_compile(void *handle, const tin_job *jobs, int n_jobs, void **compiled) {
-  tn_cubin *cubins = TN_NEW(tn_cubin, n_jobs);
+tin_status tn_cuda_compile(void *handle, const tin_job *jobs, int n_jobs, const tn_meanwhile *meanwhile,
+                           void **compiled) {
+  tn_cuda_device *device = handle;
+  tn_nvrtc_queue *queue = tn_nvrtc_queue_new(device->gpu.architecture, n_jobs);
   cuda_program **programs = TN_NEW(cuda_program *, n_jobs);
-  tin_status status = cubins && programs ? compile_all(handle, jobs, n_jobs, programs, cubins) : TIN_ERR_MEMORY;
-  for (int i = 0; cubins && programs && i < n_jobs; i++) {
-    tn_free(cubins[i].image);
-    if (status == TIN_OK)
-      compiled[i] = programs[i];
-    else
-      tn_cuda_discard(handle, programs[i]);
-  }
-  tn_free(cubins);
+  tin_status status =
+      queue && programs ? compile_all(device, jobs, n_jobs, meanwhile, queue, programs, compiled) : TIN_ERR_MEMORY;
+  tn_nvrtc_queue_free(queue);
+  for (int i = 0; status != TIN_OK && programs && i < n_jobs; i++) tn_cuda_discard(handle, programs[i]);
   tn_free(programs);
   return status;
 }
 
 static tin_status build_unaligned(tn_cuda_device *device, cuda_program *p) {
-  tn_cubin cubin = {0};
-  tin_status status = write_routine(device, p, &p->unaligned, &cubin);
-  if (status == TIN_OK) status = tn_nvrtc_compile(device->gpu.architecture, &cubin, 1);
-  if (status == TIN_OK) status = load_routine(p, &p->unaligned, cubin.image);
+  tn_cuda_source source;
+  void *image = NULL;
+  tin_status status = write_routine(device, p, &p->unaligned, &source);
+  if (status == TIN_OK) status = tn_nvrtc_compile(device->gpu.architecture, source, &image);
+  if (status == TIN_OK) status = load_routine(p, &p->unaligned, image);
   if (status != TIN_OK) free_routine(&p->unaligned);
-  tn_free(cubin.image);
+  tn_free(image);
   return status;
 }
 

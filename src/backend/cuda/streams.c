@@ -26,13 +26,13 @@ static const char assertion_source[] =
     "}\n";
 
 static tin_status load_assertion(tn_cuda_device *device) {
-  tn_cubin cubin = {"tinsmith_check", assertion_source};
-  void *module;
-  tin_status status = tn_nvrtc_compile(device->gpu.architecture, &cubin, 1);
-  if (status == TIN_OK) status = tn_cuda_check(tn_cuda.cuModuleLoadData(&module, cubin.image), "load a kernel");
-  tn_free(cubin.image);
+  tn_cuda_source source = {"tinsmith_check", assertion_source};
+  void *image = NULL, *module;
+  tin_status status = tn_nvrtc_compile(device->gpu.architecture, source, &image);
+  if (status == TIN_OK) status = tn_cuda_check(tn_cuda.cuModuleLoadData(&module, image), "load a kernel");
+  tn_free(image);
   TN_TRY(status);
-  return tn_cuda_check(tn_cuda.cuModuleGetFunction(&device->assertion, module, cubin.name), "load a kernel");
+  return tn_cuda_check(tn_cuda.cuModuleGetFunction(&device->assertion, module, source.name), "load a kernel");
 }
 
 tin_status tn_cuda_assert_clear(void *handle, void *stream, tin_memory record) {

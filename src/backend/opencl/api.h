@@ -52,6 +52,7 @@ TN_OPENCL_CONSTANTS(TN_OPENCL_CONSTANT)
   X(int, clSetKernelArg, void *, uint32_t, size_t, const void *)                                                       \
   X(int, clReleaseKernel, void *)                                                                                      \
   X(int, clEnqueueNDRangeKernel, void *, void *, uint32_t, const size_t *, const size_t *, const size_t *, TN_EVENTS)  \
+  X(int, clFlush, void *)                                                                                              \
   X(int, clFinish, void *)
 
 #endif

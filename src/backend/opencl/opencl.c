@@ -267,14 +267,21 @@ static tin_status compile_one(cl_device *device, const tin_job *job, void **comp
   return status;
 }
 
-static tin_status compile(void *handle, const tin_job *jobs, int n_jobs, void **programs) {
+tin_status tn_opencl_compile(void *handle, const tin_job *jobs, int n_jobs, const tn_meanwhile *meanwhile,
+                             void **programs) {
+  for (int i = 0; i < n_jobs; i++) programs[i] = NULL;
   for (int i = 0; i < n_jobs; i++) {
+    while (meanwhile && meanwhile->step(meanwhile->context, programs)) cl.clFlush(((cl_device *)handle)->queue);
     tin_status status = compile_one(handle, &jobs[i], &programs[i]);
     if (status == TIN_OK) continue;
     for (; i >= 0; i--) discard(handle, programs[i]);
     return status;
   }
   return TIN_OK;
+}
+
+static tin_status compile(void *handle, const tin_job *jobs, int n_jobs, void **programs) {
+  return tn_opencl_compile(handle, jobs, n_jobs, NULL, programs);
 }
 
 /* Launching, with the device's lock. */
