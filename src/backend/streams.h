@@ -23,6 +23,8 @@ typedef struct tn_stream_backend {
    * every run. */
   tin_status (*launch_batch)(void *device, tn_stream *stream, void **batch, const tin_launch *launches, int n_launches,
                              bool may_shift);
+  /* Whether kernels can use an address that the caller has. One that they cannot would stop the device. */
+  bool (*reaches)(void *device, const void *address);
   /* Waits for the work on every stream of the device. */
   tin_status (*wait_for_all)(void *device);
   /* Whether the owner of a stream is capturing it, and whether all its work is done. Neither waits. */

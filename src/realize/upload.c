@@ -2,6 +2,7 @@
 #include "realize/capture.h"
 #include "realize/realize.h"
 #include "realize/sharing.h"
+#include "runtime/device.h"
 #include "tensor/build.h"
 
 /* The BUFFER node for memory at `data`, still without buffers. */
@@ -64,6 +65,10 @@ static tin_tensor *from_memory(tn_node *node, void *data, bool writable, void (*
     return tn_fail(TIN_ERR_VALUE, "from_memory: memory belongs to one device, not to a list");
   if ((uintptr_t)data % (uintptr_t)tin_dtype_size(node->dtype) != 0)
     return tn_fail(TIN_ERR_VALUE, "from_memory: %p is not aligned for %s", data, tin_dtype_name(node->dtype));
+  const tn_device *device = tn_devices[node->placement->devices[0]];
+  if (device->streams && tn_stored_bytes(node, node->dtype) > 0 && !device->streams->reaches(device->handle, data))
+    return tn_fail(TIN_ERR_VALUE, "from_memory: %p is not memory of %s; for the host's, name the device CPU", data,
+                   device->name);
   tin_tensor *x = tn_tensor_over(node);
   if (!x) return NULL;
   tn_buffer *buffer =

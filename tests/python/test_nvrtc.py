@@ -116,6 +116,11 @@ def test_kernels_are_written_compiled_and_launched_side_by_side(run, tmp_path, p
     assert (result.stdout.split(), result.stderr) == (["compiling", "launched"], "")
 
 
+def test_host_memory_that_the_gpu_cannot_reach_is_refused(run, tmp_path):
+    program = "import numpy, tinsmith; a = numpy.zeros(4, 'f'); tinsmith.Tensor.from_blob(a.ctypes.data, (4,))"
+    assert "is not memory of CUDA" in run(make_nvrtc(tmp_path / "lib", 12, 1, ODD_GPU), program=program).stderr
+
+
 GRID = """
 from tinsmith import CustomKernel, Tensor
 for rows in 100_000, 100_003:  # the second is prime

@@ -26,7 +26,7 @@ def exported(size):
 
 def wrapped(size):
     array = np.zeros((size, size), np.float32)
-    return array, Tensor.from_blob(array.ctypes.data, array.shape)
+    return array, Tensor.from_blob(array.ctypes.data, array.shape, device="CPU")
 
 
 def read_only(size):

@@ -188,16 +188,27 @@ static tin_status reserve_scratch(void *device, size_t bytes) {
   return tn_cuda_leave(device, tn_cuda_reserve_scratch(device, bytes));
 }
 
+/* Whether it is ordinary memory of the host, of which the driver knows nothing. */
+static bool is_pageable(const void *address) {
+  unsigned type = 0;
+  int which = TN_CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+  return tn_cuda.cuPointerGetAttributes(1, &which, (void *[]){&type}, (uintptr_t)address) == 0 && type == 0;
+}
+
+static bool reaches(void *device, const void *address) {
+  push_context(device);
+  bool is_reached = !is_pageable(address) || attribute(device, TN_CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS);
+  pop_context(TIN_OK);
+  return is_reached;
+}
+
 static tin_status upload(void *handle, tin_memory to, const void *from, size_t bytes) {
   const tn_cuda_device *device = handle;
   push_context(device);
   tin_status status =
       tn_cuda_check(tn_cuda.cuMemcpyHtoDAsync_v2(tn_cuda_address_of(to), from, bytes, device->stream.handle), "upload");
   /* The driver has taken its own copy of ordinary memory by now, but reads pinned memory later. */
-  unsigned type = 0;
-  int attribute = TN_CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-  bool is_pinned = tn_cuda.cuPointerGetAttributes(1, &attribute, (void *[]){&type}, (uintptr_t)from) != 0 || type != 0;
-  return pop_context(status == TIN_OK && is_pinned ? wait_for(device) : status);
+  return pop_context(status == TIN_OK && !is_pageable(from) ? wait_for(device) : status);
 }
 
 static tin_status download(void *handle, void *to, tin_memory from, size_t bytes) {
@@ -301,6 +312,7 @@ const tn_stream_backend tn_cuda_streams = {
     .reserve_scratch = reserve_scratch,
     .launch = launch_on,
     .launch_batch = tn_cuda_launch_batch,
+    .reaches = reaches,
     .wait_for_all = wait_for_all,
     .is_capturing = tn_cuda_is_capturing,
     .is_idle = tn_cuda_is_idle,
