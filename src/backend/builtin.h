@@ -29,6 +29,9 @@ int tn_cpu_threads(void);
 int tn_cpu_width(const void *program);
 /* Runs the `chosen` ones among `launches`, which must be independent, each on one of `threads` threads. */
 tin_status tn_cpu_launch_together(const tin_launch *launches, const int *chosen, int count, int threads);
+/* Calls lead(context). If the process has OpenMP, up to `threads` of its threads run the kernels in place of the
+ * library's own: after an op of PyTorch's they spin for milliseconds, and would take half of each core. */
+void tn_pool_borrow_openmp(void (*lead)(void *), void *context, int threads);
 
 extern const tin_backend tn_cuda_backend;   /* "CUDA" */
 extern const tin_backend tn_opencl_backend; /* "CL" */

@@ -80,6 +80,15 @@ static void read_line(const char *folder, const char *name, char line[LINE]) {
   if (file) fclose(file);
 }
 
+bool tn_may_be_forked(void) {
+  enum { PF_FORKNOEXEC = 0x40, FIELDS_BEFORE_FLAGS = 7 }; /* counted from the name, which ends in ')' */
+  char line[LINE];
+  read_line("/proc/self", "stat", line);
+  const char *field = strrchr(line, ')');
+  for (int i = 0; field && i < FIELDS_BEFORE_FLAGS; i++) field = strchr(field + 1, ' ');
+  return !field || strtoul(field, NULL, 10) & PF_FORKNOEXEC;
+}
+
 /* Control groups. */
 
 /* A group may run for `quota` in each `period`. Version 2 has both in one file; "max" or -1 means no limit. */

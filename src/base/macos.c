@@ -51,6 +51,8 @@ void tn_name_thread(pthread_t thread, const char *name) { (void)thread, (void)na
 
 int tn_thread_id(void) { return (int)pthread_mach_thread_np(pthread_self()); }
 
+bool tn_may_be_forked(void) { return true; }
+
 const char *tn_secure_getenv(const char *name) { return issetugid() ? NULL : getenv(name); }
 
 char **tn_environment(void) { return *_NSGetEnviron(); }

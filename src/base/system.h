@@ -38,6 +38,8 @@ void tn_free_pages(void *block, size_t bytes);
 void tn_name_thread(pthread_t thread, const char *name);
 /* The number that those show for the calling thread. */
 int tn_thread_id(void);
+/* False if the system tells that this process has begun with an exec, and so has every thread that it knows of. */
+bool tn_may_be_forked(void);
 
 /* getenv for what picks code to run: NULL in a set-user-ID program, whose environment is a stranger's. */
 const char *tn_secure_getenv(const char *name);

@@ -61,6 +61,7 @@ struct tn_plan {
   bool calls_host;
   bool all_compiled;    /* no program will change again */
   size_t scratch_bytes; /* then, for the launches on a stream */
+  bool is_parallel;     /* one of its kernels on the CPU is shared among threads */
   int64_t runs;
   struct tn_run_state *idle_state;
 

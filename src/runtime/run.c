@@ -94,7 +94,12 @@ static tin_status compile(tn_plan *plan, bool compile_all, tn_head_start *head) 
   TN_TRY(tn_programs_prepare(plan->programs.at, plan->uses.at, plan->programs.count, compile_all, head));
   if (plan->record_device >= 0) TN_TRY(tn_faults_prepare(plan->record_device));
   plan->all_compiled = true;
-  for (int i = 0; i < plan->programs.count; i++) plan->all_compiled &= plan->programs.at[i]->compiled != NULL;
+  for (int i = 0; i < plan->programs.count; i++) {
+    const tn_program *program = plan->programs.at[i];
+    plan->all_compiled &= program->compiled != NULL;
+    if (program->compiled && program->device->backend == &tn_cpu_backend)
+      plan->is_parallel |= tn_cpu_width(program->compiled) > 1;
+  }
   plan->scratch_bytes = scratch_needed(plan);
   return TIN_OK;
 }
@@ -536,14 +541,30 @@ static tin_status run_lent(tn_binding *binding, tn_run_state *state, tin_memory 
   return device->streams ? run_on_stream(plan, state, n_done, binding->loan) : run_actions(plan, state, n_done, false);
 }
 
+typedef struct lent_run {
+  tn_binding *binding;
+  tn_run_state *state;
+  tin_status status;
+} lent_run;
+
+static void run_with_host_record(void *context) {
+  lent_run *run = context;
+  tn_fault fault = {0};
+  run->status = run_lent(run->binding, run->state, (tin_memory){&fault});
+  if (run->status == TIN_OK) run->status = tn_raise_fault(fault);
+}
+
 static tin_status run_lent_and_check(tn_binding *binding, tn_run_state *state) {
-  tn_device *device = binding->plan->actions.at[0].device;
-  void *stream = binding->loan->stream.handle;
-  tn_checked_run run = {.record = {&run.on_host}};
-  if (!device->streams || binding->plan->record_device < 0) {
-    TN_TRY(run_lent(binding, state, run.record));
-    return tn_raise_fault(run.on_host);
+  const tn_plan *plan = binding->plan;
+  tn_device *device = plan->actions.at[0].device;
+  if (!device->streams || plan->record_device < 0) {
+    lent_run run = {binding, state};
+    bool needs_threads = plan->is_parallel || (!device->streams && !plan->brief && !plan->all_compiled);
+    tn_pool_borrow_openmp(run_with_host_record, &run, needs_threads ? tn_cpu_threads() : 1);
+    return run.status;
   }
+  void *stream = binding->loan->stream.handle;
+  tn_checked_run run;
   TN_TRY(tn_faults_begin_on_stream(device, stream, &run));
   return tn_faults_end_on_stream(device, stream, &run, run_lent(binding, state, run.record));
 }

@@ -6,15 +6,18 @@
  * Idle threads spin for a moment, since the next kernel is usually close, and then sleep.
  *
  * A job costs each thread about the same however many there are: they wake one another along a tree, and a mask tells
- * which stretches still have tasks. A host's pool can take the place of the threads; the dealing stays the same. */
+ * which stretches still have tasks. A host's pool can take the place of the threads, and so can OpenMP's; the dealing
+ * stays the same. */
 #include "backend/cpu/pool.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <string.h>
 
+#include "backend/builtin.h"
 #include "base/base.h"
 #include "tinsmith/hooks.h"
 
@@ -49,19 +52,28 @@ typedef struct job {
   } dealt[TN_MAX_THREADS];
 } job;
 
-static struct {
-  atomic_bool busy;
-  int n_started; /* the caller's place included */
+typedef struct team {
+  int size; /* the caller included */
   job job;
   awaited_number unfinished;           /* chunks */
   awaited_number jobs[TN_MAX_THREADS]; /* for each worker, counts those that it was asked to join */
-} pool;
+} team;
+
+static team own;
+static atomic_bool is_own_busy;
+static _Thread_local team *borrowed; /* that this thread's jobs go to */
 
 static struct {
   atomic_int threads; /* 0 if there is none */
   pthread_rwlock_t in_use;
   tin_thread_pool pool;
 } host = {.in_use = PTHREAD_RWLOCK_INITIALIZER};
+
+/* The process's OpenMP library, if it has one. */
+static struct {
+  void (*parallel)(void (*body)(void *), void *data, unsigned threads, unsigned flags);
+  int (*max_threads)(void), (*num_threads)(void), (*thread_num)(void);
+} openmp;
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -76,6 +88,11 @@ static void start_beacon(awaited_number *beacon) {
   beacon->sleepers = 0;
   pthread_mutex_init(&beacon->lock, NULL);
   pthread_cond_init(&beacon->changed, NULL);
+}
+
+static void end_beacon(awaited_number *beacon) {
+  pthread_mutex_destroy(&beacon->lock);
+  pthread_cond_destroy(&beacon->changed);
 }
 
 /* Waits until the value is other than `seen`, and returns it. Yielding lets threads with work have a crowded core. */
@@ -161,29 +178,40 @@ static int64_t work(job *j, int thread) {
   return done + drain(j, thread, 0, thread);
 }
 
-/* The library's own threads. */
+/* A team at work. */
 
-static void join_in(int thread) {
-  int end = TN_MIN((thread + 1) * FAN_OUT + 1, count_threads(&pool.job, thread));
-  for (int i = thread * FAN_OUT + 1; i < end; i++) add_to(&pool.jobs[i], 1);
-  int64_t done = work(&pool.job, thread);
-  if (done) add_to(&pool.unfinished, -done);
+static void join_in(team *t, int thread) {
+  int end = TN_MIN((thread + 1) * FAN_OUT + 1, count_threads(&t->job, thread));
+  for (int i = thread * FAN_OUT + 1; i < end; i++) add_to(&t->jobs[i], 1);
+  int64_t done = work(&t->job, thread);
+  if (done) add_to(&t->unfinished, -done);
 }
 
-static void *serve(void *place) {
-  awaited_number *jobs = place;
-  for (int64_t seen = 0;;) {
-    seen = await_change(jobs, seen);
-    join_in((int)(jobs - pool.jobs));
-  }
+static void run_on_team(team *t, tn_pool_function *function, void *context, int64_t n_tasks, int threads) {
+  /* A worker that is late for the last job may finish chunks of this one before they are counted. */
+  t->unfinished.value += deal(&t->job, function, context, n_tasks, TN_MIN(threads, t->size));
+  join_in(t, 0);
+  for (int64_t left = t->unfinished.value; left > 0;) left = await_change(&t->unfinished, left);
+}
+
+/* Until its count of jobs turns negative. */
+static void serve(team *t, int thread) {
+  for (int64_t seen = 0; (seen = await_change(&t->jobs[thread], seen)) >= 0;) join_in(t, thread);
+}
+
+/* The library's own threads. */
+
+static void *serve_own(void *place) {
+  serve(&own, (int)((awaited_number *)place - own.jobs));
   return NULL;
 }
 
-/* A forked child has none of the threads, the host's included, and starts its own when it needs them. */
+/* A forked child has none of the threads, the host's and OpenMP's included, and starts its own when it needs them. */
 static void forget_threads(void) {
-  for (int i = 0; i < pool.n_started; i++) pool.job.dealt[i].left = (stretch){0};
-  pool.n_started = 0;
-  pool.busy = false;
+  for (int i = 0; i < own.size; i++) own.job.dealt[i].left = (stretch){0};
+  own.size = 0;
+  is_own_busy = false;
+  openmp.parallel = NULL;
   host.threads = 0;
   pthread_rwlock_init(&host.in_use, NULL);
 }
@@ -198,22 +226,68 @@ static void watch_forks(void) {
 static void start_threads(int wanted) {
   watch_forks();
   tn_count_processors(); /* which frees this thread from a launcher's default binding */
-  if (pool.n_started == 0) {
-    start_beacon(&pool.unfinished);
-    pool.n_started = 1;
+  if (own.size == 0) {
+    start_beacon(&own.unfinished);
+    own.size = 1;
   }
-  for (; pool.n_started < wanted; pool.n_started++) {
-    start_beacon(&pool.jobs[pool.n_started]);
-    if (!tn_start_thread(serve, &pool.jobs[pool.n_started])) break;
+  for (; own.size < wanted; own.size++) {
+    start_beacon(&own.jobs[own.size]);
+    if (!tn_start_thread(serve_own, &own.jobs[own.size])) break;
   }
 }
 
-static void run_on_own_threads(tn_pool_function *function, void *context, int64_t n_tasks, int threads) {
-  if (pool.n_started < threads) start_threads(threads);
-  /* A worker that is late for the last job may finish chunks of this one before they are counted. */
-  pool.unfinished.value += deal(&pool.job, function, context, n_tasks, TN_MIN(threads, pool.n_started));
-  join_in(0);
-  for (int64_t left = pool.unfinished.value; left > 0;) left = await_change(&pool.unfinished, left);
+/* OpenMP's threads. They are a team for the length of one parallel region, so a job needs no barrier of OpenMP's. */
+
+typedef struct region {
+  team team;
+  int threads;
+  void (*lead)(void *);
+  void *context;
+} region;
+
+/* In a forked child, a region would wait for threads that are gone. */
+static void find_openmp(void) {
+  openmp.max_threads = (int (*)(void))dlsym(RTLD_DEFAULT, "omp_get_max_threads");
+  openmp.num_threads = (int (*)(void))dlsym(RTLD_DEFAULT, "omp_get_num_threads");
+  openmp.thread_num = (int (*)(void))dlsym(RTLD_DEFAULT, "omp_get_thread_num");
+  if (openmp.max_threads && openmp.num_threads && openmp.thread_num && !tn_may_be_forked())
+    openmp.parallel = (void (*)(void (*)(void *), void *, unsigned, unsigned))dlsym(RTLD_DEFAULT, "GOMP_parallel");
+}
+
+/* The region has as many threads as the program allows OpenMP, or one if it is inside another. */
+static void take_part(void *data) {
+  region *r = data;
+  int thread = openmp.thread_num(), planned = r->threads;
+  if (thread > 0) {
+    if (thread < planned) serve(&r->team, thread);
+    return;
+  }
+  r->team.size = TN_MIN(planned, openmp.num_threads());
+  borrowed = &r->team;
+  r->lead(r->context);
+  borrowed = NULL;
+  for (int i = 1; i < planned; i++) add_to(&r->team.jobs[i], INT64_MIN);
+}
+
+void tn_pool_borrow_openmp(void (*lead)(void *), void *context, int threads) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, find_openmp);
+  watch_forks();
+  bool may_borrow = threads > 1 && openmp.parallel && host.threads == 0;
+  if (!may_borrow || tn_option(TN_OPTION_NUM_CPU_THREADS) > openmp.max_threads()) {
+    lead(context);
+    return;
+  }
+  region r;
+  r.lead = lead, r.context = context, r.threads = threads;
+  start_beacon(&r.team.unfinished);
+  for (int i = 0; i < threads; i++) {
+    start_beacon(&r.team.jobs[i]);
+    r.team.job.dealt[i].left = (stretch){0};
+  }
+  openmp.parallel(take_part, &r, 0, 0); /* of the usual size: one of another would end or start threads */
+  for (int i = 0; i < threads; i++) end_beacon(&r.team.jobs[i]);
+  end_beacon(&r.team.unfinished);
 }
 
 /* A host's threads. */
@@ -242,10 +316,10 @@ static bool run_on_host(tn_pool_function *function, void *context, int64_t n_tas
   pthread_rwlock_rdlock(&host.in_use);
   int offered = host.threads;
   if (offered > 0) {
-    job own;
+    job dealt;
     threads = TN_MIN(threads, offered);
-    deal(&own, function, context, n_tasks, threads);
-    host.pool.run(host.pool.context, work_for_host, &own, threads);
+    deal(&dealt, function, context, n_tasks, threads);
+    host.pool.run(host.pool.context, work_for_host, &dealt, threads);
   }
   pthread_rwlock_unlock(&host.in_use);
   return offered > 0;
@@ -254,10 +328,13 @@ static bool run_on_host(tn_pool_function *function, void *context, int64_t n_tas
 void tn_pool_run(tn_pool_function *function, void *context, int64_t n_tasks, int threads) {
   threads = (int)TN_MIN(threads, n_tasks);
   if (threads > 1 && host.threads > 0 && run_on_host(function, context, n_tasks, threads)) return;
-  if (threads <= 1 || atomic_exchange(&pool.busy, true)) {
+  if (threads > 1 && borrowed) {
+    run_on_team(borrowed, function, context, n_tasks, threads);
+  } else if (threads > 1 && !atomic_exchange(&is_own_busy, true)) {
+    if (own.size < threads) start_threads(threads);
+    run_on_team(&own, function, context, n_tasks, threads);
+    atomic_store_explicit(&is_own_busy, false, memory_order_release);
+  } else {
     function(context, 0, 0, n_tasks);
-    return;
   }
-  run_on_own_threads(function, context, n_tasks, threads);
-  atomic_store_explicit(&pool.busy, false, memory_order_release);
 }
