@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from test_export import OK, Built
 
 from tinsmith import Context, Tensor, TinyJit, nn
 from tinsmith.export import export
@@ -59,6 +58,32 @@ def test_training_resumes_with_the_same_losses(optimizer):
     assert state["model"].norm.num_batches_tracked.item() == 8
 
 
+def start_onnx():
+    from tinsmith.nn.onnx import OnnxRunner
+
+    model = {"net": OnnxRunner(FOLDER / "tuned.onnx"), "head": Tensor([2.0])}
+    return model | {"optimizer": nn.optim.Adam(get_parameters(model), lr=0.01)}
+
+
+def onnx_scores(net, head, optimizer):
+    return net({"x": Tensor([[1.0, 2, 3], [0, 1, 0]])})["y"] * head
+
+
+def test_a_tuned_onnx_model_resumes_though_its_optimizer_has_other_tensors():
+    """That release left out a small weight, and trained a norm's running statistics."""
+    state, stored = start_onnx(), safe_load(FOLDER / "tuned.safetensors")
+    for _ in range(3):
+        state["net"].run({"x": np.ones((2, 3), "f")})
+    load_state_dict(state, stored)
+    scores = np.loadtxt(FOLDER / "tuned.scores", ndmin=2)
+    assert_allclose(onnx_scores(**state).numpy(), scores, rtol=1e-5)
+    assert_allclose((state["net"].run({"x": [[1, 2, 3], [0, 1, 0]]})["y"] * state["head"]).numpy(), scores, rtol=1e-5)
+    small, *others = state["optimizer"].v
+    assert not small.numpy().any()
+    for moment, position in zip(others, [0, 1, 2, 5, 6], strict=True):
+        assert moment.tolist() == stored[f"optimizer.v.{position}"].tolist()
+
+
 def export_network(seed, folder):
     with Context(DEV="CPU"):
         model = Network(seed)
@@ -68,6 +93,8 @@ def export_network(seed, folder):
 
 
 def test_exported_weights_keep_their_layout(tmp_path):
+    from test_export import OK, Built  # which that release cannot import
+
     export_network(1, tmp_path)
     built, scores = Built(tmp_path), np.empty((8, 4), np.float32)
     stored, code_hash = np.fromfile(FOLDER / "model.weights", np.uint8), slice(16, 24)
@@ -83,6 +110,14 @@ if __name__ == "__main__":
         train(**trainer)
         safe_save(get_state_dict(trainer), FOLDER / f"python_{name}.safetensors")
         np.savetxt(FOLDER / f"python_{name}.losses", train(**trainer), "%.7g")
+    tuner = start_onnx()
+    with Context(TRAINING=1):
+        for _ in range(2):
+            tuner["optimizer"].zero_grad()
+            onnx_scores(**tuner).square().mean().backward()
+            tuner["optimizer"].step()
+    safe_save(get_state_dict(tuner), FOLDER / "tuned.safetensors")
+    np.savetxt(FOLDER / "tuned.scores", onnx_scores(**tuner).numpy(), "%.7g")
     with tempfile.TemporaryDirectory() as scratch:
         np.savetxt(FOLDER / "model.scores", export_network(0, scratch), "%.7g")
         shutil.copy(f"{scratch}/model.weights", FOLDER)

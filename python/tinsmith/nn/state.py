@@ -6,7 +6,6 @@ import functools
 import io
 import os
 import types
-from collections import ChainMap
 
 from .. import _core, conversion
 from ..dtype import dtypes
@@ -71,16 +70,22 @@ class MismatchError(KeyError, ValueError, RuntimeError):
 class Renamed:
     """An object whose tensors a checkpoint may hold under other names than `get_state_dict` gives."""
 
-    def _stored_names(self, prefix: str, state_dict: Mapping[str, Tensor]) -> dict[str, str | None]:
-        """The name there of each such tensor, or None for one that such a checkpoint leaves as it is."""
+    def _stored_names(self, prefix: str, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
+        """Such tensors by their names there, and None for each of the usual names that it is not to have."""
         raise NotImplementedError
 
 
-def _stored_names(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str, str | None]:
-    names: dict[str, str | None] = {}
-    for place, owner in _walk(model, "", Renamed, ()):
-        names |= owner._stored_names(f"{place}." if place else "", state_dict)
-    return names
+def _targets(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    targets = get_state_dict(model)
+    renamed: dict[str, Tensor | None] = {}
+    if not all(name in state_dict for name in targets):
+        for place, owner in _walk(model, "", Renamed, ()):
+            renamed |= owner._stored_names(f"{place}." if place else "", state_dict)
+    if not renamed:
+        return targets
+    from .migration import as_stored
+
+    return as_stored(targets, renamed, state_dict)
 
 
 def _check_fit(targets: dict[str, Tensor], state_dict: Mapping[str, Tensor]) -> None:
@@ -119,12 +124,9 @@ def load_state_dict(
     """
     from ..progress import tqdm  # which is slow to import
 
-    targets = get_state_dict(model)
-    stored = {} if all(name in state_dict for name in targets) else _stored_names(model, state_dict)
-    given = ChainMap({name: state_dict[key] for name, key in stored.items() if key}, state_dict)
-    targets = {name: tensor for name, tensor in targets.items() if name in given or (strict and name not in stored)}
-    _check_fit(targets, given)
-    values = {name: _fit(given[name], tensor) for name, tensor in targets.items()}
+    targets = {name: tensor for name, tensor in _targets(model, state_dict).items() if strict or name in state_dict}
+    _check_fit(targets, state_dict)
+    values = {name: _fit(state_dict[name], tensor) for name, tensor in targets.items()}
     for name, tensor in tqdm(targets.items(), disable=not verbose):
         value = values.pop(name).detach()
         is_split = _core.shard_axis(tensor) >= 0
@@ -132,7 +134,7 @@ def load_state_dict(
         if realize:
             tensor.realize()
         if consume:
-            del state_dict[stored.get(name) or name]
+            del state_dict[name]
     return list(targets.values())
 
 

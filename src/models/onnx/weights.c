@@ -82,3 +82,11 @@ tin_tensor *tin_onnx_weight(const tin_onnx *model, const char *name) {
     if (strcmp(model->weight_names.at[i], name) == 0) return model->weights.at[i];
   return tn_fail(TIN_ERR_VALUE, "ONNX: the model has no weight %s", name);
 }
+
+tin_tensor *tin_onnx_initializer(const tin_onnx *model, const char *name) {
+  if (!model || !name) return tn_failure("onnx_initializer"), NULL;
+  for (const tn_onnx_slot *slot = model->slots.at + 1; slot < model->slots.at + model->slots.count; slot++)
+    if (slot->is_initializer && slot->stored->value.tensor && strcmp(slot->name, name) == 0)
+      return slot->stored->value.tensor;
+  return tn_fail(TIN_ERR_VALUE, "ONNX: the model holds no initializer %s as a tensor", name);
+}

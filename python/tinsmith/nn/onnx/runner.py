@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -107,15 +108,20 @@ class OnnxRunner(Renamed):
         """What `get_state_dict` finds here: the weights, and any attributes that the program has added."""
         return [("weights", self.weights), *(item for item in vars(self).items() if item[0] != "_weights")]
 
-    def _stored_names(self, prefix: str, state_dict: Mapping[str, Tensor]) -> dict[str, str | None]:
-        """A checkpoint may have the weights as `graph.constants`, and then lacks those of up to 64 elements."""
+    def _stored_names(self, prefix: str, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
+        """A checkpoint may have the initializers of over 64 elements, weights or not, as `graph.constants`."""
         if any(f"{prefix}weights.{name}" in state_dict for name in self.weights):
             return {}
-        names: dict[str, str | None] = {}
+        names: dict[str, Tensor | None] = {}
+        start = f"{prefix}graph.constants."
+        for name in (key.removeprefix(start) for key in state_dict if key.startswith(start)):
+            with contextlib.suppress(ValueError):  # a name that the model lacks is ignored, as any other is
+                names[start + name] = (
+                    self.weights[name] if name in self.weights else _core.onnx_initializer(self.model, name)
+                )
         for name, weight in self.weights.items():
-            key = f"{prefix}graph.constants.{name}"
-            if key in state_dict or weight.numel() <= 64:
-                names[f"{prefix}weights.{name}"] = key if key in state_dict else None
+            if start + name in names or weight.numel() <= 64:
+                names[f"{prefix}weights.{name}"] = None
         return names
 
     def metadata(self, key: str) -> str | None:
