@@ -54,6 +54,9 @@ TIN_API tin_tuple *tin_jit_call_keyed(tin_jit *jit, tin_tensor *const *arguments
  *  transform.
  *  @python _core.jit_is_bypassed() */
 TIN_API bool tin_jit_is_bypassed(void);
+/** Whether this thread is in a run of a function that is being recorded. The first run for a key is not.
+ *  @python _core.jit_is_recording() */
+TIN_API bool tin_jit_is_recording(void);
 /** Whether this thread is inside a function that a JIT or a transform is running, where values should not be read.
  *  @python _core.is_tracing() */
 TIN_API bool tin_is_tracing(void);

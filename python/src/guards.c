@@ -90,3 +90,17 @@ PyObject *py_check_guards(PyObject *packed, PyObject *roots) {
   }
   return values;
 }
+
+PyObject *py_reload_guards(PyObject *packed, PyObject *values) {
+  const guard *guards = (const guard *)PyBytes_AsString(PyTuple_GetItem(packed, 0));
+  PyObject *keys = PyTuple_GetItem(packed, 1), *pairs = PyList_New(0);
+  for (Py_ssize_t i = 0; pairs && i < PyTuple_Size(keys); i++) {
+    if (guards[i].load <= LOAD_CONSTANT) continue;
+    PyObject *now = py_load_guarded(guards[i].load, PyList_GetItem(values, guards[i].parent), PyTuple_GetItem(keys, i));
+    PyObject *pair = now && now != PyList_GetItem(values, i) ? Py_BuildValue("nO", i, now) : NULL;
+    if (PyErr_Occurred() || (pair && PyList_Append(pairs, pair) < 0)) Py_CLEAR(pairs);
+    Py_XDECREF(pair);
+    Py_XDECREF(now);
+  }
+  return pairs;
+}

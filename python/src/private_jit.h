@@ -22,6 +22,10 @@ PyObject *py_missing(void);
 /** The list of the values that some guards load, or None if one fails. `packed` is from `pack` in engine/guards.py.
  *  @python _core.check_guards(packed, roots) */
 PyObject *py_check_guards(PyObject *packed, PyObject *roots);
+/** A pair for each guard that no longer loads the very object that it has among `values`: its number, and what it
+ * loads.
+ *  @python _core.reload_guards(packed, values) */
+PyObject *py_reload_guards(PyObject *packed, PyObject *values);
 /** What one guard loads from `parent`.
  *  @python _core.load_guarded(load, parent, key) */
 PyObject *py_load_guarded(int load, PyObject *parent, PyObject *key);

@@ -6,6 +6,7 @@
 
 #include "realize/recorder.h"
 #include "tensor/build.h"
+#include "tinsmith/jit.h"
 
 tin_status tn_run_unobserved(tn_binding *binding, bool may_stop) {
   tn_observer *suspended = tn_current_observer;
@@ -22,6 +23,8 @@ tin_status tn_materialize_unobserved(const char *op, tn_node *const *nodes, int 
   tn_current_observer = suspended;
   return status;
 }
+
+bool tin_jit_is_recording(void) { return tn_current_observer && ((tn_recorder *)tn_current_observer)->records; }
 
 /* Inputs. */
 

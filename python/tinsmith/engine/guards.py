@@ -145,10 +145,9 @@ class Variant:
 
     def changes(self, values: list[Any]) -> Iterator[tuple[int, Any]]:
         """The guards that no longer load `values`, each with what it loads now."""
-        for number, (guard, before) in enumerate(zip(self.guards, values)):
-            if guard.use is None or guard.load <= Load.CONSTANT:
-                continue
-            if (now := _core.load_guarded(guard.load, values[guard.parent], guard.key)) is before:
+        for number, now in _core.reload_guards(self.packed, values):
+            guard, before = self.guards[number], values[number]
+            if guard.use is None:
                 continue
             by_value = guard.test is Test.VALUE or is_plain(before) or isinstance(before, types.MethodType)
             if not (by_value and _core.is_same_value(now, before)):

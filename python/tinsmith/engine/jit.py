@@ -95,8 +95,7 @@ class TinyJit:
         key = outlines, settings
         roots += objects
 
-        known = self._variants.get(key, ())
-        for variant in known:
+        for variant in self._variants.get(key, ()):
             if (values := _core.check_guards(variant.packed, roots)) is not None:
                 self._misses = 0
                 break
@@ -106,7 +105,7 @@ class TinyJit:
             tensors.append(values[number])
 
         forms: list[Any] = []
-        run = functools.partial(self._run, variant, not known, values, args, kwargs, forms)
+        run = functools.partial(self._run, variant, values, args, kwargs, forms)
         results, tag = _core.jit_call(self._jit, tensors, run, variant.key, variant.number, len(variant.inputs))
         self.cnt += 1
         form, writes = (forms[0], None) if forms else variant.outcomes[tag]
@@ -172,7 +171,6 @@ class TinyJit:
     def _run(
         self,
         variant: Variant,
-        is_first: bool,
         values: list[Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -184,8 +182,9 @@ class TinyJit:
         positional = [stand_ins.make(*each) for each in enumerate(args)]
         named = {name: stand_ins.make(name, value) for name, value in kwargs.items()}
         call = functools.partial(self.fxn, *positional, **named)
+        is_recorded = _core.jit_is_recording()  # watching is slow, and no other run is replayed
         try:
-            result, source = (call(), None) if is_first else variant.sources.watch(call)
+            result, source = variant.sources.watch(call) if is_recorded else (call(), None)
         finally:
             changed = stand_ins.pass_changes_back()
             self._changed_arguments |= changed
@@ -199,7 +198,7 @@ class TinyJit:
         if writes is None or changed or source:
             return results, NOT_REPLAYABLE
         self._experience.varying.update(variant.guards[number].place for number, _ in writes)
-        if is_first:  # unwatched, though another thread may have made it the library's second
+        if not is_recorded:
             return results, NOT_REPLAYABLE
         tag = abs(hash(repr((forms[0], writes)))) >> 1
         variant.outcomes[tag] = forms[0], writes  # before any thread can replay with it

@@ -1,6 +1,6 @@
 """Sources: what may answer differently each time it is read, such as a random generator, a clock or an iterator.
 
-No guard can tell what a source would say next. So each run is watched, and one that reads a source is not replayed.
+No guard can tell what a source would say next. So a recorded run is watched, and not replayed if it reads one.
 """
 
 from __future__ import annotations
