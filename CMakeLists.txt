@@ -33,6 +33,7 @@ endif()
 if(TINSMITH_SANITIZE)
   add_compile_options(-fsanitize=${TINSMITH_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${TINSMITH_SANITIZE})
+  add_compile_definitions(TN_SANITIZED)
 else()
   set(no_undefined LINKER:--no-undefined) # a sanitizer's functions are left for the program to bring
 endif()

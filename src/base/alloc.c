@@ -116,3 +116,45 @@ void tn_free(void *block) {
   else
     free(block);
 }
+
+/* Recycling. A graph is made and freed by the thousand blocks, and the C library's quick path holds only a few. */
+
+enum { GRAIN = 32, LARGEST_RECYCLED = 384, MOST_SPARE_BYTES = 4 << 20 };
+
+static void *spare_blocks[LARGEST_RECYCLED / GRAIN + 1]; /* for each count of grains, a list linked by the first word */
+static size_t spare_bytes;
+
+static size_t grains_in(size_t bytes) { return (bytes + GRAIN - 1) / GRAIN; }
+
+/* A sanitizer, or a program that supplies the memory, wants to see each block come back. */
+static bool is_recycled(size_t bytes) {
+#ifdef TN_SANITIZED
+  bytes = SIZE_MAX;
+#endif
+  return bytes <= LARGEST_RECYCLED && !has_hooks();
+}
+
+void *tn_alloc_recycled(size_t bytes) {
+  if (!is_recycled(bytes)) return tn_alloc(1, bytes);
+  size_t grains = grains_in(bytes);
+  void **block = spare_blocks[grains];
+  if (!block) return tn_alloc(grains, GRAIN);
+  if (!request(1, bytes)) return out_of_memory(1, bytes);
+  const char *next = spare_blocks[grains] = *block;
+  for (size_t offset = 0; next && offset < bytes; offset += ALIGNMENT) __builtin_prefetch(next + offset, 1);
+  spare_bytes -= grains * GRAIN;
+  balance++;
+  return memset(block, 0, bytes);
+}
+
+void tn_recycle(void *block, size_t bytes) {
+  if (!is_recycled(bytes) || spare_bytes >= MOST_SPARE_BYTES) {
+    tn_free(block);
+    return;
+  }
+  size_t grains = grains_in(bytes);
+  *(void **)block = spare_blocks[grains];
+  spare_blocks[grains] = block;
+  spare_bytes += grains * GRAIN;
+  balance--;
+}

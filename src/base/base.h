@@ -33,6 +33,9 @@ void *tn_realloc(void *block, size_t count, size_t size);
 char *tn_strdup(const char *text);
 void tn_free(void *block);
 #define TN_NEW(type, count) ((type *)tn_alloc((size_t)(count), sizeof(type)))
+/* Likewise under the library's lock, for the small blocks that graphs are made of. Give both the same size. */
+void *tn_alloc_recycled(size_t bytes);
+void tn_recycle(void *block, size_t bytes);
 /* Makes the allocation `countdown` calls from now fail; a negative value turns that off. Returns what was left. */
 int64_t tn_alloc_fail_after(int64_t countdown);
 /* Whether the allocations after that one fail too. */
@@ -55,6 +58,8 @@ struct tn_object {
 
 /* A zeroed object of `size` bytes with one reference, which is the caller's. */
 void *tn_object_new(const tn_class *cls, size_t size);
+/* The same from tn_alloc_recycled. */
+void *tn_object_recycled(const tn_class *cls, size_t size);
 static inline void *tn_ref(void *object) {
   if (object) ((tn_object *)object)->references++;
   return object;

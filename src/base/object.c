@@ -20,13 +20,14 @@ static pthread_once_t hooks_once = PTHREAD_ONCE_INIT;
 static pthread_key_t exit_key;
 static bool has_exit_key;
 
-void *tn_object_new(const tn_class *cls, size_t size) {
-  tn_object *object = tn_alloc(1, size);
-  if (!object) return NULL;
-  object->cls = cls;
-  object->references = 1;
+static void *start_object(tn_object *object, const tn_class *cls) {
+  if (object) *object = (tn_object){cls, .references = 1};
   return object;
 }
+
+void *tn_object_new(const tn_class *cls, size_t size) { return start_object(tn_alloc(1, size), cls); }
+
+void *tn_object_recycled(const tn_class *cls, size_t size) { return start_object(tn_alloc_recycled(size), cls); }
 
 void tn_destroy(tn_object *object) {
   thread_state *thread = &this_thread;

@@ -67,6 +67,10 @@ static void remove_from_bucket(tn_node *node) {
 
 static bool owns_shape(const tn_node *node) { return node->shape == node->args + node->n_args; }
 
+static size_t node_bytes(int n_edges, int n_numbers) {
+  return sizeof(tn_node) + (size_t)n_edges * sizeof(tn_node *) + (size_t)n_numbers * sizeof(int64_t);
+}
+
 static void destroy_node(tn_object *object) {
   tn_node *node = (tn_node *)object;
   remove_from_bucket(node);
@@ -75,7 +79,7 @@ static void destroy_node(tn_object *object) {
     for (int i = 0; i < node->rank; i++) tn_unref(tn_dim_node(node->shape[i]));
   for (int i = 0; i < node->n_edges; i++) tn_unref(node->src[i]);
   tn_unref(node->payload);
-  tn_free(node);
+  tn_recycle(node, node_bytes(node->n_edges, node->n_args + (owns_shape(node) ? node->rank : 0)));
 }
 
 static const tn_class node_class = {"node", destroy_node};
@@ -172,15 +176,15 @@ static tn_node *create(const tn_node_spec *spec, uint64_t hash, tn_node *operand
   if (n_dims < 0 || !tn_infer_shape(spec, &shape)) return NULL;
   if (table.n_entries >= table.n_buckets && !grow_table()) return NULL;
 
-  size_t n_edges = (size_t)spec->n_src + (size_t)n_dims;
-  size_t n_numbers = (size_t)spec->n_args + (size_t)(shape.borrowed ? 0 : shape.rank);
-  tn_node *node = tn_object_new(&node_class, sizeof *node + n_edges * sizeof(tn_node *) + n_numbers * sizeof(int64_t));
+  int n_edges = spec->n_src + n_dims;
+  tn_node *node =
+      tn_object_recycled(&node_class, node_bytes(n_edges, spec->n_args + (shape.borrowed ? 0 : shape.rank)));
   if (!node) return NULL;
   node->op = spec->op;
   node->dtype = spec->dtype;
   node->n_src = spec->n_src;
   node->n_args = spec->n_args;
-  node->n_edges = (int)n_edges;
+  node->n_edges = n_edges;
   node->placement = spec->placement;
   node->payload = tn_ref(spec->payload);
   node->origin = current_origin;

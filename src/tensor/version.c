@@ -185,6 +185,8 @@ void tn_version_forget(tn_version *version) {
   drop_expression(version);
 }
 
+static size_t version_bytes(int n_buffers) { return sizeof(tn_version) + (size_t)n_buffers * sizeof(tn_buffer *); }
+
 static void destroy_version(tn_object *object) {
   tn_version *version = (tn_version *)object;
   n_lost -= has_lost_values(version);
@@ -192,14 +194,14 @@ static void destroy_version(tn_object *object) {
   drop_expression(version);
   tn_unref(version->history.ancestors);
   if (version->former) tn_storage_unref_weak(version->former);
-  tn_free(version);
+  tn_recycle(version, version_bytes(version->n_buffers));
 }
 
 static const tn_class version_class = {"version", destroy_version};
 
 tn_node *tn_version_blank(const tin_dim *shape, int rank, tin_dtype dtype, const tn_placement *placement) {
   int n_buffers = placement ? placement->n_devices : 1;
-  tn_version *version = tn_object_new(&version_class, sizeof *version + (size_t)n_buffers * sizeof(tn_buffer *));
+  tn_version *version = tn_object_recycled(&version_class, version_bytes(n_buffers));
   if (!version) return NULL;
   version->lineage = version->serial = next_serial++;
   version->thread = &this_thread;
