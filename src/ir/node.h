@@ -80,14 +80,15 @@ struct tn_node {
   const int64_t *args;
   const tin_dim *shape;
   const tn_placement *placement;
-  tn_object *payload; /* compared by identity */
-  int64_t lo, hi;     /* inclusive bounds of an INDEX value; 0 and 1, or tighter, for a bool made from those */
-  uint64_t hash;      /* of the structure, never of an address */
-  tin_dim as_dim;     /* the handle of a symbolic dim, once it has one */
-  uint64_t serial;    /* counts up as nodes are made; it orders nodes of equal structure */
-  const char *origin; /* for profiles: where the user first made it, or NULL */
-  bool symbolic;      /* a VARIABLE or SCALAR is among the nodes that it reaches */
-  int order_place;    /* see tensor/order.h */
+  tn_object *payload;    /* compared by identity */
+  int64_t lo, hi;        /* inclusive bounds of an INDEX value; 0 and 1, or tighter, for a bool made from those */
+  uint64_t hash;         /* of the structure, never of an address */
+  tin_dim as_dim;        /* the handle of a symbolic dim, once it has one */
+  uint64_t serial;       /* counts up as nodes are made; it orders nodes of equal structure */
+  const char *origin;    /* for profiles: where the user first made it, or NULL */
+  bool symbolic;         /* a VARIABLE or SCALAR is among the nodes that it reaches */
+  uint16_t n_order_maps; /* these two: see tensor/order.h */
+  int order_place;
   uint64_t buffers;   /* a filter of the BUFFERs that it reaches: the union of the bits that their makers gave them */
   uint32_t axes;      /* the numbers of the AXIS nodes that it reaches, as a mask */
   uint32_t main_axes; /* those that it reaches through no MOD, which only picks one of a few values in turn */

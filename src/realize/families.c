@@ -1,13 +1,20 @@
-/* When a family gets a general plan, and when a member leaves it. All of it goes by counts. */
+/* When a family gets a general plan, and when a member leaves it. All of it goes by counts.
+ *
+ * A job belongs to two families. The first goes by its trace, so a member finds its plan without building a node: that
+ * plan is the general form of the trace itself, lowered with symbolic sizes, and so computes any trace that has the
+ * structure and fits the pattern. The second goes by the lowered graph, and takes what the first cannot, such as loops
+ * and a user's functions. */
 #include "realize/families.h"
 
+#include "realize/realize.h"
 #include "runtime/plan.h"
+#include "tensor/observer.h"
 #include "transform/generalize.h"
 
 #include <string.h>
 
 enum {
-  N_FAMILIES = 256,
+  N_FAMILIES = 512,
   N_MEMBERS = 1024,
   N_PROBES = 4,
   FEWEST_SAMPLES = 3,
@@ -181,7 +188,9 @@ static bool add_sample(family *f, const tn_numbers *numbers) {
   return true;
 }
 
+/* With `compiles`, no kernel will be interpreted. */
 static void note_plan(family *f, const tn_plan *plan, bool compiles) {
+  if (!f || !plan) return;
   f->n_programs = plan->programs.count;
   f->serial = plan->serial;
   f->is_on_host = true;
@@ -195,7 +204,8 @@ static void note_plan(family *f, const tn_plan *plan, bool compiles) {
 
 /* One graph that is looking for a general plan. */
 typedef struct request {
-  const tn_graph *graph;
+  const tn_graph *graph;   /* lowered, */
+  const tn_job *job;       /* or else this job's trace */
   const tn_device *device; /* of an executable */
   int n_scalars;           /* that it has already */
   tn_outline outline;
@@ -203,14 +213,23 @@ typedef struct request {
   tin_scalar *scalars; /* those and the general plan's, in the pool */
 } request;
 
+static bool schedule_general(const request *r, const tn_graph *graph, general_plan *general) {
+  if (graph->has_passes) return tn_plan_make_passes(graph, r->device, general->passes, &general->saved_bytes);
+  tn_plan *plan = tn_plan_make(general->key, graph);
+  if (plan) plan->serial = r->family->serial; /* the weights that it reads are being read again, and so are constants */
+  return plan && (r->family->is_on_host || tn_plan_compile(plan, false) == TIN_OK);
+}
+
 static bool make_general(const request *r, general_plan *general) {
-  const family *f = r->family;
-  tn_graph graph = *r->graph;
-  if (!tn_generalize(&graph, &r->outline, f->samples, f->n_samples, &general->pattern)) return false;
-  if (graph.has_passes) return tn_plan_make_passes(&graph, r->device, general->passes, &general->saved_bytes);
-  tn_plan *plan = tn_plan_make(general->key, &graph);
-  if (plan) plan->serial = f->serial; /* the weights that it reads are being read again, and so are constants */
-  return plan && (f->is_on_host || tn_plan_compile(plan, false) == TIN_OK);
+  tn_generalizer g = {r->family->samples, r->family->n_samples, r->outline.numbers.count, &general->pattern};
+  tn_graph graph = r->graph ? *r->graph : (tn_graph){0};
+  tn_arena arena = {0};
+  bool ok = tn_generalizer_start(&g) &&
+            (r->graph ? tn_generalize(&g, &graph) : tn_lower_job(r->job, &g, &graph, &arena)) &&
+            schedule_general(r, &graph, general);
+  tn_generalizer_free(&g);
+  tn_arena_free(&arena);
+  return ok;
 }
 
 /* Nothing is lost where a graph cannot be made general, or a back end cannot take it so, and so that is no error. */
@@ -252,9 +271,17 @@ static const general_plan *choose_general(request *r) {
   return NULL;
 }
 
+static bool make_outline(request *r) {
+  const tn_job *job = r->job;
+  if (!job) return tn_outline_graph(r->graph, &r->outline);
+  tn_digest_int(&r->outline.structure,
+                (uint64_t)job->default_device << 16 | tn_default_float() << 8 | tn_default_int());
+  return tn_outline_trace(&job->trace, job->varies, &job->results, &job->effects, &r->outline);
+}
+
 /* Sets the request's family, if it has one. */
 static const general_plan *find_general(request *r) {
-  if (is_enabled() && tn_outline_graph(r->graph, &r->outline) && r->outline.is_plain) {
+  if (is_enabled() && make_outline(r) && r->outline.is_plain) {
     tn_digest key = r->outline.structure;
     tn_digest_int(&key, (uint64_t)r->n_scalars);
     tn_digest_options(&key);
@@ -262,27 +289,42 @@ static const general_plan *find_general(request *r) {
     if (!r->family) r->family = add_entry(families, N_FAMILIES, key, &family_class, sizeof(family));
   }
   const general_plan *general = r->family ? choose_general(r) : NULL;
-  tn_outline_free(&r->outline);
+  tn_free(r->outline.numbers.at);
   return general;
 }
 
-tn_plan *tn_family_plan(tn_digest key, const tn_graph *graph, bool compiles, tn_scalars *scalars, tn_member **served) {
+static tn_plan *general_plan_for(request *r, tn_digest key, tn_job *job) {
   const tn_member *known = find_entry(members, N_MEMBERS, key);
-  request r = {graph, .n_scalars = scalars->count};
-  const general_plan *general = known && known->is_due ? NULL : find_general(&r);
-  tn_member *member = general ? join(r.family, general, key, r.outline.work, r.scalars) : NULL;
-  tn_plan *plan = member ? serve(member, scalars, served) : NULL;
-  if (!plan && (plan = tn_plan_make(key, graph)) && r.family) note_plan(r.family, plan, compiles);
+  const general_plan *general = known && known->is_due ? NULL : find_general(r);
+  tn_member *member = general ? join(r->family, general, key, r->outline.work, r->scalars) : NULL;
+  return member ? serve(member, &job->scalars, &job->member) : NULL;
+}
+
+static tn_plan *plan_after_lowering(tn_digest key, tn_job *job) {
+  tn_graph graph;
+  tn_arena arena = {0};
+  request r = {&graph, .n_scalars = job->scalars.count};
+  tn_plan *plan = NULL;
+  if (tn_lower_job(job, NULL, &graph, &arena) && !(plan = general_plan_for(&r, key, job)))
+    note_plan(r.family, plan = tn_plan_make(key, &graph), tn_current_observer);
+  tn_arena_free(&arena);
+  return plan;
+}
+
+tn_plan *tn_family_plan(tn_digest key, tn_job *job) {
+  request r = {.job = job, .n_scalars = job->scalars.count};
+  tn_plan *plan = general_plan_for(&r, key, job);
+  if (!plan) note_plan(r.family, plan = plan_after_lowering(key, job), tn_current_observer);
   return plan;
 }
 
 bool tn_family_passes(const tn_graph *graph, const tn_device *device, tn_plan *passes[2], size_t *saved_bytes,
                       tn_scalars *scalars) {
-  request r = {graph, device, scalars->count};
+  request r = {graph, .device = device, scalars->count};
   const general_plan *general = find_general(&r);
   if (!general) {
     bool is_made = tn_plan_make_passes(graph, device, passes, saved_bytes);
-    if (is_made && r.family) note_plan(r.family, passes[0], true);
+    if (is_made) note_plan(r.family, passes[0], true);
     return is_made;
   }
   for (int i = 0; i < 2; i++) passes[i] = tn_ref(general->passes[i]);

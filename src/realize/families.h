@@ -9,16 +9,15 @@
 
 /* A member that a general plan serves. */
 typedef struct tn_member tn_member;
+struct tn_job;
 
 typedef TN_LIST(tin_scalar) tn_scalars;
 
-/* These two add the general plan's numbers to `scalars` if they give one, and then set `*member`. Both results are
- * temporaries of the pool. */
-
-/* The general plan that served `key` before, or NULL. */
+/* The general plan that served `key` before, or NULL. It is a temporary of the pool, as is `*member`, and its numbers
+ * are added to `scalars`. */
 tn_plan *tn_family_find(tn_digest key, tn_scalars *scalars, tn_member **member);
-/* A plan for `graph`: a general one, or else a new one under `key`. With `compiles`, no kernel will be interpreted. */
-tn_plan *tn_family_plan(tn_digest key, const tn_graph *graph, bool compiles, tn_scalars *scalars, tn_member **member);
+/* A plan for `job`: a general one, which changes the job's scalars and member likewise, or a new one under `key`. */
+tn_plan *tn_family_plan(tn_digest key, struct tn_job *job);
 /* Likewise for tn_plan_make_passes, whose caller must count the runs itself. */
 bool tn_family_passes(const tn_graph *graph, const struct tn_device *device, tn_plan *passes[2], size_t *saved_bytes,
                       tn_scalars *scalars);

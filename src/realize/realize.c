@@ -8,6 +8,8 @@
 /* The largest tensor that is stored merely because it is needed a second time. */
 #define MAX_REUSED_BYTES ((size_t)256 << 20)
 
+enum { CACHE_LINE = 64 };
+
 static bool add_to_trace(tn_job *job, tn_node *node) {
   if (!tn_trace_add(&job->trace, node)) return false;
   while (job->roles.bits.count < job->trace.order.nodes.count)
@@ -191,7 +193,23 @@ static void mark_used(const tn_nodes *nodes) {
   for (int i = 0; i < nodes->count; i++) tn_version_of(nodes->at[i])->was_used = true;
 }
 
+/* By loads, since GCC drops a call of a function that only prefetches. */
+static void prefetch(const void *object, size_t bytes) {
+  const volatile char *start = object;
+  for (size_t offset = 0; offset < bytes; offset += CACHE_LINE) (void)start[offset];
+  (void)start[bytes - 1];
+}
+
+/* A model's kernels push its graph out of the caches. The walks that trim and free it would then wait for one node at a
+ * time, where the trace can ask for all at once. */
+static void prefetch_graph(const tn_trace *trace) {
+  for (int i = 0; i < trace->order.nodes.count; i++) prefetch(trace->order.nodes.at[i], sizeof(tn_node));
+  for (int i = 0; i < trace->pending.count; i++) prefetch(tn_version_of(trace->pending.at[i]), sizeof(tn_version));
+  for (int i = 0; i < trace->leaves.count; i++) prefetch(tn_version_of(trace->leaves.at[i]), sizeof(tn_version));
+}
+
 static void commit(tn_job *job, int first_result_slot) {
+  prefetch_graph(&job->trace);
   bool trained = false;
   for (int i = 0; i < job->effects.count; i++)
     trained |= commit_effect(tn_version_of(job->effects.at[i]), tn_version_of(job->targets.at[i]));
@@ -268,13 +286,12 @@ static void clear_job(tn_job *job) {
 }
 
 /* Lazy tensors from before a recording are no part of the function, so those that read what it overwrites are computed
- * by a plan of their own. */
+ * by a plan of their own. Then the job starts again, with its own readers. */
 static tin_status run_outside_readers(tn_job *job) {
   bool computed;
-  tin_status status = choose_outputs(job, false) ? TIN_OK : tn_failure(job->op);
-  if (status == TIN_OK) status = tn_run_readers(job->op, &job->targets, tn_current_observer->start, &computed);
+  TN_TRY(tn_run_readers(job->op, &job->targets, tn_current_observer->start, &computed));
   clear_job(job);
-  return status;
+  return choose_outputs(job, true) ? TIN_OK : tn_failure(job->op);
 }
 
 static tin_status verify_versions(const tn_nodes *nodes) {
@@ -286,8 +303,8 @@ static tin_status verify_versions(const tn_nodes *nodes) {
 /* Leaves `*done` false if another thread was in the way. */
 static tin_status attempt(tn_job *job, bool *done) {
   *done = true;
-  if (tn_current_observer) TN_TRY(run_outside_readers(job));
-  if (!choose_outputs(job, true)) return tn_failure(job->op);
+  if (!choose_outputs(job, !tn_current_observer)) return tn_failure(job->op);
+  if (tn_current_observer && job->effects.count > 0) TN_TRY(run_outside_readers(job));
   if (tn_option(TN_OPTION_VERIFY)) TN_TRY(verify_versions(&job->trace.order.nodes));
   if (job->trace.obstacle) return tn_explain_obstacle(job->op, job->trace.obstacle);
   if (job->effects.count + job->results.count == 0) return TIN_OK;

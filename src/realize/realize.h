@@ -3,7 +3,8 @@
  *
  *   realize.c          the job: what to store, and what a run changes
  *   readers.c          lazy tensors outside the job that read what it overwrites
- *   plan.c             the plan for a job: from the cache, or by the passes of src/transform
+ *   plan.c             the plan for a job, from the cache if it has been seen
+ *   close.c            the graph for a new plan, by the passes of src/transform
  *   families.c         one plan for graphs that differ only in their sizes
  *   buffer_lock.c      keeps threads from using memory that another is writing
  *   retention.c        how much gradient history computed versions keep
@@ -75,12 +76,17 @@ typedef struct tn_job {
   int default_device; /* for results that have none */
   tn_buffers slots;   /* of the leaves, then of the results, each with a reference */
   tn_buffers written;
+  bool *varies;       /* NULL, or for each constant of the trace whether it is a scalar. It lies in the pool */
   tn_scalars scalars; /* the variables, the constants that vary, and the numbers of a general plan */
   tn_member *member;  /* if it has one of those */
 } tn_job;
 
 /* plan.c: the plan for a job, a temporary of the pool. Fills job->scalars. */
 tn_plan *tn_job_plan(tn_job *job);
+
+/* close.c: the job as a graph that is ready to schedule. `generalizer` is NULL, or has the numbers of its trace. */
+struct tn_generalizer;
+bool tn_lower_job(const tn_job *job, struct tn_generalizer *generalizer, tn_graph *graph, tn_arena *arena);
 
 /* readers.c */
 

@@ -9,6 +9,7 @@ static bool append(tn_order *order, tn_node *node) {
   if (is_taken && !tn_map_set(&order->positions, node, (void *)(intptr_t)order->nodes.count))
     return order->nodes.count--, false;
   if (!is_taken) node->order_place = order->nodes.count;
+  node->n_order_maps += is_taken;
   tn_ref(node);
   return true;
 }
@@ -35,8 +36,11 @@ void tn_order_clear(tn_order *order) {
   while (order->nodes.count > 0) {
     tn_node *node = order->nodes.at[--order->nodes.count];
     size_t n_mapped = order->positions.count;
-    if (n_mapped > 0) tn_map_remove(&order->positions, node);
-    if (order->positions.count == n_mapped) node->order_place = 0;
+    if (node->n_order_maps) tn_map_remove(&order->positions, node);
+    if (order->positions.count == n_mapped)
+      node->order_place = 0;
+    else
+      node->n_order_maps--;
     tn_unref(node);
   }
 }
@@ -47,6 +51,11 @@ void tn_order_free(tn_order *order) {
   tn_free(order->stack.at);
   tn_map_free(&order->positions);
   *order = (tn_order){0};
+}
+
+tn_node *tn_plain_edges(void *unused, tn_node *node, int i) {
+  (void)unused;
+  return tn_plain_edge(node, i);
 }
 
 static tn_node *counterpart(const tn_order *order, tn_node *const *built, tn_node *node) {

@@ -15,7 +15,8 @@ typedef struct tn_order_frame {
 
 /* Starts as {0}. It holds a reference to each node.
  *
- * A node is mostly in one order at a time. The first to take it notes its position, plus 1, in its `order_place`. */
+ * A node is mostly in one order at a time. The first to take it notes its position, plus 1, in its `order_place`.
+ * Any other order notes it in a map, and counts itself in its `n_order_maps`. */
 typedef struct tn_order {
   tn_nodes nodes;   /* edges first */
   tn_map positions; /* likewise, of the nodes that another order had taken */
@@ -26,9 +27,10 @@ typedef struct tn_order {
 bool tn_order_add(tn_order *order, tn_node *root, tn_edge_function edge, void *context);
 /* The position of `node`, or -1. */
 static inline int tn_order_find(const tn_order *order, const tn_node *node) {
-  int place = node ? node->order_place : 0;
+  if (!node) return -1;
+  int place = node->order_place;
   if (place > 0 && place <= order->nodes.count && order->nodes.at[place - 1] == node) return place - 1;
-  return order->positions.count ? (int)(intptr_t)tn_map_get(&order->positions, node) - 1 : -1;
+  return node->n_order_maps ? (int)(intptr_t)tn_map_get(&order->positions, node) - 1 : -1;
 }
 /* Empties the order and keeps its memory. */
 void tn_order_clear(tn_order *order);
@@ -39,6 +41,8 @@ static inline tn_node *tn_plain_edge(const tn_node *node, int i) {
   i += node->op == TIN_OP_CALL;
   return i < node->n_edges ? node->src[i] : NULL;
 }
+/* The same as a tn_edge_function. */
+tn_node *tn_plain_edges(void *unused, tn_node *node, int i);
 /* `node` with each edge that is in `order` replaced by its counterpart in `built`. */
 tn_node *tn_order_rebuild(const tn_order *order, tn_node *const *built, tn_node *node);
 /* Likewise the sizes of its shape. */

@@ -41,11 +41,6 @@ static int position_of(const checker *c, const tn_node *node) { return tn_order_
 static int count_parts(const tn_node *node) { return node->placement ? node->placement->n_devices : 1; }
 static bool is_on_ranks(const tn_node *node) { return node->placement && node->placement->n_ranks; }
 
-static tn_node *plain_edge(void *unused, tn_node *node, int i) {
-  (void)unused;
-  return tn_plain_edge(node, i);
-}
-
 static lineage lineage_of(const checker *c, tn_node *node) {
   lineage own = {.only_slot = node->op == TIN_OP_PARAM ? (int)node->args[0] : NO_SLOT};
   for (int i = 0; node->op == TIN_OP_PARAM && i < count_parts(node); i++) own.slots |= bit(node->args[0] + i);
@@ -229,11 +224,11 @@ static bool replace_roots(checker *c) {
 static bool start(checker *c) {
   const tn_graph *graph = c->graph;
   for (int i = 0; i < graph->n_results; i++)
-    if (!tn_order_add(&c->order, graph->results[i], plain_edge, NULL)) return false;
+    if (!tn_order_add(&c->order, graph->results[i], tn_plain_edges, NULL)) return false;
   for (int i = 0; i < graph->n_effects; i++)
-    if (!tn_order_add(&c->order, graph->effects[i], plain_edge, NULL)) return false;
+    if (!tn_order_add(&c->order, graph->effects[i], tn_plain_edges, NULL)) return false;
   for (int i = 0; i < graph->n_rounded; i++)
-    if (!tn_order_add(&c->order, graph->rounded[i], plain_edge, NULL)) return false;
+    if (!tn_order_add(&c->order, graph->rounded[i], tn_plain_edges, NULL)) return false;
   c->built = TN_ARENA_NEW(c->arena, tn_node *, c->order.nodes.count);
   c->from = TN_ARENA_NEW(c->arena, lineage, c->order.nodes.count);
   c->in_place = TN_ARENA_NEW(c->arena, bool, c->order.nodes.count);

@@ -9,11 +9,6 @@
 
 enum { MAX_STACK_ELEMENTS = 1 << 30 }; /* up to here a GPU computes addresses in 32 bits */
 
-static tn_node *plain_edge(void *unused, tn_node *node, int i) {
-  (void)unused;
-  return tn_plain_edge(node, i);
-}
-
 /* The repeated function. */
 
 typedef struct repeated {
@@ -216,7 +211,7 @@ static bool mark_operands(lowering *l, int position) {
     bool *needed = l->needed[position];
     needed[0] = true;
     needed[tn_carry_slot(TN_FLAG_CARRY)] |= tn_loop_of(node)->repetition.is_tested;
-    if (!tn_find_needed_slots(node, plain_edge, needed)) return false;
+    if (!tn_find_needed_slots(node, tn_plain_edges, needed)) return false;
   }
   for (int i = 0; (edge = tn_plain_edge(node, i)); i++)
     if (!tn_loop_of(node) || l->needed[position][i]) mark_live(l, edge);
@@ -234,7 +229,7 @@ static tn_node *lowered_output(const lowering *l, const tn_node *output) {
 bool tn_lower_loops(tn_node **roots, int n_roots, tn_node *(*keep)(void *context, tn_node *call), void *context) {
   lowering l = {0};
   bool ok = true;
-  for (int i = 0; ok && i < n_roots; i++) ok = tn_order_add(&l.order, roots[i], plain_edge, NULL);
+  for (int i = 0; ok && i < n_roots; i++) ok = tn_order_add(&l.order, roots[i], tn_plain_edges, NULL);
   int count = l.order.nodes.count;
   ok = ok && (l.is_live = TN_SCRATCH(bool, count)) && (l.needed = TN_SCRATCH(bool *, count)) &&
        (l.lowered = TN_SCRATCH(tn_node *, count));

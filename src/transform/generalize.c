@@ -3,140 +3,17 @@
 #include "transform/generalize.h"
 
 #include "ir/inspect.h"
-#include "tensor/build.h"
-#include "transform/callee.h"
 
 enum { MOST_IN_A_BATCH = 64 };
-
-/* Where the numbers of a node are: first its operands that are constants, then args, then sizes that follow. */
-
-static bool is_loop(const tn_node *node) {
-  return node->op == TIN_OP_CALL && tn_callee_of(node)->runtime.repetition.repeats;
-}
-
-/* A loop's are its trips. */
-static bool is_number(const tn_node *user, int operand) {
-  const tn_node *x = user->src[operand];
-  if (is_loop(user)) return x->op == TIN_OP_CONST && x->dtype == TIN_INDEX;
-  return x->op == TIN_OP_CONST && x->dtype != TIN_INDEX && !tn_is_complex(x->dtype) && user->op != TIN_OP_CALL;
-}
-
-static bool is_dim_arg(const tn_node *node, int i) {
-  if (node->op == TIN_OP_FOLD) return i == 1;
-  int8_t first = tn_op_row(node->op)->first_dim;
-  return node->op != TIN_OP_WINDOW && first >= 0 && i >= first;
-}
 
 static bool is_size_arg(const tn_node *node, int i) {
   return node->op != TIN_OP_PAD && ((node->op != TIN_OP_SHRINK && node->op != TIN_OP_STRIDED) || i % 2 == 1);
 }
 
-static bool derives_shape(const tn_node *node) { return node->op == TIN_OP_PAD || node->op == TIN_OP_WINDOW; }
-
-/* The outline. */
-
-/* The body of a named call has its shapes, and is of no further use once the call is claimed. */
-static void digest_callee(tn_digest *digest, const tn_callee *callee) {
-  if (!callee->named) {
-    tn_digest_bytes(digest, &callee->key, sizeof callee->key);
-    return;
-  }
-  tn_digest_int(digest, (uintptr_t)callee->named);
-  tn_digest_bytes(digest, callee->runtime.attributes, (size_t)callee->runtime.n_attributes * sizeof(tin_scalar));
-}
-
-/* `places` numbers the nodes but for the constants, which are one node wherever two happen to be equal. */
-static void digest_operand(tn_digest *digest, const tn_node *x, const int *places) {
-  tn_digest_int(digest, x->op == TIN_OP_CONST ? x->hash : (uint64_t)places[x->position]);
-}
-
-static bool outline_node(tn_outline *outline, const tn_node *node, const int *places) {
-  tn_digest *digest = &outline->structure;
-  uint64_t ones = 0;
-  for (int i = 0; i < node->rank; i++) {
-    ones |= (uint64_t)(node->shape[i] == 1) << i;
-    outline->is_plain &= node->shape[i] > 0;
-  }
-  outline->is_plain &= node->n_edges == node->n_src && tn_n_parts(node->placement) == 1;
-  if (node->op != TIN_OP_PARAM && !tn_is_movement(node->op)) outline->work += (double)tn_max_elements(node);
-  tn_digest_int(digest,
-                node->op | (uint64_t)node->dtype << 8 | (uint64_t)node->n_args << 16 | (uint64_t)node->n_src << 32);
-  tn_digest_int(digest, (uintptr_t)node->placement ^ ones << 48);
-  if (node->op == TIN_OP_CALL) digest_callee(digest, tn_callee_of(node));
-
-  bool ok = true;
-  for (int i = node->op == TIN_OP_CALL; i < node->n_src; i++) {
-    if (!is_number(node, i)) {
-      digest_operand(digest, node->src[i], places);
-      continue;
-    }
-    tn_digest_int(digest, ~(uint64_t)node->src[i]->dtype);
-    ok = ok && TN_PUSH(&outline->numbers, node->src[i]->args[0]);
-  }
-  for (int i = node->op == TIN_OP_EMPTY; i < node->n_args; i++) {
-    if (is_dim_arg(node, i))
-      ok = ok && TN_PUSH(&outline->numbers, node->args[i]);
-    else
-      tn_digest_int(digest, (uint64_t)node->args[i]);
-  }
-  for (int i = 0; derives_shape(node) && i < node->rank; i++) ok = ok && TN_PUSH(&outline->numbers, node->shape[i]);
-  return ok;
-}
-
-static int count_roots(const tn_graph *graph) { return graph->n_results + graph->n_effects + graph->n_rounded; }
-
-static tn_node **list_roots(const tn_graph *graph) {
-  tn_node **roots = TN_SCRATCH(tn_node *, count_roots(graph)), **next = roots;
-  for (int i = 0; roots && i < graph->n_results; i++) *next++ = graph->results[i];
-  for (int i = 0; roots && i < graph->n_effects; i++) *next++ = graph->effects[i];
-  for (int i = 0; roots && i < graph->n_rounded; i++) *next++ = graph->rounded[i];
-  return roots;
-}
-
-bool tn_outline_graph(const tn_graph *graph, tn_outline *outline) {
-  int n_roots = count_roots(graph);
-  tn_node **roots = list_roots(graph);
-  if (!roots || !tn_toposort(roots, n_roots, false, &outline->order)) return false;
-  int *places = TN_SCRATCH(int, outline->order.count);
-  if (!places) return false;
-  outline->is_plain = true;
-  for (int i = 0, count = 0; i < outline->order.count; i++) {
-    if (outline->order.at[i]->op == TIN_OP_CONST) continue;
-    places[i] = count++;
-    if (!outline_node(outline, outline->order.at[i], places)) return false;
-  }
-  tn_digest *digest = &outline->structure;
-  for (int i = 0; i < n_roots; i++) digest_operand(digest, roots[i], places);
-  int header[] = {graph->n_params,           graph->n_results,  graph->n_effects,  graph->has_passes,
-                  graph->n_backward_results, graph->saved_slot, graph->has_record, graph->record_device};
-  tn_digest_bytes(digest, header, sizeof header);
-  tn_digest_bytes(digest, graph->result_slots, (size_t)graph->n_results * sizeof(int));
-  tn_digest_bytes(digest, graph->result_devices, (size_t)graph->n_results * sizeof(int));
-  return true;
-}
-
-void tn_outline_free(tn_outline *outline) {
-  tn_free(outline->numbers.at);
-  tn_free(outline->order.at);
-}
-
-/* The general graph. */
-
-typedef struct generalizer {
-  int64_t *const *samples;
-  int n_samples;
-  int next; /* number */
-  tn_pattern *pattern;
-  tn_map general;    /* from a node to its general form */
-  tn_map by_history; /* from the values of a number in all samples to its first formula, plus 1 */
-  tn_map by_node;    /* from a node to its formula, likewise */
-  bool failed;
-} generalizer;
-
-static int64_t value_of(const generalizer *g, int number) { return g->samples[g->n_samples - 1][number]; }
+static int64_t value_of(const tn_generalizer *g, int number) { return g->samples[g->n_samples - 1][number]; }
 
 /* NULL if the number never changes. */
-static const void *history_of(const generalizer *g, int number, tin_dtype dtype) {
+static const void *history_of(const tn_generalizer *g, int number, tin_dtype dtype) {
   uint64_t hash = dtype;
   bool varies = false;
   for (int i = 0; i < g->n_samples; i++) {
@@ -147,7 +24,7 @@ static const void *history_of(const generalizer *g, int number, tin_dtype dtype)
 }
 
 /* NULL for a number that changes and has no formula yet. */
-static tn_node *known_formula(const generalizer *g, int number, tin_dtype dtype) {
+static tn_node *known_formula(const tn_generalizer *g, int number, tin_dtype dtype) {
   const void *history = history_of(g, number, dtype);
   if (!history) return tn_const(dtype, (tin_scalar){.i = value_of(g, number)});
   intptr_t found = (intptr_t)tn_map_get(&g->by_history, history);
@@ -155,7 +32,7 @@ static tn_node *known_formula(const generalizer *g, int number, tin_dtype dtype)
 }
 
 /* Notes that `node` stands for the number, and returns it. */
-static tn_node *assign(generalizer *g, int number, tn_node *node) {
+static tn_node *assign(tn_generalizer *g, int number, tn_node *node) {
   tn_pattern *pattern = g->pattern;
   g->failed |= !node;
   if (!node || node->op == TIN_OP_CONST) {
@@ -176,11 +53,11 @@ static tn_node *assign(generalizer *g, int number, tn_node *node) {
   return node;
 }
 
-static tn_node *new_variable(generalizer *g, tin_dtype dtype, int64_t lo, int64_t hi) {
+static tn_node *new_variable(tn_generalizer *g, tin_dtype dtype, int64_t lo, int64_t hi) {
   return tn_scalar_slot(dtype, g->pattern->first_scalar + g->pattern->n_scalars, lo, hi);
 }
 
-static tn_node *general_constant(generalizer *g, tin_dtype dtype) {
+tn_node *tn_general_constant(tn_generalizer *g, tin_dtype dtype) {
   int number = g->next++;
   tn_node *known = known_formula(g, number, dtype);
   int64_t hi = dtype == TIN_INDEX ? tn_size_class(value_of(g, number)) : 0;
@@ -189,14 +66,14 @@ static tn_node *general_constant(generalizer *g, tin_dtype dtype) {
 
 /* The first of several sizes that change in an input. Scratch memory and counters suit the product of all bounds, so
  * one that stays small is better kept from a large class. */
-static bool is_batch(const generalizer *g, const tn_node *node, int arg, int number) {
+static bool is_batch(const tn_generalizer *g, const tn_node *node, int arg, int number) {
   bool others_change = false;
   for (int i = 1; node->op == TIN_OP_PARAM && arg == 1 && i < node->rank; i++)
     others_change |= history_of(g, number + i, TIN_INDEX) != NULL;
   return others_change && value_of(g, number) <= MOST_IN_A_BATCH;
 }
 
-static tin_dim general_dim(generalizer *g, const tn_node *node, int arg, int number) {
+static tin_dim general_dim(tn_generalizer *g, const tn_node *node, int arg, int number) {
   tn_node *formula = known_formula(g, number, TIN_INDEX);
   int64_t hi = is_batch(g, node, arg, number) ? MOST_IN_A_BATCH : tn_size_class(value_of(g, number));
   if (!formula) formula = new_variable(g, TIN_INDEX, is_size_arg(node, arg) ? 2 : 0, hi);
@@ -205,7 +82,7 @@ static tin_dim general_dim(generalizer *g, const tn_node *node, int arg, int num
 
 /* The last new size of a reshape is what the others leave. Where that does not show that the elements stay as many,
  * a slice of them all, which changes nothing in fact, gives them the new count. */
-static tn_node *general_reshape(generalizer *g, const tn_node *node, tn_node *x) {
+static tn_node *general_reshape(tn_generalizer *g, const tn_node *node, tn_node *x) {
   int first = g->next, unknown = -1;
   g->next += node->rank;
   for (int i = 0; i < node->rank; i++)
@@ -224,7 +101,7 @@ static tn_node *general_reshape(generalizer *g, const tn_node *node, tn_node *x)
 }
 
 /* Notes that `node` must give the number too, whichever formula stands for it. */
-static void require(generalizer *g, int number, tn_node *node) {
+static void require(tn_generalizer *g, int number, tn_node *node) {
   if (TN_PUSH(&g->pattern->formulas, (tn_size_formula){node, number, -1}))
     tn_ref(node);
   else
@@ -233,7 +110,7 @@ static void require(generalizer *g, int number, tn_node *node) {
 
 /* Likewise, a slice gives a size that follows from an operand the formula that equal sizes have. They may have been
  * equal by chance, so the number is held to both. */
-static tn_node *with_known_sizes(generalizer *g, tn_node *x) {
+static tn_node *with_known_sizes(tn_generalizer *g, tn_node *x) {
   for (int i = 0; x && i < x->rank; i++) {
     int number = g->next++;
     tn_node *own = assign(g, number, tn_index(x->shape[i])), *known = known_formula(g, number, TIN_INDEX);
@@ -250,61 +127,88 @@ static tn_node *with_known_sizes(generalizer *g, tn_node *x) {
 static bool can_call(const tn_node *call, const tn_node *before) {
   bool is_symbolic = false;
   for (int i = 1; i < call->n_src; i++) is_symbolic |= tn_has_symbolic_size(call->src[i]);
-  return !is_symbolic || is_loop(call) || (tn_callee_of(before)->named && tn_is_claimed(call));
+  return !is_symbolic || tn_is_loop(call) || (tn_callee_of(before)->named && tn_is_claimed(call));
 }
 
-static tn_node *general_form(const generalizer *g, tn_node *node) {
-  return node->op == TIN_OP_CONST ? node : tn_map_get(&g->general, node);
+/* The general form of each node of `order`, in the pool. In the body of a call, `arguments` replace the PARAMs. */
+static tn_node **general_forms(tn_generalizer *g, const tn_order *order, tn_node *const *arguments) {
+  tn_node **forms = TN_SCRATCH(tn_node *, order->nodes.count);
+  for (int i = 0; forms && i < order->nodes.count; i++) {
+    tn_node *node = order->nodes.at[i], **src = TN_SCRATCH(tn_node *, node->n_src);
+    for (int s = 0; src && s < node->n_src; s++)
+      src[s] = node->op == TIN_OP_CALL && s == 0 ? node->src[0] : forms[tn_order_find(order, node->src[s])];
+    if (!src || !(forms[i] = tn_general_node(g, node, src))) return NULL;
+    if (!arguments || node->op != TIN_OP_PARAM) continue;
+    if (!tn_has_shape(arguments[node->args[0]], forms[i]->shape, node->rank)) return NULL;
+    forms[i] = arguments[node->args[0]];
+  }
+  return forms;
 }
 
-static tn_node *general_node(generalizer *g, tn_node *node) {
-  tn_node **src = TN_SCRATCH(tn_node *, node->n_src);
-  int64_t *args = TN_SCRATCH(int64_t, node->n_args);
-  if (!src || !args) return NULL;
+static tn_node *general_body(tn_generalizer *g, const tn_node *call, tn_node *const *arguments) {
+  tn_order order = {0};
+  tn_node **forms =
+      tn_order_add(&order, call->src[0], tn_plain_edges, NULL) ? general_forms(g, &order, arguments) : NULL;
+  tn_node *values = forms ? forms[order.nodes.count - 1] : NULL;
+  tn_order_free(&order);
+  return values;
+}
+
+static tn_node *general_op(tn_generalizer *g, tn_node *node, tn_node **src) {
   for (int i = 0; i < node->n_src; i++) {
-    bool is_body = node->op == TIN_OP_CALL && i == 0;
-    src[i] = is_body              ? node->src[0]
-             : is_number(node, i) ? general_constant(g, node->src[i]->dtype)
-                                  : general_form(g, node->src[i]);
+    if (tn_is_number_operand(node, i)) src[i] = tn_general_constant(g, node->src[i]->dtype);
     if (!src[i]) return NULL;
   }
   if (node->op == TIN_OP_RESHAPE) return general_reshape(g, node, src[0]);
-  for (int i = 0; i < node->n_args; i++)
-    args[i] = is_dim_arg(node, i) ? general_dim(g, node, i, g->next++) : node->args[i];
+  if (node->op == TIN_OP_CALL && tn_is_inlined(node)) return general_body(g, node, src + 1);
+  if (node->op == TIN_OP_AFTER && src[1]->op == TIN_OP_SINK)
+    return tn_placed(src[1]->src[tn_body_position(tn_callee_of(node->src[1]), (int)node->args[0])], node->placement);
+
+  int64_t *args = TN_SCRATCH(int64_t, node->n_args);
+  for (int i = 0; args && i < node->n_args; i++)
+    args[i] = tn_is_number_arg(node, i) ? general_dim(g, node, i, g->next++) : node->args[i];
   tn_node_spec spec = {node->op, node->dtype, node->n_src, node->n_args, src, args, node->placement, node->payload};
-  const char *origin = tn_use_origin(node->origin);
-  tn_node *made = g->failed ? NULL : tn_node_make(&spec);
-  tn_use_origin(origin);
+  tn_node *made = !args || g->failed ? NULL : tn_node_make(&spec);
   if (made && node->op == TIN_OP_CALL && !can_call(made, node)) return NULL;
-  return derives_shape(node) ? with_known_sizes(g, made) : made;
+  return tn_derives_shape(node) ? with_known_sizes(g, made) : made;
 }
 
-static bool rebuild(generalizer *g, tn_graph *graph, const tn_nodes *order) {
-  for (int i = 0; i < order->count; i++) {
-    if (order->at[i]->op == TIN_OP_CONST) continue;
-    tn_node *general = general_node(g, order->at[i]);
-    if (!general || g->failed || !tn_map_set(&g->general, order->at[i], general)) return false;
-  }
-  tn_node **roots = list_roots(graph);
-  if (!roots) return false;
-  for (int i = 0; i < count_roots(graph); i++) roots[i] = general_form(g, roots[i]);
+/* The nodes of a body have no origin, and so take their call's. */
+tn_node *tn_general_node(tn_generalizer *g, tn_node *node, tn_node **src) {
+  if (node->op == TIN_OP_CONST) return node;
+  const char *origin = node->origin ? tn_use_origin(node->origin) : NULL;
+  tn_node *general = general_op(g, node, src);
+  if (node->origin) tn_use_origin(origin);
+  return g->failed ? NULL : general;
+}
+
+bool tn_is_generalized(const tn_generalizer *g, tn_node *const *roots, int n_roots) {
+  return !g->failed && g->next == g->n_numbers && tn_verify("generalizing", roots, n_roots) == TIN_OK;
+}
+
+bool tn_generalize(tn_generalizer *g, tn_graph *graph) {
+  tn_order order = {0};
+  tn_node **roots = tn_order_graph(graph, &order), **forms = roots ? general_forms(g, &order, NULL) : NULL;
+  for (int i = 0; forms && i < tn_count_roots(graph); i++) roots[i] = forms[tn_order_find(&order, roots[i])];
+  tn_order_free(&order);
+  if (!forms) return false;
   graph->results = roots;
   graph->effects = roots + graph->n_results;
   graph->rounded = graph->effects + graph->n_effects;
-  return tn_verify("generalizing", roots, count_roots(graph)) == TIN_OK;
+  return tn_is_generalized(g, roots, tn_count_roots(graph));
 }
 
-bool tn_generalize(tn_graph *graph, const tn_outline *outline, int64_t *const *samples, int n_samples,
-                   tn_pattern *pattern) {
-  int count = outline->numbers.count;
-  if (!(pattern->formula_of = TN_NEW(int, count)) || !(pattern->fixed = TN_NEW(int64_t, count))) return false;
-  for (int i = 0; i < count; i++) pattern->formula_of[i] = -1;
-  generalizer g = {samples, n_samples, .pattern = pattern};
-  bool ok = rebuild(&g, graph, &outline->order);
-  tn_map_free(&g.general);
-  tn_map_free(&g.by_history);
-  tn_map_free(&g.by_node);
-  return ok;
+bool tn_generalizer_start(tn_generalizer *g) {
+  tn_pattern *pattern = g->pattern;
+  if (!(pattern->formula_of = TN_NEW(int, g->n_numbers)) || !(pattern->fixed = TN_NEW(int64_t, g->n_numbers)))
+    return false;
+  for (int i = 0; i < g->n_numbers; i++) pattern->formula_of[i] = -1;
+  return true;
+}
+
+void tn_generalizer_free(tn_generalizer *g) {
+  tn_map_free(&g->by_history);
+  tn_map_free(&g->by_node);
 }
 
 bool tn_pattern_matches(const tn_pattern *pattern, const tn_numbers *numbers, tin_scalar *scalars) {

@@ -5,20 +5,7 @@
 #ifndef TN_GENERALIZE_H
 #define TN_GENERALIZE_H
 
-#include "schedule/schedule.h"
-
-typedef TN_LIST(int64_t) tn_numbers;
-
-/* A graph taken apart. Starts as {0}. */
-typedef struct tn_outline {
-  tn_digest structure; /* of all but the numbers. It covers which sizes are 1 */
-  tn_numbers numbers;  /* the sizes, the offsets, and the bits of the constants */
-  double work;         /* the elements of all that is no view */
-  bool is_plain;       /* no size is 0 or symbolic and nothing is sharded, so it can be generalized */
-  tn_nodes order;
-} tn_outline;
-bool tn_outline_graph(const tn_graph *graph, tn_outline *outline);
-void tn_outline_free(tn_outline *outline);
+#include "transform/outline.h"
 
 /* A variable of a general graph, or an expression in those, which stands for some of the numbers. */
 typedef struct tn_size_formula {
@@ -36,11 +23,32 @@ typedef struct tn_pattern {
 } tn_pattern;
 void tn_pattern_free(tn_pattern *pattern);
 
-/* Rewrites `graph`, whose outline this is, so that it serves all the `samples` of its numbers, the last of which are
- * its own. New SCALARs start at `pattern->first_scalar`. Gives false, with or without an error, where that cannot be
- * done. */
-bool tn_generalize(tn_graph *graph, const tn_outline *outline, int64_t *const *samples, int n_samples,
-                   tn_pattern *pattern);
+/* Builds a graph again so that it serves all the `samples` of its numbers, the last of which are its own. It takes the
+ * numbers in the order of their outline, and fills in the pattern, from whose `first_scalar` new SCALARs start. */
+typedef struct tn_generalizer {
+  int64_t *const *samples;
+  int n_samples, n_numbers;
+  tn_pattern *pattern;
+
+  int next;          /* number */
+  tn_map by_history; /* from the values of a number in all samples to its first formula, plus 1 */
+  tn_map by_node;    /* from a node to its formula, likewise */
+  bool failed;
+} tn_generalizer;
+/* Call this once the first four are set. Free it even if that fails. */
+bool tn_generalizer_start(tn_generalizer *g);
+void tn_generalizer_free(tn_generalizer *g);
+
+/* These give false or NULL, with or without an error, where there is no general form. */
+
+/* Rewrites a lowered graph. */
+bool tn_generalize(tn_generalizer *g, tn_graph *graph);
+/* Its steps, for a caller that walks a trace: a constant of that; any other node, given the general forms of its
+ * operands, which this may change; and at the end, whether the graph is sound. An inlined call gives a SINK. */
+tn_node *tn_general_constant(tn_generalizer *g, tin_dtype dtype);
+tn_node *tn_general_node(tn_generalizer *g, tn_node *node, tn_node **src);
+bool tn_is_generalized(const tn_generalizer *g, tn_node *const *roots, int n_roots);
+
 /* Whether `numbers` fit. Sets the pattern's own among `scalars`. */
 bool tn_pattern_matches(const tn_pattern *pattern, const tn_numbers *numbers, tin_scalar *scalars);
 

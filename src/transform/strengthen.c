@@ -57,15 +57,10 @@ static bool strengthen_node(const widths *all, int position) {
   return narrow && wide;
 }
 
-static tn_node *plain_edge(void *unused, tn_node *node, int i) {
-  (void)unused;
-  return tn_plain_edge(node, i);
-}
-
 bool tn_strengthen(tn_node **roots, int n_roots) {
   widths all = {0};
   bool ok = true;
-  for (int i = 0; ok && i < n_roots; i++) ok = tn_order_add(&all.order, roots[i], plain_edge, NULL);
+  for (int i = 0; ok && i < n_roots; i++) ok = tn_order_add(&all.order, roots[i], tn_plain_edges, NULL);
   int count = all.order.nodes.count;
   ok = ok && (all.narrow = TN_SCRATCH(tn_node *, count)) && (all.wide = TN_SCRATCH(tn_node *, count));
   for (int i = 0; ok && i < count; i++) ok = strengthen_node(&all, i);

@@ -1,6 +1,6 @@
 /* Devices, the allocator and plans, mostly through a back end of the test's own. */
 #include "backend/builtin.h"
-#include "base/base.h"
+#include "ir/node.h"
 #include "small_model.h"
 
 #include <jansson.h>
@@ -273,6 +273,26 @@ static void plans_share_their_kernels(void **state) {
   assert_int_equal(counters_of("TOY").compiles, 0);
 }
 
+/* Counting this one. */
+static uint64_t count_nodes_ever_made(void) {
+  tn_entry entry = tn_enter();
+  uint64_t count = tn_const_int(TIN_INT64, 0x5e71a1)->serial;
+  tn_leave(entry);
+  return count;
+}
+
+static void a_new_size_finds_its_plan_without_making_a_node(void **state) {
+  (void)state;
+  for (int length = 20; length < 26; length++) {
+    tin_tensor *x = tin_mul(ones(length, NULL), tin_int(length));
+    x = tin_max_pool(tin_unsqueeze(x, 0), TIN_INTS(3), TIN_INTS(1), TIN_INTS(1), TIN_INTS(0), false);
+    uint64_t before = count_nodes_ever_made();
+    assert_int_equal(tin_realize(&x, 1), TIN_OK);
+    if (length >= 23) assert_int_equal(count_nodes_ever_made(), before + 1);
+    assert_true(sum_of(x) == length * (length - 2));
+  }
+}
+
 static void the_cpu_compiles_once_the_work_pays(void **state) {
   (void)state;
   tin_tensor *x = ones(10000, "CPU");
@@ -334,6 +354,7 @@ int main(void) {
       TEST(copies_cross_between_any_devices),
       TEST(a_step_compiles_once_and_replays_as_a_batch),
       TEST(plans_share_their_kernels),
+      TEST(a_new_size_finds_its_plan_without_making_a_node),
       TEST(the_cpu_compiles_once_the_work_pays),
       TEST(an_interrupt_loses_nothing),
       TEST(a_profile_is_json_with_every_kernel),
