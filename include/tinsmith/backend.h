@@ -21,7 +21,7 @@ typedef struct tin_target {
   int64_t max_row;       /* the elements in the longest row of a ROWS kernel */
   int64_t min_rows;      /* the rows it takes to keep the device busy */
   bool symbolic_calls;   /* `claims` is also offered named calls whose sizes are known only at launch */
-  /* Products of fewer operations may come as one kernel that `has_siblings`. The second is for 16-bit factors. */
+  /* Products of fewer operations may come as one kernel with `n_siblings`. The second is for 16-bit factors. */
   int64_t sibling_flops, narrow_sibling_flops;
 } tin_target;
 

@@ -9,6 +9,7 @@
 #include "op.h"
 
 #define TIN_MAX_AXES 32
+#define TIN_MAX_SIBLINGS 4
 
 /* A kernel has kept axes, whose points are independent, and then inner axes. */
 typedef enum tin_kernel_kind {
@@ -68,7 +69,7 @@ typedef struct tin_kernel_buffer {
   int64_t size; /* in elements */
   bool read, written;
   bool is_symbolic; /* `size` is an upper bound, and only the elements in use at a launch have memory */
-  bool is_picked;   /* see `has_siblings` */
+  bool is_picked;   /* see `n_siblings` */
 } tin_kernel_buffer;
 
 /* The sum over the inner (K) axes of a * b, both widened to the dtype of `sum` first. The masks split the kept axes:
@@ -101,10 +102,10 @@ typedef struct tin_kernel {
   int constant_operands;
   const struct tn_cpu *packing_cpu;
   bool only_packs;
-  /* Only a back end whose target has `sibling_flops` is given this. Axis 0 is then a batch of up to four products that
-   * share a factor. Every access varies along it, and one of a buffer that `is_picked` goes to buffer `slot` + axis 0.
-   */
-  bool has_siblings;
+  /* Only a back end whose target has `sibling_flops` is given siblings: products that share a factor. Axis 0 is then a
+   * batch of equally wide strips of them, in which sibling i starts at `first_strips[i]`. Every access varies along it,
+   * and one of a buffer that `is_picked` goes to buffer `slot` + i, of which none is larger than the first. */
+  int n_siblings, first_strips[TIN_MAX_SIBLINGS];
 } tin_kernel;
 
 /** An INDEX expression as offset + sum(stride[i] * axis i) + a remainder. */

@@ -27,7 +27,7 @@ void tn_borrow(const tin_kernel *kernel, tn_formula **to, tn_formula *const *val
 tn_formula *tn_pick(tn_writer *w, const tn_iteration *at, const tin_expr *access, tn_formula *const *choices) {
   tn_formula *picked = choices[0];
   for (int i = 1; i < tn_count_choices(at->kernel, access); i++)
-    picked = F("$ == $ ? $ : $", at->counters[0], i, choices[i], picked);
+    picked = F("$ >= $ ? $ : $", at->counters[0], at->kernel->first_strips[i], choices[i], picked);
   return picked;
 }
 

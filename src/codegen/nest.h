@@ -39,7 +39,7 @@ static inline int tn_last_axis(const tn_nest *nest) { return nest->count ? nest-
 static inline bool tn_is_access(const tin_expr *expr) { return expr->op == TIN_OP_LOAD || expr->op == TIN_OP_STORE; }
 /* The buffers that a LOAD or STORE picks among. */
 static inline int tn_count_choices(const tin_kernel *kernel, const tin_expr *access) {
-  return kernel->buffers[access->slot].is_picked ? (int)kernel->axes[0].size : 1;
+  return kernel->buffers[access->slot].is_picked ? kernel->n_siblings : 1;
 }
 /* The condition under which a LOAD or STORE touches memory, or -1. */
 static inline int tn_predicate_of(const tin_expr *access) { return access->src[access->op == TIN_OP_LOAD ? 1 : 2]; }

@@ -73,8 +73,8 @@ static void add_ops(picture *p, const tin_kernel *kernel, int step) {
   }
 }
 
-static int64_t count_choices(const tin_kernel *kernel, int slot) {
-  return kernel->buffers[slot].is_picked ? kernel->axes[0].size : 1;
+static int count_choices(const tin_kernel *kernel, int slot) {
+  return kernel->buffers[slot].is_picked ? kernel->n_siblings : 1;
 }
 
 static void add_kernel(picture *p, const tn_step *step, int number) {

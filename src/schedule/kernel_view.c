@@ -54,6 +54,7 @@ void tn_digest_kernel(tin_kernel *kernel) {
   int64_t header[] = {kernel->kind,      kernel->n_axes,  kernel->n_kept,
                       kernel->n_buffers, kernel->n_exprs, kernel->allows_tf32};
   tn_digest_bytes(&digest, header, sizeof header);
+  tn_digest_bytes(&digest, kernel->first_strips, sizeof kernel->first_strips);
   for (int i = 0; i < kernel->n_axes; i++) {
     int64_t axis[] = {kernel->axes[i].size, kernel->axes[i].extent};
     tn_digest_bytes(&digest, axis, sizeof axis);

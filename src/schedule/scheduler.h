@@ -11,8 +11,7 @@
  *   lower.c         as a scalar expression of that group's axes (with views.c, scalar.c and layout.c)
  *   steps.c       orders the groups and makes a kernel of each (with axes.c and kernel.c)
  *   offsets.c     makes one kernel of those that differ only in offsets
- *   siblings.c    and one launch of short products that share an operand
- *   siblings.c    and one of products that share an operand
+ *   siblings.c    and one of short products that share an operand, whose kernel sibling_kernel.c makes
  *   memory.c      gives each intermediate array a part of the workspace
  *
  * A graph with a backward pass is scheduled as a whole, so what to store, and in which layout, is chosen for both

@@ -179,9 +179,9 @@ def quantized(kind, vectors, rows, depth, dtype="bfloat16", experts=()):
     return Case(multiply, ((vectors, depth), (3,)), dtype, tensor_cores=True)
 
 
-def quantized_projections(kinds, vectors, rows, depth, dtype="bfloat16", join=list):
+def quantized_projections(kinds, vectors, widths, depth, dtype="bfloat16", join=list):
     def project(x):
-        blocks = [random_blocks(kind, (rows, depth), x.device, seed) for seed, kind in enumerate(kinds)]
+        blocks = [random_blocks(kind, (widths[i], depth), x.device, i) for i, kind in enumerate(kinds)]
         weights = [_core.dequantize(each, kind).cast(x.dtype) for each, kind in zip(blocks, kinds, strict=True)]
         return join([x.matmul(weight.T, dtype="float32") for weight in weights])
 
@@ -199,11 +199,19 @@ def gated_experts(x, scales, picks):
     return gate([x.float() * scale.float() @ w.transpose(1, 2) for scale, w in zip(scales, weights, strict=True)])
 
 
-def projections(count, rows, depth, columns, dtype="float32"):
+def projections(rows, depth, widths, dtype="float32"):
     def project(x, *parts):
         return [(x @ weight.T + bias).relu() for weight, bias in zip(parts[::2], parts[1::2], strict=True)]
 
-    return Case(project, ((rows, depth), *[(columns, depth), (columns,)] * count), dtype, False, dtype != "float32")
+    shapes = [shape for width in widths for shape in ((width, depth), (width,))]
+    return Case(project, ((rows, depth), *shapes), dtype, tensor_cores=dtype != "float32")
+
+
+def grouped_heads(x, *weights):
+    """Results whose heads come before their symbolic rows."""
+    rows = x[:, : Variable("rows", 1, 90).bind(41)]
+    heads = [(rows @ weight.T).reshape(2, rows.shape[1], -1, 32).transpose(1, 2).contiguous() for weight in weights]
+    return [each.square().sum(2) for each in heads]
 
 
 def symbolic_projections(x, *weights):
@@ -294,22 +302,31 @@ CASES = {
     "quantized_experts": quantized("Q4_0", 1, 100, 768, experts=(5,)),
     **{f"quantized_{kind}": quantized(kind, 2, 129, 768, "float32") for kind in ("Q5_1", "IQ4_NL", "Q2_K", "Q5_K")},
     "quantized_linearly": Case(linearly_quantized, ((2, 640), (250, 320), (250, 10), (250, 10)), tensor_cores=True),
-    "siblings": projections(3, 37, 72, 50),
-    "siblings_of_five": projections(5, 16, 4096, 24),
+    "siblings": projections(37, 72, [50] * 3),
+    "siblings_of_five": projections(16, 4096, [24] * 5),
     "siblings_symbolic": Case(symbolic_projections, ((90, 40), (40, 24), (40, 24))),
     "siblings_between_writes": Case(projections_between_writes, ((32, 32),) * 5),
     "siblings_with_gradients": Case(
         with_gradients(lambda x, q, k, v: ((x @ q) @ (x @ k).T / 999).softmax() @ (x @ v)),
         ((40, 48), *[(48, 32)] * 3, (40, 32)),
     ),
-    "siblings_bfloat16": projections(4, 200, 328, 264, "bfloat16"),
-    "siblings_packed": projections(2, 131, 77, 203, "float16"),
-    "siblings_streamed": projections(3, 5, 512, 200, "bfloat16"),
-    "siblings_quantized": quantized_projections(["Q4_K", "Q6_K", "Q4_K"], 9, 260, 512, "float32"),
-    "siblings_quantized_vector": quantized_projections(["Q4_K"] * 3, 1, 260, 512),
-    "gated": quantized_projections(["Q4_K"] * 2, 1, 700, 3584, join=gate),
-    "gated_float32": quantized_projections(["Q6_K"] * 2, 1, 130, 2304, "float32", join=gate),
-    "gated_bytes": quantized_projections(["Q8_0"] * 2, 1, 4300, 1152, "float16", join=gate),
+    "siblings_bfloat16": projections(200, 328, [264] * 4, "bfloat16"),
+    "siblings_packed": projections(131, 77, [203] * 2, "float16"),
+    "siblings_streamed": projections(5, 512, [200] * 3, "bfloat16"),
+    "siblings_quantized": quantized_projections(["Q4_K", "Q6_K", "Q4_K"], 9, [260] * 3, 512, "float32"),
+    "siblings_quantized_vector": quantized_projections(["Q4_K"] * 3, 1, [260] * 3, 512),
+    "siblings_unequal": projections(37, 192, [64, 192, 64, 128]),
+    "siblings_unequal_bfloat16": projections(200, 512, [512, 128, 128], "bfloat16"),
+    "siblings_unequal_packed": projections(131, 77, [192, 320], "float16"),
+    "siblings_unequal_streamed": projections(5, 512, [768, 256, 256], "bfloat16"),
+    "siblings_unequal_vector": projections(1, 256, [256, 128, 64]),
+    "siblings_unequal_quantized": quantized_projections(["Q4_K"] * 3, 1, [256, 1024, 256], 1024),
+    "siblings_unequal_skewed": quantized_projections(["Q6_K"] * 2, 3, [384, 128], 768, "float32"),
+    "siblings_unequal_heads": Case(grouped_heads, ((2, 90, 72), (256, 72), (64, 72), (64, 72)), "float16"),
+    "siblings_unequal_rows": Case(lambda a, b, w: [a @ w, b @ w], ((64, 40), (192, 40), (40, 50))),
+    "gated": quantized_projections(["Q4_K"] * 2, 1, [700] * 2, 3584, join=gate),
+    "gated_float32": quantized_projections(["Q6_K"] * 2, 1, [130] * 2, 2304, "float32", join=gate),
+    "gated_bytes": quantized_projections(["Q8_0"] * 2, 1, [4300] * 2, 1152, "float16", join=gate),
     "gated_experts": Case(gated_experts, ((1, 512), (2, 512), (3,)), "bfloat16"),
     "product_of_doubles": Case(lambda a, b: a @ b, ((70, 40), (40, 90)), "float64"),
     "convolutions": Case(
@@ -431,6 +448,9 @@ SCHEDULES = {
     "siblings_streamed": "3 siblings",
     "siblings_quantized": "2 siblings",
     "siblings_quantized_vector": "3 siblings",
+    "siblings_unequal": "4 siblings",
+    **{f"siblings_unequal_{name}": "3 siblings" for name in ("bfloat16", "streamed", "vector", "quantized", "heads")},
+    **{f"siblings_unequal_{name}": "2 siblings" for name in ("packed", "skewed", "rows")},
     "thin_groups": "thin product",
     "thin_phases": "thin product",
     "thin_pointwise": "thin product",

@@ -147,7 +147,7 @@ SAMPLE = ["map_halves", "layernorm", "nt_bfloat16", "tn_tf32", "attention_ragged
 HOPPER_SAMPLE = SAMPLE + "transpose sum_columns scan_in_parts sort_merged embedding product_odd thin_phases".split()
 HOPPER_SAMPLE += ["attention_widest", "attention_lopsided", "attention_learned", "attention_paged"]
 HOPPER_SAMPLE += ["attention_wide", "attention_decoding", "quantized_skewed", "product_of_int8"]
-HOPPER_SAMPLE += ["siblings_bfloat16", "siblings_quantized_vector", "gated"]
+HOPPER_SAMPLE += ["siblings_unequal_bfloat16", "siblings_unequal_quantized", "gated"]
 
 
 # Those without wgmma share their schedules, but differ in shared memory and in overlapping launches.

@@ -132,7 +132,7 @@ static bool match(const tn_gpu *gpu, const tin_kernel *kernel, tn_cublas_product
   const tin_contraction *c = &kernel->contraction;
   if (kernel->kind != TIN_KERNEL_CONTRACTION || kernel->flops < least_flops || kernel->n_axes != kernel->n_kept + 1)
     return false;
-  if (kernel->has_siblings) return false;
+  if (kernel->n_siblings) return false;
   if (__builtin_popcount(c->m) != 1 || __builtin_popcount(c->n) != 1 || __builtin_popcount(c->batch) > 1) return false;
   for (int axis = 0; axis < kernel->n_axes; axis++)
     if (kernel->axes[axis].extent >= 0 || kernel->axes[axis].size > INT32_MAX) return false;

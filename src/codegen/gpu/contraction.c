@@ -12,7 +12,8 @@ static tn_nest output_nest(const tn_product *product) {
 }
 
 bool tn_has_windows(const tin_kernel *kernel, const tin_expr *load) {
-  return tn_count_points(kernel, load->axes & ~(uint32_t)kernel->has_siblings) > 2 * kernel->buffers[load->slot].size;
+  uint32_t strips = kernel->n_siblings > 0;
+  return tn_count_points(kernel, load->axes & ~strips) > 2 * kernel->buffers[load->slot].size;
 }
 
 int64_t tn_product_tiles(const tn_product *product) {

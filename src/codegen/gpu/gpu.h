@@ -63,7 +63,7 @@ typedef struct tn_gpu_tensor_map {
   tn_gpu_multiple dimensions[2]; /* the elements of a line, and the lines */
   int box[2];
 } tn_gpu_tensor_map;
-enum { TN_GPU_MAX_MAPS = 5 }; /* of four siblings, and the factor that they share */
+enum { TN_GPU_MAX_MAPS = TIN_MAX_SIBLINGS + 1 }; /* of siblings, and the factor that they share */
 
 typedef struct tn_gpu_code {
   tn_text source;

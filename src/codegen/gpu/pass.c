@@ -104,7 +104,7 @@ void tn_open_pass(tn_writer *w, tn_gpu_pass pass) {
   if (pass.cluster > 1) qualifiers = tn_format(w, "%s __cluster_dims__(%d, 1, 1)", qualifiers, pass.cluster);
   tn_open_function(w, qualifiers, entry, tn_series(w, parameters, count));
 
-  if (grid->job->kernel && grid->job->kernel->has_siblings) NOTE("%d siblings", (int)grid->job->kernel->axes[0].size);
+  if (grid->job->kernel && grid->job->kernel->n_siblings) NOTE("%d siblings", grid->job->kernel->n_siblings);
   tn_type bytes = {TIN_UINT8, .space = TN_LOCAL};
   grid->shared = pass.shared_bytes ? tn_declare_array(w, "shared", bytes, pass.shared_bytes, NULL) : NULL;
   for (int i = 0; !w->syntax->has_pointers && i < code->n_buffers; i++)

@@ -44,7 +44,7 @@ static int widen_tile(tn_jam *j, int n_kept, int dense) {
 
 const tin_kernel *tn_tile_windows(tn_writer *w, const tin_kernel *kernel, int dense) {
   bool is_large = tn_count_points(kernel, ~0u) >= 8 * tn_full_load(w);
-  if (!is_large || kernel->n_exprs > TN_MOST_JAMMED_EXPRS || dense < 0 || kernel->has_siblings) return kernel;
+  if (!is_large || kernel->n_exprs > TN_MOST_JAMMED_EXPRS || dense < 0 || kernel->n_siblings) return kernel;
   bool contracts = kernel->kind == TIN_KERNEL_CONTRACTION;
   uint32_t sliding = tn_find_sliding_axes(kernel, dense);
   if (!sliding && !contracts) return kernel;

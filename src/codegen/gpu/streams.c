@@ -88,8 +88,21 @@ void tn_lay_out_stage(tn_streams *s, int n_rows) {
 
 /* Copying. */
 
-static int64_t buffer_bytes(const tn_streams *s, const tn_row_stream *stream) {
-  return s->kernel->buffers[stream->load->slot].size * tin_dtype_size(stream->load->dtype);
+static int64_t buffer_bytes(const tn_streams *s, const tn_row_stream *stream, int choice) {
+  return s->kernel->buffers[stream->load->slot + choice].size * tin_dtype_size(stream->load->dtype);
+}
+
+/* Of the chunk at byte `from`, which may be the last of its buffer. */
+static tn_formula *bytes_in_chunk(tn_writer *w, const tn_streams *s, const tn_row_stream *stream,
+                                  const tn_iteration *at, tn_formula *from) {
+  tn_formula *ends[TIN_MAX_SIBLINGS];
+  bool may_be_short = stream->is_skewed;
+  for (int i = 0; i < tn_count_choices(s->kernel, stream->load); i++) {
+    ends[i] = F("$", buffer_bytes(s, stream, i));
+    may_be_short |= buffer_bytes(s, stream, i) % CHUNK != 0;
+  }
+  if (!may_be_short) return F("$", CHUNK);
+  return F("(i32)max(min($ - $, ($)$), ($)0)", tn_pick(w, at, stream->load, ends), from, from->type, CHUNK, from->type);
 }
 
 static tn_formula *byte_at(tn_writer *w, const tn_iteration *at, const tn_row_stream *stream, tn_formula *offset) {
@@ -109,7 +122,7 @@ tn_streamed_row tn_streamed_row_at(tn_writer *w, const tn_streams *s, const tn_i
   tn_locate(w, &row.at, &s->rows, F("min($ + $, $)", first, row.number, s->rows.size - 1));
   for (int i = 0; i < s->count; i++) {
     const tn_row_stream *stream = &s->at[i];
-    tn_type type = tn_counter_type(buffer_bytes(s, stream));
+    tn_type type = tn_counter_type(buffer_bytes(s, stream, 0));
     row.starts[i] = tn_constant(w, "start", type,
                                 F("$ * $ + $", total_of(w, &row.at, &stream->by_row, type),
                                   tin_dtype_size(stream->load->dtype), stream->first));
@@ -146,11 +159,10 @@ void tn_copy_step(tn_writer *w, const tn_streams *s, tn_streamed_row *rows, tn_f
         const tn_row_stream *stream = &s->at[i];
         tn_type type = rows->starts[i]->type;
         tn_iteration at = tn_iteration_copy(w, &rows->at);
-        tn_formula *start = start_of_step(w, s, rows, i, step), *bytes = F("$", CHUNK);
+        tn_formula *start = start_of_step(w, s, rows, i, step);
         LET(within, I32, "$ % $ * $", chunk_number(w, copy), stream->chunks, CHUNK);
         LET(from, type, "$ + $", stream->is_skewed ? F("$ & -$", start, CHUNK) : start, within);
-        if (stream->is_skewed || buffer_bytes(s, stream) % CHUNK)
-          bytes = F("(i32)max(min($ - $, ($)$), ($)0)", buffer_bytes(s, stream), from, type, CHUNK, type);
+        tn_formula *bytes = bytes_in_chunk(w, s, stream, &at, from);
         DO("$($ + $ + $ * $ + $, $, $ ? $ : 0)", NAME("copy_bytes"), stage, stream->offset, rows->number, stream->pitch,
            within, byte_at(w, &at, stream, from), tn_value_at(w, &at, stream->load->src[1]), bytes);
       }
