@@ -403,6 +403,8 @@ CASES = {
     },
     "attention_learned": learned_bias(6, 4, 2, 200, 328, 64),
     "attention_learned_short": learned_bias(512, 3, 3, 49, 49, 32, dtype="float16"),
+    "attention_learned_odd": learned_bias(4, 3, 3, 197, 197, 64),
+    "attention_hidden_odd": attention(2, 2, 1, 131, 203, 128, 128, "float16", mask="bool"),
     "attention_dropped": learned_bias(2, 2, 2, 256, 256, 128, bias_batch=2, dropout=0.2),
     "attention_skipping": Case(
         with_gradients(padded_and_causal), ((2, 2, 336, 64),) * 4, "bfloat16", tensor_cores=True

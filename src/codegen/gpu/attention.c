@@ -198,9 +198,11 @@ static void stage_terms(tn_writer *w, tn_gpu_attention_call *a, tensor_shape sha
   tn_open_function(w, "template <bool BY_KEY> HELPER void", "copy_terms", SERIES(place));
   for (int i = 0; i < a->site.form->n_terms; i++) {
     const tin_operand *term = &a->site.operands[TN_TERM + i];
-    int size = tin_dtype_size(term->dtype), bytes = 1024 * size + (size == 1 ? 256 : 1024);
+    bool in_chunks = tn_attention_in_chunks(w->gpu, &a->site, TN_TERM + i);
+    int size = tin_dtype_size(term->dtype), bytes = 1024 * size + (size == 1 && in_chunks ? 256 : 1024);
     if (!gains_by_stage(a, i) || a->stage_bytes + bytes > room) continue;
-    a->staged[i] = tn_format(w, "Staged<%s, %d, BY_KEY>", tn_type_text(w, tn_type_of(term->dtype)), a->stage_bytes);
+    a->staged[i] =
+        tn_format(w, "Staged<%s, %d, %d, BY_KEY>", tn_type_text(w, tn_type_of(term->dtype)), in_chunks, a->stage_bytes);
     a->stage_bytes += bytes;
     count++;
     DO("$($, $)", NAME("%s::copy", a->staged[i]), place,

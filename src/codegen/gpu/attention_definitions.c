@@ -110,7 +110,8 @@ static void define_expression(tn_writer *w, const tn_gpu_attention_call *a, cons
     tn_type type = buffer->type;
     type.is_restrict = false;
     if (a->staged[i])
-      at.values[tn_load_of_term(a, i)] = F("$($)", NAME("%s::read", a->staged[i]), place);
+      at.values[tn_load_of_term(a, i)] = F("$($, $)", NAME("%s::read", a->staged[i]), place,
+                                           tn_attention_operand(w, a, place, TN_TERM + i, F("$.terms[$]", place, i)));
     else
       ADD(TN_DECLARE, buffer, F("($)$.terms[$]", type, place, i));
   }
