@@ -80,6 +80,11 @@ static tensor_shape choose_tensor_shape(const tn_attention_site *site) {
   return shape;
 }
 
+/* See differentiate_keys. */
+static int groups_with_the_same_keys(const tn_attention_site *site) {
+  return site->form->pass == TN_ATTEND_BACKWARD && widest(site) > WIDEST ? 2 : 1;
+}
+
 /* NULL if the call is not for tensor cores. */
 static const tn_matrix_instruction *instruction_for(const tn_gpu *gpu, const tn_attention_site *site) {
   tin_dtype dtype = site->operands[TN_Q].dtype;
@@ -193,7 +198,8 @@ static bool gains_by_stage(const tn_gpu_attention_call *a, int i) {
 
 /* Gives a stage to each term that gains by one, while there is room, and defines copy_terms. */
 static void stage_terms(tn_writer *w, tn_gpu_attention_call *a, tensor_shape shape) {
-  int room = TN_MIN((w->gpu->shared_bytes - shape.tile_bytes) / (shape.own / 16), MAX_STAGE_BYTES), count = 0;
+  int warps = shape.own / 16 * groups_with_the_same_keys(&a->site);
+  int room = TN_MIN((w->gpu->shared_bytes - shape.tile_bytes) / warps, MAX_STAGE_BYTES), count = 0;
   tn_formula *place = tn_new_variable(w, "at", NAMED_TYPE("Place"));
   tn_open_function(w, "template <bool BY_KEY> HELPER void", "copy_terms", SERIES(place));
   for (int i = 0; i < a->site.form->n_terms; i++) {
@@ -344,11 +350,9 @@ static void write_gradients(tn_writer *w, const tn_gpu_attention_call *a, launch
     write_pass(w, a, &by_key, TN_D_K, how);
     return;
   }
-  bool together = widest(&a->site) <= WIDEST;
-  for (int of_keys = 1; of_keys >= together; of_keys--) {
-    how.parameters = tn_format(w, "<%d, 64, %d, %d>", how.own, of_keys, together || !of_keys);
-    write_pass(w, a, &by_key_with_notes, TN_D_K, how);
-  }
+  how.threads *= groups_with_the_same_keys(&a->site);
+  how.parameters = tn_format(w, "<%d, 64>", groups_with_the_same_keys(&a->site));
+  write_pass(w, a, &by_key_with_notes, TN_D_K, how);
 }
 
 void tn_gpu_attention(tn_writer *w, const tin_call_site *call) {

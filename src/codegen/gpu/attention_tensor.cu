@@ -368,17 +368,17 @@ HELPER void differentiate_queries(u32 task, u8 *shared, Place at, Q q, K k, V v,
   write<KEY_WIDTH>(d_q.of(batch, head), QUERIES, block.at.query, sums, SCALE, SCALE);
 }
 
-/* The keys of a block, and the two stages in which the queries of all heads that share them pass, a tile each trip. */
-template <i32 OWN, i32 OTHER> struct KeyBlock {
+/* The 64 keys of a block, and the two stages in which the queries of all heads that share them pass, a tile each trip. */
+template <i32 THREADS, i32 OTHER> struct KeyBlock {
   static constexpr i32 STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * ELEMENT_BYTES + 1024;
-  Place at; /* of the group's first key, in the first of the heads */
+  Place at; /* of the first key, in the first of the heads */
   u32 stages;
-  i32 first, key_head, first_query, trips;
+  i32 key_head, first_query, trips;
 
   __device__ KeyBlock(u32 task, Place memory, u32 stages) : at(memory), stages(stages) {
-    const u32 tiles = TILES_OF(KEYS, OWN);
-    first = task % tiles * OWN, key_head = task / tiles % KEY_HEADS;
-    at.batch = task / tiles / KEY_HEADS, at.head = key_head * SHARING, at.key = first + group() * 64;
+    const u32 tiles = TILES_OF(KEYS, 64);
+    key_head = task / tiles % KEY_HEADS;
+    at.batch = task / tiles / KEY_HEADS, at.head = key_head * SHARING, at.key = task % tiles * 64;
   }
 
   __device__ Tile<OTHER, true> queries(i32 trip) const { return {stages + trip % 2 * STAGE_BYTES}; }
@@ -397,8 +397,8 @@ template <i32 OWN, i32 OTHER> struct KeyBlock {
   __device__ void copy_stage(Q q, Gradient d_out, const void *all_notes, i32 trip) const {
     const i32 head = scores(trip).at.head, query = scores(trip).at.query;
     if (trip < trips) {
-      copy_tile<2 * OWN, KEY_WIDTH>(queries(trip), q.of(at.batch, head), query, queries_of(at));
-      copy_tile<2 * OWN, VALUE_WIDTH>(gradients(trip), d_out.of(at.batch, head), query, queries_of(at));
+      copy_tile<THREADS, KEY_WIDTH>(queries(trip), q.of(at.batch, head), query, queries_of(at));
+      copy_tile<THREADS, VALUE_WIDTH>(gradients(trip), d_out.of(at.batch, head), query, queries_of(at));
       const u8 *from = (const u8 *)((const Note *)all_notes + (i64)(at.batch * HEADS + head) * NOTED + query);
       if (16 * threadIdx.x < OTHER * sizeof(Note))
         copy_chunk(notes(trip) + 16 * threadIdx.x, from + 16 * threadIdx.x, true);
@@ -409,48 +409,49 @@ template <i32 OWN, i32 OTHER> struct KeyBlock {
   __device__ void copy_terms(i32 trip) const { copy_terms_if<true>(trip < trips, scores(trip).at); }
 
   template <class Q, class Gradient> __device__ void start(Q q, Gradient d_out, const void *all_notes) {
-    const Range sight = queries_in_sight(at, first, OWN, OTHER);
+    const Range sight = queries_in_sight(at, at.key, 64, OTHER);
     first_query = sight.first, trips = TILES_OF(sight.end - sight.first, OTHER) * SHARING;
     copy_stage(q, d_out, all_notes, 0);
     copy_terms(0);
   }
 };
 
-/* Registers hold both gradients of heads up to 128 wide. Wider ones take a pass each. */
-template <i32 OWN, i32 OTHER, bool OF_KEYS, bool OF_VALUES, class Q, class K, class V, class Gradient, class DK, class DV>
+/* A group's registers hold both gradients of heads up to 128 wide. Wider heads take two GROUPS with the same keys: the
+ * first sums d_k, and the second d_v. */
+template <i32 GROUPS, i32 OTHER, class Q, class K, class V, class Gradient, class DK, class DV>
 HELPER void differentiate_keys(u32 task, u8 *shared, Place at, Q q, K k, V v, Gradient d_out, DK d_k, DV d_v,
                                const void *notes) {
-  const Tile<OWN, true> keys{shared_address(shared)}, values{keys.base + OWN * KEY_SPAN * ELEMENT_BYTES};
-  KeyBlock<OWN, OTHER> block(task, at, values.base + OWN * VALUE_SPAN * ELEMENT_BYTES);
+  const Tile<64, true> keys{shared_address(shared)}, values{keys.base + 64 * KEY_SPAN * ELEMENT_BYTES};
+  KeyBlock<128 * GROUPS, OTHER> block(task, at, values.base + 64 * VALUE_SPAN * ELEMENT_BYTES);
   const i32 batch = block.at.batch;
-  copy_tile<2 * OWN, KEY_WIDTH>(keys, k.of(batch, block.key_head), block.first, keys_of(at));
-  if (OF_KEYS) copy_tile<2 * OWN, VALUE_WIDTH>(values, v.of(batch, block.key_head), block.first, keys_of(at));
+  copy_tile<128 * GROUPS, KEY_WIDTH>(keys, k.of(batch, block.key_head), block.at.key, keys_of(at));
+  copy_tile<128 * GROUPS, VALUE_WIDTH>(values, v.of(batch, block.key_head), block.at.key, keys_of(at));
   block.start(q, d_out, notes);
 
-  f32 key_sums[KEY_SPAN / 2] = {}, value_sums[VALUE_SPAN / 2] = {};
+  const bool of_keys = GROUPS == 1 || own_group() == 0, of_values = GROUPS == 1 || !of_keys;
+  f32 sums[(KEY_SPAN + VALUE_SPAN) / 2] = {};
+  auto &key_sums = *(Sums<KEY_SPAN / 2> *)sums;
+  auto &value_sums = *(Sums<VALUE_SPAN / 2> *)(sums + (GROUPS == 1 ? KEY_SPAN / 2 : 0));
 #pragma unroll 1
   for (i32 trip = 0; trip < block.trips; trip++) {
     f32 weights[OTHER / 2], d_products[OTHER / 2];
     u32 weight_parts[OTHER / STEP][4], gradient_parts[OTHER / STEP][4];
     await_copies<0>();
-    multiply<KEY_SPAN>(weights, keys, group() * 64, block.queries(trip), false);
-    if (OF_KEYS) multiply<VALUE_SPAN>(d_products, values, group() * 64, block.gradients(trip), false);
+    multiply<KEY_SPAN>(weights, keys, 0, block.queries(trip), false);
+    if (of_keys) multiply<VALUE_SPAN>(d_products, values, 0, block.gradients(trip), false);
     block.copy_stage(q, d_out, notes, trip + 1);
-    await_products<0>(), pin(weights);
-    if (OF_KEYS) pin(d_products);
+    await_products<0>(), pin(weights), pin(d_products);
     differentiate_scores(block.scores(trip), (const Note *)(shared + (block.notes(trip) - keys.base)), weights,
                          d_products);
     block.copy_terms(trip + 1);
     narrow(weight_parts, weights), narrow(gradient_parts, d_products);
-    if (OF_VALUES) multiply(value_sums, weight_parts, block.gradients(trip).transposed(), true);
-    if (OF_KEYS) multiply(key_sums, gradient_parts, block.queries(trip).transposed(), true);
-    await_products<0>();
-    if (OF_VALUES) pin(value_sums);
-    if (OF_KEYS) pin(key_sums);
+    if (of_values) multiply(value_sums, weight_parts, block.gradients(trip).transposed(), true);
+    if (of_keys) multiply(key_sums, gradient_parts, block.queries(trip).transposed(), true);
+    await_products<0>(), pin(value_sums), pin(key_sums);
   }
   await_copies<0>();
-  if (OF_KEYS) write<KEY_WIDTH>(d_k.of(batch, block.key_head), KEYS, block.at.key, key_sums, SCALE, SCALE);
-  if (OF_VALUES) write<VALUE_WIDTH>(d_v.of(batch, block.key_head), KEYS, block.at.key, value_sums, 1, 1);
+  if (of_keys) write<KEY_WIDTH>(d_k.of(batch, block.key_head), KEYS, block.at.key, key_sums, SCALE, SCALE);
+  if (of_values) write<VALUE_WIDTH>(d_v.of(batch, block.key_head), KEYS, block.at.key, value_sums, 1, 1);
 }
 
 /* The four tiles of one trip of a term's gradient, in one of two stages. */

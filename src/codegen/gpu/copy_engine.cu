@@ -57,9 +57,6 @@ HELPER void copy_bytes(u32 to, const void *from, u32 bytes, Barrier full) {
                ::"r"(to), "l"(from), "r"(bytes), "r"(full.address) : "memory");
 }
 
-/* The shuffle shows the compiler that the warp agrees. */
-HELPER u32 own_group() { return __shfl_sync(~0u, group(), 0); }
-
 /* The producer's warpgroup gives up registers to the two that consume. */
 HELPER void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
 HELPER void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }

@@ -31,6 +31,9 @@ HELPER i32 sum_row(i32 i) { return warp_row() + lane() / 4 + i / 2 % 2 * 8; }
 HELPER i32 sum_column(i32 i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 HELPER u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+/* The shuffle shows the compiler that the warp agrees. */
+HELPER u32 own_group() { return __shfl_sync(~0u, group(), 0); }
+
 /* For 16-bit elements. */
 HELPER u32 narrow_pair(f32 low, f32 high) {
   u32 pair;
