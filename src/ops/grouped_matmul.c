@@ -4,6 +4,11 @@
  * blocks has a bound that follows from the shapes, so the whole is one batched product, and the host reads no size. */
 #include "ops/ops.h"
 
+enum {
+  FULL_SPEED_ROWS = 128, /* a product with so many runs about as fast as a longer one, on any device */
+  BLOCKS_PER_GROUP = 8,
+};
+
 typedef struct blocks {
   int64_t n_rows, size;
   tin_tensor *starts, *ends; /* (groups): each group's rows */
@@ -16,11 +21,16 @@ static tin_tensor *group_at(tin_tensor *ends, int64_t n_groups, int64_t count) {
   return tin_sum(tin_ge(tn_positions(count, 1), tin_narrow(ends, 0, 0, n_groups - 1)), TIN_INTS(1), TIN_DROP_DIMS);
 }
 
-/* Blocks are between a half and the whole of an average group: there are at most three for each group, and they at
- * most double the rows. */
-static blocks plan_blocks(tin_tensor *ends, int64_t n_rows) {
-  int64_t n_groups = tin_size(ends, 0), size = 1;
+/* Each group wastes up to a block. The largest is between a half and the whole of an average group: there are then at
+ * most three for each group, and they at most double the rows. */
+static int64_t largest_block(int64_t n_rows, int64_t n_groups) {
+  int64_t size = 1;
   while (2 * size * n_groups <= n_rows) size *= 2;
+  return size;
+}
+
+static blocks plan_blocks(tin_tensor *ends, int64_t n_rows, int64_t size) {
+  int64_t n_groups = tin_size(ends, 0);
   int64_t n_blocks = (n_rows + n_groups * (size - 1)) / size;
 
   blocks b = {.n_rows = n_rows, .size = size};
@@ -61,14 +71,16 @@ static tin_tensor *out_of_blocks(const blocks *b, tin_tensor *x) {
   return rows_where(tin_flatten(x, 0, 1), tin_add(rows, take(shifts, groups)), tin_lt(rows, take(b->ends, groups)));
 }
 
-static tin_tensor *grouped_rows(tin_tensor *a, tin_tensor *matrices, tin_tensor *ends, tin_dtype dtype) {
-  if (!a) return NULL;
-  blocks b = plan_blocks(ends, tin_size(a, 0));
+static tin_tensor *multiply_blocks(tin_tensor *a, tin_tensor *matrices, tin_tensor *ends, int64_t size,
+                                   tin_dtype dtype) {
+  blocks b = plan_blocks(ends, tin_size(a, 0), size);
   return out_of_blocks(&b, tin_matmul_as(into_blocks(&b, a), take(matrices, b.groups), dtype));
 }
 
+/* Each block has a whole result of its own, so blocks are large. */
 static tin_tensor *grouped_terms(tin_tensor *left, tin_tensor *right, tin_tensor *ends, tin_dtype dtype) {
-  blocks b = plan_blocks(ends, tin_size(right, 0));
+  if (!left) return NULL;
+  blocks b = plan_blocks(ends, tin_size(right, 0), largest_block(tin_size(right, 0), tin_size(ends, 0)));
   tin_tensor *columns = tin_transpose(into_blocks(&b, tin_transpose(left, 0, 1)), 1, 2);
   tin_dtype sum_dtype = tn_sum_dtype(dtype);
   tin_tensor *parts = tin_matmul_as(columns, into_blocks(&b, right), sum_dtype);
@@ -76,6 +88,36 @@ static tin_tensor *grouped_terms(tin_tensor *left, tin_tensor *right, tin_tensor
       tin_zeros(TIN_DIMS(tin_size(ends, 0), tin_size(left, 0), tin_size(right, 1)), sum_dtype, tin_device_of(parts));
   tin_tensor *groups = tn_expand_like(tin_reshape(b.groups, TIN_DIMS(-1, 1, 1)), parts);
   return tin_cast(tn_scatter(zeros, 0, groups, parts, TIN_OP_ADD), dtype);
+}
+
+static tin_tensor *grouped_rows(tin_tensor *a, tin_tensor *matrices, tin_tensor *ends, tin_dtype dtype);
+
+enum { SIZE, DTYPE, N_ATTRIBUTES };
+
+static void small_blocks_body(tn_named_operands *call) {
+  tin_tensor *const *x = call->inputs;
+  call->outputs[0] = multiply_blocks(x[0], x[1], x[2], call->attributes[SIZE].i, (tin_dtype)call->attributes[DTYPE].i);
+}
+
+/* The body's own gradient would have a matrix for each of its small blocks. */
+static void small_blocks_gradient(const tn_named_operands *call, tin_tensor *const *output_gradients,
+                                  const bool *wanted, tin_tensor **input_gradients) {
+  tin_tensor *a = call->inputs[0], *matrices = call->inputs[1], *ends = call->inputs[2], *g = output_gradients[0];
+  if (wanted[0]) input_gradients[0] = grouped_rows(g, tin_transpose(matrices, 1, 2), ends, tin_dtype_of(a));
+  if (wanted[1]) input_gradients[1] = grouped_terms(tin_transpose(a, 0, 1), g, ends, tin_dtype_of(matrices));
+}
+
+static tin_tensor *grouped_rows(tin_tensor *a, tin_tensor *matrices, tin_tensor *ends, tin_dtype dtype) {
+  static const tn_named_op op = {"grouped_matmul", small_blocks_body, small_blocks_gradient};
+  if (!a || !matrices) return NULL;
+  int64_t largest = largest_block(tin_size(a, 0), tin_size(ends, 0));
+  if (largest <= FULL_SPEED_ROWS || !tin_dtype_is_float(dtype))
+    return multiply_blocks(a, matrices, ends, largest, dtype);
+  tin_scalar attributes[N_ATTRIBUTES] = {
+      [SIZE].i = TN_MAX(largest / BLOCKS_PER_GROUP, FULL_SPEED_ROWS), [DTYPE].i = dtype};
+  tin_tensor *product;
+  tn_named_call(&op, attributes, N_ATTRIBUTES, TIN_TENSORS(a, matrices, ends), &product, 1);
+  return product;
 }
 
 static bool check_groups(tin_tensor *a, tin_tensor *b, tin_tensor *ends) {

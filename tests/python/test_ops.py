@@ -215,6 +215,9 @@ def indexing():
         yield case(f"x.scatter({axis}, y, z)", (4, 4, 5), noise((3, 3, 3)).argsort(axis), (3, 3, 3))
         yield case(f"x.scatter({axis}, y, z)", (3, 4, 5), index, (4, 4, 4), order=0)
         yield case(f"x.scatter({axis}, y, 1.5), x.scatter({axis}, y, 3, reduce='add')", (3, 4, 5), index, order=0)
+    for reduce in "sum", "amax":  # one write in each row of a filled tensor
+        spelling = f"torch.full((3, 4, 5), 1.5).scatter_reduce(1, x, y, '{reduce}')"
+        yield case(f"{spelling.replace('torch', 'Tensor')} ~ {spelling}", integers((3, 1, 5), 0, 4), (3, 1, 5))
     yield case("x.scatter(0, y, 3, reduce='multiply')", (4,), integers(6, 0, 4), order=0)
     for reduce in ("sum", "prod", "mean", "amax", "amin"):
         for include in (True, False):
@@ -331,6 +334,8 @@ def groups():
         )
         by_terms = ", ".join(f"x[:, {a}:{b}] @ y[{a}:{b}]" for _, (a, b) in spans)
         yield case(f"x.grouped_matmul(y, z) ~ torch.stack([{by_terms}])", (5, rows), (rows, 3), np.array(ends))
+    long_groups = "torch.cat([x[:129] @ y[0], x[129:600] @ y[1], torch.zeros(11, 3)])"
+    yield case(f"x.grouped_matmul(y, z) ~ {long_groups}", (611, 5), (2, 5, 3), np.array([129, 600]))
     yield case("x.grouped_matmul(y, z) ~ x @ y[0]", (0, 5), (2, 5, 3), np.array([0, 0]))
     yield case("x.grouped_matmul(y, z) ~ torch.stack([x @ y] * 2)", (5, 0), (0, 3), np.array([0, 0]))
     for arguments in ("", "7", "4, -1, 1.5", "3, 0, 2"):

@@ -311,7 +311,7 @@ double tn_reduce_cost(tn_writer *w, const tin_kernel *kernel) {
   bool is_padded = false;
   for (int i = 0; i < kernel->n_exprs; i++)
     is_padded |= kernel->exprs[i].op == TIN_OP_LOAD && kernel->exprs[i].src[1] >= 0 &&
-                 (kernel->exprs[i].axes & tn_inner_axes(kernel));
+                 (kernel->exprs[kernel->exprs[i].src[1]].axes & tn_inner_axes(kernel));
   return vectors.cost / (shared >= 0 && is_padded ? (double)TN_MIN(kernel->axes[shared].size, 4) : 1);
 }
 
