@@ -97,7 +97,28 @@ tn_node *tn_gathered(tn_node *x, tn_node *index, int axis) {
       &(tn_node_spec){.op = TIN_OP_GATHER, .n_src = 2, .src = src, .n_args = 1, .args = (int64_t[]){axis}});
 }
 
+static bool is_one_number(const tn_node *x) {
+  while (x->op == TIN_OP_EXPAND || x->op == TIN_OP_RESHAPE || x->op == TIN_OP_COPY || x->op == TIN_OP_CAST)
+    x = x->src[0];
+  return x->rank == 0;
+}
+
+/* One write in each row of a filled tensor, as the gradient of a maximum or a one-hot code has, is a choice at each
+ * element. That needs no memory, so it fuses with its readers in whichever layout they have. */
+static bool is_choice(const tn_node *base, const tn_node *index, int axis, tin_op combine) {
+  bool holds_positions =
+      index->dtype == TIN_INT64 || (index->dtype == TIN_INT32 && tn_dim_hi(base->shape[axis]) <= INT32_MAX);
+  return index->shape[axis] == 1 && holds_positions && is_one_number(base) &&
+         (combine == TIN_OP_NONE || (combine == TIN_OP_ADD && tin_dtype_is_float(base->dtype)));
+}
+
 tn_node *tn_scattered(tn_node *base, tn_node *index, tn_node *values, int axis, tin_op combine) {
+  if (base && index && values && is_choice(base, index, axis, combine)) {
+    tn_node *positions = tn_iota_along(base->shape, base->rank, axis, index->dtype);
+    tn_node *is_written = tn_binary(TIN_OP_EQ, positions, tn_expanded(index, base->shape, base->rank));
+    values = tn_expanded(values, base->shape, base->rank);
+    return tn_where(is_written, combine ? tn_binary(combine, base, values) : values, base);
+  }
   tn_node *src[] = {base, index, values};
   return tn_node_make(
       &(tn_node_spec){.op = TIN_OP_SCATTER, .n_src = 3, .src = src, .n_args = 2, .args = (int64_t[]){axis, combine}});
