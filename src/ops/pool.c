@@ -7,6 +7,15 @@ typedef struct pool {
   tn_windows reached; /* with the padding that an overhanging last window adds */
 } pool;
 
+/* An only window that overhangs ends with the input instead, which may be far shorter than it. */
+static void shorten_only_window(const tn_window_axis *given, tin_dim length, tn_window_axis *reached) {
+  if (tin_dim_is_symbolic(length) || given->dilation != 1) return;
+  int64_t padded = length + given->before + given->after, overhang = given->size - padded;
+  if (padded <= 0 || overhang <= 0 || overhang > reached->after - given->after) return;
+  reached->size = padded;
+  reached->after = given->after;
+}
+
 static bool read_pool(const char *op, tin_tensor *x, const tn_window_lists *lists, bool ceil_mode, pool *read) {
   read->op = op;
   if (!tn_check_tensor(op, x) || !tn_read_windows(op, lists, &read->given)) return false;
@@ -15,8 +24,11 @@ static bool read_pool(const char *op, tin_tensor *x, const tn_window_lists *list
     return tn_fail(TIN_ERR_VALUE, "%s: cannot pool %d axes of shape %s", op, rank, tn_shape_of(x).text);
   read->reached = read->given;
   /* A last window may overhang by less than a stride, but not start in the padding. */
-  for (tn_window_axis *axis = read->reached.axes; ceil_mode && axis < read->reached.axes + rank; axis++)
+  for (int i = 0; ceil_mode && i < rank; i++) {
+    tn_window_axis *axis = &read->reached.axes[i];
     axis->after += TN_MAX(TN_MIN(axis->stride, tn_window_span(axis) - axis->after) - 1, 0);
+    shorten_only_window(&read->given.axes[i], tin_size(x, i - rank), axis);
+  }
   return true;
 }
 

@@ -284,6 +284,7 @@ def convolutions():
 
 def pools():
     options = ["2", "(3, 2), 1", "3, 2, padding=1", "3, 3, padding=1, ceil_mode=True", "(2, 4), ceil_mode=True", "5, 4"]
+    options += ["(1000, 4), ceil_mode=True", "12, 9, padding=1, ceil_mode=True"]
     for option in options:
         yield case(f"x.max_pool2d({option}) ~ F.max_pool2d(x, {option})", (2, 3, 7, 9))
         indices = f"{option}, return_indices=True"
