@@ -62,6 +62,29 @@ def test_a_write_through_a_view_of_another_dtype():
     torch.testing.assert_close((torch.compile(function, backend=backend)(x), x), (function(twin), twin))
 
 
+RESIZES = [
+    dict(scale_factor=2),
+    dict(scale_factor=(1.7, 0.6), mode="nearest-exact"),
+    dict(size=(9, 4), mode="bilinear", align_corners=True),
+    dict(scale_factor=1.3, mode="bicubic", recompute_scale_factor=True),
+    dict(size=3, mode="area"),
+]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_resizes_and_their_gradients(dynamic):
+    def function(x):
+        return [torch.nn.functional.interpolate(x, **options) for options in RESIZES]
+
+    compiled = torch.compile(function, backend=backend, dynamic=dynamic)
+    for shape in (2, 16, 5, 7), (2, 16, 8, 6):
+        x = torch.randn(shape).contiguous(memory_format=torch.channels_last).requires_grad_()
+        found, expected = compiled(x), function(x)
+        torch.testing.assert_close(found, expected, check_stride=True)
+        seeds = list(map(torch.randn_like, expected))
+        torch.testing.assert_close(*(torch.autograd.grad(each, x, seeds) for each in (found, expected)))
+
+
 def test_dynamic_shapes_forward_and_backward():
     def function(x):
         return (

@@ -8,6 +8,7 @@ memory of PyTorch's own tensors and on its stream.
     sizes.py      its symbolic sizes, as numbers and as variables
     guards.py     sparing PyTorch's guards on sizes that make no difference here
     recurrent.py  PyTorch's recurrent layers, kept whole
+    resizes.py    `interpolate`, likewise
     control.py    its loops and branches
     translate.py  nodes as lazy tensors
     coverage.py   which nodes those are
@@ -34,6 +35,7 @@ from .formulas import formulas
 from .guards import avoid_needless_guards
 from .program import compile_for_inference, compile_graph
 from .recurrent import allow_recurrent_modules, keep_layers_whole
+from .resizes import keep_resizes_whole
 from .sizes import History
 from .training import partition, partition_in_pytorch
 
@@ -56,6 +58,7 @@ def backend(
     if draws:
         fuse_attention(module)
     keep_layers_whole(module)
+    keep_resizes_whole(module)
     History.begin_graph()
     # AOTAutograd also partitions the bodies of nested regions, and reads what they save.
     has_regions = any(node.target is torch.ops.higher_order.invoke_subgraph for node in module.graph.nodes)
