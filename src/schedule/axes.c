@@ -9,6 +9,7 @@
 enum {
   MIN_STRETCH = 16, /* whole vectors on any device */
   MIN_PERIODS = 4,  /* in an axis that is worth padding to a whole number of them */
+  GPU_VECTOR = 8,   /* elements of 16 bits */
 };
 
 typedef struct kernel_body {
@@ -16,7 +17,7 @@ typedef struct kernel_body {
   tn_loops *loops;
   tn_node **stores;
   int n_stores;
-  bool may_pad;
+  bool may_pad, may_divide;
   tn_nodes order;
 } kernel_body;
 
@@ -148,13 +149,20 @@ static bool steps_evenly(const tn_loops *loops, tn_node *sum, int outer, int inn
          tn_cofactor(sum, tn_axis(outer, loops->extents[outer])) == tn_mul_int(stride, extent);
 }
 
-/* Whether every index depends on the two axes only through outer * extent(inner) + inner. */
-static bool can_merge(const kernel_body *k, int outer, int inner) {
+/* Whether `node` loads what an epilogue broadcasts, such as the statistics of a norm. */
+static bool is_broadcast_load(const kernel_body *k, const tn_node *node) {
+  int n_kept = k->loops->count - __builtin_popcount(k->loops->inner);
+  return node->op == TIN_OP_LOAD && !(node->axes & k->loops->inner) && __builtin_popcount(node->axes) < n_kept;
+}
+
+/* Whether every index depends on the two axes only through outer * extent(inner) + inner. With `divides`, those of
+ * broadcast loads need not. */
+static bool can_merge(const kernel_body *k, int outer, int inner, bool divides) {
   bool same_role = !(k->loops->inner & TN_BIT(outer)) == !(k->loops->inner & TN_BIT(inner));
   if (!same_role || is_fixed(k, inner)) return false;
   for (int i = 0; i < k->order.count; i++) {
     const tn_node *user = k->order.at[i];
-    if (user->dtype == TIN_INDEX && is_linear(user)) continue;
+    if ((user->dtype == TIN_INDEX && is_linear(user)) || (divides && is_broadcast_load(k, user))) continue;
     for (int j = 0; j < user->n_src; j++)
       if (user->src[j]->dtype == TIN_INDEX && !steps_evenly(k->loops, user->src[j], outer, inner)) return false;
   }
@@ -201,7 +209,7 @@ static bool order_and_merge(kernel_body *k) {
   for (int i = 0; i < k->loops->count; i++) {
     int axis = order[i];
     extent = tn_dim_mul(extent, k->loops->extents[axis]);
-    if (i + 1 < k->loops->count && can_merge(k, axis, order[i + 1])) {
+    if (i + 1 < k->loops->count && can_merge(k, axis, order[i + 1], false)) {
       indices[axis] = tn_index(0);
       continue;
     }
@@ -211,10 +219,31 @@ static bool order_and_merge(kernel_body *k) {
   return change_loops(k, &to, indices);
 }
 
+/* Merges the last two kept axes at the price of a division, where the last is no whole number of vectors. The channels
+ * of a product stay one axis that way, though a norm in its epilogue takes them in groups of two. */
+static bool lengthen_last_axis(kernel_body *k) {
+  int last = k->loops->count - __builtin_popcount(k->loops->inner) - 1;
+  if (!k->may_divide || last < 1) return true;
+  tin_dim outer = k->loops->extents[last - 1], extent = k->loops->extents[last];
+  if (tn_dim_is_symbolic(outer) || tn_dim_is_symbolic(extent) || extent % GPU_VECTOR == 0 ||
+      !can_merge(k, last - 1, last, true))
+    return true;
+
+  tn_loops to = {0};
+  tn_node *indices[TIN_MAX_AXES];
+  for (int i = 0; i < k->loops->count; i++)
+    if (i != last - 1)
+      indices[i] = tn_new_axis(&to, i == last ? outer * extent : k->loops->extents[i], k->loops->inner & TN_BIT(i));
+  indices[last - 1] = tn_floordiv(indices[last], tn_index(extent));
+  indices[last] = tn_mod(indices[last], tn_index(extent));
+  return change_loops(k, &to, indices);
+}
+
 /* A remainder makes a CPU's loads gathers, so there a map's axis is split even if it has to be padded for that. */
 bool tn_arrange_axes(const tin_target *target, tn_group *g, tn_node **stores, int n_stores) {
   kernel_body k = {g->kind, &g->loops, stores, n_stores, .may_pad = target->host_memory && g->kind == TIN_KERNEL_MAP};
-  bool ok = list_nodes(&k) && split_axes(&k) && order_and_merge(&k);
+  k.may_divide = tn_is_gpu(target) && g->kind == TIN_KERNEL_CONTRACTION;
+  bool ok = list_nodes(&k) && split_axes(&k) && order_and_merge(&k) && lengthen_last_axis(&k);
   tn_free(k.order.at);
   return ok;
 }

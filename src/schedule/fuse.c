@@ -5,12 +5,16 @@
  * proves it: every value of the group must be wanted at the very point where the group computes it. */
 #include "schedule/scheduler.h"
 
+#include <math.h>
+
 enum {
   MAX_GROUP_COST = 1000,
   MAX_GROUP_OUTPUTS = 64,
   MAX_CAST = 1 << 22, /* elements */
   MAX_CASTS = 12,     /* in a kernel, and recent kernels of them to try */
   MAX_SIBLINGS = 4,   /* recent readers of an input to try */
+  SECTOR = 16,        /* elements of 16 bits that a GPU reads together */
+  LARGE = 1 << 20,    /* points, whose traffic takes longer than a few more launches */
 };
 
 tn_group *tn_new_group(tn_scheduler *s, tn_step_kind kind, int device) {
@@ -91,17 +95,56 @@ static bool spans_row(const tn_group *g, const tn_point *point, int rank) {
   return axes_at(point, rank, ~(uint32_t)0) & g->loops.inner;
 }
 
+/* The axis with the shortest steps in memory; for a contraction, in its result. */
+static int fastest_axis(const tn_group *g) {
+  uint32_t skipped = g->kind == TIN_KERNEL_CONTRACTION ? g->loops.inner : 0;
+  int fastest = 0;
+  for (int i = 0; i < g->loops.count; i++)
+    if (!(skipped & TN_BIT(i)) && g->loop_strides[i] < g->loop_strides[fastest]) fastest = i;
+  return fastest;
+}
+
+/* Whether the threads of a GPU that go along a row of that length would use little of each sector that they read. So
+ * it is where rows interleave, as a norm's groups do with the channels last, and where a map transposes. */
+static bool wastes_sectors(const tn_group *g, uint32_t inner, double row) {
+  int fastest = fastest_axis(g);
+  double piece = g->loop_strides[fastest] * (double)tn_dim_hi(g->loops.extents[fastest]);
+  for (int i = 0; i < g->loops.count && piece < fmin(SECTOR, row); i++)
+    if (!(inner & TN_BIT(i)) && g->loop_strides[i] < SECTOR) return true;
+  for (int i = 0; i < g->loads.count && g->kind == TIN_KERNEL_MAP; i++) {
+    const tn_node *address = g->loads.at[i]->src[0];
+    if (__builtin_popcount(address->axes) == g->loops.count && tn_estimate_stride(address, fastest) >= SECTOR)
+      return true;
+  }
+  return false;
+}
+
 /* Whether a kernel can go over the row `inner` again and again at little cost. */
 static bool row_fits(const tn_scheduler *s, const tn_group *g, uint32_t inner) {
   const tin_target *target = tn_target(s, g->step.device);
   double row = 1, rows = 1;
-  int fastest = 0;
-  for (int i = 0; i < g->loops.count; i++) {
+  for (int i = 0; i < g->loops.count; i++)
     *(inner & TN_BIT(i) ? &row : &rows) *= (double)tn_dim_hi(g->loops.extents[i]);
-    if (g->loop_strides[i] < g->loop_strides[fastest]) fastest = i;
-  }
+  if (tn_is_gpu(target) && row * rows >= LARGE && wastes_sectors(g, inner, row)) return false;
   double longest = (double)target->max_row / (rows < (double)target->min_rows ? 4 : 1);
-  return g->kind != TIN_KERNEL_CONTRACTION && (inner & TN_BIT(fastest)) && row <= longest;
+  return g->kind != TIN_KERNEL_CONTRACTION && (inner & TN_BIT(fastest_axis(g))) && row <= longest;
+}
+
+/* The axes along which an address follows data. */
+static uint32_t gathered_axes(const tn_node *address) {
+  if (address->dtype != TIN_INDEX) return address->axes;
+  uint32_t axes = 0;
+  for (int i = 0; i < address->n_src && address->axes & ~axes; i++) axes |= gathered_axes(address->src[i]);
+  return axes;
+}
+
+/* A product on tensor cores has too few threads to hide the latency of single elements that its epilogue gathers. */
+static bool stalls_epilogue(const tn_lowering *l) {
+  const tn_group *g = l->group;
+  if (g->kind != TIN_KERNEL_CONTRACTION || !tn_is_gpu(tn_target(l->s, g->step.device))) return false;
+  for (int i = 0; i < l->loads.count && g->first->elements >= LARGE; i++)
+    if (gathered_axes(l->loads.at[i]->src[0]) & TN_BIT(fastest_axis(g))) return true;
+  return false;
 }
 
 /* Moves `point` from a value with one element a row to its broadcast `to`, whose new elements must make up the row. */
@@ -293,7 +336,7 @@ static bool try_join(tn_scheduler *s, tn_group *g, tn_value *v) {
                                : lower_store(&l, v, &point);
   for (int i = 0; v->reduces && i < v->node->rank; i++)
     if (v->node->args[1] >> i & 1) w.point.at[i] = tn_index(0);
-  if (!conclude(&l, &w, v->node->rank)) return false;
+  if (!conclude(&l, &w, v->node->rank) || stalls_epilogue(&l)) return false;
   if (l.used_member && v->reduces && !row_fits(s, g, inner)) return false;
   bool are_casts = g->kind == TIN_KERNEL_MAP && is_small_cast(s, g->first) && is_small_cast(s, v);
   if (!l.used_member && g->loops.count > 0 && !are_casts && !shares_load(&l.loads, &g->loads)) return false;
@@ -390,7 +433,7 @@ static bool start_group(tn_scheduler *s, tn_value *v) {
   lowered_store w = lower_store(&l, v, &point);
   if (!conclude(&l, &w, v->node->rank)) return false;
   commit(&l, v, &w);
-  tn_estimate_loop_strides(g, w.expr);
+  tn_estimate_loop_strides(tn_target(s, v->device), g, w.expr);
   if (g->loops.count == 0) s->scalars = g;
   if (is_small_cast(s, v)) TN_APPEND(s, &s->casts, g);
   return true;

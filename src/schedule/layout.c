@@ -12,19 +12,23 @@ enum { MIN_INNERMOST = 8 };
 
 static double least_nonzero(double a, double b) { return a == 0 || (b != 0 && b < a) ? b : a; }
 
-/* An estimate for ordering axes: the least step in `address` that a step along `axis` makes, or 0 for none. */
-double tn_estimate_stride(const tn_node *address, int axis) {
+/* An index that comes from data counts as a counter if it varies along only one of the axes `kept`, as a resize's do.
+ */
+static double estimate_stride(const tn_node *address, int axis, uint32_t kept) {
   if (address->op == TIN_OP_AXIS) return address->args[0] == axis;
+  if (address->op == TIN_OP_CAST) return __builtin_popcount(address->axes & kept) == 1 && address->axes & TN_BIT(axis);
   if (address->dtype != TIN_INDEX || address->n_src != 2) return 0;
   const tn_node *a = address->src[0], *b = address->src[1];
+  double of_a = estimate_stride(a, axis, kept), of_b = estimate_stride(b, axis, kept);
   switch (address->op) {
-  case TIN_OP_MUL:
-    return least_nonzero(tn_estimate_stride(a, axis) * fabs((double)b->hi),
-                         tn_estimate_stride(b, axis) * fabs((double)a->hi));
-  case TIN_OP_FLOORDIV: return tn_estimate_stride(a, axis) / fmax(fabs((double)b->hi), 1);
-  default: return least_nonzero(tn_estimate_stride(a, axis), tn_estimate_stride(b, axis));
+  case TIN_OP_MUL: return least_nonzero(of_a * fabs((double)b->hi), of_b * fabs((double)a->hi));
+  case TIN_OP_FLOORDIV: return of_a / fmax(fabs((double)b->hi), 1);
+  default: return least_nonzero(of_a, of_b);
   }
 }
+
+/* An estimate for ordering axes: the least step in `address` that a step along `axis` makes, or 0 for none. */
+double tn_estimate_stride(const tn_node *address, int axis) { return estimate_stride(address, axis, 0); }
 
 static uint32_t striding_axes(const tn_node *address, const tn_loops *loops) {
   uint32_t axes = 0;
@@ -73,6 +77,20 @@ static uint32_t overlapping_axes(const tn_group *g) {
   return 0;
 }
 
+/* Those of the axes `shared` that lie inside all of `pixels` in a convolution's input, as its groups do when the
+ * channels are last. */
+static uint32_t interleaved_groups(const tn_group *g, uint32_t shared, uint32_t pixels) {
+  const tn_node *input = tn_lead_access(&g->loads, &g->loops, g->loops.inner);
+  double pixel_stride = 0;
+  uint32_t groups = 0;
+  if (!input || only_unpacks(g->first) || !overlapping_axes(g)) return 0;
+  for (int i = 0; i < g->loops.count; i++)
+    if (pixels & TN_BIT(i)) pixel_stride = least_nonzero(pixel_stride, tn_estimate_stride(input->src[0], i));
+  for (int i = 0; i < g->loops.count; i++)
+    if (shared & TN_BIT(i) && tn_estimate_stride(input->src[0], i) < pixel_stride) groups |= TN_BIT(i);
+  return groups;
+}
+
 /* The kept axes that only one factor has, if they are fewer than those of the other. A pixel that only picks the taps
  * of a strided kernel does not count. A convolution along one axis has as many on each side, and its windows tell which
  * is which. */
@@ -86,20 +104,23 @@ static uint32_t simpler_side(const tn_group *g, const tn_node *expr) {
     uint32_t windowed = only_unpacks(g->first) ? 0 : overlapping_axes(g);
     side = windowed & a & ~b ? b & ~a : windowed & b & ~a ? a & ~b : 0;
   }
+  side |= interleaved_groups(g, a & b, (a ^ b) & ~side);
   return points_in(&g->loops, side) >= MIN_INNERMOST ? side : 0;
 }
 
-void tn_estimate_loop_strides(tn_group *g, const tn_node *expr) {
+void tn_estimate_loop_strides(const tin_target *target, tn_group *g, const tn_node *expr) {
   const tn_loops *loops = &g->loops;
   bool contracts = g->kind == TIN_KERNEL_CONTRACTION;
   const tn_node *lead = contracts ? NULL : tn_lead_access(&g->loads, loops, ~(uint32_t)0);
-  bool covers = lead && __builtin_popcount(striding_axes(lead->src[0], loops)) == loops->count;
+  bool covers = lead != NULL;
+  for (int i = 0; covers && i < loops->count; i++)
+    covers = (g->loop_strides[i] = estimate_stride(lead->src[0], i, tn_is_gpu(target) ? ~loops->inner : 0)) > 0;
+  if (covers) return;
+
   uint32_t innermost = contracts ? simpler_side(g, expr) : loops->inner;
   if (g->first->is_narrow && overlapping_axes(g)) innermost = 0;
-  for (int i = 0; i < loops->count; i++) {
-    double row_major = loops->count - i + (innermost & TN_BIT(i) ? 0 : TIN_MAX_AXES);
-    g->loop_strides[i] = covers ? tn_estimate_stride(lead->src[0], i) : row_major;
-  }
+  for (int i = 0; i < loops->count; i++)
+    g->loop_strides[i] = loops->count - i + (innermost & TN_BIT(i) ? 0 : TIN_MAX_AXES);
 }
 
 static double stride_of_index(const tn_group *g, const tn_node *index) {

@@ -106,7 +106,7 @@ void tn_collect_inputs(tn_scheduler *s, tn_value *v) {
 static bool is_unrolled(const tn_scheduler *s, const tn_value *v) {
   if (v->terms > MAX_UNROLLED || v->contracts) return false;
   for (const tn_value *sum = v; sum == v || sum->merged; sum = sum->src[0]) {
-    if (sum->sums_products && tn_target(s, v->device)->loops_products) return false;
+    if (sum->sums_products && v->terms > 2 && tn_target(s, v->device)->loops_products) return false;
     tin_dim extents[TIN_MAX_RANK];
     int count = tn_is_movement(sum->op) ? 0 : tn_term_extents(sum->node, extents);
     for (int i = 0; i < count; i++)

@@ -188,6 +188,8 @@ static inline bool tn_is_ordered(tin_kernel_kind kind) {
 }
 
 static inline const tin_target *tn_target(const tn_scheduler *s, int device) { return s->graph->target_of(device); }
+/* Whether neighbouring threads have to read neighbouring memory to be fast. */
+static inline bool tn_is_gpu(const tin_target *target) { return !target->host_memory && !target->any_strides; }
 
 /* complex.c */
 bool tn_lower_complex(tn_arena *arena, tn_node **roots, int n_roots);
@@ -253,7 +255,7 @@ tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_
 const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, uint32_t axes);
 /* The axis of a convolution's input that should be innermost in memory, or -1. */
 int tn_channel_axis(const tn_value *v);
-void tn_estimate_loop_strides(tn_group *g, const tn_node *expr);
+void tn_estimate_loop_strides(const tin_target *target, tn_group *g, const tn_node *expr);
 
 /* lower.c */
 typedef struct tn_lowering {

@@ -121,12 +121,34 @@ static tn_value *sole_user(tn_value *v, tn_value **slice) {
   return NULL;
 }
 
-static bool stays_contraction(const tn_value *inner, const tn_value *outer, factor_axes found) {
+/* The axes that `found` for `inner` has become in `outer`, a later one of its sole users. */
+static factor_axes carry_factors(const tn_value *inner, const tn_value *outer, factor_axes found) {
   for (const tn_value *v = inner; v != outer;) {
     v = v->user;
     for (int i = 0; i < 2; i++) found.only[i] = carry_axes(v->node, found.only[i]);
   }
-  return found.only[0] && found.only[1];
+  return found;
+}
+
+/* Whether `v` folds windows that meet without gap or overlap, as the gradient of a convolution over patches does. */
+static bool only_moves(const tn_value *v) {
+  const tn_node *windows = v->src[0]->node;
+  return v->op == TIN_OP_FOLD && v->terms == 1 && windows->shape[windows->rank - 1] == v->node->args[2];
+}
+
+/* On a GPU such a gradient is worth the loop too: it then stores its elements in their places, channels innermost. */
+static bool can_share_loop(const tn_scheduler *s, const tn_value *inner, const tn_value *outer, factor_axes found) {
+  if (!is_sum(outer)) return false;
+  bool places = only_moves(outer) && tn_is_gpu(tn_target(s, inner->device));
+  if (!inner->contracts) return outer->terms > 1 || (places && inner->op == TIN_OP_FOLD);
+  found = carry_factors(inner, outer, found);
+  return (outer->terms > 1 || places) && found.only[0] && found.only[1];
+}
+
+/* Whether a reshape on the way to `slice` gives one axis a part of each side, so that no operand would be reused. */
+static bool mixes_sides(const tn_value *sum, const tn_value *slice, factor_axes found) {
+  found = carry_factors(sum, slice, found);
+  return found.only[0] & found.only[1];
 }
 
 static void merge_into(tn_value *inner, tn_value *outer) {
@@ -189,9 +211,9 @@ void tn_classify_sum(const tn_scheduler *s, tn_value *v) {
   if (found.only[0] || found.only[1]) tn_find_quantized_factors(s, v, found.product);
 
   tn_value *slice = NULL, *outer = sole_user(v, &slice);
-  if (outer && is_sum(outer) && outer->terms > 1 && (!v->contracts || stays_contraction(v, outer, found))) {
+  if (outer && can_share_loop(s, v, outer, found)) {
     merge_into(v, outer);
-  } else if (slice) {
+  } else if (slice && !mixes_sides(v, slice, found)) {
     /* Only a part is wanted, as of the gradient of a padded convolution: compute just that. */
     merge_into(v, slice);
   }

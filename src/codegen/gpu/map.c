@@ -2,7 +2,7 @@
  * another axis, each thread takes a small square instead, reads its columns and writes its rows. */
 #include "codegen/gpu/pass.h"
 
-enum { MAX_PACKETS = 4, SQUARE_SIDE = 4 };
+enum { MAX_PACKETS = 4, SQUARE_SIDE = 4, CACHED_POINTS = 1 << 17 };
 
 static void map_in_order(tn_writer *w, const tin_kernel *kernel, int axis) {
   tn_roots stores = tn_stores_of(kernel);
@@ -68,12 +68,13 @@ static void map_in_squares(tn_writer *w, const tin_kernel *kernel, int along, in
   for (int row = 0; row < height; row++) tn_packet_store(w, &square[row], stores);
 }
 
-/* The axis along which some full-size load is dense though `along` is not, or -1. */
+/* The axis along which some load is dense though `along` is not, or -1. The load must be as large as the result, or
+ * too large for a multiprocessor's cache. */
 static int find_crossing_axis(const tin_kernel *kernel, int along) {
   int64_t points = tn_count_points(kernel, tn_kept_axes(kernel));
   for (int i = 0; i < kernel->n_exprs && points >= 4096; i++) {
     const tin_expr *load = &kernel->exprs[i];
-    if (load->op != TIN_OP_LOAD || load->axes != tn_kept_axes(kernel)) continue;
+    if (load->op != TIN_OP_LOAD || tn_count_points(kernel, load->axes) < TN_MIN(points, CACHED_POINTS)) continue;
     tin_affine address = tin_kernel_affine(kernel, load->src[0]);
     for (int axis = 0; axis < kernel->n_kept && address.stride[along] >= 8; axis++)
       if (address.stride[axis] == 1 && kernel->axes[axis].size >= 4) return axis;

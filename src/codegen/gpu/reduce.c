@@ -7,6 +7,7 @@
 #include "codegen/gpu/pass.h"
 
 enum { MAX_HELD = 32, MAX_TOTALS = 36, SHORTEST_PEELED = 8192, EXCHANGE_BYTES = 16384, LONGEST_CHAIN = 2048 };
+enum { SHORTEST_PIECE = 32 }; /* of a row, in elements, that neighbouring threads share well */
 
 /* The accumulator of one REDUCE for one lane of the kept packet. */
 typedef struct total {
@@ -331,6 +332,21 @@ static void peel_odd_row(tn_writer *w, const tin_kernel *kernel, int axis) {
     tn_peel(w, kernel, largest, axis);
 }
 
+/* The kept axis whose rows interleave in short pieces along the inner axis `dense`, or -1. So do a norm's groups with
+ * the channels last. Neighbouring threads then take neighbouring rows, and each a vector of its piece. */
+static int find_interleaved_axis(const tin_kernel *kernel, int dense) {
+  if (kernel->kind != TIN_KERNEL_REDUCE || dense < kernel->n_kept) return -1;
+  int64_t piece = kernel->axes[dense].size;
+  if (piece >= SHORTEST_PIECE || tn_count_points(kernel, tn_inner_axes(kernel)) < 64 * piece) return -1;
+  for (const tin_expr *load = kernel->exprs; load < kernel->exprs + kernel->n_exprs; load++) {
+    if (load->op != TIN_OP_LOAD || load->axes != tn_first_axes(kernel->n_axes)) continue;
+    tin_affine address = tin_kernel_affine(kernel, load->src[0]);
+    for (int axis = 0; axis < kernel->n_kept && address.stride[dense] == 1; axis++)
+      if (address.stride[axis] == piece) return axis;
+  }
+  return -1;
+}
+
 void tn_gpu_reduce(tn_writer *w, const tin_kernel *kernel) {
   if (kernel->kind == TIN_KERNEL_REDUCE && tn_stream_weights(w, kernel)) return;
   int axis = tn_densest_axis(w, kernel, tn_stores_of(kernel), ~0u);
@@ -339,12 +355,14 @@ void tn_gpu_reduce(tn_writer *w, const tin_kernel *kernel) {
   int width = tn_vector_width(w, kernel, tn_stores_of(kernel), axis);
   bool has_total_per_lane = axis < kernel->n_kept || kernel->kind != TIN_KERNEL_CONTRACTION;
   while (width > 1 && has_total_per_lane && width * count_reduces(kernel) > MAX_TOTALS) width /= 2;
-  team t = {kernel, tn_nest_over(kernel, tn_kept_axes(kernel), axis),
+  int interleaved = find_interleaved_axis(kernel, axis);
+  team t = {kernel, tn_nest_over(kernel, tn_kept_axes(kernel), interleaved >= 0 ? interleaved : axis),
             tn_nest_over(kernel, tn_inner_axes(kernel), axis)};
   t.one_sweep = takes_one_sweep(w, kernel);
-  t.is_adjacent = axis < 0 || axis >= kernel->n_kept;
-  t.inner_width = t.is_adjacent ? width : 1;
-  t.kept_width = t.is_adjacent || kernel->kind == TIN_KERNEL_ROWS ? 1 : width;
+  bool is_along_row = axis < 0 || axis >= kernel->n_kept;
+  t.is_adjacent = is_along_row && interleaved < 0;
+  t.inner_width = is_along_row ? width : 1;
+  t.kept_width = is_along_row || kernel->kind == TIN_KERNEL_ROWS ? 1 : width;
   (t.is_adjacent ? size_adjacent_team : size_spread_team)(w, &t);
   t.n_parts = count_parts(w, &t);
   (t.n_parts > 1 ? reduce_in_parts : reduce_whole)(w, &t);

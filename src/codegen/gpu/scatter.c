@@ -5,13 +5,14 @@
  * run of 32 such totals, and so on. A segment takes the longest runs that it covers. */
 #include "codegen/gpu/sort.h"
 
-enum { SHORT_SCATTER = 32, RUN = 32, MAX_LEVELS = 8, SHARED_ROWS = 64 };
+enum { SHORT_SCATTER = 32, RUN = 32, MAX_LEVELS = 8, SHARED_ROWS = 64, SHIFTS_APART = 4 };
 
 /* An item of level 0 is a sorted write, and one of the next level is the total of a run of them. */
 typedef struct scatter {
   tn_sorter sorted;
   tn_nest shifts; /* the kept axes that only shift all addresses alike */
   tin_dtype dtype;
+  bool by_items; /* neighbouring threads take neighbouring items, since the shifts lie far apart in memory */
   int width, n_levels;
   int64_t counts[MAX_LEVELS];     /* of the items in a row */
   tn_formula *totals[MAX_LEVELS]; /* in scratch memory as (row, item, shift) */
@@ -94,8 +95,9 @@ static void begin_pass(tn_writer *w, scatter *s, int level, int64_t span) {
   tn_measure(w, &at, &sorted->inner, true);
   tn_measure(w, &at, &s->shifts, true);
   LET(number, type, "($)$ * $ + $", type, w->grid->block, threads, w->grid->thread);
-  s->shift = tn_constant(w, "shift", type, F("$ % $ * $", number, packets, s->width));
-  s->item = tn_constant(w, "item", type, F("$ / $ % $", number, packets, s->counts[level]));
+  s->shift =
+      tn_constant(w, "shift", type, F("$ / $ % $ * $", number, s->by_items ? s->counts[level] : 1, packets, s->width));
+  s->item = tn_constant(w, "item", type, F("$ / $ % $", number, s->by_items ? 1 : packets, s->counts[level]));
   s->row = tn_constant(w, "row", type, F("$ / $", number, packets * s->counts[level]));
   s->keys = F("$ + $ * $", sorted->keys, s->row, sorted->inner.size);
   LET(last, type, "$ * $ + $", s->item, span, span - 1);
@@ -168,9 +170,12 @@ static void apply_segments(tn_writer *w, scatter *s) {
   IF ("$ > 0 && $[$ - 1] == $[$]", first, s->keys, first, s->keys, first) ADD(TN_RETURN);
   LET(end, type, "segment_end<$>($, $, $)", s->sorted.key_type, s->keys, first, s->sorted.inner.points);
   tn_packet write = write_at(w, s, first);
-  tn_formula *target = tn_address_at(w, &write.lanes[0], store);
+  tn_formula *targets[TN_MAX_LANES];
+  int step = s->by_items ? 1 : s->width;
+  for (int lane = 0; lane < s->width; lane += step) targets[lane] = tn_address_at(w, &write.lanes[lane], store);
   if (store->combine) {
-    tn_read_vector(w, TN_GLOBAL, target, s->dtype, s->width, NULL, results);
+    for (int lane = 0; lane < s->width; lane += step)
+      tn_read_vector(w, TN_GLOBAL, targets[lane], s->dtype, step, NULL, results + lane);
     make_mutable(w, s, results);
     for (int level = 0; level < s->n_levels - 1; level++) {
       LET(first_run, type, "($ + $) / $", first, RUN - 1, RUN);
@@ -183,7 +188,19 @@ static void apply_segments(tn_writer *w, scatter *s) {
   } else {
     read_item(w, s, 0, F("$ - 1", end), results);
   }
-  tn_write_vector(w, TN_GLOBAL, target, s->dtype, s->width, results);
+  for (int lane = 0; lane < s->width; lane += step)
+    tn_write_vector(w, TN_GLOBAL, targets[lane], s->dtype, step, results + lane);
+}
+
+/* A thread finds its segment once for a packet of shifts: a vector, or else a few that lie apart. */
+static void arrange_threads(tn_writer *w, scatter *s) {
+  const tin_kernel *kernel = s->sorted.kernel;
+  int dense = tn_densest_axis(w, kernel, tn_stores_of(kernel), ~0u), last = tn_last_axis(&s->shifts);
+  s->by_items = last >= 0 && dense >= 0 && !(s->shifts.axes >> dense & 1) &&
+                tin_kernel_affine(kernel, store_of(kernel)->src[0]).stride[last] > 1;
+  bool are_many = s->by_items && kernel->axes[last].extent < 0 && kernel->axes[last].size % SHIFTS_APART == 0 &&
+                  tn_count_points(kernel, ~0u) >= 16 * tn_full_load(w);
+  s->width = are_many ? SHIFTS_APART : tn_widest_access(w, kernel, kernel->stores[0], last);
 }
 
 void tn_gpu_scatter(tn_writer *w, const tin_kernel *kernel) {
@@ -211,7 +228,7 @@ void tn_gpu_scatter(tn_writer *w, const tin_kernel *kernel) {
       buffer->dtype,
       .n_levels = 1,
       .counts = {inner.size}};
-  s.width = tn_widest_access(w, kernel, kernel->stores[0], tn_last_axis(&s.shifts));
+  arrange_threads(w, &s);
   tn_sort_rows(w, &s.sorted);
   for (int64_t span = RUN; store->combine && inner.size / span >= 8; span *= RUN) total_runs(w, &s, s.n_levels++, span);
   apply_segments(w, &s);
