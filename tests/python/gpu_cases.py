@@ -128,6 +128,37 @@ def depthwise(batch, height, width, channels, window, stride, dtype="float32"):
     )
 
 
+def channels_last(function):
+    """For a function of an image and weights."""
+    return lambda x, *weights: function(x.permute(0, 3, 1, 2), *weights).permute(0, 2, 3, 1)
+
+
+def grouped(batch, height, width, groups, inputs, outputs, stride=1, dtype="bfloat16"):
+    convolve = channels_last(lambda x, w, b: x.conv2d(w, b, stride=stride, padding=1, groups=groups))
+    result = batch, -(-height // stride), -(-width // stride), groups * outputs
+    shapes = (batch, height, width, groups * inputs), (groups * outputs, inputs, 3, 3), (groups * outputs,), result
+    return Case(with_gradients(convolve), shapes, dtype, tf32=dtype == "float32", tensor_cores=True)
+
+
+def symbolic_groups(x, weight):
+    part = x[: Variable("batch", 1, 4).bind(3), : Variable("height", 3, 12).bind(9)].contiguous()
+    y = channels_last(lambda x, w: x.conv2d(w, padding=1, groups=8))(part, weight).contiguous()
+    return y.relu().sum((0, 1)), *y.gradient(x, weight, gradient=part)
+
+
+def groups_beside_infinities(x, weight):
+    """What is not finite must stay in its own group."""
+    x = (x > 3.25).where(float("inf"), (x < -3.5).where(float("nan"), x)).contiguous()
+    y = channels_last(lambda x, w: x.conv2d(w, padding=1, groups=16))(x, weight).contiguous()
+    return y.isnan().where(-50, y.clip(-40, 40))
+
+
+def relative_scores(q, k, table, distances):
+    """Each score also takes two elements of a table, one of them across the rows."""
+    index = indices(distances, table.shape[-1]).expand(*table.shape[:-1], -1)
+    return (q @ k + table.gather(2, index) + table.gather(2, index).transpose(1, 2)).softmax()
+
+
 def symbolic_products(a, b):
     """One product each with a symbolic M, N and K."""
     size = Variable("size", 1, 264).bind(141)
@@ -359,6 +390,34 @@ CASES = {
         ((3, 19, 21, 40), (80, 8, 3, 3)),
         "bfloat16",
     ),
+    "bundles_of_4": grouped(2, 13, 11, 32, 4, 4),
+    "bundles_strided": grouped(3, 15, 18, 16, 8, 8, stride=2, dtype="float16"),
+    "bundles_uneven": grouped(2, 9, 10, 9, 8, 16),
+    "bundles_tf32": grouped(2, 12, 7, 8, 8, 8, dtype="float32"),
+    "bundles_symbolic": Case(symbolic_groups, ((4, 12, 10, 64), (64, 8, 3, 3)), "bfloat16", tensor_cores=True),
+    "bundles_not_finite": Case(
+        groups_beside_infinities, ((2, 14, 15, 128), (128, 8, 3, 3)), "bfloat16", tensor_cores=True
+    ),
+    "patches": Case(
+        with_gradients(channels_last(lambda x, w: x.conv2d(w, stride=2))),
+        ((3, 15, 12, 24), (40, 24, 2, 2), (3, 7, 6, 40)),
+        "bfloat16",
+    ),
+    "group_norm": Case(
+        channels_last(lambda x: x.reshape(5, 8, -1).layernorm().reshape(x.shape)), ((5, 67, 66, 48),), "bfloat16"
+    ),
+    "scales_of_groups": Case(
+        channels_last(lambda x, w, scales: (x.conv2d(w, padding=1).reshape(2, 4, -1) * scales).reshape(2, 24, 9, 10)),
+        ((2, 9, 10, 16), (24, 16, 3, 3), (2, 4, 1)),
+        "bfloat16",
+    ),
+    "relative_scores": Case(
+        with_gradients(relative_scores), ((8, 364, 8), (8, 8, 364), (8, 364, 50), (364, 364), (8, 364, 364))
+    ),
+    "scatter_far_apart": Case(
+        lambda x, i, y: x.scatter_reduce(2, indices(i, 1500).expand(y.shape), y, "sum"),
+        ((12, 9, 1500), (9, 20_100), (12, 9, 20_100)),
+    ),
     "sum_after_one_term": Case(
         lambda x, w, y: (x * (x.unfold(0, 2, 3) * w).sum(1).gradient(x, gradient=y)[0]).sum(), ((11,), (2,), (4,))
     ),
@@ -458,6 +517,11 @@ SCHEDULES = {
     "thin_pointwise": "thin product",
     "thin_gradients": "windows in tiles",
     "thin_channels_last": "windows in tiles",
+    "bundles_of_4": "bundles of 16 groups",
+    "bundles_not_finite": "bundles of 8 groups",
+    "group_norm": "reduction in parts by spread teams",
+    "relative_scores": "map by transposed squares",
+    "scatter_far_apart": "scatter by sorted segments",
     "stack_many": "one piece of a join",
     "cat_ragged": "one piece of a join",
     "attention_float32": "attention with fma",

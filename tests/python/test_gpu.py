@@ -147,14 +147,14 @@ SAMPLE = ["map_halves", "layernorm", "nt_bfloat16", "tn_tf32", "attention_ragged
 HOPPER_SAMPLE = SAMPLE + "transpose sum_columns scan_in_parts sort_merged embedding product_odd thin_phases".split()
 HOPPER_SAMPLE += ["attention_widest", "attention_lopsided", "attention_learned", "attention_paged"]
 HOPPER_SAMPLE += ["attention_wide", "attention_decoding", "quantized_skewed", "product_of_int8"]
-HOPPER_SAMPLE += ["siblings_unequal_bfloat16", "siblings_unequal_quantized", "gated"]
+HOPPER_SAMPLE += ["siblings_unequal_bfloat16", "siblings_unequal_quantized", "gated", "bundles_of_4"]
 
 
 # Those without wgmma share their schedules, but differ in shared memory and in overlapping launches.
 MMA_SAMPLE = ["nt_bfloat16", "attention_ragged"]
 FAMILIES = [
     (75, "fma", SAMPLE),
-    (86, "mma", SAMPLE + ["product_of_int8", "quantized_vector"]),
+    (86, "mma", SAMPLE + ["product_of_int8", "quantized_vector", "bundles_not_finite"]),
     (90, "wgmma", HOPPER_SAMPLE),
 ]
 FAMILIES += [(architecture, "mma", MMA_SAMPLE) for architecture in (80, 89, 100, 120)]

@@ -169,8 +169,9 @@ void tn_product_end(tn_writer *w, tn_product *product) {
            F("min(($)$, $ - $)", m_type, m->tile, m->rows.points, m->first), down);
   w->block->unroll = 2;
   LET(m_position, m_type, "$ + $", m->first, row);
-  tn_read_vector(w, TN_LOCAL, F("$ + $ * $ + $", tn_shared_as(w, dtype, 0), row, product->stride, column), dtype, width,
-                 NULL, sums);
+  tn_formula *pointer = F("$ + $ * $ + $", tn_shared_as(w, dtype, 0), row, product->stride, column);
+  if (product->masked >= 0) tn_mend_sums(w, product, m_position, n_position, pointer);
+  tn_read_vector(w, TN_LOCAL, pointer, dtype, width, NULL, sums);
   if (product->partials) {
     tn_store_partials(w, product, m_position, n_position, sums);
   } else {
@@ -200,23 +201,31 @@ static tn_side describe_side(tn_writer *w, const tn_product *product, int expr, 
 
 static tn_product describe_product(tn_writer *w, const tin_kernel *kernel, int a_densest, int b_densest, int last_k) {
   const tin_contraction *c = &kernel->contraction;
-  tn_product product = {kernel, tn_nest_over(kernel, c->batch, -1), tn_nest_over(kernel, tn_inner_axes(kernel), last_k),
-                        .sum_type = tn_type_of(kernel->exprs[c->sum].dtype), .n_parts = 1};
+  tn_product product = {kernel,
+                        tn_nest_over(kernel, c->batch, -1),
+                        tn_nest_over(kernel, tn_inner_axes(kernel), last_k),
+                        .sum_type = tn_type_of(kernel->exprs[c->sum].dtype),
+                        .masked = -1,
+                        .n_parts = 1};
   product.m = describe_side(w, &product, unwidened(kernel, c->a), c->m, a_densest);
   product.n = describe_side(w, &product, unwidened(kernel, c->b), c->n, b_densest);
   return product;
 }
 
 void tn_gpu_contraction(tn_writer *w, const tin_kernel *kernel) {
-  const tin_contraction *c = &kernel->contraction;
   if (tn_stream_weights(w, kernel)) return;
+  int masked;
+  kernel = tn_bundle_groups(w, kernel, &masked);
+  const tin_contraction *c = &kernel->contraction;
   int a_densest = tn_densest_axis(w, kernel, TN_ROOT(c->a), c->m | tn_inner_axes(kernel));
   int b_densest = tn_densest_axis(w, kernel, TN_ROOT(c->b), c->n | tn_inner_axes(kernel));
   /* K can end in only one axis, so the larger operand chooses. */
   bool a_is_larger = tn_count_points(kernel, c->m) >= tn_count_points(kernel, c->n);
   bool a_chooses = a_densest >= kernel->n_kept && (a_is_larger || b_densest < kernel->n_kept);
   tn_product product = describe_product(w, kernel, a_densest, b_densest, a_chooses ? a_densest : b_densest);
-  if (!tn_multiply_thin(w, &product) && !tn_multiply_on_tensor_cores(w, &product)) tn_multiply_with_fma(w, &product);
+  product.masked = masked;
+  if (masked < 0 && tn_multiply_thin(w, &product)) return;
+  if (!tn_multiply_on_tensor_cores(w, &product)) tn_multiply_with_fma(w, &product);
 }
 
 void tn_gpu_contraction_epilogue(tn_writer *w, const tin_kernel *kernel) {

@@ -24,6 +24,7 @@ typedef struct tn_product {
   tn_nest batch, k;
   tn_side m, n;
   tn_type sum_type;
+  int masked; /* a LOAD whose zeros stand for terms that do not exist, or -1: see groups.c */
   const tn_matrix_instruction *instruction; /* on tensor cores */
   int depth;                                /* of a tile along K */
   int threads, shared_bytes;
@@ -65,6 +66,12 @@ bool tn_multiply_thin(tn_writer *w, tn_product *product);
 bool tn_multiply_on_tensor_cores(tn_writer *w, tn_product *product);
 bool tn_multiply_persistently(tn_writer *w, tn_product *product);
 void tn_multiply_with_fma(tn_writer *w, tn_product *product);
+
+/* groups.c. Gives a kernel that does the same on wider tiles, or `kernel` itself, and what is `masked` in it. */
+const tin_kernel *tn_bundle_groups(tn_writer *w, const tin_kernel *kernel, int *masked);
+/* Zero times an infinity or NaN of another group is NaN. This computes again, term by term, those of the `store_width`
+ * sums in shared memory at `pointer` that are NaN. The first is that of the positions `m` and `n`. */
+void tn_mend_sums(tn_writer *w, const tn_product *product, tn_formula *m, tn_formula *n, tn_formula *pointer);
 
 /* pack.c */
 enum { TN_LINE_BYTES = 128 }; /* the depth of a tile on tensor cores */

@@ -19,6 +19,7 @@ static bool needs_packing(tn_writer *w, const pipeline *p, const tn_side *side) 
   const tin_kernel *kernel = p->product->kernel;
   const tin_expr *load = &kernel->exprs[side->expr];
   if (load->dtype != p->product->instruction->operands || (p->size == 1 && !side->along_k)) return true;
+  if (side->expr == p->product->masked) return true;
   if (tn_is_contiguous(w, kernel, side->expr, tn_last_axis(side->along_k ? &p->product->k : &side->rows), p->chunk))
     return false;
   /* Copies of 4 or 8 bytes are slower, but packing would write out every window of a convolution. */
@@ -183,7 +184,7 @@ bool tn_multiply_on_tensor_cores(tn_writer *w, tn_product *product) {
   int size = tin_dtype_size(product->instruction->operands);
   pipeline p = {product, sides[0], sides[1], size, TN_GPU_VECTOR_BYTES / size};
   product->depth = TN_LINE_BYTES / p.size;
-  if (tn_multiply_persistently(w, product)) return true;
+  if (product->masked < 0 && tn_multiply_persistently(w, product)) return true;
   for (int i = 0; i < 2; i++)
     if (needs_packing(w, &p, sides[i]) && !tn_can_pack(product, sides[i])) return false;
 
