@@ -24,7 +24,7 @@ import zoo
 from libraries import LIBRARIES
 from report import GENERATED, OURS, OWN, ROUTES, Row, Table
 from workloads import SIZES, WORKLOADS
-from zoo_models import MODELS
+from zoo_models import FURTHER_MODELS, MODELS
 
 PEERS = [name for name in LIBRARIES if name not in OWN]
 H100_LIMITS = {"bfloat16": (800e12, 3.0e12), "float32": (400e12, 3.0e12)}  # float32 products use TF32
@@ -308,7 +308,7 @@ def parse_options() -> argparse.Namespace:
         "--sizes", type=list_of(list(SIZES)), default=["base"], help=f"some of {','.join(SIZES)}, or all"
     )
     parser.add_argument("--shape", type=shape, action="append", help="sizes of your own, such as 64x4096x512")
-    parser.add_argument("--models", type=list_of(list(MODELS)), default=list(MODELS), help="of the zoo")
+    parser.add_argument("--models", type=list_of([*MODELS, *FURTHER_MODELS]), default=list(MODELS), help="of the zoo")
     parser.add_argument("--modes", type=list_of(zoo.MODES), default=zoo.MODES, help="of the zoo: train, infer")
     parser.add_argument("--graphs", action="store_true", help="in the zoo on CUDA, time the reduce-overhead mode too")
     parser.add_argument("--device", type=str.upper, default="CPU", help="with CUDA, sizes and dtypes suit an H100")

@@ -166,7 +166,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--bfloat16", action="store_true", help="as on CUDA")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--files", nargs="*", choices=onnx_files.TIMED, default=list(onnx_files.TIMED))
-    parser.add_argument("--random", type=int, default=170, help="how many seeds")
+    parser.add_argument("--random", type=int, default=180, help="how many seeds")
     parser.add_argument("--only", default="", help="a regular expression for the labels")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=0.03, help="how long to time each case each way")

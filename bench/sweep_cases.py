@@ -118,6 +118,13 @@ class Drawer:
         weight = self.floats(outputs, inputs // groups, *[window] * rank)
         return getattr(F, f"conv{rank}d")(x, weight, self.floats(outputs), pick([1, 1, 2]), window // 2, 1, groups)
 
+    def channels_last_groups(self) -> torch.Tensor:
+        pick = self.random.choice
+        groups, width, side = pick([8, 16, 20, 32]), pick([4, 8, 16, 32]), self.size(7, 56)
+        x = self.floats(2 * self.scale, side, side, groups * width).permute(0, 3, 1, 2)
+        weight = self.floats(groups * width, 3, 3, width).permute(0, 3, 1, 2)
+        return F.conv2d(x, weight, None, pick([1, 1, 2]), 1, 1, groups)
+
     def image(self) -> torch.Tensor:
         return self.floats(self.size(1, 4) * self.scale, self.size(3, 128), self.size(16, 96), self.size(16, 96))
 
@@ -185,7 +192,20 @@ class Drawer:
 
 
 KINDS = ["product", "convolution"] * 3 + [
-    *("batched_product", "pool", "resize", "norm", "reduction", "sort", "map", "map", "movement", "lookup", "attention")
+    *(
+        "batched_product",
+        "pool",
+        "resize",
+        "norm",
+        "reduction",
+        "sort",
+        "map",
+        "map",
+        "movement",
+        "lookup",
+        "attention",
+    ),
+    "channels_last_groups",
 ]
 
 

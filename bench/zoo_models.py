@@ -1,8 +1,8 @@
-"""Ten of transformers' own models, with random weights and inputs."""
+"""Some of transformers' own models, with random weights and inputs."""
 
 from typing import Any
 
-TEXT, PAIR, PIXELS, SPEECH = "text", "pair", "pixels", "speech"
+TEXT, PAIR, PIXELS, SEGMENTS, SPEECH, WAVE = "text", "pair", "pixels", "segments", "speech", "wave"
 SMALL_LLAMA = dict(
     hidden_size=512,
     intermediate_size=1408,
@@ -24,6 +24,21 @@ MODELS: dict[str, tuple[str, dict[str, Any], str]] = {
     "swin": ("SwinForImageClassification", {}, PIXELS),
     "whisper": ("WhisperForConditionalGeneration", {}, SPEECH),
 }
+SHALLOW = dict(depths=[1, 1, 1, 1])
+TWO_LAYERS = dict(hidden_size=768, num_attention_heads=12, intermediate_size=3072, num_hidden_layers=2)
+DEBERTA = dict(relative_attention=True, position_buckets=256, pos_att_type=["p2c", "c2p"], vocab_size=16000)
+REGNET = dict(groups_width=8, hidden_sizes=[64, 128, 320, 768])
+EFFICIENTNET = dict(width_coefficient=1.0, depth_coefficient=0.5, hidden_dim=1280, image_size=224)
+# Shallow models with kinds of layer that the ten lack. They run only when they are named.
+FURTHER_MODELS: dict[str, tuple[str, dict[str, Any], str]] = {
+    "regnet": ("RegNetForImageClassification", REGNET | SHALLOW, PIXELS),  # narrow groups
+    "efficientnet": ("EfficientNetForImageClassification", EFFICIENTNET, PIXELS),  # an oversized pool
+    "bit": ("BitForImageClassification", SHALLOW, PIXELS),  # group norm
+    "focalnet": ("FocalNetForImageClassification", SHALLOW, PIXELS),  # channels that are not aligned
+    "segformer": ("SegformerForSemanticSegmentation", dict(num_labels=19) | SHALLOW, SEGMENTS),  # resizes
+    "deberta": ("DebertaV2ForMaskedLM", DEBERTA | TWO_LAYERS, TEXT),  # gathered scores
+    "wav2vec2": ("Wav2Vec2ForSequenceClassification", dict(mask_time_prob=0.0) | TWO_LAYERS, WAVE),  # long windows
+}
 
 
 def make_inputs(kind: str, on_gpu: bool, trains: bool) -> dict[str, Any]:
@@ -33,6 +48,11 @@ def make_inputs(kind: str, on_gpu: bool, trains: bool) -> dict[str, Any]:
     if kind == PIXELS:
         batch *= 1 + on_gpu
         inputs = dict(pixel_values=torch.randn(batch, 3, 224, 224), labels=torch.randint(2, (batch,)))
+    elif kind == SEGMENTS:
+        batch = max(1, batch // 2)
+        inputs = dict(pixel_values=torch.randn(batch, 3, 512, 512), labels=torch.randint(19, (batch, 512, 512)))
+    elif kind == WAVE:
+        inputs = dict(input_values=torch.randn(batch, 32000), labels=torch.randint(2, (batch,)))
     elif kind == SPEECH:
         batch = max(1, batch // 4)
         inputs = dict(input_features=torch.randn(batch, 80, 3000), labels=torch.randint(5, 1000, (batch, 48)))
@@ -50,7 +70,7 @@ def make(name: str, device: str, trains: bool) -> tuple[Any, dict[str, Any]]:
     import torch
     import transformers
 
-    class_name, fields, kind = MODELS[name]
+    class_name, fields, kind = (MODELS | FURTHER_MODELS)[name]
     model_class = getattr(transformers, class_name)
     config = model_class.config_class(**fields)
     for key, value in config.to_dict().items():

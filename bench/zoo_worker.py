@@ -105,7 +105,7 @@ def measure(request: dict[str, Any]) -> dict[str, Any]:
     ]
     for way, step in steps.items():
         results[way]["seconds"] = sorted(each[way] for each in rounds)[ROUNDS // 2]
-        if on_gpu and way in ("compile", "backend"):
+        if on_gpu and way != "graphs":
             results[way] |= profile_gpu(model, step)
     results.get("backend", {})["fallbacks"] = sorted(fallback_counts)
     return results
