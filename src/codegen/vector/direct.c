@@ -10,6 +10,7 @@ enum {
   CHANNEL_BLOCK = 8, /* planes that are read side by side, which may all fall in one set of the cache */
   STEP_COST = 3,     /* beside its products: it waits for the last step's sums */
   TAP_COST = 12,     /* of finding the masks and addresses of a tap */
+  MISS_COST = 20,    /* of a step in a sum so long, as a weight's gradient has, that the next finds nothing in cache */
 };
 
 /* The load behind a factor, or NULL if it is computed. */
@@ -64,14 +65,25 @@ tn_nest tn_direct_nest(const tin_kernel *kernel, int vector_axis, int64_t trips)
   return nest;
 }
 
+/* By one sum. Those at short steps overlap. */
+static int64_t count_vectors_read(const tin_kernel *kernel, const tin_affine *input, int lanes) {
+  int64_t count = 1;
+  for (int axis = kernel->n_kept; axis < kernel->n_axes; axis++)
+    count *=
+        tn_ceil_div(kernel->axes[axis].size * TN_MIN(llabs(input->stride[axis]), lanes) + !input->stride[axis], lanes);
+  return count;
+}
+
 double tn_direct_cost(tn_writer *w, const tin_kernel *kernel, tn_vector_choice vectors, int copy_axis, int copies) {
-  bool is_dense = tin_kernel_affine(kernel, input_of(kernel, vectors.axis)->src[0]).stride[vectors.axis] == 1;
+  tin_affine input = tin_kernel_affine(kernel, input_of(kernel, vectors.axis)->src[0]);
+  bool is_dense = input.stride[vectors.axis] == 1;
   double steps = (double)tn_count_points(kernel, ~(1u << vectors.axis | 1u << copy_axis)) *
                  (double)tn_ceil_div(kernel->axes[vectors.axis].size, vectors.lanes) *
                  (double)tn_ceil_div(kernel->axes[copy_axis].size, copies);
   double run = fmax(fmin((double)kernel->axes[innermost_axis(kernel, vectors.axis)].size, CHANNEL_BLOCK), 1);
   double stores = tn_price(w->cpu, kernel, tn_reach_epilogue(w, kernel), tn_kept_axes(kernel), vectors.axis).cost;
-  return steps * (STEP_COST * (is_dense ? 1 : 1.5) + copies + TAP_COST / run) + stores;
+  bool leaves_cache = count_vectors_read(kernel, &input, vectors.lanes) > w->cpu->cache_bytes / TN_CACHE_LINE;
+  return steps * (STEP_COST * (is_dense ? 1 : 1.5) + copies + TAP_COST / run + (leaves_cache ? MISS_COST : 0)) + stores;
 }
 
 static bool has_term(const tin_kernel *kernel, int predicate, int term) {

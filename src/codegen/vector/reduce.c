@@ -308,11 +308,13 @@ double tn_reduce_cost(tn_writer *w, const tin_kernel *kernel) {
   int outputs = tn_direct_copy_axis(kernel, vectors.axis);
   if (outputs >= 0) return tn_direct_cost(w, kernel, vectors, outputs, choose_unrolling(w, kernel, vectors, 1).copies);
   int shared = find_shared_axis(kernel, vectors.axis);
-  bool is_padded = false;
-  for (int i = 0; i < kernel->n_exprs; i++)
-    is_padded |= kernel->exprs[i].op == TIN_OP_LOAD && kernel->exprs[i].src[1] >= 0 &&
-                 (kernel->exprs[kernel->exprs[i].src[1]].axes & tn_inner_axes(kernel));
-  return vectors.cost / (shared >= 0 && is_padded ? (double)TN_MIN(kernel->axes[shared].size, 4) : 1);
+  bool shares_masks = false;
+  for (int i = 0; shared >= 0 && i < kernel->n_exprs; i++) {
+    const tin_expr *load = &kernel->exprs[i];
+    uint32_t masking = load->op == TIN_OP_LOAD && load->src[1] >= 0 ? kernel->exprs[load->src[1]].axes : 0;
+    shares_masks |= (masking & tn_inner_axes(kernel)) && !(masking >> shared & 1);
+  }
+  return vectors.cost / (shares_masks ? (double)TN_MIN(kernel->axes[shared].size, 4) : 1);
 }
 
 /* Lays out partial results with the vectors' axis innermost. */
