@@ -107,8 +107,15 @@ static double weight_of(const tin_expr *expr) {
   return expr->op == TIN_OP_CAST && tn_is_narrow_float(expr->dtype) ? 40 : tn_op_row(expr->op)->interpreted_cost;
 }
 
+/* Such as an optimizer's zeros. It waits for memory, compiled or not, so only a share of its time counts. */
+static bool is_fill(const tin_kernel *kernel) {
+  for (const tin_expr *expr = kernel->exprs; expr < kernel->exprs + kernel->n_exprs; expr++)
+    if (expr->dtype != TIN_INDEX && expr->op != TIN_OP_CONST && expr->op != TIN_OP_STORE) return false;
+  return true;
+}
+
 int64_t tn_interpreter_cost(const tin_kernel *kernel) {
-  const double launch_cost = 30, product_cost = 0.25, sort_cost = 100;
+  const double launch_cost = 30, product_cost = 0.25, sort_cost = 100, fill_share = 0.25;
   double per_expression, cost = launch_cost + dispatch_cost * kernel->n_exprs;
   choose_lane_axes(kernel, &per_expression);
   double points = (double)tn_most_points(kernel, tn_axes_below(kernel->n_axes));
@@ -120,6 +127,7 @@ int64_t tn_interpreter_cost(const tin_kernel *kernel) {
     double evaluations = !inner ? kept_points : tiled ? (double)tn_most_points(kernel, expr->axes) : points;
     cost += per_expression * weight_of(expr) * evaluations;
   }
+  if (is_fill(kernel)) cost *= fill_share;
   if (tiled) cost += product_cost * points;
   if (kernel->kind == TIN_KERNEL_SORT) cost += sort_cost * points;
   return (int64_t)TN_MIN(cost, 0x1p60);
