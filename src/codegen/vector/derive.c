@@ -82,5 +82,5 @@ void tn_write_finish(tn_writer *w, const tin_kernel *kernel, const tn_partials *
   const tin_kernel *finish = make_finish(w, kernel, partials);
   tn_nest kept = tn_nest_over(finish, tn_kept_axes(finish), -1);
   finish = tn_merge_axes(w, finish, tn_reach(w, finish, tn_stores_of(finish), NULL), &kept);
-  (finish->kind == TIN_KERNEL_MAP ? tn_write_map : tn_write_reduce)(w, finish);
+  (finish->kind == TIN_KERNEL_MAP ? tn_write_map : tn_write_sum_of_parts)(w, finish);
 }

@@ -276,6 +276,14 @@ static tn_interval find_depth_range(tn_writer *w, gemm_task *t, tn_formula *spli
   return (tn_interval){first_block, end_block};
 }
 
+/* A loop that always runs once would only take time to compile. */
+static tn_formula *open_blocks(tn_writer *w, gemm_task *t) {
+  if (t->depth.nest.is_symbolic || tn_count_blocks(t->at.first.kernel, &t->depth.nest) != t->gemm->n_splits)
+    return tn_open_for(w, "block", I64, t->blocks.start, t->blocks.end, F("1"));
+  t->blocks.end = F("$ + 1", t->blocks.start);
+  return t->blocks.start;
+}
+
 static gemm_task begin_task(const tn_gemm *gemm) {
   tn_type word = tin_dtype_size(gemm->dtype) == 8 ? U64 : U32;
   return (gemm_task){gemm, .element = tin_dtype_is_float(gemm->dtype) ? tn_type_of(gemm->dtype) : word,
@@ -340,8 +348,8 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
   tn_open_block(w, &t.at, &batches, batch);
   t.blocks = find_depth_range(w, &t, split);
   if (t.dense_rows) DO("configure_tiles()");
-  FOR (block, I64, t.blocks.start, t.blocks.end, 1) {
-    t.block = block;
+  SCOPE {
+    tn_formula *block = t.block = open_blocks(w, &t);
     find_depth_block(w, &t);
     if (t.packed) {
       find_panels(w, &t, batch);

@@ -21,7 +21,8 @@ typedef struct tn_phase {
 
 void tn_write_map(tn_writer *w, const tin_kernel *kernel);
 void tn_write_reduce(tn_writer *w, const tin_kernel *kernel);
-double tn_reduce_cost(tn_writer *w, const tin_kernel *kernel); /* of that schedule */
+void tn_write_sum_of_parts(tn_writer *w, const tin_kernel *kernel); /* a reduction, for tn_write_finish */
+double tn_reduce_cost(tn_writer *w, const tin_kernel *kernel);      /* of that schedule */
 void tn_write_rows(tn_writer *w, const tin_kernel *kernel);
 void tn_write_contraction(tn_writer *w, const tin_kernel *kernel);
 /* False, with nothing written, if the kernel is no quantized contraction that has a schedule of its own. */

@@ -17,6 +17,7 @@ enum {
   PREFETCH_AHEAD = 1024, /* elements */
   ROWS_AHEAD = 8,
   PAGE_BYTES = 4096,
+  FEW_RESULTS = 1024,
 };
 
 /* The body of a pass is repeated for `copies` points along `axis`, which are `step` apart. */
@@ -42,6 +43,7 @@ typedef struct inner_pass {
   const row_cache *cache; /* or NULL */
   int number;
   bool prefetches_next_row, is_direct;
+  bool takes_one_block; /* each task does, of a nest that has several */
   accumulators *totals; /* for each of `reduces`, once the pass is written */
 } inner_pass;
 
@@ -204,9 +206,9 @@ static void write_block(tn_writer *w, const tn_simd *row, const inner_pass *pass
 static void write_pass(tn_writer *w, tn_simd *row, inner_pass *pass, tn_interval blocks) {
   if (pass->cache) tn_simd_hoist(w, row, pass->roots, pass->nest.axes);
   pass->totals = declare_accumulators(w, row, pass, "total");
-  bool has_blocks = tn_count_blocks(row->first.kernel, &pass->nest) > 1;
+  bool has_blocks = tn_count_blocks(row->first.kernel, &pass->nest) > 1 && !pass->takes_one_block;
   SCOPE {
-    tn_formula *block = has_blocks ? tn_open_for(w, "block", I64, blocks.start, blocks.end, F("1")) : NULL;
+    tn_formula *block = has_blocks ? tn_open_for(w, "block", I64, blocks.start, blocks.end, F("1")) : blocks.start;
     accumulators *sums = has_blocks ? declare_accumulators(w, row, pass, "sum") : pass->totals;
     SCOPE
       write_block(w, row, pass, block, sums);
@@ -387,10 +389,11 @@ static inner_pass gather_pass(tn_writer *w, const tin_kernel *kernel, const int 
   return (inner_pass){{reduces, count}, .roots = {operands, count}, .number = number};
 }
 
-void tn_write_reduce(tn_writer *w, const tin_kernel *kernel) {
+static void write_reduce(tn_writer *w, const tin_kernel *kernel, bool may_unroll) {
   tn_vector_choice vectors = tn_choose_vectors(w, kernel, UINT32_MAX);
   inner_pass pass = gather_pass(w, kernel, NULL, 0);
-  pass.unroll = choose_unrolling(w, kernel, vectors, pass.reduces.count);
+  pass.unroll =
+      may_unroll ? choose_unrolling(w, kernel, vectors, pass.reduces.count) : unroll_vectors(kernel, vectors, 1);
   pass.is_direct = tn_direct_copy_axis(kernel, vectors.axis) >= 0;
   if (pass.is_direct) {
     pass.nest = tn_direct_nest(kernel, vectors.axis, BLOCK_TRIPS);
@@ -408,6 +411,7 @@ void tn_write_reduce(tn_writer *w, const tin_kernel *kernel) {
   if (splits) {
     lay_out_partials(w, kernel, &kept, pass.reduces, &partials);
     tn_cut_tasks(kernel, &kept, vectors.cost / (double)partials.n_splits);
+    pass.takes_one_block = !pass.nest.is_symbolic && partials.n_splits == tn_count_blocks(kernel, &pass.nest);
   }
 
   tn_simd task = tn_begin_phase(w, kernel);
@@ -428,6 +432,13 @@ void tn_write_reduce(tn_writer *w, const tin_kernel *kernel) {
   }
   write_partials(w, &at, &partials, split);
   tn_write_finish(w, kernel, &partials);
+}
+
+void tn_write_reduce(tn_writer *w, const tin_kernel *kernel) { write_reduce(w, kernel, true); }
+
+/* For a few results this is a small part of the work, so unrolling it would only make it slow to compile. */
+void tn_write_sum_of_parts(tn_writer *w, const tin_kernel *kernel) {
+  write_reduce(w, kernel, tn_count_points(kernel, tn_kept_axes(kernel)) > FEW_RESULTS);
 }
 
 /* For each expression, how many passes must be over before it is known. */
