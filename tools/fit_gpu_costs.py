@@ -5,6 +5,7 @@ Run it on an idle Hopper GPU with the built package; any other NVIDIA GPU gives 
 """
 
 import argparse
+import ctypes
 import fcntl
 import json
 import multiprocessing
@@ -14,17 +15,17 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from time import perf_counter
+from time import sleep
 from typing import Any
 
 import numpy as np
 from scipy.optimize import nnls
 
-from tinsmith import Context, Device, Tensor, TinyJit
+from tinsmith import Context, Tensor, TinyJit
 
 Sample = dict[str, Any]
 MODELS = ["TN_PERSISTENT_COSTS", "TN_WGMMA_COSTS", "TN_MMA_COSTS"]
-RANKS = [1, 2, 3, 4, 6, 8, 12, 17, 24, 34, 48, 70]  # of tilings, by the present model
+RANKS = [1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 19, 24, 34, 48, 70]  # of tilings, by the present model
 REPEATS = 6
 
 # M, K, N, which operands are transposed, and the epilogue.
@@ -34,7 +35,9 @@ PRODUCTS = """
     2048,4096,6144,nt,  100352,96,384,nt,gelu  25088,768,192,nt,add  6272,384,1536,nn,gelu  384,6272,384,tn,
     512,8192,1408,tn,  8192,512,1408,nt,  751,392,584,nn,  128,4096,4096,nt,  1568,3072,768,nt,bias
     96,100352,384,tn,  100352,64,256,nt,  6272,1024,256,nt,  512,2048,8192,nt,  12001,3080,4616,nt,gelu
-    5000,1000,3000,nn,  6001,2056,1800,nt,bias
+    5000,1000,3000,nn,  6001,2056,1800,nt,bias  2304,8192,768,tn,  768,8192,768,tn,  6304,3072,768,nn,
+    1280,4096,1280,tn,  2100,5120,2560,nt,  40,4096,6144,nt,  1300,1280,5120,nt,gelu  3072,6304,768,tn,
+    300,11008,4096,nt,add  2500,2048,2048,nn,  1024,16384,1024,tn,
 """.split()
 # Batch, side, input and output channels.
 CONVOLUTIONS = [
@@ -119,16 +122,23 @@ def prepare(make: Callable[[], Any], options: dict[str, int]) -> tuple[Callable[
     return run, {"model": int(model), "terms": counts, "tiling": re.findall(r"GEMM (.*) \*/", sources)[0], "size": size}
 
 
-def nanoseconds(run: Callable[[], None]) -> float:
-    timings = []
+def nanoseconds(run: Callable[[], None], ballast: Tensor) -> float:
+    """By the device's clock. Work on `ballast` goes first, so that the device never waits for the host."""
+    cuda, context, elapsed = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_float()
+    start, end, timings = ctypes.c_void_p(), ctypes.c_void_p(), []
+    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    cuda.cuCtxSetCurrent(context)
+    for event in start, end:
+        cuda.cuEventCreate(ctypes.byref(event), 0)
     for _ in range(3):
+        ballast.assign(ballast + 1).realize()
+        cuda.cuEventRecord(start, None)
         run()
-        Device["CUDA"].synchronize()
-        start = perf_counter()
-        for _ in range(4):
-            run()
-        Device["CUDA"].synchronize()
-        timings.append((perf_counter() - start) / 4 / REPEATS * 1e9)
+        cuda.cuEventRecord(end, None)
+        if error := cuda.cuEventSynchronize(end) or cuda.cuEventElapsedTime(ctypes.byref(elapsed), start, end):
+            raise RuntimeError(f"CUDA error {error}")
+        timings.append(elapsed.value * 1e6 / REPEATS)
+        sleep(elapsed.value / 2000)  # without a rest, the power limit lowers the clock
     return min(timings)
 
 
@@ -138,9 +148,11 @@ def measure(lock_file: Path, rank: int) -> list[Sample]:
         fcntl.flock(lock, fcntl.LOCK_SH)
         options = {"CUBLAS": 0, "DYNAMIC": 0, "GPU_TILING": rank}
         runs = [prepare(make, options | {"CUDA_CAPABILITY": capability}) for _, capability, make in PROBLEMS]
+        ballast = Tensor.zeros(1 << 28).contiguous().realize()
         fcntl.flock(lock, fcntl.LOCK_EX)
         return [
-            about | {"problem": problem[0], "time": nanoseconds(run)} for problem, (run, about) in zip(PROBLEMS, runs)
+            about | {"problem": problem[0], "time": nanoseconds(run, ballast)}
+            for problem, (run, about) in zip(PROBLEMS, runs)
         ]
 
 
@@ -172,9 +184,7 @@ def main() -> None:
         samples = json.loads(options.samples.read_text())
     else:
         os.environ["DEV"] = "CUDA"
-        with multiprocessing.get_context("spawn").Pool(
-            min(len(RANKS), os.cpu_count() or 1), maxtasksperchild=1
-        ) as pool:
+        with multiprocessing.get_context("spawn").Pool(min(len(RANKS), os.cpu_count() or 1)) as pool:
             samples = [each for own in pool.map(partial(measure, options.lock), RANKS, 1) for each in own]
         if options.samples:
             options.samples.write_text(json.dumps(samples))

@@ -557,6 +557,7 @@ PRODUCTS = {
         (5, 136, 192),
         (7,),
     ),
+    "tails": (lambda a, b: (a.T @ b).relu(), (6144, 504), (6144, 1400)),
     "vast": (lambda a, b: (a @ b.T).relu(), (2048, 1024), (2048, 1024)),
 }
 for name, (function, *shapes) in PRODUCTS.items():

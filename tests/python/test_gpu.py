@@ -71,6 +71,28 @@ def test_tilings_agree(gpu, name):
                 assert np.abs(got - wanted).max() <= 1e-2 * np.abs(wanted).max()
 
 
+@pytest.mark.parametrize("m, k, n", [(1001, 4104, 1208), (2100, 2056, 2568), (40, 1544, 2312)])
+def test_products_add_each_term_once(gpu, m, k, n):
+    """Tiles overlap at the edges or have tails, and two products run side by side. Small integers sum exactly."""
+    if gpu != "CUDA":
+        pytest.skip("only CUDA has tensor cores")
+    generator = np.random.default_rng(0)
+    a, b = (generator.integers(-2, 3, shape).astype(np.float32) for shape in ((m, k), (k, n)))
+    x, y, z = (Tensor(each, device=gpu).cast("bfloat16").realize() for each in (a, b, b.T.copy()))
+
+    def accumulate(totals):
+        products = (x.matmul(other, dtype="float32") for other in (y, z.T))
+        Tensor.realize(*(total.assign(total + each) for total, each in zip(totals, products, strict=True)))
+
+    for rank in (0, 2, 3, 5, 9):
+        totals, step = [Tensor.zeros(m, n, device=gpu).contiguous().realize() for _ in range(2)], TinyJit(accumulate)
+        with Context(GPU_TILING=rank, CUBLAS=0):
+            for _ in range(6):
+                step(totals)
+        for total in totals:
+            np.testing.assert_array_equal(total.numpy(), 6 * (a @ b))
+
+
 @pytest.mark.parametrize("name", ["gated", "gated_float32", "gated_bytes"])
 def test_a_gate_and_what_it_gates_are_one_kernel(gpu, name, capfd):
     with Context(DEBUG=2):
@@ -147,7 +169,7 @@ SAMPLE = ["map_halves", "layernorm", "nt_bfloat16", "tn_tf32", "attention_ragged
 HOPPER_SAMPLE = SAMPLE + "transpose sum_columns scan_in_parts sort_merged embedding product_odd thin_phases".split()
 HOPPER_SAMPLE += ["attention_widest", "attention_lopsided", "attention_learned", "attention_paged"]
 HOPPER_SAMPLE += ["attention_wide", "attention_decoding", "quantized_skewed", "product_of_int8"]
-HOPPER_SAMPLE += ["siblings_unequal_bfloat16", "siblings_unequal_quantized", "gated", "bundles_of_4"]
+HOPPER_SAMPLE += ["tails_bfloat16", "siblings_unequal_bfloat16", "siblings_unequal_quantized", "gated", "bundles_of_4"]
 
 
 # Those without wgmma share their schedules, but differ in shared memory and in overlapping launches.

@@ -17,6 +17,7 @@ typedef struct tn_side {
   tn_formula *packed; /* a copy in scratch memory to read instead, or NULL */
   size_t packed_at;   /* where in that memory */
   tn_formula *first;  /* the block's first row */
+  tn_formula *own;    /* the first whose results it stores, where tiles may overlap; else NULL */
 } tn_side;
 
 typedef struct tn_product {

@@ -35,6 +35,14 @@ struct Barrier {
   }
 };
 
+/* A place in a ring of SLOTS, and the phase of its barriers. Dividing a count instead slows a main loop by up to 7%. */
+template <u32 SLOTS> struct Cursor {
+  u32 slot = 0, phase = 0;
+
+  __device__ void advance() { if (++slot == SLOTS) slot = 0, phase ^= 1; }
+  __device__ void advance(u32 count) { phase ^= (slot + count) / SLOTS % 2, slot = (slot + count) % SLOTS; }
+};
+
 HELPER void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 /* Starts to copy a box to the same place in each of the cluster's SHARERS blocks. What is outside the matrix is 0. */

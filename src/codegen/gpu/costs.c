@@ -7,20 +7,21 @@
 
 /* Nanoseconds, as tools/fit_gpu_costs.py printed them on an H200. */
 static const tn_costs weights[] = {
-    [TN_PERSISTENT_COSTS] = {.products = 0.178,
-                             .mean_products = 0.242,
-                             .stages = 39.1,
-                             .mean_lines = 0.0696,
-                             .straddling = 0.462,
-                             .read_lines = 0.292,
-                             .stored_bytes = 0.00651,
-                             .stored_ops = 0.00358,
-                             .overlapped_ops = 0.00159,
-                             .overrun = 0.221,
-                             .ragged_stores = 0.00886,
-                             .clusters = 159,
-                             .split = 718,
-                             .partial_sums = 0.239},
+    [TN_PERSISTENT_COSTS] = {.products = 0.24,
+                             .stages = 25.1,
+                             .lines = 0.132,
+                             .mean_lines = 0.081,
+                             .straddling = 0.505,
+                             .read_lines = 0.189,
+                             .tasks = 6.5,
+                             .stored_bytes = 0.00672,
+                             .stored_ops = 0.00206,
+                             .overlapped_ops = 0.000266,
+                             .overrun = 0.222,
+                             .fixed_up = 0.158,
+                             .split = 1.35e+03,
+                             .partial_sums = 0.231,
+                             .paired_stages = 20.7},
     [TN_WGMMA_COSTS] = {.products = 0.0948,
                         .mean_products = 0.0747,
                         .lone_stages = 69.6,
@@ -51,7 +52,7 @@ bool tn_straddles(const tn_product *product, const tn_side *side) {
 void tn_offer_tiling(tn_writer *w, tn_tilings *all, tn_gpu_tiling tiling, int64_t tiles) {
   int64_t k_tiles = tn_ceil_div(all->product->k.size, all->product->depth), wave = w->gpu->multiprocessors;
   int64_t splits[] = {1, wave / 2 / tiles, wave / tiles, 2 * wave / tiles, 3 * wave / tiles, 4 * wave / tiles};
-  for (int i = 0, last = 0; i < TN_COUNT(splits); i++) {
+  for (int i = 0, last = 0; i < (tiling.has_tails ? 1 : TN_COUNT(splits)); i++) {
     int64_t most = TN_MAX(TN_MIN(splits[i], k_tiles / 2), 1);
     tiling.parts = (int)tn_ceil_div(k_tiles, tn_ceil_div(k_tiles, most));
     if (tiling.parts > last && !TN_ARENA_PUSH(&w->arena, &all->list, tiling)) tn_give_up(w, TIN_ERR_MEMORY);

@@ -9,7 +9,7 @@
 
 typedef struct tn_gpu_tiling {
   int tall, wide, parts, cluster;
-  bool alternates;
+  bool alternates, has_tails;
 } tn_gpu_tiling;
 
 typedef enum tn_cost_model { TN_PERSISTENT_COSTS, TN_WGMMA_COSTS, TN_MMA_COSTS } tn_cost_model;
@@ -19,8 +19,9 @@ typedef enum tn_cost_model { TN_PERSISTENT_COSTS, TN_WGMMA_COSTS, TN_MMA_COSTS }
   X(products)      /* of the busiest multiprocessor, in cycles of its tensor cores */                                  \
   X(mean_products) /* of the average one: power limits the clock */                                                    \
   X(stages)                                                                                                            \
-  X(lone_stages) /* of a block that has the multiprocessor to itself */                                                \
-  X(lines)       /* that it copies */                                                                                  \
+  X(lone_stages)   /* of a block that has the multiprocessor to itself */                                              \
+  X(paired_stages) /* for which it also waits on the other block of its cluster */                                     \
+  X(lines)         /* that it copies */                                                                                \
   X(mean_lines)                                                                                                        \
   X(straddling) /* those of them that do not start a cache line */                                                     \
   X(read_lines) /* from shared memory */                                                                               \
@@ -30,7 +31,7 @@ typedef enum tn_cost_model { TN_PERSISTENT_COSTS, TN_WGMMA_COSTS, TN_MMA_COSTS }
   X(overlapped_ops) /* in the others */                                                                                \
   X(overrun)        /* cycles by which those outlast the products beside them */                                       \
   X(ragged_stores)  /* bytes, of tiles that do not end with a cache line */                                            \
-  X(clusters)                                                                                                          \
+  X(fixed_up)       /* sums of a tile that has a tail */                                                               \
   X(split)                                                                                                             \
   X(partial_sums)
 
@@ -49,7 +50,7 @@ typedef struct tn_tilings {
   TN_LIST(tn_gpu_tiling) list;
 } tn_tilings;
 
-/* Adds `tiling` with each split of K that may pay, given its number of tiles. */
+/* Adds `tiling` with each split of K that may pay, given its number of tiles. Tails are a split already. */
 void tn_offer_tiling(tn_writer *w, tn_tilings *all, tn_gpu_tiling tiling, int64_t tiles);
 /* Or the one that the option GPU_TILING names. */
 tn_gpu_tiling tn_cheapest_tiling(tn_writer *w, tn_tilings *all);

@@ -1,7 +1,7 @@
 /* Turns a kernel into CUDA or OpenCL source, and says how to launch it.
  *
  * Both dialects share every schedule but those for tensor cores. A kernel becomes one or more passes, which run in
- * order and hand values on through scratch memory. No schedule uses atomics, so results repeat bit for bit. */
+ * order and hand values on through scratch memory. No sum depends on timing, so results repeat bit for bit. */
 #ifndef TN_GPU_H
 #define TN_GPU_H
 

@@ -1,21 +1,21 @@
-/* The matrix product on Hopper, for operands that its copy engine (TMA) can read. ring.cu has the pipeline.
+/* The matrix product on Hopper, for operands that its copy engine (TMA) can read. ring.cu has the pipeline, and
+ * tasks.h the order of the work.
  *
  * One block stays on each multiprocessor and takes task after task, each a tile of the result over a part of K. Its
  * warps are specialised: one thread, the producer, starts the copies, and runs ahead into the next task; two
  * warpgroups, the consumers, multiply. They either share each tile, or *alternate*: one runs the epilogue of a tile
  * while the other multiplies the next. The two blocks of a cluster take tiles above each other, and share the copies of
  * N's operand. */
-#include "codegen/gpu/costs.h"
 #include "codegen/gpu/pieces.h"
+#include "codegen/gpu/tasks.h"
 
-extern const char tn_embedded_copy_engine[], tn_embedded_ring[];
+extern const char tn_embedded_copy_engine[], tn_embedded_ring[], tn_embedded_fix_up[];
 
 enum {
   GROUP_THREADS = 128,
   SLAB = 64, /* the rows of one instruction */
   BARRIER_BYTES = 256,
   MAX_STAGES = 8,
-  BAND = 16,
 };
 
 static int count_slabs(tn_gpu_tiling t) { return t.tall / SLAB / (t.alternates ? 1 : 2); }
@@ -116,44 +116,13 @@ static tn_formula *offset_of(tn_writer *w, const tn_product *product, const tn_s
   return F("$ ? $ : -1", tn_value_at(w, &at, load->src[1]), offset);
 }
 
-/* Tasks. */
-
-static int64_t count_tasks(const tn_product *product, tn_gpu_tiling t) {
-  return product->batch.size * tn_ceil_div(product->m.rows.size, (int64_t)t.tall * t.cluster) *
-         tn_ceil_div(product->n.rows.size, t.wide) * t.parts;
-}
-
-static int64_t count_clusters(const tn_writer *w, const tn_product *product, tn_gpu_tiling t) {
-  return TN_MIN(count_tasks(product, t), w->gpu->multiprocessors / t.cluster);
-}
-
-/* Opens the loop over the block's tasks, and gives the number of the round. Tasks go down a band of tiles before they
- * go across, so that those which run together share both operands in the cache. */
-static tn_formula *open_tasks(tn_writer *w, tn_product *product, tn_gpu_tiling t) {
-  tn_side *m = &product->m, *n = &product->n;
-  int64_t clusters = count_clusters(w, product, t), band_height = BAND / t.cluster;
-  LET(down, U32, "($ + $) / $", m->rows.points, t.tall * t.cluster - 1, t.tall * t.cluster);
-  LET(across, U32, "($ + $) / $", n->rows.points, t.wide - 1, t.wide);
-  OPEN_FOR(task, U32, F("$ / $", w->grid->block, t.cluster),
-           F("$ * $ * (u32)$ * $", down, across, product->batch.points, product->n_parts), clusters);
-  w->block->unroll = 1;
-  LET(tile, U32, "$ % ($ * $)", task, down, across);
-  LET(band, U32, "$ / ($ * $) * $", tile, band_height, across, band_height);
-  LET(height, U32, "min((u32)$, $ - $)", band_height, down, band);
-  LET(within, U32, "$ % ($ * $)", tile, band_height, across);
-  m->first = tn_constant(
-      w, "first_m", I32,
-      F("(($ + $ % $) * $ + $ % $) * $", band, within, height, t.cluster, w->grid->block, t.cluster, t.tall));
-  n->first = tn_constant(w, "first_n", I32, F("$ / $ * $", within, height, t.wide));
-  LET(matrix, U32, "$ / ($ * $)", task, down, across);
-  product->batch_position = tn_constant(w, "batch", I32, F("$ % (u32)$", matrix, product->batch.points));
-  product->part = tn_constant(w, "part", I32, F("$ / (u32)$", matrix, product->batch.points));
-  tn_locate(w, &product->at, &product->batch, product->batch_position);
-  tn_locate_part(w, product);
-  return tn_constant(w, "round", U32, F("$ / $", task, clusters));
-}
-
 /* The pass. */
+
+/* See Ring. */
+static int last_depth(const tn_product *product, tn_gpu_tiling t) {
+  if (product->k.is_symbolic || t.parts > 1 || t.has_tails || product->k.size < product->depth) return product->depth;
+  return (int)tn_round_up((product->k.size - 1) % product->depth + 1, product->instruction->k);
+}
 
 static void write_pass(tn_writer *w, tn_product *product, tn_gpu_tiling t) {
   tn_side *sides[] = {&product->m, &product->n};
@@ -169,16 +138,18 @@ static void write_pass(tn_writer *w, tn_product *product, tn_gpu_tiling t) {
         tn_format(w, "Source<%d, %d, %d>", i ? wide_lines(product, t) : t.tall, sides[i]->along_k, i ? t.cluster : 1);
   }
   int stages = count_stages(w, product, t);
-  tn_open_pass(w, (tn_gpu_pass){.blocks = count_clusters(w, product, t) * t.cluster,
+  tn_open_pass(w, (tn_gpu_pass){.blocks = tn_count_clusters(w, product, t) * t.cluster,
                                 .threads = 3 * GROUP_THREADS,
                                 .shared_bytes = stages * stage_bytes(product, t) + BARRIER_BYTES + TN_PIECES_BYTES,
                                 .cluster = t.cluster,
                                 .resident_blocks = 1});
-  NOTE("persistent GEMM with %s, %s tiles of %d x %d in %d stages, %d parts, clusters of %d",
+  NOTE("persistent GEMM with %s, %s tiles of %d x %d in %d stages, %d parts, clusters of %d%s",
        product->instruction->helper, t.alternates ? "alternating" : "shared", t.tall, t.wide, stages, t.parts,
-       t.cluster);
-  VAR(ring, NAMED_TYPE("Ring<%s, %s, %d, %d, %d>", sources[0], sources[1], stages, t.cluster, t.alternates), "{$}",
-      w->grid->shared);
+       t.cluster, t.has_tails ? ", with tails" : "");
+  VAR(ring,
+      NAMED_TYPE("Ring<%s, %s, %d, %d, %d, %d>", sources[0], sources[1], stages, t.cluster, t.alternates,
+                 last_depth(product, t)),
+      "{$}", w->grid->shared);
   IF ("$ == $", w->grid->thread, 2 * GROUP_THREADS)
     for (int i = 0; i < 2; i++)
       for (int j = 0; j < count_maps(product, sides[i]); j++) DO("$($)", NAME("prefetch_map"), maps[i][j]);
@@ -192,7 +163,7 @@ static void write_pass(tn_writer *w, tn_product *product, tn_gpu_tiling t) {
       SCOPE {
         tn_product task = *product;
         task.at = tn_iteration_copy(w, &product->at);
-        open_tasks(w, &task, t);
+        tn_gpu_open_tasks(w, &task, t);
         tn_formula *tall = offset_of(w, &task, &task.m), *wide = offset_of(w, &task, &task.n);
         DO("$.produce({$, $, $}, {$, $, $}, $, $)", ring, pick_map(w, &task, &task.m, maps[0]), task.m.first, tall,
            pick_map(w, &task, &task.n, maps[1]), task.n.first, wide, task.first_tile, task.end_tile);
@@ -202,15 +173,17 @@ static void write_pass(tn_writer *w, tn_product *product, tn_gpu_tiling t) {
     ADD(TN_RETURN);
   }
   DO("$()", NAME("become_consumer"));
-  tn_formula *round = open_tasks(w, product, t), *tiles = F("$ - $", product->end_tile, product->first_tile);
+  tn_gpu_task own = tn_gpu_open_tasks(w, product, t);
+  tn_formula *tiles = F("$ - $", product->end_tile, product->first_tile);
   if (t.alternates)
-    IF ("$ % 2 != $.group", round, ring) {
+    IF ("$ % 2 != $.group", own.round, ring) {
       DO("$.skip($)", ring, tiles);
       ADD(TN_CONTINUE);
     }
   tn_formula *sums = tn_declare_array(w, "sums", NAMED_TYPE("Sums<%d>", t.wide / 2), count_slabs(t), NULL);
   tn_pieces *pieces = tn_begin_pieces(w, product, t.alternates);
-  DO("$.consume($, $, $)", ring, sums, tiles, round);
+  DO("$.consume($, $, $)", ring, sums, tiles, own.round);
+  if (t.has_tails) tn_fix_up(w, product, t, own.number, sums);
   tn_store_pieces(w, pieces, sums, stages * stage_bytes(product, t) + BARRIER_BYTES);
   tn_finish_product(w, product);
 }
@@ -220,10 +193,11 @@ static void write_pass(tn_writer *w, tn_product *product, tn_gpu_tiling t) {
 static tn_costs count_costs(const tn_writer *w, const tn_tilings *all, tn_gpu_tiling t) {
   enum { BYTES_PER_CYCLE = 44, LANES = 128 }; /* from the cache, for each multiprocessor when all are busy */
   const tn_product *product = all->product;
-  double tasks = (double)count_tasks(product, t), mean_tasks = tasks * t.cluster / w->gpu->multiprocessors;
-  double rounds = (double)tn_ceil_div(count_tasks(product, t), count_clusters(w, product, t));
+  double tasks = (double)tn_count_tasks(product, t), mean_tasks = tasks * t.cluster / w->gpu->multiprocessors;
+  double rounds = (double)tn_ceil_div(tn_count_tasks(product, t), tn_count_clusters(w, product, t));
   double k_tiles = (double)tn_ceil_div(tn_ceil_div(product->k.size, product->depth), t.parts);
   double products = t.tall * t.wide / 32.0, wide = (double)wide_lines(product, t) / t.cluster, lines = t.tall + wide;
+  double steps = rounds * k_tiles - (double)tn_tail_length(w, product, t);
   double straddling = t.tall * tn_straddles(product, &product->m) +
                       wide * (tn_straddles(product, &product->n) || (!product->n.along_k && t.wide % product->depth));
   double copying = (lines + straddling / 2) * TN_LINE_BYTES / BYTES_PER_CYCLE * TN_MAX(TN_MIN(mean_tasks, 1), 0.7);
@@ -231,32 +205,34 @@ static tn_costs count_costs(const tn_writer *w, const tn_tilings *all, tn_gpu_ti
   double bytes = t.parts > 1 ? 4 : all->epilogue_bytes, ops = 4 + (t.parts > 1 ? 0 : all->epilogue_ops);
   double exposed = t.alternates ? 1.5 : rounds, overlapped = t.alternates ? rounds - 1 : 0;
   double epilogue = sums * (ops * 2 / LANES + bytes / 20);
-  return (tn_costs){.products = rounds * k_tiles * products,
+  return (tn_costs){.products = steps * products,
                     .mean_products = mean_tasks * k_tiles * products,
-                    .stages = rounds * k_tiles,
-                    .lines = rounds * k_tiles * lines,
+                    .stages = steps,
+                    .paired_stages = t.cluster > 1 ? steps : 0,
+                    .lines = steps * lines,
                     .mean_lines = mean_tasks * k_tiles * lines,
                     .straddling = mean_tasks * k_tiles * straddling,
-                    .read_lines = rounds * k_tiles * (SLAB + t.wide) * t.tall / SLAB,
+                    .read_lines = steps * (SLAB + t.wide) * t.tall / SLAB,
                     .tasks = rounds,
                     .stored_bytes = exposed * sums * bytes,
                     .stored_ops = exposed * sums * ops,
                     .overlapped_ops = overlapped * sums * ops,
                     .overrun = overlapped * TN_MAX(epilogue - k_tiles * TN_MAX(products, copying), 0) / 2,
                     .ragged_stores = t.wide % 64 ? mean_tasks * t.tall * t.wide * bytes : 0,
-                    .clusters = t.cluster > 1};
+                    .fixed_up = t.has_tails * t.tall * t.wide};
 }
 
 static tn_gpu_tiling choose_tiling(tn_writer *w, const tn_product *product) {
   tn_tilings all = {TN_PERSISTENT_COSTS, product, count_costs};
-  int most_sums = tn_sums_in_steps(product->instruction) ? 64 : 128;
+  int most_sums[] = {tn_most_sums(w, product, false), tn_most_sums(w, product, true)};
   for (int wide = 32; wide <= product->instruction->n && wide < TN_MAX(product->n.rows.size, 32) + 16; wide += 16)
-    for (int i = 0; i < 8; i++) {
-      tn_gpu_tiling t = {.wide = wide, .parts = 1, .cluster = 1 + i % 2, .alternates = i / 2 % 2};
-      t.tall = (1 + i / 4) * (t.alternates ? SLAB : 2 * SLAB);
+    for (int i = 0; i < 16; i++) {
+      tn_gpu_tiling t = {.wide = wide, .parts = 1, .cluster = 1 + i % 2, .alternates = i / 2 % 2, .has_tails = i / 8};
+      t.tall = (1 + i / 4 % 2) * (t.alternates ? SLAB : 2 * SLAB);
+      if (t.has_tails && !tn_tail_length(w, product, t)) continue;
       bool has_pairs = product->m.rows.size > t.tall && w->gpu->multiprocessors > 1;
-      if (count_slabs(t) * wide / 2 <= most_sums && (t.cluster == 1 || has_pairs))
-        tn_offer_tiling(w, &all, t, count_tasks(product, t) * t.cluster);
+      if (count_slabs(t) * wide / 2 <= most_sums[t.alternates] && (t.cluster == 1 || has_pairs))
+        tn_offer_tiling(w, &all, t, tn_count_tasks(product, t) * t.cluster);
     }
   return tn_cheapest_tiling(w, &all);
 }
@@ -275,7 +251,7 @@ static void batch_outer_rows(tn_writer *w, tn_product *product, bool of_n) {
 bool tn_multiply_persistently(tn_writer *w, tn_product *product) {
   tn_side *sides[] = {&product->m, &product->n};
   if (!tn_is_async(product->instruction) || product->k.size > INT32_MAX / 2 ||
-      count_tasks(product, (tn_gpu_tiling){SLAB, 32, 1, 1}) > INT32_MAX / 256)
+      tn_count_tasks(product, (tn_gpu_tiling){SLAB, 32, 1, 1}) > INT32_MAX / 256)
     return false;
   for (int i = 0; i < 2; i++) batch_outer_rows(w, product, i);
   for (int i = 0; i < 2; i++)
@@ -288,6 +264,7 @@ bool tn_multiply_persistently(tn_writer *w, tn_product *product) {
   tn_include_tiles(w, product->instruction, tiling.wide, tiling.wide);
   tn_include(w, tn_embedded_copy_engine);
   tn_include(w, tn_embedded_ring);
+  if (tiling.has_tails) tn_include(w, tn_embedded_fix_up);
   write_pass(w, product, tiling);
   return true;
 }

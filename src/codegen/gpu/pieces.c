@@ -1,7 +1,17 @@
 /* See pieces.h. */
 #include "codegen/gpu/pieces.h"
 
-enum { SLAB = 64, MAX_HELD = 8, MAX_EARLY_LOADS = 8, MAX_EARLY_WORDS = 40 };
+#include "ir/node.h"
+
+enum {
+  SLAB = 64,
+  MAX_HELD = 8,
+  MAX_EARLY_LOADS = 8,
+  MAX_EARLY_WORDS = 40,
+  USUAL_SUMS = 128, /* of a thread, which leave room for any epilogue */
+  MOST_SUMS = 192,  /* and for a light one */
+  LIGHT_VALUES = 24,
+};
 
 /* A vector load that is made a trip ahead. */
 typedef struct early_load {
@@ -13,6 +23,7 @@ struct tn_pieces {
   const tn_product *product;
   int columns, per_slab, slabs;
   int held, per_piece; /* the packets of a trip, and the trips of a piece */
+  bool unrolls;
   tn_formula *first_row;
   early_load early[MAX_EARLY_LOADS];
   int n_early;
@@ -37,9 +48,16 @@ static sum_place locate_vector(tn_writer *w, const tn_pieces *p, sum_place piece
   return (sum_place){row, column, F("$ + $", piece.m, row), F("$ + $", piece.n, column)};
 }
 
+/* Whether any of the `count` rows from `first` on come after those that the tile before this one stores. */
+static tn_formula *reaches_own(tn_writer *w, const tn_side *side, tn_formula *first, int count) {
+  return side->own ? F("$ + $ > $", first, count, side->own) : NULL;
+}
+
 /* The last piece of a slab may reach into the next tile. */
-static tn_formula *is_in_tile(tn_writer *w, const tn_pieces *p, sum_place at) {
-  return p->product->n.tile % p->columns ? F("$ < $ + $", at.n, p->product->n.first, p->product->n.tile) : NULL;
+static tn_formula *is_own(tn_writer *w, const tn_pieces *p, sum_place at) {
+  const tn_side *m = &p->product->m, *n = &p->product->n;
+  tn_formula *is_in_tile = n->tile % p->columns ? F("$ < $ + $", at.n, n->first, n->tile) : NULL;
+  return F("$ && $ && $", reaches_own(w, m, at.m, 1), reaches_own(w, n, at.n, 1), is_in_tile);
 }
 
 static tn_packet packet_at(tn_writer *w, const tn_pieces *p, sum_place at) {
@@ -47,8 +65,43 @@ static tn_packet packet_at(tn_writer *w, const tn_pieces *p, sum_place at) {
   bool columns_overrun = n->rows.size % n->tile || n->tile % p->columns;
   tn_packet row = tn_packet_at(w, &p->product->at, &m->rows, at.m, 1, m->rows.size % (2 * (int64_t)m->tile) != 0);
   tn_packet packet = tn_packet_at(w, &row.lanes[0], &n->rows, at.n, p->product->store_width, columns_overrun);
-  packet.valid = F("$ && $ && $", row.valid, packet.valid, is_in_tile(w, p, at));
+  packet.valid = F("$ && $ && $", row.valid, packet.valid, is_own(w, p, at));
   return packet;
+}
+
+/* What goes through shared memory: the sum, or its cast to the operands' 16 bits if nothing else reads it. */
+static int find_staged(const tn_product *product) {
+  const tin_kernel *kernel = product->kernel;
+  tin_dtype dtype = product->instruction->operands;
+  int sum = kernel->contraction.sum, staged = sum;
+  for (int i = sum + 1; i < kernel->n_exprs && tin_dtype_size(dtype) == 2 && !product->partials; i++) {
+    const tin_expr *expr = &kernel->exprs[i];
+    if (expr->src[0] != sum && expr->src[1] != sum && expr->src[2] != sum) continue;
+    if (staged != sum || expr->op != TIN_OP_CAST || expr->dtype != dtype) return sum;
+    staged = i;
+  }
+  return staged;
+}
+
+/* Whether the epilogue is few values in whole vectors, as a bias and an activation are. */
+static bool is_light(tn_writer *w, const tn_product *product) {
+  const tin_kernel *kernel = product->kernel;
+  const bool *needed = tn_reach_epilogue(w, kernel);
+  int axis = tn_last_axis(&product->n.rows), values = 0;
+  for (int i = 0; i < kernel->n_exprs; i++) {
+    const tin_expr *expr = &kernel->exprs[i];
+    if (!needed[i] || expr->dtype == TIN_INDEX || !(expr->axes >> axis & 1)) continue;
+    if (tn_is_access(expr) && !tn_is_contiguous(w, kernel, i, axis, TN_MAX_LANES)) return false;
+    if (expr->op == TIN_OP_LOAD && expr->axes & product->m.rows.axes) return false;
+    values += TN_MAX(tn_op_row(expr->op)->cost / 4, 1);
+  }
+  return values <= LIGHT_VALUES && kernel->n_stores == 1;
+}
+
+int tn_most_sums(tn_writer *w, const tn_product *product, bool has_all_rows) {
+  if (tn_sums_in_steps(product->instruction)) return USUAL_SUMS / 2;
+  bool is_rounded = find_staged(product) != product->kernel->contraction.sum;
+  return has_all_rows && is_rounded && is_light(w, product) ? MOST_SUMS : USUAL_SUMS;
 }
 
 static void choose_early_loads(tn_writer *w, tn_pieces *p) {
@@ -101,6 +154,10 @@ tn_pieces *tn_begin_pieces(tn_writer *w, const tn_product *product, bool has_all
   *p = (tn_pieces){product, columns, (int)tn_ceil_div(product->n.tile, columns),
                    product->m.tile / SLAB / (has_all_rows ? 1 : 2)};
   p->held = TN_MIN(n_packets, product->kernel->n_exprs > 150 ? 2 : width >= 4 ? 4 : MAX_HELD);
+  int n_sums = p->slabs * product->n.tile / 2;
+  if (n_sums > USUAL_SUMS) p->held = n_sums > (USUAL_SUMS + MOST_SUMS) / 2 ? 1 : 2;
+  /* A lone warpgroup has no other to hide the latency of each trip. */
+  p->unrolls = has_all_rows && is_light(w, product);
   p->per_piece = n_packets / p->held;
   p->first_row = tn_constant(
       w, "first_row", I32,
@@ -112,12 +169,14 @@ tn_pieces *tn_begin_pieces(tn_writer *w, const tn_product *product, bool has_all
 
 void tn_store_pieces(tn_writer *w, tn_pieces *p, tn_formula *sums, int offset) {
   const tn_product *product = p->product;
-  tin_dtype dtype = product->sum_type.dtype;
-  int width = product->store_width, n_trips = p->slabs * p->per_slab * p->per_piece;
-  LET(piece, NAMED_TYPE("Piece<%d>", p->columns), "{$ + $ / 32 * $}", tn_shared_as(w, dtype, offset), w->grid->thread,
-      TN_PIECE_ROWS * p->columns);
+  int staged = find_staged(product);
+  tin_dtype dtype = product->kernel->exprs[staged].dtype;
+  int width = product->store_width, run = TN_MIN(width, TN_GPU_VECTOR_BYTES / tin_dtype_size(dtype));
+  int n_trips = p->slabs * p->per_slab * p->per_piece;
+  LET(piece, NAMED_TYPE("%s<%d>", tin_dtype_size(dtype) == 2 ? "RoundedPiece" : "Piece", p->columns),
+      "{$ + $ / 32 * $}", tn_shared_as(w, dtype, offset), w->grid->thread, TN_PIECE_ROWS * p->columns);
   OPEN_FOR(trip, U32, 0, n_trips, 1);
-  w->block->unroll = 1;
+  w->block->unroll = p->unrolls ? TN_UNROLL_ALL : 1;
   sum_place first = locate_piece(w, p, trip), places[MAX_HELD];
   tn_packet packets[MAX_HELD];
   for (int i = 0; i < p->held; i++) {
@@ -127,15 +186,16 @@ void tn_store_pieces(tn_writer *w, tn_pieces *p, tn_formula *sums, int offset) {
   }
   if (p->n_early)
     IF ("$ + 1 < $", trip, n_trips) start_loads(w, p, F("($ + 1)", trip));
-  IF ("$ >= $ || $ >= $", first.m, product->m.rows.points, first.n, product->n.rows.points) ADD(TN_CONTINUE);
+  IF ("!($ < $ && $ < $ && $ && $)", first.m, product->m.rows.points, first.n, product->n.rows.points,
+      reaches_own(w, &product->m, first.m, TN_PIECE_ROWS), reaches_own(w, &product->n, first.n, p->columns))
+    ADD(TN_CONTINUE);
   IF ("$ % $ == 0", trip, p->per_piece) DO("$.fill($, $ / $)", piece, sums, trip, p->per_piece);
   for (int i = 0; i < p->held; i++) {
     tn_formula *values[TN_MAX_LANES];
-    for (int lane = 0; lane < width; lane += 4)
-      tn_read_vector(w, TN_LOCAL, F("$.at($, $ + $)", piece, places[i].row, places[i].column, lane), dtype,
-                     TN_MIN(width, 4), NULL, values + lane);
-    for (int lane = 0; lane < width; lane++)
-      packets[i].lanes[lane].values[product->kernel->contraction.sum] = values[lane];
+    for (int lane = 0; lane < width; lane += run)
+      tn_read_vector(w, TN_LOCAL, F("$.at($, $ + $)", piece, places[i].row, places[i].column, lane), dtype, run, NULL,
+                     values + lane);
+    for (int lane = 0; lane < width; lane++) packets[i].lanes[lane].values[staged] = values[lane];
     if (product->partials)
       IF ("$", packets[i].valid) tn_store_partials(w, product, places[i].m, places[i].n, values);
     else

@@ -10,6 +10,9 @@
 enum { TN_PIECE_ROWS = 16, TN_PIECES_BYTES = 8 * TN_PIECE_ROWS * 64 * 4 };
 static inline int tn_piece_columns(int tile) { return tile > 32 ? 64 : 32; }
 
+/* The most sums that a thread should hold beside the registers of the epilogue. */
+int tn_most_sums(tn_writer *w, const tn_product *product, bool has_all_rows);
+
 typedef struct tn_pieces tn_pieces;
 /* The warpgroup has all the rows of the tile, or else half of them. */
 tn_pieces *tn_begin_pieces(tn_writer *w, const tn_product *product, bool has_all_rows);

@@ -31,8 +31,9 @@ HELPER i32 sum_row(i32 i) { return warp_row() + lane() / 4 + i / 2 % 2 * 8; }
 HELPER i32 sum_column(i32 i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 HELPER u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-/* The shuffle shows the compiler that the warp agrees. */
-HELPER u32 own_group() { return __shfl_sync(~0u, group(), 0); }
+/* Shows the compiler that the warp agrees on a value, which can then live in a uniform register. */
+HELPER u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+HELPER u32 own_group() { return uniform(group()); }
 
 /* For 16-bit elements. */
 HELPER u32 narrow_pair(f32 low, f32 high) {
