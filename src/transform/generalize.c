@@ -80,8 +80,54 @@ static tin_dim general_dim(tn_generalizer *g, const tn_node *node, int arg, int 
   return tn_dim(assign(g, number, formula));
 }
 
-/* The last new size of a reshape is what the others leave. Where that does not show that the elements stay as many,
- * a slice of them all, which changes nothing in fact, gives them the new count. */
+/* Notes that `node` must give the number too, whichever formula stands for it. For -1 it must give 0. */
+static void require(tn_generalizer *g, int number, tn_node *node) {
+  if (node && TN_PUSH(&g->pattern->formulas, (tn_size_formula){node, number, -1}))
+    tn_ref(node);
+  else
+    g->failed = true;
+}
+
+static bool are_equal_in_samples(const tn_generalizer *g, tin_dim a, tin_dim b) {
+  const tn_pattern *pattern = g->pattern;
+  tin_scalar *scalars = TN_SCRATCH(tin_scalar, pattern->first_scalar + pattern->n_scalars);
+  const tn_node *difference = scalars ? tn_index(tn_dim_sub(a, b)) : NULL;
+  for (int i = 0; difference && i < g->n_samples; i++) {
+    for (const tn_size_formula *each = pattern->formulas.at; each < pattern->formulas.at + pattern->formulas.count;
+         each++)
+      if (each->scalar >= 0) scalars[pattern->first_scalar + each->scalar].i = g->samples[i][each->first];
+    int64_t value;
+    if (tn_index_evaluate(difference, scalars, &value) != TIN_OK || value != 0) return false;
+  }
+  return difference != NULL;
+}
+
+/* `x` with as many elements as `shape`, where their formulas do not show that. The axes of both fall into the shortest
+ * runs that have had equal products, as (h, 2, w, 2) and (height, width) do. The pattern requires that of each run, so
+ * the slice that gives it the new formula changes nothing in fact. One slice of all would mix up every index. */
+static tn_node *with_count_of(tn_generalizer *g, const tn_node *reshape, tn_node *x, const tin_dim *shape) {
+  const tn_node *operand = reshape->src[0];
+  tin_dim before[TIN_MAX_RANK + 1] = {1}, after[TIN_MAX_RANK + 1] = {1};
+  int n_runs = 0;
+  for (int i = 0, j = 0; i < x->rank || j < reshape->rank;) {
+    if (j == reshape->rank || (i < x->rank && tn_dim_product(operand->shape, i) <= tn_dim_product(reshape->shape, j)))
+      before[n_runs] = tn_dim_mul(before[n_runs], x->shape[i++]);
+    else
+      after[n_runs] = tn_dim_mul(after[n_runs], shape[j++]);
+    if (before[n_runs] == 1 || !are_equal_in_samples(g, before[n_runs], after[n_runs])) continue;
+    n_runs++;
+    before[n_runs] = after[n_runs] = 1;
+  }
+  if (before[n_runs] != 1 || after[n_runs] != 1) return NULL;
+  x = tn_reshaped(x, before, n_runs);
+  for (int run = 0; run < n_runs; run++) {
+    if (before[run] != after[run]) require(g, -1, tn_index(tn_dim_sub(before[run], after[run])));
+    x = tn_narrowed(x, run, 0, after[run]);
+  }
+  return x;
+}
+
+/* The last new size of a reshape is what the others leave. */
 static tn_node *general_reshape(tn_generalizer *g, const tn_node *node, tn_node *x) {
   int first = g->next, unknown = -1;
   g->next += node->rank;
@@ -95,17 +141,8 @@ static tn_node *general_reshape(tn_generalizer *g, const tn_node *node, tn_node 
     shape[unknown] =
         follows ? tn_dim(assign(g, first + unknown, tn_index(rest))) : general_dim(g, node, unknown, first + unknown);
   }
-  tin_dim count = tn_dim_product(shape, node->rank);
-  if (count != elements) x = tn_narrowed(tn_reshaped(x, &elements, 1), 0, 0, count);
+  if (tn_dim_product(shape, node->rank) != elements) x = g->failed ? NULL : with_count_of(g, node, x, shape);
   return x ? tn_apply(TIN_OP_RESHAPE, x, shape, node->rank) : NULL;
-}
-
-/* Notes that `node` must give the number too, whichever formula stands for it. */
-static void require(tn_generalizer *g, int number, tn_node *node) {
-  if (TN_PUSH(&g->pattern->formulas, (tn_size_formula){node, number, -1}))
-    tn_ref(node);
-  else
-    g->failed = true;
 }
 
 /* Likewise, a slice gives a size that follows from an operand the formula that equal sizes have. They may have been
@@ -220,7 +257,7 @@ bool tn_pattern_matches(const tn_pattern *pattern, const tn_numbers *numbers, ti
   /* A variable comes before the formulas that use it. */
   for (const tn_size_formula *each = pattern->formulas.at; each < pattern->formulas.at + pattern->formulas.count;
        each++) {
-    int64_t number = numbers->at[each->first], value;
+    int64_t number = each->first < 0 ? 0 : numbers->at[each->first], value;
     if (each->scalar >= 0) scalars[pattern->first_scalar + each->scalar].i = number;
     if (each->node->dtype != TIN_INDEX) continue;
     if (number < each->node->lo || number > each->node->hi) return false;

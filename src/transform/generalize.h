@@ -10,7 +10,7 @@
 /* A variable of a general graph, or an expression in those, which stands for some of the numbers. */
 typedef struct tn_size_formula {
   tn_node *node;
-  int first;  /* of those numbers */
+  int first;  /* of those numbers; or -1, and it must be 0 */
   int scalar; /* for a variable, which of the added scalars it is; else -1 */
 } tn_size_formula;
 
