@@ -409,8 +409,13 @@ twin *twin_jit_replay(twin_jit *jit, twin *x, const tin_dim *variables, int n_va
   twin *copy = twin_clone(run, x, NULL), *plain = jit->inside.build(jit->inside.context, copy);
   drop_from(run, first);
 
+  tin_counters before, after;
+  tin_counters_total(&before);
   tin_tensor *result = call_jit(jit, x, variables, n_variables);
-  if (tin_jit_replays(jit->jit) == 0 && !run->may_record_again) give_up(run, "the JIT did not replay");
+  tin_counters_total(&after);
+  bool was_specialized = after.schedules > before.schedules; /* a small graph may have a family in earlier programs */
+  if (tin_jit_replays(jit->jit) == 0 && !run->may_record_again && !was_specialized)
+    give_up(run, "the JIT did not replay");
   reference_assign(x->expected, copy->expected);
   twin_check(run, x);
   begin(run, "replayed", plain);
