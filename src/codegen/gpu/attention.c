@@ -27,6 +27,7 @@ static const pass joining = {"join_splits", {TN_OUT, TN_PEAK, TN_LOG_TOTAL}};
 static const pass by_query = {"differentiate_queries", {TN_OUT, TN_PEAK, TN_LOG_TOTAL, TN_DOT, TN_D_OUT, TN_D_Q}};
 static const pass by_key = {"differentiate_keys", {TN_PEAK, TN_LOG_TOTAL, TN_DOT, TN_D_OUT, TN_D_K, TN_D_V}};
 static const pass by_key_with_notes = {"differentiate_keys", {TN_D_OUT, TN_D_K, TN_D_V}};
+static const pass joining_keys = {"join_key_splits", {TN_D_K, TN_D_V}};
 static const pass by_tile = {"differentiate_term", {TN_PEAK, TN_LOG_TOTAL, TN_DOT, TN_D_OUT, TN_D_TERM}};
 
 static bool is_forward(const tn_attention_site *site) { return site->form->pass == TN_ATTEND; }
@@ -270,6 +271,16 @@ static void write_decoding(tn_writer *w, const tn_gpu_attention_call *a, launch 
     write_pass(w, a, &joining, TN_OUT, (launch){1, value_span, 0, "", how.notes, .per_batch = queries / site->batch});
 }
 
+/* The blocks that share out the queries for one tile of keys, if those tiles alone would not fill the device. */
+static int count_query_splits(const tn_gpu *gpu, const tn_attention_site *site) {
+  enum { FEWEST_TRIPS = 8 }; /* which repay the second pass */
+  if (groups_with_the_same_keys(site) > 1 || site->at_launch[TN_V].shape[TN_ROW] >= 0) return 1;
+  int64_t tiles = TN_MAX(site->batch * site->key_heads * tn_ceil_div(site->keys, 64), 1);
+  int64_t room = (int64_t)gpu->multiprocessors * TN_MIN(gpu->shared_bytes / choose_tensor_shape(site).tile_bytes, 3);
+  int64_t trips = tn_ceil_div(site->queries, 64) * (site->heads / site->key_heads);
+  return (int)TN_MAX(TN_MIN(TN_MIN(room / tiles, trips / FEWEST_TRIPS), MAX_SPLITS), 1);
+}
+
 static bool suits_copy_engine(const tn_gpu *gpu, const tn_attention_site *site, int role) {
   const tin_operand *operand = &site->operands[role];
   double reach = 0, elements = 1;
@@ -288,6 +299,7 @@ static bool runs_persistently(const tn_gpu *gpu, const tn_gpu_attention_call *a)
       site->queries <= 64)
     return false;
   bool suits = is_backward ? widest(site) <= WIDEST && suits_copy_engine(gpu, site, TN_D_OUT) : is_forward(site);
+  suits &= !is_backward || count_query_splits(gpu, site) < 4;
   /* Several small blocks on a multiprocessor hide more of a short task's start and end. */
   suits &=
       widest(site) > 64 || site->keys > 1024 || (site->keys == 1024 && !(site->is_symbolic && may_be_causal(site)));
@@ -350,9 +362,19 @@ static void write_gradients(tn_writer *w, const tn_gpu_attention_call *a, launch
     write_pass(w, a, &by_key, TN_D_K, how);
     return;
   }
-  how.threads *= groups_with_the_same_keys(&a->site);
-  how.parameters = tn_format(w, "<%d, 64>", groups_with_the_same_keys(&a->site));
+  const tn_attention_site *site = &a->site;
+  tensor_shape shape = choose_tensor_shape(site);
+  int groups = groups_with_the_same_keys(site), splits = count_query_splits(w->gpu, site);
+  how.per_batch = splits > 1 ? site->key_heads * tn_ceil_div(site->keys, 64) * splits : 0;
+  tn_formula *partials =
+      tn_take_scratch(w, TIN_FLOAT32, site->batch * how.per_batch * 64 * (shape.key_span + shape.value_span));
+  how.threads *= groups;
+  how.parameters = tn_format(w, "<%d, 64, %d>", groups, splits);
+  how.notes = SERIES(how.notes, partials);
   write_pass(w, a, &by_key_with_notes, TN_D_K, how);
+  if (splits > 1)
+    write_pass(w, a, &joining_keys, TN_D_K,
+               (launch){64, 128, 0, tn_format(w, "<%d>", splits), partials, .per_batch = how.per_batch / splits});
 }
 
 void tn_gpu_attention(tn_writer *w, const tin_call_site *call) {

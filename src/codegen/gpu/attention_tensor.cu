@@ -368,16 +368,17 @@ HELPER void differentiate_queries(u32 task, u8 *shared, Place at, Q q, K k, V v,
   write<KEY_WIDTH>(d_q.of(batch, head), QUERIES, block.at.query, sums, SCALE, SCALE);
 }
 
-/* The 64 keys of a block, and the two stages in which the queries of all heads that share them pass, a tile each trip. */
-template <i32 THREADS, i32 OTHER> struct KeyBlock {
+/* The 64 keys of a block, and the two stages in which the queries of all heads that share them pass, a tile each trip.
+ * Where keys are few, SPLITS blocks have the same ones, and share out the trips. */
+template <i32 THREADS, i32 OTHER, i32 SPLITS> struct KeyBlock {
   static constexpr i32 STAGE_BYTES = OTHER * (KEY_SPAN + VALUE_SPAN) * ELEMENT_BYTES + 1024;
   Place at; /* of the first key, in the first of the heads */
   u32 stages;
-  i32 key_head, first_query, trips;
+  i32 key_head, split, first_query, first_trip, end_trip;
 
   __device__ KeyBlock(u32 task, Place memory, u32 stages) : at(memory), stages(stages) {
     const u32 tiles = TILES_OF(KEYS, 64);
-    key_head = task / tiles % KEY_HEADS;
+    split = task % SPLITS, task /= SPLITS, key_head = task / tiles % KEY_HEADS;
     at.batch = task / tiles / KEY_HEADS, at.head = key_head * SHARING, at.key = task % tiles * 64;
   }
 
@@ -396,7 +397,7 @@ template <i32 THREADS, i32 OTHER> struct KeyBlock {
   template <class Q, class Gradient>
   __device__ void copy_stage(Q q, Gradient d_out, const void *all_notes, i32 trip) const {
     const i32 head = scores(trip).at.head, query = scores(trip).at.query;
-    if (trip < trips) {
+    if (trip < end_trip) {
       copy_tile<THREADS, KEY_WIDTH>(queries(trip), q.of(at.batch, head), query, queries_of(at));
       copy_tile<THREADS, VALUE_WIDTH>(gradients(trip), d_out.of(at.batch, head), query, queries_of(at));
       const u8 *from = (const u8 *)((const Note *)all_notes + (i64)(at.batch * HEADS + head) * NOTED + query);
@@ -406,34 +407,37 @@ template <i32 THREADS, i32 OTHER> struct KeyBlock {
     end_copies();
   }
 
-  __device__ void copy_terms(i32 trip) const { copy_terms_if<true>(trip < trips, scores(trip).at); }
+  __device__ void copy_terms(i32 trip) const { copy_terms_if<true>(trip < end_trip, scores(trip).at); }
 
   template <class Q, class Gradient> __device__ void start(Q q, Gradient d_out, const void *all_notes) {
     const Range sight = queries_in_sight(at, at.key, 64, OTHER);
-    first_query = sight.first, trips = TILES_OF(sight.end - sight.first, OTHER) * SHARING;
-    copy_stage(q, d_out, all_notes, 0);
-    copy_terms(0);
+    const i32 trips = TILES_OF(sight.end - sight.first, OTHER) * SHARING, per_split = TILES_OF(trips, SPLITS);
+    first_query = sight.first, first_trip = split * per_split, end_trip = min(first_trip + per_split, trips);
+    copy_stage(q, d_out, all_notes, first_trip);
+    copy_terms(first_trip);
   }
 };
 
+constexpr i32 KEY_SUMS = (KEY_SPAN + VALUE_SPAN) / 2;
+
 /* A group's registers hold both gradients of heads up to 128 wide. Wider heads take two GROUPS with the same keys: the
- * first sums d_k, and the second d_v. */
-template <i32 GROUPS, i32 OTHER, class Q, class K, class V, class Gradient, class DK, class DV>
+ * first sums d_k, and the second d_v. A split leaves its sums in `partials`, as (task, sum, thread). */
+template <i32 GROUPS, i32 OTHER, i32 SPLITS, class Q, class K, class V, class Gradient, class DK, class DV>
 HELPER void differentiate_keys(u32 task, u8 *shared, Place at, Q q, K k, V v, Gradient d_out, DK d_k, DV d_v,
-                               const void *notes) {
+                               const void *notes, f32 *partials) {
   const Tile<64, true> keys{shared_address(shared)}, values{keys.base + 64 * KEY_SPAN * ELEMENT_BYTES};
-  KeyBlock<128 * GROUPS, OTHER> block(task, at, values.base + 64 * VALUE_SPAN * ELEMENT_BYTES);
+  KeyBlock<128 * GROUPS, OTHER, SPLITS> block(task, at, values.base + 64 * VALUE_SPAN * ELEMENT_BYTES);
   const i32 batch = block.at.batch;
   copy_tile<128 * GROUPS, KEY_WIDTH>(keys, k.of(batch, block.key_head), block.at.key, keys_of(at));
   copy_tile<128 * GROUPS, VALUE_WIDTH>(values, v.of(batch, block.key_head), block.at.key, keys_of(at));
   block.start(q, d_out, notes);
 
   const bool of_keys = GROUPS == 1 || own_group() == 0, of_values = GROUPS == 1 || !of_keys;
-  f32 sums[(KEY_SPAN + VALUE_SPAN) / 2] = {};
+  f32 sums[KEY_SUMS] = {};
   auto &key_sums = *(Sums<KEY_SPAN / 2> *)sums;
   auto &value_sums = *(Sums<VALUE_SPAN / 2> *)(sums + (GROUPS == 1 ? KEY_SPAN / 2 : 0));
 #pragma unroll 1
-  for (i32 trip = 0; trip < block.trips; trip++) {
+  for (i32 trip = block.first_trip; trip < block.end_trip; trip++) {
     f32 weights[OTHER / 2], d_products[OTHER / 2];
     u32 weight_parts[OTHER / STEP][4], gradient_parts[OTHER / STEP][4];
     await_copies<0>();
@@ -450,8 +454,27 @@ HELPER void differentiate_keys(u32 task, u8 *shared, Place at, Q q, K k, V v, Gr
     await_products<0>(), pin(value_sums), pin(key_sums);
   }
   await_copies<0>();
+  if constexpr (SPLITS > 1) {
+    EACH (i, KEY_SUMS) partials[(task * KEY_SUMS + i) * 128 + threadIdx.x] = sums[i];
+    return;
+  }
   if (of_keys) write<KEY_WIDTH>(d_k.of(batch, block.key_head), KEYS, block.at.key, key_sums, SCALE, SCALE);
   if (of_values) write<VALUE_WIDTH>(d_v.of(batch, block.key_head), KEYS, block.at.key, value_sums, 1, 1);
+}
+
+/* Adds up the splits of a block's keys. */
+template <i32 SPLITS, class Q, class K, class V, class DK, class DV>
+HELPER void join_key_splits(u32 task, u8 *, Place at, Q, K, V, DK d_k, DV d_v, const f32 *partials) {
+  const KeyBlock<128, 64, 1> block(task, at, 0);
+  f32 key_sums[KEY_SPAN / 2] = {}, value_sums[VALUE_SPAN / 2] = {};
+#pragma unroll 2
+  for (i32 split = 0; split < SPLITS; split++) {
+    const f32 *own = partials + (task * SPLITS + split) * KEY_SUMS * 128 + threadIdx.x;
+    EACH (i, KEY_SPAN / 2) key_sums[i] += own[i * 128];
+    EACH (i, VALUE_SPAN / 2) value_sums[i] += own[(KEY_SPAN / 2 + i) * 128];
+  }
+  write<KEY_WIDTH>(d_k.of(block.at.batch, block.key_head), KEYS, block.at.key, key_sums, SCALE, SCALE);
+  write<VALUE_WIDTH>(d_v.of(block.at.batch, block.key_head), KEYS, block.at.key, value_sums, 1, 1);
 }
 
 /* The four tiles of one trip of a term's gradient, in one of two stages. */
