@@ -27,6 +27,7 @@ MODELS: dict[str, tuple[str, dict[str, Any], str]] = {
 SHALLOW = dict(depths=[1, 1, 1, 1])
 TWO_LAYERS = dict(hidden_size=768, num_attention_heads=12, intermediate_size=3072, num_hidden_layers=2)
 DEBERTA = dict(relative_attention=True, position_buckets=256, pos_att_type=["p2c", "c2p"], vocab_size=16000)
+LONGFORMER = dict(attention_window=128, max_position_embeddings=1026, vocab_size=16000)
 REGNET = dict(groups_width=8, hidden_sizes=[64, 128, 320, 768])
 EFFICIENTNET = dict(width_coefficient=1.0, depth_coefficient=0.5, hidden_dim=1280, image_size=224)
 # Shallow models with kinds of layer that the ten lack. They run only when they are named.
@@ -37,7 +38,8 @@ FURTHER_MODELS: dict[str, tuple[str, dict[str, Any], str]] = {
     "focalnet": ("FocalNetForImageClassification", SHALLOW, PIXELS),  # channels that are not aligned
     "segformer": ("SegformerForSemanticSegmentation", dict(num_labels=19) | SHALLOW, SEGMENTS),  # resizes
     "deberta": ("DebertaV2ForMaskedLM", DEBERTA | TWO_LAYERS, TEXT),  # gathered scores
-    "wav2vec2": ("Wav2Vec2ForSequenceClassification", dict(mask_time_prob=0.0) | TWO_LAYERS, WAVE),  # long windows
+    "longformer": ("LongformerForMaskedLM", LONGFORMER | TWO_LAYERS, TEXT),  # overlapping strided views
+    "wav2vec2": ("Wav2Vec2ForSequenceClassification", dict(mask_time_prob=0.0) | TWO_LAYERS, WAVE),  # weight norm
 }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import _core
+from ..dtype import dtypes
 from ..tensor import Tensor
 from .shapes import zeros_like
 from .table import Function, adjoint, filled, formula, op, to_type, widened
@@ -169,6 +170,22 @@ for rank in (2, 3):
 for rank in (1, 2, 3):
     op(f"reflection_pad{rank}d_backward")(backward_of(lambda x, widths: x.pad(widths, "reflect")))
     op(f"replication_pad{rank}d_backward")(backward_of(lambda x, widths: x.pad(widths, "replicate")))
+
+
+@op("im2col")
+def image_to_columns(x: Tensor, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
+    """(..., channels, height, width) to (..., channels * taps, windows)."""
+    padded = x.pad([None] * (x.ndim - 2) + [(pad, pad) for pad in padding])
+    windows = padded._pool(kernel, stride, dilation).flatten(-2).flatten(-3, -2)
+    return windows.transpose(-1, -2).flatten(-3, -2)
+
+
+@op("col2im")
+def columns_to_image(columns: Tensor, size: Ints, kernel: Ints, *options: Ints) -> Tensor:
+    if columns.dtype == dtypes.bool:
+        return columns_to_image(columns.float(), size, kernel, *options).bool()
+    shape = *columns.shape[:-2], columns.shape[-2] // math.prod(kernel), *size
+    return backward_of(image_to_columns)(columns, zeros_like(columns, shape), kernel, *options)
 
 
 def resizer(name: str, mode: str, antialias: bool = False) -> None:

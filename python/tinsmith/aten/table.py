@@ -62,7 +62,7 @@ COMPLEX_OPS = """
     view _unsafe_view _reshape_alias permute unsqueeze squeeze diagonal expand t transpose unfold select slice split
     split_with_sizes unbind flip repeat tril triu roll cat constant_pad_nd reflection_pad1d replication_pad1d
     slice_scatter select_scatter diagonal_scatter slice_backward select_backward diagonal_backward unfold_backward
-    index index_select gather index_put _index_put_impl index_add scatter_add
+    index index_select gather index_put _index_put_impl index_add scatter_add im2col col2im
 """
 
 

@@ -85,6 +85,27 @@ def test_resizes_and_their_gradients(dynamic):
         torch.testing.assert_close(*(torch.autograd.grad(each, x, seeds) for each in (found, expected)))
 
 
+def test_overlapping_windows_and_their_gradients():
+    def function(x):
+        y = (x * 2).transpose(0, 1)
+        columns = torch.nn.functional.unfold(x, (3, 2), dilation=(1, 2), padding=(1, 0), stride=(2, 1))
+        image = torch.nn.functional.fold(columns.sin(), (6, 8), (3, 2), (1, 2), (1, 0), (2, 1))
+        views = (
+            y.as_strided((3, 5, 1, 4, 8), (8, 16, 7, 8, 1), 3),
+            y.as_strided((4, 3), (3, 2)),
+            y.as_strided((2, 2), (0, 1)),
+        )
+        before = [view * 3 for view in views]
+        y[0, 0] += 1
+        return columns, image, *before, views[0].sin()
+
+    x = torch.randn(2, 3, 6, 8, requires_grad=True)
+    found, expected = torch.compile(function, backend=backend)(x), function(x)
+    torch.testing.assert_close(found, expected)
+    seeds = list(map(torch.randn_like, expected))
+    torch.testing.assert_close(*(torch.autograd.grad(each, x, seeds) for each in (found, expected)))
+
+
 def test_dynamic_shapes_forward_and_backward():
     def function(x):
         return (

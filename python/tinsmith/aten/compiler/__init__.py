@@ -9,6 +9,7 @@ memory of PyTorch's own tensors and on its stream.
     guards.py     sparing PyTorch's guards on sizes that make no difference here
     recurrent.py  PyTorch's recurrent layers, kept whole
     resizes.py    `interpolate`, likewise
+    windows.py    an `as_strided` that overlaps itself, as sliding windows
     control.py    its loops and branches
     translate.py  nodes as lazy tensors
     coverage.py   which nodes those are
@@ -38,6 +39,7 @@ from .recurrent import allow_recurrent_modules, keep_layers_whole
 from .resizes import keep_resizes_whole
 from .sizes import History
 from .training import partition, partition_in_pytorch
+from .windows import spell_windows
 
 MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 allow_recurrent_modules()
@@ -59,6 +61,7 @@ def backend(
         fuse_attention(module)
     keep_layers_whole(module)
     keep_resizes_whole(module)
+    spell_windows(module)
     History.begin_graph()
     # AOTAutograd also partitions the bodies of nested regions, and reads what they save.
     has_regions = any(node.target is torch.ops.higher_order.invoke_subgraph for node in module.graph.nodes)
