@@ -403,6 +403,12 @@ CASES = {
         ((3, 15, 12, 24), (40, 24, 2, 2), (3, 7, 6, 40)),
         "bfloat16",
     ),
+    "patches_row_major": Case(
+        with_gradients(lambda x, w: x.conv2d(w, stride=2)),
+        ((3, 24, 20, 29), (72, 24, 2, 2), (3, 72, 10, 14)),
+        "bfloat16",
+    ),
+    "long_rows_transposed": Case(lambda x, y: (x * y.T).layernorm(), ((130, 8200), (8200, 130))),
     "group_norm": Case(
         channels_last(lambda x: x.reshape(5, 8, -1).layernorm().reshape(x.shape)), ((5, 67, 66, 48),), "bfloat16"
     ),
@@ -522,6 +528,7 @@ SCHEDULES = {
     "bundles_of_4": "bundles of 16 groups",
     "bundles_not_finite": "bundles of 8 groups",
     "group_norm": "reduction in parts by spread teams",
+    "long_rows_transposed": "map by transposed squares",
     "relative_scores": "map by transposed squares",
     "scatter_far_apart": "scatter by sorted segments",
     "stack_many": "one piece of a join",

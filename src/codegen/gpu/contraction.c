@@ -139,16 +139,19 @@ void tn_finish_product(tn_writer *w, const tn_product *product) {
   if (product->partials) tn_finish_partials(w, product->kernel, &outputs, product->partials, product->n_parts);
 }
 
-/* The neighbouring threads that take one row of the epilogue. They are few where the result goes on in the next row
- * after a few columns, as it does after the phases of a transposed convolution. */
-static int count_threads_across(const tn_product *product) {
+int64_t tn_columns_before_next_row(const tn_product *product) {
   const tin_kernel *kernel = product->kernel;
-  int most = TN_MIN(product->n.tile / product->store_width, product->threads), column = tn_last_axis(&product->n.rows);
+  int column = tn_last_axis(&product->n.rows);
   tin_affine address = tin_kernel_affine(kernel, kernel->exprs[kernel->stores[0]].src[0]);
   int64_t run = kernel->axes[column].size;
-  bool goes_on =
-      !product->partials && address.stride[column] == 1 && address.stride[tn_last_axis(&product->m.rows)] == run;
-  return goes_on ? tn_power_of_two(run / product->store_width, 1, most) : most;
+  return address.stride[column] == 1 && address.stride[tn_last_axis(&product->m.rows)] == run ? run : INT32_MAX;
+}
+
+/* The neighbouring threads that take one row of the epilogue. */
+static int count_threads_across(const tn_product *product) {
+  int most = TN_MIN(product->n.tile / product->store_width, product->threads);
+  if (product->partials) return most;
+  return tn_power_of_two(tn_columns_before_next_row(product) / product->store_width, 1, most);
 }
 
 void tn_product_end(tn_writer *w, tn_product *product) {

@@ -59,6 +59,9 @@ tn_packet tn_product_packet(tn_writer *w, const tn_product *product, const tn_si
 tn_formula *tn_product_operand(tn_writer *w, const tn_product *product, const tn_side *side, tn_iteration *at);
 void tn_multiply_add(tn_writer *w, const tn_product *product, tn_formula *sum, tn_formula *a, tn_formula *b);
 int64_t tn_product_tiles(const tn_product *product);
+/* After how many columns the result's memory goes on in the next row; INT32_MAX if it does not. They are few after the
+ * phases of a transposed convolution. */
+int64_t tn_columns_before_next_row(const tn_product *product);
 /* Whether `load` reads each element several times over, as a convolution does. */
 bool tn_has_windows(const tin_kernel *kernel, const tin_expr *load);
 

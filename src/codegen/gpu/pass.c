@@ -79,6 +79,18 @@ static void end_pass(tn_writer *w) {
   ADD(TN_BARRIER);
 }
 
+/* A multiprocessor is to have registers for so many blocks, or 0 to leave that to the compiler. Where shared memory has
+ * room for a second block, it gets registers too. And where a thread's loads alone could fill all of its registers,
+ * NVIDIA's assembler would settle for 32 and spill the rest. */
+static int count_resident_blocks(const tn_writer *w, const tn_gpu_pass *pass) {
+  if (pass->resident_blocks) return pass->resident_blocks;
+  if (pass->shared_bytes > 48 * 1024 && 2 * pass->shared_bytes < w->gpu->shared_bytes) return 2;
+  const tin_kernel *kernel = w->grid->job->kernel;
+  int n_loads = 0;
+  for (int i = 0; kernel && i < kernel->n_exprs; i++) n_loads += kernel->exprs[i].op == TIN_OP_LOAD;
+  return n_loads * TN_MAX_LANES > 256;
+}
+
 void tn_open_pass(tn_writer *w, tn_gpu_pass pass) {
   end_pass(w);
   tn_grid *grid = w->grid;
@@ -97,9 +109,7 @@ void tn_open_pass(tn_writer *w, tn_gpu_pass pass) {
   parameters[count++] = grid->scratch;
   for (int i = 0; i < code->n_scalars; i++) parameters[count++] = w->scalars[i];
   for (int i = 0; i < code->n_maps; i++) parameters[count++] = grid->maps[i];
-  /* Where shared memory has room for a second block, leave it registers too. */
-  bool wants_two = pass.shared_bytes > 48 * 1024 && 2 * pass.shared_bytes < w->gpu->shared_bytes;
-  int resident = pass.resident_blocks ? pass.resident_blocks : wants_two ? 2 : 0;
+  int resident = count_resident_blocks(w, &pass);
   const char *qualifiers = tn_format(w, w->syntax->entry, pass.threads, resident ? tn_format(w, ", %d", resident) : "");
   if (pass.cluster > 1) qualifiers = tn_format(w, "%s __cluster_dims__(%d, 1, 1)", qualifiers, pass.cluster);
   tn_open_function(w, qualifiers, entry, tn_series(w, parameters, count));

@@ -184,7 +184,9 @@ bool tn_multiply_on_tensor_cores(tn_writer *w, tn_product *product) {
   int size = tin_dtype_size(product->instruction->operands);
   pipeline p = {product, sides[0], sides[1], size, TN_GPU_VECTOR_BYTES / size};
   product->depth = TN_LINE_BYTES / p.size;
-  if (product->masked < 0 && tn_multiply_persistently(w, product)) return true;
+  /* The epilogue of persistent blocks mends no sums, and its threads always lie along the columns. */
+  bool is_scattered = product->n.rows.count > 1 && tn_columns_before_next_row(product) < 8;
+  if (product->masked < 0 && !is_scattered && tn_multiply_persistently(w, product)) return true;
   for (int i = 0; i < 2; i++)
     if (needs_packing(w, &p, sides[i]) && !tn_can_pack(product, sides[i])) return false;
 
