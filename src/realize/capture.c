@@ -51,10 +51,22 @@ static bool note_first_use(tn_recorder *r, tin_tensor *x, tn_first_use *use) {
   use->handle = hold(r, x);
   use->storage = hold(r, x->storage);
   use->version = earlier < 0 ? hold(r, x->storage->node) : r->uses.at[earlier].version;
-  use->form = hold(r, view_form(x));
-  if (!use->handle || !use->storage || !use->version || !use->form) return false;
+  if (!use->handle || !use->storage || !use->version) return false;
   if (earlier < 0 && !set_position(&r->input_of_storage, x->storage, r->uses.count)) return false;
   return set_position(&r->input_of_handle, x, r->uses.count);
+}
+
+/* A run that is not recorded needs only the variables of an input, and a weight has none. */
+static bool trace_input(tn_recorder *r, tn_first_use *use) {
+  tin_tensor *x = use->handle;
+  tn_node *view = tn_peek(x);
+  if (!r->records && view && !view->symbolic && tn_is_computed(tn_version_of(use->version))) return true;
+  if (x && !(use->form = hold(r, view_form(x)))) return false;
+  int leaf = r->inputs.leaves.count;
+  if (!tn_trace_input(&r->inputs, x, x ? tn_view_over(use->form, use->version, false) : NULL)) return false;
+  for (; leaf < r->inputs.leaves.count; leaf++)
+    if (!tn_record_existing(r, tn_version_of(r->inputs.leaves.at[leaf]), leaf)) return false;
+  return true;
 }
 
 static bool record_input(tn_recorder *r, tn_input input, tin_tensor *x) {
@@ -62,11 +74,7 @@ static bool record_input(tn_recorder *r, tn_input input, tin_tensor *x) {
   input.becomes = input.gradient_becomes = TN_UNCHANGED;
   if (x && !note_first_use(r, x, &use)) return false;
   if (!TN_PUSH(&r->uses, use) || !RECORD(r->recording, inputs, input)) return false;
-
-  int leaf = r->inputs.leaves.count;
-  if (!tn_trace_input(&r->inputs, x, x ? tn_view_over(use.form, use.version, false) : NULL)) return false;
-  for (; leaf < r->inputs.leaves.count; leaf++)
-    if (!tn_record_existing(r, tn_version_of(r->inputs.leaves.at[leaf]), leaf)) return false;
+  if (!trace_input(r, &r->uses.at[r->uses.count - 1])) return false;
   if (x) x->observer = r->observer.number;
   return true;
 }

@@ -219,6 +219,7 @@ static void commit(tn_job *job, int first_result_slot) {
     if (!tn_is_computed(version)) tn_version_fill(version, &job->slots.at[slot], tn_strong_dtype(version->node->dtype));
     slot += version->n_buffers;
   }
+  tn_order_yield(&job->trace.order);
   tn_trim_histories(job, trained);
   mark_used(&job->trace.leaves);
   mark_used(&job->trace.pending);

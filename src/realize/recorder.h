@@ -11,7 +11,7 @@ typedef struct tn_first_use {
   tin_tensor *handle; /* NULL for a gradient that was not there */
   tn_storage *storage;
   tn_node *version; /* the storage's BUFFER node before the function wrote to it */
-  tn_node *form;    /* the handle's view, over a PARAM */
+  tn_node *form;    /* the handle's view, over a PARAM; it may be NULL if the run is not recorded */
   bool gradient_seen, gradient_set;
 } tn_first_use;
 

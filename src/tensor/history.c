@@ -149,7 +149,7 @@ typedef struct finding {
 
 typedef struct history_search {
   tn_order order;
-  tn_version *roots[MAX_ROOTS];
+  tn_version **roots;
   int n_roots;
   TN_LIST(finding) findings;
   uint64_t reach_parameter; /* these roots do */
@@ -259,7 +259,8 @@ static bool make_sets(const history_search *s) {
 bool tn_find_ancestors(tn_node *const *nodes, int n_nodes) {
   bool ok = true;
   for (int next = 0; ok && next < n_nodes;) {
-    history_search s = {0};
+    tn_version *roots[MAX_ROOTS];
+    history_search s = {.roots = roots};
     for (; ok && next < n_nodes && s.n_roots < MAX_ROOTS; next++) {
       tn_version *version = tn_version_of(nodes[next]);
       if (version->history.ancestors || !search_edge(NULL, nodes[next], 0)) continue;

@@ -32,17 +32,23 @@ bool tn_order_add(tn_order *order, tn_node *root, tn_edge_function edge, void *c
   return true;
 }
 
-void tn_order_clear(tn_order *order) {
-  while (order->nodes.count > 0) {
-    tn_node *node = order->nodes.at[--order->nodes.count];
+void tn_order_yield(tn_order *order) {
+  for (int i = 0; !order->has_yielded && i < order->nodes.count; i++) {
+    tn_node *node = order->nodes.at[i];
     size_t n_mapped = order->positions.count;
     if (node->n_order_maps) tn_map_remove(&order->positions, node);
     if (order->positions.count == n_mapped)
       node->order_place = 0;
     else
       node->n_order_maps--;
-    tn_unref(node);
   }
+  order->has_yielded = true;
+}
+
+void tn_order_clear(tn_order *order) {
+  tn_order_yield(order);
+  while (order->nodes.count > 0) tn_unref(order->nodes.at[--order->nodes.count]);
+  order->has_yielded = false;
 }
 
 void tn_order_free(tn_order *order) {

@@ -21,6 +21,7 @@ typedef struct tn_order {
   tn_nodes nodes;   /* edges first */
   tn_map positions; /* likewise, of the nodes that another order had taken */
   TN_LIST(tn_order_frame) stack;
+  bool has_yielded;
 } tn_order;
 
 /* Appends `root` and what it reaches, less what is there already. False for a NULL root. */
@@ -32,6 +33,8 @@ static inline int tn_order_find(const tn_order *order, const tn_node *node) {
   if (place > 0 && place <= order->nodes.count && order->nodes.at[place - 1] == node) return place - 1;
   return node->n_order_maps ? (int)(intptr_t)tn_map_get(&order->positions, node) - 1 : -1;
 }
+/* Leaves the nodes' places to the next order. This one keeps its list, but can no longer find a node or grow. */
+void tn_order_yield(tn_order *order);
 /* Empties the order and keeps its memory. */
 void tn_order_clear(tn_order *order);
 void tn_order_free(tn_order *order);
