@@ -53,10 +53,21 @@ static int64_t coefficient(const tn_node *sum, int axis) {
   return is_scaled(sum) ? coefficient(sum->src[0], axis) * sum->src[1]->args[0] : 0;
 }
 
-/* The factor by which splitting `axis` makes its outer part drop out of `node`, a division or remainder; else 0. */
-static int64_t useful_split(const kernel_body *k, const tn_node *node, int axis) {
+static bool is_proper_factor(tn_node *factor, tin_dim extent) {
+  if (tn_axes_in(factor) || factor->lo < 0 || !tn_dim_is_symbolic(extent)) return false;
+  tn_node *whole = tn_index(extent), *rest = tn_floordiv(whole, factor);
+  return rest && rest->lo >= 0 && whole != factor && tn_mul(rest, factor) == whole;
+}
+
+/* The factor by which splitting `axis` makes its outer part drop out of `node`, a division or remainder; else 0. It
+ * may be symbolic, as the pixels are among the elements of a group of channels. */
+static tin_dim useful_split(const kernel_body *k, const tn_node *node, int axis) {
   bool divides = node->op == TIN_OP_FLOORDIV || node->op == TIN_OP_MOD;
-  if (!divides || node->dtype != TIN_INDEX || node->src[1]->op != TIN_OP_CONST || is_fixed(k, axis)) return 0;
+  if (!divides || node->dtype != TIN_INDEX || is_fixed(k, axis)) return 0;
+  if (node->src[1]->op != TIN_OP_CONST)
+    return coefficient(node->src[0], axis) == 1 && is_proper_factor(node->src[1], k->loops->extents[axis])
+               ? tn_dim(node->src[1])
+               : 0;
   int64_t scale = coefficient(node->src[0], axis), divisor = node->src[1]->args[0], extent = k->loops->extents[axis];
   if (scale < 0) scale = -scale;
   if (scale == 0 || divisor % scale != 0) return 0;
@@ -102,7 +113,7 @@ static bool mask_accesses(kernel_body *k, padding pad) {
   return ok && list_nodes(k);
 }
 
-static bool split(kernel_body *k, int axis, int64_t factor) {
+static bool split(kernel_body *k, int axis, tin_dim factor) {
   tn_loops to = *k->loops;
   tin_dim extent = to.extents[axis];
   bool pads = !tn_dim_is_symbolic(extent) && extent % factor != 0;
@@ -117,7 +128,7 @@ static bool split(kernel_body *k, int axis, int64_t factor) {
 static bool split_axes(kernel_body *k) {
   for (int i = 0; i < k->order.count && k->loops->count < TIN_MAX_AXES; i++) {
     for (int axis = 0; axis < k->loops->count; axis++) {
-      int64_t factor = useful_split(k, k->order.at[i], axis);
+      tin_dim factor = useful_split(k, k->order.at[i], axis);
       if (!factor) continue;
       if (!split(k, axis, factor)) return false;
       i = -1;

@@ -88,60 +88,85 @@ static void require(tn_generalizer *g, int number, tn_node *node) {
     g->failed = true;
 }
 
-static bool are_equal_in_samples(const tn_generalizer *g, tin_dim a, tin_dim b) {
+/* Whether `size` has been the product of `count` numbers from `first` on in every sample. */
+static bool has_been_product(const tn_generalizer *g, tin_dim size, int first, int count) {
   const tn_pattern *pattern = g->pattern;
   tin_scalar *scalars = TN_SCRATCH(tin_scalar, pattern->first_scalar + pattern->n_scalars);
-  const tn_node *difference = scalars ? tn_index(tn_dim_sub(a, b)) : NULL;
-  for (int i = 0; difference && i < g->n_samples; i++) {
+  const tn_node *formula = scalars ? tn_index(size) : NULL;
+  for (int i = 0; formula && i < g->n_samples; i++) {
     for (const tn_size_formula *each = pattern->formulas.at; each < pattern->formulas.at + pattern->formulas.count;
          each++)
       if (each->scalar >= 0) scalars[pattern->first_scalar + each->scalar].i = g->samples[i][each->first];
     int64_t value;
-    if (tn_index_evaluate(difference, scalars, &value) != TIN_OK || value != 0) return false;
+    if (tn_index_evaluate(formula, scalars, &value) != TIN_OK || value != tn_dim_product(g->samples[i] + first, count))
+      return false;
   }
-  return difference != NULL;
+  return formula != NULL;
 }
 
-/* `x` with as many elements as `shape`, where their formulas do not show that. The axes of both fall into the shortest
- * runs that have had equal products, as (h, 2, w, 2) and (height, width) do. The pattern requires that of each run, so
- * the slice that gives it the new formula changes nothing in fact. One slice of all would mix up every index. */
-static tn_node *with_count_of(tn_generalizer *g, const tn_node *reshape, tn_node *x, const tin_dim *shape) {
-  const tn_node *operand = reshape->src[0];
-  tin_dim before[TIN_MAX_RANK + 1] = {1}, after[TIN_MAX_RANK + 1] = {1};
-  int n_runs = 0;
-  for (int i = 0, j = 0; i < x->rank || j < reshape->rank;) {
-    if (j == reshape->rank || (i < x->rank && tn_dim_product(operand->shape, i) <= tn_dim_product(reshape->shape, j)))
-      before[n_runs] = tn_dim_mul(before[n_runs], x->shape[i++]);
+/* Some axes of a reshape, and those of its operand that they are made of: from (h, 2, w, 2), the height and the width
+ * are a run each. */
+typedef struct axis_run {
+  int start, end;        /* among the new axes */
+  tin_dim before, after; /* its elements, by the operand's formulas and by the new ones */
+} axis_run;
+
+/* Lists the shortest that fit all samples, and gives their count, or -1. The new sizes are the numbers from `first`. */
+static int find_runs(const tn_generalizer *g, const tn_node *reshape, int first, const tn_node *x, axis_run *runs) {
+  const tin_dim *old = reshape->src[0]->shape;
+  axis_run run = {.before = 1};
+  int count = 0;
+  for (int axis = 0; axis < x->rank || run.end < reshape->rank;) {
+    bool is_behind = axis < x->rank && tn_dim_product(old, axis) <= tn_dim_product(reshape->shape, run.end);
+    if (is_behind || run.end == reshape->rank)
+      run.before = tn_dim_mul(run.before, x->shape[axis++]);
     else
-      after[n_runs] = tn_dim_mul(after[n_runs], shape[j++]);
-    if (before[n_runs] == 1 || !are_equal_in_samples(g, before[n_runs], after[n_runs])) continue;
-    n_runs++;
-    before[n_runs] = after[n_runs] = 1;
+      run.end++;
+    if (run.before == 1 || !has_been_product(g, run.before, first + run.start, run.end - run.start)) continue;
+    runs[count++] = run;
+    run = (axis_run){run.end, run.end, .before = 1};
   }
-  if (before[n_runs] != 1 || after[n_runs] != 1) return NULL;
+  return run.before == 1 ? count : -1;
+}
+
+/* The last new size of a run is what the others leave. */
+static void find_sizes(tn_generalizer *g, const tn_node *reshape, int first, axis_run *run, tin_dim *shape) {
+  int unknown = -1;
+  for (int i = run->start; i < run->end; i++)
+    if (!known_formula(g, first + i, TIN_INDEX)) unknown = i;
+  for (int i = run->start; i < run->end; i++) shape[i] = i == unknown ? 1 : general_dim(g, reshape, i, first + i);
+  run->after = tn_dim_product(shape + run->start, run->end - run->start);
+  if (unknown < 0) return;
+  tin_dim rest = tn_dim_floordiv(run->before, run->after);
+  bool follows = !known_formula(g, first + unknown, TIN_INDEX) && tn_dim_mul(rest, run->after) == run->before;
+  shape[unknown] =
+      follows ? tn_dim(assign(g, first + unknown, tn_index(rest))) : general_dim(g, reshape, unknown, first + unknown);
+  run->after = tn_dim_mul(run->after, shape[unknown]);
+}
+
+/* Where the formulas do not show that a run keeps its count, the pattern requires that, and a slice, which so changes
+ * nothing in fact, gives it the new formula. One slice of all the elements would mix up every index. */
+static tn_node *with_new_counts(tn_generalizer *g, tn_node *x, const axis_run *runs, int n_runs) {
+  tin_dim before[TIN_MAX_RANK];
+  for (int i = 0; i < n_runs; i++) before[i] = runs[i].before;
   x = tn_reshaped(x, before, n_runs);
-  for (int run = 0; run < n_runs; run++) {
-    if (before[run] != after[run]) require(g, -1, tn_index(tn_dim_sub(before[run], after[run])));
-    x = tn_narrowed(x, run, 0, after[run]);
+  for (int i = 0; i < n_runs; i++) {
+    if (runs[i].before != runs[i].after) require(g, -1, tn_index(tn_dim_sub(runs[i].before, runs[i].after)));
+    x = tn_narrowed(x, i, 0, runs[i].after);
   }
   return x;
 }
 
-/* The last new size of a reshape is what the others leave. */
 static tn_node *general_reshape(tn_generalizer *g, const tn_node *node, tn_node *x) {
-  int first = g->next, unknown = -1;
+  axis_run runs[TIN_MAX_RANK];
+  int first = g->next, n_runs = find_runs(g, node, first, x, runs);
+  if (n_runs < 0) return NULL;
   g->next += node->rank;
-  for (int i = 0; i < node->rank; i++)
-    if (!known_formula(g, first + i, TIN_INDEX)) unknown = i;
-  tin_dim shape[TIN_MAX_RANK], elements = tn_dim_product(x->shape, x->rank);
-  for (int i = 0; i < node->rank; i++) shape[i] = i == unknown ? 1 : general_dim(g, node, i, first + i);
-  if (unknown >= 0) {
-    tin_dim others = tn_dim_product(shape, node->rank), rest = tn_dim_floordiv(elements, others);
-    bool follows = !known_formula(g, first + unknown, TIN_INDEX) && tn_dim_mul(rest, others) == elements;
-    shape[unknown] =
-        follows ? tn_dim(assign(g, first + unknown, tn_index(rest))) : general_dim(g, node, unknown, first + unknown);
-  }
-  if (tn_dim_product(shape, node->rank) != elements) x = g->failed ? NULL : with_count_of(g, node, x, shape);
+  tin_dim shape[TIN_MAX_RANK];
+  for (int i = 0; i < n_runs; i++) find_sizes(g, node, first, &runs[i], shape);
+  for (int i = n_runs ? runs[n_runs - 1].end : 0; i < node->rank; i++) shape[i] = general_dim(g, node, i, first + i);
+  if (g->failed) return NULL;
+  if (tn_dim_product(shape, node->rank) != tn_dim_product(x->shape, x->rank)) x = with_new_counts(g, x, runs, n_runs);
   return x ? tn_apply(TIN_OP_RESHAPE, x, shape, node->rank) : NULL;
 }
 
