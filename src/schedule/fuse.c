@@ -14,7 +14,7 @@ enum {
   MAX_CASTS = 12,     /* in a kernel, and recent kernels of them to try */
   MAX_SIBLINGS = 4,   /* recent readers of an input to try */
   SECTOR = 16,        /* elements of 16 bits that a GPU reads together */
-  LONG_ROW = 4096,    /* points, too many for a GPU's cache to keep their sectors for the next row */
+  LONG_ROW = 4096,    /* points, too many for a cache to keep their lines for the next row */
   LARGE = 1 << 20,    /* points, whose traffic takes longer than a few more launches */
 };
 
@@ -105,20 +105,24 @@ static int fastest_axis(const tn_group *g) {
   return fastest;
 }
 
+/* Whether a load that has all the group's axes takes long steps along its fastest. */
+static bool transposes(const tn_group *g) {
+  for (int i = 0; i < g->loads.count; i++) {
+    const tn_node *address = g->loads.at[i]->src[0];
+    if (__builtin_popcount(address->axes) == g->loops.count && tn_estimate_stride(address, fastest_axis(g)) >= SECTOR)
+      return true;
+  }
+  return false;
+}
+
 /* Whether the threads of a GPU that go along a row of that length would use little of each sector that they read. So
- * it is where rows interleave, as a norm's groups do with the channels last, and where a map or a long row transposes.
- */
+ * it is where rows interleave, as a norm's groups do with the channels last, and where a map transposes. */
 static bool wastes_sectors(const tn_group *g, uint32_t inner, double row) {
   int fastest = fastest_axis(g);
   double piece = g->loop_strides[fastest] * (double)tn_dim_hi(g->loops.extents[fastest]);
   for (int i = 0; i < g->loops.count && piece < fmin(SECTOR, row); i++)
     if (!(inner & TN_BIT(i)) && g->loop_strides[i] < SECTOR) return true;
-  for (int i = 0; i < g->loads.count && (g->kind == TIN_KERNEL_MAP || row > LONG_ROW); i++) {
-    const tn_node *address = g->loads.at[i]->src[0];
-    if (__builtin_popcount(address->axes) == g->loops.count && tn_estimate_stride(address, fastest) >= SECTOR)
-      return true;
-  }
-  return false;
+  return g->kind == TIN_KERNEL_MAP && transposes(g);
 }
 
 /* Whether a kernel can go over the row `inner` again and again at little cost. */
@@ -128,6 +132,7 @@ static bool row_fits(const tn_scheduler *s, const tn_group *g, uint32_t inner) {
   for (int i = 0; i < g->loops.count; i++)
     *(inner & TN_BIT(i) ? &row : &rows) *= (double)tn_dim_hi(g->loops.extents[i]);
   if (tn_is_gpu(target) && row * rows >= LARGE && wastes_sectors(g, inner, row)) return false;
+  if (!target->any_strides && row * rows >= LARGE && row > LONG_ROW && transposes(g)) return false;
   double longest = (double)target->max_row / (rows < (double)target->min_rows ? 4 : 1);
   return g->kind != TIN_KERNEL_CONTRACTION && (inner & TN_BIT(fastest_axis(g))) && row <= longest;
 }

@@ -103,7 +103,7 @@ static bool is_one_number(const tn_node *x) {
   return x->rank == 0;
 }
 
-/* One write in each row of a filled tensor, as the gradient of a maximum or a one-hot code has, is a choice at each
+/* One write in each row of a broadcast number, as the gradient of a maximum or a one-hot code has, is a choice at each
  * element. That needs no memory, so it fuses with its readers in whichever layout they have. */
 static bool is_choice(const tn_node *base, const tn_node *index, int axis, tin_op combine) {
   bool holds_positions =

@@ -93,6 +93,25 @@ static void test_sibling_reductions_read_their_input_once(void **state) {
   assert_int_equal(work_of(TIN_TENSORS(total, peak)).kernels, 1);
 }
 
+static void test_long_rows_that_lie_across_an_operand_are_not_walked_twice(void **state) {
+  (void)state;
+  tin_tensor *x = input(TIN_INTS(128, 8192));
+  tin_tensor *others[] = {input(TIN_INTS(128, 8192)), tin_transpose(input(TIN_INTS(8192, 128)), 0, 1)};
+  for (int i = 0; i < 2; i++) {
+    tin_tensor *total = tin_sum(tin_mul(x, others[i]), TIN_INTS(1), TIN_KEEP_DIMS);
+    assert_int_equal(work_of(TIN_TENSORS(tin_sub(x, total))).kernels, 1 + i);
+  }
+}
+
+static void test_one_write_in_each_row_of_zeros_fuses_with_its_reader(void **state) {
+  (void)state;
+  tin_tensor *x = input(TIN_INTS(50, 24)), *columns = tin_argmax(x, 1, TIN_KEEP_DIMS);
+  assert_int_equal(tin_realize(TIN_TENSORS(columns)), TIN_OK);
+  tin_tensor *zeros = tin_expand(tin_cast(tin_int(0), TIN_FLOAT32), TIN_INTS(50, 24));
+  tin_tensor *peaks = tin_mul(tin_scatter_ex(zeros, 1, columns, tin_float(1), TIN_OUT_OF_RANGE_IGNORE), x);
+  assert_int_equal(work_of(TIN_TENSORS(peaks)).kernels, 1);
+}
+
 static void test_spelled_out_matmul_is_the_same_kernel(void **state) {
   (void)state;
   tin_tensor *a = input(TIN_INTS(23, 37)), *b = input(TIN_INTS(37, 19));
@@ -182,6 +201,8 @@ int main(void) {
       SCOPED(test_a_reshaped_scan_or_scatter_is_not_copied),
       SCOPED(test_a_strided_transposed_conv_of_one_image_is_a_contraction),
       SCOPED(test_sibling_reductions_read_their_input_once),
+      SCOPED(test_long_rows_that_lie_across_an_operand_are_not_walked_twice),
+      SCOPED(test_one_write_in_each_row_of_zeros_fuses_with_its_reader),
       SCOPED(test_spelled_out_matmul_is_the_same_kernel),
       SCOPED(test_bias_and_activation_are_an_epilogue),
       SCOPED(test_a_slice_of_a_product_computes_only_the_slice),

@@ -215,9 +215,9 @@ def indexing():
         yield case(f"x.scatter({axis}, y, z)", (4, 4, 5), noise((3, 3, 3)).argsort(axis), (3, 3, 3))
         yield case(f"x.scatter({axis}, y, z)", (3, 4, 5), index, (4, 4, 4), order=0)
         yield case(f"x.scatter({axis}, y, 1.5), x.scatter({axis}, y, 3, reduce='add')", (3, 4, 5), index, order=0)
-    for reduce in "sum", "amax":  # one write in each row of a filled tensor
-        spelling = f"torch.full((3, 4, 5), 1.5).scatter_reduce(1, x, y, '{reduce}')"
-        yield case(f"{spelling.replace('torch', 'Tensor')} ~ {spelling}", integers((3, 1, 5), 0, 4), (3, 1, 5))
+    for reduce in "sum", "amax":  # one write in each row of a broadcast number
+        spelling = f"z.expand(3, 4, 5).scatter_reduce(1, x, y, '{reduce}')"
+        yield case(spelling, integers((3, 1, 5), 0, 4), (3, 1, 5), ())
     yield case("x.scatter(0, y, 3, reduce='multiply')", (4,), integers(6, 0, 4), order=0)
     for reduce in ("sum", "prod", "mean", "amax", "amin"):
         for include in (True, False):
