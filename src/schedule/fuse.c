@@ -334,6 +334,7 @@ static bool is_small_cast(const tn_scheduler *s, const tn_value *v) {
 static bool try_join(tn_scheduler *s, tn_group *g, tn_value *v) {
   tn_point point;
   if (!g || !may_join(s, g, v) || !guess_point(s, g, v, &point)) return false;
+  if (tn_would_interleave_groups(g, v, &point)) return false;
   uint32_t inner = v->reduces ? reduced_axes(g, v, &point) : g->loops.inner;
   bool runs_over_row = v->reduces ? !g->loops.inner : spans_row(g, &point, domain(v)->rank);
   if ((v->reduces && !inner) || (runs_over_row && !row_fits(s, g, inner))) return false;

@@ -2,7 +2,8 @@
  *
  * An array follows the memory that its kernel reads, so elementwise work never transposes. A contraction puts the
  * axes of its simpler operand innermost: for a convolution those are the channels. What a convolution reads has its
- * channels innermost too. One with too few output channels for that reads and writes row-major. */
+ * channels innermost too. One with too few output channels for that reads and writes row-major, and if it has
+ * groups, takes copies where its caller has the channels last. */
 #include "schedule/scheduler.h"
 
 #include <math.h>
@@ -140,6 +141,19 @@ static bool feeds_only_narrow_convolutions(const tn_value *v) {
   return !(v->feeds & TN_FEEDS_WIDE) && (v->feeds & TN_FEEDS_NARROW_FOLD || (v->feeds && v->windowed));
 }
 
+bool tn_interleaves_groups(const tn_value *v) {
+  int last = v->node->rank - 1;
+  return v->feeds == (TN_FEEDS_NARROW | TN_FEEDS_GROUPS) && v->windowed && !(v->windowed & TN_BIT(last)) &&
+         tn_dim_hi(v->node->shape[last]) >= MIN_INNERMOST;
+}
+
+bool tn_would_interleave_groups(const tn_group *g, const tn_value *v, const tn_point *point) {
+  int rank = v->node->rank;
+  if (!g->first->has_groups || !v->array->dense || rank < 3 || !overlapping_axes(g)) return false;
+  return tn_dim_hi(v->node->shape[rank - 1]) >= MIN_INNERMOST &&
+         stride_of_index(g, point->at[rank - 1]) > stride_of_index(g, point->at[rank - 2]);
+}
+
 static bool lay_out(tn_scheduler *s, tn_array *array) {
   const tn_value *origin = array->origin;
   int rank = array->like->rank, order[TIN_MAX_RANK];
@@ -148,6 +162,7 @@ static bool lay_out(tn_scheduler *s, tn_array *array) {
   for (int i = 0; i < rank; i++) {
     distance[i] = is_row_major ? 0 : stride_of_index(origin->group, origin->point->at[i]);
     if (!array->dense && i == tn_channel_axis(origin)) distance[i] = -1;
+    if (!array->dense && origin->windowed & TN_BIT(i) && tn_interleaves_groups(origin)) distance[i] = -1;
     int j = i;
     for (; j > 0 && distance[order[j - 1]] < distance[i]; j--) order[j] = order[j - 1];
     order[j] = i;

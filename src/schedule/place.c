@@ -88,12 +88,13 @@ static bool replicate_inputs(tn_scheduler *s, const tn_value *v) {
 }
 
 /* The input of a convolution is read many times, so one that must be row-major is worth a channels-last copy.
- * A short sum, as over a narrow group of channels, does better with its vectors along the pixels. */
+ * A short sum, as over a narrow group of channels, does better with its vectors along the pixels, and is worth the
+ * opposite copy. */
 static bool transpose_inputs(tn_scheduler *s, const tn_value *v) {
-  for (int i = 0; v->contracts && !v->is_thin && v->terms > SHORT_SUM && i < v->inputs.count; i++) {
+  for (int i = 0; v->contracts && !v->is_thin && !tn_target(s, v->device)->any_strides && i < v->inputs.count; i++) {
     tn_value *input = v->inputs.at[i];
-    if (tn_target(s, v->device)->any_strides) break;
-    if (input->snapshot || !input->array->dense || tn_channel_axis(input) < 0) continue;
+    bool gains = tn_interleaves_groups(input) || (v->terms > SHORT_SUM && tn_channel_axis(input) >= 0);
+    if (input->snapshot || !input->array->dense || !gains) continue;
     if (!(input->snapshot = place_copy(s, input, input->device, false))) return false;
   }
   return true;

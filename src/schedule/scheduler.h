@@ -51,7 +51,7 @@ typedef enum tn_coding {
   TN_DECODED,        /* codes that are unpacked, or any that are viewed, widened, looked up, scaled or shifted */
 } tn_coding;
 
-enum { TN_FEEDS_WIDE = 1, TN_FEEDS_NARROW = 2, TN_FEEDS_NARROW_FOLD = 4 };
+enum { TN_FEEDS_WIDE = 1, TN_FEEDS_NARROW = 2, TN_FEEDS_NARROW_FOLD = 4, TN_FEEDS_GROUPS = 8 };
 
 /* A node of the graph, or a copy that the scheduler adds, with what is known about it. */
 struct tn_value {
@@ -94,6 +94,7 @@ struct tn_value {
   bool merged;        /* a sum, or a view of one, that runs in its user's loop */
   bool sums_products; /* its terms are products */
   bool is_narrow;     /* a contraction on a CPU with too few output channels to lay its vectors along */
+  bool has_groups;    /* such a one with a kept axis that both factors share, and more pixels than terms */
   bool is_thin;       /* one on another device with too few to repay a copy of its input */
   bool contracts;     /* the loop is a contraction */
   bool is_join;       /* it only chooses among padded pieces */
@@ -255,6 +256,10 @@ tn_node *tn_address(tn_scheduler *s, tn_array *array, const tn_point *point, tn_
 const tn_node *tn_lead_access(const tn_nodes *accesses, const tn_loops *loops, uint32_t axes);
 /* The axis of a convolution's input that should be innermost in memory, or -1. */
 int tn_channel_axis(const tn_value *v);
+/* Whether `v` has its channels last, though only convolutions of narrow groups read it, which want its pixels there. */
+bool tn_interleaves_groups(const tn_value *v);
+/* Whether `g` is such a convolution, and `v`, at `point`, must have its channels last. */
+bool tn_would_interleave_groups(const tn_group *g, const tn_value *v, const tn_point *point);
 void tn_estimate_loop_strides(const tin_target *target, tn_group *g, const tn_node *expr);
 
 /* lower.c */

@@ -186,12 +186,14 @@ static void mark_operands(const tn_scheduler *s, tn_value *v, factor_axes found)
     is_folded |= v->op == TIN_OP_FOLD;
     for (int i = 0; i < 2; i++) found.only[i] = carry_axes(v->node, found.only[i]);
   }
-  int64_t outputs = TN_MIN(points_along(v->node, found.only[0]), points_along(v->node, found.only[1]));
+  int64_t sides[] = {points_along(v->node, found.only[0]), points_along(v->node, found.only[1])};
+  int64_t outputs = TN_MIN(sides[0], sides[1]), pixels = TN_MAX(sides[0], sides[1]);
   v->is_narrow = outputs <= FEW_OUTPUTS && !v->is_quantized && is_cpu;
+  v->has_groups = v->is_narrow && pixels > v->terms && long_axes(v->node) & ~(found.only[0] | found.only[1]);
   v->is_thin = outputs <= THIN_OUTPUTS && !is_cpu;
   if (!is_cpu && !v->is_thin) mark_folded_windows(sum, found.product);
-  for (int i = 0; i < 2; i++)
-    found.product->src[i]->feeds |= !v->is_narrow ? TN_FEEDS_WIDE : is_folded ? TN_FEEDS_NARROW_FOLD : TN_FEEDS_NARROW;
+  uint8_t kind = !v->is_narrow ? TN_FEEDS_WIDE : is_folded ? TN_FEEDS_NARROW_FOLD : TN_FEEDS_NARROW;
+  for (int i = 0; i < 2; i++) found.product->src[i]->feeds |= kind | (v->has_groups ? TN_FEEDS_GROUPS : 0);
 }
 
 /* Call this on users before their operands, once `uses` is known. */

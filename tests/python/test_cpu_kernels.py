@@ -241,6 +241,17 @@ def test_a_search_gives_the_same_results_and_is_remembered(tmp_path):
     assert [log.count("beam:") for log in logs] == [1, 0]
 
 
+@pytest.mark.parametrize("before", [lambda x: x, Tensor.tanh], ids=["input", "intermediate"])
+def test_narrow_groups_with_channels_last_are_convolved_directly(before, capfd):
+    def convolve():
+        x, w = before(draw(2, 19, 33 + (before is Tensor.tanh), 32)).permute(0, 3, 1, 2), draw(32, 4, 3, 3)
+        return [x.conv2d(w, draw(32), padding=1, groups=8).relu().permute(0, 2, 3, 1).contiguous()]
+
+    (found,), (expected,) = compute(convolve, INTERPRET=0, DEBUG=4, DYNAMIC=0), compute(convolve, INTERPRET=1, NOOPT=1)
+    assert "/* direct convolution" in capfd.readouterr().err
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_results_do_not_depend_on_which_thread_takes_a_task():
     first, *others = (compute(CASES["deep products"], INTERPRET=0, NUM_CPU_THREADS=7) for _ in range(5))
     assert all(np.array_equal(a, b) for other in others for a, b in zip(first, other, strict=True))
