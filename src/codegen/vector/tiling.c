@@ -85,6 +85,8 @@ void tn_request_microkernels(tn_writer *w) {
     for (int rows = 1; rows <= tn_most_tile_rows(w->cpu, vectors); rows++)
       tn_request(w, tn_format(w, "microkernel_%d_%d_fma_%d_f32x%d", rows, vectors, tn_prefetches_each_step(w->cpu),
                               w->cpu->vector_bytes / 4));
+  for (int rows = 1; rows <= tn_most_tile_rows(w->cpu, 1); rows++)
+    tn_request(w, tn_format(w, "drop_masked_segments_%d_f32", rows));
 }
 
 /* Panels that are packed ahead have the width that suits many rows, so that plans for all sizes share them. */

@@ -96,7 +96,7 @@ SHARED void product_$1_$2_$V(void *sums, matrix left, const void *right, i64 n_r
 }
 
 /* Removes the segments whose $1 rows all point to `zeros`, and returns the new end. */
-HELPER const $E **drop_masked_segments_$1_$E(const $E **segments, const $E **end, const $E *zeros) {
+SHARED const $E **drop_masked_segments_$1_$E(const $E **segments, const $E **end, const $E *zeros) {
   const $E **kept = segments;
   for (; segments != end; segments += $1 + 1) {
     int is_empty = 1;
