@@ -31,6 +31,7 @@ typedef struct gemm_task {
   tn_prefetch_queue queue;
   tn_formula *n_blocks;               /* of depth that are in use */
   tn_formula *block, *segment_length; /* of the current depth */
+  tn_formula *is_last_block;          /* or NULL, if the task has only one */
   tn_depth_block depth;
 } gemm_task;
 
@@ -63,9 +64,10 @@ static void find_panels(tn_writer *w, gemm_task *t, tn_formula *batch) {
 static void find_next_panels(tn_writer *w, gemm_task *t) {
   const tn_gemm_side *columns = &t->gemm->columns;
   int64_t slab = tn_round_up(columns->nest.size, columns->panel) * t->depth.steps;
-  t->next_panels = tn_constant(w, "next_panels", t->panels->type,
-                               F("$ + ($ + 1 < $ ? $ : $ - ($ - $) * $)", t->panels, t->block, t->blocks.end, slab,
-                                 columns->block * t->depth.steps, t->block, t->blocks.start, slab));
+  tn_formula *step = tn_number(w, columns->block * t->depth.steps);
+  if (t->is_last_block)
+    step = F("$ ? $ - ($ - $) * $ : $", t->is_last_block, step, t->block, t->blocks.start, slab, slab);
+  t->next_panels = tn_constant(w, "next_panels", t->panels->type, F("$ + $", t->panels, step));
 }
 
 /* Queues the share of the next panels that goes with `count` rows from `first`. All the rows that use these panels in a
@@ -157,7 +159,7 @@ static void queue_stores(tn_writer *w, gemm_task *t, tn_interval rows) {
   bool has_time = tn_prefetches_each_step(w->cpu) || t->depth.steps >= MIN_PAUSED_SEGMENT * tn_count_segments(gemm);
   if (gemm->storing == TN_STORE_TILES && has_time)
     tn_queue_stores(w, &t->queue, &t->at, (const tn_gemm_side *[]){&gemm->rows, &gemm->columns},
-                    (tn_interval[]){rows, t->columns}, gemm->dtype, F("$ + 1 == $", t->block, t->blocks.end));
+                    (tn_interval[]){rows, t->columns}, gemm->dtype, t->is_last_block);
 }
 
 /* Queues the next block of depth or, if there is just one, the next task's columns. */
@@ -225,7 +227,7 @@ static void multiply_tile(tn_writer *w, gemm_task *t, tn_interval rows, tn_formu
                    F("gather_rows<$, $>($, $, $)", gemm->tile_rows, type, t->dense_rows, t->dense_stride, segments));
   FOR (n, I64, 0, F("$ - $", t->columns.end, t->columns.start), gemm->columns.panel) {
     tn_formula *offset = F("$ * $", n, t->depth.steps), *sums = F("$ + $", tile, n);
-    tn_formula *adds = F("$ > $", t->block, t->blocks.start);
+    tn_formula *adds = t->is_last_block ? F("$ > $", t->block, t->blocks.start) : F("0");
     tn_formula *arguments =
         steps ? SERIES(t->dense_rows, t->dense_stride, F("$ + $", t->panels, offset), steps, sums, t->sums_stride, adds)
               : SERIES(t->segments, segment, t->segment_length, gemm->row_step, offset, sums, t->sums_stride, adds);
@@ -277,11 +279,11 @@ static tn_interval find_depth_range(tn_writer *w, gemm_task *t, tn_formula *spli
 }
 
 /* A loop that always runs once would only take time to compile. */
-static tn_formula *open_blocks(tn_writer *w, gemm_task *t) {
-  if (t->depth.nest.is_symbolic || tn_count_blocks(t->at.first.kernel, &t->depth.nest) != t->gemm->n_splits)
-    return tn_open_for(w, "block", I64, t->blocks.start, t->blocks.end, F("1"));
-  t->blocks.end = F("$ + 1", t->blocks.start);
-  return t->blocks.start;
+static void open_blocks(tn_writer *w, gemm_task *t) {
+  bool runs_once =
+      !t->depth.nest.is_symbolic && tn_count_blocks(t->at.first.kernel, &t->depth.nest) == t->gemm->n_splits;
+  t->block = runs_once ? t->blocks.start : tn_open_for(w, "block", I64, t->blocks.start, t->blocks.end, F("1"));
+  t->is_last_block = runs_once ? NULL : F("$ + 1 == $", t->block, t->blocks.end);
 }
 
 static gemm_task begin_task(const tn_gemm *gemm) {
@@ -349,7 +351,7 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
   t.blocks = find_depth_range(w, &t, split);
   if (t.dense_rows) DO("configure_tiles()");
   SCOPE {
-    tn_formula *block = t.block = open_blocks(w, &t);
+    open_blocks(w, &t);
     find_depth_block(w, &t);
     if (t.packed) {
       find_panels(w, &t, batch);
@@ -367,7 +369,8 @@ static void write_gemm(tn_writer *w, const tin_kernel *kernel, const tn_gemm *ge
     LET(tile, tn_pointer_to(t.element), "$", sums);
     multiply_tile(w, &t, rows, m, tile);
     if (gemm->storing == TN_STORE_TILES) {
-      IF ("$ + 1 < $", block, t.blocks.end) ADD(TN_CONTINUE);
+      if (t.is_last_block)
+        IF ("!$", t.is_last_block) ADD(TN_CONTINUE);
       store_sums(w, &t, tile, tn_declare_interval(w, "row", m, gemm->tile_rows, t.rows.end));
     }
   }
