@@ -168,10 +168,15 @@ typedef struct resizing {
   double scale; /* 0 to take it from the sizes */
 } resizing;
 
-/* The distance between results for a given scale. Equal sizes change nothing, even if they are equal only at launch. */
+/* Whether a scale moves the samples of an axis that keeps its size, as 1.1 does with 7 elements. */
+static bool moves_equal_sizes(resizing r) {
+  return r.scale > 0 && r.scale != 1 && r.mode != TIN_RESAMPLE_LINEAR && !r.align_corners && !r.antialias;
+}
+
+/* The distance between results for a given scale. The sizes may turn out equal only at launch. */
 static tin_tensor *scaled_step(tin_dim length, resizing r, tin_dtype dtype) {
   tin_tensor *step = tin_cast(tin_float(1 / r.scale), dtype);
-  if (!tin_dim_is_symbolic(length) && !tin_dim_is_symbolic(r.size)) return step;
+  if (moves_equal_sizes(r) || (!tin_dim_is_symbolic(length) && !tin_dim_is_symbolic(r.size))) return step;
   return tin_where(tin_eq(tin_from_dim(length), tin_from_dim(r.size)), tin_int(1), step);
 }
 
@@ -241,7 +246,8 @@ tin_tensor *tin_interpolate_ex(tin_tensor *x, const tin_dim *size, int n_size, t
   for (int i = n_size - 1; i >= 0 && resized; i--) {
     int axis = tin_rank(x) - n_size + i;
     resizing r = {mode, align_corners, antialias, size[i], n_scale ? scale[i] : 0};
-    if (size[i] != tin_size(x, axis)) resized = (is_smooth ? resize_smoothly : resize_nearest)(resized, axis, r);
+    if (size[i] != tin_size(x, axis) || moves_equal_sizes(r))
+      resized = (is_smooth ? resize_smoothly : resize_nearest)(resized, axis, r);
   }
   if (is_smooth && tin_dtype_of(x) == TIN_UINT8) /* pixels */
     resized = tin_minimum(tin_relu(tin_round(resized)), tin_int(UINT8_MAX));

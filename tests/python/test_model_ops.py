@@ -51,6 +51,8 @@ TABLES = {
             resize((11, 3), mode, (1, 2, 7, 5), scale=(1.7, 0.6))
             for mode in ("nearest", "nearest-exact", "linear", "cubic")
         ],
+        *[resize((7, 3), mode, (1, 2, 7, 5), scale=(1.1, 0.6)) for mode in ("nearest-exact", "linear", "cubic")],
+        case("x.interpolate(7, 'nearest', scale=1.1) ~ F.interpolate(x, scale_factor=1.1)", (1, 2, 7), order=0),
         case(
             "x.resample_axis(0, y) ~ torch.stack([x[0], x[0].lerp(x[1], 0.25), x[2]])",
             (3, 2),
