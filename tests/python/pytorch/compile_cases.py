@@ -68,6 +68,7 @@ RESIZES = [
     dict(size=(9, 4), mode="bilinear", align_corners=True),
     dict(scale_factor=1.3, mode="bicubic", recompute_scale_factor=True),
     dict(size=3, mode="area"),
+    *(dict(scale_factor=(1.15, 0.7), mode=mode) for mode in ("nearest-exact", "bilinear", "bicubic")),  # 5 stays 5
 ]
 
 
@@ -91,7 +92,7 @@ def test_overlapping_windows_and_their_gradients():
         columns = torch.nn.functional.unfold(x, (3, 2), dilation=(1, 2), padding=(1, 0), stride=(2, 1))
         image = torch.nn.functional.fold(columns.sin(), (6, 8), (3, 2), (1, 2), (1, 0), (2, 1))
         views = (
-            y.as_strided((3, 5, 1, 4, 8), (8, 16, 7, 8, 1), 3),
+            y.as_strided((3, 5, 1, 4, 8), stride=(8, 16, 7, 8, 1)),
             y.as_strided((4, 3), (3, 2)),
             y.as_strided((2, 2), (0, 1)),
         )
@@ -104,6 +105,16 @@ def test_overlapping_windows_and_their_gradients():
     torch.testing.assert_close(found, expected)
     seeds = list(map(torch.randn_like, expected))
     torch.testing.assert_close(*(torch.autograd.grad(each, x, seeds) for each in (found, expected)))
+
+
+def test_overlapping_windows_of_an_input_that_moves_in_its_storage():
+    def function(x):
+        return x.as_strided((5, 4), (2, 1), 10) * 2, x[2:].as_strided((5, 4), (2, 1)) * 2
+
+    compiled = torch.compile(function, backend=backend)
+    for start in 4, 7:
+        x = torch.arange(60.0)[start : start + 30].requires_grad_()
+        torch.testing.assert_close(compiled(x), function(x))
 
 
 def test_dynamic_shapes_forward_and_backward():

@@ -15,20 +15,22 @@ def span_of(axes: Sequence[tuple[int, int]]) -> int:
     return 1 + sum(stride * (size - 1) for stride, size in axes)
 
 
-def as_windows(*args: Any, **kwargs: Any) -> torch.Tensor:
+def as_windows(x: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None) -> torch.Tensor:
     """The same view of the same memory. PyTorch's own checks the arguments, and stays if `x` is not dense."""
-    theirs, x = torch.as_strided(*args, **kwargs), args[0]
-    numbers = [number for each in (x, theirs) for number in (*each.shape, *each.stride(), each.storage_offset())]
+    theirs = x.as_strided(size, stride, storage_offset)
+    if storage_offset is not None:  # it counts from the start of the storage, and no guard holds `x` to its place there
+        return theirs
+    numbers = [number for each in (x, theirs) for number in (*each.shape, *each.stride())]
     if not theirs.requires_grad or theirs.numel() <= 1 or not all(type(number) is int for number in numbers):
         return theirs
     dense = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
     order = sorted((i for i in range(theirs.ndim) if theirs.shape[i] > 1), key=theirs.stride, reverse=True)
-    axes, start = [(theirs.stride(i), theirs.shape[i]) for i in order], theirs.storage_offset() - x.storage_offset()
+    axes = [(theirs.stride(i), theirs.shape[i]) for i in order]
     overlaps = any(0 < stride < span_of(axes[i + 1 :]) for i, (stride, _) in enumerate(axes))
-    if not (overlaps and axes[-1][0] > 0 and dense.is_contiguous() and 0 <= start <= x.numel() - span_of(axes)):
+    if not (overlaps and axes[-1][0] > 0 and dense.is_contiguous() and span_of(axes) <= x.numel()):
         return theirs
 
-    windows = dense.view(-1)[start : start + span_of(axes)]
+    windows = dense.view(-1)[: span_of(axes)]
     for i, (stride, _) in enumerate(axes):
         windows = windows.unfold(-1, span_of(axes[i + 1 :]), stride)
     return windows.squeeze(-1).permute([order.index(i) for i in sorted(order)]).view(theirs.shape)
