@@ -51,6 +51,12 @@ int tn_draft_add_scaled(tn_draft *d, int sum, int index, int64_t scale) {
   return tn_draft_binary(d, TIN_OP_ADD, TIN_INDEX, sum, term, d->exprs.at[sum].lo + lo, d->exprs.at[sum].hi + hi);
 }
 
+int tn_draft_uniform(tn_draft *d, const tin_kernel *old, int expr) {
+  tin_expr copy = old->exprs[expr];
+  for (int s = 0; s < 3 && copy.src[s] >= 0; s++) copy.src[s] = tn_draft_uniform(d, old, copy.src[s]);
+  return tn_draft_add(d, copy);
+}
+
 const tin_kernel *tn_draft_finish(tn_draft *d, const int *moved, const int *stores, int n_stores) {
   tin_kernel *kernel = d->kernel;
   for (tin_axis *axis = kernel->axes; axis < kernel->axes + kernel->n_axes; axis++)

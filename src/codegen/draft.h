@@ -24,6 +24,8 @@ int tn_draft_axis(tn_draft *d, int axis);
 int tn_draft_binary(tn_draft *d, tin_op op, tin_dtype dtype, int a, int b, int64_t lo, int64_t hi);
 /* The INDEX `sum` + `index` * `scale`. */
 int tn_draft_add_scaled(tn_draft *d, int sum, int index, int64_t scale);
+/* Adds an expression of the `old` kernel that varies along no axis, such as an extent. */
+int tn_draft_uniform(tn_draft *d, const tin_kernel *old, int expr);
 
 /* `moved` has the new number of each of the old kernel's extents. */
 const tin_kernel *tn_draft_finish(tn_draft *d, const int *moved, const int *stores, int n_stores);

@@ -17,25 +17,35 @@ static int shifted(tn_jam *j, int index, int64_t by) {
   return by ? tn_draft_binary(&j->new, TIN_OP_ADD, TIN_INDEX, index, tn_draft_constant(&j->new, by), lo, hi) : index;
 }
 
+static bool is_symbolic(const tn_jam *j, int axis) { return j->old->axes[axis].extent >= 0; }
+
+static int old_extent(tn_jam *j, int axis) { return tn_draft_uniform(&j->new, j->old, j->old->axes[axis].extent); }
+
+/* Where the last tile starts along `axis`, plus `offset`. */
+static int last_start(tn_jam *j, int axis, int offset) {
+  if (is_symbolic(j, axis)) return shifted(j, old_extent(j, axis), offset - j->tile[axis]);
+  return tn_draft_constant(&j->new, j->old->axes[axis].size + offset - j->tile[axis]);
+}
+
 /* Where the tile starts along `axis`. The last one would overrun; `clamped`, it overlaps the one before it instead. */
 static int tile_start(tn_jam *j, int axis, bool clamped) {
   int64_t size = j->old->axes[axis].size, tile = j->tile[axis], last = j->new.kernel->axes[axis].size - 1;
   int counter = tn_draft_axis(&j->new, axis);
   int start =
       tn_draft_binary(&j->new, TIN_OP_MUL, TIN_INDEX, counter, tn_draft_constant(&j->new, tile), 0, last * tile);
-  return clamped && size % tile ? tn_draft_binary(&j->new, TIN_OP_MIN, TIN_INDEX, start,
-                                                  tn_draft_constant(&j->new, size - tile), 0, size - tile)
-                                : start;
+  if (!clamped || (!is_symbolic(j, axis) && size % tile == 0)) return start;
+  return tn_draft_binary(&j->new, TIN_OP_MIN, TIN_INDEX, start, last_start(j, axis, 0), 0, size - tile);
 }
 
 /* `predicate`, or -1, and that along `axes` the point at `offsets` does not belong to the tile before. */
 static int and_is_own(tn_jam *j, int predicate, uint32_t axes, const int *offsets) {
   for (int axis = 0; axis < j->old->n_axes; axis++) {
-    if (!(axes >> axis & 1) ||
-        offsets[axis] >= j->new.kernel->axes[axis].size * j->tile[axis] - j->old->axes[axis].size)
-      continue;
-    int is_own = tn_draft_binary(&j->new, TIN_OP_LT, TIN_BOOL, tile_start(j, axis, false),
-                                 tn_draft_constant(&j->new, j->old->axes[axis].size - j->tile[axis]), 0, 1);
+    int64_t most_overlap = is_symbolic(j, axis)
+                               ? j->tile[axis] - 1
+                               : j->new.kernel->axes[axis].size * j->tile[axis] - j->old->axes[axis].size;
+    if (!(axes >> axis & 1) || offsets[axis] >= most_overlap) continue;
+    int limit = last_start(j, axis, is_symbolic(j, axis) ? offsets[axis] + 1 : 0);
+    int is_own = tn_draft_binary(&j->new, TIN_OP_LT, TIN_BOOL, tile_start(j, axis, false), limit, 0, 1);
     predicate = predicate < 0 ? is_own : tn_draft_binary(&j->new, TIN_OP_AND, TIN_BOOL, predicate, is_own, 0, 1);
   }
   return predicate;
@@ -99,6 +109,41 @@ static int add_term(tn_jam *j, const tin_expr *reduce, int sum, int term, const 
                                  (tin_expr){TIN_OP_WHERE, 0, reduce->dtype, {mask, term, sum < 0 ? identity : sum}});
 }
 
+static int divided(tn_draft *d, int index, int by) {
+  return tn_draft_binary(d, TIN_OP_FLOORDIV, TIN_INDEX, index, tn_draft_constant(d, by), 0, d->exprs.at[index].hi / by);
+}
+
+/* `count`, or 0 unless whether the symbolic `axis` is shorter than a tile is `if_short`. */
+static int only_if(tn_jam *j, int axis, bool if_short, int count) {
+  tn_draft *d = &j->new;
+  int is_short =
+      tn_draft_binary(d, TIN_OP_LT, TIN_BOOL, old_extent(j, axis), tn_draft_constant(d, j->tile[axis]), 0, 1);
+  int none = tn_draft_constant(d, 0);
+  return tn_draft_add(d, (tin_expr){TIN_OP_WHERE,
+                                    0,
+                                    TIN_INDEX,
+                                    {is_short, if_short ? count : none, if_short ? none : count},
+                                    .hi = d->exprs.at[count].hi});
+}
+
+const tin_kernel *tn_kernel_for_short_axis(const tn_jam *jam, int axis) {
+  const tin_kernel *old = jam->old;
+  tn_writer *w = jam->new.w;
+  tn_jam j = tn_jam_begin(w, old);
+  j.tile[axis] = jam->tile[axis];
+  int *moved = NEW(int, old->n_exprs), *stores = NEW(int, old->n_stores);
+  for (int i = 0; i < old->n_exprs; i++) {
+    tin_expr expr = old->exprs[i];
+    for (int s = 0; s < 3 && expr.src[s] >= 0; s++) expr.src[s] = moved[expr.src[s]];
+    moved[i] = tn_draft_add(&j.new, expr);
+  }
+  for (int i = 0; i < old->n_stores; i++) stores[i] = moved[old->stores[i]];
+  int extent = only_if(&j, axis, true, old_extent(&j, axis));
+  tn_draft_finish(&j.new, moved, stores, old->n_stores);
+  j.new.kernel->axes[axis].extent = extent;
+  return j.new.kernel;
+}
+
 /* Goes through the tile's points, with the inner axes fastest. What needs a REDUCE is made at the last inner point. */
 const tin_kernel *tn_unroll_and_jam(tn_jam *j, int n_kept, int n_inner) {
   const tin_kernel *old = j->old;
@@ -122,7 +167,17 @@ const tin_kernel *tn_unroll_and_jam(tn_jam *j, int n_kept, int n_inner) {
     for (int i = 0; is_last && i < old->n_stores; i++)
       stores[point / n_inner * old->n_stores + i] = copies[old->stores[i]];
   }
-  return tn_draft_finish(&j->new, copies, stores, n_kept * old->n_stores);
+  int n_tiles[TIN_MAX_AXES];
+  for (int axis = 0; axis < old->n_axes; axis++) {
+    int tile = j->tile[axis];
+    n_tiles[axis] = tile > 1 && is_symbolic(j, axis)
+                        ? only_if(j, axis, false, divided(&j->new, shifted(j, old_extent(j, axis), tile - 1), tile))
+                        : -1;
+  }
+  tn_draft_finish(&j->new, copies, stores, n_kept * old->n_stores);
+  for (int axis = 0; axis < old->n_axes; axis++)
+    if (n_tiles[axis] >= 0) j->new.kernel->axes[axis].extent = n_tiles[axis];
+  return j->new.kernel;
 }
 
 uint32_t tn_find_sliding_axes(const tin_kernel *kernel, int dense) {
@@ -154,4 +209,10 @@ int tn_choose_tile(tn_jam *j, uint32_t axes, int limit) {
     points *= j->tile[axis];
   }
   return points;
+}
+
+void tn_tile_symbolic_axis(tn_jam *j, int axis, int tile) {
+  j->new.kernel->axes[axis].size = tn_ceil_div(j->old->axes[axis].size, tile);
+  j->tile[axis] = tile;
+  j->tiled |= 1u << axis;
 }

@@ -26,6 +26,10 @@ uint32_t tn_find_sliding_axes(const tin_kernel *kernel, int dense);
 tn_jam tn_jam_begin(tn_writer *w, const tin_kernel *kernel);
 /* Shares up to `limit` points out among `axes`, the last first, with the least overlap. Gives how many it took. */
 int tn_choose_tile(tn_jam *j, uint32_t axes, int limit);
+/* Tiles a kept axis of symbolic size. Where that is shorter than a tile, the new kernel has no points. */
+void tn_tile_symbolic_axis(tn_jam *j, int axis, int tile);
+/* The old kernel for just that case. */
+const tin_kernel *tn_kernel_for_short_axis(const tn_jam *j, int axis);
 /* Given the points of the tile along the kept axes and along the inner ones. */
 const tin_kernel *tn_unroll_and_jam(tn_jam *j, int n_kept, int n_inner);
 

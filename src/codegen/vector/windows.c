@@ -93,7 +93,11 @@ const tin_kernel *tn_tile_sliding_windows(tn_writer *w, const tin_kernel *kernel
   tn_jam j = tn_jam_begin(w, kernel);
   int limit = w->cpu->vector_registers / 4 + 1;
   int n_kept = tn_choose_tile(&j, sliding & tn_kept_axes(kernel), limit);
+  int last = 31 - __builtin_clz(sliding & tn_kept_axes(kernel));
+  bool is_symbolic = n_kept == 1 && kernel->axes[last].extent >= 0 && kernel->axes[last].size > 2 * limit;
+  if (is_symbolic) tn_tile_symbolic_axis(&j, last, n_kept = limit - 1);
   int n_inner = tn_choose_tile(&j, 1u << (31 - __builtin_clz(sliding)), MAX_TAPS);
   if (n_kept * n_inner <= 3 * limit) return kernel; /* three taps wait on memory either way */
+  if (is_symbolic) tn_write_reduce(w, tn_kernel_for_short_axis(&j, last));
   return tn_unroll_and_jam(&j, n_kept, n_inner);
 }
