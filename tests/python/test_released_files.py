@@ -84,6 +84,22 @@ def test_a_tuned_onnx_model_resumes_though_its_optimizer_has_other_tensors():
         assert moment.tolist() == stored[f"optimizer.v.{position}"].tolist()
 
 
+def test_a_resumed_onnx_model_is_saved_whole(tmp_path):
+    """Its running statistics are no weights, but they are no longer those of its file either."""
+    from tinsmith.nn.onnx import OnnxRunner
+
+    stored, scores = safe_load(FOLDER / "tuned.safetensors"), np.loadtxt(FOLDER / "tuned.scores", ndmin=2)
+    for _ in range(3):
+        state = start_onnx()
+        load_state_dict(state, stored)
+        assert_allclose(onnx_scores(**state).numpy(), scores, rtol=1e-5)
+        stored = nn.state.get_state_dict(state)
+    assert len(nn.optim.Adam(get_parameters(state["net"])).params) == len(state["net"].weights)
+    state["net"].save(tmp_path / "saved.onnx")
+    assert_allclose(onnx_scores(**state | {"net": OnnxRunner(tmp_path / "saved.onnx")}).numpy(), scores, rtol=1e-5)
+    load_state_dict(state, nn.state.get_state_dict(start_onnx()))  # which has no statistics
+
+
 def export_network(seed, folder):
     with Context(DEV="CPU"):
         model = Network(seed)

@@ -78,7 +78,7 @@ class Renamed:
 def _targets(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
     targets = get_state_dict(model)
     renamed: dict[str, Tensor | None] = {}
-    if not all(name in state_dict for name in targets):
+    if targets.keys() != state_dict.keys():
         for place, owner in _walk(model, "", Renamed, ()):
             renamed |= owner._stored_names(f"{place}." if place else "", state_dict)
     if not renamed:

@@ -85,6 +85,9 @@ class OnnxRunner(Renamed):
         self.model = load(model_path)
         self.device: str | None = None
         self._weights: Weights | None = None
+        self._restored: dict[
+            str, Tensor
+        ] = {}  # constants that came from a checkpoint, so later ones must have them too
         inputs = [self.port(i, False) for i in range(_core.onnx_input_count(self.model))]
         self.graph_inputs = {port.name: port for port in inputs}
         self.graph_outputs = tuple(self.port(i, True).name for i in range(_core.onnx_output_count(self.model)))
@@ -105,22 +108,24 @@ class OnnxRunner(Renamed):
         self.weights.update(values)
 
     def _state_children(self) -> list[tuple[str, Any]]:
-        """What `get_state_dict` finds here: the weights, and any attributes that the program has added."""
-        return [("weights", self.weights), *(item for item in vars(self).items() if item[0] != "_weights")]
+        """What `get_state_dict` finds: the weights, restored constants, and attributes that the program has added."""
+        added = (item for item in vars(self).items() if item[0] not in ("_weights", "_restored"))
+        return [("weights", self.weights), ("graph.constants", self._restored), *added]
 
     def _stored_names(self, prefix: str, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
         """A checkpoint may have the initializers of over 64 elements, weights or not, as `graph.constants`."""
-        if any(f"{prefix}weights.{name}" in state_dict for name in self.weights):
-            return {}
-        names: dict[str, Tensor | None] = {}
         start = f"{prefix}graph.constants."
-        for name in (key.removeprefix(start) for key in state_dict if key.startswith(start)):
+        stored = dict.fromkeys(key.removeprefix(start) for key in state_dict if key.startswith(start))
+        for name in (name for name in stored if name not in self.weights):
             with contextlib.suppress(ValueError):  # a name that the model lacks is ignored, as any other is
-                names[start + name] = (
-                    self.weights[name] if name in self.weights else _core.onnx_initializer(self.model, name)
-                )
+                self._restored[name] = _core.onnx_initializer(self.model, name).is_param_(False)
+        names = {start + name: tensor if name in stored else None for name, tensor in self._restored.items()}
+        if any(f"{prefix}weights.{name}" in state_dict for name in self.weights):
+            return names
         for name, weight in self.weights.items():
-            if start + name in names or weight.numel() <= 64:
+            if name in stored:
+                names[start + name] = weight
+            if name in stored or weight.numel() <= 64:
                 names[f"{prefix}weights.{name}"] = None
         return names
 
