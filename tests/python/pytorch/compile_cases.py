@@ -80,7 +80,8 @@ def test_resizes_and_their_gradients(dynamic):
     compiled = torch.compile(function, backend=backend, dynamic=dynamic)
     for shape in (2, 16, 5, 7), (2, 16, 8, 6):
         x = torch.randn(shape).contiguous(memory_format=torch.channels_last).requires_grad_()
-        found, expected = compiled(x), function(x)
+        # PyTorch's CUDA kernels differ from those of its CPU on an axis that keeps its size.
+        found, expected = compiled(x), [each.to(x.device) for each in function(x.cpu())]
         torch.testing.assert_close(found, expected, check_stride=True)
         seeds = list(map(torch.randn_like, expected))
         torch.testing.assert_close(*(torch.autograd.grad(each, x, seeds) for each in (found, expected)))
