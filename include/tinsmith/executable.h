@@ -59,10 +59,10 @@ TIN_API bool tin_executable_is_current(const tin_executable *executable);
  * backward pass overwrites the saved memory, and needs the inputs and results that it uses as the forward pass left
  * them.
  *
- *  On a CPU, inputs may be at any address, the rest at multiples of 64, and a workspace of 0 is one of the
- *  library's. The pass runs on OpenMP's threads if the process has those. On CUDA those multiples are 16 and 256, and
- * the pass is queued on the CUstream `stream`: as one graph once its addresses recur, or kernel by kernel. The caller
- * may be capturing that stream.
+ *  On a CPU, inputs may be at any address, the rest at multiples of 64, and a workspace of 0 is one of the library's.
+ *  The pass runs on OpenMP's threads if the process has those. On CUDA the multiples are 16 and 256, and the pass is
+ *  queued on the CUstream `stream`: as one graph once its addresses recur, or kernel by kernel. The caller may be
+ *  capturing that stream.
  *
  *  The forward pass checks positions and other data for both. Bad data is an error of the same call. So on CUDA
  *  a pass with checks runs those first and waits for them, though not for the rest. In a graph that the caller

@@ -58,6 +58,7 @@ def run_node_test(case):
 
 
 def test_node_tests_pass_but_for_those_that_are_listed_as_refused():
+    """The tests, and so the list, are those of the release of ONNX that tools/requirements-test.txt names."""
     refused, wrong = set(), []
     for case in numeric_node_tests():
         try:

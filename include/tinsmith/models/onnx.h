@@ -92,8 +92,8 @@ TIN_API const char *tin_onnx_weight_name(const tin_onnx *model, int position);
 /** The weight `name`. Fails with TIN_ERR_VALUE if there is none.
  *  @python _core.onnx_weight(model, name) */
 TIN_API tin_tensor *tin_onnx_weight(const tin_onnx *model, const char *name);
-/** The initializer `name`, weight or not, as the model's own handle. Fails with TIN_ERR_VALUE if there is none, or if
- * it is a setting so small that the model keeps it as plain numbers.
+/** The initializer `name`, weight or not, as the model's own handle. Fails with TIN_ERR_VALUE if there is none, or
+ *  if it is a setting so small that the model keeps it as plain numbers.
  *  @python _core.onnx_initializer(model, name) */
 TIN_API tin_tensor *tin_onnx_initializer(const tin_onnx *model, const char *name);
 /** Writes the model, with its weights as they are now, as an ONNX file. One of over 2 GB keeps its larger tensors in

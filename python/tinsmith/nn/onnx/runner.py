@@ -85,9 +85,7 @@ class OnnxRunner(Renamed):
         self.model = load(model_path)
         self.device: str | None = None
         self._weights: Weights | None = None
-        self._restored: dict[
-            str, Tensor
-        ] = {}  # constants that came from a checkpoint, so later ones must have them too
+        self._restored: dict[str, Tensor] = {}  # constants from a checkpoint, which later ones must have too
         inputs = [self.port(i, False) for i in range(_core.onnx_input_count(self.model))]
         self.graph_inputs = {port.name: port for port in inputs}
         self.graph_outputs = tuple(self.port(i, True).name for i in range(_core.onnx_output_count(self.model)))
