@@ -165,11 +165,6 @@ static tin_status restore_used(tn_buffer *const *slots, const uint8_t *uses, int
   return TIN_OK;
 }
 
-/* The device's own stream may still use a new block, and any of the caller's may read the results. */
-static tin_status wait_for_streams(const tn_device *device) {
-  return device->streams ? device->streams->wait_for_all(device->handle) : TIN_OK;
-}
-
 static tin_status run_part(const choice *c, tn_plan *part) {
   const tn_binding *binding = c->binding;
   uint8_t *uses = TN_SCRATCH(uint8_t, part->n_slots);
@@ -183,9 +178,10 @@ static tin_status run_part(const choice *c, tn_plan *part) {
                       .plan = part, .slots = slots};
   TN_TRY(tn_binding_prepare(&bound));
   if (!binding->loan) return tn_binding_run(&bound, false);
-  TN_TRY(wait_for_streams(part->actions.at[0].device));
+  /* The device's own stream may still use a new block, and any of the caller's may read the results. */
+  TN_TRY(tn_device_wait_for_streams(part->actions.at[0].device));
   TN_TRY(tn_binding_run_lent(&bound));
-  return wait_for_streams(part->actions.at[0].device);
+  return tn_device_wait_for_streams(part->actions.at[0].device);
 }
 
 /* Another thread may have been quicker, or have shared a source meanwhile, whose values then have no stamp. */

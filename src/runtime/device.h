@@ -37,6 +37,14 @@ tn_device_spelling tn_spell_device(const char *name);
 /* What DEV=CUDA, or the older CUDA=1, asks for; or NULL. */
 const char *tn_device_in_environment(void);
 
+/* These wait for the device's own work, and for that on every stream if it has streams. They need no lock. */
+static inline tin_status tn_device_wait(const tn_device *device) {
+  return device->backend->synchronize ? device->backend->synchronize(device->handle) : TIN_OK;
+}
+static inline tin_status tn_device_wait_for_streams(const tn_device *device) {
+  return device->streams ? device->streams->wait_for_all(device->handle) : TIN_OK;
+}
+
 /* Copies between any two devices. Needs no lock. */
 tin_status tn_device_copy(const tn_device *to_device, tin_memory to, const tn_device *from_device, tin_memory from,
                           size_t bytes);

@@ -175,9 +175,9 @@ static uint64_t launched_on(int device, int64_t time) {
   return found;
 }
 
-static tin_status wait_for(const tn_device *device) {
+static tin_status wait_unlocked(const tn_device *device) {
   int depth = tn_unlock();
-  tin_status status = device->backend->synchronize ? device->backend->synchronize(device->handle) : TIN_OK;
+  tin_status status = tn_device_wait(device);
   tn_relock(depth);
   return status;
 }
@@ -185,7 +185,7 @@ static tin_status wait_for(const tn_device *device) {
 /* Waits for a device, and settles its runs. Other threads may launch more meanwhile. */
 static tin_status settle_device(int number) {
   int64_t time = ticks;
-  tin_status status = wait_for(tn_devices[number]);
+  tin_status status = wait_unlocked(tn_devices[number]);
   for (uint64_t done = launched_on(number, time); done && status == TIN_OK; done &= done - 1)
     status = settle_ticket(__builtin_ctzll(done));
   return status;
@@ -294,7 +294,7 @@ void tn_faults_abandon_run(const tn_checked_run *run) {
   if (run->ticket < 0) return;
   const tn_device *device = tn_devices[tickets[run->ticket].device];
   bool was_muted = tn_mute_errors(true);
-  if (wait_for(device) == TIN_OK) take_fault(device, run->ticket, &(tn_fault){0});
+  if (wait_unlocked(device) == TIN_OK) take_fault(device, run->ticket, &(tn_fault){0});
   tn_mute_errors(was_muted);
   unsettled &= ~BIT(run->ticket);
 }

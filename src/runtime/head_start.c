@@ -45,10 +45,6 @@ tin_status tn_head_start_begin(tn_head_start *head, tn_program *const *batch, in
 
 /* Keeping old values. Copies go by the device's own stream, which is not ordered with a lent one. */
 
-static bool wait_for_streams(const tn_device *device) {
-  return !device->streams || device->streams->wait_for_all(device->handle) == TIN_OK;
-}
-
 /* No bytes if the slot has no values yet. */
 static old_values values_of(const tn_binding *binding, int slot) {
   const tn_loan *loan = binding->loan;
@@ -62,7 +58,8 @@ static bool keep(tn_head_start *head, old_values values) {
   const tn_device *device = device_of(head->binding->plan);
   if (values.bytes > MOST_KEPT_BYTES - head->kept_bytes) return false;
   old_values *old = TN_ARENA_NEW(&head->arena, old_values, 1);
-  if (!old || !(values.copy = TN_ARENA_NEW(&head->arena, char, values.bytes)) || !wait_for_streams(device) ||
+  if (!old || !(values.copy = TN_ARENA_NEW(&head->arena, char, values.bytes)) ||
+      tn_device_wait_for_streams(device) != TIN_OK ||
       device->backend->download(device->handle, values.copy, values.memory, values.bytes) != TIN_OK)
     return false;
   values.earlier = head->latest;
@@ -84,10 +81,10 @@ static bool keep_overwritten(tn_head_start *head, int action) {
 
 void tn_head_start_undo(tn_head_start *head) {
   const tn_device *device = device_of(head->binding->plan);
-  bool was_muted = tn_mute_errors(true), is_undone = !head->latest || wait_for_streams(device);
+  bool was_muted = tn_mute_errors(true), is_undone = !head->latest || tn_device_wait_for_streams(device) == TIN_OK;
   for (const old_values *old = head->latest; is_undone && old; old = old->earlier)
     is_undone = device->backend->upload(device->handle, old->memory, old->copy, old->bytes) == TIN_OK;
-  head->has_lost_values |= !is_undone || (head->latest && !wait_for_streams(device));
+  head->has_lost_values |= !is_undone || (head->latest && tn_device_wait_for_streams(device) != TIN_OK);
   tn_mute_errors(was_muted);
   head->latest = NULL;
   head->n_done = 0;

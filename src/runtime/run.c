@@ -333,18 +333,14 @@ static tin_status act_on_all(const tn_plan *plan, tn_run_state *state, int first
   return TIN_OK;
 }
 
-static tin_status wait_for(const tn_device *device) {
-  return device->backend->synchronize ? device->backend->synchronize(device->handle) : TIN_OK;
-}
-
 static tin_status act_timed(const tn_plan *plan, const tn_run_state *state, int index, double *seconds) {
   const tn_action *action = &plan->actions.at[index];
-  TN_TRY(wait_for(action->device));
+  TN_TRY(tn_device_wait(action->device));
   if (action->program && state->runners[index]->launch_timed)
     return state->runners[index]->launch_timed(action->device->handle, &state->launches[index], seconds);
   double start = tn_seconds();
   TN_TRY(act(plan, state, index));
-  TN_TRY(wait_for(action->device));
+  TN_TRY(tn_device_wait(action->device));
   *seconds = tn_seconds() - start;
   return TIN_OK;
 }

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "ir/windows.h"
+
 enum { FARTHEST = 16 }; /* steps from the first sibling to the last */
 
 typedef struct siblings {
@@ -10,12 +12,6 @@ typedef struct siblings {
   const tn_step *by_width[TIN_MAX_SIBLINGS];
   int earliest, latest; /* all of them could run just before any step in that range */
 } siblings;
-
-static bool has_windows(const tin_kernel *kernel, const tin_expr *load) {
-  double points = 1;
-  for (int i = 0; i < kernel->n_axes; i++) points *= load->axes >> i & 1 ? (double)kernel->axes[i].size : 1;
-  return points > 2 * (double)kernel->buffers[load->slot].size;
-}
 
 static bool is_short_product(const tn_scheduler *s, const tn_step *step) {
   const tin_kernel *kernel = step->kernel;
@@ -25,7 +21,7 @@ static bool is_short_product(const tn_scheduler *s, const tn_step *step) {
   bool is_narrow = tin_dtype_size(a->dtype) == 2 || tin_dtype_size(b->dtype) == 2;
   if (kernel->flops >= (is_narrow ? target->narrow_sibling_flops : target->sibling_flops)) return false;
   for (const tin_expr *e = kernel->exprs; e < kernel->exprs + kernel->n_exprs; e++)
-    if (e->op == TIN_OP_LOAD && has_windows(kernel, e)) return false;
+    if (e->op == TIN_OP_LOAD && tn_has_windows(kernel, e)) return false;
   return true;
 }
 

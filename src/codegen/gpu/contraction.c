@@ -11,11 +11,6 @@ static tn_nest output_nest(const tn_product *product) {
   return nest;
 }
 
-bool tn_has_windows(const tin_kernel *kernel, const tin_expr *load) {
-  uint32_t strips = kernel->n_siblings > 0;
-  return tn_count_points(kernel, load->axes & ~strips) > 2 * kernel->buffers[load->slot].size;
-}
-
 int64_t tn_product_tiles(const tn_product *product) {
   return product->batch.size * tn_ceil_div(product->m.rows.size, product->m.tile) *
          tn_ceil_div(product->n.rows.size, product->n.tile);

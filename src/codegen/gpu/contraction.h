@@ -6,6 +6,7 @@
 
 #include "codegen/gpu/pass.h"
 #include "codegen/instruction.h"
+#include "ir/windows.h"
 
 /* One operand, as rows (its M or N axes) by K. */
 typedef struct tn_side {
@@ -62,8 +63,6 @@ int64_t tn_product_tiles(const tn_product *product);
 /* After how many columns the result's memory goes on in the next row; INT32_MAX if it does not. They are few after the
  * phases of a transposed convolution. */
 int64_t tn_columns_before_next_row(const tn_product *product);
-/* Whether `load` reads each element several times over, as a convolution does. */
-bool tn_has_windows(const tin_kernel *kernel, const tin_expr *load);
 
 /* The schedules. All but the last write nothing and return false if the product does not suit them. */
 bool tn_multiply_thin(tn_writer *w, tn_product *product);
